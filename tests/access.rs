@@ -28,7 +28,8 @@ fn calls() -> Vec<(String, String)> {
 
 /// The first answer to an empty message.
 async fn try_call(channel: Channel, path: &str, token: &str) -> Result<(), Status> {
-    let (mut grpc, mut request) = (tonic::client::Grpc::new(channel), Request::new(()));
+    let mut grpc = tonic::client::Grpc::new(channel);
+    let mut request = Request::new(());
     if !token.is_empty() {
         request.metadata_mut().insert("authorization", format!("Bearer {token}").parse().unwrap());
     }
@@ -48,7 +49,8 @@ fn refusal<T>(result: allot_api::Result<T>) -> String {
 
 #[test]
 fn each_call_is_open_to_its_own_audience_alone() {
-    let (cluster, runtime) = (Cluster::start(1, ""), Runtime::new().unwrap());
+    let cluster = Cluster::start(1, "");
+    let runtime = Runtime::new().unwrap();
     let channel =
         runtime.block_on(Endpoint::try_from(format!("http://{}", cluster.address("s1"))).unwrap().connect());
     let admitted = |token: &str, refusal: Code| {
@@ -57,7 +59,8 @@ fn each_call_is_open_to_its_own_audience_alone() {
             calls().into_iter().filter(|(_, path)| call(path).err().is_none_or(|it| it.code() != refusal));
         BTreeSet::from_iter(passed.map(|(name, _)| name))
     };
-    let (expired, revoked) = (cluster.user("old --admin --expires 1ms"), cluster.user("gone --admin"));
+    let expired = cluster.user("old --admin --expires 1ms");
+    let revoked = cluster.user("gone --admin");
     cluster.ok("token revoke --user gone");
     eventually("it has expired", || expired.output("jobs").stderr.contains("the token expired at"));
 
@@ -83,7 +86,9 @@ fn each_call_is_open_to_its_own_audience_alone() {
 fn a_jobs_insides_are_for_its_owner_and_its_queues_admins() {
     let cluster = Cluster::with_cpus(1);
     cluster.apply_queues("[queue.'root.default']\nadmin = ['lead']\n[queue.'root.other']\nadmin = ['bob']");
-    let (ana, lead, bob) = (cluster.user("ana"), cluster.user("lead"), cluster.user("bob"));
+    let ana = cluster.user("ana");
+    let lead = cluster.user("lead");
+    let bob = cluster.user("bob");
     cluster.home.write("in", "hush-input");
     let script = "echo hush-log; cp in out # hush-command";
     let job = ana
@@ -118,8 +123,10 @@ fn a_jobs_insides_are_for_its_owner_and_its_queues_admins() {
 
 #[test]
 fn a_nodes_token_speaks_for_that_node_in_its_pools() {
-    let (mut cluster, runtime) = (Cluster::start(1, ""), Runtime::new().unwrap());
-    let (own, other) = (cluster.user("n1 --node --pool default,spare"), cluster.user("n2 --node"));
+    let mut cluster = Cluster::start(1, "");
+    let runtime = Runtime::new().unwrap();
+    let own = cluster.user("n1 --node --pool default,spare");
+    let other = cluster.user("n2 --node");
     own.output("agent --name n2 --dir a").refused(&["for node n1, not n2"]);
     own.output("agent --name n1 --pool gpu --dir b").refused(&["default or spare, not gpu"]);
     assert!(cluster.list("nodes").is_empty());
@@ -133,8 +140,8 @@ fn a_nodes_token_speaks_for_that_node_in_its_pools() {
     assert!(runtime.block_on(own.api().download(input, None)).is_ok());
     assert!(refusal(runtime.block_on(other.api().download(input, None))).contains("no blob"));
     let attempt = AttemptId { task: TaskId { job: JobId(job), group: 0, index: 0 }, number: 1 };
-    let (file, forged) =
-        (std::fs::File::open(cluster.home.path("in")).unwrap(), Purpose::Outputs { attempt, missing: 0 });
+    let file = std::fs::File::open(cluster.home.path("in")).unwrap();
+    let forged = Purpose::Outputs { attempt, missing: 0 };
     assert!(
         refusal(runtime.block_on(other.api().upload(file, (input, 5), forged, drop))).contains("may not")
     );
@@ -146,13 +153,15 @@ fn a_nodes_token_speaks_for_that_node_in_its_pools() {
 
 #[test]
 fn an_adapter_acts_for_users_and_only_on_the_jobs_that_it_brought() {
-    let (cluster, runtime) = (Cluster::start(1, ""), Runtime::new().unwrap());
-    let (adapter, ana) = (cluster.user("kube --adapter").api(), cluster.user("ana"));
+    let cluster = Cluster::start(1, "");
+    let runtime = Runtime::new().unwrap();
+    let adapter = cluster.user("kube --adapter").api();
+    let ana = cluster.user("ana");
     let spec: JobSpec =
         JobDraft::parse("command = ['true']", cluster.home.root()).unwrap().resolve().unwrap();
     let owner = Identity { user: "ana".into(), groups: Default::default(), role: Role::User };
-    let (brought, own) =
-        (runtime.block_on(adapter.submit_for(Some(&owner), &spec)).unwrap().id, ana.submit("", "true"));
+    let brought = runtime.block_on(adapter.submit_for(Some(&owner), &spec)).unwrap().id;
+    let own = ana.submit("", "true");
     assert_eq!(ana.status(brought.0)["user"], "ana");
     assert_eq!(cluster.events("job_submitted")[0]["by"], "kube");
 

@@ -41,7 +41,8 @@ fn reasons(client: &Client, job: u64) -> Vec<String> {
 fn nobody_is_bought_a_costlier_node_than_they_need_and_may_have() {
     let client = Client::new();
     let dev = dev_with_pools(&client, "[queue.capped]\nmax = { cpu = 2 }");
-    let (outsider, insider) = (dev.user("olga"), dev.user("ines --group ml"));
+    let outsider = dev.user("olga");
+    let insider = dev.user("ines --group ml");
 
     let capped = insider.submit("--queue capped --cpu 4", "true");
     let flood = outsider.submit("--count 3 --cpu 8", &until_exists("ebb"));

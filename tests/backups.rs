@@ -83,7 +83,8 @@ fn a_lone_survivor_becomes_the_cluster_and_grows_again() {
     let mut cluster = Cluster::start(3, "").with_agents(1, 2);
     let long = cluster.submit("", &format!("echo $$ >> long; {}", until_exists("end")));
     cluster.home.pid("long");
-    let (survivor, lost) = (cluster.leader(), cluster.followers());
+    let survivor = cluster.leader();
+    let lost = cluster.followers();
     let recover = format!("cluster recover --dir {survivor}/data");
     cluster.output(&recover).refused(&["locked by another process"]);
     cluster.output("cluster recover --dir n1/data").refused(&["not a server's directory"]);

@@ -122,7 +122,8 @@ fn a_cluster_that_cannot_be_reached_is_named() {
 fn a_port_in_use_is_named() {
     let client = Client::new();
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (taken, free) = (listener.local_addr().unwrap(), Port::reserve());
+    let taken = listener.local_addr().unwrap();
+    let free = Port::reserve();
     for line in [
         format!("server --name s1 --listen {taken} --peer-listen {free}"),
         format!("server --name s1 --listen {free} --peer-listen {taken}"),
@@ -145,7 +146,8 @@ fn a_locked_directory_is_named_and_its_owner_carries_on() {
 
 #[test]
 fn a_directory_from_another_cluster_is_refused() {
-    let (mut ours, theirs) = (Cluster::with_cpus(1), Cluster::start(1, ""));
+    let mut ours = Cluster::with_cpus(1);
+    let theirs = Cluster::start(1, "");
     let [our_id, their_id] =
         [&ours, &theirs].map(|cluster| cluster.json("cluster status")["id"].as_str().unwrap().to_owned());
     ours.run("", "true").ok();
@@ -179,7 +181,8 @@ fn servers_of_one_name_are_told_what_to_do_and_can_do_it() {
         eventually("it listens", || process.stderr().contains("listening"));
         (process, ports)
     };
-    let (first, second) = (start("vm", "a"), start("vm", "b"));
+    let first = start("vm", "a");
+    let second = start("vm", "b");
     let init = |second: &Port| client.output(&format!("cluster init {} {second}", first.1[0]));
     init(&second.1[0]).refused(&["two servers are named vm", "--name"]);
 

@@ -30,7 +30,8 @@ fn under_load(rounds: usize, mut disturb: impl FnMut(&mut Cluster, usize)) {
         thread::scope(|scope| {
             // The others follow this thread, so they also end if it panics.
             let (disturbing, is_over) = tokio::sync::watch::channel(());
-            let (client, also_over) = (&client, is_over.clone());
+            let client = &client;
+            let also_over = is_over.clone();
             let submitter = scope.spawn(move || {
                 let submit = || client.submit("--pool apart", "echo $ALLOT_JOB_ID >> small");
                 std::iter::from_fn(|| is_over.has_changed().is_ok().then(submit)).collect::<Vec<_>>()
@@ -48,7 +49,8 @@ fn under_load(rounds: usize, mut disturb: impl FnMut(&mut Cluster, usize)) {
         });
     }
 
-    let (sweep, all) = (sweep.finish().exits(0), Vec::from_iter(0..count as u64));
+    let sweep = sweep.finish().exits(0);
+    let all = Vec::from_iter(0..count as u64);
     assert_eq!(last_numbers(&sweep.stdout), all);
     assert_eq!(last_numbers(&cluster.home.read("ran")), all);
     cluster.home.touch("end");

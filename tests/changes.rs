@@ -54,7 +54,8 @@ fn a_new_time_limit_reaches_a_running_task() {
 #[test]
 fn filters_choose_jobs_and_cancel_asks_on_a_terminal() {
     let cluster = Cluster::start(1, "");
-    let (ana, bob) = (cluster.user("ana"), cluster.user("bob"));
+    let ana = cluster.user("ana");
+    let bob = cluster.user("bob");
     for (user, name) in [(&ana, "train-a"), (&ana, "train-b"), (&ana, "etl"), (&bob, "train-c")] {
         user.submit(&format!("--name {name}"), "true");
     }

@@ -54,7 +54,8 @@ fn a_lease_is_renewed_after_an_election_and_a_restart_of_the_agent() {
     let mut cluster = Cluster::start(3, "--heartbeat 200ms").with_agents(1, 1);
     let job = cluster.submit(LEASED, &format!("echo $$ > pid; {}", until_exists("go")));
     cluster.home.pid("pid");
-    let (leader, others) = (cluster.leader(), cluster.followers());
+    let leader = cluster.leader();
+    let others = cluster.followers();
     cluster.kill("n1");
     cluster.kill(&leader);
     let renewals = |cluster: &Cluster| {

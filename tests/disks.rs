@@ -148,7 +148,8 @@ fn a_lone_server_with_a_full_disk_keeps_all_that_it_acknowledged() {
     let mut cluster = Cluster::start(1, "");
     let Some(disk) = SmallDisk::under(&mut cluster, "s1") else { return };
     disk.fill();
-    let (hasty, line) = (cluster.with_env("ALLOT_RETRY_FOR", "1s"), "submit --env PADDING=");
+    let hasty = cluster.with_env("ALLOT_RETRY_FOR", "1s");
+    let line = "submit --env PADDING=";
     let submit = || hasty.output(&format!("{line}{} -- true", "x".repeat(100_000)));
     let mut acknowledged = Vec::new();
     eventually("the server stops", || {

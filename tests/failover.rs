@@ -91,7 +91,8 @@ fn five_servers_bear_two_deaths_and_say_no_quorum_after_a_third() {
 
 pub fn lose_a_minority_and_then_the_quorum(cluster: Cluster) {
     let mut cluster = cluster.with_agents(1, 2);
-    let (mut alive, mut dead) = (cluster.servers(), Vec::new());
+    let mut alive = cluster.servers();
+    let mut dead = Vec::new();
     let script = format!("echo $$ >> long; {}; touch done", until_exists("end"));
     let long = cluster.submit("", &script);
     cluster.home.pid("long");
@@ -201,7 +202,8 @@ pub fn outlast_the_node_timeout_without_a_quorum(cluster: Cluster) {
     cluster.add_agent("doomed", "--resources cpu=1,memory=1Gi");
 
     // The leader stays, so it is its own old clocks that must not count.
-    let (leader, followers) = (cluster.leader(), cluster.followers());
+    let leader = cluster.leader();
+    let followers = cluster.followers();
     followers.iter().for_each(|name| cluster.kill(name));
     cluster.kill("doomed");
     eventually("the last server is not ready", || !cluster.is_ready(&leader));

@@ -10,7 +10,8 @@ fn a_faulty_node_costs_no_retry_takes_no_work_and_comes_back_by_itself() {
     let cluster = Cluster::start(1, "").with_agents(1, 4);
     let earlier = cluster.submit("", &format!("echo $$ > pid; {}", until_exists("go")));
     cluster.home.pid("pid");
-    let (tasks, aside) = (cluster.home.path("n1/data/tasks"), cluster.home.path("aside"));
+    let tasks = cluster.home.path("n1/data/tasks");
+    let aside = cluster.home.path("aside");
     fs::rename(&tasks, &aside).unwrap();
     cluster.home.touch("n1/data/tasks");
 

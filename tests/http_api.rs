@@ -99,7 +99,8 @@ fn a_job_goes_from_submission_to_its_outputs() {
 fn lists_are_filtered_and_paged() {
     let mut cluster = Cluster::start(1, "");
     cluster.apply_queues("[queue.'a.x']\n[queue.'a.y']\n[queue.b]");
-    let (api, bo) = (Api::of(&cluster, "s1", cluster.token()), cluster.user("bo"));
+    let api = Api::of(&cluster, "s1", cluster.token());
+    let bo = cluster.user("bo");
     for flags in ["-q a.x --name etl-1", "-q a.y --name ETL-2", "-q b --name web --key nightly"] {
         cluster.submit(flags, "true");
     }
@@ -150,8 +151,10 @@ fn lists_are_filtered_and_paged() {
 fn every_route_has_the_rules_of_its_call_and_says_what_is_wrong() {
     let cluster = Cluster::start(1, "");
     let as_user = |flags| Api::of(&cluster, "s1", cluster.user(flags).token());
-    let (nobody, node, ana, bo) =
-        (Api::of(&cluster, "s1", "wrong"), as_user("n1 --node"), as_user("ana"), as_user("bo"));
+    let nobody = Api::of(&cluster, "s1", "wrong");
+    let node = as_user("n1 --node");
+    let ana = as_user("ana");
+    let bo = as_user("bo");
     let description: Value =
         serde_json::from_str(&http_get(&nobody.address, "/api/v1/openapi.json").unwrap().1).unwrap();
     let paths = description["paths"].as_object().unwrap();

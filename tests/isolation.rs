@@ -61,8 +61,8 @@ fn cgroups_end_a_task_that_takes_too_much_memory_and_not_its_neighbour() {
 #[ignore = "needs cgroups"]
 fn cgroups_lie_beneath_the_agents_and_limit_processes() {
     let cluster = with_cgroups("--max-processes 20");
-    let (own, tasks) =
-        (cluster.home.sh("cat /proc/self/cgroup"), cluster.run("", "cat /proc/self/cgroup").ok());
+    let own = cluster.home.sh("cat /proc/self/cgroup");
+    let tasks = cluster.run("", "cat /proc/self/cgroup").ok();
     for (own, tasks) in own.lines().zip(tasks.lines()) {
         assert!(tasks.starts_with(own.trim_end_matches("/allot.self")), "{tasks} is not beneath {own}");
     }
@@ -182,7 +182,8 @@ fn accounts_own_their_inputs_and_outputs_even_below_a_closed_folder() {
 fn accounts_of_owners_keep_users_apart() {
     let cluster = as_root("--run-as-owner");
     // Debian has no people's accounts to count on, but this one's number is high enough.
-    let (person, stranger) = (cluster.user("nobody"), cluster.user("no-such-account"));
+    let person = cluster.user("nobody");
+    let stranger = cluster.user("no-such-account");
     assert_eq!(sh(&person, "run --output out", "id -un | tee out; stat -c %a .").ok(), "nobody\n700\n");
     stranger.output("run -- id").exits(1).says(&["has no account no-such-account"]);
     for name in ["root", "daemon"] {

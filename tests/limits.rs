@@ -37,7 +37,8 @@ fn huge_and_deep_input_is_refused_under_a_memory_cap() {
 
 #[test]
 fn a_server_refuses_them_too_when_no_client_has_checked() {
-    let (cluster, runtime) = (Cluster::start(1, ""), Runtime::new().unwrap());
+    let cluster = Cluster::start(1, "");
+    let runtime = Runtime::new().unwrap();
     let mut rpc =
         runtime.block_on(AllotClient::connect(format!("http://{}", cluster.address("s1")))).unwrap();
     let mut refusal = |file: String| {

@@ -90,7 +90,8 @@ fn a_server_that_lost_its_disk_has_no_say_until_it_is_added_again() {
 
 #[test]
 fn the_version_rises_only_when_every_server_has_been_upgraded() {
-    let (old, new) = ("--pretend-version 1", "--pretend-version 2");
+    let old = "--pretend-version 1";
+    let new = "--pretend-version 2";
     let mut cluster = Cluster::start(3, old);
     let version = |cluster: &Cluster| cluster.json("cluster status")["version"].clone();
     for server in cluster.servers() {
@@ -126,7 +127,8 @@ fn a_server_whose_state_has_gone_astray_stops() {
 
     cluster.stop(&astray);
     let mut bytes = fs::read(&path).unwrap();
-    let (at, end) = (find(&bytes).unwrap(), bytes.len() - 4);
+    let at = find(&bytes).unwrap();
+    let end = bytes.len() - 4;
     bytes[at] = b'O';
     let checksum = crc32fast::hash(&bytes[..end]);
     bytes[end..].copy_from_slice(&checksum.to_le_bytes());

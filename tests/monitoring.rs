@@ -18,7 +18,8 @@ use crate::harness::{Cluster, Port, eventually, eventually_some, http_get, shipp
 
 /// `prod` has taken one of two CPUs from `batch`, and waits for a cap. Returns both pages of metrics.
 fn after_a_preemption() -> (Cluster, String) {
-    let (mut cluster, port) = (Cluster::start(1, ""), Port::reserve());
+    let mut cluster = Cluster::start(1, "");
+    let port = Port::reserve();
     cluster.add_agent("n1", &format!("--resources cpu=2,memory=4Gi --metrics-listen {port}"));
     cluster.apply_queues("[queue.batch]\n[queue.prod]\nguaranteed = { cpu = '50%' }\nmax = { cpu = 1 }\npreemption.guarantee_timeout = '10ms'");
     cluster.await_tasks(cluster.submit("-q batch -n 2", "sleep 3600"), 2, "running");
@@ -111,8 +112,9 @@ impl TraceService for Collector {
 
 #[test]
 fn an_attempt_is_traced_and_logged_with_the_request_that_submitted_it() {
-    let (runtime, collector, port) =
-        (tokio::runtime::Runtime::new().unwrap(), Collector::default(), Port::reserve());
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let collector = Collector::default();
+    let port = Port::reserve();
     let listener = runtime.block_on(tokio::net::TcpListener::bind(port.to_string())).unwrap();
     let service = TraceServiceServer::new(collector.clone());
     runtime.spawn(async {
@@ -137,7 +139,8 @@ fn an_attempt_is_traced_and_logged_with_the_request_that_submitted_it() {
             collector.0.lock().unwrap().iter().find(|span| span.name == name).cloned()
         })
     };
-    let (submit, attempt) = (span("Submit"), span("attempt"));
+    let submit = span("Submit");
+    let attempt = span("attempt");
     assert_eq!((&attempt.trace_id, &attempt.parent_span_id), (&submit.trace_id, &submit.span_id));
     let request_in = |member: &str| {
         let lines = dev.home.lines(&format!("cluster/{member}/log"));

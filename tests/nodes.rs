@@ -60,7 +60,8 @@ fn a_node_that_was_cut_off_never_runs_two_copies_nor_reports_a_late_result() {
     );
     let late = format!("[ -e late ] && exit 0; echo $$ > late; {}; exit 5", until_exists("go"));
     let late = cluster.submit("", &late);
-    let (lingering_pid, late_pid) = (cluster.home.pid("lingering"), cluster.home.pid("late"));
+    let lingering_pid = cluster.home.pid("lingering");
+    let late_pid = cluster.home.pid("late");
 
     proxy.cut();
     cluster.await_node("n1", "lost");

@@ -89,8 +89,8 @@ fn room_is_kept_for_a_large_task_and_lent_to_one_that_ends_in_time() {
 fn a_job_waits_for_another_or_ends_with_the_reason() {
     let cluster = Cluster::with_cpus(4);
     cluster.submit("--key build", &format!("{}; exit 1", until_exists("end")));
-    let (deploy, alert) =
-        (cluster.submit("--after build", "touch deployed"), cluster.submit("--after-failure build", "true"));
+    let deploy = cluster.submit("--after build", "touch deployed");
+    let alert = cluster.submit("--after-failure build", "true");
     assert!(cluster.ok(&format!("why {deploy}")).contains("it waits for job 1 to succeed"));
     cluster.home.touch("end");
     cluster.wait(alert);

@@ -140,7 +140,9 @@ fn a_dry_run_and_observing_name_the_victims_and_kill_nothing() {
 fn lists_say_who_may_submit_and_who_may_cancel() {
     let cluster = Cluster::with_cpus(1);
     cluster.apply_queues("[queue.prod]\nsubmit = ['@eng']\nadmin = ['boss']\nmax_running_jobs = 1");
-    let (ana, bo, boss) = (cluster.user("ana --group eng"), cluster.user("bo"), cluster.user("boss"));
+    let ana = cluster.user("ana --group eng");
+    let bo = cluster.user("bo");
+    let boss = cluster.user("boss");
     bo.output("submit --queue prod -- true").refused(&["bo may not submit to root.prod"]);
     let [first, second] = [FOREVER, "true"].map(|script| ana.submit("--queue prod --cpu 100m", script));
     cluster.await_tasks(first, 1, "running");

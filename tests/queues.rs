@@ -20,10 +20,12 @@ fn weights_of_three_and_one_get_three_to_one_of_the_running_slots() {
     // Replaying the events sees every decision, which sampling on a loaded machine would not.
     let events = cluster.list("events");
     let mut running = BTreeMap::from([(heavy, 0), (light, 0)]);
-    let (mut heavy_started, mut slots) = (0, Vec::new());
+    let mut heavy_started = 0;
+    let mut slots = Vec::new();
     for entry in events.chunk_by(|a, b| a["cursor"]["index"] == b["cursor"]["index"]) {
         for event in entry.iter().filter(|event| event["attempt"].is_number()) {
-            let (job, started) = (event["job"].as_u64().unwrap(), event["kind"] == "task_started");
+            let job = event["job"].as_u64().unwrap();
+            let started = event["kind"] == "task_started";
             *running.get_mut(&job).unwrap() += if started { 1 } else { -1 };
             heavy_started += usize::from(started && job == heavy);
         }

@@ -19,8 +19,8 @@ struct Health {
 
 impl Health {
     fn of(address: &str) -> Self {
-        let (runtime, endpoint) =
-            (Runtime::new().unwrap(), Endpoint::try_from(format!("http://{address}")).unwrap());
+        let runtime = Runtime::new().unwrap();
+        let endpoint = Endpoint::try_from(format!("http://{address}")).unwrap();
         Self { client: HealthClient::new(runtime.block_on(endpoint.connect()).unwrap()), runtime }
     }
 
@@ -49,14 +49,17 @@ fn await_unready(address: &str, cause: &str) {
 
 #[test]
 fn grpc_health_follows_a_server_from_its_founding_to_its_stop() {
-    let (client, port, peer_port) = (Client::new(), Port::reserve(), Port::reserve());
+    let client = Client::new();
+    let port = Port::reserve();
+    let peer_port = Port::reserve();
     // A lone server has nobody to make way for, so it gives no notice.
     let flags = format!("--listen {port} --peer-listen {peer_port} --stop-notice 1h");
     let mut server = client.call(&format!("server --name s1 --dir s1 {flags}")).spawn();
     await_unready(&port.to_string(), "in no cluster yet");
     let mut health = Health::of(&port.to_string());
     assert_eq!((health.check(""), health.check("other")), (Ok(NotServing), Err(Code::NotFound)));
-    let (mut watch, mut other) = (health.watch(""), health.watch("other"));
+    let mut watch = health.watch("");
+    let mut other = health.watch("other");
     assert_eq!((health.next(&mut watch), health.next(&mut other)), (Some(NotServing), Some(ServiceUnknown)));
 
     client.ok(&format!("cluster init {port}"));
@@ -72,7 +75,8 @@ fn grpc_health_follows_a_server_from_its_founding_to_its_stop() {
 #[test]
 fn a_server_is_ready_only_with_a_quorum_and_once_it_has_caught_up() {
     let mut cluster = Cluster::start(3, "");
-    let (leader, followers) = (cluster.leader(), cluster.followers());
+    let leader = cluster.leader();
+    let followers = cluster.followers();
     cluster.kill(&followers[0]);
     let padding = "x".repeat(60 << 10);
     (0..20).for_each(|_| _ = cluster.submit(&format!("--env PADDING={padding}"), "true"));

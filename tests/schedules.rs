@@ -11,7 +11,8 @@ fn each_firing_runs_once_through_five_deaths_of_the_leader() {
     let mut cluster = Cluster::start(3, "").with_agents(1, 4);
     add(&cluster, "tick", "*/2 * * * * *", "date -d $ALLOT_SCHEDULED_AT +%s >> fired");
     for _ in 0..5 {
-        let (before, leader) = (cluster.home.lines("fired").len(), cluster.leader());
+        let before = cluster.home.lines("fired").len();
+        let leader = cluster.leader();
         cluster.kill(&leader);
         eventually("it fires again", || cluster.home.lines("fired").len() > before);
         cluster.revive(&leader);
@@ -52,7 +53,8 @@ fn a_run_that_overlaps_is_skipped_or_waits_or_replaces() {
 #[test]
 fn a_schedule_is_its_owners_and_stops_with_their_tokens() {
     let cluster = Cluster::start(1, "");
-    let (ana, bob) = (cluster.user("ana"), cluster.user("bob"));
+    let ana = cluster.user("ana");
+    let bob = cluster.user("bob");
     add(&ana, "mine", "* * * * * *", "true");
     bob.output("schedule rm mine").refused(&["mine"]);
     bob.output("schedule rm mine --user ana").refused(&["admin"]);

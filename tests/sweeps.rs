@@ -44,7 +44,8 @@ fn the_one_failure_of_twelve_is_on_the_screen_and_one_retry_mends_all() {
 
 #[test]
 fn a_second_stage_gets_the_first_ones_outputs_with_no_shared_directory() {
-    let (cluster, mut totals) = (Cluster::start(1, "").with_agents(2, 2), BTreeMap::<String, u32>::new());
+    let cluster = Cluster::start(1, "").with_agents(2, 2);
+    let mut totals = BTreeMap::<String, u32>::new();
     cluster.home.sh("mkdir texts");
     for file in 0..100 {
         let words = Vec::from_iter((0..=file).map(|at| format!("w{}", at * file % 17)));

@@ -21,7 +21,8 @@ fn a_secure_cluster_works_and_serves_nothing_but_health_in_plain_text() {
 
 #[test]
 fn a_client_takes_no_server_that_it_cannot_verify() {
-    let (cluster, plain) = (Cluster::secure(1), Cluster::start(1, ""));
+    let cluster = Cluster::secure(1);
+    let plain = Cluster::start(1, "");
     cluster.ok("cluster certs --dir other 127.0.0.1");
     for ca in ["", "other/ca.pem"] {
         cluster.with_env("ALLOT_CA", ca).output("jobs").refused(&["not from a trusted authority"]);
@@ -82,7 +83,8 @@ fn certificates_are_renewed_without_a_restart_and_a_broken_one_is_not_taken() {
 
 #[test]
 fn plain_text_off_loopback_and_half_a_setting_are_refused() {
-    let (client, port) = (Client::new(), Port::reserve());
+    let client = Client::new();
+    let port = Port::reserve();
     client.ok("cluster certs s1");
     let server = |flags: &str| client.output(&format!("server --name s1 --dir s1 {flags}"));
     let own = "--cert certs/s1.pem --key certs/s1.key";

@@ -45,8 +45,8 @@ fn every_command_needs_a_token_that_the_cluster_knows() {
 fn a_revoked_token_is_refused_by_every_server_at_once() {
     let cluster = Cluster::start(3, "");
     let made = cluster.json("token create ana");
-    let (laptop, desktop) =
-        (cluster.with_env("ALLOT_TOKEN", made["token"].as_str().unwrap()), cluster.user("ana"));
+    let laptop = cluster.with_env("ALLOT_TOKEN", made["token"].as_str().unwrap());
+    let desktop = cluster.user("ana");
     laptop.ok("jobs");
 
     cluster.ok(&format!("token revoke {}", made["id"]));
@@ -64,7 +64,8 @@ fn a_revoked_token_is_refused_by_every_server_at_once() {
 #[test]
 fn only_an_admin_manages_the_cluster() {
     let cluster = Cluster::start(1, "");
-    let (ana, ops) = (cluster.user("ana --group data --group ml"), cluster.user("ops --admin"));
+    let ana = cluster.user("ana --group data --group ml");
+    let ops = cluster.user("ops --admin");
     cluster.home.write("queues.toml", "[queue.'root.other']");
     for line in [
         "queues apply queues.toml",
@@ -83,7 +84,8 @@ fn only_an_admin_manages_the_cluster() {
 #[test]
 fn a_job_is_its_owners_and_the_admins() {
     let cluster = Cluster::with_cpus(2);
-    let (ana, bob) = (cluster.user("ana"), cluster.user("bob"));
+    let ana = cluster.user("ana");
+    let bob = cluster.user("bob");
     let [anas, bobs] = [&ana, &bob].map(|user| user.submit("--key work", "exec sleep 3600"));
     assert_eq!(bob.json("status work")["id"], bobs);
     assert_eq!(bob.status(anas)["user"], "ana");
@@ -118,7 +120,8 @@ fn a_key_that_several_other_users_have_is_not_guessed_at() {
 #[test]
 fn revoking_a_token_ends_its_open_streams() {
     let mut cluster = Cluster::start(3, "");
-    let (ana, node) = (cluster.user("ana"), cluster.user("n1 --node"));
+    let ana = cluster.user("ana");
+    let node = cluster.user("n1 --node");
     cluster.add_agent_of(&node, "n1", "");
     let job = ana.submit("", "echo started; exec sleep 3600");
     let [logs, events, wait] = [format!("logs -f {job}"), "events -f".into(), format!("wait {job}")]
@@ -188,7 +191,8 @@ fn no_secret_reaches_a_log_a_metric_or_an_error() {
     cluster.kill("s1");
     let chatty = cluster.with_env("ALLOT_LOG", "debug,allot=trace");
     cluster.revive_as(&chatty, "s1");
-    let (ana, node) = (cluster.user("ana"), chatty.user("n1 --node"));
+    let ana = cluster.user("ana");
+    let node = chatty.user("n1 --node");
     cluster.add_agent_of(&node, "n1", "");
     ana.run("--env KEY=hush-env", "exit 3").exits(3);
     let wrong = allot_api::new_token();

@@ -7,7 +7,8 @@ use crate::harness::{Client, shipped};
 
 #[test]
 fn the_tutorial_works_as_it_is_written() {
-    let (page, client) = (std::fs::read_to_string(shipped("docs/tutorial.md")).unwrap(), Client::new());
+    let page = std::fs::read_to_string(shipped("docs/tutorial.md")).unwrap();
+    let client = Client::new();
     let subnet = format!("127.{}.{}", rand::random_range(1..255), rand::random_range(0..255));
     let folder = Path::new(env!("CARGO_BIN_EXE_allot")).parent().unwrap().display();
     let mut script = format!("set -euo pipefail\nPATH={folder}:$PATH\n");

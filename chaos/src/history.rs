@@ -309,7 +309,9 @@ impl History {
     pub fn load(folder: &Path) -> Result<Self> {
         let path = folder.join(FILE);
         let text = fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
-        let (mut history, mut attempts, mut end) = (Self::default(), BTreeMap::<u64, Attempt>::new(), None);
+        let mut history = Self::default();
+        let mut attempts = BTreeMap::<u64, Attempt>::new();
+        let mut end = None;
         for (line, number) in text.lines().zip(1..) {
             match serde_json::from_str(line).with_context(|| format!("{}:{number}", path.display()))? {
                 Record::Setup(setup) => history.setup = setup,

@@ -37,7 +37,8 @@ pub fn drive(settings: &str) -> Result<()> {
     // Keepers outlive their agents, and must still be found at the end.
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let abandon = {
-        let (scratch, isolated) = (scratch.clone(), settings.isolated);
+        let scratch = scratch.clone();
+        let isolated = settings.isolated;
         move || {
             if !isolated {
                 rig::sweep(&scratch);
@@ -72,7 +73,8 @@ async fn run(settings: &Settings) -> Result<()> {
     let left_out = asked.iter().filter_map(|kind| Some(format!("{kind}, which needs {}", rig.lacks(*kind)?)));
     let left_out: Vec<_> = left_out.collect();
     left_out.iter().for_each(|kind| note(format_args!("Leaving out {kind}")));
-    let (seed, node_timeout) = (settings.seed, micros(NODE_TIMEOUT));
+    let seed = settings.seed;
+    let node_timeout = micros(NODE_TIMEOUT);
     rig.record(Record::Setup(Setup {
         at: now(),
         seed,
@@ -86,7 +88,8 @@ async fn run(settings: &Settings) -> Result<()> {
 
     let workload = Workload::new(rig.clone())?;
     let nemesis = Nemesis::new(&rig, &workload, kinds);
-    let (faults_seed, workload_seed) = (rng.random(), rng.random());
+    let faults_seed = rng.random();
+    let workload_seed = rng.random();
     let faults = async {
         nemesis.run(faults_seed, settings.duration).await?;
         note("Healed; waiting for the work to finish");
@@ -108,7 +111,8 @@ async fn notice_stalls(rig: Arc<Rig>) {
         let from = now();
         sleep(Duration::from_millis(250)).await;
         if now() - from > 2 * SECOND {
-            let (targets, detail) = (Vec::new(), "this machine stood still".into());
+            let targets = Vec::new();
+            let detail = "this machine stood still".into();
             rig.record(Record::Fault(Fault { kind: Kind::Stall, from, to: now(), targets, detail }));
         }
     }

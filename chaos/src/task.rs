@@ -47,7 +47,8 @@ impl Task {
 
     async fn live(&self) -> Result<()> {
         let mut terminations = signal(SignalKind::terminate())?;
-        let (recorder, process) = (Recorder::open(&self.history)?, rand::random());
+        let recorder = Recorder::open(&self.history)?;
+        let process = rand::random();
         let mark = |step| recorder.record(Record::Mark(Mark { at: now(), process, step }));
         let origin = Origin {
             job: self.job.clone(),
@@ -62,7 +63,8 @@ impl Task {
         std::io::stdout().write_all(text.as_bytes())?;
         fs::write(OUTPUT, text)?;
 
-        let (mut end, mut terminated) = (Instant::now() + Duration::from_millis(self.millis), false);
+        let mut end = Instant::now() + Duration::from_millis(self.millis);
+        let mut terminated = false;
         let mut beats = interval(BEAT);
         loop {
             tokio::select! {
@@ -70,7 +72,8 @@ impl Task {
                 _ = beats.tick() => mark(Step::Alive),
                 _ = terminations.recv(), if !terminated => {
                     mark(Step::Terminated);
-                    (end, terminated) = (Instant::now() + LINGER, true);
+                    end = Instant::now() + LINGER;
+                    terminated = true;
                 }
             }
         }

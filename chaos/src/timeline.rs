@@ -52,7 +52,8 @@ pub fn draw(history: &History, violations: &[Violation]) -> Result<String, fmt::
     let bottom = canvas.y;
     canvas.violations(violations)?;
 
-    let (width, height) = ((canvas.x(history.end) + 150.0).max(1200.0), canvas.y + 10.0);
+    let width = (canvas.x(history.end) + 150.0).max(1200.0);
+    let height = canvas.y + 10.0;
     let mut svg = format!(
         r#"<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0}" height="{height:.0}" font-family="sans-serif" font-size="11">
 <rect width="100%" height="100%" fill="white"/><text x="8" y="20" font-size="14" font-weight="bold">{}. {} violations.</text>"#,
@@ -95,13 +96,16 @@ impl Canvas<'_> {
         writeln!(self.body, r#"<text x="16" y="{}">{}</text>"#, self.y + 10.0, escape(name))?;
         let mut rows = vec![0.0];
         for bar in bars {
-            let (x, label) = (self.x(bar.from), escape(&bar.label));
+            let x = self.x(bar.from);
+            let label = escape(&bar.label);
             let width = (self.x(bar.to) - x).max(0.8);
             let row = rows.iter().position(|end| !stacked || *end <= x).unwrap_or(rows.len());
             rows.resize(rows.len().max(row + 1), 0.0);
             rows[row] = x + width.max(label.len() as f64 * 6.5);
-            let (y, colour) = (self.y + row as f64 * (height + 1.0), bar.colour);
-            let (from, to) = (self.history.seconds(bar.from), self.history.seconds(bar.to));
+            let y = self.y + row as f64 * (height + 1.0);
+            let colour = bar.colour;
+            let from = self.history.seconds(bar.from);
+            let to = self.history.seconds(bar.to);
             write!(
                 self.body,
                 r#"<rect x="{x:.1}" y="{y}" width="{width:.1}" height="{height}" fill="{colour}">"#
@@ -150,7 +154,8 @@ impl Canvas<'_> {
         });
         self.lane("leader", 14.0, false, leaders)?;
         let exits = history.exits.iter().filter(|exit| exit.sent.is_none()).map(|exit| {
-            let (label, story) = (exit.member.clone(), exit.last_words.clone());
+            let label = exit.member.clone();
+            let story = exit.last_words.clone();
             Bar { from: exit.at, to: exit.at + SECOND, colour: PURPLE, label, story, ..Bar::default() }
         });
         self.lane("own exits", 14.0, true, exits)
@@ -209,7 +214,8 @@ impl Canvas<'_> {
                 Some((_, Queue::Urgent)) => ORANGE,
                 _ => BLUE,
             };
-            let (story, cut_short) = (attempt.to_string(), !attempt.done);
+            let story = attempt.to_string();
+            let cut_short = !attempt.done;
             Bar { from: attempt.from, to: attempt.to, colour, story, cut_short, ..Bar::default() }
         };
         for node in NODES {
@@ -224,7 +230,9 @@ impl Canvas<'_> {
             self.heading(&format!("Violated {} times: {}", same.len(), same[0].property), &[])?;
             for violation in same.iter().take(5) {
                 self.y += 14.0;
-                let (x, y, at) = (self.x(violation.at), self.y, self.history.seconds(violation.at));
+                let x = self.x(violation.at);
+                let y = self.y;
+                let at = self.history.seconds(violation.at);
                 writeln!(self.body, r#"<path d="M{x:.1} 46V{y}" stroke="{RED}" stroke-dasharray="4 2"/>"#)?;
                 let evidence = clip(&violation.evidence, 200);
                 writeln!(self.body, r#"<text x="16" y="{y}" fill="{RED}">{at:.2} s: {evidence}</text>"#)?;

@@ -125,7 +125,8 @@ impl Running {
     #[track_caller]
     pub fn finish(mut self) -> Output {
         let status = eventually_some(&format!("`{}` ends", self.line), || self.child.try_wait().unwrap());
-        let (stdout, stderr) = (self.stdout(), self.stderr());
+        let stdout = self.stdout();
+        let stderr = self.stderr();
         assert!(!stderr.contains("panicked"), "`{}` panicked:\n{stderr}", self.line);
         Output { line: self.line.clone(), code: status.code(), stdout, stderr }
     }

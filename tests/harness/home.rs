@@ -82,7 +82,8 @@ impl Home {
     }
 
     fn kill_all(&self) {
-        let (began, mut empty_looks) = (Instant::now(), 0);
+        let began = Instant::now();
+        let mut empty_looks = 0;
         // A process shows no environment in the midst of `exec`, so one look is not enough.
         while empty_looks < 2 && began.elapsed() < KILL_PATIENCE {
             let left = self.processes();

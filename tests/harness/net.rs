@@ -96,8 +96,8 @@ impl Stall {
         runtime.spawn(async move {
             let (mut caller, _) = listener.accept().await?;
             let mut callee = tokio::net::TcpStream::connect(target).await?;
-            let ((from_caller, mut to_caller), (mut from_callee, mut to_callee)) =
-                (caller.split(), callee.split());
+            let (from_caller, mut to_caller) = caller.split();
+            let (mut from_callee, mut to_callee) = callee.split();
             let mut allowed = from_caller.take(bytes);
             tokio::select! {
                 sent = tokio::io::copy(&mut allowed, &mut to_callee) => reached.send_replace(sent? == bytes),

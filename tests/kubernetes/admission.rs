@@ -21,7 +21,8 @@ const QUEUES: &str = r#"
 
 /// The namespace `spark` is adopted. `gpu` would be the first choice of any pod that may use it.
 pub fn with_webhook() -> (Rig, Port) {
-    let (mut rig, port) = (Rig::around(Cluster::start(1, "")), Port::reserve());
+    let mut rig = Rig::around(Cluster::start(1, ""));
+    let port = Port::reserve();
     rig.apply_queues(QUEUES);
     rig.add_adapter("k1", &format!("--scheduler-name allot --scheduler-name yunikorn --webhook-listen {port} --webhook-cert certs/127.0.0.1.pem --webhook-key certs/127.0.0.1.key"));
     rig.add_namespace("spark", json!({ "allot.io/schedule": "true" }));
@@ -102,7 +103,8 @@ fn a_pod_leaves_admission_with_its_true_user_and_only_its_own_nodes() {
     );
 
     // A template is its last author's, and a controller's copies are left alone.
-    let (deployments, app) = ("/apis/apps/v1/namespaces/default/deployments", json!({ "app": "web" }));
+    let deployments = "/apis/apps/v1/namespaces/default/deployments";
+    let app = json!({ "app": "web" });
     let template = merged(merged(pod("web"), forged.clone()), labels(app.clone()));
     let deployment = json!({ "metadata": { "name": "web" }, "spec": { "selector": { "matchLabels": app }, "template": template } });
     let owner = |user: &str, method: &str, path: &str, body: &Value| {

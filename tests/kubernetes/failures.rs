@@ -77,7 +77,8 @@ fn what_changed_while_no_adapter_ran_is_made_good() {
     let mut rig = Rig::start();
     ["a", "b"].iter().for_each(|name| rig.add_node(name, 1, json!({})));
     ["stays", "goes"].iter().for_each(|name| rig.add_pod(name, json!({})));
-    let (kept, lost) = (rig.node_of("stays"), rig.node_of("goes"));
+    let kept = rig.node_of("stays");
+    let lost = rig.node_of("goes");
     rig.adapters.get_mut("k1").unwrap().signal(Signal::TERM);
     rig.adapters.remove("k1").unwrap().finish().exits(0);
     assert_eq!(rig.queue("root")["running"], 2, "its silence ends nothing");

@@ -127,11 +127,9 @@ fn pods_mind_their_neighbours() {
 fn pods_go_where_their_volumes_are_or_can_be() {
     let rig = Rig::start();
     ["a", "b", "c"].iter().for_each(|name| rig.add_node(name, 8, zone(name)));
-    let (claims, volumes, size) = (
-        "/api/v1/namespaces/default/persistentvolumeclaims",
-        "/api/v1/persistentvolumes",
-        json!({ "storage": "1Gi" }),
-    );
+    let claims = "/api/v1/namespaces/default/persistentvolumeclaims";
+    let volumes = "/api/v1/persistentvolumes";
+    let size = json!({ "storage": "1Gi" });
     let class = |name: &str, provisioner: &str, more: Value| {
         let class = json!({ "metadata": { "name": name }, "provisioner": provisioner, "volumeBindingMode": "WaitForFirstConsumer" });
         rig.post("/apis/storage.k8s.io/v1/storageclasses", merged(class, more));

@@ -45,7 +45,8 @@ struct Tally {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let (flood, tally) = (Flood::parse(), Arc::new(Tally::default()));
+    let flood = Flood::parse();
+    let tally = Arc::new(Tally::default());
     let connector = Connector { trust: Trust::of(&flood.ca)?, timeout: Duration::from_secs(60) };
     let spec: proto::JobSpec =
         (&JobDraft::parse("command = ['sleep', '1']", Path::new("/"))?.resolve()?).into();
@@ -58,7 +59,10 @@ async fn main() -> Result<()> {
         // With no window, a reply's first byte cannot be sent.
         let endpoint = Endpoint::try_from(url.clone())?.initial_stream_window_size(flood.deaf.then_some(0));
         ensure!(endpoint.uri().host() == Some("127.0.0.1"), "{url} is not on loopback");
-        let (connector, sign, spec, tally) = (connector.clone(), sign.clone(), spec.clone(), tally.clone());
+        let connector = connector.clone();
+        let sign = sign.clone();
+        let spec = spec.clone();
+        let tally = tally.clone();
         tokio::spawn(async move {
             let Ok(channel) = endpoint.connect_with_connector(connector).await else { return };
             let mut rpc = AllotClient::with_interceptor(channel, sign);

@@ -78,7 +78,8 @@ impl Checker<'_> {
     }
 
     fn node_was_drained(&self, attempt: &Attempt, by: Time) -> bool {
-        let (ops, node) = (&self.history.ops, &attempt.origin.node);
+        let ops = &self.history.ops;
+        let node = &attempt.origin.node;
         ops.iter().filter(|op| matches!(&op.call, Call::Drain(drained) if drained == node)).any(|drain| {
             let resume = Call::Resume(node.clone());
             let resumed =

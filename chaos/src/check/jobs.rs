@@ -25,7 +25,8 @@ impl<'a> Checker<'a> {
         }
         let listed: BTreeSet<_> = listed.iter().map(|job| (&job.name, job.id)).collect();
         for (job, op) in self.history.submissions() {
-            let (name, ids) = (&job.name, ids.remove(job.name.as_str()).unwrap_or_default());
+            let name = &job.name;
+            let ids = ids.remove(job.name.as_str()).unwrap_or_default();
             if let Reply::Submitted(id) = op.reply
                 && op.to < listed_at
                 && !listed.contains(&(name, id))

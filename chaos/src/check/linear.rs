@@ -60,7 +60,8 @@ impl JobState {
 
 /// `None` if the call could not have had that reply in that state.
 fn step(state: &State, call: &Call, reply: &Reply) -> Option<State> {
-    let (job, same) = (state.job.clone(), Some(state.clone()));
+    let job = state.job.clone();
+    let same = Some(state.clone());
     let with = |job| Some(State { job: Some(job), ..State::default() });
     let taken = job.as_ref().is_some_and(|job| !job.finished);
     match (call, reply) {
@@ -130,7 +131,8 @@ impl Checker<'_> {
             let Reply::Jobs(jobs) = &op.reply else { continue };
             for job in jobs {
                 if let Some(ops) = objects.get_mut(job.name.as_str()) {
-                    let (call, reply) = (Call::Status(job.name.clone()), Reply::Job(job.clone()));
+                    let call = Call::Status(job.name.clone());
+                    let reply = Reply::Job(job.clone());
                     ops.push(Op { client: op.client.clone(), from: op.from, to: op.to, call, reply });
                 }
             }

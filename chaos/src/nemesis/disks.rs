@@ -30,7 +30,8 @@ impl Blow<'_> {
 
     /// Nothing is lost, so the server must come back as it is once there is room.
     pub(super) async fn fill_disk(&self) -> Result<()> {
-        let (disk, server) = (&self.rig.disks[self.targets[0]], self.rig.member(self.targets[0]));
+        let disk = &self.rig.disks[self.targets[0]];
+        let server = self.rig.member(self.targets[0]);
         let end = Instant::now() + self.length;
         self.workload.rush();
         while Instant::now() < end {
@@ -49,7 +50,8 @@ impl Blow<'_> {
     }
 
     pub(super) async fn damage(&mut self) -> Result<()> {
-        let (name, server) = (self.targets[0], self.rig.member(self.targets[0]));
+        let name = self.targets[0];
+        let server = self.rig.member(self.targets[0]);
         server.kill().await;
         self.detail = self.rig.disks[name].damage(&mut self.rng)?;
         server.start()?;

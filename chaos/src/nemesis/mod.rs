@@ -126,14 +126,17 @@ impl<'a> Nemesis<'a> {
 
     /// Returns once every fault is healed.
     pub async fn run(&self, seed: u64, duration: Duration) -> Result<()> {
-        let (mut rng, end, began) = (StdRng::seed_from_u64(seed), Instant::now() + duration, now());
+        let mut rng = StdRng::seed_from_u64(seed);
+        let end = Instant::now() + duration;
+        let began = now();
         try_join_all(LANES.iter().map(|lane| self.deal(lane, rng.random(), began, end))).await?;
         sleep_until(end).await;
         Ok(())
     }
 
     async fn deal(&self, lane: &Lane, seed: u64, began: Time, end: Instant) -> Result<()> {
-        let (mut rng, mut deck) = (StdRng::seed_from_u64(seed), Vec::new());
+        let mut rng = StdRng::seed_from_u64(seed);
+        let mut deck = Vec::new();
         loop {
             if deck.is_empty() {
                 deck.extend(lane.deck.iter().filter(|(kind, ..)| self.kinds.contains(kind)));
@@ -175,7 +178,8 @@ impl<'a> Nemesis<'a> {
             Aim::Node => NODES.choose(&mut rng).copied().into_iter().collect(),
             Aim::Balancer => vec![BALANCER],
         };
-        let (rig, workload) = (self.rig, self.workload);
+        let rig = self.rig;
+        let workload = self.workload;
         Blow { rig, workload, aim, targets, length, rng, detail: String::new(), crippled: false }
     }
 }

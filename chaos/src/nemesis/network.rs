@@ -37,7 +37,8 @@ impl Blow<'_> {
             _ if self.rng.random_ratio(1, 3) => others.push(BALANCER),
             _ => {}
         }
-        let (out, back) = (links(&self.targets, &others), links(&others, &self.targets));
+        let out = links(&self.targets, &others);
+        let back = links(&others, &self.targets);
         let (cut, how) = match self.rng.random_range(0..4) {
             0 => (out, "cannot reach"),
             1 => (back, "cannot hear"),
@@ -56,7 +57,8 @@ impl Blow<'_> {
 
     pub(super) async fn delay(&mut self) -> Result<()> {
         let others: Vec<_> = SERVERS.into_iter().chain([BALANCER]).collect();
-        let (slowed, millis) = (links(&self.targets, &others), self.rng.random_range(20..250));
+        let slowed = links(&self.targets, &others);
+        let millis = self.rng.random_range(20..250);
         self.detail = format!("by {millis} ms");
         self.rig.network.slow(&slowed, millis).await?;
         sleep(self.length).await;
@@ -65,7 +67,8 @@ impl Blow<'_> {
 
     /// The jump is longer than request ids are kept, and comes between a request and its retry.
     pub(super) async fn jump_clock(&mut self) -> Result<()> {
-        let (clock, minutes) = (&self.rig.clocks[self.targets[0]], self.rng.random_range(11..60));
+        let clock = &self.rig.clocks[self.targets[0]];
+        let minutes = self.rng.random_range(11..60);
         self.detail = format!("{minutes} minutes ahead, and back");
         let replies = if self.rig.network.is_own() { vec![(BALANCER, CLIENTS)] } else { Vec::new() };
         let jump = async {

@@ -18,7 +18,8 @@ impl DelayLine {
         let mut reader = open_device()?;
         let mut writer = reader.try_clone()?;
         let millis = Arc::new(AtomicU64::new(0));
-        let (delay, (sender, packets)) = (millis.clone(), mpsc::sync_channel(PACKETS_IN_FLIGHT));
+        let delay = millis.clone();
+        let (sender, packets) = mpsc::sync_channel(PACKETS_IN_FLIGHT);
         thread::spawn(move || {
             let mut packet = [0; 2048];
             while let Ok(length) = reader.read(&mut packet) {

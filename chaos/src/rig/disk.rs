@@ -128,7 +128,8 @@ impl Disk {
 
     /// Goes back to what was captured. The server must be gone.
     pub async fn revert(&self) -> Result<()> {
-        let (image, captured) = (self.home.join("medium/image"), self.home.join("captured"));
+        let image = self.home.join("medium/image");
+        let captured = self.home.join("captured");
         tool(&format!("umount {}/disk", self.home.display())).await?;
         // A new file, since `mount` would use a loop device that still had the old one, and its cache.
         fs::remove_file(&image)?;

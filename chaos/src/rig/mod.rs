@@ -83,7 +83,8 @@ pub async fn persist<T>(mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T
 
 impl Rig {
     pub async fn start(settings: &Settings, servers: usize) -> Result<Self> {
-        let (scratch, out) = (scratch(settings), settings.out.clone());
+        let scratch = scratch(settings);
+        let out = settings.out.clone();
         fs::create_dir_all(&scratch)?;
         fs::create_dir_all(out.join("logs"))?;
         // Copies, so that a build during the run changes nothing.
@@ -114,7 +115,8 @@ impl Rig {
     async fn define_server(&mut self, name: &'static str, isolated: bool) -> Result<()> {
         let disk = Disk::new(self.scratch.join(name), isolated).await?;
         let mut member = self.allot_member(name, "server", &disk.dir());
-        let (clients, peers) = (self.address(name), format!("{}:{PEER_PORT}", self.network.ip(name)));
+        let clients = self.address(name);
+        let peers = format!("{}:{PEER_PORT}", self.network.ip(name));
         member.args([
             "--listen",
             &clients,

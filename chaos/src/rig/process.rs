@@ -63,8 +63,11 @@ impl Member {
         let pid = child.id().and_then(|id| Pid::from_raw(id as i32)).context("a child has no id")?;
         self.life.send_replace(Some(Life { pid, sent: None }));
 
-        let (name, life, recorder) = (self.name, self.life.clone(), self.recorder.clone());
-        let (log, dir) = (self.log.clone(), self.dir.display().to_string());
+        let name = self.name;
+        let life = self.life.clone();
+        let recorder = self.recorder.clone();
+        let log = self.log.clone();
+        let dir = self.dir.display().to_string();
         tokio::spawn(async move {
             let status = child.wait().await.ok();
             Clock::tidy_after(pid);

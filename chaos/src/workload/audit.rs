@@ -18,7 +18,8 @@ async fn answered(mut call: impl AsyncFnMut() -> Reply) -> Result<Reply> {
 
 impl Workload {
     pub async fn audit(&self) -> Result<()> {
-        let (rig, admin) = (&self.rig, &self.admin);
+        let rig = &self.rig;
+        let admin = &self.admin;
         if rig.demand("every node is ready", rig.await_nodes().await).is_none() {
             return Ok(());
         }

@@ -93,16 +93,19 @@ impl Caller {
         file += if job.parked { "resources = { unobtainable = 1 }\n" } else { "" };
         file += if job.stop { "on_disconnect = 'stop'\n" } else { "" };
         let mut draft = JobDraft::parse(&file, Path::new("/"))?;
-        (draft.name, draft.key) = (Some(job.name.clone()), job.key.clone());
+        draft.name = Some(job.name.clone());
+        draft.key = job.key.clone();
         let program = self.rig.scratch.join("allot-chaos").display().to_string();
-        let (history, millis) = (self.rig.out.display().to_string(), length.as_millis().to_string());
+        let history = self.rig.out.display().to_string();
+        let millis = length.as_millis().to_string();
         draft.common.command = Some(vec![program, "task".into(), history, job.name.clone(), millis]);
         if let Some(input) = &job.input {
             draft.common.inputs =
                 vec![Input { digest: input.parse()?, name: INPUT.into(), kind: InputKind::File }];
             draft.common.outputs = vec![OUTPUT.into()];
         }
-        let (spec, name) = (draft.resolve()?, job.name.clone());
+        let spec = draft.resolve()?;
+        let name = job.name.clone();
         let submitting = async { Ok(Reply::Submitted(self.client.submit(&spec).await?.id.0)) };
         Ok(match self.record(Call::Submit(job), submitting).await {
             Reply::Submitted(id) => Some(Handle { name, job: JobId(id).into() }),
@@ -145,9 +148,11 @@ impl Caller {
 
     /// Returns the checksum if the blob is stored.
     pub async fn upload(&self, bytes: &[u8]) -> Result<Option<Digest>> {
-        let (digest, path) = (checksum(bytes), self.rig.scratch.join(format!("{}.upload", self.name)));
+        let digest = checksum(bytes);
+        let path = self.rig.scratch.join(format!("{}.upload", self.name));
         fs::write(&path, bytes)?;
-        let (file, purpose) = (File::open(path)?, Purpose::Input { label: self.name.clone() });
+        let file = File::open(path)?;
+        let purpose = Purpose::Input { label: self.name.clone() };
         let blob = (digest, bytes.len() as u64);
         let uploading = async { self.client.upload(file, blob, purpose, drop).await.map(|()| Reply::Done) };
         Ok((self.record(Call::Upload(digest.to_string()), uploading).await == Reply::Done).then_some(digest))
@@ -179,10 +184,12 @@ impl Caller {
     pub async fn logs(&self, job: &Seen) -> Reply {
         self.record(Call::Logs(job.name.clone()), async {
             let view = self.client.job(&JobId(job.id).into()).await?;
-            let (mut reader, mut texts) = (self.client.logs(view, LogOptions::default()), BTreeMap::new());
+            let mut reader = self.client.logs(view, LogOptions::default());
+            let mut texts = BTreeMap::new();
             while let Some(items) = reader.next().await? {
                 for item in items {
-                    let (index, attempt) = (item.attempt.task.index, item.attempt.number);
+                    let index = item.attempt.task.index;
+                    let attempt = item.attempt.number;
                     let read =
                         texts.entry((index, attempt)).or_insert(Text { index, attempt, ..Text::default() });
                     match item.event {
@@ -218,7 +225,8 @@ impl Caller {
 }
 
 fn first_file(archive: &[u8]) -> Option<String> {
-    let (mut archive, mut text) = (tar::Archive::new(archive), String::new());
+    let mut archive = tar::Archive::new(archive);
+    let mut text = String::new();
     let mut file =
         archive.entries().ok()?.flatten().find(|entry| entry.path_bytes().ends_with(OUTPUT.as_bytes()))?;
     file.read_to_string(&mut text).ok().map(|_| text)

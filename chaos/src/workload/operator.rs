@@ -11,7 +11,8 @@ use crate::rig::{BALANCER, NODES, persist};
 
 impl Workload {
     pub(super) async fn change_queues(&self, mut rng: StdRng) -> Result<()> {
-        let (caller, mut version) = (self.caller("queues".into(), BALANCER)?, 1);
+        let caller = self.caller("queues".into(), BALANCER)?;
+        let mut version = 1;
         while self.pause(rng.random_range(2000..9000)).await {
             version += 1;
             caller.apply_queues(version, rng.random_range(2..=4)).await;
@@ -23,8 +24,8 @@ impl Workload {
         let done = |succeeded: bool, _: &[u8]| succeeded.then_some(Reply::Done);
         while self.pause(rng.random_range(20_000..50_000)).await {
             let node = NODES[rng.random_range(0..NODES.len())];
-            let (drain, resume) =
-                (format!("nodes drain {node} --deadline 2s"), format!("nodes resume {node}"));
+            let drain = format!("nodes drain {node} --deadline 2s");
+            let resume = format!("nodes resume {node}");
             self.admin.command(Call::Drain(node.into()), &drain, done).await;
             self.pause(rng.random_range(1000..6000)).await;
             let resumed = persist(async || {

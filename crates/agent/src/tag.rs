@@ -26,7 +26,8 @@ impl Tag {
     /// The surest first. A task that runs an agent has tasks with several.
     pub fn all_of(pid: i32) -> Vec<Self> {
         let read = |file| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
-        let (cgroups, limits) = (read("cgroup"), read("limits"));
+        let cgroups = read("cgroup");
+        let limits = read("limits");
         let named = cgroups.split(['/', '\n']).filter_map(|name| name.strip_prefix(CGROUP_PREFIX));
         let limit =
             limits.lines().find_map(|line| line.strip_prefix("Max file locks")?.split_whitespace().next());

@@ -57,14 +57,17 @@ struct Sent {
 impl ClusterLoad {
     /// The cluster must be empty. `tell` hears of each stage.
     pub async fn run(self, site: &Site<'_>, tell: impl Fn(&str)) -> Result<ClusterResult> {
-        let (tally, wanted) = (Arc::<Tally>::default(), (self.workload.room() as f64 * self.load) as u64);
+        let tally = Arc::<Tally>::default();
+        let wanted = (self.workload.room() as f64 * self.load) as u64;
         site.client.apply_queues(&self.workload.queue_file(), false).await?;
         let mut agents =
             fleet::start(site, (self.workload.nodes, self.agents_per_connection), self.mean_run, &tally)
                 .await?;
         tell("The nodes have joined");
 
-        let (workload, tasks, sent) = (RefCell::new(self.workload), Cell::new(0), RefCell::new(Vec::new()));
+        let workload = RefCell::new(self.workload);
+        let tasks = Cell::new(0);
+        let sent = RefCell::new(Vec::new());
         let turn = tokio::sync::Mutex::new(());
         let submit = async || -> Result<()> {
             loop {
@@ -72,7 +75,8 @@ impl ClusterLoad {
                 while tasks.get() >= wanted + tally.finished.load(Relaxed) {
                     sleep(PAUSE).await;
                 }
-                let ((owner, spec), at) = (workload.borrow_mut().job()?, Instant::now());
+                let (owner, spec) = workload.borrow_mut().job()?;
+                let at = Instant::now();
                 tasks.set(tasks.get() + spec.task_count());
                 drop(own_turn);
                 let job = site.client.submit_for(Some(&owner), &spec).await?.id;
@@ -85,13 +89,15 @@ impl ClusterLoad {
             }
             sleep(WARM_UP.min(self.duration / 4)).await;
             tell("The jobs are submitted; measuring");
-            let (began, before, meter) =
-                (Instant::now(), tally.placements.load(Relaxed), site.meter(&SERVERS)?);
+            let began = Instant::now();
+            let before = tally.placements.load(Relaxed);
+            let meter = site.meter(&SERVERS)?;
             let terms = site.terms()?;
             sleep(self.duration).await;
-            let (seconds, placements) =
-                (began.elapsed().as_secs_f64(), tally.placements.load(Relaxed) - before);
-            let (sent, starts) = (sent.borrow(), tally.first_starts());
+            let seconds = began.elapsed().as_secs_f64();
+            let placements = tally.placements.load(Relaxed) - before;
+            let sent = sent.borrow();
+            let starts = tally.first_starts();
             let recent = || sent.iter().filter(|job| job.at >= began);
             let wait = |job: &Sent| starts.get(&job.job).map_or(job.at.elapsed(), |start| *start - job.at);
             Ok(ClusterResult {

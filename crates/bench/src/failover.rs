@@ -22,7 +22,8 @@ pub struct FailoverResult {
 
 /// Something must start each killed server again.
 pub async fn measure_failover(site: &Site<'_>, kills: u32) -> Result<FailoverResult> {
-    let (mut submissions, mut starts) = (Vec::new(), Vec::new());
+    let mut submissions = Vec::new();
+    let mut starts = Vec::new();
     for _ in 0..kills {
         let pid = site.pid(&leader_of_a_whole_cluster(site).await?)?;
         let killed_at = SystemTime::now();

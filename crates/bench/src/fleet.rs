@@ -61,15 +61,16 @@ pub async fn start(
     let channels = (0..nodes.div_ceil(per_connection)).map(|_| site.client.servers().map(connect).collect());
     let channels = channels.collect::<Result<Vec<Arc<[_]>>>>()?;
     let join = async |number: u32| {
-        let (turn, authorization) =
-            ((number / per_connection) as usize, format!("Bearer {}", site.token).parse()?);
+        let turn = (number / per_connection) as usize;
+        let authorization = format!("Bearer {}", site.token).parse()?;
         let mut dialer = Dialer { servers: channels[turn].clone(), turn, authorization, number };
-        let (line, tally) = (dialer.dial().await?, tally.clone());
+        let line = dialer.dial().await?;
+        let tally = tally.clone();
         let (attempts, due) = Default::default();
         anyhow::Ok(Agent { dialer, line, mean_run, attempts, due, settled: 0, tally })
     };
-    let (mut agents, mut joining) =
-        (JoinSet::new(), stream::iter(0..nodes).map(join).buffered(JOINING_AT_ONCE));
+    let mut agents = JoinSet::new();
+    let mut joining = stream::iter(0..nodes).map(join).buffered(JOINING_AT_ONCE);
     while let Some(agent) = joining.next().await {
         agents.spawn(agent?.run());
     }
@@ -202,7 +203,8 @@ impl Agent {
 
     /// As a real agent does: each exit at once, and with each beat all that no view has shown yet.
     async fn report(&mut self, is_beat: bool) {
-        let (now, mut ended) = (Instant::now(), Vec::new());
+        let now = Instant::now();
+        let mut ended = Vec::new();
         while self.due.first().is_some_and(|(time, _)| *time <= now) {
             ended.extend(self.due.pop_first().map(|(_, id)| id));
         }

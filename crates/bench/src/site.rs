@@ -87,10 +87,12 @@ impl Site<'_> {
 impl Meter {
     /// `None` if one has died.
     pub fn read(&self) -> Option<Cost> {
-        let (mut most_ms, mut most_bytes) = (0, 0);
+        let mut most_ms = 0;
+        let mut most_bytes = 0;
         for (pid, before) in &self.members {
             let (ms, bytes) = usage_of(*pid)?;
-            (most_ms, most_bytes) = (most_ms.max(ms.saturating_sub(*before)), most_bytes.max(bytes));
+            most_ms = most_ms.max(ms.saturating_sub(*before));
+            most_bytes = most_bytes.max(bytes);
         }
         Some(Cost {
             memory_mib: most_bytes as f64 / f64::from(1 << 20),
@@ -101,7 +103,8 @@ impl Meter {
 
 /// Milliseconds of CPU, and resident bytes.
 fn usage_of(pid: Pid) -> Option<(u64, u64)> {
-    let (mut system, wanted) = (System::new().ok()?, ProcessRefreshKind::nothing().with_cpu().with_memory());
+    let mut system = System::new().ok()?;
+    let wanted = ProcessRefreshKind::nothing().with_cpu().with_memory();
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), true, wanted);
     system.process(pid).map(|process| (process.accumulated_cpu_time(), process.memory()))
 }

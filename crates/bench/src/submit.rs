@@ -29,7 +29,8 @@ pub async fn measure_submit(
     clients: u32,
     cores: u64,
 ) -> Result<SubmitResult> {
-    let (mut by_api, mut by_cli) = (Vec::new(), Vec::new());
+    let mut by_api = Vec::new();
+    let mut by_cli = Vec::new();
     for _ in 0..starts {
         let call = async |command: &[&str]| Ok(site.client.submit(&job(command, 1, 1)?).await?.id);
         by_api.push(site.time_to_start(SystemTime::now(), call).await?);
@@ -38,7 +39,8 @@ pub async fn measure_submit(
     }
 
     // The first takes the whole node, so the others wait.
-    let (spec, left) = (job(&["sleep", "86400"], 1, cores)?, Cell::new(submissions));
+    let spec = job(&["sleep", "86400"], 1, cores)?;
+    let left = Cell::new(submissions);
     let connect = |url| Client::new([url])?.with_token(site.token);
     let connections = site.client.servers().map(connect).collect::<Result<Vec<_>, _>>()?;
     let submit = async |client: &Client| {

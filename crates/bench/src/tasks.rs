@@ -24,8 +24,10 @@ pub async fn measure_tasks(site: &Site<'_>, tasks: u32, rest: Duration) -> Resul
     let seconds = began.elapsed().as_secs_f64();
 
     site.client.submit(&job(&["sleep", "86400"], limits::TASKS_PER_JOB.min(1_000_000), 1)?).await?;
-    let (servers, agent) = (site.meter(&SERVERS)?, site.meter(&["n1"])?);
+    let servers = site.meter(&SERVERS)?;
+    let agent = site.meter(&["n1"])?;
     tokio::time::sleep(rest).await;
-    let (idle_server, idle_agent) = (servers.read(), agent.read());
+    let idle_server = servers.read();
+    let idle_agent = agent.read();
     Ok(TasksResult { tasks_per_s: f64::from(tasks) / seconds, tasks, seconds, idle_server, idle_agent })
 }

@@ -23,7 +23,8 @@ pub(crate) struct Sums {
 
 impl Sums {
     pub(crate) fn of(mut reader: impl Read, mut on_progress: impl FnMut(u64)) -> io::Result<Self> {
-        let (mut sums, mut buffer) = (Self::default(), vec![0; 256 << 10]);
+        let mut sums = Self::default();
+        let mut buffer = vec![0; 256 << 10];
         loop {
             match reader.read(&mut buffer) {
                 Ok(0) => return Ok(sums),
@@ -48,7 +49,8 @@ impl Sums {
                 crc32fast::Hasher::new_with_initial(self.pieces.pop_if(|_| filled > 0).unwrap_or(0));
             crc.update(now);
             self.pieces.push(crc.finalize());
-            (self.size, bytes) = (self.size + now.len() as u64, later);
+            self.size = self.size + now.len() as u64;
+            bytes = later;
         }
     }
 }

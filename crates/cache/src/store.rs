@@ -138,7 +138,8 @@ impl Store {
     }
 
     fn discard(&self, digest: Digest, damaged: Stamp) -> Error {
-        let (mut index, path) = (self.index(), self.path(digest));
+        let mut index = self.index();
+        let path = self.path(digest);
         if fs::metadata(&path).is_ok_and(|now| now.ino() == damaged.inode) {
             index.checked.remove(&digest);
             // If it cannot be removed, it is found damaged again, and a good copy is renamed over it.
@@ -178,7 +179,8 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let store = Store::open(dir.path()).unwrap();
         let bytes: Vec<_> = (0..2 * BLOB_PIECE + 5).map(|at| (at % 251) as u8).collect();
-        let (digest, empty) = (put(&store, &bytes), put(&store, b""));
+        let digest = put(&store, &bytes);
+        let empty = put(&store, b"");
         assert_eq!(empty.to_string(), "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855");
         for store in [store, Store::open(dir.path()).unwrap()] {
             let pieces = [0, 1, 2, 3].map(|at| store.read(digest, at * BLOB_PIECE as u64).unwrap());

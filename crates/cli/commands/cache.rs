@@ -92,7 +92,8 @@ async fn put(client: &Client, paths: &[PathBuf], public: bool, format: Format) -
 
 /// One refusal does not spare the rest.
 async fn remove(client: &Client, digests: &[Digest], format: Format) -> Result<ExitCode> {
-    let (mut removed, mut code) = (Vec::new(), ExitCode::SUCCESS);
+    let mut removed = Vec::new();
+    let mut code = ExitCode::SUCCESS;
     for digest in digests {
         if removed.contains(digest) {
             continue;

@@ -57,7 +57,8 @@ impl Cancel {
         };
         let matched =
             matched.iter().map(|job| (job.id.into(), printable(&format!(" ({} of {})", job.name, job.user))));
-        let (mut results, mut code) = (Vec::new(), ExitCode::SUCCESS);
+        let mut results = Vec::new();
+        let mut code = ExitCode::SUCCESS;
         for (job, detail) in self.jobs.into_iter().map(|job| (job, String::new())).chain(matched) {
             match client.cancel(&job, self.grace).await {
                 Ok(job) if self.format.json => {

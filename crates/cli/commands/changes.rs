@@ -99,10 +99,8 @@ async fn tell(client: &Client, job: &JobRef, change: JobChange) -> Result<JobCha
 
 impl Retry {
     pub async fn run(self) -> Result<ExitCode> {
-        let (client, change) = (
-            connect()?,
-            JobChange::Retry { tasks: self.tasks, memory: self.memory, time_limit: self.time_limit },
-        );
+        let client = connect()?;
+        let change = JobChange::Retry { tasks: self.tasks, memory: self.memory, time_limit: self.time_limit };
         let changed = make(&client, &self.job, change, self.format).await?;
         if self.wait {
             wait_for(&client, &[changed.id.into()], Format { json: false }).await
@@ -123,7 +121,8 @@ impl Update {
 
 impl Hold {
     pub async fn run(self, is_held: bool) -> Result<ExitCode> {
-        let (client, mut results) = (connect()?, Vec::new());
+        let client = connect()?;
+        let mut results = Vec::new();
         for job in &self.jobs {
             match tell(&client, job, JobChange::Hold(is_held)).await {
                 Ok(changed) => results.push(changed),

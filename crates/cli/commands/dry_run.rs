@@ -8,12 +8,14 @@ use crate::show::{self, Format, plural, printable, say};
 
 /// The verdict is in comments, so that all of it is a job file.
 pub(super) async fn rehearse(client: &Client, spec: &JobSpec, format: Format) -> Result<()> {
-    let (rehearsal, mut total) = (client.rehearse(spec).await?, Resources::ZERO);
+    let rehearsal = client.rehearse(spec).await?;
+    let mut total = Resources::ZERO;
     spec.groups.iter().for_each(|group| total.add_times(&group.request, group.count.into()));
     if format.json {
         let mut all = serde_json::to_value(&rehearsal)?;
-        (all["spec"], all["tasks"], all["total"]) =
-            (spec.to_file().into(), spec.task_count().into(), serde_json::to_value(&total)?);
+        all["spec"] = spec.to_file().into();
+        all["tasks"] = spec.task_count().into();
+        all["total"] = serde_json::to_value(&total)?;
         return show::json(&all);
     }
     say!("{}\n# Queue: {}", spec.to_file(), rehearsal.queue)?;

@@ -102,7 +102,8 @@ impl Logs {
         if !self.failed {
             return Ok(group.map_or(LogTasks::All, LogTasks::Group));
         }
-        let (mut pages, mut failed) = (client.tasks(job.id, Some(Progress::Failed)), Vec::new());
+        let mut pages = client.tasks(job.id, Some(Progress::Failed));
+        let mut failed = Vec::new();
         while let Some(page) = pages.next().await? {
             failed.extend(
                 page.iter()

@@ -102,7 +102,8 @@ async fn apply(path: &Path, dry_run: bool, format: Format) -> Result<()> {
     let (text, _) = load_queues(path)?;
     let applied = connect()?.apply_queues(&text, dry_run).await?;
     show::warn(&applied.warnings);
-    let (changes, forecast) = (applied.changes, applied.forecast);
+    let changes = applied.changes;
+    let forecast = applied.forecast;
     if format.json {
         #[derive(serde::Serialize)]
         struct Outcome {

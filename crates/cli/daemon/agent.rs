@@ -145,7 +145,8 @@ impl Agent {
         if geteuid().is_root() && (config.run_as_owner || config.task_user.as_deref() != Some("root")) {
             token_files.iter().try_for_each(|path| close_to_others(path))?;
         }
-        let (followed, mut is_alone) = (self.follows.map(super::exit_of).transpose()?, false);
+        let followed = self.follows.map(super::exit_of).transpose()?;
+        let mut is_alone = false;
         let stop = async {
             tokio::select! {
                 _ = signals.next() => {}

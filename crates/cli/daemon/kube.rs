@@ -84,7 +84,8 @@ impl Kube {
             connection = connection.or(Connection::find()?);
         }
         let _logging = self.settings.telemetry.start(&file.telemetry, "allot-kube")?;
-        let (config, client) = (self.settings.over(file)?, connection.client()?);
+        let config = self.settings.over(file)?;
+        let client = connection.client()?;
         let mut signals = StopSignals::catch()?;
         allot_kube::run(config, client, async { _ = signals.next().await }).await
     }

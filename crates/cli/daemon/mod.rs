@@ -46,7 +46,8 @@ impl Tether {
 /// Resolves when the process has gone.
 fn exit_of(pid: i32) -> Result<oneshot::Receiver<()>> {
     let process = process::pidfd_open(Pid::from_raw(pid).context("that is no process")?, PidfdFlags::empty());
-    let (process, (gone, exit)) = (process.context("the process to follow has gone")?, oneshot::channel());
+    let process = process.context("the process to follow has gone")?;
+    let (gone, exit) = oneshot::channel();
     std::thread::spawn(move || {
         let _ = rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&process, PollFlags::IN)], None));
         gone.send(())

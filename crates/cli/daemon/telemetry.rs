@@ -27,8 +27,8 @@ impl Telemetry {
     }
 
     pub fn start(&self, file: &Self, service: &'static str) -> Result<Logging> {
-        let (json, otlp) =
-            (self.log_format.or(file.log_format).unwrap_or(false), self.otlp.clone().or(file.otlp.clone()));
+        let json = self.log_format.or(file.log_format).unwrap_or(false);
+        let otlp = self.otlp.clone().or(file.otlp.clone());
         Logging::start(&Options { service, json, otlp })
     }
 }

@@ -91,7 +91,8 @@ impl Cluster {
 
     /// How to use the cluster from another terminal.
     pub fn directions(&self, link: &str) -> String {
-        let (file, program) = (self.home.client_file(), program());
+        let file = self.home.client_file();
+        let program = program();
         let found =
             Connection::find().is_ok_and(|connection| connection.token.as_ref() == Some(&self.plan.token));
         let setting = if found && running_client_file().as_ref() == Some(&file) {

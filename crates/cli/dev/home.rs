@@ -86,7 +86,8 @@ impl Home {
     fn resume(&self, shape: &Shape) -> Result<Plan> {
         let _ = fs::remove_file(self.client_file());
         let mut plan = files::load(&self.plan_file(), |text, _| Plan::parse(text))?;
-        let (dir, ports) = (self.path.display(), &plan.ports.client);
+        let dir = self.path.display();
+        let ports = &plan.ports.client;
         if let Some(servers) = shape.servers {
             let has = ports.len();
             ensure!(

@@ -167,7 +167,8 @@ struct Supervisor {
 
 impl Supervisor {
     async fn run(self, process: Process) -> Result<()> {
-        let (mut process, mut phase) = (Some(process), self.phase.clone());
+        let mut process = Some(process);
+        let mut phase = self.phase.clone();
         select! {
             biased;
             _ = phase.wait_for(|phase| *phase == Phase::Stopping) => {}

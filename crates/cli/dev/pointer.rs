@@ -69,7 +69,8 @@ mod tests {
     #[test]
     fn only_a_pointer_whose_writer_lives_is_followed() {
         let dir = tempfile::tempdir().unwrap();
-        let (folder, client_file) = (dir.path().join("dev"), dir.path().join("client.toml"));
+        let folder = dir.path().join("dev");
+        let client_file = dir.path().join("client.toml");
         fs::write(&client_file, "").unwrap();
         let Pointer { _file: file } = Pointer::publish_in(&folder, &client_file).unwrap();
         assert_eq!(newest_in(&folder), Some(client_file.clone()));

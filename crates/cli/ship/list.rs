@@ -12,7 +12,8 @@ pub fn read(ListFile { path, is_csv }: &ListFile) -> Result<(List, Option<Vec<u8
         if path.as_os_str() == "-" { "/dev/stdin".as_ref() } else { path },
         limits::LIST_BYTES,
     )?;
-    let (text, mut writer) = (text.trim_start_matches('\u{feff}'), ListWriter::default());
+    let text = text.trim_start_matches('\u{feff}');
+    let mut writer = ListWriter::default();
     let names = if *is_csv { read_rows(text, &mut writer) } else { read_lines(text, &mut writer) };
     let (list, blob) = writer.finish(names.with_context(|| path.display().to_string())?);
     ensure!(

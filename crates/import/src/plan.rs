@@ -139,7 +139,8 @@ impl Plan {
 
     /// Adds the rule, unless it could never answer.
     pub fn place(&mut self, placement: Placement, node: &Node) -> Result<(), Flaw> {
-        let (parent, queue) = (&placement.parent, placement.fixed_queue());
+        let parent = &placement.parent;
+        let queue = placement.fixed_queue();
         let nursery = placement.nursery();
         let cause = match queue.as_ref().map(|queue| (queue, self.is_parent(queue))) {
             Some((queue, Some(true))) => Some(format!("{queue} is not a leaf")),

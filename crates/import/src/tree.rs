@@ -140,7 +140,8 @@ pub fn from_xml(text: &str) -> Result<Node, Flaw> {
         .override_encoding(Some(xml::Encoding::Utf8))
         .ignore_invalid_encoding_declarations(true)
         .create_reader(body.as_bytes());
-    let (mut open, mut bytes) = (Vec::<Node>::new(), 0);
+    let mut open = Vec::<Node>::new();
+    let mut bytes = 0;
     loop {
         let event = reader.next().map_err(|error| {
             let message = error.to_string();
@@ -187,8 +188,10 @@ struct Open {
 
 /// The list of its documents. The text starts after so many `lines_before`.
 pub fn from_yaml(text: &str, lines_before: usize) -> Result<Node, Flaw> {
-    let (mut open, mut documents) = (Vec::<Open>::new(), Node::new("", lines_before + 1, ""));
-    let (mut anchors, mut copied) = (HashMap::<usize, Node>::new(), 0);
+    let mut open = Vec::<Open>::new();
+    let mut documents = Node::new("", lines_before + 1, "");
+    let mut anchors = HashMap::<usize, Node>::new();
+    let mut copied = 0;
     for event in Parser::new_from_str(text) {
         let (event, span) = event.map_err(|error| {
             Node::new("", lines_before + error.marker().line(), "")
@@ -235,7 +238,8 @@ pub fn from_yaml(text: &str, lines_before: usize) -> Result<Node, Flaw> {
                 None => *key = Some(node),
                 Some(key) if key.text == "<<" => merge(mapping, node),
                 Some(key) => {
-                    (node.name, node.line) = (key.text, key.line);
+                    node.name = key.text;
+                    node.line = key.line;
                     mapping.children.push(node);
                 }
             },

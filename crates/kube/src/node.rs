@@ -20,7 +20,8 @@ pub struct Node {
 
 impl From<v1::Node> for Node {
     fn from(node: v1::Node) -> Self {
-        let (spec, status) = (node.spec.unwrap_or_default(), node.status.unwrap_or_default());
+        let spec = node.spec.unwrap_or_default();
+        let status = node.status.unwrap_or_default();
         let is_down = status.conditions.iter().flatten().any(|it| it.type_ == "Ready" && it.status != "True");
         let implied = [("unschedulable", spec.unschedulable == Some(true)), ("not-ready", is_down)]
             .into_iter()
@@ -62,7 +63,8 @@ impl Node {
         pool_label: &str,
         others: impl Iterator<Item = &'a Resources>,
     ) -> MirroredNode {
-        let (mut capacity, mut max_tasks) = (self.allocatable.clone(), self.max_pods as u32);
+        let mut capacity = self.allocatable.clone();
+        let mut max_tasks = self.max_pods as u32;
         for request in others {
             capacity.subtract(request);
             max_tasks = max_tasks.saturating_sub(1);

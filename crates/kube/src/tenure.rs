@@ -97,12 +97,10 @@ impl<'a> Spell<'a> {
         kubernetes: &kube::Client,
         tenure: Tenure,
     ) -> Self {
-        let ((lease, leased), (sender, changes)) =
-            (watch::channel(Instant::now()), mpsc::channel(CHANGES_IN_A_BATCH));
-        let (writer, watches) = (
-            Arc::new(Writer::new(kubernetes.clone(), leased)),
-            crate::watch::start(kubernetes, config, &sender),
-        );
+        let (lease, leased) = watch::channel(Instant::now());
+        let (sender, changes) = mpsc::channel(CHANGES_IN_A_BATCH);
+        let writer = Arc::new(Writer::new(kubernetes.clone(), leased));
+        let watches = crate::watch::start(kubernetes, config, &sender);
         Self {
             allot,
             tenure,
@@ -118,7 +116,8 @@ impl<'a> Spell<'a> {
 
     /// Asking is also the heartbeat.
     fn ask(&self, wait: bool) -> Answer {
-        let (tenure, known) = (self.tenure.clone(), self.known);
+        let tenure = self.tenure.clone();
+        let known = self.known;
         Box::pin(async move { (Instant::now(), tenure.watch(known, wait).await) })
     }
 
@@ -136,8 +135,12 @@ impl<'a> Spell<'a> {
 
     async fn schedule(&mut self) -> Result<std::convert::Infallible> {
         self.learn(self.ask(false).await)?;
-        let (mut answer, mut listed, mut changes) = (self.ask(true), HashSet::new(), Vec::new());
-        let (mut tick, mut inquiries, mut next_inquiry) = (interval(TICK), JoinSet::new(), Instant::now());
+        let mut answer = self.ask(true);
+        let mut listed = HashSet::new();
+        let mut changes = Vec::new();
+        let mut tick = interval(TICK);
+        let mut inquiries = JoinSet::new();
+        let mut next_inquiry = Instant::now();
         tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
@@ -155,7 +158,8 @@ impl<'a> Spell<'a> {
                 }
                 Some(_) = self.watches.join_next() => bail!("a watch has ended"),
                 _ = tick.tick() => if inquiries.is_empty() && Instant::now() >= next_inquiry && self.engine.has_waiting_pods() {
-                    let (allot, began) = (self.allot.clone(), Instant::now());
+                    let allot = self.allot.clone();
+                    let began = Instant::now();
                     inquiries.spawn(async move {
                         let obstacles = allot.obstacles().await;
                         (began.elapsed(), obstacles)

@@ -41,7 +41,8 @@ pub enum Change {
 
 /// One task for each kind of change.
 pub fn start(client: &Client, config: &Arc<Config>, changes: &Sender<Box<Change>>) -> JoinSet<()> {
-    let (mut watches, config) = (Watches { client, changes, tasks: JoinSet::new() }, config.clone());
+    let mut watches = Watches { client, changes, tasks: JoinSet::new() };
+    let config = config.clone();
     watches.add(Change::Pods, move |pod| Sighting::of(pod, &config));
     watches.add(Change::Nodes, |node: v1::Node| node.into());
     watches.add(Change::Namespaces, slim);
@@ -75,7 +76,8 @@ impl Watches<'_> {
             watcher::watcher(Api::<K>::all(self.client.clone()), watcher::Config::default())
                 .default_backoff(),
         );
-        let (changes, mut listed) = (self.changes.clone(), Vec::new());
+        let changes = self.changes.clone();
+        let mut listed = Vec::new();
         self.tasks.spawn(async move {
             while let Some(event) = events.next().await {
                 let update = match event {

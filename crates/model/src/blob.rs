@@ -28,7 +28,8 @@ impl FromStr for Digest {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        let (lower, mut digest) = (text.trim().to_ascii_lowercase(), Self::default());
+        let lower = text.trim().to_ascii_lowercase();
+        let mut digest = Self::default();
         hex::decode_to_slice(lower.strip_prefix(Self::PREFIX).unwrap_or(&lower), &mut digest.0)
             .map_err(|_| Invalid(format!("{text:?} is not a SHA-256 checksum of 64 hexadecimal digits")))?;
         Ok(digest)

@@ -319,7 +319,8 @@ impl Event {
     }
 
     pub fn view(&self, cursor: Cursor, time: Timestamp) -> EventView {
-        let (kind, message) = (self.kind().to_owned(), self.to_string());
+        let kind = self.kind().to_owned();
+        let message = self.to_string();
         let end = match self {
             Self::TaskEnded { end, .. } => Some(*end),
             _ => None,

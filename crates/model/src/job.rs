@@ -226,7 +226,8 @@ impl JobSpec {
 
     /// Of a group to the others, which are all there.
     fn check_links(&self, at: usize) -> Result<(), Invalid> {
-        let (group, name) = (&self.groups[at], &self.groups[at].name);
+        let group = &self.groups[at];
+        let name = &self.groups[at].name;
         let follows = group.after_each.is_some() || self.after_each.is_some();
         require!(
             self.gang_of(at as u32).is_none()

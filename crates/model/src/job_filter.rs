@@ -65,7 +65,8 @@ pub fn contains(text: &str, word: &str) -> bool {
 
 fn fits(pattern: &str, name: &str) -> bool {
     let mut parts = pattern.split('*');
-    let (first, last) = (parts.next().unwrap_or_default(), parts.next_back());
+    let first = parts.next().unwrap_or_default();
+    let last = parts.next_back();
     let rest = name
         .strip_prefix(first)
         .and_then(|rest| parts.try_fold(rest, |rest, part| Some(rest.split_once(part)?.1)));

@@ -101,7 +101,8 @@ impl FromStr for Requirement {
 
 impl fmt::Display for Requirement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (key, values) = (&self.key, Vec::from_iter(self.values.iter().map(String::as_str)).join(","));
+        let key = &self.key;
+        let values = Vec::from_iter(self.values.iter().map(String::as_str)).join(",");
         let (bang, not) = if self.negated { ("!", "not") } else { ("", "") };
         match self.values.len() {
             0 => write!(f, "{bang}{key}"),

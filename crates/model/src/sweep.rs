@@ -163,7 +163,8 @@ impl Sweep {
                 "the sweep has two values named `{name}`"
             );
         }
-        let (mut unknown, mut growth) = (None, 0);
+        let mut unknown = None;
+        let mut growth = 0;
         for template in templates {
             for (written, _) in template.split('{').skip(1).filter_map(|rest| rest.split_once('}')) {
                 let name = written.replace([' ', '-'], "_");
@@ -204,7 +205,8 @@ fn is_in_a_name(c: char) -> bool {
 
 /// `{name}` becomes its value, and `{{name}}` becomes `{name}`. Every other brace stays, and so does a shell's `${name}`.
 fn fill<'a>(template: &'a str, mut value_of: impl FnMut(&'a str) -> Option<String>) -> String {
-    let (mut filled, mut rest) = (String::new(), template);
+    let mut filled = String::new();
+    let mut rest = template;
     while let Some((before, after)) = rest.split_once('{') {
         let (name, tail) = after.split_at(after.find(|c| !is_in_a_name(c)).unwrap_or(after.len()));
         filled += before;
@@ -287,7 +289,8 @@ mod tests {
 
     #[test]
     fn no_row_crosses_a_piece() {
-        let (mut writer, value) = (ListWriter::default(), "x".repeat(30_000));
+        let mut writer = ListWriter::default();
+        let value = "x".repeat(30_000);
         (0..40).for_each(|_| writer.add([value.as_str(), ""].into_iter()).unwrap());
         let (list, bytes) = writer.finish(vec!["a".into(), "b".into()]);
         assert!(matches!(list.rows, Rows::Cached { pieces, .. } if pieces == [34, 6]));

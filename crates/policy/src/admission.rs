@@ -16,7 +16,8 @@ use crate::prospects::may_use;
 type Turn = (u32, Reverse<i32>, u32, Reverse<i32>, JobId);
 
 pub(crate) fn choose(state: &State, pools: &BTreeMap<Name, Pool>, most: usize) -> Vec<JobId> {
-    let (mut gate, queues) = (state.gate().clone(), state.queues());
+    let mut gate = state.gate().clone();
+    let queues = state.queues();
     // The first job after `key` of the same user in the same leaf. One that cannot start must not take a place.
     let next_in_lane = |gate: &Gate, key: &GateKey| {
         let lane = state.gate().waiting().range::<_, GateKey>((Excluded(key), Unbounded));

@@ -93,7 +93,8 @@ impl QueueLimits {
         pool: &str,
         capacity: &Resources,
     ) -> Self {
-        let (bounds, largest) = (settings.bounds_in(pool), rules.largest(pool, capacity));
+        let bounds = settings.bounds_in(pool);
+        let largest = rules.largest(pool, capacity);
         Self {
             guarantee: Limit::resolve(&bounds.guaranteed, capacity),
             cap: Limit::resolve(&bounds.max, &largest),

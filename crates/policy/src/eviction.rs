@@ -20,10 +20,12 @@ impl CacheLimits {
     /// Some of what must go at log time `now`, least recently used first.
     pub fn evict(&self, state: &State, now: Timestamp) -> Option<Decision> {
         let blobs = state.blobs().at(now);
-        let (mut bytes, mut count) = (blobs.bytes(), blobs.all().len());
+        let mut bytes = blobs.bytes();
+        let mut count = blobs.all().len();
         let due = blobs.idle().take_while(|(used_at, digest)| {
             let must_go = bytes > self.bytes || count > limits::BLOBS || now.since(*used_at) >= self.age;
-            (bytes, count) = (bytes - blobs.get(*digest).map_or(0, |blob| blob.size), count - 1);
+            bytes = bytes - blobs.get(*digest).map_or(0, |blob| blob.size);
+            count = count - 1;
             must_go
         });
         some(due.take(EVICTED_AT_ONCE).collect(), Decision::Evict)

@@ -69,7 +69,8 @@ fn share_moves(before: &[QueueView], after: &[QueueView]) -> Vec<ShareMove> {
                 .map(|pool| pool.share.clone())
                 .unwrap_or_default();
             if before != now.share {
-                let (queue, pool) = (queue.path.clone(), pool.clone());
+                let queue = queue.path.clone();
+                let pool = pool.clone();
                 moves.push(ShareMove {
                     queue,
                     pool,

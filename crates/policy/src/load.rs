@@ -140,7 +140,8 @@ mod tests {
 
     #[test]
     fn a_parent_is_not_charged_for_what_nobody_lacks() {
-        let (pool, usage) = (resources("cpu=100,memory=100"), resources("cpu=20,memory=90"));
+        let pool = resources("cpu=100,memory=100");
+        let usage = resources("cpu=20,memory=90");
         let request = resources("cpu=1,memory=1");
         let fifth = load(&resources("cpu=20"), &request, &pool, Weight::ONE);
         let only_cpu_is_contested = Level(vec![(Resource::Cpu, Ratio::new(1u8, 2u8))]);

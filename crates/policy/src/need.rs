@@ -31,7 +31,8 @@ impl Need {
     }
 
     pub(crate) fn new(spec: &JobSpec, group: u32, filter: impl Fn(u32) -> Filter) -> Self {
-        let (unit, is_gang) = (spec.unit_of(group), spec.gang_of(group).is_some());
+        let unit = spec.unit_of(group);
+        let is_gang = spec.gang_of(group).is_some();
         let mut need = Self { total: Resources::ZERO, parts: Vec::new(), time_limit: Some(Duration::ZERO) };
         for (at, offset) in unit.zip(0..) {
             let own = &spec.groups[at as usize];

@@ -20,8 +20,9 @@ impl Planner {
             state.jobs().live().filter(|job| job.is_driven_by(adapter) && job.counts().waiting > 0),
         );
         jobs.sort_by_key(|job| (Reverse(job.spec.priority), job.id));
-        let (mut headroom, mut explained, mut obstacles) =
-            (Headroom::default(), FxHashMap::default(), Vec::new());
+        let mut headroom = Headroom::default();
+        let mut explained = FxHashMap::default();
+        let mut obstacles = Vec::new();
         for job in jobs {
             let waiting = || (0..job.groups.len()).filter(|at| job.groups[*at].counts().waiting > 0);
             let asks = Vec::from_iter(
@@ -130,7 +131,8 @@ impl Headroom {
                 let nodes = state.nodes().all().values().filter(|node| node.spec.passes(filter));
                 nodes.map(|node| node.spec.pool.clone()).collect()
             });
-        let (rules, is_open) = (state.queues().rules(), |pool: &Name| state.is_open(pool, job));
+        let rules = state.queues().rules();
+        let is_open = |pool: &Name| state.is_open(pool, job);
         let mut pools = Vec::from_iter(matching.iter().filter(|pool| is_open(pool)).cloned());
         if matching.is_empty() {
             pools.extend(rules.pools.keys().cloned().chain([DEFAULT_POOL.into()]).filter(is_open));

@@ -30,7 +30,8 @@ impl Planner {
     /// `now` is log time, here and below.
     pub fn round(&mut self, state: &State, now: Timestamp) -> Round {
         self.follow(state);
-        let (mut decisions, mut changes) = (self.ledger.allocate(now), ClockChanges::new());
+        let mut decisions = self.ledger.allocate(now);
+        let mut changes = ClockChanges::new();
         let watch = self.ledger.watch();
         self.watch(Queues::ROOT, watch, &mut changes);
         decisions.extend(self.ledger.set_clocks(changes));
@@ -106,7 +107,8 @@ impl Planner {
         if news.afresh {
             self.subtrees.clear();
         }
-        let (capacity, mut divisions) = (news.capacity(), Vec::new());
+        let capacity = news.capacity();
+        let mut divisions = Vec::new();
         self.gather(Queues::ROOT, news);
         self.divide(Queues::ROOT, &capacity, &mut divisions);
         self.ledger.adopt(divisions);
@@ -141,7 +143,8 @@ impl Planner {
         let names = state.nodes().pools().keys().chain(queue.settings.pools.keys()).chain([&default_pool]);
         let pools: BTreeMap<_, _> =
             names.map(|pool| (pool.clone(), self.pool_view(state, queue, pool, now))).collect();
-        let (mut usage, mut share) = (Resources::ZERO, Resources::ZERO);
+        let mut usage = Resources::ZERO;
+        let mut share = Resources::ZERO;
         for pool in pools.values() {
             usage.add(&pool.usage);
             share.add(&pool.share);
@@ -173,7 +176,8 @@ impl Planner {
         let bounds = queue.settings.bounds_in(pool);
         let clocks = Clock::ALL.iter().filter_map(|&clock| {
             let id = ClockId { queue: queue.id, pool: pool.clone(), clock };
-            let (since, fires) = (*state.queues().clocks().get(&id)?, fires_at(state.queues(), &id)?);
+            let since = *state.queues().clocks().get(&id)?;
+            let fires = fires_at(state.queues(), &id)?;
             Some(ClockView {
                 clock,
                 since: state.stamp_at(since),

@@ -8,8 +8,8 @@ use crate::{Planner, submission_warnings};
 impl Planner {
     /// `state` is a copy that has the job.
     pub fn rehearse(mut self, state: &State, job: &Job, now: Timestamp) -> Rehearsal {
-        let (mut reasons, warnings) =
-            (self.explain(state, job, now).reasons, submission_warnings(state, job));
+        let mut reasons = self.explain(state, job, now).reasons;
+        let warnings = submission_warnings(state, job);
         let runs = self.allocate(state, now).into_iter().flat_map(|decision| match decision {
             Decision::Plan(runs) => runs,
             _ => Vec::new(),

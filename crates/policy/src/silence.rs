@@ -48,7 +48,10 @@ impl Silence {
     /// Lets `step` pass.
     pub fn listen(&mut self, state: &State, step: Duration, timeout: Duration) -> Verdict {
         let before = std::mem::take(&mut self.silent_for);
-        let (mut lost, mut overdue, mut working, mut quiet) = (Vec::new(), Vec::new(), 0_usize, 0);
+        let mut lost = Vec::new();
+        let mut overdue = Vec::new();
+        let mut working = 0_usize;
+        let mut quiet = 0;
         let mut count = |spell: Spell| {
             let same = before.get(&spell.node).filter(|(judged, _)| *judged == spell);
             let silent = same.map_or(Duration::ZERO, |(_, silent)| *silent + step);

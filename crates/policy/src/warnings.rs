@@ -12,7 +12,8 @@ const MOST_WARNINGS: usize = 3;
 
 pub fn submission_warnings(state: &State, job: &Job) -> Vec<String> {
     let warning = |group: u32| {
-        let (need, name) = (Need::of(state, job, group), &job.spec.groups[group as usize].name);
+        let need = Need::of(state, job, group);
+        let name = &job.spec.groups[group as usize].name;
         let subject =
             if job.groups.len() == 1 || job.spec.gang { "the job".into() } else { format!("group {name}") };
         match &hopeless(state, job, group, &need)[..] {

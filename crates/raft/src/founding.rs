@@ -129,7 +129,9 @@ pub fn check_list(members: &[Member], me: &Member) -> Result<(), String> {
     if !members.iter().any(|member| member.id == me.id) {
         return Err(format!("{} cannot found a cluster that leaves it out", me.name));
     }
-    let (mut ids, mut names, mut addresses) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
+    let mut ids = BTreeSet::new();
+    let mut names = BTreeSet::new();
+    let mut addresses = BTreeSet::new();
     for Member { id, name, peer_address, client_address } in members {
         if [name, peer_address, client_address].iter().any(|field| field.len() > MAX_FIELD_BYTES) {
             return Err(format!("a server's name and addresses are at most {MAX_FIELD_BYTES} bytes each"));

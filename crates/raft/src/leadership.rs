@@ -41,7 +41,8 @@ struct Evidence {
 
 impl Evidence {
     fn gather(metrics: &RaftMetrics<Types>, heard: Option<Heard>, lease: Duration) -> Option<Self> {
-        let (vote, leader) = (metrics.vote, metrics.current_leader?);
+        let vote = metrics.vote;
+        let leader = metrics.current_leader?;
         let membership = &metrics.membership_config;
         // A leader with no known address is of no use yet.
         membership.get_node(&leader)?;

@@ -65,7 +65,8 @@ impl Lifecycle {
         mut state: S,
         run: fn(&mut S) -> io::Result<()>,
     ) -> io::Result<()> {
-        let (this, running) = (self.clone(), self.workers.token());
+        let this = self.clone();
+        let running = self.workers.token();
         std::thread::Builder::new().name(name.into()).spawn(move || {
             match catch_unwind(AssertUnwindSafe(|| run(&mut state))) {
                 Ok(Ok(())) => {}

@@ -50,7 +50,8 @@ impl Server {
     pub async fn enrol(&self, newcomer: Member) -> Result<Option<Member>, Error> {
         let _alone = self.reshaping.lock().await;
         self.check_leading()?;
-        let (members, known) = (self.members(), self.member(newcomer.id));
+        let members = self.members();
+        let known = self.member(newcomer.id);
         if known.as_ref() == Some(&newcomer) {
             return Ok(None);
         }
@@ -141,7 +142,8 @@ impl Server {
     }
 
     async fn expel(&self, member: &Member) -> Result<(), Error> {
-        let (mut voters, leaver) = (self.voters(), BTreeSet::from([member.id]));
+        let mut voters = self.voters();
+        let leaver = BTreeSet::from([member.id]);
         if voters.remove(&member.id) {
             self.check_quorum(&voters, &format!("removing {}", member.name)).await?;
             if member.id == self.me.id {

@@ -39,7 +39,8 @@ pub struct Proposals {
 impl Proposals {
     /// Also returns what [`write_batches`] and [`forward_batches`] take, in that order.
     pub fn new() -> (Self, Batches, Batches) {
-        let ((to_log, writes), (to_leader, forwards)) = (queue::channel(), queue::channel());
+        let (to_log, writes) = queue::channel();
+        let (to_leader, forwards) = queue::channel();
         (Self { anyone: Budget::default(), leader: Budget::default(), to_log, to_leader }, writes, forwards)
     }
 }
@@ -80,7 +81,8 @@ pub async fn write_batches(server: Arc<Server>, mut batches: Batches) {
         }
         metrics::counter!("allot_raft_entries_total").increment(1);
         metrics::counter!("allot_raft_proposals_total").increment(proposals.len() as u64);
-        let ((responder, written), sent) = (ProgressResponder::complete_only(), std::time::Instant::now());
+        let (responder, written) = ProgressResponder::complete_only();
+        let sent = std::time::Instant::now();
         let batch = Batch { time_ms: wall_clock_ms(), proposals };
         if server.raft.client_write_ff(batch, Some(responder)).await.is_err() {
             callers.refuse(Error::Stopped);

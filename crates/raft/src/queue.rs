@@ -93,7 +93,9 @@ impl Queue {
 impl Batches {
     pub async fn next(&mut self) -> Option<Departure> {
         let slot = self.slots.clone().acquire_owned().await.ok()?;
-        let (mut proposals, mut callers, mut bytes) = (Vec::new(), Vec::new(), 0);
+        let mut proposals = Vec::new();
+        let mut callers = Vec::new();
+        let mut bytes = 0;
         while proposals.len() < BATCH_PROPOSALS {
             let next = match self.held_over.take().or_else(|| self.waiting.try_recv().ok()) {
                 Some(next) => next,
@@ -144,7 +146,8 @@ mod tests {
 
     #[test]
     fn a_batch_leaves_at_once_and_the_rest_gather_behind_it() {
-        let (budget, (queue, mut batches)) = (Budget::default(), channel());
+        let budget = Budget::default();
+        let (queue, mut batches) = channel();
         let push = |bytes| queue.push(budget.admit(proposal(bytes)).unwrap());
         let _first = push(1);
         let first = depart(&mut batches).unwrap();
@@ -160,7 +163,8 @@ mod tests {
 
     #[test]
     fn a_proposal_whose_caller_left_is_not_sent_and_a_lost_one_is_unknown() {
-        let (budget, (queue, mut batches)) = (Budget::default(), channel());
+        let budget = Budget::default();
+        let (queue, mut batches) = channel();
         drop(queue.push(budget.admit(proposal(1)).unwrap()));
         let waiting = queue.push(budget.admit(proposal(2)).unwrap());
         assert_eq!(depart(&mut batches).unwrap().proposals, [proposal(2)]);

@@ -32,14 +32,17 @@ pub(crate) struct Rounds {
 impl Rounds {
     /// One plan is in flight at a time. All that happens meanwhile is met by the next, so load makes rounds larger and not more.
     async fn run_one(&mut self) -> Result<(), ActorProcessingErr> {
-        let (began, exits, mut state) = (Instant::now(), self.context.inbox.take(), self.context.state());
+        let began = Instant::now();
+        let exits = self.context.inbox.take();
+        let mut state = self.context.state();
         // No task may be killed for room that these exits have freed already.
         let may_preempt = self.preemption_rests_until <= began;
         let sees_exits = exits.len() <= EXITS_FORESEEN || self.has_claims && may_preempt;
         if sees_exits && !exits.is_empty() {
             state = state.foresee(&exits, wall_clock()).into();
         }
-        let (news, now) = (self.ledger.follow(&state), state.clock_at(wall_clock()));
+        let news = self.ledger.follow(&state);
+        let now = state.clock_at(wall_clock());
         drop(state);
         if !news.is_empty() {
             let capacity = news.capacity();
@@ -62,7 +65,8 @@ impl Rounds {
             if sees_exits && may_preempt {
                 let served = self.preemption.serve(std::mem::take(&mut self.ledger), now).await?;
                 self.preemption_rests_until = Instant::now() + served.rest;
-                (self.ledger, is_due_again) = (served.ledger, served.unfinished);
+                self.ledger = served.ledger;
+                is_due_again = served.unfinished;
             }
             wake = wake.or(is_due_again.then_some(self.preemption_rests_until));
         }

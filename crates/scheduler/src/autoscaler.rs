@@ -52,8 +52,9 @@ impl Desk {
             return Ok(());
         }
         self.call_providers(&state);
-        let (began, now, mut policy) =
-            (Instant::now(), state.clock_at(wall_clock()), std::mem::take(&mut self.policy));
+        let began = Instant::now();
+        let now = state.clock_at(wall_clock());
+        let mut policy = std::mem::take(&mut self.policy);
         let steps;
         (steps, self.policy) =
             tokio::task::spawn_blocking(move || (policy.decide(&state, now), policy)).await?;
@@ -117,7 +118,8 @@ impl Desk {
             .flat_map(|((action, ..), alike)| alike.into_iter().map(move |batch| (action, batch)));
         for (action, (machine, nodes)) in batches.take(CALLS_AT_ONCE.saturating_sub(self.calls.len())) {
             self.in_call.extend(nodes.iter().cloned());
-            let (pool, node) = (machine.pool.clone(), (&*machine.template).into());
+            let pool = machine.pool.clone();
+            let node = (&*machine.template).into();
             let limit = state
                 .queues()
                 .rules()

@@ -30,7 +30,8 @@ impl Inbox {
     }
 
     pub(crate) fn take(&self) -> Exits {
-        let (mut batches, mut exits) = (self.batches(), Vec::new());
+        let mut batches = self.batches();
+        let mut exits = Vec::new();
         while let Some((batch, _)) =
             batches.pop_front_if(|(batch, _)| exits.len() + batch.len() <= EXITS_AT_ONCE)
         {

@@ -84,7 +84,9 @@ impl Scheduler {
             }
         };
         tracing::info!(reign = reign.0, "scheduling");
-        let (log, states, settings) = (self.log.clone(), self.states.clone(), self.settings.clone());
+        let log = self.log.clone();
+        let states = self.states.clone();
+        let settings = self.settings.clone();
         let context =
             Context { log, states, settings, reign, ear: self.ear.clone(), inbox: self.inbox.clone() };
         loop {

@@ -44,8 +44,8 @@ impl Ear {
     }
 
     pub(crate) async fn renew(&self, nodes: Vec<NodeId>) -> Option<Reign> {
-        let (_permit, (noted, reign)) =
-            (self.permits.clone().acquire_owned().await.ok()?, oneshot::channel());
+        let _permit = self.permits.clone().acquire_owned().await.ok()?;
+        let (noted, reign) = oneshot::channel();
         self.actor.borrow().as_ref()?.cast(Message::Renew { nodes, noted, _permit }).ok()?;
         reign.await.ok()
     }
@@ -67,7 +67,8 @@ impl Listening {
     }
 
     async fn judge(&mut self) {
-        let (state, step) = (self.context.state(), self.step());
+        let state = self.context.state();
+        let step = self.step();
         let Verdict { lost, deferred } =
             self.silence.listen(&state, step, self.context.settings.node_timeout);
         let expired = self.leases.expired(&state, step);

@@ -48,7 +48,9 @@ impl Log {
         let log = Arc::new(Self::default());
         log.apply(Command::Found { admin: "admin".into(), token: TokenHash([0; 32]) }).unwrap();
         let incarnation = Incarnation { directory: 0, boot: String::new() };
-        let (name, pool, capacity) = ("n1".into(), "default".into(), "cpu=8,memory=8Gi".parse().unwrap());
+        let name = "n1".into();
+        let pool = "default".into();
+        let capacity = "cpu=8,memory=8Gi".parse().unwrap();
         log.apply(Command::Join(NodeSpec {
             adapter: None,
             name,
@@ -103,7 +105,8 @@ impl Log {
 
     /// Reigns until the state is as wanted.
     async fn reign_until(self: &Arc<Self>, node_timeout: Duration, wanted: impl Fn(&State) -> bool) {
-        let (scheduler, mut states) = (self.scheduler(node_timeout), self.published.subscribe());
+        let scheduler = self.scheduler(node_timeout);
+        let mut states = self.published.subscribe();
         tokio::select! {
             () = scheduler.reign() => unreachable!(),
             () = tokio::time::sleep(Duration::from_secs(60)) => panic!("stuck at {:#?}", self.published.borrow()),
@@ -139,7 +142,8 @@ async fn a_node_that_is_never_heard_from_is_lost() {
 async fn exits_share_one_command_with_the_plan_that_refills_their_room() {
     let log = Log::with_a_cluster();
     log.submit("b.z");
-    let (scheduler, mut states) = (log.scheduler(PATIENT), log.published.subscribe());
+    let scheduler = log.scheduler(PATIENT);
+    let mut states = log.published.subscribe();
     let work = async {
         let state = states.wait_for(|state| running(state) == [8]).await.unwrap().clone();
         let attempts = state.jobs().live().flat_map(|job| job.live_attempts()).take(3);

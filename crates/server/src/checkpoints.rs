@@ -28,7 +28,8 @@ pub(crate) struct Checkpoints(watch::Sender<VecDeque<(u64, Pending)>>);
 impl Checkpoints {
     /// Cheap, since it is called by the thread that applies.
     pub(crate) fn add(&self, state: &State) {
-        let (index, state) = (state.index(), state.clone());
+        let index = state.index();
+        let state = state.clone();
         let digest =
             async move { tokio::task::spawn_blocking(move || codec::digest(&state).ok()).await.ok()? };
         self.0.send_modify(|kept| {

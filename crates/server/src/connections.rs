@@ -42,9 +42,11 @@ pub(crate) struct Port {
 impl Port {
     /// Returns once the server has hung up, and every connection has closed.
     pub(crate) async fn serve(self, listener: TcpListener, server: &Arc<Server>) {
-        let (port, most) = (Arc::new(self), connection_limit());
-        let (room, mut connections, mut next_warning) =
-            (Arc::new(Semaphore::new(most)), JoinSet::new(), Instant::now());
+        let port = Arc::new(self);
+        let most = connection_limit();
+        let room = Arc::new(Semaphore::new(most));
+        let mut connections = JoinSet::new();
+        let mut next_warning = Instant::now();
         loop {
             let accepted = tokio::select! {
                 biased;
@@ -54,7 +56,8 @@ impl Port {
             };
             match (accepted, room.clone().try_acquire_owned()) {
                 (Ok((connection, _)), Ok(place)) => {
-                    let (port, server) = (port.clone(), server.clone());
+                    let port = port.clone();
+                    let server = server.clone();
                     connections.spawn(async move { (port.attend(connection, &server).await, place) });
                 }
                 (Ok(_), Err(_)) if Instant::now() >= next_warning => {
@@ -76,7 +79,8 @@ impl Port {
         let (stream, router) =
             opened.inspect_err(|error| tracing::debug!("a connection failed: {error}")).ok()?;
 
-        let (router, is_used) = (TowerToHyperService::new(router.clone()), AtomicBool::new(false));
+        let router = TowerToHyperService::new(router.clone());
+        let is_used = AtomicBool::new(false);
         let service = service_fn(|request| {
             is_used.store(true, Relaxed);
             router.call(request)

@@ -100,7 +100,8 @@ mod tests {
 
     /// One event, about job `index % 2`, in each entry from 1 to `last`.
     fn log_up_to(last: u64) -> EventLog {
-        let (log, mut state) = (EventLog::default(), State::default());
+        let log = EventLog::default();
+        let mut state = State::default();
         state.advance_to(last);
         let record = |index| Record {
             cursor: Cursor { epoch: 0, index, ordinal: 0 },
@@ -127,7 +128,8 @@ mod tests {
 
     #[test]
     fn a_snapshot_expires_the_cursors_of_the_events_that_it_skips() {
-        let (log, mut state) = (log_up_to(3), State::default());
+        let log = log_up_to(3);
+        let mut state = State::default();
         let watcher = log.read(None, None, 1).unwrap().cursor;
         state.advance_to(9);
         log.restart_at(&state);

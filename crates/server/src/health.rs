@@ -34,9 +34,11 @@ impl Health for Service {
         &self,
         request: Request<HealthCheckRequest>,
     ) -> Result<Response<Self::WatchStream>, Status> {
-        let (server, service) = (self.0.clone(), Arc::<str>::from(request.into_inner().service));
+        let server = self.0.clone();
+        let service = Arc::<str>::from(request.into_inner().service);
         let changes = stream::unfold(None, move |told| {
-            let (server, service) = (server.clone(), service.clone());
+            let server = server.clone();
+            let service = service.clone();
             async move {
                 let status = next_status(&server, &service, told).await?;
                 Some((Ok(HealthCheckResponse { status: status.into() }), Some(status)))
@@ -56,7 +58,8 @@ fn status_of(server: &Server, service: &str) -> ServingStatus {
 
 /// `None` once the server hangs up, which an open stream would delay.
 async fn next_status(server: &Server, service: &str, told: Option<ServingStatus>) -> Option<ServingStatus> {
-    let (mut verdicts, mut phase) = (server.vitals.verdicts(), server.phase.subscribe());
+    let mut verdicts = server.vitals.verdicts();
+    let mut phase = server.phase.subscribe();
     loop {
         let is_over = *phase.borrow_and_update() >= Phase::HangingUp;
         let status = status_of(server, service);

@@ -31,7 +31,8 @@ impl History {
         let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         all.retain(|queue, _| state.queues().get(*queue).is_some());
         for &queue in state.queues().all().keys() {
-            let (changes, amounts) = (all.entry(queue).or_default(), usage(state, queue));
+            let changes = all.entry(queue).or_default();
+            let amounts = usage(state, queue);
             if changes.back().is_none_or(|(_, last)| *last != amounts) {
                 changes.push_back((now, amounts));
             }
@@ -43,8 +44,8 @@ impl History {
 
     /// The queue's, and those of the children that have used most CPU. Each ends with the present.
     pub(crate) fn of(&self, state: &State, queue: &Queue) -> Vec<HistoryView> {
-        let (all, now) =
-            (self.0.lock().unwrap_or_else(PoisonError::into_inner), Timestamp::from(SystemTime::now()));
+        let all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let now = Timestamp::from(SystemTime::now());
         let changes = |queue: &Queue| {
             all.get(&queue.id).into_iter().flatten().copied().chain([(now, usage(state, queue.id))])
         };

@@ -39,7 +39,8 @@ fn checks(server: &Arc<Server>) -> Router {
 }
 
 pub(crate) fn routes(server: &Arc<Server>, metrics: PrometheusHandle) -> anyhow::Result<Router> {
-    let (service, scraped) = (Service(server.clone()), server.clone());
+    let service = Service(server.clone());
+    let scraped = server.clone();
     let reflection = || {
         let builder = tonic_reflection::server::Builder::configure();
         builder

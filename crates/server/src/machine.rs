@@ -56,7 +56,8 @@ impl Machine {
 
 impl allot_raft::Machine for Machine {
     fn apply(&mut self, index: u64, time_ms: u64, proposals: &[Bytes]) -> io::Result<Vec<Bytes>> {
-        let (moment, mut events) = (Moment { index, stamp: Timestamp(time_ms) }, Vec::new());
+        let moment = Moment { index, stamp: Timestamp(time_ms) };
+        let mut events = Vec::new();
         let mut answers = Vec::with_capacity(proposals.len());
         let mut is_checkpoint = false;
         for proposal in proposals {
@@ -69,7 +70,8 @@ impl allot_raft::Machine for Machine {
             self.checkpoints.add(&self.state);
         }
         self.counts.note(&self.state, &events);
-        let (epoch, index) = (self.state.epoch(), self.state.index());
+        let epoch = self.state.epoch();
+        let index = self.state.index();
         self.unpublished.extend(events.into_iter().zip(0..).map(|(event, ordinal)| Record {
             cursor: Cursor { epoch, index, ordinal },
             time: moment.stamp,

@@ -44,8 +44,8 @@ impl Server {
         match reshape {
             Reshape::Add(request) => {
                 let id = ServerId(request.id);
-                let (name, was_member) =
-                    (request.name.clone(), self.replica.members().iter().any(|member| member.id == id));
+                let name = request.name.clone();
+                let was_member = self.replica.members().iter().any(|member| member.id == id);
                 let replaced = self.enrol(request).await?.map(|member| member.name);
                 if let Some(name) = &replaced {
                     self.record(Act::RemovedServer(name.as_str().into()), by).await;

@@ -141,7 +141,8 @@ impl Server {
 
     pub(crate) async fn send_piece(&self, peer: ServerId, piece: Piece) -> Result<Receipt, String> {
         let Piece { upload, author, digest, size, offset, data } = piece;
-        let (request_id, sha256) = (upload.0.to_le_bytes().into(), digest.0.into());
+        let request_id = upload.0.to_le_bytes().into();
+        let sha256 = digest.0.into();
         let piece = UploadBlobRequest { request_id, sha256, size, offset, data, purpose: None };
         let reply =
             self.call(peer, Ask::StorePiece(StorePiece { author: author.0, piece }), DISK_TIMEOUT).await?;
@@ -208,8 +209,8 @@ impl Server {
                 Ok(self.renew_leases(lessees).await.unwrap_or_default().encode_to_vec().into())
             }
             Ask::StorePiece(StorePiece { author, piece }) => {
-                let (upload, digest) =
-                    (request_id(&piece.request_id).map_err(text)?, digest(&piece.sha256).map_err(text)?);
+                let upload = request_id(&piece.request_id).map_err(text)?;
+                let digest = digest(&piece.sha256).map_err(text)?;
                 let UploadBlobRequest { size, offset, data, .. } = piece;
                 let piece = Piece { upload, author: TokenId(author), digest, size, offset, data };
                 let Receipt { received, whole } = self.accept_piece(piece).await.map_err(text)?;

@@ -140,7 +140,8 @@ impl Server {
     }
 
     fn is_removed(&self) -> bool {
-        let (me, members) = (self.replica.me().id, self.replica.members());
+        let me = self.replica.me().id;
+        let members = self.replica.members();
         !members.is_empty() && members.iter().all(|member| member.id != me)
     }
 }

@@ -25,13 +25,17 @@ pub async fn run(config: Config, mut stop: impl AsyncFnMut()) -> anyhow::Result<
     config.check()?;
     let metrics = measures::install()?;
     let tls = config.credentials.as_ref().map(Acceptor::load).transpose()?;
-    let (clients, peers) = (bind(config.listen).await?, bind(config.peer_listen).await?);
+    let clients = bind(config.listen).await?;
+    let peers = bind(config.peer_listen).await?;
     let log_config = log_config(&config, clients.local_addr()?, peers.local_addr()?)?;
     let (machine, states, events) = Machine::new(config.version);
-    let (checkpoints, counts) = (machine.checkpoints.clone(), machine.counts.clone());
+    let checkpoints = machine.checkpoints.clone();
+    let counts = machine.counts.clone();
     let handler = Arc::new(PeerHandler::default());
-    let (raft, scheduler) = (OwnThread::start("raft")?, OwnThread::start("scheduler")?);
-    let (peers, answerer) = (peers.into_std()?, handler.clone());
+    let raft = OwnThread::start("raft")?;
+    let scheduler = OwnThread::start("scheduler")?;
+    let peers = peers.into_std()?;
+    let answerer = handler.clone();
     let opening = async move {
         Replica::open(log_config, TcpListener::from_std(peers)?, Box::new(machine), answerer)
             .await

@@ -81,7 +81,8 @@ impl Server {
         }
         let bytes = self.read_anywhere(of.0, (of.1 * BLOB_PIECE) as u64).await?;
         let ends = (0..).zip(&bytes).filter(|(_, byte)| **byte == 0).map(|(at, _)| at).collect();
-        let (piece, mut kept) = (Arc::new(Piece { of, bytes, ends }), self.list_pieces.lock());
+        let piece = Arc::new(Piece { of, bytes, ends });
+        let mut kept = self.list_pieces.lock();
         kept.retain(|other| other.of != of);
         kept.push_front(piece.clone());
         kept.truncate(PIECES_KEPT);

@@ -50,7 +50,9 @@ fn cluster(nodes: u64) -> Result<World> {
 
 /// With `batch` jobs in each round.
 fn cost(nodes: u64, batch: u64) -> Result<Duration> {
-    let (mut world, mut running, mut took) = (cluster(nodes)?, VecDeque::new(), Duration::ZERO);
+    let mut world = cluster(nodes)?;
+    let mut running = VecDeque::new();
+    let mut took = Duration::ZERO;
     for round in 0..PLACEMENTS / batch {
         let selector = |at: u64| match (at % 5, at.wrapping_mul(2_654_435_761) % nodes) {
             (0, _) => "role=worker".into(),
@@ -79,7 +81,8 @@ fn cost(nodes: u64, batch: u64) -> Result<Duration> {
 
 fn main() -> Result<()> {
     for batch in [1, 100] {
-        let (small, large) = (cost(1_000, batch)?, cost(10_000, batch)?);
+        let small = cost(1_000, batch)?;
+        let large = cost(10_000, batch)?;
         let ratio = large.div_duration_f64(small);
         writeln!(
             std::io::stdout(),

@@ -74,17 +74,21 @@ fn claims(name: &str, tree: Tree, sizes: &[u32], first_leaf: u32, cpus: u32) {
     let mut planner = Planner::default();
     planner.round(world.state(), world.now());
     world.skip_to(world.now() + TIMEOUT);
-    let (mut planning, mut applying, mut longest) = (Duration::ZERO, Duration::ZERO, Duration::ZERO);
-    let (mut claims, mut victims) = (0, 0);
+    let mut planning = Duration::ZERO;
+    let mut applying = Duration::ZERO;
+    let mut longest = Duration::ZERO;
+    let mut claims = 0;
+    let mut victims = 0;
     loop {
         let began = Instant::now();
         let round = planner.round(world.state(), world.now());
-        (planning, longest) = (planning + began.elapsed(), longest.max(began.elapsed()));
+        planning = planning + began.elapsed();
+        longest = longest.max(began.elapsed());
         let began = Instant::now();
         for decision in round.decisions {
             if let Decision::Preempt(all) = &decision {
-                (claims, victims) =
-                    (claims + all.len(), victims + all.iter().flat_map(|one| one.attempts()).count());
+                claims = claims + all.len();
+                victims = victims + all.iter().flat_map(|one| one.attempts()).count();
             }
             world.decide(decision);
         }

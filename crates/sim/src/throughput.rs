@@ -55,12 +55,15 @@ struct Core {
 pub fn measure_core(workload: Workload, duration: Duration) -> Result<CoreResult, Invalid> {
     let mut core = Core::new(workload)?;
     (0..LONGEST_RUN).try_for_each(|_| core.step())?;
-    let (began, before) = (Instant::now(), core.placements);
+    let began = Instant::now();
+    let before = core.placements;
     core.step()?;
     while began.elapsed() < duration {
         core.step()?;
     }
-    let (seconds, placements, state) = (began.elapsed().as_secs_f64(), core.placements - before, &core.state);
+    let seconds = began.elapsed().as_secs_f64();
+    let placements = core.placements - before;
+    let state = &core.state;
     let [used, all] =
         [state.queues().usage(Queues::ROOT, DEFAULT_POOL), state.nodes().pools().get(DEFAULT_POOL)]
             .map(|amounts| amounts.map_or(0.0, |amounts| amounts.get(&Resource::Cpu) as f64));
@@ -117,7 +120,8 @@ impl Core {
             self.request(Change::SubmitFor { owner, spec: Arc::new(spec) })?;
         }
         loop {
-            let (before, round) = (self.placements, self.planner.round(&self.state, self.now));
+            let before = self.placements;
+            let round = self.planner.round(&self.state, self.now);
             round.decisions.into_iter().try_for_each(|decision| self.decide(decision))?;
             if self.placements - before < PLACEMENTS_PER_PLAN as u64 {
                 return RETENTION

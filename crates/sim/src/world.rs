@@ -176,7 +176,8 @@ impl World {
 
     /// Applies a command as the next log entry.
     pub fn apply(&mut self, command: Command) -> Answer {
-        let (mut events, gangs) = (Vec::new(), self.gangs_struck_by(&command));
+        let mut events = Vec::new();
+        let gangs = self.gangs_struck_by(&command);
         let answer =
             self.state.apply(Moment { index: self.state.index() + 1, stamp: self.now }, command, &mut events);
         for event in events {
@@ -306,8 +307,8 @@ impl World {
         let group = attempt.task.group as usize;
         let Some(live) = job.groups[group].live(attempt.task.index) else { return };
         if let Some(schedule) = &mut self.schedule {
-            let (node, gpus) =
-                (self.state.nodes().name_of(live.node).cloned(), device_indexes(live.devices).collect());
+            let node = self.state.nodes().name_of(live.node).cloned();
+            let gpus = device_indexes(live.devices).collect();
             schedule.push(Start { job: job.id.to_string(), time: Some(self.now), node, gpus });
         }
         let done = self

@@ -148,7 +148,8 @@ impl Blobs {
     pub(crate) fn store(&mut self, digest: Digest, size: u64, (user, label): (Name, Name), now: Timestamp) {
         let known = self.take(digest);
         let mut blob = known.unwrap_or(Blob { size, used_at: now, fresh: true, grants: OrdMap::new() });
-        (blob.used_at, blob.fresh) = (now, true);
+        blob.used_at = now;
+        blob.fresh = true;
         blob.grants.entry(user).or_insert(Grant { label, pinned: false, public: false });
         self.put(digest, blob);
     }
@@ -192,7 +193,8 @@ impl Blobs {
         now: Option<Timestamp>,
         change: impl FnOnce(&mut References),
     ) {
-        let (blob, mut references) = (self.take(digest), self.references(digest));
+        let blob = self.take(digest);
+        let mut references = self.references(digest);
         change(&mut references);
         if references == References::default() {
             self.references.remove(&digest);

@@ -73,7 +73,8 @@ impl Finished {
     }
 
     pub(crate) fn remove(&mut self, index: u32) -> Option<Outcome> {
-        let (outcome, (page, slot)) = (self.get(index)?, split(index));
+        let outcome = self.get(index)?;
+        let (page, slot) = split(index);
         let ranges = Arc::make_mut(self.pages.get_mut(&page)?);
         let at = ranges.partition_point(|range| range.last < slot);
         let range = ranges[at];

@@ -61,7 +61,8 @@ impl Fleet {
 
     pub(crate) fn advance(&mut self, node: &str, stage: Stage, now: Timestamp) {
         if let Some(machine) = self.machines.get_mut(node) {
-            (machine.stage, machine.since) = (stage, now);
+            machine.stage = stage;
+            machine.since = now;
         }
     }
 }

@@ -88,7 +88,8 @@ impl Gate {
         for queue in queues.lineage(job.queue) {
             let jobs = Arc::make_mut(self.admitted.or_insert_with(queue.id, Arc::default));
             let own = jobs.by_user.or_default(&job.user);
-            (*own, jobs.all) = (own.saturating_add_signed(change), jobs.all.saturating_add_signed(change));
+            *own = own.saturating_add_signed(change);
+            jobs.all = jobs.all.saturating_add_signed(change);
             if *own == 0 {
                 jobs.by_user.remove(&job.user);
             }

@@ -345,7 +345,8 @@ impl Jobs {
                 self.live.insert(job.id);
                 self.followers.extend(job.follows.map(|leader| (leader, job.id)));
                 let (jobs, bytes) = self.loads.entry(job.user.clone()).or_default();
-                (*jobs, *bytes) = (*jobs + 1, *bytes + job.spec.launch_bytes());
+                *jobs = *jobs + 1;
+                *bytes = *bytes + job.spec.launch_bytes();
             }
         }
         self.keys.extend(key_entry(&job));
@@ -357,7 +358,9 @@ impl Jobs {
     pub(crate) fn finish(&mut self, id: JobId, now: Timestamp) {
         if let Some(job) = self.get_mut(id) {
             job.finished_at = Some(now);
-            let (user, own_bytes, leader) = (job.user.clone(), job.spec.launch_bytes(), job.follows);
+            let user = job.user.clone();
+            let own_bytes = job.spec.launch_bytes();
+            let leader = job.follows;
             for dependency in std::mem::take(&mut job.awaits) {
                 self.dependents.remove(&(dependency.on, id));
             }

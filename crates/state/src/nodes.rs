@@ -36,8 +36,8 @@ impl NodeSpec {
     /// Of a node that is only imagined.
     pub fn like(template: &NodeTemplate, name: Name, pool: Name) -> Self {
         let NodeTemplate { resources: capacity, labels, taints } = template.clone();
-        let (max_tasks, incarnation) =
-            (limits::TASKS_PER_NODE as u32, Incarnation { directory: 0, boot: String::new() });
+        let max_tasks = limits::TASKS_PER_NODE as u32;
+        let incarnation = Incarnation { directory: 0, boot: String::new() };
         Self {
             address: name.clone(),
             name,

@@ -96,7 +96,8 @@ impl Tokens {
         terms: TokenTerms,
         now: Timestamp,
     ) -> Result<TokenId, Rejection> {
-        let (expires_at, pools) = (terms.lifetime.map(|lifetime| now + lifetime), terms.pools);
+        let expires_at = terms.lifetime.map(|lifetime| now + lifetime);
+        let pools = terms.pools;
         self.add(
             Token {
                 id: TokenId::default(),

@@ -255,7 +255,8 @@ impl State {
     pub fn usage_report(&self, since: Timestamp, now: Timestamp, by: &[Dimension]) -> UsageReport {
         let mut state = self.clone();
         state.close_usage(now);
-        let (open_since, prices) = (state.usage.open_since, self.prices());
+        let open_since = state.usage.open_since;
+        let prices = self.prices();
         let open = state.usage.read_at(now.0, &prices);
         // Coarser tiers hold only what is older than the finest one that still reaches `since`.
         let tiers = || state.usage.tiers.iter().zip(TIERS.map(|(length, _)| length)).rev();
@@ -301,9 +302,11 @@ mod tests {
 
     #[test]
     fn many_payers_cost_detail_and_not_history() {
-        let (mut state, core) = (State::default(), Resources::from_iter([(Resource::Cpu, 1000)]));
+        let mut state = State::default();
+        let core = Resources::from_iter([(Resource::Cpu, 1000)]);
         for user in 0..6000 {
-            let (leaf, occupant) = (QueuePath::default_leaf(), (user.to_string().into(), "default".into()));
+            let leaf = QueuePath::default_leaf();
+            let occupant = (user.to_string().into(), "default".into());
             state.usage.book((QueueId(2), &leaf), &occupant, Entry::Add(Stake::Live, 1), &core, Timestamp(0));
         }
         (1..=60).for_each(|minute| state.close_usage(Timestamp(minute * MINUTE)));

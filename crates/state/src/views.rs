@@ -55,7 +55,8 @@ impl Job {
 
     fn reason(&self) -> Option<String> {
         if let Some(Unmet { dependency, progress }) = self.unmet {
-            let (job, condition) = (dependency.on, dependency.condition);
+            let job = dependency.on;
+            let condition = dependency.condition;
             let ended = if progress == Progress::Cancelled { "was cancelled" } else { progress.as_str() };
             return Some(format!(
                 "its dependency was not met: it waited for job {job} to {condition}, and that {ended}"
@@ -107,7 +108,8 @@ impl Job {
 
     /// In order, the indexes that may be in the state `only`.
     fn indexes(&self, group: u32, from: u32, only: Option<Progress>) -> Box<dyn Iterator<Item = u32> + '_> {
-        let (tasks, count) = (&self.groups[group as usize], self.spec.groups[group as usize].count);
+        let tasks = &self.groups[group as usize];
+        let count = self.spec.groups[group as usize].count;
         let all = || self.spec.groups[group as usize].all_indexes().starting_at(from);
         let Some(state) = only else { return Box::new(all()) };
         let unstarted = match state {

@@ -45,6 +45,7 @@ fn configure(files: &[Pem], clients: Arc<dyn ClientCertVerifier>) -> Result<Serv
     let mut config = builder.with_client_cert_verifier(clients).with_cert_resolver(own);
     config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     // A resumed session skips the check of certificates, and connections are long-lived anyway.
-    (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
+    config.session_storage = Arc::new(NoServerSessionStorage {});
+    config.send_tls13_tickets = 0;
     Ok(config)
 }

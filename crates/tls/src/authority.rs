@@ -69,7 +69,8 @@ impl Authority {
 }
 
 fn params(name: &str, hosts: Vec<String>, lifetime: Duration) -> Result<CertificateParams, Error> {
-    let (mut params, now) = (CertificateParams::new(hosts)?, SystemTime::now());
+    let mut params = CertificateParams::new(hosts)?;
+    let now = SystemTime::now();
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
     params.not_before = (now - BACKDATING).into();

@@ -85,8 +85,8 @@ impl tower_service::Service<Uri> for Connector {
 }
 
 async fn dial(trust: Trust, url: Uri) -> io::Result<Stream> {
-    let (host, is_tls) =
-        (url.host().unwrap_or_default().trim_matches(['[', ']']), url.scheme_str() == Some("https"));
+    let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
+    let is_tls = url.scheme_str() == Some("https");
     let connection =
         TcpStream::connect((host, url.port_u16().unwrap_or(if is_tls { 443 } else { 80 }))).await?;
     connection.set_nodelay(true)?;

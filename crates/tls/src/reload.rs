@@ -70,7 +70,8 @@ impl<T> Reloading<T> {
             }
             loaded.value = Arc::new((self.build)(&files)?);
             tracing::info!("reloaded {}", changed.path.display());
-            (loaded.files, loaded.warned_at) = (files, None);
+            loaded.files = files;
+            loaded.warned_at = None;
         }
         Ok(())
     }
@@ -102,7 +103,8 @@ mod tests {
 
     #[test]
     fn an_expired_certificate_does_not_replace_a_good_one() {
-        let (file, authority) = (tempfile::NamedTempFile::new().unwrap(), Authority::create().unwrap());
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let authority = Authority::create().unwrap();
         let issue = |lifetime| {
             let issued = Authority::open(&authority).unwrap().issue(&["s1".into()], lifetime).unwrap();
             std::fs::write(&file, issued.cert).unwrap();

@@ -18,7 +18,8 @@ struct Files {
 }
 
 fn files(host: &str) -> Files {
-    let (dir, ca) = (TempDir::new().unwrap(), Authority::create().unwrap());
+    let dir = TempDir::new().unwrap();
+    let ca = Authority::create().unwrap();
     let issued = Authority::open(&ca).unwrap().issue(&[host.into()], YEAR).unwrap();
     let write = |name: &str, text: &str| {
         fs::write(dir.path().join(name), text).unwrap();
@@ -44,7 +45,8 @@ async fn shake(acceptor: &Acceptor, trust: &Trust) -> (Result<(), String>, Resul
 
 #[tokio::test]
 async fn peers_take_only_certificates_of_their_own_authority() {
-    let (ours, theirs) = (files("127.0.0.1"), files("127.0.0.1"));
+    let ours = files("127.0.0.1");
+    let theirs = files("127.0.0.1");
     let member = Mutual::load(&ours.own, &ours.ca).unwrap();
     assert_eq!(shake(&member.acceptor, &member.trust).await, (Ok(()), Ok(())));
 
@@ -71,7 +73,8 @@ async fn a_certificate_holds_only_for_its_hosts() {
 
 #[test]
 fn wrong_files_are_named() {
-    let (ours, theirs) = (files("a"), files("b"));
+    let ours = files("a");
+    let theirs = files("b");
     let error = |cert: &Path, key: &Path| {
         Acceptor::load(&Credentials { cert: cert.into(), key: key.into() }).unwrap_err().to_string()
     };
@@ -99,9 +102,11 @@ fn files_saved_on_windows_load_and_tell_their_expiry() {
 
 #[test]
 fn an_authority_is_found_among_others_and_signs_wildcards() {
-    let (old, new) = (Authority::create().unwrap(), Authority::create().unwrap());
+    let old = Authority::create().unwrap();
+    let new = Authority::create().unwrap();
     let both = Authority::open(&Issued { cert: old.cert + &new.cert, key: new.key }).unwrap();
-    let (hosts, ours) = (["s1", "*.example.com", "10.0.0.1", "::1"].map(String::from), files("a"));
+    let hosts = ["s1", "*.example.com", "10.0.0.1", "::1"].map(String::from);
+    let ours = files("a");
     fs::write(&ours.own.cert, both.issue(&hosts, YEAR).unwrap().cert).unwrap();
     assert_eq!(hosts_in(&ours.own.cert), hosts);
 }

@@ -87,7 +87,8 @@ impl Dialer {
             _ => (FIRST_PAUSE * 2u32.pow(rounds)).min(LONGEST_PAUSE).mul_f64(rand::random_range(0.5..1.0)),
         };
         let deadline = if self.failures > self.servers.len() { 2 * GREETING } else { GREETING };
-        let (server, authorization) = (self.servers[self.current].1.clone(), self.authorization.clone());
+        let server = self.servers[self.current].1.clone();
+        let authorization = self.authorization.clone();
         let connector = self.connector.clone();
         async move {
             tokio::time::sleep(pause).await;
@@ -100,7 +101,9 @@ impl Dialer {
     /// The session has brought a view.
     pub fn succeeded(&mut self) {
         tracing::info!("connected to {}", self.servers[self.current].0);
-        (self.failures, self.attending, self.told_to_wait) = (0, true, false);
+        self.failures = 0;
+        self.attending = true;
+        self.told_to_wait = false;
         self.was_welcome = true;
     }
 

@@ -46,7 +46,9 @@ impl LogSaver {
     /// Starts or gives up the work, as a view asks.
     pub fn follow(&mut self, drain: Option<u64>, node: NodeId) {
         if drain != self.drain {
-            (self.drain, self.work, self.saved) = (drain, JoinSet::new(), None);
+            self.drain = drain;
+            self.work = JoinSet::new();
+            self.saved = None;
             if drain.is_some() {
                 self.work.spawn(save(self.directory.clone(), self.client.clone(), node));
             }
@@ -88,7 +90,8 @@ async fn save(directory: Directory, client: Client, node: NodeId) -> Option<Stri
     let mut unsaved = parcels.len() as u64;
     let uploads = parcels.into_iter().map(|parcel| upload(directory.clone(), client.clone(), node, parcel));
     let mut uploads = stream::iter(uploads).buffer_unordered(UPLOADS_AT_ONCE);
-    let (mut cut, mut cause) = (0_u64, None);
+    let mut cut = 0_u64;
+    let mut cause = None;
     while let Some(outcome) = uploads.next().await {
         match outcome {
             Ok(is_cut) => (unsaved, cut) = (unsaved - 1, cut + u64::from(is_cut)),

@@ -68,7 +68,9 @@ impl Gpus {
 impl<'a> Found<'a> {
     fn parse(line: &'a str) -> Option<Self> {
         let mut fields = line.splitn(3, ',').map(str::trim);
-        let (index, uuid, name) = (fields.next()?, fields.next()?, fields.next()?);
+        let index = fields.next()?;
+        let uuid = fields.next()?;
+        let name = fields.next()?;
         let words = name.split_whitespace().skip_while(|word| ["NVIDIA", "Tesla"].contains(word));
         index.parse::<u32>().is_ok().then(|| Self { index, uuid, model: Vec::from_iter(words).join("-") })
     }

@@ -82,7 +82,8 @@ impl Launcher {
             ]
         });
         let own = own.into_iter().chain(order).chain(gang.into_iter().flatten());
-        let (mut env, account) = (self.env.clone(), prepared.owner.or_else(|| self.task_user.clone()));
+        let mut env = self.env.clone();
+        let account = prepared.owner.or_else(|| self.task_user.clone());
         if let Some(Account { name, home, .. }) = &account {
             let home = home.clone().unwrap_or_else(|| self.directory.work(id));
             env.extend(

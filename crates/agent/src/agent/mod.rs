@@ -197,7 +197,8 @@ impl Agent {
         // Until this stream has brought a view, nothing is reported: its epoch may be another.
         let mut last_view: Option<ViewId> = None;
         let mut beat_due = false;
-        let (mut settled_sent, mut fault_sent) = (None, None);
+        let mut settled_sent = None;
+        let mut fault_sent = None;
         loop {
             self.mind_keeper().await?;
             if self.hello.max_tasks != declared.0 || self.hello.unenforced != declared.1 {
@@ -241,7 +242,9 @@ impl Agent {
                         logs_saved: self.log_saver.saved(),
                     });
                     metrics::counter!("allot_agent_heartbeats_total").increment(1);
-                    (beat_due, settled_sent, fault_sent) = (false, settled, self.fault.clone());
+                    beat_due = false;
+                    settled_sent = settled;
+                    fault_sent = self.fault.clone();
                 }
                 () = &mut first_view_overdue, if last_view.is_none() => {
                     return Ok(Status::unavailable("the server sent no view"));

@@ -101,7 +101,8 @@ impl Reconciler {
         self.renewed_for_keeper = None;
         let held =
             holding.attempts.into_iter().map(|(id, end)| (id, end.map_or(Held::Running(None), Held::Ended)));
-        (self.held, self.spent) = (held.collect(), holding.spent);
+        self.held = held.collect();
+        self.spent = holding.spent;
         self.review_all();
     }
 
@@ -110,7 +111,8 @@ impl Reconciler {
         if view.id < self.seen {
             return Err(Stale);
         }
-        (self.seen, self.lost) = (view.id, view.lost);
+        self.seen = view.id;
+        self.lost = view.lost;
         if view.base.is_none() {
             self.wished = Some(view.assigned.into_iter().collect());
             self.review_all();
@@ -260,7 +262,8 @@ impl Reconciler {
                 Some((Order::Limit(id, Duration::from_millis(limit)), Some(Held::Running(Some(limit)))))
             }
             (Some(Wish::Keep), None) => {
-                let (end, grace) = (End::NodeLost, Duration::ZERO);
+                let end = End::NodeLost;
+                let grace = Duration::ZERO;
                 Some((Order::Stop { id, end, grace }, Some(Held::Stopping(Stop { end, grace }))))
             }
             (Some(Wish::Run(..) | Wish::Keep), Some(_)) | (Some(Wish::Stop(_)), Some(Held::Ended(_))) => None,

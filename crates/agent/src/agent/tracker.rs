@@ -35,7 +35,8 @@ impl Tracker {
     }
 
     pub fn started(&mut self, id: AttemptId, group: &Group) {
-        let (job, request) = (id.task.job.0, &group.request_id);
+        let job = id.task.job.0;
+        let request = &group.request_id;
         let span = tracing::info_span!(parent: None, "attempt", job, attempt = %id, request, node = self.node, end = Empty);
         allot_telemetry::continue_trace(&span, group.trace.as_deref());
         span.in_scope(|| tracing::debug!("started"));

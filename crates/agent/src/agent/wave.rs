@@ -45,7 +45,8 @@ mod tests {
     fn an_exit_waits_only_for_those_that_started_with_it_and_not_for_long() {
         let [a, b] =
             [0, 1].map(|index| AttemptId { task: TaskId { job: JobId(1), group: 0, index }, number: 1 });
-        let (mut wave, now) = (Wave::default(), Instant::now());
+        let mut wave = Wave::default();
+        let now = Instant::now();
         [a, b].into_iter().for_each(|id| wave.started(id, now));
         assert_eq!(wave.gathers_until(now), None);
         wave.ended(a);

@@ -61,7 +61,8 @@ impl Index {
 
     pub fn leave(&mut self, digest: Digest) {
         let Some(slot) = self.slots.get_mut(&digest) else { return };
-        (slot.leases, slot.used_at) = (slot.leases - 1, SystemTime::now());
+        slot.leases = slot.leases - 1;
+        slot.used_at = SystemTime::now();
         if slot.bytes == 0 && slot.is_idle() {
             self.slots.remove(&digest);
         }
@@ -91,8 +92,8 @@ impl Index {
             if self.bytes <= bytes {
                 break;
             }
-            let (from, to) =
-                (folder.join(digest.to_string()), scratch.join(rand::random::<u64>().to_string()));
+            let from = folder.join(digest.to_string());
+            let to = scratch.join(rand::random::<u64>().to_string());
             match fs::rename(&from, &to) {
                 Ok(()) => evicted.push(to),
                 // A full disk may refuse even that.

@@ -84,7 +84,8 @@ impl Cache {
         let limit =
             if disk.f_blocks == 0 { limit } else { limit.min(disk.f_blocks.saturating_mul(disk.f_frsize)) };
         let index = Mutex::new(Index::load(&folder)?);
-        let (downloads, unpackings) = (Semaphore::new(DOWNLOADS_AT_ONCE), Semaphore::new(UNPACKINGS_AT_ONCE));
+        let downloads = Semaphore::new(DOWNLOADS_AT_ONCE);
+        let unpackings = Semaphore::new(UNPACKINGS_AT_ONCE);
         Ok(Arc::new(Self { folder, scratch, limit, boot, source, unpacker, index, downloads, unpackings }))
     }
 
@@ -139,7 +140,8 @@ impl Cache {
         // What has just been dropped as damaged must not take the room of others.
         let cache = self.clone();
         let present = shelf.with(move |shelf| {
-            let (blob, bytes) = (shelf.any_file(), shelf.bytes());
+            let blob = shelf.any_file();
+            let bytes = shelf.bytes();
             cache.index().resize(digest, |_| bytes);
             Ok(blob)
         });
@@ -158,7 +160,9 @@ impl Cache {
                 blob
             }
         };
-        let (scratch, boot, limit) = (self.scratch.clone(), self.boot.clone(), self.limit);
+        let scratch = self.scratch.clone();
+        let boot = self.boot.clone();
+        let limit = self.limit;
         let _turn = self.unpackings.acquire().await;
         // For a tree this is only a first guess.
         self.make_room(digest, blob.bytes).await?;
@@ -180,7 +184,8 @@ impl Cache {
 
     async fn download(self: &Arc<Self>, digest: Digest) -> Result<NamedTempFile, Error> {
         let _turn = self.downloads.acquire().await;
-        let (mut mismatches, mut has_room) = (0, false);
+        let mut mismatches = 0;
+        let mut has_room = false;
         loop {
             match self.receive(digest, &mut has_room).await? {
                 Ok(incoming) => match incoming.finish() {
@@ -241,7 +246,9 @@ impl Lease {
     /// The blob, whole and verified, in the form that `kind` needs. Cancelling this disturbs no other lease.
     pub async fn get(&self, kind: InputKind) -> Result<Item, Error> {
         let shelf = Held(Arc::new(Mutex::new(self.shelf.clone().lock_owned().await)));
-        let (cache, digest, boot) = (self.cache.clone(), self.digest, self.cache.boot.clone());
+        let cache = self.cache.clone();
+        let digest = self.digest;
+        let boot = self.cache.boot.clone();
         let found = shelf.with(move |shelf| {
             shelf.touch();
             shelf.find(kind, &boot)

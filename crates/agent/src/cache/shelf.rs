@@ -149,8 +149,10 @@ impl Shelf {
         limit: u64,
         account: Option<&Account>,
     ) -> Result<Item, Error> {
-        let (partial, path) = (tempfile::tempdir_in(scratch)?, self.folder.join(TREE));
-        let (unpacked, archive) = (partial.path().join(TREE), File::open(&blob.path)?);
+        let partial = tempfile::tempdir_in(scratch)?;
+        let path = self.folder.join(TREE);
+        let unpacked = partial.path().join(TREE);
+        let archive = File::open(&blob.path)?;
         account.map_or(Ok(()), |account| account.give(partial.path()))?;
         let unpack = |place: &Path| archive::unpack_at_most(&archive, &place.join(TREE), limit);
         if let Err(error) = act_in(account, partial.path(), unpack)? {
@@ -188,7 +190,8 @@ impl Shelf {
 
 /// Measures a tree, and makes its seal. A tree is never synced, so a seal holds for one boot only.
 fn survey(root: &Path, boot: &str) -> io::Result<(Item, String)> {
-    let (mut tree, mut sum) = (Item { path: root.to_owned(), bytes: 0, entries: 0 }, 0u64);
+    let mut tree = Item { path: root.to_owned(), bytes: 0, entries: 0 };
+    let mut sum = 0u64;
     let mut folders = vec![root.to_owned()];
     while let Some(folder) = folders.pop() {
         for entry in fs::read_dir(folder)? {

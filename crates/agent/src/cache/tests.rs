@@ -24,8 +24,9 @@ struct Cluster {
 
 impl Cluster {
     fn new() -> Arc<Self> {
-        let (downloads, open, dir) =
-            (watch::Sender::new(0), watch::Sender::new(true), tempfile::tempdir().unwrap());
+        let downloads = watch::Sender::new(0);
+        let open = watch::Sender::new(true);
+        let dir = tempfile::tempdir().unwrap();
         Arc::new(Self { blobs: Mutex::default(), faults: Mutex::default(), downloads, open, dir })
     }
 
@@ -37,7 +38,8 @@ impl Cluster {
     }
 
     fn put_archive(&self) -> Digest {
-        let (folder, mut bytes) = (tempfile::tempdir().unwrap(), Vec::new());
+        let folder = tempfile::tempdir().unwrap();
+        let mut bytes = Vec::new();
         fs::write(folder.path().join("inner"), "right").unwrap();
         archive::pack_folder(folder.path(), &mut bytes).unwrap();
         self.put(bytes)
@@ -52,7 +54,8 @@ impl Cluster {
             let bytes = fault.unwrap_or_else(|| Ok(cluster.blobs.lock().unwrap()[&digest].clone()));
             let mut open = cluster.open.subscribe();
             let download = bytes.map(|bytes| {
-                let (size, first) = (bytes.len() as u64, bytes.slice(..bytes.len() / 2));
+                let size = bytes.len() as u64;
+                let first = bytes.slice(..bytes.len() / 2);
                 let second = async move {
                     open.wait_for(|open| *open).await.unwrap();
                     Ok(bytes.slice(bytes.len() / 2..))
@@ -93,7 +96,8 @@ fn spoil(path: &Path) {
 #[tokio::test]
 async fn racing_tasks_fetch_each_file_once_though_the_first_is_cancelled() {
     let cluster = Cluster::new();
-    let (cache, digests) = (cluster.cache(BLOCK), ["one", "two", ""].map(|bytes| cluster.put(bytes)));
+    let cache = cluster.cache(BLOCK);
+    let digests = ["one", "two", ""].map(|bytes| cluster.put(bytes));
     cache.set_evicting(true);
     cluster.open.send_replace(false);
     let start = || {
@@ -118,7 +122,8 @@ async fn racing_tasks_fetch_each_file_once_though_the_first_is_cancelled() {
 #[tokio::test]
 async fn a_download_that_nobody_wants_stops_and_leaves_nothing() {
     let cluster = Cluster::new();
-    let (cache, digest) = (cluster.cache(BLOCK), cluster.put("one"));
+    let cache = cluster.cache(BLOCK);
+    let digest = cluster.put("one");
     cluster.open.send_replace(false);
     let lease = cache.lease(digest);
     let shelf = lease.shelf.clone();
@@ -154,7 +159,8 @@ async fn the_least_recently_used_go_first_and_the_leased_never() {
 #[tokio::test]
 async fn one_download_serves_every_form_and_outlasts_a_restart() {
     let cluster = Cluster::new();
-    let (digest, mut seen) = (cluster.put_archive(), Vec::new());
+    let digest = cluster.put_archive();
+    let mut seen = Vec::new();
     for _ in 0..2 {
         let cache = cluster.cache(1 << 20);
         let inner = get(&cache, digest, Archive).await.join("inner");
@@ -173,10 +179,12 @@ async fn one_download_serves_every_form_and_outlasts_a_restart() {
 #[tokio::test]
 async fn what_could_never_fit_is_the_fault_of_the_input() {
     let cluster = Cluster::new();
-    let (folder, mut bytes) = (tempfile::tempdir().unwrap(), Vec::new());
+    let folder = tempfile::tempdir().unwrap();
+    let mut bytes = Vec::new();
     fs::write(folder.path().join("inner"), [0; 5000]).unwrap();
     archive::pack_folder(folder.path(), &mut bytes).unwrap();
-    let (digest, cache) = (cluster.put(bytes), cluster.cache(u64::MAX));
+    let digest = cluster.put(bytes);
+    let cache = cluster.cache(u64::MAX);
     assert!(matches!(cache.admit(u64::MAX), Err(Error::Input(_))), "no disk is that large");
 
     let lease = cache.lease(digest);
@@ -189,7 +197,9 @@ async fn what_could_never_fit_is_the_fault_of_the_input() {
 #[tokio::test]
 async fn a_copy_that_has_changed_is_replaced() {
     let cluster = Cluster::new();
-    let (plain, packed, mut cache) = (cluster.put("right"), cluster.put_archive(), cluster.cache(1 << 20));
+    let plain = cluster.put("right");
+    let packed = cluster.put_archive();
+    let mut cache = cluster.cache(1 << 20);
     for restarts in [false, true] {
         spoil(&get(&cache, plain, File).await);
         spoil(&get(&cache, packed, Archive).await.join("inner"));
@@ -205,7 +215,8 @@ async fn a_copy_that_has_changed_is_replaced() {
 #[tokio::test]
 async fn an_absent_cluster_is_waited_out_but_bad_bytes_are_not() {
     let cluster = Cluster::new();
-    let (cache, [a, b]) = (cluster.cache(1 << 20), ["right", "other"].map(|bytes| cluster.put(bytes)));
+    let cache = cluster.cache(1 << 20);
+    let [a, b] = ["right", "other"].map(|bytes| cluster.put(bytes));
     let absent =
         allot_api::Error::Unavailable { after: PAUSE, causes: String::new(), outcome_unknown: false };
     *cluster.faults.lock().unwrap() = vec![Ok("wrong".into()), Err(absent)];

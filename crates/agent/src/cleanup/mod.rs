@@ -39,7 +39,8 @@ impl Cleaner {
         // Dropped with this future, which tells a sweep on its own thread to give up.
         let running = Arc::new(());
         loop {
-            let (cleaner, running) = (self.clone(), Arc::downgrade(&running));
+            let cleaner = self.clone();
+            let running = Arc::downgrade(&running);
             if let Ok(Err(error)) = tokio::task::spawn_blocking(move || cleaner.sweep(&running)).await {
                 tracing::warn!("cannot clean up {}: {error:#}", self.directory.tasks().display());
             }

@@ -105,7 +105,8 @@ mod tests {
     #[test]
     fn closed_and_deep_directories_go_and_what_links_point_at_stays() {
         let temp = tempfile::tempdir().unwrap();
-        let (doomed, precious) = (temp.path().join("doomed"), temp.path().join("precious"));
+        let doomed = temp.path().join("doomed");
+        let precious = temp.path().join("precious");
         fs::create_dir_all(doomed.join("read-only/closed")).unwrap();
         fs::create_dir(&precious).unwrap();
         for directory in [&precious, &doomed.join("read-only"), &doomed.join("read-only/closed")] {

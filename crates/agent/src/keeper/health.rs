@@ -43,8 +43,8 @@ impl Health {
         let relapse = self.since.is_some_and(|recovered| now < recovered + FORGIVEN_AFTER);
         self.rest = if relapse { (self.rest * 2).min(LONGEST_REST) } else { FIRST_REST };
         let line = cause.replace(char::is_control, " ");
-        (self.fault, self.since) =
-            (Some(line[..line.floor_char_boundary(limits::NAME_BYTES)].into()), Some(now));
+        self.fault = Some(line[..line.floor_char_boundary(limits::NAME_BYTES)].into());
+        self.since = Some(now);
         true
     }
 
@@ -53,7 +53,8 @@ impl Health {
     }
 
     pub fn recover(&mut self, now: Instant) {
-        (self.fault, self.since) = (None, Some(now));
+        self.fault = None;
+        self.since = Some(now);
     }
 }
 
@@ -78,7 +79,8 @@ mod tests {
 
     #[test]
     fn a_fault_that_keeps_coming_back_lasts_longer_each_time() {
-        let (mut health, mut now) = (Health::new(), Instant::now());
+        let mut health = Health::new();
+        let mut now = Instant::now();
         for (healthy_for, rest) in [(0, 1), (1, 2), (1, 4), (300, 1)] {
             now += Duration::from_secs(healthy_for);
             assert!(health.fail("full", now) && !health.fail("still full", now));

@@ -136,7 +136,9 @@ impl Keeper {
     fn run(mut self) -> io::Result<()> {
         let mut ready = Vec::with_capacity(EVENTS_PER_TURN);
         let mut now = Instant::now();
-        let (mut needed_at, mut check_at, mut search_at) = (now, now, now);
+        let mut needed_at = now;
+        let mut check_at = now;
+        let mut search_at = now;
         let mut search_interval = SEARCH_INTERVAL;
         self.examine();
         loop {
@@ -196,7 +198,8 @@ impl Keeper {
     }
 
     fn handle(&mut self, tokens: impl Iterator<Item = u64>) {
-        let (mut called, mut ordered) = (false, false);
+        let mut called = false;
+        let mut ordered = false;
         for token in tokens {
             match token {
                 SIGNALS => self.signals.acknowledge(),

@@ -133,15 +133,16 @@ impl Supervisor {
             Capture::open(writer, poll, tag.0 << 1 | stream as u64)
                 .map_err(|error| Failure::on_node("cannot capture output", error))
         };
-        let ((stdout, stdout_pipe), (stderr, stderr_pipe)) =
-            (capture(Stream::Stdout)?, capture(Stream::Stderr)?);
+        let (stdout, stdout_pipe) = capture(Stream::Stdout)?;
+        let (stderr, stderr_pipe) = capture(Stream::Stderr)?;
         let tether = spec.lease.map(|_| Tether::new()).transpose();
         let tether = tether.map_err(|error| Failure::on_node("cannot tie a task to its keeper", error))?;
         // Making the directory may have taken long.
         if spec.lease.is_some_and(|length| self.leases.end_of(length).is_none()) {
             return Err(Failure::on_node("cannot start a task in time", "its lease ran out meanwhile"));
         }
-        let (pipes, started) = ([stdout_pipe.as_fd(), stderr_pipe.as_fd()], Instant::now());
+        let pipes = [stdout_pipe.as_fd(), stderr_pipe.as_fd()];
+        let started = Instant::now();
         let pid = (self.cgroups.create(tag, &spec.limits))
             .map_err(|error| Failure::on_node("cannot make a cgroup", error))
             .and_then(|cgroups| self.spawner.spawn(spec, &self.directory.work(id), tag, &cgroups, pipes))
@@ -155,7 +156,8 @@ impl Supervisor {
         let deadline = spec.time_limit.map(after);
         self.deadlines.extend(deadline.map(|deadline| (deadline, tag)));
         self.children.insert(pid, Some(tag));
-        let (tree, output) = (Tree::new(pid), [stdout, stderr]);
+        let tree = Tree::new(pid);
+        let output = [stdout, stderr];
         // The wait begins now, since a task can pass the limit before the first read arrives.
         let reader_until = spec.attached.then(|| after(READER_PATIENCE));
         self.attempts.insert(

@@ -44,7 +44,8 @@ impl Watchdog {
         // SAFETY: zeroes are a valid `sigevent`, and both pointers outlive the call.
         unsafe {
             let mut event: libc::sigevent = mem::zeroed();
-            (event.sigev_notify, event.sigev_signo) = (libc::SIGEV_SIGNAL, libc::SIGKILL);
+            event.sigev_notify = libc::SIGEV_SIGNAL;
+            event.sigev_signo = libc::SIGKILL;
             check(libc::timer_create(libc::CLOCK_MONOTONIC, &mut event, &mut timer))?;
         }
         Ok(Self(timer))

@@ -66,7 +66,8 @@ impl Tree {
     /// Takes effect at the next [`Self::deliver`]. Nothing follows SIGKILL.
     pub fn order(&mut self, signal: Signal) {
         if self.signal != Some(signal) && self.signal != Some(Signal::KILL) {
-            (self.signal, self.all_owed) = (Some(signal), true);
+            self.signal = Some(signal);
+            self.all_owed = true;
         }
     }
 

@@ -36,9 +36,12 @@ pub fn archive(
     longest: u64,
     to: impl Write,
 ) -> io::Result<()> {
-    let (mut to, mut index, mut position) = (BufWriter::new(to), LogIndex::default(), 0);
+    let mut to = BufWriter::new(to);
+    let mut index = LogIndex::default();
+    let mut position = 0;
     let mut copy = |kept: Kept| {
-        let (written, length) = (kept.written(), kept.unbroken().min(longest));
+        let written = kept.written();
+        let length = kept.unbroken().min(longest);
         for offset in (written - length..written).step_by(COPY_BYTES as usize) {
             to.write_all(&kept.read(offset, COPY_BYTES)?.data)?;
         }
@@ -52,7 +55,8 @@ pub fn archive(
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
             streams => streams?,
         };
-        let (stdout, stderr) = (copy(stdout)?, copy(stderr)?);
+        let stdout = copy(stdout)?;
+        let stderr = copy(stderr)?;
         index.attempts.push(log_index::Attempt {
             group: task.group,
             index: task.index,

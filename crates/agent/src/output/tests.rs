@@ -74,7 +74,8 @@ fn reads_start_at_the_offset_or_the_tail_whichever_is_later() {
 #[test]
 fn failed_writes_leave_a_gap_and_later_bytes_keep_their_offsets() {
     let fixture = Fixture::new();
-    let (attempt, away) = (fixture.directory.attempt(ID.into()), fixture.directory.root().join("away"));
+    let attempt = fixture.directory.attempt(ID.into());
+    let away = fixture.directory.root().join("away");
     let mut writer = fixture.writer(Stream::Stdout, 16);
     writer.append(b"0123").unwrap();
     fs::rename(&attempt, &away).unwrap();

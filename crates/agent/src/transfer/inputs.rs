@@ -74,11 +74,12 @@ impl Transfer {
             return failure(ALL, error);
         }
 
-        let (has_large, may_mount) =
-            (items.iter().any(is_large), self.shared.may_mount.load(Ordering::Relaxed));
+        let has_large = items.iter().any(is_large);
+        let may_mount = self.shared.may_mount.load(Ordering::Relaxed);
         let _turn =
             if has_large && !may_mount { self.shared.large_copies.acquire().await.ok() } else { None };
-        let (guard, awaited) = (writing.clone().lock_owned().await, Arc::new(()));
+        let guard = writing.clone().lock_owned().await;
+        let awaited = Arc::new(());
         let wanted = Arc::downgrade(&awaited);
         let staged = self.on_disk(move |this| {
             let _guard = guard;
@@ -159,7 +160,9 @@ fn copy(from: PathBuf, to: PathBuf, wanted: &dyn Fn() -> bool) -> io::Result<()>
         fs::create_dir(&to)?;
         for entry in fs::read_dir(from)? {
             let entry = entry?;
-            let (from, to, kind) = (entry.path(), to.join(entry.file_name()), entry.file_type()?);
+            let from = entry.path();
+            let to = to.join(entry.file_name());
+            let kind = entry.file_type()?;
             if kind.is_dir() {
                 folders.push((from, to));
             } else if kind.is_symlink() {

@@ -142,7 +142,9 @@ impl Transfers {
             let client = reader.clone();
             async move { client.download(digest, None).await }.boxed()
         });
-        let (place, limit, boot) = (directory.clone(), config.cache_limit, directory.boot()?);
+        let place = directory.clone();
+        let limit = config.cache_limit;
+        let boot = directory.boot()?;
         let unpacker = task_user.clone();
         let opened = blocking(move || {
             let plans =

@@ -38,7 +38,8 @@ impl Transfer {
             }
         };
         if !notes.is_empty() {
-            let (trace, text) = (self.shared.directory.attempt(self.id), notes.clone());
+            let trace = self.shared.directory.attempt(self.id);
+            let text = notes.clone();
             if let Err(error) = self.on_disk(move |_| output::postscript(&trace, &text)).await {
                 tracing::warn!(attempt = %self.id, "cannot add to its standard error ({error}): {}", notes.trim());
             }
@@ -52,8 +53,8 @@ impl Transfer {
         let packed = self.on_disk(|this| {
             // From here these look empty, and a glob would save them so.
             this.remove_inputs(true);
-            let (account, mut file) =
-                (this.plan.account().map_err(io::Error::other)?, tempfile::tempfile_in(this.folder())?);
+            let account = this.plan.account().map_err(io::Error::other)?;
+            let mut file = tempfile::tempfile_in(this.folder())?;
             let pack = |root: &Path| archive::pack_outputs(root, &this.plan.outputs, &file);
             let packed = match &this.plan.workdir {
                 Some(workdir) => {

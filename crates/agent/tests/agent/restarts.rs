@@ -55,7 +55,8 @@ async fn a_dead_keepers_tasks_are_killed_and_lost_and_its_exits_kept() {
     let live =
         node.script(2, &format!("echo live >> log; trap '' TERM; {DAEMON}; echo $$ > main; sleep 600"));
     peer.change(&[&live], &[]).await;
-    let (main, daemon) = (node.process("main").await, node.process("daemon").await);
+    let main = node.process("main").await;
+    let daemon = node.process("daemon").await;
 
     keeper.signal(Signal::KILL);
     assert_eq!(peer.end_of(&live).await, End::NodeLost);

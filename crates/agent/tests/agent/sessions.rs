@@ -128,7 +128,8 @@ async fn an_exit_is_repeated_until_a_view_shows_it() {
 #[tokio::test]
 async fn an_older_view_neither_starts_nor_stops_anything_even_after_a_restart() {
     let mut node = Node::new().await;
-    let (sleeper, ghost) = (node.script(1, "echo $$ > main; sleep 600"), node.script(2, "echo > ran"));
+    let sleeper = node.script(1, "echo $$ > main; sleep 600");
+    let ghost = node.script(2, "echo > ran");
     let mut peer = node.connect(10, &[&sleeper]).await;
     let main = node.process("main").await;
     peer.show(full(9, &[&ghost])).await;
@@ -220,8 +221,8 @@ async fn an_agent_whose_node_was_removed_while_it_was_away_stops_its_tasks_and_e
 #[tokio::test]
 async fn an_attempt_from_before_a_restore_is_kept_but_never_started() {
     let (node, mut peer) = Node::connected().await;
-    let (running, forgotten) =
-        (task(1, &["sleep", "600"]), task(2, &["touch", node.path("ran").to_str().unwrap()]));
+    let running = task(1, &["sleep", "600"]);
+    let forgotten = task(2, &["touch", node.path("ran").to_str().unwrap()]);
     peer.show(full(2, &[&running])).await;
     peer.catch_up().await;
     let mut restored = View { epoch: 2, ..full(1, &[&running, &forgotten]) };

@@ -30,7 +30,8 @@ async fn a_tree_that_ignores_sigterm_has_its_grace_until_a_later_stop_shortens_i
         trap 'echo asked >> log' TERM; echo $$ > main; while :; do sleep 0.01; done";
     let stubborn = node.script(1, script);
     peer.change(&[&stubborn], &[]).await;
-    let (main, child) = (node.process("main").await, node.process("child").await);
+    let main = node.process("main").await;
+    let child = node.process("child").await;
 
     peer.change(&[&stubborn.stopped(End::Preempted, FOREVER)], &[]).await;
     node.lines("log").await;

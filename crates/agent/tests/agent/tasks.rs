@@ -32,7 +32,8 @@ async fn arguments_pass_through_no_shell() {
 async fn the_environment_is_clean_and_ours_has_the_last_word() {
     let (node, mut peer) = Node::connected().await;
     let mut env = task(5, &["env"]);
-    (env.id.task.index, env.id.number) = (3, 2);
+    env.id.task.index = 3;
+    env.id.number = 2;
     let given = [("HOME", "/elsewhere"), ("GREETING", "a=b"), ("ALLOT_NODE", "forged")];
     env.launch.env = given.map(|(key, value)| (key.into(), value.into())).into();
     peer.run(&env).await;
@@ -196,7 +197,8 @@ async fn a_burst_of_tasks_runs_each_once() {
 #[tokio::test]
 async fn only_attempts_whose_end_the_servers_have_are_cleaned_up() {
     let mut node = Node::new().await;
-    let (live, unacknowledged) = (task(1, &["sleep", "600"]), task(2, &["true"]));
+    let live = task(1, &["sleep", "600"]);
+    let unacknowledged = task(2, &["true"]);
     let done = task(3, &["sh", "-c", "echo hi; mkdir -p a/b; chmod 500 a"]);
     let mut peer = node.connect(1, &[&live, &unacknowledged, &done]).await;
     peer.end_of(&unacknowledged).await;

@@ -61,8 +61,9 @@ impl Tenure {
 
     /// Makes the moves in order. Returns the position and the cause of each that is refused.
     pub async fn steer(&self, moves: &[Move]) -> Result<Vec<(usize, String)>> {
-        let (mut left, mut first, mut refused) =
-            (moves.iter().map(proto::Move::from).peekable(), 0, Vec::new());
+        let mut left = moves.iter().map(proto::Move::from).peekable();
+        let mut first = 0;
+        let mut refused = Vec::new();
         while left.peek().is_some() {
             let mut bytes = 0;
             let fitting = std::iter::from_fn(|| {
@@ -73,8 +74,8 @@ impl Tenure {
                 })
             });
             let moves = Vec::from_iter(fitting.take(limits::MOVES));
-            let (count, request) =
-                (moves.len(), proto::SteerRequest { request_id: request_id(), holder: self.holder, moves });
+            let count = moves.len();
+            let request = proto::SteerRequest { request_id: request_id(), holder: self.holder, moves };
             let causes = call!(self.client, Kind::Change, steer, request).await?.refused.into_iter();
             refused.extend(
                 causes

@@ -87,7 +87,8 @@ impl Client {
             purpose: Some(purpose),
             ..Default::default()
         };
-        let (mut offset, mut data) = (0, read_piece(&file, 0, size).await?);
+        let mut offset = 0;
+        let mut data = read_piece(&file, 0, size).await?;
         loop {
             let next = offset + data.len() as u64;
             let piece = proto::UploadBlobRequest { offset, data, ..first.clone() };
@@ -109,7 +110,8 @@ impl Client {
     pub async fn download(&self, digest: Digest, outputs_of: Option<AttemptId>) -> Result<Download> {
         let client = self.clone();
         let read = move |offset| {
-            let (client, outputs_of) = (client.clone(), outputs_of.map(Into::into));
+            let client = client.clone();
+            let outputs_of = outputs_of.map(Into::into);
             let request = proto::ReadBlobRequest { sha256: digest.0.into(), offset, outputs_of };
             async move { call!(client, Kind::Held(DISK_WAIT), read_blob, request).await }
         };
@@ -156,7 +158,8 @@ impl Client {
 }
 
 async fn read_piece(&(ref file, start): &(Arc<File>, u64), offset: u64, size: u64) -> Result<Bytes> {
-    let (file, length) = (file.clone(), size.saturating_sub(offset).min(BLOB_PIECE as u64));
+    let file = file.clone();
+    let length = size.saturating_sub(offset).min(BLOB_PIECE as u64);
     let reading = tokio::task::spawn_blocking(move || {
         let mut piece = vec![0; length as usize];
         file.read_exact_at(&mut piece, start + offset).map(|()| piece.into())

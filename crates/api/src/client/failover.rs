@@ -64,11 +64,14 @@ impl Client {
             Kind::Held(held) => (held, self.retry_for),
             Kind::Change => (Duration::ZERO, self.retry_for.min(REQUEST_ID_LIFETIME)),
         };
-        let (start, first) = (Instant::now(), self.preferred.load(Relaxed));
-        let (mut try_timeout, mut backoff) = (self.try_timeout, FIRST_BACKOFF);
+        let start = Instant::now();
+        let first = self.preferred.load(Relaxed);
+        let mut try_timeout = self.try_timeout;
+        let mut backoff = FIRST_BACKOFF;
         let mut on_delay = self.on_delay.as_ref();
         let mut causes = BTreeMap::new();
-        let (mut sent, mut untrusted) = (false, BTreeSet::new());
+        let mut sent = false;
+        let mut untrusted = BTreeSet::new();
         loop {
             let mut silent = 0;
             for position in (first..self.servers.len()).chain(0..first) {
@@ -160,7 +163,8 @@ fn judge(server: &Server, status: &Status) -> Failure {
         let dialling = chain(status).any(|error| error.is::<tonic::ConnectError>());
         return if dialling { Failure::NoConnection(cause) } else { Failure::NoResult(cause) };
     }
-    let (code, message) = (status.code(), status.message().to_owned());
+    let code = status.code();
+    let message = status.message().to_owned();
     match code {
         Code::FailedPrecondition
         | Code::NotFound

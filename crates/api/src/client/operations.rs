@@ -129,7 +129,9 @@ async fn step_by_step<F: Future<Output = Result<proto::ServerChange>>>(
 
 async fn receive(mut parts: tonic::Streaming<proto::BackupPart>) -> Result<Backup, Invalid> {
     let broken = |cause: &str| Invalid(format!("the backup broke off: {cause}"));
-    let (mut manifest, mut blobs, mut state) = (None, Vec::new(), Vec::new());
+    let mut manifest = None;
+    let mut blobs = Vec::new();
+    let mut state = Vec::new();
     loop {
         let part = timeout(WORKING, parts.message()).await.map_err(|_| broken("no answer"))?;
         let Some(part) = part.map_err(|status| broken(status.message()))? else { break };
@@ -141,6 +143,7 @@ async fn receive(mut parts: tonic::Streaming<proto::BackupPart>) -> Result<Backu
     }
     let manifest = manifest.filter(|manifest| manifest.state_sha256 == Digest::of(&state).0);
     let manifest = manifest.ok_or_else(|| broken("it does not match its checksum"))?;
-    let (taken_at, jobs) = (Timestamp(manifest.taken_at_ms), manifest.jobs);
+    let taken_at = Timestamp(manifest.taken_at_ms);
+    let jobs = manifest.jobs;
     Ok(Backup { cluster: manifest.cluster, taken_at, jobs, state, blobs })
 }

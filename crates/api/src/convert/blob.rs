@@ -36,7 +36,8 @@ impl TryFrom<proto::Blob> for BlobView {
     fn try_from(
         proto::Blob { sha256, size, references, pinned, public, label, used_at }: proto::Blob,
     ) -> Result<Self, Invalid> {
-        let (label, used_at) = (label.map(Into::into), Timestamp(used_at));
+        let label = label.map(Into::into);
+        let used_at = Timestamp(used_at);
         Ok(Self { sha256: digest(&sha256)?, size, references, pinned, public, label, used_at })
     }
 }

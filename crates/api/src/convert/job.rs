@@ -89,8 +89,8 @@ impl TryFrom<proto::GroupSpec> for GroupDraft {
 
     fn try_from(group: proto::GroupSpec) -> Result<Self, Invalid> {
         let launch = group.launch.unwrap_or_default();
-        let (fills_in, Sweep { list, params }) =
-            (launch.sweep.is_some(), launch.sweep.unwrap_or_default().try_into()?);
+        let fills_in = launch.sweep.is_some();
+        let Sweep { list, params } = launch.sweep.unwrap_or_default().try_into()?;
         Ok(Self {
             name: group.name,
             count: group.count,

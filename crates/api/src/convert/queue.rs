@@ -162,7 +162,8 @@ impl TryFrom<proto::StarvationClock> for ClockView {
     type Error = Invalid;
 
     fn try_from(clock: proto::StarvationClock) -> Result<Self, Invalid> {
-        let (since, fires_at) = (Timestamp(clock.since), Timestamp(clock.fires_at));
+        let since = Timestamp(clock.since);
+        let fires_at = Timestamp(clock.fires_at);
         Ok(Self {
             clock: clock.kind().try_into()?,
             since,

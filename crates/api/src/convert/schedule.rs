@@ -28,7 +28,8 @@ impl TryFrom<proto::Recurrence> for Recurrence {
 
 impl From<ScheduleView> for proto::Schedule {
     fn from(ScheduleView { recurrence, user, next, runs, skipped, last_job, trouble }: ScheduleView) -> Self {
-        let (next, last_job) = (next.map(|time| time.0), last_job.map(|job| job.0));
+        let next = next.map(|time| time.0);
+        let last_job = last_job.map(|job| job.0);
         Self {
             recurrence: Some((&recurrence).into()),
             user: user.to_string(),
@@ -47,7 +48,8 @@ impl TryFrom<proto::Schedule> for ScheduleView {
     fn try_from(
         proto::Schedule { recurrence, user, next, runs, skipped, last_job, trouble }: proto::Schedule,
     ) -> Result<Self, Invalid> {
-        let (next, last_job) = (next.map(Timestamp), last_job.map(JobId));
+        let next = next.map(Timestamp);
+        let last_job = last_job.map(JobId);
         Ok(Self {
             recurrence: required(recurrence, "recurrence")?,
             user: user.into(),

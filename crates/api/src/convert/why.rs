@@ -39,8 +39,8 @@ same_variants!(Start, proto::rehearsal::Start, "start", [Now, Later, Never]);
 
 impl From<Rehearsal> for proto::Rehearsal {
     fn from(Rehearsal { queue, starts, tasks_now, reasons, warnings }: Rehearsal) -> Self {
-        let (starts, reasons) =
-            (proto::rehearsal::Start::from(starts).into(), reasons.into_iter().map(Into::into).collect());
+        let starts = proto::rehearsal::Start::from(starts).into();
+        let reasons = reasons.into_iter().map(Into::into).collect();
         Self { queue: queue.to_string(), starts, tasks_now, reasons, warnings }
     }
 }
@@ -49,7 +49,8 @@ impl TryFrom<proto::Rehearsal> for Rehearsal {
     type Error = Invalid;
 
     fn try_from(wire: proto::Rehearsal) -> Result<Self, Invalid> {
-        let (queue, starts) = (wire.queue.parse()?, wire.starts().try_into()?);
+        let queue = wire.queue.parse()?;
+        let starts = wire.starts().try_into()?;
         Ok(Self {
             queue,
             starts,
@@ -96,7 +97,8 @@ impl TryFrom<proto::Reason> for ReasonView {
             limit: reason.limit.map(TryInto::try_into).transpose()?,
             at: reason.at.map(Timestamp),
         };
-        let (group, pool) = (reason.group.map(Into::into), reason.pool.map(Into::into));
+        let group = reason.group.map(Into::into);
+        let pool = reason.pool.map(Into::into);
         Ok(Self { kind: reason.kind, message: reason.message, remedy: reason.remedy, group, pool, facts })
     }
 }
@@ -132,7 +134,8 @@ impl TryFrom<proto::preemption::Side> for Side {
     type Error = Invalid;
 
     fn try_from(side: proto::preemption::Side) -> Result<Self, Invalid> {
-        let (usage, share) = (required(side.usage, "usage")?, required(side.share, "share")?);
+        let usage = required(side.usage, "usage")?;
+        let share = required(side.share, "share")?;
         Ok(Self { name: side.name.into(), usage, share, priority: side.priority })
     }
 }

@@ -71,7 +71,8 @@ impl Layout {
         if earlier.is_some_and(|earlier| earlier != kind) {
             return Err(Error::refused(entry, "is there twice, as different kinds of file"));
         }
-        (self.entries, self.bytes) = (self.entries + 1, self.bytes.saturating_add(size));
+        self.entries = self.entries + 1;
+        self.bytes = self.bytes.saturating_add(size);
         if self.entries > self.max_entries {
             return Err(Error::TooLarge(format!("{} entries", self.max_entries)));
         }
@@ -118,7 +119,8 @@ impl Layout {
     /// Where a link leads depends on the others, so they are judged last. Returns each with its target.
     pub fn finish(self) -> Result<BTreeMap<PathBuf, PathBuf>, Error> {
         for (link, target) in &self.links {
-            let (mut at, mut hops) = (link.clone(), 0);
+            let mut at = link.clone();
+            let mut hops = 0;
             at.pop();
             if self.follow(&mut at, target, &mut hops).is_none() {
                 let is_loop = hops > LINK_HOPS;

@@ -25,7 +25,8 @@ pub fn pack_folder(folder: &Path, to: impl Write) -> Result<(), Error> {
 /// `root` stands for that thing, which would otherwise be left behind.
 pub fn pack_outputs(root: &Path, patterns: &[String], to: impl Write) -> Result<u64, Error> {
     let real_root = real_path(root).map_err(Error::disk("read", root))?;
-    let (mut chosen, mut missing) = (BTreeSet::new(), 0);
+    let mut chosen = BTreeSet::new();
+    let mut missing = 0;
     for (at, pattern) in (0..).zip(patterns) {
         let mut found = select::matches(root, &real_root, pattern)?;
         // A link that leads nowhere must not cost the other outputs.
@@ -112,8 +113,8 @@ impl<W: Write> Packer<W> {
         let before = file.metadata().map_err(Error::disk("read", path))?;
         self.layout.add(name, Kind::File, before.len())?;
         let mode = if before.mode() & 0o111 == 0 { 0o644 } else { 0o755 };
-        let (mut header, mut bytes) =
-            (header(EntryType::Regular, mode, before.len()), (&file).take(before.len()));
+        let mut header = header(EntryType::Regular, mode, before.len());
+        let mut bytes = (&file).take(before.len());
         self.tar.append_data(&mut header, name, &mut bytes).map_err(Error::disk("pack", path))?;
         let after = file.metadata().map_err(Error::disk("read", path))?;
         if bytes.limit() > 0 || after.len() != before.len() || after.modified().ok() != before.modified().ok()

@@ -27,8 +27,8 @@ const SAMPLE: Entries = &[
 fn tar(entries: Entries) -> Vec<u8> {
     let mut tar = tar::Builder::new(Vec::new());
     for (kind, name, text) in entries {
-        let (mut header, (data, target)) =
-            (tar::Header::new_gnu(), if *kind == Regular { (*text, "") } else { ("", *text) });
+        let mut header = tar::Header::new_gnu();
+        let (data, target) = if *kind == Regular { (*text, "") } else { ("", *text) };
         header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
         header.as_old_mut().linkname[..target.len()].copy_from_slice(target.as_bytes());
         header.set_entry_type(*kind);
@@ -67,14 +67,16 @@ fn file(bytes: &[u8]) -> File {
 }
 
 fn unpacked(bytes: &[u8]) -> TempDir {
-    let (file, into) = (file(bytes), tempdir().unwrap());
+    let file = file(bytes);
+    let into = tempdir().unwrap();
     check(&file).unwrap();
     assert!(unpack(&file, into.path()).unwrap() > 0);
     into
 }
 
 fn refusal(bytes: &[u8]) -> String {
-    let (file, outer) = (file(bytes), tempdir().unwrap());
+    let file = file(bytes);
+    let outer = tempdir().unwrap();
     let error = unpack(&file, &outer.path().join("in")).unwrap_err();
     assert_eq!(check(&file).unwrap_err().to_string(), error.to_string());
     assert!(!error.is_local() && fs::read_dir(outer.path()).unwrap().count() == 1, "{error}");
@@ -157,7 +159,8 @@ fn limits_hold() {
     for (max_bytes, max_entries, fits) in [(12, 6, true), (11, 6, false), (12, 5, false)] {
         for bytes in formats(SAMPLE) {
             let mut layout = Layout::new();
-            (layout.max_bytes, layout.max_entries) = (max_bytes, max_entries);
+            layout.max_bytes = max_bytes;
+            layout.max_entries = max_entries;
             let read = unpack::read(&file(&bytes), None, layout);
             assert!(if fits { read.is_ok() } else { matches!(read, Err(Error::TooLarge(_))) });
         }
@@ -169,8 +172,8 @@ fn limits_hold() {
 
 #[test]
 fn a_packed_folder_depends_only_on_content() {
-    let (one, other) =
-        (unpacked(&tar(SAMPLE)), unpacked(&zip(&SAMPLE.iter().rev().copied().collect::<Vec<_>>())));
+    let one = unpacked(&tar(SAMPLE));
+    let other = unpacked(&zip(&SAMPLE.iter().rev().copied().collect::<Vec<_>>()));
     let long = "long ".repeat(40);
     for folder in [one.path(), other.path()] {
         fs::write(folder.join(&long), "long").unwrap();
@@ -218,12 +221,13 @@ fn a_file_that_changes_while_it_is_packed_is_refused() {
 
 #[test]
 fn outputs_are_paths_before_they_are_globs_and_stay_below_the_root() {
-    let (root, outside) = (unpacked(&tar(SAMPLE)), unpacked(&tar(SAMPLE)));
+    let root = unpacked(&tar(SAMPLE));
+    let outside = unpacked(&tar(SAMPLE));
     fs::write(root.path().join("lib/é #1 x.txt"), "").unwrap();
     symlink(outside.path(), root.path().join("out")).unwrap();
     let pack = |patterns: &[&str]| {
-        let (mut bytes, patterns) =
-            (Vec::new(), patterns.iter().map(|text| text.to_string()).collect::<Vec<_>>());
+        let mut bytes = Vec::new();
+        let patterns = patterns.iter().map(|text| text.to_string()).collect::<Vec<_>>();
         let missing = pack_outputs(root.path(), &patterns, &mut bytes).map_err(|error| error.to_string())?;
         check(&file(&bytes)).unwrap();
         let mut tar = tar::Archive::new(&bytes[..]);

@@ -117,7 +117,8 @@ fn read_tar(inner: impl Read, writer: &mut Writer) -> Result<(), Error> {
             EntryType::Directory => writer.folder(&name),
             EntryType::Regular if name.as_os_str().as_bytes().ends_with(b"/") => writer.folder(&name),
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-                let (size, mode) = (entry.size(), entry.header().mode().map_err(broken)?);
+                let size = entry.size();
+                let mode = entry.header().mode().map_err(broken)?;
                 let modified = entry.header().mtime().unwrap_or(0);
                 allowed.set(size);
                 writer.file(&name, size, mode, modified, &mut entry)

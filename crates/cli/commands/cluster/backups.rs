@@ -94,7 +94,8 @@ impl Backup {
                 "jobs": manifest.jobs, "blobs": blobs.len(), "size": bytes, "lost_blobs": lost,
             }))?;
         } else {
-            let (jobs, blobs) = (plural(manifest.jobs, "job"), plural(blobs.len() as u64, "blob"));
+            let jobs = plural(manifest.jobs, "job");
+            let blobs = plural(blobs.len() as u64, "blob");
             note!(
                 "Saved {jobs} and {blobs} in {} ({}).",
                 printable(&path.display().to_string()),
@@ -115,8 +116,8 @@ async fn save(client: &Client, file: &File) -> Result<Vec<Digest>> {
     let mut writer = Writer::begin(file, &backup).context(cannot_write)?;
     let bar = bytes_bar("saving blobs".into(), Some(backup.blobs.iter().map(|(_, size)| size).sum()));
     let begin = async |(digest, _)| (digest, client.download(digest, None).await);
-    let (mut downloads, mut lost) =
-        (stream::iter(backup.blobs).map(begin).buffered(BLOBS_AT_ONCE), Vec::new());
+    let mut downloads = stream::iter(backup.blobs).map(begin).buffered(BLOBS_AT_ONCE);
+    let mut lost = Vec::new();
     while let Some((digest, download)) = downloads.next().await {
         match download {
             Err(Error::Refused { code: Code::NotFound | Code::FailedPrecondition, .. }) => lost.push(digest),
@@ -142,7 +143,8 @@ impl Restore {
         let wanted = || blobs.iter().filter(|blob| missing.contains(&blob.digest));
         let bar = bytes_bar("restoring blobs".into(), Some(wanted().map(|blob| blob.size).sum()));
         let upload = async |&BlobEntry { digest, offset, size }| {
-            let (purpose, mut counted) = (Purpose::Input { label: "restored".into() }, 0);
+            let purpose = Purpose::Input { label: "restored".into() };
+            let mut counted = 0;
             let count = |sent: u64| bar.inc(sent.saturating_sub(std::mem::replace(&mut counted, sent)));
             let sent = client.upload_part((file.clone(), offset), (digest, size), purpose, count).await;
             sent.with_context(|| format!("cannot restore blob {digest}"))
@@ -156,7 +158,8 @@ impl Restore {
                 "cluster": manifest.cluster, "taken_at": manifest.taken_at, "jobs": manifest.jobs, "blobs": blobs.len(),
             }));
         }
-        let (jobs, blobs) = (plural(manifest.jobs, "job"), plural(blobs.len() as u64, "blob"));
+        let jobs = plural(manifest.jobs, "job");
+        let blobs = plural(blobs.len() as u64, "blob");
         note!("Restored {jobs} and {blobs}, as they were at {}.", printable(&manifest.taken_at));
         Ok(())
     }
@@ -165,8 +168,8 @@ impl Restore {
 impl Recover {
     pub fn run(self, format: Format) -> Result<()> {
         let recovery = allot_server::recover(&self.dir, self.gap.skip_ids)?;
-        let (name, dropped) =
-            (recovery.survivor.name, Vec::from_iter(recovery.others.into_iter().map(|it| it.name)));
+        let name = recovery.survivor.name;
+        let dropped = Vec::from_iter(recovery.others.into_iter().map(|it| it.name));
         if format.json {
             return show::json(
                 &json!({ "name": name, "dropped": dropped, "last_index": recovery.last_index }),

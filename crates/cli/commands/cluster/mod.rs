@@ -104,7 +104,8 @@ async fn init(servers: Vec<String>, ca: Option<PathBuf>, user: &str, format: For
         .servers()
         .ok()
         .context("name the new servers, as in `allot cluster init s1:7340 s2:7340 s3:7340`")?;
-    let (client, token) = (connection.anonymous_client()?, new_token());
+    let client = connection.anonymous_client()?;
+    let token = new_token();
     let cluster = client.init(user, &token).await.inspect_err(|error| {
         // Otherwise there might be a cluster that nobody can sign in to.
         if error.outcome_unknown() {

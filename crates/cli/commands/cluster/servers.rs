@@ -46,8 +46,8 @@ pub struct Transfer {
 impl Add {
     pub async fn run(self, format: Format) -> Result<()> {
         let connection = Connection::find()?;
-        let (client, newcomer) =
-            (connection.client()?, Client::new([&self.server])?.trusting(&connection.trust()?));
+        let client = connection.client()?;
+        let newcomer = Client::new([&self.server])?.trusting(&connection.trust()?);
         let identity = newcomer.retrying_for(NEWCOMER_WAIT).identify().await;
         let identity =
             identity.context("cannot reach the new server")?.pop().context("no server answered")?;

@@ -36,7 +36,8 @@ impl Destination {
 }
 
 fn install(packed: NamedTempFile, work: &Path, folder: &Path) -> Result<()> {
-    let (new, old) = (work.join("new"), work.join("old"));
+    let new = work.join("new");
+    let old = work.join("old");
     archive::unpack(packed.as_file(), &new)?;
     // Neither a rename nor the removal of `work` follows a link.
     let replaced = match fs::rename(folder, old) {

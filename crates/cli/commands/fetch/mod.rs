@@ -135,7 +135,8 @@ async fn fetch_all(
     let destination = Destination::create(dir)?;
     let bar = count_bar(tasks.len() as u64);
     let fetch = async |(task, left): (TaskId, Left)| {
-        let (group, index) = (job.groups[task.group as usize].name.clone(), task.index);
+        let group = job.groups[task.group as usize].name.clone();
+        let index = task.index;
         let name = if job.groups.len() > 1 { format!("{group}.{index}") } else { index.to_string() };
         let folder = dir.join(&name);
         let fetched = fetch_one(client, &destination, task, &left, &folder).await;
@@ -180,7 +181,8 @@ fn fails_all(error: &anyhow::Error) -> bool {
 
 impl Left {
     fn staleness(&self) -> Option<String> {
-        let (kept, last) = (self.outputs.as_ref()?.attempt, self.last_attempt?);
+        let kept = self.outputs.as_ref()?.attempt;
+        let last = self.last_attempt?;
         (kept < last).then(|| format!("these are the outputs of attempt {kept}; attempt {last} left none"))
     }
 }

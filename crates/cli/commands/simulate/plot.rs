@@ -77,7 +77,8 @@ fn peak(queue: &QueueReport) -> f64 {
 }
 
 fn header(canvas: &Canvas, title: &str, resource: &Resource) -> Result<()> {
-    let (y, label) = (20, || font(13, INK, HPos::Left));
+    let y = 20;
+    let label = || font(13, INK, HPos::Left);
     write(canvas, &shortened(title, 48), (LEFT, y), bold(16))?;
     let [usage, share, preempted] = [316, 212, 128].map(|from_right| WIDTH - RIGHT - from_right);
     canvas.draw(&Rectangle::new([(usage, y - 6), (usage + 18, y + 6)], USAGE.mix(0.45).filled()))?;
@@ -101,7 +102,8 @@ struct Panel<'a, 'b> {
 
 impl Panel<'_, '_> {
     fn draw(&self, queue: &QueueReport) -> Result<()> {
-        let (canvas, top) = (self.canvas, self.floor - CHART);
+        let canvas = self.canvas;
+        let top = self.floor - CHART;
         let name = queue.path.as_str().strip_prefix("root.").unwrap_or(queue.path.as_str());
         write(canvas, &shortened(name, 90), (LEFT, top - 23), bold(13))?;
         for (time, _) in time_ticks(self.duration) {
@@ -109,7 +111,8 @@ impl Panel<'_, '_> {
             canvas.draw(&PathElement::new([(x, top), (x, self.floor)], INK.mix(0.15)))?;
         }
         for amount in [0.0, self.ceiling / 2.0, self.ceiling] {
-            let (y, strength) = (self.y_of(amount), if amount == 0.0 { 0.7 } else { 0.15 });
+            let y = self.y_of(amount);
+            let strength = if amount == 0.0 { 0.7 } else { 0.15 };
             canvas.draw(&PathElement::new([(LEFT, y), (WIDTH - RIGHT, y)], INK.mix(strength)))?;
             write(
                 canvas,
@@ -126,7 +129,8 @@ impl Panel<'_, '_> {
         let marks = self.preemptions(&queue.history);
         for (at, &(x, count)) in marks.iter().enumerate() {
             canvas.draw(&mark((x, top - 2)))?;
-            let (label, next) = (count.to_string(), marks.get(at + 1).map_or(WIDTH, |(next, _)| *next));
+            let label = count.to_string();
+            let next = marks.get(at + 1).map_or(WIDTH, |(next, _)| *next);
             if x + MARK + DIGIT * label.len() as i32 + MARK / 2 <= next {
                 write(canvas, &label, (x + 8, top - 7), font(12, PREEMPTED, HPos::Left))?;
             }
@@ -138,7 +142,8 @@ impl Panel<'_, '_> {
     fn steps(&self, history: &[Stretch], amount: impl Fn(&Stretch) -> f64) -> Vec<(i32, i32)> {
         let mut points = vec![(LEFT, self.floor)];
         for (at, stretch) in history.iter().enumerate() {
-            let (x, y) = (x_of(stretch.from, self.duration), self.y_of(amount(stretch)));
+            let x = x_of(stretch.from, self.duration);
+            let y = self.y_of(amount(stretch));
             let is_seen = x < x_of(stretch.to, self.duration) || at + 1 == history.len();
             if let Some(&(_, level)) = points.last().filter(|(_, level)| is_seen && *level != y) {
                 match x {

@@ -123,7 +123,8 @@ fn from_json(node: &Node, plan: &mut Plan) -> Result<Vec<Mapping>, Flaw> {
 impl Mapper<'_> {
     fn add(&self, mappings: Vec<Mapping>, plan: &mut Plan) -> Result<(), Flaw> {
         // Rules for named users do not depend on their order, so those in one stretch that agree become one.
-        let (mut stretch, mut seen) = (plan.placement.len(), BTreeSet::new());
+        let mut stretch = plan.placement.len();
+        let mut seen = BTreeSet::new();
         for mapping in mappings {
             let placement = self.placement(&mapping, plan).filter(|_| ["u", "g"].contains(&&*mapping.kind));
             let Some(placement) = placement else {

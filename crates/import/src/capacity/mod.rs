@@ -109,7 +109,8 @@ fn in_partition(partition: &str, key: &str) -> String {
 impl Reader<'_> {
     /// Returns whether the whole subtree is protected.
     fn queue(&mut self, path: QueuePath, mut own: Standing, declared: &Node) -> Result<bool, Flaw> {
-        let (properties, keys) = (self.properties, [path.to_string()]);
+        let properties = self.properties;
+        let keys = [path.to_string()];
         let list = properties.get(&keys, "queues");
         let makes_queues = ["auto-create-child-queue.enabled", "auto-queue-creation-v2.enabled"]
             .map(|key| properties.get(&keys, key).is_some_and(|flag| flag.says("true")));
@@ -253,7 +254,8 @@ impl Reader<'_> {
         }
         if !is_parent {
             if get("ordering-policy").is_none_or(|policy| !policy.says("fair")) {
-                (settings.order, settings.priority_first) = (Order::Fifo, true);
+                settings.order = Order::Fifo;
+                settings.priority_first = true;
             }
             if let Some(policy) =
                 get("ordering-policy").filter(|policy| !policy.says("fair") && !policy.says("fifo"))

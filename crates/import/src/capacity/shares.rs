@@ -44,7 +44,8 @@ impl Capacity {
         let entry = |entry: &str| {
             let (name, amount) =
                 entry.split_once('=').ok_or_else(|| node.expected("written like [memory=1024,vcores=2]"))?;
-            let (resource, amount) = (resource(name, node)?, amount.trim());
+            let resource = resource(name, node)?;
+            let amount = amount.trim();
             let slice = match amount.ends_with(['%', 'w', 'W']) {
                 true => relative(amount, 100.0)?,
                 false => Slice::Amount(yarn_bound(&resource, amount, node)?.of(0)),
@@ -81,10 +82,13 @@ impl Capacity {
 /// What each sibling is guaranteed. Amounts are served first, percentages are of the rest, and weights share what
 /// is left then. Also says whether that was exact: an amount cannot be taken from a part of a pool of unknown size.
 pub fn divide(parent: &Bounds, siblings: &[Capacity]) -> (Vec<Bounds>, bool) {
-    let (mut shares, mut is_exact) = (vec![Bounds::new(); siblings.len()], true);
+    let mut shares = vec![Bounds::new(); siblings.len()];
+    let mut is_exact = true;
     for resource in BTreeSet::from_iter(siblings.iter().flat_map(|capacity| capacity.0.keys())) {
         let slices = || siblings.iter().map(|capacity| capacity.0.get(resource).copied());
-        let (mut amounts, mut parts, mut weights) = (0u64, 0.0, 0.0);
+        let mut amounts = 0u64;
+        let mut parts = 0.0;
+        let mut weights = 0.0;
         slices().flatten().for_each(|slice| match slice {
             Slice::Amount(amount) => amounts = amounts.saturating_add(amount),
             Slice::Part(part) => parts += part,

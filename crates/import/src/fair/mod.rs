@@ -56,7 +56,8 @@ pub fn read(top: &Node, plan: &mut Plan) -> Result<(), Flaw> {
         Clocks::default(),
     )?;
 
-    let (queues, implied) = (Vec::from_iter(top.all(QUEUES)), Node::new("queue", top.line, ""));
+    let queues = Vec::from_iter(top.all(QUEUES));
+    let implied = Node::new("queue", top.line, "");
     let root = queues.iter().copied().find(|queue| queue.get("name").is_some_and(|name| name.says("root")));
     if let Some(root) = root.filter(|_| queues.len() > 1) {
         return Err(root.flaw("there are queues beside `root`; move them into it"));

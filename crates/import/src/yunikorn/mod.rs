@@ -78,7 +78,8 @@ fn read_bare(documents: &Node, plan: &mut Plan) -> Result<(), Flaw> {
         .and_then(|it| it.get("enabled"))
         .is_none_or(|enabled| enabled.says("true"));
 
-    let (queues, implied) = (partition.list("queues"), Node::new("", partition.line, ""));
+    let queues = partition.list("queues");
+    let implied = Node::new("", partition.line, "");
     let (root, children) = match queues[..] {
         [root] if root.get("name").is_some_and(|name| name.says("root")) => (root, root.list("queues")),
         _ => (&implied, queues),
@@ -184,7 +185,8 @@ impl Reader<'_> {
         heritage.priority_first =
             property("application.sort.priority").map_or(heritage.priority_first, |it| !it.says("disabled"));
         if !is_parent {
-            (settings.order, settings.priority_first) = (heritage.order, heritage.priority_first);
+            settings.order = heritage.order;
+            settings.priority_first = heritage.priority_first;
         }
         if let Some(delay) = property("preemption.delay").filter(|_| self.preempts) {
             settings.set_timeout("guarantee_timeout", Some(delay.blame(parse_duration(delay.value()))?));
@@ -233,7 +235,8 @@ impl Reader<'_> {
     fn limits(&mut self, node: &Node, settings: &mut Settings, is_root: bool) -> Result<(), Flaw> {
         for limit in node.list("limits") {
             limit.get("limit");
-            let (jobs, resources) = (applications(limit)?, limit.get("maxresources"));
+            let jobs = applications(limit)?;
+            let resources = limit.get("maxresources");
             let caps = self.amounts(resources)?;
             if let Some(groups) = limit.get("groups").filter(|_| !limit.list("groups").is_empty()) {
                 self.plan.leave_out(groups, "Allot has no limit for a group; give the group a queue");

@@ -34,7 +34,8 @@ fn clocks_are_inherited_one_by_one_and_defaults_are_not() {
           <pool name='d'><fairSharePreemptionThreshold>0</fairSharePreemptionThreshold></pool>
         </queue><user name='ana'><maxRunningApps>3</maxRunningApps></user></allocations>",
     );
-    let (child, clocks) = (imported.queue("p.c"), imported.queue("p.c").preemption);
+    let child = imported.queue("p.c");
+    let clocks = imported.queue("p.c").preemption;
     assert_eq!(
         [clocks.guarantee_timeout, clocks.fair_share_timeout, clocks.within_queue_timeout]
             .map(|it| it.to_string()),

@@ -28,7 +28,9 @@ pub const FILE: &str = r#"partitions:
 #[test]
 fn queues_limits_and_rules_are_carried_over() {
     let imported = import(FILE);
-    let (root, teams, batch) = (imported.queue("root"), imported.queue("teams"), imported.queue("batch"));
+    let root = imported.queue("root");
+    let teams = imported.queue("teams");
+    let batch = imported.queue("batch");
     assert_eq!(
         [&teams.bare.guaranteed, &teams.bare.max, &root.user_max].map(spelled),
         ["cpu=0.5,memory=10G", "cpu=8,memory=10G,gpu=0", "cpu=2"]

@@ -27,7 +27,8 @@ pub struct Setback {
 impl Setback {
     pub fn suffer(&mut self, reason: &'static str, message: String, now: Timestamp) -> Timestamp {
         self.until = now + Duration::from_secs(1 << self.count.min(5));
-        (self.count, self.cause) = (self.count + 1, Some(Cause { reason, message }));
+        self.count = self.count + 1;
+        self.cause = Some(Cause { reason, message });
         self.until
     }
 }
@@ -241,7 +242,8 @@ impl Pass<'_> {
 
     /// Once, unless that fails.
     pub fn dismiss(&mut self, id: PodId, deed: Deed) {
-        let (is_leaving, until) = (self.member(id).is_leaving, self.member(id).setback.until);
+        let is_leaving = self.member(id).is_leaving;
+        let until = self.member(id).setback.until;
         if !is_leaving && !self.pod(id).is_terminating && self.is_past(until) {
             self.member(id).is_leaving = true;
             self.act(id, deed);
@@ -249,7 +251,8 @@ impl Pass<'_> {
     }
 
     fn open(&mut self) {
-        let (bound, pending) = (self.unseated(true), self.unseated(false));
+        let bound = self.unseated(true);
+        let pending = self.unseated(false);
         // Whichever pod is first now founds it, since the one before may have been refused and deleted.
         self.app.founder = bound.iter().chain(&pending).min().and_then(|id| self.pod(*id).membership.clone());
         let Some(founder) = self.app.founder.clone() else { return };
@@ -270,7 +273,8 @@ impl Pass<'_> {
     }
 
     fn steer(&mut self, job: &DrivenJob) {
-        let (bound, pending) = (self.unseated(true), self.unseated(false));
+        let bound = self.unseated(true);
+        let pending = self.unseated(false);
         let (demand, adoptions) =
             match (bound.is_empty() && self.awaits_gang(job)).then(|| self.gang_demand(&pending)).flatten() {
                 Some(demand) => (demand, Vec::new()),

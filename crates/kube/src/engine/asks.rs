@@ -75,8 +75,10 @@ impl Ask {
 
     /// Narrows it to the nodes that the pod's rules allow. If they allow none, says why.
     pub fn list_nodes(&mut self, pod: &Pod, cluster: &Cluster) -> Option<String> {
-        let (judge, mut allowed, mut barred, mut tally) =
-            (Judge::new(cluster, pod), Vec::new(), Vec::new(), BTreeMap::<_, u64>::new());
+        let judge = Judge::new(cluster, pod);
+        let mut allowed = Vec::new();
+        let mut barred = Vec::new();
+        let mut tally = BTreeMap::<_, u64>::new();
         for node in cluster.nodes.values() {
             match judge.check(node) {
                 Ok(_) => allowed.push(node),
@@ -158,17 +160,20 @@ impl Pass<'_> {
 
     fn asks(&mut self, pending: &[PodId]) -> BTreeMap<Ask, Askers> {
         let mut asks = BTreeMap::<Ask, Askers>::new();
-        let (mut last, mut tried) = (None, 0);
+        let mut last = None;
+        let mut tried = 0;
         for &id in pending {
-            let (pod, until) = (self.pod(id), self.member(id).setback.until);
+            let pod = self.pod(id);
+            let until = self.member(id).setback.until;
             self.is_watchful |= !pod.rules.are_plain() || self.app.is_wary;
             let setback = if self.is_past(until) { None } else { self.member(id).setback.cause.clone() };
             if let Some(cause) = setback.or_else(|| hindrance(self.cluster, &pod)) {
                 self.app.waits.push(Wait::held(vec![id], cause));
                 continue;
             }
-            let (mut ask, mut verdict, in_turn) =
-                (Ask::of(&pod, self.cluster), None, !pod.rules.neighbours.is_empty());
+            let mut ask = Ask::of(&pod, self.cluster);
+            let mut verdict = None;
+            let in_turn = !pod.rules.neighbours.is_empty();
             if !pod.rules.are_plain() || self.app.is_wary {
                 let is_enough =
                     if in_turn { tried >= TRIED_AT_ONCE } else { asks.len() >= limits::GROUPS_PER_JOB };

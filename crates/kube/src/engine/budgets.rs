@@ -12,8 +12,8 @@ use crate::rules::selects;
 impl Engine {
     pub(super) fn review_budgets(&mut self) {
         for namespace in std::mem::take(&mut self.stale_budgets) {
-            let (new, old) =
-                (self.guarded(&namespace), self.protected.remove(&namespace).unwrap_or_default());
+            let new = self.guarded(&namespace);
+            let old = self.protected.remove(&namespace).unwrap_or_default();
             let changed = new
                 .symmetric_difference(&old)
                 .filter_map(|id| self.cluster.pods.get(id)?.pod.membership.as_ref());

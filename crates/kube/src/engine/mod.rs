@@ -87,7 +87,8 @@ impl Engine {
     }
 
     fn observe_nodes(&mut self, update: Update<Node>) {
-        let (nodes, stale) = (&mut self.cluster.nodes, &mut self.cluster.stale_nodes);
+        let nodes = &mut self.cluster.nodes;
+        let stale = &mut self.cluster.stale_nodes;
         match update {
             Update::Put(node) if nodes.get(&node.name) == Some(&node) => return,
             Update::Put(node) => {
@@ -129,15 +130,18 @@ impl Engine {
         let Sighting { mut pod, version, reason, .. } = seen;
         self.pods_seen += 1;
         let id = *self.ids.entry(pod.uid.clone()).or_insert(PodId(self.pods_seen));
-        let (mut place, mut is_counted) = (None, false);
+        let mut place = None;
+        let mut is_counted = false;
         if let Some(known) = self.cluster.pods.get_mut(&id) {
             // Labels can be edited, and a pod must not change queues that way.
             pod.membership = known.pod.membership.clone().or(pod.membership);
             if *known.pod == pod {
-                (known.version, known.reason) = (version, reason);
+                known.version = version;
+                known.reason = reason;
                 return;
             }
-            (place, is_counted) = (known.place.clone(), known.is_counted);
+            place = known.place.clone();
+            is_counted = known.is_counted;
         }
         if let Some(member) = &pod.membership {
             self.apps.entry(member.application.key.clone()).or_default().join(id, member);
@@ -219,7 +223,8 @@ impl Engine {
         self.stale.extend(std::mem::replace(&mut self.alarms, later).into_iter().map(|(_, key)| key));
         if self.has_changed && now >= self.next_relist {
             self.stale.extend(self.watchful.iter().cloned());
-            (self.has_changed, self.next_relist) = (false, now + RELIST_AFTER);
+            self.has_changed = false;
+            self.next_relist = now + RELIST_AFTER;
         }
         self.review_budgets();
         // The oldest first, since Allot takes jobs in the order in which they are opened.
@@ -228,7 +233,8 @@ impl Engine {
         let mut jobs = Orders::default();
         for (_, key) in stale {
             let Some(app) = self.apps.get_mut(&key) else { continue };
-            let (cluster, orders) = (&mut self.cluster, &mut jobs);
+            let cluster = &mut self.cluster;
+            let orders = &mut jobs;
             let mut pass = Pass {
                 key: &key,
                 app,

@@ -76,8 +76,8 @@ impl Pass<'_> {
             return self.unseat(id);
         }
         let setback = &self.app.members[&id].setback;
-        let (has_resisted, until) =
-            (setback.cause.as_ref().is_some_and(|cause| cause.reason == "EvictionFailed"), setback.until);
+        let has_resisted = setback.cause.as_ref().is_some_and(|cause| cause.reason == "EvictionFailed");
+        let until = setback.until;
         let is_budgeted = self.protected.get(&pod.namespace).is_some_and(|protected| protected.contains(&id));
         let is_protected = (is_budgeted || has_resisted && !self.is_past(until))
             && !pod.is_terminating
@@ -102,7 +102,8 @@ impl Pass<'_> {
             Readiness::Coming => VOLUMES_TIMEOUT,
             Readiness::Abandoned => CLAIMS_LAG,
         };
-        let (has_hope, now) = (!self.is_past(since + patience), self.now);
+        let has_hope = !self.is_past(since + patience);
+        let now = self.now;
         if !has_hope {
             self.member(id).setback.suffer(
                 "VolumeNotReady",

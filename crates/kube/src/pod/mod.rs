@@ -43,7 +43,8 @@ impl Sighting {
     pub fn of(pod: wire::Pod, config: &Config) -> Self {
         let is_ours = config.answers_to(&pod.spec.scheduler_name) && pod.spec.scheduling_gates.is_empty();
         let membership = is_ours.then(|| Arc::new(Membership::of(&pod)));
-        let (request, rules) = (request::effective(&pod), Rules::of(&pod));
+        let request = request::effective(&pod);
+        let rules = Rules::of(&pod);
         let wire::Pod { metadata, spec, status } = pod;
         let codes = status
             .container_statuses

@@ -26,7 +26,8 @@ pub fn effective(Pod { spec, status, .. }: &Pod) -> Resources {
         most.raise_to(&resources(&status.allocated_resources));
         most
     };
-    let (mut total, mut peak) = (Resources::ZERO, Resources::ZERO);
+    let mut total = Resources::ZERO;
+    let mut peak = Resources::ZERO;
     for container in &spec.init_containers {
         match container.is_sidecar() {
             true => total.add(&of(container)),

@@ -42,7 +42,8 @@ impl NodeRules {
         );
         let ours = Selector(all.iter().flatten().cloned().collect());
         let tolerated: Taints = tolerations.iter().flat_map(tolerated).collect();
-        let (is_small, are_few) = (ours.check().is_ok(), tolerated.len() <= limits::LABELS);
+        let is_small = ours.check().is_ok();
+        let are_few = tolerated.len() <= limits::LABELS;
         let filter = Filter {
             selector: if is_small { ours } else { Selector::default() },
             tolerations: if are_few { tolerated } else { "*".parse().into_iter().collect() },

@@ -103,7 +103,8 @@ impl<'a> Needs<'a> {
         if self.is_taken {
             return Err("a ReadWriteOncePod claim that is in use");
         }
-        let (mut steps, mut chosen) = (Vec::new(), BTreeSet::new());
+        let mut steps = Vec::new();
+        let mut chosen = BTreeSet::new();
         for need in &self.needs {
             let (claim, class, volumes) = match need {
                 Need::Bound(volume) if is_reachable(volume, node) => continue,
@@ -203,8 +204,8 @@ fn candidates<'a>(
     let size = |list: Option<&ResourceList>| {
         list.and_then(|list| list.get("storage")).map_or(0, |size| quantity::parse(size, 1))
     };
-    let (least, is_selected) =
-        (size(wanted.resources.as_ref().and_then(|it| it.requests.as_ref())), selects(&wanted.selector));
+    let least = size(wanted.resources.as_ref().and_then(|it| it.requests.as_ref()));
+    let is_selected = selects(&wanted.selector);
     let suiting = |volume: &'a PersistentVolume| {
         let spec = volume.spec.as_ref()?;
         let suits = spec.claim_ref.is_none()

@@ -71,7 +71,8 @@ pub async fn listen(
                 sleep(Duration::from_millis(50)).await;
                 continue;
             };
-            let (tls, service) = (tls.clone(), TowerToHyperService::new(router.clone()));
+            let tls = tls.clone();
+            let service = TowerToHyperService::new(router.clone());
             tokio::spawn(async move {
                 let _place = place;
                 connection.set_nodelay(true).ok()?;
@@ -107,7 +108,8 @@ impl Admission {
         request: &AdmissionRequest<DynamicObject>,
         adopts: bool,
     ) -> Result<json_patch::Patch> {
-        let (before, old) = (json!(request.object), request.old_object.as_ref().map(|old| json!(old)));
+        let before = json!(request.object);
+        let old = request.old_object.as_ref().map(|old| json!(old));
         let path = match &*request.kind.kind {
             "Pod" => "",
             "CronJob" => "/spec/jobTemplate/spec/template",

@@ -228,8 +228,10 @@ impl JobDraft {
             let (earlier, [own, ..]) = self.groups.split_at_mut(at) else { break };
             let leader = earlier.iter().zip(names).find(|(_, name)| own.after_each.as_ref() == Some(name));
             if let Some((leader, _)) = leader.filter(|_| own.count.is_none() && !own.is_sweep()) {
-                (own.count, own.indexes, own.list, own.params) =
-                    (leader.count, leader.indexes.clone(), leader.list.clone(), leader.params.clone());
+                own.count = leader.count;
+                own.indexes = leader.indexes.clone();
+                own.list = leader.list.clone();
+                own.params = leader.params.clone();
             }
         }
     }
@@ -482,7 +484,8 @@ impl GroupDraft {
             "more than {} outputs for a task; a folder or a glob is one",
             limits::OUTPUTS
         );
-        let (inputs, outputs) = (settle_inputs(self.inputs)?, outputs.into_iter().collect());
+        let inputs = settle_inputs(self.inputs)?;
+        let outputs = outputs.into_iter().collect();
         Ok(GroupSpec {
             name: name.into(),
             filter: Filter { selector: self.selector, tolerations: self.tolerations, adapter: None },

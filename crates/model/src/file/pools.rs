@@ -53,15 +53,15 @@ fn read_scaling(pool: Value, table: &Table) -> Result<Option<Scaling>, Flaw> {
             .ok_or_else(|| value.flaw(format!("`{}` must be at least 1s", value.key())))
     };
     let node = table.read("node", |node| NodeTemplate::read(node, &node.table(NodeTemplate::KEYS)?))?;
-    let (min_nodes, max_nodes) =
-        (table.read("min_nodes", count)?.unwrap_or(0), table.read("max_nodes", count)?);
+    let min_nodes = table.read("min_nodes", count)?.unwrap_or(0);
+    let max_nodes = table.read("max_nodes", count)?;
     let idle_timeout = table.read("idle_timeout", timeout)?.unwrap_or(Scaling::DEFAULT_IDLE_TIMEOUT);
     let boot_timeout = table.read("boot_timeout", timeout)?.unwrap_or(Scaling::DEFAULT_BOOT_TIMEOUT);
     let Some(provider) = table.get("provider") else { return Ok(None) };
     provider.blame(check_identifier("provider", provider.text()?))?;
     let needs = |key| pool.flaw(format!("pool {} has a provider, so it needs `{key}`", pool.key()));
-    let (node, max_nodes) =
-        (node.ok_or_else(|| needs("node"))?.into(), max_nodes.ok_or_else(|| needs("max_nodes"))?);
+    let node = node.ok_or_else(|| needs("node"))?.into();
+    let max_nodes = max_nodes.ok_or_else(|| needs("max_nodes"))?;
     if min_nodes > max_nodes {
         return Err(pool.flaw(format!("pool {} has a `min_nodes` above its `max_nodes`", pool.key())));
     }

@@ -47,7 +47,8 @@ impl Draft<'_> {
         parent: &QueueSettings,
         remarks: &mut Vec<String>,
     ) -> Result<QueueSettings, Flaw> {
-        let (plain, inherited) = (parent.plain_child(), parent.preemption);
+        let plain = parent.plain_child();
+        let inherited = parent.preemption;
         let Some(table) = &self.0 else { return Ok(plain) };
         let read_pool = |entry: Value| {
             entry.blame(check_identifier("pool", entry.key()))?;

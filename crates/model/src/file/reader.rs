@@ -157,7 +157,8 @@ impl<'a> Value<'a> {
 
     /// A table's entries under `known` keys, and the others.
     pub fn partition(self, known: &[&str]) -> Result<(Table<'a>, Vec<Self>), Flaw> {
-        let (mut table, mut others) = (Table { entries: Vec::new() }, Vec::new());
+        let mut table = Table { entries: Vec::new() };
+        let mut others = Vec::new();
         for entry in self.entries()? {
             if !known.iter().any(|key| same_key(entry.key, key)) {
                 others.push(entry);
@@ -192,7 +193,8 @@ impl<'a> Value<'a> {
     pub fn tables(self) -> Result<Vec<(usize, Self)>, Flaw> {
         let tables = if self.is_table() { vec![self] } else { self.list(&format!("[[{}]]", self.key))? };
         // Counted on from the one before, since a file may have thousands.
-        let (mut line, mut offset) = (1, 0);
+        let mut line = 1;
+        let mut offset = 0;
         let number = |table: Self| {
             line +=
                 line_at(self.text.get(offset..).unwrap_or_default(), table.offset.saturating_sub(offset)) - 1;

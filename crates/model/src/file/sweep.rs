@@ -59,7 +59,8 @@ fn read_rows(value: Value) -> Result<List, Flaw> {
         });
     }
     let mut rows = value.list(r#"[["name", "size"], ["a", 1]]"#)?.into_iter();
-    let (names, mut values) = (rows.next().map(strings).transpose()?.unwrap_or_default(), Vec::new());
+    let names = rows.next().map(strings).transpose()?.unwrap_or_default();
+    let mut values = Vec::new();
     for row in rows {
         let own = strings(row)?;
         if own.len() != names.len() {

@@ -295,7 +295,9 @@ pub struct Facts {
 
 impl Reason {
     pub fn view(&self, group: Option<Name>, pool: Option<Name>, now: Timestamp) -> ReasonView {
-        let (kind, message, remedy) = (self.kind().to_owned(), self.message(), self.remedy());
+        let kind = self.kind().to_owned();
+        let message = self.message();
+        let remedy = self.remedy();
         ReasonView { kind, message, remedy, group, pool, facts: self.clone().facts(now) }
     }
 
@@ -357,7 +359,9 @@ impl Reason {
                 Facts { request: Some(request), limit: Some(limit), ..none }
             }
             Self::Capped { queue, user, request, usage, limit } => {
-                let (request, usage, limit) = (Some(request), Some(usage), Some(limit));
+                let request = Some(request);
+                let usage = Some(usage);
+                let limit = Some(limit);
                 Facts { queue: Some(queue), user, request, usage, limit, ..none }
             }
             Self::Share { queue, usage, share, .. } => {

@@ -111,7 +111,8 @@ impl Reason {
                 format!("pool {pool} could not grow, and tries again in {}: {cause}", countdown(*left))
             }
             Self::Capped { queue, user, request, usage, limit } => {
-                let (usage, limit) = (usage.rounded_for(request), limit.rounded_for(request));
+                let usage = usage.rounded_for(request);
+                let limit = limit.rounded_for(request);
                 let (who, cap) = match user {
                     Some(user) => (format!("{user} uses"), format!("the user limit (user_max) of {queue}")),
                     None => (format!("{queue} uses"), "its cap (max)".into()),

@@ -57,7 +57,9 @@ impl Autoscaler {
     fn grow(&mut self, state: &State, now: Timestamp) -> Vec<Scale> {
         let backing_off =
             state.fleet().failures.values().filter(|failure| !self.has_come(failure.until, now)).count();
-        let (era, waiting, fleet) = (state.era(), sizing::waiting(state), state.fleet().clone());
+        let era = state.era();
+        let waiting = sizing::waiting(state);
+        let fleet = state.fleet().clone();
         let circumstances = Some(Circumstances { era, waiting, fleet, backing_off });
         if circumstances == self.content_with {
             return Vec::new();
@@ -86,8 +88,10 @@ impl Autoscaler {
     }
 
     fn shrink(&mut self, state: &State, now: Timestamp) -> Vec<Scale> {
-        let (mut steps, mut was_idle) = (Vec::new(), std::mem::take(&mut self.idle));
-        let (mut surplus, mut kept) = (BTreeMap::<&Name, u32>::new(), BTreeMap::new());
+        let mut steps = Vec::new();
+        let mut was_idle = std::mem::take(&mut self.idle);
+        let mut surplus = BTreeMap::<&Name, u32>::new();
+        let mut kept = BTreeMap::new();
         for (name, machine) in &state.fleet().machines {
             let Some(node) = state.nodes().named(name).filter(|node| node.footprint.is_empty()) else {
                 continue;
@@ -156,8 +160,8 @@ fn idle_timeout(state: &State, machine: &Machine, node: &Node) -> Option<Duratio
 
 /// How many nodes the pool may give back. None while others are coming, since a gang may need them all.
 fn surplus_of(state: &State, pool: &str) -> u32 {
-    let (fleet, least) =
-        (state.fleet(), state.queues().rules().scaling(pool).map_or(0, |scaling| scaling.min_nodes));
+    let fleet = state.fleet();
+    let least = state.queues().rules().scaling(pool).map_or(0, |scaling| scaling.min_nodes);
     let staying =
         state.pool_size(pool) - fleet.count(pool, Stage::Retiring) - fleet.count(pool, Stage::Unwanted);
     if fleet.count(pool, Stage::Ordered) > 0 { 0 } else { staying.saturating_sub(least) }

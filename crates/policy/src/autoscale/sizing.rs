@@ -40,7 +40,8 @@ fn orders_for(purpose: Purpose, state: &State, now: Timestamp) -> (Vec<Scale>, b
         Some(failure) if failure.until > now => 0,
         _ => scaling.max_nodes.saturating_sub(state.pool_size(pool)),
     };
-    let (mut orders, mut future) = (Vec::new(), None::<Future>);
+    let mut orders = Vec::new();
+    let mut future = None::<Future>;
     for (pool, scaling) in rules.scaled().into_iter().filter(|(pool, scaling)| headroom(pool, scaling) > 0) {
         let mut count = 0;
         if waiting(state) > 0 {

@@ -137,7 +137,8 @@ impl<'a> Allocation<'a> {
     /// Gives a reservation to the first in turn of those that do not fit, if that comes before `offer`, and returns
     /// the holders. A holder keeps its own as loads shift, or small tasks would always come first again.
     fn review_holders(&mut self, offer: Offer) -> Vec<Offer> {
-        let (holders, mut passed) = (self.renew_holders(), Vec::new());
+        let holders = self.renew_holders();
+        let mut passed = Vec::new();
         while let Some(stuck) = self.pool.first_stuck()
             && self.pool.accounts.compare(stuck, offer).is_ahead()
             && self.unbookable.len() < UNBOOKABLE_AT_MOST
@@ -261,7 +262,8 @@ impl<'a> Allocation<'a> {
         let kept = self.kept_from(need, |at| {
             ahead.get(at).is_some_and(|holder| !self.pool.overtakes(offer, *holder, self.state, self.now))
         });
-        let (seating, yields) = (room.leaving(kept), kept.map(|kept| kept.is_some()));
+        let seating = room.leaving(kept);
+        let yields = kept.map(|kept| kept.is_some());
         let spec = &accounts.jobs[&offer.job].spec;
         match need.one_task() {
             Some(part) => {

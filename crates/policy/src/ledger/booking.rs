@@ -67,8 +67,8 @@ pub(crate) struct CapBooking {
 impl CapBooking {
     /// Whether it stops another offer under the same cap.
     pub(crate) fn bars(&self, offer: Offer, accounts: &Accounts, now: Timestamp) -> bool {
-        let (need, name) =
-            (accounts.shapes.need(offer.line.shape), |of: Offer| &accounts.users[of.line.user].name);
+        let need = accounts.shapes.need(offer.line.shape);
+        let name = |of: Offer| &accounts.users[of.line.user].name;
         (!self.per_user || name(offer) == name(self.head))
             && self.lack.overlaps(&need.total)
             && !self.start.leaves_time_for(need, now)
@@ -148,7 +148,8 @@ impl<'a> Outlook<'a> {
     }
 
     fn book_parts(&self, parts: &[Part], previous: &[NodeId], beside: Option<&Booking>) -> Option<Booking> {
-        let (mut kept, mut last) = (Kept::default(), When::By(Timestamp(0)));
+        let mut kept = Kept::default();
+        let mut last = When::By(Timestamp(0));
         let mut planned = FxHashMap::<NodeId, Vec<Run>>::default();
         self.planned.iter().for_each(|run| planned.entry(run.node).or_default().push(*run));
         for part in parts {
@@ -175,7 +176,8 @@ impl<'a> Outlook<'a> {
 
     /// `None` unless a cap of that queue stops it, and will not once others have ended.
     pub(crate) fn book_cap(&self, queue: QueueId) -> Option<CapBooking> {
-        let (accounts, user) = (self.accounts, self.head.line.user);
+        let accounts = self.accounts;
+        let user = self.head.line.user;
         let need = accounts.shapes.need(self.head.line.shape);
         let is_possible = accounts.caps(user).all(|cap| cap.limit.admits(&Resources::ZERO, &need.total) > 0);
         let cap = accounts
@@ -198,7 +200,8 @@ impl<'a> Outlook<'a> {
                 .flat_map(|run| self.planned_stays(run)),
         );
         stays.sort_by_key(|stay| stay.ends);
-        let (mut lack, mut last) = (cap.limit.lack(&cap.stakes.usage, &need.total), When::By(Timestamp(0)));
+        let mut lack = cap.limit.lack(&cap.stakes.usage, &need.total);
+        let mut last = When::By(Timestamp(0));
         for stay in stays {
             if !lack.is_zero() {
                 lack.subtract(stay.request);
@@ -230,13 +233,16 @@ impl<'a> Outlook<'a> {
                 .map(|space| self.chances_on((node, is_new), space.clone(), part, self.stays(node, planned)))
                 .unwrap_or_default()
         };
-        let (mut chances, mut seen, mut hopeful_nodes, mut hopeful) =
-            (Vec::new(), FxHashSet::default(), 0, 0);
+        let mut chances = Vec::new();
+        let mut seen = FxHashSet::default();
+        let mut hopeful_nodes = 0;
+        let mut hopeful = 0;
         self.room.visit_roomiest(part, |node| {
             if seen.insert(node) {
                 let found = on(node);
                 let good = found.iter().filter(|chance| chance.when != When::Lasting).count();
-                (hopeful_nodes, hopeful) = (hopeful_nodes + usize::from(good > 0), hopeful + good);
+                hopeful_nodes = hopeful_nodes + usize::from(good > 0);
+                hopeful = hopeful + good;
                 chances.extend(found);
             }
             let wanted = 2 * part.count as usize;
@@ -256,8 +262,10 @@ impl<'a> Outlook<'a> {
         part: &Part,
         stays: Vec<Stay>,
     ) -> Vec<Chance> {
-        let (mut chances, mut stays) = (Vec::new(), stays.into_iter());
-        let (mut when, mut unknowns) = (When::By(Timestamp(0)), 0);
+        let mut chances = Vec::new();
+        let mut stays = stays.into_iter();
+        let mut when = When::By(Timestamp(0));
+        let mut unknowns = 0;
         while chances.len() < part.count as usize {
             if let Some(devices) = space.coming_seat(&part.request) {
                 space.expect(&part.request, devices);
@@ -276,7 +284,8 @@ impl<'a> Outlook<'a> {
                 || space.lack(&part.request).overlaps(stay.request)
             {
                 space.expect_back(stay.request, stay.devices);
-                (when, unknowns) = (stay.ends, unknowns + usize::from(stay.ends >= When::Unknown));
+                when = stay.ends;
+                unknowns = unknowns + usize::from(stay.ends >= When::Unknown);
             }
         }
         chances

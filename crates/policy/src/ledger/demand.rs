@@ -41,7 +41,8 @@ fn wanted<'a>(
     accounts: &'a Accounts,
     room: &Room,
 ) -> (BTreeMap<&'a Resources, u64>, Resources) {
-    let (mut waiting, mut users_want) = (BTreeMap::<_, u64>::new(), Resources::ZERO);
+    let mut waiting = BTreeMap::<_, u64>::new();
+    let mut users_want = Resources::ZERO;
     let limits: Vec<_> = accounts.lineage(leaf).map(|queue| &queue.limits).collect();
     let Some(account) = accounts.queues.get(&leaf) else { return (waiting, users_want) };
     for user in account.users.values() {

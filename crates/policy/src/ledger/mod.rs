@@ -68,8 +68,8 @@ impl Ledger {
 
     /// Catches up with `state`, and returns what the queues must hear of.
     pub fn follow(&mut self, state: &State) -> News {
-        let (mut jobs, mut nodes) =
-            (std::mem::take(&mut self.touched_jobs), std::mem::take(&mut self.touched_nodes));
+        let mut jobs = std::mem::take(&mut self.touched_jobs);
+        let mut nodes = std::mem::take(&mut self.touched_nodes);
         let mut afresh = true;
         if let Some(seen) = self.seen.replace(state.clone()) {
             jobs.extend(state.jobs().all().changed_since(seen.jobs().all()));
@@ -114,11 +114,14 @@ impl Ledger {
     /// Gives out free room until no waiting task fits or the plan is full, gives up holds that are
     /// of no more use, and admits jobs. The decisions do not depend on each other.
     pub fn allocate(&mut self, now: Timestamp) -> Vec<Decision> {
-        let (mut plan, mut released, mut budget) = (Vec::new(), Vec::new(), PLACEMENTS_PER_PLAN);
+        let mut plan = Vec::new();
+        let mut released = Vec::new();
+        let mut budget = PLACEMENTS_PER_PLAN;
         let Some(state) = self.seen.clone() else { return Vec::new() };
         let gone = state.reservations().keys().filter(|pool| !self.pools.contains_key(*pool));
         let mut reserved: Vec<_> = gone.map(|pool| (pool.clone(), Vec::new())).collect();
-        let (is_sizing, mut held_back) = (self.is_sizing, Vec::new());
+        let is_sizing = self.is_sizing;
+        let mut held_back = Vec::new();
         self.in_each_pool(|pool| {
             held_back
                 .iter()
@@ -260,8 +263,8 @@ impl Ledger {
     /// Drops the pools in which every load is out of date, because their capacity, their settings or some
     /// queue's changed. Returns whether the tree or the pools differ at all.
     fn discard_outdated(&mut self, seen: &State, state: &State) -> bool {
-        let (mut reshaped, pools_before) =
-            (!Arc::ptr_eq(seen.queues().rules(), state.queues().rules()), self.pools.len());
+        let mut reshaped = !Arc::ptr_eq(seen.queues().rules(), state.queues().rules());
+        let pools_before = self.pools.len();
         if reshaped && seen.queues().rules().pools != state.queues().rules().pools {
             self.pools.clear();
         }

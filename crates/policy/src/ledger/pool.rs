@@ -142,7 +142,8 @@ impl Pool {
 
     pub(super) fn standing(&self, queue: QueueId) -> Option<Standing> {
         let account = self.accounts.queues.get(&queue)?;
-        let (usage, asks) = (account.stakes.usage.clone(), account.asks.keys().cloned().collect());
+        let usage = account.stakes.usage.clone();
+        let asks = account.asks.keys().cloned().collect();
         Some(Standing { queue, pool: self.name.clone(), usage, asks })
     }
 

@@ -154,8 +154,8 @@ impl<'a> Pass<'a, '_> {
             self.scratch.met_observers = true;
             return Err(Unmet::NoVictims);
         }
-        let (need, claimant) =
-            (self.pool.accounts.shapes.need(offer.line.shape).clone(), (&**job, offer.group));
+        let need = self.pool.accounts.shapes.need(offer.line.shape).clone();
+        let claimant = (&**job, offer.group);
         // What fits and yet waits is leaving that room to another, and must not kill for it.
         let fits = self.fitting.contains(&offer.line.shape);
         if fits && self.pool.accounts.capped_by(offer.line.user, &need.total, Stakes::committed).is_none() {

@@ -52,7 +52,8 @@ pub struct Preemptions {
 impl Preemptions {
     /// In the order in which they must be applied, each small enough for one command.
     pub fn into_decisions(self) -> Vec<Decision> {
-        let (mut batches, mut room) = (Vec::<Vec<_>>::new(), 0usize);
+        let mut batches = Vec::<Vec<_>>::new();
+        let mut room = 0usize;
         for claim in self.chosen {
             let bytes = codec::encoded_len(&claim);
             match batches.last_mut().filter(|_| bytes <= room) {
@@ -112,7 +113,8 @@ impl Docket {
             Survey::Nodes { nodes, .. } => room.checked_sub(nodes.len()).map(|left| room = left).is_some(),
             Survey::Hopeless => true,
         });
-        (self.surveys, self.surveyed_at) = (surveys, self.surveyed_at.or(Some(index)));
+        self.surveys = surveys;
+        self.surveyed_at = self.surveyed_at.or(Some(index));
         true
     }
 

@@ -133,14 +133,17 @@ impl<'a> Judge<'a> {
     }
 
     fn across(&self, victim: Member, starved: QueueId, freed: &Freed) -> Result<Rule, Spared> {
-        let (theirs, ours) = (&self.queue(victim.leaf).path, &self.queue(self.claimant.of.leaf).path);
+        let theirs = &self.queue(victim.leaf).path;
+        let ours = &self.queue(self.claimant.of.leaf).path;
         if theirs.contains(&starved) {
             return Err(Spared::SameSide);
         }
         let fork = theirs.iter().zip(ours).take_while(|(a, b)| a == b).count();
-        let (request, mut over_share) = (&victim.spec.request, true);
+        let request = &victim.spec.request;
+        let mut over_share = true;
         for &id in &theirs[fork..] {
-            let (account, usage) = (self.queue(id), self.usage(Party::Queue(id), freed));
+            let account = self.queue(id);
+            let usage = self.usage(Party::Queue(id), freed);
             if account.owed.covers(&usage, request) {
                 return Err(Spared::WithinGuarantee);
             }
@@ -212,7 +215,8 @@ impl<'a> Judge<'a> {
                 Party::User(id) => (self.accounts.users[id].name.clone(), of.leaf),
                 Party::Job(id) => (format!("job {id}").into(), of.leaf),
             };
-            let (usage, share) = (party.usage(self.accounts), &self.queue(queue).entitlement.share);
+            let usage = party.usage(self.accounts);
+            let share = &self.queue(queue).entitlement.share;
             let request = &of.spec.request;
             Side {
                 name,

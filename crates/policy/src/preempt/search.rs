@@ -139,8 +139,10 @@ impl<'a: 'b, 'b> Search<'a, 'b> {
 
     /// How many of the running tasks could be taken on their own, and why the others could not.
     pub(crate) fn census(&mut self) -> (u64, Vec<(Spared, u64)>) {
-        let (judge, top) = (self.judge, self.top());
-        let (mut lawful, mut spared) = (0, BTreeMap::<_, u64>::new());
+        let judge = self.judge;
+        let top = self.top();
+        let mut lawful = 0;
+        let mut spared = BTreeMap::<_, u64>::new();
         for (id, _) in judge
             .accounts
             .jobs
@@ -173,8 +175,8 @@ impl<'a: 'b, 'b> Search<'a, 'b> {
                 });
             victims.attempts.extend(victim.bodies(self.state, None).map(|body| body.id));
         }
-        let (Member { job, group, .. }, observed) =
-            (self.judge.claimant.of, self.judge.mode == Mode::Observing);
+        let Member { job, group, .. } = self.judge.claimant.of;
+        let observed = self.judge.mode == Mode::Observing;
         Preemption {
             job,
             group,
@@ -266,7 +268,8 @@ impl<'a: 'b, 'b> Search<'a, 'b> {
 
     /// Adds up the lawful victims on each node, which costs far less than choosing among them.
     fn survey(&mut self, start: &Trial<'a>, wanted: usize) -> Survey {
-        let (mut lacks, mut nodes) = (FxHashMap::<NodeId, Option<Resources>>::default(), VecDeque::new());
+        let mut lacks = FxHashMap::<NodeId, Option<Resources>>::default();
+        let mut nodes = VecDeque::new();
         let walk = self.walk(self.top(), None, &mut |search, tenant| {
             let lack = lacks.entry(tenant.node).or_insert_with(|| {
                 search.site(tenant.node).map(|space| start.least_needed(tenant.node, space, &search.judge))
@@ -283,7 +286,8 @@ impl<'a: 'b, 'b> Search<'a, 'b> {
         let Some(space) = self.site(node) else {
             return false;
         };
-        let (to_beat, lack) = (contest.cost, space.lack(&self.judge.claimant.part.request));
+        let to_beat = contest.cost;
+        let lack = space.lack(&self.judge.claimant.part.request);
         let is_beaten = |largest: &Resources| {
             let each =
                 lack.iter().map(|(resource, lack)| lack.div_ceil(largest.get(&resource).max(1)) as usize);
@@ -303,12 +307,14 @@ impl<'a: 'b, 'b> Search<'a, 'b> {
         else {
             return false;
         };
-        let (cost, devices) = (trial.cost(&self.judge), trial.devices(None, &self.judge));
+        let cost = trial.cost(&self.judge);
+        let devices = trial.devices(None, &self.judge);
         if let Some(devices) = devices
             && to_beat.is_none_or(|to_beat| cost < to_beat)
         {
             contest.found_after = if to_beat.is_none() { contest.tried.len() } else { contest.found_after };
-            (contest.best, contest.cost) = (Some(Solution { node, devices, trial }), Some(cost));
+            contest.best = Some(Solution { node, devices, trial });
+            contest.cost = Some(cost);
         }
         true
     }

@@ -61,7 +61,8 @@ impl<'a> Court<'a, '_> {
         if matches!(survey, Survey::Hopeless) || !self.pool.room.could_hold(need) {
             return None;
         }
-        let (mut suit, mut rest) = (Suit::default(), need.total.clone());
+        let mut suit = Suit::default();
+        let mut rest = need.total.clone();
         for part in &need.parts {
             let of = Member::new(job, group + part.offset, &self.pool.accounts)?;
             let mut own_survey = Survey::default();

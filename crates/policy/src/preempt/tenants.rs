@@ -44,7 +44,8 @@ pub(super) struct Body<'a> {
 
 impl<'a> Member<'a> {
     pub(crate) fn new(job: &'a Job, group: u32, accounts: &Accounts) -> Option<Self> {
-        let (spec, user) = (job.spec.groups.get(group as usize)?, accounts.jobs.get(&job.id)?.user);
+        let spec = job.spec.groups.get(group as usize)?;
+        let user = accounts.jobs.get(&job.id)?.user;
         Some(Self {
             job: job.id,
             group,
@@ -63,7 +64,9 @@ impl<'a> Member<'a> {
     /// How many attempts go when one is taken, and what they give back: its own, or all of its gang's.
     pub(super) fn weight(self, accounts: &Accounts) -> (usize, Cow<'a, Resources>) {
         let Some(gang) = self.gang() else { return (1, Cow::Borrowed(&self.spec.request)) };
-        let (job, mut count, mut sum) = (&accounts.jobs[&self.job], 0, Resources::ZERO);
+        let job = &accounts.jobs[&self.job];
+        let mut count = 0;
+        let mut sum = Resources::ZERO;
         for group in gang.map(|group| group as usize) {
             let here = job.groups[group].tasks.here;
             count += (here.live - here.leaving) as usize;

@@ -174,7 +174,8 @@ impl<'a> Trial<'a> {
 
     /// Those that could be taken first, if all of them together would be enough.
     fn open_among(&self, tenants: &[Tenant<'a>], judge: &Judge) -> Option<Vec<Tenant<'a>>> {
-        let (mut open, mut wants) = (Vec::new(), self.wants.clone());
+        let mut open = Vec::new();
+        let mut wants = self.wants.clone();
         for alike in
             tenants.chunk_by(Tenant::is_like).filter(|alike| self.would_take(&alike[0], judge).is_some())
         {
@@ -217,7 +218,8 @@ impl<'a> Trial<'a> {
         open.chunk_by(Tenant::is_like).find_map(|alike| {
             *patience = patience.checked_sub(1)?;
             let tenant = alike.iter().find(|tenant| !self.has(tenant))?;
-            let (rule, mut next) = (self.would_take(tenant, judge)?, self.clone());
+            let rule = self.would_take(tenant, judge)?;
+            let mut next = self.clone();
             next.take(*tenant, rule, judge);
             next.exhaustively(open, judge, seen, patience)
         })

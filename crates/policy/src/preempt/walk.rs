@@ -75,7 +75,8 @@ impl<'a: 'b, 'b> Search<'a, 'b> {
 
     /// Within a queue, passes over the users and jobs that plainly rank no lower than the claimant.
     fn step(&self, rank: Rank) -> Step {
-        let (Claimant { of, scope, .. }, accounts) = (self.judge.claimant, self.judge.accounts);
+        let Claimant { of, scope, .. } = self.judge.claimant;
+        let accounts = self.judge.accounts;
         let settings = &self.judge.queue(of.leaf).queue.settings;
         let priority_first = settings.precedence == Precedence::PriorityFirst;
         let by_priority = rank.class.cmp(&-i64::from(of.priority));

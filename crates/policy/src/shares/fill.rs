@@ -65,7 +65,8 @@ fn level(total: u64, vessels: &[Vessel]) -> Option<Ratio> {
     let mut left = u128::from(total) - vessels.iter().map(|vessel| u128::from(vessel.floor)).sum::<u128>();
     let mut slope = 0;
     for (amount, weight, starts) in bends {
-        let (amount, weight) = (u128::from(amount), u128::from(weight));
+        let amount = u128::from(amount);
+        let weight = u128::from(weight);
         if slope * amount > left * weight {
             return Some(Ratio::new(left, slope));
         }

@@ -206,7 +206,8 @@ impl Contest {
     fn divide(&mut self) -> (Level, Vec<(QueueId, Entitlement)>) {
         let mut wanted = Resources::ZERO;
         self.members.values().for_each(|member| wanted.add(&member.demand));
-        let (mut level, mut shares) = (Level::default(), vec![Resources::ZERO; self.members.len()]);
+        let mut level = Level::default();
+        let mut shares = vec![Resources::ZERO; self.members.len()];
         for (resource, _) in wanted.iter() {
             let siblings: Vec<_> = self.members.values().map(|member| member.as_sibling(&resource)).collect();
             let (amounts, per_weight) = fill::divide(self.own.share.get(&resource), &siblings);

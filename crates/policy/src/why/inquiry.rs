@@ -62,8 +62,8 @@ impl<'a> Inquiry<'a> {
             return vec![self.kept_for_another().unwrap_or(Reason::Starting)];
         }
         let account = &self.pool.accounts.queues[&leaf.id];
-        let (usage, share) =
-            (account.stakes.usage.of_those_in(&request), account.entitlement.share.of_those_in(&request));
+        let usage = account.stakes.usage.of_those_in(&request);
+        let share = account.entitlement.share.of_those_in(&request);
         let under_share = leaf.settings.preemption.fair_share_timeout == Timeout::NEVER
             && account.floors().is_under(Clock::FairShare, &usage, &request);
         let no_room = match self.need.one_task() {
@@ -134,7 +134,8 @@ impl<'a> Inquiry<'a> {
 
     /// Room is kept for the first in turn from the moment that another wants it.
     fn reserved(&self, is_first: bool) -> Option<Reason> {
-        let (offer, mut bookings) = (self.offer()?, self.pool.bookings(self.state, self.now));
+        let offer = self.offer()?;
+        let mut bookings = self.pool.bookings(self.state, self.now);
         let outranks = |(holder, _): &(Offer, Booking)| self.pool.accounts.compare(offer, *holder).outranks();
         let booking = match bookings.iter().position(|(holder, _)| *holder == offer) {
             Some(at) => bookings.swap_remove(at).1,
@@ -153,9 +154,10 @@ impl<'a> Inquiry<'a> {
         let capped: Vec<_> = self.pool.accounts.caps(offer.line.user).map(|cap| cap.queue).collect();
         let firsts: Vec<_> =
             capped.into_iter().filter_map(|queue| Some((queue, self.first_rival(queue)?))).collect();
-        let (Pool { accounts, room, .. }, yields_to) =
-            (&*self.pool, |head| head != offer && !self.pool.overtakes(offer, head, self.state, self.now));
-        let (bookings, mut kept) = (self.pool.bookings(self.state, self.now), [None; 2]);
+        let Pool { accounts, room, .. } = &*self.pool;
+        let yields_to = |head| head != offer && !self.pool.overtakes(offer, head, self.state, self.now);
+        let bookings = self.pool.bookings(self.state, self.now);
+        let mut kept = [None; 2];
         let on_nodes = bookings.iter().zip(0..kept.len()).find(|((holder, booking), at)| {
             kept[*at] = (yields_to(*holder) && !booking.start.leaves_time_for(self.need, self.now))
                 .then_some(&booking.kept);
@@ -184,8 +186,8 @@ impl<'a> Inquiry<'a> {
 
     fn first_below(&mut self, queue: QueueId) -> Option<Reason> {
         let first = self.first_rival(queue).filter(|offer| offer.job != self.job.id)?;
-        let (other, because) =
-            (self.state.jobs().get(first.job)?, self.pool.accounts.compare(first, self.offer()?).reason());
+        let other = self.state.jobs().get(first.job)?;
+        let because = self.pool.accounts.compare(first, self.offer()?).reason();
         Some(Reason::Behind {
             job: other.id,
             user: other.user.clone(),
@@ -197,7 +199,8 @@ impl<'a> Inquiry<'a> {
     /// The first in turn below `queue` that wants the same room, which may be the job's own.
     fn first_rival(&mut self, queue: QueueId) -> Option<Offer> {
         let Pool { accounts, room, .. } = &mut *self.pool;
-        let (own_user, mut aside) = (accounts.jobs.get(&self.job.id)?.user, Vec::new());
+        let own_user = accounts.jobs.get(&self.job.id)?.user;
+        let mut aside = Vec::new();
         let first = loop {
             let Some(offer) = accounts.next_offer(queue) else { break None };
             let need = accounts.shapes.need(offer.line.shape);
@@ -218,9 +221,11 @@ impl<'a> Inquiry<'a> {
 
     /// Its clocks, and what becomes of those that have fired.
     fn claims(&mut self, leaf: &Queue) -> Vec<Reason> {
-        let (mut reasons, mut starved) = (Vec::new(), None);
+        let mut reasons = Vec::new();
+        let mut starved = None;
         for account in self.pool.accounts.lineage(leaf.id) {
-            let (floors, usage) = (account.floors(), &account.stakes.usage);
+            let floors = account.floors();
+            let usage = &account.stakes.usage;
             for &clock in Clock::ALL.iter().filter(|clock| floors.is_under(**clock, usage, self.request())) {
                 let id = ClockId { queue: account.queue.id, pool: self.pool.name.clone(), clock };
                 let Some(left) = fires_at(self.state.queues(), &id).map(|fires| fires.since(self.now)) else {
@@ -240,7 +245,8 @@ impl<'a> Inquiry<'a> {
         reasons.extend(starved.and_then(|starved| self.prospect(leaf, Scope::Across(starved))));
         let settings = leaf.settings.preemption;
         let due = settings.within_queue_timeout.after(self.job.groups[self.group as usize].waiting_since());
-        let (queue, protected) = (leaf.path.clone(), !settings.preemptable);
+        let queue = leaf.path.clone();
+        let protected = !settings.preemptable;
         match due.filter(|_| settings.within_queue && !protected).map(|due| due.since(self.now)) {
             _ if !self.outranks_any() => {}
             Some(left) => {
@@ -253,7 +259,8 @@ impl<'a> Inquiry<'a> {
     }
 
     fn prospect(&mut self, leaf: &Queue, scope: Scope) -> Option<Reason> {
-        let (state, claimant) = (self.state, (self.job, self.group));
+        let state = self.state;
+        let claimant = (self.job, self.group);
         let mut court =
             Court { state, pool: self.pool, mode: Mode::Observing, scratch: &mut Scratch::default() };
         let Some(suit) = court.hear(claimant, self.need, scope, &mut Survey::default()) else {

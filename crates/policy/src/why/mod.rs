@@ -33,8 +33,8 @@ pub(crate) fn explain(ledger: &mut Ledger, state: &State, job: &Job, now: Timest
         .closed_by(state.queues(), job.queue, &job.user)
         .filter(|_| job.is_live() && !job.admitted);
     let mut findings = Vec::from_iter(limit.and_then(|limit| {
-        let (queue, user) =
-            (state.queues().get(limit.queue)?.path.clone(), limit.per_user.then(|| job.user.clone()));
+        let queue = state.queues().get(limit.queue)?.path.clone();
+        let user = limit.per_user.then(|| job.user.clone());
         Some((None, None, Reason::JobLimit { queue, user, limit: limit.limit }))
     }));
     findings.extend(leased(state, job).map(|reason| (None, None, reason)));
@@ -70,7 +70,8 @@ pub(crate) fn explain(ledger: &mut Ledger, state: &State, job: &Job, now: Timest
         }));
         let need = Need::of(state, job, group);
         let obstacles = if tasks.startable() > 0 { hopeless(state, job, group, &need) } else { Vec::new() };
-        let (has_hope, about) = (obstacles.is_empty(), |reason| (Some(group), job.spec.pool.clone(), reason));
+        let has_hope = obstacles.is_empty();
+        let about = |reason| (Some(group), job.spec.pool.clone(), reason);
         findings.extend(general.into_iter().chain(obstacles).map(about));
         if tasks.startable() == 0 {
             continue;
@@ -116,8 +117,8 @@ fn growth(
     may_grow: impl Fn(&Name) -> bool,
     now: Timestamp,
 ) -> Vec<(Name, Reason)> {
-    let (mut reasons, capacities) =
-        (Vec::new(), largest_capacities(state, |pool| may_use(state, job, group, pool)));
+    let mut reasons = Vec::new();
+    let capacities = largest_capacities(state, |pool| may_use(state, job, group, pool));
     for (pool, scaling) in state.queues().rules().scaled() {
         let could_hold = |_: &_| may_grow(pool) && obstacle(state, need, |other| *other == **pool).is_none();
         let Some(capacity) = capacities.get(pool).filter(could_hold) else { continue };
@@ -181,7 +182,8 @@ fn holds(state: &State, job: &Job, group: u32) -> Vec<Reason> {
         state.nodes().holds_of(job.id).filter(|(_, hold)| job.spec.unit_of(group).contains(&hold.group))
     {
         let (tasks, victims) = by_node.entry(node.spec.name.clone()).or_default();
-        (*tasks, *victims) = (*tasks + 1, *victims + hold.victims);
+        *tasks = *tasks + 1;
+        *victims = *victims + hold.victims;
     }
     by_node
         .into_iter()

@@ -188,7 +188,8 @@ impl Peer {
 
     pub async fn report(&self, timeout: Duration) -> Result<Standing, Failure> {
         let standing = self.send(timeout, self.client(Lane::Control)?.report(Empty {})).await?;
-        let (role, applied) = (required(standing.role().into())?, standing.applied);
+        let role = required(standing.role().into())?;
+        let applied = standing.applied;
         Ok(Standing { role, applied, members: standing.members.into_iter().map(ServerId).collect() })
     }
 

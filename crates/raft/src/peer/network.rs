@@ -68,7 +68,8 @@ impl Link {
     /// openraft waits for one heartbeat interval only. The call is left to run, so that a slow follower still hears
     /// from its leader, and a frozen one is noticed.
     async fn heartbeat(&self, request: proto::AppendRequest) -> Result<proto::AppendReply, Failure> {
-        let (peer, mut client) = (self.peer.clone(), self.peer.client(Lane::Control)?);
+        let peer = self.peer.clone();
+        let mut client = self.peer.client(Lane::Control)?;
         let (answer, answered) = oneshot::channel();
         self.lifecycle.spawn("a heartbeat", async move {
             let reply = peer.send(PING_TIMEOUT, client.append(request)).await;
@@ -110,7 +111,8 @@ impl RaftNetworkV2<Types> for Link {
         let reply = if self.lane == Lane::Control {
             self.heartbeat(request).await?
         } else {
-            let (peer, mut client) = (self.peer.clone(), self.peer.client(self.lane)?);
+            let peer = self.peer.clone();
+            let mut client = self.peer.client(self.lane)?;
             self.replicate(peer.send(WRITE_TIMEOUT, client.append(request))).await?
         };
         Ok(reply.try_into().map_err(Failure::from)?)
@@ -144,7 +146,8 @@ impl RaftNetworkV2<Types> for Link {
         cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
         _: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
-        let (peer, lifecycle) = (self.peer.clone(), self.lifecycle.clone());
+        let peer = self.peer.clone();
+        let lifecycle = self.lifecycle.clone();
         let send = async {
             let chunks = transfer::chunks(vote, &snapshot.snapshot, lifecycle);
             let outcome = peer.send(Duration::MAX, peer.client(Lane::Bulk)?.install_snapshot(chunks)).await;

@@ -61,7 +61,8 @@ impl Applier {
     }
 
     fn apply(&mut self, entries: Vec<EntryResponder<Types>>) -> io::Result<()> {
-        let (mut answers, mut bytes) = (Vec::new(), 0);
+        let mut answers = Vec::new();
+        let mut bytes = 0;
         for (entry, responder) in entries {
             let index = entry.log_id.index;
             bytes += weight(&entry) as u64;
@@ -87,7 +88,8 @@ impl Applier {
             }
             EntryPayload::Normal(batch) => {
                 let replies = self.machine.apply(log_id.index, batch.time_ms, &batch.proposals)?;
-                let (got, expected) = (replies.len(), batch.proposals.len());
+                let got = replies.len();
+                let expected = batch.proposals.len();
                 if got != expected {
                     return Err(io::Error::other(format!("{got} replies to {expected} proposals")));
                 }

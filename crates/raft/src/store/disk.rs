@@ -226,7 +226,8 @@ impl Disk {
     }
 
     fn remove(&self, keys: impl Iterator<Item = sled::Result<sled::IVec>>) -> io::Result<usize> {
-        let (mut batch, mut count) = (sled::Batch::default(), 0);
+        let mut batch = sled::Batch::default();
+        let mut count = 0;
         for key in keys {
             batch.remove(key.map_err(sled_error)?);
             count += 1;

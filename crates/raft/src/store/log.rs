@@ -82,7 +82,8 @@ impl Log {
 }
 
 fn take_bytes(entries: impl Iterator<Item = io::Result<Entry>>, max_bytes: usize) -> io::Result<Vec<Entry>> {
-    let (mut taken, mut bytes) = (Vec::new(), 0);
+    let mut taken = Vec::new();
+    let mut bytes = 0;
     for entry in entries {
         let entry = entry?;
         bytes += weight(&entry);

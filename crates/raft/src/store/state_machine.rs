@@ -85,7 +85,8 @@ impl RaftStateMachine<Types> for StateMachine {
         S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
     {
         loop {
-            let (mut run, mut bytes) = (Vec::new(), 0);
+            let mut run = Vec::new();
+            let mut bytes = 0;
             while bytes < RUN_BYTES
                 && let Some(next) = entries.try_next().await?
             {

@@ -112,7 +112,8 @@ async fn a_purge_that_was_cut_short_is_finished_after_a_reopening() {
     })
     .await;
     let log_dir = dir.path().join("log");
-    let (disk, lifecycle) = (Disk::open(&log_dir).unwrap(), Lifecycle::default());
+    let disk = Disk::open(&log_dir).unwrap();
+    let lifecycle = Lifecycle::default();
     let recovered = disk.recover(&log_dir).unwrap();
     let mut log = Log::start(disk, recovered, &lifecycle).unwrap();
     assert_eq!(log.try_get_log_entries(..).await.unwrap().len(), 1);
@@ -156,8 +157,10 @@ async fn a_log_with_a_hole_is_refused() {
 
 /// Opens a log whose sled has silently gone back to between two sets of writes.
 async fn reverted(before: impl FnOnce(&Disk), after: impl FnOnce(&Disk)) -> Result<(), String> {
-    let (old, new) = (tampered(before).await, TempDir::new().unwrap());
-    let (old_log, new_log) = (old.path().join("log"), new.path());
+    let old = tampered(before).await;
+    let new = TempDir::new().unwrap();
+    let old_log = old.path().join("log");
+    let new_log = new.path();
     for file in old_log.read_dir().unwrap().flatten().filter(|file| file.path().is_file()) {
         std::fs::copy(file.path(), new_log.join(file.file_name())).unwrap();
     }
@@ -236,7 +239,8 @@ fn membership() -> Membership {
         peer_address: format!("{name}:7701"),
         client_address: format!("http://{name}:7700"),
     };
-    let (a, b) = (ServerId(A), ServerId(B));
+    let a = ServerId(A);
+    let b = ServerId(B);
     let members = BTreeMap::from([(a, contact("a")), (b, contact("b"))]);
     Membership::new(vec![BTreeSet::from([a]), BTreeSet::from([a, b])], members).unwrap()
 }
@@ -252,7 +256,9 @@ fn version_1_records_keep_their_bytes() {
         let entry = Entry { log_id: log_id(3, A, 300), payload };
         assert_eq!(decode_entry(&pin(name, encode_entry(&entry))).unwrap(), entry);
     }
-    let (vote, position, owner) = (vote(3, A, true), Some(log_id(3, A, 300)), ServerId(A));
+    let vote = vote(3, A, true);
+    let position = Some(log_id(3, A, 300));
+    let owner = ServerId(A);
     assert_eq!(format::decode_vote(&pin("vote.v1.hex", format::encode_vote(&vote))).unwrap(), vote);
     let record = pin("position.v1.hex", format::encode_position(position));
     assert_eq!(format::decode_position(&record).unwrap(), position);

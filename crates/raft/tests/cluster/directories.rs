@@ -13,7 +13,8 @@ async fn refusal(server: &mut Server) -> String {
 
 #[tokio::test]
 async fn a_directory_serves_one_replica_at_a_time() {
-    let (mut first, mut second) = (Server::started("a").await, Server::new("a"));
+    let mut first = Server::started("a").await;
+    let mut second = Server::new("a");
     let id = first.replica().me().id;
     second.config.dir = first.config.dir.clone();
     assert_eq!(refusal(&mut second).await, "DIR is locked by another process");
@@ -26,7 +27,8 @@ async fn a_directory_serves_one_replica_at_a_time() {
 #[tokio::test]
 async fn a_directory_of_another_server_or_cluster_is_refused() {
     let mut server = cluster(1).await.remove(0);
-    let (cluster, config) = (server.replica().cluster().unwrap(), server.config.clone());
+    let cluster = server.replica().cluster().unwrap();
+    let config = server.config.clone();
     server.stop().await;
 
     server.config.name = "other".into();
@@ -58,7 +60,9 @@ async fn a_damaged_directory_is_refused_and_left_as_it_is() {
         edit(&mut bytes);
         Some(bytes)
     };
-    let (identity, snapshot, aside) = (dir.join("identity.toml"), dir.join("snapshot"), dir.join("aside"));
+    let identity = dir.join("identity.toml");
+    let snapshot = dir.join("snapshot");
+    let aside = dir.join("aside");
     for (file, contents, expected) in [
         (&identity, Some(b"format = 2".into()), "DIR/identity.toml has format version 2, which"),
         (&identity, edit(&identity, |bytes| bytes.truncate(20)), "DIR/identity.toml is damaged"),

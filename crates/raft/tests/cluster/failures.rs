@@ -151,7 +151,8 @@ async fn a_wiped_server_cannot_vote_or_be_founded_again() {
     servers[2].stop().await;
     std::fs::remove_dir_all(&servers[2].config.dir).unwrap();
     servers[2].start().await.unwrap();
-    let (survivor, wiped) = (servers[0].replica(), servers[2].replica());
+    let survivor = servers[0].replica();
+    let wiped = servers[2].replica();
     assert_ne!(wiped.me().id, old_id);
 
     eventually("no leader", async || survivor.leadership().borrow().leader.is_none().then_some(())).await;

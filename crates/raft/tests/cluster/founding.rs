@@ -55,7 +55,8 @@ async fn a_founding_that_died_halfway_is_finished() {
 
 #[tokio::test]
 async fn a_member_of_another_cluster_is_refused_by_name() {
-    let (taken, free) = (cluster(1).await.remove(0), Server::started("free").await);
+    let taken = cluster(1).await.remove(0);
+    let free = Server::started("free").await;
     let refusal = format!("s0 belongs to another cluster, {}", taken.replica().cluster().unwrap());
     let outcome = free.replica().found(vec![free.replica().me(), taken.replica().me()]).await;
     assert_eq!((outcome, free.replica().cluster()), (Err(Error::Refused(refusal)), None));
@@ -74,7 +75,8 @@ async fn a_configured_cluster_id_is_used_and_two_of_them_clash() {
 #[tokio::test]
 async fn a_bad_list_of_members_is_refused() {
     let servers = unfounded(2, |_| {}).await;
-    let (me, other) = (servers[0].replica().me(), servers[1].replica().me());
+    let me = servers[0].replica().me();
+    let other = servers[1].replica().me();
     let with = |member: Member| vec![me.clone(), member];
     for (members, problem) in [
         (vec![], "leaves it out"),

@@ -72,7 +72,9 @@ impl Server {
     }
 
     pub async fn start(&mut self) -> Result<(), OpenError> {
-        let (config, address, journal) = (self.config.clone(), self.address, Journal::default());
+        let config = self.config.clone();
+        let address = self.address;
+        let journal = Journal::default();
         self.view = journal.view.clone();
         let open = async move {
             let echo = Arc::new(Echo(config.name.clone()));
@@ -93,7 +95,8 @@ impl Server {
 
     /// Its connections stay open and silent until the result is dropped.
     pub async fn freeze(&self) -> mpsc::Sender<()> {
-        let ((thaw, thawed), (report, frozen)) = (mpsc::channel(), oneshot::channel());
+        let (thaw, thawed) = mpsc::channel();
+        let (report, frozen) = oneshot::channel();
         self.runtime.as_ref().unwrap().spawn(async move {
             report.send(()).unwrap();
             thawed.recv().ok();
@@ -104,7 +107,8 @@ impl Server {
 
     /// Changes the identity of a stopped server, and gives it the right checksum.
     pub fn edit_identity(&self, edit: impl FnOnce(String) -> String) {
-        let (path, marker) = (self.config.dir.join("identity.toml"), "\n# Do not edit. CRC-32: ");
+        let path = self.config.dir.join("identity.toml");
+        let marker = "\n# Do not edit. CRC-32: ";
         let text = edit(std::fs::read_to_string(&path).unwrap().split_once(marker).unwrap().0.to_owned());
         std::fs::write(path, format!("{text}{marker}{:08x}\n", crc32fast::hash(text.as_bytes()))).unwrap();
     }

@@ -114,7 +114,8 @@ async fn a_survivor_is_recovered_alone_and_its_old_peers_cannot_reach_it() {
     for _ in 0..20 {
         servers[0].write("before").await;
     }
-    let (before, dir) = (servers[0].read().await.proposals, servers[0].config.dir.clone());
+    let before = servers[0].read().await.proposals;
+    let dir = servers[0].config.dir.clone();
     assert!(
         allot_raft::recover(&dir, "recovered".into(), |_| true).unwrap_err().to_string().contains("locked")
     );

@@ -41,7 +41,8 @@ impl Exits {
 }
 
 pub(super) fn read(exit: &proto::Exit) -> Result<Exit, Invalid> {
-    let (attempt, end) = (required(exit.attempt, "attempt")?, required(exit.end, "end")?);
+    let attempt = required(exit.attempt, "attempt")?;
+    let end = required(exit.end, "end")?;
     Ok(Exit { attempt, end, spent: exit.spent.unwrap_or_default().into() })
 }
 
@@ -81,7 +82,8 @@ impl Outbox {
 
 /// A batch that a leader has taken may still be lost, so each agent sends its exits again until a view shows them.
 pub(crate) async fn relay_exits(server: Arc<Server>) {
-    let (outbox, mut leadership) = (&server.sessions.exits, server.replica.leadership());
+    let outbox = &server.sessions.exits;
+    let mut leadership = server.replica.leadership();
     loop {
         while outbox.waiting().is_empty() {
             outbox.bell.notified().await;

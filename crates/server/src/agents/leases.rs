@@ -43,7 +43,8 @@ impl Renewals {
 
 /// A request that fails is made good by the next heartbeat.
 pub(crate) async fn relay_renewals(server: Arc<Server>) {
-    let (renewals, mut leadership) = (&server.sessions.renewals, server.replica.leadership());
+    let renewals = &server.sessions.renewals;
+    let mut leadership = server.replica.leadership();
     loop {
         renewals.bell.notified().await;
         let leader = leadership.wait_for(|now| now.leader.is_some()).await.ok().and_then(|now| now.leader);

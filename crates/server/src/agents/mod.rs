@@ -33,7 +33,8 @@ pub(crate) async fn relay_heartbeats(server: Arc<Server>) {
     loop {
         tokio::time::sleep(server.config.heartbeat / 2).await;
         server.shown.forget_old();
-        let (heard, leader) = (server.sessions.take_heard(), server.replica.leadership().borrow().leader);
+        let heard = server.sessions.take_heard();
+        let leader = server.replica.leadership().borrow().leader;
         // A batch that is lost is made good by the next, and a new leader starts every node afresh.
         if let Some(leader) = leader.filter(|_| !heard.is_empty()) {
             server.report_heard(leader, heard.into_iter()).await;

@@ -44,7 +44,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Sessions {
     /// Displaces any earlier session of the node, whose channel of reads then closes.
     pub(super) fn register(&self, node: NodeId) -> (Registration<'_>, mpsc::Receiver<OutputRead>) {
-        let (changed, (reads, queued)) = (Arc::new(Notify::new()), mpsc::channel(READS_QUEUED));
+        let changed = Arc::new(Notify::new());
+        let (reads, queued) = mpsc::channel(READS_QUEUED);
         let mut open = lock(&self.open);
         open.insert(node, Handle { changed: changed.clone(), reads });
         metrics::gauge!("allot_agent_streams").set(open.len() as f64);

@@ -57,7 +57,8 @@ impl Session {
         node: NodeId,
         incarnation: Incarnation,
     ) -> Self {
-        let (has_reports, wants_lease) = (Notify::new(), Notify::new());
+        let has_reports = Notify::new();
+        let wants_lease = Notify::new();
         Self {
             server,
             token,
@@ -201,7 +202,8 @@ impl Session {
         let heartbeat_ms = millis(self.server.config.heartbeat).try_into().unwrap_or(u32::MAX);
         let welcome = proto::Welcome { cluster: self.cluster.clone(), heartbeat_ms, node: self.node.0 };
         room().await?.send(wrap(server_message::Message::Welcome(welcome)));
-        let (mut views, mut last_read) = (Views::default(), 0);
+        let mut views = Views::default();
+        let mut last_read = 0;
         changed.notify_one();
         loop {
             let slot = room().await?;

@@ -118,7 +118,8 @@ fn launch(job: &Job, task: TaskId, own: &Launch) -> Launch {
 
 fn group(state: &State, task: TaskId) -> Option<proto::Group> {
     let job = state.jobs().get(task.job)?;
-    let (spec, gang) = (job.spec.groups.get(task.group as usize)?, job.spec.gang_of(task.group));
+    let spec = job.spec.groups.get(task.group as usize)?;
+    let gang = job.spec.gang_of(task.group);
     let address = |node| {
         let nodes = state.nodes();
         nodes

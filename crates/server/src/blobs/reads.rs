@@ -45,7 +45,8 @@ impl Server {
 
     /// Those of which no server that answers has a copy, and whether all did answer.
     pub(crate) async fn lost_among(&self, digests: Vec<Digest>) -> (Vec<Digest>, bool) {
-        let (mut lost, mut is_certain) = (self.absent_here(digests).await.unwrap_or_default(), true);
+        let mut lost = self.absent_here(digests).await.unwrap_or_default();
+        let mut is_certain = true;
         if !lost.is_empty() {
             for absent in join_all(self.peers().map(|peer| self.absent_at(peer, lost.clone()))).await {
                 is_certain &= absent.is_some();
@@ -57,7 +58,8 @@ impl Server {
 
     /// The leader first, since it is known to be up.
     pub(super) fn peers(&self) -> impl Iterator<Item = ServerId> + use<> {
-        let (me, leader) = (self.replica.me().id, self.replica.leadership().borrow().leader);
+        let me = self.replica.me().id;
+        let leader = self.replica.leadership().borrow().leader;
         let mut peers: Vec<_> =
             self.replica.members().iter().map(|member| member.id).filter(|id| *id != me).collect();
         peers.sort_by_key(|peer| Some(*peer) != leader);

@@ -48,7 +48,8 @@ impl Server {
         let mut sending: FuturesUnordered<_> = behind
             .iter()
             .map(|&peer| {
-                let (server, piece) = (self.clone(), piece.clone());
+                let server = self.clone();
+                let piece = piece.clone();
                 tokio::spawn(async move { (peer, server.send_piece(peer, piece).await) })
             })
             .collect();
@@ -73,7 +74,8 @@ impl Server {
             }
         };
 
-        let (mut holders, mut deadline) = (BTreeSet::new(), None);
+        let mut holders = BTreeSet::new();
+        let mut deadline = None;
         loop {
             if holders.len() >= needed && deadline.is_none() {
                 deadline = Some(Instant::now() + if own.whole { Duration::ZERO } else { STRAGGLERS_WAIT });
@@ -108,7 +110,8 @@ impl Server {
         peers: BTreeSet<ServerId>,
         mut needed: usize,
     ) -> Result<bool, Status> {
-        let (mut causes, mut shortage) = (Vec::new(), Shortage::among(self.replica.voters().len()));
+        let mut causes = Vec::new();
+        let mut shortage = Shortage::among(self.replica.voters().len());
         for peer in peers {
             match self.bring_up(peer, piece).await {
                 Ok(false) => return Ok(false),

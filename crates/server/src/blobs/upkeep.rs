@@ -119,7 +119,8 @@ impl Server {
     async fn repair(&self) {
         loop {
             let asked = Vec::from_iter(std::mem::take(&mut *self.depot.repairs.set()));
-            let (mut left, mut peers) = (Vec::new(), Vec::from_iter(self.peers()));
+            let mut left = Vec::new();
+            let mut peers = Vec::from_iter(self.peers());
             for digest in self.absent_here(asked).await.unwrap_or_default() {
                 let Some(size) = self.state().blobs().get(digest).map(|blob| blob.size) else { continue };
                 if self.depot.uploads.is_arriving(digest) || !self.fetch(digest, size, &mut peers).await {

@@ -126,7 +126,8 @@ impl Uploads {
     }
 
     fn find_or_begin(&self, piece: &Piece) -> Result<Option<Arc<Mutex<Stage>>>, Error> {
-        let (mut table, subject) = (self.table(), (piece.author, piece.digest, piece.size));
+        let mut table = self.table();
+        let subject = (piece.author, piece.digest, piece.size);
         if let Some(upload) = table.get_mut(&piece.upload) {
             upload.touched = Instant::now();
             return if upload.subject == subject {
@@ -184,7 +185,8 @@ mod tests {
     #[test]
     fn pieces_may_be_repeated_or_early_and_the_whole_is_held_against_deletion() {
         let dir = tempfile::tempdir().unwrap();
-        let (store, uploads) = (Store::open(dir.path()).unwrap(), Uploads::default());
+        let store = Store::open(dir.path()).unwrap();
+        let uploads = Uploads::default();
         let pieces = [
             piece(3, b"def"),
             piece(0, b"ab"),
@@ -204,7 +206,8 @@ mod tests {
     #[test]
     fn a_finished_upload_proves_nothing_about_another_blob_or_user() {
         let dir = tempfile::tempdir().unwrap();
-        let (store, uploads) = (Store::open(dir.path()).unwrap(), Uploads::default());
+        let store = Store::open(dir.path()).unwrap();
+        let uploads = Uploads::default();
         uploads.accept(&piece(0, b"abcdef"), &store, |_| Ok(())).unwrap();
         for other in [
             Piece { author: TokenId(2), ..piece(6, b"") },

@@ -22,7 +22,9 @@ pub(super) async fn receive(body: Body, protocol: Protocol, ticket: &Ticket) -> 
 }
 
 async fn read(body: Body, protocol: Protocol, ticket: &Ticket) -> Result<Vec<u8>, Status> {
-    let (mut chunks, mut message, mut is_large) = (body.into_data_stream(), Vec::new(), false);
+    let mut chunks = body.into_data_stream();
+    let mut message = Vec::new();
+    let mut is_large = false;
     while let Some(chunk) = chunks.next().await {
         message.extend_from_slice(&chunk.map_err(|_| Status::unavailable("the request broke off"))?);
         let length = match (protocol, message.first_chunk::<PREFIX_BYTES>()) {

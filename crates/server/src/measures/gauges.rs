@@ -19,10 +19,8 @@ pub(super) fn record(state: &State, queues: &[QueueView]) {
         usage.add(&node.footprint.live);
     }
     for (pool, (counts, usage)) in pools {
-        let (capacity, label) = (
-            state.nodes().pools().get(pool).cloned().unwrap_or_default(),
-            [Label::new("pool", pool.to_owned())],
-        );
+        let capacity = state.nodes().pools().get(pool).cloned().unwrap_or_default();
+        let label = [Label::new("pool", pool.to_owned())];
         for (at, state) in NodeState::ALL.iter().enumerate() {
             gauge!("allot_nodes", "pool" => pool.to_owned(), "state" => state.as_str())
                 .set(counts.get(at).copied().unwrap_or(0));
@@ -48,8 +46,8 @@ fn record_queue(queue: &QueueView, now: Timestamp) {
         .set(now.since(starving_since.unwrap_or(now)));
     gauge!("allot_queue_starved", vec![path.clone()]).set(u8::from(queue.starved));
     for (name, pool) in &queue.pools {
-        let (labels, wanted) =
-            ([path.clone(), Label::new("pool", name.clone())], pool.demand.plus(&pool.usage));
+        let labels = [path.clone(), Label::new("pool", name.clone())];
+        let wanted = pool.demand.plus(&pool.usage);
         let named = |bounds: &BTreeMap<String, String>| {
             Vec::from_iter(bounds.keys().filter_map(|name| name.parse().ok()))
         };

@@ -42,8 +42,9 @@ pub(crate) async fn scrape(server: Arc<Server>, running: PrometheusHandle) -> St
 
 async fn refresh(server: Arc<Server>) {
     let rendered = async {
-        let (queues, state, counts) =
-            (server.recent_queues(Duration::MAX).await?, server.state(), server.counts.clone());
+        let queues = server.recent_queues(Duration::MAX).await?;
+        let state = server.state();
+        let counts = server.counts.clone();
         aside(move || {
             let recorder = allot_telemetry::recorder()?;
             metrics::with_local_recorder(&recorder, || {

@@ -165,7 +165,8 @@ pub(super) async fn download(
     let task = query.job.map(|job| TaskId { job: JobId(job), group: query.group, index: query.index });
     let pass = caller.release_state();
     let piece = move |offset| {
-        let (server, pass) = (server.clone(), pass.clone());
+        let server = server.clone();
+        let pass = pass.clone();
         let request = proto::ReadBlobRequest {
             sha256: digest.0.into(),
             offset,
@@ -178,7 +179,8 @@ pub(super) async fn download(
         }
     };
     let first = piece(0).await?;
-    let (size, rest) = (first.size, (0..first.size).step_by(allot_model::limits::BLOB_PIECE).skip(1));
+    let size = first.size;
+    let rest = (0..first.size).step_by(allot_model::limits::BLOB_PIECE).skip(1);
     let pieces = stream::iter([Ok(first)]).chain(stream::iter(rest).then(piece));
     Ok(Download(size, axum::body::Body::from_stream(pieces.map(|piece| piece.map(|piece| piece.data)))))
 }

@@ -76,15 +76,13 @@ pub(super) async fn read(Call { server, caller, query, headers, .. }: Call<Query
     // A key must go on meaning the same job.
     let job = query.job.as_deref().and_then(job_ref).map(|job| caller.job(job.try_into())).transpose()?;
     let job = job.and_then(|job| job_ref(&job.id.to_string()));
-    let (pass, request) = (
-        caller.pass.clone(),
-        proto::ListEventsRequest {
-            after: after.map(Into::into),
-            job,
-            limit: Limit::of(query.limit)?,
-            wait_ms: 0,
-        },
-    );
+    let pass = caller.pass.clone();
+    let request = proto::ListEventsRequest {
+        after: after.map(Into::into),
+        job,
+        limit: Limit::of(query.limit)?,
+        wait_ms: 0,
+    };
     let reply = server.list_events(caller, request.clone()).await?;
     let cursor = Cursor::from(reply.cursor.unwrap_or_default());
     if !header(ACCEPT.as_str()).is_some_and(|kinds| kinds.contains(EVENT_STREAM)) {

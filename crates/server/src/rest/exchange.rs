@@ -105,7 +105,8 @@ impl<Q: DeserializeOwned, B: Body> Call<Q, B> {
             }
             None => rand::random::<[u8; 16]>().into(),
         };
-        let (subject, body) = (subjects.pop().unwrap_or_default(), B::read(&head.headers, &bytes)?);
+        let subject = subjects.pop().unwrap_or_default();
+        let body = B::read(&head.headers, &bytes)?;
         Ok(Self { server, caller, subject, query, body, headers: head.headers, request_id })
     }
 }

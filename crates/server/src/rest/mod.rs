@@ -23,7 +23,9 @@ use crate::server::Server;
 
 #[rustfmt::skip]
 pub(crate) fn routes(server: &Arc<Server>) -> Router {
-    let (get, post, delete) = (&Method::GET, &Method::POST, &Method::DELETE);
+    let get = &Method::GET;
+    let post = &Method::POST;
+    let delete = &Method::DELETE;
     Table::new(server)
         .add(get, "/jobs", "ListJobs", jobs::list, "List the jobs that are kept, newest first")
         .add(post, "/jobs", "Submit", jobs::submit, "Submit a job")

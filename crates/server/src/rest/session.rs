@@ -21,7 +21,8 @@ pub(super) struct Session {
 pub(super) struct Ended {}
 
 pub(super) async fn begin(Call { server, caller, .. }: Call) -> Answer<Session> {
-    let (token, identity) = (allot_api::new_token(), caller.identity().clone());
+    let token = allot_api::new_token();
+    let identity = caller.identity().clone();
     // Never a repeat, since the token that an earlier try made up is not kept.
     let request = proto::SignInRequest {
         request_id: rand::random::<[u8; 16]>().into(),

@@ -71,7 +71,8 @@ impl Table {
         F: Future<Output = Result<R, Status>> + Send + 'static,
     {
         let rule = RULES.iter().find(|rule| rule.method() == call).expect("a route names a call");
-        let (path, server) = (format!("{BASE}{path}"), self.server.clone());
+        let path = format!("{BASE}{path}");
+        let server = self.server.clone();
         let operation = self.describe::<Q, B, R>(method, &path, call, summary);
         self.paths[&path][method.as_str().to_ascii_lowercase()] = operation;
         let serve = move |request: Request| async move {

@@ -49,7 +49,8 @@ impl Server {
         caller: Caller,
         request: proto::AttachAdapterRequest,
     ) -> Result<proto::AttachAdapterResponse, Status> {
-        let (adapter, holder) = (caller.adapter()?, request.holder);
+        let adapter = caller.adapter()?;
+        let holder = request.holder;
         // A standby asks all day, which must not fill the log.
         if !request.leave && caller.state.tenure(&adapter).is_some_and(|tenure| tenure.holder != holder) {
             return Err(caller.refuse(&Rejection::AdapterBusy(adapter)));
@@ -69,7 +70,9 @@ impl Server {
         if request.moves.len() > limits::MOVES {
             return Err(Status::invalid_argument(format!("more than {} moves in one call", limits::MOVES)));
         }
-        let (mut refused, mut positions, mut moves) = (BTreeMap::new(), Vec::new(), Vec::new());
+        let mut refused = BTreeMap::new();
+        let mut positions = Vec::new();
+        let mut moves = Vec::new();
         for (step, at) in request.moves.into_iter().zip(0..) {
             match Move::try_from(step) {
                 Ok(step) => _ = (positions.push(at), moves.push(step)),
@@ -94,15 +97,16 @@ impl Server {
         caller: Caller,
         request: proto::WatchAdapterRequest,
     ) -> Result<proto::WatchAdapterResponse, Status> {
-        let (adapter, mut state) = (caller.adapter()?, caller.state.clone());
+        let adapter = caller.adapter()?;
+        let mut state = caller.state.clone();
         let check = |state: &State| {
             state
                 .check_tenure(&adapter, request.holder)
                 .map_err(|rejection| status::of_rejection(&rejection, state))
         };
         self.sessions.note_heartbeat(check(&state)?);
-        let (known, pass) =
-            (self.shown.find(&adapter, (request.epoch, request.index)), caller.release_state());
+        let known = self.shown.find(&adapter, (request.epoch, request.index));
+        let pass = caller.release_state();
         let deadline =
             Instant::now() + self.config.heartbeat.min(Duration::from_millis(request.wait_ms.into()));
         let mut news = state.news_for(&adapter, known.as_deref());
@@ -118,7 +122,8 @@ impl Server {
             {
                 // Nothing of the adapter's differs up to `state`, so only what came after is looked at.
                 let newer = states.borrow_and_update().clone();
-                (news, state) = (newer.news_for(&adapter, Some(&state)), newer);
+                news = newer.news_for(&adapter, Some(&state));
+                state = newer;
             }
         };
         self.idly(&pass, waiting).await?;

@@ -32,7 +32,9 @@ impl Server {
         let turn = BACKUPS.try_acquire().map_err(|_| Status::unavailable("other backups are under way"))?;
         // First, since it gives out every job's environment.
         self.commit(&Command::Record { act: Act::TookBackup, by: caller.identity().user.clone() }).await?;
-        let (cluster, state, token) = (self.cluster_id()?, caller.state, caller.pass.token);
+        let cluster = self.cluster_id()?;
+        let state = caller.state;
+        let token = caller.pass.token;
         let capture = move || {
             let mut snapshot = Vec::new();
             codec::write_snapshot(&state, &mut snapshot)?;
@@ -84,7 +86,9 @@ impl Server {
         });
         if caller.state.answer(request_id(&request.request_id)?).is_none() {
             // A state that this release chokes on must stop here, and not on every server.
-            let (state, token, change) = (caller.state.clone(), caller.pass.token.clone(), change.clone());
+            let state = caller.state.clone();
+            let token = caller.pass.token.clone();
+            let change = change.clone();
             let rehearsal = spawn_blocking(move || state.rehearse(&token.identity, change).map(drop)).await;
             rehearsal
                 .unwrap_or(Err(Rejection::BackupUnreadable))

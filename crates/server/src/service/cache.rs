@@ -70,7 +70,8 @@ impl Server {
         if data.len() as u64 != size.saturating_sub(offset).min(BLOB_PIECE as u64) || offset > size {
             return Err(Status::invalid_argument("a piece must be 1 MiB, or all that is left"));
         }
-        let (digest, purpose) = (checksum(&request.sha256)?, purpose(request.purpose)?);
+        let digest = checksum(&request.sha256)?;
+        let purpose = purpose(request.purpose)?;
         let piece = Piece {
             upload: request_id(&request.request_id)?,
             author: caller.pass.token.id,

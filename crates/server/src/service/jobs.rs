@@ -29,7 +29,8 @@ fn warnings(state: &State, job: JobId, author: &Identity, change: &Change) -> Op
 }
 
 fn list(caller: &Caller, filter: &JobFilter, request: &proto::ListJobsRequest) -> proto::ListJobsResponse {
-    let (jobs, size) = (caller.state.jobs(), page_size(request.limit));
+    let jobs = caller.state.jobs();
+    let size = page_size(request.limit);
     let ids = match request.from {
         from @ 1.. if request.newest_first => JobId(0)..=JobId(from),
         from => JobId(from)..=JobId(u64::MAX),
@@ -120,7 +121,8 @@ impl Server {
         let known = request.known.map(TaskCounts::from);
         let is_news = |job: &Job| !job.is_live() || known.is_some_and(|known| known != job.counts());
         if request.wait_ms > 0 && !is_news(&job) {
-            let (deadline, mut states) = (deadline(request.wait_ms), self.states.clone());
+            let deadline = deadline(request.wait_ms);
+            let mut states = self.states.clone();
             let waiting = async {
                 loop {
                     let Some(now) = states.borrow_and_update().jobs().get(job.id).cloned() else { break };
@@ -181,7 +183,8 @@ impl Server {
         let from = request.from.unwrap_or_default();
         let (mut tasks, mut next) =
             page(job.tasks(caller.state.nodes(), (from.group, from.index), only), page_size(request.limit));
-        let (is_open, mut bytes) = (caller.state.may_manage(caller.identity(), &job), 0);
+        let is_open = caller.state.may_manage(caller.identity(), &job);
+        let mut bytes = 0;
         for at in (0..tasks.len()).filter(|_| is_open) {
             if bytes > VALUE_BYTES_IN_A_PAGE {
                 next = tasks.drain(at..).next();

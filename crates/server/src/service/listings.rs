@@ -13,7 +13,8 @@ use crate::server::Server;
 const LABEL_BYTES_IN_A_PAGE: usize = 1 << 20;
 
 fn list(state: &State, request: &proto::ListNodesRequest) -> proto::ListNodesResponse {
-    let (only, label) = (NodeState::try_from(request.state()).ok(), request.search.split_once('='));
+    let only = NodeState::try_from(request.state()).ok();
+    let label = request.search.split_once('=');
     let passes = |node: &Node| {
         let is_found = match label {
             Some((key, value)) => node.spec.labels.get(key).is_some_and(|own| own == value),
@@ -66,7 +67,8 @@ impl Server {
         states.mark_unchanged();
         let mut page = read(request.after.map(Cursor::from), page_size(request.limit))?;
         if page.events.is_empty() && request.wait_ms > 0 {
-            let (deadline, mut after) = (deadline(request.wait_ms), page.cursor);
+            let deadline = deadline(request.wait_ms);
+            let mut after = page.cursor;
             let waiting = async {
                 while self.hold(&mut states, deadline).await {
                     match read(Some(after), 1) {

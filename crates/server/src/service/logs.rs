@@ -50,7 +50,8 @@ impl Server {
             self.announce_reader(&job).await;
         }
         // The state is read before the nodes are. An attempt that has ended in it wrote its last byte before that.
-        let (mut chunks, mut by_node) = (Vec::new(), BTreeMap::<NodeId, Vec<NodeRead>>::new());
+        let mut chunks = Vec::new();
+        let mut by_node = BTreeMap::<NodeId, Vec<NodeRead>>::new();
         let mut has_values = true;
         for (position, read) in request.reads.into_iter().enumerate() {
             let (mut chunk, remote) = locate(&job, position, read)?;
@@ -202,10 +203,11 @@ fn fill(chunk: &mut LogChunk, read: &NodeRead, state: &State, node: NodeId, outp
         }
         Some(output) if output.missing => return,
         Some(output) => {
-            (chunk.stdout, chunk.stderr) =
-                (output.stdout.or(chunk.stdout.take()), output.stderr.or(chunk.stderr.take()));
+            chunk.stdout = output.stdout.or(chunk.stdout.take());
+            chunk.stderr = output.stderr.or(chunk.stderr.take());
             return;
         }
     };
-    (chunk.status, chunk.cause) = (status.into(), cause);
+    chunk.status = status.into();
+    chunk.cause = cause;
 }

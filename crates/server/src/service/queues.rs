@@ -115,7 +115,8 @@ impl Server {
         self: &Arc<Self>,
         work: impl FnOnce(&mut Planner, &State, Timestamp) -> T + Send + 'static,
     ) -> Result<T, Status> {
-        let (server, mut slot) = (self.clone(), self.observer.clone().lock_owned().await);
+        let server = self.clone();
+        let mut slot = self.observer.clone().lock_owned().await;
         super::aside(move || {
             // Taken out, so that a panic leaves a fresh one behind.
             let mut observer = std::mem::take(&mut *slot);

@@ -56,6 +56,7 @@ impl Hunger {
             self.short += now.since(self.since);
             self.starved += now.since(self.since.max(fired));
         }
-        (self.fires, self.since) = (fires, now);
+        self.fires = fires;
+        self.since = now;
     }
 }

@@ -89,14 +89,16 @@ impl Recorder {
 
     /// Reads where the queues stand. Call it once at each instant, when the world has settled and been listened to.
     pub fn sample(&mut self, world: &World) {
-        let (now, queues) = (world.now(), world.state().queues());
+        let now = world.now();
+        let queues = world.state().queues();
         self.capacity.set(now, sum(world.state().nodes().pools().values()));
         let mut clocks = BTreeMap::new();
         for (id, fires) in allot_policy::clocks(queues) {
             clocks.entry(id.queue).and_modify(|first| *first = fires.min(*first)).or_insert(fires);
         }
         self.active.retain(|id, account| {
-            let (account, tally) = (&mut self.accounts[*account], queues.tally(*id));
+            let account = &mut self.accounts[*account];
+            let tally = queues.tally(*id);
             let usage = sum(tally.iter().flat_map(|tally| tally.pools.values()).map(|pool| &pool.live));
             let share = tally.map(|_| world.share(*id)).unwrap_or_default();
             if let Some(resource) = &self.traced {

@@ -47,7 +47,8 @@ pub(super) fn read(
         }
     }
     let names = jobs.iter().map(|jobs| (&*jobs.spec.name, vec![&jobs.spec.name])).collect();
-    let (jobs, keys) = (Index { what: "job", names }, [KEYS, QueueFile::KEYS].concat());
+    let jobs = Index { what: "job", names };
+    let keys = [KEYS, QueueFile::KEYS].concat();
     let read_one = |(line, value): (usize, Value)| {
         let table = value.table(&keys)?;
         let change = Change {
@@ -72,7 +73,8 @@ pub(super) fn read(
 
 impl Index<'_> {
     fn resolve(&self, table: &Table, key: &str) -> Result<Vec<Name>, Flaw> {
-        let (mut seen, mut found) = (BTreeSet::new(), Vec::new());
+        let mut seen = BTreeSet::new();
+        let mut found = Vec::new();
         for value in table.read(key, one_or_more)?.unwrap_or_default() {
             let name = value.text()?;
             let meant = self

@@ -27,7 +27,9 @@ pub(super) struct Arrivals {
 
 pub(super) fn read(jobs: Value, until: Option<Duration>) -> Result<Vec<Arrivals>, Flaw> {
     let keys = [KEYS, &JobDraft::keys()].concat();
-    let (mut all, mut submissions, mut starts) = (Vec::new(), 0u64, 0u64);
+    let mut all = Vec::new();
+    let mut submissions = 0u64;
+    let mut starts = 0u64;
     for (line, value) in jobs.tables()? {
         let arrivals = read_one(line, value, &value.table(&keys)?, until)?;
         submissions = submissions.saturating_add(arrivals.times);

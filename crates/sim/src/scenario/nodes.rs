@@ -23,10 +23,13 @@ pub(super) struct Fleet {
 }
 
 pub(super) fn read(nodes: Value) -> Result<Vec<Fleet>, Flaw> {
-    let (mut fleets, mut taken, mut numbers) = (Vec::new(), BTreeSet::new(), BTreeMap::<String, u64>::new());
+    let mut fleets = Vec::new();
+    let mut taken = BTreeSet::new();
+    let mut numbers = BTreeMap::<String, u64>::new();
     for (line, value) in nodes.tables()? {
         let table = value.table(&[KEYS, NodeTemplate::KEYS].concat())?;
-        let (name, count) = (table.read("name", identifier("node"))?, table.read("count", positive_count)?);
+        let name = table.read("name", identifier("node"))?;
+        let count = table.read("count", positive_count)?;
         if count.unwrap_or(1) > (limits::NODES - taken.len()) as u64 {
             return Err(value.flaw(format!("the scenario passes the limit of {} nodes", limits::NODES)));
         }

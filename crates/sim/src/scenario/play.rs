@@ -68,7 +68,8 @@ impl Scenario {
 
 impl<'a> Play<'a> {
     fn new(scenario: &'a Scenario, traced: Option<Resource>) -> Result<Self, Invalid> {
-        let (mut world, mut recorder) = (World::default(), Recorder::new(traced));
+        let mut world = World::default();
+        let mut recorder = Recorder::new(traced);
         scenario.boot_time.inspect(|time| world.set_boot_time(*time));
         world.apply_tree(scenario.queues.clone(), "")?;
         recorder.listen(&mut world);
@@ -164,7 +165,8 @@ impl<'a> Play<'a> {
 
     /// At the end: the jobs that wait for what cannot come, and the tables whose time never came.
     fn warnings(&self) -> Vec<String> {
-        let (state, mut warnings) = (self.world.state(), BTreeMap::<usize, Vec<String>>::new());
+        let state = self.world.state();
+        let mut warnings = BTreeMap::<usize, Vec<String>>::new();
         let stuck = self.submitted.iter().zip(&self.scenario.jobs).filter_map(|(ids, arrivals)| {
             let mut jobs = ids.iter().filter_map(|id| state.jobs().get(*id));
             Some((arrivals.line, jobs.find(|job| job.counts().waiting > 0)?))

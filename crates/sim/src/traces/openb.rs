@@ -164,7 +164,8 @@ impl Tasks {
 
     /// Shuffled, and then copies until they ask for `gpus`.
     fn arrivals(&self, gpus: u64, seed: u64) -> Result<Vec<&Task>, Invalid> {
-        let (mut random, mut arrivals) = (Xoshiro256PlusPlus::seed_from_u64(seed), Vec::from_iter(&self.0));
+        let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
+        let mut arrivals = Vec::from_iter(&self.0);
         arrivals.shuffle(&mut random);
         let mut asked =
             arrivals.iter().fold(0u64, |sum, task| sum.saturating_add(task.request.get(&Resource::Gpu)));
@@ -193,20 +194,26 @@ pub fn pack(Nodes(nodes): &Nodes, tasks: &Tasks, seed: u64) -> Result<PackingRep
         return Err(Invalid("no node has a GPU".into()));
     }
     let marks = [capacity, capacity * PRESSURE / 100];
-    let (arrivals, mut world, plain) = (tasks.arrivals(marks[1], seed)?, World::default(), plain_job()?);
+    let arrivals = tasks.arrivals(marks[1], seed)?;
+    let mut world = World::default();
+    let plain = plain_job()?;
     nodes.iter().try_for_each(|node| world.join(node.clone()).map(drop))?;
     world.take_schedule();
-    let (mut schedule, mut asked, mut allocated, mut at_marks) = (Vec::new(), 0u64, 0, [0; 2]);
+    let mut schedule = Vec::new();
+    let mut asked = 0u64;
+    let mut allocated = 0;
+    let mut at_marks = [0; 2];
     for task in arrivals {
         let mut spec = plain.clone();
-        (spec.groups[0].request, spec.groups[0].filter.selector) =
-            (task.request.clone(), task.selector.clone());
+        spec.groups[0].request = task.request.clone();
+        spec.groups[0].filter.selector = task.selector.clone();
         // Time means nothing here, but lets the log forget its requests.
         world.skip_to(world.now() + std::time::Duration::from_secs(1));
         let job = world.submit("user", spec, Behaviour::default())?;
         world.settle();
         world.take_events();
-        let (start, gpus) = (world.take_schedule().pop(), task.request.get(&Resource::Gpu));
+        let start = world.take_schedule().pop();
+        let gpus = task.request.get(&Resource::Gpu);
         if start.is_some() {
             allocated += gpus;
         } else {

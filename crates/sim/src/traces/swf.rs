@@ -62,7 +62,8 @@ pub struct LogReport {
 
 impl Log {
     pub fn parse(text: &str) -> Result<Self, Flaw> {
-        let (mut header, mut jobs) = (BTreeMap::new(), Vec::new());
+        let mut header = BTreeMap::new();
+        let mut jobs = Vec::new();
         for (line, number) in text.trim_start_matches('\u{feff}').lines().map(str::trim).zip(1..) {
             if let Some(comment) = line.strip_prefix(';') {
                 let (key, value) = comment.split_once(':').unwrap_or_default();
@@ -157,7 +158,9 @@ impl Job {
 /// Returns when each job starts.
 fn run(jobs: &[Facts], processors: u64, order: Order) -> Result<Vec<Timestamp>, Invalid> {
     let cores = |count: u64| Resources::from_iter([(Resource::Cpu, count * Resource::Cpu.scale())]);
-    let (mut world, mut tree, plain) = (World::default(), QueueTree::default(), plain_job()?);
+    let mut world = World::default();
+    let mut tree = QueueTree::default();
+    let plain = plain_job()?;
     tree.queues.values_mut().for_each(|queue| queue.order = order);
     world.apply_tree(tree, "")?;
     let template = NodeTemplate { resources: cores(processors), ..NodeTemplate::default() };
@@ -166,13 +169,15 @@ fn run(jobs: &[Facts], processors: u64, order: Order) -> Result<Vec<Timestamp>, 
         ..NodeSpec::like(&template, MACHINE.into(), DEFAULT_POOL.into())
     })?;
 
-    let (mut starts, mut coming) = (vec![Timestamp(0); jobs.len()], jobs.iter().peekable());
+    let mut starts = vec![Timestamp(0); jobs.len()];
+    let mut coming = jobs.iter().peekable();
     while let Some(next) = coming.peek().map(|job| job.submitted).into_iter().chain(world.next_event()).min()
     {
         world.skip_to(next);
         while let Some(job) = coming.next_if(|job| job.submitted <= next) {
             let mut spec = plain.clone();
-            (spec.groups[0].request, spec.groups[0].time_limit) = (cores(job.processors), job.limit);
+            spec.groups[0].request = cores(job.processors);
+            spec.groups[0].time_limit = job.limit;
             world.submit("user", spec, Behaviour { runs_for: Some(job.run_time), ..Behaviour::default() })?;
         }
         world.settle();

@@ -40,7 +40,9 @@ fn the_cases_in_the_folder_named_by_allot_cases() -> Result<()> {
     };
     // Cargo runs a test in its package's folder, and people run cargo at the repository's root.
     let verdicts = judge_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(folder))?;
-    let (mut lines, mut allowances, mut failures) = (String::new(), Vec::new(), 0);
+    let mut lines = String::new();
+    let mut allowances = Vec::new();
+    let mut failures = 0;
     for (id, verdict) in &verdicts {
         lines += &format!("{id}: {verdict}\n");
         match verdict {
@@ -49,7 +51,8 @@ fn the_cases_in_the_folder_named_by_allot_cases() -> Result<()> {
             Verdict::Differs(_) => failures += 1,
         }
     }
-    let (all, allowed) = (verdicts.len(), allowances.len());
+    let all = verdicts.len();
+    let allowed = allowances.len();
     let tally = format!("{} of {all} cases agree, and a tag allows for {allowed}", all - allowed - failures);
     // In one write and on a new line, since the harness prints to the same stream.
     println!("\n{lines}\n{tally}\n{}", allowances.concat());

@@ -52,7 +52,8 @@ fn by_queue(stage: &mut Stage, value: impl Fn(&QueueView) -> Value) -> Value {
 
 fn units(amounts: &Resources) -> Value {
     let units = Size::RESOURCES.map(|resource| {
-        let (amount, scale) = (amounts.get(&resource), resource.scale());
+        let amount = amounts.get(&resource);
+        let scale = resource.scale();
         let whole = i64::try_from(amount / scale).ok().filter(|_| amount.is_multiple_of(scale));
         whole.map_or(Value::from(amount as f64 / scale as f64), Value::from)
     });
@@ -74,7 +75,8 @@ fn seconds(timeout: Timeout) -> Value {
 
 /// Those of the `named` queues that have a task to offer, first turn first.
 fn order(stage: &Stage, mut named: Vec<QueuePath>) -> Value {
-    let (state, mut planner) = (stage.world.state(), Planner::default());
+    let state = stage.world.state();
+    let mut planner = Planner::default();
     // Else the order that is expected would settle a tie between a queue and its parent.
     named.sort();
     let mut order = Vec::new();

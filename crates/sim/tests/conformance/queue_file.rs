@@ -114,7 +114,8 @@ fn weight(case: &Case, queue: &Queue, by_guarantee: bool) -> Weight {
         (true, memory) => memory.into(),
     };
     let siblings = case.queues.iter().filter(|other| other.path.parent() == queue.path.parent());
-    let (own, largest) = (raw(queue), siblings.map(raw).max().unwrap_or(0).max(1));
+    let own = raw(queue);
+    let largest = siblings.map(raw).max().unwrap_or(0).max(1);
     let most = u128::from(Weight::MAX.0);
     let scaled = match (largest > most, by_guarantee) {
         (true, _) => own / largest.div_ceil(most),

@@ -110,14 +110,17 @@ impl<'a> Stage<'a> {
     fn add_jobs(&mut self, app: &'a App, pool: &str) -> Result<()> {
         let size = self.case.resources(&app.size);
         let ask = self.case.resources(app.ask.as_ref().unwrap_or(&app.size));
-        let (mut masters, mut workers) = (Vec::new(), Vec::new());
+        let mut masters = Vec::new();
+        let mut workers = Vec::new();
         for node in self.world.state().nodes().all().values().filter(|node| *node.spec.pool == *pool) {
-            let (all, first) = (on(&app.running, &node.spec.name), on(&app.masters, &node.spec.name));
+            let all = on(&app.running, &node.spec.name);
+            let first = on(&app.masters, &node.spec.name);
             masters.push((node.id, first));
             workers.push((node.id, all - first));
         }
         let total = |places: &[(NodeId, u32)]| places.iter().map(|(_, count)| count).sum::<u32>();
-        let (mut pending, most) = (app.pending, limits::TASKS_PER_JOB);
+        let mut pending = app.pending;
+        let most = limits::TASKS_PER_JOB;
         if pool != app.partition.pool() {
             pending = 0;
         }
@@ -167,7 +170,8 @@ impl<'a> Stage<'a> {
         self.world.skip_to(self.world.now() + Duration::from_millis(1));
         let places = places.iter().filter(|(_, count)| *count > 0);
         let runs = places.map(|&(node, count)| Run { job, group, node, count, devices: 0, hold: None });
-        let (reign, decision) = (self.world.state().reign(), Decision::Plan(runs.collect()));
+        let reign = self.world.state().reign();
+        let decision = Decision::Plan(runs.collect());
         match self.world.apply(Command::Decide { reign, decision })? {
             Reply::Decided { stale } if stale.is_empty() => Ok(()),
             refusal => bail!("its running containers were refused: {refusal:?}"),

@@ -99,10 +99,9 @@ impl Dice {
             let guarantee =
                 self.pick(&["", "cpu = 2", "cpu = '25%', memory = '25%'", "cpu = 4, memory = '4k'"]);
             let max = self.pick(&["", "", "", "", "cpu = 6", "cpu = '50%'", "memory = '9k'", "fpga = 1"]);
-            let (order, precedence) = (
-                self.pick(if self.1 { &["fair", "fifo", "shortest_first"] } else { &["fair", "fifo"] }),
-                self.pick(&["user_limit_first", "priority_first"]),
-            );
+            let order =
+                self.pick(if self.1 { &["fair", "fifo", "shortest_first"] } else { &["fair", "fifo"] });
+            let precedence = self.pick(&["user_limit_first", "priority_first"]);
             let rare = [
                 "user_max.cpu = 4",
                 "max_running_jobs = 2",

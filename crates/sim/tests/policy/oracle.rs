@@ -73,7 +73,8 @@ impl<'a> Trial<'a> {
     }
 
     fn fits(&self, victims: &[&Job]) -> bool {
-        let (Self { reference, claimant, .. }, asked) = (self, request(self.claimant));
+        let Self { reference, claimant, .. } = self;
+        let asked = request(self.claimant);
         let on_node =
             victims.iter().fold(self.node.footprint.live.clone(), |usage, job| usage.minus(request(job)));
         let of_user = |queue| {
@@ -88,7 +89,8 @@ impl<'a> Trial<'a> {
     }
 
     fn is_lawful(&self, victim: &Job, earlier: &[&Job]) -> bool {
-        let (reference, queues) = (self.reference, self.reference.state.queues());
+        let reference = self.reference;
+        let queues = self.reference.state.queues();
         let Some(own_side) = queues
             .lineage(self.claimant.queue)
             .take_while(|queue| !reference.is_below(victim.queue, queue.id))

@@ -57,7 +57,8 @@ fn so_do_those_with_pools_gpus_gangs_and_dependencies() {
 
 /// Returns the number of preemptions, and how many tasks gangs lost and took.
 fn come_to_a_fair_rest(chosen: impl Iterator<Item = u64>, dice: fn(u64) -> Dice) -> (usize, [usize; 2]) {
-    let (mut preemptions, mut gangs) = (0, [0; 2]);
+    let mut preemptions = 0;
+    let mut gangs = [0; 2];
     for (seed, mut dice) in chosen.map(|seed| (seed, dice(seed))) {
         let _seed = Seed(seed);
         let mut cluster = dice.cluster();
@@ -110,7 +111,8 @@ fn come_to_rest(cluster: &mut Cluster) -> usize {
     // A hold from before the disturbance may rightly have been given up.
     let earlier =
         cluster.0.state().nodes().all().values().flat_map(|node| &node.holds).map(|hold| hold.id).max();
-    let (mut claims, mut starts) = (BTreeMap::<JobId, usize>::new(), BTreeMap::<JobId, usize>::new());
+    let mut claims = BTreeMap::<JobId, usize>::new();
+    let mut starts = BTreeMap::<JobId, usize>::new();
     for round in 0.. {
         let decisions = cluster.0.step();
         assert!(
@@ -148,12 +150,14 @@ fn describe(state: &State, views: &[QueueView]) -> String {
     let pools =
         views.iter().flat_map(|queue| queue.pools.iter().map(move |(name, pool)| (queue, name, pool)));
     let queues = pools.filter(|(.., pool)| !pool.demand.is_zero()).map(|(queue, name, pool)| {
-        let (QueuePoolView { usage, share, guaranteed, max, clocks, .. }, path) = (pool, &queue.path);
+        let QueuePoolView { usage, share, guaranteed, max, clocks, .. } = pool;
+        let path = &queue.path;
         format!("{path} in {name}: {usage} of {share}, {guaranteed:?} to {max:?}, {} clocks\n", clocks.len())
     });
     let jobs = state.jobs().live().map(|job| {
         let nodes: Vec<_> = job.live_attempts().map(|(_, attempt)| (attempt.node.0, attempt.claim)).collect();
-        let (request, waiting) = (&job.spec.groups[0].request, job.counts().waiting);
+        let request = &job.spec.groups[0].request;
+        let waiting = job.counts().waiting;
         let gang = if job.spec.gang { " as a gang" } else { "" };
         format!(
             "job {} of {} in {}: {request}, {waiting} waiting{gang}, on {nodes:?}\n",
@@ -166,7 +170,8 @@ fn describe(state: &State, views: &[QueueView]) -> String {
 
 /// But for room that `why` says is kept for another.
 fn check_no_room_idles(cluster: &mut Cluster) {
-    let (state, views) = (&cluster.0.state().clone(), cluster.0.queues());
+    let state = &cluster.0.state().clone();
+    let views = cluster.0.queues();
     for (pool, capacity) in state.nodes().pools() {
         let reference = Reference { state, pool, capacity };
         for job in state.jobs().live().filter(|job| job.awaits.is_empty() && reference.waiting(job).1 > 0) {
@@ -186,7 +191,8 @@ fn check_no_room_idles(cluster: &mut Cluster) {
 fn check_what_runs(state: &State) {
     let mut gpus = BTreeMap::<_, u64>::new();
     for job in state.jobs().live() {
-        let (counts, asked) = (job.counts(), job.spec.groups[0].request.get(&Resource::Gpu));
+        let counts = job.counts();
+        let asked = job.spec.groups[0].request.get(&Resource::Gpu);
         assert!(
             !job.spec.gang || [0, counts.total()].contains(&counts.running),
             "part of gang {} runs",
@@ -249,12 +255,15 @@ fn a_planner_whose_decisions_are_all_lost_decides_as_a_new_one_does() {
     for (seed, mut dice) in
         seeds().step_by(4).flat_map(|seed| [(seed, Dice::new(seed)), (seed, Dice::rich(seed))])
     {
-        let (_seed, mut veteran) = (Seed(seed), Planner::default());
+        let _seed = Seed(seed);
+        let mut veteran = Planner::default();
         let mut cluster = dice.cluster();
         for _ in 0..DISTURBANCES {
             dice.disturb(&mut cluster);
             for _ in 0..3 {
-                let (views, state, now) = (cluster.0.queues(), cluster.0.state(), cluster.0.now());
+                let views = cluster.0.queues();
+                let state = cluster.0.state();
+                let now = cluster.0.now();
                 let [old, new] = [&mut veteran, &mut Planner::default()]
                     .map(|planner| outline(planner.round(state, now).decisions));
                 assert_eq!(old, new, "{}", describe(state, &views));
@@ -271,7 +280,8 @@ fn a_planner_whose_decisions_are_all_lost_decides_as_a_new_one_does() {
 #[test]
 fn leaves_under_one_parent_get_dominant_resource_fairness() {
     for seed in seeds() {
-        let (_seed, mut dice) = (Seed(seed), Dice::new(seed));
+        let _seed = Seed(seed);
+        let mut dice = Dice::new(seed);
         let node = format!("cpu={},memory={}", dice.pick(&[9, 24, 50]), dice.pick(&[18, 40, 100]));
         let leaves: Vec<(Weight, Resources)> = (0..dice.pick(&[2, 3, 5]))
             .map(|_| {
@@ -296,7 +306,8 @@ fn leaves_under_one_parent_get_dominant_resource_fairness() {
 
 /// One task at a time, to the leaf with the least dominant share for its weight whose task still fits.
 fn progressive_filling(capacity: &Resources, leaves: &[(Weight, Resources)]) -> Vec<u32> {
-    let (mut counts, mut free) = (vec![0u32; leaves.len()], capacity.clone());
+    let mut counts = vec![0u32; leaves.len()];
+    let mut free = capacity.clone();
     let whole: u128 = capacity.iter().map(|(_, amount)| u128::from(amount)).product();
     loop {
         let load = |at: &usize| {

@@ -103,7 +103,8 @@ impl Reference<'_> {
 
     /// What must start at once, and how many of those wait.
     pub fn waiting(&self, job: &Job) -> (Resources, u64) {
-        let (mut request, startable) = (Resources::ZERO, job.groups[0].startable());
+        let mut request = Resources::ZERO;
+        let startable = job.groups[0].startable();
         request.add_times(&job.spec.groups[0].request, members(job));
         (request, u64::from(startable) / members(job))
     }
@@ -216,7 +217,8 @@ impl Reference<'_> {
             };
             children.iter().map(share).collect()
         };
-        let (mut low, mut high) = (0.0, 1e30);
+        let mut low = 0.0;
+        let mut high = 1e30;
         for _ in 0..200 {
             let middle = (low + high) / 2.0;
             *(if at(middle).iter().sum::<f64>() <= share { &mut low } else { &mut high }) = middle;

@@ -17,7 +17,8 @@ fn cluster_of(nodes: usize) -> Cluster {
 
 /// Each step at which nodes are lost, with how many. `is_silent` is asked of a step and a node's id.
 fn losses(mut cluster: Cluster, is_silent: impl Fn(u32, u32) -> bool) -> Vec<(u32, usize)> {
-    let (mut silence, mut losses) = (Silence::default(), Vec::new());
+    let mut silence = Silence::default();
+    let mut losses = Vec::new();
     for step in 0..500 {
         let nodes = cluster.0.state().nodes().all().keys().copied();
         silence.heard(&Vec::from_iter(nodes.filter(|node| !is_silent(step, node.0))));
@@ -30,7 +31,9 @@ fn losses(mut cluster: Cluster, is_silent: impl Fn(u32, u32) -> bool) -> Vec<(u3
 
 #[test]
 fn a_node_that_is_lost_and_back_between_two_steps_has_a_whole_timeout_again() {
-    let (mut cluster, mut silence, node) = (cluster_of(1), Silence::default(), NodeId(1));
+    let mut cluster = cluster_of(1);
+    let mut silence = Silence::default();
+    let node = NodeId(1);
     for _ in 0..2 {
         let steps = (0..99).position(|_| !silence.listen(cluster.0.state(), STEP, TIMEOUT).lost.is_empty());
         assert_eq!(steps, Some(30));
@@ -74,7 +77,8 @@ fn emptied_nodes_that_are_switched_off_together_delay_no_loss() {
 
 #[test]
 fn a_lease_is_waited_out_from_its_last_renewal_and_afresh_in_each_reign() {
-    let (mut cluster, node) = (cluster_of(1), NodeId(1));
+    let mut cluster = cluster_of(1);
+    let node = NodeId(1);
     cluster.submit(["a 1x cpu=1 leased"]);
     let steps_until_expiry = |leases: &mut Leases, cluster: &Cluster| {
         (0..99).position(|_| !leases.expired(cluster.0.state(), STEP).is_empty())

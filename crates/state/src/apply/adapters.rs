@@ -171,9 +171,11 @@ impl Step<'_> {
             return Err(Rejection::Malformed);
         }
         self.state.jobs.check_growth(job, &spec)?;
-        let (state, mut held) = (&mut *self.state, vec![0; spec.groups.len()]);
+        let state = &mut *self.state;
+        let mut held = vec![0; spec.groups.len()];
         let outdated = state.nodes.holds_of(job.id).filter(|(node, hold)| {
-            let (group, at) = (&spec.groups[hold.group as usize], hold.group as usize);
+            let group = &spec.groups[hold.group as usize];
+            let at = hold.group as usize;
             held[at] += 1;
             job.spec.gang && spec != *job.spec
                 || group.request != hold.request

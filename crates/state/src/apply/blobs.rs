@@ -74,7 +74,8 @@ impl Step<'_> {
 
     /// Those of a superseded attempt are ignored, like its exit. A retry's replace those before.
     fn keep_outputs(&mut self, attempt: AttemptId, size: u64, outputs: Outputs) {
-        let (state, task) = (&mut *self.state, attempt.task);
+        let state = &mut *self.state;
+        let task = attempt.task;
         let Some(job) = state.jobs.get_mut(task.job).filter(|job| job.attempt(attempt).is_some()) else {
             return;
         };

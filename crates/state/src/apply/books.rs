@@ -25,8 +25,8 @@ impl State {
             return;
         };
         attempt.stop = Some(stop.after(attempt.stop));
-        let (seat, departure) =
-            ((attempt.node, attempt.devices), departure.filter(|_| attempt.departure.is_none()));
+        let seat = (attempt.node, attempt.devices);
+        let departure = departure.filter(|_| attempt.departure.is_none());
         attempt.departure = attempt.departure.or(departure);
         self.nodes.attach(attempt.node, id, attempt.stop);
         self.book_departure(id, seat, departure, true);
@@ -37,7 +37,8 @@ impl State {
         let Some(attempt) = self.jobs.get_mut(id.task.job).and_then(|job| job.attempt_mut(id)) else {
             return;
         };
-        let (seat, departure) = ((attempt.node, attempt.devices), attempt.departure.take());
+        let seat = (attempt.node, attempt.devices);
+        let departure = attempt.departure.take();
         attempt.stop = None;
         self.nodes.attach(seat.0, id, None);
         self.book_departure(id, seat, departure, false);

@@ -122,7 +122,8 @@ impl Step<'_> {
         let (state, Some(job)) = (&*self.state, self.state.jobs.get(id).cloned()) else { return };
         let is_finished = |id: &JobId| state.jobs.get(*id).is_some_and(|job| !job.is_live());
         let finished = Vec::from_iter(job.awaits.iter().map(|dependency| dependency.on).filter(is_finished));
-        let (leader, clock) = (job.follows.and_then(|id| state.jobs.get(id)).cloned(), state.clock);
+        let leader = job.follows.and_then(|id| state.jobs.get(id)).cloned();
+        let clock = state.clock;
         if let Some(now) = self.state.jobs.get_mut(id) {
             for (group, spec) in
                 now.groups.iter_mut().zip(&job.spec.groups).filter(|(group, _)| group.is_following())

@@ -73,7 +73,8 @@ impl State {
     /// Gives a backup the place in the log, and the blobs, of the new cluster's own state.
     fn take_over_from(&mut self, new: &Self, cluster: u64) {
         self.origin.get_or_insert(cluster);
-        (self.upgrades, self.stamp) = (new.upgrades, new.stamp);
+        self.upgrades = new.upgrades;
+        self.stamp = new.stamp;
         self.epoch = self.epoch.max(new.epoch);
         self.index_base = self.index.saturating_add(new.index_base);
         self.index = self.index.saturating_add(new.index);

@@ -35,7 +35,8 @@ impl State {
     /// stand even if their refill is of an earlier reign.
     pub fn apply(&mut self, moment: Moment, command: Command, events: &mut Vec<Event>) -> Answer {
         self.requests.let_time_pass(moment.stamp.since(self.stamp));
-        (self.clock, self.stamp) = (self.clock_at(moment.stamp), moment.stamp);
+        self.clock = self.clock_at(moment.stamp);
+        self.stamp = moment.stamp;
         self.advance_to(moment.index);
         self.blobs.let_time_pass(self.clock);
         self.close_usage(self.clock);

@@ -13,7 +13,8 @@ const PREEMPTIONS_KEPT: usize = 1000;
 
 impl State {
     fn check_victims(&self, claim: &[Preemption], observed: bool) -> Result<(), Stale> {
-        let (mut seen, mut gangs) = (BTreeSet::new(), BTreeMap::new());
+        let mut seen = BTreeSet::new();
+        let mut gangs = BTreeMap::new();
         for victim in claim.iter().flat_map(Preemption::attempts) {
             let job = self.jobs.get(victim.task.job).ok_or(Stale::VictimGone)?;
             if job.attempt(victim).is_none_or(|attempt| attempt.departure.is_some()) || !seen.insert(victim) {

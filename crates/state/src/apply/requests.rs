@@ -126,7 +126,8 @@ impl Step<'_> {
         state.keep_blobs_of(&spec, Some(state.clock));
         let queue = self.settle_in(destination);
         let state = &mut *self.state;
-        let (id, user) = (state.jobs.next_id(), owner.user.clone());
+        let id = state.jobs.next_id();
+        let user = owner.user.clone();
         let tasks = spec.task_count();
         self.events.push(Event::JobSubmitted {
             job: id,
@@ -162,7 +163,8 @@ impl Step<'_> {
             logs: BTreeMap::new(),
         };
         job.groups.iter_mut().filter(|_| follows.is_some()).for_each(Group::follow);
-        let (counts, has_links) = (job.counts(), follows.is_some() || !job.awaits.is_empty());
+        let counts = job.counts();
+        let has_links = follows.is_some() || !job.awaits.is_empty();
         state.queues.recount(queue.id, None, Some(counts));
         state.gate.add(&job, &state.queues);
         state.jobs.insert(job);
@@ -223,7 +225,8 @@ impl Step<'_> {
         if !self.state.may_manage(author, job) {
             return Err(Rejection::NotOwner { job: job.id, owner: job.user.clone() });
         }
-        let (id, already_finished) = (job.id, !job.is_live());
+        let id = job.id;
+        let already_finished = !job.is_live();
         if !already_finished {
             if !job.cancelled {
                 self.events.push(Event::JobCancelled { job: id, by: author.user.clone() });

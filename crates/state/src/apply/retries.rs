@@ -80,7 +80,8 @@ impl Step<'_> {
         memory: Option<u64>,
         time_limit: Option<Duration>,
     ) -> Result<JobChanged, Rejection> {
-        let (tasks, is_cut_short) = (job.failures(choices)?, job.is_cut_short());
+        let tasks = job.failures(choices)?;
+        let is_cut_short = job.is_cut_short();
         let is_touched = |at: &usize| tasks.contains_key(at) || is_cut_short;
         let hindrance = match job.unmet {
             Some(unmet) => Some(Hindrance::Unmet(unmet.dependency.on)),
@@ -123,7 +124,8 @@ impl Step<'_> {
 
     /// A job waits only for older ones, so one pass in order finds them all.
     fn revive_after(&mut self, id: JobId) -> Vec<JobId> {
-        let (mut live_again, mut revived) = (BTreeSet::from([id]), Vec::new());
+        let mut live_again = BTreeSet::from([id]);
+        let mut revived = Vec::new();
         for (_, job) in self.state.jobs.all().clone().range(id..).filter(|(_, job)| !job.cancelled) {
             let gave_up_on = job
                 .unmet
@@ -154,7 +156,9 @@ impl Step<'_> {
                 awaits.into_iter().filter(|dependency| state.jobs.get(dependency.on).is_some()),
             );
             let admitted = awaits.is_empty() && state.queues.job_limits(queue.id, &job.user).next().is_none();
-            let (queue_path, finished_at, unmet) = (queue.path.clone(), None, None);
+            let queue_path = queue.path.clone();
+            let finished_at = None;
+            let unmet = None;
             let job = Job {
                 queue: queue.id,
                 queue_path,
@@ -172,7 +176,8 @@ impl Step<'_> {
             state.gate.add(&job, &state.queues);
             state.jobs.insert(job);
         }
-        let (clock, state) = (self.state.clock, &mut *self.state);
+        let clock = self.state.clock;
+        let state = &mut *self.state;
         state.jobs.respecify(job.id, JobSpec::clone(&spec), |groups, spec| {
             for (at, (group, spec)) in groups.iter_mut().zip(&spec.groups).enumerate() {
                 group.wait_again(!spec.after.is_empty(), clock);

@@ -76,7 +76,8 @@ impl Step<'_> {
         if !(1..=scaling.max_nodes.saturating_sub(state.pool_size(&pool))).contains(&count) {
             return Err(Stale::NoRoom);
         }
-        let (provider, template) = (scaling.provider, scaling.node);
+        let provider = scaling.provider;
+        let template = scaling.node;
         let machine =
             Machine { pool: pool.clone(), provider, template, stage: Stage::Ordered, since: state.clock };
         let mut nodes = Vec::new();
@@ -93,7 +94,8 @@ impl Step<'_> {
     }
 
     fn give_up(&mut self, pool: Name, nodes: &[Name], cause: Name) -> Result<(), Stale> {
-        let (fleet, now) = (&mut self.state.fleet, self.state.clock);
+        let fleet = &mut self.state.fleet;
+        let now = self.state.clock;
         let absent: Vec<_> = nodes.iter().filter(|node| fleet.is_at(node, Stage::Ordered)).collect();
         if absent.is_empty() {
             return Err(Stale::StageOver);

@@ -51,7 +51,8 @@ impl Step<'_> {
         self.events.push(Event::ScheduleSet { name: recurrence.name.clone(), by: owner.user.clone() });
         let (runs, skipped, last_job, unfinished) =
             earlier.map(|it| (it.runs, it.skipped, it.last_job, it.unfinished)).unwrap_or_default();
-        let (id, owner) = (state.schedules.last_id, owner.clone());
+        let id = state.schedules.last_id;
+        let owner = owner.clone();
         state.schedules.insert(Schedule {
             id,
             owner,
@@ -88,7 +89,9 @@ impl Step<'_> {
             .retain(|id| is_serial && self.state.jobs.get(*id).is_some_and(|job| job.is_live()));
         match self.run(&schedule, at) {
             Ok(job) => {
-                (schedule.runs, schedule.last_job, schedule.trouble) = (schedule.runs + 1, Some(job), None);
+                schedule.runs = schedule.runs + 1;
+                schedule.last_job = Some(job);
+                schedule.trouble = None;
                 schedule.unfinished.push(job);
             }
             Err(lapse) => {
@@ -97,7 +100,8 @@ impl Step<'_> {
                     at,
                     cause: lapse.to_string(),
                 });
-                (schedule.skipped, schedule.trouble) = (schedule.skipped + 1, Some(lapse));
+                schedule.skipped = schedule.skipped + 1;
+                schedule.trouble = Some(lapse);
             }
         }
         self.state.schedules.insert(Schedule { next, ..schedule });

@@ -63,8 +63,8 @@ impl State {
     /// Checks a run again, since the state may have moved on while it was planned.
     fn check_run(&self, run: Run) -> Result<(), Stale> {
         let (job, node, pool) = self.site(run.job, run.group, run.node)?;
-        let (group, request) =
-            (&job.groups[run.group as usize], &job.spec.groups[run.group as usize].request);
+        let group = &job.groups[run.group as usize];
+        let request = &job.spec.groups[run.group as usize].request;
         let mut amount = Resources::ZERO;
         amount.add_times(request, run.count.into());
         let (slots, room) = match run.hold {
@@ -130,7 +130,8 @@ impl Step<'_> {
         let node = state.nodes.get(run.node).ok_or(Stale::NodeNotReady)?.spec.clone();
         let job = state.jobs.get_mut(run.job).ok_or(Stale::NotWaiting)?;
         let before = job.counts();
-        let (group, spec) = (&mut job.groups[run.group as usize], &job.spec.groups[run.group as usize]);
+        let group = &mut job.groups[run.group as usize];
+        let spec = &job.spec.groups[run.group as usize];
         for (index, number) in (0..run.count).map_while(|_| group.start(run, claim, state.clock)) {
             let attempt = AttemptId { task: TaskId { job: run.job, group: run.group, index }, number };
             state.nodes.attach(run.node, attempt, None);

@@ -24,12 +24,14 @@ impl Step<'_> {
 
     /// Does nothing unless the attempt is live on that node, so a late or repeated result changes none.
     pub(super) fn end_attempt(&mut self, node_id: NodeId, id: AttemptId, end: End) {
-        let (state, task) = (&mut *self.state, id.task);
+        let state = &mut *self.state;
+        let task = id.task;
         let attempt = state.jobs.get(task.job).and_then(|job| job.attempt(id));
         let Some(attempt) = attempt.filter(|attempt| attempt.node == node_id).cloned() else { return };
         state.strike_attempt(id, &attempt);
         let Some(job) = state.jobs.get_mut(task.job) else { return };
-        let (before, gang) = (job.counts(), job.spec.gang_of(task.group));
+        let before = job.counts();
+        let gang = job.spec.gang_of(task.group);
         job.groups[task.group as usize].halt(task.index, end);
         match gang {
             Some(gang) => self.leave_gang(task.job, gang, &attempt, end),
@@ -89,7 +91,8 @@ impl Step<'_> {
     fn conclude(&mut self, task: TaskId, cause: End, ruled_by: u32, is_cancelled: bool) {
         let state = &mut *self.state;
         let Some(job) = state.jobs.get_mut(task.job) else { return };
-        let (group, retry) = (&mut job.groups[task.group as usize], job.spec.groups[ruled_by as usize].retry);
+        let group = &mut job.groups[task.group as usize];
+        let retry = job.spec.groups[ruled_by as usize].retry;
         let retry = (!job.spec.driven).then_some(retry);
         let Some((last, sequel)) =
             group.conclude(task.index, cause, retry, job.cancelled || is_cancelled, state.clock)
@@ -104,8 +107,8 @@ impl Step<'_> {
             end: last.end,
             runs_again: sequel != Sequel::Finished,
         });
-        let (is_over, has_succeeded) =
-            (group.progress().is_finished(), sequel == Sequel::Finished && last.end.is_success());
+        let is_over = group.progress().is_finished();
+        let has_succeeded = sequel == Sequel::Finished && last.end.is_success();
         if has_succeeded {
             state.release_followers(task);
         }
@@ -167,7 +170,8 @@ impl Step<'_> {
     pub(super) fn tally(&mut self, id: JobId, before: TaskCounts) -> bool {
         let state = &mut *self.state;
         let Some(job) = state.jobs.get(id) else { return false };
-        let (queue, progress) = (job.queue, job.progress());
+        let queue = job.queue;
+        let progress = job.progress();
         state.queues.recount(queue, Some(before), (!progress.is_finished()).then(|| job.counts()));
         if progress.is_finished() {
             state.gate.remove(job, &state.queues);

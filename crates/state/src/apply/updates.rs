@@ -72,8 +72,8 @@ impl Step<'_> {
         if !self.state.may_manage(author, &job) {
             return Err(Rejection::NotOwner { job: job.id, owner: job.user.clone() });
         }
-        let (mut changed, first_event) =
-            (JobChanged { id: job.id, tasks: 0, revived: Vec::new() }, self.events.len());
+        let mut changed = JobChanged { id: job.id, tasks: 0, revived: Vec::new() };
+        let first_event = self.events.len();
         match &*change {
             _ if job.spec.driven => return Err(job.hindered(Hindrance::Driven)),
             _ if job.is_live() && job.cancelled => return Err(job.hindered(Hindrance::Stopping)),
@@ -114,7 +114,9 @@ impl Step<'_> {
         choices: &[TaskChoice],
         grace: Option<Duration>,
     ) -> Result<u32, Rejection> {
-        let (chosen, state, mut count) = (job.find_tasks(choices)?, &mut *self.state, 0);
+        let chosen = job.find_tasks(choices)?;
+        let state = &mut *self.state;
+        let mut count = 0;
         if chosen.iter().any(|(group, _)| job.spec.gang_of(*group as u32).is_some()) {
             return Err(job.hindered(Hindrance::Gang));
         }
@@ -141,7 +143,8 @@ impl Step<'_> {
     }
 
     fn update(&mut self, author: &Identity, job: &Job, update: &JobUpdate) -> Result<(), Rejection> {
-        let (state, mut spec) = (&mut *self.state, JobSpec::clone(&job.spec));
+        let state = &mut *self.state;
+        let mut spec = JobSpec::clone(&job.spec);
         let only = (update.group.is_some() || update.count.is_some())
             .then(|| job.group_named(update.group.as_ref()))
             .transpose()?;
@@ -171,14 +174,16 @@ impl Step<'_> {
         state.release_holds_of(job.id);
         state.gate.remove(job, &state.queues);
         let queue = self.settle_in(destination);
-        let (state, has_moved) = (&mut *self.state, queue.id != job.queue);
+        let state = &mut *self.state;
+        let has_moved = queue.id != job.queue;
         state.jobs.respecify(job.id, spec, |groups, spec| {
             only.into_iter().for_each(|at| groups[at].rebuild_indexes(spec.groups[at].count, false));
         });
         let Some(now) = state.jobs.get_mut(job.id) else { return Ok(()) };
         now.review_groups(state.clock);
         if has_moved {
-            (now.queue, now.queue_path) = (queue.id, queue.path.clone());
+            now.queue = queue.id;
+            now.queue_path = queue.path.clone();
             now.admitted =
                 now.awaits.is_empty() && state.queues.job_limits(queue.id, &now.user).next().is_none();
             state.queues.recount(queue.id, None, Some(job.counts()));
@@ -202,7 +207,8 @@ impl Step<'_> {
 
 impl State {
     fn check_count(&self, job: &Job, at: usize, count: u32) -> Result<(), Hindrance> {
-        let (spec, own) = (&job.spec, &job.spec.groups[at]);
+        let spec = &job.spec;
+        let own = &job.spec.groups[at];
         let is_linked = spec
             .groups
             .iter()

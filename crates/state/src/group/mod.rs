@@ -227,7 +227,8 @@ impl Group {
     }
 
     pub(crate) fn release(&mut self, clock: Timestamp) {
-        (self.turn, self.waiting_since) = (Turn::Free, clock);
+        self.turn = Turn::Free;
+        self.waiting_since = clock;
     }
 
     pub(crate) fn skip(&mut self) {
@@ -399,10 +400,11 @@ impl Group {
     ) -> Option<(Outcome, Sequel)> {
         let task = self.open.get_mut(&index)?;
         let Phase::Halted(halted) = task.phase else { return None };
-        let (mut last, mut sequel) =
-            (halted, retry.map_or(Sequel::Finished, |retry| task.setbacks.after(cause, retry, clock)));
+        let mut last = halted;
+        let mut sequel = retry.map_or(Sequel::Finished, |retry| task.setbacks.after(cause, retry, clock));
         if cancelled && (sequel != Sequel::Finished || cause.is_loss()) {
-            (last.end, sequel) = (End::Cancelled, Sequel::Finished);
+            last.end = End::Cancelled;
+            sequel = Sequel::Finished;
         }
         match sequel {
             Sequel::Finished => self.finish(index, last),

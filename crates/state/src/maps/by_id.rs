@@ -74,7 +74,8 @@ impl<K: Id, V: Clone> IdMap<K, V> {
     }
 
     pub fn get(&self, key: &K) -> Option<&V> {
-        let (mut node, mut height) = (self.root.as_deref()?, self.height);
+        let mut node = self.root.as_deref()?;
+        let mut height = self.height;
         loop {
             let at = slot(key.bits(), height);
             match node {
@@ -134,7 +135,8 @@ impl<K: Id, V: Clone> IdMap<K, V> {
         while !self.covers(key.bits()) {
             self.grow();
         }
-        let (mut link, mut height) = (&mut self.root, self.height);
+        let mut link = &mut self.root;
+        let mut height = self.height;
         loop {
             let node = link.get_or_insert_with(|| match height {
                 0 => Arc::new(Node::Leaf(Default::default())),
@@ -152,7 +154,8 @@ impl<K: Id, V: Clone> IdMap<K, V> {
 impl<K: Id, T> IdMap<K, Arc<T>> {
     /// In order, the keys that have come, gone, or been written to. It costs what has changed.
     pub fn changed_since(&self, old: &Self) -> Vec<K> {
-        let (mut both, mut changed) = ([self.clone(), old.clone()], Vec::new());
+        let mut both = [self.clone(), old.clone()];
+        let mut changed = Vec::new();
         for map in &mut both {
             (map.height..self.height.max(old.height)).for_each(|_| map.grow());
         }

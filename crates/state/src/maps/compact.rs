@@ -84,7 +84,8 @@ impl<K: Ord + Clone, V: Clone> CompactMap<K, V> {
             };
             return old.diff(new).map(present).collect();
         }
-        let (mut old, mut changed) = (old.iter().peekable(), Vec::new());
+        let mut old = old.iter().peekable();
+        let mut changed = Vec::new();
         for (key, value) in self.iter() {
             while let Some((gone, _)) = old.next_if(|(own, _)| *own < key) {
                 changed.push((gone, None));

@@ -88,15 +88,17 @@ mod tests {
     fn both_do_as_a_btree_does_and_leave_their_copies_alone() {
         for seed in 0..60 {
             let mut dice = StdRng::seed_from_u64(seed);
-            let (mut by_id, mut compact, mut model) =
-                (IdMap::default(), CompactMap::default(), BTreeMap::new());
+            let mut by_id = IdMap::default();
+            let mut compact = CompactMap::default();
+            let mut model = BTreeMap::new();
             let mut before = (by_id.clone(), compact.clone(), model.clone());
             for step in 0..400_u32 {
                 let mut id = || match dice.random_range(0..20) {
                     0 if seed % 2 == 0 => JobId(u64::MAX >> dice.random_range(0..64)),
                     _ => JobId(dice.random_range(..=seed * u64::from(step) / 50)),
                 };
-                let (key, [low, high]) = (id(), [id(), id()]);
+                let key = id();
+                let [low, high] = [id(), id()];
                 if dice.random_bool(if step < 250 { 0.7 } else { 0.1 }) {
                     let value = Arc::new(step);
                     by_id.insert(key, value.clone());

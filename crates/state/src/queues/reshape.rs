@@ -34,7 +34,8 @@ impl Queues {
             self.in_tree_order().filter(|queue| !tree.queues.contains_key(&queue.path)).cloned().collect();
         left_out.iter().for_each(|queue| self.leave_out(queue, tree, &mut changes));
         self.declare(tree, &mut changes);
-        (self.source, self.rules) = (source, Arc::new(tree.rules.clone()));
+        self.source = source;
+        self.rules = Arc::new(tree.rules.clone());
         Ok(changes)
     }
 

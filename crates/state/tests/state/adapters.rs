@@ -91,7 +91,8 @@ fn one_process_holds_a_tenure_and_a_deposed_one_changes_nothing() {
 #[test]
 fn driven_jobs_and_others_keep_to_their_own_nodes() {
     let (mut log, k1, driven) = driving(1);
-    let (n1, plain) = (log.join("n1", "cpu=2"), log.submit(""));
+    let n1 = log.join("n1", "cpu=2");
+    let plain = log.submit("");
     assert!(log.start(driven, n1, 1).is_err() && log.start(plain, k1, 1).is_err());
     assert_eq!(log.apply(Command::Join(node("k1", "cpu=2"))), Err(Rejection::NameInUse("k1".into())));
     let moves = vec![Move::Mirror(mirrored("n1", 1)), Move::Close(plain), Move::Unmirror("n1".into())];
@@ -142,7 +143,8 @@ fn news_holds_only_what_changed() {
     let (mut log, k1, job) = driving(1);
     steer(&mut log, Move::Open(application("ns/other"), demand(1)));
     steer(&mut log, Move::Mirror(mirrored("k2", 1)));
-    let (adapter, known) = ("kube".into(), log.state.clone());
+    let adapter = "kube".into();
+    let known = log.state.clone();
     let whole = known.news_for(&adapter, None);
     assert_eq!((whole.whole, whole.nodes.len(), whole.jobs.len()), (true, 2, 2));
 

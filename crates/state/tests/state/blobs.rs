@@ -68,7 +68,8 @@ fn only_what_cannot_be_evicted_makes_the_cache_full() {
 #[test]
 fn outputs_are_those_of_the_latest_attempt_and_last_as_long_as_their_job() {
     let mut log = Log::new();
-    let (node, job) = (log.join("n1", "cpu=1"), JobId(1));
+    let node = log.join("n1", "cpu=1");
+    let job = JobId(1);
     let attempt = |number| Some(AttemptId { task: TaskId { job, group: 0, index: 0 }, number });
     log.request(ADMIN, upload(1, None)).unwrap();
     log.request(ADMIN, submission_with(1)).unwrap();

@@ -32,7 +32,8 @@ fn restore(log: &mut Log, bytes: &[u8]) -> Answer {
 #[test]
 fn a_restore_reuses_no_id_no_attempt_and_no_index() {
     let mut old = Log::new();
-    let (node, job) = (old.join("n1", "cpu=2"), old.submit("count = 2"));
+    let node = old.join("n1", "cpu=2");
+    let job = old.submit("count = 2");
     old.start(job, node, 1).unwrap();
     (0..100).for_each(|_| drop(old.decide(Decision::Tick)));
 
@@ -61,7 +62,8 @@ fn a_restore_reuses_no_id_no_attempt_and_no_index() {
 #[test]
 fn a_later_restore_of_the_same_backup_goes_past_the_first() {
     let mut old = Log::new();
-    let (node, job) = (old.join("n1", "cpu=2"), old.submit(""));
+    let node = old.join("n1", "cpu=2");
+    let job = old.submit("");
     let next_after = |seconds| {
         let mut new = Log::new();
         new.now = old.now + std::time::Duration::from_secs(seconds);
@@ -74,10 +76,12 @@ fn a_later_restore_of_the_same_backup_goes_past_the_first() {
 
 #[test]
 fn a_restore_keeps_the_tokens_of_both_and_only_the_blobs_that_arrived() {
-    let (mut old, mut new) = (Log::new(), Log::new());
+    let mut old = Log::new();
+    let mut new = Log::new();
     let identity = old.state.tokens().get(ADMIN).unwrap().identity.clone();
     for (log, secret) in [(&mut old, "old"), (&mut new, "new")] {
-        let (identity, hash) = (identity.clone(), TokenHash::of(secret));
+        let identity = identity.clone();
+        let hash = TokenHash::of(secret);
         log.request(ADMIN, Change::CreateToken { identity, hash, terms: Default::default() }).unwrap();
         log.request(ADMIN, upload(1, None)).unwrap();
     }
@@ -90,7 +94,8 @@ fn a_restore_keeps_the_tokens_of_both_and_only_the_blobs_that_arrived() {
 
 #[test]
 fn only_a_whole_and_readable_backup_is_restored_and_only_into_a_new_cluster() {
-    let (mut old, mut new) = (Log::new(), Log::new());
+    let mut old = Log::new();
+    let mut new = Log::new();
     let bytes = backup(&old);
     send(&mut new, 0, &bytes[..10]).unwrap();
     assert_eq!(send(&mut new, 20, &bytes[20..]), Err(Rejection::BackupIncomplete));

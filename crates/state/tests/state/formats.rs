@@ -87,7 +87,9 @@ const JOB: &str = r#"
 
 /// One of every command, leaving tasks in every phase.
 fn commands() -> Vec<Command> {
-    let (job, gang, n1) = (JobId(1), JobId(106), NodeId(1));
+    let job = JobId(1);
+    let gang = JobId(106);
+    let n1 = NodeId(1);
     let request = |id, change| Command::Request(Request { id: RequestId(id), author: ADMIN, change });
     let decide = |decision| Command::Decide { reign: Reign(2), decision };
     let recovered = |decision| Command::Decide { reign: Reign::default(), decision };
@@ -116,8 +118,8 @@ fn commands() -> Vec<Command> {
     let terms = TokenTerms { lifetime: Some(Duration::from_secs(60)), pools: vec!["gpu".into()] };
     let Change::Submit(spec) = submission("priority = 1") else { unreachable!() };
     let adapt = |id, change| request(id, Change::Adapter { holder: 7, change });
-    let (driven, granted) =
-        (JobId(110), |index| AttemptId { task: TaskId { job: JobId(110), group: 0, index }, number: 1 });
+    let driven = JobId(110);
+    let granted = |index| AttemptId { task: TaskId { job: JobId(110), group: 0, index }, number: 1 };
     let change_sweep =
         |id, change: JobChange| request(id, Change::Job { job: JobId(111).into(), change: change.into() });
     let recurrence = Recurrence {
@@ -272,7 +274,8 @@ fn golden(name: &str, records: &[Vec<u8>]) -> Vec<Vec<u8>> {
 
 #[test]
 fn version_1_is_written_and_read_as_its_golden_files_have_it() {
-    let (commands, mut log) = (commands(), Log::new());
+    let commands = commands();
+    let mut log = Log::new();
     let encoded: Vec<_> = commands.iter().map(|command| codec::encode_command(command).unwrap()).collect();
     let decoded: Vec<_> = golden("commands.v1.hex", &encoded)
         .iter()

@@ -88,7 +88,8 @@ impl Dice {
     }
 
     fn steer(&mut self, state: &State) -> Move {
-        let (job, node) = (self.job(state), self.pick(&["k1", "k1", "k2", "n1"]));
+        let job = self.job(state);
+        let node = self.pick(&["k1", "k1", "k2", "n1"]);
         let attempt =
             state.jobs().live().flat_map(|job| job.live_attempts()).map(|(id, _)| id).choose(&mut self.0);
         let demand = Demand { gang: self.0.random_bool(0.2), ..demand(self.pick(&[0, 1, 3, 9])) };
@@ -194,7 +195,8 @@ impl Dice {
 
     fn job_change(&mut self, state: &State) -> Change {
         let some = self.pick(&["0", "1-2", "4", "group1.1", "group2.0", "group2.4-5"]).parse().unwrap();
-        let (mut job, time_limit) = (self.job(state), self.pick(&[None, Some(Duration::from_secs(5))]));
+        let mut job = self.job(state);
+        let time_limit = self.pick(&[None, Some(Duration::from_secs(5))]);
         let change = match self.0.random_range(0..10) {
             0 => JobChange::Hold(self.0.random_bool(0.3)),
             1..4 => JobChange::CancelTasks { tasks: vec![some], grace: None },
@@ -231,7 +233,8 @@ impl Dice {
         match self.0.random_range(0..30) {
             3..11 => Decision::Preempt((0..3).map(|_| self.preemption(state)).collect()),
             11..13 if let Some((node, hold)) = hold => {
-                let (node, id) = (self.pick(&[node, NodeId(2)]), Some(hold.id));
+                let node = self.pick(&[node, NodeId(2)]);
+                let id = Some(hold.id);
                 Decision::Plan(vec![Run {
                     job: hold.job,
                     group: hold.group,
@@ -322,9 +325,11 @@ impl Dice {
 
 #[test]
 fn usage_is_always_the_sum_of_live_attempts() {
-    let (mut busy_states, mut holding_states) = (0, 0);
+    let mut busy_states = 0;
+    let mut holding_states = 0;
     for seed in 0..HISTORIES {
-        let (mut dice, mut log) = (Dice::new(seed), Log::new());
+        let mut dice = Dice::new(seed);
+        let mut log = Log::new();
         for _ in 0..COMMANDS {
             let command = dice.step(&mut log);
             let _ = log.apply(command);
@@ -351,7 +356,8 @@ fn usage_is_always_the_sum_of_live_attempts() {
 #[test]
 fn a_snapshot_and_the_log_after_it_give_the_same_state() {
     for seed in 0..HISTORIES {
-        let (mut dice, mut log) = (Dice::new(seed), Log::new());
+        let mut dice = Dice::new(seed);
+        let mut log = Log::new();
         let mut replica = log.clone();
         for at in 0..COMMANDS {
             if at % 30 == seed as usize % 30 {
@@ -371,7 +377,8 @@ fn a_snapshot_and_the_log_after_it_give_the_same_state() {
 
 fn check_usage(state: &State, seed: u64) {
     let mut by_node = BTreeMap::<_, (Footprint, Vec<AttemptId>)>::new();
-    let (mut by_queue, mut by_user) = (BTreeMap::<_, Footprint>::new(), BTreeMap::<_, Footprint>::new());
+    let mut by_queue = BTreeMap::<_, Footprint>::new();
+    let mut by_user = BTreeMap::<_, Footprint>::new();
     for job in state.jobs().all().values() {
         let attempts = job.live_attempts().map(|(id, attempt)| {
             let live = job.spec.groups[id.task.group as usize].request.clone();

@@ -28,8 +28,9 @@ fn shown(log: &Log, node: NodeId) -> NodeState {
 #[test]
 fn no_path_replaces_a_leased_attempt_before_it_is_expired_or_reported_gone() {
     let mut log = Log::new();
-    let (node, ordinary, leased) =
-        (log.join("n1", "cpu=2"), log.submit(""), log.submit("on_disconnect = 'stop'"));
+    let node = log.join("n1", "cpu=2");
+    let ordinary = log.submit("");
+    let leased = log.submit("on_disconnect = 'stop'");
     [ordinary, leased].into_iter().for_each(|job| log.start(job, node, 1).unwrap());
     let expiry = Decision::Expire(vec![first_attempt(leased)]);
     log.decide(expiry.clone()).unwrap();
@@ -54,7 +55,8 @@ fn no_path_replaces_a_leased_attempt_before_it_is_expired_or_reported_gone() {
 #[test]
 fn a_deadline_stops_what_still_runs_with_its_grace_and_spends_no_retry() {
     let mut log = Log::new();
-    let (node, job) = (log.join("n1", "cpu=2"), log.submit("count = 2\ngrace = '7s'"));
+    let node = log.join("n1", "cpu=2");
+    let job = log.submit("count = 2\ngrace = '7s'");
     log.start(job, node, 1).unwrap();
     log.change_node("n1", NodeChange::Drain { deadline: Some(Duration::from_secs(60)) }).unwrap();
     assert_eq!(log.start(job, node, 1), Err(Stale::NodeNotReady));
@@ -77,7 +79,9 @@ fn a_deadline_stops_what_still_runs_with_its_grace_and_spends_no_retry() {
 #[test]
 fn a_drain_releases_holds_outlasts_a_reboot_and_ends_only_on_word_of_itself() {
     let mut log = Log::new();
-    let (node, victim, claimant) = (log.join("n1", "cpu=2"), log.submit("cpu = 2"), log.submit(""));
+    let node = log.join("n1", "cpu=2");
+    let victim = log.submit("cpu = 2");
+    let claimant = log.submit("");
     log.start(victim, node, 1).unwrap();
     log.decide_one(Decision::Preempt(vec![preemption(claimant, node, &[(victim, 0)])])).unwrap();
     log.change_node("n1", DRAIN).unwrap();
@@ -96,7 +100,9 @@ fn a_drain_releases_holds_outlasts_a_reboot_and_ends_only_on_word_of_itself() {
 #[test]
 fn a_removed_node_leaves_its_name_and_its_logs_for_as_long_as_the_job_is_kept() {
     let mut log = Log::new();
-    let (node, job, user) = (log.join("n1", "cpu=2"), log.submit(""), add_user(&mut log, "ana"));
+    let node = log.join("n1", "cpu=2");
+    let job = log.submit("");
+    let user = add_user(&mut log, "ana");
     log.start(job, node, 1).unwrap();
     assert_eq!(
         log.change_node("n1", NodeChange::Remove),

@@ -49,8 +49,10 @@ fn a_request_sent_twice_happens_once_until_it_is_forgotten() {
 fn every_part_of_a_plan_is_checked_again() {
     let mut log = Log::new();
     log.request(ADMIN, queues("queue.default.max.cpu = 3")).unwrap();
-    let (small, large) = (log.join("small", "cpu=2"), log.join("large", "cpu=8"));
-    let (job, elsewhere) = (log.submit("count = 5"), log.submit("pool = 'gpu'"));
+    let small = log.join("small", "cpu=2");
+    let large = log.join("large", "cpu=8");
+    let job = log.submit("count = 5");
+    let elsewhere = log.submit("pool = 'gpu'");
     assert_eq!(log.start(job, large, 6), Err(Stale::NotWaiting));
     assert_eq!(log.start(job, small, 3), Err(Stale::NoRoom));
     assert!(matches!(log.start(job, large, 4), Err(Stale::OverCap(_))));
@@ -63,8 +65,9 @@ fn every_part_of_a_plan_is_checked_again() {
 #[test]
 fn exits_are_foreseen_as_they_are_applied_and_stand_even_if_their_refill_does_not() {
     let mut log = Log::new();
-    let (node, job, old_reign) =
-        (log.join("n1", "cpu=1,memory=1Gi"), log.submit("count = 3"), log.state.reign());
+    let node = log.join("n1", "cpu=1,memory=1Gi");
+    let job = log.submit("count = 3");
+    let old_reign = log.state.reign();
     log.start(job, node, 1).unwrap();
     let exits = |index| {
         let attempt =
@@ -109,7 +112,8 @@ fn a_loss_that_judged_an_earlier_spell_is_rejected() {
 #[test]
 fn a_failure_backs_off_and_spends_a_retry_and_a_loss_does_neither() {
     let mut log = Log::new();
-    let (first, second) = (log.join("n1", "cpu=1"), log.join("n2", "cpu=1"));
+    let first = log.join("n1", "cpu=1");
+    let second = log.join("n2", "cpu=1");
     let job = log.submit("retries = 1\nbackoff = '5s'");
     log.start(job, first, 1).unwrap();
     log.lose(first);
@@ -126,7 +130,8 @@ fn a_failure_backs_off_and_spends_a_retry_and_a_loss_does_neither() {
 #[test]
 fn a_back_off_outlives_a_clock_that_is_put_back() {
     let mut log = Log::new();
-    let (node, job) = (log.join("n1", "cpu=1"), log.submit("retries = 1"));
+    let node = log.join("n1", "cpu=1");
+    let job = log.submit("retries = 1");
     log.start(job, node, 1).unwrap();
     log.exit(node, (job, 0, 1), FAILURE);
     log.now = Timestamp(0);
@@ -138,7 +143,8 @@ fn a_back_off_outlives_a_clock_that_is_put_back() {
 #[test]
 fn a_lost_attempts_late_result_changes_nothing() {
     let mut log = Log::new();
-    let (node, job) = (log.join("n1", "cpu=1"), log.submit(""));
+    let node = log.join("n1", "cpu=1");
+    let job = log.submit("");
     log.start(job, node, 1).unwrap();
     let before_the_loss = log.state.index();
     log.lose(node);
@@ -156,7 +162,8 @@ fn a_lost_attempts_late_result_changes_nothing() {
 #[test]
 fn another_boot_or_directory_gets_the_name_only_once_the_node_is_lost() {
     let mut log = Log::new();
-    let (id, job) = (log.join("n1", "cpu=1"), log.submit(""));
+    let id = log.join("n1", "cpu=1");
+    let job = log.submit("");
     log.start(job, id, 1).unwrap();
     let reborn = |directory| NodeSpec {
         incarnation: Incarnation { directory, boot: "second".into() },
@@ -175,7 +182,8 @@ fn another_boot_or_directory_gets_the_name_only_once_the_node_is_lost() {
 #[test]
 fn a_cancelled_task_keeps_its_room_until_it_is_gone_and_is_never_retried() {
     let mut log = Log::new();
-    let (node, job) = (log.join("n1", "cpu=3"), log.submit("count = 5\nretries = 3"));
+    let node = log.join("n1", "cpu=3");
+    let job = log.submit("count = 5\nretries = 3");
     log.start(job, node, 3).unwrap();
     log.cancel(job);
     assert_eq!(
@@ -265,7 +273,8 @@ fn a_key_is_unique_among_its_owners_live_jobs_and_names_the_newest() {
 #[test]
 fn only_finished_jobs_are_forgotten_and_their_ids_are_not_used_again() {
     let mut log = Log::new();
-    let (live, finished) = (log.submit(""), log.submit(""));
+    let live = log.submit("");
+    let finished = log.submit("");
     log.cancel(finished);
     log.decide(Decision::Forget(vec![live, finished])).unwrap();
     assert_eq!(log.state.jobs().all().keys().collect::<Vec<_>>(), [&live]);
@@ -275,7 +284,8 @@ fn only_finished_jobs_are_forgotten_and_their_ids_are_not_used_again() {
 #[test]
 fn users_manage_only_their_own_and_an_admin_always_remains() {
     let mut log = Log::new();
-    let (ana, job) = (add_user(&mut log, "ana"), log.submit(""));
+    let ana = add_user(&mut log, "ana");
+    let job = log.submit("");
     let cancel = Change::Cancel { job: job.into(), grace: None };
     let revoke = |token| Change::RevokeTokens(TokenChoice::Id(token));
     assert_eq!(log.request(ana, cancel), Err(Rejection::NotOwner { job, owner: "admin".into() }));

@@ -14,7 +14,8 @@ fn sign_in(log: &mut Log, author: TokenId, secret: &str, is_link: bool) -> Resul
 
 #[test]
 fn a_link_works_once_and_its_session_ends_with_the_token_that_it_came_from() {
-    let (mut log, lifetime) = (Log::new(), Duration::from_secs(7200));
+    let mut log = Log::new();
+    let lifetime = Duration::from_secs(7200);
     let identity = Identity { user: "ana".into(), groups: Vec::new(), role: Role::User };
     let terms = TokenTerms { lifetime: Some(lifetime), pools: Vec::new() };
     let Ok(Reply::TokenCreated(ana)) =

@@ -27,10 +27,8 @@ fn total(log: &Log, span: Duration) -> (UsageRow, Duration) {
 fn hours_and_cost_outlast_the_job_and_a_snapshot() {
     let mut log = at_midnight();
     log.request(ADMIN, queues("[queue.default]\n[pool.default]\ncost = 12")).unwrap();
-    let (node, job) = (
-        log.join("n1", "cpu=8,gpu=0,licence=2"),
-        log.submit("count = 2\nresources = { cpu = 1.5, licence = 1 }"),
-    );
+    let node = log.join("n1", "cpu=8,gpu=0,licence=2");
+    let job = log.submit("count = 2\nresources = { cpu = 1.5, licence = 1 }");
     log.start(job, node, 2).unwrap();
     log.now = log.now + 2 * HOUR;
     log.exit(node, (job, 0, 1), End::Exited(0));
@@ -55,8 +53,11 @@ fn hours_and_cost_outlast_the_job_and_a_snapshot() {
 
 #[test]
 fn any_span_of_a_steady_load_is_exact_however_the_log_has_paused() {
-    let (mut log, mut dice) = (at_midnight(), StdRng::seed_from_u64(1));
-    let (node, job, began) = (log.join("n1", "cpu=8"), log.submit(""), log.now);
+    let mut log = at_midnight();
+    let mut dice = StdRng::seed_from_u64(1);
+    let node = log.join("n1", "cpu=8");
+    let job = log.submit("");
+    let began = log.now;
     log.start(job, node, 1).unwrap();
     let mut spell =
         || Duration::from_millis(1 << dice.random_range(10..30)).mul_f64(dice.random_range(0.5..1.0));

@@ -65,8 +65,12 @@ pub(super) fn locate(memberships: &str, mounts: &str) -> Vec<Hierarchy> {
         // In a container the mount starts at its own cgroup, and not at the top.
         let path_through = |mount: &str| {
             let (mount, source) = mount.split_once(" - ")?;
-            let (mut mount, mut source) = (mount.split(' ').skip(3), source.split(' '));
-            let (root, point, kind, options) = (mount.next()?, mount.next()?, source.next()?, source.nth(1)?);
+            let mut mount = mount.split(' ').skip(3);
+            let mut source = source.split(' ');
+            let root = mount.next()?;
+            let point = mount.next()?;
+            let kind = source.next()?;
+            let options = source.nth(1)?;
             let holds_them = !controllers.is_empty() && wanted_among(options.split(',')) == controllers;
             let inside =
                 Path::new(place).strip_prefix(root).ok().filter(|inside| !inside.starts_with(".."))?;

@@ -53,7 +53,8 @@ impl Cgroups {
     }
 
     fn beneath(own: io::Result<Vec<Hierarchy>>, Process { pid, started }: Process) -> Self {
-        let (mut hierarchies, mut why) = (Vec::new(), own.as_ref().err().map(ToString::to_string));
+        let mut hierarchies = Vec::new();
+        let mut why = own.as_ref().err().map(ToString::to_string);
         let mut locks = Vec::new();
         for own in own.unwrap_or_default() {
             remove_abandoned(&own.path);

@@ -41,8 +41,8 @@ fn weights_stay_within_what_the_kernel_takes() {
 fn what_cannot_be_had_is_named_and_a_dead_keepers_cgroups_go() {
     let own = tempfile::tempdir().unwrap();
     let keeper = Status::of(std::process::id() as i32).unwrap().process;
-    let (dead, foreign) =
-        (own.path().join(format!("allot-{}-1/task-1", keeper.pid)), own.path().join("allot-other"));
+    let dead = own.path().join(format!("allot-{}-1/task-1", keeper.pid));
+    let foreign = own.path().join("allot-other");
     [&dead, &foreign].into_iter().try_for_each(fs::create_dir_all).unwrap();
     let hierarchy =
         |path: PathBuf, controller| Hierarchy { version: Version::One, path, controllers: vec![controller] };

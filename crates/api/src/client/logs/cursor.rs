@@ -96,7 +96,8 @@ impl TaskCursor {
         Ok(match chunk.status() {
             Status::Unspecified => return Err(Error::BadReply(Invalid("unknown status of a log".into()))),
             Status::Pending if terms.follow => {
-                (self.tail, self.attempt.number) = (None, self.attempt.number.max(1));
+                self.tail = None;
+                self.attempt.number = self.attempt.number.max(1);
                 Next::Later
             }
             Status::Pending | Status::Never => {
@@ -122,7 +123,8 @@ impl TaskCursor {
 
     fn read(&mut self, chunk: proto::LogChunk, terms: &mut Terms, items: &mut Vec<LogItem>) -> Next {
         let follow = terms.follow;
-        let (ended, before) = (chunk.status() == Status::Ended, self.offsets);
+        let ended = chunk.status() == Status::Ended;
+        let before = self.offsets;
         let outputs = [chunk.stdout.unwrap_or_default(), chunk.stderr.unwrap_or_default()];
         let written = outputs.each_ref().map(|output| output.written);
         let goal = if follow || ended { written } else { *self.stop_at.get_or_insert(written) };

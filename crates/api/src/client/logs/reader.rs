@@ -121,7 +121,8 @@ impl LogReader {
             sleep(self.next_pause()).await;
         }
         self.open(self.window.saturating_sub(self.due.len()));
-        let (mut items, mut finished) = (Vec::new(), 0);
+        let mut items = Vec::new();
+        let mut finished = 0;
         self.backlog = true;
         for chunk in self.read_due(self.window).await? {
             let Some(task) = self.due.front_mut() else { break };
@@ -142,7 +143,8 @@ impl LogReader {
         if self.due.is_empty() {
             self.begin_pass().await?;
         }
-        let (mut items, mut starved) = (Vec::new(), Vec::new());
+        let mut items = Vec::new();
+        let mut starved = Vec::new();
         for chunk in self.read_due(READS_PER_CALL).await? {
             let Some(mut task) = self.due.pop_front() else { break };
             match task.advance(chunk, &mut self.terms, &mut items)? {
@@ -181,7 +183,8 @@ impl LogReader {
         } else if !wait.is_zero() {
             sleep(wait).await;
         }
-        (self.backlog, self.pass_began) = (false, Instant::now());
+        self.backlog = false;
+        self.pass_began = Instant::now();
         std::mem::swap(&mut self.due, &mut self.served);
         self.open(READS_PER_CALL.min(OPEN_TASKS.saturating_sub(self.due.len())));
         Ok(())
@@ -201,7 +204,9 @@ impl LogReader {
 
     /// Opens at most `count` more of the tasks that have started.
     fn open(&mut self, count: usize) {
-        let (full, job, attempts) = (self.due.len() + count, self.job.id, self.terms.attempts);
+        let full = self.due.len() + count;
+        let job = self.job.id;
+        let attempts = self.terms.attempts;
         if let Some(left) = &mut self.named {
             return self
                 .due

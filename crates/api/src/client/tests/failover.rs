@@ -26,7 +26,8 @@ async fn answering(answer: Result<u64, Status>, seen: &RequestIds) -> String {
 #[tokio::test]
 async fn a_change_passes_every_kind_of_bad_server_under_one_id_and_the_good_one_is_kept() {
     let seen = RequestIds::default();
-    let ((_socket, refusing), (_listener, frozen)) = (refusing(), listen().await);
+    let (_socket, refusing) = refusing();
+    let (_listener, frozen) = listen().await;
     let leaderless = answering(Err(Status::unavailable("no leader")), &seen).await;
     let servers =
         [refusing, frozen, dying_at("the-program").await, leaderless, answering(Ok(7), &seen).await];

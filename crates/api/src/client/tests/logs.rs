@@ -85,10 +85,12 @@ impl Scene {
 
     /// Reads from two servers that each fail every third read.
     async fn read_all(self, options: LogOptions) -> (Vec<LogItem>, u32, LogReader) {
-        let (scene, clock) = (Arc::new(self), Arc::new(AtomicU32::new(0)));
+        let scene = Arc::new(self);
+        let clock = Arc::new(AtomicU32::new(0));
         let server = || {
-            let (for_job, for_logs, calls) =
-                ((scene.clone(), clock.clone()), (scene.clone(), clock.clone()), AtomicU32::new(1));
+            let for_job = (scene.clone(), clock.clone());
+            let for_logs = (scene.clone(), clock.clone());
+            let calls = AtomicU32::new(1);
             let get_job = move |_: proto::GetJobRequest| Ok(for_job.0.job(for_job.1.load(SeqCst)));
             let read_logs = move |request: proto::ReadLogsRequest| match calls.fetch_add(1, SeqCst) % 3 {
                 0 => Err(tonic::Status::unavailable("no leader")),

@@ -22,7 +22,8 @@ impl Accounts {
     /// From the leaf up.
     pub(crate) fn caps(&self, user: UserId) -> impl Iterator<Item = Cap<'_>> {
         self.lineage(self.users[user].leaf).flat_map(move |account| {
-            let (queue, limits) = (account.queue.id, &account.limits);
+            let queue = account.queue.id;
+            let limits = &account.limits;
             let limits = [(true, &limits.user_cap), (false, &limits.cap)].into_iter();
             limits.filter(|(_, limit)| !limit.is_empty()).map(move |(per_user, limit)| {
                 let stakes = if per_user {

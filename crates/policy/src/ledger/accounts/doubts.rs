@@ -30,7 +30,8 @@ impl Doubts {
         could_beat: impl Fn(&Resources) -> bool,
     ) {
         let is_doubtful = |offer: &LineId| {
-            let (mut waiting, own) = (waiting, shapes.request(offer.shape));
+            let mut waiting = waiting;
+            let own = shapes.request(offer.shape);
             waiting.len() > SHAPES_COMPARED
                 || waiting.any(|other| {
                     other != offer.shape

@@ -253,8 +253,8 @@ impl Accounts {
                     .then(|| Arc::new((spec.request.clone(), filter())));
                 GroupAccount { kind, ..GroupAccount::default() }
             };
-            let (groups, submitted_at) =
-                (job.spec.groups.iter().zip(0..).map(account).collect(), job.submitted_at);
+            let groups = job.spec.groups.iter().zip(0..).map(account).collect();
+            let submitted_at = job.submitted_at;
             self.jobs.insert(
                 id,
                 JobAccount { spec: job.spec.clone(), submitted_at, user, stakes: Stakes::default(), groups },
@@ -292,7 +292,8 @@ impl Accounts {
     fn update(&mut self, id: JobId, recount: impl Fn(usize, Tasks) -> Tasks) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let user = &mut self.users[job.user];
-        let (mut stakes, mut changed) = (Stakes::default(), false);
+        let mut stakes = Stakes::default();
+        let mut changed = false;
         for (at, (group, spec)) in job.groups.iter().zip(&job.spec.groups).enumerate() {
             let tasks = recount(at, group.tasks);
             changed |= tasks != group.tasks;

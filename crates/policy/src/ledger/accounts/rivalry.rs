@@ -40,8 +40,8 @@ impl Accounts {
     pub(crate) fn compare(&self, own: Offer, other: Offer) -> Rivalry {
         let offers = [own, other].map(|offer| self.offer_of(offer.job, offer.group).unwrap_or(offer));
         let leaves = offers.map(|offer| &self.queues[&self.users[offer.line.user].leaf]);
-        let (settings, request) =
-            (&leaves[0].queue.settings, |offer: Offer| self.shapes.request(offer.line.shape));
+        let settings = &leaves[0].queue.settings;
+        let request = |offer: Offer| self.shapes.request(offer.line.shape);
         let fork = leaves[0].path.iter().zip(&leaves[1].path).position(|(a, b)| a != b);
         let ([own, other], by_class, by_load, is_fixed) = match fork {
             Some(depth) => {

@@ -156,7 +156,8 @@ impl Accounts {
     pub(super) fn refile_user(&mut self, id: UserId) {
         let user = &mut self.users[id];
         let Some(leaf) = self.queues.get_mut(&user.leaf) else { return };
-        let (usage, settings) = (&user.stakes.usage, &leaf.queue.settings);
+        let usage = &user.stakes.usage;
+        let settings = &leaf.queue.settings;
         leaf.offers.refile(&mut user.filed, &user.offers, |best| {
             among_users(best, self.shapes.request(best.line.shape), usage, settings, &self.capacity)
         });

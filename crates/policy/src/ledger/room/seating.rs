@@ -73,9 +73,11 @@ impl<'a> Seating<'a> {
     }
 
     fn parts(self, parts: &[Part]) -> Option<Vec<Seat>> {
-        let (mut seats, mut spaces) = (Vec::new(), FxHashMap::<NodeId, Space>::default());
+        let mut seats = Vec::new();
+        let mut spaces = FxHashMap::<NodeId, Space>::default();
         for part in parts {
-            let (wanted, spreads) = (seats.len() + part.count as usize, self.room.packing == Packing::Spread);
+            let wanted = seats.len() + part.count as usize;
+            let spreads = self.room.packing == Packing::Spread;
             while seats.len() < wanted {
                 let before = seats.len();
                 let mut visit = |node| {
@@ -104,7 +106,8 @@ impl<'a> Seating<'a> {
     fn least_harmful(self, part: &Part, mix: &Mix) -> Option<Seat> {
         self.room
             .in_zone(&part.filter, |zone| {
-                let (request, gpus) = (&part.request, part.request.get(&Resource::Gpu));
+                let request = &part.request;
+                let gpus = part.request.get(&Resource::Gpu);
                 let ends = |offer: u64| {
                     let seat = |node| self.on_gpus_with(offer.min(WHOLE_GPU), node, part);
                     Some([

@@ -44,7 +44,8 @@ pub(super) struct Zone {
 }
 
 fn keys(id: NodeId, space: &Space) -> impl Iterator<Item = (Shelf, Place)> {
-    let (cpu, memory) = (space.free.get(&Resource::Cpu), space.free.get(&Resource::Memory));
+    let cpu = space.free.get(&Resource::Cpu);
+    let memory = space.free.get(&Resource::Memory);
     space.gpu_offers().filter(|_| space.slots > 0).map(move |offer| ((offer, cpu), (memory, id)))
 }
 
@@ -95,7 +96,8 @@ impl Zones {
         self.by_label.clear();
         self.unfile(id, space);
         for at in self.by_node.remove(&id).unwrap_or_default() {
-            let (zone, size) = (&mut self.zones[at], (space.size().clone(), space.spec.max_tasks));
+            let zone = &mut self.zones[at];
+            let size = (space.size().clone(), space.spec.max_tasks);
             zone.members.remove(&id);
             if let Some(count @ 2..) = zone.sizes.remove(&size) {
                 zone.sizes.insert(size, count - 1);
