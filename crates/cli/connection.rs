@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use allot_api::{Client, Trust, server_url};
-use allot_model::file::{self, Flaw, Table, Value};
+use allot_model::file::{self, ParseError, Table, Value};
 use allot_model::{Invalid, parse_duration};
 use anyhow::{Context, Result, bail};
 
@@ -52,11 +52,11 @@ impl Connection {
         })
     }
 
-    fn parse(text: &str, folder: &Path) -> Result<Self, Flaw> {
+    fn parse(text: &str, folder: &Path) -> Result<Self, ParseError> {
         file::read(text, &["servers", "token", "ca", "retry_for"], |table| Self::read(&table, folder))
     }
 
-    pub fn read(table: &Table, folder: &Path) -> Result<Self, Flaw> {
+    pub fn read(table: &Table, folder: &Path) -> Result<Self, ParseError> {
         Ok(Self {
             servers: table.read("servers", read_servers)?,
             token: table.read("token", Value::string)?,
@@ -159,7 +159,7 @@ fn parse_servers(text: &str) -> Result<Vec<String>, Invalid> {
     text.split([',', ' ', '\n']).filter(|address| !address.is_empty()).map(server_url).collect()
 }
 
-fn read_servers(value: Value) -> Result<Vec<String>, Flaw> {
+fn read_servers(value: Value) -> Result<Vec<String>, ParseError> {
     if let Ok(text) = value.text() {
         return value.blame(parse_servers(text));
     }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
-use allot_model::file::Flaw;
+use allot_model::file::ParseError;
 use allot_model::limits::FILE_BYTES;
 use anyhow::{Context, Result, anyhow, ensure};
 
@@ -36,7 +36,7 @@ pub fn read_text_up_to(path: &Path, most_bytes: usize) -> Result<String> {
 }
 
 /// Hands `parse` the file's text and the folder from which its relative paths start.
-pub fn load<T>(path: &Path, parse: impl FnOnce(&str, &Path) -> Result<T, Flaw>) -> Result<T> {
+pub fn load<T>(path: &Path, parse: impl FnOnce(&str, &Path) -> Result<T, ParseError>) -> Result<T> {
     let text = read_text(path)?;
     let file = absolute(path)?;
     Ok(parse(&text, file.parent().unwrap_or(&file)).map_err(|flaw| flaw.in_file(path.display()))?)

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use allot_agent::Config;
 use allot_api::server_url;
-use allot_model::file::{self, Flaw, Value};
+use allot_model::file::{self, ParseError, Value};
 use allot_model::{Invalid, Resource, Resources, Taint, parse_duration, parse_label};
 use anyhow::{Context, Result};
 use clap::builder::BoolishValueParser;
@@ -182,7 +182,7 @@ fn parse_processes(text: &str) -> Result<u32, Invalid> {
 }
 
 impl Settings {
-    fn parse(text: &str, folder: &Path) -> Result<(Self, Connection), Flaw> {
+    fn parse(text: &str, folder: &Path) -> Result<(Self, Connection), ParseError> {
         file::read(text, KEYS, |table| {
             let settings = Self {
                 telemetry: Telemetry::read(&table)?,

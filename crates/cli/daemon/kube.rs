@@ -3,7 +3,7 @@ use std::path::{Path, PathBuf};
 
 use allot_api::server_url;
 use allot_kube::{Config, Webhook};
-use allot_model::file::{self, Flaw, Value};
+use allot_model::file::{self, ParseError, Value};
 use allot_model::{Access, Grantee, Invalid};
 use allot_tls::Credentials;
 use anyhow::{Result, bail};
@@ -99,14 +99,14 @@ fn parse_label_key(text: &str) -> Result<String, Invalid> {
 }
 
 impl Settings {
-    fn parse(text: &str, folder: &Path) -> Result<(Self, Connection), Flaw> {
+    fn parse(text: &str, folder: &Path) -> Result<(Self, Connection), ParseError> {
         file::read(text, KEYS, |table| {
             let path = |key| table.read(key, |value| Ok(folder.join(value.text()?)));
             let address = |value: Value| {
                 value
                     .text()?
                     .parse()
-                    .map_err(|_| value.flaw("`webhook_listen` is not an address, such as 0.0.0.0:8443"))
+                    .map_err(|_| value.error("`webhook_listen` is not an address, such as 0.0.0.0:8443"))
             };
             let settings = Self {
                 telemetry: Telemetry::read(&table)?,

@@ -9,7 +9,7 @@ mod telemetry;
 use std::path::PathBuf;
 
 pub use agent::Agent;
-use allot_model::file::{Flaw, Value};
+use allot_model::file::{ParseError, Value};
 use allot_model::{Invalid, Resource, parse_amount};
 use anyhow::{Context, Result, ensure};
 pub use kube::Kube;
@@ -74,8 +74,8 @@ fn parse_size(text: &str) -> Result<u64, Invalid> {
 }
 
 /// Reads a file's value with the parser of its flag.
-fn like_flag<T>(parse: fn(&str) -> Result<T, Invalid>) -> impl Fn(Value) -> Result<T, Flaw> {
-    move |value| parse(value.text()?).map_err(|error| value.flaw(format!("`{}`: {error}", value.key())))
+fn like_flag<T>(parse: fn(&str) -> Result<T, Invalid>) -> impl Fn(Value) -> Result<T, ParseError> {
+    move |value| parse(value.text()?).map_err(|error| value.error(format!("`{}`: {error}", value.key())))
 }
 
 /// A configuration file as shipped, with the settings that are commented out switched on.

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use allot_api::server_url;
-use allot_model::file::{self, Flaw, Value};
+use allot_model::file::{self, ParseError, Value};
 use allot_model::{Invalid, parse_duration};
 use allot_server::{Config, Credentials};
 use anyhow::{Context, Result, bail};
@@ -161,7 +161,7 @@ fn exit_on_storage_panic(dir: PathBuf) {
 }
 
 impl Settings {
-    fn parse(text: &str, folder: &Path) -> Result<Self, Flaw> {
+    fn parse(text: &str, folder: &Path) -> Result<Self, ParseError> {
         file::read(text, KEYS, |table| {
             let path = |key| table.read(key, |value| Ok(folder.join(value.text()?)));
             Ok(Self {
@@ -241,9 +241,9 @@ fn credentials(prefix: &str, cert: Option<PathBuf>, key: Option<PathBuf>) -> Res
 }
 
 /// A program with a `/` in it starts from the file's folder; any other is looked for on the PATH.
-fn read_provider(entry: Value, folder: &Path) -> Result<(String, Vec<String>), Flaw> {
+fn read_provider(entry: Value, folder: &Path) -> Result<(String, Vec<String>), ParseError> {
     let mut command = entry.texts(r#"["/usr/local/bin/buy-nodes", "--region", "west"]"#)?;
-    let program = command.first_mut().ok_or_else(|| entry.flaw("the provider's command is empty"))?;
+    let program = command.first_mut().ok_or_else(|| entry.error("the provider's command is empty"))?;
     if program.contains('/') {
         *program = folder.join(&*program).to_string_lossy().into_owned();
     }

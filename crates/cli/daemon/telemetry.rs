@@ -2,7 +2,7 @@
 
 use allot_api::server_url;
 use allot_model::Invalid;
-use allot_model::file::{Flaw, Table};
+use allot_model::file::{ParseError, Table};
 use allot_telemetry::{Logging, Options};
 use anyhow::Result;
 
@@ -19,7 +19,7 @@ pub struct Telemetry {
 }
 
 impl Telemetry {
-    pub fn read(table: &Table) -> Result<Self, Flaw> {
+    pub fn read(table: &Table) -> Result<Self, ParseError> {
         Ok(Self {
             log_format: table.read("log_format", like_flag(is_json))?,
             otlp: table.read("otlp", like_flag(server_url))?,

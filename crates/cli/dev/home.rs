@@ -5,7 +5,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use allot_model::file::{self, Flaw, Value};
+use allot_model::file::{self, ParseError, Value};
 use allot_model::{Invalid, Resources};
 use anyhow::{Context, Result, bail, ensure};
 
@@ -182,9 +182,10 @@ impl Plan {
         )
     }
 
-    fn parse(text: &str) -> Result<Self, Flaw> {
+    fn parse(text: &str) -> Result<Self, ParseError> {
         file::read(text, &["ports", "peer_ports", "agents", "resources", "token", "cluster"], |table| {
-            let get = |key| table.get(key).ok_or_else(|| Flaw::from(Invalid(format!("`{key}` is missing"))));
+            let get =
+                |key| table.get(key).ok_or_else(|| ParseError::from(Invalid(format!("`{key}` is missing"))));
             let ports = |key| {
                 get(key)?.list("[7340]")?.into_iter().map(Value::integer).collect::<Result<Vec<_>, _>>()
             };

@@ -12,7 +12,7 @@ mod resources;
 mod tree;
 mod yunikorn;
 
-use allot_model::file::{Flaw, QueueFile};
+use allot_model::file::{ParseError, QueueFile};
 
 use plan::Plan;
 
@@ -20,7 +20,7 @@ pub struct Import {
     pub text: String,
     pub file: QueueFile,
     /// What was left out, works differently, or is probably a mistake. In order of line.
-    pub remarks: Vec<Flaw>,
+    pub remarks: Vec<ParseError>,
 }
 
 /// Whether it is XML or YAML, and so not a queue file of ours.
@@ -33,7 +33,7 @@ pub fn is_foreign(text: &str) -> bool {
     text.starts_with(['<', '{']) || text.lines().any(starts_yaml)
 }
 
-pub fn import(text: &str) -> Result<Import, Flaw> {
+pub fn import(text: &str) -> Result<Import, ParseError> {
     let text = text.trim_start_matches('\u{feff}');
     let mut plan = Plan::default();
     let origin = if text.trim_start().starts_with('<') {
@@ -43,7 +43,7 @@ pub fn import(text: &str) -> Result<Import, Flaw> {
                 capacity::read(&top, &mut plan).map(|()| "YARN's Capacity Scheduler")?
             }
             top => {
-                return Err(top.flaw(format!(
+                return Err(top.error(format!(
                     "the top element is <{}>, not <allocations> or <configuration>",
                     top.name
                 )));
@@ -54,6 +54,6 @@ pub fn import(text: &str) -> Result<Import, Flaw> {
     };
     let text = render::render(&mut plan, origin)?;
     // A line of the result would be taken for one of the original.
-    let file = QueueFile::parse(&text).map_err(|flaw| Flaw { line: None, ..flaw })?;
+    let file = QueueFile::parse(&text).map_err(|flaw| ParseError { line: None, ..flaw })?;
     Ok(Import { text, file, remarks: plan.into_remarks() })
 }

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use allot_model::file::Flaw;
+use allot_model::file::ParseError;
 use allot_model::{
-    Bounds, Name, Order, Packing, Placement, PlacementRule, PoolBounds, QueuePath, Timeout, check_principal,
-    limits,
+    Bounds, Name, Order, Packing, PlacementRule, PoolBounds, QueuePath, QueuePlacement, Timeout,
+    check_principal, limits,
 };
 
 use crate::access::Acl;
@@ -48,7 +48,7 @@ pub struct Queue {
 #[derive(Default)]
 pub struct Plan {
     pub queues: BTreeMap<QueuePath, Queue>,
-    pub placement: Vec<Placement>,
+    pub placement: Vec<QueuePlacement>,
     pub max_running_jobs: BTreeMap<Name, u32>,
     /// Besides the default one.
     pub pools: BTreeSet<Name>,
@@ -82,21 +82,21 @@ impl Plan {
         }
     }
 
-    pub fn into_remarks(self) -> Vec<Flaw> {
-        self.remarks.into_iter().map(|(line, message)| Flaw { line, message }).collect()
+    pub fn into_remarks(self) -> Vec<ParseError> {
+        self.remarks.into_iter().map(|(line, message)| ParseError { line, message }).collect()
     }
 
     /// Claims the path of a child.
-    pub fn declare(&mut self, parent: &QueuePath, name: &str, node: &Node) -> Result<QueuePath, Flaw> {
+    pub fn declare(&mut self, parent: &QueuePath, name: &str, node: &Node) -> Result<QueuePath, ParseError> {
         if name.contains('.') {
-            return Err(node.flaw(format!("queue name {name:?} has a dot")));
+            return Err(node.error(format!("queue name {name:?} has a dot")));
         }
         if self.queues.len() >= limits::QUEUES {
-            return Err(node.flaw(format!("more than {} queues", limits::QUEUES)));
+            return Err(node.error(format!("more than {} queues", limits::QUEUES)));
         }
         let path = node.blame(parent.join(name.trim()))?;
         match self.queues.insert(path.clone(), Queue::default()) {
-            Some(_) => Err(node.flaw(format!("queue {path} is declared twice"))),
+            Some(_) => Err(node.error(format!("queue {path} is declared twice"))),
             None => Ok(path),
         }
     }
@@ -138,7 +138,7 @@ impl Plan {
     }
 
     /// Adds the rule, unless it could never answer.
-    pub fn place(&mut self, placement: Placement, node: &Node) -> Result<(), Flaw> {
+    pub fn place(&mut self, placement: QueuePlacement, node: &Node) -> Result<(), ParseError> {
         let parent = &placement.parent;
         let queue = placement.fixed_queue();
         let nursery = placement.nursery();
@@ -156,7 +156,7 @@ impl Plan {
                 self.remark(node, format!("this rule is left out, since it could never place a job: {cause}"))
             }
             None if self.placement.len() >= limits::PLACEMENT_RULES => {
-                return Err(node.flaw(format!("more than {} placement rules", limits::PLACEMENT_RULES)));
+                return Err(node.error(format!("more than {} placement rules", limits::PLACEMENT_RULES)));
             }
             None => self.placement.push(placement),
         }
@@ -164,17 +164,17 @@ impl Plan {
     }
 
     /// Puts a rule's queue below the one that the `outer` rule names.
-    pub fn nest(&mut self, inner: Placement, outer: Placement, node: &Node) -> Placement {
+    pub fn nest(&mut self, inner: QueuePlacement, outer: QueuePlacement, node: &Node) -> QueuePlacement {
         if let Some(parent) = outer.fixed_queue() {
             if outer.create {
                 self.make_parent(&parent);
             }
-            return Placement { parent, ..inner };
+            return QueuePlacement { parent, ..inner };
         }
         if outer.create {
             self.remark(node, "Allot makes leaves but not parents, so this rule finds only the parents that the file declares");
         }
-        Placement { parent: outer.parent, under: Some(outer.rule), ..inner }
+        QueuePlacement { parent: outer.parent, under: Some(outer.rule), ..inner }
     }
 
     /// Makes a parent that a rule may create, with what the queues made there would have had.
@@ -189,7 +189,7 @@ impl Plan {
     /// Ends the rules with `root.default`, if there is such a leaf.
     pub fn fall_back(&mut self) {
         if self.is_parent(&QueuePath::default_leaf()) == Some(false) {
-            self.placement.push(Placement::new(PlacementRule::Fixed(QueuePath::default_leaf()), false));
+            self.placement.push(QueuePlacement::new(PlacementRule::Fixed(QueuePath::default_leaf()), false));
         }
     }
 }

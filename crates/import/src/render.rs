@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
-use allot_model::file::Flaw;
+use allot_model::file::ParseError;
 use allot_model::{
-    Access, Bound, Bounds, Invalid, Order, Packing, Placement, PlacementRule, PoolBounds, QueuePath,
+    Access, Bound, Bounds, Invalid, Order, Packing, PlacementRule, PoolBounds, QueuePath, QueuePlacement,
     Resource, limits,
 };
 use toml::Value;
@@ -27,7 +27,7 @@ struct Writer {
     remarks: Vec<(Option<usize>, String)>,
 }
 
-pub fn render(plan: &mut Plan, origin: &str) -> Result<String, Flaw> {
+pub fn render(plan: &mut Plan, origin: &str) -> Result<String, ParseError> {
     let mut out = Writer { text: format!("# Imported from {origin}.\n"), prefix: "", remarks: Vec::new() };
     let root = plan.queues.entry(QueuePath::root()).or_default();
     if !plan.is_closed && root.settings.submit.is_none() {
@@ -147,7 +147,7 @@ impl Writer {
         Some(rights)
     }
 
-    fn placement(&mut self, placement: &Placement) {
+    fn placement(&mut self, placement: &QueuePlacement) {
         let words = BTreeMap::from(PlacementRule::plain());
         let word = |rule: &PlacementRule| {
             Value::from(words.iter().find(|(_, known)| *known == rule).map_or("fixed", |(word, _)| word))

@@ -1,13 +1,13 @@
 //! What the others call resources.
 
-use allot_model::file::Flaw;
+use allot_model::file::ParseError;
 use allot_model::{Bound, Bounds, Resource};
 
 use crate::tree::Node;
 
 pub const CPU_AND_MEMORY: [Resource; 2] = [Resource::Cpu, Resource::Memory];
 
-pub fn resource(name: &str, node: &Node) -> Result<Resource, Flaw> {
+pub fn resource(name: &str, node: &Node) -> Result<Resource, ParseError> {
     match &*name.trim().to_lowercase() {
         "vcore" | "vcores" => Ok(Resource::Cpu),
         "memory-mb" | "mb" => Ok(Resource::Memory),
@@ -17,7 +17,7 @@ pub fn resource(name: &str, node: &Node) -> Result<Resource, Flaw> {
 }
 
 /// An amount or a percentage as YARN has it: memory with no unit is in mebibytes, and fractions are cut off.
-pub fn yarn_bound(resource: &Resource, text: &str, node: &Node) -> Result<Bound, Flaw> {
+pub fn yarn_bound(resource: &Resource, text: &str, node: &Node) -> Result<Bound, ParseError> {
     let text = text.trim();
     let text = match text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') {
         true => format!(

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 use std::str::FromStr;
 
-use allot_model::file::Flaw;
+use allot_model::file::ParseError;
 use allot_model::{Invalid, limits};
 use saphyr_parser::{Event, Parser, ScalarStyle};
 use xml::common::Position;
@@ -79,20 +79,20 @@ impl Node {
         self.get(name).is_some_and(|flag| flag.says("true"))
     }
 
-    pub fn number<T: FromStr>(&self) -> Result<T, Flaw> {
+    pub fn number<T: FromStr>(&self) -> Result<T, ParseError> {
         self.value().parse().map_err(|_| self.expected("a number in range"))
     }
 
-    pub fn expected(&self, what: &str) -> Flaw {
-        self.flaw(format!("`{}` is {:?}, which is not {what}", self.name, self.value()))
+    pub fn expected(&self, what: &str) -> ParseError {
+        self.error(format!("`{}` is {:?}, which is not {what}", self.name, self.value()))
     }
 
-    pub fn flaw(&self, message: impl Display) -> Flaw {
-        Flaw { line: Some(self.line), message: message.to_string() }
+    pub fn error(&self, message: impl Display) -> ParseError {
+        ParseError { line: Some(self.line), message: message.to_string() }
     }
 
-    pub fn blame<T>(&self, result: Result<T, Invalid>) -> Result<T, Flaw> {
-        result.map_err(|invalid| self.flaw(invalid))
+    pub fn blame<T>(&self, result: Result<T, Invalid>) -> Result<T, ParseError> {
+        result.map_err(|invalid| self.error(invalid))
     }
 
     /// What nobody has read, each with whether a sibling of the same name was.
@@ -121,16 +121,16 @@ impl Node {
         1 + self.children.iter().map(Self::depth).max().unwrap_or(0)
     }
 
-    fn check_depth(&self, depth: usize) -> Result<(), Flaw> {
+    fn check_depth(&self, depth: usize) -> Result<(), ParseError> {
         if depth > DEPTH {
-            Err(self.flaw(format!("the file is nested more than {DEPTH} levels deep")))
+            Err(self.error(format!("the file is nested more than {DEPTH} levels deep")))
         } else {
             Ok(())
         }
     }
 }
 
-pub fn from_xml(text: &str) -> Result<Node, Flaw> {
+pub fn from_xml(text: &str) -> Result<Node, ParseError> {
     // A declaration must come first, but people leave blank lines before it.
     let body = text.trim_start();
     let first_line = 1 + text[..text.len() - body.len()].matches('\n').count();
@@ -147,7 +147,7 @@ pub fn from_xml(text: &str) -> Result<Node, Flaw> {
             let message = error.to_string();
             let cause = message.strip_prefix(&error.position().to_string()).unwrap_or(&message).trim();
             Node::new("", first_line + error.position().row as usize, "")
-                .flaw(format!("not well-formed XML: {cause}"))
+                .error(format!("not well-formed XML: {cause}"))
         })?;
         let here = Node::new("", first_line + reader.position().row as usize, "");
         match event {
@@ -169,7 +169,7 @@ pub fn from_xml(text: &str) -> Result<Node, Flaw> {
                 (Some(node), Some(parent)) => parent.children.push(node),
                 (top, _) => return Ok(top.unwrap_or_default()),
             },
-            XmlEvent::EndDocument => return Err(here.flaw("the file has no element")),
+            XmlEvent::EndDocument => return Err(here.error("the file has no element")),
             _ => {}
         }
         if bytes > COPIES {
@@ -187,7 +187,7 @@ struct Open {
 }
 
 /// The list of its documents. The text starts after so many `lines_before`.
-pub fn from_yaml(text: &str, lines_before: usize) -> Result<Node, Flaw> {
+pub fn from_yaml(text: &str, lines_before: usize) -> Result<Node, ParseError> {
     let mut open = Vec::<Open>::new();
     let mut documents = Node::new("", lines_before + 1, "");
     let mut anchors = HashMap::<usize, Node>::new();
@@ -195,7 +195,7 @@ pub fn from_yaml(text: &str, lines_before: usize) -> Result<Node, Flaw> {
     for event in Parser::new_from_str(text) {
         let (event, span) = event.map_err(|error| {
             Node::new("", lines_before + error.marker().line(), "")
-                .flaw(format!("not well-formed YAML: {}", error.info()))
+                .error(format!("not well-formed YAML: {}", error.info()))
         })?;
         let here = Node::new("", lines_before + span.start.line(), "");
         let (mut node, anchor) = match event {
@@ -229,7 +229,7 @@ pub fn from_yaml(text: &str, lines_before: usize) -> Result<Node, Flaw> {
             anchors.insert(anchor, node.clone());
         }
         if copied > COPIES {
-            return Err(node.flaw("the file's aliases stand for too much text"));
+            return Err(node.error("the file's aliases stand for too much text"));
         }
         match open.last_mut() {
             None => documents.children.push(node),

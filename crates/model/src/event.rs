@@ -152,7 +152,7 @@ pub enum Event {
         user: Name,
         by: Name,
     },
-    ReignBegan {
+    LeaderElected {
         leader: Name,
     },
     VersionRaised {
@@ -270,7 +270,7 @@ impl Event {
             Self::QueueRemoved { .. } => "queue_removed",
             Self::TokenCreated { .. } => "token_created",
             Self::TokenRevoked { .. } => "token_revoked",
-            Self::ReignBegan { .. } => "leader_elected",
+            Self::LeaderElected { .. } => "leader_elected",
             Self::VersionRaised { .. } => "version_raised",
             Self::Restored { .. } => "cluster_restored",
             Self::Recovered => "cluster_recovered",
@@ -447,7 +447,7 @@ impl fmt::Display for Event {
                 write!(f, "{by} created token {token} for {} {user}{groups}", role.as_str())
             }
             Self::TokenRevoked { token, user, by } => write!(f, "{by} revoked token {token} of {user}"),
-            Self::ReignBegan { leader } => write!(f, "server {leader} leads"),
+            Self::LeaderElected { leader } => write!(f, "server {leader} leads"),
             Self::VersionRaised { version } => write!(f, "the cluster version is now {version}"),
             Self::Restored { by, taken_at } => write!(f, "{by} restored a backup of {taken_at}"),
             Self::Recovered => write!(f, "the cluster was recovered from one server's log"),

@@ -23,7 +23,7 @@ macro_rules! numeric_ids {
 numeric_ids! {
     /// A lower id is an older job.
     JobId(u64);
-    HoldId(u64);
+    NominationId(u64);
     NodeId(u32);
     QueueId(u64);
     TokenId(u64);

@@ -123,7 +123,7 @@ impl JobChange {
 
 /// Why a job cannot be changed so.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-pub enum Hindrance {
+pub enum UpdateError {
     #[error("it has finished")]
     Finished,
     #[error("it is still stopping; try again when it has")]

@@ -38,10 +38,10 @@ pub use driven::{
 };
 pub use end::{End, Spent, StartFailure};
 pub use event::{Act, Cursor, Event, EventView};
-pub use id::{AttemptId, HoldId, JobId, JobRef, NodeId, QueueId, RequestId, TaskId, TokenId};
+pub use id::{AttemptId, JobId, JobRef, NodeId, NominationId, QueueId, RequestId, TaskId, TokenId};
 pub use indexes::{Indexes, TaskChoice};
 pub use job::{GroupSpec, JobSpec, Launch, OnDisconnect, Provenance, Retry};
-pub use job_change::{Hindrance, JobChange, JobChanged, JobUpdate};
+pub use job_change::{JobChange, JobChanged, JobUpdate, UpdateError};
 pub use job_filter::{JobFilter, contains};
 pub use name::{
     DEFAULT_POOL, Invalid, Name, check_address, check_identifier, check_principal, check_text, nearest,
@@ -50,9 +50,9 @@ pub use name::{
 pub use preemption::{Grounds, Preempted, PreemptionView, Rule, Side};
 pub use quantity::{format_amount, format_duration, parse_amount, parse_duration, round_amount};
 pub use queue::{
-    Access, Bound, Bounds, ClusterRules, Grantee, NodeTemplate, Order, Packing, Placement, PlacementRule,
-    PoolBounds, PoolSettings, Precedence, PreemptionSettings, QueuePath, QueueSettings, QueueTree, Scaling,
-    Template, Threshold, Timeout, Weight,
+    Access, Bound, Bounds, ClusterRules, Grantee, NodeTemplate, Order, Packing, PlacementRule, PoolBounds,
+    PoolSettings, Precedence, PreemptionSettings, QueuePath, QueuePlacement, QueueSettings, QueueTree,
+    Scaling, Template, Threshold, Timeout, Weight,
 };
 pub use resources::{Resource, Resources};
 pub use schedule::{Overlap, Recurrence, SCHEDULE, ScheduleView};

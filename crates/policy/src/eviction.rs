@@ -22,7 +22,7 @@ impl CacheLimits {
         let blobs = state.blobs().at(now);
         let mut bytes = blobs.bytes();
         let mut count = blobs.all().len();
-        let due = blobs.idle().take_while(|(used_at, digest)| {
+        let due = blobs.evictable().take_while(|(used_at, digest)| {
             let must_go = bytes > self.bytes || count > limits::BLOBS || now.since(*used_at) >= self.age;
             bytes = bytes - blobs.get(*digest).map_or(0, |blob| blob.size);
             count = count - 1;

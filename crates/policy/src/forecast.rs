@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use allot_model::{End, Event, Forecast, QueueView, ShareMove, Timestamp};
-use allot_state::{Command, Decision, Exit, Moment, State};
+use allot_state::{Command, Decision, EntryHeader, Exit, State};
 
 use crate::Planner;
 
@@ -45,8 +45,10 @@ fn forecast_of(decision: Decision, state: &mut State, stamp: Timestamp, forecast
         }
     }
     let mut events = Vec::new();
-    for command in [Command::Decide { reign: state.reign(), decision }].into_iter().chain(commands) {
-        let _ = state.apply(Moment { index: state.index() + 1, stamp }, command, &mut events);
+    for command in
+        [Command::Decide { leader_epoch: state.leader_epoch(), decision }].into_iter().chain(commands)
+    {
+        let _ = state.apply(EntryHeader { index: state.index() + 1, stamp }, command, &mut events);
     }
     for event in events {
         if let Event::TaskPreempted(record) = event {

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use allot_model::{DEFAULT_POOL, Filter, Name, Obstacle, QueueId, Resources, Timestamp};
-use allot_state::{Gate, Job, State};
+use allot_state::{Admission, Job, State};
 use rustc_hash::FxHashMap;
 
 use crate::Planner;
@@ -57,7 +57,7 @@ struct Headroom {
     promised: FxHashMap<(QueueId, Name, Option<Name>), Resources>,
     matching_pools: FxHashMap<Filter, BTreeSet<Name>>,
     /// With the jobs let in that wait only for a node that could hold them.
-    gate: Option<Gate>,
+    gate: Option<Admission>,
 }
 
 impl Headroom {
@@ -66,8 +66,8 @@ impl Headroom {
         let groups = Vec::from_iter(groups);
         let waiting = |at: usize| u64::from(job.groups[at].counts().waiting);
         if !job.admitted {
-            let gate = self.gate.get_or_insert_with(|| state.gate().clone());
-            if gate.closed_by(state.queues(), job.queue, &job.user).is_some() {
+            let gate = self.gate.get_or_insert_with(|| state.admission().clone());
+            if gate.limit_reached(state.queues(), job.queue, &job.user).is_some() {
                 return vec![0; groups.len()];
             }
             gate.admit(job, state.queues());
@@ -92,7 +92,7 @@ impl Headroom {
                 // A percentage cannot bind a pool that has yet to get its first node.
                 let vast = request.iter().map(|(resource, _)| (resource, u64::MAX)).collect();
                 let capacity = state.nodes().pools().get(pool).unwrap_or(&vast);
-                Vec::from_iter(queues.lineage(job.queue).map(|queue| {
+                Vec::from_iter(queues.ancestors(job.queue).map(|queue| {
                     (queue.id, QueueLimits::new(&queue.settings, queues.rules(), pool, capacity))
                 }))
             };

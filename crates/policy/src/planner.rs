@@ -149,7 +149,7 @@ impl Planner {
             usage.add(&pool.usage);
             share.add(&pool.share);
         }
-        let tally = state.queues().tally(queue.id).cloned().unwrap_or_default();
+        let tally = state.queues().totals(queue.id).cloned().unwrap_or_default();
         QueueView {
             path: queue.path.clone(),
             leaf: queue.leaf,

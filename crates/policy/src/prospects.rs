@@ -39,12 +39,12 @@ fn supply(state: &State, wanted: impl Fn(&str) -> bool + Copy) -> impl Iterator<
                 count: scaling.max_nodes,
             }
         });
-    let nodes = state.nodes().all().values().filter(|node| node.takes_work()).map(|node| &node.spec);
+    let nodes = state.nodes().all().values().filter(|node| node.is_schedulable()).map(|node| &node.spec);
     let present = nodes.map(move |spec| Supply {
         spec: spec.clone(),
         // It is among those that its pool may buy.
         count: u32::from(
-            !state.fleet().machines.contains_key(&spec.name) || rules.scaling(&spec.pool).is_none(),
+            !state.provisioning().nodes.contains_key(&spec.name) || rules.scaling(&spec.pool).is_none(),
         ),
     });
     bought.chain(present).filter(move |supply| wanted(&supply.spec.pool))

@@ -25,7 +25,7 @@ impl Retention {
     pub fn sweep(&self, state: &State, now: Timestamp) -> Option<Decision> {
         let empty = state.queues().expiries().filter(|(_, due)| *due <= state.clock_at(now));
         let queues = empty.map(|(queue, _)| queue).collect();
-        some(self.expired(state, now), Decision::Forget).or_else(|| some(queues, Decision::Retire))
+        some(self.expired(state, now), Decision::PurgeJobs).or_else(|| some(queues, Decision::Retire))
     }
 
     fn expired(&self, state: &State, now: Timestamp) -> Vec<JobId> {

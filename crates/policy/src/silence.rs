@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use allot_model::NodeId;
-use allot_state::{Spell, State};
+use allot_state::{ReadyPeriod, State};
 use rustc_hash::FxHashMap;
 
 /// In a mass silence, a node is lost only after this many timeouts.
@@ -20,7 +20,7 @@ const BATCHES: usize = 10;
 /// on the way to them. Their tasks probably run on, and there is little room to run them again.
 #[derive(Default)]
 pub struct Silence {
-    silent_for: FxHashMap<NodeId, (Spell, Duration)>,
+    silent_for: FxHashMap<NodeId, (ReadyPeriod, Duration)>,
     mass: Option<Mass>,
 }
 
@@ -33,7 +33,7 @@ struct Mass {
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Verdict {
-    pub lost: Vec<Spell>,
+    pub lost: Vec<ReadyPeriod>,
     /// How many more would be, but for a mass silence.
     pub deferred: usize,
 }
@@ -52,16 +52,21 @@ impl Silence {
         let mut overdue = Vec::new();
         let mut working = 0_usize;
         let mut quiet = 0;
-        let mut count = |spell: Spell| {
+        let mut count = |spell: ReadyPeriod| {
             let same = before.get(&spell.node).filter(|(judged, _)| *judged == spell);
             let silent = same.map_or(Duration::ZERO, |(_, silent)| *silent + step);
             self.silent_for.insert(spell.node, (spell, silent));
             silent
         };
         // An adapter's loss ends nothing, and it answers for its nodes.
-        lost.extend(state.tenures().map(|(_, tenure)| tenure.spell).filter(|spell| count(*spell) >= timeout));
+        lost.extend(
+            state
+                .adapter_leases()
+                .map(|(_, tenure)| tenure.ready_period)
+                .filter(|spell| count(*spell) >= timeout),
+        );
         for node in state.nodes().all().values().filter(|node| node.spec.adapter.is_none()) {
-            let Some(spell) = node.spell() else { continue };
+            let Some(spell) = node.ready_period() else { continue };
             let silent = count(spell);
             // Emptied nodes are often switched off together, and their loss harms nothing.
             if node.drain.is_some() && node.attempts.is_empty() {
@@ -94,7 +99,7 @@ impl Silence {
 
 impl Mass {
     /// Puts the longest silent first, and returns how many of them are lost now.
-    fn pace(&mut self, overdue: &mut [(Duration, Spell)], step: Duration, timeout: Duration) -> usize {
+    fn pace(&mut self, overdue: &mut [(Duration, ReadyPeriod)], step: Duration, timeout: Duration) -> usize {
         self.until_next_batch = self.until_next_batch.saturating_sub(step);
         if !self.until_next_batch.is_zero() || !self.calm_for.is_zero() {
             return 0;

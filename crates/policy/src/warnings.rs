@@ -31,7 +31,7 @@ pub fn submission_warnings(state: &State, job: &Job) -> Vec<String> {
         }
         let pools = largest_capacities(state, |pool| may_use(state, job, group, pool));
         let stopped_in = |(pool, capacity): (&Name, &Resources)| {
-            state.queues().lineage(job.queue).find_map(|queue| {
+            state.queues().ancestors(job.queue).find_map(|queue| {
                 let (per_user, _) = QueueLimits::new(&queue.settings, state.queues().rules(), pool, capacity)
                     .forbids(&need.total)?;
                 Some((queue, if per_user { "user_max" } else { "max" }))

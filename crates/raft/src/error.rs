@@ -8,7 +8,7 @@ use crate::store::UnknownVersion;
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error("the cluster has not been founded")]
-    NotFounded,
+    NotBootstrapped,
     /// Nothing was written, so it is safe to try again.
     #[error("the cluster has no leader")]
     NoLeader,

@@ -21,7 +21,7 @@ pub struct Leadership {
     pub leader: Option<ServerId>,
     /// Set while this server leads with a recently confirmed quorum. The number rises with each unbroken spell of
     /// this replica, even within one term, and means nothing to another replica or after a restart.
-    pub spell: Option<u64>,
+    pub leader_period: Option<u64>,
 }
 
 /// The latest word from the highest leader that has spoken to this server.
@@ -81,7 +81,7 @@ impl Judge {
         if leader == self.me && earlier.is_none_or(|earlier| earlier.vote != vote) {
             self.spells += 1;
         }
-        Leadership { leader: Some(leader), spell: (leader == self.me).then_some(self.spells) }
+        Leadership { leader: Some(leader), leader_period: (leader == self.me).then_some(self.spells) }
     }
 }
 
@@ -119,7 +119,7 @@ pub async fn monitor(server: Arc<Server>) {
 fn announce(server: &Server, before: Leadership, now: Leadership, evidence: Option<Evidence>) {
     let name = |id| server.member(id).map_or_else(|| id.to_string(), |member| member.name);
     metrics::gauge!("allot_raft_has_leader").set(u8::from(now.leader.is_some()));
-    metrics::gauge!("allot_raft_is_leader").set(u8::from(now.spell.is_some()));
+    metrics::gauge!("allot_raft_is_leader").set(u8::from(now.leader_period.is_some()));
     match (evidence, before.leader) {
         (Some(Evidence { vote, .. }), _) => {
             let term = vote.leader_id.term;
@@ -127,7 +127,9 @@ fn announce(server: &Server, before: Leadership, now: Leadership, evidence: Opti
             metrics::counter!("allot_raft_leader_changes_total").increment(1);
             tracing::info!(term, "{} is the leader", name(vote.leader_id.node_id));
         }
-        (None, Some(_)) if before.spell.is_some() => tracing::warn!("this server no longer leads a quorum"),
+        (None, Some(_)) if before.leader_period.is_some() => {
+            tracing::warn!("this server no longer leads a quorum")
+        }
         (None, Some(leader)) => tracing::warn!("lost the leader, {}", name(leader)),
         (None, None) => {}
     }
@@ -153,7 +155,7 @@ mod tests {
         let mut judge = Judge { me: ServerId(1), spells: 0, evidence: None };
         let mut see = |term, leader, expires_ms, now_ms| {
             let evidence = Evidence { vote: vote(term, leader, true), expires: Some(at(expires_ms)) };
-            let Leadership { leader, spell } = judge.weigh(Some(evidence), at(now_ms));
+            let Leadership { leader, leader_period: spell } = judge.weigh(Some(evidence), at(now_ms));
             (leader.map(|id| id.0), spell)
         };
         assert_eq!(see(1, 1, 400, 0), (Some(1), Some(1)));

@@ -85,7 +85,7 @@ impl Server {
     }
 
     async fn bind_newcomer(&self, newcomer: &Member) -> Result<(), Error> {
-        let binding = self.identity.binding().cloned().ok_or(Error::NotFounded)?;
+        let binding = self.identity.binding().cloned().ok_or(Error::NotBootstrapped)?;
         let peer = self.peers.stranger(newcomer);
         let allegiance = peer.inspect().await.map_err(|failure| failure.about(newcomer))?;
         let tied = allegiance.binding.map(|held| held.cluster).or(allegiance.required_cluster);
@@ -227,7 +227,7 @@ impl Server {
 
     fn check_leading(&self) -> Result<(), Error> {
         self.check_founded()?;
-        self.leadership().spell.map(drop).ok_or(Error::NotLeader)
+        self.leadership().leader_period.map(drop).ok_or(Error::NotLeader)
     }
 
     async fn change(&self, change: Change) -> Result<(), Error> {
@@ -272,7 +272,7 @@ pub async fn watch(server: Arc<Server>) {
     loop {
         sleep(WATCH_INTERVAL).await;
         let now = server.leadership();
-        if now.spell.is_some() {
+        if now.leader_period.is_some() {
             let _alone = server.reshaping.lock().await;
             server.finish_change().await.ok();
         } else if now.leader.is_none() && server.is_dismissed().await {

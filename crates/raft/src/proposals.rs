@@ -49,8 +49,10 @@ impl Server {
     pub async fn propose(&self, proposal: Bytes) -> Outcome {
         let Proposals { anyone, to_log, to_leader, .. } = &self.proposals;
         let admitted = anyone.admit(proposal)?;
-        self.through_leader(|now| if now.spell.is_some() { to_log } else { to_leader }.push(admitted.clone()))
-            .await
+        self.through_leader(|now| {
+            if now.leader_period.is_some() { to_log } else { to_leader }.push(admitted.clone())
+        })
+        .await
     }
 
     pub async fn propose_here(&self, proposal: Bytes) -> Outcome {
@@ -66,7 +68,7 @@ impl Server {
     }
 
     async fn write(&self, admitted: Admitted) -> Outcome {
-        self.leadership().spell.ok_or(Error::NotLeader)?;
+        self.leadership().leader_period.ok_or(Error::NotLeader)?;
         self.proposals.to_log.push(admitted).await
     }
 }
@@ -75,7 +77,7 @@ impl Server {
 pub async fn write_batches(server: Arc<Server>, mut batches: Batches) {
     while let Some(Departure { proposals, callers, slot }) = batches.next().await {
         let began = server.leadership();
-        if began.spell.is_none() {
+        if began.leader_period.is_none() {
             callers.refuse(Error::NotLeader);
             continue;
         }

@@ -62,7 +62,7 @@ impl Replica {
 
     /// Founds a cluster of these members, this server among them. No member is bound unless all of them answer and
     /// are free. It is safe to repeat, on any of them, and succeeds if they already form a cluster.
-    pub async fn found(&self, members: Vec<Member>) -> Result<ClusterId, Error> {
+    pub async fn bootstrap(&self, members: Vec<Member>) -> Result<ClusterId, Error> {
         self.unless_stopped(self.server.found(members)).await
     }
 
@@ -80,7 +80,7 @@ impl Replica {
 
     /// Waits until the local machine has published everything that any server acknowledged before the call, and
     /// returns the index that it has published. Fails with [`Error::Busy`] if this server is too far behind.
-    pub async fn barrier(&self) -> Result<u64, Error> {
+    pub async fn read_barrier(&self) -> Result<u64, Error> {
         self.unless_stopped(self.server.barrier()).await
     }
 
@@ -113,13 +113,13 @@ impl Replica {
 
     /// Hands this server's leadership to that voter, or to any that is fit, without the wait of a failover. Returns
     /// who leads. Like the three calls below, it fails with [`Error::NotLeader`] where the new leader should be asked.
-    pub async fn hand_over(&self, heir: Option<ServerId>) -> Result<ServerId, Error> {
+    pub async fn transfer_leadership(&self, heir: Option<ServerId>) -> Result<ServerId, Error> {
         self.unless_stopped(self.server.hand_over(heir)).await
     }
 
     /// Binds an empty server and makes it a learner, or records a member's new addresses. A member that has its name
     /// or its peer address, and does not answer, is removed and returned.
-    pub async fn enrol(&self, newcomer: Member) -> Result<Option<Member>, Error> {
+    pub async fn add_learner(&self, newcomer: Member) -> Result<Option<Member>, Error> {
         self.unless_stopped(self.server.enrol(newcomer)).await
     }
 
@@ -129,12 +129,12 @@ impl Replica {
     }
 
     /// Removes a member, unless the rest would have no quorum. The member stops when it finds out.
-    pub async fn dismiss(&self, id: ServerId) -> Result<(), Error> {
+    pub async fn remove_member(&self, id: ServerId) -> Result<(), Error> {
         self.unless_stopped(self.server.dismiss(id)).await
     }
 
     /// Asks every member how it stands, which takes a second at most and needs no quorum.
-    pub async fn survey(&self) -> Vec<MemberStatus> {
+    pub async fn member_statuses(&self) -> Vec<MemberStatus> {
         let ask = |member: Member| async move {
             let standing = self.server.standing_of(&member).await.ok();
             let (role, applied) = standing.map(|standing| (standing.role, standing.applied)).unzip();

@@ -163,7 +163,7 @@ impl Server {
     pub fn standing(&self) -> Standing {
         let state = self.raft.metrics().borrow_watched().state;
         let role = match state {
-            ServerState::Leader if self.leadership().spell.is_some() => Role::Leader,
+            ServerState::Leader if self.leadership().leader_period.is_some() => Role::Leader,
             ServerState::Leader | ServerState::Candidate => Role::Candidate,
             ServerState::Follower => Role::Follower,
             ServerState::Learner | ServerState::Shutdown => Role::Learner,
@@ -183,7 +183,7 @@ impl Server {
         if self.lifecycle.is_stopping() {
             return Err(Error::Stopped);
         }
-        self.identity.cluster().map(drop).ok_or(Error::NotFounded)
+        self.identity.cluster().map(drop).ok_or(Error::NotBootstrapped)
     }
 
     /// How long a request waits for a leader: enough for a failover, also where those are configured to be slow.
@@ -208,13 +208,15 @@ impl Server {
             // A leader can regain its quorum with no change to be seen from here, hence the limit.
             timeout(self.config.heartbeat, until(&self.leadership, |now| *now != tried)).await.ok();
         }
-        Err(if self.members().is_empty() { Error::NotFounded } else { Error::NoLeader })
+        Err(if self.members().is_empty() { Error::NotBootstrapped } else { Error::NoLeader })
     }
 
     /// Followers learn of a new leader half a round trip before its spell begins. This bridges that gap.
     pub async fn await_spell(&self) {
         if self.raft.is_leader() {
-            timeout(self.config.heartbeat, until(&self.leadership, |now| now.spell.is_some())).await.ok();
+            timeout(self.config.heartbeat, until(&self.leadership, |now| now.leader_period.is_some()))
+                .await
+                .ok();
         }
     }
 }

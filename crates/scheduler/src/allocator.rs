@@ -39,7 +39,7 @@ impl Rounds {
         let may_preempt = self.preemption_rests_until <= began;
         let sees_exits = exits.len() <= EXITS_FORESEEN || self.has_claims && may_preempt;
         if sees_exits && !exits.is_empty() {
-            state = state.foresee(&exits, wall_clock()).into();
+            state = state.apply_speculatively(&exits, wall_clock()).into();
         }
         let news = self.ledger.follow(&state);
         let now = state.clock_at(wall_clock());
@@ -82,15 +82,15 @@ impl Rounds {
     }
 
     fn commands(&self, exits: Exits, decisions: Vec<Decision>) -> Vec<Command> {
-        let reign = self.context.reign;
+        let leader_epoch = self.context.leader_epoch;
         let mut commands =
             Vec::from_iter((!exits.is_empty()).then_some(Command::Exits { exits, refill: None }));
         for decision in decisions {
             match (decision, &mut commands[..]) {
                 (Decision::Plan(runs), [Command::Exits { refill: refill @ None, .. }]) => {
-                    *refill = Some((reign, runs))
+                    *refill = Some((leader_epoch, runs))
                 }
-                (decision, _) => commands.push(Command::Decide { reign, decision }),
+                (decision, _) => commands.push(Command::Decide { leader_epoch, decision }),
             }
         }
         commands

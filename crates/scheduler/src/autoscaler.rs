@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use allot_model::{Name, Scaling, TokenHash};
-use allot_state::{Decision, Machine, Scale, Stage, State};
+use allot_state::{Decision, ProvisionStage, ProvisionedNode, Scale, State};
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
@@ -94,18 +94,19 @@ impl Desk {
     }
 
     fn call_providers(&mut self, state: &State) {
-        let machines = &state.fleet().machines;
-        self.promised
-            .retain(|node| machines.get(node).is_some_and(|machine| machine.stage == Stage::Ordered));
-        let mut batches = BTreeMap::<_, Vec<(&Machine, Vec<Name>)>>::new();
+        let machines = &state.provisioning().nodes;
+        self.promised.retain(|node| {
+            machines.get(node).is_some_and(|machine| machine.stage == ProvisionStage::Requested)
+        });
+        let mut batches = BTreeMap::<_, Vec<(&ProvisionedNode, Vec<Name>)>>::new();
         for (node, machine) in machines
             .iter()
             .filter(|(node, _)| !self.in_call.contains(*node) && !self.promised.contains(*node))
         {
             let action = match machine.stage {
-                Stage::Ordered => Action::Create,
-                Stage::Unwanted => Action::Delete,
-                Stage::Up | Stage::Retiring => continue,
+                ProvisionStage::Requested => Action::Create,
+                ProvisionStage::Unwanted => Action::Delete,
+                ProvisionStage::Up | ProvisionStage::Retiring => continue,
             };
             let alike = batches.entry((action, &machine.pool, &machine.provider)).or_default();
             match alike.iter_mut().find(|(first, _)| first.template == machine.template) {
@@ -142,8 +143,10 @@ async fn ask(
     request: Request,
     limit: Duration,
 ) -> (Request, Result<(), String>) {
-    let entrust =
-        |(node, token): (&Name, &String)| Scale::Entrust { node: node.clone(), token: TokenHash::of(token) };
+    let entrust = |(node, token): (&Name, &String)| Scale::IssueNodeToken {
+        node: node.clone(),
+        token: TokenHash::of(token),
+    };
     let steps = Vec::from_iter(request.tokens.iter().map(entrust));
     for some in steps.chunks(TOKENS_AT_ONCE) {
         // One that is lost ends the reign, and the next asks again.

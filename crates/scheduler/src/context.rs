@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use allot_model::{Name, Timestamp};
 use allot_policy::{CacheLimits, Retention};
-use allot_state::{Answer, Command, Decision, Reign, Reply, State};
+use allot_state::{Command, CommandResult, Decision, LeaderEpoch, Reply, State};
 use futures_util::future::BoxFuture;
 use tokio::sync::watch;
 
@@ -24,7 +24,7 @@ pub(crate) fn wall_clock() -> Timestamp {
 pub trait Propose: Send + Sync + 'static {
     /// Appends the command here, never through another leader, and returns once the published
     /// state reflects it. `None` if it may or may not have been written.
-    fn propose(&self, command: Command) -> BoxFuture<'_, Option<Answer>>;
+    fn propose(&self, command: Command) -> BoxFuture<'_, Option<CommandResult>>;
 }
 
 #[derive(Clone, Debug)]
@@ -43,7 +43,7 @@ pub(crate) struct Context {
     pub(crate) log: Arc<dyn Propose>,
     pub(crate) states: watch::Receiver<Arc<State>>,
     pub(crate) settings: Settings,
-    pub(crate) reign: Reign,
+    pub(crate) leader_epoch: LeaderEpoch,
     pub(crate) ear: Ear,
     pub(crate) inbox: Arc<Inbox>,
 }
@@ -64,7 +64,7 @@ impl Context {
     /// Proposes a decision of this reign. A failure needs no handling: the caller's next look at
     /// the state shows what is still to do, and the pause here keeps it from spinning.
     pub(crate) async fn decide(&self, decision: Decision) {
-        self.propose(Command::Decide { reign: self.reign, decision }).await;
+        self.propose(Command::Decide { leader_epoch: self.leader_epoch, decision }).await;
     }
 
     pub(crate) async fn propose(&self, command: Command) {

@@ -23,7 +23,7 @@ mod timekeeper;
 use std::sync::Arc;
 
 use allot_model::NodeId;
-use allot_state::{Command, Exit, Reign, Reply, State};
+use allot_state::{Command, Exit, LeaderEpoch, Reply, State};
 use tokio::sync::watch;
 
 pub use calendar::next_firing;
@@ -49,7 +49,7 @@ impl Scheduler {
     }
 
     /// Passes on that these nodes' agents are alive. Does nothing unless this server reigns.
-    pub async fn heard_from(&self, nodes: Vec<NodeId>) {
+    pub async fn report_heartbeats(&self, nodes: Vec<NodeId>) {
         self.ear.report(nodes).await;
     }
 
@@ -59,12 +59,12 @@ impl Scheduler {
     }
 
     /// Starts the wait for these nodes' leases afresh, and returns the reign in which that holds.
-    pub async fn note_renewals(&self, nodes: Vec<NodeId>) -> Option<Reign> {
+    pub async fn note_renewals(&self, nodes: Vec<NodeId>) -> Option<LeaderEpoch> {
         self.ear.renew(nodes).await
     }
 
-    /// Reigns until it is dropped, which the caller does as soon as its spell of leadership ends.
-    pub async fn reign(&self) {
+    /// LeaderEpochBegan until it is dropped, which the caller does as soon as its spell of leadership ends.
+    pub async fn lead(&self) {
         let mut states = self.states.clone();
         loop {
             // What the actors have worked out is of no use in another history.
@@ -77,18 +77,18 @@ impl Scheduler {
     }
 
     async fn reign_once(&self) {
-        let reign = loop {
-            match self.log.propose(Command::BeginReign { leader: self.settings.name.clone() }).await {
-                Some(Ok(Reply::Reigns(reign))) => break reign,
+        let leader_epoch = loop {
+            match self.log.propose(Command::BeginLeaderEpoch { leader: self.settings.name.clone() }).await {
+                Some(Ok(Reply::LeaderEpochBegan(leader_epoch))) => break leader_epoch,
                 _ => tokio::time::sleep(context::RETRY_PAUSE).await,
             }
         };
-        tracing::info!(reign = reign.0, "scheduling");
+        tracing::info!(leader_epoch = leader_epoch.0, "scheduling");
         let log = self.log.clone();
         let states = self.states.clone();
         let settings = self.settings.clone();
         let context =
-            Context { log, states, settings, reign, ear: self.ear.clone(), inbox: self.inbox.clone() };
+            Context { log, states, settings, leader_epoch, ear: self.ear.clone(), inbox: self.inbox.clone() };
         loop {
             match Reigning::start(context.clone()).await {
                 Ok(mut supervisor) => supervisor.ended().await,

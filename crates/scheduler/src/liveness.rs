@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use allot_model::NodeId;
 use allot_policy::{Leases, Silence, Verdict};
-use allot_state::{Decision, Reign};
+use allot_state::{Decision, LeaderEpoch};
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 
@@ -17,7 +17,7 @@ const STEPS_PER_TIMEOUT: u32 = 30;
 
 pub(crate) enum Message {
     Heard { nodes: Vec<NodeId>, _permit: OwnedSemaphorePermit },
-    Renew { nodes: Vec<NodeId>, noted: oneshot::Sender<Reign>, _permit: OwnedSemaphorePermit },
+    Renew { nodes: Vec<NodeId>, noted: oneshot::Sender<LeaderEpoch>, _permit: OwnedSemaphorePermit },
     Step,
 }
 
@@ -43,11 +43,11 @@ impl Ear {
         }
     }
 
-    pub(crate) async fn renew(&self, nodes: Vec<NodeId>) -> Option<Reign> {
+    pub(crate) async fn renew(&self, nodes: Vec<NodeId>) -> Option<LeaderEpoch> {
         let _permit = self.permits.clone().acquire_owned().await.ok()?;
-        let (noted, reign) = oneshot::channel();
+        let (noted, leader_epoch) = oneshot::channel();
         self.actor.borrow().as_ref()?.cast(Message::Renew { nodes, noted, _permit }).ok()?;
-        reign.await.ok()
+        leader_epoch.await.ok()
     }
 }
 
@@ -83,7 +83,7 @@ impl Listening {
         self.set_deferred(deferred);
         if !lost.is_empty() {
             tracing::warn!(nodes = lost.len(), "declaring silent nodes lost");
-            self.context.decide(Decision::Lose(lost)).await;
+            self.context.decide(Decision::MarkLost(lost)).await;
         }
         if !expired.is_empty() {
             self.context.decide(Decision::Expire(expired)).await;
@@ -127,7 +127,7 @@ impl Actor for Liveness {
             Message::Heard { nodes, .. } => this.silence.heard(&nodes),
             Message::Renew { nodes, noted, .. } => {
                 this.leases.renew(&nodes);
-                let _ = noted.send(this.context.reign);
+                let _ = noted.send(this.context.leader_epoch);
             }
             Message::Step => {
                 this.judge().await;

@@ -11,7 +11,9 @@ use allot_model::file::{GroupDraft, JobDraft, QueueFile};
 use allot_model::{End, RequestId, TokenHash, TokenId};
 use allot_policy::{CacheLimits, Retention};
 use allot_scheduler::{Propose, Scheduler, Settings};
-use allot_state::{Answer, Change, Command, Decision, Exit, Incarnation, Moment, NodeSpec, Request, State};
+use allot_state::{
+    Change, Command, CommandResult, Decision, EntryHeader, Exit, Incarnation, NodeSpec, Request, State,
+};
 use futures_util::future::BoxFuture;
 use tokio::sync::watch;
 
@@ -26,7 +28,7 @@ struct Log {
 }
 
 impl Propose for Log {
-    fn propose(&self, command: Command) -> BoxFuture<'_, Option<Answer>> {
+    fn propose(&self, command: Command) -> BoxFuture<'_, Option<CommandResult>> {
         if matches!(command, Command::Decide { decision: Decision::Plan(_), .. }) {
             let left =
                 self.fatal_plans.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |n| n.checked_sub(1));
@@ -46,7 +48,7 @@ impl Log {
     /// One node of eight cores, and two teams under different parents.
     fn with_a_cluster() -> Arc<Self> {
         let log = Arc::new(Self::default());
-        log.apply(Command::Found { admin: "admin".into(), token: TokenHash([0; 32]) }).unwrap();
+        log.apply(Command::Bootstrap { admin: "admin".into(), token: TokenHash([0; 32]) }).unwrap();
         let incarnation = Incarnation { directory: 0, boot: String::new() };
         let name = "n1".into();
         let pool = "default".into();
@@ -72,9 +74,9 @@ impl Log {
         log
     }
 
-    fn apply(&self, command: Command) -> Answer {
+    fn apply(&self, command: Command) -> CommandResult {
         let mut state = self.state.lock().unwrap();
-        let moment = Moment { index: state.index() + 1, stamp: SystemTime::now().into() };
+        let moment = EntryHeader { index: state.index() + 1, stamp: SystemTime::now().into() };
         let answer = state.apply(moment, command, &mut Vec::new());
         self.published.send_replace(Arc::new(state.clone()));
         answer
@@ -103,12 +105,12 @@ impl Log {
         Scheduler::new(self.clone(), self.published.subscribe(), settings)
     }
 
-    /// Reigns until the state is as wanted.
+    /// LeaderEpochBegan until the state is as wanted.
     async fn reign_until(self: &Arc<Self>, node_timeout: Duration, wanted: impl Fn(&State) -> bool) {
         let scheduler = self.scheduler(node_timeout);
         let mut states = self.published.subscribe();
         tokio::select! {
-            () = scheduler.reign() => unreachable!(),
+            () = scheduler.lead() => unreachable!(),
             () = tokio::time::sleep(Duration::from_secs(60)) => panic!("stuck at {:#?}", self.published.borrow()),
             _ = states.wait_for(|state| wanted(state)) => {}
         }
@@ -152,7 +154,7 @@ async fn exits_share_one_command_with_the_plan_that_refills_their_room() {
         states.wait_for(|state| state.jobs().live().all(|job| job.counts().succeeded == 3)).await.unwrap();
     };
     tokio::select! {
-        () = scheduler.reign() => unreachable!(),
+        () = scheduler.lead() => unreachable!(),
         outcome = tokio::time::timeout(Duration::from_secs(60), work) => outcome.unwrap(),
     }
     assert_eq!((running(&log.published.borrow()), log.refills.lock().unwrap().clone()), (vec![8], vec![3]));

@@ -63,9 +63,9 @@ pub(crate) async fn propose_while_leading(server: Arc<Server>) {
     loop {
         tokio::time::sleep(INTERVAL).await;
         let has_changed = server.checkpoints.newest() != Some(server.state().index());
-        if has_changed && server.replica.leadership().borrow().spell.is_some() {
+        if has_changed && server.replica.leadership().borrow().leader_period.is_some() {
             // The next one will do as well.
-            server.commit(&Command::Checkpoint).await.ok();
+            server.commit(&Command::ConsistencyCheck).await.ok();
         }
     }
 }

@@ -22,7 +22,7 @@ type Amounts = [u64; RESOURCES.len()];
 pub(crate) struct History(Mutex<HashMap<QueueId, VecDeque<(Timestamp, Amounts)>>>);
 
 fn usage(state: &State, queue: QueueId) -> Amounts {
-    let pools = || state.queues().tally(queue).into_iter().flat_map(|tally| tally.pools.values());
+    let pools = || state.queues().totals(queue).into_iter().flat_map(|tally| tally.pools.values());
     RESOURCES.map(|resource| pools().map(|pool| pool.live.get(&resource)).sum())
 }
 

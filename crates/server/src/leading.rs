@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use allot_raft::Replica;
 use allot_scheduler::Propose;
-use allot_state::{Answer, Command, codec};
+use allot_state::{Command, CommandResult, codec};
 use futures_util::future::BoxFuture;
 
 use crate::server::Server;
@@ -13,7 +13,7 @@ use crate::server::Server;
 pub(crate) struct LocalLog(pub(crate) Replica);
 
 impl Propose for LocalLog {
-    fn propose(&self, command: Command) -> BoxFuture<'_, Option<Answer>> {
+    fn propose(&self, command: Command) -> BoxFuture<'_, Option<CommandResult>> {
         Box::pin(async move {
             let proposal = codec::encode_command(&command)
                 .inspect_err(|error| tracing::error!(%error, "cannot propose"));
@@ -26,10 +26,12 @@ impl Propose for LocalLog {
 /// Each spell of leadership is a reign of its own, with new actors.
 pub(crate) async fn schedule_while_leading(server: Arc<Server>) {
     let mut leadership = server.replica.leadership();
-    while let Ok(spell) = leadership.wait_for(|now| now.spell.is_some()).await.map(|now| now.spell) {
+    while let Ok(spell) =
+        leadership.wait_for(|now| now.leader_period.is_some()).await.map(|now| now.leader_period)
+    {
         tokio::select! {
-            () = server.scheduler.reign() => {}
-            _ = leadership.wait_for(|now| now.spell != spell) => {}
+            () = server.scheduler.lead() => {}
+            _ = leadership.wait_for(|now| now.leader_period != spell) => {}
         }
     }
     std::future::pending().await

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use allot_model::{Cursor, Timestamp};
-use allot_state::{Moment, Reply, State, codec};
+use allot_state::{EntryHeader, Reply, State, codec};
 use bytes::Bytes;
 use tokio::sync::watch;
 
@@ -56,14 +56,14 @@ impl Machine {
 
 impl allot_raft::Machine for Machine {
     fn apply(&mut self, index: u64, time_ms: u64, proposals: &[Bytes]) -> io::Result<Vec<Bytes>> {
-        let moment = Moment { index, stamp: Timestamp(time_ms) };
+        let moment = EntryHeader { index, stamp: Timestamp(time_ms) };
         let mut events = Vec::new();
         let mut answers = Vec::with_capacity(proposals.len());
         let mut is_checkpoint = false;
         for proposal in proposals {
             let answer = self.state.apply(moment, codec::decode_command(proposal)?, &mut events);
             self.check_version()?;
-            is_checkpoint |= matches!(answer, Ok(Reply::Checkpoint(_)));
+            is_checkpoint |= matches!(answer, Ok(Reply::ConsistencyCheck(_)));
             answers.push(codec::encode_answer(&answer)?.into());
         }
         if is_checkpoint {

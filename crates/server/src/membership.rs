@@ -74,7 +74,7 @@ impl Server {
                         .ok_or_else(|| Status::not_found(format!("there is no server {name}")))
                 };
                 let heir = name.map(find).transpose()?.map(|member| member.id);
-                let heir = self.replica.hand_over(heir).await.map_err(refusal)?;
+                let heir = self.replica.transfer_leadership(heir).await.map_err(refusal)?;
                 let heir = self.replica.members().into_iter().find(|member| member.id == heir);
                 let leader = heir.map(|member| member.name).unwrap_or_default();
                 if leader != done.leader {
@@ -95,7 +95,7 @@ impl Server {
             )));
         }
         let newcomer = Member { id: ServerId(id), name, peer_address, client_address: address };
-        self.replica.enrol(newcomer).await.map_err(refusal)
+        self.replica.add_learner(newcomer).await.map_err(refusal)
     }
 
     /// Returns what it waits for.
@@ -126,7 +126,7 @@ impl Server {
                 return Ok(Some(format!("{} must first fetch blobs", plural(behind.len() as u64, "server"))));
             }
         }
-        self.replica.dismiss(member.id).await.map_err(refusal)?;
+        self.replica.remove_member(member.id).await.map_err(refusal)?;
         self.record(Act::RemovedServer(name.into()), by).await;
         Ok(None)
     }

@@ -198,7 +198,7 @@ impl Server {
     async fn answer(&self, call: Call) -> Result<Bytes, String> {
         match call.ask.ok_or("this release does not know that call")? {
             Ask::Heard(heard) => {
-                self.scheduler.heard_from(heard.nodes.into_iter().map(NodeId).collect()).await;
+                self.scheduler.report_heartbeats(heard.nodes.into_iter().map(NodeId).collect()).await;
                 Ok(Bytes::new())
             }
             Ask::Exits(exits) => {

@@ -96,7 +96,7 @@ impl Server {
             Unready::Removed
         } else if !is_current {
             if self.knows_leader() { Unready::Behind } else { Unready::NoQuorum }
-        } else if !self.state().is_founded() {
+        } else if !self.state().is_bootstrapped() {
             Unready::Unfounded
         } else {
             return Ok(());
@@ -155,7 +155,7 @@ async fn probe(server: &Server) {
     let mut leadership = server.replica.leadership();
     while leadership.wait_for(|now| now.leader.is_some()).await.is_ok() {
         let began = Instant::now();
-        if server.replica.barrier().await.is_ok() {
+        if server.replica.read_barrier().await.is_ok() {
             server.vitals.current_at.send_replace(Some(began));
         }
         sleep_until(began + PROBE_EVERY).await;

@@ -94,10 +94,10 @@ impl Server {
 
     /// A state that holds every change acknowledged, by any server, before this call.
     pub(crate) async fn fresh_state(&self) -> Result<Arc<State>, Status> {
-        self.with_quorum(self.replica.barrier()).await?;
+        self.with_quorum(self.replica.read_barrier()).await?;
         Some(self.state())
-            .filter(|state| state.is_founded())
-            .ok_or_else(|| status::of_log(allot_raft::Error::NotFounded))
+            .filter(|state| state.is_bootstrapped())
+            .ok_or_else(|| status::of_log(allot_raft::Error::NotBootstrapped))
     }
 
     /// Puts a command through the log, by way of the leader. This server's copy may not show it yet.

@@ -20,7 +20,7 @@ pub(crate) fn unexpected(reply: &Reply) -> Status {
 
 pub(crate) fn of_log(error: Error) -> Status {
     match error {
-        Error::NotFounded => Unready::Unfounded.into(),
+        Error::NotBootstrapped => Unready::Unfounded.into(),
         Error::NoLeader => Unready::NoQuorum.into(),
         Error::TooLarge { .. } => Status::invalid_argument(error.to_string()),
         _ => Status::unavailable(error.to_string()),
@@ -48,12 +48,12 @@ pub(crate) fn of_rejection(rejection: &Rejection, state: &State) -> Status {
         | NoTokenOf(_)
         | NodeUnwanted(_) => Code::NotFound,
         KeyInUse { .. } | TokenExists | AdapterBusy(_) => Code::AlreadyExists,
-        Hindered { .. }
+        UpdateRefused { .. }
         | UnlikeIndexes { .. }
         | KeyPassed { .. }
         | NoSuchBlob(_)
         | BlobInUse { .. }
-        | AlreadyFounded
+        | AlreadyBootstrapped
         | Draining(_)
         | LeafInUse(_)
         | ParentInUse(_)
@@ -64,7 +64,7 @@ pub(crate) fn of_rejection(rejection: &Rejection, state: &State) -> Status {
         | BackupTooNew { .. }
         | NodeInUse { .. }
         | NodeLeased { .. }
-        | Deposed(_)
+        | AdapterFenced(_)
         | Mirrored { .. }
         | PoolInUse { .. } => Code::FailedPrecondition,
         NameInUse(_)
@@ -77,7 +77,7 @@ pub(crate) fn of_rejection(rejection: &Rejection, state: &State) -> Status {
         | TooManyTokens
         | TooManySchedules
         | TooManyQueues => Code::ResourceExhausted,
-        Overloaded | StaleReign => Code::Unavailable,
+        Overloaded | StaleLeaderEpoch => Code::Unavailable,
     };
     let hint = match rejection {
         NoSuchQueue(path) | NotALeaf(path) => {

@@ -78,10 +78,10 @@ impl Server {
     }
 
     async fn step_down(&self) {
-        if self.replica.leadership().borrow().spell.is_none() || self.replica.members().len() < 2 {
+        if self.replica.leadership().borrow().leader_period.is_none() || self.replica.members().len() < 2 {
             return;
         }
-        match timeout(HANDOVER_WAIT, self.replica.hand_over(None)).await {
+        match timeout(HANDOVER_WAIT, self.replica.transfer_leadership(None)).await {
             Ok(Ok(_)) => {}
             Ok(Err(cause)) => tracing::warn!("cannot hand the leadership over: {cause}"),
             Err(_) => tracing::warn!("no server took the leadership within {HANDOVER_WAIT:?}"),

@@ -32,7 +32,7 @@ pub(crate) async fn raise_when_all_can(server: Arc<Server>) {
     loop {
         tokio::time::sleep(ASK_EVERY).await;
         let present = server.state().version();
-        if present >= server.config.version || server.replica.leadership().borrow().spell.is_none() {
+        if present >= server.config.version || server.replica.leadership().borrow().leader_period.is_none() {
             continue;
         }
         let releases =

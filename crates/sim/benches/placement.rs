@@ -72,7 +72,7 @@ fn cost(nodes: u64, batch: u64) -> Result<Duration> {
         let ended: Vec<_> = running.drain(..running.len().saturating_sub(100)).collect();
         ended.iter().try_for_each(|job| world.cancel(*job))?;
         world.run_for(Duration::from_secs(1));
-        world.decide(Decision::Forget(ended));
+        world.decide(Decision::PurgeJobs(ended));
         world.take_events();
     }
     ensure!(world.state().jobs().live().all(|job| job.counts().waiting == 0), "a task was not placed");

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use allot_model::Timestamp;
 use allot_policy::Autoscaler;
-use allot_state::{Command, Decision, NodeSpec, Scale, Stage, State};
+use allot_state::{Command, Decision, NodeSpec, ProvisionStage, Scale, State};
 
 pub(crate) struct Cloud {
     autoscaler: Autoscaler,
@@ -21,13 +21,13 @@ impl Default for Cloud {
 impl Cloud {
     /// What agents have to say by now.
     pub(crate) fn reports(&self, state: &State, now: Timestamp) -> Vec<Command> {
-        let reports = state.fleet().machines.iter().filter_map(|(name, machine)| match machine.stage {
-            Stage::Ordered if machine.since + self.boot_time <= now => {
+        let reports = state.provisioning().nodes.iter().filter_map(|(name, machine)| match machine.stage {
+            ProvisionStage::Requested if machine.since + self.boot_time <= now => {
                 Some(Command::Join(NodeSpec::like(&machine.template, name.clone(), machine.pool.clone())))
             }
-            Stage::Retiring => {
+            ProvisionStage::Retiring => {
                 let node = state.nodes().named(name)?;
-                Some(Command::Drained { node: node.id, drain: node.owes_logs()?, unsaved: None })
+                Some(Command::Drained { node: node.id, drain: node.drain_awaiting_logs()?, unsaved: None })
             }
             _ => None,
         });
@@ -35,9 +35,11 @@ impl Cloud {
     }
 
     pub(crate) fn decide(&mut self, state: &State, now: Timestamp) -> Option<Decision> {
-        let at = |stage| state.fleet().machines.iter().filter(move |(_, machine)| machine.stage == stage);
-        self.next_arrival = at(Stage::Ordered).map(|(_, machine)| machine.since + self.boot_time).min();
-        let mut steps: Vec<_> = at(Stage::Unwanted).map(|(name, _)| Scale::Deleted(name.clone())).collect();
+        let at = |stage| state.provisioning().nodes.iter().filter(move |(_, machine)| machine.stage == stage);
+        self.next_arrival =
+            at(ProvisionStage::Requested).map(|(_, machine)| machine.since + self.boot_time).min();
+        let mut steps: Vec<_> =
+            at(ProvisionStage::Unwanted).map(|(name, _)| Scale::Deleted(name.clone())).collect();
         if !Autoscaler::is_needed(state) {
             self.change_leader();
         } else if steps.is_empty() {

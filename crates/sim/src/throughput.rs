@@ -9,7 +9,9 @@ use allot_model::{
     TokenHash, TokenId,
 };
 use allot_policy::{PLACEMENTS_PER_PLAN, Planner, Retention};
-use allot_state::{Change, Command, Decision, Exit, Moment, NodeSpec, Preemption, Queues, Request, State};
+use allot_state::{
+    Change, Command, Decision, EntryHeader, Exit, NodeSpec, Preemption, Queues, Request, State,
+};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde::Serialize;
@@ -73,7 +75,7 @@ pub fn measure_core(workload: Workload, duration: Duration) -> Result<CoreResult
         seconds,
         preemptions: core.preemptions,
         live_jobs: state.jobs().live_count(),
-        running: state.queues().tally(Queues::ROOT).map_or(0, |tally| tally.running),
+        running: state.queues().totals(Queues::ROOT).map_or(0, |tally| tally.running),
         fullness: used / all,
     })
 }
@@ -92,7 +94,7 @@ impl Core {
             placements: 0,
             preemptions: 0,
         };
-        core.apply(Command::Found { admin: "admin".into(), token: TokenHash([1; 32]) })?;
+        core.apply(Command::Bootstrap { admin: "admin".into(), token: TokenHash([1; 32]) })?;
         let source = core.workload.queue_file();
         let tree = QueueFile::parse(&source).map_err(|flaw| Invalid(flaw.to_string()))?.tree;
         core.request(Change::ApplyQueues { tree, source: source.into() })?;
@@ -113,7 +115,7 @@ impl Core {
         ending.sort_unstable_by_key(|(_, exit)| exit.attempt);
         self.apply(Command::Exits { exits: ending, refill: None })?;
         self.endings.push_back(Vec::new());
-        while self.state.queues().tally(Queues::ROOT).map_or(0, |tally| tally.running + tally.waiting)
+        while self.state.queues().totals(Queues::ROOT).map_or(0, |tally| tally.running + tally.waiting)
             < self.wanted
         {
             let (owner, spec) = self.workload.job()?;
@@ -138,7 +140,7 @@ impl Core {
                 self.preemptions += 1;
             }
         }
-        self.apply(Command::Decide { reign: self.state.reign(), decision })?;
+        self.apply(Command::Decide { leader_epoch: self.state.leader_epoch(), decision })?;
         for event in &self.events {
             if let Event::TaskStarted { attempt, .. } = event {
                 self.endings[self.dice.random_range(..LONGEST_RUN)].extend(exit(
@@ -159,7 +161,7 @@ impl Core {
 
     fn apply(&mut self, command: Command) -> Result<(), Invalid> {
         self.events.clear();
-        let moment = Moment { index: self.state.index() + 1, stamp: self.now };
+        let moment = EntryHeader { index: self.state.index() + 1, stamp: self.now };
         self.state
             .apply(moment, command, &mut self.events)
             .map(drop)

@@ -11,8 +11,8 @@ use allot_model::{
 };
 use allot_policy::{Planner, Retention, Round};
 use allot_state::{
-    Answer, Change, Command, Decision, Exit, Moment, NodeChange, NodeSpec, Preemption, Reply, Request, State,
-    device_indexes,
+    Change, Command, CommandResult, Decision, EntryHeader, Exit, NodeChange, NodeSpec, Preemption, Reply,
+    Request, State, device_indexes,
 };
 
 use crate::Start;
@@ -68,7 +68,7 @@ impl Default for World {
             cloud: Cloud::default(),
             schedule: None,
         };
-        let _ = world.apply(Command::Found { admin: "admin".into(), token: TokenHash([0; 32]) });
+        let _ = world.apply(Command::Bootstrap { admin: "admin".into(), token: TokenHash([0; 32]) });
         world
     }
 }
@@ -161,7 +161,7 @@ impl World {
     /// Declares these nodes lost, unless they are already.
     pub fn lose(&mut self, nodes: &[NodeId]) {
         let ready = self.state.nodes().all().values().filter(|node| nodes.contains(&node.id));
-        self.decide(Decision::Lose(ready.filter_map(|node| node.spell()).collect()));
+        self.decide(Decision::MarkLost(ready.filter_map(|node| node.ready_period()).collect()));
         // Simulated tasks die with their nodes, so no lease need be waited out.
         let leased =
             nodes.iter().filter_map(|id| self.state.nodes().get(*id)).flat_map(|node| node.attempts.keys());
@@ -175,11 +175,14 @@ impl World {
     }
 
     /// Applies a command as the next log entry.
-    pub fn apply(&mut self, command: Command) -> Answer {
+    pub fn apply(&mut self, command: Command) -> CommandResult {
         let mut events = Vec::new();
         let gangs = self.gangs_struck_by(&command);
-        let answer =
-            self.state.apply(Moment { index: self.state.index() + 1, stamp: self.now }, command, &mut events);
+        let answer = self.state.apply(
+            EntryHeader { index: self.state.index() + 1, stamp: self.now },
+            command,
+            &mut events,
+        );
         for event in events {
             match event {
                 Event::TaskStarted { attempt, .. } => self.launch(attempt),
@@ -200,7 +203,7 @@ impl World {
             Decision::Preempt(preemptions) => preemptions.iter().flat_map(Preemption::attempts).collect(),
             _ => Vec::new(),
         };
-        let answer = self.apply(Command::Decide { reign: self.state.reign(), decision });
+        let answer = self.apply(Command::Decide { leader_epoch: self.state.leader_epoch(), decision });
         // Nothing happens here between a decision and its entry, so the policy and `apply` disagree.
         assert_eq!(answer, Ok(Reply::Decided { stale: Vec::new() }), "a decision was stale when it was made");
         victims.into_iter().for_each(|victim| self.signal(victim));
@@ -237,7 +240,7 @@ impl World {
 
     /// Puts a new scheduler in charge, as an election does.
     pub fn change_leader(&mut self) {
-        let _ = self.apply(Command::BeginReign { leader: "simulator".into() });
+        let _ = self.apply(Command::BeginLeaderEpoch { leader: "simulator".into() });
         self.planner = Planner::default();
         self.cloud.change_leader();
     }
@@ -359,7 +362,7 @@ impl World {
                 exits.iter().map(|(_, exit)| exit).filter(is_a_blow).map(|exit| exit.attempt).collect()
             }
             Command::Decide { decision: Decision::Expire(attempts), .. } => attempts.clone(),
-            Command::Decide { decision: Decision::Lose(spells), .. } => spells
+            Command::Decide { decision: Decision::MarkLost(spells), .. } => spells
                 .iter()
                 .filter_map(|spell| self.state.nodes().get(spell.node))
                 .flat_map(|node| node.attempts.keys().copied())

@@ -10,13 +10,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::queues::Destination;
-use crate::{Incarnation, Job, Node, NodeSpec, Rejection, Spell, State};
+use crate::{Incarnation, Job, Node, NodeSpec, ReadyPeriod, Rejection, State};
 
 /// The one process that may speak for an adapter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tenure {
+pub struct AdapterLease {
     /// Its heartbeats go by an id that no node has.
-    pub spell: Spell,
+    pub ready_period: ReadyPeriod,
     /// Made up by the process for this tenure, and the fence on its changes.
     pub holder: u64,
 }
@@ -57,22 +57,22 @@ impl Job {
 }
 
 impl State {
-    pub fn tenures(&self) -> impl Iterator<Item = (&Name, &Tenure)> {
-        self.tenures.iter()
+    pub fn adapter_leases(&self) -> impl Iterator<Item = (&Name, &AdapterLease)> {
+        self.adapter_leases.iter()
     }
 
-    pub fn tenure(&self, adapter: &str) -> Option<Tenure> {
-        self.tenures.get(adapter).copied()
+    pub fn adapter_lease(&self, adapter: &str) -> Option<AdapterLease> {
+        self.adapter_leases.get(adapter).copied()
     }
 
     /// The id under which its heartbeats go.
-    pub fn check_tenure(&self, adapter: &Name, holder: u64) -> Result<NodeId, Rejection> {
-        let tenure = self.tenure(adapter).filter(|tenure| tenure.holder == holder);
-        tenure.map(|tenure| tenure.spell.node).ok_or_else(|| Rejection::Deposed(adapter.clone()))
+    pub fn check_adapter_lease(&self, adapter: &Name, holder: u64) -> Result<NodeId, Rejection> {
+        let tenure = self.adapter_lease(adapter).filter(|tenure| tenure.holder == holder);
+        tenure.map(|tenure| tenure.ready_period.node).ok_or_else(|| Rejection::AdapterFenced(adapter.clone()))
     }
 
     /// It costs what has changed since `known`. The lease is for the caller to fill in.
-    pub fn news_for(&self, adapter: &Name, known: Option<&Self>) -> AdapterNews {
+    pub fn adapter_delta(&self, adapter: &Name, known: Option<&Self>) -> AdapterNews {
         let mut news = AdapterNews {
             version: (self.epoch, self.index),
             whole: known.is_none(),
@@ -155,7 +155,7 @@ impl State {
             None => self.queues.place(application.queue.as_ref(), &application.labels, owner)?,
         };
         let (nearest, made) = destination.lineage();
-        let lineage = || made.into_iter().chain(self.queues.lineage(nearest).map(|queue| &queue.settings));
+        let lineage = || made.into_iter().chain(self.queues.ancestors(nearest).map(|queue| &queue.settings));
         let rules = self.queues.rules();
         let known = rules
             .pools

@@ -15,7 +15,7 @@ const STALED_AT_ONCE: usize = 4096;
 
 /// One user's right to a blob, which they won by uploading its bytes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Grant {
+pub struct BlobAccess {
     pub label: Name,
     pub pinned: bool,
     pub public: bool,
@@ -28,7 +28,7 @@ pub struct Blob {
     pub used_at: Timestamp,
     /// Uploaded lately, and not yet used.
     fresh: bool,
-    pub grants: OrdMap<Name, Grant>,
+    pub grants: OrdMap<Name, BlobAccess>,
 }
 
 impl Blob {
@@ -73,7 +73,7 @@ pub struct Blobs {
     fresh: Shelf,
     /// Those that nothing keeps.
     #[serde(skip)]
-    idle: Shelf,
+    evictable: Shelf,
 }
 
 impl Blobs {
@@ -99,16 +99,16 @@ impl Blobs {
     }
 
     /// Those that may be evicted, least recently used first.
-    pub fn idle(&self) -> impl Iterator<Item = (Timestamp, Digest)> {
-        self.idle.blobs.iter().copied()
+    pub fn evictable(&self) -> impl Iterator<Item = (Timestamp, Digest)> {
+        self.evictable.blobs.iter().copied()
     }
 
     /// Those that may not be evicted, with their sizes.
-    pub fn kept(&self) -> impl Iterator<Item = (Digest, u64)> {
+    pub fn retained(&self) -> impl Iterator<Item = (Digest, u64)> {
         let kept = self
             .by_digest
             .iter()
-            .filter(|(digest, blob)| !self.idle.blobs.contains(&(blob.used_at, **digest)));
+            .filter(|(digest, blob)| !self.evictable.blobs.contains(&(blob.used_at, **digest)));
         kept.map(|(digest, blob)| (*digest, blob.size))
     }
 
@@ -120,13 +120,13 @@ impl Blobs {
     }
 
     /// Whether the blob would fit under `limit`, once all that may be evicted had been.
-    pub fn check_room(&self, digest: Digest, size: u64, limit: u64) -> Result<(), Rejection> {
-        let kept = self.bytes - self.idle.bytes;
+    pub fn check_space(&self, digest: Digest, size: u64, limit: u64) -> Result<(), Rejection> {
+        let kept = self.bytes - self.evictable.bytes;
         match self.get(digest) {
             Some(blob) if blob.size != size => Err(Rejection::Malformed),
-            Some(blob) if !self.idle.blobs.contains(&(blob.used_at, digest)) => Ok(()),
+            Some(blob) if !self.evictable.blobs.contains(&(blob.used_at, digest)) => Ok(()),
             _ if size > limits::BLOB_BYTES => Err(Rejection::BlobTooLarge),
-            None if self.by_digest.len() - self.idle.blobs.len() >= limits::BLOBS => {
+            None if self.by_digest.len() - self.evictable.blobs.len() >= limits::BLOBS => {
                 Err(Rejection::TooManyBlobs)
             }
             _ if kept.saturating_add(size) > limit => Err(Rejection::CacheFull { size, kept, limit }),
@@ -150,7 +150,7 @@ impl Blobs {
         let mut blob = known.unwrap_or(Blob { size, used_at: now, fresh: true, grants: OrdMap::new() });
         blob.used_at = now;
         blob.fresh = true;
-        blob.grants.entry(user).or_insert(Grant { label, pinned: false, public: false });
+        blob.grants.entry(user).or_insert(BlobAccess { label, pinned: false, public: false });
         self.put(digest, blob);
     }
 
@@ -162,7 +162,7 @@ impl Blobs {
             .cloned()
             .ok_or(Rejection::NotYourBlob(digest))?;
         self.change(digest, |blob| {
-            drop(blob.grants.insert(user.clone(), Grant { pinned: true, public, ..grant }))
+            drop(blob.grants.insert(user.clone(), BlobAccess { pinned: true, public, ..grant }))
         });
         Ok(())
     }
@@ -183,7 +183,7 @@ impl Blobs {
 
     /// Returns its size, if it was still idle and had not been used since `used_at`.
     pub(crate) fn evict(&mut self, used_at: Timestamp, digest: Digest) -> Option<u64> {
-        self.idle.blobs.contains(&(used_at, digest)).then(|| self.take(digest))?.map(|blob| blob.size)
+        self.evictable.blobs.contains(&(used_at, digest)).then(|| self.take(digest))?.map(|blob| blob.size)
     }
 
     /// With `now`, this is a use of the blob; without, the references are being rebuilt.
@@ -234,7 +234,7 @@ impl Blobs {
     fn take(&mut self, digest: Digest) -> Option<Blob> {
         let blob = Arc::unwrap_or_clone(self.by_digest.remove(&digest)?);
         self.bytes -= blob.size;
-        for shelf in [&mut self.fresh, &mut self.idle] {
+        for shelf in [&mut self.fresh, &mut self.evictable] {
             if shelf.blobs.remove(&(blob.used_at, digest)).is_some() {
                 shelf.bytes -= blob.size;
             }
@@ -245,7 +245,7 @@ impl Blobs {
     fn put(&mut self, digest: Digest, blob: Blob) {
         let is_idle = !self.references.contains_key(&digest) && !blob.is_pinned();
         if let Some(shelf) =
-            if blob.fresh { Some(&mut self.fresh) } else { is_idle.then_some(&mut self.idle) }
+            if blob.fresh { Some(&mut self.fresh) } else { is_idle.then_some(&mut self.evictable) }
         {
             shelf.blobs.insert((blob.used_at, digest));
             shelf.bytes += blob.size;

@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest as _, Sha256};
 
-use crate::{Answer, Command, State};
+use crate::{Command, CommandResult, State};
 
 const VERSION: u8 = 1;
 
@@ -70,11 +70,11 @@ pub fn decode_command(mut bytes: &[u8]) -> Result<Command, Error> {
     read(COMMAND, &mut bytes, standard().with_limit::<RECORD_LIMIT>())
 }
 
-pub fn encode_answer(answer: &Answer) -> Result<Vec<u8>, Error> {
+pub fn encode_answer(answer: &CommandResult) -> Result<Vec<u8>, Error> {
     encode(ANSWER, answer)
 }
 
-pub fn decode_answer(mut bytes: &[u8]) -> Result<Answer, Error> {
+pub fn decode_answer(mut bytes: &[u8]) -> Result<CommandResult, Error> {
     read(ANSWER, &mut bytes, standard().with_limit::<RECORD_LIMIT>())
 }
 

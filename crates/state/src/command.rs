@@ -4,23 +4,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::{
-    Act, AttemptId, Digest, End, Grounds, HoldId, Identity, JobChange, JobChanged, JobId, JobRef, JobSpec,
-    Move, Name, NodeId, QueueChanges, QueueId, QueuePath, QueueTree, Recurrence, RequestId, Spent, Timestamp,
-    TokenHash, TokenId, TokenTerms,
+    Act, AttemptId, Digest, End, Grounds, Identity, JobChange, JobChanged, JobId, JobRef, JobSpec, Move,
+    Name, NodeId, NominationId, QueueChanges, QueueId, QueuePath, QueueTree, Recurrence, RequestId, Spent,
+    Timestamp, TokenHash, TokenId, TokenTerms,
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{ClockId, NodeSpec, Rejection, Reservation, Spell, Stale};
+use crate::{ClockId, NodeSpec, ReadyPeriod, Rejection, Reservation, Stale};
 
 /// One unbroken spell of leadership with a quorum, named by the index of the entry that opens it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Reign(pub u64);
+pub struct LeaderEpoch(pub u64);
 
 /// One log entry carries many of these.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Command {
     /// Makes the first admin token.
-    Found {
+    Bootstrap {
         admin: Name,
         token: TokenHash,
     },
@@ -31,19 +31,19 @@ pub enum Command {
     Exits {
         exits: Vec<(NodeId, Exit)>,
         /// A plan that follows them, and stands only while its reign does.
-        refill: Option<(Reign, Vec<Run>)>,
+        refill: Option<(LeaderEpoch, Vec<TaskPlacement>)>,
     },
     /// A lost node runs nothing outside the view at log index `settled`.
-    Return {
+    NodeRejoined {
         node: NodeId,
         settled: u64,
     },
-    BeginReign {
+    BeginLeaderEpoch {
         leader: Name,
     },
     /// Stands only while its reign does.
     Decide {
-        reign: Reign,
+        leader_epoch: LeaderEpoch,
         decision: Decision,
     },
     /// Why a node cannot start tasks, or that it can again.
@@ -54,7 +54,7 @@ pub enum Command {
     /// Every server can apply this cluster version.
     RaiseVersion(u32),
     /// Changes nothing. Each server takes a digest of its state after this entry.
-    Checkpoint,
+    ConsistencyCheck,
     /// The log has been cut off from its cluster, which may have gone further.
     Recover {
         skip_ids: u32,
@@ -156,7 +156,7 @@ pub enum AdapterChange {
     Attach,
     Detach,
     /// Each is accepted or refused on its own.
-    Steer(Vec<Move>),
+    Operations(Vec<Move>),
 }
 
 /// A backup's snapshot comes through the log in pieces, and then replaces the state.
@@ -204,11 +204,11 @@ pub enum TokenChoice {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Decision {
     /// Each run is accepted or rejected on its own, but a gang's follow each other and stand or fall together.
-    Plan(Vec<Run>),
+    Plan(Vec<TaskPlacement>),
     /// Declares nodes or adapters lost, each unless the spell in which it was silent is over.
-    Lose(Vec<Spell>),
+    MarkLost(Vec<ReadyPeriod>),
     /// Drops finished jobs.
-    Forget(Vec<JobId>),
+    PurgeJobs(Vec<JobId>),
     /// Carries only the time, so that back-offs end in a quiet cluster.
     Tick,
     /// Starts or stops starvation clocks.
@@ -216,7 +216,7 @@ pub enum Decision {
     /// As the runs of a plan. A gang has one for each member.
     Preempt(Vec<Preemption>),
     /// Gives up holds whose tasks could no longer start.
-    Release(Vec<(JobId, HoldId)>),
+    ReleaseNominations(Vec<(JobId, NominationId)>),
     /// Lets jobs past the limits on running jobs. Each is accepted or rejected on its own.
     Admit(Vec<JobId>),
     /// Removes created queues that have no job.
@@ -244,7 +244,7 @@ pub struct Firing {
 /// A step in the life of a provider's nodes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Scale {
-    Order {
+    Provision {
         pool: Name,
         count: u32,
     },
@@ -257,11 +257,11 @@ pub enum Scale {
     /// Drains the node, if it is still idle.
     Retire(Name),
     /// Removes a node that is retiring.
-    Discard(Name),
+    Deprovision(Name),
     /// Its provider has deleted it.
     Deleted(Name),
     /// Makes a token for a node that has been ordered. It goes with the node.
-    Entrust {
+    IssueNodeToken {
         node: Name,
         token: TokenHash,
     },
@@ -269,7 +269,7 @@ pub enum Scale {
 
 /// Starts a group's next `count` waiting tasks, lowest index first, on one node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Run {
+pub struct TaskPlacement {
     pub job: JobId,
     pub group: u32,
     pub node: NodeId,
@@ -277,7 +277,7 @@ pub struct Run {
     /// The GPUs that the task gets. With any, the count is 1.
     pub devices: u64,
     /// Spends this hold, which may be on another node of the pool. The count is then 1.
-    pub hold: Option<HoldId>,
+    pub nomination: Option<NominationId>,
 }
 
 /// Stops the victims, and holds room on one node for one waiting task of a group.
@@ -307,8 +307,15 @@ impl Preemption {
     }
 
     /// The start that it makes room for.
-    pub fn as_run(&self) -> Run {
-        Run { job: self.job, group: self.group, node: self.node, count: 1, devices: self.devices, hold: None }
+    pub fn as_placement(&self) -> TaskPlacement {
+        TaskPlacement {
+            job: self.job,
+            group: self.group,
+            node: self.node,
+            count: 1,
+            devices: self.devices,
+            nomination: None,
+        }
     }
 }
 
@@ -340,15 +347,15 @@ pub enum Reply {
     TokenCreated(TokenId),
     TokensRevoked(Vec<TokenId>),
     Joined(NodeId),
-    Reigns(Reign),
+    LeaderEpochBegan(LeaderEpoch),
     /// The parts of a decision that no longer stood, by position.
     Decided {
         stale: Vec<(u32, Stale)>,
     },
     /// The state's index.
-    Checkpoint(u64),
+    ConsistencyCheck(u64),
     /// By position.
-    Steered {
+    OperationsApplied {
         refused: Vec<(u32, Rejection)>,
     },
     SignedIn {
@@ -357,4 +364,4 @@ pub enum Reply {
     JobChanged(Box<JobChanged>),
 }
 
-pub type Answer = Result<Reply, Rejection>;
+pub type CommandResult = Result<Reply, Rejection>;

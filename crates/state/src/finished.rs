@@ -10,13 +10,13 @@ use crate::CompactMap;
 
 /// How one attempt went. That of number 0 stands for a task that was cancelled before its first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Outcome {
+pub struct AttemptOutcome {
     pub attempt: u32,
     pub node: NodeId,
     pub end: End,
 }
 
-impl Outcome {
+impl AttemptOutcome {
     /// The state of a task whose last attempt this is.
     pub fn progress(&self) -> Progress {
         match self.end {
@@ -32,7 +32,7 @@ impl Outcome {
 struct Range {
     first: u8,
     last: u8,
-    outcome: Outcome,
+    outcome: AttemptOutcome,
 }
 
 /// In pages of 256 indexes. A task costs 20 bytes if it differs from both its neighbours and
@@ -47,7 +47,7 @@ fn split(index: u32) -> (u32, u8) {
 }
 
 impl Finished {
-    pub(crate) fn get(&self, index: u32) -> Option<Outcome> {
+    pub(crate) fn get(&self, index: u32) -> Option<AttemptOutcome> {
         let (page, slot) = split(index);
         let ranges = self.pages.get(&page)?;
         let range = ranges.get(ranges.partition_point(|range| range.last < slot))?;
@@ -55,7 +55,7 @@ impl Finished {
     }
 
     /// The task must not be finished already.
-    pub(crate) fn insert(&mut self, index: u32, outcome: Outcome) {
+    pub(crate) fn insert(&mut self, index: u32, outcome: AttemptOutcome) {
         let (page, slot) = split(index);
         let ranges = Arc::make_mut(self.pages.or_default(&page));
         let at = ranges.partition_point(|range| range.last < slot);
@@ -72,7 +72,7 @@ impl Finished {
         }
     }
 
-    pub(crate) fn remove(&mut self, index: u32) -> Option<Outcome> {
+    pub(crate) fn remove(&mut self, index: u32) -> Option<AttemptOutcome> {
         let outcome = self.get(index)?;
         let (page, slot) = split(index);
         let ranges = Arc::make_mut(self.pages.get_mut(&page)?);
@@ -85,7 +85,7 @@ impl Finished {
     }
 
     /// The ranges that end at or after `from`, cut to start there.
-    pub(crate) fn ranges(&self, from: u32) -> impl Iterator<Item = (std::ops::Range<u32>, Outcome)> {
+    pub(crate) fn ranges(&self, from: u32) -> impl Iterator<Item = (std::ops::Range<u32>, AttemptOutcome)> {
         self.pages.range(split(from).0..).flat_map(move |(page, ranges)| {
             let index = move |slot: u8| page << 8 | u32::from(slot);
             let ranges = ranges
@@ -102,8 +102,11 @@ mod tests {
 
     #[test]
     fn alike_neighbours_fold_whatever_order_they_finish_in() {
-        let outcome =
-            |index: u32| Outcome { attempt: 1, node: NodeId(1), end: End::Exited((index == 300).into()) };
+        let outcome = |index: u32| AttemptOutcome {
+            attempt: 1,
+            node: NodeId(1),
+            end: End::Exited((index == 300).into()),
+        };
         let mut finished = Finished::default();
         for index in (0..512).map(|n| n * 37 % 512) {
             assert_eq!(finished.get(index), None);

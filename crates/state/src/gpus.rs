@@ -13,13 +13,13 @@ pub struct Gpus(Vec<Device>);
 pub struct Device {
     pub live: u64,
     /// Once those that are leaving have left, and the holds have started.
-    pub settled: u64,
+    pub projected: u64,
 }
 
 impl Device {
     /// What no attempt uses and no hold needs.
     pub fn free(self) -> u64 {
-        WHOLE_GPU.saturating_sub(self.live.max(self.settled))
+        WHOLE_GPU.saturating_sub(self.live.max(self.projected))
     }
 
     /// What no attempt uses.
@@ -27,8 +27,8 @@ impl Device {
         WHOLE_GPU.saturating_sub(self.live)
     }
 
-    pub fn coming(self) -> u64 {
-        WHOLE_GPU.saturating_sub(self.settled)
+    pub fn free_after_stops(self) -> u64 {
+        WHOLE_GPU.saturating_sub(self.projected)
     }
 }
 
@@ -69,7 +69,7 @@ impl Gpus {
     }
 
     /// Changes each device in the mask by what the task takes of it.
-    pub fn amend(&mut self, mask: u64, request: &Resources, change: impl Fn(&mut Device, u64)) {
+    pub fn update(&mut self, mask: u64, request: &Resources, change: impl Fn(&mut Device, u64)) {
         for at in device_indexes(mask) {
             self.0.resize(self.0.len().max(at + 1), Device::default());
             change(&mut self.0[at], per_device(request));
@@ -81,7 +81,7 @@ impl Gpus {
     pub fn raise_to(&mut self, other: &Self) {
         self.0.resize(self.0.len().max(other.0.len()), Device::default());
         for (own, other) in self.0.iter_mut().zip(&other.0) {
-            *own = Device { live: own.live.max(other.live), settled: own.settled.max(other.settled) };
+            *own = Device { live: own.live.max(other.live), projected: own.projected.max(other.projected) };
         }
     }
 }

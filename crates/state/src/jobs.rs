@@ -39,7 +39,7 @@ pub struct Job {
     pub follows: Option<JobId>,
     /// The jobs that it still waits for.
     pub awaits: Vec<Dependency<JobId>>,
-    pub unmet: Option<Unmet>,
+    pub unmet: Option<UnmetDependency>,
     /// Past those, and the limits on running jobs. Until then it has no demand.
     pub admitted: bool,
     pub preemptions: u64,
@@ -53,7 +53,7 @@ pub struct Job {
 
 /// The dependency that ended a job, and how the other job ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Unmet {
+pub struct UnmetDependency {
     pub dependency: Dependency<JobId>,
     pub progress: Progress,
 }

@@ -12,52 +12,52 @@
 //! Fields marked `#[serde(skip)]` are indexes. They are never stored, and are rebuilt on loading.
 
 mod adapters;
+mod admission;
 mod apply;
 mod blobs;
 pub mod codec;
 mod command;
 mod finished;
-mod fleet;
-mod footprint;
-mod gate;
 mod gpus;
 mod group;
-mod hold;
 mod jobs;
 mod maps;
 mod nodes;
+mod nomination;
+mod provisioning;
 mod queues;
 mod rejection;
 mod requests;
+mod resource_usage;
 mod schedules;
 mod state;
 mod tokens;
 mod usage;
 mod views;
 
-pub use adapters::Tenure;
-pub use apply::Moment;
-pub use blobs::{Blob, Blobs, Grant, References};
+pub use adapters::AdapterLease;
+pub use admission::{Admission, AdmissionKey, JobLimit};
+pub use apply::EntryHeader;
+pub use blobs::{Blob, BlobAccess, Blobs, References};
 pub use command::{
-    AdapterChange, Answer, Change, Command, Decision, Exit, Firing, NodeChange, Preemption, Purpose, Reign,
-    Reply, Request, Restore, Run, Scale, StoredBlob, TokenChoice, Victims,
+    AdapterChange, Change, Command, CommandResult, Decision, Exit, Firing, LeaderEpoch, NodeChange,
+    Preemption, Purpose, Reply, Request, Restore, Scale, StoredBlob, TaskPlacement, TokenChoice, Victims,
 };
-pub use finished::Outcome;
-pub use fleet::{Failure, Fleet, Machine, Stage};
-pub use footprint::{Footprint, Presence};
-pub use gate::{Gate, GateKey, JobLimit};
+pub use finished::AttemptOutcome;
 pub use gpus::{Device, Gpus, WHOLE_GPU, device_count, device_indexes, per_device};
-pub use group::{Attempt, Departure, Group, Outputs, Stop};
-pub use hold::{Claim, Era, Hold, Reservation};
-pub use jobs::{Job, Jobs, Unmet};
+pub use group::{Attempt, Group, Outputs, Stop, StopCause};
+pub use jobs::{Job, Jobs, UnmetDependency};
 pub use maps::{CompactMap, Id, IdMap};
-pub use nodes::{Drain, DrainStage, Incarnation, Node, NodeSpec, Nodes, Spell, Standing};
-pub use queues::{ClockId, Queue, Queues, Tally};
+pub use nodes::{Drain, DrainStage, Incarnation, Node, NodeSpec, NodeStatus, Nodes, ReadyPeriod};
+pub use nomination::{Claim, Generation, Nomination, Reservation};
+pub use provisioning::{ProvisionFailure, ProvisionStage, ProvisionedNode, Provisioning};
+pub use queues::{ClockId, Queue, QueueTotals, Queues};
 pub use rejection::{Rejection, Stale};
+pub use resource_usage::{ResourceUsage, TaskUsage};
 pub use schedules::{Schedule, Schedules};
 pub use state::State;
 pub use tokens::{SignIn, Token, Tokens};
-pub use views::Whereabouts;
+pub use views::AttemptLocation;
 
 /// The highest cluster version that this release can apply.
 ///

@@ -2,14 +2,14 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use allot_model::{
-    AttemptId, Digest, Filter, GroupSpec, HoldId, Input, JobId, Labels, Name, NodeId, NodeTemplate,
+    AttemptId, Digest, Filter, GroupSpec, Input, JobId, Labels, Name, NodeId, NodeTemplate, NominationId,
     Resources, Taints, Timestamp, limits,
 };
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
-use crate::footprint::{Entry, Stake};
-use crate::{CompactMap, Footprint, Gpus, Hold, IdMap, Stop, device_count};
+use crate::resource_usage::{Entry, Stake};
+use crate::{CompactMap, Gpus, IdMap, Nomination, ResourceUsage, Stop, device_count};
 
 const WARM_BLOBS: usize = 64;
 
@@ -71,7 +71,7 @@ pub struct Incarnation {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Standing {
+pub enum NodeStatus {
     /// Since the entry at `since`.
     Ready { since: u64 },
     /// Since the entry at `index`.
@@ -80,7 +80,7 @@ pub enum Standing {
 
 /// One unbroken time of a node's being ready. Silence in one says nothing of the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Spell {
+pub struct ReadyPeriod {
     pub node: NodeId,
     pub since: u64,
 }
@@ -111,23 +111,23 @@ pub enum DrainStage {
 pub struct Node {
     pub id: NodeId,
     pub spec: Arc<NodeSpec>,
-    pub standing: Standing,
+    pub status: NodeStatus,
     /// Why it cannot start tasks for now.
     pub fault: Option<Name>,
     pub drain: Option<Drain>,
     /// Rises when the terms of attempts that it already has are changed.
     pub revision: u32,
     /// The blobs that its tasks have had most lately, oldest first. Its own cache probably still has them.
-    pub warm: Arc<[Digest]>,
+    pub cached_blobs: Arc<[Digest]>,
     /// In the order in which idle room is kept for them.
-    pub holds: Vec<Hold>,
+    pub nominations: Vec<Nomination>,
     /// The live attempts, each with its order to stop if it has one. A lost node has only those
     /// whose leases may not have run out.
     #[serde(skip)]
     pub attempts: CompactMap<AttemptId, Option<Stop>>,
     /// Past the capacity if the node has shrunk.
     #[serde(skip)]
-    pub footprint: Footprint,
+    pub usage: ResourceUsage,
     #[serde(skip)]
     pub gpus: Gpus,
     /// How many of its attempts are leaving.
@@ -140,28 +140,28 @@ pub struct Node {
 
 impl Node {
     pub fn is_ready(&self) -> bool {
-        self.spell().is_some()
+        self.ready_period().is_some()
     }
 
     /// `None` while it is lost.
-    pub fn spell(&self) -> Option<Spell> {
-        match self.standing {
-            Standing::Ready { since } => Some(Spell { node: self.id, since }),
-            Standing::Lost { .. } => None,
+    pub fn ready_period(&self) -> Option<ReadyPeriod> {
+        match self.status {
+            NodeStatus::Ready { since } => Some(ReadyPeriod { node: self.id, since }),
+            NodeStatus::Lost { .. } => None,
         }
     }
 
-    pub fn takes_work(&self) -> bool {
+    pub fn is_schedulable(&self) -> bool {
         self.is_ready() && self.fault.is_none() && self.drain.is_none()
     }
 
     /// The spell for which it needs leases, if it does.
-    pub fn lessee(&self) -> Option<Spell> {
-        self.spell().filter(|_| self.leased > 0)
+    pub fn period_needing_leases(&self) -> Option<ReadyPeriod> {
+        self.ready_period().filter(|_| self.leased > 0)
     }
 
     /// The drain that waits only for the agent to save its tasks' output.
-    pub fn owes_logs(&self) -> Option<u64> {
+    pub fn drain_awaiting_logs(&self) -> Option<u64> {
         let drain = self.drain.as_ref().filter(|drain| !matches!(drain.stage, DrainStage::Done { .. }))?;
         (self.is_ready() && self.attempts.is_empty()).then_some(drain.since)
     }
@@ -183,13 +183,13 @@ impl Node {
 
     /// The room that no attempt uses and no hold needs.
     pub fn free(&self) -> Resources {
-        self.room_before(None)
+        self.free_before(None)
     }
 
     /// The idle room, less what the holds ahead of this one need.
-    pub fn room_before(&self, hold: Option<HoldId>) -> Resources {
-        let mut room = self.spec.capacity.minus(&self.footprint.live);
-        self.holds
+    pub fn free_before(&self, hold: Option<NominationId>) -> Resources {
+        let mut room = self.spec.capacity.minus(&self.usage.live);
+        self.nominations
             .iter()
             .take_while(|ahead| Some(ahead.id) != hold)
             .for_each(|ahead| room.subtract(&ahead.need()));
@@ -198,23 +198,23 @@ impl Node {
 
     /// How many more tasks it may run, however small.
     pub fn free_slots(&self) -> usize {
-        self.slots().saturating_sub(self.attempts.len() + self.holds.len())
+        self.slots().saturating_sub(self.attempts.len() + self.nominations.len())
     }
 
     /// The attempts that stay, and the holds.
-    pub fn settled_tasks(&self) -> usize {
-        self.attempts.len() + self.holds.len() - self.leaving
+    pub fn projected_tasks(&self) -> usize {
+        self.attempts.len() + self.nominations.len() - self.leaving
     }
 
     pub(crate) fn has_settled_slots(&self) -> bool {
-        self.settled_tasks() <= self.slots()
+        self.projected_tasks() <= self.slots()
     }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Nodes {
     last_id: NodeId,
-    last_hold: HoldId,
+    last_hold: NominationId,
     by_id: IdMap<NodeId, Arc<Node>>,
     /// The names of removed nodes, for the tasks that ran there. Past [`limits::NODES`] the oldest go.
     removed: OrdMap<NodeId, Name>,
@@ -222,7 +222,7 @@ pub struct Nodes {
     #[serde(skip)]
     deadlines: OrdSet<(Timestamp, NodeId)>,
     #[serde(skip)]
-    holds: OrdMap<(JobId, HoldId), NodeId>,
+    nominations: OrdMap<(JobId, NominationId), NodeId>,
     #[serde(skip)]
     by_name: OrdMap<Name, NodeId>,
     /// The capacity of each pool's nodes that take work. A pool with none is left out.
@@ -266,38 +266,38 @@ impl Nodes {
         &self.pools
     }
 
-    pub fn holds_of(&self, job: JobId) -> impl Iterator<Item = (&Arc<Node>, &Hold)> {
-        self.holds
-            .range((job, HoldId(0))..=(job, HoldId(u64::MAX)))
-            .filter_map(|((job, id), _)| self.hold(*job, *id))
+    pub fn nominations_of(&self, job: JobId) -> impl Iterator<Item = (&Arc<Node>, &Nomination)> {
+        self.nominations
+            .range((job, NominationId(0))..=(job, NominationId(u64::MAX)))
+            .filter_map(|((job, id), _)| self.nomination(*job, *id))
     }
 
-    pub fn hold(&self, job: JobId, id: HoldId) -> Option<(&Arc<Node>, &Hold)> {
-        let node = self.get(*self.holds.get(&(job, id))?)?;
-        Some((node, node.holds.iter().find(|hold| hold.id == id)?))
+    pub fn nomination(&self, job: JobId, id: NominationId) -> Option<(&Arc<Node>, &Nomination)> {
+        let node = self.get(*self.nominations.get(&(job, id))?)?;
+        Some((node, node.nominations.iter().find(|hold| hold.id == id)?))
     }
 
     /// Adds the node, or replaces the record of that name.
-    pub(crate) fn enrol(&mut self, spec: NodeSpec, standing: Standing) -> NodeId {
+    pub(crate) fn enrol(&mut self, spec: NodeSpec, standing: NodeStatus) -> NodeId {
         // Every task's accounts are found by it, so one copy that is in the processor's cache serves all nodes.
         let pool = self.pools.get_key_value(&spec.pool).map_or(&spec.pool, |(known, _)| known).clone();
         let spec = Arc::new(NodeSpec { pool, ..spec });
         if let Some(&id) = self.by_name.get(&spec.name) {
-            self.reshape(id, |node| (node.spec, node.standing) = (spec, standing));
+            self.reshape(id, |node| (node.spec, node.status) = (spec, standing));
             return id;
         }
         let id = self.spare_id();
         let node = Node {
             id,
             spec,
-            standing,
+            status: standing,
             fault: None,
             drain: None,
             revision: 0,
-            warm: Arc::default(),
-            holds: Vec::new(),
+            cached_blobs: Arc::default(),
+            nominations: Vec::new(),
             attempts: CompactMap::default(),
-            footprint: Footprint::default(),
+            usage: ResourceUsage::default(),
             gpus: Gpus::default(),
             leaving: 0,
             leased: 0,
@@ -312,8 +312,8 @@ impl Nodes {
         self.last_id
     }
 
-    pub(crate) fn set_standing(&mut self, id: NodeId, standing: Standing) {
-        self.reshape(id, |node| node.standing = standing);
+    pub(crate) fn set_standing(&mut self, id: NodeId, standing: NodeStatus) {
+        self.reshape(id, |node| node.status = standing);
     }
 
     pub(crate) fn set_fault(&mut self, id: NodeId, fault: Option<Name>) {
@@ -355,16 +355,16 @@ impl Nodes {
         spec: &GroupSpec,
     ) -> Option<&Name> {
         let node = self.get_mut(id)?;
-        node.footprint.book(entry, &spec.request);
-        node.gpus.amend(devices, &spec.request, |device, amount| match entry {
+        node.usage.book(entry, &spec.request);
+        node.gpus.update(devices, &spec.request, |device, amount| match entry {
             Entry::Add(Stake::Live, _) => {
-                (device.live, device.settled) = (device.live + amount, device.settled + amount)
+                (device.live, device.projected) = (device.live + amount, device.projected + amount)
             }
             Entry::Remove(Stake::Live) => {
-                (device.live, device.settled) = (device.live - amount, device.settled - amount)
+                (device.live, device.projected) = (device.live - amount, device.projected - amount)
             }
-            Entry::Add(Stake::Held, _) | Entry::Remove(Stake::Leaving) => device.settled += amount,
-            Entry::Remove(Stake::Held) | Entry::Add(Stake::Leaving, _) => device.settled -= amount,
+            Entry::Add(Stake::Held, _) | Entry::Remove(Stake::Leaving) => device.projected += amount,
+            Entry::Remove(Stake::Held) | Entry::Add(Stake::Leaving, _) => device.projected -= amount,
         });
         match entry {
             Entry::Add(Stake::Leaving, count) => node.leaving += count as usize,
@@ -376,38 +376,41 @@ impl Nodes {
         Some(&node.spec.pool)
     }
 
-    pub(crate) fn warm(&mut self, id: NodeId, inputs: &[Input]) {
+    pub(crate) fn cached_blobs(&mut self, id: NodeId, inputs: &[Input]) {
         let digests = || inputs.iter().map(|input| input.digest).take(WARM_BLOBS);
         if let Some(node) =
-            self.get_mut(id).filter(|node| !digests().all(|digest| node.warm.contains(&digest)))
+            self.get_mut(id).filter(|node| !digests().all(|digest| node.cached_blobs.contains(&digest)))
         {
-            let older = node.warm.iter().copied().filter(|older| !digests().any(|digest| digest == *older));
+            let older =
+                node.cached_blobs.iter().copied().filter(|older| !digests().any(|digest| digest == *older));
             let warm: Vec<_> = older.chain(digests().collect::<BTreeSet<_>>()).collect();
-            node.warm = warm[warm.len().saturating_sub(WARM_BLOBS)..].into();
+            node.cached_blobs = warm[warm.len().saturating_sub(WARM_BLOBS)..].into();
         }
     }
 
-    pub(crate) fn next_hold_id(&self) -> HoldId {
-        HoldId(self.last_hold.0 + 1)
+    pub(crate) fn next_hold_id(&self) -> NominationId {
+        NominationId(self.last_hold.0 + 1)
     }
 
     /// One that leans goes last, so that it cannot take the room of one whose own victims were enough.
-    pub(crate) fn add_hold(&mut self, id: NodeId, hold: Hold) {
+    pub(crate) fn add_hold(&mut self, id: NodeId, hold: Nomination) {
         self.last_hold = self.last_hold.max(hold.id);
-        self.holds.insert((hold.job, hold.id), id);
+        self.nominations.insert((hold.job, hold.id), id);
         if let Some(node) = self.get_mut(id) {
-            node.holds.insert(node.holds.partition_point(|ahead| ahead.leans <= hold.leans), hold);
+            node.nominations
+                .insert(node.nominations.partition_point(|ahead| ahead.leans <= hold.leans), hold);
         }
     }
 
-    pub(crate) fn remove_hold(&mut self, job: JobId, id: HoldId) -> Option<(NodeId, Hold)> {
-        let node = self.holds.remove(&(job, id))?;
-        Some((node, self.get_mut(node)?.holds.extract_if(.., |hold| hold.id == id).next()?))
+    pub(crate) fn remove_hold(&mut self, job: JobId, id: NominationId) -> Option<(NodeId, Nomination)> {
+        let node = self.nominations.remove(&(job, id))?;
+        Some((node, self.get_mut(node)?.nominations.extract_if(.., |hold| hold.id == id).next()?))
     }
 
     /// Counts a victim in or out of its hold, if that is still there. `covers` is what it uses on the hold's node.
-    pub(crate) fn count_victim(&mut self, node: NodeId, id: HoldId, covers: &Resources, is_live: bool) {
-        let Some(hold) = self.get_mut(node).and_then(|node| node.holds.iter_mut().find(|hold| hold.id == id))
+    pub(crate) fn count_victim(&mut self, node: NodeId, id: NominationId, covers: &Resources, is_live: bool) {
+        let Some(hold) =
+            self.get_mut(node).and_then(|node| node.nominations.iter_mut().find(|hold| hold.id == id))
         else {
             return;
         };
@@ -421,13 +424,13 @@ impl Nodes {
     }
 
     /// Returns the holds, which the caller must add again.
-    pub(crate) fn rebuild_indexes(&mut self) -> Vec<(NodeId, Hold)> {
+    pub(crate) fn rebuild_indexes(&mut self) -> Vec<(NodeId, Nomination)> {
         let mut holds = Vec::new();
         for node in self.by_id.clone().values() {
             self.index(node);
-            if !node.holds.is_empty() {
-                holds.extend(node.holds.iter().map(|hold| (node.id, hold.clone())));
-                self.get_mut(node.id).into_iter().for_each(|node| node.holds.clear());
+            if !node.nominations.is_empty() {
+                holds.extend(node.nominations.iter().map(|hold| (node.id, hold.clone())));
+                self.get_mut(node.id).into_iter().for_each(|node| node.nominations.clear());
             }
         }
         holds
@@ -451,7 +454,7 @@ impl Nodes {
         if let Some(deadline) = node.pending_deadline() {
             self.deadlines.remove(&deadline);
         }
-        if node.takes_work()
+        if node.is_schedulable()
             && let Some(total) = self.pools.get_mut(&node.spec.pool)
         {
             total.subtract(&node.spec.capacity);
@@ -464,7 +467,7 @@ impl Nodes {
     fn index(&mut self, node: &Node) {
         self.by_name.insert(node.spec.name.clone(), node.id);
         self.deadlines.extend(node.pending_deadline());
-        if node.takes_work() && !node.spec.capacity.is_zero() {
+        if node.is_schedulable() && !node.spec.capacity.is_zero() {
             self.pools.entry(node.spec.pool.clone()).or_default().add(&node.spec.capacity);
         }
     }

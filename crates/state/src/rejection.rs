@@ -8,7 +8,7 @@ pub enum Rejection {
     #[error("the command is malformed")]
     Malformed,
     #[error("the cluster is already founded")]
-    AlreadyFounded,
+    AlreadyBootstrapped,
     #[error("the token is unknown, expired or revoked")]
     UnknownAuthor,
     #[error("only an admin may do that")]
@@ -54,7 +54,7 @@ pub enum Rejection {
     #[error("this token, or the whole cluster, has passed the limit on changes in a minute")]
     Overloaded,
     #[error("the decision is from an earlier reign")]
-    StaleReign,
+    StaleLeaderEpoch,
     #[error("{user} may not submit to {queue}")]
     MayNotSubmit { user: Name, queue: QueuePath },
     #[error("the placement rules give {0} no queue for this job")]
@@ -107,13 +107,13 @@ pub enum Rejection {
     #[error("another process is adapter {0}")]
     AdapterBusy(Name),
     #[error("this process is no longer adapter {0}")]
-    Deposed(Name),
+    AdapterFenced(Name),
     #[error(
         "node {node} is mirrored by adapter {adapter}, so change it where it comes from; it can be removed once that has gone"
     )]
     Mirrored { node: Name, adapter: Name },
     #[error("cannot change job {job}: {why}")]
-    Hindered { job: JobId, why: allot_model::Hindrance },
+    UpdateRefused { job: JobId, why: allot_model::UpdateError },
     #[error(
         "to go index by index with job {job}, which must have one group, each group needs its indexes: {indexes}"
     )]
@@ -136,16 +136,16 @@ pub enum Stale {
     NotWaiting,
     NodeNotReady,
     WrongPool,
-    NoRoom,
+    InsufficientResources,
     OverCap(QueueId),
-    HoldGone,
+    NominationGone,
     VictimGone,
     Protected,
     /// The claimant fits with no victim.
     Needless,
     JobLimit,
     /// The node has been lost since, and may be back.
-    SpellOver,
+    ReadyPeriodOver,
     /// The node fails the task's selector, or has a taint.
     Unmatched,
     PartOfAGang,

@@ -6,7 +6,7 @@ use allot_model::{RequestId, Timestamp, TokenId};
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
-use crate::Answer;
+use crate::CommandResult;
 
 const KEPT_FOR: Duration = Duration::from_secs(600);
 /// When the table is nearly full, answers go early, but never while their client may still be retrying.
@@ -23,7 +23,7 @@ const EXPIRED_AT_ONCE: usize = 256;
 pub(crate) struct Requests {
     /// It runs no faster than log time.
     clock: Timestamp,
-    answers: OrdMap<RequestId, (Timestamp, TokenId, Answer)>,
+    answers: OrdMap<RequestId, (Timestamp, TokenId, CommandResult)>,
     #[serde(skip)]
     by_age: OrdSet<(Timestamp, RequestId)>,
     /// No zeros.
@@ -32,7 +32,7 @@ pub(crate) struct Requests {
 }
 
 impl Requests {
-    pub(crate) fn answer(&self, id: RequestId) -> Option<&Answer> {
+    pub(crate) fn answer(&self, id: RequestId) -> Option<&CommandResult> {
         self.answers.get(&id).map(|(.., answer)| answer)
     }
 
@@ -40,7 +40,7 @@ impl Requests {
         self.answers.len() >= CAPACITY || self.by_author.get(&author).is_some_and(|count| *count >= SHARE)
     }
 
-    pub(crate) fn record(&mut self, id: RequestId, author: TokenId, answer: Answer) {
+    pub(crate) fn record(&mut self, id: RequestId, author: TokenId, answer: CommandResult) {
         self.answers.insert(id, (self.clock, author, answer));
         *self.by_author.entry(author).or_default() += 1;
         self.by_age.insert((self.clock, id));

@@ -21,11 +21,11 @@ pub struct Schedule {
     /// Its runs that the next must not overlap, as of its last firing.
     pub(crate) unfinished: Vec<JobId>,
     /// Why its last firing made no job.
-    pub trouble: Option<Lapse>,
+    pub last_skip: Option<SkipReason>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-pub enum Lapse {
+pub enum SkipReason {
     #[error("job {0} was still unfinished")]
     Overlapped(JobId),
     #[error("its owner no longer has a token with the same role and groups")]
@@ -51,7 +51,7 @@ impl Schedule {
     }
 
     pub fn view(&self) -> ScheduleView {
-        let Self { recurrence, next, runs, skipped, last_job, trouble, owner, .. } = self.clone();
+        let Self { recurrence, next, runs, skipped, last_job, last_skip: trouble, owner, .. } = self.clone();
         ScheduleView {
             recurrence,
             user: owner.user,

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::requests::Requests;
 use crate::{
-    Answer, Blobs, Era, Fleet, Gate, Job, Jobs, Nodes, Queues, Reign, Reservation, Schedules, Tenure, Tokens,
+    AdapterLease, Admission, Blobs, CommandResult, Generation, Job, Jobs, LeaderEpoch, Nodes, Provisioning,
+    Queues, Reservation, Schedules, Tokens,
 };
 
 /// All that the servers agree on.
@@ -22,14 +23,14 @@ pub struct State {
     pub(crate) index: u64,
     pub(crate) stamp: Timestamp,
     pub(crate) clock: Timestamp,
-    pub(crate) reign: Reign,
-    pub(crate) era: Era,
+    pub(crate) leader_epoch: LeaderEpoch,
+    pub(crate) generation: Generation,
     pub(crate) queues: Queues,
     pub(crate) jobs: Jobs,
     pub(crate) nodes: Nodes,
-    pub(crate) fleet: Fleet,
+    pub(crate) provisioning: Provisioning,
     /// By adapter.
-    pub(crate) tenures: OrdMap<Name, Tenure>,
+    pub(crate) adapter_leases: OrdMap<Name, AdapterLease>,
     /// By pool.
     pub(crate) reservations: OrdMap<Name, Vec<Reservation>>,
     pub(crate) blobs: Blobs,
@@ -42,7 +43,7 @@ pub struct State {
     /// The pieces of a backup that is being restored.
     pub(crate) arriving: imbl::Vector<Arc<[u8]>>,
     #[serde(skip)]
-    pub(crate) gate: Gate,
+    pub(crate) admission: Admission,
 }
 
 impl State {
@@ -92,16 +93,16 @@ impl State {
         self.jobs.next_backoff().into_iter().chain(self.nodes.next_deadline().map(|(time, _)| time)).min()
     }
 
-    pub fn reign(&self) -> Reign {
-        self.reign
+    pub fn leader_epoch(&self) -> LeaderEpoch {
+        self.leader_epoch
     }
 
-    pub fn era(&self) -> Era {
-        self.era
+    pub fn generation(&self) -> Generation {
+        self.generation
     }
 
-    pub fn gate(&self) -> &Gate {
-        &self.gate
+    pub fn admission(&self) -> &Admission {
+        &self.admission
     }
 
     /// Whether `identity` may cancel the job, and see its commands and output.
@@ -122,11 +123,11 @@ impl State {
 
     /// What a node must be for a task of this group, by its own word and its queues'.
     pub fn filter(&self, job: &Job, group: u32) -> Filter {
-        job.spec.filter(group, self.queues.lineage(job.queue).map(|queue| &queue.settings))
+        job.spec.filter(group, self.queues.ancestors(job.queue).map(|queue| &queue.settings))
     }
 
-    pub fn fleet(&self) -> &Fleet {
-        &self.fleet
+    pub fn provisioning(&self) -> &Provisioning {
+        &self.provisioning
     }
 
     pub fn reservations(&self) -> &OrdMap<Name, Vec<Reservation>> {
@@ -137,7 +138,7 @@ impl State {
         self.reservations.get(pool).map_or(&[], Vec::as_slice)
     }
 
-    pub fn is_founded(&self) -> bool {
+    pub fn is_bootstrapped(&self) -> bool {
         !self.tokens.is_empty()
     }
 
@@ -167,7 +168,7 @@ impl State {
     }
 
     /// What a recent request was told.
-    pub fn answer(&self, id: RequestId) -> Option<&Answer> {
+    pub fn answer(&self, id: RequestId) -> Option<&CommandResult> {
         self.requests.answer(id)
     }
 
@@ -195,7 +196,7 @@ impl State {
         jobs.all().values().for_each(|job| self.restore_references(job));
         for job in jobs.live() {
             self.queues.recount(job.queue, None, Some(job.counts()));
-            self.gate.add(job, &self.queues);
+            self.admission.add(job, &self.queues);
         }
         holds.into_iter().for_each(|(node, hold)| self.add_hold(node, hold));
         for (id, attempt) in jobs.live().flat_map(|job| job.live_attempts()) {

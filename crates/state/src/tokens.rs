@@ -35,7 +35,7 @@ const SESSION_LIFETIME: Duration = Duration::from_secs(7 * 86_400);
 const SIGN_INS: usize = 32;
 
 impl Token {
-    pub fn holds_at(&self, now: Timestamp) -> bool {
+    pub fn is_valid_at(&self, now: Timestamp) -> bool {
         self.expires_at.is_none_or(|end| now < end)
     }
 
@@ -142,7 +142,7 @@ impl Tokens {
             .iter()
             .rev()
             .enumerate()
-            .filter(|(newer, token)| *newer >= SIGN_INS || !token.holds_at(now));
+            .filter(|(newer, token)| *newer >= SIGN_INS || !token.is_valid_at(now));
         self.remove(&Vec::from_iter(
             spent.map(|(_, token)| token).chain(author.is_link().then_some(author)).cloned(),
         ));
@@ -155,7 +155,9 @@ impl Tokens {
             return Err(Rejection::TokenExists);
         }
         if self.by_id.len() >= limits::TOKENS {
-            self.remove(&Vec::from_iter(self.by_id.values().filter(|token| !token.holds_at(now)).cloned()));
+            self.remove(&Vec::from_iter(
+                self.by_id.values().filter(|token| !token.is_valid_at(now)).cloned(),
+            ));
         }
         if self.by_id.len() >= limits::TOKENS {
             return Err(Rejection::TooManyTokens);

@@ -12,8 +12,8 @@ use allot_model::{
 use imbl::Vector;
 use serde::{Deserialize, Serialize};
 
-use crate::footprint::{Entry, Stake};
 use crate::queues::Occupant;
+use crate::resource_usage::{Entry, Stake};
 use crate::{CompactMap, IdMap, State};
 
 const MINUTE: u64 = 60_000;

@@ -8,11 +8,14 @@ use allot_model::{
 };
 
 use crate::group::Phase;
-use crate::{Blob, DrainStage, Job, Node, Nodes, Outcome, References, Stage, State, Token, Unmet};
+use crate::{
+    AttemptOutcome, Blob, DrainStage, Job, Node, Nodes, ProvisionStage, References, State, Token,
+    UnmetDependency,
+};
 
 /// Where one attempt at a task is or was.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Whereabouts {
+pub enum AttemptLocation {
     /// It has not started, but may.
     Pending,
     /// The task is finished and never had it.
@@ -23,7 +26,7 @@ pub enum Whereabouts {
     },
     /// `last` if it finished the task.
     Ended {
-        outcome: Outcome,
+        outcome: AttemptOutcome,
         last: bool,
     },
     /// So many attempts came after it that it is no longer on record.
@@ -54,7 +57,7 @@ impl Job {
     }
 
     fn reason(&self) -> Option<String> {
-        if let Some(Unmet { dependency, progress }) = self.unmet {
+        if let Some(UnmetDependency { dependency, progress }) = self.unmet {
             let job = dependency.on;
             let condition = dependency.condition;
             let ended = if progress == Progress::Cancelled { "was cancelled" } else { progress.as_str() };
@@ -147,15 +150,15 @@ impl Job {
         let members = gang
             .flat_map(|group| (0..self.spec.groups[group as usize].count).map(move |index| (group, index)));
         members.filter_map(|(group, index)| match self.latest(group, index) {
-            Whereabouts::Live { node, .. } => Some(node),
+            AttemptLocation::Live { node, .. } => Some(node),
             _ => None,
         })
     }
 
     fn task(&self, nodes: &Nodes, group: u32, index: u32) -> TaskView {
         let (state, attempt, node, end) = match self.latest(group, index) {
-            Whereabouts::Live { attempt, node } => (Progress::Running, attempt, Some(node), None),
-            Whereabouts::Ended { outcome, last } => {
+            AttemptLocation::Live { attempt, node } => (Progress::Running, attempt, Some(node), None),
+            AttemptLocation::Ended { outcome, last } => {
                 let state = if last { outcome.progress() } else { Progress::Waiting };
                 (state, outcome.attempt, Some(outcome.node), Some(outcome.end))
             }
@@ -174,14 +177,14 @@ impl Job {
     }
 
     /// Of the attempt with that `number`, or of the latest if it is 0. `None` if there is no such task.
-    pub fn whereabouts(&self, group: u32, index: u32, number: u32) -> Option<Whereabouts> {
+    pub fn attempt_location(&self, group: u32, index: u32, number: u32) -> Option<AttemptLocation> {
         self.spec.groups.get(group as usize).filter(|spec| {
             spec.indexes.as_ref().map_or(index < spec.count, |indexes| indexes.contains(index))
         })?;
         let latest = self.latest(group, index);
         let (latest_number, finished) = match latest {
-            Whereabouts::Live { attempt, .. } => (attempt, false),
-            Whereabouts::Ended { outcome, last } => (outcome.attempt, last),
+            AttemptLocation::Live { attempt, .. } => (attempt, false),
+            AttemptLocation::Ended { outcome, last } => (outcome.attempt, last),
             _ => return Some(latest),
         };
         let number = self.groups[group as usize].across_gap(index, number, latest_number);
@@ -189,27 +192,30 @@ impl Job {
             latest
         } else if number < latest_number {
             let earlier = self.groups[group as usize].earlier(index, number);
-            earlier.map_or(Whereabouts::Forgotten, |outcome| Whereabouts::Ended { outcome, last: false })
+            earlier
+                .map_or(AttemptLocation::Forgotten, |outcome| AttemptLocation::Ended { outcome, last: false })
         } else if finished {
-            Whereabouts::Never
+            AttemptLocation::Never
         } else {
-            Whereabouts::Pending
+            AttemptLocation::Pending
         })
     }
 
-    fn latest(&self, group: u32, index: u32) -> Whereabouts {
+    fn latest(&self, group: u32, index: u32) -> AttemptLocation {
         let tasks = &self.groups[group as usize];
         match (tasks.open.get(&index).map(|task| &task.phase), tasks.finished.get(index)) {
             (Some(Phase::Live(attempt)), _) => {
-                Whereabouts::Live { attempt: attempt.number, node: attempt.node }
+                AttemptLocation::Live { attempt: attempt.number, node: attempt.node }
             }
-            (Some(Phase::Halted(last)), _) => Whereabouts::Live { attempt: last.attempt, node: last.node },
-            (Some(Phase::Waiting { last, .. }), _) if last.attempt == 0 => Whereabouts::Pending,
-            (None, Some(outcome)) if outcome.attempt == 0 => Whereabouts::Never,
-            (Some(Phase::Waiting { last, .. }), _) => Whereabouts::Ended { outcome: *last, last: false },
-            (None, Some(outcome)) => Whereabouts::Ended { outcome, last: true },
-            (None, None) if self.end_of_unstarted(group, index).is_some() => Whereabouts::Never,
-            (None, None) => Whereabouts::Pending,
+            (Some(Phase::Halted(last)), _) => {
+                AttemptLocation::Live { attempt: last.attempt, node: last.node }
+            }
+            (Some(Phase::Waiting { last, .. }), _) if last.attempt == 0 => AttemptLocation::Pending,
+            (None, Some(outcome)) if outcome.attempt == 0 => AttemptLocation::Never,
+            (Some(Phase::Waiting { last, .. }), _) => AttemptLocation::Ended { outcome: *last, last: false },
+            (None, Some(outcome)) => AttemptLocation::Ended { outcome, last: true },
+            (None, None) if self.end_of_unstarted(group, index).is_some() => AttemptLocation::Never,
+            (None, None) => AttemptLocation::Pending,
         }
     }
 }
@@ -250,7 +256,7 @@ impl Node {
             unenforced: self.spec.unenforced.clone(),
             address: self.spec.address.clone(),
             capacity: self.spec.capacity.clone(),
-            usage: self.footprint.live.clone(),
+            usage: self.usage.live.clone(),
             running: self.attempts.len() as u32,
         }
     }
@@ -261,13 +267,13 @@ impl State {
     pub fn pool_views(&self, viewer: &Identity) -> Vec<PoolView> {
         let rules = self.queues.rules();
         let named =
-            rules.pools.keys().chain(self.fleet.machines.values().map(|machine| &machine.pool)).cloned();
+            rules.pools.keys().chain(self.provisioning.nodes.values().map(|machine| &machine.pool)).cloned();
         let mut pools: BTreeMap<Name, (u32, Resources)> =
             named.chain([DEFAULT_POOL.into()]).map(|name| (name, Default::default())).collect();
         for node in self.nodes.all().values() {
             let (nodes, usage) = pools.entry(node.spec.pool.clone()).or_default();
-            *nodes += u32::from(node.takes_work());
-            usage.add(&node.footprint.live);
+            *nodes += u32::from(node.is_schedulable());
+            usage.add(&node.usage.live);
         }
         let view = |(name, (nodes, usage)): (Name, _)| {
             let settings = rules.pools.get(&name).cloned().unwrap_or_default();
@@ -276,13 +282,14 @@ impl State {
                 open: rules.allows(&name, viewer),
                 packing: settings.packing,
                 nodes,
-                coming: self.fleet.count(&name, Stage::Ordered),
-                going: self.fleet.count(&name, Stage::Retiring) + self.fleet.count(&name, Stage::Unwanted),
+                coming: self.provisioning.count(&name, ProvisionStage::Requested),
+                going: self.provisioning.count(&name, ProvisionStage::Retiring)
+                    + self.provisioning.count(&name, ProvisionStage::Unwanted),
                 max_nodes: settings.scaling.as_ref().map(|scaling| scaling.max_nodes),
                 provider: settings.scaling.map(|scaling| scaling.provider),
                 capacity: self.nodes.pools().get(&name).cloned().unwrap_or_default(),
                 usage,
-                failure: self.fleet.failures.get(&name).map(|failure| failure.cause.clone()),
+                failure: self.provisioning.failures.get(&name).map(|failure| failure.cause.clone()),
                 name,
             }
         };

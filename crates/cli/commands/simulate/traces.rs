@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use allot_model::Order;
-use allot_model::file::Flaw;
+use allot_model::file::ParseError;
 use allot_sim::limits::TRACE_BYTES;
 use allot_sim::traces::{self, Log, Nodes, Tasks};
 use anyhow::{Context, Result};
@@ -73,7 +73,7 @@ impl Options {
     }
 }
 
-fn load<T>(path: &Path, parse: fn(&str) -> Result<T, Flaw>) -> Result<T> {
+fn load<T>(path: &Path, parse: fn(&str) -> Result<T, ParseError>) -> Result<T> {
     // The comments of old logs are not all UTF-8.
     let bytes = files::read(path, TRACE_BYTES)?;
     Ok(parse(&String::from_utf8_lossy(&bytes)).map_err(|flaw| flaw.in_file(path.display()))?)

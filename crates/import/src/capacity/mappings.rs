@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use allot_model::file::Flaw;
-use allot_model::{Access, Grantee, Placement, PlacementRule, QueuePath, limits};
+use allot_model::file::ParseError;
+use allot_model::{Access, Grantee, PlacementRule, QueuePath, QueuePlacement, limits};
 use serde_json::Value;
 
 use super::properties::{Properties, items};
@@ -26,7 +26,11 @@ struct Mapper<'a> {
     short: HashMap<String, Option<QueuePath>>,
 }
 
-pub fn read(properties: &Properties, nurseries: &BTreeSet<QueuePath>, plan: &mut Plan) -> Result<(), Flaw> {
+pub fn read(
+    properties: &Properties,
+    nurseries: &BTreeSet<QueuePath>,
+    plan: &mut Plan,
+) -> Result<(), ParseError> {
     let is_json = properties.global("mapping-rule-format").is_some_and(|format| format.says("json"));
     let overrides = properties.global("queue-mappings-override.enable").is_some_and(|flag| flag.says("true"));
     let mut short = HashMap::new();
@@ -49,8 +53,8 @@ pub fn read(properties: &Properties, nurseries: &BTreeSet<QueuePath>, plan: &mut
 }
 
 /// The rules for a job that names a queue, in full or by its last name.
-fn requested(plan: &mut Plan, short: &HashMap<String, Option<QueuePath>>) -> Vec<Placement> {
-    let strict = Placement::new(PlacementRule::Requested, false);
+fn requested(plan: &mut Plan, short: &HashMap<String, Option<QueuePath>>) -> Vec<QueuePlacement> {
+    let strict = QueuePlacement::new(PlacementRule::Requested, false);
     let leaves =
         short.values().flatten().filter(|path| plan.is_parent(path) == Some(false) && path.depth() > 1);
     let mut parents = BTreeSet::from_iter(leaves.filter_map(QueuePath::parent));
@@ -59,7 +63,7 @@ fn requested(plan: &mut Plan, short: &HashMap<String, Option<QueuePath>>) -> Vec
         parents.clear();
     }
     parents.extend((!parents.is_empty()).then(QueuePath::root));
-    let lenient = Vec::from_iter(parents.into_iter().map(|parent| Placement {
+    let lenient = Vec::from_iter(parents.into_iter().map(|parent| QueuePlacement {
         parent,
         lenient: true,
         ..strict.clone()
@@ -67,7 +71,7 @@ fn requested(plan: &mut Plan, short: &HashMap<String, Option<QueuePath>>) -> Vec
     [lenient, vec![strict]].concat()
 }
 
-fn from_list(node: &Node) -> Result<Vec<Mapping>, Flaw> {
+fn from_list(node: &Node) -> Result<Vec<Mapping>, ParseError> {
     let mapping = |item: &str| match Vec::from_iter(item.split(':').map(str::trim))[..] {
         [kind, name, target] => Ok(Mapping {
             kind: kind.to_lowercase(),
@@ -75,14 +79,14 @@ fn from_list(node: &Node) -> Result<Vec<Mapping>, Flaw> {
             target: target.into(),
             may_create: true,
         }),
-        _ => Err(node.flaw(format!("the mapping {item:?} is not written u:NAME:QUEUE or g:NAME:QUEUE"))),
+        _ => Err(node.error(format!("the mapping {item:?} is not written u:NAME:QUEUE or g:NAME:QUEUE"))),
     };
     items(node).map(mapping).collect()
 }
 
-fn from_json(node: &Node, plan: &mut Plan) -> Result<Vec<Mapping>, Flaw> {
+fn from_json(node: &Node, plan: &mut Plan) -> Result<Vec<Mapping>, ParseError> {
     let json: Value = serde_json::from_str(node.value())
-        .map_err(|error| node.flaw(format!("`{}` is not JSON: {error}", node.name)))?;
+        .map_err(|error| node.error(format!("`{}` is not JSON: {error}", node.name)))?;
     let mapping = |rule: &Value| {
         let text = |key: &str| rule[key].as_str().unwrap_or_default();
         let target = match text("policy") {
@@ -114,14 +118,14 @@ fn from_json(node: &Node, plan: &mut Plan) -> Result<Vec<Mapping>, Flaw> {
     };
     Ok(json["rules"]
         .as_array()
-        .ok_or_else(|| node.flaw("the JSON has no list of `rules`"))?
+        .ok_or_else(|| node.error("the JSON has no list of `rules`"))?
         .iter()
         .map(mapping)
         .collect())
 }
 
 impl Mapper<'_> {
-    fn add(&self, mappings: Vec<Mapping>, plan: &mut Plan) -> Result<(), Flaw> {
+    fn add(&self, mappings: Vec<Mapping>, plan: &mut Plan) -> Result<(), ParseError> {
         // Rules for named users do not depend on their order, so those in one stretch that agree become one.
         let mut stretch = plan.placement.len();
         let mut seen = BTreeSet::new();
@@ -136,11 +140,14 @@ impl Mapper<'_> {
             let is_new_user = matches!(whom[..], [Grantee::User(_)]) && seen.insert(mapping.name);
             let alike = plan.placement[stretch..]
                 .iter_mut()
-                .find(|other| Placement { only: None, ..Placement::clone(other) } == placement);
+                .find(|other| QueuePlacement { only: None, ..QueuePlacement::clone(other) } == placement);
             match alike.and_then(|other| other.only.as_mut()).filter(|_| is_new_user) {
                 Some(only) => only.0.extend(whom),
                 None => plan.place(
-                    Placement { only: (whom != [Grantee::Everyone]).then_some(Access(whom)), ..placement },
+                    QueuePlacement {
+                        only: (whom != [Grantee::Everyone]).then_some(Access(whom)),
+                        ..placement
+                    },
                     self.node,
                 )?,
             }
@@ -151,7 +158,7 @@ impl Mapper<'_> {
         Ok(())
     }
 
-    fn placement(&self, mapping: &Mapping, plan: &mut Plan) -> Option<Placement> {
+    fn placement(&self, mapping: &Mapping, plan: &mut Plan) -> Option<QueuePlacement> {
         let mut variable = |part: &str| match part {
             "%user" => Some(PlacementRule::User),
             "%specified" => Some(PlacementRule::Requested),
@@ -171,17 +178,17 @@ impl Mapper<'_> {
         };
         let path = fixed.iter().skip(1).try_fold(start, |path, part| path.join(part).ok())?;
         let placement = match variables {
-            [] => Placement::new(PlacementRule::Fixed(path), true),
-            [last] => Placement { parent: path, ..Placement::new(variable(last)?, true) },
-            [outer, last] => Placement {
+            [] => QueuePlacement::new(PlacementRule::Fixed(path), true),
+            [last] => QueuePlacement { parent: path, ..QueuePlacement::new(variable(last)?, true) },
+            [outer, last] => QueuePlacement {
                 parent: path,
                 under: Some(variable(outer)?),
-                ..Placement::new(variable(last)?, true)
+                ..QueuePlacement::new(variable(last)?, true)
             },
             _ => return None,
         };
         let create =
             mapping.may_create && self.nurseries.iter().any(|nursery| placement.makes_below(nursery));
-        Some(Placement { create, lenient: placement.rule == PlacementRule::Requested, ..placement })
+        Some(QueuePlacement { create, lenient: placement.rule == PlacementRule::Requested, ..placement })
     }
 }

@@ -7,7 +7,7 @@ mod shares;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use allot_model::file::Flaw;
+use allot_model::file::ParseError;
 use allot_model::{
     Bound, Bounds, DEFAULT_POOL, Name, Order, PoolBounds, QueuePath, Resource, check_identifier, limits,
 };
@@ -40,10 +40,10 @@ struct Reader<'a> {
     nurseries: BTreeSet<QueuePath>,
 }
 
-pub fn read(top: &Node, plan: &mut Plan) -> Result<(), Flaw> {
+pub fn read(top: &Node, plan: &mut Plan) -> Result<(), ParseError> {
     let properties = &Properties::read(top, plan)?;
     if properties.global("root.queues").is_none() {
-        return Err(top.flaw(
+        return Err(top.error(
             "there is no `yarn.scheduler.capacity.root.queues`, so this is not a capacity-scheduler.xml",
         ));
     }
@@ -84,10 +84,10 @@ pub fn read(top: &Node, plan: &mut Plan) -> Result<(), Flaw> {
     Ok(())
 }
 
-fn add_pool(plan: &mut Plan, label: &str, node: &Node) -> Result<(), Flaw> {
+fn add_pool(plan: &mut Plan, label: &str, node: &Node) -> Result<(), ParseError> {
     node.blame(check_identifier("node label", label))?;
     if label == DEFAULT_POOL {
-        return Err(node.flaw("the node label `default` has the name of the pool for nodes with no label"));
+        return Err(node.error("the node label `default` has the name of the pool for nodes with no label"));
     }
     if plan.pools.insert(label.into()) {
         plan.remark(
@@ -98,7 +98,7 @@ fn add_pool(plan: &mut Plan, label: &str, node: &Node) -> Result<(), Flaw> {
     if plan.pools.len() < limits::POOLS {
         Ok(())
     } else {
-        Err(node.flaw(format!("more than {} node labels", limits::POOLS - 1)))
+        Err(node.error(format!("more than {} node labels", limits::POOLS - 1)))
     }
 }
 
@@ -108,7 +108,7 @@ fn in_partition(partition: &str, key: &str) -> String {
 
 impl Reader<'_> {
     /// Returns whether the whole subtree is protected.
-    fn queue(&mut self, path: QueuePath, mut own: Standing, declared: &Node) -> Result<bool, Flaw> {
+    fn queue(&mut self, path: QueuePath, mut own: Standing, declared: &Node) -> Result<bool, ParseError> {
         let properties = self.properties;
         let keys = [path.to_string()];
         let list = properties.get(&keys, "queues");
@@ -159,7 +159,7 @@ impl Reader<'_> {
         parent: &Standing,
         children: &[Vec<String>],
         list: Option<&Node>,
-    ) -> Result<Vec<Standing>, Flaw> {
+    ) -> Result<Vec<Standing>, ParseError> {
         let inherited = Standing {
             weight: None,
             partitions: BTreeMap::new(),
@@ -174,7 +174,7 @@ impl Reader<'_> {
             let capacities: Vec<_> = children
                 .iter()
                 .map(|keys| Ok(read(keys, "capacity")?.unwrap_or_default()))
-                .collect::<Result<_, Flaw>>()?;
+                .collect::<Result<_, ParseError>>()?;
             let (guarantees, is_exact) = divide(&above.guaranteed, &capacities);
             if let Some(list) = list.filter(|_| !is_exact) {
                 self.plan.remark(list, "these queues mix amounts with percentages or weights, which are taken to be of the parent's whole");
@@ -219,7 +219,7 @@ impl Reader<'_> {
         is_parent: bool,
         path: &QueuePath,
         node: &Node,
-    ) -> Result<Settings, Flaw> {
+    ) -> Result<Settings, ParseError> {
         let properties = self.properties;
         let get = |key| properties.get(keys, key);
         own.protected = get("disable_preemption").map_or(own.protected, |flag| flag.says("true"));
@@ -321,7 +321,7 @@ impl Reader<'_> {
         own: &Standing,
         path: &QueuePath,
         node: &Node,
-    ) -> Result<Bounds, Flaw> {
+    ) -> Result<Bounds, ParseError> {
         let factor = given.map(Node::number::<f64>).transpose()?.unwrap_or(1.0);
         let mut caps = Bounds::new();
         for resource in CPU_AND_MEMORY.into_iter().filter(|_| factor > 0.0) {
@@ -353,7 +353,7 @@ impl Reader<'_> {
     }
 
     /// What holds for all queues. Sites keep the keys for preemption in this file or in yarn-site.xml.
-    fn cluster(&mut self) -> Result<(), Flaw> {
+    fn cluster(&mut self) -> Result<(), ParseError> {
         let properties = self.properties;
         for (user, node) in properties.like("user.", ".max-parallel-apps") {
             self.plan.limit_user(user, node.mark().number()?, node);

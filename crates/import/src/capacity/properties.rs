@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use allot_model::file::Flaw;
+use allot_model::file::ParseError;
 
 use crate::plan::Plan;
 use crate::tree::Node;
@@ -18,10 +18,10 @@ pub struct Properties {
 }
 
 impl Properties {
-    pub fn read(top: &Node, plan: &mut Plan) -> Result<Self, Flaw> {
+    pub fn read(top: &Node, plan: &mut Plan) -> Result<Self, ParseError> {
         let mut list = Node::new("", top.line, "");
         for property in top.all(&["property"]) {
-            let name = property.get("name").ok_or_else(|| property.flaw("a property has no `name`"))?;
+            let name = property.get("name").ok_or_else(|| property.error("a property has no `name`"))?;
             let short = name
                 .value()
                 .split_at_checked(PREFIX.len())

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use allot_model::file::Flaw;
+use allot_model::file::ParseError;
 use allot_model::{Bound, Bounds, Resource};
 
 use crate::resources::{CPU_AND_MEMORY, resource, scaled, yarn_bound};
@@ -21,7 +21,7 @@ pub struct Capacity(pub BTreeMap<Resource, Slice>);
 
 impl Capacity {
     /// Reads `35`, `2w`, `[memory=10240,vcores=12]` or `[memory=50%,vcores=2w]`.
-    pub fn read(node: &Node) -> Result<Self, Flaw> {
+    pub fn read(node: &Node) -> Result<Self, ParseError> {
         let text = node.value();
         let relative = |text: &str, of_one: f64| {
             let number = |text: &str| text.trim().parse::<f64>().ok();

@@ -1,13 +1,13 @@
 //! The Fair Scheduler's spellings of resources.
 
 use allot_model::Bounds;
-use allot_model::file::Flaw;
+use allot_model::file::ParseError;
 
 use crate::resources::{CPU_AND_MEMORY, resource, yarn_bound};
 use crate::tree::Node;
 
 /// Reads `1024 mb, 2 vcores`, `50%`, `50% cpu, 25% memory` or `memory-mb=4096, vcores=2`.
-pub fn read(node: &Node) -> Result<Bounds, Flaw> {
+pub fn read(node: &Node) -> Result<Bounds, ParseError> {
     let text = node.value().to_lowercase();
     let unreadable =
         || node.expected("written like `1024 mb, 2 vcores`, `50%` or `memory-mb=1024, vcores=2`");

@@ -5,7 +5,7 @@ mod placement;
 
 use std::time::Duration;
 
-use allot_model::file::Flaw;
+use allot_model::file::ParseError;
 use allot_model::{Bound, Bounds, Grantee, Order, QueuePath, Weight, limits};
 
 use crate::access::Acl;
@@ -36,7 +36,7 @@ struct Reader<'a> {
     defaults: Settings,
 }
 
-pub fn read(top: &Node, plan: &mut Plan) -> Result<(), Flaw> {
+pub fn read(top: &Node, plan: &mut Plan) -> Result<(), ParseError> {
     let mut reader = Reader { plan, defaults: Settings::default() };
     reader.defaults = Settings {
         order: reader
@@ -60,7 +60,7 @@ pub fn read(top: &Node, plan: &mut Plan) -> Result<(), Flaw> {
     let implied = Node::new("queue", top.line, "");
     let root = queues.iter().copied().find(|queue| queue.get("name").is_some_and(|name| name.says("root")));
     if let Some(root) = root.filter(|_| queues.len() > 1) {
-        return Err(root.flaw("there are queues beside `root`; move them into it"));
+        return Err(root.error("there are queues beside `root`; move them into it"));
     }
     let children = root.map_or(queues, |root| root.all(QUEUES).collect());
     let root = root.unwrap_or(&implied);
@@ -102,7 +102,13 @@ fn either<'a>(node: &'a Node, name: &str, older_name: &str) -> Option<&'a Node> 
 }
 
 impl Reader<'_> {
-    fn queue(&mut self, node: &Node, children: &[&Node], path: QueuePath, above: Clocks) -> Result<(), Flaw> {
+    fn queue(
+        &mut self,
+        node: &Node,
+        children: &[&Node],
+        path: QueuePath,
+        above: Clocks,
+    ) -> Result<(), ParseError> {
         let is_root = path.depth() == 0;
         let is_parent =
             is_root | node.get("type").is_some_and(|kind| kind.says("parent")) | !children.is_empty();
@@ -151,14 +157,14 @@ impl Reader<'_> {
         }
         self.plan.queues.insert(path.clone(), Queue { line: Some(node.line), settings: own, template });
         for child in children {
-            let name = child.get("name").ok_or_else(|| child.flaw("a queue has no `name`"))?;
+            let name = child.get("name").ok_or_else(|| child.error("a queue has no `name`"))?;
             let path = self.plan.declare(&path, name.value(), child)?;
             self.queue(child, &Vec::from_iter(child.all(QUEUES)), path, clocks)?;
         }
         Ok(())
     }
 
-    fn order(&mut self, policy: Option<&Node>) -> Result<Option<Order>, Flaw> {
+    fn order(&mut self, policy: Option<&Node>) -> Result<Option<Order>, ParseError> {
         let Some(policy) = policy else { return Ok(None) };
         let name = policy.value().rsplit('.').next().unwrap_or_default().to_lowercase();
         match &*name {
@@ -173,11 +179,11 @@ impl Reader<'_> {
         Ok(Some(Order::Fair))
     }
 
-    fn caps(&mut self, node: Option<&Node>) -> Result<Option<Bounds>, Flaw> {
+    fn caps(&mut self, node: Option<&Node>) -> Result<Option<Bounds>, ParseError> {
         Ok(node.map(amounts::read).transpose()?.map(binding))
     }
 
-    fn minimum(&mut self, node: Option<&Node>) -> Result<Bounds, Flaw> {
+    fn minimum(&mut self, node: Option<&Node>) -> Result<Bounds, ParseError> {
         let bounds = node.map(amounts::read).transpose()?.unwrap_or_default();
         match node.filter(|_| bounds.values().any(|bound| matches!(bound, Bound::Part(_)))) {
             Some(node) => self
@@ -192,9 +198,9 @@ impl Reader<'_> {
         &mut self,
         [minimum, fair_share, threshold]: [Option<&Node>; 3],
         above: Clocks,
-    ) -> Result<Clocks, Flaw> {
+    ) -> Result<Clocks, ParseError> {
         let timeout = |node: Option<&Node>, above| {
-            Ok::<_, Flaw>(match node.map(Node::number::<i64>).transpose()?.map(u64::try_from) {
+            Ok::<_, ParseError>(match node.map(Node::number::<i64>).transpose()?.map(u64::try_from) {
                 Some(Ok(seconds)) => (seconds <= limits::DURATION_SECS).then(|| Duration::from_secs(seconds)),
                 _ => above,
             })

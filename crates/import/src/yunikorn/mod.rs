@@ -2,7 +2,7 @@
 
 mod placement;
 
-use allot_model::file::Flaw;
+use allot_model::file::ParseError;
 use allot_model::{Bound, Bounds, Order, Packing, PoolBounds, QueuePath, parse_duration};
 
 use crate::access::Acl;
@@ -23,7 +23,7 @@ struct Reader<'a> {
     preempts: bool,
 }
 
-pub fn read(documents: &Node, plan: &mut Plan) -> Result<(), Flaw> {
+pub fn read(documents: &Node, plan: &mut Plan) -> Result<(), ParseError> {
     let holders = holders(documents);
     // `yunikorn-configs` overrides `yunikorn-defaults`.
     let is_defaults = |owner: &Node| {
@@ -50,13 +50,13 @@ fn holders(node: &Node) -> Vec<(&Node, &Node)> {
     node.children.iter().flat_map(within).collect()
 }
 
-fn read_bare(documents: &Node, plan: &mut Plan) -> Result<(), Flaw> {
+fn read_bare(documents: &Node, plan: &mut Plan) -> Result<(), ParseError> {
     let top = documents.children.iter().find(|document| document.get("partitions").is_some()).map(Node::mark);
     let partitions = top.map(|top| top.list("partitions")).unwrap_or_default();
     let default =
         partitions.iter().find(|partition| partition.get("name").is_some_and(|name| name.says("default")));
     let Some(&partition) = default.or(partitions.first()) else {
-        return Err(documents.flaw("this is no fair-scheduler.xml or capacity-scheduler.xml, and it has none of the `partitions` of a queues.yaml"));
+        return Err(documents.error("this is no fair-scheduler.xml or capacity-scheduler.xml, and it has none of the `partitions` of a queues.yaml"));
     };
     top.and_then(|top| top.get("checksum"));
     for other in partitions.iter().filter(|other| !std::ptr::eq(**other, partition)) {
@@ -114,7 +114,7 @@ impl Reader<'_> {
         children: &[&'a Node],
         path: QueuePath,
         mut heritage: Heritage<'a>,
-    ) -> Result<(), Flaw> {
+    ) -> Result<(), ParseError> {
         let is_root = path.depth() == 0;
         let is_parent = is_root | node.flag("parent") | !children.is_empty();
         let mut settings = self.settings(node, &mut heritage, is_parent, &path)?;
@@ -134,7 +134,7 @@ impl Reader<'_> {
         self.plan.queues.insert(path.clone(), Queue { line: Some(node.line), settings, template });
         let mut paths = Vec::new();
         for child in children {
-            let name = child.get("name").ok_or_else(|| child.flaw("a queue has no `name`"))?;
+            let name = child.get("name").ok_or_else(|| child.error("a queue has no `name`"))?;
             let path = self.plan.declare(&path, name.value(), child)?;
             paths.push(path.clone());
             self.queue(child, &child.list("queues"), path, heritage.clone())?;
@@ -166,7 +166,7 @@ impl Reader<'_> {
         heritage: &mut Heritage,
         is_parent: bool,
         path: &QueuePath,
-    ) -> Result<Settings, Flaw> {
+    ) -> Result<Settings, ParseError> {
         let mut settings = Settings { max_running_jobs: applications(node)?, ..Settings::default() };
         if let Some(resources) = node.get("resources") {
             settings.bare = PoolBounds {
@@ -211,7 +211,7 @@ impl Reader<'_> {
         Ok(settings)
     }
 
-    fn amounts(&mut self, node: Option<&Node>) -> Result<Bounds, Flaw> {
+    fn amounts(&mut self, node: Option<&Node>) -> Result<Bounds, ParseError> {
         let mut bounds = Bounds::new();
         for entry in node.iter().flat_map(|node| &node.children).map(Node::mark) {
             if entry.is("pods") {
@@ -232,7 +232,7 @@ impl Reader<'_> {
         Ok(bounds)
     }
 
-    fn limits(&mut self, node: &Node, settings: &mut Settings, is_root: bool) -> Result<(), Flaw> {
+    fn limits(&mut self, node: &Node, settings: &mut Settings, is_root: bool) -> Result<(), ParseError> {
         for limit in node.list("limits") {
             limit.get("limit");
             let jobs = applications(limit)?;
@@ -263,6 +263,6 @@ impl Reader<'_> {
 }
 
 /// Zero is no limit.
-fn applications(node: &Node) -> Result<Option<u32>, Flaw> {
+fn applications(node: &Node) -> Result<Option<u32>, ParseError> {
     Ok(node.get("maxapplications").map(Node::number).transpose()?.filter(|most| *most > 0))
 }

@@ -1,16 +1,17 @@
 //! `placementrules`.
 
-use allot_model::file::Flaw;
-use allot_model::{Access, Grantee, NAMESPACE, Placement, PlacementRule, QueuePath};
+use allot_model::file::ParseError;
+use allot_model::{Access, Grantee, NAMESPACE, PlacementRule, QueuePath, QueuePlacement};
 
 use crate::access::grantees;
 use crate::plan::Plan;
 use crate::tree::Node;
 
-pub fn read(partition: &Node, plan: &mut Plan) -> Result<(), Flaw> {
+pub fn read(partition: &Node, plan: &mut Plan) -> Result<(), ParseError> {
     let rules = partition.list("placementrules");
     if rules.is_empty() {
-        plan.placement.push(Placement { lenient: true, ..Placement::new(PlacementRule::Requested, false) });
+        plan.placement
+            .push(QueuePlacement { lenient: true, ..QueuePlacement::new(PlacementRule::Requested, false) });
     }
     for node in rules {
         match rule(node, plan)? {
@@ -23,14 +24,14 @@ pub fn read(partition: &Node, plan: &mut Plan) -> Result<(), Flaw> {
     }
     plan.fall_back();
     if plan.placement.is_empty() {
-        plan.placement.push(Placement::new(PlacementRule::Reject, false));
+        plan.placement.push(QueuePlacement::new(PlacementRule::Reject, false));
     }
     Ok(())
 }
 
 /// The inner error says why it has no equivalent.
-fn rule(node: &Node, plan: &mut Plan) -> Result<Result<Placement, String>, Flaw> {
-    let name = node.get("name").ok_or_else(|| node.flaw("a placement rule has no `name`"))?;
+fn rule(node: &Node, plan: &mut Plan) -> Result<Result<QueuePlacement, String>, ParseError> {
+    let name = node.get("name").ok_or_else(|| node.error("a placement rule has no `name`"))?;
     let value = node.get("value").map_or("", Node::value);
     let kind = match &*name.value().to_lowercase() {
         "provided" => PlacementRule::Requested,
@@ -40,8 +41,10 @@ fn rule(node: &Node, plan: &mut Plan) -> Result<Result<Placement, String>, Flaw>
         "tag" => return Ok(Err(format!("of the tags, Allot has only `namespace`, not {value:?}"))),
         other => return Ok(Err(format!("Allot has no rule like {other:?}"))),
     };
-    let mut placement =
-        Placement { lenient: kind == PlacementRule::Requested, ..Placement::new(kind, node.flag("create")) };
+    let mut placement = QueuePlacement {
+        lenient: kind == PlacementRule::Requested,
+        ..QueuePlacement::new(kind, node.flag("create"))
+    };
     if let Some(filter) = node.get("filter") {
         let names = [("users", false), ("groups", true)]
             .map(|(key, is_group)| filter.list(key).into_iter().map(move |name| (name.value(), is_group)));

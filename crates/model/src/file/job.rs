@@ -8,7 +8,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use super::sweep::{self, ListFile, Listed};
-use super::{Flaw, Table, Value, read};
+use super::{ParseError, Table, Value, read};
 use crate::blob::settle_inputs;
 use crate::job::{check_count, check_key, check_retries, check_time_limit, check_variable};
 use crate::name::require;
@@ -120,7 +120,7 @@ pub struct Shipment {
 
 impl JobDraft {
     /// Reads a job file. Its relative paths start from `folder`, which must be absolute.
-    pub fn parse(text: &str, folder: &Path) -> Result<Self, Flaw> {
+    pub fn parse(text: &str, folder: &Path) -> Result<Self, ParseError> {
         read(text, &Self::keys(), |file| Self::read(&file, folder))
     }
 
@@ -129,7 +129,7 @@ impl JobDraft {
     }
 
     /// Reads a job file's keys out of a table that may have others.
-    pub fn read(file: &Table, folder: &Path) -> Result<Self, Flaw> {
+    pub fn read(file: &Table, folder: &Path) -> Result<Self, ParseError> {
         let groups = file.read("group", |groups| read_groups(groups, folder))?.unwrap_or_default();
         Ok(Self {
             name: file.read("name", checked(|name| check_text("the job's name", name)))?,
@@ -144,7 +144,7 @@ impl JobDraft {
             common: match file.get("outputs_of") {
                 Some(entry) => {
                     return Err(
-                        entry.flaw("`outputs_of` names other groups of the job; move it into a [[group]]")
+                        entry.error("`outputs_of` names other groups of the job; move it into a [[group]]")
                     );
                 }
                 None => GroupDraft::read(file, folder)?,
@@ -242,11 +242,11 @@ fn name_after_program(groups: &[GroupSpec]) -> String {
     program.filter(|name| check_text("name", name).is_ok()).unwrap_or("job").to_owned()
 }
 
-fn checked(check: impl Fn(&str) -> Result<(), Invalid>) -> impl Fn(Value) -> Result<String, Flaw> {
+fn checked(check: impl Fn(&str) -> Result<(), Invalid>) -> impl Fn(Value) -> Result<String, ParseError> {
     move |value| value.blame(check(value.text()?)).and_then(|()| value.string())
 }
 
-fn read_after<T: FromStr<Err: Display>>(table: &Table) -> Result<Vec<Dependency<T>>, Flaw> {
+fn read_after<T: FromStr<Err: Display>>(table: &Table) -> Result<Vec<Dependency<T>>, ParseError> {
     let mut after = Vec::new();
     for (key, condition) in Condition::KEYS {
         for name in table.read(key, |value| value.one_or_more(r#"["fetch", "build"]"#))?.unwrap_or_default() {
@@ -256,16 +256,16 @@ fn read_after<T: FromStr<Err: Display>>(table: &Table) -> Result<Vec<Dependency<
     Ok(after)
 }
 
-fn read_groups(value: Value, folder: &Path) -> Result<Vec<GroupDraft>, Flaw> {
+fn read_groups(value: Value, folder: &Path) -> Result<Vec<GroupDraft>, ParseError> {
     let tables = if value.is_table() { vec![value] } else { value.list("[[group]]")? };
     if tables.len() > limits::GROUPS_PER_JOB {
-        return Err(value.flaw(format!("more than {} groups", limits::GROUPS_PER_JOB)));
+        return Err(value.error(format!("more than {} groups", limits::GROUPS_PER_JOB)));
     }
     let read_group = |group: Value| {
         let (table, others) = group.partition(GROUP_KEYS)?;
         match others.first() {
             Some(entry) if JOB_KEYS.contains(&entry.key()) => Err(entry
-                .flaw(format!("`{}` is for the whole job; move it above the first [[group]]", entry.key()))),
+                .error(format!("`{}` is for the whole job; move it above the first [[group]]", entry.key()))),
             Some(entry) => Err(entry.unknown(GROUP_KEYS)),
             None => Ok(GroupDraft {
                 name: table.read("name", checked(|name| check_identifier("group", name)))?,
@@ -286,14 +286,14 @@ fn read_groups(value: Value, folder: &Path) -> Result<Vec<GroupDraft>, Flaw> {
 
 impl GroupDraft {
     /// All but the keys that at the top of a file are the job's.
-    fn read(table: &Table, folder: &Path) -> Result<Self, Flaw> {
+    fn read(table: &Table, folder: &Path) -> Result<Self, ParseError> {
         let resources = table.resources()?;
         let texts = |key| {
-            Ok::<_, Flaw>(
+            Ok::<_, ParseError>(
                 table.read(key, |value| value.one_or_more(r#"["a.txt", "lib"]"#))?.unwrap_or_default(),
             )
         };
-        let shipments = |key, is_archive| -> Result<Vec<_>, Flaw> {
+        let shipments = |key, is_archive| -> Result<Vec<_>, ParseError> {
             texts(key)?
                 .into_iter()
                 .map(|text| Ok(Shipment { text: text.string()?, folder: folder.into(), is_archive }))

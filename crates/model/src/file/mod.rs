@@ -12,5 +12,5 @@ mod write;
 
 pub use job::{GroupDraft, JobDraft, Shipment};
 pub use queues::{DEFAULT_QUEUE_FILE, QueueFile};
-pub use reader::{Flaw, Table, Value, read};
+pub use reader::{ParseError, Table, Value, read};
 pub use sweep::{LINE, ListFile};

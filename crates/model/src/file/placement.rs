@@ -1,19 +1,19 @@
 //! The `[[placement]]` rules of a queue file.
 
 use super::queue_settings::read_access;
-use super::{Flaw, Value};
-use crate::{Placement, PlacementRule, QueuePath, QueueTree, limits};
+use super::{ParseError, Value};
+use crate::{PlacementRule, QueuePath, QueuePlacement, QueueTree, limits};
 
 /// Each rule with where it was written.
-pub(super) fn read(value: Value<'_>) -> Result<Vec<(Value<'_>, Placement)>, Flaw> {
+pub(super) fn read(value: Value<'_>) -> Result<Vec<(Value<'_>, QueuePlacement)>, ParseError> {
     let tables = if value.is_table() { vec![value] } else { value.list("[[placement]]")? };
     if tables.len() > limits::PLACEMENT_RULES {
-        return Err(value.flaw(format!("more than {} placement rules", limits::PLACEMENT_RULES)));
+        return Err(value.error(format!("more than {} placement rules", limits::PLACEMENT_RULES)));
     }
     tables.into_iter().map(|table| Ok((table, read_rule(table)?))).collect()
 }
 
-fn read_rule(value: Value) -> Result<Placement, Flaw> {
+fn read_rule(value: Value) -> Result<QueuePlacement, ParseError> {
     let table = value.table(&["rule", "parent", "under", "create", "queue", "only", "except", "lenient"])?;
     let plain = PlacementRule::plain();
     let plain = plain.iter().map(|(word, rule)| (*word, Some(rule)));
@@ -21,18 +21,18 @@ fn read_rule(value: Value) -> Result<Placement, Flaw> {
     let rule = match (table.read("rule", |value| value.choice(&words))?, table.read("queue", Value::parse)?) {
         (None, _) => {
             return Err(
-                value.flaw("a placement has no `rule`: requested, user, group, namespace, fixed or reject")
+                value.error("a placement has no `rule`: requested, user, group, namespace, fixed or reject")
             );
         }
         (Some(None), Some(queue)) => PlacementRule::Fixed(queue),
-        (Some(None), None) => return Err(value.flaw("the rule `fixed` needs a `queue`")),
+        (Some(None), None) => return Err(value.error("the rule `fixed` needs a `queue`")),
         (Some(_), Some(_)) => {
-            return Err(value.flaw("only the rule `fixed` takes a `queue`; did you mean `parent`?"));
+            return Err(value.error("only the rule `fixed` takes a `queue`; did you mean `parent`?"));
         }
         (Some(Some(rule)), None) => rule.clone(),
     };
     let naming = Vec::from_iter(plain.filter(|(_, rule)| *rule != Some(&PlacementRule::Reject)));
-    Ok(Placement {
+    Ok(QueuePlacement {
         rule,
         parent: table.read("parent", Value::parse)?.unwrap_or_else(QueuePath::root),
         under: table.read("under", |value| value.choice(&naming))?.flatten().cloned(),
@@ -45,17 +45,17 @@ fn read_rule(value: Value) -> Result<Placement, Flaw> {
 
 /// Refuses a rule that could never answer.
 pub(super) fn check(
-    rules: Vec<(Value, Placement)>,
+    rules: Vec<(Value, QueuePlacement)>,
     tree: &QueueTree,
     warnings: &mut Vec<String>,
-) -> Result<Vec<Placement>, Flaw> {
+) -> Result<Vec<QueuePlacement>, ParseError> {
     let is_leaf = |path: &QueuePath| tree.queues.contains_key(path).then(|| tree.is_leaf(path));
     for (value, placement) in &rules {
         let parent = &placement.parent;
         match is_leaf(parent) {
-            None => return Err(value.flaw(format!("the rule's parent, {parent}, is not in the file"))),
+            None => return Err(value.error(format!("the rule's parent, {parent}, is not in the file"))),
             Some(true) => {
-                return Err(value.flaw(format!(
+                return Err(value.error(format!(
                     "the rule's parent, {parent}, has no queue below it; add `create = true`"
                 )));
             }
@@ -63,7 +63,7 @@ pub(super) fn check(
         }
         if let Some(path) = placement.fixed_queue().filter(|path| !is_leaf(path).unwrap_or(placement.create))
         {
-            return Err(value.flaw(format!("the rule's queue, {path}, is not a leaf in the file")));
+            return Err(value.error(format!("the rule's queue, {path}, is not a leaf in the file")));
         }
     }
     let rules: Vec<_> = rules.into_iter().map(|(_, placement)| placement).collect();

@@ -3,25 +3,28 @@
 use std::collections::BTreeMap;
 
 use super::queue_settings::read_access;
-use super::{Flaw, Table, Value};
+use super::{ParseError, Table, Value};
 use crate::{Name, NodeTemplate, PoolSettings, Resource, Resources, Scaling, check_identifier, limits};
 
 const KEYS: &[&str] = &["allow", "cost", "packing", "provider"];
 const SCALING_KEYS: &[&str] = &["node", "min_nodes", "max_nodes", "idle_timeout", "boot_timeout"];
 
-pub(super) fn read(pools: Value, warnings: &mut Vec<String>) -> Result<BTreeMap<Name, PoolSettings>, Flaw> {
+pub(super) fn read(
+    pools: Value,
+    warnings: &mut Vec<String>,
+) -> Result<BTreeMap<Name, PoolSettings>, ParseError> {
     let entries = pools.entries()?;
     if entries.len() > limits::POOLS {
-        return Err(pools.flaw(format!("more than {} pools", limits::POOLS)));
+        return Err(pools.error(format!("more than {} pools", limits::POOLS)));
     }
     entries.into_iter().map(|pool| Ok((pool.key().into(), read_pool(pool, warnings)?))).collect()
 }
 
-fn read_pool(pool: Value, warnings: &mut Vec<String>) -> Result<PoolSettings, Flaw> {
+fn read_pool(pool: Value, warnings: &mut Vec<String>) -> Result<PoolSettings, ParseError> {
     pool.blame(check_identifier("pool", pool.key()))?;
     let table = pool.table(&[KEYS, SCALING_KEYS].concat())?;
     let cost =
-        |value: Value| value.parse().map_err(|_| value.flaw("`cost` must be a number from 0 to 1000000"));
+        |value: Value| value.parse().map_err(|_| value.error("`cost` must be a number from 0 to 1000000"));
     let scaling = read_scaling(pool, &table)?;
     if let Some(key) = SCALING_KEYS.iter().find(|key| scaling.is_none() && table.get(key).is_some()) {
         warnings.push(format!("pool {} has no `provider`, so its `{key}` has no effect", pool.key()));
@@ -42,15 +45,15 @@ fn read_pool(pool: Value, warnings: &mut Vec<String>) -> Result<PoolSettings, Fl
     })
 }
 
-fn read_scaling(pool: Value, table: &Table) -> Result<Option<Scaling>, Flaw> {
+fn read_scaling(pool: Value, table: &Table) -> Result<Option<Scaling>, ParseError> {
     let count = |value: Value| match value.integer::<u32>()? {
         count if count as usize <= limits::NODES => Ok(count),
-        _ => Err(value.flaw(format!("`{}` passes the limit of {} nodes", value.key(), limits::NODES))),
+        _ => Err(value.error(format!("`{}` passes the limit of {} nodes", value.key(), limits::NODES))),
     };
     let timeout = |value: Value| {
         Some(value.duration()?)
             .filter(|timeout| timeout.as_secs() > 0)
-            .ok_or_else(|| value.flaw(format!("`{}` must be at least 1s", value.key())))
+            .ok_or_else(|| value.error(format!("`{}` must be at least 1s", value.key())))
     };
     let node = table.read("node", |node| NodeTemplate::read(node, &node.table(NodeTemplate::KEYS)?))?;
     let min_nodes = table.read("min_nodes", count)?.unwrap_or(0);
@@ -59,11 +62,11 @@ fn read_scaling(pool: Value, table: &Table) -> Result<Option<Scaling>, Flaw> {
     let boot_timeout = table.read("boot_timeout", timeout)?.unwrap_or(Scaling::DEFAULT_BOOT_TIMEOUT);
     let Some(provider) = table.get("provider") else { return Ok(None) };
     provider.blame(check_identifier("provider", provider.text()?))?;
-    let needs = |key| pool.flaw(format!("pool {} has a provider, so it needs `{key}`", pool.key()));
+    let needs = |key| pool.error(format!("pool {} has a provider, so it needs `{key}`", pool.key()));
     let node = node.ok_or_else(|| needs("node"))?.into();
     let max_nodes = max_nodes.ok_or_else(|| needs("max_nodes"))?;
     if min_nodes > max_nodes {
-        return Err(pool.flaw(format!("pool {} has a `min_nodes` above its `max_nodes`", pool.key())));
+        return Err(pool.error(format!("pool {} has a `min_nodes` above its `max_nodes`", pool.key())));
     }
     Ok(Some(Scaling {
         provider: provider.text()?.into(),
@@ -79,11 +82,11 @@ impl NodeTemplate {
     pub const KEYS: &[&str] = &["resources", "cpu", "memory", "gpu", "labels", "taints"];
 
     /// Reads its keys out of `node`, whose `table` may have others.
-    pub fn read(node: Value, table: &Table) -> Result<Self, Flaw> {
+    pub fn read(node: Value, table: &Table) -> Result<Self, ParseError> {
         let resources = Resources::from_iter(table.resources()?);
         node.blame(resources.check_node())?;
         if resources.is_zero() {
-            return Err(node.flaw("the node has nothing; give it, say, cpu = 8 and memory = \"32Gi\""));
+            return Err(node.error("the node has nothing; give it, say, cpu = 8 and memory = \"32Gi\""));
         }
         Ok(Self {
             resources,

@@ -1,6 +1,6 @@
 //! The keys of one queue, or of its template.
 
-use super::{Flaw, Table, Value};
+use super::{ParseError, Table, Value};
 use crate::{
     Access, Bound, Bounds, Order, PoolBounds, Precedence, PreemptionSettings, QueueSettings, Template,
     Timeout, Weight, check_identifier,
@@ -46,7 +46,7 @@ impl Draft<'_> {
         &self,
         parent: &QueueSettings,
         remarks: &mut Vec<String>,
-    ) -> Result<QueueSettings, Flaw> {
+    ) -> Result<QueueSettings, ParseError> {
         let plain = parent.plain_child();
         let inherited = parent.preemption;
         let Some(table) = &self.0 else { return Ok(plain) };
@@ -88,7 +88,7 @@ impl Draft<'_> {
         parent: &QueueSettings,
         needed: bool,
         remarks: &mut Vec<String>,
-    ) -> Result<Option<Template>, Flaw> {
+    ) -> Result<Option<Template>, ParseError> {
         let keys = [&KEYS[..KEYS.len() - 1], &["keep_for"]].concat();
         let written = self.0.as_ref().and_then(|table| table.get("template"));
         let table = written.map(|value| value.table(&keys)).transpose()?;
@@ -107,9 +107,9 @@ fn read_preemption(
     value: Value,
     parent: PreemptionSettings,
     remarks: &mut Vec<String>,
-) -> Result<PreemptionSettings, Flaw> {
+) -> Result<PreemptionSettings, ParseError> {
     let table = value.table(PREEMPTION_KEYS)?;
-    let timeout = |key, inherited| Ok::<_, Flaw>(table.read(key, read_timeout)?.unwrap_or(inherited));
+    let timeout = |key, inherited| Ok::<_, ParseError>(table.read(key, read_timeout)?.unwrap_or(inherited));
     let preemptable = table.read("preemptable", Value::boolean)?;
     if preemptable == Some(true) && !parent.preemptable {
         remarks.push(
@@ -130,18 +130,18 @@ fn read_preemption(
     })
 }
 
-fn read_timeout(value: Value) -> Result<Timeout, Flaw> {
-    value.text()?.parse().map_err(|error| value.flaw(format!("`{}`: {error}, or never", value.key())))
+fn read_timeout(value: Value) -> Result<Timeout, ParseError> {
+    value.text()?.parse().map_err(|error| value.error(format!("`{}`: {error}, or never", value.key())))
 }
 
-pub(super) fn read_access(value: Value) -> Result<Access, Flaw> {
+pub(super) fn read_access(value: Value) -> Result<Access, ParseError> {
     let names = value.one_or_more(r#"["ana", "@data-eng"]"#)?;
     names.into_iter().map(Value::parse).collect::<Result<_, _>>().map(Access)
 }
 
-fn read_bounds(table: &Table) -> Result<PoolBounds, Flaw> {
+fn read_bounds(table: &Table) -> Result<PoolBounds, ParseError> {
     let read = |key| {
-        Ok::<_, Flaw>(Bounds::from_iter(
+        Ok::<_, ParseError>(Bounds::from_iter(
             table.read(key, |value| value.by_resource(Bound::parse))?.unwrap_or_default(),
         ))
     };
@@ -153,7 +153,7 @@ fn read_bounds(table: &Table) -> Result<PoolBounds, Flaw> {
             _ => false,
         };
         if let Some(value) = table.get("guaranteed").filter(|_| contradicts) {
-            return Err(value.flaw(format!("more {resource} is guaranteed than `max` allows")));
+            return Err(value.error(format!("more {resource} is guaranteed than `max` allows")));
         }
     }
     Ok(bounds)

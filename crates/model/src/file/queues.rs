@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::queue_settings::{Draft, KEYS};
-use super::{Flaw, Table, Value, placement, pools, read};
+use super::{ParseError, Table, Value, placement, pools, read};
 use crate::{
     ClusterRules, DEFAULT_POOL, Name, QueuePath, QueueSettings, QueueTree, Resource, check_principal, limits,
 };
@@ -24,12 +24,12 @@ type Declared<'a> = BTreeMap<QueuePath, Option<Table<'a>>>;
 impl QueueFile {
     pub const KEYS: &[&str] = &["queue", "placement", "user", "pool"];
 
-    pub fn parse(text: &str) -> Result<Self, Flaw> {
+    pub fn parse(text: &str) -> Result<Self, ParseError> {
         read(text, Self::KEYS, |file| Self::read(&file))
     }
 
     /// Reads the queue file's keys out of a table that may have others.
-    pub fn read(file: &Table) -> Result<Self, Flaw> {
+    pub fn read(file: &Table) -> Result<Self, ParseError> {
         let mut declared = Declared::new();
         for entry in file.read("queue", Value::entries)?.unwrap_or_default() {
             declare(entry, entry.blame(entry.key().parse())?, &mut declared)?;
@@ -64,7 +64,7 @@ impl QueueFile {
     }
 
     /// Parents come before their children, so what a queue inherits is known by now.
-    fn add(&mut self, path: QueuePath, draft: Draft, is_nursery: bool) -> Result<(), Flaw> {
+    fn add(&mut self, path: QueuePath, draft: Draft, is_nursery: bool) -> Result<(), ParseError> {
         let inherited = path
             .parent()
             .map_or_else(QueueSettings::default, |parent| self.tree.queues[&parent].plain_child());
@@ -93,14 +93,14 @@ impl QueueFile {
 }
 
 /// Takes in one queue, and those written inside it, as in `[queue.prod.etl]`.
-fn declare<'a>(value: Value<'a>, path: QueuePath, declared: &mut Declared<'a>) -> Result<(), Flaw> {
+fn declare<'a>(value: Value<'a>, path: QueuePath, declared: &mut Declared<'a>) -> Result<(), ParseError> {
     let (table, children) = value.partition(KEYS)?;
     if declared.len() >= limits::QUEUES {
-        return Err(value.flaw(format!("more than {} queues", limits::QUEUES)));
+        return Err(value.error(format!("more than {} queues", limits::QUEUES)));
     }
     let slot = declared.entry(path.clone()).or_default();
     if KEYS.iter().any(|key| table.get(key).is_some()) && slot.replace(table).is_some() {
-        return Err(value.flaw(format!("queue {path} is set up twice")));
+        return Err(value.error(format!("queue {path} is set up twice")));
     }
     for child in children {
         if !is_queue(child) {
@@ -108,8 +108,8 @@ fn declare<'a>(value: Value<'a>, path: QueuePath, declared: &mut Declared<'a>) -
             if child.is_table() {
                 flaw.message += " (if it is a queue, put its whole path in quotes)";
             } else if super::queue_settings::PREEMPTION_KEYS.contains(&&*child.key().to_lowercase()) {
-                flaw =
-                    child.flaw(format!("`{0}` is a preemption setting; write `preemption.{0}`", child.key()));
+                flaw = child
+                    .error(format!("`{0}` is a preemption setting; write `preemption.{0}`", child.key()));
             }
             return Err(flaw);
         }
@@ -129,7 +129,7 @@ fn is_queue(value: Value) -> bool {
     !tables.any(is_typo) && value.entries().is_ok_and(|entries| !entries.iter().any(is_amount))
 }
 
-fn read_users(users: Value) -> Result<BTreeMap<Name, u32>, Flaw> {
+fn read_users(users: Value) -> Result<BTreeMap<Name, u32>, ParseError> {
     let mut limits = BTreeMap::new();
     for user in users.entries()? {
         user.blame(check_principal("user", user.key()))?;

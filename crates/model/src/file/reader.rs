@@ -12,12 +12,12 @@ use crate::{Invalid, Resource, limits, nearest, parse_amount, parse_duration};
 
 /// Something wrong in a file.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub struct Flaw {
+pub struct ParseError {
     pub line: Option<usize>,
     pub message: String,
 }
 
-impl Flaw {
+impl ParseError {
     /// As compilers write it: `queues.toml:12: ...`.
     pub fn in_file(&self, file: impl Display) -> Invalid {
         let line = self.line.map(|line| format!(":{line}")).unwrap_or_default();
@@ -25,7 +25,7 @@ impl Flaw {
     }
 }
 
-impl Display for Flaw {
+impl Display for ParseError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.line {
             Some(line) => write!(f, "line {line}: {}", self.message),
@@ -34,7 +34,7 @@ impl Display for Flaw {
     }
 }
 
-impl From<Invalid> for Flaw {
+impl From<Invalid> for ParseError {
     fn from(Invalid(message): Invalid) -> Self {
         Self { line: None, message }
     }
@@ -48,8 +48,8 @@ fn line_at(text: &str, offset: usize) -> usize {
 pub fn read<T>(
     text: &str,
     known: &[&str],
-    interpret: impl FnOnce(Table) -> Result<T, Flaw>,
-) -> Result<T, Flaw> {
+    interpret: impl FnOnce(Table) -> Result<T, ParseError>,
+) -> Result<T, ParseError> {
     if text.len() > limits::FILE_BYTES {
         return Err(Invalid(format!(
             "the file is larger than the limit of {} KiB",
@@ -57,7 +57,7 @@ pub fn read<T>(
         ))
         .into());
     }
-    let document = DeTable::parse(text).map_err(|error| Flaw {
+    let document = DeTable::parse(text).map_err(|error| ParseError {
         line: error.span().map(|span| line_at(text, span.start)),
         message: error.message().trim().replace('\n', "; "),
     })?;
@@ -79,19 +79,19 @@ impl<'a> Table<'a> {
     pub fn read<T>(
         &self,
         key: &str,
-        interpret: impl FnOnce(Value<'a>) -> Result<T, Flaw>,
-    ) -> Result<Option<T>, Flaw> {
+        interpret: impl FnOnce(Value<'a>) -> Result<T, ParseError>,
+    ) -> Result<Option<T>, ParseError> {
         self.get(key).map(interpret).transpose()
     }
 
     /// The amounts under `resources`, and under `cpu`, `memory` and `gpu`, which are short for it.
-    pub fn resources(&self) -> Result<BTreeMap<Resource, u64>, Flaw> {
+    pub fn resources(&self) -> Result<BTreeMap<Resource, u64>, ParseError> {
         let mut resources = BTreeMap::from_iter(self.read("resources", Value::amounts)?.unwrap_or_default());
         for resource in [Resource::Cpu, Resource::Memory, Resource::Gpu] {
             if let Some(value) = self.get(resource.name())
                 && resources.insert(resource.clone(), value.amount(&resource)?).is_some()
             {
-                return Err(value.flaw(format!("`{resource}` is also given in `resources`")));
+                return Err(value.error(format!("`{resource}` is also given in `resources`")));
             }
         }
         Ok(resources)
@@ -117,17 +117,17 @@ impl<'a> Value<'a> {
         self.key
     }
 
-    pub fn flaw(self, message: impl Display) -> Flaw {
-        Flaw { line: Some(line_at(self.text, self.offset)), message: message.to_string() }
+    pub fn error(self, message: impl Display) -> ParseError {
+        ParseError { line: Some(line_at(self.text, self.offset)), message: message.to_string() }
     }
 
     /// Puts this value's line on another check's complaint.
-    pub fn blame<T>(self, result: Result<T, impl Display>) -> Result<T, Flaw> {
-        result.map_err(|error| self.flaw(error))
+    pub fn blame<T>(self, result: Result<T, impl Display>) -> Result<T, ParseError> {
+        result.map_err(|error| self.error(error))
     }
 
-    fn expected(self, what: &str) -> Flaw {
-        self.flaw(format!("`{}` must be {what}", self.key))
+    fn expected(self, what: &str) -> ParseError {
+        self.error(format!("`{}` must be {what}", self.key))
     }
 
     pub fn is_table(self) -> bool {
@@ -135,7 +135,7 @@ impl<'a> Value<'a> {
     }
 
     /// The entries of a table whose keys the writer chooses, in the file's order.
-    pub fn entries(self) -> Result<Vec<Self>, Flaw> {
+    pub fn entries(self) -> Result<Vec<Self>, ParseError> {
         let table = self.value.as_table().ok_or_else(|| self.expected("a table"))?;
         let mut entries: Vec<_> = table
             .iter()
@@ -150,20 +150,20 @@ impl<'a> Value<'a> {
         Ok(entries)
     }
 
-    pub fn table(self, known: &[&str]) -> Result<Table<'a>, Flaw> {
+    pub fn table(self, known: &[&str]) -> Result<Table<'a>, ParseError> {
         let (table, others) = self.partition(known)?;
         others.first().map_or(Ok(table), |entry| Err(entry.unknown(known)))
     }
 
     /// A table's entries under `known` keys, and the others.
-    pub fn partition(self, known: &[&str]) -> Result<(Table<'a>, Vec<Self>), Flaw> {
+    pub fn partition(self, known: &[&str]) -> Result<(Table<'a>, Vec<Self>), ParseError> {
         let mut table = Table { entries: Vec::new() };
         let mut others = Vec::new();
         for entry in self.entries()? {
             if !known.iter().any(|key| same_key(entry.key, key)) {
                 others.push(entry);
             } else if let Some(earlier) = table.get(entry.key) {
-                return Err(entry.flaw(format!("`{}` repeats `{}`", entry.key, earlier.key)));
+                return Err(entry.error(format!("`{}` repeats `{}`", entry.key, earlier.key)));
             } else {
                 table.entries.push(entry);
             }
@@ -172,15 +172,15 @@ impl<'a> Value<'a> {
     }
 
     /// The complaint that this value's key is none of `known`.
-    pub fn unknown(self, known: &[&str]) -> Flaw {
+    pub fn unknown(self, known: &[&str]) -> ParseError {
         let key: String = self.key.escape_debug().take(limits::NAME_BYTES).collect();
         let hint =
             nearest(self.key, known.iter().copied()).map(|key| format!("; the nearest known key is `{key}`"));
-        self.flaw(format!("unknown key `{key}`{}", hint.unwrap_or_default()))
+        self.error(format!("unknown key `{key}`{}", hint.unwrap_or_default()))
     }
 
     /// The items of a list; `example` shows what one looks like.
-    pub fn list(self, example: &str) -> Result<Vec<Self>, Flaw> {
+    pub fn list(self, example: &str) -> Result<Vec<Self>, ParseError> {
         let items =
             self.value.as_array().ok_or_else(|| self.expected(&format!("a list, as in {example}")))?;
         Ok(items
@@ -190,7 +190,7 @@ impl<'a> Value<'a> {
     }
 
     /// The tables under `[[key]]`, or a lone `[key]`, each with its line.
-    pub fn tables(self) -> Result<Vec<(usize, Self)>, Flaw> {
+    pub fn tables(self) -> Result<Vec<(usize, Self)>, ParseError> {
         let tables = if self.is_table() { vec![self] } else { self.list(&format!("[[{}]]", self.key))? };
         // Counted on from the one before, since a file may have thousands.
         let mut line = 1;
@@ -205,12 +205,12 @@ impl<'a> Value<'a> {
     }
 
     /// The items of a list, or one text that stands alone.
-    pub fn one_or_more(self, example: &str) -> Result<Vec<Self>, Flaw> {
+    pub fn one_or_more(self, example: &str) -> Result<Vec<Self>, ParseError> {
         if self.text().is_ok() { Ok(vec![self]) } else { self.list(example) }
     }
 
     /// A string, or a number or boolean as it is written.
-    pub fn text(self) -> Result<&'a str, Flaw> {
+    pub fn text(self) -> Result<&'a str, ParseError> {
         match self.value {
             DeValue::String(text) => Ok(text),
             DeValue::Integer(integer) if integer.radix() == 10 => Ok(integer.as_str()),
@@ -220,24 +220,24 @@ impl<'a> Value<'a> {
         }
     }
 
-    pub fn string(self) -> Result<String, Flaw> {
+    pub fn string(self) -> Result<String, ParseError> {
         self.text().map(str::to_owned)
     }
 
-    pub fn parse<T: FromStr<Err: Display>>(self) -> Result<T, Flaw> {
+    pub fn parse<T: FromStr<Err: Display>>(self) -> Result<T, ParseError> {
         self.blame(self.text()?.parse())
     }
 
-    pub fn integer<T: TryFrom<i128>>(self) -> Result<T, Flaw> {
+    pub fn integer<T: TryFrom<i128>>(self) -> Result<T, ParseError> {
         let number: i128 = self.text()?.trim().parse().map_err(|_| self.expected("a whole number"))?;
-        T::try_from(number).map_err(|_| self.flaw(format!("`{}`: {number} is out of range", self.key)))
+        T::try_from(number).map_err(|_| self.error(format!("`{}`: {number} is out of range", self.key)))
     }
 
-    pub fn boolean(self) -> Result<bool, Flaw> {
+    pub fn boolean(self) -> Result<bool, ParseError> {
         self.choice(&[("true", true), ("false", false)])
     }
 
-    pub fn choice<T: Copy>(self, choices: &[(&str, T)]) -> Result<T, Flaw> {
+    pub fn choice<T: Copy>(self, choices: &[(&str, T)]) -> Result<T, ParseError> {
         let text = self.text()?.trim();
         let chosen = choices.iter().find(|(word, _)| same_key(text, word)).map(|(_, choice)| *choice);
         chosen.ok_or_else(|| {
@@ -246,24 +246,24 @@ impl<'a> Value<'a> {
         })
     }
 
-    pub fn duration(self) -> Result<Duration, Flaw> {
-        parse_duration(self.text()?).map_err(|error| self.flaw(format!("`{}`: {error}", self.key)))
+    pub fn duration(self) -> Result<Duration, ParseError> {
+        parse_duration(self.text()?).map_err(|error| self.error(format!("`{}`: {error}", self.key)))
     }
 
     /// A table such as `{ cpu = 2, memory = "4Gi" }`, with each amount read by `parse`.
     pub fn by_resource<T>(
         self,
         parse: impl Fn(&Resource, &str) -> Result<T, Invalid>,
-    ) -> Result<Vec<(Resource, T)>, Flaw> {
+    ) -> Result<Vec<(Resource, T)>, ParseError> {
         let entries = self.entries()?;
         if entries.len() > limits::NAMED_RESOURCES + 3 {
-            return Err(self.flaw(format!("more than {} named resources", limits::NAMED_RESOURCES)));
+            return Err(self.error(format!("more than {} named resources", limits::NAMED_RESOURCES)));
         }
         let mut amounts: Vec<(Resource, T)> = Vec::new();
         for entry in entries {
             let resource = entry.blame(entry.key.parse())?;
             if amounts.iter().any(|(earlier, _)| *earlier == resource) {
-                return Err(entry.flaw(format!("`{resource}` is given twice")));
+                return Err(entry.error(format!("`{resource}` is given twice")));
             }
             let amount = entry.blame(parse(&resource, entry.text()?))?;
             amounts.push((resource, amount));
@@ -272,11 +272,11 @@ impl<'a> Value<'a> {
     }
 
     /// What a task asks for or a node has. A zero is kept, since it overrides a default.
-    pub fn amounts(self) -> Result<Vec<(Resource, u64)>, Flaw> {
+    pub fn amounts(self) -> Result<Vec<(Resource, u64)>, ParseError> {
         self.by_resource(checked_amount)
     }
 
-    pub fn amount(self, resource: &Resource) -> Result<u64, Flaw> {
+    pub fn amount(self, resource: &Resource) -> Result<u64, ParseError> {
         self.blame(checked_amount(resource, self.text()?))
     }
 }

@@ -1,20 +1,20 @@
 //! Labels, selectors and taints, as files have them.
 
-use super::{Flaw, Value};
+use super::{ParseError, Value};
 use crate::{Labels, Requirement, Selector, Taint, Taints, limits, parse_label};
 
 impl Value<'_> {
-    pub fn labels(self) -> Result<Labels, Flaw> {
+    pub fn labels(self) -> Result<Labels, ParseError> {
         let entries = self.entries()?;
         if entries.len() > limits::LABELS {
-            return Err(self.flaw(format!("more than {} labels", limits::LABELS)));
+            return Err(self.error(format!("more than {} labels", limits::LABELS)));
         }
         let label = |entry: Value| entry.blame(parse_label(&format!("{}={}", entry.key(), entry.text()?)));
         entries.into_iter().map(label).collect()
     }
 
     /// `{ role = "worker", zone = ["a", "b"] }`, or texts as the flag takes them.
-    pub fn selector(self) -> Result<Selector, Flaw> {
+    pub fn selector(self) -> Result<Selector, ParseError> {
         let selector: Selector = match self.is_table() {
             true => {
                 self.entries()?.into_iter().map(|entry| entry.one_of(entry.key())).collect::<Result<_, _>>()
@@ -25,15 +25,15 @@ impl Value<'_> {
     }
 
     /// The test that a label has this value, or one in this list.
-    pub(super) fn one_of(self, label: &str) -> Result<Selector, Flaw> {
+    pub(super) fn one_of(self, label: &str) -> Result<Selector, ParseError> {
         self.blame(Requirement::one_of(label, self.texts(r#"["a", "b"]"#)?)).map(Into::into)
     }
 
-    pub fn taints(self) -> Result<Taints, Flaw> {
+    pub fn taints(self) -> Result<Taints, ParseError> {
         self.blame(Taint::parse_all(self.texts(r#"["spot", "team=ml"]"#)?))
     }
 
-    pub fn texts(self, example: &str) -> Result<Vec<String>, Flaw> {
+    pub fn texts(self, example: &str) -> Result<Vec<String>, ParseError> {
         self.one_or_more(example)?.into_iter().map(Self::string).collect()
     }
 }

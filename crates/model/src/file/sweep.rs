@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Flaw, Table, Value};
+use super::{ParseError, Table, Value};
 use crate::{Indexes, List, Rows};
 
 /// The name of the one column of a list of lines.
@@ -20,21 +20,21 @@ pub(super) enum Listed {
     Here(List),
 }
 
-fn strings(value: Value) -> Result<Vec<String>, Flaw> {
+fn strings(value: Value) -> Result<Vec<String>, ParseError> {
     value.one_or_more("[0.1, 0.01]")?.into_iter().map(Value::string).collect()
 }
 
-pub(super) fn read_params(params: Value) -> Result<Vec<(String, Vec<String>)>, Flaw> {
+pub(super) fn read_params(params: Value) -> Result<Vec<(String, Vec<String>)>, ParseError> {
     params.entries()?.into_iter().map(|entry| Ok((entry.key().to_owned(), strings(entry)?))).collect()
 }
 
-pub(super) fn read_indexes(value: Value) -> Result<Indexes, Flaw> {
+pub(super) fn read_indexes(value: Value) -> Result<Indexes, ParseError> {
     value.blame(strings(value)?.join(",").parse())
 }
 
-pub(super) fn read_list(table: &Table, folder: &Path) -> Result<Option<Listed>, Flaw> {
+pub(super) fn read_list(table: &Table, folder: &Path) -> Result<Option<Listed>, ParseError> {
     let (value, is_csv) = match (table.get("each_line"), table.get("each_row")) {
-        (Some(_), Some(second)) => return Err(second.flaw("give `each_line` or `each_row`, not both")),
+        (Some(_), Some(second)) => return Err(second.error("give `each_line` or `each_row`, not both")),
         (Some(lines), None) => (lines, false),
         (None, Some(rows)) => (rows, true),
         (None, None) => return Ok(None),
@@ -47,10 +47,10 @@ pub(super) fn read_list(table: &Table, folder: &Path) -> Result<Option<Listed>, 
 }
 
 /// Lists of values with the header first, or a list in the cache as `status --spec` names it.
-fn read_rows(value: Value) -> Result<List, Flaw> {
+fn read_rows(value: Value) -> Result<List, ParseError> {
     if value.is_table() {
         let table = value.table(&["names", "sha256", "pieces"])?;
-        let get = |key| table.get(key).ok_or_else(|| value.flaw(format!("`each_row` has no `{key}`")));
+        let get = |key| table.get(key).ok_or_else(|| value.error(format!("`each_row` has no `{key}`")));
         let pieces =
             get("pieces")?.list("[100]")?.into_iter().map(Value::integer).collect::<Result<_, _>>()?;
         return Ok(List {
@@ -64,7 +64,7 @@ fn read_rows(value: Value) -> Result<List, Flaw> {
     for row in rows {
         let own = strings(row)?;
         if own.len() != names.len() {
-            return Err(row.flaw(format!("a row has {} values, and the header {}", own.len(), names.len())));
+            return Err(row.error(format!("a row has {} values, and the header {}", own.len(), names.len())));
         }
         values.extend(own);
     }

@@ -19,7 +19,7 @@ use crate::{DEFAULT_POOL, Invalid, Name, Resource, Resources, Selector, limits};
 pub use access::{Access, Grantee};
 pub use amounts::{Bound, Bounds, PoolBounds, Threshold, Weight};
 pub use path::QueuePath;
-pub use placement::{Placement, PlacementRule};
+pub use placement::{PlacementRule, QueuePlacement};
 pub use pool::{NodeTemplate, Packing, PoolSettings, Scaling};
 pub use preemption::{PreemptionSettings, Timeout};
 
@@ -159,7 +159,7 @@ pub struct QueueTree {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ClusterRules {
     /// The first that answers wins.
-    pub placement: Vec<Placement>,
+    pub placement: Vec<QueuePlacement>,
     /// By user. Each replaces the root's `user_max_running_jobs`.
     pub max_running_jobs: BTreeMap<Name, u32>,
     pub pools: BTreeMap<Name, PoolSettings>,

@@ -19,7 +19,7 @@ pub enum PlacementRule {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Placement {
+pub struct QueuePlacement {
     pub rule: PlacementRule,
     /// The rule's queue is looked for below this one.
     pub parent: QueuePath,
@@ -75,7 +75,7 @@ fn below(parent: &QueuePath, path: &QueuePath) -> Option<QueuePath> {
     }
 }
 
-impl Placement {
+impl QueuePlacement {
     /// For everyone, below the root.
     pub fn new(rule: PlacementRule, create: bool) -> Self {
         Self {

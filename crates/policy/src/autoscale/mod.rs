@@ -7,7 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::{Name, Scaling, Timestamp, format_duration};
-use allot_state::{DrainStage, Era, Fleet, Machine, Node, Scale, Stage, State};
+use allot_state::{
+    DrainStage, Generation, Node, ProvisionStage, ProvisionedNode, Provisioning, Scale, State,
+};
 
 use crate::Planner;
 
@@ -28,16 +30,16 @@ pub struct Autoscaler {
 
 #[derive(PartialEq)]
 struct Circumstances {
-    era: Era,
+    era: Generation,
     waiting: u64,
-    fleet: Fleet,
+    fleet: Provisioning,
     backing_off: usize,
 }
 
 impl Autoscaler {
     /// Whether there is anything to look after.
     pub fn is_needed(state: &State) -> bool {
-        !state.fleet().machines.is_empty()
+        !state.provisioning().nodes.is_empty()
             || state.queues().rules().pools.values().any(|pool| pool.scaling.is_some())
     }
 
@@ -55,11 +57,15 @@ impl Autoscaler {
     }
 
     fn grow(&mut self, state: &State, now: Timestamp) -> Vec<Scale> {
-        let backing_off =
-            state.fleet().failures.values().filter(|failure| !self.has_come(failure.until, now)).count();
-        let era = state.era();
+        let backing_off = state
+            .provisioning()
+            .failures
+            .values()
+            .filter(|failure| !self.has_come(failure.until, now))
+            .count();
+        let era = state.generation();
         let waiting = sizing::waiting(state);
-        let fleet = state.fleet().clone();
+        let fleet = state.provisioning().clone();
         let circumstances = Some(Circumstances { era, waiting, fleet, backing_off });
         if circumstances == self.content_with {
             return Vec::new();
@@ -71,8 +77,11 @@ impl Autoscaler {
 
     fn give_up(&mut self, state: &State, now: Timestamp) -> Vec<Scale> {
         let mut late = BTreeMap::<(&Name, Duration), Vec<Name>>::new();
-        for (name, machine) in
-            state.fleet().machines.iter().filter(|(_, machine)| machine.stage == Stage::Ordered)
+        for (name, machine) in state
+            .provisioning()
+            .nodes
+            .iter()
+            .filter(|(_, machine)| machine.stage == ProvisionStage::Requested)
         {
             let scaling = state.queues().rules().scaling(&machine.pool);
             let timeout = scaling.map_or(Scaling::DEFAULT_BOOT_TIMEOUT, |scaling| scaling.boot_timeout);
@@ -92,16 +101,16 @@ impl Autoscaler {
         let mut was_idle = std::mem::take(&mut self.idle);
         let mut surplus = BTreeMap::<&Name, u32>::new();
         let mut kept = BTreeMap::new();
-        for (name, machine) in &state.fleet().machines {
-            let Some(node) = state.nodes().named(name).filter(|node| node.footprint.is_empty()) else {
+        for (name, machine) in &state.provisioning().nodes {
+            let Some(node) = state.nodes().named(name).filter(|node| node.usage.is_empty()) else {
                 continue;
             };
-            if machine.stage == Stage::Retiring {
+            if machine.stage == ProvisionStage::Retiring {
                 let is_drained =
                     node.drain.as_ref().is_some_and(|drain| matches!(drain.stage, DrainStage::Done { .. }));
                 let is_over =
                     is_drained || !node.is_ready() || self.has_come(machine.since + DRAIN_TIMEOUT, now);
-                steps.extend(is_over.then(|| Scale::Discard(name.clone())));
+                steps.extend(is_over.then(|| Scale::Deprovision(name.clone())));
             } else if let Some(timeout) = idle_timeout(state, machine, node) {
                 let since = was_idle
                     .remove(name)
@@ -110,7 +119,7 @@ impl Autoscaler {
                 self.idle.insert(name.clone(), (node.clone(), since));
                 let surplus =
                     surplus.entry(&machine.pool).or_insert_with(|| surplus_of(state, &machine.pool));
-                if *surplus == 0 && node.takes_work() || !self.has_come(since + timeout, now) {
+                if *surplus == 0 && node.is_schedulable() || !self.has_come(since + timeout, now) {
                     continue;
                 }
                 // A reservation is looked at only when another task wants its room, so the log's may be long out of date.
@@ -144,11 +153,11 @@ impl Autoscaler {
 pub(crate) fn would_grow(state: &State, pool: &Name, now: Timestamp) -> bool {
     sizing::orders(state, now)
         .iter()
-        .any(|order| matches!(order, Scale::Order { pool: growing, .. } if growing == pool))
+        .any(|order| matches!(order, Scale::Provision { pool: growing, .. } if growing == pool))
 }
 
 /// `None` for a node that is empty and yet wanted.
-fn idle_timeout(state: &State, machine: &Machine, node: &Node) -> Option<Duration> {
+fn idle_timeout(state: &State, machine: &ProvisionedNode, node: &Node) -> Option<Duration> {
     let scaling = state.queues().rules().scaling(&machine.pool);
     let timeout = scaling.map_or(Scaling::DEFAULT_IDLE_TIMEOUT, |scaling| scaling.idle_timeout);
     if !node.is_ready() {
@@ -160,9 +169,10 @@ fn idle_timeout(state: &State, machine: &Machine, node: &Node) -> Option<Duratio
 
 /// How many nodes the pool may give back. None while others are coming, since a gang may need them all.
 fn surplus_of(state: &State, pool: &str) -> u32 {
-    let fleet = state.fleet();
+    let fleet = state.provisioning();
     let least = state.queues().rules().scaling(pool).map_or(0, |scaling| scaling.min_nodes);
-    let staying =
-        state.pool_size(pool) - fleet.count(pool, Stage::Retiring) - fleet.count(pool, Stage::Unwanted);
-    if fleet.count(pool, Stage::Ordered) > 0 { 0 } else { staying.saturating_sub(least) }
+    let staying = state.pool_size(pool)
+        - fleet.count(pool, ProvisionStage::Retiring)
+        - fleet.count(pool, ProvisionStage::Unwanted);
+    if fleet.count(pool, ProvisionStage::Requested) > 0 { 0 } else { staying.saturating_sub(least) }
 }

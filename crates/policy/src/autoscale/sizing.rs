@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use allot_model::{Name, Scaling, Timestamp};
-use allot_state::{Command, Moment, Node, NodeSpec, Queues, Scale, Stage, State};
+use allot_state::{Command, EntryHeader, Node, NodeSpec, ProvisionStage, Queues, Scale, State};
 
 use crate::Planner;
 
@@ -36,7 +36,7 @@ pub(super) fn orders(state: &State, now: Timestamp) -> Vec<Scale> {
 /// have been kept on a new node.
 fn orders_for(purpose: Purpose, state: &State, now: Timestamp) -> (Vec<Scale>, bool) {
     let rules = state.queues().rules();
-    let headroom = |pool: &Name, scaling: &Scaling| match state.fleet().failures.get(pool) {
+    let headroom = |pool: &Name, scaling: &Scaling| match state.provisioning().failures.get(pool) {
         Some(failure) if failure.until > now => 0,
         _ => scaling.max_nodes.saturating_sub(state.pool_size(pool)),
     };
@@ -48,16 +48,17 @@ fn orders_for(purpose: Purpose, state: &State, now: Timestamp) -> (Vec<Scale>, b
             let future = future.get_or_insert_with(|| Future::with_those_on_their_way(purpose, state, now));
             count = future.grow(pool, scaling, headroom(pool, scaling));
         }
-        let going = state.fleet().count(pool, Stage::Retiring) + state.fleet().count(pool, Stage::Unwanted);
+        let going = state.provisioning().count(pool, ProvisionStage::Retiring)
+            + state.provisioning().count(pool, ProvisionStage::Unwanted);
         let short = scaling.min_nodes.saturating_sub(state.pool_size(pool) - going);
         let count = count.max(short.min(headroom(pool, scaling)));
-        orders.extend((count > 0).then(|| Scale::Order { pool: pool.clone(), count }));
+        orders.extend((count > 0).then(|| Scale::Provision { pool: pool.clone(), count }));
     }
     (orders, future.is_some_and(|future| future.would_keep))
 }
 
 pub(super) fn waiting(state: &State) -> u64 {
-    state.queues().tally(Queues::ROOT).map_or(0, |tally| tally.waiting)
+    state.queues().totals(Queues::ROOT).map_or(0, |tally| tally.waiting)
 }
 
 #[derive(Clone)]
@@ -71,8 +72,11 @@ struct Future {
 impl Future {
     fn with_those_on_their_way(purpose: Purpose, state: &State, now: Timestamp) -> Self {
         let mut future = Self { purpose, would_keep: false, state: state.clone(), now };
-        for (name, machine) in
-            state.fleet().machines.iter().filter(|(_, machine)| machine.stage == Stage::Ordered)
+        for (name, machine) in state
+            .provisioning()
+            .nodes
+            .iter()
+            .filter(|(_, machine)| machine.stage == ProvisionStage::Requested)
         {
             future.apply(Command::Join(NodeSpec::like(
                 &machine.template,
@@ -88,10 +92,11 @@ impl Future {
     fn grow(&mut self, pool: &Name, scaling: &Scaling, headroom: u32) -> u32 {
         let mut most = waiting(&self.state).min(NODES_AT_ONCE).min(headroom.into()) as u32;
         // If the provider's nodes have fallen short of the template, so may the next.
-        let siblings = self.state.fleet().of(pool).filter(|(_, machine)| machine.template == scaling.node);
+        let siblings =
+            self.state.provisioning().of(pool).filter(|(_, machine)| machine.template == scaling.node);
         let sibling = siblings
             .filter_map(|(name, _)| self.state.nodes().named(name))
-            .find(|node| !node.spec.lives_up_to(&scaling.node));
+            .find(|node| !node.spec.satisfies_template(&scaling.node));
         if let Some(sibling) = sibling {
             most = self
                 .clone()
@@ -145,14 +150,14 @@ impl Future {
             if decisions.is_empty() {
                 break;
             }
-            decisions
-                .into_iter()
-                .for_each(|decision| self.apply(Command::Decide { reign: self.state.reign(), decision }));
+            decisions.into_iter().for_each(|decision| {
+                self.apply(Command::Decide { leader_epoch: self.state.leader_epoch(), decision })
+            });
         }
     }
 
     fn apply(&mut self, command: Command) {
-        let moment = Moment { index: self.state.index(), stamp: self.state.stamp_at(self.now) };
+        let moment = EntryHeader { index: self.state.index(), stamp: self.state.stamp_at(self.now) };
         let _ = self.state.apply(moment, command, &mut Vec::new());
     }
 }

@@ -1,7 +1,7 @@
 //! One round of giving out one pool's free room.
 
 use allot_model::{JobId, NodeId, QueueId, Timestamp};
-use allot_state::{Queues, Reservation, Run, State};
+use allot_state::{Queues, Reservation, State, TaskPlacement};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::accounts::Stakes;
@@ -27,7 +27,7 @@ pub(super) struct Allocation<'a> {
     pool: &'a mut Pool,
     state: &'a State,
     now: Timestamp,
-    runs: Vec<Run>,
+    runs: Vec<TaskPlacement>,
     /// The run to which more of a group's tasks on a node are added.
     run_at: FxHashMap<(JobId, u32, NodeId), usize>,
     mix: Mix,
@@ -60,7 +60,7 @@ impl<'a> Allocation<'a> {
     }
 
     /// Places one task after another, each the best offer that fits, and counts them off `budget`.
-    pub(super) fn run(mut self, budget: &mut usize) -> (Vec<Run>, Vec<Reservation>) {
+    pub(super) fn run(mut self, budget: &mut usize) -> (Vec<TaskPlacement>, Vec<Reservation>) {
         let Pool { holds, accounts, room, .. } = &mut *self.pool;
         holds.start(self.state, accounts, room, &mut self.runs, *budget);
         *budget = budget.saturating_sub(self.runs.len());
@@ -302,7 +302,14 @@ impl<'a> Allocation<'a> {
                 holder.booking = None;
             }
         }
-        let run = Run { job: offer.job, group: offer.group + offset, node, count: 1, devices, hold: None };
+        let run = TaskPlacement {
+            job: offer.job,
+            group: offer.group + offset,
+            node,
+            count: 1,
+            devices,
+            nomination: None,
+        };
         match self.run_at.get(&(run.job, run.group, node)) {
             Some(&at) if devices == 0 => self.runs[at].count += 1,
             _ => {

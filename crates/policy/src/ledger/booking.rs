@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use allot_model::{GroupSpec, NodeId, QueueId, Resources, Timestamp};
-use allot_state::{Attempt, Run, State};
+use allot_state::{Attempt, State, TaskPlacement};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::accounts::{Accounts, Stakes};
@@ -101,7 +101,7 @@ pub(crate) struct Outlook<'a> {
     accounts: &'a Accounts,
     room: &'a Room,
     /// Planned in this round, and so not yet in the state.
-    planned: &'a [Run],
+    planned: &'a [TaskPlacement],
     now: Timestamp,
     head: Offer,
     /// A task with no limit that started before this is lasting. `None` until `reserve_after` has passed.
@@ -112,7 +112,7 @@ impl<'a> Outlook<'a> {
     pub(crate) fn new(
         state: &'a State,
         (accounts, room): (&'a Accounts, &'a Room),
-        planned: &'a [Run],
+        planned: &'a [TaskPlacement],
         head: Offer,
         now: Timestamp,
     ) -> Self {
@@ -150,7 +150,7 @@ impl<'a> Outlook<'a> {
     fn book_parts(&self, parts: &[Part], previous: &[NodeId], beside: Option<&Booking>) -> Option<Booking> {
         let mut kept = Kept::default();
         let mut last = When::By(Timestamp(0));
-        let mut planned = FxHashMap::<NodeId, Vec<Run>>::default();
+        let mut planned = FxHashMap::<NodeId, Vec<TaskPlacement>>::default();
         self.planned.iter().for_each(|run| planned.entry(run.node).or_default().push(*run));
         for part in parts {
             let mut chances = self.chances(part, previous, beside, &kept, &planned);
@@ -222,7 +222,7 @@ impl<'a> Outlook<'a> {
         previous: &[NodeId],
         beside: Option<&Booking>,
         kept: &Kept,
-        planned: &FxHashMap<NodeId, Vec<Run>>,
+        planned: &FxHashMap<NodeId, Vec<TaskPlacement>>,
     ) -> Vec<Chance> {
         let on = |node: NodeId| {
             let space = kept.get(&node).or(self.room.space(node)).filter(|space| {
@@ -292,7 +292,7 @@ impl<'a> Outlook<'a> {
     }
 
     /// Soonest first, and then largest.
-    fn stays(&self, node: NodeId, planned: &FxHashMap<NodeId, Vec<Run>>) -> Vec<Stay<'a>> {
+    fn stays(&self, node: NodeId, planned: &FxHashMap<NodeId, Vec<TaskPlacement>>) -> Vec<Stay<'a>> {
         let ids = self.state.nodes().get(node).into_iter().flat_map(|node| node.attempts.keys());
         let live = ids.filter_map(|id| {
             let job = self.state.jobs().get(id.task.job)?;
@@ -311,10 +311,14 @@ impl<'a> Outlook<'a> {
             Some(_) => When::By(Timestamp(0)),
             None => self.end_of(attempt.started_at, spec.time_limit),
         };
-        attempt.departure.is_none().then_some(Stay { ends, request: &spec.request, devices: attempt.devices })
+        attempt.stop_cause.is_none().then_some(Stay {
+            ends,
+            request: &spec.request,
+            devices: attempt.devices,
+        })
     }
 
-    fn planned_stays(&self, run: &Run) -> impl Iterator<Item = Stay<'a>> {
+    fn planned_stays(&self, run: &TaskPlacement) -> impl Iterator<Item = Stay<'a>> {
         let spec = self.state.jobs().get(run.job).map(|job| &job.spec.groups[run.group as usize]);
         (0..run.count).filter_map(move |_| {
             Some(Stay {

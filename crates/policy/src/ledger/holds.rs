@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use allot_model::{Filter, HoldId, JobId, NodeId, Resources};
-use allot_state::{Device, Hold, Node, Run, State};
+use allot_model::{Filter, JobId, NodeId, NominationId, Resources};
+use allot_state::{Device, Node, Nomination, State, TaskPlacement};
 use rustc_hash::FxHashMap;
 
 use super::accounts::{Accounts, Stakes};
@@ -16,7 +16,7 @@ pub(crate) struct Holds {
     /// Those that have any.
     nodes: FxHashMap<NodeId, Arc<Node>>,
     /// With each one's group.
-    by_request: BTreeMap<Resources, BTreeMap<(JobId, HoldId), u32>>,
+    by_request: BTreeMap<Resources, BTreeMap<(JobId, NominationId), u32>>,
     /// The nodes that have changed, or on which a hold waits for something other than its victims.
     due: BTreeSet<NodeId>,
 }
@@ -24,10 +24,10 @@ pub(crate) struct Holds {
 impl Holds {
     pub(super) fn read_node(&mut self, id: NodeId, node: Option<&Arc<Node>>) {
         if let Some(old) = self.nodes.remove(&id) {
-            old.holds.iter().for_each(|hold| self.forget(hold));
+            old.nominations.iter().for_each(|hold| self.forget(hold));
         }
-        if let Some(node) = node.filter(|node| !node.holds.is_empty()) {
-            for hold in &node.holds {
+        if let Some(node) = node.filter(|node| !node.nominations.is_empty()) {
+            for hold in &node.nominations {
                 self.by_request
                     .entry(hold.request.clone())
                     .or_default()
@@ -44,7 +44,7 @@ impl Holds {
         state: &State,
         accounts: &mut Accounts,
         room: &mut Room,
-        runs: &mut Vec<Run>,
+        runs: &mut Vec<TaskPlacement>,
         most: usize,
     ) {
         let busy = self.start_a_gang(state, accounts, room, runs);
@@ -54,9 +54,9 @@ impl Holds {
                 continue;
             }
             let Some(node) = self.nodes.get(&id).cloned() else { continue };
-            let mut idle = node.spec.capacity.minus(&node.footprint.live);
+            let mut idle = node.spec.capacity.minus(&node.usage.live);
             let mut slots = node.slots().saturating_sub(node.attempts.len());
-            for hold in &node.holds {
+            for hold in &node.nominations {
                 let unreserved = hold.request.minus(&hold.need());
                 let fits = slots > 0
                     && hold.request.fits_in(&idle)
@@ -84,12 +84,14 @@ impl Holds {
         state: &State,
         accounts: &mut Accounts,
         room: &mut Room,
-        runs: &mut Vec<Run>,
+        runs: &mut Vec<TaskPlacement>,
     ) -> BTreeSet<NodeId> {
-        let due = self.due.iter().filter_map(|id| self.nodes.get(id)).flat_map(|node| &node.holds);
+        let due = self.due.iter().filter_map(|id| self.nodes.get(id)).flat_map(|node| &node.nominations);
         let gangs = BTreeSet::from_iter(due.filter_map(|hold| Some((hold.job, gang_of(state, hold)?))));
         let mut gangs = gangs.into_iter().map(|(job, gang)| {
-            Vec::from_iter(state.nodes().holds_of(job).filter(|(_, hold)| gang_of(state, hold) == Some(gang)))
+            Vec::from_iter(
+                state.nodes().nominations_of(job).filter(|(_, hold)| gang_of(state, hold) == Some(gang)),
+            )
         });
         let ready = gangs.find(|holds| {
             holds.iter().all(|(_, hold)| hold.victims == 0)
@@ -103,10 +105,16 @@ impl Holds {
         ready.iter().flatten().map(|(node, _)| node.id).collect()
     }
 
-    fn spend_at_home(&mut self, node: NodeId, hold: &Hold, accounts: &mut Accounts, room: &mut Room) -> Run {
+    fn spend_at_home(
+        &mut self,
+        node: NodeId,
+        hold: &Nomination,
+        accounts: &mut Accounts,
+        room: &mut Room,
+    ) -> TaskPlacement {
         room.amend(node, |space| {
             space.free.subtract(&hold.request.minus(&hold.need()));
-            space.gpus.amend(hold.devices, &hold.request, |device, amount| device.live += amount);
+            space.gpus.update(hold.devices, &hold.request, |device, amount| device.live += amount);
         });
         self.forget(hold);
         spend(accounts, at_home(node, hold))
@@ -118,11 +126,11 @@ impl Holds {
         state: &State,
         accounts: &mut Accounts,
         room: &mut Room,
-        runs: &mut Vec<Run>,
+        runs: &mut Vec<TaskPlacement>,
         budget: &mut usize,
     ) {
         for (request, holds) in &mut self.by_request {
-            let mut from = (JobId(0), HoldId(0));
+            let mut from = (JobId(0), NominationId(0));
             while *budget > 0
                 && let Some((&key, &group)) = holds.range(from..).next()
                 && let Some(job) = state.jobs().get(key.0)
@@ -140,12 +148,12 @@ impl Holds {
                     room.amend(node, |space| space.take(request, devices));
                     runs.push(spend(
                         accounts,
-                        Run { job: key.0, group, node, count: 1, devices, hold: Some(key.1) },
+                        TaskPlacement { job: key.0, group, node, count: 1, devices, nomination: Some(key.1) },
                     ));
                     holds.remove(&key);
                     *budget -= 1;
                 } else {
-                    from = (key.0, HoldId(u64::MAX));
+                    from = (key.0, NominationId(u64::MAX));
                 }
             }
         }
@@ -157,10 +165,10 @@ impl Holds {
         &mut self,
         accounts: &mut Accounts,
         room: &mut Room,
-    ) -> Vec<(NodeId, JobId, HoldId)> {
+    ) -> Vec<(NodeId, JobId, NominationId)> {
         let mut released = Vec::new();
         for node in self.due.iter().filter_map(|id| self.nodes.get(id)) {
-            for hold in node.holds.iter().rev().filter(|hold| hold.victims == 0) {
+            for hold in node.nominations.iter().rev().filter(|hold| hold.victims == 0) {
                 let waits = self
                     .by_request
                     .get(&hold.request)
@@ -175,7 +183,7 @@ impl Holds {
                     || accounts.capped_by(job.user, &hold.request, others).is_some()
                 {
                     room.amend(node.id, |space| space.expect_back(&hold.request, hold.devices));
-                    accounts.amend(hold.job, hold.group, |tasks| tasks.here.held -= 1);
+                    accounts.amend(hold.job, hold.group, |tasks| tasks.here.nominated -= 1);
                     released.push((node.id, hold.job, hold.id));
                 }
             }
@@ -183,7 +191,7 @@ impl Holds {
         released
     }
 
-    fn forget(&mut self, hold: &Hold) {
+    fn forget(&mut self, hold: &Nomination) {
         if let Some(holds) = self.by_request.get_mut(&hold.request) {
             holds.remove(&(hold.job, hold.id));
         }
@@ -197,17 +205,24 @@ fn caps_allow(accounts: &Accounts, job: JobId, request: &Resources, is_ready: bo
 }
 
 /// The first group of the hold's gang.
-fn gang_of(state: &State, hold: &Hold) -> Option<u32> {
+fn gang_of(state: &State, hold: &Nomination) -> Option<u32> {
     Some(state.jobs().get(hold.job)?.spec.gang_of(hold.group)?.start)
 }
 
-fn at_home(node: NodeId, hold: &Hold) -> Run {
-    Run { job: hold.job, group: hold.group, node, count: 1, devices: hold.devices, hold: Some(hold.id) }
+fn at_home(node: NodeId, hold: &Nomination) -> TaskPlacement {
+    TaskPlacement {
+        job: hold.job,
+        group: hold.group,
+        node,
+        count: 1,
+        devices: hold.devices,
+        nomination: Some(hold.id),
+    }
 }
 
-fn spend(accounts: &mut Accounts, run: Run) -> Run {
+fn spend(accounts: &mut Accounts, run: TaskPlacement) -> TaskPlacement {
     accounts.amend(run.job, run.group, |tasks| {
-        tasks.here.held -= 1;
+        tasks.here.nominated -= 1;
         tasks.here.live += 1;
     });
     run

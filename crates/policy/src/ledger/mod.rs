@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::{JobId, Name, NodeId, QueueId, Resources, Timestamp};
-use allot_state::{ClockId, Decision, Gate, Run, State};
+use allot_state::{Admission, ClockId, Decision, State, TaskPlacement};
 use imbl::OrdMap;
 use imbl::ordmap::DiffItem;
 
@@ -53,7 +53,7 @@ pub struct Ledger {
     /// The queues, each in a pool, whose clocks in the log may be wrong.
     doubted: BTreeSet<(QueueId, Name)>,
     /// The version in which no job could be admitted.
-    shut_gate: Option<Gate>,
+    shut_gate: Option<Admission>,
     /// The last plan left room that waiting tasks could use.
     plan_was_full: bool,
     claims: Claims,
@@ -142,8 +142,8 @@ impl Ledger {
         self.plan_was_full = budget == 0;
         self.claims = if self.claims == Claims::PutOff { Claims::Overdue } else { Claims::Heard };
         // A hold that is spent elsewhere leaves its own node.
-        let homes = plan.iter().filter_map(|run: &Run| {
-            Some(state.nodes().hold(run.job, run.hold?)?.0.id).filter(|home| *home != run.node)
+        let homes = plan.iter().filter_map(|run: &TaskPlacement| {
+            Some(state.nodes().nomination(run.job, run.nomination?)?.0.id).filter(|home| *home != run.node)
         });
         let vacated: Vec<_> = homes.chain(released.iter().map(|(node, ..)| *node)).collect();
         self.put_claims_off(!vacated.is_empty());
@@ -153,7 +153,7 @@ impl Ledger {
             released.into_iter().map(|(_, job, hold)| (job, hold)).take(PLACEMENTS_PER_PLAN).collect();
         let decisions = [
             some(plan, Decision::Plan),
-            some(released, Decision::Release),
+            some(released, Decision::ReleaseNominations),
             some(self.admit(), Decision::Admit),
             some(reserved, Decision::Reserve),
         ];
@@ -227,7 +227,7 @@ impl Ledger {
     }
 
     /// A task that is open to several pools waits in each, until `place` gives it room in one. The cheapest goes first.
-    fn in_each_pool(&mut self, mut place: impl FnMut(&mut Pool) -> Vec<Run>) {
+    fn in_each_pool(&mut self, mut place: impl FnMut(&mut Pool) -> Vec<TaskPlacement>) {
         let mut pools: Vec<_> = self.pools.values_mut().collect();
         if let Some(rules) = self.seen.as_ref().map(|state| state.queues().rules()) {
             pools.sort_by(|a, b| rules.rank(&a.name).cmp(&rules.rank(&b.name)));
@@ -244,11 +244,11 @@ impl Ledger {
 
     fn admit(&mut self) -> Vec<JobId> {
         let Some(state) = self.seen.as_ref() else { return Vec::new() };
-        if self.shut_gate.as_ref().is_some_and(|gate| gate.is(state.gate())) {
+        if self.shut_gate.as_ref().is_some_and(|gate| gate.ptr_eq(state.admission())) {
             return Vec::new();
         }
         let admitted = admission::choose(state, &self.pools, PLACEMENTS_PER_PLAN);
-        self.shut_gate = admitted.is_empty().then(|| state.gate().clone());
+        self.shut_gate = admitted.is_empty().then(|| state.admission().clone());
         admitted
     }
 

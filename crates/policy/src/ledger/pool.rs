@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use allot_model::{Clock, JobId, Name, NodeId, Packing, QueueId, Resources, Timestamp};
-use allot_state::{ClockId, Job, Node, Reservation, Run, State};
+use allot_state::{ClockId, Job, Node, Reservation, State, TaskPlacement};
 
 use super::accounts::{Accounts, QueueAccount, Stakes};
 use super::booking::{Booking, Outlook};
@@ -62,10 +62,10 @@ impl Pool {
     }
 
     pub(crate) fn read_node(&mut self, id: NodeId, node: Option<&Arc<Node>>) {
-        let node = node.filter(|node| node.takes_work() && node.spec.pool == self.name);
+        let node = node.filter(|node| node.is_schedulable() && node.spec.pool == self.name);
         let change = self.room.set(id, node.map(AsRef::as_ref));
         self.holds.read_node(id, node);
-        self.warmth.read_node(id, node.map(|node| &node.warm));
+        self.warmth.read_node(id, node.map(|node| &node.cached_blobs));
         self.gained.extend(change.gained_room.then_some(id));
         self.reshaped |= change.reshaped;
     }
@@ -75,7 +75,7 @@ impl Pool {
         let is_open = job.is_some_and(|job| state.is_open(&self.name, job));
         // What runs in a pool that has since been closed to it still counts there.
         let job = job.filter(|job| {
-            is_open || job.groups.iter().any(|group| group.presence(&self.name) != Default::default())
+            is_open || job.groups.iter().any(|group| group.task_usage(&self.name) != Default::default())
         });
         let may_start = |job: &Job, group| is_open && suits(state, job, group, &self.name);
         self.accounts.read_job(id, job.map(AsRef::as_ref), may_start, state.queues());
@@ -148,8 +148,8 @@ impl Pool {
     }
 
     /// Takes tasks that another pool has placed out of those that wait here.
-    pub(super) fn withdraw(&mut self, run: &Run) {
-        if run.hold.is_none() {
+    pub(super) fn withdraw(&mut self, run: &TaskPlacement) {
+        if run.nomination.is_none() {
             self.accounts
                 .amend(run.job, run.group, |tasks| tasks.waiting = tasks.waiting.saturating_sub(run.count));
         }

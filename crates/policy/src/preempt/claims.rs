@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use allot_model::{Clock, QueueId, Resources, Timestamp, Weight};
-use allot_state::{Preemption, Run, State};
+use allot_state::{Preemption, State, TaskPlacement};
 
 use super::rules::Scope;
 use super::search::{Scratch, Survey};
@@ -31,7 +31,7 @@ struct Pass<'a, 'b> {
     /// The lines that have had their last turn.
     aside: Vec<LineId>,
     /// The claimants that have room coming.
-    served: Vec<Run>,
+    served: Vec<TaskPlacement>,
 }
 
 /// Serves one pool's claims, and writes the outcome into it. Returns the tasks that no longer wait.
@@ -41,7 +41,7 @@ pub(crate) fn serve(
     now: Timestamp,
     mode: Mode,
     found: &mut Preemptions,
-) -> Vec<Run> {
+) -> Vec<TaskPlacement> {
     let mut scratch = Scratch::default();
     found.taken.iter().for_each(|(victim, _)| scratch.tenants.take(*victim));
     let surveys = if mode == Mode::Real { std::mem::take(&mut pool.docket.surveys) } else { BTreeMap::new() };
@@ -170,7 +170,7 @@ impl<'a> Pass<'a, '_> {
             return Err(Unmet::NoClaim);
         }
         let suit = court.hear(claimant, &need, scope, survey).ok_or(Unmet::NoVictims)?;
-        let runs: Vec<_> = suit.preemptions.iter().map(Preemption::as_run).collect();
+        let runs: Vec<_> = suit.preemptions.iter().map(Preemption::as_placement).collect();
         if fits && self.state.check_start(&runs).is_ok() {
             court.take_back(suit);
             return Err(Unmet::NoVictims);
@@ -209,7 +209,7 @@ impl<'a> Pass<'a, '_> {
         self.aside.drain(..).for_each(|line| self.pool.accounts.set_parked(line, false));
     }
 
-    fn finish(self) -> Vec<Run> {
+    fn finish(self) -> Vec<TaskPlacement> {
         if self.mode == Mode::Real {
             self.found.unfinished |=
                 self.pool.docket.close_pass(self.found.cut_short, self.surveys, self.state.index());

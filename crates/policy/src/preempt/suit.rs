@@ -91,11 +91,11 @@ impl<'a> Court<'a, '_> {
         let Pool { accounts, room, .. } = &mut *self.pool;
         suit.spaces.into_iter().rev().for_each(|(node, was)| room.amend(node, |space| *space = was));
         for (AttemptId { task, .. }, _) in &suit.victims {
-            accounts.amend(task.job, task.group, |tasks| tasks.here.leaving -= 1);
+            accounts.amend(task.job, task.group, |tasks| tasks.here.stopping -= 1);
         }
         suit.preemptions
             .iter()
-            .for_each(|member| accounts.amend(member.job, member.group, |tasks| tasks.here.held -= 1));
+            .for_each(|member| accounts.amend(member.job, member.group, |tasks| tasks.here.nominated -= 1));
         self.scratch.tenants.give_back(suit.victims.iter().map(|(id, _)| *id));
         self.scratch.ranking = Default::default();
     }
@@ -110,7 +110,7 @@ impl<'a> Court<'a, '_> {
         let Pool { accounts, room, .. } = &mut *self.pool;
         for (victim, _) in &trial.victims {
             for body in victim.bodies(self.state, None) {
-                accounts.amend(body.id.task.job, body.id.task.group, |tasks| tasks.here.leaving += 1);
+                accounts.amend(body.id.task.job, body.id.task.group, |tasks| tasks.here.stopping += 1);
                 room.amend(body.node, |space| {
                     suit.spaces.push((body.node, space.clone()));
                     space.expect_back(body.request, body.devices);
@@ -121,7 +121,7 @@ impl<'a> Court<'a, '_> {
             }
             self.scratch.ranking.refile(victim.of, accounts, self.state.queues());
         }
-        accounts.amend(of.job, of.group, |tasks| tasks.here.held += 1);
+        accounts.amend(of.job, of.group, |tasks| tasks.here.nominated += 1);
         room.amend(node, |space| {
             suit.spaces.push((node, space.clone()));
             space.take(&part.request, devices);

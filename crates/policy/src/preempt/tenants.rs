@@ -69,8 +69,8 @@ impl<'a> Member<'a> {
         let mut sum = Resources::ZERO;
         for group in gang.map(|group| group as usize) {
             let here = job.groups[group].tasks.here;
-            count += (here.live - here.leaving) as usize;
-            sum.add_times(&job.spec.groups[group].request, (here.live - here.leaving).into());
+            count += (here.live - here.stopping) as usize;
+            sum.add_times(&job.spec.groups[group].request, (here.live - here.stopping).into());
         }
         (count, Cow::Owned(sum))
     }
@@ -102,7 +102,7 @@ pub(crate) struct Tenant<'a> {
 
 impl<'a> Tenant<'a> {
     fn new(of: Member<'a>, index: u32, attempt: &Attempt, state: &State) -> Option<Self> {
-        (attempt.departure.is_none() && !attempt.protected).then(|| Self {
+        (attempt.stop_cause.is_none() && !attempt.protected).then(|| Self {
             of,
             id: AttemptId { task: TaskId { job: of.job, group: of.group, index }, number: attempt.number },
             node: attempt.node,
@@ -110,7 +110,7 @@ impl<'a> Tenant<'a> {
             started_at: attempt.started_at,
             shield: attempt
                 .claim
-                .filter(|claim| claim.shields_in(state.era()))
+                .filter(|claim| claim.protects_in(state.generation()))
                 .map(|claim| claim.rule.strength()),
             doomed: attempt.stop.is_some(),
         })
@@ -150,7 +150,7 @@ impl<'a> Tenant<'a> {
                 None => job.attempts_in(gang).map(|(id, _)| id).collect(),
             };
             ids.into_iter().filter_map(|id| {
-                let attempt = job.attempt(id).filter(|attempt| attempt.departure.is_none())?;
+                let attempt = job.attempt(id).filter(|attempt| attempt.stop_cause.is_none())?;
                 let request = &job.spec.groups[id.task.group as usize].request;
                 Some(Body { id, node: attempt.node, request, devices: attempt.devices })
             })

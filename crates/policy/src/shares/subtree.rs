@@ -72,7 +72,7 @@ impl Subtree {
             );
         }
         for leaf in std::mem::take(&mut news.leaves) {
-            match news.queues.lineage(leaf.queue).find(|queue| queue.parent == Some(self.id)) {
+            match news.queues.ancestors(leaf.queue).find(|queue| queue.parent == Some(self.id)) {
                 Some(child) if child.leaf => self.set_demand(child.id, &leaf.pool, leaf.demand),
                 Some(child) => routed.entry(child.id).or_default().push(leaf),
                 None if leaf.queue == self.id => {
@@ -129,7 +129,7 @@ impl Subtree {
     ) -> Vec<(QueueId, Watch)> {
         let mut routed = BTreeMap::<QueueId, Vec<Standing>>::new();
         for standing in standings {
-            match queues.lineage(standing.queue).find(|queue| queue.parent == Some(self.id)) {
+            match queues.ancestors(standing.queue).find(|queue| queue.parent == Some(self.id)) {
                 Some(child) if child.id == standing.queue => {
                     let member =
                         self.pools.get(&standing.pool).and_then(|contest| contest.members.get(&child.id));

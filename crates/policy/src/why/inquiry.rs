@@ -83,7 +83,7 @@ impl<'a> Inquiry<'a> {
         // With nobody outside the queue to take from, its share and its clocks are beside the point.
         let usage = |queue| &self.pool.accounts.queues[&queue].stakes.usage;
         let has_rivals = usage(Queues::ROOT).minus(usage(leaf.id)).overlaps(self.request());
-        let is_waiting_in_vain = self.state.nodes().holds_of(self.job.id).next().is_none()
+        let is_waiting_in_vain = self.state.nodes().nominations_of(self.job.id).next().is_none()
             && claims.iter().all(|claim| matches!(claim, Reason::WithinQueueOff { .. }));
         reasons.extend(
             (has_rivals && is_waiting_in_vain)
@@ -94,7 +94,7 @@ impl<'a> Inquiry<'a> {
 
     /// A cap that one task would pass on its own.
     fn forbidden(&self) -> Option<Reason> {
-        self.state.queues().lineage(self.job.queue).find_map(|queue| {
+        self.state.queues().ancestors(self.job.queue).find_map(|queue| {
             let limits = QueueLimits::new(
                 &queue.settings,
                 self.state.queues().rules(),

@@ -5,7 +5,7 @@ mod inquiry;
 use std::collections::BTreeMap;
 
 use allot_model::{Name, Reason, Timestamp};
-use allot_state::{Job, Stage, State};
+use allot_state::{Job, ProvisionStage, State};
 
 use crate::bounds::QueueLimits;
 use crate::need::Need;
@@ -29,8 +29,8 @@ pub(crate) fn explain(ledger: &mut Ledger, state: &State, job: &Job, now: Timest
         return vec![(None, None, Reason::AfterJob { job: first.on, condition: first.condition, others })];
     }
     let limit = state
-        .gate()
-        .closed_by(state.queues(), job.queue, &job.user)
+        .admission()
+        .limit_reached(state.queues(), job.queue, &job.user)
         .filter(|_| job.is_live() && !job.admitted);
     let mut findings = Vec::from_iter(limit.and_then(|limit| {
         let queue = state.queues().get(limit.queue)?.path.clone();
@@ -122,14 +122,14 @@ fn growth(
     for (pool, scaling) in state.queues().rules().scaled() {
         let could_hold = |_: &_| may_grow(pool) && obstacle(state, need, |other| *other == **pool).is_none();
         let Some(capacity) = capacities.get(pool).filter(could_hold) else { continue };
-        let forbidden = state.queues().lineage(job.queue).find_map(|queue| {
+        let forbidden = state.queues().ancestors(job.queue).find_map(|queue| {
             let limits = QueueLimits::new(&queue.settings, state.queues().rules(), pool, capacity);
             let (per_user, limit) = limits.forbids(&need.total)?;
             Some(cap_reason(queue, per_user.then_some(job), limit, &Default::default(), &need.total))
         });
-        let failure = state.fleet().failures.get(pool).filter(|failure| failure.until > now);
+        let failure = state.provisioning().failures.get(pool).filter(|failure| failure.until > now);
         let reason = forbidden.unwrap_or_else(|| {
-            match (pool.clone(), state.fleet().count(pool, Stage::Ordered), failure) {
+            match (pool.clone(), state.provisioning().count(pool, ProvisionStage::Requested), failure) {
                 (pool, 0, Some(failure)) => Reason::PoolBackingOff {
                     pool,
                     cause: failure.cause.clone(),
@@ -179,7 +179,7 @@ fn draining(state: &State, job: &Job, group: u32, need: &Need) -> Option<Reason>
 fn holds(state: &State, job: &Job, group: u32) -> Vec<Reason> {
     let mut by_node = BTreeMap::<_, (u32, u32)>::new();
     for (node, hold) in
-        state.nodes().holds_of(job.id).filter(|(_, hold)| job.spec.unit_of(group).contains(&hold.group))
+        state.nodes().nominations_of(job.id).filter(|(_, hold)| job.spec.unit_of(group).contains(&hold.group))
     {
         let (tasks, victims) = by_node.entry(node.spec.name.clone()).or_default();
         *tasks = *tasks + 1;

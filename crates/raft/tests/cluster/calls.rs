@@ -44,7 +44,7 @@ async fn a_survey_shows_roles_and_progress_and_does_not_wait_for_the_frozen() {
     let _frozen = servers[2].freeze().await;
     let index = servers[0].write("x").await.index;
     eventually("a settled survey", async || {
-        let survey = servers[1].replica().survey().await;
+        let survey = servers[1].replica().member_statuses().await;
         assert!(survey.iter().map(|status| &status.member).eq(&members(&servers)));
         assert_eq!(survey[2].role, None);
         let has =

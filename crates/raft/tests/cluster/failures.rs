@@ -38,20 +38,22 @@ async fn a_spell_ends_with_the_quorum_and_another_begins_when_it_returns() {
     .await;
     servers[1 - first].stop().await;
     let alone = servers[first].replica().clone();
-    eventually("the end of the spell", async || alone.leadership().borrow().spell.is_none().then_some(()))
-        .await;
+    eventually("the end of the spell", async || {
+        alone.leadership().borrow().leader_period.is_none().then_some(())
+    })
+    .await;
 
     assert_eq!(*alone.leadership().borrow(), Leadership::default());
     assert_eq!(alone.propose_here("lost".into()).await, Err(Error::NotLeader));
-    let refused = tokio::join!(alone.propose("lost".into()), alone.barrier());
+    let refused = tokio::join!(alone.propose("lost".into()), alone.read_barrier());
     assert_eq!(refused, (Err(Error::NoLeader), Err(Error::NoLeader)));
-    let survey = alone.survey().await;
+    let survey = alone.member_statuses().await;
     assert!(survey[first].role.is_some_and(|role| role != Role::Leader) && survey[first].applied.is_some());
     assert_eq!((survey[1 - first].role, survey[1 - first].applied), (None, None));
 
     servers[1 - first].start().await.unwrap();
     let next = eventually("another spell", async || {
-        servers[1 - first].replica().hand_over(Some(alone.me().id)).await.ok();
+        servers[1 - first].replica().transfer_leadership(Some(alone.me().id)).await.ok();
         servers[first].spell()
     });
     assert!(next.await > spell);
@@ -108,7 +110,7 @@ async fn every_outcome_is_truthful_while_leaders_come_and_go() {
             servers[old].read().await;
             servers[leader(&servers).await]
                 .replica()
-                .hand_over(Some(servers[old].replica().me().id))
+                .transfer_leadership(Some(servers[old].replica().me().id))
                 .await
                 .ok();
         }
@@ -139,7 +141,8 @@ async fn leadership_is_handed_over_on_request() {
         servers[heir].write("x").await;
     }
     let stranger = allot_raft::ServerId(7);
-    let outcomes = join_all(servers.iter().map(|server| server.replica().hand_over(Some(stranger)))).await;
+    let outcomes =
+        join_all(servers.iter().map(|server| server.replica().transfer_leadership(Some(stranger)))).await;
     assert!(outcomes.iter().all(|outcome| matches!(outcome, Err(Error::NotLeader | Error::Refused(_)))));
 }
 
@@ -162,7 +165,7 @@ async fn a_wiped_server_cannot_vote_or_be_founded_again() {
 
     servers[1].start().await.unwrap();
     for founder in &servers {
-        let refusal = founder.replica().found(members(&servers)).await;
+        let refusal = founder.replica().bootstrap(members(&servers)).await;
         assert!(matches!(refusal, Err(Error::Refused(_))), "{refusal:?}");
     }
     servers[0].write("two are a quorum").await;
@@ -190,7 +193,7 @@ async fn a_replica_that_has_shut_down_refuses_work_and_has_not_failed() {
     let replica = server.replica().clone();
     server.stop().await;
     assert_eq!(replica.propose_here("late".into()).await, Err(Error::Stopped));
-    assert_eq!(replica.barrier().await, Err(Error::Stopped));
+    assert_eq!(replica.read_barrier().await, Err(Error::Stopped));
     assert_eq!(*replica.leadership().borrow(), Leadership::default());
     assert_eq!(futures_util::FutureExt::now_or_never(replica.failed()), None);
     server.start().await.expect("a leftover clone holds neither the directory nor the port");

@@ -7,16 +7,19 @@ use crate::harness::{Server, cluster, eventually, members, unfounded};
 async fn an_empty_server_does_nothing_by_itself() {
     let server = Server::started("a").await;
     let replica = server.replica();
-    assert_eq!(replica.propose("x".into()).await, Err(Error::NotFounded));
-    assert_eq!(replica.propose_here("x".into()).await, Err(Error::NotFounded));
-    assert_eq!(replica.barrier().await, Err(Error::NotFounded));
-    assert_eq!((replica.cluster(), replica.members(), replica.survey().await), (None, vec![], vec![]));
+    assert_eq!(replica.propose("x".into()).await, Err(Error::NotBootstrapped));
+    assert_eq!(replica.propose_here("x".into()).await, Err(Error::NotBootstrapped));
+    assert_eq!(replica.read_barrier().await, Err(Error::NotBootstrapped));
+    assert_eq!(
+        (replica.cluster(), replica.members(), replica.member_statuses().await),
+        (None, vec![], vec![])
+    );
 }
 
 #[tokio::test]
 async fn simultaneous_and_repeated_foundings_make_one_cluster() {
     let servers = unfounded(3, |_| {}).await;
-    let found = || join_all(servers.iter().map(|server| server.replica().found(members(&servers))));
+    let found = || join_all(servers.iter().map(|server| server.replica().bootstrap(members(&servers))));
     let outcomes = [found().await, found().await].concat();
     let cluster = servers[0].replica().cluster().unwrap();
     assert_eq!(outcomes, vec![Ok(cluster); 6]);
@@ -29,12 +32,12 @@ async fn nobody_is_bound_until_everybody_answers() {
     let mut servers = unfounded(3, |_| {}).await;
     let members = members(&servers);
     servers[2].stop().await;
-    let error = servers[0].replica().found(members.clone()).await.unwrap_err();
+    let error = servers[0].replica().bootstrap(members.clone()).await.unwrap_err();
     assert!(matches!(&error, Error::Unreachable(why) if why.starts_with("cannot reach s2 at")), "{error}");
     assert!(servers[..2].iter().all(|server| server.replica().cluster().is_none()));
 
     servers[2].start().await.unwrap();
-    let cluster = servers[1].replica().found(members).await.unwrap();
+    let cluster = servers[1].replica().bootstrap(members).await.unwrap();
     assert!(servers.iter().all(|server| server.replica().cluster() == Some(cluster)));
 }
 
@@ -49,7 +52,7 @@ async fn a_founding_that_died_halfway_is_finished() {
     servers[1].edit_identity(|text| text + &binding);
     servers[1].start().await.unwrap();
 
-    assert_eq!(servers[0].replica().found(members).await, Ok(ClusterId(0xc1)));
+    assert_eq!(servers[0].replica().bootstrap(members).await, Ok(ClusterId(0xc1)));
     eventually("a write", async || servers[1].replica().propose("x".into()).await.ok()).await;
 }
 
@@ -58,7 +61,7 @@ async fn a_member_of_another_cluster_is_refused_by_name() {
     let taken = cluster(1).await.remove(0);
     let free = Server::started("free").await;
     let refusal = format!("s0 belongs to another cluster, {}", taken.replica().cluster().unwrap());
-    let outcome = free.replica().found(vec![free.replica().me(), taken.replica().me()]).await;
+    let outcome = free.replica().bootstrap(vec![free.replica().me(), taken.replica().me()]).await;
     assert_eq!((outcome, free.replica().cluster()), (Err(Error::Refused(refusal)), None));
 }
 
@@ -68,8 +71,8 @@ async fn a_configured_cluster_id_is_used_and_two_of_them_clash() {
         config.cluster = (config.name != "s0").then(|| ClusterId(config.name[1..].parse().unwrap()));
     })
     .await;
-    assert!(matches!(servers[0].replica().found(members(&servers)).await, Err(Error::Refused(_))));
-    assert_eq!(servers[0].replica().found(members(&servers[..2])).await, Ok(ClusterId(1)));
+    assert!(matches!(servers[0].replica().bootstrap(members(&servers)).await, Err(Error::Refused(_))));
+    assert_eq!(servers[0].replica().bootstrap(members(&servers[..2])).await, Ok(ClusterId(1)));
 }
 
 #[tokio::test]
@@ -87,7 +90,7 @@ async fn a_bad_list_of_members_is_refused() {
         (with(Member { name: "s9".into(), ..other.clone() }), "is s1, not s9"),
         (with(Member { id: allot_raft::ServerId(7), ..other.clone() }), "another server is there"),
     ] {
-        let error = servers[0].replica().found(members).await.unwrap_err().to_string();
+        let error = servers[0].replica().bootstrap(members).await.unwrap_err().to_string();
         assert!(error.contains(problem), "{error}");
     }
     assert!(servers.iter().all(|server| server.replica().cluster().is_none()));

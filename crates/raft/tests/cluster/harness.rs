@@ -118,7 +118,7 @@ impl Server {
     }
 
     pub fn spell(&self) -> Option<u64> {
-        self.replica.as_ref()?.leadership().borrow().spell
+        self.replica.as_ref()?.leadership().borrow().leader_period
     }
 
     pub fn view(&self) -> View {
@@ -133,7 +133,8 @@ impl Server {
 
     /// A linearizable read.
     pub async fn read(&self) -> View {
-        let index = eventually("a barrier", async || unless_electing(self.replica().barrier().await)).await;
+        let index =
+            eventually("a barrier", async || unless_electing(self.replica().read_barrier().await)).await;
         let view = self.view();
         assert!(view.index >= index);
         view
@@ -172,9 +173,9 @@ pub async fn unfounded(count: usize, configure: impl Fn(&mut Config)) -> Vec<Ser
 /// A cluster of which every member has applied the first entries.
 pub async fn cluster_with(count: usize, configure: impl Fn(&mut Config)) -> Vec<Server> {
     let servers = unfounded(count, configure).await;
-    servers[0].replica().found(members(&servers)).await.unwrap();
+    servers[0].replica().bootstrap(members(&servers)).await.unwrap();
     for server in &servers {
-        eventually("word of the founding", async || server.replica().barrier().await.ok()).await;
+        eventually("word of the founding", async || server.replica().read_barrier().await.ok()).await;
     }
     servers
 }
@@ -190,7 +191,7 @@ pub async fn leader(servers: &[Server]) -> usize {
 pub async fn hand_over(servers: &[Server], heir: usize) {
     let id = servers[heir].replica().me().id;
     eventually("the heir to lead", async || {
-        servers[leader(servers).await].replica().hand_over(Some(id)).await.ok()?;
+        servers[leader(servers).await].replica().transfer_leadership(Some(id)).await.ok()?;
         servers[heir].spell()
     })
     .await;

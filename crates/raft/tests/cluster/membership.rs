@@ -18,7 +18,7 @@ async fn on_leader<T>(
 
 async fn add(servers: &[Server], newcomer: &Server) {
     let member = newcomer.replica().me();
-    on_leader(servers, async |leader| leader.enrol(member.clone()).await).await.unwrap();
+    on_leader(servers, async |leader| leader.add_learner(member.clone()).await).await.unwrap();
     let promote = async || on_leader(servers, async |leader| leader.promote(member.id).await).await;
     eventually("its vote", async || (promote().await == Ok(true)).then_some(())).await;
 }
@@ -35,12 +35,12 @@ async fn a_newcomer_has_no_vote_until_it_has_caught_up() {
     }
     let newcomer = Server::started("s1").await;
     let member = newcomer.replica().me();
-    servers[0].replica().enrol(member.clone()).await.unwrap();
+    servers[0].replica().add_learner(member.clone()).await.unwrap();
 
     let frozen = newcomer.freeze().await;
     servers[0].write("needs no learner").await;
     assert_ne!(servers[0].replica().promote(member.id).await, Ok(true));
-    let refusal = servers[0].replica().hand_over(Some(member.id)).await.unwrap_err();
+    let refusal = servers[0].replica().transfer_leadership(Some(member.id)).await.unwrap_err();
     assert_eq!(refusal.to_string(), "s1 is a learner, and cannot lead");
     drop(frozen);
 
@@ -55,7 +55,7 @@ async fn a_leader_that_is_removed_hands_over_and_stops() {
     let servers = cluster(3).await;
     let leaving = &servers[leader(&servers).await];
     let id = leaving.replica().me().id;
-    on_leader(&servers, async |leader| leader.dismiss(id).await).await.unwrap();
+    on_leader(&servers, async |leader| leader.remove_member(id).await).await.unwrap();
     assert!(leaving.replica().failed().await.contains("has been removed"));
     let heir = &servers[leader(&servers).await];
     heir.write("after").await;
@@ -67,14 +67,14 @@ async fn a_removal_that_would_lose_the_quorum_is_refused() {
     let mut servers = cluster(3).await;
     let ids: Vec<_> = servers.iter().map(|server| server.replica().me().id).collect();
     servers[2].stop().await;
-    let refusal = on_leader(&servers, async |leader| leader.dismiss(ids[1]).await).await.unwrap_err();
+    let refusal = on_leader(&servers, async |leader| leader.remove_member(ids[1]).await).await.unwrap_err();
     assert!(refusal.to_string().starts_with("removing s1 would lose the quorum"), "{refusal}");
 
-    on_leader(&servers, async |leader| leader.dismiss(ids[2]).await).await.unwrap();
+    on_leader(&servers, async |leader| leader.remove_member(ids[2]).await).await.unwrap();
     servers[2].start().await.unwrap();
     assert!(servers[2].replica().failed().await.contains("has been removed"), "though it was down");
-    on_leader(&servers, async |leader| leader.dismiss(ids[1]).await).await.unwrap();
-    let refusal = on_leader(&servers, async |leader| leader.dismiss(ids[0]).await).await.unwrap_err();
+    on_leader(&servers, async |leader| leader.remove_member(ids[1]).await).await.unwrap();
+    let refusal = on_leader(&servers, async |leader| leader.remove_member(ids[0]).await).await.unwrap_err();
     assert_eq!(refusal.to_string(), "removing s0 would leave the cluster with no server");
 }
 
@@ -83,7 +83,7 @@ async fn a_wiped_server_replaces_its_old_self_but_not_a_live_namesake() {
     let mut servers = cluster(3).await;
     servers[0].write("kept").await;
     let namesake = Server::started("s2").await;
-    let enrol = async |leader: &Replica| leader.enrol(namesake.replica().me()).await;
+    let enrol = async |leader: &Replica| leader.add_learner(namesake.replica().me()).await;
     assert!(on_leader(&servers, enrol).await.unwrap_err().to_string().starts_with("s2 is running at"));
     assert_eq!(namesake.replica().cluster(), None);
 
@@ -130,8 +130,8 @@ async fn a_survivor_is_recovered_alone_and_its_old_peers_cannot_reach_it() {
         servers[0].read().await.proposals,
         [before, vec!["recovered".into(), "after".into()]].concat()
     );
-    assert_eq!(servers[0].replica().survey().await[0].role, Some(Role::Leader));
+    assert_eq!(servers[0].replica().member_statuses().await[0].role, Some(Role::Leader));
 
-    let refusal = servers[0].replica().enrol(servers[1].replica().me()).await.unwrap_err();
+    let refusal = servers[0].replica().add_learner(servers[1].replica().me()).await.unwrap_err();
     assert_eq!(refusal.to_string(), "s1 is from before a recovery; empty its directory first");
 }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use allot_model::NodeId;
-use allot_state::Spell;
+use allot_state::ReadyPeriod;
 use tokio::sync::{Notify, oneshot};
 
 use crate::server::Server;
@@ -33,7 +33,7 @@ pub(super) struct Renewals {
 
 impl Renewals {
     /// Whether a leader renewed the lease, on a request that left after this call began.
-    pub(super) async fn ask(&self, spell: Spell) -> bool {
+    pub(super) async fn ask(&self, spell: ReadyPeriod) -> bool {
         let (grant, granted) = oneshot::channel();
         self.waiting.lock().unwrap_or_else(PoisonError::into_inner).insert(spell.node, (spell.since, grant));
         self.bell.notify_one();
@@ -65,12 +65,15 @@ pub(crate) async fn relay_renewals(server: Arc<Server>) {
 impl Server {
     /// `None` unless this server reigns.
     pub(crate) async fn renew_leases(&self, mut lessees: Lessees) -> Option<Lessees> {
-        let reign =
+        let leader_epoch =
             self.scheduler.note_renewals(lessees.spells.keys().copied().map(NodeId).collect()).await?;
-        let state = self.fresh_state().await.ok().filter(|state| state.reign() == reign)?;
+        let state = self.fresh_state().await.ok().filter(|state| state.leader_epoch() == leader_epoch)?;
         lessees.spells.retain(|&node, &mut since| {
             let node = NodeId(node);
-            state.nodes().get(node).is_some_and(|known| known.spell() == Some(Spell { node, since }))
+            state
+                .nodes()
+                .get(node)
+                .is_some_and(|known| known.ready_period() == Some(ReadyPeriod { node, since }))
         });
         metrics::counter!("allot_lease_renewals_total").increment(lessees.spells.len() as u64);
         Some(lessees)

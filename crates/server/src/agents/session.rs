@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use allot_api::millis;
 use allot_api::proto::{self, AgentMessage, OutputReply, ServerMessage, agent_message, server_message};
 use allot_model::{Name, NodeId, check_text, limits};
-use allot_state::{Command, Exit, Incarnation, Node, Standing, State, Token};
+use allot_state::{Command, Exit, Incarnation, Node, NodeStatus, State, Token};
 use tokio::sync::{Notify, mpsc, oneshot};
 use tonic::{Status, Streaming};
 
@@ -126,12 +126,14 @@ impl Session {
         } else {
             self.server.sessions.exits.post(self.node, ended);
         }
-        if matches!(node.standing, Standing::Lost { index } if index <= heartbeat.settled)
+        if matches!(node.status, NodeStatus::Lost { index } if index <= heartbeat.settled)
             && node.attempts.is_empty()
         {
             pending.settled = Some(heartbeat.settled);
         }
-        if let Some(saved) = heartbeat.logs_saved.filter(|saved| node.owes_logs() == Some(saved.drain)) {
+        if let Some(saved) =
+            heartbeat.logs_saved.filter(|saved| node.drain_awaiting_logs() == Some(saved.drain))
+        {
             let unsaved = saved.unsaved.as_deref();
             unsaved
                 .map_or(Ok(()), |unsaved| check_text("what is unsaved", unsaved))
@@ -139,7 +141,7 @@ impl Session {
             pending.drained = Some((saved.drain, unsaved.map(Name::from)));
         }
         pending.sent_at = Some(heartbeat.sent_at);
-        if node.lessee().is_some() {
+        if node.period_needing_leases().is_some() {
             self.wants_lease.notify_one();
         }
         if !pending.exits.is_empty()
@@ -166,7 +168,7 @@ impl Session {
                 )
             };
             let health = health.map(|fault| Command::Health { node: self.node, fault });
-            let back = settled.map(|settled| Command::Return { node: self.node, settled });
+            let back = settled.map(|settled| Command::NodeRejoined { node: self.node, settled });
             let drained =
                 drained.map(|(drain, unsaved)| Command::Drained { node: self.node, drain, unsaved });
             for command in [health, back, drained].into_iter().flatten() {
@@ -181,7 +183,7 @@ impl Session {
     async fn renew_leases(&self, outbound: &Outbound) -> Result<Infallible, Status> {
         loop {
             self.wants_lease.notified().await;
-            let Some(spell) = self.node_in(&self.server.state())?.lessee() else { continue };
+            let Some(spell) = self.node_in(&self.server.state())?.period_needing_leases() else { continue };
             let Some(sent_at) = self.pending().sent_at.take() else { continue };
             if self.server.sessions.renewals.ask(spell).await {
                 let message = Some(server_message::Message::Lease(proto::Lease { sent_at }));
@@ -214,7 +216,7 @@ impl Session {
                     let node = self.node_in(&state)?;
                     check_token(&state, &self.token)?;
                     // The last heartbeat will do, so a new attempt need not wait for the next.
-                    if node.lessee().is_some() {
+                    if node.period_needing_leases().is_some() {
                         self.wants_lease.notify_one();
                     }
                     if let Some(mut view) = views.next(&state, node) {

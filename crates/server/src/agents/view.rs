@@ -22,7 +22,7 @@ impl Views {
             index: state.index(),
             base: self.told.as_ref().map(|(_, index)| *index),
             lost: !node.is_ready(),
-            save_logs: node.owes_logs(),
+            save_logs: node.drain_awaiting_logs(),
             ..proto::View::default()
         };
         let nothing = CompactMap::default();
@@ -67,8 +67,9 @@ impl Views {
                 }
             }
         }
-        let same_standing = (self.told.as_ref())
-            .is_some_and(|(told, _)| told.standing == node.standing && told.owes_logs() == view.save_logs);
+        let same_standing = (self.told.as_ref()).is_some_and(|(told, _)| {
+            told.status == node.status && told.drain_awaiting_logs() == view.save_logs
+        });
         if same_standing && view.assigned.is_empty() && view.removed.is_empty() {
             return None;
         }

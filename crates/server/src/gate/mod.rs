@@ -129,7 +129,7 @@ pub(crate) fn check_token(state: &State, token: &Token) -> Result<(), Status> {
         _ if state.tokens().find(&token.hash).is_none() => {
             Err(Status::unauthenticated("the token has been revoked"))
         }
-        Some(end) if !token.holds_at(std::time::SystemTime::now().into()) => {
+        Some(end) if !token.is_valid_at(std::time::SystemTime::now().into()) => {
             Err(Status::unauthenticated(format!("the token expired at {end}; an admin can make a new one")))
         }
         _ => Ok(()),

@@ -16,7 +16,7 @@ pub(super) fn record(state: &State, queues: &[QueueView]) {
         let (counts, usage) = pools.entry(&node.spec.pool).or_default();
         counts.resize(NodeState::ALL.len(), 0);
         counts[node.state() as usize] += 1;
-        usage.add(&node.footprint.live);
+        usage.add(&node.usage.live);
     }
     for (pool, (counts, usage)) in pools {
         let capacity = state.nodes().pools().get(pool).cloned().unwrap_or_default();

@@ -52,7 +52,9 @@ impl Server {
         let adapter = caller.adapter()?;
         let holder = request.holder;
         // A standby asks all day, which must not fill the log.
-        if !request.leave && caller.state.tenure(&adapter).is_some_and(|tenure| tenure.holder != holder) {
+        if !request.leave
+            && caller.state.adapter_lease(&adapter).is_some_and(|tenure| tenure.holder != holder)
+        {
             return Err(caller.refuse(&Rejection::AdapterBusy(adapter)));
         }
         let change = if request.leave { AdapterChange::Detach } else { AdapterChange::Attach };
@@ -79,9 +81,9 @@ impl Server {
                 Err(invalid) => _ = refused.insert(at, invalid.0),
             }
         }
-        let change = Change::Adapter { holder: request.holder, change: AdapterChange::Steer(moves) };
+        let change = Change::Adapter { holder: request.holder, change: AdapterChange::Operations(moves) };
         match self.change(&caller, &request.request_id, change).await? {
-            Reply::Steered { refused: rejections } => {
+            Reply::OperationsApplied { refused: rejections } => {
                 let cause = |(at, rejection): (u32, Rejection)| {
                     Some((*positions.get(at as usize)?, rejection.to_string()))
                 };
@@ -101,7 +103,7 @@ impl Server {
         let mut state = caller.state.clone();
         let check = |state: &State| {
             state
-                .check_tenure(&adapter, request.holder)
+                .check_adapter_lease(&adapter, request.holder)
                 .map_err(|rejection| status::of_rejection(&rejection, state))
         };
         self.sessions.note_heartbeat(check(&state)?);
@@ -109,7 +111,7 @@ impl Server {
         let pass = caller.release_state();
         let deadline =
             Instant::now() + self.config.heartbeat.min(Duration::from_millis(request.wait_ms.into()));
-        let mut news = state.news_for(&adapter, known.as_deref());
+        let mut news = state.adapter_delta(&adapter, known.as_deref());
         let waiting = async {
             let mut states = self.states.clone();
             states.mark_changed();
@@ -122,7 +124,7 @@ impl Server {
             {
                 // Nothing of the adapter's differs up to `state`, so only what came after is looked at.
                 let newer = states.borrow_and_update().clone();
-                news = newer.news_for(&adapter, Some(&state));
+                news = newer.adapter_delta(&adapter, Some(&state));
                 state = newer;
             }
         };

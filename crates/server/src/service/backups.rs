@@ -44,7 +44,7 @@ impl Server {
                 jobs: state.jobs().all().len() as u64,
                 state_sha256: Digest::of(&snapshot).0.into(),
             };
-            anyhow::Ok((manifest, Vec::from_iter(state.blobs().kept()), Bytes::from(snapshot)))
+            anyhow::Ok((manifest, Vec::from_iter(state.blobs().retained()), Bytes::from(snapshot)))
         };
         let captured = spawn_blocking(capture).await.unwrap_or_else(|panic| Err(panic.into()));
         let (manifest, blobs, snapshot) = captured.map_err(|error| Status::internal(error.to_string()))?;
@@ -89,7 +89,7 @@ impl Server {
             let state = caller.state.clone();
             let token = caller.pass.token.clone();
             let change = change.clone();
-            let rehearsal = spawn_blocking(move || state.rehearse(&token.identity, change).map(drop)).await;
+            let rehearsal = spawn_blocking(move || state.dry_run(&token.identity, change).map(drop)).await;
             rehearsal
                 .unwrap_or(Err(Rejection::BackupUnreadable))
                 .map_err(|rejection| caller.refuse(&rejection))?;

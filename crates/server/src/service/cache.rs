@@ -97,7 +97,7 @@ impl Server {
                 state.blobs().open_to(digest, caller.identity()).map_or(Digest::default(), |_| digest);
             let blobs = state.blobs().at(state.clock_at(std::time::SystemTime::now().into()));
             blobs
-                .check_room(known, size, self.config.cache_limit)
+                .check_space(known, size, self.config.cache_limit)
                 .map_err(|rejection| caller.refuse(&rejection))?;
         }
         metrics::counter!("allot_cache_uploaded_bytes_total").increment(piece.data.len() as u64);

@@ -16,7 +16,7 @@ use crate::version::Release;
 
 impl Server {
     pub(crate) fn cluster_id(&self) -> Result<String, Status> {
-        self.replica.cluster().map(|id| id.to_string()).ok_or_else(|| status::of_log(Error::NotFounded))
+        self.replica.cluster().map(|id| id.to_string()).ok_or_else(|| status::of_log(Error::NotBootstrapped))
     }
 
     pub(super) async fn identify(&self, _: proto::IdentifyRequest) -> Result<proto::ServerIdentity, Status> {
@@ -37,8 +37,8 @@ impl Server {
         let token = token_hash(&request.token_sha256)?;
         check_identifier("user", &request.user).map_err(status::invalid)?;
         let state = self.state();
-        if state.is_founded() && state.tokens().find(&token).is_none() {
-            return Err(status::of_rejection(&Rejection::AlreadyFounded, &state));
+        if state.is_bootstrapped() && state.tokens().find(&token).is_none() {
+            return Err(status::of_rejection(&Rejection::AlreadyBootstrapped, &state));
         }
         let member = |server: proto::ServerIdentity| Member {
             id: ServerId(server.id),
@@ -46,13 +46,13 @@ impl Server {
             peer_address: server.peer_address,
             client_address: server.address,
         };
-        let cluster = match self.replica.found(request.servers.into_iter().map(member).collect()).await {
+        let cluster = match self.replica.bootstrap(request.servers.into_iter().map(member).collect()).await {
             Err(error @ (Error::Refused(_) | Error::Unreachable(_))) => {
                 Err(Status::failed_precondition(error.to_string()))
             }
             result => result.map_err(status::of_log),
         }?;
-        self.commit(&Command::Found { admin: request.user.into(), token }).await?;
+        self.commit(&Command::Bootstrap { admin: request.user.into(), token }).await?;
         Ok(proto::InitResponse { cluster: cluster.to_string() })
     }
 
@@ -66,7 +66,7 @@ impl Server {
             .members()
             .into_iter()
             .map(async |member| (member.id, self.release_of(member.id).await));
-        let (survey, releases) = tokio::join!(self.replica.survey(), join_all(releases));
+        let (survey, releases) = tokio::join!(self.replica.member_statuses(), join_all(releases));
         let mut releases = BTreeMap::from_iter(releases);
         let view = |status: MemberStatus| server_view(releases.remove(&status.member.id).flatten(), status);
         let servers: Vec<_> = survey.into_iter().map(view).collect();

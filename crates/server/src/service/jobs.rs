@@ -22,7 +22,7 @@ const VALUE_BYTES_IN_A_PAGE: usize = 1 << 20;
 /// A copy of the state that does not have the job yet is asked what it would make of it.
 fn warnings(state: &State, job: JobId, author: &Identity, change: &Change) -> Option<Vec<String>> {
     let of = |state: &State, job| Some(allot_policy::submission_warnings(state, state.jobs().get(job)?));
-    of(state, job).or_else(|| match state.rehearse(author, change.clone()) {
+    of(state, job).or_else(|| match state.dry_run(author, change.clone()) {
         Ok((Reply::Submitted { job, .. }, state)) => of(&state, job),
         _ => None,
     })

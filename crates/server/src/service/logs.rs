@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use allot_api::proto::log_chunk::Status as Chunk;
 use allot_api::proto::{self, AttemptOutput, LogChunk, LogRead, OutputReply, OutputRequest};
 use allot_model::{AttemptId, End, JobId, JobRef, NodeId, TaskId, Values};
-use allot_state::{Job, State, Whereabouts};
+use allot_state::{AttemptLocation, Job, State};
 use futures_util::future::{join_all, select_ok};
 use futures_util::{FutureExt, StreamExt, stream};
 use tonic::{Code, Status};
@@ -154,7 +154,7 @@ fn locate(
     read: LogRead,
 ) -> Result<(LogChunk, Option<(NodeId, NodeRead)>), Status> {
     let proto::TaskPosition { group, index } = read.task.unwrap_or_default();
-    let whereabouts = job.whereabouts(group, index, read.attempt);
+    let whereabouts = job.attempt_location(group, index, read.attempt);
     let whereabouts = whereabouts
         .ok_or_else(|| Status::not_found(format!("job {} has no task {index} in that group", job.id)))?;
     let nothing_at = |offset| Some(proto::Output { offset, written: offset, ..proto::Output::default() });
@@ -168,14 +168,14 @@ fn locate(
         values: Values::new(),
     };
     let (chunk, node, certainly_ran) = match whereabouts {
-        Whereabouts::Pending => return Ok((chunk(Chunk::Pending, read.attempt, false), None)),
-        Whereabouts::Never => return Ok((chunk(Chunk::Never, read.attempt, false), None)),
-        Whereabouts::Forgotten => {
+        AttemptLocation::Pending => return Ok((chunk(Chunk::Pending, read.attempt, false), None)),
+        AttemptLocation::Never => return Ok((chunk(Chunk::Never, read.attempt, false), None)),
+        AttemptLocation::Forgotten => {
             let cause = "the attempt is no longer on record".into();
             return Ok((LogChunk { cause, ..chunk(Chunk::Gone, read.attempt, false) }, None));
         }
-        Whereabouts::Live { attempt, node } => (chunk(Chunk::Running, attempt, false), node, false),
-        Whereabouts::Ended { outcome, last } => {
+        AttemptLocation::Live { attempt, node } => (chunk(Chunk::Running, attempt, false), node, false),
+        AttemptLocation::Ended { outcome, last } => {
             let certainly_ran = matches!(
                 outcome.end,
                 End::Exited(_) | End::Signalled(_) | End::TimedOut | End::OutOfMemory { .. }

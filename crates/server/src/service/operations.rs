@@ -46,8 +46,8 @@ impl Server {
         _: Caller,
         _: proto::VerifyRequest,
     ) -> Result<proto::Verification, Status> {
-        let index = match self.commit(&Command::Checkpoint).await? {
-            Reply::Checkpoint(index) => index,
+        let index = match self.commit(&Command::ConsistencyCheck).await? {
+            Reply::ConsistencyCheck(index) => index,
             other => return Err(status::unexpected(&other)),
         };
         let servers = self.digests_at(index).await.into_iter().map(|(member, digest)| verification::Server {

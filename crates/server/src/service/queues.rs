@@ -59,7 +59,7 @@ impl Server {
         let (reply, forecast) = if request.dry_run {
             let (reply, state) = caller
                 .state
-                .rehearse(caller.identity(), change)
+                .dry_run(caller.identity(), change)
                 .map_err(|rejection| caller.refuse(&rejection))?;
             let work = |observer: &mut Planner, live: &State, now| {
                 allot_policy::forecast(&observer.queue_views(live, now), state, SystemTime::now().into())

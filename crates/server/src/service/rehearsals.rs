@@ -17,7 +17,7 @@ impl Caller {
     pub(super) fn try_out(&self, spec: Arc<JobSpec>) -> Result<(Arc<Job>, State), Status> {
         match self
             .state
-            .rehearse(self.identity(), Change::Submit(spec))
+            .dry_run(self.identity(), Change::Submit(spec))
             .map_err(|rejection| self.refuse(&rejection))?
         {
             (Reply::Submitted { job, .. }, state) if let Some(job) = state.jobs().get(job).cloned() => {

@@ -83,7 +83,7 @@ impl Recorder {
             }
         }
         if !finished.is_empty() {
-            world.decide(Decision::Forget(finished));
+            world.decide(Decision::PurgeJobs(finished));
         }
     }
 
@@ -98,7 +98,7 @@ impl Recorder {
         }
         self.active.retain(|id, account| {
             let account = &mut self.accounts[*account];
-            let tally = queues.tally(*id);
+            let tally = queues.totals(*id);
             let usage = sum(tally.iter().flat_map(|tally| tally.pools.values()).map(|pool| &pool.live));
             let share = tally.map(|_| world.share(*id)).unwrap_or_default();
             if let Some(resource) = &self.traced {
@@ -187,7 +187,7 @@ impl Recorder {
     }
 
     fn welcome(&mut self, now: Timestamp, job: &Job, tasks: u64, queues: &Queues) {
-        for queue in queues.lineage(job.queue) {
+        for queue in queues.ancestors(job.queue) {
             if !self.active.contains_key(&queue.id) {
                 let account = self.open(&queue.path);
                 self.active.insert(queue.id, account);

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use allot_model::file::{Flaw, QueueFile, Table, Value};
+use allot_model::file::{ParseError, QueueFile, Table, Value};
 use allot_model::{Name, QueueTree};
 
 use super::{Arrivals, Fleet, Load, duration, not_found, one_or_more, read_queues};
@@ -33,10 +33,10 @@ pub(super) fn read(
     jobs: &[Arrivals],
     load: Load,
     warnings: &mut Vec<String>,
-) -> Result<Vec<Change>, Flaw> {
+) -> Result<Vec<Change>, ParseError> {
     let tables = changes.tables()?;
     if let Some((_, extra)) = tables.get(limits::CHANGES) {
-        return Err(extra.flaw(format!("the scenario passes the limit of {} changes", limits::CHANGES)));
+        return Err(extra.error(format!("the scenario passes the limit of {} changes", limits::CHANGES)));
     }
     let mut nodes = Index { what: "node", names: BTreeMap::new() };
     for fleet in fleets {
@@ -53,7 +53,7 @@ pub(super) fn read(
         let table = value.table(&keys)?;
         let change = Change {
             line,
-            at: table.read("at", duration)?.ok_or_else(|| value.flaw("the change has no `at`"))?,
+            at: table.read("at", duration)?.ok_or_else(|| value.error("the change has no `at`"))?,
             queues: read_queues(&table, load, warnings)?,
             lose: nodes.resolve(&table, "lose")?,
             restore: nodes.resolve(&table, "restore")?,
@@ -63,7 +63,7 @@ pub(super) fn read(
             && [&change.lose, &change.restore, &change.cancel].iter().all(|names| names.is_empty())
         {
             return Err(
-                value.flaw("the change does nothing; give it `queues`, `lose`, `restore` or `cancel`")
+                value.error("the change does nothing; give it `queues`, `lose`, `restore` or `cancel`")
             );
         }
         Ok(change)
@@ -72,7 +72,7 @@ pub(super) fn read(
 }
 
 impl Index<'_> {
-    fn resolve(&self, table: &Table, key: &str) -> Result<Vec<Name>, Flaw> {
+    fn resolve(&self, table: &Table, key: &str) -> Result<Vec<Name>, ParseError> {
         let mut seen = BTreeSet::new();
         let mut found = Vec::new();
         for value in table.read(key, one_or_more)?.unwrap_or_default() {

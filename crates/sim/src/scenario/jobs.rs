@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use allot_model::JobSpec;
-use allot_model::file::{Flaw, JobDraft, Table, Value};
+use allot_model::file::{JobDraft, ParseError, Table, Value};
 
 use super::{duration, identifier, positive_count, positive_duration};
 use crate::{Behaviour, limits};
@@ -25,7 +25,7 @@ pub(super) struct Arrivals {
     pub spread: Duration,
 }
 
-pub(super) fn read(jobs: Value, until: Option<Duration>) -> Result<Vec<Arrivals>, Flaw> {
+pub(super) fn read(jobs: Value, until: Option<Duration>) -> Result<Vec<Arrivals>, ParseError> {
     let keys = [KEYS, &JobDraft::keys()].concat();
     let mut all = Vec::new();
     let mut submissions = 0u64;
@@ -34,7 +34,7 @@ pub(super) fn read(jobs: Value, until: Option<Duration>) -> Result<Vec<Arrivals>
         let arrivals = read_one(line, value, &value.table(&keys)?, until)?;
         submissions = submissions.saturating_add(arrivals.times);
         if submissions > limits::JOBS {
-            return Err(value.flaw(format!("the scenario passes the limit of {} jobs", limits::JOBS)));
+            return Err(value.error(format!("the scenario passes the limit of {} jobs", limits::JOBS)));
         }
         // With an end, or tasks that never end, a backlog of any size may stay a backlog.
         if until.is_none() && arrivals.behaviour.runs_for.is_some() {
@@ -43,7 +43,7 @@ pub(super) fn read(jobs: Value, until: Option<Duration>) -> Result<Vec<Arrivals>
         if starts > limits::STARTS {
             let limit = limits::STARTS;
             return Err(
-                value.flaw(format!("the scenario passes the limit of {limit} tasks started; set `until`"))
+                value.error(format!("the scenario passes the limit of {limit} tasks started; set `until`"))
             );
         }
         all.push(arrivals);
@@ -51,7 +51,12 @@ pub(super) fn read(jobs: Value, until: Option<Duration>) -> Result<Vec<Arrivals>
     Ok(all)
 }
 
-fn read_one(line: usize, value: Value, table: &Table, until: Option<Duration>) -> Result<Arrivals, Flaw> {
+fn read_one(
+    line: usize,
+    value: Value,
+    table: &Table,
+    until: Option<Duration>,
+) -> Result<Arrivals, ParseError> {
     // Nothing is launched, so any folder and any command will do.
     let mut draft = JobDraft::read(table, Path::new("/"))?;
     draft.common.command.get_or_insert_with(|| vec!["job".into()]);
@@ -62,9 +67,9 @@ fn read_one(line: usize, value: Value, table: &Table, until: Option<Duration>) -
     });
     let times = match (every, table.read("times", positive_count)?) {
         (None, None | Some(1)) => 1,
-        (None, Some(_)) => return Err(value.flaw("`times` needs `every`, the time between submissions")),
+        (None, Some(_)) => return Err(value.error("`times` needs `every`, the time between submissions")),
         (Some(_), times) => times.into_iter().chain(before_the_end).min().ok_or_else(|| {
-            value.flaw("the job repeats for ever; give it `times`, or give the scenario `until`")
+            value.error("the job repeats for ever; give it `times`, or give the scenario `until`")
         })?,
     };
     let run_time = table.read("runs_for", read_run_time)?;
@@ -85,14 +90,15 @@ fn read_one(line: usize, value: Value, table: &Table, until: Option<Duration>) -
 }
 
 /// The least and the most.
-fn read_run_time(value: Value) -> Result<(Duration, Duration), Flaw> {
+fn read_run_time(value: Value) -> Result<(Duration, Duration), ParseError> {
     let times =
         super::one_or_more(value)?.into_iter().map(positive_duration).collect::<Result<Vec<_>, _>>()?;
     match times[..] {
         [time] => Ok((time, time)),
         [least, most] if least <= most => Ok((least, most)),
         _ => {
-            Err(value.flaw(r#"`runs_for` must be a duration, or the least and the most, as in ["1m", "5m"]"#))
+            Err(value
+                .error(r#"`runs_for` must be a duration, or the least and the most, as in ["1m", "5m"]"#))
         }
     }
 }

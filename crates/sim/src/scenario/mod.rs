@@ -8,7 +8,7 @@ mod play;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use allot_model::file::{Flaw, QueueFile, Table, Value, read};
+use allot_model::file::{ParseError, QueueFile, Table, Value, read};
 use allot_model::{Invalid, QueueTree, Resource, Resources, check_identifier, check_text, limits, nearest};
 
 use changes::Change;
@@ -37,7 +37,7 @@ pub struct Scenario {
 
 impl Scenario {
     /// `load` is given each path that `queues` names, as it is written.
-    pub fn parse(text: &str, load: impl Fn(&str) -> Result<QueueFile, Invalid>) -> Result<Self, Flaw> {
+    pub fn parse(text: &str, load: impl Fn(&str) -> Result<QueueFile, Invalid>) -> Result<Self, ParseError> {
         read(text, &[KEYS, QueueFile::KEYS].concat(), |file| {
             let title = file.read("title", |title| {
                 title.blame(check_text("the title", title.text()?)).and(title.string())
@@ -107,18 +107,21 @@ impl Scenario {
 }
 
 /// Those that a table names in `queues`, or has written in it.
-fn read_queues(table: &Table, load: Load, warnings: &mut Vec<String>) -> Result<Option<QueueTree>, Flaw> {
+fn read_queues(
+    table: &Table,
+    load: Load,
+    warnings: &mut Vec<String>,
+) -> Result<Option<QueueTree>, ParseError> {
     let file = match (table.get("queues"), QueueFile::KEYS.iter().find_map(|key| table.get(key))) {
         (None, None) => return Ok(None),
         (None, Some(_)) => QueueFile::read(table)?,
         (Some(path), _) if path.is_table() => {
-            return Err(
-                path.flaw("`queues` is the path of a queue file; to set up a queue here, write [queue.NAME]")
-            );
+            return Err(path
+                .error("`queues` is the path of a queue file; to set up a queue here, write [queue.NAME]"));
         }
         (Some(path), None) => path.blame(load(path.text()?))?,
         (Some(_), Some(inline)) => {
-            return Err(inline.flaw(format!("`{}` belongs in the file that `queues` names", inline.key())));
+            return Err(inline.error(format!("`{}` belongs in the file that `queues` names", inline.key())));
         }
     };
     warnings.extend(file.warnings);
@@ -126,14 +129,16 @@ fn read_queues(table: &Table, load: Load, warnings: &mut Vec<String>) -> Result<
 }
 
 /// Turns the groups' lists of members into the members' lists of groups.
-fn read_groups(groups: Value) -> Result<BTreeMap<String, Vec<String>>, Flaw> {
+fn read_groups(groups: Value) -> Result<BTreeMap<String, Vec<String>>, ParseError> {
     let mut users = BTreeMap::<String, Vec<String>>::new();
     for group in groups.entries()? {
         group.blame(check_identifier("group", group.key()))?;
         for member in one_or_more(group)? {
             let groups = users.entry(identifier("user")(member)?).or_default();
             if groups.len() == limits::GROUPS_PER_USER {
-                return Err(member.flaw(format!("a user is in more than {} groups", limits::GROUPS_PER_USER)));
+                return Err(
+                    member.error(format!("a user is in more than {} groups", limits::GROUPS_PER_USER))
+                );
             }
             groups.push(group.key().to_owned());
         }
@@ -141,36 +146,36 @@ fn read_groups(groups: Value) -> Result<BTreeMap<String, Vec<String>>, Flaw> {
     Ok(users)
 }
 
-fn one_or_more(value: Value<'_>) -> Result<Vec<Value<'_>>, Flaw> {
+fn one_or_more(value: Value<'_>) -> Result<Vec<Value<'_>>, ParseError> {
     if value.text().is_ok() { Ok(vec![value]) } else { value.list(r#"["one", "another"]"#) }
 }
 
-fn identifier(what: &str) -> impl Fn(Value) -> Result<String, Flaw> {
+fn identifier(what: &str) -> impl Fn(Value) -> Result<String, ParseError> {
     move |value| value.blame(check_identifier(what, value.text()?)).and_then(|()| value.string())
 }
 
 /// In whole milliseconds, which is how the clock ticks.
-fn duration(value: Value) -> Result<Duration, Flaw> {
+fn duration(value: Value) -> Result<Duration, ParseError> {
     let duration = value.duration()?;
     let is_whole = duration.subsec_nanos().is_multiple_of(1_000_000);
-    is_whole.then_some(duration).ok_or_else(|| value.flaw(format!("`{}` is finer than 1ms", value.key())))
+    is_whole.then_some(duration).ok_or_else(|| value.error(format!("`{}` is finer than 1ms", value.key())))
 }
 
-fn positive_duration(value: Value) -> Result<Duration, Flaw> {
+fn positive_duration(value: Value) -> Result<Duration, ParseError> {
     Some(duration(value)?)
         .filter(|duration| !duration.is_zero())
-        .ok_or_else(|| value.flaw(format!("`{}` must be at least 1ms", value.key())))
+        .ok_or_else(|| value.error(format!("`{}` must be at least 1ms", value.key())))
 }
 
-fn positive_count(value: Value) -> Result<u64, Flaw> {
+fn positive_count(value: Value) -> Result<u64, ParseError> {
     Some(value.integer()?)
         .filter(|count| *count > 0)
-        .ok_or_else(|| value.flaw(format!("`{}` must be at least 1", value.key())))
+        .ok_or_else(|| value.error(format!("`{}` must be at least 1", value.key())))
 }
 
 /// The complaint that `value` names no `what`.
-fn not_found<'a>(value: Value, what: &str, known: impl IntoIterator<Item = &'a str>) -> Flaw {
+fn not_found<'a>(value: Value, what: &str, known: impl IntoIterator<Item = &'a str>) -> ParseError {
     let name: String = value.text().unwrap_or_default().chars().take(limits::NAME_BYTES).collect();
     let hint = nearest(&name, known).map(|name| format!("; the nearest is {name:?}")).unwrap_or_default();
-    value.flaw(format!("there is no {what} named {name:?}{hint}"))
+    value.error(format!("there is no {what} named {name:?}{hint}"))
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use allot_model::file::{Flaw, Value};
+use allot_model::file::{ParseError, Value};
 use allot_model::{DEFAULT_POOL, Name, NodeTemplate, limits};
 
 use super::{duration, identifier, positive_count};
@@ -22,7 +22,7 @@ pub(super) struct Fleet {
     pub node: NodeTemplate,
 }
 
-pub(super) fn read(nodes: Value) -> Result<Vec<Fleet>, Flaw> {
+pub(super) fn read(nodes: Value) -> Result<Vec<Fleet>, ParseError> {
     let mut fleets = Vec::new();
     let mut taken = BTreeSet::new();
     let mut numbers = BTreeMap::<String, u64>::new();
@@ -31,7 +31,7 @@ pub(super) fn read(nodes: Value) -> Result<Vec<Fleet>, Flaw> {
         let name = table.read("name", identifier("node"))?;
         let count = table.read("count", positive_count)?;
         if count.unwrap_or(1) > (limits::NODES - taken.len()) as u64 {
-            return Err(value.flaw(format!("the scenario passes the limit of {} nodes", limits::NODES)));
+            return Err(value.error(format!("the scenario passes the limit of {} nodes", limits::NODES)));
         }
         let names: Vec<Name> = match (name.as_deref(), count) {
             (Some(name), None) => vec![name.into()],
@@ -44,7 +44,7 @@ pub(super) fn read(nodes: Value) -> Result<Vec<Fleet>, Flaw> {
             }
         };
         if let Some(name) = names.iter().find(|name| !taken.insert(Name::clone(name))) {
-            return Err(value.flaw(format!("two nodes are named {name}")));
+            return Err(value.error(format!("two nodes are named {name}")));
         }
         let node = NodeTemplate::read(value, &table)?;
         let pool = table.read("pool", identifier("pool"))?.unwrap_or(DEFAULT_POOL.into());

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use allot_model::file::Flaw;
+use allot_model::file::ParseError;
 use allot_model::{Invalid, JobId, Name, NodeId, Resource, Timestamp, format_duration};
 use allot_policy::submission_warnings;
 use allot_state::{Command, NodeSpec, Queues};
@@ -35,7 +35,7 @@ struct Play<'a> {
 
 impl Scenario {
     /// The report has each queue's history in the `traced` resource.
-    pub fn play(&self, traced: Option<Resource>, with_schedule: bool) -> Result<Report, Flaw> {
+    pub fn play(&self, traced: Option<Resource>, with_schedule: bool) -> Result<Report, ParseError> {
         let mut play = Play::new(self, traced)?;
         if with_schedule {
             play.world.take_schedule();
@@ -83,7 +83,7 @@ impl<'a> Play<'a> {
         Ok(Self { scenario, world, recorder, agenda, submitted: vec![Vec::new(); scenario.jobs.len()] })
     }
 
-    fn take_cues(&mut self) -> Result<(), Flaw> {
+    fn take_cues(&mut self) -> Result<(), ParseError> {
         while let Some(&(_, cue)) = self.agenda.first().filter(|(time, _)| *time <= self.world.now()) {
             self.agenda.pop_first();
             let outcome = match cue {
@@ -92,7 +92,7 @@ impl<'a> Play<'a> {
                 Cue::Submit(at) => self.submit(at),
             };
             let message = |error| format!("at {}: {error}", self.clock());
-            outcome.map_err(|error| Flaw { line: Some(self.line(cue)), message: message(error) })?;
+            outcome.map_err(|error| ParseError { line: Some(self.line(cue)), message: message(error) })?;
             self.recorder.listen(&mut self.world);
         }
         Ok(())
@@ -112,7 +112,7 @@ impl<'a> Play<'a> {
     }
 
     fn check_limits(&self) -> Result<(), Invalid> {
-        let running = self.world.state().queues().tally(Queues::ROOT).map_or(0, |tally| tally.running);
+        let running = self.world.state().queues().totals(Queues::ROOT).map_or(0, |tally| tally.running);
         let limit = match () {
             () if running > limits::RUNNING => format!("{} tasks running at once", limits::RUNNING),
             () if self.recorder.starts() > limits::STARTS => format!("{} tasks started", limits::STARTS),
@@ -134,7 +134,7 @@ impl<'a> Play<'a> {
         }
         self.world.lose(&self.nodes(&change.lose)?);
         for node in self.nodes(&change.restore)? {
-            let command = Command::Return { node, settled: self.world.state().index() };
+            let command = Command::NodeRejoined { node, settled: self.world.state().index() };
             self.world.apply(command).map_err(|rejection| Invalid(rejection.to_string()))?;
         }
         let names = BTreeSet::from_iter(&change.cancel);

@@ -3,7 +3,7 @@
 mod openb;
 mod swf;
 
-use allot_model::file::{Flaw, GroupDraft, JobDraft};
+use allot_model::file::{GroupDraft, JobDraft, ParseError};
 use allot_model::{Invalid, JobSpec};
 
 pub use openb::{Nodes, PackingReport, Tasks, pack};
@@ -15,6 +15,6 @@ fn plain_job() -> Result<JobSpec, Invalid> {
     JobDraft { common, ..JobDraft::default() }.resolve()
 }
 
-fn flaw(line: usize, message: impl ToString) -> Flaw {
-    Flaw { line: Some(line), message: message.to_string() }
+fn parse_error(line: usize, message: impl ToString) -> ParseError {
+    ParseError { line: Some(line), message: message.to_string() }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use allot_model::file::Flaw;
+use allot_model::file::ParseError;
 use allot_model::{
     DEFAULT_POOL, GPU_MODEL, Invalid, Labels, NodeTemplate, Requirement, Resource, Resources, Selector,
     Timestamp, check_text,
@@ -14,7 +14,7 @@ use rand::seq::{IndexedRandom, SliceRandom};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{flaw, plain_job};
+use super::{parse_error, plain_job};
 use crate::{Behaviour, Start, World, limits};
 
 /// Copies of tasks are added until they ask for this much of the GPUs, in per cent.
@@ -81,9 +81,9 @@ fn rows<R: DeserializeOwned, T>(
     text: &str,
     most: usize,
     mut read: impl FnMut(R) -> Result<T, Invalid>,
-) -> Result<Vec<T>, Flaw> {
+) -> Result<Vec<T>, ParseError> {
     let line = |position: Option<&csv::Position>| position.map_or(1, |position| position.line() as usize);
-    let blame = |error: csv::Error| flaw(line(error.position()), &error);
+    let blame = |error: csv::Error| parse_error(line(error.position()), &error);
     let mut reader = csv::ReaderBuilder::new()
         .trim(csv::Trim::All)
         .flexible(true)
@@ -97,25 +97,25 @@ fn rows<R: DeserializeOwned, T>(
             continue;
         }
         if rows.len() == most {
-            return Err(flaw(line, format!("the file passes the limit of {most} rows")));
+            return Err(parse_error(line, format!("the file passes the limit of {most} rows")));
         }
         let row = record.deserialize(Some(&header)).map_err(|error| match error.kind() {
             csv::ErrorKind::Deserialize { err, .. } => {
                 let column = err.field().and_then(|at| header.get(at as usize));
-                flaw(
+                parse_error(
                     line,
                     format!("{}{}", column.map(|name| format!("`{name}`: ")).unwrap_or_default(), err.kind()),
                 )
             }
-            _ => flaw(line, &error),
+            _ => parse_error(line, &error),
         })?;
-        rows.push(read(row).map_err(|error| flaw(line, error))?);
+        rows.push(read(row).map_err(|error| parse_error(line, error))?);
     }
     Ok(rows)
 }
 
 impl Nodes {
-    pub fn parse(text: &str) -> Result<Self, Flaw> {
+    pub fn parse(text: &str) -> Result<Self, ParseError> {
         let mut names = BTreeSet::new();
         let node = |row: NodeRow| {
             check_text("a node's name", &row.sn)?;
@@ -137,7 +137,7 @@ impl Nodes {
 }
 
 impl Tasks {
-    pub fn parse(text: &str) -> Result<Self, Flaw> {
+    pub fn parse(text: &str) -> Result<Self, ParseError> {
         let task = |row: TaskRow| {
             check_text("a task's name", &row.name)?;
             let share = u64::from(row.gpu_milli);
@@ -218,7 +218,7 @@ pub fn pack(Nodes(nodes): &Nodes, tasks: &Tasks, seed: u64) -> Result<PackingRep
             allocated += gpus;
         } else {
             world.cancel(job)?;
-            world.decide(Decision::Forget(vec![job]));
+            world.decide(Decision::PurgeJobs(vec![job]));
         }
         at_marks.iter_mut().zip(marks).filter(|(_, mark)| asked < *mark).for_each(|(at, _)| *at = allocated);
         asked = asked.saturating_add(gpus);

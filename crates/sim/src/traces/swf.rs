@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use allot_model::file::Flaw;
+use allot_model::file::ParseError;
 use allot_model::{
     DEFAULT_POOL, Event, Invalid, JobId, NodeTemplate, Order, QueueTree, Resource, Resources, Timestamp,
 };
 use allot_state::{Decision, NodeSpec};
 use serde::Serialize;
 
-use super::{flaw, plain_job};
+use super::{parse_error, plain_job};
 use crate::report::seconds;
 use crate::{Behaviour, Start, World, limits};
 
@@ -61,7 +61,7 @@ pub struct LogReport {
 }
 
 impl Log {
-    pub fn parse(text: &str) -> Result<Self, Flaw> {
+    pub fn parse(text: &str) -> Result<Self, ParseError> {
         let mut header = BTreeMap::new();
         let mut jobs = Vec::new();
         for (line, number) in text.trim_start_matches('\u{feff}').lines().map(str::trim).zip(1..) {
@@ -71,9 +71,12 @@ impl Log {
                 header
                     .extend(count.filter(|count| *count > 0).map(|count| (key.trim().to_lowercase(), count)));
             } else if jobs.len() as u64 == limits::JOBS && !line.is_empty() {
-                return Err(flaw(number, format!("the log passes the limit of {} jobs", limits::JOBS)));
+                return Err(parse_error(
+                    number,
+                    format!("the log passes the limit of {} jobs", limits::JOBS),
+                ));
             } else if !line.is_empty() {
-                jobs.push(Job::parse(line).map_err(|message| flaw(number, message))?);
+                jobs.push(Job::parse(line).map_err(|message| parse_error(number, message))?);
             }
         }
         if jobs.is_empty() {
@@ -190,7 +193,7 @@ fn run(jobs: &[Facts], processors: u64, order: Order) -> Result<Vec<Timestamp>, 
                 _ => {}
             }
         }
-        world.decide(Decision::Forget(finished));
+        world.decide(Decision::PurgeJobs(finished));
     }
     Ok(starts)
 }

@@ -7,7 +7,7 @@ use allot_model::{
     GroupSpec, JobId, JobSpec, Launch, NodeId, QueuePath, Resources, Retry, Timestamp, limits,
 };
 use allot_sim::{Behaviour, World};
-use allot_state::{Command, Decision, Reply, Run};
+use allot_state::{Command, Decision, Reply, TaskPlacement};
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::case::{App, Case, Scheduler};
@@ -169,10 +169,17 @@ impl<'a> Stage<'a> {
     fn start(&mut self, job: JobId, group: u32, places: &[(NodeId, u32)]) -> Result<()> {
         self.world.skip_to(self.world.now() + Duration::from_millis(1));
         let places = places.iter().filter(|(_, count)| *count > 0);
-        let runs = places.map(|&(node, count)| Run { job, group, node, count, devices: 0, hold: None });
-        let reign = self.world.state().reign();
+        let runs = places.map(|&(node, count)| TaskPlacement {
+            job,
+            group,
+            node,
+            count,
+            devices: 0,
+            nomination: None,
+        });
+        let leader_epoch = self.world.state().leader_epoch();
         let decision = Decision::Plan(runs.collect());
-        match self.world.apply(Command::Decide { reign, decision })? {
+        match self.world.apply(Command::Decide { leader_epoch, decision })? {
             Reply::Decided { stale } if stale.is_empty() => Ok(()),
             refusal => bail!("its running containers were refused: {refusal:?}"),
         }

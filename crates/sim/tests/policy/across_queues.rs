@@ -124,7 +124,7 @@ fn a_held_task_takes_room_that_falls_idle_elsewhere_and_a_cancelled_one_gives_it
     assert_eq!(cluster.running(), [2, 1, 0]);
     cluster.run_for("15s");
     assert_eq!(cluster.running(), [2, 1, 0]);
-    assert!(cluster.0.state().nodes().all().values().all(|node| node.holds.is_empty()));
+    assert!(cluster.0.state().nodes().all().values().all(|node| node.nominations.is_empty()));
 }
 
 #[test]

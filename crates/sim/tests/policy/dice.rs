@@ -49,7 +49,7 @@ impl Dice {
         match self.0.random_range(0..16) {
             0 => cluster.add_node(self.node()),
             1 => cluster.0.lose(&[node.id]),
-            2 => drop(cluster.0.apply(Command::Return { node: node.id, settled: u64::MAX })),
+            2 => drop(cluster.0.apply(Command::NodeRejoined { node: node.id, settled: u64::MAX })),
             3 => {
                 let size = self.pick(&["cpu=3,memory=6k", "cpu=8,memory=8k"]).parse().unwrap();
                 cluster.0.add_node(&node.spec.name, &node.spec.pool, size).unwrap();

@@ -56,9 +56,9 @@ fn a_gang_gives_up_all_its_holds_with_one_node() {
     let mut cluster = Cluster::new(&owed(8), &["cpu=4"; 2]);
     cluster.submit(["a 2x cpu=4 stubborn"]);
     let [gang] = cluster.submit(["b 2x cpu=4 gang"]);
-    assert_eq!(cluster.0.state().nodes().holds_of(gang).count(), 2);
+    assert_eq!(cluster.0.state().nodes().nominations_of(gang).count(), 2);
     cluster.0.lose(&[NodeId(1)]);
-    assert_eq!(cluster.0.state().nodes().holds_of(gang).count(), 0);
+    assert_eq!(cluster.0.state().nodes().nominations_of(gang).count(), 0);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use crate::reference::Reference;
 
 /// A waiting task with no gang and no GPU, and a node on which claims of the strongest kind would make room for it. The cluster must be at rest.
 pub fn unmet_guarantee(state: &State, views: &[QueueView]) -> Option<(JobId, NodeId)> {
-    for node in state.nodes().all().values().filter(|node| node.takes_work()) {
+    for node in state.nodes().all().values().filter(|node| node.is_schedulable()) {
         let pool = &*node.spec.pool;
         let reference = Reference { state, pool, capacity: &state.nodes().pools()[pool] };
         let is_plain =
@@ -55,9 +55,9 @@ impl<'a> Trial<'a> {
         state.jobs().live().filter(|job| !job.spec.gang).any(|job| {
             let is_open = |attempt: &allot_state::Attempt| {
                 attempt.node == self.node.id
-                    && !attempt
-                        .claim
-                        .is_some_and(|claim| claim.rule == Rule::Guarantee && claim.shields_in(state.era()))
+                    && !attempt.claim.is_some_and(|claim| {
+                        claim.rule == Rule::Guarantee && claim.protects_in(state.generation())
+                    })
             };
             let open = job.live_attempts().filter(|(_, attempt)| is_open(attempt)).count();
             if victims.iter().filter(|victim| victim.id == job.id).count() >= open
@@ -76,7 +76,7 @@ impl<'a> Trial<'a> {
         let Self { reference, claimant, .. } = self;
         let asked = request(self.claimant);
         let on_node =
-            victims.iter().fold(self.node.footprint.live.clone(), |usage, job| usage.minus(request(job)));
+            victims.iter().fold(self.node.usage.live.clone(), |usage, job| usage.minus(request(job)));
         let of_user = |queue| {
             let own = victims
                 .iter()
@@ -92,14 +92,14 @@ impl<'a> Trial<'a> {
         let reference = self.reference;
         let queues = self.reference.state.queues();
         let Some(own_side) = queues
-            .lineage(self.claimant.queue)
+            .ancestors(self.claimant.queue)
             .take_while(|queue| !reference.is_below(victim.queue, queue.id))
             .last()
         else {
             return false;
         };
         let mut other_side = queues
-            .lineage(victim.queue)
+            .ancestors(victim.queue)
             .take_while(|queue| !reference.is_below(self.claimant.queue, queue.id));
         let asked = request(self.claimant);
         let [theirs, ours] =

@@ -110,7 +110,7 @@ fn come_to_a_fair_rest(chosen: impl Iterator<Item = u64>, dice: fn(u64) -> Dice)
 fn come_to_rest(cluster: &mut Cluster) -> usize {
     // A hold from before the disturbance may rightly have been given up.
     let earlier =
-        cluster.0.state().nodes().all().values().flat_map(|node| &node.holds).map(|hold| hold.id).max();
+        cluster.0.state().nodes().all().values().flat_map(|node| &node.nominations).map(|hold| hold.id).max();
     let mut claims = BTreeMap::<JobId, usize>::new();
     let mut starts = BTreeMap::<JobId, usize>::new();
     for round in 0.. {
@@ -129,7 +129,7 @@ fn come_to_rest(cluster: &mut Cluster) -> usize {
                     .for_each(|one| *claims.entry(one.job).or_default() += 1),
                 Decision::Plan(runs) => runs
                     .iter()
-                    .filter(|run| run.hold > earlier)
+                    .filter(|run| run.nomination > earlier)
                     .for_each(|run| *starts.entry(run.job).or_default() += 1),
                 _ => {}
             }
@@ -142,7 +142,10 @@ fn come_to_rest(cluster: &mut Cluster) -> usize {
         }
     }
     assert_eq!(claims, starts, "victims were killed for a task that did not start");
-    assert!(cluster.0.state().nodes().all().values().all(|node| node.holds.is_empty()), "a hold is left");
+    assert!(
+        cluster.0.state().nodes().all().values().all(|node| node.nominations.is_empty()),
+        "a hold is left"
+    );
     claims.values().sum()
 }
 
@@ -176,7 +179,8 @@ fn check_no_room_idles(cluster: &mut Cluster) {
         let reference = Reference { state, pool, capacity };
         for job in state.jobs().live().filter(|job| job.awaits.is_empty() && reference.waiting(job).1 > 0) {
             let is_stopped = !reference.caps_allow(job)
-                || !job.admitted && state.gate().closed_by(state.queues(), job.queue, &job.user).is_some();
+                || !job.admitted
+                    && state.admission().limit_reached(state.queues(), job.queue, &job.user).is_some();
             if !is_stopped && reference.fits(job, false) {
                 let reasons = cluster.0.explain(job.id).unwrap().reasons;
                 let is_kept = reasons
@@ -234,8 +238,8 @@ fn a_planner_whose_decisions_are_all_lost_decides_as_a_new_one_does() {
     let outline = |decisions: Vec<Decision>| {
         // After these, claims wait for a round unless they have just done so.
         let is_unsettled = decisions.iter().any(|decision| match decision {
-            Decision::Plan(runs) => runs.iter().any(|run| run.hold.is_some()),
-            other => matches!(other, Decision::Clocks(_) | Decision::Release(_)),
+            Decision::Plan(runs) => runs.iter().any(|run| run.nomination.is_some()),
+            other => matches!(other, Decision::Clocks(_) | Decision::ReleaseNominations(_)),
         });
         let mut outline = BTreeMap::<_, usize>::new();
         for decision in decisions {

@@ -55,7 +55,7 @@ impl Reference<'_> {
         cap: impl Fn(&Queue, &Resource) -> Option<u64>,
     ) -> u64 {
         let mut allowed = u64::MAX;
-        for queue in self.state.queues().lineage(leaf) {
+        for queue in self.state.queues().ancestors(leaf) {
             for (resource, asked) in request.iter() {
                 if let Some(cap) = cap(queue, &resource) {
                     allowed = allowed.min(cap.saturating_sub(usage(queue.id).get(&resource)) / asked);
@@ -74,13 +74,13 @@ impl Reference<'_> {
         for job in
             self.state.jobs().live().filter(|job| *job.user == *user && self.is_below(job.queue, queue))
         {
-            usage.add_times(&job.spec.groups[0].request, job.groups[0].presence(self.pool).live.into());
+            usage.add_times(&job.spec.groups[0].request, job.groups[0].task_usage(self.pool).live.into());
         }
         usage
     }
 
     pub fn is_below(&self, leaf: QueueId, queue: QueueId) -> bool {
-        self.state.queues().lineage(leaf).any(|above| above.id == queue)
+        self.state.queues().ancestors(leaf).any(|above| above.id == queue)
     }
 
     /// Each has one group.
@@ -95,7 +95,7 @@ impl Reference<'_> {
             .nodes()
             .all()
             .values()
-            .filter(|node| node.takes_work() && *node.spec.pool == *self.pool);
+            .filter(|node| node.is_schedulable() && *node.spec.pool == *self.pool);
         nodes.filter(|node| {
             may_use(self.state, job, 0, self.pool) && node.spec.passes(&job.spec.groups[0].filter)
         })
@@ -157,7 +157,7 @@ impl Reference<'_> {
         let caps = self
             .state
             .queues()
-            .lineage(leaf)
+            .ancestors(leaf)
             .filter_map(|above| above.settings.user_cap(&self.largest(), resource));
         caps.fold(want, u64::min).max(usage.get(resource))
     }

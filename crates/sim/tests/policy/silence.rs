@@ -24,7 +24,7 @@ fn losses(mut cluster: Cluster, is_silent: impl Fn(u32, u32) -> bool) -> Vec<(u3
         silence.heard(&Vec::from_iter(nodes.filter(|node| !is_silent(step, node.0))));
         let lost = silence.listen(cluster.0.state(), STEP, TIMEOUT).lost;
         losses.extend((!lost.is_empty()).then_some((step, lost.len())));
-        cluster.0.decide(Decision::Lose(lost));
+        cluster.0.decide(Decision::MarkLost(lost));
     }
     losses
 }
@@ -38,7 +38,7 @@ fn a_node_that_is_lost_and_back_between_two_steps_has_a_whole_timeout_again() {
         let steps = (0..99).position(|_| !silence.listen(cluster.0.state(), STEP, TIMEOUT).lost.is_empty());
         assert_eq!(steps, Some(30));
         cluster.0.lose(&[node]);
-        cluster.0.apply(Command::Return { node, settled: u64::MAX }).unwrap();
+        cluster.0.apply(Command::NodeRejoined { node, settled: u64::MAX }).unwrap();
     }
 }
 
@@ -86,8 +86,8 @@ fn a_lease_is_waited_out_from_its_last_renewal_and_afresh_in_each_reign() {
     let mut leases = Leases::default();
     assert_eq!(steps_until_expiry(&mut leases, &cluster), None, "the node is not lost");
     leases.renew(&[node]);
-    let spell = cluster.0.state().nodes().get(node).unwrap().spell().unwrap();
-    cluster.0.decide(Decision::Lose(vec![spell]));
+    let spell = cluster.0.state().nodes().get(node).unwrap().ready_period().unwrap();
+    cluster.0.decide(Decision::MarkLost(vec![spell]));
     // 15 s of lease, 15 s of grace, and a margin of 3.33 s.
     assert_eq!(steps_until_expiry(&mut leases, &cluster), Some(34));
     assert_eq!(steps_until_expiry(&mut Leases::default(), &cluster), Some(34));

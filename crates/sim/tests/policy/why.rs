@@ -101,7 +101,7 @@ fn a_forecast_names_the_very_tasks_that_applying_then_preempts() {
     let file = "[queue.a]\n[queue.b]\nguaranteed.cpu = 6";
     let admin = Identity { user: "admin".into(), groups: Vec::new(), role: Role::Admin };
     let change = Change::ApplyQueues { tree: QueueFile::parse(file).unwrap().tree, source: file.into() };
-    let (_, state) = cluster.0.state().rehearse(&admin, change).unwrap();
+    let (_, state) = cluster.0.state().dry_run(&admin, change).unwrap();
     let forecast = allot_policy::forecast(&cluster.0.queues(), state, cluster.0.now());
     let moves =
         forecast.shares.iter().map(|moved| format!("{} {} {}", moved.queue, moved.before, moved.after));

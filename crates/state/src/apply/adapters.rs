@@ -10,49 +10,59 @@ use super::Step;
 use super::requests::is_sound_job;
 
 use crate::{
-    AdapterChange, Answer, Departure, Group, Job, Node, NodeSpec, Rejection, Reply, Run, Spell, Stale,
-    Standing, Tenure, device_count,
+    AdapterChange, AdapterLease, CommandResult, Group, Job, Node, NodeSpec, NodeStatus, ReadyPeriod,
+    Rejection, Reply, Stale, StopCause, TaskPlacement, device_count,
 };
 
 const FROZEN: &str = "its adapter has gone";
 
 impl Step<'_> {
-    pub(super) fn change_adapter(&mut self, author: &Identity, holder: u64, change: AdapterChange) -> Answer {
+    pub(super) fn change_adapter(
+        &mut self,
+        author: &Identity,
+        holder: u64,
+        change: AdapterChange,
+    ) -> CommandResult {
         let adapter = author.adapter().ok_or(Rejection::WrongRole)?;
-        let tenure = self.state.check_tenure(&adapter, holder);
+        let tenure = self.state.check_adapter_lease(&adapter, holder);
         match change {
             AdapterChange::Attach if tenure.is_ok() => {}
-            AdapterChange::Attach if self.state.tenure(&adapter).is_some() => {
+            AdapterChange::Attach if self.state.adapter_lease(&adapter).is_some() => {
                 return Err(Rejection::AdapterBusy(adapter));
             }
             AdapterChange::Attach => {
-                let spell = Spell { node: self.state.nodes.spare_id(), since: self.state.index };
-                self.state.tenures.insert(adapter.clone(), Tenure { spell, holder });
+                let spell = ReadyPeriod { node: self.state.nodes.spare_id(), since: self.state.index };
+                self.state
+                    .adapter_leases
+                    .insert(adapter.clone(), AdapterLease { ready_period: spell, holder });
                 self.set_frozen(&adapter, false);
                 self.events.push(Event::AdapterAttached { adapter });
             }
             AdapterChange::Detach => tenure.map(|_| self.depose(adapter))?,
-            AdapterChange::Steer(moves) => {
+            AdapterChange::Operations(moves) => {
                 tenure?;
                 let refused = moves
                     .into_iter()
                     .zip(0..)
                     .filter_map(|(step, at)| Some((at, self.take_move(author, &adapter, step).err()?)));
-                return Ok(Reply::Steered { refused: refused.collect() });
+                return Ok(Reply::OperationsApplied { refused: refused.collect() });
             }
         }
         Ok(Reply::Done)
     }
 
-    pub(super) fn lose_adapter(&mut self, spell: Spell) -> Result<(), Stale> {
-        let silent =
-            self.state.tenures().find(|(_, tenure)| tenure.spell == spell).map(|(name, _)| name.clone());
-        silent.map(|adapter| self.depose(adapter)).ok_or(Stale::SpellOver)
+    pub(super) fn lose_adapter(&mut self, spell: ReadyPeriod) -> Result<(), Stale> {
+        let silent = self
+            .state
+            .adapter_leases()
+            .find(|(_, tenure)| tenure.ready_period == spell)
+            .map(|(name, _)| name.clone());
+        silent.map(|adapter| self.depose(adapter)).ok_or(Stale::ReadyPeriodOver)
     }
 
     /// The other system runs on without it, so nothing ends.
     fn depose(&mut self, adapter: Name) {
-        self.state.tenures.remove(&adapter);
+        self.state.adapter_leases.remove(&adapter);
         self.set_frozen(&adapter, true);
         self.events.push(Event::AdapterGone { adapter });
     }
@@ -113,8 +123,8 @@ impl Step<'_> {
             self.release_holds(&known);
         }
         // With no event, since it changes whenever others' work comes or goes.
-        self.state.nodes.enrol(spec, Standing::Ready { since: self.state.index });
-        self.turn_era();
+        self.state.nodes.enrol(spec, NodeStatus::Ready { since: self.state.index });
+        self.next_generation();
         Ok(())
     }
 
@@ -173,7 +183,7 @@ impl Step<'_> {
         self.state.jobs.check_growth(job, &spec)?;
         let state = &mut *self.state;
         let mut held = vec![0; spec.groups.len()];
-        let outdated = state.nodes.holds_of(job.id).filter(|(node, hold)| {
+        let outdated = state.nodes.nominations_of(job.id).filter(|(node, hold)| {
             let group = &spec.groups[hold.group as usize];
             let at = hold.group as usize;
             held[at] += 1;
@@ -183,14 +193,14 @@ impl Step<'_> {
                 || !node.spec.passes(&group.filter)
         });
         for hold in Vec::from_iter(outdated.map(|(_, hold)| hold.id)) {
-            state.release_hold(job.id, hold);
+            state.release_nomination(job.id, hold);
         }
         let clock = state.clock;
         state.jobs.respecify(job.id, spec, |groups: &mut Vec<Group>, spec| {
             groups.extend(spec.groups[groups.len()..].iter().map(|group| Group::new(group, clock)));
             groups.iter_mut().zip(&spec.groups).for_each(|(tasks, group)| tasks.resize(group.count, clock));
         });
-        self.turn_era();
+        self.next_generation();
         self.recount(job.id, job.counts());
         Ok(())
     }
@@ -208,15 +218,18 @@ impl Step<'_> {
             spec.groups.get_mut(group as usize).filter(|_| !job.cancelled).ok_or(Rejection::Malformed)?;
         own.count += 1;
         let mut gpus =
-            Vec::from_iter(node.gpus.of(&node.spec.capacity).map(|gpu| gpu.settled).zip(0..u64::BITS));
+            Vec::from_iter(node.gpus.of(&node.spec.capacity).map(|gpu| gpu.projected).zip(0..u64::BITS));
         gpus.sort_unstable();
         let devices = gpus.iter().take(device_count(&own.request)).map(|(_, at)| 1u64 << at).sum();
         self.respecify(job, spec)?;
         if !job.admitted {
             self.set_admitted(job.id, true);
         }
-        self.begin(Run { job: job.id, group, node: node.id, count: 1, devices, hold: None }, None)
-            .map_err(|_| Rejection::Malformed)
+        self.begin(
+            TaskPlacement { job: job.id, group, node: node.id, count: 1, devices, nomination: None },
+            None,
+        )
+        .map_err(|_| Rejection::Malformed)
     }
 
     fn protect(&mut self, id: AttemptId, protected: bool) {
@@ -225,17 +238,19 @@ impl Step<'_> {
         };
         attempt.protected = protected;
         let is_victim = attempt.stop.is_some_and(|stop| stop.end == End::Preempted);
-        if let Some(Departure::Yields { node, hold }) = attempt.departure.filter(|_| protected && is_victim) {
+        if let Some(StopCause::Preempted { node, hold }) =
+            attempt.stop_cause.filter(|_| protected && is_victim)
+        {
             self.state.reprieve(id);
             let claimant = self
                 .state
                 .nodes
                 .get(node)
-                .and_then(|node| node.holds.iter().find(|it| it.id == hold))
+                .and_then(|node| node.nominations.iter().find(|it| it.id == hold))
                 .map(|hold| hold.job);
-            claimant.into_iter().for_each(|job| self.state.release_hold(job, hold));
+            claimant.into_iter().for_each(|job| self.state.release_nomination(job, hold));
         }
-        self.turn_era();
+        self.next_generation();
     }
 
     fn close(&mut self, job: &Job) {

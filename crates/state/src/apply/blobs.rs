@@ -3,7 +3,7 @@
 use allot_model::{AttemptId, Digest, Event, Identity, JobId, NodeId, Role, Timestamp};
 
 use super::Step;
-use crate::{Answer, Job, Outputs, Purpose, Rejection, Reply, State, StoredBlob};
+use crate::{CommandResult, Job, Outputs, Purpose, Rejection, Reply, State, StoredBlob};
 
 impl State {
     /// A node uploads what its own tasks leave, and nothing else. The outputs of an attempt that is over do no harm.
@@ -55,10 +55,10 @@ impl Step<'_> {
         &mut self,
         author: &Identity,
         StoredBlob { digest, size, limit, purpose }: StoredBlob,
-    ) -> Answer {
+    ) -> CommandResult {
         let state = &mut *self.state;
         state.check_purpose(author, &purpose)?;
-        state.blobs.check_room(digest, size, limit)?;
+        state.blobs.check_space(digest, size, limit)?;
         match purpose {
             Purpose::Input { label } => {
                 state.blobs.store(digest, size, (author.user.clone(), label), state.clock)

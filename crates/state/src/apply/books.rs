@@ -2,9 +2,9 @@
 
 use allot_model::{AttemptId, JobId, NodeId, Resources};
 
-use crate::footprint::{Entry, Stake};
+use crate::resource_usage::{Entry, Stake};
 
-use crate::{Attempt, Departure, State, Stop};
+use crate::{Attempt, State, Stop, StopCause};
 
 impl State {
     /// Enters a change in a group's stake on a node and its GPUs, with the group, the node, the user and the queues.
@@ -20,14 +20,14 @@ impl State {
     }
 
     /// Orders a live attempt to stop. It keeps its first `departure`.
-    pub(super) fn stop(&mut self, id: AttemptId, stop: Stop, departure: Option<Departure>) {
+    pub(super) fn stop(&mut self, id: AttemptId, stop: Stop, departure: Option<StopCause>) {
         let Some(attempt) = self.jobs.get_mut(id.task.job).and_then(|job| job.attempt_mut(id)) else {
             return;
         };
         attempt.stop = Some(stop.after(attempt.stop));
         let seat = (attempt.node, attempt.devices);
-        let departure = departure.filter(|_| attempt.departure.is_none());
-        attempt.departure = attempt.departure.or(departure);
+        let departure = departure.filter(|_| attempt.stop_cause.is_none());
+        attempt.stop_cause = attempt.stop_cause.or(departure);
         self.nodes.attach(attempt.node, id, attempt.stop);
         self.book_departure(id, seat, departure, true);
     }
@@ -38,7 +38,7 @@ impl State {
             return;
         };
         let seat = (attempt.node, attempt.devices);
-        let departure = attempt.departure.take();
+        let departure = attempt.stop_cause.take();
         attempt.stop = None;
         self.nodes.attach(seat.0, id, None);
         self.book_departure(id, seat, departure, false);
@@ -47,11 +47,11 @@ impl State {
     pub(crate) fn restore_attempt(&mut self, id: AttemptId, attempt: &Attempt) {
         self.nodes.attach(attempt.node, id, attempt.stop);
         self.book(id.task.job, id.task.group, (attempt.node, attempt.devices), Entry::Add(Stake::Live, 1));
-        self.book_departure(id, (attempt.node, attempt.devices), attempt.departure, true);
+        self.book_departure(id, (attempt.node, attempt.devices), attempt.stop_cause, true);
     }
 
     pub(super) fn strike_attempt(&mut self, id: AttemptId, attempt: &Attempt) {
-        self.book_departure(id, (attempt.node, attempt.devices), attempt.departure, false);
+        self.book_departure(id, (attempt.node, attempt.devices), attempt.stop_cause, false);
         self.book(id.task.job, id.task.group, (attempt.node, attempt.devices), Entry::Remove(Stake::Live));
         self.nodes.detach(attempt.node, id);
     }
@@ -60,13 +60,13 @@ impl State {
         &mut self,
         id: AttemptId,
         from: (NodeId, u64),
-        departure: Option<Departure>,
+        departure: Option<StopCause>,
         is_live: bool,
     ) {
         let Some(departure) = departure else { return };
         let entry = if is_live { Entry::Add(Stake::Leaving, 1) } else { Entry::Remove(Stake::Leaving) };
         self.book(id.task.job, id.task.group, from, entry);
-        if let Departure::Yields { node, hold } = departure
+        if let StopCause::Preempted { node, hold } = departure
             && let Some(job) = self.jobs.get(id.task.job)
         {
             let request = &job.spec.groups[id.task.group as usize].request;

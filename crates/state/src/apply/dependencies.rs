@@ -5,7 +5,7 @@
 use allot_model::{Dependency, JobId, JobSpec, Name, Progress, TaskCounts, TaskId, Timestamp};
 
 use super::Step;
-use crate::{Group, Job, Rejection, State, Unmet};
+use crate::{Group, Job, Rejection, State, UnmetDependency};
 
 impl State {
     /// A job can name only those that came before it, so jobs never wait in a circle.
@@ -155,7 +155,7 @@ impl Step<'_> {
             job.awaits.iter().find(|it| it.on == on && it.condition.is_met_by(progress) == Some(false));
         if let Some(&dependency) = failed {
             let before = job.counts();
-            job.unmet = Some(Unmet { dependency, progress });
+            job.unmet = Some(UnmetDependency { dependency, progress });
             job.groups.iter_mut().for_each(Group::skip);
             return self.tally(id, before);
         }
@@ -163,7 +163,7 @@ impl Step<'_> {
         if job.awaits.is_empty() {
             job.groups.iter_mut().for_each(|group| group.waiting_since = state.clock);
             job.admitted = state.queues.job_limits(job.queue, &job.user).next().is_none();
-            state.gate.add(job, &state.queues);
+            state.admission.add(job, &state.queues);
         }
         false
     }

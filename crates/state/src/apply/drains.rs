@@ -5,7 +5,7 @@ use std::time::Duration;
 use allot_model::{End, Event, Identity, Name, NodeId};
 
 use super::Step;
-use crate::{Answer, Drain, DrainStage, Node, NodeChange, Rejection, Reply, Stage, Stop};
+use crate::{CommandResult, Drain, DrainStage, Node, NodeChange, ProvisionStage, Rejection, Reply, Stop};
 
 /// So that no single command pays for a great many deadlines that pass together.
 const DEADLINES_AT_ONCE: usize = 16;
@@ -17,7 +17,7 @@ impl Step<'_> {
         name: &Name,
         change: NodeChange,
         reason: Option<Name>,
-    ) -> Answer {
+    ) -> CommandResult {
         if !author.is_admin() {
             return Err(Rejection::NotAdmin);
         }
@@ -26,7 +26,7 @@ impl Step<'_> {
         let by = author.user.clone();
         if let Some(adapter) = node.spec.adapter.clone() {
             return match change {
-                NodeChange::Remove if self.state.tenure(&adapter).is_none() => {
+                NodeChange::Remove if self.state.adapter_lease(&adapter).is_none() => {
                     self.unmirror(&node, by).map(|()| Reply::Done)
                 }
                 _ => Err(Rejection::Mirrored { node: name.clone(), adapter }),
@@ -65,8 +65,8 @@ impl Step<'_> {
         if node.drain.is_some() {
             self.events.push(Event::NodeResumed { node: node.spec.name.clone(), by });
             self.state.nodes.set_drain(node.id, None);
-            self.state.fleet.advance(&node.spec.name, Stage::Up, self.state.clock);
-            self.turn_era();
+            self.state.provisioning.advance(&node.spec.name, ProvisionStage::Up, self.state.clock);
+            self.next_generation();
         }
     }
 
@@ -80,7 +80,7 @@ impl Step<'_> {
         self.events.push(Event::NodeRemoved { node: name, by });
         self.release_holds(node);
         self.state.nodes.remove(node.id);
-        self.state.fleet.advance(&node.spec.name, Stage::Unwanted, self.state.clock);
+        self.state.provisioning.advance(&node.spec.name, ProvisionStage::Unwanted, self.state.clock);
         Ok(())
     }
 
@@ -101,7 +101,8 @@ impl Step<'_> {
 
     /// Word of an earlier drain is ignored, since tasks may have run after it.
     pub(super) fn finish_drain(&mut self, id: NodeId, drain: u64, unsaved: Option<Name>) {
-        let Some(node) = self.state.nodes.get(id).filter(|node| node.owes_logs() == Some(drain)) else {
+        let Some(node) = self.state.nodes.get(id).filter(|node| node.drain_awaiting_logs() == Some(drain))
+        else {
             return;
         };
         self.events.push(Event::NodeDrained { node: node.spec.name.clone(), unsaved: unsaved.clone() });

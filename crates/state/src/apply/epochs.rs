@@ -8,7 +8,7 @@ use std::time::Duration;
 use allot_model::{Digest, Event, Name};
 
 use super::Step;
-use crate::{Reign, Rejection, Restore, State, codec};
+use crate::{LeaderEpoch, Rejection, Restore, State, codec};
 
 /// More are skipped the older a backup is, so that a second restore of it passes those that the first gave out.
 const IDS_PER_SECOND: u64 = 1000;
@@ -61,11 +61,11 @@ impl Step<'_> {
         let state = &mut *self.state;
         // By the clock, so that a second restore of one backup outranks the first.
         state.epoch = state.epoch.saturating_add(1).max(state.stamp.0 / 1000);
-        state.reign = Reign::default();
+        state.leader_epoch = LeaderEpoch::default();
         state.jobs.skip_ahead(skip_ids, for_age(ATTEMPTS_PER_SECOND).try_into().unwrap_or(u32::MAX));
         state.tokens.skip_ahead(skip_ids);
-        state.fleet.last_serial = state.fleet.last_serial.saturating_add(skip_ids);
-        self.turn_era();
+        state.provisioning.last_serial = state.provisioning.last_serial.saturating_add(skip_ids);
+        self.next_generation();
     }
 }
 

@@ -19,12 +19,13 @@ mod updates;
 use allot_model::{Act, Event, Identity, Name, NodeId, Role, Timestamp, TokenHash, TokenTerms};
 
 use crate::{
-    Answer, Change, Command, Decision, Exit, Preemption, Reign, Rejection, Reply, Run, Stale, State,
+    Change, Command, CommandResult, Decision, Exit, LeaderEpoch, Preemption, Rejection, Reply, Stale, State,
+    TaskPlacement,
 };
 
 /// Where a command stands in the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Moment {
+pub struct EntryHeader {
     pub index: u64,
     /// The leader's wall clock when it wrote the entry.
     pub stamp: Timestamp,
@@ -33,7 +34,7 @@ pub struct Moment {
 impl State {
     /// Applies one command, and adds what happened to `events`. A rejected command only lets time pass, but that exits
     /// stand even if their refill is of an earlier reign.
-    pub fn apply(&mut self, moment: Moment, command: Command, events: &mut Vec<Event>) -> Answer {
+    pub fn apply(&mut self, moment: EntryHeader, command: Command, events: &mut Vec<Event>) -> CommandResult {
         self.requests.let_time_pass(moment.stamp.since(self.stamp));
         self.clock = self.clock_at(moment.stamp);
         self.stamp = moment.stamp;
@@ -47,7 +48,7 @@ impl State {
     }
 
     /// The state that these exits will leave, in an entry stamped `now`.
-    pub fn foresee(&self, exits: &[(NodeId, Exit)], now: Timestamp) -> Self {
+    pub fn apply_speculatively(&self, exits: &[(NodeId, Exit)], now: Timestamp) -> Self {
         let mut state = Self { clock: self.clock_at(now), stamp: now, ..self.clone() };
         let mut step = Step { state: &mut state, events: &mut Vec::new() };
         exits.iter().for_each(|(node, exit)| step.take_exit(*node, *exit));
@@ -55,7 +56,7 @@ impl State {
     }
 
     /// What a change would answer, and the state that it would leave.
-    pub fn rehearse(&self, author: &Identity, change: Change) -> Result<(Reply, Self), Rejection> {
+    pub fn dry_run(&self, author: &Identity, change: Change) -> Result<(Reply, Self), Rejection> {
         let mut state = self.clone();
         let reply = Step { state: &mut state, events: &mut Vec::new() }.change(author, change)?;
         Ok((reply, state))
@@ -69,18 +70,18 @@ struct Step<'a> {
 }
 
 impl Step<'_> {
-    fn dispatch(&mut self, command: Command) -> Answer {
+    fn dispatch(&mut self, command: Command) -> CommandResult {
         match command {
-            Command::Found { admin, token } => self.found(admin, token),
+            Command::Bootstrap { admin, token } => self.found(admin, token),
             Command::Request(request) => self.request(request),
             Command::Join(spec) => self.join(spec).map(Reply::Joined),
             Command::Exits { exits, refill } => {
                 exits.into_iter().for_each(|(node, exit)| self.take_exit(node, exit));
-                refill.map_or(Ok(Reply::Done), |(reign, runs)| {
-                    self.dispatch(Command::Decide { reign, decision: Decision::Plan(runs) })
+                refill.map_or(Ok(Reply::Done), |(leader_epoch, runs)| {
+                    self.dispatch(Command::Decide { leader_epoch, decision: Decision::Plan(runs) })
                 })
             }
-            Command::Return { node, settled } => {
+            Command::NodeRejoined { node, settled } => {
                 self.welcome_back(node, settled);
                 Ok(Reply::Done)
             }
@@ -92,10 +93,10 @@ impl Step<'_> {
                 self.finish_drain(node, drain, unsaved);
                 Ok(Reply::Done)
             }
-            Command::BeginReign { leader } => {
-                self.state.reign = Reign(self.state.index);
-                self.events.push(Event::ReignBegan { leader });
-                Ok(Reply::Reigns(self.state.reign))
+            Command::BeginLeaderEpoch { leader } => {
+                self.state.leader_epoch = LeaderEpoch(self.state.index);
+                self.events.push(Event::LeaderElected { leader });
+                Ok(Reply::LeaderEpochBegan(self.state.leader_epoch))
             }
             Command::RaiseVersion(version) => {
                 if version > self.state.version() {
@@ -108,21 +109,23 @@ impl Step<'_> {
                 self.events.push(Event::Administered { act, by });
                 Ok(Reply::Done)
             }
-            Command::Checkpoint => Ok(Reply::Checkpoint(self.state.index)),
+            Command::ConsistencyCheck => Ok(Reply::ConsistencyCheck(self.state.index)),
             Command::Recover { skip_ids } => {
                 self.begin_epoch(skip_ids, std::time::Duration::ZERO);
                 self.events.push(Event::Recovered);
                 Ok(Reply::Done)
             }
-            Command::Decide { reign, .. } if reign != self.state.reign => Err(Rejection::StaleReign),
+            Command::Decide { leader_epoch, .. } if leader_epoch != self.state.leader_epoch => {
+                Err(Rejection::StaleLeaderEpoch)
+            }
             Command::Decide { decision, .. } => Ok(self.decide(decision)),
         }
     }
 
-    fn found(&mut self, admin: Name, token: TokenHash) -> Answer {
-        if self.state.is_founded() {
+    fn found(&mut self, admin: Name, token: TokenHash) -> CommandResult {
+        if self.state.is_bootstrapped() {
             let is_repeat = self.state.tokens.find(&token).is_some_and(|token| token.identity.is_admin());
-            return if is_repeat { Ok(Reply::Done) } else { Err(Rejection::AlreadyFounded) };
+            return if is_repeat { Ok(Reply::Done) } else { Err(Rejection::AlreadyBootstrapped) };
         }
         self.events.push(Event::Administered { act: Act::Founded, by: admin.clone() });
         let identity = Identity { user: admin, groups: Vec::new(), role: Role::Admin };
@@ -136,7 +139,9 @@ impl Step<'_> {
         let mut stale = Vec::new();
         match decision {
             Decision::Plan(runs) => stale = self.by_gang(&runs, |run| *run, Self::start),
-            Decision::Preempt(claims) => stale = self.by_gang(&claims, Preemption::as_run, Self::preempt),
+            Decision::Preempt(claims) => {
+                stale = self.by_gang(&claims, Preemption::as_placement, Self::preempt)
+            }
             Decision::Scale(steps) => stale = each(steps, |step| self.scale(step)),
             Decision::Reserve(changes) => {
                 for (pool, reservations) in changes {
@@ -147,8 +152,8 @@ impl Step<'_> {
                 }
             }
             Decision::Admit(jobs) => stale = each(jobs, |job| self.admit(job)),
-            Decision::Release(holds) => {
-                holds.into_iter().for_each(|(job, hold)| self.state.release_hold(job, hold))
+            Decision::ReleaseNominations(holds) => {
+                holds.into_iter().for_each(|(job, hold)| self.state.release_nomination(job, hold))
             }
             Decision::Clocks(clocks) => {
                 clocks
@@ -159,9 +164,9 @@ impl Step<'_> {
                 let retired = queues.into_iter().filter_map(|queue| self.state.queues.retire(queue));
                 self.events.extend(retired.map(|queue| Event::QueueRemoved { queue }));
             }
-            Decision::Lose(spells) => stale = each(spells, |spell| self.lose(spell)),
+            Decision::MarkLost(spells) => stale = each(spells, |spell| self.lose(spell)),
             Decision::Expire(attempts) => attempts.into_iter().for_each(|attempt| self.expire(attempt)),
-            Decision::Forget(jobs) => jobs.into_iter().for_each(|job| self.forget(job)),
+            Decision::PurgeJobs(jobs) => jobs.into_iter().for_each(|job| self.forget(job)),
             Decision::Evict(blobs) => self.evict(blobs),
             Decision::Fire(firings) => stale = each(firings, |firing| self.fire(firing)),
             Decision::Tick => {}
@@ -173,7 +178,7 @@ impl Step<'_> {
     fn by_gang<T>(
         &mut self,
         parts: &[T],
-        run: fn(&T) -> Run,
+        run: fn(&T) -> TaskPlacement,
         take: fn(&mut Self, &[T]) -> Result<(), Stale>,
     ) -> Vec<(u32, Stale)> {
         let units: Vec<_> = parts.chunk_by(|a, b| self.state.in_one_gang(run(a), run(b))).collect();
@@ -182,8 +187,8 @@ impl Step<'_> {
     }
 
     /// Notes that something has arrived or ended, so that what claims have won is open to dispute again.
-    fn turn_era(&mut self) {
-        self.state.era.0 += 1;
+    fn next_generation(&mut self) {
+        self.state.generation.0 += 1;
     }
 }
 

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use allot_model::{End, Event, HoldId, JobId, NodeId, Preempted, Resources, Rule};
+use allot_model::{End, Event, JobId, NodeId, NominationId, Preempted, Resources, Rule};
 
 use super::Step;
-use crate::footprint::{Entry, Stake};
-use crate::{Claim, Departure, Device, Footprint, Hold, Preemption, Stale, State, Stop, Victims};
+use crate::resource_usage::{Entry, Stake};
+use crate::{Claim, Device, Nomination, Preemption, ResourceUsage, Stale, State, Stop, StopCause, Victims};
 
 const PREEMPTIONS_KEPT: usize = 1000;
 
@@ -17,7 +17,8 @@ impl State {
         let mut gangs = BTreeMap::new();
         for victim in claim.iter().flat_map(Preemption::attempts) {
             let job = self.jobs.get(victim.task.job).ok_or(Stale::VictimGone)?;
-            if job.attempt(victim).is_none_or(|attempt| attempt.departure.is_some()) || !seen.insert(victim) {
+            if job.attempt(victim).is_none_or(|attempt| attempt.stop_cause.is_some()) || !seen.insert(victim)
+            {
                 return Err(Stale::VictimGone);
             }
             if job.attempt(victim).is_some_and(|attempt| attempt.protected)
@@ -31,24 +32,24 @@ impl State {
             gangs.extend(job.spec.gang_of(victim.task.group).map(|gang| ((job.id, gang.start), (job, gang))));
         }
         let mut members = gangs.into_values().flat_map(|(job, gang)| job.attempts_in(gang));
-        if members.any(|(id, attempt)| attempt.departure.is_none() && !seen.contains(&id)) {
+        if members.any(|(id, attempt)| attempt.stop_cause.is_none() && !seen.contains(&id)) {
             return Err(Stale::PartOfAGang);
         }
         if seen.is_empty() { Err(Stale::Needless) } else { Ok(()) }
     }
 
     /// Whether the claimant will be able to start once all that is leaving has left.
-    fn check_hold(&self, node: NodeId, hold: &Hold) -> Result<(), Stale> {
+    fn check_hold(&self, node: NodeId, hold: &Nomination) -> Result<(), Stale> {
         let (job, node, pool) = self.site(hold.job, hold.group, node)?;
         let mut others = node.gpus.clone();
-        others.amend(hold.devices, &hold.request, |device, amount| device.settled -= amount);
-        if !node.footprint.settled().of_those_in(&hold.request).fits_in(&node.spec.capacity)
+        others.update(hold.devices, &hold.request, |device, amount| device.projected -= amount);
+        if !node.usage.projected().of_those_in(&hold.request).fits_in(&node.spec.capacity)
             || !node.has_settled_slots()
-            || !others.can_give(hold.devices, &hold.request, &node.spec.capacity, Device::coming)
+            || !others.can_give(hold.devices, &hold.request, &node.spec.capacity, Device::free_after_stops)
         {
-            return Err(Stale::NoRoom);
+            return Err(Stale::InsufficientResources);
         }
-        let others = |footprint: &Footprint| footprint.settled().minus(&hold.request);
+        let others = |footprint: &ResourceUsage| footprint.projected().minus(&hold.request);
         self.queues
             .cap_passed(job, pool, &hold.request, others)
             .map_or(Ok(()), |queue| Err(Stale::OverCap(queue)))
@@ -66,9 +67,9 @@ impl Step<'_> {
         self.state.check_victims(claim, observed)?;
         if !observed {
             // Something else may have ended since the victims were chosen.
-            match self.state.check_start(&Vec::from_iter(claim.iter().map(Preemption::as_run))) {
+            match self.state.check_start(&Vec::from_iter(claim.iter().map(Preemption::as_placement))) {
                 Ok(()) => return Err(Stale::Needless),
-                Err(Stale::NoRoom | Stale::OverCap(_)) => {}
+                Err(Stale::InsufficientResources | Stale::OverCap(_)) => {}
                 Err(stale) => return Err(stale),
             }
             let rules =
@@ -131,18 +132,18 @@ impl State {
         for victim in preemption.attempts().filter(|victim| node.attempts.contains_key(victim)) {
             own_room.add(self.jobs.spec_of(victim).map_or(&Resources::ZERO, |spec| &spec.request));
         }
-        let hold = Hold {
+        let hold = Nomination {
             id: self.nodes.next_hold_id(),
             job: id,
             group,
             leans: !request.fits_in(&own_room),
             request,
             devices,
-            claim: Claim { rule, era: self.era },
+            claim: Claim { rule, generation: self.generation },
             victims: 0,
             covered: Resources::ZERO,
         };
-        let departure = Departure::Yields { node: node_id, hold: hold.id };
+        let departure = StopCause::Preempted { node: node_id, hold: hold.id };
         self.add_hold(node_id, hold.clone());
         for victims in &preemption.victims {
             let stop = Stop { end: End::Preempted, grace: victims.grace };
@@ -152,10 +153,10 @@ impl State {
     }
 
     /// A gang's holds are of no use without each other.
-    pub(super) fn release_hold(&mut self, job: JobId, id: HoldId) {
+    pub(super) fn release_nomination(&mut self, job: JobId, id: NominationId) {
         let gang = self.remove_hold(job, id).and_then(|hold| self.jobs.get(job)?.spec.gang_of(hold.group));
         let Some(gang) = gang else { return };
-        let fellows = self.nodes.holds_of(job).filter(|(_, hold)| gang.contains(&hold.group));
+        let fellows = self.nodes.nominations_of(job).filter(|(_, hold)| gang.contains(&hold.group));
         Vec::from_iter(fellows.map(|(_, hold)| hold.id))
             .into_iter()
             .for_each(|id| drop(self.remove_hold(job, id)));
@@ -164,20 +165,20 @@ impl State {
     /// After the queue file has changed: gives up the holds on nodes that their tasks may no longer use.
     pub(super) fn release_forbidden_holds(&mut self) {
         for node in self.nodes.all().clone().values() {
-            for hold in &node.holds {
+            for hold in &node.nominations {
                 if self.site(hold.job, hold.group, node.id).is_err() {
-                    self.release_hold(hold.job, hold.id);
+                    self.release_nomination(hold.job, hold.id);
                 }
             }
         }
     }
 
-    pub(crate) fn add_hold(&mut self, node: NodeId, hold: Hold) {
+    pub(crate) fn add_hold(&mut self, node: NodeId, hold: Nomination) {
         self.book(hold.job, hold.group, (node, hold.devices), Entry::Add(Stake::Held, 1));
         self.nodes.add_hold(node, hold);
     }
 
-    pub(super) fn remove_hold(&mut self, job: JobId, id: HoldId) -> Option<Hold> {
+    pub(super) fn remove_hold(&mut self, job: JobId, id: NominationId) -> Option<Nomination> {
         let (node, hold) = self.nodes.remove_hold(job, id)?;
         self.book(job, hold.group, (node, hold.devices), Entry::Remove(Stake::Held));
         Some(hold)

@@ -11,14 +11,14 @@ use allot_model::{Act, Event, Identity, JobId, JobRef, JobSpec, QueuePath, Queue
 
 use super::Step;
 use crate::queues::Destination;
-use crate::{Answer, Change, Group, Job, Queue, Rejection, Reply, Request, Stale, State};
+use crate::{Change, CommandResult, Group, Job, Queue, Rejection, Reply, Request, Stale, State};
 
 impl Step<'_> {
-    pub(super) fn request(&mut self, Request { id, author, change }: Request) -> Answer {
+    pub(super) fn request(&mut self, Request { id, author, change }: Request) -> CommandResult {
         if let Some(answer) = self.state.requests.answer(id) {
             return answer.clone();
         }
-        let author = self.state.tokens.get(author).filter(|token| token.holds_at(self.state.stamp));
+        let author = self.state.tokens.get(author).filter(|token| token.is_valid_at(self.state.stamp));
         let author = author.cloned().ok_or(Rejection::UnknownAuthor)?;
         if self.state.requests.is_full_for(author.id) {
             return Err(Rejection::Overloaded);
@@ -36,7 +36,7 @@ impl Step<'_> {
         answer
     }
 
-    pub(super) fn change(&mut self, author: &Identity, change: Change) -> Answer {
+    pub(super) fn change(&mut self, author: &Identity, change: Change) -> CommandResult {
         let by = author.user.clone();
         match change {
             _ if !is_for_role(&change, author.role) => Err(Rejection::WrongRole),
@@ -58,7 +58,7 @@ impl Step<'_> {
                 let changes = self.state.queues.apply(&tree, source)?;
                 self.regate();
                 self.state.release_forbidden_holds();
-                self.turn_era();
+                self.next_generation();
                 self.events.push(Event::QueuesApplied { by });
                 Ok(Reply::QueuesApplied(changes.into()))
             }
@@ -99,7 +99,12 @@ impl Step<'_> {
         }
     }
 
-    pub(super) fn submit(&mut self, author: &Identity, owner: &Identity, spec: Arc<JobSpec>) -> Answer {
+    pub(super) fn submit(
+        &mut self,
+        author: &Identity,
+        owner: &Identity,
+        spec: Arc<JobSpec>,
+    ) -> CommandResult {
         let state = &mut *self.state;
         if !is_sound_job(&spec) {
             return Err(Rejection::Malformed);
@@ -166,12 +171,12 @@ impl Step<'_> {
         let counts = job.counts();
         let has_links = follows.is_some() || !job.awaits.is_empty();
         state.queues.recount(queue.id, None, Some(counts));
-        state.gate.add(&job, &state.queues);
+        state.admission.add(&job, &state.queues);
         state.jobs.insert(job);
         if has_links {
             self.catch_up(id, counts);
         }
-        self.turn_era();
+        self.next_generation();
         Ok(Reply::Submitted { job: id, queue: queue.path.clone() })
     }
 
@@ -193,11 +198,11 @@ impl Step<'_> {
             .get(id)
             .filter(|job| job.is_live() && !job.admitted && job.awaits.is_empty())
             .ok_or(Stale::NotWaiting)?;
-        if state.gate.closed_by(&state.queues, job.queue, &job.user).is_some() {
+        if state.admission.limit_reached(&state.queues, job.queue, &job.user).is_some() {
             return Err(Stale::JobLimit);
         }
         self.set_admitted(id, true);
-        self.turn_era();
+        self.next_generation();
         Ok(())
     }
 
@@ -207,7 +212,7 @@ impl Step<'_> {
         let unstarted = jobs.live().filter(|job| job.admitted && job.started_at.is_none());
         let bound = unstarted.filter(|job| {
             queues.job_limits(job.queue, &job.user).next().is_some()
-                && nodes.holds_of(job.id).next().is_none()
+                && nodes.nominations_of(job.id).next().is_none()
         });
         bound.map(|job| job.id).collect::<Vec<_>>().into_iter().for_each(|id| self.set_admitted(id, false));
     }
@@ -215,12 +220,12 @@ impl Step<'_> {
     pub(super) fn set_admitted(&mut self, id: JobId, admitted: bool) {
         let state = &mut *self.state;
         let Some(job) = state.jobs.get_mut(id) else { return };
-        state.gate.remove(job, &state.queues);
+        state.admission.remove(job, &state.queues);
         job.admitted = admitted;
-        state.gate.add(job, &state.queues);
+        state.admission.add(job, &state.queues);
     }
 
-    fn cancel(&mut self, author: &Identity, job: JobRef, grace: Option<Duration>) -> Answer {
+    fn cancel(&mut self, author: &Identity, job: JobRef, grace: Option<Duration>) -> CommandResult {
         let job = self.state.jobs.find(&job, &author.user)?;
         if !self.state.may_manage(author, job) {
             return Err(Rejection::NotOwner { job: job.id, owner: job.user.clone() });

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_model::{Event, Hindrance, JobChanged, JobId, JobSpec, Progress, Resource, TaskChoice, limits};
+use allot_model::{Event, JobChanged, JobId, JobSpec, Progress, Resource, TaskChoice, UpdateError, limits};
 
 use super::Step;
 use crate::queues::Destination;
@@ -84,15 +84,15 @@ impl Step<'_> {
         let is_cut_short = job.is_cut_short();
         let is_touched = |at: &usize| tasks.contains_key(at) || is_cut_short;
         let hindrance = match job.unmet {
-            Some(unmet) => Some(Hindrance::Unmet(unmet.dependency.on)),
-            None if is_cut_short && !choices.is_empty() => Some(Hindrance::CutShort),
+            Some(unmet) => Some(UpdateError::Unmet(unmet.dependency.on)),
+            None if is_cut_short && !choices.is_empty() => Some(UpdateError::CutShort),
             None if tasks.is_empty() && !is_cut_short => Some(
                 job.follows
                     .filter(|_| job.counts().cancelled > 0)
-                    .map_or(Hindrance::NothingToRetry, Hindrance::Unmet),
+                    .map_or(UpdateError::NothingToRetry, UpdateError::Unmet),
             ),
             None => (memory.is_some() && tasks.keys().any(|at| job.groups[*at].counts().running > 0))
-                .then_some(Hindrance::Running),
+                .then_some(UpdateError::Running),
         };
         hindrance.map_or(Ok(()), |why| Err(job.hindered(why)))?;
         if memory.is_some_and(|bytes| !(1..=limits::AMOUNT).contains(&bytes)) {
@@ -173,7 +173,7 @@ impl Step<'_> {
             state.jobs.forget(job.id);
             state.keep_blobs_of(&job.spec, Some(state.clock));
             state.queues.recount(job.queue, None, Some(job.counts()));
-            state.gate.add(&job, &state.queues);
+            state.admission.add(&job, &state.queues);
             state.jobs.insert(job);
         }
         let clock = self.state.clock;

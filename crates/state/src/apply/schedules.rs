@@ -8,8 +8,8 @@ use allot_model::{
 };
 
 use super::Step;
-use crate::schedules::Lapse;
-use crate::{Answer, Change, Firing, Rejection, Reply, Schedule, Stale, State};
+use crate::schedules::SkipReason;
+use crate::{Change, CommandResult, Firing, Rejection, Reply, Schedule, Stale, State};
 
 impl State {
     /// A schedule keeps its blobs as a live job does.
@@ -37,9 +37,9 @@ impl Step<'_> {
         recurrence: Recurrence,
         spec: Arc<JobSpec>,
         first: Timestamp,
-    ) -> Answer {
+    ) -> CommandResult {
         let state = &mut *self.state;
-        state.rehearse(owner, Change::Submit(spec.clone()))?;
+        state.dry_run(owner, Change::Submit(spec.clone()))?;
         let own = state.schedules.all().filter(|schedule| schedule.owner.user == owner.user).count();
         let is_full = own >= limits::SCHEDULES_PER_USER || state.schedules.all().count() >= limits::SCHEDULES;
         let earlier = state.drop_schedule(&owner.user, &recurrence.name);
@@ -63,12 +63,12 @@ impl Step<'_> {
             skipped,
             last_job,
             unfinished,
-            trouble: None,
+            last_skip: None,
         });
         Ok(Reply::Done)
     }
 
-    pub(super) fn remove_schedule(&mut self, author: &Identity, user: Name, name: Name) -> Answer {
+    pub(super) fn remove_schedule(&mut self, author: &Identity, user: Name, name: Name) -> CommandResult {
         if !author.may_manage(&user) {
             return Err(Rejection::NotAdmin);
         }
@@ -91,7 +91,7 @@ impl Step<'_> {
             Ok(job) => {
                 schedule.runs = schedule.runs + 1;
                 schedule.last_job = Some(job);
-                schedule.trouble = None;
+                schedule.last_skip = None;
                 schedule.unfinished.push(job);
             }
             Err(lapse) => {
@@ -101,7 +101,7 @@ impl Step<'_> {
                     cause: lapse.to_string(),
                 });
                 schedule.skipped = schedule.skipped + 1;
-                schedule.trouble = Some(lapse);
+                schedule.last_skip = Some(lapse);
             }
         }
         self.state.schedules.insert(Schedule { next, ..schedule });
@@ -112,14 +112,14 @@ impl Step<'_> {
         &mut self,
         Schedule { owner, recurrence, spec, unfinished, .. }: &Schedule,
         at: Timestamp,
-    ) -> Result<JobId, Lapse> {
+    ) -> Result<JobId, SkipReason> {
         if !self
             .state
             .tokens
             .named(&owner.user)
-            .any(|token| token.identity == *owner && token.holds_at(self.state.stamp))
+            .any(|token| token.identity == *owner && token.is_valid_at(self.state.stamp))
         {
-            return Err(Lapse::OwnerGone);
+            return Err(SkipReason::OwnerGone);
         }
         let mut spec = JobSpec::clone(spec);
         spec.labels.insert(SCHEDULE.into(), recurrence.name.to_string());
@@ -135,14 +135,14 @@ impl Step<'_> {
             && (unfinished.len() >= limits::UNFINISHED_RUNS
                 || recurrence.overlap == Overlap::Skip && !overlapped.is_empty())
         {
-            return Err(Lapse::Overlapped(*first));
+            return Err(SkipReason::Overlapped(*first));
         }
         // For all, since any of them may be cancelled before its turn.
         spec.after.extend(
             unfinished.iter().map(|job| Dependency { on: (*job).into(), condition: Condition::Ended }),
         );
         let id = self.state.jobs.next_id();
-        self.submit(owner, owner, spec.into()).map_err(Lapse::Refused)?;
+        self.submit(owner, owner, spec.into()).map_err(SkipReason::Refused)?;
         for job in overlapped.into_iter().rev().filter(|_| recurrence.overlap == Overlap::Replace) {
             self.events.push(Event::JobCancelled { job, by: owner.user.clone() });
             self.cancel_tasks(job, None);

@@ -7,7 +7,7 @@ use allot_model::{AttemptId, End, Event, JobId, NodeId, TaskCounts, TaskId};
 
 use super::Step;
 use crate::group::Sequel;
-use crate::{Attempt, Departure, Exit, Stop};
+use crate::{Attempt, Exit, Stop, StopCause};
 
 /// So that no single command pays for a great many back-offs that end together.
 const BACKOFFS_AT_ONCE: usize = 4096;
@@ -42,8 +42,8 @@ impl Step<'_> {
                 attempt.stop.is_some_and(|stop| stop.end == End::Cancelled),
             ),
         }
-        if !matches!(attempt.departure, Some(Departure::Yields { .. })) {
-            self.turn_era();
+        if !matches!(attempt.stop_cause, Some(StopCause::Preempted { .. })) {
+            self.next_generation();
         }
         self.recount(task.job, before);
         self.limit_failures(task.job, before);
@@ -133,13 +133,13 @@ impl Step<'_> {
         let victims_grace = state.queues.get(job.queue).map(|queue| queue.settings.preemption.grace);
         for id in live {
             let grace = grace.unwrap_or(spec.groups[id.task.group as usize].grace);
-            let departure = (Some(grace) <= victims_grace).then_some(Departure::Cancelled);
+            let departure = (Some(grace) <= victims_grace).then_some(StopCause::Cancelled);
             state.stop(id, Stop { end: End::Cancelled, grace }, departure);
         }
         for backoff in backoffs {
             state.jobs.backoffs.remove(&backoff);
         }
-        self.turn_era();
+        self.next_generation();
         self.recount(id, before);
     }
 
@@ -154,7 +154,7 @@ impl Step<'_> {
             jobs.backoffs.remove(&(until, task));
             if let Some(job) = jobs.get_mut(task.job) {
                 job.groups[task.group as usize].end_backoff(task.index, self.state.clock);
-                self.state.era.0 += 1;
+                self.state.generation.0 += 1;
             }
         }
     }
@@ -174,7 +174,7 @@ impl Step<'_> {
         let progress = job.progress();
         state.queues.recount(queue, Some(before), (!progress.is_finished()).then(|| job.counts()));
         if progress.is_finished() {
-            state.gate.remove(job, &state.queues);
+            state.admission.remove(job, &state.queues);
             for digest in job.spec.blobs() {
                 state.blobs.refer(digest, Some(state.clock), |references| references.jobs -= 1);
             }

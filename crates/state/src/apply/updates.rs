@@ -5,17 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::{
-    AttemptId, End, Event, Hindrance, Identity, Indexes, JobChange, JobChanged, JobId, JobRef, JobSpec,
-    JobUpdate, Name, TaskChoice, TaskId, limits,
+    AttemptId, End, Event, Identity, Indexes, JobChange, JobChanged, JobId, JobRef, JobSpec, JobUpdate, Name,
+    TaskChoice, TaskId, UpdateError, limits,
 };
 
 use super::Step;
 use crate::queues::Destination;
-use crate::{Answer, Job, Rejection, Reply, State, Stop};
+use crate::{CommandResult, Job, Rejection, Reply, State, Stop};
 
 impl Job {
-    pub(super) fn hindered(&self, why: Hindrance) -> Rejection {
-        Rejection::Hindered { job: self.id, why }
+    pub(super) fn hindered(&self, why: UpdateError) -> Rejection {
+        Rejection::UpdateRefused { job: self.id, why }
     }
 
     fn group_named(&self, name: Option<&Name>) -> Result<usize, Rejection> {
@@ -25,8 +25,8 @@ impl Job {
                 .groups
                 .iter()
                 .position(|group| group.name == *name)
-                .ok_or_else(|| Hindrance::NoSuchGroup(name.clone())),
-            None => (self.groups.len() == 1).then_some(0).ok_or(Hindrance::WhichGroup),
+                .ok_or_else(|| UpdateError::NoSuchGroup(name.clone())),
+            None => (self.groups.len() == 1).then_some(0).ok_or(UpdateError::WhichGroup),
         };
         found.map_err(|why| self.hindered(why))
     }
@@ -42,18 +42,18 @@ impl Job {
             let at = self.group_named(group.as_ref())?;
             indexes.is_sound().then_some(()).ok_or(Rejection::Malformed)?;
             let missing = self.spec.groups[at].all_indexes().first_missing(indexes);
-            missing.map_or(Ok((at, indexes)), |index| Err(self.hindered(Hindrance::NoSuchTask(index))))
+            missing.map_or(Ok((at, indexes)), |index| Err(self.hindered(UpdateError::NoSuchTask(index))))
         };
         let found = choices.iter().map(find).collect::<Result<_, _>>()?;
         (named <= limits::TASKS_PER_JOB.into())
             .then_some(found)
-            .ok_or_else(|| self.hindered(Hindrance::TooManyTasks))
+            .ok_or_else(|| self.hindered(UpdateError::TooManyTasks))
     }
 }
 
 impl State {
     pub(super) fn release_holds_of(&mut self, id: JobId) {
-        Vec::from_iter(self.nodes.holds_of(id).map(|(_, hold)| hold.id))
+        Vec::from_iter(self.nodes.nominations_of(id).map(|(_, hold)| hold.id))
             .into_iter()
             .for_each(|hold| drop(self.remove_hold(id, hold)));
     }
@@ -67,7 +67,12 @@ impl State {
 }
 
 impl Step<'_> {
-    pub(super) fn change_job(&mut self, author: &Identity, job: &JobRef, change: Arc<JobChange>) -> Answer {
+    pub(super) fn change_job(
+        &mut self,
+        author: &Identity,
+        job: &JobRef,
+        change: Arc<JobChange>,
+    ) -> CommandResult {
         let job = self.state.jobs.find(job, &author.user)?.clone();
         if !self.state.may_manage(author, &job) {
             return Err(Rejection::NotOwner { job: job.id, owner: job.user.clone() });
@@ -75,12 +80,12 @@ impl Step<'_> {
         let mut changed = JobChanged { id: job.id, tasks: 0, revived: Vec::new() };
         let first_event = self.events.len();
         match &*change {
-            _ if job.spec.driven => return Err(job.hindered(Hindrance::Driven)),
-            _ if job.is_live() && job.cancelled => return Err(job.hindered(Hindrance::Stopping)),
+            _ if job.spec.driven => return Err(job.hindered(UpdateError::Driven)),
+            _ if job.is_live() && job.cancelled => return Err(job.hindered(UpdateError::Stopping)),
             JobChange::Retry { tasks, memory, time_limit } => {
                 changed = self.retry(&job, tasks, *memory, *time_limit)?
             }
-            _ if !job.is_live() => return Err(job.hindered(Hindrance::Finished)),
+            _ if !job.is_live() => return Err(job.hindered(UpdateError::Finished)),
             JobChange::Update(update) => self.update(author, &job, update)?,
             JobChange::Hold(is_held) => self.hold(&job, *is_held),
             JobChange::CancelTasks { tasks, grace } => {
@@ -91,7 +96,7 @@ impl Step<'_> {
             first_event,
             Event::JobChanged { job: job.id, by: author.user.clone(), change, tasks: changed.tasks },
         );
-        self.turn_era();
+        self.next_generation();
         Ok(Reply::JobChanged(changed.into()))
     }
 
@@ -118,7 +123,7 @@ impl Step<'_> {
         let state = &mut *self.state;
         let mut count = 0;
         if chosen.iter().any(|(group, _)| job.spec.gang_of(*group as u32).is_some()) {
-            return Err(job.hindered(Hindrance::Gang));
+            return Err(job.hindered(UpdateError::Gang));
         }
         state.release_holds_of(job.id);
         for (group, index) in chosen
@@ -161,7 +166,7 @@ impl Step<'_> {
         // A queue's admin must not be a way into a queue that is closed to the owner.
         let mover = if author.is_admin() { author } else { &job.owner };
         let destination = match update.queue.as_ref().filter(|queue| **queue != job.queue_path) {
-            Some(_) if job.counts().running > 0 => return Err(job.hindered(Hindrance::Running)),
+            Some(_) if job.counts().running > 0 => return Err(job.hindered(UpdateError::Running)),
             Some(queue) if author.is_admin() => state.queues.enter(queue.clone(), false, author)?,
             Some(queue) => state.queues.place(Some(queue), &spec.labels, mover)?,
             None => Destination::Existing(state.queues.get(job.queue).cloned().ok_or(Rejection::Malformed)?),
@@ -172,7 +177,7 @@ impl Step<'_> {
         spec.queue = update.queue.clone().or(spec.queue);
 
         state.release_holds_of(job.id);
-        state.gate.remove(job, &state.queues);
+        state.admission.remove(job, &state.queues);
         let queue = self.settle_in(destination);
         let state = &mut *self.state;
         let has_moved = queue.id != job.queue;
@@ -196,7 +201,7 @@ impl Step<'_> {
                     .map(|queue| Event::QueueDrained { queue }),
             );
         }
-        state.gate.add(now, &state.queues);
+        state.admission.add(now, &state.queues);
         if update.time_limit.is_some() {
             state.revise_attempts(job);
         }
@@ -206,7 +211,7 @@ impl Step<'_> {
 }
 
 impl State {
-    fn check_count(&self, job: &Job, at: usize, count: u32) -> Result<(), Hindrance> {
+    fn check_count(&self, job: &Job, at: usize, count: u32) -> Result<(), UpdateError> {
         let spec = &job.spec;
         let own = &job.spec.groups[at];
         let is_linked = spec
@@ -223,13 +228,13 @@ impl State {
                 || is_linked
                 || follows =>
             {
-                Err(Hindrance::CountIsFixed)
+                Err(UpdateError::CountIsFixed)
             }
-            least if count < least => Err(Hindrance::Started(least)),
+            least if count < least => Err(UpdateError::Started(least)),
             _ if spec.task_count() - u64::from(own.count) + u64::from(count)
                 > limits::TASKS_PER_JOB.into() =>
             {
-                Err(Hindrance::TooManyTasks)
+                Err(UpdateError::TooManyTasks)
             }
             _ => Ok(()),
         }

@@ -3,7 +3,7 @@
 use allot_model::{End, NodeId, Progress, Timestamp};
 
 use super::{Following, Group, Phase, Setbacks, Task, Turn};
-use crate::Outcome;
+use crate::AttemptOutcome;
 
 impl Group {
     pub(crate) fn follow(&mut self) {
@@ -60,13 +60,13 @@ impl Group {
                 self.following.iter_mut().for_each(|following| _ = following.released.remove(&index));
                 self.fresh = self.fresh - 1;
                 self.has_strays = true;
-                (Outcome { attempt: 0, node: NodeId(0), end: End::Cancelled }, None)
+                (AttemptOutcome { attempt: 0, node: NodeId(0), end: End::Cancelled }, None)
             }
             _ => return None,
         };
         self.ready.remove(&index);
         self.counts.waiting -= 1;
-        self.finish(index, Outcome { end: End::Cancelled, ..last });
+        self.finish(index, AttemptOutcome { end: End::Cancelled, ..last });
         Some(until)
     }
 

@@ -5,15 +5,15 @@ mod changes;
 use std::time::Duration;
 
 use allot_model::{
-    Digest, End, GroupSpec, HoldId, Indexes, Name, NodeId, Progress, Retry, Spent, TaskCounts, Timestamp,
-    limits,
+    Digest, End, GroupSpec, Indexes, Name, NodeId, NominationId, Progress, Retry, Spent, TaskCounts,
+    Timestamp, limits,
 };
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use crate::finished::Finished;
-use crate::footprint::Entry;
-use crate::{Claim, CompactMap, Outcome, Presence, Run};
+use crate::resource_usage::Entry;
+use crate::{AttemptOutcome, Claim, CompactMap, TaskPlacement, TaskUsage};
 
 /// How many of a task's attempts before the last are remembered, and for how many of a group's tasks.
 const EARLIER_ATTEMPTS: usize = 16;
@@ -40,12 +40,12 @@ impl Stop {
 
 /// Why an attempt's room counts as being on its way back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Departure {
+pub enum StopCause {
     /// With no more grace than a victim gets. One that has more may still be preempted.
     Cancelled,
-    Yields {
+    Preempted {
         node: NodeId,
-        hold: HoldId,
+        hold: NominationId,
     },
 }
 
@@ -57,7 +57,7 @@ pub struct Attempt {
     /// In log time.
     pub started_at: Timestamp,
     pub stop: Option<Stop>,
-    pub departure: Option<Departure>,
+    pub stop_cause: Option<StopCause>,
     /// If a claim started it.
     pub claim: Option<Claim>,
     /// It is on record as a victim under `observe_only`.
@@ -92,11 +92,11 @@ pub(crate) enum Phase {
     Live(Attempt),
     /// After `last`, and not before log time `until`.
     Waiting {
-        last: Outcome,
+        last: AttemptOutcome,
         until: Option<Timestamp>,
     },
     /// Its process has gone. It counts as running until the rest of its gang has gone too.
-    Halted(Outcome),
+    Halted(AttemptOutcome),
 }
 
 /// Each kind has its own limit.
@@ -154,7 +154,7 @@ pub struct Group {
     pub(crate) open: CompactMap<u32, Task>,
     pub(crate) finished: Finished,
     /// So that the output of an attempt that was retried can still be found.
-    earlier: OrdMap<u32, Vec<Outcome>>,
+    earlier: OrdMap<u32, Vec<AttemptOutcome>>,
     /// By index.
     pub outputs: OrdMap<u32, Outputs>,
     /// By the attempts that have ended.
@@ -171,7 +171,7 @@ pub struct Group {
     counts: TaskCounts,
     /// By pool, in order, with no zeros.
     #[serde(skip)]
-    presence: Vec<(Name, Presence)>,
+    task_usage: Vec<(Name, TaskUsage)>,
 }
 
 impl Group {
@@ -205,7 +205,7 @@ impl Group {
         let room = self.max_running.map_or(u32::MAX, |most| most.saturating_sub(self.counts.running));
         (self.fresh - self.unreleased() + self.ready.len() as u32)
             .min(room)
-            .saturating_sub(self.presence.iter().map(|(_, tasks)| tasks.held).sum())
+            .saturating_sub(self.task_usage.iter().map(|(_, tasks)| tasks.nominated).sum())
     }
 
     /// How many tasks wait for the one of their index in another group.
@@ -237,7 +237,7 @@ impl Group {
     }
 
     pub fn live_count(&self) -> u32 {
-        self.presence.iter().map(|(_, tasks)| tasks.live).sum()
+        self.task_usage.iter().map(|(_, tasks)| tasks.live).sum()
     }
 
     /// The index and the end of each member that waits for the rest of its gang to go.
@@ -252,17 +252,17 @@ impl Group {
         self.waiting_since
     }
 
-    pub fn presence(&self, pool: &str) -> Presence {
-        self.presence.iter().find(|(name, _)| **name == *pool).map(|(_, tasks)| *tasks).unwrap_or_default()
+    pub fn task_usage(&self, pool: &str) -> TaskUsage {
+        self.task_usage.iter().find(|(name, _)| **name == *pool).map(|(_, tasks)| *tasks).unwrap_or_default()
     }
 
     pub(crate) fn book(&mut self, pool: &Name, entry: Entry) {
-        let at = self.presence.binary_search_by(|(name, _)| name.cmp(pool)).unwrap_or_else(|at| {
-            self.presence.insert(at, (pool.clone(), Presence::default()));
+        let at = self.task_usage.binary_search_by(|(name, _)| name.cmp(pool)).unwrap_or_else(|at| {
+            self.task_usage.insert(at, (pool.clone(), TaskUsage::default()));
             at
         });
-        self.presence[at].1.book(entry);
-        self.presence.retain(|(_, tasks)| *tasks != Presence::default());
+        self.task_usage[at].1.book(entry);
+        self.task_usage.retain(|(_, tasks)| *tasks != TaskUsage::default());
     }
 
     pub(crate) fn live_mut(&mut self, index: u32) -> Option<&mut Attempt> {
@@ -316,14 +316,14 @@ impl Group {
         recorded.filter(|&attempt| attempt >= number).min().unwrap_or(latest)
     }
 
-    pub(crate) fn earlier(&self, index: u32, number: u32) -> Option<Outcome> {
+    pub(crate) fn earlier(&self, index: u32, number: u32) -> Option<AttemptOutcome> {
         self.earlier.get(&index)?.iter().copied().find(|outcome| outcome.attempt == number)
     }
 
     /// Starts the startable task of lowest index, and returns that and the attempt's number.
     pub(crate) fn start(
         &mut self,
-        Run { node, devices, .. }: Run,
+        TaskPlacement { node, devices, .. }: TaskPlacement,
         claim: Option<Claim>,
         clock: Timestamp,
     ) -> Option<(u32, u32)> {
@@ -348,7 +348,7 @@ impl Group {
             node,
             started_at: clock,
             stop: None,
-            departure: None,
+            stop_cause: None,
             claim,
             observed: false,
             protected: false,
@@ -385,7 +385,7 @@ impl Group {
             && let Phase::Live(attempt) = &task.phase
         {
             task.setbacks.disputes += u32::from(end == End::Preempted && attempt.claim.is_some());
-            task.phase = Phase::Halted(Outcome { attempt: attempt.number, node: attempt.node, end });
+            task.phase = Phase::Halted(AttemptOutcome { attempt: attempt.number, node: attempt.node, end });
         }
     }
 
@@ -397,7 +397,7 @@ impl Group {
         retry: Option<Retry>,
         cancelled: bool,
         clock: Timestamp,
-    ) -> Option<(Outcome, Sequel)> {
+    ) -> Option<(AttemptOutcome, Sequel)> {
         let task = self.open.get_mut(&index)?;
         let Phase::Halted(halted) = task.phase else { return None };
         let mut last = halted;
@@ -442,7 +442,7 @@ impl Group {
     pub(crate) fn cancel_waiting(&mut self) {
         for (&index, task) in self.open.clone().iter() {
             if let Phase::Waiting { last, .. } = task.phase {
-                self.finish(index, Outcome { end: End::Cancelled, ..last });
+                self.finish(index, AttemptOutcome { end: End::Cancelled, ..last });
             }
         }
         self.counts.cancelled += std::mem::take(&mut self.fresh);
@@ -477,7 +477,7 @@ impl Group {
         self.counts.cancelled += untouched - self.fresh;
     }
 
-    fn finish(&mut self, index: u32, outcome: Outcome) {
+    fn finish(&mut self, index: u32, outcome: AttemptOutcome) {
         self.open.remove(&index);
         if self.open.is_empty() {
             // An emptied set keeps its last node, which a finished job would carry for days.
@@ -487,7 +487,7 @@ impl Group {
         self.count_finished(outcome, 1);
     }
 
-    fn count_finished(&mut self, outcome: Outcome, tasks: u32) {
+    fn count_finished(&mut self, outcome: AttemptOutcome, tasks: u32) {
         match outcome.progress() {
             Progress::Succeeded => self.counts.succeeded += tasks,
             Progress::Cancelled => self.counts.cancelled += tasks,
@@ -502,7 +502,7 @@ impl Group {
         self.ready.insert(index);
     }
 
-    fn remember(&mut self, index: u32, outcome: Outcome) {
+    fn remember(&mut self, index: u32, outcome: AttemptOutcome) {
         if outcome.attempt == 0 {
             return;
         }

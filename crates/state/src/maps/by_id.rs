@@ -69,7 +69,7 @@ impl<K: Id, V: Clone> IdMap<K, V> {
     }
 
     /// Whether this is the very same version.
-    pub fn is(&self, other: &Self) -> bool {
+    pub fn ptr_eq(&self, other: &Self) -> bool {
         self.root.as_ref().map(Arc::as_ptr) == other.root.as_ref().map(Arc::as_ptr)
     }
 

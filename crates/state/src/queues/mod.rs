@@ -2,7 +2,7 @@
 
 mod placement;
 mod reshape;
-mod tallies;
+mod totals;
 
 use std::sync::Arc;
 
@@ -16,8 +16,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{IdMap, JobLimit};
 pub(crate) use placement::Destination;
-pub(crate) use tallies::Occupant;
-pub use tallies::Tally;
+pub(crate) use totals::Occupant;
+pub use totals::QueueTotals;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Queue {
@@ -57,7 +57,7 @@ pub struct Queues {
     children: OrdSet<(QueueId, QueueId)>,
     /// Only of queues with a live job below them.
     #[serde(skip)]
-    tallies: IdMap<QueueId, Arc<Tally>>,
+    tallies: IdMap<QueueId, Arc<QueueTotals>>,
     /// The leaves in which each user has a footprint.
     #[serde(skip)]
     leaves_of: OrdSet<(Occupant, QueueId)>,
@@ -110,8 +110,8 @@ impl Queues {
     }
 
     /// The queue, its parent, and so on up to the root.
-    pub fn lineage(&self, id: QueueId) -> impl Iterator<Item = &Arc<Queue>> {
-        lineage(&self.by_id, id)
+    pub fn ancestors(&self, id: QueueId) -> impl Iterator<Item = &Arc<Queue>> {
+        ancestors(&self.by_id, id)
     }
 
     pub fn rules(&self) -> &Arc<ClusterRules> {
@@ -138,7 +138,7 @@ impl Queues {
 
     /// Every limit on running jobs that binds the user in `leaf`.
     pub fn job_limits(&self, leaf: QueueId, user: &Name) -> impl Iterator<Item = JobLimit> {
-        self.lineage(leaf).flat_map(move |queue| {
+        self.ancestors(leaf).flat_map(move |queue| {
             let own = self.rules.max_running_jobs.get(user).copied().filter(|_| queue.parent.is_none());
             let limits = [
                 (false, queue.settings.max_running_jobs),
@@ -165,6 +165,6 @@ impl Queues {
     }
 }
 
-fn lineage(queues: &IdMap<QueueId, Arc<Queue>>, id: QueueId) -> impl Iterator<Item = &Arc<Queue>> {
+fn ancestors(queues: &IdMap<QueueId, Arc<Queue>>, id: QueueId) -> impl Iterator<Item = &Arc<Queue>> {
     std::iter::successors(queues.get(&id), |queue| queues.get(&queue.parent?))
 }

@@ -81,7 +81,7 @@ impl Queues {
         let (queue, template) = destination.lineage();
         let made = self.get(queue).zip(template.and_then(|settings| settings.max_priority));
         let ceilings =
-            self.lineage(queue).filter_map(|queue| Some((queue, queue.settings.max_priority?))).chain(made);
+            self.ancestors(queue).filter_map(|queue| Some((queue, queue.settings.max_priority?))).chain(made);
         let passed = ceilings.filter(|(queue, most)| asked > *most && !self.is_admin(queue.id, owner));
         passed.min_by_key(|(_, most)| *most).map_or(Ok(()), |(queue, most)| {
             Err(Rejection::PriorityTooHigh { queue: queue.path.clone(), asked, most })
@@ -122,7 +122,7 @@ impl Queues {
         which: impl Fn(&QueueSettings) -> &Option<Access>,
         identity: &Identity,
     ) -> Option<bool> {
-        let mut settings = below.into_iter().chain(self.lineage(queue).map(|queue| &queue.settings));
+        let mut settings = below.into_iter().chain(self.ancestors(queue).map(|queue| &queue.settings));
         settings.find_map(|own| which(own).as_ref()).map(|list| list.admits(identity))
     }
 }

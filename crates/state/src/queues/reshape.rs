@@ -57,7 +57,7 @@ impl Queues {
     pub(crate) fn vacate(&mut self, leaf: QueueId, now: Timestamp) -> Vec<QueuePath> {
         let is_empty = |queue: &&Arc<Queue>| !self.tallies.contains_key(&queue.id);
         let drained: Vec<_> =
-            self.lineage(leaf).take_while(|queue| queue.draining && is_empty(queue)).cloned().collect();
+            self.ancestors(leaf).take_while(|queue| queue.draining && is_empty(queue)).cloned().collect();
         if self.get(leaf).filter(is_empty).is_some_and(|queue| queue.created) {
             self.empty_since.insert(leaf, now);
         }

@@ -4,7 +4,7 @@ use allot_model::{
     Application, AttemptId, Demand, DrivenGroup, End, Identity, JobId, MirroredNode, Move, NodeId, Progress,
     Role, TaskId,
 };
-use allot_state::{AdapterChange, Answer, Change, Command, Decision, Rejection, Reply};
+use allot_state::{AdapterChange, Change, Command, CommandResult, Decision, Rejection, Reply};
 
 use crate::log::{ADMIN, Log, node};
 
@@ -44,13 +44,13 @@ pub fn mirrored(name: &str, cpus: u32) -> MirroredNode {
     }
 }
 
-fn adapt(log: &mut Log, holder: u64, change: AdapterChange) -> Answer {
+fn adapt(log: &mut Log, holder: u64, change: AdapterChange) -> CommandResult {
     log.request(ADMIN, Change::Adapter { holder, change })
 }
 
 fn refusals(log: &mut Log, moves: Vec<Move>) -> Vec<(u32, Rejection)> {
-    match adapt(log, HOLDER, AdapterChange::Steer(moves)) {
-        Ok(Reply::Steered { refused }) => refused,
+    match adapt(log, HOLDER, AdapterChange::Operations(moves)) {
+        Ok(Reply::OperationsApplied { refused }) => refused,
         other => panic!("{other:?}"),
     }
 }
@@ -79,12 +79,12 @@ fn one_process_holds_a_tenure_and_a_deposed_one_changes_nothing() {
     log.start(job, k1, 1).unwrap();
     assert_eq!(adapt(&mut log, 8, AdapterChange::Attach), Err(Rejection::AdapterBusy("kube".into())));
 
-    let spell = log.state.tenure("kube").unwrap().spell;
-    log.decide_one(Decision::Lose(vec![spell])).unwrap();
+    let spell = log.state.adapter_lease("kube").unwrap().ready_period;
+    log.decide_one(Decision::MarkLost(vec![spell])).unwrap();
     assert!(log.start(job, k1, 1).is_err());
     adapt(&mut log, 8, AdapterChange::Attach).unwrap();
-    let late = adapt(&mut log, HOLDER, AdapterChange::Steer(vec![Move::Close(job)]));
-    assert_eq!((late, log.counts(job)), (Err(Rejection::Deposed("kube".into())), [1, 1, 0, 0, 0]));
+    let late = adapt(&mut log, HOLDER, AdapterChange::Operations(vec![Move::Close(job)]));
+    assert_eq!((late, log.counts(job)), (Err(Rejection::AdapterFenced("kube".into())), [1, 1, 0, 0, 0]));
     log.start(job, k1, 1).unwrap();
 }
 
@@ -134,7 +134,7 @@ fn what_runs_already_is_adopted_though_there_is_no_room() {
     let (mut log, k1, job) = driving(1);
     (0..3).for_each(|_| steer(&mut log, Move::Adopt { job, group: 0, node: "k1".into() }));
     assert_eq!(log.counts(job), [1, 3, 0, 0, 0]);
-    assert_eq!(log.state.nodes().get(k1).unwrap().footprint.live, "cpu=3".parse().unwrap());
+    assert_eq!(log.state.nodes().get(k1).unwrap().usage.live, "cpu=3".parse().unwrap());
     assert!(log.start(job, k1, 1).is_err());
 }
 
@@ -145,12 +145,12 @@ fn news_holds_only_what_changed() {
     steer(&mut log, Move::Mirror(mirrored("k2", 1)));
     let adapter = "kube".into();
     let known = log.state.clone();
-    let whole = known.news_for(&adapter, None);
+    let whole = known.adapter_delta(&adapter, None);
     assert_eq!((whole.whole, whole.nodes.len(), whole.jobs.len()), (true, 2, 2));
 
     log.start(job, k1, 1).unwrap();
     steer(&mut log, Move::Unmirror("k2".into()));
-    let news = log.state.news_for(&adapter, Some(&known));
+    let news = log.state.adapter_delta(&adapter, Some(&known));
     assert_eq!((news.nodes, news.gone_nodes), (vec![], vec!["k2".into()]));
     let grants = news.jobs.iter().map(|job| Vec::from_iter(job.grants.iter().map(|it| (it.id, &*it.node))));
     assert_eq!(Vec::from_iter(grants), [[(grant(job, 0), "k1")]]);

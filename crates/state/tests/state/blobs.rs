@@ -11,7 +11,7 @@ use crate::rules::add_user;
 fn idle_after_an_hour(log: &mut Log) -> Vec<u8> {
     log.now = log.now + Duration::from_secs(3600);
     log.decide(Decision::Tick).unwrap();
-    log.state.blobs().idle().map(|(_, digest)| digest.0[0]).collect()
+    log.state.blobs().evictable().map(|(_, digest)| digest.0[0]).collect()
 }
 
 #[test]
@@ -41,9 +41,9 @@ fn a_checksum_grants_nothing_until_its_bytes_are_sent_or_made_public() {
 fn an_eviction_misses_a_blob_that_was_submitted_or_uploaded_since_it_was_chosen() {
     let mut log = Log::new();
     (1..=3).for_each(|byte| drop(log.request(ADMIN, upload(byte, None)).unwrap()));
-    assert_eq!(log.state.blobs().idle().count(), 0, "an upload waits for its submission");
+    assert_eq!(log.state.blobs().evictable().count(), 0, "an upload waits for its submission");
     assert_eq!(idle_after_an_hour(&mut log), [1, 2, 3]);
-    let eviction = Decision::Evict(log.state.blobs().idle().collect());
+    let eviction = Decision::Evict(log.state.blobs().evictable().collect());
     log.request(ADMIN, submission_with(1)).unwrap();
     log.cancel(JobId(1));
     log.request(ADMIN, upload(2, None)).unwrap();
@@ -83,6 +83,6 @@ fn outputs_are_those_of_the_latest_attempt_and_last_as_long_as_their_job() {
     let (_, outputs) = log.state.output_views(log.state.jobs().get(job).unwrap(), (0, 0)).next().unwrap();
     assert_eq!((outputs.sha256, outputs.missing), (blob(3), vec!["b".to_owned()]));
     assert_eq!(idle_after_an_hour(&mut log), [1, 2]);
-    log.decide(Decision::Forget(vec![job])).unwrap();
+    log.decide(Decision::PurgeJobs(vec![job])).unwrap();
     assert_eq!(idle_after_an_hour(&mut log), [1, 2, 3]);
 }

@@ -1,7 +1,7 @@
 //! Restores, and the cluster version.
 
 use allot_model::{Digest, End, JobId, TokenHash, TokenId};
-use allot_state::{Answer, Change, Command, Decision, Rejection, Restore, Whereabouts, codec};
+use allot_state::{AttemptLocation, Change, Command, CommandResult, Decision, Rejection, Restore, codec};
 
 use crate::log::{ADMIN, Log, blob, upload};
 
@@ -11,18 +11,18 @@ fn backup(log: &Log) -> Vec<u8> {
     bytes
 }
 
-fn send(log: &mut Log, offset: usize, data: &[u8]) -> Answer {
+fn send(log: &mut Log, offset: usize, data: &[u8]) -> CommandResult {
     log.request(ADMIN, Change::Restore(Restore::Piece { offset: offset as u64, data: data.into() }))
 }
 
-fn finish(log: &mut Log, bytes: &[u8]) -> Answer {
+fn finish(log: &mut Log, bytes: &[u8]) -> CommandResult {
     log.request(
         ADMIN,
         Change::Restore(Restore::Finish { checksum: Digest::of(bytes), cluster: 7, skip_ids: 1000 }),
     )
 }
 
-fn restore(log: &mut Log, bytes: &[u8]) -> Answer {
+fn restore(log: &mut Log, bytes: &[u8]) -> CommandResult {
     for (at, piece) in bytes.chunks(50).enumerate() {
         send(log, at * 50, piece)?;
     }
@@ -38,21 +38,24 @@ fn a_restore_reuses_no_id_no_attempt_and_no_index() {
     (0..100).for_each(|_| drop(old.decide(Decision::Tick)));
 
     let mut new = Log::new();
-    new.apply(Command::BeginReign { leader: "s1".into() }).unwrap();
-    let reign = new.state.reign();
+    new.apply(Command::BeginLeaderEpoch { leader: "s1".into() }).unwrap();
+    let leader_epoch = new.state.leader_epoch();
     restore(&mut new, &backup(&old)).unwrap();
     assert!(new.state.epoch() > old.state.epoch() && new.state.index() > old.state.index());
     assert_eq!(new.state.origin(), Some(7));
-    assert_eq!(new.apply(Command::Decide { reign, decision: Decision::Tick }), Err(Rejection::StaleReign));
+    assert_eq!(
+        new.apply(Command::Decide { leader_epoch, decision: Decision::Tick }),
+        Err(Rejection::StaleLeaderEpoch)
+    );
     assert_eq!(new.submit(""), JobId(1002));
 
     new.exit(node, (job, 0, 1), End::NodeLost);
     new.start(job, node, 2).unwrap();
     let job = new.state.jobs().get(job).unwrap();
-    let live = Some(Whereabouts::Live { attempt: 100_001, node });
-    assert!(matches!(job.whereabouts(0, 0, 1), Some(Whereabouts::Ended { last: false, .. })));
+    let live = Some(AttemptLocation::Live { attempt: 100_001, node });
+    assert!(matches!(job.attempt_location(0, 0, 1), Some(AttemptLocation::Ended { last: false, .. })));
     assert_eq!(
-        [job.whereabouts(0, 0, 2), job.whereabouts(0, 1, 1)],
+        [job.attempt_location(0, 0, 2), job.attempt_location(0, 1, 1)],
         [live, live],
         "readers step over the gap"
     );

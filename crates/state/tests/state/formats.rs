@@ -5,12 +5,13 @@ use std::path::Path;
 use std::time::Duration;
 
 use allot_model::{
-    Act, AttemptId, Clock, End, HoldId, Identity, JobChange, JobId, JobRef, JobUpdate, Move, NodeId, Overlap,
-    QueueId, Recurrence, RequestId, Role, Spent, StartFailure, TaskId, Timestamp, TokenHash, TokenTerms,
+    Act, AttemptId, Clock, End, Identity, JobChange, JobId, JobRef, JobUpdate, Move, NodeId, NominationId,
+    Overlap, QueueId, Recurrence, RequestId, Role, Spent, StartFailure, TaskId, Timestamp, TokenHash,
+    TokenTerms,
 };
 use allot_state::{
-    AdapterChange, Change, ClockId, Command, Decision, Exit, Firing, NodeChange, NodeSpec, Reign, Request,
-    Reservation, Restore, Run, Scale, Spell, TokenChoice, codec,
+    AdapterChange, Change, ClockId, Command, Decision, Exit, Firing, LeaderEpoch, NodeChange, NodeSpec,
+    ReadyPeriod, Request, Reservation, Restore, Scale, TaskPlacement, TokenChoice, codec,
 };
 
 use crate::adapters::{application, demand, mirrored};
@@ -91,10 +92,17 @@ fn commands() -> Vec<Command> {
     let gang = JobId(106);
     let n1 = NodeId(1);
     let request = |id, change| Command::Request(Request { id: RequestId(id), author: ADMIN, change });
-    let decide = |decision| Command::Decide { reign: Reign(2), decision };
-    let recovered = |decision| Command::Decide { reign: Reign::default(), decision };
+    let decide = |decision| Command::Decide { leader_epoch: LeaderEpoch(2), decision };
+    let recovered = |decision| Command::Decide { leader_epoch: LeaderEpoch::default(), decision };
     let plan = |job, count| {
-        decide(Decision::Plan(vec![Run { job, group: 0, node: n1, count, devices: 0, hold: None }]))
+        decide(Decision::Plan(vec![TaskPlacement {
+            job,
+            group: 0,
+            node: n1,
+            count,
+            devices: 0,
+            nomination: None,
+        }]))
     };
     let ends = [
         End::Exited(0),
@@ -129,8 +137,8 @@ fn commands() -> Vec<Command> {
         overlap: Overlap::Skip,
     };
     vec![
-        Command::BeginReign { leader: "s1".into() },
-        Command::Found { admin: "eve".into(), token: TokenHash([7; 32]) },
+        Command::BeginLeaderEpoch { leader: "s1".into() },
+        Command::Bootstrap { admin: "eve".into(), token: TokenHash([7; 32]) },
         request(u128::MAX, queues(QUEUES)),
         Command::Join(node("n1", "cpu=8,gpu=2,disk=16,fpga=2")),
         Command::Join(node("n2", "cpu=1")),
@@ -142,17 +150,24 @@ fn commands() -> Vec<Command> {
         Command::Exits {
             exits: ends.into_iter().zip(0..).map(|end| (n1, exit(end))).collect(),
             refill: Some((
-                Reign(1),
-                vec![Run { job: JobId(99), group: 0, node: n1, count: 1, devices: 0, hold: None }],
+                LeaderEpoch(1),
+                vec![TaskPlacement {
+                    job: JobId(99),
+                    group: 0,
+                    node: n1,
+                    count: 1,
+                    devices: 0,
+                    nomination: None,
+                }],
             )),
         },
         plan(job, 1),
         request(4, Change::Cancel { job: JobRef::Id(JobId(2)), grace: Some(Duration::from_secs(5)) }),
         request(5, Change::CreateToken { identity: identity.clone(), hash: TokenHash([9; 32]), terms }),
         request(6, Change::RevokeTokens(TokenChoice::User("bo".into()))),
-        decide(Decision::Lose(vec![Spell { node: NodeId(2), since: 6 }])),
-        Command::Return { node: NodeId(2), settled: 1 },
-        decide(Decision::Forget(vec![JobId(9)])),
+        decide(Decision::MarkLost(vec![ReadyPeriod { node: NodeId(2), since: 6 }])),
+        Command::NodeRejoined { node: NodeId(2), settled: 1 },
+        decide(Decision::PurgeJobs(vec![JobId(9)])),
         decide(Decision::Tick),
         Command::Health { node: NodeId(2), fault: Some("full disk".into()) },
         request(7, submission("queue = 'adhoc.x'\ncount = 2\nresources.disk = 14")),
@@ -164,7 +179,7 @@ fn commands() -> Vec<Command> {
             true,
         )])),
         decide(Decision::Preempt(vec![preemption(JobId(3), n1, &[(job, 10)])])),
-        decide(Decision::Release(vec![(job, HoldId(9))])),
+        decide(Decision::ReleaseNominations(vec![(job, NominationId(9))])),
         decide(Decision::Retire(vec![QueueId(1)])),
         request(10, upload(5, None)),
         request(11, Change::PinBlob { digest: blob(5), public: true }),
@@ -177,7 +192,7 @@ fn commands() -> Vec<Command> {
         request(26, Change::Restore(Restore::Piece { offset: 0, data: [1, 2].into() })),
         request(27, Change::Restore(Restore::Finish { checksum: blob(1), cluster: 5, skip_ids: 9 })),
         Command::RaiseVersion(1),
-        Command::Checkpoint,
+        Command::ConsistencyCheck,
         Command::Recover { skip_ids: 100 },
         decide(Decision::Expire(vec![AttemptId { task: TaskId { job, group: 0, index: 0 }, number: 1 }])),
         Command::Join(node("n3", "cpu=1")),
@@ -189,13 +204,13 @@ fn commands() -> Vec<Command> {
         request(20, change_node("n3", NodeChange::Remove)),
         request(21, submission("gang = true\ncount = 2\ngpu = 0.5")),
         recovered(Decision::Plan(vec![
-            Run {
+            TaskPlacement {
                 job: gang,
                 group: 0,
                 node: n1,
                 count: 1,
                 devices: 2,
-                hold: None
+                nomination: None
             };
             2
         ])),
@@ -214,12 +229,12 @@ fn commands() -> Vec<Command> {
             vec![Reservation { job, group: 0, nodes: vec![n1] }],
         )])),
         recovered(Decision::Scale(vec![
-            Scale::Order { pool: "gpu".into(), count: 2 },
+            Scale::Provision { pool: "gpu".into(), count: 2 },
             Scale::GiveUp { pool: "gpu".into(), nodes: vec!["gpu-101".into()], cause: "sold out".into() },
             Scale::Retire("n1".into()),
-            Scale::Discard("n1".into()),
+            Scale::Deprovision("n1".into()),
             Scale::Deleted("n1".into()),
-            Scale::Entrust { node: "gpu-102".into(), token: TokenHash([8; 32]) },
+            Scale::IssueNodeToken { node: "gpu-102".into(), token: TokenHash([8; 32]) },
         ])),
         request(24, Change::SubmitFor { owner: identity, spec: spec.clone() }),
         Command::Record { act: Act::AddedServer("s4".into()), by: "eve".into() },
@@ -227,7 +242,7 @@ fn commands() -> Vec<Command> {
         adapt(28, AdapterChange::Attach),
         adapt(
             29,
-            AdapterChange::Steer(vec![
+            AdapterChange::Operations(vec![
                 Move::Mirror(mirrored("k1", 2)),
                 Move::Open(application("ns/app"), demand(1)),
                 Move::Resize(driven, demand(2)),
@@ -292,9 +307,9 @@ fn version_1_is_written_and_read_as_its_golden_files_have_it() {
             .eq(answers)
     );
     assert_eq!(log.counts(JobId(1)), [14, 3, 2, 0, 1]);
-    assert_eq!(log.state.nodes().holds_of(JobId(3)).count(), 1);
+    assert_eq!(log.state.nodes().nominations_of(JobId(3)).count(), 1);
     assert_eq!(log.state.jobs().get(JobId(106)).unwrap().live_attempts().count(), 1);
-    assert_eq!((log.state.fleet().machines.len(), log.state.fleet().failures.len()), (2, 1));
+    assert_eq!((log.state.provisioning().nodes.len(), log.state.provisioning().failures.len()), (2, 1));
 
     assert!(
         log.state.jobs().get(JobId(111)).unwrap().is_held()
@@ -338,6 +353,6 @@ fn damaged_commands_are_refused_or_applied_but_never_panic() {
 
 #[test]
 fn a_command_too_large_to_read_is_never_written() {
-    let command = Command::BeginReign { leader: "s".repeat(codec::MAX_COMMAND_BYTES).into() };
+    let command = Command::BeginLeaderEpoch { leader: "s".repeat(codec::MAX_COMMAND_BYTES).into() };
     assert!(matches!(codec::encode_command(&command), Err(codec::Error::TooLarge(_))));
 }

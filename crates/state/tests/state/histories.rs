@@ -8,8 +8,8 @@ use allot_model::{
     Progress, QueueId, RequestId, Resources, Role, StartFailure, TaskId, Timestamp, TokenHash, TokenId,
 };
 use allot_state::{
-    AdapterChange, Change, ClockId, Command, Decision, Exit, Footprint, Incarnation, NodeChange, NodeSpec,
-    Preemption, Reign, Request, Run, State, TokenChoice, codec,
+    AdapterChange, Change, ClockId, Command, Decision, Exit, Incarnation, LeaderEpoch, NodeChange, NodeSpec,
+    Preemption, Request, ResourceUsage, State, TaskPlacement, TokenChoice, codec,
 };
 use rand::rngs::SmallRng;
 use rand::seq::{IndexedRandom, IteratorRandom};
@@ -48,7 +48,7 @@ impl Dice {
             let change = match self.0.random_range(0..30) {
                 0 => AdapterChange::Detach,
                 1..6 => AdapterChange::Attach,
-                _ => AdapterChange::Steer(vec![self.steer(state), self.steer(state)]),
+                _ => AdapterChange::Operations(vec![self.steer(state), self.steer(state)]),
             };
             let change = Change::Adapter { holder: HOLDER, change };
             return Command::Request(Request { id: RequestId(self.0.random()), author: TokenId(1), change });
@@ -78,10 +78,18 @@ impl Dice {
                 fault: self.pick(&[None, None, Some("full")]).map(Into::into),
             },
             7..11 => self.exit(state),
-            11 => Command::Return { node: self.node(), settled: self.0.random_range(0..2 * COMMANDS as u64) },
-            12 => Command::BeginReign { leader: "s1".into() },
+            11 => Command::NodeRejoined {
+                node: self.node(),
+                settled: self.0.random_range(0..2 * COMMANDS as u64),
+            },
+            12 => Command::BeginLeaderEpoch { leader: "s1".into() },
             _ => Command::Decide {
-                reign: self.pick(&[state.reign(), state.reign(), state.reign(), Reign(1)]),
+                leader_epoch: self.pick(&[
+                    state.leader_epoch(),
+                    state.leader_epoch(),
+                    state.leader_epoch(),
+                    LeaderEpoch(1),
+                ]),
                 decision: self.decision(state),
             },
         }
@@ -227,7 +235,7 @@ impl Dice {
 
     fn decision(&mut self, state: &State) -> Decision {
         let holds =
-            state.nodes().all().values().flat_map(|node| node.holds.iter().map(|hold| (node.id, hold)));
+            state.nodes().all().values().flat_map(|node| node.nominations.iter().map(|hold| (node.id, hold)));
         let hold = holds.choose(&mut self.0);
         let queue = QueueId(self.0.random_range(0..8));
         match self.0.random_range(0..30) {
@@ -235,16 +243,16 @@ impl Dice {
             11..13 if let Some((node, hold)) = hold => {
                 let node = self.pick(&[node, NodeId(2)]);
                 let id = Some(hold.id);
-                Decision::Plan(vec![Run {
+                Decision::Plan(vec![TaskPlacement {
                     job: hold.job,
                     group: hold.group,
                     node,
                     count: 1,
                     devices: hold.devices,
-                    hold: id,
+                    nomination: id,
                 }])
             }
-            13 => Decision::Release(Vec::from_iter(hold.map(|(_, hold)| (hold.job, hold.id)))),
+            13 => Decision::ReleaseNominations(Vec::from_iter(hold.map(|(_, hold)| (hold.job, hold.id)))),
             14 => Decision::Admit(vec![self.job(state), self.job(state)]),
             17 => Decision::Evict(
                 state.blobs().all().iter().map(|(digest, blob)| (blob.used_at, *digest)).collect(),
@@ -254,8 +262,10 @@ impl Dice {
                 let clock = ClockId { queue, pool: "default".into(), clock: self.pick(Clock::ALL) };
                 Decision::Clocks(vec![(clock, self.pick(&[true, true, false]))])
             }
-            0 => Decision::Lose(Vec::from_iter(state.nodes().get(self.node()).and_then(|node| node.spell()))),
-            1 => Decision::Forget(vec![JobId(self.0.random_range(0..12))]),
+            0 => Decision::MarkLost(Vec::from_iter(
+                state.nodes().get(self.node()).and_then(|node| node.ready_period()),
+            )),
+            1 => Decision::PurgeJobs(vec![JobId(self.0.random_range(0..12))]),
             2 => Decision::Tick,
             18 => Decision::Expire(
                 state.nodes().all().values().flat_map(|node| node.attempts.keys().copied()).collect(),
@@ -274,13 +284,13 @@ impl Dice {
                     let whole =
                         spec.filter(|spec| spec.gang_of(0).is_some()).map_or(1, |spec| spec.groups[0].count);
                     let count = self.pick(&[whole, whole, whole, 1, 2, 3, 0, u32::MAX]);
-                    Run {
+                    TaskPlacement {
                         job,
                         group: self.pick(&[0, 0, 0, 0, 1, 7]),
                         node: self.node(),
                         count,
                         devices,
-                        hold: None,
+                        nomination: None,
                     }
                 };
                 Decision::Plan(vec![run(), run(), run()])
@@ -339,10 +349,9 @@ fn usage_is_always_the_sum_of_live_attempts() {
                 needed.all(|digest| log.state.blobs().get(digest).is_some()),
                 "seed {seed}: a blob went while in use"
             );
-            busy_states +=
-                usize::from(log.state.nodes().all().values().any(|node| !node.footprint.is_empty()));
+            busy_states += usize::from(log.state.nodes().all().values().any(|node| !node.usage.is_empty()));
             holding_states +=
-                usize::from(log.state.nodes().all().values().any(|node| !node.holds.is_empty()));
+                usize::from(log.state.nodes().all().values().any(|node| !node.nominations.is_empty()));
         }
         check_counts(&log.state, seed);
     }
@@ -376,18 +385,18 @@ fn a_snapshot_and_the_log_after_it_give_the_same_state() {
 }
 
 fn check_usage(state: &State, seed: u64) {
-    let mut by_node = BTreeMap::<_, (Footprint, Vec<AttemptId>)>::new();
-    let mut by_queue = BTreeMap::<_, Footprint>::new();
-    let mut by_user = BTreeMap::<_, Footprint>::new();
+    let mut by_node = BTreeMap::<_, (ResourceUsage, Vec<AttemptId>)>::new();
+    let mut by_queue = BTreeMap::<_, ResourceUsage>::new();
+    let mut by_user = BTreeMap::<_, ResourceUsage>::new();
     for job in state.jobs().all().values() {
         let attempts = job.live_attempts().map(|(id, attempt)| {
             let live = job.spec.groups[id.task.group as usize].request.clone();
-            let leaving = if attempt.departure.is_some() { live.clone() } else { Resources::ZERO };
-            (attempt.node, Some(id), Footprint { live, leaving, ..Footprint::default() })
+            let leaving = if attempt.stop_cause.is_some() { live.clone() } else { Resources::ZERO };
+            (attempt.node, Some(id), ResourceUsage { live, stopping: leaving, ..ResourceUsage::default() })
         });
-        let holds = state.nodes().holds_of(job.id);
+        let holds = state.nodes().nominations_of(job.id);
         let holds = holds.map(|(node, hold)| {
-            (node.id, None, Footprint { held: hold.request.clone(), ..Footprint::default() })
+            (node.id, None, ResourceUsage { nominated: hold.request.clone(), ..ResourceUsage::default() })
         });
         for (node, attempt, stake) in attempts.chain(holds) {
             let node = state.nodes().get(node).unwrap();
@@ -397,21 +406,21 @@ fn check_usage(state: &State, seed: u64) {
             footprint.add(&stake);
             attempts.extend(attempt);
             by_user.entry((job.user.clone(), node.spec.pool.clone(), job.queue)).or_default().add(&stake);
-            for queue in state.queues().lineage(job.queue) {
+            for queue in state.queues().ancestors(job.queue) {
                 by_queue.entry((queue.id, node.spec.pool.clone())).or_default().add(&stake);
             }
         }
     }
     for node in state.nodes().all().values() {
-        let recorded = (node.footprint.clone(), node.attempts.keys().copied().collect());
+        let recorded = (node.usage.clone(), node.attempts.keys().copied().collect());
         assert_eq!(recorded, by_node.remove(&node.id).unwrap_or_default(), "seed {seed}");
     }
-    let tallies = state.queues().all().keys().filter_map(|id| Some((*id, state.queues().tally(*id)?)));
+    let tallies = state.queues().all().keys().filter_map(|id| Some((*id, state.queues().totals(*id)?)));
     let recorded = tallies.flat_map(|(id, tally)| {
         tally.pools.iter().map(move |(pool, footprint)| ((id, Name::clone(pool)), footprint.clone()))
     });
     assert_eq!(BTreeMap::from_iter(recorded), by_queue, "seed {seed}");
-    let leaves = state.queues().all().keys().filter_map(|id| Some((*id, &state.queues().tally(*id)?.users)));
+    let leaves = state.queues().all().keys().filter_map(|id| Some((*id, &state.queues().totals(*id)?.users)));
     let recorded = leaves.flat_map(|(id, users)| {
         users.keys().map(move |(user, pool)| {
             ((user.clone(), pool.clone(), id), state.queues().of_user(user, pool, id))

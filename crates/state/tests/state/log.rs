@@ -11,8 +11,8 @@ use allot_model::{
     TaskCounts, TaskId, Timestamp, TokenHash, TokenId,
 };
 use allot_state::{
-    Answer, Change, Command, Decision, Exit, Incarnation, Moment, NodeChange, NodeSpec, Preemption, Purpose,
-    Reply, Request, Run, Spell, Stale, State, StoredBlob, Victims,
+    Change, Command, CommandResult, Decision, EntryHeader, Exit, Incarnation, NodeChange, NodeSpec,
+    Preemption, Purpose, ReadyPeriod, Reply, Request, Stale, State, StoredBlob, TaskPlacement, Victims,
 };
 
 pub const ADMIN: TokenId = TokenId(1);
@@ -29,21 +29,21 @@ impl Log {
     pub fn new() -> Self {
         let mut log =
             Self { state: State::default(), now: Timestamp(1_000_000), events: Vec::new(), entries: 0 };
-        log.apply(Command::Found { admin: "admin".into(), token: TokenHash::of("admin") }).unwrap();
+        log.apply(Command::Bootstrap { admin: "admin".into(), token: TokenHash::of("admin") }).unwrap();
         log
     }
 
-    pub fn apply(&mut self, command: Command) -> Answer {
+    pub fn apply(&mut self, command: Command) -> CommandResult {
         self.entries += 1;
-        self.state.apply(Moment { index: self.entries, stamp: self.now }, command, &mut self.events)
+        self.state.apply(EntryHeader { index: self.entries, stamp: self.now }, command, &mut self.events)
     }
 
-    pub fn request(&mut self, author: TokenId, change: Change) -> Answer {
+    pub fn request(&mut self, author: TokenId, change: Change) -> CommandResult {
         self.apply(Command::Request(Request { id: RequestId(self.state.index().into()), author, change }))
     }
 
-    pub fn decide(&mut self, decision: Decision) -> Answer {
-        self.apply(Command::Decide { reign: self.state.reign(), decision })
+    pub fn decide(&mut self, decision: Decision) -> CommandResult {
+        self.apply(Command::Decide { leader_epoch: self.state.leader_epoch(), decision })
     }
 
     pub fn join(&mut self, name: &str, capacity: &str) -> NodeId {
@@ -65,18 +65,25 @@ impl Log {
     }
 
     pub fn start(&mut self, job: JobId, node: NodeId, count: u32) -> Result<(), Stale> {
-        self.decide_one(Decision::Plan(vec![Run { job, group: 0, node, count, devices: 0, hold: None }]))
+        self.decide_one(Decision::Plan(vec![TaskPlacement {
+            job,
+            group: 0,
+            node,
+            count,
+            devices: 0,
+            nomination: None,
+        }]))
     }
 
-    pub fn spell(&self, node: NodeId) -> Spell {
-        self.state.nodes().get(node).unwrap().spell().unwrap()
+    pub fn spell(&self, node: NodeId) -> ReadyPeriod {
+        self.state.nodes().get(node).unwrap().ready_period().unwrap()
     }
 
     pub fn lose(&mut self, node: NodeId) {
-        self.decide_one(Decision::Lose(vec![self.spell(node)])).unwrap();
+        self.decide_one(Decision::MarkLost(vec![self.spell(node)])).unwrap();
     }
 
-    pub fn change_node(&mut self, name: &str, change: NodeChange) -> Answer {
+    pub fn change_node(&mut self, name: &str, change: NodeChange) -> CommandResult {
         self.request(ADMIN, Change::Node { reason: None, name: name.into(), change })
     }
 

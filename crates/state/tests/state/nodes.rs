@@ -35,7 +35,7 @@ fn no_path_replaces_a_leased_attempt_before_it_is_expired_or_reported_gone() {
     let expiry = Decision::Expire(vec![first_attempt(leased)]);
     log.decide(expiry.clone()).unwrap();
     log.lose(node);
-    log.apply(Command::Return { node, settled: u64::MAX }).unwrap();
+    log.apply(Command::NodeRejoined { node, settled: u64::MAX }).unwrap();
     assert_eq!(log.apply(rebooted()), Err(Rejection::NameInUse("n1".into())));
     assert_eq!(
         log.change_node("n1", NodeChange::Remove),
@@ -86,7 +86,9 @@ fn a_drain_releases_holds_outlasts_a_reboot_and_ends_only_on_word_of_itself() {
     log.decide_one(Decision::Preempt(vec![preemption(claimant, node, &[(victim, 0)])])).unwrap();
     log.change_node("n1", DRAIN).unwrap();
     let drain = log.state.index();
-    assert!(log.state.nodes().holds_of(claimant).next().is_none() && log.state.nodes().pools().is_empty());
+    assert!(
+        log.state.nodes().nominations_of(claimant).next().is_none() && log.state.nodes().pools().is_empty()
+    );
     log.apply(Command::Drained { node, drain, unsaved: None }).unwrap();
 
     log.lose(node);
@@ -123,6 +125,6 @@ fn a_removed_node_leaves_its_name_and_its_logs_for_as_long_as_the_job_is_kept() 
     assert_eq!(task.node.as_deref(), Some("n1"));
     let references = |log: &Log| [1, 2].map(|byte| log.state.blobs().references(blob(byte)).outputs);
     assert_eq!(references(&log), [0, 1]);
-    log.decide(Decision::Forget(vec![job])).unwrap();
+    log.decide(Decision::PurgeJobs(vec![job])).unwrap();
     assert_eq!(references(&log), [0, 0]);
 }

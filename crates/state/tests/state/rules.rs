@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use allot_model::{
-    End, HoldId, Identity, JobId, JobRef, Progress, RequestId, Resource, Role, Timestamp, TokenHash, TokenId,
+    End, Identity, JobId, JobRef, NominationId, Progress, RequestId, Resource, Role, Timestamp, TokenHash,
+    TokenId,
 };
 use allot_state::{
-    Answer, Change, Command, Decision, Incarnation, NodeSpec, Rejection, Reply, Request, Run, Stale,
-    TokenChoice,
+    Change, Command, CommandResult, Decision, Incarnation, NodeSpec, Rejection, Reply, Request, Stale,
+    TaskPlacement, TokenChoice,
 };
 
 use crate::log::{ADMIN, Log, node, preemption, queues, submission};
@@ -15,7 +16,7 @@ use crate::log::{ADMIN, Log, node, preemption, queues, submission};
 const FAILURE: End = End::Exited(1);
 const SUCCESS: End = End::Exited(0);
 
-fn submitted(job: u64) -> Answer {
+fn submitted(job: u64) -> CommandResult {
     Ok(Reply::Submitted { job: JobId(job), queue: "default".parse().unwrap() })
 }
 
@@ -54,7 +55,7 @@ fn every_part_of_a_plan_is_checked_again() {
     let job = log.submit("count = 5");
     let elsewhere = log.submit("pool = 'gpu'");
     assert_eq!(log.start(job, large, 6), Err(Stale::NotWaiting));
-    assert_eq!(log.start(job, small, 3), Err(Stale::NoRoom));
+    assert_eq!(log.start(job, small, 3), Err(Stale::InsufficientResources));
     assert!(matches!(log.start(job, large, 4), Err(Stale::OverCap(_))));
     assert_eq!(log.start(elsewhere, large, 1), Err(Stale::WrongPool));
     log.lose(large);
@@ -67,20 +68,23 @@ fn exits_are_foreseen_as_they_are_applied_and_stand_even_if_their_refill_does_no
     let mut log = Log::new();
     let node = log.join("n1", "cpu=1,memory=1Gi");
     let job = log.submit("count = 3");
-    let old_reign = log.state.reign();
+    let old_reign = log.state.leader_epoch();
     log.start(job, node, 1).unwrap();
     let exits = |index| {
         let attempt =
             allot_model::AttemptId { task: allot_model::TaskId { job, group: 0, index }, number: 1 };
         vec![(node, allot_state::Exit::unmeasured(attempt, End::Exited(0)))]
     };
-    let refill = Some((old_reign, vec![Run { job, group: 0, node, count: 1, devices: 0, hold: None }]));
+    let refill = Some((
+        old_reign,
+        vec![TaskPlacement { job, group: 0, node, count: 1, devices: 0, nomination: None }],
+    ));
     log.apply(Command::Exits { exits: exits(0), refill: refill.clone() }).unwrap();
     assert_eq!(log.counts(job), [1, 1, 1, 0, 0]);
 
-    log.apply(Command::BeginReign { leader: "s2".into() }).unwrap();
-    let foreseen = log.state.foresee(&exits(1), log.now);
-    assert_eq!(log.apply(Command::Exits { exits: exits(1), refill }), Err(Rejection::StaleReign));
+    log.apply(Command::BeginLeaderEpoch { leader: "s2".into() }).unwrap();
+    let foreseen = log.state.apply_speculatively(&exits(1), log.now);
+    assert_eq!(log.apply(Command::Exits { exits: exits(1), refill }), Err(Rejection::StaleLeaderEpoch));
     assert_eq!(log.counts(job), [1, 0, 2, 0, 0]);
     assert_eq!((foreseen.jobs(), foreseen.nodes()), (log.state.jobs(), log.state.nodes()));
 }
@@ -89,11 +93,11 @@ fn exits_are_foreseen_as_they_are_applied_and_stand_even_if_their_refill_does_no
 fn a_decision_of_an_earlier_reign_is_rejected() {
     let mut log = Log::new();
     let node = log.join("n1", "cpu=1");
-    let reign = log.state.reign();
-    log.apply(Command::BeginReign { leader: "s2".into() }).unwrap();
+    let leader_epoch = log.state.leader_epoch();
+    log.apply(Command::BeginLeaderEpoch { leader: "s2".into() }).unwrap();
     assert_eq!(
-        log.apply(Command::Decide { reign, decision: Decision::Lose(vec![log.spell(node)]) }),
-        Err(Rejection::StaleReign)
+        log.apply(Command::Decide { leader_epoch, decision: Decision::MarkLost(vec![log.spell(node)]) }),
+        Err(Rejection::StaleLeaderEpoch)
     );
     assert!(log.state.nodes().get(node).unwrap().is_ready());
 }
@@ -104,8 +108,8 @@ fn a_loss_that_judged_an_earlier_spell_is_rejected() {
     let node = log.join("n1", "cpu=1");
     let judged = log.spell(node);
     log.lose(node);
-    log.apply(Command::Return { node, settled: u64::MAX }).unwrap();
-    assert_eq!(log.decide_one(Decision::Lose(vec![judged])), Err(Stale::SpellOver));
+    log.apply(Command::NodeRejoined { node, settled: u64::MAX }).unwrap();
+    assert_eq!(log.decide_one(Decision::MarkLost(vec![judged])), Err(Stale::ReadyPeriodOver));
     assert!(log.state.nodes().get(node).unwrap().is_ready());
 }
 
@@ -148,9 +152,9 @@ fn a_lost_attempts_late_result_changes_nothing() {
     log.start(job, node, 1).unwrap();
     let before_the_loss = log.state.index();
     log.lose(node);
-    log.apply(Command::Return { node, settled: before_the_loss }).unwrap();
+    log.apply(Command::NodeRejoined { node, settled: before_the_loss }).unwrap();
     assert_eq!(log.start(job, node, 1), Err(Stale::NodeNotReady));
-    log.apply(Command::Return { node, settled: before_the_loss + 1 }).unwrap();
+    log.apply(Command::NodeRejoined { node, settled: before_the_loss + 1 }).unwrap();
     log.start(job, node, 1).unwrap();
     log.exit(node, (job, 0, 1), FAILURE);
     assert_eq!(log.counts(job), [0, 1, 0, 0, 0]);
@@ -209,7 +213,7 @@ fn a_queue_that_is_removed_in_use_drains() {
     log.request(ADMIN, queues("[queue.b]")).unwrap();
     log.cancel(jobs[4]);
     let queue = log.state.queues().at(&"team.a".parse().unwrap()).unwrap().clone();
-    let tally = log.state.queues().tally(queue.id).unwrap();
+    let tally = log.state.queues().totals(queue.id).unwrap();
     assert_eq!((queue.draining, tally.running_jobs, tally.waiting_jobs), (true, 2, 2));
     assert_eq!(
         log.request(ADMIN, submission("queue = 'team.a'")),
@@ -276,7 +280,7 @@ fn only_finished_jobs_are_forgotten_and_their_ids_are_not_used_again() {
     let live = log.submit("");
     let finished = log.submit("");
     log.cancel(finished);
-    log.decide(Decision::Forget(vec![live, finished])).unwrap();
+    log.decide(Decision::PurgeJobs(vec![live, finished])).unwrap();
     assert_eq!(log.state.jobs().all().keys().collect::<Vec<_>>(), [&live]);
     assert_eq!(log.submit(""), JobId(3));
 }
@@ -294,8 +298,8 @@ fn users_manage_only_their_own_and_an_admin_always_remains() {
     assert_eq!(log.request(ADMIN, revoke(ADMIN)), Err(Rejection::LastAdmin));
     assert_eq!(log.request(ana, revoke(ana)), Ok(Reply::TokensRevoked(vec![ana])));
     assert_eq!(log.request(ana, submission("")), Err(Rejection::UnknownAuthor));
-    let second_founding = Command::Found { admin: "eve".into(), token: TokenHash::of("eve") };
-    assert_eq!(log.apply(second_founding), Err(Rejection::AlreadyFounded));
+    let second_founding = Command::Bootstrap { admin: "eve".into(), token: TokenHash::of("eve") };
+    assert_eq!(log.apply(second_founding), Err(Rejection::AlreadyBootstrapped));
 }
 
 #[test]
@@ -312,7 +316,7 @@ fn a_preemption_is_checked_again_and_happens_whole_or_not_at_all() {
         assert_eq!(outcome.is_err(), *log.state.nodes() == before);
         outcome
     };
-    assert_eq!(preempt(&mut log, &[(small, 0)]), Err(Stale::NoRoom));
+    assert_eq!(preempt(&mut log, &[(small, 0)]), Err(Stale::InsufficientResources));
     assert_eq!(preempt(&mut log, &[(small, 0), (small, 0)]), Err(Stale::VictimGone));
     assert_eq!(preempt(&mut log, &[(small, 0), (small, 7)]), Err(Stale::VictimGone));
     assert_eq!(preempt(&mut log, &[(small, 0), (safe, 0)]), Err(Stale::Protected));
@@ -322,21 +326,21 @@ fn a_preemption_is_checked_again_and_happens_whole_or_not_at_all() {
 
     assert_eq!(preempt(&mut log, &[(small, 0), (small, 1)]), Ok(()));
     assert_eq!(preempt(&mut log, &[(small, 2)]), Err(Stale::NotWaiting));
-    let held = Decision::Plan(vec![Run {
+    let held = Decision::Plan(vec![TaskPlacement {
         job: large,
         group: 0,
         node: n1,
         count: 1,
         devices: 0,
-        hold: Some(HoldId(1)),
+        nomination: Some(NominationId(1)),
     }]);
     log.exit(n1, (small, 0, 1), End::Preempted);
     assert_eq!(
         (log.start(small, n1, 1), log.decide_one(held.clone())),
-        (Err(Stale::NoRoom), Err(Stale::NoRoom))
+        (Err(Stale::InsufficientResources), Err(Stale::InsufficientResources))
     );
     log.exit(n1, (small, 1, 1), End::Preempted);
-    assert_eq!((log.decide_one(held.clone()), log.decide_one(held)), (Ok(()), Err(Stale::HoldGone)));
+    assert_eq!((log.decide_one(held.clone()), log.decide_one(held)), (Ok(()), Err(Stale::NominationGone)));
     assert_eq!(log.counts(small), [8, 1, 0, 0, 0]);
 }
 

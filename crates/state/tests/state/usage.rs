@@ -40,7 +40,7 @@ fn hours_and_cost_outlast_the_job_and_a_snapshot() {
     assert_eq!(total(&log, 24 * HOUR).0.cpu_hours, 7.5, "what still runs is counted");
     log.exit(node, (job, 1, 1), End::Exited(1));
     log.now = log.now + 24 * 30 * HOUR;
-    log.decide_one(Decision::Forget(vec![job])).unwrap();
+    log.decide_one(Decision::PurgeJobs(vec![job])).unwrap();
 
     let [row] = log.state.usage_report(Timestamp(0), log.now, Dimension::ALL).rows.try_into().unwrap();
     assert_eq!((row.user.as_deref(), row.pool.as_deref()), (Some("admin"), Some("default")));

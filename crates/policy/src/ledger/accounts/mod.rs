@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use allot_model::{GroupSpec, JobId, JobSpec, Name, QueueId, Resource, Resources, Timestamp};
-use allot_state::{Job, Presence, Queue, Queues};
+use allot_state::{Job, Queue, Queues, TaskUsage};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
@@ -118,7 +118,7 @@ pub(crate) struct GroupAccount {
 /// A group's tasks that are in this pool, and that could start in it.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct Tasks {
-    pub(crate) here: Presence,
+    pub(crate) here: TaskUsage,
     /// A gang is one, and counts in its first group.
     pub(crate) waiting: u32,
 }
@@ -141,7 +141,11 @@ impl Stakes {
         self.committed().minus(&self.held)
     }
 
-    fn add(&mut self, request: &Resources, Presence { live, leaving, held }: Presence) {
+    fn add(
+        &mut self,
+        request: &Resources,
+        TaskUsage { live, stopping: leaving, nominated: held }: TaskUsage,
+    ) {
         self.usage.add_times(request, (live - leaving + held).into());
         self.leaving.add_times(request, leaving.into());
         self.held.add_times(request, held.into());
@@ -248,7 +252,7 @@ impl Accounts {
             self.close_job(id);
             let account = |(spec, group): (&GroupSpec, u32)| {
                 let filter =
-                    || job.spec.filter(group, queues.lineage(job.queue).map(|queue| &queue.settings));
+                    || job.spec.filter(group, queues.ancestors(job.queue).map(|queue| &queue.settings));
                 let kind = (spec.request.get(&Resource::Gpu) > 0)
                     .then(|| Arc::new((spec.request.clone(), filter())));
                 GroupAccount { kind, ..GroupAccount::default() }
@@ -268,7 +272,7 @@ impl Accounts {
             None => job.groups[at].startable(),
         };
         let pool = self.pool.clone();
-        self.update(id, |at, _| Tasks { here: job.groups[at].presence(&pool), waiting: waiting(at) });
+        self.update(id, |at, _| Tasks { here: job.groups[at].task_usage(&pool), waiting: waiting(at) });
     }
 
     /// Writes a decision about one group into the accounts.
@@ -416,12 +420,12 @@ impl Accounts {
 
     fn open_user(&mut self, job: &Job, queues: &Queues) -> UserId {
         let mut subtree = None;
-        for queue in queues.lineage(job.queue) {
+        for queue in queues.ancestors(job.queue) {
             let account = self.queues.entry(queue.id).or_insert_with(|| QueueAccount {
                 queue: queue.clone(),
                 limits: QueueLimits::new(&queue.settings, queues.rules(), &self.pool, &self.capacity),
                 path: queues
-                    .lineage(queue.id)
+                    .ancestors(queue.id)
                     .map(|above| above.id)
                     .collect::<Vec<_>>()
                     .into_iter()

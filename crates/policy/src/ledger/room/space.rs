@@ -25,9 +25,9 @@ impl Space {
             free: node.free(),
             slots: node.free_slots(),
             gpus: node.gpus.clone(),
-            settled: node.footprint.settled(),
-            settled_tasks: node.settled_tasks(),
-            is_clearing: !node.footprint.leaving.is_zero(),
+            settled: node.usage.projected(),
+            settled_tasks: node.projected_tasks(),
+            is_clearing: !node.usage.stopping.is_zero(),
         }
     }
 
@@ -69,7 +69,7 @@ impl Space {
     }
 
     pub(crate) fn coming_devices(&self, request: &Resources) -> Option<u64> {
-        self.devices(request, Device::coming, 0)
+        self.devices(request, Device::free_after_stops, 0)
     }
 
     /// The fullest that are large enough, and of those the ones that are free soonest.
@@ -112,7 +112,7 @@ impl Space {
     pub(crate) fn take(&mut self, request: &Resources, devices: u64) {
         self.free.subtract(request);
         self.slots = self.slots.saturating_sub(1);
-        self.gpus.amend(devices, request, |device, amount| device.live += amount);
+        self.gpus.update(devices, request, |device, amount| device.live += amount);
         self.expect(request, devices);
     }
 
@@ -120,15 +120,16 @@ impl Space {
     pub(crate) fn expect(&mut self, request: &Resources, devices: u64) {
         self.settled.add(request);
         self.settled_tasks += 1;
-        self.gpus.amend(devices, request, |device, amount| device.settled += amount);
+        self.gpus.update(devices, request, |device, amount| device.projected += amount);
     }
 
     /// Notes that a task will not be here once the node has settled.
     pub(crate) fn expect_back(&mut self, request: &Resources, devices: u64) {
         self.settled.subtract(request);
         self.settled_tasks = self.settled_tasks.saturating_sub(1);
-        self.gpus
-            .amend(devices, request, |device, amount| device.settled = device.settled.saturating_sub(amount));
+        self.gpus.update(devices, request, |device, amount| {
+            device.projected = device.projected.saturating_sub(amount)
+        });
         self.is_clearing = true;
     }
 

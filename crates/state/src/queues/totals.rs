@@ -4,20 +4,20 @@ use std::sync::Arc;
 
 use allot_model::{Name, QueueId, Resource, Resources, TaskCounts};
 
-use super::{Queues, lineage};
-use crate::footprint::Entry;
-use crate::{CompactMap, Footprint, Job};
+use super::{Queues, ancestors};
+use crate::resource_usage::Entry;
+use crate::{CompactMap, Job, ResourceUsage};
 
 /// A user and a pool.
 pub(crate) type Occupant = (Name, Name);
 
 /// Sums over a queue's whole subtree.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Tally {
+pub struct QueueTotals {
     /// One in which it has nothing is left out.
-    pub pools: CompactMap<Name, Footprint>,
+    pub pools: CompactMap<Name, ResourceUsage>,
     /// In a leaf, by user and pool.
-    pub users: CompactMap<Occupant, Footprint>,
+    pub users: CompactMap<Occupant, ResourceUsage>,
     pub running: u64,
     pub waiting: u64,
     pub running_jobs: u64,
@@ -26,16 +26,16 @@ pub struct Tally {
 
 impl Queues {
     /// `None` if it has no live job.
-    pub fn tally(&self, id: QueueId) -> Option<&Tally> {
+    pub fn totals(&self, id: QueueId) -> Option<&QueueTotals> {
         self.tallies.get(&id).map(Arc::as_ref)
     }
 
-    pub fn footprint(&self, id: QueueId, pool: &str) -> Option<&Footprint> {
-        self.tally(id)?.pools.get(pool)
+    pub fn pool_usage(&self, id: QueueId, pool: &str) -> Option<&ResourceUsage> {
+        self.totals(id)?.pools.get(pool)
     }
 
     pub fn usage(&self, id: QueueId, pool: &str) -> Option<&Resources> {
-        self.footprint(id, pool).map(|footprint| &footprint.live)
+        self.pool_usage(id, pool).map(|footprint| &footprint.live)
     }
 
     /// Moves a job's tasks in the tallies. `None` stands for a job that is not live.
@@ -54,7 +54,7 @@ impl Queues {
             })
         };
         let (before, after): ([u64; 4], [u64; 4]) = (parts(before), parts(after));
-        for queue in lineage(&self.by_id, leaf) {
+        for queue in ancestors(&self.by_id, leaf) {
             let tally = Arc::make_mut(self.tallies.or_insert_with(queue.id, Arc::default));
             let sums =
                 [&mut tally.running, &mut tally.waiting, &mut tally.running_jobs, &mut tally.waiting_jobs];
@@ -68,7 +68,7 @@ impl Queues {
     }
 
     pub(crate) fn book(&mut self, leaf: QueueId, occupant: &Occupant, entry: Entry, request: &Resources) {
-        for queue in lineage(&self.by_id, leaf) {
+        for queue in ancestors(&self.by_id, leaf) {
             let Some(tally) = self.tallies.get_mut(&queue.id).map(Arc::make_mut) else { continue };
             book(&mut tally.pools, &occupant.1, entry, request);
             if queue.id == leaf {
@@ -89,18 +89,18 @@ impl Queues {
         job: &Job,
         (pool, capacity): (&Name, &Resources),
         amount: &Resources,
-        counted: impl Fn(&Footprint) -> Resources,
+        counted: impl Fn(&ResourceUsage) -> Resources,
     ) -> Option<QueueId> {
         let capacity = &*self.rules().largest(pool, capacity);
-        let passes = |footprint: &dyn Fn() -> Footprint, cap: &dyn Fn(&Resource) -> Option<u64>| {
+        let passes = |footprint: &dyn Fn() -> ResourceUsage, cap: &dyn Fn(&Resource) -> Option<u64>| {
             amount.iter().any(|(resource, more)| {
                 cap(&resource)
                     .is_some_and(|cap| counted(&footprint()).get(&resource).saturating_add(more) > cap)
             })
         };
-        let queue = self.lineage(job.queue).find(|queue| {
+        let queue = self.ancestors(job.queue).find(|queue| {
             let settings = &queue.settings;
-            let all = || self.footprint(queue.id, pool).cloned().unwrap_or_default();
+            let all = || self.pool_usage(queue.id, pool).cloned().unwrap_or_default();
             passes(&all, &|resource| settings.cap(pool, capacity, resource))
                 || passes(&|| self.of_user(&job.user, pool, queue.id), &|resource| {
                     settings.user_cap(capacity, resource)
@@ -110,13 +110,13 @@ impl Queues {
     }
 
     /// Summed over the subtree of `queue`.
-    pub fn of_user(&self, user: &Name, pool: &Name, queue: QueueId) -> Footprint {
+    pub fn of_user(&self, user: &Name, pool: &Name, queue: QueueId) -> ResourceUsage {
         let occupant = (user.clone(), pool.clone());
         let key = |leaf| (occupant.clone(), QueueId(leaf));
-        let mut sum = Footprint::default();
+        let mut sum = ResourceUsage::default();
         for (_, leaf) in self.leaves_of.range(key(0)..=key(u64::MAX)) {
-            if self.lineage(*leaf).any(|above| above.id == queue)
-                && let Some(footprint) = self.tally(*leaf).and_then(|tally| tally.users.get(&occupant))
+            if self.ancestors(*leaf).any(|above| above.id == queue)
+                && let Some(footprint) = self.totals(*leaf).and_then(|tally| tally.users.get(&occupant))
             {
                 sum.add(footprint);
             }
@@ -127,7 +127,7 @@ impl Queues {
 
 /// Keeps no zeros, so that a rebuilt index equals one that was kept up.
 fn book<K: Ord + Clone>(
-    footprints: &mut CompactMap<K, Footprint>,
+    footprints: &mut CompactMap<K, ResourceUsage>,
     key: &K,
     entry: Entry,
     request: &Resources,

@@ -1,29 +1,29 @@
 //! Room that is kept for a waiting task.
 
-use allot_model::{HoldId, JobId, NodeId, Resources, Rule};
+use allot_model::{JobId, NodeId, NominationId, Resources, Rule};
 use serde::{Deserialize, Serialize};
 
 /// How many times something has arrived or ended. A victim's end does not count.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Era(pub(crate) u64);
+pub struct Generation(pub(crate) u64);
 
 /// Until the end of its `era`, the attempt that a claim started yields only to a stronger rule. That is why preemption ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claim {
     pub rule: Rule,
-    pub era: Era,
+    pub generation: Generation,
 }
 
 impl Claim {
-    pub fn shields_in(&self, era: Era) -> bool {
-        era <= self.era
+    pub fn protects_in(&self, era: Generation) -> bool {
+        era <= self.generation
     }
 
     /// For a task that has so many times lost room that it had claimed. Lawful claims can go round in a
     /// circle, and in a busy cluster an era is too short to stop that; each lap now lasts four times longer.
     pub(crate) fn after_disputes(self, disputes: u32) -> Self {
         let eras = 4u64.saturating_pow(disputes.saturating_sub(1));
-        Self { era: Era(self.era.0.saturating_add(eras - 1)), ..self }
+        Self { generation: Generation(self.generation.0.saturating_add(eras - 1)), ..self }
     }
 }
 
@@ -39,8 +39,8 @@ pub struct Reservation {
 
 /// Room that a claim has won for one waiting task of a group, kept until the victims are gone.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Hold {
-    pub id: HoldId,
+pub struct Nomination {
+    pub id: NominationId,
     pub job: JobId,
     pub group: u32,
     pub request: Resources,
@@ -57,7 +57,7 @@ pub struct Hold {
     pub(crate) covered: Resources,
 }
 
-impl Hold {
+impl Nomination {
     /// The idle room that must be kept for it now, since no victim of its own will bring it.
     pub fn need(&self) -> Resources {
         self.request.minus(&self.covered)

@@ -9,7 +9,7 @@ use imbl::OrdSet;
 use crate::{CompactMap, IdMap, Job, Queues};
 
 /// A leaf, a user, and the order of that user's jobs there.
-pub type GateKey = (QueueId, Name, Reverse<i32>, JobId);
+pub type AdmissionKey = (QueueId, Name, Reverse<i32>, JobId);
 
 /// A limit on running jobs that has been reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,8 +21,8 @@ pub struct JobLimit {
 
 /// A job runs, in this sense, from its admission until it finishes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Gate {
-    waiting: OrdSet<GateKey>,
+pub struct Admission {
+    waiting: OrdSet<AdmissionKey>,
     /// By subtree.
     admitted: IdMap<QueueId, Arc<Admitted>>,
 }
@@ -34,18 +34,18 @@ struct Admitted {
     by_user: CompactMap<Name, u32>,
 }
 
-fn key(job: &Job) -> GateKey {
+fn key(job: &Job) -> AdmissionKey {
     (job.queue, job.user.clone(), Reverse(job.spec.priority), job.id)
 }
 
-impl Gate {
-    pub fn waiting(&self) -> &OrdSet<GateKey> {
+impl Admission {
+    pub fn waiting(&self) -> &OrdSet<AdmissionKey> {
         &self.waiting
     }
 
     /// Whether this is the very same version, which takes no time to tell.
-    pub fn is(&self, other: &Self) -> bool {
-        self.waiting.ptr_eq(&other.waiting) && self.admitted.is(&other.admitted)
+    pub fn ptr_eq(&self, other: &Self) -> bool {
+        self.waiting.ptr_eq(&other.waiting) && self.admitted.ptr_eq(&other.admitted)
     }
 
     pub fn admitted(&self, queue: QueueId, user: Option<&Name>) -> u32 {
@@ -56,7 +56,7 @@ impl Gate {
     }
 
     /// The limit that keeps out one more of the user's jobs in `leaf`.
-    pub fn closed_by(&self, queues: &Queues, leaf: QueueId, user: &Name) -> Option<JobLimit> {
+    pub fn limit_reached(&self, queues: &Queues, leaf: QueueId, user: &Name) -> Option<JobLimit> {
         queues
             .job_limits(leaf, user)
             .find(|limit| self.admitted(limit.queue, limit.per_user.then_some(user)) >= limit.limit)
@@ -85,7 +85,7 @@ impl Gate {
     }
 
     fn count(&mut self, job: &Job, queues: &Queues, change: i32) {
-        for queue in queues.lineage(job.queue) {
+        for queue in queues.ancestors(job.queue) {
             let jobs = Arc::make_mut(self.admitted.or_insert_with(queue.id, Arc::default));
             let own = jobs.by_user.or_default(&job.user);
             *own = own.saturating_add_signed(change);

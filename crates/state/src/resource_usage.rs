@@ -17,29 +17,29 @@ pub(crate) enum Entry {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Footprint {
+pub struct ResourceUsage {
     /// The sum of the live attempts.
     pub live: Resources,
     /// The part of `live` that has been told to stop, and will be gone as soon as a victim would.
-    pub leaving: Resources,
+    pub stopping: Resources,
     /// For tasks that wait on their victims.
-    pub held: Resources,
+    pub nominated: Resources,
 }
 
-impl Footprint {
+impl ResourceUsage {
     /// What will be in use once those that are leaving have left and the holds have started.
-    pub fn settled(&self) -> Resources {
-        self.live.minus(&self.leaving).plus(&self.held)
+    pub fn projected(&self) -> Resources {
+        self.live.minus(&self.stopping).plus(&self.nominated)
     }
 
     pub fn add(&mut self, other: &Self) {
         self.live.add(&other.live);
-        self.leaving.add(&other.leaving);
-        self.held.add(&other.held);
+        self.stopping.add(&other.stopping);
+        self.nominated.add(&other.nominated);
     }
 
     pub fn is_empty(&self) -> bool {
-        self.live.is_zero() && self.held.is_zero() && self.leaving.is_zero()
+        self.live.is_zero() && self.nominated.is_zero() && self.stopping.is_zero()
     }
 
     pub(crate) fn book(&mut self, entry: Entry, request: &Resources) {
@@ -52,27 +52,27 @@ impl Footprint {
     fn part(&mut self, stake: Stake) -> &mut Resources {
         match stake {
             Stake::Live => &mut self.live,
-            Stake::Leaving => &mut self.leaving,
-            Stake::Held => &mut self.held,
+            Stake::Leaving => &mut self.stopping,
+            Stake::Held => &mut self.nominated,
         }
     }
 }
 
 /// A group's [`Footprint`], in tasks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Presence {
+pub struct TaskUsage {
     pub live: u32,
-    pub leaving: u32,
-    pub held: u32,
+    pub stopping: u32,
+    pub nominated: u32,
 }
 
-impl Presence {
+impl TaskUsage {
     pub(crate) fn book(&mut self, entry: Entry) {
         let (Entry::Add(stake, _) | Entry::Remove(stake)) = entry;
         let part = match stake {
             Stake::Live => &mut self.live,
-            Stake::Leaving => &mut self.leaving,
-            Stake::Held => &mut self.held,
+            Stake::Leaving => &mut self.stopping,
+            Stake::Held => &mut self.nominated,
         };
         *part = match entry {
             Entry::Add(_, count) => part.saturating_add(count),
