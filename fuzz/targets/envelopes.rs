@@ -7,9 +7,9 @@ use allot_state::codec;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Ok(command) = codec::decode_command(bytes) {
-        assert_eq!(codec::decode_command(&codec::encode_command(&command).unwrap()).unwrap(), command);
+        assert_eq!(codec::decode_command(&codec::encode_command(allot_model::format::LATEST, &command).unwrap()).unwrap(), command);
     }
-    if let Ok(answer) = codec::decode_answer(bytes) {
-        assert_eq!(codec::decode_answer(&codec::encode_answer(&answer).unwrap()).unwrap(), answer);
+    if let Ok(answer) = codec::decode_result(bytes) {
+        assert_eq!(codec::decode_result(&codec::encode_result(allot_model::format::LATEST, &answer).unwrap()).unwrap(), answer);
     }
 });

@@ -57,9 +57,6 @@ pub struct Server {
     config: Option<PathBuf>,
     #[command(flatten)]
     settings: Settings,
-    /// Stand in for a release that knows this cluster version, to try out an upgrade
-    #[arg(long, hide = true)]
-    pretend_version: Option<u32>,
     #[command(flatten)]
     tether: Tether,
 }
@@ -140,7 +137,6 @@ impl Server {
         let file = file.unwrap_or_default();
         let _logging = self.settings.telemetry.start(&file.telemetry, "allot-server")?;
         let config = self.settings.over(file)?;
-        let config = Config { version: self.pretend_version.unwrap_or(config.version), ..config };
 
         exit_on_storage_panic(config.dir.clone());
         let mut signals = StopSignals::catch()?;

@@ -7,6 +7,7 @@ mod driven;
 mod end;
 mod event;
 pub mod file;
+pub mod format;
 mod id;
 mod indexes;
 mod job;

@@ -40,8 +40,6 @@ pub struct Config {
     pub keep_blobs_for: Duration,
     /// The log's growth between snapshots.
     pub snapshot_after_bytes: u64,
-    /// The highest cluster version that it says it can apply. Only a test has reason to change it.
-    pub version: u32,
     /// How long a server that is stopping goes on serving, so that its balancer can notice.
     pub stop_notice: Duration,
     /// The commands that pools may name: each a program and its arguments.
@@ -68,7 +66,6 @@ impl Config {
             cache_limit: 100 << 30,
             keep_blobs_for: Duration::from_secs(7 * 86_400),
             snapshot_after_bytes: 32 << 20,
-            version: allot_state::CLUSTER_VERSION,
             stop_notice: Duration::from_secs(1),
             providers: BTreeMap::new(),
         }

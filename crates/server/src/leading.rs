@@ -4,21 +4,26 @@ use std::sync::Arc;
 
 use allot_raft::Replica;
 use allot_scheduler::Propose;
-use allot_state::{Command, CommandResult, codec};
+use allot_state::{Command, CommandResult, State, codec};
 use futures_util::future::BoxFuture;
+use tokio::sync::watch;
 
 use crate::server::Server;
 
 /// The log as the actors see it.
-pub(crate) struct LocalLog(pub(crate) Replica);
+pub(crate) struct LocalLog {
+    pub(crate) replica: Replica,
+    pub(crate) states: watch::Receiver<Arc<State>>,
+}
 
 impl Propose for LocalLog {
     fn propose(&self, command: Command) -> BoxFuture<'_, Option<CommandResult>> {
         Box::pin(async move {
-            let proposal = codec::encode_command(&command)
+            let version = self.states.borrow().version();
+            let proposal = codec::encode_command(version, &command)
                 .inspect_err(|error| tracing::error!(%error, "cannot propose"));
-            let applied = self.0.propose_here(proposal.ok()?.into()).await.ok()?;
-            codec::decode_answer(&applied.reply).ok()
+            let applied = self.replica.propose_here(proposal.ok()?.into()).await.ok()?;
+            codec::decode_result(&applied.reply).ok()
         })
     }
 }

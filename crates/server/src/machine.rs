@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use allot_model::{Cursor, Timestamp};
+use allot_model::{Cursor, Timestamp, format};
 use allot_state::{EntryHeader, Reply, State, codec};
 use bytes::Bytes;
 use tokio::sync::watch;
@@ -20,12 +20,10 @@ pub(crate) struct Machine {
     unpublished: Vec<Record>,
     pub(crate) checkpoints: Checkpoints,
     pub(crate) counts: Counts,
-    /// The highest cluster version that it can apply.
-    version: u32,
 }
 
 impl Machine {
-    pub(crate) fn new(version: u32) -> (Self, watch::Receiver<Arc<State>>, Arc<EventLog>) {
+    pub(crate) fn new() -> (Self, watch::Receiver<Arc<State>>, Arc<EventLog>) {
         let (published, states) = watch::channel(Arc::default());
         let events = Arc::new(EventLog::default());
         (
@@ -36,7 +34,6 @@ impl Machine {
                 unpublished: Vec::new(),
                 checkpoints: Checkpoints::default(),
                 counts: Counts::new(),
-                version,
             },
             states,
             events,
@@ -44,13 +41,14 @@ impl Machine {
     }
 
     fn check_version(&self) -> io::Result<()> {
-        match self.state.version() {
-            version if version <= self.version => Ok(()),
-            version => Err(io::Error::other(format!(
+        let version = self.state.version();
+        if version > format::LATEST {
+            return Err(io::Error::other(format!(
                 "the cluster has version {version}, and this release knows only {}; upgrade it",
-                self.version
-            ))),
+                format::LATEST
+            )));
         }
+        Ok(())
     }
 }
 
@@ -64,7 +62,7 @@ impl allot_raft::Machine for Machine {
             let answer = self.state.apply(moment, codec::decode_command(proposal)?, &mut events);
             self.check_version()?;
             is_checkpoint |= matches!(answer, Ok(Reply::ConsistencyCheck(_)));
-            answers.push(codec::encode_answer(&answer)?.into());
+            answers.push(codec::encode_result(self.state.version(), &answer)?.into());
         }
         if is_checkpoint {
             self.checkpoints.add(&self.state);

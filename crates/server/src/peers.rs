@@ -231,7 +231,7 @@ impl Server {
                     .collect();
                 Ok(FindBlobsResponse { missing }.encode_to_vec().into())
             }
-            Ask::Release(()) => Ok(self.release().encode_to_vec().into()),
+            Ask::Release(()) => Ok(Release::own().encode_to_vec().into()),
             Ask::Digest(index) => {
                 let digest = self.checkpoints.digest(index).await.ok_or("it has no such checkpoint")?;
                 Ok(Bytes::copy_from_slice(&digest.0))

@@ -4,6 +4,7 @@ use std::net::{TcpStream, ToSocketAddrs};
 use std::path::Path;
 use std::time::Duration;
 
+use allot_model::format;
 use allot_raft::{Member, Recovery};
 use allot_state::{Command, codec};
 
@@ -19,5 +20,7 @@ pub fn recover(dir: &Path, skip_ids: u32) -> anyhow::Result<Recovery> {
             .flatten()
             .all(|address| TcpStream::connect_timeout(&address, PROBE_TIMEOUT).is_err())
     };
-    Ok(allot_raft::recover(dir, codec::encode_command(&Command::Recover { skip_ids })?.into(), is_gone)?)
+    // The cluster's version is not known until the log is replayed, and every release reads the first format.
+    let command = codec::encode_command(format::FIRST, &Command::Recover { skip_ids })?;
+    Ok(allot_raft::recover(dir, command.into(), is_gone)?)
 }

@@ -66,7 +66,11 @@ impl Server {
             cache: CacheLimits { bytes: config.cache_limit, age: config.keep_blobs_for },
         };
         Self {
-            scheduler: Scheduler::new(Arc::new(LocalLog(replica.clone())), states.clone(), settings),
+            scheduler: Scheduler::new(
+                Arc::new(LocalLog { replica: replica.clone(), states: states.clone() }),
+                states.clone(),
+                settings,
+            ),
             config,
             replica,
             states,
@@ -103,10 +107,13 @@ impl Server {
     /// Puts a command through the log, by way of the leader. This server's copy may not show it yet.
     pub(crate) async fn commit(&self, command: &Command) -> Result<Reply, Status> {
         let proposal =
-            codec::encode_command(command).map_err(|error| Status::invalid_argument(error.to_string()))?;
+            codec::encode_command(self.state().version(), command).map_err(|error| match error {
+                codec::Error::TooNew(_) => Status::failed_precondition(error.to_string()),
+                _ => Status::invalid_argument(error.to_string()),
+            })?;
         let applied = self.with_quorum(self.replica.propose(proposal.into())).await?;
         let answer =
-            codec::decode_answer(&applied.reply).map_err(|error| Status::internal(error.to_string()))?;
+            codec::decode_result(&applied.reply).map_err(|error| Status::internal(error.to_string()))?;
         answer.map_err(|rejection| status::of_rejection(&rejection, &self.state()))
     }
 }

@@ -28,7 +28,7 @@ pub async fn run(config: Config, mut stop: impl AsyncFnMut()) -> anyhow::Result<
     let clients = bind(config.listen).await?;
     let peers = bind(config.peer_listen).await?;
     let log_config = log_config(&config, clients.local_addr()?, peers.local_addr()?)?;
-    let (machine, states, events) = Machine::new(config.version);
+    let (machine, states, events) = Machine::new();
     let checkpoints = machine.checkpoints.clone();
     let counts = machine.counts.clone();
     let handler = Arc::new(PeerHandler::default());
@@ -60,7 +60,7 @@ pub async fn run(config: Config, mut stop: impl AsyncFnMut()) -> anyhow::Result<
     duties.spawn(agents::wake_sessions(server.clone()));
     duties.spawn(agents::relay_heartbeats(server.clone()));
     duties.spawn_on(agents::relay_exits(server.clone()), &raft.handle);
-    duties.spawn(version::raise_when_all_can(server.clone()));
+    duties.spawn(version::raise_while_leading(server.clone()));
     duties.spawn(checkpoints::propose_while_leading(server.clone()));
     duties.spawn(agents::relay_renewals(server.clone()));
     duties.spawn(blobs::follow_index(server.clone()));

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use allot_model::format;
 use allot_state::Command;
 use futures_util::future::join_all;
 use prost::Message;
@@ -21,29 +22,32 @@ pub(crate) struct Release {
     pub(crate) version: u32,
 }
 
-impl Server {
-    pub(crate) fn release(&self) -> Release {
-        Release { name: env!("CARGO_PKG_VERSION").into(), version: self.config.version }
+impl Release {
+    pub(crate) fn own() -> Self {
+        Self { name: env!("CARGO_PKG_VERSION").into(), version: format::LATEST }
     }
 }
 
-/// While this server leads and knows a higher version, waits for the last member to know it too.
-pub(crate) async fn raise_when_all_can(server: Arc<Server>) {
-    loop {
-        tokio::time::sleep(ASK_EVERY).await;
-        let present = server.state().version();
-        if present >= server.config.version || server.replica.leadership().borrow().leader_period.is_none() {
-            continue;
-        }
-        let releases =
-            join_all(server.replica.members().iter().map(|member| server.release_of(member.id))).await;
-        // One that does not answer counts as the lowest.
-        let common =
-            releases.into_iter().map(|release| release.map(|release| release.version)).min().flatten();
-        if let Some(version) = common.filter(|&common| common > present)
-            && server.commit(&Command::RaiseVersion(version)).await.is_ok()
+impl Server {
+    /// Raises the cluster version to the highest that every member can apply. A member that does not answer may
+    /// run any release, so it prevents the change.
+    pub(crate) async fn raise_version(&self) {
+        let releases = join_all(self.replica.members().iter().map(|member| self.release_of(member.id))).await;
+        let common = releases.into_iter().map(|release| release.map_or(0, |release| release.version)).min();
+        if let Some(version) = common.filter(|&common| common > self.state().version())
+            && self.commit(&Command::RaiseVersion(version)).await.is_ok()
         {
             tracing::info!("every server can apply cluster version {version}, so it is now in use");
+        }
+    }
+}
+
+pub(crate) async fn raise_while_leading(server: Arc<Server>) {
+    loop {
+        tokio::time::sleep(ASK_EVERY).await;
+        let is_leader = server.replica.leadership().borrow().leader_period.is_some();
+        if is_leader && server.state().version() < format::LATEST {
+            server.raise_version().await;
         }
     }
 }

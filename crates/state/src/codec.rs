@@ -1,20 +1,21 @@
-//! The stored form of commands, answers and snapshots: a tag, a format version, then bincode.
+//! The stored form of commands, results and snapshots: a tag, a format version, then bincode.
+//!
+//! All three are written at the cluster's version, not at the latest that this release knows. Servers of the
+//! previous release can therefore read them, and every server gets the same digest. See [`allot_model::format`].
 
 use std::io::{self, Read, Write};
 
 use allot_model::Digest;
-use bincode::config::{Config, standard};
+use allot_model::format::{self, TooNew};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest as _, Sha256};
 
 use crate::{Command, CommandResult, State};
 
-const VERSION: u8 = 1;
-
-/// The most that one encoded command may take.
+/// The largest encoded command.
 pub const MAX_COMMAND_BYTES: usize = 1 << 20;
-/// bincode counts decoded widths, and one byte can decode to a 16-byte integer.
+/// bincode limits the decoded size, and one byte can decode to a 16-byte integer.
 const RECORD_LIMIT: usize = 32 * MAX_COMMAND_BYTES;
 const SNAPSHOT_LIMIT: usize = usize::MAX / 2;
 
@@ -25,17 +26,19 @@ struct Kind {
 }
 
 const COMMAND: Kind = Kind { tag: b'C', name: "command" };
-const ANSWER: Kind = Kind { tag: b'A', name: "answer" };
+const RESULT: Kind = Kind { tag: b'A', name: "result" };
 const SNAPSHOT: Kind = Kind { tag: b'S', name: "snapshot" };
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("a {kind} is in format version {found}, and this release reads only version {VERSION}")]
-    UnknownVersion { kind: &'static str, found: u8 },
+    #[error("a {kind} is in format version {found}, and this release reads up to version {}", format::LATEST)]
+    UnknownVersion { kind: &'static str, found: u32 },
     #[error("a {kind} is damaged: {cause}")]
     Damaged { kind: &'static str, cause: String },
     #[error("the request takes {0} bytes, over the limit of {MAX_COMMAND_BYTES}")]
     TooLarge(usize),
+    #[error(transparent)]
+    TooNew(#[from] TooNew),
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -49,37 +52,38 @@ impl From<Error> for io::Error {
     }
 }
 
-/// Refuses what [`decode_command`] would, since a committed command that cannot be read stops every server.
-pub fn encode_command(command: &Command) -> Result<Vec<u8>, Error> {
-    let bytes = encode(COMMAND, command)?;
+/// Refuses a command that some server of a cluster at `version` could not decode, because a committed command
+/// that cannot be decoded stops that server.
+pub fn encode_command(version: u32, command: &Command) -> Result<Vec<u8>, Error> {
+    let bytes = encode(COMMAND, version, command)?;
     if bytes.len() > MAX_COMMAND_BYTES {
         return Err(Error::TooLarge(bytes.len()));
     }
     Ok(bytes)
 }
 
-/// What a part of a command adds to its length.
+/// The most bytes that `part` can add to a command.
 pub fn encoded_len(part: &impl Serialize) -> usize {
-    bincode::serde::encode_into_std_write(part, &mut io::sink(), standard()).unwrap_or(usize::MAX)
+    format::write(format::LATEST, part, &mut io::sink()).unwrap_or(usize::MAX)
 }
 
 pub fn decode_command(mut bytes: &[u8]) -> Result<Command, Error> {
     if bytes.len() > MAX_COMMAND_BYTES {
         return Err(Error::TooLarge(bytes.len()));
     }
-    read(COMMAND, &mut bytes, standard().with_limit::<RECORD_LIMIT>())
+    read::<_, RECORD_LIMIT>(COMMAND, &mut bytes)
 }
 
-pub fn encode_answer(answer: &CommandResult) -> Result<Vec<u8>, Error> {
-    encode(ANSWER, answer)
+pub fn encode_result(version: u32, result: &CommandResult) -> Result<Vec<u8>, Error> {
+    encode(RESULT, version, result)
 }
 
-pub fn decode_answer(mut bytes: &[u8]) -> Result<CommandResult, Error> {
-    read(ANSWER, &mut bytes, standard().with_limit::<RECORD_LIMIT>())
+pub fn decode_result(mut bytes: &[u8]) -> Result<CommandResult, Error> {
+    read::<_, RECORD_LIMIT>(RESULT, &mut bytes)
 }
 
 pub fn write_snapshot(state: &State, to: &mut impl Write) -> Result<(), Error> {
-    write(SNAPSHOT, state, to)
+    write(SNAPSHOT, state.version(), state, to)
 }
 
 /// The SHA-256 of the state's snapshot.
@@ -100,39 +104,44 @@ pub fn digest(state: &State) -> Result<Digest, Error> {
     Ok(Digest(hashing.0.finalize().into()))
 }
 
-/// The bytes must have passed a checksum: a damaged length could ask for any amount of memory.
+/// The bytes must have passed a checksum, because a damaged length could ask for any amount of memory.
 pub fn read_snapshot(from: &mut impl Read) -> Result<State, Error> {
-    let mut state: State = read(SNAPSHOT, from, standard().with_limit::<SNAPSHOT_LIMIT>())?;
+    let mut state = read::<State, SNAPSHOT_LIMIT>(SNAPSHOT, from)?;
     state.rebuild_indexes();
     Ok(state)
 }
 
-fn encode(kind: Kind, value: &impl Serialize) -> Result<Vec<u8>, Error> {
+fn encode(kind: Kind, version: u32, value: &impl Serialize) -> Result<Vec<u8>, Error> {
     let mut bytes = Vec::new();
-    write(kind, value, &mut bytes)?;
+    write(kind, version, value, &mut bytes)?;
     Ok(bytes)
 }
 
-fn write(kind: Kind, value: &impl Serialize, to: &mut impl Write) -> Result<(), Error> {
-    to.write_all(&[kind.tag, VERSION])?;
-    match bincode::serde::encode_into_std_write(value, to, standard()) {
-        Ok(_) => Ok(()),
-        Err(bincode::error::EncodeError::Io { inner, .. }) => Err(inner.into()),
-        Err(error) => Err(io::Error::other(error).into()),
+fn write(kind: Kind, version: u32, value: &impl Serialize, to: &mut impl Write) -> Result<(), Error> {
+    if version > format::LATEST {
+        return Err(Error::UnknownVersion { kind: kind.name, found: version });
     }
+    to.write_all(&[kind.tag, version as u8])?;
+    if let Err(error) = format::write(version, value, to) {
+        // Finding the name of a feature that is too new takes a second pass, so only a failure pays for it.
+        format::check(version, value)?;
+        return Err(error.into());
+    }
+    Ok(())
 }
 
-fn read<T: DeserializeOwned>(kind: Kind, from: &mut impl Read, config: impl Config) -> Result<T, Error> {
+fn read<T: DeserializeOwned, const LIMIT: usize>(kind: Kind, from: &mut impl Read) -> Result<T, Error> {
     let damaged = |cause: String| Error::Damaged { kind: kind.name, cause };
     let mut header = [0; 2];
     from.read_exact(&mut header).map_err(|error| damaged(error.to_string()))?;
-    match header {
-        [tag, _] if tag != kind.tag => return Err(damaged("it has the wrong tag".into())),
-        [_, VERSION] => {}
-        [_, found] => return Err(Error::UnknownVersion { kind: kind.name, found }),
+    if header[0] != kind.tag {
+        return Err(damaged("it has the wrong tag".into()));
     }
-    let value =
-        bincode::serde::decode_from_std_read(from, config).map_err(|error| damaged(error.to_string()))?;
+    let version = u32::from(header[1]);
+    if !(format::FIRST..=format::LATEST).contains(&version) {
+        return Err(Error::UnknownVersion { kind: kind.name, found: version });
+    }
+    let value = format::read::<T, LIMIT>(version, from).map_err(|error| damaged(error.to_string()))?;
     if from.read(&mut [0])? > 0 {
         return Err(damaged("bytes follow its end".into()));
     }

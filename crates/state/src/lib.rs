@@ -58,9 +58,3 @@ pub use schedules::{Schedule, Schedules};
 pub use state::State;
 pub use tokens::{SignIn, Token, Tokens};
 pub use views::AttemptLocation;
-
-/// The highest cluster version that this release can apply.
-///
-/// A new command, a new format or a change to `apply` takes the next number, and is proposed or takes effect only
-/// once [`State::version`] has reached it. That happens when every server runs a release that has it.
-pub const CLUSTER_VERSION: u32 = 1;

@@ -27,7 +27,7 @@ impl Server {
             address: client_address,
             peer_address,
             cluster: self.cluster_id().ok(),
-            version: self.config.version,
+            version: allot_model::format::LATEST,
         }
         .into())
     }
@@ -53,6 +53,8 @@ impl Server {
             result => result.map_err(status::of_log),
         }?;
         self.commit(&Command::Bootstrap { admin: request.user.into(), token }).await?;
+        // So that the first job can use every feature. If this fails, the leader tries again by itself.
+        self.raise_version().await;
         Ok(proto::InitResponse { cluster: cluster.to_string() })
     }
 

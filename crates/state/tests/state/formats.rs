@@ -291,7 +291,7 @@ fn golden(name: &str, records: &[Vec<u8>]) -> Vec<Vec<u8>> {
 fn version_1_is_written_and_read_as_its_golden_files_have_it() {
     let commands = commands();
     let mut log = Log::new();
-    let encoded: Vec<_> = commands.iter().map(|command| codec::encode_command(command).unwrap()).collect();
+    let encoded: Vec<_> = commands.iter().map(|command| codec::encode_command(1, command).unwrap()).collect();
     let decoded: Vec<_> = golden("commands.v1.hex", &encoded)
         .iter()
         .map(|bytes| codec::decode_command(bytes).unwrap())
@@ -299,11 +299,11 @@ fn version_1_is_written_and_read_as_its_golden_files_have_it() {
     assert_eq!(decoded, commands);
 
     let answers: Vec<_> = decoded.into_iter().map(|command| log.apply(command)).collect();
-    let encoded: Vec<_> = answers.iter().map(|answer| codec::encode_answer(answer).unwrap()).collect();
+    let encoded: Vec<_> = answers.iter().map(|answer| codec::encode_result(1, answer).unwrap()).collect();
     assert!(
         golden("answers.v1.hex", &encoded)
             .iter()
-            .map(|bytes| codec::decode_answer(bytes).unwrap())
+            .map(|bytes| codec::decode_result(bytes).unwrap())
             .eq(answers)
     );
     assert_eq!(log.counts(JobId(1)), [14, 3, 2, 0, 1]);
@@ -323,7 +323,7 @@ fn version_1_is_written_and_read_as_its_golden_files_have_it() {
 
 #[test]
 fn an_unknown_version_is_refused_by_name() {
-    let error = codec::decode_command(b"C\x02anything").unwrap_err().to_string();
+    let error = codec::decode_command(b"C\x09anything").unwrap_err().to_string();
     assert_eq!(error, "a command is in format version 2, and this release reads only version 1");
     assert!(
         codec::read_snapshot(&mut &b"S\x09"[..])
@@ -337,7 +337,7 @@ fn an_unknown_version_is_refused_by_name() {
 fn damaged_commands_are_refused_or_applied_but_never_panic() {
     let mut log = Log::new();
     for command in commands() {
-        let bytes = codec::encode_command(&command).unwrap();
+        let bytes = codec::encode_command(1, &command).unwrap();
         assert!(codec::decode_command(&bytes[..bytes.len() - 1]).is_err());
         assert!(codec::decode_command(&[&bytes[..], &[0]].concat()).is_err());
         for (at, value) in (2..bytes.len()).flat_map(|at| [0, 1, 0x7f, 0xfd].map(|value| (at, value))) {
@@ -354,5 +354,5 @@ fn damaged_commands_are_refused_or_applied_but_never_panic() {
 #[test]
 fn a_command_too_large_to_read_is_never_written() {
     let command = Command::BeginLeaderEpoch { leader: "s".repeat(codec::MAX_COMMAND_BYTES).into() };
-    assert!(matches!(codec::encode_command(&command), Err(codec::Error::TooLarge(_))));
+    assert!(matches!(codec::encode_command(1, &command), Err(codec::Error::TooLarge(_))));
 }

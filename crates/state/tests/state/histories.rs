@@ -377,7 +377,9 @@ fn a_snapshot_and_the_log_after_it_give_the_same_state() {
             }
             let command = dice.step(&mut log);
             replica.now = log.now;
-            let stored = codec::decode_command(&codec::encode_command(&command).unwrap()).unwrap();
+            let stored =
+                codec::decode_command(&codec::encode_command(allot_model::format::LATEST, &command).unwrap())
+                    .unwrap();
             assert_eq!(replica.apply(stored), log.apply(command), "seed {seed}");
         }
         assert!(replica.state == log.state && replica.events == log.events, "seed {seed}");
