@@ -49,7 +49,7 @@ impl Sums {
                 crc32fast::Hasher::new_with_initial(self.pieces.pop_if(|_| filled > 0).unwrap_or(0));
             crc.update(now);
             self.pieces.push(crc.finalize());
-            self.size = self.size + now.len() as u64;
+            self.size += now.len() as u64;
             bytes = later;
         }
     }

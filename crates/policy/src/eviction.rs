@@ -24,8 +24,8 @@ impl CacheLimits {
         let mut count = blobs.all().len();
         let due = blobs.evictable().take_while(|(used_at, digest)| {
             let must_go = bytes > self.bytes || count > limits::BLOBS || now.since(*used_at) >= self.age;
-            bytes = bytes - blobs.get(*digest).map_or(0, |blob| blob.size);
-            count = count - 1;
+            bytes -= blobs.get(*digest).map_or(0, |blob| blob.size);
+            count -= 1;
             must_go
         });
         some(due.take(EVICTED_AT_ONCE).collect(), Decision::Evict)

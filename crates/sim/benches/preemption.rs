@@ -82,13 +82,13 @@ fn claims(name: &str, tree: Tree, sizes: &[u32], first_leaf: u32, cpus: u32) {
     loop {
         let began = Instant::now();
         let round = planner.round(world.state(), world.now());
-        planning = planning + began.elapsed();
+        planning += began.elapsed();
         longest = longest.max(began.elapsed());
         let began = Instant::now();
         for decision in round.decisions {
             if let Decision::Preempt(all) = &decision {
-                claims = claims + all.len();
-                victims = victims + all.iter().flat_map(|one| one.attempts()).count();
+                claims += all.len();
+                victims += all.iter().flat_map(|one| one.attempts()).count();
             }
             world.decide(decision);
         }

@@ -61,7 +61,7 @@ impl Index {
 
     pub fn leave(&mut self, digest: Digest) {
         let Some(slot) = self.slots.get_mut(&digest) else { return };
-        slot.leases = slot.leases - 1;
+        slot.leases -= 1;
         slot.used_at = SystemTime::now();
         if slot.bytes == 0 && slot.is_idle() {
             self.slots.remove(&digest);

@@ -71,7 +71,7 @@ impl Layout {
         if earlier.is_some_and(|earlier| earlier != kind) {
             return Err(Error::refused(entry, "is there twice, as different kinds of file"));
         }
-        self.entries = self.entries + 1;
+        self.entries += 1;
         self.bytes = self.bytes.saturating_add(size);
         if self.entries > self.max_entries {
             return Err(Error::TooLarge(format!("{} entries", self.max_entries)));

@@ -27,7 +27,7 @@ pub struct Setback {
 impl Setback {
     pub fn suffer(&mut self, reason: &'static str, message: String, now: Timestamp) -> Timestamp {
         self.until = now + Duration::from_secs(1 << self.count.min(5));
-        self.count = self.count + 1;
+        self.count += 1;
         self.cause = Some(Cause { reason, message });
         self.until
     }

@@ -241,8 +241,8 @@ impl<'a> Outlook<'a> {
             if seen.insert(node) {
                 let found = on(node);
                 let good = found.iter().filter(|chance| chance.when != When::Lasting).count();
-                hopeful_nodes = hopeful_nodes + usize::from(good > 0);
-                hopeful = hopeful + good;
+                hopeful_nodes += usize::from(good > 0);
+                hopeful += good;
                 chances.extend(found);
             }
             let wanted = 2 * part.count as usize;
@@ -285,7 +285,7 @@ impl<'a> Outlook<'a> {
             {
                 space.expect_back(stay.request, stay.devices);
                 when = stay.ends;
-                unknowns = unknowns + usize::from(stay.ends >= When::Unknown);
+                unknowns += usize::from(stay.ends >= When::Unknown);
             }
         }
         chances

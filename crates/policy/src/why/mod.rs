@@ -182,8 +182,8 @@ fn holds(state: &State, job: &Job, group: u32) -> Vec<Reason> {
         state.nodes().nominations_of(job.id).filter(|(_, hold)| job.spec.unit_of(group).contains(&hold.group))
     {
         let (tasks, victims) = by_node.entry(node.spec.name.clone()).or_default();
-        *tasks = *tasks + 1;
-        *victims = *victims + hold.victims;
+        *tasks += 1;
+        *victims += hold.victims;
     }
     by_node
         .into_iter()

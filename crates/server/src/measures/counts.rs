@@ -83,7 +83,7 @@ impl Counts {
             .map(|group| state.clock().since(group.waiting_since()))
             .unwrap_or_default();
         let leaf = leaves.entry(job.queue).or_default();
-        leaf.started = leaf.started + 1;
+        leaf.started += 1;
         leaf.waited = leaf.waited.saturating_add(waited);
         self.started.increment(1);
         self.waits.record(waited);

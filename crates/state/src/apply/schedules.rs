@@ -89,7 +89,7 @@ impl Step<'_> {
             .retain(|id| is_serial && self.state.jobs.get(*id).is_some_and(|job| job.is_live()));
         match self.run(&schedule, at) {
             Ok(job) => {
-                schedule.runs = schedule.runs + 1;
+                schedule.runs += 1;
                 schedule.last_job = Some(job);
                 schedule.last_skip = None;
                 schedule.unfinished.push(job);
@@ -100,7 +100,7 @@ impl Step<'_> {
                     at,
                     cause: lapse.to_string(),
                 });
-                schedule.skipped = schedule.skipped + 1;
+                schedule.skipped += 1;
                 schedule.last_skip = Some(lapse);
             }
         }

@@ -58,7 +58,7 @@ impl Group {
             Some(Phase::Waiting { last, until }) => (*last, *until),
             None if self.fresh > 0 && self.is_untouched(index) && !self.is_unreached(index) => {
                 self.following.iter_mut().for_each(|following| _ = following.released.remove(&index));
-                self.fresh = self.fresh - 1;
+                self.fresh -= 1;
                 self.has_strays = true;
                 (AttemptOutcome { attempt: 0, node: NodeId(0), end: End::Cancelled }, None)
             }
