@@ -1,100 +1,78 @@
+//! The settings of `allot agent`. A setting's doc comment is also the help of its flag.
+
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::fmt;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use allot_model::{DEFAULT_POOL, Resource, Taints};
+use allot_model::{DEFAULT_POOL, Invalid, Resource, Resources, Taints, parse_label};
+use allot_settings::{
+    Kind, address, boolean, duration, host_name, identifier, internal, path, size, switch, text,
+};
 use allot_tls::Trust;
 
-/// How one agent runs.
-#[derive(Clone)]
-pub struct Config {
-    /// The node's name, unique in its cluster.
-    pub name: String,
-    /// Holds the node's identity, the keeper's journal, and the directories and output of tasks.
-    pub dir: PathBuf,
-    /// URLs, dialled in turn.
-    pub servers: Vec<String>,
-    pub token: String,
-    pub trust: Trust,
-    pub pool: String,
-    pub labels: BTreeMap<String, String>,
-    pub taints: Taints,
-    /// Where a gang's other members reach it.
-    pub address: String,
-    /// What the node declares. CPU, memory and GPUs are detected where they are not given.
-    pub resources: BTreeMap<Resource, u64>,
-    /// How long the directory and output of an ended attempt are kept.
-    pub keep_tasks_for: Duration,
-    /// How many ended attempts are kept. Past that the oldest go early, so that inodes do not run out.
-    pub keep_tasks_at_most: usize,
-    /// The most bytes kept of each stream of each attempt.
-    pub output_limit: u64,
-    /// The most bytes of blobs and unpacked archives that are kept, unless live attempts need more.
-    pub cache_limit: u64,
-    /// The account of tasks. By default, `nobody` if the agent is root, and else its own.
-    pub task_user: Option<String>,
-    /// Tasks run under the account that has their owner's name instead.
-    pub run_as_owner: bool,
-    pub cgroups: bool,
-    /// Processes and threads in one task.
-    pub max_processes: u32,
-    /// A program that calls [`crate::keep`], and its leading arguments. The agent appends its directory.
-    pub keeper_command: Vec<OsString>,
+allot_settings::settings! {
+    #[derive(Clone)]
+    pub struct Config {
+        /// The node's name, which must be unique in its cluster.
+        pub name: String = identifier("NAME").computed_default(host_name(), "the host's name"),
+        /// The directory for the node's identity, the keeper's journal, and tasks' directories and output.
+        pub dir: PathBuf = path("DIR")
+            .computed_default(PathBuf::new(), "~/.local/share/allot/agent; for root, /var/lib/allot/agent"),
+        /// The resources to offer, as in cpu=8,memory=16Gi. CPU, memory and GPUs are detected unless given.
+        pub resources: BTreeMap<Resource, u64> =
+            Kind::new("K=N,...", Resources::parse_one).merged(|value| value.amounts()),
+        /// The pool to join.
+        pub pool: String = identifier("POOL").default(DEFAULT_POOL),
+        /// A label for the node (repeatable).
+        pub labels: BTreeMap<String, String> =
+            Kind::new("K=V", parse_label).merged(|value| value.labels()).flag("label"),
+        /// Accept only tasks that tolerate this taint (repeatable).
+        pub taints: Taints = Kind::new("K[=V]", str::parse).merged(|value| value.taints()).flag("taint"),
+        /// The address at which the other members of a gang reach this machine.
+        pub address: String = text("HOST").computed_default(host_name(), "the host's name"),
+        /// How long a task's directory and output are kept after it ends.
+        pub keep_tasks_for: Duration = duration().default("72h"),
+        /// How much to keep of each attempt's standard output, and of its standard error.
+        pub output_limit: u64 = size().default("16Mi"),
+        /// How much to keep of jobs' files and unpacked archives, unless running tasks need more.
+        pub cache_limit: u64 = size().default("20Gi"),
+        /// The account under which tasks run.
+        pub task_user: Option<String> =
+            text("NAME").optional().default_text("nobody if the agent is root, otherwise the agent's account"),
+        /// Run each task under the account that has its owner's name, instead of --task-user.
+        pub run_as_owner: bool = switch(),
+        /// Use cgroups to limit each task to the resources that it requested.
+        pub cgroups: bool = boolean().default("true"),
+        /// The maximum number of processes and threads in one task.
+        pub max_processes: u32 = Kind::new("N", parse_processes).default("4096"),
+        /// Serve Prometheus metrics at this address.
+        pub metrics_listen: Option<SocketAddr> = address().optional().default_text("nowhere"),
+        /// The servers' URLs, which the agent tries in turn.
+        pub servers: Vec<String> = internal(Vec::new()),
+        pub token: String = internal(String::new()),
+        pub trust: Trust = internal(Trust::default()),
+        /// How many ended attempts are kept. Beyond that, the oldest are deleted early to save inodes.
+        pub keep_tasks_at_most: usize = internal(100_000),
+        /// A program that calls [`crate::keep`], and its leading arguments. The agent appends its directory.
+        pub keeper_command: Vec<OsString> = internal(vec![this_program().into(), "keeper".into()]),
+    }
 }
 
 impl Config {
-    /// The defaults: named after the host, in the default pool, with this program as its keeper.
+    /// Returns the defaults, with this program as the keeper.
     pub fn new(dir: PathBuf, servers: Vec<String>, token: String) -> Self {
-        let program = std::env::current_exe().unwrap_or_else(|_| "/proc/self/exe".into());
-        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        Self {
-            name: host.clone(),
-            address: host,
-            taints: Taints::new(),
-            dir,
-            servers,
-            token,
-            trust: Trust::default(),
-            pool: DEFAULT_POOL.to_owned(),
-            labels: BTreeMap::new(),
-            resources: BTreeMap::new(),
-            keep_tasks_for: Duration::from_secs(72 * 3600),
-            keep_tasks_at_most: 100_000,
-            output_limit: 16 << 20,
-            cache_limit: 20 << 30,
-            task_user: None,
-            run_as_owner: false,
-            cgroups: true,
-            max_processes: 4096,
-            keeper_command: vec![program.into(), "keeper".into()],
-        }
+        Self { dir, servers, token, ..Self::default() }
     }
 }
 
-/// Leaves out the token.
-impl fmt::Debug for Config {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Config")
-            .field("name", &self.name)
-            .field("dir", &self.dir)
-            .field("servers", &self.servers)
-            .field("pool", &self.pool)
-            .field("labels", &self.labels)
-            .field("taints", &self.taints)
-            .field("address", &self.address)
-            .field("resources", &self.resources)
-            .field("keep_tasks_for", &self.keep_tasks_for)
-            .field("keep_tasks_at_most", &self.keep_tasks_at_most)
-            .field("output_limit", &self.output_limit)
-            .field("cache_limit", &self.cache_limit)
-            .field("trust", &self.trust)
-            .field("task_user", &self.task_user)
-            .field("run_as_owner", &self.run_as_owner)
-            .field("cgroups", &self.cgroups)
-            .field("max_processes", &self.max_processes)
-            .field("keeper_command", &self.keeper_command)
-            .finish_non_exhaustive()
-    }
+fn this_program() -> PathBuf {
+    std::env::current_exe().unwrap_or_else(|_| "/proc/self/exe".into())
+}
+
+fn parse_processes(text: &str) -> Result<u32, Invalid> {
+    const KERNEL_LIMIT: u32 = 1 << 22;
+    let count = text.trim().parse().ok().filter(|count| (1..=KERNEL_LIMIT).contains(count));
+    count.ok_or_else(|| Invalid(format!("{text:?} is not a number from 1 to {KERNEL_LIMIT}")))
 }

@@ -12,8 +12,8 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 
-use crate::Config;
 use crate::actions::{Action, Outcome, Writer};
+use crate::config::Config;
 use crate::engine::Engine;
 use crate::watch::Change;
 

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::mpsc::Sender;
 use tokio::task::JoinSet;
 
-use crate::Config;
+use crate::config::Config;
 use crate::node::Node;
 use crate::pod::Sighting;
 

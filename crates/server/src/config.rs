@@ -1,78 +1,83 @@
+//! The settings of `allot server`. A setting's doc comment is also the help of its flag.
+
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use allot_api::server_url;
+use allot_model::file::{ParseError, Value};
+use allot_model::{Invalid, check_identifier};
+use allot_settings::{
+    Kind, address, duration, file_only, host_name, identifier, internal, path, size, switch, text,
+};
 use allot_tls::Credentials;
-use anyhow::ensure;
+use anyhow::{Context, bail, ensure};
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Config {
-    pub name: String,
-    pub dir: PathBuf,
-    /// For clients and agents.
-    pub listen: SocketAddr,
-    /// For the other servers.
-    pub peer_listen: SocketAddr,
-    /// The URL at which clients reach this server, if not `listen`.
-    pub advertise: Option<String>,
-    /// The `HOST:PORT` at which the other servers reach this one, if not `peer_listen`.
-    pub peer_advertise: Option<String>,
-    /// With these, the client port takes only TLS.
-    pub credentials: Option<Credentials>,
-    /// With it, servers speak only TLS to each other, and take only certificates from an authority in this file.
-    pub peer_ca: Option<PathBuf>,
-    /// What is shown to the other servers, if not `credentials`.
-    pub peer_credentials: Option<Credentials>,
-    /// Allows a port that has no TLS to listen off loopback.
-    pub plain_text: bool,
-    /// If set, a directory that belongs to another cluster is refused.
-    pub cluster: Option<String>,
-    /// Between an agent's heartbeats.
-    pub heartbeat: Duration,
-    /// The silence after which a node is lost.
-    pub node_timeout: Duration,
-    /// How long a finished job is kept.
-    pub keep_jobs_for: Duration,
-    /// On the sum of the blobs in the shared cache.
-    pub cache_limit: u64,
-    /// How long a blob that nothing keeps stays after its last use.
-    pub keep_blobs_for: Duration,
-    /// The log's growth between snapshots.
-    pub snapshot_after_bytes: u64,
-    /// How long a server that is stopping goes on serving, so that its balancer can notice.
-    pub stop_notice: Duration,
-    /// The commands that pools may name: each a program and its arguments.
-    pub providers: BTreeMap<String, Vec<String>>,
+allot_settings::settings! {
+    #[derive(Clone, PartialEq)]
+    pub struct Config {
+        /// This server's name, which must be unique among the servers.
+        pub name: String = identifier("NAME").computed_default(host_name(), "the host's name"),
+        /// The directory for the Raft log, snapshots and blobs.
+        pub dir: PathBuf = path("DIR").computed_default(PathBuf::new(), "~/.local/share/allot/server"),
+        /// The address to listen on for clients and agents.
+        pub listen: SocketAddr = address().default("127.0.0.1:7340"),
+        /// The address to listen on for the other servers.
+        pub peer_listen: SocketAddr = address().default("127.0.0.1:7341"),
+        /// The URL at which clients reach this server, if that is not --listen.
+        pub advertise: Option<String> = Kind::new("URL", server_url).optional(),
+        /// The address at which the other servers reach this one, if that is not --peer-listen.
+        pub peer_advertise: Option<String> = Kind::new("HOST:PORT", parse_peer).optional(),
+        /// The server's certificate in PEM, with any intermediates. Clients must then use TLS.
+        cert: Option<PathBuf> = path("FILE").optional(),
+        /// The private key of --cert.
+        key: Option<PathBuf> = path("FILE").optional(),
+        /// Use TLS between servers, and accept only servers with a certificate from a CA in this file.
+        pub peer_ca: Option<PathBuf> = path("FILE").optional(),
+        /// The certificate to present to the other servers.
+        peer_cert: Option<PathBuf> = path("FILE").optional().default_text("--cert"),
+        /// The private key of --peer-cert.
+        peer_key: Option<PathBuf> = path("FILE").optional(),
+        /// Allow a port without TLS to listen on an address other than loopback.
+        pub plain_text: bool = switch(),
+        /// Refuse to start if the directory belongs to a cluster with any other id.
+        pub cluster: Option<String> = text("ID").optional(),
+        /// The interval between an agent's heartbeats.
+        pub heartbeat: Duration = duration().default("1s"),
+        /// How long a node may be silent before it is marked as lost.
+        pub node_timeout: Duration = duration().default("15s"),
+        /// How long a finished job is kept.
+        pub keep_jobs_for: Duration = duration().default("72h"),
+        /// The maximum size of the shared cache on each server.
+        pub cache_limit: u64 = size().default("100Gi"),
+        /// How long a blob is kept after its last use, unless it is pinned or a job needs it.
+        pub keep_blobs_for: Duration = duration().default("7d"),
+        /// Take a snapshot each time the Raft log has grown by this much.
+        pub snapshot_after_bytes: u64 = size().default("32Mi").key("snapshot_after"),
+        /// How long to keep serving after SIGTERM, so that a load balancer has time to notice.
+        pub stop_notice: Duration = duration().default("1s"),
+        /// The providers that pools may name. Each is a program and its arguments.
+        pub providers: BTreeMap<String, Vec<String>> = file_only(read_providers),
+        /// `cert` with `key`. If this is set, the client port accepts only TLS.
+        pub credentials: Option<Credentials> = internal(None),
+        /// `peer_cert` with `peer_key`. None means that the other servers are shown `credentials`.
+        pub peer_credentials: Option<Credentials> = internal(None),
+    }
 }
 
 impl Config {
-    pub fn new(name: String, dir: PathBuf) -> Self {
-        Self {
-            name,
-            dir,
-            listen: ([127, 0, 0, 1], 7340).into(),
-            peer_listen: ([127, 0, 0, 1], 7341).into(),
-            advertise: None,
-            peer_advertise: None,
-            credentials: None,
-            peer_ca: None,
-            peer_credentials: None,
-            plain_text: false,
-            cluster: None,
-            heartbeat: Duration::from_secs(1),
-            node_timeout: Duration::from_secs(15),
-            keep_jobs_for: Duration::from_secs(72 * 3600),
-            cache_limit: 100 << 30,
-            keep_blobs_for: Duration::from_secs(7 * 86_400),
-            snapshot_after_bytes: 32 << 20,
-            stop_notice: Duration::from_secs(1),
-            providers: BTreeMap::new(),
-        }
+    /// Fills in the fields that are derived from the settings. Call it once all of those have been read.
+    pub fn complete(&mut self) -> anyhow::Result<()> {
+        // A name that the user gave has been checked already, so only the default can fail here.
+        check_identifier("the name", &self.name).context("the host's name will not do; give --name")?;
+        self.credentials = credentials("", self.cert.clone(), self.key.clone())?;
+        self.peer_credentials = credentials("peer_", self.peer_cert.clone(), self.peer_key.clone())?;
+        self.cluster.take_if(|id| id.is_empty());
+        Ok(())
     }
 
     pub(crate) fn check(&self) -> anyhow::Result<()> {
-        allot_model::check_identifier("the server's name", &self.name)?;
         ensure!(self.heartbeat >= Duration::from_millis(10), "heartbeat must be at least 10ms");
         ensure!(
             self.node_timeout >= self.heartbeat * 3,
@@ -108,4 +113,39 @@ impl Config {
     pub(crate) fn peer_tls(&self) -> Option<(&Credentials, &PathBuf)> {
         self.peer_credentials.as_ref().or(self.credentials.as_ref()).zip(self.peer_ca.as_ref())
     }
+}
+
+fn credentials(
+    prefix: &str,
+    cert: Option<PathBuf>,
+    key: Option<PathBuf>,
+) -> anyhow::Result<Option<Credentials>> {
+    match (cert, key) {
+        (Some(cert), Some(key)) => Ok(Some(Credentials { cert, key })),
+        (None, None) => Ok(None),
+        _ => bail!("{prefix}cert and {prefix}key go together"),
+    }
+}
+
+/// A program with a `/` in its name is relative to the file's directory. Any other is looked up on the PATH.
+fn read_providers(providers: Value, folder: &Path) -> Result<BTreeMap<String, Vec<String>>, ParseError> {
+    let mut commands = BTreeMap::new();
+    for entry in providers.entries()? {
+        let mut command = entry.texts(r#"["/usr/local/bin/buy-nodes", "--region", "west"]"#)?;
+        let program = command.first_mut().ok_or_else(|| entry.error("the provider's command is empty"))?;
+        if program.contains('/') {
+            *program = folder.join(&*program).to_string_lossy().into_owned();
+        }
+        entry.blame(check_identifier("the name", entry.key()))?;
+        commands.insert(entry.key().to_owned(), command);
+    }
+    Ok(commands)
+}
+
+/// Checks the syntax without a DNS lookup, because a server's name may not resolve until that server is up.
+fn parse_peer(text: &str) -> Result<String, Invalid> {
+    let text = text.trim();
+    let is_valid =
+        server_url(text).is_ok_and(|url| url.split_once("://").is_some_and(|(_, rest)| rest == text));
+    is_valid.then(|| text.to_owned()).ok_or_else(|| Invalid(format!("{text:?} is not written HOST:PORT")))
 }

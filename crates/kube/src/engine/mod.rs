@@ -15,9 +15,9 @@ use allot_model::{AdapterNews, End, MirroredNode, Move, Name, Timestamp};
 use app::{App, Pass};
 use kube::ResourceExt;
 
-use crate::Config;
 use crate::actions::{Action, Outcome};
 use crate::cluster::{Cluster, Entry, PodId};
+use crate::config::Config;
 use crate::node::Node;
 use crate::pod::Sighting;
 use crate::watch::{Change, Update};

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use allot_model::{End, Labels, Name, Resources};
 pub use membership::{ALLOW_PREEMPTION, Gang, Membership, TaskGroup, USER_INFO};
 
-use crate::Config;
+use crate::config::Config;
 use crate::rules::Rules;
 
 #[derive(Clone, Debug, PartialEq)]

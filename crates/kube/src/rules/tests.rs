@@ -5,8 +5,8 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::Judge;
-use crate::Config;
 use crate::cluster::{Cluster, Entry, PodId};
+use crate::config::Config;
 use crate::node::Node;
 use crate::pod::{Pod, Sighting};
 use crate::watch::Update;

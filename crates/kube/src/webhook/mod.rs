@@ -4,10 +4,12 @@
 mod fence;
 mod stamp;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_tls::Acceptor;
+use allot_model::Access;
+use allot_tls::{Acceptor, Credentials};
 use anyhow::{Context, Result, anyhow};
 use axum::extract::{DefaultBodyLimit, State};
 use axum::routing::{get, post};
@@ -24,8 +26,8 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
+use crate::config::Config;
 use crate::pod::{Membership, wire};
-use crate::{Config, Webhook};
 
 /// Within the ten seconds that the API server waits.
 const PATIENCE: Duration = Duration::from_secs(8);
@@ -38,20 +40,19 @@ type Review = Json<AdmissionReview<DynamicObject>>;
 
 struct Admission {
     config: Arc<Config>,
-    trusted: allot_model::Access,
+    trusted: Access,
     allot: allot_api::Client,
 }
 
 /// Returns what serves.
 pub async fn listen(
-    webhook: &Webhook,
+    address: SocketAddr,
+    credentials: &Credentials,
     config: Arc<Config>,
     allot: allot_api::Client,
 ) -> Result<impl Future<Output = ()> + use<>> {
-    let tls = Acceptor::load(&webhook.credentials)?;
-    let listener = TcpListener::bind(webhook.listen)
-        .await
-        .with_context(|| format!("cannot listen on {}", webhook.listen))?;
+    let tls = Acceptor::load(credentials)?;
+    let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
     tracing::info!("admitting pods on {}", listener.local_addr()?);
     let route = |adopts| {
         post(move |State(admission): State<Arc<Admission>>, review: Review| async move {
@@ -63,7 +64,7 @@ pub async fn listen(
         .route("/adopt", route(true))
         .route("/healthz", get(async || "ok"))
         .layer(DefaultBodyLimit::max(REVIEW_BYTES))
-        .with_state(Arc::new(Admission { config, trusted: webhook.trusted.clone(), allot }));
+        .with_state(Arc::new(Admission { trusted: Access(config.trusted.clone()), config, allot }));
     let room = Arc::new(Semaphore::new(CONNECTIONS));
     Ok(async move {
         while let Ok(place) = room.clone().acquire_owned().await {
