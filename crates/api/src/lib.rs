@@ -10,6 +10,11 @@ pub mod proto {
 
     /// An encoded `FileDescriptorSet`.
     pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+    /// The key in a failed call's metadata that tells apart the causes of one status code.
+    pub const REASON_KEY: &str = "allot-reason";
+    /// The value of [`REASON_KEY`] when a server is `UNAVAILABLE` because it cannot reach a majority.
+    pub const NO_QUORUM_REASON: &str = "no-quorum";
 }
 
 pub use client::{

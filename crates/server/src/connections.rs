@@ -18,8 +18,8 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
+use crate::readiness::Phase;
 use crate::server::Server;
-use crate::stopping::Phase;
 
 /// From a connection's start to its first request.
 const OPENING: Duration = Duration::from_secs(10);
@@ -50,7 +50,7 @@ impl Port {
         loop {
             let accepted = tokio::select! {
                 biased;
-                () = server.reaches(Phase::HangingUp) => break,
+                () = server.readiness.reaches(Phase::ClosingConnections) => break,
                 Some(_) = connections.join_next() => continue,
                 accepted = listener.accept() => accepted,
             };
@@ -94,7 +94,7 @@ impl Port {
         tokio::select! {
             ended = &mut serving => return ended.ok(),
             Some(()) = unused => return None,
-            () = server.reaches(Phase::HangingUp) => serving.as_mut().graceful_shutdown(),
+            () = server.readiness.reaches(Phase::ClosingConnections) => serving.as_mut().graceful_shutdown(),
         }
         serving.await.ok()
     }

@@ -7,8 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use allot_model::{HistoryView, QueueId, Resource, Sample, Timestamp};
 use allot_state::{Queue, State};
-
-use crate::server::Server;
+use tokio::sync::watch;
 
 const STEP: Duration = Duration::from_secs(5);
 const KEPT: Duration = Duration::from_secs(1800);
@@ -66,9 +65,12 @@ impl History {
     }
 }
 
-pub(crate) async fn record(server: Arc<Server>) {
+/// Takes a sample every [`STEP`], for as long as the server runs.
+pub(crate) async fn record(history: Arc<History>, states: watch::Receiver<Arc<State>>) {
     loop {
-        server.history.sample(&server.state(), SystemTime::now().into());
+        let state = states.borrow().clone();
+        history.sample(&state, SystemTime::now().into());
+        drop(state);
         tokio::time::sleep(STEP).await;
     }
 }

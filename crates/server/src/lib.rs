@@ -4,20 +4,21 @@
 //! caught up with the leader, and are then answered from its own copy.
 
 mod agents;
+mod auth;
 mod blobs;
 mod checkpoints;
+mod client_port;
 mod config;
 mod connections;
 mod dashboard;
+mod error;
 mod events;
-mod gate;
-mod health;
+mod grpc;
 mod history;
-mod http;
 mod leading;
 mod machine;
-mod measures;
 mod membership;
+mod metrics;
 mod outlook;
 mod peers;
 mod readiness;
@@ -25,9 +26,8 @@ mod recovery;
 mod rest;
 mod server;
 mod service;
+mod shutdown;
 mod startup;
-mod status;
-mod stopping;
 mod threads;
 mod values;
 mod version;

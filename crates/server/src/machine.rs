@@ -10,7 +10,7 @@ use tokio::sync::watch;
 
 use crate::checkpoints::Checkpoints;
 use crate::events::{EventLog, Record};
-use crate::measures::Counts;
+use crate::metrics::EventCounters;
 
 /// Readers take a published version and never hold up the thread that applies.
 pub(crate) struct Machine {
@@ -19,7 +19,7 @@ pub(crate) struct Machine {
     events: Arc<EventLog>,
     unpublished: Vec<Record>,
     pub(crate) checkpoints: Checkpoints,
-    pub(crate) counts: Counts,
+    pub(crate) counts: EventCounters,
 }
 
 impl Machine {
@@ -33,7 +33,7 @@ impl Machine {
                 events: events.clone(),
                 unpublished: Vec::new(),
                 checkpoints: Checkpoints::default(),
-                counts: Counts::new(),
+                counts: EventCounters::new(),
             },
             states,
             events,

@@ -6,14 +6,13 @@ use std::time::Duration;
 use allot_api::proto::{AddServerRequest, RemoveServerRequest, ServerChange, TransferLeadershipRequest};
 use allot_model::limits::BLOBS_IN_A_QUERY;
 use allot_model::{Act, Digest, check_identifier, plural};
-use allot_raft::{Error, Member, ServerId};
+use allot_raft::{Error as RaftError, Member, ServerId};
 use allot_state::Command;
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
-use tonic::Status;
 
+use crate::error::{Error, Result};
 use crate::server::Server;
-use crate::status;
 
 /// How long one step waits for a server to fetch blobs. Those that arrive meanwhile are not counted, or a busy
 /// cluster would never be done.
@@ -31,15 +30,15 @@ pub(crate) enum Reshape {
 }
 
 /// A server that cannot be reached is the operator's to see to, and no reason to ask another.
-fn refusal(error: Error) -> Status {
+fn refusal(error: RaftError) -> Error {
     match error {
-        Error::Refused(why) | Error::Unreachable(why) => Status::failed_precondition(why),
-        other => status::of_log(other),
+        RaftError::Refused(why) | RaftError::Unreachable(why) => Error::failed_precondition(why),
+        other => Error::from(other),
     }
 }
 
 impl Server {
-    pub(crate) async fn reshape_here(&self, reshape: Reshape, by: &str) -> Result<ServerChange, Status> {
+    pub(crate) async fn reshape_here(&self, reshape: Reshape, by: &str) -> Result<ServerChange> {
         let done = ServerChange { leader: self.config.name.clone(), ..ServerChange::default() };
         match reshape {
             Reshape::Add(request) => {
@@ -71,7 +70,7 @@ impl Server {
             Reshape::Transfer(TransferLeadershipRequest { name, .. }) => {
                 let find = |name: String| {
                     self.member_named(&name)
-                        .ok_or_else(|| Status::not_found(format!("there is no server {name}")))
+                        .ok_or_else(|| Error::not_found(format!("there is no server {name}")))
                 };
                 let heir = name.map(find).transpose()?.map(|member| member.id);
                 let heir = self.replica.transfer_leadership(heir).await.map_err(refusal)?;
@@ -85,12 +84,12 @@ impl Server {
         }
     }
 
-    async fn enrol(&self, request: AddServerRequest) -> Result<Option<Member>, Status> {
+    async fn enrol(&self, request: AddServerRequest) -> Result<Option<Member>> {
         let AddServerRequest { id, name, address, peer_address, version } = request;
-        check_identifier("the server's name", &name).map_err(status::invalid)?;
+        check_identifier("the server's name", &name)?;
         let needed = self.fresh_state().await?.version();
         if version < needed {
-            return Err(Status::failed_precondition(format!(
+            return Err(Error::failed_precondition(format!(
                 "{name} runs a release that knows cluster version {version}, and this cluster has {needed}; upgrade it"
             )));
         }
@@ -99,7 +98,7 @@ impl Server {
     }
 
     /// Returns what it waits for.
-    async fn promote(&self, id: ServerId) -> Result<Option<String>, Status> {
+    async fn promote(&self, id: ServerId) -> Result<Option<String>> {
         if !self.replica.voters().contains(&id)
             && let Some(lacking @ 1..) = self.blobs_lacking_at(id).await
         {
@@ -108,13 +107,13 @@ impl Server {
         match self.replica.promote(id).await {
             Ok(votes) => Ok((!votes).then(|| "it is catching up with the log".to_owned())),
             // It may be busy with a snapshot.
-            Err(Error::Unreachable(why)) => Err(Status::unavailable(why)),
+            Err(RaftError::Unreachable(why)) => Err(Error::unavailable(why)),
             Err(error) => Err(refusal(error)),
         }
     }
 
     /// Returns what it waits for: every blob must stay on a majority.
-    async fn dismiss(&self, name: &str, by: &str) -> Result<Option<String>, Status> {
+    async fn dismiss(&self, name: &str, by: &str) -> Result<Option<String>> {
         let Some(member) = self.member_named(name) else { return Ok(None) };
         let mut staying = self.replica.voters();
         if staying.remove(&member.id) {
@@ -153,8 +152,8 @@ impl Server {
 
     /// The act has been done, so failing to record it does not fail it.
     async fn record(&self, act: Act, by: &str) {
-        if let Err(status) = self.commit(&Command::Record { act: act.clone(), by: by.into() }).await {
-            tracing::warn!("{act:?}, by {by}, may be missing from the events: {}", status.message());
+        if let Err(error) = self.commit(&Command::Record { act: act.clone(), by: by.into() }).await {
+            tracing::warn!("{act:?}, by {by}, may be missing from the events: {}", error.message);
         }
     }
 

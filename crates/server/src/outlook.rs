@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use allot_model::QueueView;
 use futures_util::FutureExt;
 use tokio::sync::{Mutex, watch};
-use tonic::Status;
 
+use crate::error::Result;
 use crate::server::Server;
 
 const REUSE_FACTOR: u32 = 100;
@@ -16,7 +16,7 @@ const LONGEST_REUSE: Duration = Duration::from_secs(10);
 /// While a new answer is slow to come, one that has been due for less than this will do.
 const OVERDUE: Duration = Duration::from_secs(50);
 
-type Queues = Result<Arc<[QueueView]>, Status>;
+type Queues = Result<Arc<[QueueView]>>;
 
 #[derive(Default)]
 pub(crate) struct Outlook {

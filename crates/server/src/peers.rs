@@ -14,12 +14,12 @@ use allot_raft::ServerId;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use prost::Message;
-use tonic::Status;
 
 use crate::agents::{Exits, Lessees};
 use crate::blobs::{Piece, Receipt};
 use crate::checkpoints;
-use crate::gate::request_id;
+use crate::error::{Error, Result};
+use crate::grpc::request_id;
 use crate::membership::Reshape;
 use crate::server::Server;
 use crate::version::Release;
@@ -179,12 +179,12 @@ impl Server {
         leader: ServerId,
         reshape: Reshape,
         by: &str,
-    ) -> Result<ServerChange, Status> {
+    ) -> Result<ServerChange> {
         let ask = Ask::Reshape(ToLeader { reshape: Some(reshape), by: by.into() });
         let reply = self.call(leader, ask, RESHAPE_TIMEOUT).await;
         let reply =
-            reply.and_then(|reply| FromLeader::decode(reply).map_err(text)).map_err(Status::unavailable)?;
-        reply.change.ok_or_else(|| Status::new(reply.code.into(), reply.message))
+            reply.and_then(|reply| FromLeader::decode(reply).map_err(text)).map_err(Error::unavailable)?;
+        reply.change.ok_or_else(|| tonic::Status::new(reply.code.into(), reply.message).into())
     }
 
     async fn ask(&self, peer: ServerId, ask: Ask) -> Option<Bytes> {
@@ -238,7 +238,7 @@ impl Server {
             }
             Ask::Reshape(ToLeader { reshape, by }) => {
                 let reshape = reshape.ok_or("this release does not know that change")?;
-                let reply = match self.reshape_here(reshape, &by).await {
+                let reply = match self.reshape_here(reshape, &by).await.map_err(tonic::Status::from) {
                     Ok(change) => FromLeader { change: Some(change), ..FromLeader::default() },
                     Err(status) => FromLeader {
                         change: None,

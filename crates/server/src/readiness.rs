@@ -5,133 +5,182 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use allot_raft::Replica;
+use allot_state::State;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
-use tonic::Status;
 
-use crate::server::Server;
-use crate::stopping::Phase;
+use crate::error::{Result, Unready};
 
-/// A ready server holds all that was acknowledged this long ago. It is several elections long, so that an
-/// ordinary one disconnects nobody.
+/// A ready server has every change that was acknowledged this long ago. The time covers several elections, so
+/// that an ordinary election disconnects nobody.
 const STALE_AFTER: Duration = Duration::from_secs(3);
 const PROBE_EVERY: Duration = Duration::from_millis(250);
-const JUDGE_EVERY: Duration = Duration::from_millis(100);
-/// How long calls wait for a leader. It covers an election, and ends before a client's shortest try does.
+const PUBLISH_EVERY: Duration = Duration::from_millis(100);
+/// How long calls wait for a leader. It covers an election, and is shorter than a client's shortest timeout.
 const LEADER_WAIT: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Unready {
-    #[error("the server is in no cluster yet; found one with `allot cluster init`")]
-    Unfounded,
-    #[error("the server is no longer a member of its cluster")]
-    Removed,
-    #[error(
-        "{}: this server is not in touch with a majority of the servers (see `allot cluster status`)",
-        allot_api::NO_QUORUM
-    )]
-    NoQuorum,
-    #[error("the server has not caught up with the leader")]
-    Behind,
-    #[error("the server is stopping")]
-    Stopping,
+/// The steps of a graceful shutdown, in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Phase {
+    Serving,
+    /// The server reports that it is not ready, but still serves every call.
+    GivingNotice,
+    /// New calls are refused, so that they go to another server, and long polls are answered early.
+    FinishingCalls,
+    DisconnectingAgents,
+    /// The client port closes only now, because a load balancer cuts the connections of a server that it finds dead.
+    ClosingConnections,
+    Closed,
 }
 
-impl From<Unready> for Status {
-    fn from(why: Unready) -> Self {
-        Self::unavailable(why.to_string())
-    }
-}
-
-pub(crate) struct Vitals {
-    /// This server holds all that was acknowledged before then.
+pub(crate) struct Readiness {
+    replica: Replica,
+    states: watch::Receiver<Arc<State>>,
+    pub(crate) phase: watch::Sender<Phase>,
+    /// This server has every change that was acknowledged before this time.
     current_at: watch::Sender<Option<Instant>>,
-    /// It has known no leader for [`LEADER_WAIT`].
+    /// Whether this server has known no leader for [`LEADER_WAIT`].
     leaderless: watch::Sender<bool>,
-    /// Follows [`Server::readiness`], a moment behind.
-    verdict: watch::Sender<Result<(), Unready>>,
-    was_asked: AtomicBool,
+    /// The result of [`Self::check`], at most [`PUBLISH_EVERY`] old.
+    published: watch::Sender<Result<(), Unready>>,
+    was_reported: AtomicBool,
 }
 
-impl Vitals {
-    pub(crate) fn new() -> Self {
+impl Readiness {
+    pub(crate) fn new(replica: Replica, states: watch::Receiver<Arc<State>>) -> Self {
         Self {
+            replica,
+            states,
+            phase: watch::Sender::new(Phase::Serving),
             current_at: watch::Sender::new(None),
             leaderless: watch::Sender::new(false),
-            verdict: watch::Sender::new(Err(Unready::Unfounded)),
-            was_asked: AtomicBool::new(false),
+            published: watch::Sender::new(Err(Unready::NotBootstrapped)),
+            was_reported: AtomicBool::new(false),
         }
     }
 
-    pub(crate) fn verdicts(&self) -> watch::Receiver<Result<(), Unready>> {
-        self.verdict.subscribe()
+    pub(crate) fn changes(&self) -> watch::Receiver<Result<(), Unready>> {
+        self.published.subscribe()
     }
 
-    /// This server holds all that was acknowledged so long ago. `None` if it never has.
+    /// How long ago this server was last known to be up to date. None if it never was.
     pub(crate) fn lag(&self) -> Option<Duration> {
         self.current_at.borrow().map(|at| at.elapsed())
     }
 
-    /// Whether a balancer may be acting on this server's readiness.
+    /// Whether a load balancer may be acting on this server's readiness.
     pub(crate) fn is_watched(&self) -> bool {
-        self.was_asked.load(Relaxed)
-    }
-}
-
-impl Server {
-    /// For a health check.
-    pub(crate) fn report_readiness(&self) -> Result<(), Unready> {
-        self.vitals.was_asked.store(true, Relaxed);
-        self.readiness()
+        self.was_reported.load(Relaxed)
     }
 
-    /// Worked out afresh, so that a server that wakes from a freeze does not vouch for itself.
-    pub(crate) fn readiness(&self) -> Result<(), Unready> {
-        let is_current = self.vitals.current_at.borrow().is_some_and(|at| at.elapsed() < STALE_AFTER);
-        Err(if *self.phase.borrow() != Phase::Serving {
-            Unready::Stopping
+    /// Answers a health check.
+    pub(crate) fn report(&self) -> Result<(), Unready> {
+        self.was_reported.store(true, Relaxed);
+        self.check()
+    }
+
+    /// The answer is computed on every call, so that a server that wakes from a freeze does not claim to be ready.
+    pub(crate) fn check(&self) -> Result<(), Unready> {
+        if *self.phase.borrow() != Phase::Serving {
+            Err(Unready::Stopping)
         } else if self.replica.cluster().is_none() {
-            Unready::Unfounded
+            Err(Unready::NotBootstrapped)
         } else if self.is_removed() {
-            Unready::Removed
-        } else if !is_current {
-            if self.knows_leader() { Unready::Behind } else { Unready::NoQuorum }
-        } else if !self.state().is_bootstrapped() {
-            Unready::Unfounded
+            Err(Unready::Removed)
+        } else if self.lag().is_none_or(|lag| lag >= STALE_AFTER) {
+            Err(if self.knows_leader() { Unready::Behind } else { Unready::NoQuorum })
+        } else if !self.states.borrow().is_bootstrapped() {
+            Err(Unready::NotBootstrapped)
         } else {
-            return Ok(());
-        })
+            Ok(())
+        }
     }
 
-    /// Does work that needs a leader, unless this server has been without one for longer than an election.
+    /// Waits until the shutdown has got at least as far as `phase`.
+    pub(crate) async fn reaches(&self, phase: Phase) {
+        let _ = self.phase.subscribe().wait_for(|now| *now >= phase).await;
+    }
+
+    /// Does work that needs a leader. Fails early if this server has had no leader for longer than an election
+    /// takes, as on the minority side of a network partition.
     pub(crate) async fn with_quorum<T>(
         &self,
         work: impl Future<Output = Result<T, allot_raft::Error>>,
-    ) -> Result<T, Status> {
-        let mut leaderless = self.vitals.leaderless.subscribe();
+    ) -> Result<T> {
+        let mut leaderless = self.leaderless.subscribe();
         tokio::select! {
             biased;
-            result = work => result.map_err(crate::status::of_log),
+            result = work => Ok(result?),
             _ = leaderless.wait_for(|leaderless| *leaderless && !self.knows_leader()) => {
                 Err(if self.is_removed() { Unready::Removed } else { Unready::NoQuorum }.into())
             }
         }
     }
 
-    /// Resolves when agents should go elsewhere. A server that is stopping keeps them until its calls have finished.
-    pub(crate) async fn unfit_for_agents(&self) -> Unready {
-        let mut verdicts = self.vitals.verdicts();
+    /// Waits until agents should connect to another server. A server that is stopping keeps its agents until its
+    /// calls have finished.
+    pub(crate) async fn until_agents_must_leave(&self) -> Unready {
+        let mut changes = self.changes();
         loop {
-            if verdicts.borrow_and_update().is_err()
-                && let Err(why) = self.readiness()
-                && why != Unready::Stopping
+            if changes.borrow_and_update().is_err()
+                && let Err(reason) = self.check()
+                && reason != Unready::Stopping
             {
-                return why;
+                return reason;
             }
             tokio::select! {
-                _ = verdicts.changed() => {}
-                () = self.reaches(Phase::ReleasingAgents) => return Unready::Stopping,
+                _ = changes.changed() => {}
+                () = self.reaches(Phase::DisconnectingAgents) => return Unready::Stopping,
             }
+        }
+    }
+
+    /// Keeps the readiness up to date for as long as the server runs.
+    pub(crate) async fn track(self: Arc<Self>) {
+        tokio::join!(self.probe(), self.time_elections(), self.publish());
+    }
+
+    /// Reads as a client would. A read fails on a server that lags, and on a server that hears the leader but
+    /// cannot call it.
+    async fn probe(&self) {
+        let mut leadership = self.replica.leadership();
+        while leadership.wait_for(|now| now.leader.is_some()).await.is_ok() {
+            let began = Instant::now();
+            if self.replica.read_barrier().await.is_ok() {
+                self.current_at.send_replace(Some(began));
+            }
+            sleep_until(began + PROBE_EVERY).await;
+        }
+    }
+
+    async fn time_elections(&self) {
+        let mut leadership = self.replica.leadership();
+        while leadership.wait_for(|now| now.leader.is_none()).await.is_ok() {
+            if timeout(LEADER_WAIT, leadership.wait_for(|now| now.leader.is_some())).await.is_err() {
+                self.leaderless.send_replace(true);
+                let _ = leadership.wait_for(|now| now.leader.is_some()).await;
+                self.leaderless.send_replace(false);
+            }
+        }
+    }
+
+    async fn publish(&self) {
+        let mut was_ever_ready = false;
+        loop {
+            let now = self.check();
+            if self.published.send_if_modified(|published| std::mem::replace(published, now) != now) {
+                metrics::gauge!("allot_ready").set(u8::from(now.is_ok()));
+                match now {
+                    Ok(()) => tracing::info!("ready"),
+                    Err(why) if was_ever_ready && why != Unready::Stopping => {
+                        tracing::warn!("not ready: {why}")
+                    }
+                    Err(_) => {}
+                }
+                was_ever_ready |= now.is_ok();
+            }
+            sleep(PUBLISH_EVERY).await;
         }
     }
 
@@ -143,49 +192,5 @@ impl Server {
         let me = self.replica.me().id;
         let members = self.replica.members();
         !members.is_empty() && members.iter().all(|member| member.id != me)
-    }
-}
-
-pub(crate) async fn track(server: Arc<Server>) {
-    tokio::join!(probe(&server), time_elections(&server), publish(&server));
-}
-
-/// Reads as a client would. That fails for a server that lags, and for one that hears a leader but cannot call it.
-async fn probe(server: &Server) {
-    let mut leadership = server.replica.leadership();
-    while leadership.wait_for(|now| now.leader.is_some()).await.is_ok() {
-        let began = Instant::now();
-        if server.replica.read_barrier().await.is_ok() {
-            server.vitals.current_at.send_replace(Some(began));
-        }
-        sleep_until(began + PROBE_EVERY).await;
-    }
-}
-
-async fn time_elections(server: &Server) {
-    let mut leadership = server.replica.leadership();
-    while leadership.wait_for(|now| now.leader.is_none()).await.is_ok() {
-        if timeout(LEADER_WAIT, leadership.wait_for(|now| now.leader.is_some())).await.is_err() {
-            server.vitals.leaderless.send_replace(true);
-            let _ = leadership.wait_for(|now| now.leader.is_some()).await;
-            server.vitals.leaderless.send_replace(false);
-        }
-    }
-}
-
-async fn publish(server: &Server) {
-    let mut was_ever_ready = false;
-    loop {
-        let now = server.readiness();
-        if server.vitals.verdict.send_if_modified(|verdict| std::mem::replace(verdict, now) != now) {
-            metrics::gauge!("allot_ready").set(u8::from(now.is_ok()));
-            match now {
-                Ok(()) => tracing::info!("ready"),
-                Err(why) if was_ever_ready && why != Unready::Stopping => tracing::warn!("not ready: {why}"),
-                Err(_) => {}
-            }
-            was_ever_ready |= now.is_ok();
-        }
-        sleep(JUDGE_EVERY).await;
     }
 }

@@ -8,22 +8,21 @@ use allot_raft::Replica;
 use allot_scheduler::{Scheduler, Settings};
 use allot_state::{Command, Reply, State, codec};
 use tokio::sync::{Mutex, Semaphore, watch};
-use tonic::Status;
 
+use crate::Config;
 use crate::agents::Sessions;
+use crate::auth::Shares;
 use crate::blobs::Depot;
 use crate::checkpoints::Checkpoints;
+use crate::error::{Error, Result, Unready};
 use crate::events::EventLog;
-use crate::gate::Shares;
 use crate::history::History;
 use crate::leading::LocalLog;
-use crate::measures::Counts;
+use crate::metrics::EventCounters;
 use crate::outlook::Outlook;
-use crate::readiness::Vitals;
-use crate::service::Shown;
-use crate::stopping::Phase;
+use crate::readiness::Readiness;
+use crate::service::AdapterVersions;
 use crate::values::ListPieces;
-use crate::{Config, status};
 
 pub(crate) struct Server {
     pub(crate) config: Config,
@@ -36,16 +35,15 @@ pub(crate) struct Server {
     pub(crate) depot: Arc<Depot>,
     /// Works out shares and reasons for those who ask. It catches up only then, and never places a task.
     pub(crate) observer: Arc<Mutex<Planner>>,
-    pub(crate) vitals: Vitals,
-    pub(crate) phase: watch::Sender<Phase>,
+    pub(crate) readiness: Arc<Readiness>,
     /// Those that came with a token.
     pub(crate) calls: Semaphore,
     pub(crate) shares: Shares,
-    pub(crate) shown: Shown,
+    pub(crate) adapter_versions: AdapterVersions,
     pub(crate) outlook: Outlook,
     pub(crate) list_pieces: ListPieces,
-    pub(crate) history: History,
-    pub(crate) counts: Counts,
+    pub(crate) history: Arc<History>,
+    pub(crate) counts: EventCounters,
 }
 
 impl Server {
@@ -55,7 +53,7 @@ impl Server {
         states: watch::Receiver<Arc<State>>,
         events: Arc<EventLog>,
         checkpoints: Checkpoints,
-        counts: Counts,
+        counts: EventCounters,
         depot: Arc<Depot>,
     ) -> Self {
         let settings = Settings {
@@ -71,6 +69,7 @@ impl Server {
                 states.clone(),
                 settings,
             ),
+            readiness: Arc::new(Readiness::new(replica.clone(), states.clone())),
             config,
             replica,
             states,
@@ -79,14 +78,12 @@ impl Server {
             depot,
             sessions: Sessions::default(),
             observer: Arc::default(),
-            vitals: Vitals::new(),
-            phase: watch::Sender::new(Phase::Serving),
             calls: Semaphore::new(limits::CALLS as usize),
             shares: Shares::default(),
-            shown: Shown::default(),
+            adapter_versions: AdapterVersions::default(),
             outlook: Outlook::default(),
             list_pieces: ListPieces::default(),
-            history: History::default(),
+            history: Arc::default(),
             counts,
         }
     }
@@ -97,23 +94,22 @@ impl Server {
     }
 
     /// A state that holds every change acknowledged, by any server, before this call.
-    pub(crate) async fn fresh_state(&self) -> Result<Arc<State>, Status> {
-        self.with_quorum(self.replica.read_barrier()).await?;
+    pub(crate) async fn fresh_state(&self) -> Result<Arc<State>> {
+        self.readiness.with_quorum(self.replica.read_barrier()).await?;
         Some(self.state())
             .filter(|state| state.is_bootstrapped())
-            .ok_or_else(|| status::of_log(allot_raft::Error::NotBootstrapped))
+            .ok_or_else(|| Unready::NotBootstrapped.into())
     }
 
     /// Puts a command through the log, by way of the leader. This server's copy may not show it yet.
-    pub(crate) async fn commit(&self, command: &Command) -> Result<Reply, Status> {
+    pub(crate) async fn commit(&self, command: &Command) -> Result<Reply> {
         let proposal =
             codec::encode_command(self.state().version(), command).map_err(|error| match error {
-                codec::Error::TooNew(_) => Status::failed_precondition(error.to_string()),
-                _ => Status::invalid_argument(error.to_string()),
+                codec::Error::TooNew(_) => Error::failed_precondition(error),
+                _ => Error::invalid_argument(error),
             })?;
-        let applied = self.with_quorum(self.replica.propose(proposal.into())).await?;
-        let answer =
-            codec::decode_result(&applied.reply).map_err(|error| Status::internal(error.to_string()))?;
-        answer.map_err(|rejection| status::of_rejection(&rejection, &self.state()))
+        let applied = self.readiness.with_quorum(self.replica.propose(proposal.into())).await?;
+        let answer = codec::decode_result(&applied.reply).map_err(Error::internal)?;
+        answer.map_err(|rejection| Error::rejected(rejection, &self.state()))
     }
 }

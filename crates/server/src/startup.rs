@@ -13,8 +13,8 @@ use tokio::net::TcpListener;
 use crate::machine::Machine;
 use crate::peers::PeerHandler;
 use crate::server::Server;
-use crate::threads::OwnThread;
-use crate::{Config, agents, blobs, checkpoints, history, http, leading, measures, readiness, version};
+use crate::threads::DedicatedThread;
+use crate::{Config, agents, blobs, checkpoints, client_port, history, leading, metrics, version};
 
 /// A log that has failed may never close.
 const CLOSE_WAIT: Duration = Duration::from_secs(5);
@@ -23,7 +23,7 @@ const CLOSE_WAIT: Duration = Duration::from_secs(5);
 /// short, and name their cause.
 pub async fn run(config: Config, mut stop: impl AsyncFnMut()) -> anyhow::Result<()> {
     config.check()?;
-    let metrics = measures::install()?;
+    let metrics = metrics::install()?;
     let tls = config.credentials.as_ref().map(Acceptor::load).transpose()?;
     let clients = bind(config.listen).await?;
     let peers = bind(config.peer_listen).await?;
@@ -32,8 +32,8 @@ pub async fn run(config: Config, mut stop: impl AsyncFnMut()) -> anyhow::Result<
     let checkpoints = machine.checkpoints.clone();
     let counts = machine.counts.clone();
     let handler = Arc::new(PeerHandler::default());
-    let raft = OwnThread::start("raft")?;
-    let scheduler = OwnThread::start("scheduler")?;
+    let raft = DedicatedThread::start("raft")?;
+    let scheduler = DedicatedThread::start("scheduler")?;
     let peers = peers.into_std()?;
     let answerer = handler.clone();
     let opening = async move {
@@ -56,7 +56,7 @@ pub async fn run(config: Config, mut stop: impl AsyncFnMut()) -> anyhow::Result<
     }
     let mut duties = tokio::task::JoinSet::new();
     duties.spawn_on(leading::schedule_while_leading(server.clone()), &scheduler.handle);
-    duties.spawn_on(readiness::track(server.clone()), &raft.handle);
+    duties.spawn_on(server.readiness.clone().track(), &raft.handle);
     duties.spawn(agents::wake_sessions(server.clone()));
     duties.spawn(agents::relay_heartbeats(server.clone()));
     duties.spawn_on(agents::relay_exits(server.clone()), &raft.handle);
@@ -65,15 +65,15 @@ pub async fn run(config: Config, mut stop: impl AsyncFnMut()) -> anyhow::Result<
     duties.spawn(agents::relay_renewals(server.clone()));
     duties.spawn(blobs::follow_index(server.clone()));
     duties.spawn(blobs::check_copies(server.clone()));
-    duties.spawn(history::record(server.clone()));
-    let routes = http::routes(&server, metrics.clone())?;
-    let serving = http::serve(server.clone(), clients, tls, routes, metrics);
+    duties.spawn(history::record(server.history.clone(), server.states.clone()));
+    let routes = client_port::routes(&server, metrics.clone())?;
+    let serving = client_port::serve(server.clone(), clients, tls, routes, metrics);
     // Its end is the last step of a drain, and no fault.
     duties.spawn(serving.then(|()| std::future::pending()));
     let stopped = async {
         stop().await;
         tokio::select! {
-            () = server.drain() => {}
+            () = server.shut_down() => {}
             () = stop() => {}
         }
     };

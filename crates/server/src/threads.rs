@@ -5,19 +5,19 @@ use std::io;
 use tokio::runtime::{Builder, Handle, Runtime};
 
 /// A runtime of one thread. What is started there stays there, until this is dropped.
-pub(crate) struct OwnThread {
+pub(crate) struct DedicatedThread {
     runtime: Option<Runtime>,
     pub(crate) handle: Handle,
 }
 
-impl OwnThread {
+impl DedicatedThread {
     pub(crate) fn start(name: &str) -> io::Result<Self> {
         let runtime = Builder::new_multi_thread().worker_threads(1).thread_name(name).enable_all().build()?;
         Ok(Self { handle: runtime.handle().clone(), runtime: Some(runtime) })
     }
 }
 
-impl Drop for OwnThread {
+impl Drop for DedicatedThread {
     fn drop(&mut self) {
         self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
     }

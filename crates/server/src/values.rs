@@ -7,8 +7,8 @@ use allot_model::limits::BLOB_PIECE;
 use allot_model::{Digest, List, Rows, Values};
 use allot_state::Job;
 use bytes::Bytes;
-use tonic::Status;
 
+use crate::error::{Error, Result};
 use crate::server::Server;
 
 const PIECES_KEPT: usize = 16;
@@ -40,7 +40,7 @@ impl ListPieces {
 
 impl Server {
     /// Empty unless the group is a sweep.
-    pub(crate) async fn values_of(&self, job: &Job, group: u32, index: u32) -> Result<Values, Status> {
+    pub(crate) async fn values_of(&self, job: &Job, group: u32, index: u32) -> Result<Values> {
         let Some(sweep) = job.spec.groups.get(group as usize).and_then(|group| group.sweep()) else {
             return Ok(Values::new());
         };
@@ -54,13 +54,13 @@ impl Server {
                 list.names
                     .iter()
                     .cloned()
-                    .zip(row.ok_or_else(|| Status::data_loss("the sweep's list is malformed"))?),
+                    .zip(row.ok_or_else(|| Error::data_loss("the sweep's list is malformed"))?),
             );
         }
         Ok(values)
     }
 
-    async fn row(&self, List { names, rows }: &List, mut row: usize) -> Result<Option<Vec<String>>, Status> {
+    async fn row(&self, List { names, rows }: &List, mut row: usize) -> Result<Option<Vec<String>>> {
         let (digest, pieces) = match rows {
             Rows::Inline(values) => return Ok(values.chunks(names.len().max(1)).nth(row).map(<[_]>::to_vec)),
             Rows::Cached { digest, pieces } => (*digest, pieces),
@@ -75,7 +75,7 @@ impl Server {
         Ok(None)
     }
 
-    async fn list_piece(&self, of: (Digest, usize)) -> Result<Arc<Piece>, Status> {
+    async fn list_piece(&self, of: (Digest, usize)) -> Result<Arc<Piece>> {
         if let Some(piece) = self.list_pieces.lock().iter().find(|piece| piece.of == of) {
             return Ok(piece.clone());
         }

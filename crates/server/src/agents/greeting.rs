@@ -9,12 +9,12 @@ use allot_raft::ClusterId;
 use allot_state::{Command, Incarnation, Node, NodeSpec, Rejection, Reply, State, Token};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Status, Streaming};
+use tonic::Streaming;
 
 use super::session::Session;
-use crate::gate::{Caller, check_token};
+use crate::auth::{Caller, check_token};
+use crate::error::{Error, Result};
 use crate::server::Server;
-use crate::status;
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 /// Views are made only when there is room to send them, so a slow agent gets fewer and larger ones.
@@ -24,22 +24,22 @@ pub(crate) fn attend(
     server: Arc<Server>,
     caller: Caller,
     mut inbound: Streaming<AgentMessage>,
-) -> ReceiverStream<Result<ServerMessage, Status>> {
-    let pass = caller.release_state();
+) -> ReceiverStream<Result<ServerMessage, tonic::Status>> {
+    let auth = caller.release_state();
     let (outbound, stream) = mpsc::channel(MESSAGES_QUEUED);
     tokio::spawn(async move {
-        let greeted = greet(&server, &pass.token, &mut inbound).await;
+        let greeted = greet(&server, &auth.token, &mut inbound).await;
         // Many nodes may share a token, so a session does not count among its open calls.
-        let token = pass.token.clone();
-        drop(pass);
+        let token = auth.token.clone();
+        drop(auth);
         let ended = match greeted {
             Ok((cluster, node, incarnation)) => {
                 Session::new(server, token, cluster, node, incarnation).run(inbound, &outbound).await
             }
-            Err(status) => status,
+            Err(error) => error,
         };
-        tracing::debug!(cause = ended.message(), "an agent's stream ended");
-        let _ = tokio::time::timeout(HELLO_TIMEOUT, outbound.send(Err(ended))).await;
+        tracing::debug!(cause = ended.message, "an agent's stream ended");
+        let _ = tokio::time::timeout(HELLO_TIMEOUT, outbound.send(Err(ended.into()))).await;
     });
     ReceiverStream::new(stream)
 }
@@ -49,16 +49,16 @@ async fn greet(
     server: &Server,
     token: &Token,
     inbound: &mut Streaming<AgentMessage>,
-) -> Result<(String, NodeId, Incarnation), Status> {
+) -> Result<(String, NodeId, Incarnation)> {
     let first = tokio::time::timeout(HELLO_TIMEOUT, inbound.message()).await;
-    let first = first.map_err(|_| Status::deadline_exceeded("no Hello came"))??;
+    let first = first.map_err(|_| Error::deadline_exceeded("no Hello came"))??;
     let Some(agent_message::Message::Hello(hello)) = first.and_then(|first| first.message) else {
-        return Err(Status::invalid_argument("an agent's first message must be a Hello"));
+        return Err(Error::invalid_argument("an agent's first message must be a Hello"));
     };
     let state = server.fresh_state().await?;
     let cluster = cluster_for(server, &state, &hello)?;
     let last_id = NodeId(hello.node);
-    let spec = node_spec(hello).map_err(status::invalid)?;
+    let spec = node_spec(hello)?;
     if state.nodes().was_removed(last_id, &spec.name) {
         return Err(removed());
     }
@@ -73,12 +73,12 @@ async fn greet(
         Some(node) if node.excludes(&spec) => Err(turn_away(server, &node, &spec).await),
         _ => match server.commit(&Command::Join(spec)).await? {
             Reply::Joined(node) => server.fresh_state().await.map(|_| (cluster, node, incarnation)),
-            other => Err(status::unexpected(&other)),
+            other => Err(Error::unexpected(&other)),
         },
     }
 }
 
-fn check_standing(token: &Token, NodeSpec { name, pool, .. }: &NodeSpec) -> Result<(), Status> {
+fn check_standing(token: &Token, NodeSpec { name, pool, .. }: &NodeSpec) -> Result<()> {
     let why = if !token.identity.speaks_for_node(name) {
         format!("the token is for node {}, not {name}", token.identity.user)
     } else if !token.opens_pool(pool) {
@@ -86,35 +86,35 @@ fn check_standing(token: &Token, NodeSpec { name, pool, .. }: &NodeSpec) -> Resu
     } else {
         return Ok(());
     };
-    Err(Status::permission_denied(why))
+    Err(Error::permission_denied(why))
 }
 
 /// The id by which the agent knows this cluster. After a restore, that may be the one that the backup came from.
-fn cluster_for(server: &Server, state: &State, hello: &proto::Hello) -> Result<String, Status> {
+fn cluster_for(server: &Server, state: &State, hello: &proto::Hello) -> Result<String> {
     let own = server.cluster_id()?;
     let origin = state.origin().map_or_else(|| own.clone(), |id| ClusterId(id).to_string());
     match &hello.cluster {
         known if known.is_empty() => Ok(origin),
         known if [&own, &origin].contains(&known) => Ok(known.clone()),
-        other => Err(Status::failed_precondition(format!(
+        other => Err(Error::failed_precondition(format!(
             "the agent's directory belongs to another cluster: {other}, not {own}"
         ))),
     }
 }
 
-pub(super) fn removed() -> Status {
-    Status::not_found("an admin has removed this node; start the agent again to join as a new one")
+pub(super) fn removed() -> Error {
+    Error::not_found("an admin has removed this node; start the agent again to join as a new one")
 }
 
 /// A rebooted machine looks just like a clone, but that the name's holder no longer answers.
-async fn turn_away(server: &Server, holder: &Node, newcomer: &NodeSpec) -> Status {
+async fn turn_away(server: &Server, holder: &Node, newcomer: &NodeSpec) -> Error {
     let name = &newcomer.name;
     if server.read_output(holder.id, proto::OutputRequest::default()).await.is_none() {
-        return status::of_rejection(&Rejection::NameInUse(name.clone()), &server.state());
+        return Rejection::NameInUse(name.clone()).into();
     }
     let copied = holder.spec.incarnation.directory == newcomer.incarnation.directory;
     let hint = if copied { " (one's directory or machine is a copy of the other's)" } else { "" };
-    Status::already_exists(format!(
+    Error::already_exists(format!(
         "another agent is running as node {name}{hint}; give this one its own --name"
     ))
 }

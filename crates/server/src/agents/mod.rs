@@ -32,7 +32,7 @@ pub(crate) async fn wake_sessions(server: Arc<Server>) {
 pub(crate) async fn relay_heartbeats(server: Arc<Server>) {
     loop {
         tokio::time::sleep(server.config.heartbeat / 2).await;
-        server.shown.forget_old();
+        server.adapter_versions.forget_old();
         let heard = server.sessions.take_heard();
         let leader = server.replica.leadership().borrow().leader;
         // A batch that is lost is made good by the next, and a new leader starts every node afresh.

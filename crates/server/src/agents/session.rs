@@ -9,17 +9,17 @@ use allot_api::proto::{self, AgentMessage, OutputReply, ServerMessage, agent_mes
 use allot_model::{Name, NodeId, check_text, limits};
 use allot_state::{Command, Exit, Incarnation, Node, NodeStatus, State, Token};
 use tokio::sync::{Notify, mpsc, oneshot};
-use tonic::{Status, Streaming};
+use tonic::Streaming;
 
 use super::exits;
 use super::greeting::removed;
 use super::registry::OutputRead;
 use super::view::Views;
-use crate::gate::check_token;
+use crate::auth::check_token;
+use crate::error::{Error, Result};
 use crate::server::Server;
-use crate::status;
 
-type Outbound = mpsc::Sender<Result<ServerMessage, Status>>;
+type Outbound = mpsc::Sender<Result<ServerMessage, tonic::Status>>;
 
 pub(super) struct Session {
     server: Arc<Server>,
@@ -73,23 +73,23 @@ impl Session {
 
     /// Returns why the stream ended. The parts run side by side, so neither a slow commit nor a
     /// slow agent holds up heartbeats.
-    pub(super) async fn run(self, inbound: Streaming<AgentMessage>, outbound: &Outbound) -> Status {
+    pub(super) async fn run(self, inbound: Streaming<AgentMessage>, outbound: &Outbound) -> Error {
         let (registration, reads) = self.server.sessions.register(self.node);
-        let Err(status) = tokio::select! {
+        let Err(error) = tokio::select! {
             ended = self.listen(inbound) => ended,
             ended = self.speak(outbound, &registration.changed, reads) => ended,
             ended = self.commit_reports() => ended,
             ended = self.renew_leases(outbound) => ended,
             ended = self.release() => ended,
         };
-        status
+        error
     }
 
-    async fn listen(&self, mut inbound: Streaming<AgentMessage>) -> Result<Infallible, Status> {
+    async fn listen(&self, mut inbound: Streaming<AgentMessage>) -> Result<Infallible> {
         loop {
             let message = tokio::time::timeout(self.server.config.node_timeout, inbound.message()).await;
-            let message = message.map_err(|_| Status::unavailable("no heartbeat came"))??;
-            match message.ok_or_else(|| Status::unavailable("the agent closed its stream"))?.message {
+            let message = message.map_err(|_| Error::unavailable("no heartbeat came"))??;
+            match message.ok_or_else(|| Error::unavailable("the agent closed its stream"))?.message {
                 Some(agent_message::Message::Heartbeat(heartbeat)) => self.hear(heartbeat)?,
                 Some(agent_message::Message::Output(reply)) => {
                     if let Some(reader) = self.pending().reads.remove(&reply.id) {
@@ -97,7 +97,7 @@ impl Session {
                     }
                 }
                 Some(agent_message::Message::Hello(_)) => {
-                    return Err(Status::invalid_argument("a second Hello"));
+                    return Err(Error::invalid_argument("a second Hello"));
                 }
                 // From a later release.
                 None => {}
@@ -105,19 +105,19 @@ impl Session {
         }
     }
 
-    fn hear(&self, heartbeat: proto::Heartbeat) -> Result<(), Status> {
+    fn hear(&self, heartbeat: proto::Heartbeat) -> Result<()> {
         let state = self.server.state();
         check_token(&state, &self.token)?;
         let Ok(node) = self.node_in(&state) else { return Ok(()) };
         self.server.sessions.note_heartbeat(self.node);
         let fault = heartbeat.fault.as_deref();
-        fault.map_or(Ok(()), |fault| check_text("the fault", fault)).map_err(status::invalid)?;
+        fault.map_or(Ok(()), |fault| check_text("the fault", fault))?;
         let mut pending = self.pending();
         pending.health = (node.fault.as_deref() != fault).then(|| fault.map(Name::from));
         // An agent knows only of attempts that this copy has had, so one that is not in it has ended.
         let mut ended = Vec::new();
         for exit in heartbeat.exits.iter().take(limits::TASKS_PER_NODE) {
-            let exit = exits::read(exit).map_err(status::invalid)?;
+            let exit = exits::read(exit)?;
             ended.extend(node.attempts.contains_key(&exit.attempt).then_some(exit));
         }
         if pending.health.is_some() {
@@ -135,9 +135,7 @@ impl Session {
             heartbeat.logs_saved.filter(|saved| node.drain_awaiting_logs() == Some(saved.drain))
         {
             let unsaved = saved.unsaved.as_deref();
-            unsaved
-                .map_or(Ok(()), |unsaved| check_text("what is unsaved", unsaved))
-                .map_err(status::invalid)?;
+            unsaved.map_or(Ok(()), |unsaved| check_text("what is unsaved", unsaved))?;
             pending.drained = Some((saved.drain, unsaved.map(Name::from)));
         }
         pending.sent_at = Some(heartbeat.sent_at);
@@ -155,7 +153,7 @@ impl Session {
     }
 
     /// A report that fails is not kept: the agent sends it again until a view shows it.
-    async fn commit_reports(&self) -> Result<Infallible, Status> {
+    async fn commit_reports(&self) -> Result<Infallible> {
         loop {
             self.has_reports.notified().await;
             let (health, exits, settled, drained) = {
@@ -172,15 +170,15 @@ impl Session {
             let drained =
                 drained.map(|(drain, unsaved)| Command::Drained { node: self.node, drain, unsaved });
             for command in [health, back, drained].into_iter().flatten() {
-                if let Err(status) = self.server.commit(&command).await {
-                    tracing::debug!(node = %self.node, cause = status.message(), "a report was not committed");
+                if let Err(error) = self.server.commit(&command).await {
+                    tracing::debug!(node = %self.node, cause = error.message, "a report was not committed");
                 }
             }
             self.server.sessions.exits.post(self.node, exits);
         }
     }
 
-    async fn renew_leases(&self, outbound: &Outbound) -> Result<Infallible, Status> {
+    async fn renew_leases(&self, outbound: &Outbound) -> Result<Infallible> {
         loop {
             self.wants_lease.notified().await;
             let Some(spell) = self.node_in(&self.server.state())?.period_needing_leases() else { continue };
@@ -198,8 +196,8 @@ impl Session {
         outbound: &Outbound,
         changed: &Notify,
         mut reads: mpsc::Receiver<OutputRead>,
-    ) -> Result<Infallible, Status> {
-        let room = async || outbound.reserve().await.map_err(|_| Status::unavailable("the agent has gone"));
+    ) -> Result<Infallible> {
+        let room = async || outbound.reserve().await.map_err(|_| Error::unavailable("the agent has gone"));
         let wrap = |message| Ok(ServerMessage { message: Some(message) });
         let heartbeat_ms = millis(self.server.config.heartbeat).try_into().unwrap_or(u32::MAX);
         let welcome = proto::Welcome { cluster: self.cluster.clone(), heartbeat_ms, node: self.node.0 };
@@ -225,7 +223,7 @@ impl Session {
                     }
                 }
                 read = reads.recv() => {
-                    let (request, reader) = read.ok_or_else(|| Status::aborted("the agent has opened another stream"))?;
+                    let (request, reader) = read.ok_or_else(|| Error::aborted("the agent has opened another stream"))?;
                     last_read += 1;
                     let mut pending = self.pending();
                     pending.reads.retain(|_, reader| !reader.is_closed());
@@ -237,18 +235,18 @@ impl Session {
     }
 
     /// Heartbeats that end at an unready server may not reach a leader, so the agent is better off elsewhere.
-    async fn release(&self) -> Result<Infallible, Status> {
-        let why = self.server.unfit_for_agents().await;
-        tokio::time::sleep(self.server.release_spread().mul_f64(rand::random())).await;
+    async fn release(&self) -> Result<Infallible> {
+        let why = self.server.readiness.until_agents_must_leave().await;
+        tokio::time::sleep(self.server.disconnect_window().mul_f64(rand::random())).await;
         Err(why.into())
     }
 
-    fn node_in<'a>(&self, state: &'a State) -> Result<&'a Arc<Node>, Status> {
+    fn node_in<'a>(&self, state: &'a State) -> Result<&'a Arc<Node>> {
         match state.nodes().get(self.node) {
             Some(node) if node.spec.incarnation == self.incarnation => Ok(node),
-            Some(_) => Err(Status::aborted("another agent has taken the node's name")),
+            Some(_) => Err(Error::aborted("another agent has taken the node's name")),
             None if state.nodes().name_of(self.node).is_some() => Err(removed()),
-            None => Err(Status::aborted("the cluster no longer knows the node")),
+            None => Err(Error::aborted("the cluster no longer knows the node")),
         }
     }
 

@@ -86,8 +86,8 @@ impl Server {
             let Some(job) = state.jobs().get(task.job) else { continue };
             match self.values_of(job, task.group, task.index).await {
                 Ok(values) => assignment.values = values,
-                Err(status) => {
-                    tracing::warn!(job = %job.id, "cannot read the values of task {}: {}", task.index, status.message());
+                Err(error) => {
+                    tracing::warn!(job = %job.id, "cannot read the values of task {}: {error}", task.index);
                     assignment.inherited = true;
                 }
             }

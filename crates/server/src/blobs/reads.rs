@@ -1,22 +1,22 @@
 //! Reading a blob from this server's copy, or else from another's.
 
-use allot_cache::Error;
+use allot_cache::Error as StoreError;
 use allot_model::Digest;
 use allot_raft::ServerId;
 use bytes::Bytes;
 use futures_util::future::join_all;
-use tonic::Status;
 
+use crate::error::{Error, Result};
 use crate::server::Server;
 
 impl Server {
     /// A copy that is missing or damaged is noted for repair.
-    pub(crate) async fn read_here(&self, digest: Digest, offset: u64) -> Result<Bytes, Error> {
+    pub(crate) async fn read_here(&self, digest: Digest, offset: u64) -> Result<Bytes, StoreError> {
         let read = self.depot.on_disk(move |depot| depot.store.read(digest, offset)).await;
         read.map(Bytes::from).inspect_err(|error| self.note_fault(digest, error))
     }
 
-    pub(crate) async fn read_anywhere(&self, digest: Digest, offset: u64) -> Result<Bytes, Status> {
+    pub(crate) async fn read_anywhere(&self, digest: Digest, offset: u64) -> Result<Bytes> {
         let cause = match self.read_here(digest, offset).await {
             Ok(piece) => return Ok(piece),
             Err(cause) => cause,
@@ -28,14 +28,14 @@ impl Server {
         }
         let (lost, is_certain) = self.lost_among(vec![digest]).await;
         Err(match lost.is_empty() || !is_certain {
-            true => Status::unavailable(format!("no server can give blob {digest} just now: {cause}")),
-            false => Status::not_found(format!(
+            true => Error::unavailable(format!("no server can give blob {digest} just now: {cause}")),
+            false => Error::not_found(format!(
                 "every copy of blob {digest} is lost or damaged; upload the file again"
             )),
         })
     }
 
-    pub(crate) async fn absent_here(&self, mut digests: Vec<Digest>) -> Result<Vec<Digest>, Error> {
+    pub(crate) async fn absent_here(&self, mut digests: Vec<Digest>) -> Result<Vec<Digest>, StoreError> {
         let absent = move |depot: &super::Depot| {
             digests.retain(|digest| !depot.store.has(*digest));
             Ok(digests)

@@ -4,15 +4,15 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_cache::Error;
+use allot_cache::Error as StoreError;
 use allot_raft::ServerId;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, timeout_at};
-use tonic::Status;
 
 use super::room::{self, Shortage};
 use super::uploads::{Piece, Receipt};
+use crate::error::{Error, Result};
 use crate::server::Server;
 
 /// How long an upload waits for a server that the majority does not need. One that it leaves behind fetches the blob later.
@@ -21,7 +21,7 @@ const STRAGGLERS_WAIT: Duration = Duration::from_secs(1);
 const CATCHING_UP: Duration = Duration::from_secs(1);
 
 impl Server {
-    pub(crate) async fn accept_piece(&self, piece: Piece) -> Result<Receipt, Error> {
+    pub(crate) async fn accept_piece(&self, piece: Piece) -> Result<Receipt, StoreError> {
         let accept = move |depot: &super::Depot| {
             let has_room = |bytes| room::check(&depot.folder, bytes);
             depot
@@ -37,7 +37,7 @@ impl Server {
     }
 
     /// The receipt says `whole` once a majority of the servers has the blob on disk.
-    pub(crate) async fn replicate(self: &Arc<Self>, piece: Piece) -> Result<Receipt, Status> {
+    pub(crate) async fn replicate(self: &Arc<Self>, piece: Piece) -> Result<Receipt> {
         // A learner counts for nothing here either, and fetches the blob later.
         let mut peers = self.replica.voters();
         let majority = peers.len() / 2 + 1;
@@ -56,8 +56,8 @@ impl Server {
         let mut shortage = Shortage::among(self.replica.voters().len());
         let own = match self.accept_piece(piece.clone()).await {
             Ok(receipt) => receipt,
-            Err(Error::Mismatch) => {
-                return Err(Status::invalid_argument(
+            Err(StoreError::Mismatch) => {
+                return Err(Error::invalid_argument(
                     "the bytes do not match their checksum; did the file change while it was read?",
                 ));
             }
@@ -70,7 +70,7 @@ impl Server {
                 {
                     answer.map(drop).or_else(|cause| shortage.note(&cause))?;
                 }
-                return Err(Status::unavailable(format!("cannot store the blob: {cause}")));
+                return Err(Error::unavailable(format!("cannot store the blob: {cause}")));
             }
         };
 
@@ -104,12 +104,7 @@ impl Server {
     }
 
     /// Sends this server's copy to peers that lack a part of it. Returns whether `needed` of them now have it whole.
-    async fn catch_up(
-        &self,
-        piece: &Piece,
-        peers: BTreeSet<ServerId>,
-        mut needed: usize,
-    ) -> Result<bool, Status> {
+    async fn catch_up(&self, piece: &Piece, peers: BTreeSet<ServerId>, mut needed: usize) -> Result<bool> {
         let mut causes = Vec::new();
         let mut shortage = Shortage::among(self.replica.voters().len());
         for peer in peers {
@@ -120,7 +115,7 @@ impl Server {
                 Err(cause) => shortage.note(&cause).map(|()| causes.push(cause))?,
             }
         }
-        Err(Status::unavailable(format!("too few servers can store the blob: {}", causes.join("; "))))
+        Err(Error::unavailable(format!("too few servers can store the blob: {}", causes.join("; "))))
     }
 
     async fn bring_up(&self, peer: ServerId, piece: &Piece) -> Result<bool, String> {

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 
-use tonic::Status;
+use crate::error::{Error, Result};
 
 /// Blobs leave this much of their file system free, or a quarter of a smaller one.
 const RESERVE_BYTES: u64 = 256 << 20;
@@ -37,11 +37,11 @@ impl Shortage {
     }
 
     /// Takes one server's cause of failure, and refuses the blob for good once no majority can hold it.
-    pub(super) fn note(&mut self, cause: &str) -> Result<(), Status> {
+    pub(super) fn note(&mut self, cause: &str) -> Result<()> {
         self.full += usize::from(Self::explains(cause));
         if self.full * 2 < self.servers {
             return Ok(());
         }
-        Err(Status::resource_exhausted(format!("too few servers have room for the file: {cause}")))
+        Err(Error::resource_exhausted(format!("too few servers have room for the file: {cause}")))
     }
 }

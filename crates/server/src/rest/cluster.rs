@@ -12,11 +12,10 @@ use futures_util::{StreamExt, stream};
 use schemars::{JsonSchema, SchemaGenerator};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tonic::Status;
 
 use super::exchange::{Answer, Call, Limit, Page, Reply, view, views};
-use crate::gate::{Caller, check_token};
-use crate::status;
+use crate::auth::{Caller, check_token};
+use crate::error::Result;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -66,7 +65,7 @@ pub(super) struct UsageQuery {
 }
 
 pub(super) async fn usage(Call { server, caller, query, .. }: Call<UsageQuery>) -> Answer<UsageReport> {
-    let span = parse_duration(query.since.as_deref().unwrap_or("7d")).map_err(status::invalid)?;
+    let span = parse_duration(query.since.as_deref().unwrap_or("7d"))?;
     let by = query.by.as_deref().unwrap_or("queue,user,pool").split_terminator(',').map(Into::into).collect();
     view(server.get_usage(caller, proto::GetUsageRequest { span_ms: allot_api::millis(span), by }).await?)
         .map(Json)
@@ -115,8 +114,7 @@ pub(super) struct BlobsQuery {
 }
 
 pub(super) async fn blobs(Call { server, caller, query, .. }: Call<BlobsQuery>) -> Answer<Page<BlobView>> {
-    let from: Digest =
-        query.from.as_deref().map(str::parse).transpose().map_err(status::invalid)?.unwrap_or_default();
+    let from: Digest = query.from.as_deref().map(str::parse).transpose()?.unwrap_or_default();
     let reply = server
         .list_blobs(caller, proto::ListBlobsRequest { from: from.0.into(), limit: Limit::of(query.limit)? })
         .await?;
@@ -160,13 +158,13 @@ impl Reply for Download {
 
 pub(super) async fn download(
     Call { server, caller, subject, query, .. }: Call<DownloadQuery>,
-) -> Result<Download, Status> {
-    let digest: Digest = subject.parse().map_err(status::invalid)?;
+) -> Result<Download> {
+    let digest: Digest = subject.parse()?;
     let task = query.job.map(|job| TaskId { job: JobId(job), group: query.group, index: query.index });
-    let pass = caller.release_state();
+    let auth = caller.release_state();
     let piece = move |offset| {
         let server = server.clone();
-        let pass = pass.clone();
+        let auth = auth.clone();
         let request = proto::ReadBlobRequest {
             sha256: digest.0.into(),
             offset,
@@ -174,8 +172,8 @@ pub(super) async fn download(
         };
         async move {
             let state = server.state();
-            check_token(&state, &pass.token)?;
-            server.read_blob(Caller { state, pass }, request).await
+            check_token(&state, &auth.token)?;
+            server.read_blob(Caller { state, auth }, request).await
         }
     };
     let first = piece(0).await?;

@@ -13,12 +13,11 @@ use futures_util::stream::{self, BoxStream, StreamExt};
 use schemars::{JsonSchema, SchemaGenerator};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tonic::Status;
 
 use super::exchange::{Call, Failure, Limit, Reply, job_ref, views};
-use crate::gate::{Caller, Pass, check_token};
+use crate::auth::{AuthContext, Caller, check_token};
+use crate::error::Result;
 use crate::server::Server;
-use crate::status;
 
 const EVENT_STREAM: &str = "text/event-stream";
 /// A stream is never silent for longer.
@@ -66,17 +65,14 @@ impl Reply for Events {
     }
 }
 
-pub(super) async fn read(Call { server, caller, query, headers, .. }: Call<Query>) -> Result<Events, Status> {
+pub(super) async fn read(Call { server, caller, query, headers, .. }: Call<Query>) -> Result<Events> {
     let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
-    let after: Option<Cursor> = header("last-event-id")
-        .or(query.after.as_deref())
-        .map(str::parse)
-        .transpose()
-        .map_err(status::invalid)?;
+    let after: Option<Cursor> =
+        header("last-event-id").or(query.after.as_deref()).map(str::parse).transpose()?;
     // A key must go on meaning the same job.
     let job = query.job.as_deref().and_then(job_ref).map(|job| caller.job(job.try_into())).transpose()?;
     let job = job.and_then(|job| job_ref(&job.id.to_string()));
-    let pass = caller.pass.clone();
+    let auth = caller.auth.clone();
     let request = proto::ListEventsRequest {
         after: after.map(Into::into),
         job,
@@ -91,7 +87,7 @@ pub(super) async fn read(Call { server, caller, query, headers, .. }: Call<Query
     let start = after.unwrap_or(cursor);
     let feed = Feed {
         server,
-        pass,
+        auth,
         request: proto::ListEventsRequest {
             after: Some(start.into()),
             limit: 0,
@@ -103,8 +99,8 @@ pub(super) async fn read(Call { server, caller, query, headers, .. }: Call<Query
         let mut feed = feed?;
         Some(match feed.next().await {
             Ok(events) => (events, Some(feed)),
-            Err(status) => {
-                (vec![Event::default().event("error").data(json!(Failure::of(&status).1).to_string())], None)
+            Err(error) => {
+                (vec![Event::default().event("error").data(json!(Failure::of(&error).1).to_string())], None)
             }
         })
     });
@@ -115,18 +111,18 @@ pub(super) async fn read(Call { server, caller, query, headers, .. }: Call<Query
 
 struct Feed {
     server: Arc<Server>,
-    pass: Pass,
+    auth: AuthContext,
     request: proto::ListEventsRequest,
 }
 
 impl Feed {
     /// With nothing to tell, it sends only the cursor, so that a client that resumes is not far behind.
-    async fn next(&mut self) -> Result<Vec<Event>, Status> {
-        self.server.readiness()?;
+    async fn next(&mut self) -> Result<Vec<Event>> {
+        self.server.readiness.check()?;
         let state = self.server.state();
-        check_token(&state, &self.pass.token)?;
+        check_token(&state, &self.auth.token)?;
         let reply =
-            self.server.list_events(Caller { state, pass: self.pass.clone() }, self.request.clone()).await?;
+            self.server.list_events(Caller { state, auth: self.auth.clone() }, self.request.clone()).await?;
         self.request.after = reply.cursor;
         let event =
             |event: EventView| Event::default().id(event.cursor.to_string()).data(json!(event).to_string());

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::error::{Code, Error, Result};
 use allot_api::proto;
 use allot_model::{Digest, Invalid, JobRef};
 use axum::Json;
@@ -13,9 +14,8 @@ use schemars::{JsonSchema, SchemaGenerator};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tonic::{Code, Status};
 
-use crate::gate::Caller;
+use crate::auth::Caller;
 use crate::server::Server;
 
 pub(super) const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
@@ -43,11 +43,11 @@ pub(super) trait Body: Sized {
         None
     }
 
-    fn read(headers: &HeaderMap, bytes: &[u8]) -> Result<Self, Status>;
+    fn read(headers: &HeaderMap, bytes: &[u8]) -> Result<Self>;
 }
 
 impl Body for () {
-    fn read(_: &HeaderMap, _: &[u8]) -> Result<Self, Status> {
+    fn read(_: &HeaderMap, _: &[u8]) -> Result<Self> {
         Ok(())
     }
 }
@@ -78,28 +78,26 @@ pub(super) struct Failure {
     message: String,
 }
 
-pub(super) type Answer<T> = Result<Json<T>, Status>;
+pub(super) type Answer<T> = Result<Json<T>>;
 
 impl<Q: DeserializeOwned, B: Body> Call<Q, B> {
-    pub(super) async fn of(server: Arc<Server>, request: Request) -> Result<Self, Status> {
+    pub(super) async fn of(server: Arc<Server>, request: Request) -> Result<Self> {
         let (mut head, body) = request.into_parts();
         let caller: Caller =
-            head.extensions.remove().ok_or_else(|| Status::internal("the call has not passed the gate"))?;
+            head.extensions.remove().ok_or_else(|| Error::internal("the call has not passed the gate"))?;
         let Path(mut subjects) = Path::<Vec<String>>::from_request_parts(&mut head, &())
             .await
-            .map_err(|refusal| Status::invalid_argument(refusal.body_text()))?;
-        let Query(query) = Query::try_from_uri(&head.uri)
-            .map_err(|refusal| Status::invalid_argument(refusal.body_text()))?;
-        let bytes = axum::body::to_bytes(body, usize::MAX)
-            .await
-            .map_err(|error| Status::internal(error.to_string()))?;
+            .map_err(|refusal| Error::invalid_argument(refusal.body_text()))?;
+        let Query(query) =
+            Query::try_from_uri(&head.uri).map_err(|refusal| Error::invalid_argument(refusal.body_text()))?;
+        let bytes = axum::body::to_bytes(body, usize::MAX).await.map_err(Error::internal)?;
         // One user's key must not stand for another's change, nor for any other change of theirs.
         let request_id = match head.headers.get(IDEMPOTENCY_KEY) {
             Some(key) if key.is_empty() => {
-                return Err(Status::invalid_argument("the Idempotency-Key is empty"));
+                return Err(Error::invalid_argument("the Idempotency-Key is empty"));
             }
             Some(key) => {
-                let parts = [caller.pass.token.hash.0, Digest::of(&bytes).0, Digest::of(key.as_bytes()).0];
+                let parts = [caller.auth.token.hash.0, Digest::of(&bytes).0, Digest::of(key.as_bytes()).0];
                 let place = head.uri.path_and_query().map_or("", |place| place.as_str());
                 Digest::of(&[parts.as_flattened(), place.as_bytes()].concat()).0[..16].into()
             }
@@ -118,11 +116,11 @@ pub(super) fn job_ref(text: &str) -> Option<proto::JobRef> {
 }
 
 /// A part of our own reply, as the model has it.
-pub(super) fn view<T: TryFrom<W, Error = Invalid>, W>(reply: W) -> Result<T, Status> {
-    T::try_from(reply).map_err(|Invalid(cause)| Status::internal(cause))
+pub(super) fn view<T: TryFrom<W, Error = Invalid>, W>(reply: W) -> Result<T> {
+    T::try_from(reply).map_err(|Invalid(cause)| Error::internal(cause))
 }
 
-pub(super) fn views<T: TryFrom<W, Error = Invalid>, W>(items: Vec<W>) -> Result<Vec<T>, Status> {
+pub(super) fn views<T: TryFrom<W, Error = Invalid>, W>(items: Vec<W>) -> Result<Vec<T>> {
     items.into_iter().map(view).collect()
 }
 
@@ -131,17 +129,17 @@ pub(super) fn views<T: TryFrom<W, Error = Invalid>, W>(items: Vec<W>) -> Result<
 pub(super) struct Limit(#[schemars(range(min = 1, max = 2000))] u32);
 
 impl Limit {
-    pub(super) fn of(limit: Option<Self>) -> Result<u32, Status> {
+    pub(super) fn of(limit: Option<Self>) -> Result<u32> {
         match limit.map_or(100, |Self(limit)| limit) {
             limit @ 1..=2000 => Ok(limit),
-            _ => Err(Status::invalid_argument("limit must be from 1 to 2000")),
+            _ => Err(Error::invalid_argument("limit must be from 1 to 2000")),
         }
     }
 }
 
 impl Failure {
-    pub(super) fn of(status: &Status) -> (StatusCode, Self) {
-        let (http, code) = match status.code() {
+    pub(super) fn of(error: &Error) -> (StatusCode, Self) {
+        let (http, code) = match error.code {
             Code::InvalidArgument => (StatusCode::BAD_REQUEST, "invalid_argument"),
             Code::Unauthenticated => (StatusCode::UNAUTHORIZED, "unauthenticated"),
             Code::PermissionDenied => (StatusCode::FORBIDDEN, "permission_denied"),
@@ -152,15 +150,17 @@ impl Failure {
             Code::FailedPrecondition => (StatusCode::CONFLICT, "failed_precondition"),
             Code::OutOfRange => (StatusCode::GONE, "out_of_range"),
             Code::ResourceExhausted => (StatusCode::TOO_MANY_REQUESTS, "resource_exhausted"),
-            Code::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
-            _ => (StatusCode::INTERNAL_SERVER_ERROR, "internal"),
+            Code::Unavailable | Code::NoQuorum => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
+            Code::Aborted | Code::DataLoss | Code::Internal => {
+                (StatusCode::INTERNAL_SERVER_ERROR, "internal")
+            }
         };
-        (http, Self { code, message: status.message().into() })
+        (http, Self { code, message: error.message.clone() })
     }
 }
 
-pub(super) fn refuse(status: Status) -> Response {
-    let (code, failure) = Failure::of(&status);
+pub(super) fn refuse(error: Error) -> Response {
+    let (code, failure) = Failure::of(&error);
     let advice = match code {
         StatusCode::UNAUTHORIZED => Some([(WWW_AUTHENTICATE, "Bearer")]),
         StatusCode::SERVICE_UNAVAILABLE => Some([(RETRY_AFTER, "1")]),

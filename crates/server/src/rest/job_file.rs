@@ -8,10 +8,10 @@ use axum::http::HeaderMap;
 use axum::http::header::CONTENT_TYPE;
 use schemars::SchemaGenerator;
 use serde_json::{Map, Value, json};
-use tonic::Status;
 
 use super::exchange::Body;
-use crate::status;
+
+use crate::error::{Error, Result};
 
 pub(super) struct JobFile(pub(super) JobSpec);
 
@@ -27,12 +27,12 @@ impl Body for JobFile {
         )
     }
 
-    fn read(headers: &HeaderMap, bytes: &[u8]) -> Result<Self, Status> {
+    fn read(headers: &HeaderMap, bytes: &[u8]) -> Result<Self> {
         let is_toml = headers
             .get(CONTENT_TYPE)
             .and_then(|kind| kind.as_bytes().get(..16))
             .is_some_and(|kind| kind.eq_ignore_ascii_case(b"application/toml"));
-        parse(bytes, is_toml).map(Self).map_err(status::invalid)
+        parse(bytes, is_toml).map(Self).map_err(Error::from)
     }
 }
 

@@ -8,11 +8,11 @@ use allot_model::{
 use axum::Json;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tonic::Status;
 
 use super::exchange::{Answer, Call, Limit, NoQuery, Page, job_ref, view, views};
 use super::job_file::JobFile;
-use crate::status;
+
+use crate::error::{Error, Result};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -37,15 +37,10 @@ pub(super) async fn list(Call { server, caller, query, .. }: Call<ListQuery>) ->
     let filter = JobFilter {
         search: query.search,
         name: query.name,
-        queue: query.queue.as_deref().map(str::parse).transpose().map_err(status::invalid)?,
+        queue: query.queue.as_deref().map(str::parse).transpose()?,
         user: query.user,
         states: Vec::from_iter(query.state),
-        labels: query
-            .label
-            .iter()
-            .map(|label| parse_label(label))
-            .collect::<Result<_, _>>()
-            .map_err(status::invalid)?,
+        labels: query.label.iter().map(|label| parse_label(label)).collect::<Result<_, _>>()?,
     };
     let from = query.from.map_or(Ok(0), |from| from.parse().map_err(|_| not_a_page()))?;
     let request = proto::ListJobsRequest {
@@ -83,8 +78,8 @@ pub(super) struct GetQuery {
     wait: Option<String>,
 }
 
-fn millis(duration: Option<String>) -> Result<Option<u64>, Status> {
-    duration.map(|text| parse_duration(&text).map(allot_api::millis)).transpose().map_err(status::invalid)
+fn millis(duration: Option<String>) -> Result<Option<u64>> {
+    duration.map(|text| parse_duration(&text).map(allot_api::millis)).transpose().map_err(Error::from)
 }
 
 pub(super) async fn get(Call { server, caller, subject, query, .. }: Call<GetQuery>) -> Answer<JobView> {
@@ -132,17 +127,14 @@ pub(super) async fn retry(
     Call { server, caller, subject, query, request_id, .. }: Call<RetryQuery>,
 ) -> Answer<JobChanged> {
     let read = || {
-        Ok(JobChange::Retry {
+        Ok::<_, allot_model::Invalid>(JobChange::Retry {
             tasks: query.tasks.iter().map(|tasks| tasks.parse()).collect::<Result<_, _>>()?,
             memory: query.memory.map(|size| parse_amount(&Resource::Memory, &size)).transpose()?,
             time_limit: query.time_limit.as_deref().map(parse_duration).transpose()?,
         })
     };
-    let request = proto::ChangeJobRequest {
-        request_id,
-        job: job_ref(&subject),
-        change: Some(read().map_err(status::invalid)?.into()),
-    };
+    let request =
+        proto::ChangeJobRequest { request_id, job: job_ref(&subject), change: Some(read()?.into()) };
     Ok(Json((&server.change_job(caller, request).await?).into()))
 }
 
@@ -197,7 +189,7 @@ fn spell(proto::TaskPosition { group, index }: proto::TaskPosition) -> String {
     format!("{group}.{index}")
 }
 
-fn position(from: Option<String>) -> Result<Option<proto::TaskPosition>, Status> {
+fn position(from: Option<String>) -> Result<Option<proto::TaskPosition>> {
     let read = |text: String| {
         let (group, index) = text.split_once('.')?;
         Some(proto::TaskPosition { group: group.parse().ok()?, index: index.parse().ok()? })
@@ -205,6 +197,6 @@ fn position(from: Option<String>) -> Result<Option<proto::TaskPosition>, Status>
     from.map(|text| read(text).ok_or_else(not_a_page)).transpose()
 }
 
-fn not_a_page() -> Status {
-    Status::invalid_argument("`from` is not the `next` of a page")
+fn not_a_page() -> Error {
+    Error::invalid_argument("`from` is not the `next` of a page")
 }

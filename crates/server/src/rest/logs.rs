@@ -5,9 +5,10 @@ use allot_model::JobRef;
 use axum::Json;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tonic::Status;
 
 use super::exchange::{Answer, Call};
+
+use crate::error::Error;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -87,7 +88,7 @@ pub(super) async fn read(Call { server, caller, subject, query, .. }: Call<Query
     let job = caller.job(Ok(job))?;
     let group =
         query.group.map_or(Some(0), |name| job.spec.groups.iter().position(|group| *group.name == *name));
-    let group = group.ok_or_else(|| Status::not_found(format!("job {} has no such group", job.id)))? as u32;
+    let group = group.ok_or_else(|| Error::not_found(format!("job {} has no such group", job.id)))? as u32;
     let read = proto::LogRead {
         task: Some(proto::TaskPosition { group, index: query.index }),
         attempt: query.attempt,

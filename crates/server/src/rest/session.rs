@@ -6,9 +6,10 @@ use allot_model::{Identity, Timestamp, TokenHash};
 use axum::Json;
 use schemars::JsonSchema;
 use serde::Serialize;
-use tonic::Status;
 
 use super::exchange::{Answer, Call};
+
+use crate::error::Error;
 
 #[derive(Serialize, JsonSchema)]
 pub(super) struct Session {
@@ -34,10 +35,10 @@ pub(super) async fn begin(Call { server, caller, .. }: Call) -> Answer<Session> 
 }
 
 pub(super) async fn end(Call { server, caller, request_id, .. }: Call) -> Answer<Ended> {
-    if caller.pass.token.sign_in.is_none() {
-        return Err(Status::failed_precondition("this token is no session; use `allot token revoke`"));
+    if caller.auth.token.sign_in.is_none() {
+        return Err(Error::failed_precondition("this token is no session; use `allot token revoke`"));
     }
-    let which = Some(Which::Id(caller.pass.token.id.0));
+    let which = Some(Which::Id(caller.auth.token.id.0));
     server
         .revoke_tokens(caller, proto::RevokeTokensRequest { request_id, which })
         .await

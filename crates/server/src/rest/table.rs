@@ -14,12 +14,12 @@ use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use tonic::Status;
 
 use super::exchange::{Body, Call, Failure, Reply, SERVER_TIMING, refuse};
-use crate::gate::Protocol;
+use crate::auth::Protocol;
+use crate::error::{Error, Result};
+use crate::grpc::RULES;
 use crate::server::Server;
-use crate::service::RULES;
 
 const BASE: &str = "/api/v1";
 const FAILURES: [(&str, &str); 9] = [
@@ -68,7 +68,7 @@ impl Table {
         Q: DeserializeOwned + JsonSchema + Send + 'static,
         B: Body + Send + 'static,
         R: Reply + 'static,
-        F: Future<Output = Result<R, Status>> + Send + 'static,
+        F: Future<Output = Result<R>> + Send + 'static,
     {
         let rule = RULES.iter().find(|rule| rule.method() == call).expect("a route names a call");
         let path = format!("{BASE}{path}");
@@ -143,14 +143,14 @@ impl Table {
         });
         let description = Bytes::from(description.to_string());
         let unknown =
-            async || refuse(Status::not_found(format!("there is no such route; see {BASE}/openapi.json")));
+            async || refuse(Error::not_found(format!("there is no such route; see {BASE}/openapi.json")));
         self.router
             .route(
                 &format!("{BASE}/openapi.json"),
                 get(async move || ([(CONTENT_TYPE, "application/json")], description)),
             )
             .method_not_allowed_fallback(async || {
-                refuse(Status::unimplemented("the route does not take that method"))
+                refuse(Error::unimplemented("the route does not take that method"))
             })
             .route("/api/{*rest}", any(unknown))
     }

@@ -8,11 +8,10 @@ use allot_api::{proto, required};
 use allot_model::{Application, Move, Name, limits};
 use allot_state::{AdapterChange, Change, Rejection, Reply, State};
 use tokio::time::Instant;
-use tonic::Status;
 
-use crate::gate::Caller;
+use crate::auth::Caller;
+use crate::error::{Error, Result};
 use crate::server::Server;
-use crate::status;
 
 const SHOWN_KEPT_FOR: Duration = Duration::from_secs(60);
 
@@ -21,9 +20,9 @@ type ByAdapter = HashMap<Name, (Instant, Vec<Arc<State>>)>;
 /// The versions from which each adapter may next ask for the difference: the one that it knew, and the one that it
 /// was sent. An adapter that knows another is sent everything.
 #[derive(Default)]
-pub(crate) struct Shown(Mutex<ByAdapter>);
+pub(crate) struct AdapterVersions(Mutex<ByAdapter>);
 
-impl Shown {
+impl AdapterVersions {
     fn lock(&self) -> MutexGuard<'_, ByAdapter> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -38,17 +37,17 @@ impl Shown {
 }
 
 impl Caller {
-    fn adapter(&self) -> Result<Name, Status> {
+    fn adapter(&self) -> Result<Name> {
         self.identity().adapter().ok_or_else(|| self.refuse(&Rejection::WrongRole))
     }
 }
 
 impl Server {
-    pub(super) async fn attach_adapter(
+    pub(crate) async fn attach_adapter(
         &self,
         caller: Caller,
         request: proto::AttachAdapterRequest,
-    ) -> Result<proto::AttachAdapterResponse, Status> {
+    ) -> Result<proto::AttachAdapterResponse> {
         let adapter = caller.adapter()?;
         let holder = request.holder;
         // A standby asks all day, which must not fill the log.
@@ -60,17 +59,17 @@ impl Server {
         let change = if request.leave { AdapterChange::Detach } else { AdapterChange::Attach };
         match self.change(&caller, &request.request_id, Change::Adapter { holder, change }).await? {
             Reply::Done => Ok(proto::AttachAdapterResponse {}),
-            other => Err(status::unexpected(&other)),
+            other => Err(Error::unexpected(&other)),
         }
     }
 
-    pub(super) async fn steer(
+    pub(crate) async fn steer(
         &self,
         caller: Caller,
         request: proto::SteerRequest,
-    ) -> Result<proto::SteerResponse, Status> {
+    ) -> Result<proto::SteerResponse> {
         if request.moves.len() > limits::MOVES {
-            return Err(Status::invalid_argument(format!("more than {} moves in one call", limits::MOVES)));
+            return Err(Error::invalid_argument(format!("more than {} moves in one call", limits::MOVES)));
         }
         let mut refused = BTreeMap::new();
         let mut positions = Vec::new();
@@ -90,25 +89,25 @@ impl Server {
                 refused.extend(rejections.into_iter().filter_map(cause));
                 Ok(proto::SteerResponse { refused })
             }
-            other => Err(status::unexpected(&other)),
+            other => Err(Error::unexpected(&other)),
         }
     }
 
-    pub(super) async fn watch_adapter(
+    pub(crate) async fn watch_adapter(
         &self,
         caller: Caller,
         request: proto::WatchAdapterRequest,
-    ) -> Result<proto::WatchAdapterResponse, Status> {
+    ) -> Result<proto::WatchAdapterResponse> {
         let adapter = caller.adapter()?;
         let mut state = caller.state.clone();
         let check = |state: &State| {
             state
                 .check_adapter_lease(&adapter, request.holder)
-                .map_err(|rejection| status::of_rejection(&rejection, state))
+                .map_err(|rejection| Error::rejected(rejection, state))
         };
         self.sessions.note_heartbeat(check(&state)?);
-        let known = self.shown.find(&adapter, (request.epoch, request.index));
-        let pass = caller.release_state();
+        let known = self.adapter_versions.find(&adapter, (request.epoch, request.index));
+        let auth = caller.release_state();
         let deadline =
             Instant::now() + self.config.heartbeat.min(Duration::from_millis(request.wait_ms.into()));
         let mut news = state.adapter_delta(&adapter, known.as_deref());
@@ -128,33 +127,32 @@ impl Server {
                 state = newer;
             }
         };
-        self.idly(&pass, waiting).await?;
+        self.idly(&auth, waiting).await?;
         check(&state)?;
-        self.shown
+        self.adapter_versions
             .lock()
             .insert(adapter.clone(), (Instant::now(), known.into_iter().chain([state]).collect()));
         news.lease = self.config.node_timeout;
         Ok((&news).into())
     }
 
-    pub(super) async fn list_obstacles(
+    pub(crate) async fn list_obstacles(
         self: &Arc<Self>,
         caller: Caller,
         _: proto::ListObstaclesRequest,
-    ) -> Result<proto::ListObstaclesResponse, Status> {
+    ) -> Result<proto::ListObstaclesResponse> {
         let adapter = caller.adapter()?;
         let obstacles =
             self.observe(move |observer, state, now| observer.obstacles(state, &adapter, now)).await?;
         Ok(proto::ListObstaclesResponse { obstacles: obstacles.into_iter().map(Into::into).collect() })
     }
 
-    pub(super) async fn preview_job(
+    pub(crate) async fn preview_job(
         &self,
         caller: Caller,
         request: proto::PreviewJobRequest,
-    ) -> Result<proto::PreviewJobResponse, Status> {
-        let application: Application =
-            required(request.application, "application").map_err(status::invalid)?;
+    ) -> Result<proto::PreviewJobResponse> {
+        let application: Application = required(request.application, "application")?;
         let preview = caller.state.preview(&caller.adapter()?, &application, request.may_join);
         Ok((&preview.map_err(|rejection| caller.refuse(&rejection))?).into())
     }

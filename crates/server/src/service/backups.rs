@@ -13,28 +13,28 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
-use tonic::Status;
 
 use super::proto::{self, BackupPart};
-use crate::gate::{Caller, check_token, request_id};
+use crate::auth::{Caller, check_token};
+use crate::error::{Error, Result};
+use crate::grpc::request_id;
 use crate::server::Server;
-use crate::status;
 
 /// Each holds a snapshot in memory until it has been sent.
 static BACKUPS: Semaphore = Semaphore::const_new(2);
 
 impl Server {
-    pub(super) async fn backup(
+    pub(crate) async fn backup(
         self: &Arc<Self>,
         caller: Caller,
         _: proto::BackupRequest,
-    ) -> Result<proto::BackupStream, Status> {
-        let turn = BACKUPS.try_acquire().map_err(|_| Status::unavailable("other backups are under way"))?;
+    ) -> Result<proto::BackupStream> {
+        let turn = BACKUPS.try_acquire().map_err(|_| Error::unavailable("other backups are under way"))?;
         // First, since it gives out every job's environment.
         self.commit(&Command::Record { act: Act::TookBackup, by: caller.identity().user.clone() }).await?;
         let cluster = self.cluster_id()?;
         let state = caller.state;
-        let token = caller.pass.token;
+        let token = caller.auth.token;
         let capture = move || {
             let mut snapshot = Vec::new();
             codec::write_snapshot(&state, &mut snapshot)?;
@@ -47,7 +47,7 @@ impl Server {
             anyhow::Ok((manifest, Vec::from_iter(state.blobs().retained()), Bytes::from(snapshot)))
         };
         let captured = spawn_blocking(capture).await.unwrap_or_else(|panic| Err(panic.into()));
-        let (manifest, blobs, snapshot) = captured.map_err(|error| Status::internal(error.to_string()))?;
+        let (manifest, blobs, snapshot) = captured.map_err(Error::internal)?;
 
         let manifest = stream::iter([BackupPart { manifest: Some(manifest), ..BackupPart::default() }]);
         let blobs = stream::iter(blobs).map(|(digest, size)| Blob { sha256: digest.0.into(), size });
@@ -60,34 +60,30 @@ impl Server {
             }
         });
         let server = self.clone();
-        let if_allowed = move |part| check_token(&server.state(), &token).map(|()| part);
+        let if_allowed = move |part| check_token(&server.state(), &token).map(|()| part).map_err(Into::into);
         Ok(manifest.chain(blobs).chain(state).map(if_allowed).boxed())
     }
 
-    pub(super) async fn restore(
+    pub(crate) async fn restore(
         &self,
         caller: Caller,
         request: proto::RestoreRequest,
-    ) -> Result<proto::RestoreResponse, Status> {
+    ) -> Result<proto::RestoreResponse> {
         let change = Change::Restore(match request.step {
             Some(Step::Piece(piece)) if piece.data.len() <= RESTORE_PIECE => {
                 Restore::Piece { offset: piece.offset, data: piece.data[..].into() }
             }
             Some(Step::Finish(finish)) => Restore::Finish {
-                checksum: digest(&finish.state_sha256).map_err(status::invalid)?,
-                cluster: finish
-                    .cluster
-                    .parse::<ClusterId>()
-                    .map_err(|error| Status::invalid_argument(error.to_string()))?
-                    .0,
+                checksum: digest(&finish.state_sha256)?,
+                cluster: finish.cluster.parse::<ClusterId>().map_err(Error::invalid_argument)?.0,
                 skip_ids: finish.skip_ids,
             },
-            _ => return Err(Status::invalid_argument("a step is a piece of at most 512 KiB, or the finish")),
+            _ => return Err(Error::invalid_argument("a step is a piece of at most 512 KiB, or the finish")),
         });
         if caller.state.answer(request_id(&request.request_id)?).is_none() {
             // A state that this release chokes on must stop here, and not on every server.
             let state = caller.state.clone();
-            let token = caller.pass.token.clone();
+            let token = caller.auth.token.clone();
             let change = change.clone();
             let rehearsal = spawn_blocking(move || state.dry_run(&token.identity, change).map(drop)).await;
             rehearsal

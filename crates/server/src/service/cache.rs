@@ -7,24 +7,23 @@ use allot_api::{digest, proto, required};
 use allot_model::limits::{BLOB_PIECE, BLOBS_IN_A_QUERY};
 use allot_model::{AttemptId, Digest, JobId, NodeId, check_text};
 use allot_state::{Blob, Change, Purpose, Rejection, StoredBlob};
-use tonic::Status;
 
 use super::{PAGE, page};
+use crate::auth::Caller;
 use crate::blobs::Piece;
-use crate::gate::{Caller, request_id};
+use crate::error::{Error, Result};
+use crate::grpc::request_id;
 use crate::server::Server;
-use crate::status;
 
-fn checksum(bytes: &[u8]) -> Result<Digest, Status> {
-    digest(bytes).map_err(status::invalid)
+fn checksum(bytes: &[u8]) -> Result<Digest> {
+    digest(bytes).map_err(Error::from)
 }
 
-fn purpose(purpose: Option<WirePurpose>) -> Result<Purpose, Status> {
+fn purpose(purpose: Option<WirePurpose>) -> Result<Purpose> {
     Ok(match purpose {
-        Some(WirePurpose::Outputs(outputs)) => Purpose::Outputs {
-            attempt: required(outputs.attempt, "attempt").map_err(status::invalid)?,
-            missing: outputs.missing,
-        },
+        Some(WirePurpose::Outputs(outputs)) => {
+            Purpose::Outputs { attempt: required(outputs.attempt, "attempt")?, missing: outputs.missing }
+        }
         Some(WirePurpose::Logs(logs)) => Purpose::Logs { job: JobId(logs.job), node: NodeId(logs.node) },
         // A label is only a courtesy, so an odd one does not fail an upload.
         Some(WirePurpose::Label(label)) if check_text("the label", &label).is_ok() => {
@@ -35,13 +34,13 @@ fn purpose(purpose: Option<WirePurpose>) -> Result<Purpose, Status> {
 }
 
 impl Server {
-    pub(super) async fn find_blobs(
+    pub(crate) async fn find_blobs(
         &self,
         caller: Caller,
         request: proto::FindBlobsRequest,
-    ) -> Result<proto::FindBlobsResponse, Status> {
+    ) -> Result<proto::FindBlobsResponse> {
         if request.sha256.len() > BLOBS_IN_A_QUERY {
-            return Err(Status::invalid_argument(format!(
+            return Err(Error::invalid_argument(format!(
                 "more than {BLOBS_IN_A_QUERY} checksums in one call"
             )));
         }
@@ -61,20 +60,20 @@ impl Server {
         Ok(proto::FindBlobsResponse { missing: missing.iter().map(|digest| digest.0.into()).collect() })
     }
 
-    pub(super) async fn upload_blob(
+    pub(crate) async fn upload_blob(
         self: &Arc<Self>,
         caller: Caller,
         request: proto::UploadBlobRequest,
-    ) -> Result<proto::UploadBlobResponse, Status> {
+    ) -> Result<proto::UploadBlobResponse> {
         let proto::UploadBlobRequest { size, offset, data, .. } = request;
         if data.len() as u64 != size.saturating_sub(offset).min(BLOB_PIECE as u64) || offset > size {
-            return Err(Status::invalid_argument("a piece must be 1 MiB, or all that is left"));
+            return Err(Error::invalid_argument("a piece must be 1 MiB, or all that is left"));
         }
         let digest = checksum(&request.sha256)?;
         let purpose = purpose(request.purpose)?;
         let piece = Piece {
             upload: request_id(&request.request_id)?,
-            author: caller.pass.token.id,
+            author: caller.auth.token.id,
             digest,
             size,
             offset,
@@ -113,10 +112,10 @@ impl Server {
         &self,
         caller: Caller,
         request: proto::ReadBlobRequest,
-    ) -> Result<proto::ReadBlobResponse, Status> {
+    ) -> Result<proto::ReadBlobResponse> {
         let digest = checksum(&request.sha256)?;
         if !request.offset.is_multiple_of(BLOB_PIECE as u64) {
-            return Err(Status::invalid_argument("the offset must be a multiple of 1 MiB"));
+            return Err(Error::invalid_argument("the offset must be a multiple of 1 MiB"));
         }
         let is_managed = |AttemptId { task, .. }| {
             let job = caller
@@ -144,7 +143,7 @@ impl Server {
         &self,
         caller: Caller,
         request: proto::ListBlobsRequest,
-    ) -> Result<proto::ListBlobsResponse, Status> {
+    ) -> Result<proto::ListBlobsResponse> {
         let from = if request.from.is_empty() { Digest::default() } else { checksum(&request.from)? };
         let open =
             caller.state.blobs().all().range(from..).filter(|(_, blob)| blob.is_open_to(caller.identity()));
@@ -158,20 +157,20 @@ impl Server {
         })
     }
 
-    pub(super) async fn pin_blob(
+    pub(crate) async fn pin_blob(
         &self,
         caller: Caller,
         request: proto::PinBlobRequest,
-    ) -> Result<proto::PinBlobResponse, Status> {
+    ) -> Result<proto::PinBlobResponse> {
         let change = Change::PinBlob { digest: checksum(&request.sha256)?, public: request.public };
         self.change(&caller, &request.request_id, change).await.map(|_| proto::PinBlobResponse {})
     }
 
-    pub(super) async fn remove_blob(
+    pub(crate) async fn remove_blob(
         &self,
         caller: Caller,
         request: proto::RemoveBlobRequest,
-    ) -> Result<proto::RemoveBlobResponse, Status> {
+    ) -> Result<proto::RemoveBlobResponse> {
         let change = Change::RemoveBlob(checksum(&request.sha256)?);
         self.change(&caller, &request.request_id, change).await.map(|_| proto::RemoveBlobResponse {})
     }
@@ -180,7 +179,7 @@ impl Server {
         &self,
         caller: Caller,
         request: proto::ListOutputsRequest,
-    ) -> Result<proto::ListOutputsResponse, Status> {
+    ) -> Result<proto::ListOutputsResponse> {
         let job = caller.managed_job(required(request.job, "job"))?;
         let from = request.from.unwrap_or_default();
         // Each may name 64 long paths as missing.

@@ -4,22 +4,22 @@ use std::collections::BTreeMap;
 
 use allot_api::proto;
 use allot_model::{ClusterView, ServerIdentity, ServerRole, ServerView, check_identifier};
-use allot_raft::{Error, Member, MemberStatus, Role, ServerId};
+use allot_raft::{Error as RaftError, Member, MemberStatus, Role, ServerId};
 use allot_state::{Command, Rejection};
 use futures_util::future::join_all;
-use tonic::Status;
 
-use crate::gate::{Caller, token_hash};
+use crate::auth::Caller;
+use crate::error::{Error, Result};
+use crate::grpc::token_hash;
 use crate::server::Server;
-use crate::status;
 use crate::version::Release;
 
 impl Server {
-    pub(crate) fn cluster_id(&self) -> Result<String, Status> {
-        self.replica.cluster().map(|id| id.to_string()).ok_or_else(|| status::of_log(Error::NotBootstrapped))
+    pub(crate) fn cluster_id(&self) -> Result<String> {
+        self.replica.cluster().map(|id| id.to_string()).ok_or_else(|| Error::from(RaftError::NotBootstrapped))
     }
 
-    pub(super) async fn identify(&self, _: proto::IdentifyRequest) -> Result<proto::ServerIdentity, Status> {
+    pub(crate) async fn identify(&self, _: proto::IdentifyRequest) -> Result<proto::ServerIdentity> {
         let Member { id, name, peer_address, client_address } = self.replica.me();
         Ok(ServerIdentity {
             id: id.0,
@@ -33,12 +33,12 @@ impl Server {
     }
 
     /// The cluster is founded by its first token, so a founding that broke off can be done again.
-    pub(super) async fn init(&self, request: proto::InitRequest) -> Result<proto::InitResponse, Status> {
+    pub(crate) async fn init(&self, request: proto::InitRequest) -> Result<proto::InitResponse> {
         let token = token_hash(&request.token_sha256)?;
-        check_identifier("user", &request.user).map_err(status::invalid)?;
+        check_identifier("user", &request.user)?;
         let state = self.state();
         if state.is_bootstrapped() && state.tokens().find(&token).is_none() {
-            return Err(status::of_rejection(&Rejection::AlreadyBootstrapped, &state));
+            return Err(Rejection::AlreadyBootstrapped.into());
         }
         let member = |server: proto::ServerIdentity| Member {
             id: ServerId(server.id),
@@ -47,10 +47,10 @@ impl Server {
             client_address: server.address,
         };
         let cluster = match self.replica.bootstrap(request.servers.into_iter().map(member).collect()).await {
-            Err(error @ (Error::Refused(_) | Error::Unreachable(_))) => {
-                Err(Status::failed_precondition(error.to_string()))
+            Err(error @ (RaftError::Refused(_) | RaftError::Unreachable(_))) => {
+                Err(Error::failed_precondition(error))
             }
-            result => result.map_err(status::of_log),
+            result => result.map_err(Error::from),
         }?;
         self.commit(&Command::Bootstrap { admin: request.user.into(), token }).await?;
         // So that the first job can use every feature. If this fails, the leader tries again by itself.
@@ -58,11 +58,7 @@ impl Server {
         Ok(proto::InitResponse { cluster: cluster.to_string() })
     }
 
-    pub(crate) async fn get_cluster(
-        &self,
-        _: Caller,
-        _: proto::GetClusterRequest,
-    ) -> Result<proto::Cluster, Status> {
+    pub(crate) async fn get_cluster(&self, _: Caller, _: proto::GetClusterRequest) -> Result<proto::Cluster> {
         let releases = self
             .replica
             .members()

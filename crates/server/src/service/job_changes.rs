@@ -5,24 +5,23 @@ use std::sync::Arc;
 use allot_api::{proto, required};
 use allot_model::JobChange;
 use allot_state::{Change, Reply};
-use tonic::Status;
 
-use crate::gate::Caller;
+use crate::auth::Caller;
+use crate::error::{Error, Result};
 use crate::server::Server;
-use crate::status;
 
 impl Server {
     pub(crate) async fn change_job(
         &self,
         caller: Caller,
         request: proto::ChangeJobRequest,
-    ) -> Result<proto::ChangeJobResponse, Status> {
-        let job = required(request.job, "job").map_err(status::invalid)?;
-        let change: Arc<JobChange> = Arc::new(required(request.change, "change").map_err(status::invalid)?);
+    ) -> Result<proto::ChangeJobResponse> {
+        let job = required(request.job, "job")?;
+        let change: Arc<JobChange> = Arc::new(required(request.change, "change")?);
         let may_strand = matches!(*change, JobChange::Retry { .. } | JobChange::Update(_));
         let changed = match self.change(&caller, &request.request_id, Change::Job { job, change }).await? {
             Reply::JobChanged(changed) => changed,
-            other => return Err(status::unexpected(&other)),
+            other => return Err(Error::unexpected(&other)),
         };
         let state = if may_strand { self.fresh_state().await.ok() } else { None };
         let warnings = state.and_then(|state| {

@@ -6,13 +6,13 @@ use std::time::Duration;
 use allot_api::{proto, required};
 use allot_model::{Identity, JobFilter, JobId, JobSpec, Progress, Provenance, TaskCounts};
 use allot_state::{Change, Job, Reply, State};
-use tonic::Status;
 use tracing::Span;
 
 use super::{aside, deadline, page, page_size};
-use crate::gate::{Caller, request_id};
+use crate::auth::Caller;
+use crate::error::{Error, Result};
+use crate::grpc::request_id;
 use crate::server::Server;
-use crate::status;
 
 /// The finished jobs in a list that is not of all.
 const RECENT_JOBS: usize = 20;
@@ -64,21 +64,21 @@ impl Server {
         &self,
         caller: Caller,
         request: proto::SubmitRequest,
-    ) -> Result<proto::SubmitResponse, Status> {
-        let spec: JobSpec = required(request.spec, "spec").map_err(status::invalid)?;
+    ) -> Result<proto::SubmitResponse> {
+        let spec: JobSpec = required(request.spec, "spec")?;
         let provenance = Provenance {
             request: request_id(&request.request_id)?,
             trace: allot_telemetry::trace_of(&Span::current()).map(Into::into),
         };
         let spec = Arc::new(JobSpec { provenance, ..spec.with_leases_of(self.config.node_timeout) });
-        let change = match request.owner.map(Identity::try_from).transpose().map_err(status::invalid)? {
+        let change = match request.owner.map(Identity::try_from).transpose()? {
             Some(owner) => Change::SubmitFor { owner, spec: spec.clone() },
             None if caller.identity().person().is_some() => Change::Submit(spec.clone()),
-            None => return Err(Status::invalid_argument("an adapter must name the user whose job it is")),
+            None => return Err(Error::invalid_argument("an adapter must name the user whose job it is")),
         };
         let (id, queue) = match self.change(&caller, &request.request_id, change.clone()).await? {
             Reply::Submitted { job, queue } => (job, queue),
-            other => return Err(status::unexpected(&other)),
+            other => return Err(Error::unexpected(&other)),
         };
         Span::current().record("job", id.0);
         let mut found = warnings(&self.state(), id, caller.identity(), &change);
@@ -99,25 +99,21 @@ impl Server {
         &self,
         caller: Caller,
         request: proto::CancelRequest,
-    ) -> Result<proto::CancelResponse, Status> {
-        let job = required(request.job, "job").map_err(status::invalid)?;
+    ) -> Result<proto::CancelResponse> {
+        let job = required(request.job, "job")?;
         let grace = request.grace_ms.map(Duration::from_millis);
         match self.change(&caller, &request.request_id, Change::Cancel { job, grace }).await? {
             Reply::Cancelled { job, already_finished } => {
                 Ok(proto::CancelResponse { id: job.0, already_finished })
             }
-            other => Err(status::unexpected(&other)),
+            other => Err(Error::unexpected(&other)),
         }
     }
 
-    pub(crate) async fn get_job(
-        &self,
-        caller: Caller,
-        request: proto::GetJobRequest,
-    ) -> Result<proto::Job, Status> {
+    pub(crate) async fn get_job(&self, caller: Caller, request: proto::GetJobRequest) -> Result<proto::Job> {
         let mut job = caller.job(required(request.job, "job"))?;
         let with_commands = caller.state.may_manage(caller.identity(), &job);
-        let pass = caller.release_state();
+        let auth = caller.release_state();
         let known = request.known.map(TaskCounts::from);
         let is_news = |job: &Job| !job.is_live() || known.is_some_and(|known| known != job.counts());
         if request.wait_ms > 0 && !is_news(&job) {
@@ -132,19 +128,19 @@ impl Server {
                     }
                 }
             };
-            self.idly(&pass, waiting).await?;
+            self.idly(&auth, waiting).await?;
         }
         Ok(job.view(with_commands).into())
     }
 
-    pub(super) async fn get_spec(
+    pub(crate) async fn get_spec(
         &self,
         caller: Caller,
         request: proto::GetSpecRequest,
-    ) -> Result<proto::JobSpec, Status> {
+    ) -> Result<proto::JobSpec> {
         let job = caller.managed_job(required(request.job, "job"))?;
         match job.spec.driven {
-            true => Err(Status::failed_precondition(format!(
+            true => Err(Error::failed_precondition(format!(
                 "an adapter drives job {}, so it has no job file",
                 job.id
             ))),
@@ -156,7 +152,7 @@ impl Server {
         self: &Arc<Self>,
         caller: Caller,
         request: proto::ExplainRequest,
-    ) -> Result<proto::Explanation, Status> {
+    ) -> Result<proto::Explanation> {
         let job = caller.job(required(request.job, "job"))?;
         let explanation = self.observe(move |observer, state, now| {
             observer.explain(state, state.jobs().get(job.id).unwrap_or(&job), now)
@@ -168,8 +164,8 @@ impl Server {
         &self,
         caller: Caller,
         mut request: proto::ListJobsRequest,
-    ) -> Result<proto::ListJobsResponse, Status> {
-        let filter = request.filter.take().unwrap_or_default().try_into().map_err(status::invalid)?;
+    ) -> Result<proto::ListJobsResponse> {
+        let filter = request.filter.take().unwrap_or_default().try_into()?;
         aside(move || list(&caller, &filter, &request)).await
     }
 
@@ -177,7 +173,7 @@ impl Server {
         &self,
         caller: Caller,
         request: proto::ListTasksRequest,
-    ) -> Result<proto::ListTasksResponse, Status> {
+    ) -> Result<proto::ListTasksResponse> {
         let only = Progress::try_from(request.state()).ok();
         let job = caller.job(required(request.job, "job"))?;
         let from = request.from.unwrap_or_default();

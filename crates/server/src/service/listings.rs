@@ -3,10 +3,10 @@
 use allot_api::proto;
 use allot_model::{Cursor, NodeState, contains};
 use allot_state::{Node, State};
-use tonic::Status;
 
 use super::{aside, deadline, page, page_size};
-use crate::gate::Caller;
+use crate::auth::Caller;
+use crate::error::{Error, Result};
 use crate::server::Server;
 
 /// Keeps a page of nodes with many labels a small message.
@@ -48,7 +48,7 @@ impl Server {
         &self,
         caller: Caller,
         request: proto::ListNodesRequest,
-    ) -> Result<proto::ListNodesResponse, Status> {
+    ) -> Result<proto::ListNodesResponse> {
         aside(move || list(&caller.state, &request)).await
     }
 
@@ -56,11 +56,11 @@ impl Server {
         &self,
         caller: Caller,
         request: proto::ListEventsRequest,
-    ) -> Result<proto::ListEventsResponse, Status> {
+    ) -> Result<proto::ListEventsResponse> {
         let job = request.job.map(|job| caller.job(job.try_into())).transpose()?.map(|job| job.id);
-        let pass = caller.release_state();
+        let auth = caller.release_state();
         let read = |after, limit| {
-            let expired = |_| Status::out_of_range("some events after that cursor are no longer kept");
+            let expired = |_| Error::out_of_range("some events after that cursor are no longer kept");
             self.events.read(after, job, limit).map_err(expired)
         };
         let mut states = self.states.clone();
@@ -77,7 +77,7 @@ impl Server {
                     }
                 }
             };
-            self.idly(&pass, waiting).await?;
+            self.idly(&auth, waiting).await?;
             page = read(Some(after), page_size(request.limit))?;
         }
         let events = page.events.into_iter().map(Into::into).collect();

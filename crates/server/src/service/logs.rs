@@ -4,15 +4,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::error::{Code, Error, Result};
 use allot_api::proto::log_chunk::Status as Chunk;
 use allot_api::proto::{self, AttemptOutput, LogChunk, LogRead, OutputReply, OutputRequest};
 use allot_model::{AttemptId, End, JobId, JobRef, NodeId, TaskId, Values};
 use allot_state::{AttemptLocation, Job, State};
 use futures_util::future::{join_all, select_ok};
 use futures_util::{FutureExt, StreamExt, stream};
-use tonic::{Code, Status};
 
-use crate::gate::Caller;
+use crate::auth::Caller;
 use crate::server::Server;
 
 const READS_IN_A_CALL: usize = 512;
@@ -34,16 +34,16 @@ impl Server {
         &self,
         caller: Caller,
         request: proto::ReadLogsRequest,
-    ) -> Result<proto::ReadLogsResponse, Status> {
+    ) -> Result<proto::ReadLogsResponse> {
         let job = caller.managed_job(Ok(JobRef::Id(JobId(request.job))))?;
         if job.spec.driven {
-            return Err(Status::failed_precondition(format!(
+            return Err(Error::failed_precondition(format!(
                 "job {} is driven by an adapter, so Allot has none of its output; for pods, use `kubectl logs`",
                 job.id
             )));
         }
         if request.reads.len() > READS_IN_A_CALL {
-            return Err(Status::invalid_argument(format!("more than {READS_IN_A_CALL} reads in one call")));
+            return Err(Error::invalid_argument(format!("more than {READS_IN_A_CALL} reads in one call")));
         }
         let attached_job = request.attached.then_some(job.id.0);
         if request.attached && request.reads.is_empty() {
@@ -96,7 +96,7 @@ impl Server {
         job: &Job,
         node: NodeId,
         request: OutputRequest,
-    ) -> Result<Vec<Option<AttemptOutput>>, Status> {
+    ) -> Result<Vec<Option<AttemptOutput>>> {
         let mut outputs = vec![None; request.reads.len()];
         if state.nodes().get(node).is_some() {
             let answers = self.read_output(node, request.clone()).await.unwrap_or_default().outputs;
@@ -109,8 +109,8 @@ impl Server {
             request.reads.into_iter().zip(&mut outputs).filter(|(_, output)| lacks(output)).unzip();
         match self.read_saved(blob, reads.into_iter(), request.max_bytes.into()).await {
             Ok(saved) => gaps.into_iter().zip(saved).for_each(|(gap, saved)| *gap = saved.or(gap.take())),
-            Err(status) if status.code() == Code::Unavailable => return Err(status),
-            Err(status) => tracing::warn!(job = %job.id, "cannot read saved output: {}", status.message()),
+            Err(error) if error.code == Code::Unavailable => return Err(error),
+            Err(error) => tracing::warn!(job = %job.id, "cannot read saved output: {}", error.message),
         }
         Ok(outputs)
     }
@@ -148,15 +148,11 @@ fn cut(mut values: Values) -> Values {
 }
 
 /// All that the state says of a read, and what is left to ask of a node.
-fn locate(
-    job: &Job,
-    position: usize,
-    read: LogRead,
-) -> Result<(LogChunk, Option<(NodeId, NodeRead)>), Status> {
+fn locate(job: &Job, position: usize, read: LogRead) -> Result<(LogChunk, Option<(NodeId, NodeRead)>)> {
     let proto::TaskPosition { group, index } = read.task.unwrap_or_default();
     let whereabouts = job.attempt_location(group, index, read.attempt);
     let whereabouts = whereabouts
-        .ok_or_else(|| Status::not_found(format!("job {} has no task {index} in that group", job.id)))?;
+        .ok_or_else(|| Error::not_found(format!("job {} has no task {index} in that group", job.id)))?;
     let nothing_at = |offset| Some(proto::Output { offset, written: offset, ..proto::Output::default() });
     let chunk = |status: Chunk, attempt, last| LogChunk {
         status: status.into(),

@@ -3,7 +3,6 @@
 mod adapters;
 mod backups;
 mod cache;
-mod calls;
 mod cluster;
 mod job_changes;
 mod jobs;
@@ -18,28 +17,23 @@ mod schedules;
 mod tokens;
 mod usage;
 
-use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use adapters::Shown;
-pub(crate) use calls::RULES;
+pub(crate) use adapters::AdapterVersions;
 
-use crate::server::Server;
+use crate::error::{Error, Result};
 
 /// The protocol's messages, and its streams as they are served.
-mod proto {
-    pub(super) use allot_api::proto::*;
+pub(crate) mod proto {
+    pub(crate) use allot_api::proto::*;
 
-    pub(super) type BackupStream =
+    pub(crate) type BackupStream =
         futures_util::stream::BoxStream<'static, Result<BackupPart, tonic::Status>>;
 }
 
 /// Items in one page of any list.
 const PAGE: usize = 2000;
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
-
-#[derive(Clone)]
-pub(crate) struct Service(pub(crate) Arc<Server>);
 
 fn page_size(asked: u32) -> usize {
     if asked == 0 { PAGE } else { PAGE.min(asked as usize) }
@@ -55,8 +49,6 @@ fn deadline(wait_ms: u32) -> tokio::time::Instant {
 }
 
 /// For work that may look at every job or node, and would hold up a thread that serves.
-pub(crate) async fn aside<T: Send + 'static>(
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Result<T, tonic::Status> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| tonic::Status::internal(error.to_string()))
+pub(crate) async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(Error::internal)
 }

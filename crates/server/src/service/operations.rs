@@ -1,54 +1,49 @@
 //! Changing the servers, and comparing their states.
 
 use allot_api::proto::{self, ServerChange, verification};
-use allot_raft::Error;
+use allot_raft::Error as RaftError;
 use allot_state::{Command, Reply};
-use tonic::Status;
 
-use crate::gate::Caller;
+use crate::auth::Caller;
+use crate::error::{Error, Result};
 use crate::membership::Reshape;
 use crate::server::Server;
-use crate::status;
 
 impl Server {
-    pub(super) async fn add_server(
+    pub(crate) async fn add_server(
         &self,
         caller: Caller,
         request: proto::AddServerRequest,
-    ) -> Result<ServerChange, Status> {
+    ) -> Result<ServerChange> {
         self.reshape(caller, Reshape::Add(request)).await
     }
 
-    pub(super) async fn remove_server(
+    pub(crate) async fn remove_server(
         &self,
         caller: Caller,
         request: proto::RemoveServerRequest,
-    ) -> Result<ServerChange, Status> {
+    ) -> Result<ServerChange> {
         self.reshape(caller, Reshape::Remove(request)).await
     }
 
-    pub(super) async fn transfer_leadership(
+    pub(crate) async fn transfer_leadership(
         &self,
         caller: Caller,
         request: proto::TransferLeadershipRequest,
-    ) -> Result<ServerChange, Status> {
+    ) -> Result<ServerChange> {
         self.reshape(caller, Reshape::Transfer(request)).await
     }
 
-    async fn reshape(&self, caller: Caller, reshape: Reshape) -> Result<ServerChange, Status> {
+    async fn reshape(&self, caller: Caller, reshape: Reshape) -> Result<ServerChange> {
         let by = caller.release_state().token.identity.user.clone();
         let leader = self.replica.leadership().borrow().leader;
-        self.reshape_through(leader.ok_or_else(|| status::of_log(Error::NoLeader))?, reshape, &by).await
+        self.reshape_through(leader.ok_or_else(|| Error::from(RaftError::NoLeader))?, reshape, &by).await
     }
 
-    pub(super) async fn verify(
-        &self,
-        _: Caller,
-        _: proto::VerifyRequest,
-    ) -> Result<proto::Verification, Status> {
+    pub(crate) async fn verify(&self, _: Caller, _: proto::VerifyRequest) -> Result<proto::Verification> {
         let index = match self.commit(&Command::ConsistencyCheck).await? {
             Reply::ConsistencyCheck(index) => index,
-            other => return Err(status::unexpected(&other)),
+            other => return Err(Error::unexpected(&other)),
         };
         let servers = self.digests_at(index).await.into_iter().map(|(member, digest)| verification::Server {
             name: member.name,

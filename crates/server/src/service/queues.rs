@@ -9,11 +9,10 @@ use allot_model::file::QueueFile;
 use allot_model::{DEFAULT_POOL, QueuePath, QueueTree, Timestamp};
 use allot_policy::Planner;
 use allot_state::{Change, Rejection, Reply, State};
-use tonic::Status;
 
-use crate::gate::Caller;
+use crate::auth::Caller;
+use crate::error::{Error, Result};
 use crate::server::Server;
-use crate::status;
 
 /// Of one who will take a stale answer.
 const PATIENCE: Duration = Duration::from_millis(150);
@@ -23,12 +22,8 @@ impl Server {
         self: &Arc<Self>,
         caller: Caller,
         request: proto::ListQueuesRequest,
-    ) -> Result<proto::ListQueuesResponse, Status> {
-        let top = request
-            .under
-            .as_deref()
-            .map_or_else(|| Ok(QueuePath::root()), str::parse)
-            .map_err(status::invalid)?;
+    ) -> Result<proto::ListQueuesResponse> {
+        let top = request.under.as_deref().map_or_else(|| Ok(QueuePath::root()), str::parse)?;
         if caller.state.queues().at(&top).is_none() {
             return Err(caller.refuse(&Rejection::NoSuchQueue(top)));
         }
@@ -47,13 +42,13 @@ impl Server {
         Ok(proto::ListQueuesResponse { queues: queues.into_iter().cloned().map(Into::into).collect() })
     }
 
-    pub(super) async fn apply_queues(
+    pub(crate) async fn apply_queues(
         self: &Arc<Self>,
         caller: Caller,
         request: proto::ApplyQueuesRequest,
-    ) -> Result<proto::ApplyQueuesResponse, Status> {
+    ) -> Result<proto::ApplyQueuesResponse> {
         let QueueFile { tree, mut warnings } =
-            QueueFile::parse(&request.file).map_err(|flaw| Status::invalid_argument(flaw.to_string()))?;
+            QueueFile::parse(&request.file).map_err(|flaw| Error::invalid_argument(flaw.to_string()))?;
         warnings.extend(self.unknown_names(&tree, &caller.state));
         let change = Change::ApplyQueues { tree, source: request.file.into() };
         let (reply, forecast) = if request.dry_run {
@@ -72,7 +67,7 @@ impl Server {
             Reply::QueuesApplied(changes) => {
                 Ok(proto::ApplyQueuesResponse { warnings, forecast, ..(*changes).into() })
             }
-            other => Err(status::unexpected(&other)),
+            other => Err(Error::unexpected(&other)),
         }
     }
 
@@ -101,11 +96,11 @@ impl Server {
             .collect()
     }
 
-    pub(super) async fn export_queues(
+    pub(crate) async fn export_queues(
         &self,
         caller: Caller,
         _: proto::ExportQueuesRequest,
-    ) -> Result<proto::ExportQueuesResponse, Status> {
+    ) -> Result<proto::ExportQueuesResponse> {
         Ok(proto::ExportQueuesResponse { file: caller.state.queues().source().to_owned() })
     }
 
@@ -114,7 +109,7 @@ impl Server {
     pub(crate) async fn observe<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&mut Planner, &State, Timestamp) -> T + Send + 'static,
-    ) -> Result<T, Status> {
+    ) -> Result<T> {
         let server = self.clone();
         let mut slot = self.observer.clone().lock_owned().await;
         super::aside(move || {

@@ -6,15 +6,14 @@ use allot_api::{proto, required};
 use allot_model::JobSpec;
 use allot_policy::Planner;
 use allot_state::{Change, Job, Reply, State};
-use tonic::Status;
 
-use crate::gate::Caller;
+use crate::auth::Caller;
+use crate::error::{Error, Result};
 use crate::server::Server;
-use crate::status;
 
 impl Caller {
     /// The job that a submission would make, and the state that would have it.
-    pub(super) fn try_out(&self, spec: Arc<JobSpec>) -> Result<(Arc<Job>, State), Status> {
+    pub(super) fn try_out(&self, spec: Arc<JobSpec>) -> Result<(Arc<Job>, State)> {
         match self
             .state
             .dry_run(self.identity(), Change::Submit(spec))
@@ -23,18 +22,18 @@ impl Caller {
             (Reply::Submitted { job, .. }, state) if let Some(job) = state.jobs().get(job).cloned() => {
                 Ok((job, state))
             }
-            (other, _) => Err(status::unexpected(&other)),
+            (other, _) => Err(Error::unexpected(&other)),
         }
     }
 }
 
 impl Server {
-    pub(super) async fn rehearse(
+    pub(crate) async fn rehearse(
         self: &Arc<Self>,
         caller: Caller,
         request: proto::RehearseRequest,
-    ) -> Result<proto::Rehearsal, Status> {
-        let mut spec: JobSpec = required(request.spec, "spec").map_err(status::invalid)?;
+    ) -> Result<proto::Rehearsal> {
+        let mut spec: JobSpec = required(request.spec, "spec")?;
         // They have not been uploaded.
         spec.groups
             .iter_mut()

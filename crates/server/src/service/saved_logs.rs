@@ -8,8 +8,8 @@ use allot_model::Digest;
 use allot_model::limits::BLOB_PIECE;
 use bytes::Bytes;
 use prost::Message;
-use tonic::Status;
 
+use crate::error::{Error, Result};
 use crate::server::Server;
 
 /// Far more than an agent writes.
@@ -24,18 +24,18 @@ struct Archive<'a> {
     pieces: HashMap<u64, Bytes>,
 }
 
-fn damaged() -> Status {
-    Status::data_loss("it is not in a format that this release reads")
+fn damaged() -> Error {
+    Error::data_loss("it is not in a format that this release reads")
 }
 
 impl Server {
     /// Answers as the node's agent would have, with `None` for an attempt that the blob does not have.
-    pub(super) async fn read_saved(
+    pub(crate) async fn read_saved(
         &self,
         (digest, size): (Digest, u64),
         reads: impl Iterator<Item = OutputRead>,
         mut budget: u64,
-    ) -> Result<Vec<Option<AttemptOutput>>, Status> {
+    ) -> Result<Vec<Option<AttemptOutput>>> {
         let mut archive = Archive { server: self, digest, pieces: HashMap::new() };
         let attempts = archive.index(size).await?.attempts;
         let most_pieces = archive.pieces.len() + PIECES_IN_A_CALL;
@@ -65,7 +65,7 @@ impl Server {
 }
 
 impl Archive<'_> {
-    async fn index(&mut self, size: u64) -> Result<LogIndex, Status> {
+    async fn index(&mut self, size: u64) -> Result<LogIndex> {
         let end = size.checked_sub(size_of::<u32>() as u64).ok_or_else(damaged)?;
         let length = u32::from_le_bytes(self.bytes(end..size).await?.try_into().map_err(|_| damaged())?);
         let start = end.checked_sub(length.into()).filter(|_| length <= INDEX_BYTES).ok_or_else(damaged)?;
@@ -78,7 +78,7 @@ impl Archive<'_> {
         offset: u64,
         tail: Option<u32>,
         max_bytes: u64,
-    ) -> Result<Output, Status> {
+    ) -> Result<Output> {
         let log_index::Stream { position, length, written } = saved.unwrap_or_default();
         let wanted = tail.map_or(length, |tail| length.min(tail.into()));
         let offset = offset.max(written.saturating_sub(wanted));
@@ -88,7 +88,7 @@ impl Archive<'_> {
         Ok(Output { offset, data: data.into(), written })
     }
 
-    async fn bytes(&mut self, mut range: Range<u64>) -> Result<Vec<u8>, Status> {
+    async fn bytes(&mut self, mut range: Range<u64>) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         while !range.is_empty() {
             let within = range.start % BLOB_PIECE as u64;

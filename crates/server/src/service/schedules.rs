@@ -6,28 +6,24 @@ use std::time::SystemTime;
 use allot_api::{proto, required};
 use allot_model::{JobSpec, Recurrence, check_identifier, check_principal};
 use allot_state::{Change, Schedule};
-use tonic::Status;
 
 use super::{PAGE, page};
-use crate::gate::Caller;
+use crate::auth::Caller;
+use crate::error::{Error, Result};
 use crate::server::Server;
-use crate::status;
 
 impl Server {
-    pub(super) async fn set_schedule(
+    pub(crate) async fn set_schedule(
         &self,
         caller: Caller,
         request: proto::SetScheduleRequest,
-    ) -> Result<proto::SetScheduleResponse, Status> {
-        let recurrence: Recurrence = required(request.recurrence, "recurrence").map_err(status::invalid)?;
-        let first =
-            allot_scheduler::next_firing(&recurrence, SystemTime::now().into()).map_err(status::invalid)?;
+    ) -> Result<proto::SetScheduleResponse> {
+        let recurrence: Recurrence = required(request.recurrence, "recurrence")?;
+        let first = allot_scheduler::next_firing(&recurrence, SystemTime::now().into())?;
         let first = first.ok_or_else(|| {
-            Status::invalid_argument(format!("{:?} names no time that is yet to come", recurrence.cron))
+            Error::invalid_argument(format!("{:?} names no time that is yet to come", recurrence.cron))
         })?;
-        let mut spec = required::<JobSpec, _>(request.spec, "spec")
-            .map_err(status::invalid)?
-            .with_leases_of(self.config.node_timeout);
+        let mut spec = required::<JobSpec, _>(request.spec, "spec")?.with_leases_of(self.config.node_timeout);
         let mut warnings = Vec::from_iter(
             spec.key
                 .take()
@@ -42,11 +38,11 @@ impl Server {
         Ok(proto::SetScheduleResponse { first: first.0, warnings })
     }
 
-    pub(super) async fn list_schedules(
+    pub(crate) async fn list_schedules(
         &self,
         caller: Caller,
         request: proto::ListSchedulesRequest,
-    ) -> Result<proto::ListSchedulesResponse, Status> {
+    ) -> Result<proto::ListSchedulesResponse> {
         // A space comes before all that a name may hold.
         let place =
             |schedule: &Arc<Schedule>| format!("{} {}", schedule.owner.user, schedule.recurrence.name);
@@ -58,15 +54,13 @@ impl Server {
         })
     }
 
-    pub(super) async fn remove_schedule(
+    pub(crate) async fn remove_schedule(
         &self,
         caller: Caller,
         request: proto::RemoveScheduleRequest,
-    ) -> Result<proto::RemoveScheduleResponse, Status> {
+    ) -> Result<proto::RemoveScheduleResponse> {
         let user = request.user.map_or_else(|| caller.identity().user.clone(), Into::into);
-        check_identifier("the schedule's name", &request.name)
-            .and(check_principal("user", &user))
-            .map_err(status::invalid)?;
+        check_identifier("the schedule's name", &request.name).and(check_principal("user", &user))?;
         self.change(&caller, &request.request_id, Change::RemoveSchedule { user, name: request.name.into() })
             .await?;
         Ok(proto::RemoveScheduleResponse {})

@@ -4,32 +4,32 @@ use allot_api::proto::revoke_tokens_request::Which;
 use allot_api::{proto, required};
 use allot_model::{Identity, TokenId, TokenTerms, check_principal};
 use allot_state::{Change, Reply, TokenChoice};
-use tonic::Status;
 
 use super::page;
-use crate::gate::{Caller, token_hash};
+use crate::auth::Caller;
+use crate::error::{Error, Result};
+use crate::grpc::token_hash;
 use crate::server::Server;
-use crate::status;
 
 /// Few enough that a page of tokens with the most groups allowed is still a small message.
 const TOKENS_IN_A_PAGE: usize = 100;
 
 impl Server {
-    pub(super) async fn create_token(
+    pub(crate) async fn create_token(
         &self,
         caller: Caller,
         request: proto::CreateTokenRequest,
-    ) -> Result<proto::CreateTokenResponse, Status> {
-        let identity: Identity = required(request.identity, "identity").map_err(status::invalid)?;
+    ) -> Result<proto::CreateTokenResponse> {
+        let identity: Identity = required(request.identity, "identity")?;
         let terms = TokenTerms {
             lifetime: request.lifetime_ms.map(Duration::from_millis),
             pools: request.pools.into_iter().map(Into::into).collect(),
         };
-        terms.check(identity.role).map_err(status::invalid)?;
+        terms.check(identity.role)?;
         let change = Change::CreateToken { identity, hash: token_hash(&request.token_sha256)?, terms };
         match self.change(&caller, &request.request_id, change).await? {
             Reply::TokenCreated(id) => Ok(proto::CreateTokenResponse { id: id.0 }),
-            other => Err(status::unexpected(&other)),
+            other => Err(Error::unexpected(&other)),
         }
     }
 
@@ -37,22 +37,22 @@ impl Server {
         &self,
         caller: Caller,
         request: proto::SignInRequest,
-    ) -> Result<proto::SignInResponse, Status> {
+    ) -> Result<proto::SignInResponse> {
         let change = Change::SignIn { hash: token_hash(&request.token_sha256)?, is_link: request.link };
         match self.change(&caller, &request.request_id, change).await? {
             Reply::SignedIn { expires_at } => Ok(proto::SignInResponse {
                 identity: Some(caller.identity().into()),
                 expires_at: expires_at.0,
             }),
-            other => Err(status::unexpected(&other)),
+            other => Err(Error::unexpected(&other)),
         }
     }
 
-    pub(super) async fn list_tokens(
+    pub(crate) async fn list_tokens(
         &self,
         caller: Caller,
         request: proto::ListTokensRequest,
-    ) -> Result<proto::ListTokensResponse, Status> {
+    ) -> Result<proto::ListTokensResponse> {
         let tokens = caller.state.tokens().starting_at(TokenId(request.from));
         let (tokens, next) = page(
             tokens.filter(|token| token.is_managed_by(caller.identity()) && !token.is_link()),
@@ -68,11 +68,11 @@ impl Server {
         &self,
         caller: Caller,
         request: proto::RevokeTokensRequest,
-    ) -> Result<proto::RevokeTokensResponse, Status> {
-        let choice = match required(request.which, "token id or user").map_err(status::invalid)? {
+    ) -> Result<proto::RevokeTokensResponse> {
+        let choice = match required(request.which, "token id or user")? {
             Which::Id(id) => TokenChoice::Id(TokenId(id)),
             Which::User(user) => {
-                check_principal("user", &user).map_err(status::invalid)?;
+                check_principal("user", &user)?;
                 TokenChoice::User(user.into())
             }
         };
@@ -80,7 +80,7 @@ impl Server {
             Reply::TokensRevoked(ids) => {
                 Ok(proto::RevokeTokensResponse { ids: ids.iter().map(|id| id.0).collect() })
             }
-            other => Err(status::unexpected(&other)),
+            other => Err(Error::unexpected(&other)),
         }
     }
 }

@@ -3,22 +3,21 @@
 use allot_api::proto;
 use allot_model::{Dimension, QueuePath, Timestamp};
 use allot_state::Rejection;
-use tonic::Status;
 
 use super::{aside, page_size};
-use crate::gate::Caller;
+use crate::auth::Caller;
+use crate::error::Result;
 use crate::server::Server;
-use crate::status;
 
 impl Server {
     pub(crate) async fn get_usage(
         &self,
         caller: Caller,
         request: proto::GetUsageRequest,
-    ) -> Result<proto::Usage, Status> {
+    ) -> Result<proto::Usage> {
         let mut by = Vec::<Dimension>::new();
         for word in &request.by {
-            let dimension = word.parse().map_err(status::invalid)?;
+            let dimension = word.parse()?;
             by.extend((!by.contains(&dimension)).then_some(dimension));
         }
         let now = caller.state.clock_at(std::time::SystemTime::now().into());
@@ -32,8 +31,8 @@ impl Server {
         &self,
         caller: Caller,
         request: proto::GetHistoryRequest,
-    ) -> Result<proto::GetHistoryResponse, Status> {
-        let path: QueuePath = request.queue.parse().map_err(status::invalid)?;
+    ) -> Result<proto::GetHistoryResponse> {
+        let path: QueuePath = request.queue.parse()?;
         let queue = caller
             .state
             .queues()
@@ -48,7 +47,7 @@ impl Server {
         &self,
         caller: Caller,
         request: proto::ListPreemptionsRequest,
-    ) -> Result<proto::ListPreemptionsResponse, Status> {
+    ) -> Result<proto::ListPreemptionsResponse> {
         let newest = caller.state.preemptions().iter().rev().take(page_size(request.limit));
         Ok(proto::ListPreemptionsResponse {
             preemptions: newest.map(|record| (**record).clone().into()).collect(),

@@ -6,9 +6,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use allot_model::{Identity, Name, limits};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tonic::Status;
 
 use super::{Rule, Size};
+
+use crate::error::{Error, Result};
 
 /// A small call takes one.
 const TURNS: usize = 256;
@@ -38,7 +39,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Shares {
-    pub(super) fn ticket(&self, rule: &Rule, identity: Option<&Identity>) -> Result<Ticket, Status> {
+    pub(super) fn ticket(&self, rule: &Rule, identity: Option<&Identity>) -> Result<Ticket> {
         let key = identity
             .map_or((rule.path, None), |identity| (identity.role.as_str(), Some(identity.user.clone())));
         let mut shares = lock(&self.0);
@@ -55,7 +56,7 @@ impl Shares {
         let Share { open, turns } = shares.entry(key).or_insert_with(new).clone();
         let _open = open.try_acquire_owned().map_err(|_| {
             let most = limits::CALLS_PER_USER;
-            Status::unavailable(format!("one user may have at most {most} calls open on a server"))
+            Error::unavailable(format!("one user may have at most {most} calls open on a server"))
         })?;
         let cost = match rule.size {
             Size::Small => 1,
@@ -76,10 +77,10 @@ impl Ticket {
     }
 
     /// For a large request, which must not wait: unread, it would stall the calls that share its connection.
-    pub(super) fn seize_turn(&self) -> Result<(), Status> {
+    pub(super) fn seize_turn(&self) -> Result<()> {
         let turn = self.turns.clone().try_acquire_many_owned(TURNS_OF_A_LARGE_CALL).map_err(|_| {
             let most = TURNS as u32 / TURNS_OF_A_LARGE_CALL;
-            Status::unavailable(format!("one user may have at most {most} large calls under way on a server"))
+            Error::unavailable(format!("one user may have at most {most} large calls under way on a server"))
         })?;
         *lock(&self.turn) = Some(turn);
         Ok(())
@@ -96,7 +97,7 @@ mod tests {
     use futures_util::FutureExt;
 
     use super::*;
-    use crate::gate::{Audience, Reads};
+    use crate::auth::{Audience, Reads};
 
     const SMALL: Rule = Rule { path: "/", audience: Audience::Users, reads: Reads::Local, size: Size::Small };
 
@@ -111,8 +112,8 @@ mod tests {
         let flood = Vec::from_iter((0..limits::CALLS_PER_USER).map(|_| open("ana").unwrap()));
         let served = flood.iter().take_while(|ticket| ticket.take_turn().now_or_never().is_some()).count();
         assert_eq!(served, TURNS);
-        assert!(open("ana").err().unwrap().message().contains("at most 4096 calls"));
-        assert!(flood[TURNS].seize_turn().unwrap_err().message().contains("at most 16 large calls"));
+        assert!(open("ana").err().unwrap().message.contains("at most 4096 calls"));
+        assert!(flood[TURNS].seize_turn().unwrap_err().message.contains("at most 16 large calls"));
         assert!(open("bo").unwrap().take_turn().now_or_never().is_some());
 
         flood[0].yield_turn();

@@ -9,7 +9,7 @@ use allot_state::State;
 use metrics::counter;
 
 #[derive(Clone)]
-pub(crate) struct Counts {
+pub(crate) struct EventCounters {
     /// What is older is being replayed, and was counted by an earlier process.
     since: Timestamp,
     started: metrics::Counter,
@@ -25,7 +25,7 @@ struct Leaf {
     lost_cpu_seconds: f64,
 }
 
-impl Counts {
+impl EventCounters {
     pub(crate) fn new() -> Self {
         Rule::ALL
             .iter()

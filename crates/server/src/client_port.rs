@@ -20,10 +20,10 @@ use tonic::service::Routes;
 use tonic_health::pb::health_server::HealthServer;
 
 use crate::connections::Port;
+use crate::grpc::Service;
+use crate::readiness::Phase;
 use crate::server::Server;
-use crate::service::Service;
-use crate::stopping::Phase;
-use crate::{dashboard, gate, measures, rest};
+use crate::{dashboard, grpc, metrics, rest};
 
 const METRICS_UPKEEP: Duration = Duration::from_secs(5);
 /// Of one question about the protocol, which needs no token.
@@ -47,14 +47,14 @@ pub(crate) fn routes(server: &Arc<Server>, metrics: PrometheusHandle) -> anyhow:
             .register_encoded_file_descriptor_set(allot_api::proto::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let scrape = async move || ([(CONTENT_TYPE, METRICS_TYPE)], measures::scrape(scraped, metrics).await);
+    let scrape = async move || ([(CONTENT_TYPE, METRICS_TYPE)], metrics::scrape(scraped, metrics).await);
     Ok(Routes::new(AllotServer::new(service.clone()).max_decoding_message_size(MESSAGE_BYTES))
         .add_service(HealthServer::new(service.clone()))
         .add_service(AgentsServer::new(service).max_decoding_message_size(MESSAGE_BYTES))
         .add_service(reflection().build_v1()?.max_decoding_message_size(REFLECTION_BYTES))
         .add_service(reflection().build_v1alpha()?.max_decoding_message_size(REFLECTION_BYTES))
         .into_axum_router()
-        .route_layer(from_fn_with_state(server.clone(), gate::guard))
+        .route_layer(from_fn_with_state(server.clone(), grpc::guard))
         .merge(checks(server))
         .merge(dashboard::routes(server))
         .merge(rest::routes(server))
@@ -85,7 +85,7 @@ pub(crate) async fn serve(
         () = port.serve(listener, &server) => {}
         () = upkeep => {}
     }
-    server.phase.send_replace(Phase::Closed);
+    server.readiness.phase.send_replace(Phase::Closed);
 }
 
 async fn ask_for_tls(headers: HeaderMap) -> Response {
@@ -99,7 +99,7 @@ async fn ask_for_tls(headers: HeaderMap) -> Response {
 }
 
 fn readiness(server: &Server) -> (StatusCode, String) {
-    match server.report_readiness() {
+    match server.readiness.report() {
         Ok(()) => (StatusCode::OK, "ok\n".into()),
         Err(why) => (StatusCode::SERVICE_UNAVAILABLE, format!("{why}\n")),
     }

@@ -10,34 +10,21 @@ use std::sync::Arc;
 use allot_model::{TokenHash, limits};
 use allot_state::{State, Token};
 use axum::body::Body;
-use axum::extract::{self, Request};
+use axum::extract::Request;
 use axum::http::HeaderMap;
-use axum::middleware::Next;
 use axum::response::Response;
 use bytes::Bytes;
-pub(crate) use caller::{Caller, Pass, request_id, token_hash};
+pub(crate) use caller::{AuthContext, Caller};
 use http_body_util::BodyExt;
 pub(crate) use rule::{Audience, Protocol, Reads, Rule, Size};
 pub(crate) use shares::Shares;
 use shares::Ticket;
-use tonic::Status;
 use tracing::field::Empty;
 use tracing::{Instrument, Span};
 
-use crate::readiness::Unready;
+use crate::error::{Error, Result, Unready};
+use crate::readiness::Phase;
 use crate::server::Server;
-use crate::service::RULES;
-use crate::stopping::Phase;
-
-/// A call that has no rule goes no further.
-pub(crate) async fn guard(server: extract::State<Arc<Server>>, request: Request, next: Next) -> Response {
-    let path = request.uri().path();
-    let answer = match RULES.iter().find(|rule| rule.path == path) {
-        Some(rule) => server.admit(rule, Protocol::Grpc, request, |request| next.run(request)).await,
-        None => Err(Status::unimplemented("there is no such call")),
-    };
-    answer.unwrap_or_else(Status::into_http)
-}
 
 impl Server {
     /// Has `serve` answer the call, if it may be made.
@@ -47,7 +34,7 @@ impl Server {
         protocol: Protocol,
         request: Request,
         serve: impl FnOnce(Request) -> F,
-    ) -> Result<Response, Status> {
+    ) -> Result<Response> {
         let method = rule.method();
         metrics::counter!("allot_calls_total", "method" => method, "protocol" => protocol.as_str())
             .increment(1);
@@ -60,7 +47,9 @@ impl Server {
             request.headers().get("traceparent").and_then(|value| value.to_str().ok()),
         );
         let outcome = self.check_and_serve(rule, protocol, request, serve).instrument(span.clone()).await;
-        span.in_scope(|| tracing::debug!(refusal = outcome.as_ref().err().map(Status::message), "answered"));
+        span.in_scope(|| {
+            tracing::debug!(refusal = outcome.as_ref().err().map(|error| &*error.message), "answered")
+        });
         outcome
     }
 
@@ -70,19 +59,19 @@ impl Server {
         protocol: Protocol,
         request: Request,
         serve: impl FnOnce(Request) -> F,
-    ) -> Result<Response, Status> {
+    ) -> Result<Response> {
         let (mut head, body) = request.into_parts();
         let (token, _counted) = match rule.audience {
             Audience::Anyone => (None, None),
             _ => {
                 let hash = bearer(&head.headers, protocol)?;
-                if *self.phase.borrow() >= Phase::FinishingCalls {
+                if *self.readiness.phase.borrow() >= Phase::FinishingCalls {
                     return Err(Unready::Stopping.into());
                 }
                 let token = self.authenticate(hash).await?;
                 rule.audience.check(token.identity.role)?;
                 if token.is_link() && rule.method() != "SignIn" {
-                    return Err(Status::unauthenticated(
+                    return Err(Error::unauthenticated(
                         "this token is a link's, and can only sign a browser in",
                     ));
                 }
@@ -102,7 +91,7 @@ impl Server {
                 Reads::Local => self.state(),
             };
             check_token(&state, &token)?;
-            head.extensions.insert(Caller { state, pass: Pass { token, ticket: ticket.clone() } });
+            head.extensions.insert(Caller { state, auth: AuthContext { token, ticket: ticket.clone() } });
         }
         let response = serve(Request::from_parts(head, body)).await;
         Ok(match rule.size {
@@ -111,45 +100,45 @@ impl Server {
         })
     }
 
-    async fn authenticate(&self, hash: TokenHash) -> Result<Arc<Token>, Status> {
+    async fn authenticate(&self, hash: TokenHash) -> Result<Arc<Token>> {
         let mut state = self.state();
         // It may be too new to have reached this server.
         if state.tokens().find(&hash).is_none() {
             state = self.fresh_state().await?;
         }
-        let unknown = || Status::unauthenticated("the token is unknown, revoked, or another cluster's");
+        let unknown = || Error::unauthenticated("the token is unknown, revoked, or another cluster's");
         let token = state.tokens().find(&hash).ok_or_else(unknown)?;
         check_token(&state, token).map(|()| token.clone())
     }
 }
 
 /// Whatever outlasts its admission asks this again before it sends or takes anything.
-pub(crate) fn check_token(state: &State, token: &Token) -> Result<(), Status> {
+pub(crate) fn check_token(state: &State, token: &Token) -> Result<()> {
     match token.expires_at {
         _ if state.tokens().find(&token.hash).is_none() => {
-            Err(Status::unauthenticated("the token has been revoked"))
+            Err(Error::unauthenticated("the token has been revoked"))
         }
         Some(end) if !token.is_valid_at(std::time::SystemTime::now().into()) => {
-            Err(Status::unauthenticated(format!("the token expired at {end}; an admin can make a new one")))
+            Err(Error::unauthenticated(format!("the token expired at {end}; an admin can make a new one")))
         }
         _ => Ok(()),
     }
 }
 
-fn bearer(headers: &HeaderMap, protocol: Protocol) -> Result<TokenHash, Status> {
+fn bearer(headers: &HeaderMap, protocol: Protocol) -> Result<TokenHash> {
     let header = headers.get("authorization").and_then(|value| value.to_str().ok()?.split_once(' '));
     let token =
         header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
     token.map(TokenHash::of).ok_or_else(|| {
-        Status::unauthenticated(match protocol {
+        Error::unauthenticated(match protocol {
             Protocol::Grpc => "no token was sent; set ALLOT_TOKEN, or `token` in the client's file",
             Protocol::Http => "no token was sent; send the header `Authorization: Bearer TOKEN`",
         })
     })
 }
 
-fn busy() -> Status {
-    Status::unavailable(format!("the server is at its limit of {} open calls", limits::CALLS))
+fn busy() -> Error {
+    Error::unavailable(format!("the server is at its limit of {} open calls", limits::CALLS))
 }
 
 /// HTTP/2 takes a whole reply at once and keeps it while the client does not read, so the bytes hold the ticket.

@@ -7,7 +7,7 @@ mod gauges;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use counts::Counts;
+pub(crate) use counts::EventCounters;
 use metrics_exporter_prometheus::PrometheusHandle;
 
 use crate::server::Server;
@@ -36,7 +36,7 @@ pub(crate) async fn scrape(server: Arc<Server>, running: PrometheusHandle) -> St
     }
     let _ = tokio::time::timeout(PATIENCE, gauges.changed()).await;
     let read = gauges.wait_for(Option::is_some).await.ok().and_then(|text| text.clone());
-    metrics::gauge!("allot_raft_lag_seconds").set(server.vitals.lag().unwrap_or_default());
+    metrics::gauge!("allot_raft_lag_seconds").set(server.readiness.lag().unwrap_or_default());
     running.render() + read.as_deref().unwrap_or_default()
 }
 

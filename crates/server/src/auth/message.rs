@@ -5,9 +5,10 @@ use std::time::Duration;
 use allot_model::limits::MESSAGE_BYTES;
 use axum::body::Body;
 use futures_util::StreamExt;
-use tonic::Status;
 
 use super::{Protocol, Ticket};
+
+use crate::error::{Error, Result};
 
 /// A flag for compression, and the length.
 const PREFIX_BYTES: usize = 5;
@@ -15,30 +16,29 @@ const PREFIX_BYTES: usize = 5;
 const SMALL_BYTES: usize = 16 << 10;
 const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub(super) async fn receive(body: Body, protocol: Protocol, ticket: &Ticket) -> Result<Body, Status> {
-    let late =
-        |_| Status::deadline_exceeded(format!("the request did not arrive within {ARRIVAL_TIMEOUT:?}"));
+pub(super) async fn receive(body: Body, protocol: Protocol, ticket: &Ticket) -> Result<Body> {
+    let late = |_| Error::deadline_exceeded(format!("the request did not arrive within {ARRIVAL_TIMEOUT:?}"));
     tokio::time::timeout(ARRIVAL_TIMEOUT, read(body, protocol, ticket)).await.map_err(late)?.map(Body::from)
 }
 
-async fn read(body: Body, protocol: Protocol, ticket: &Ticket) -> Result<Vec<u8>, Status> {
+async fn read(body: Body, protocol: Protocol, ticket: &Ticket) -> Result<Vec<u8>> {
     let mut chunks = body.into_data_stream();
     let mut message = Vec::new();
     let mut is_large = false;
     while let Some(chunk) = chunks.next().await {
-        message.extend_from_slice(&chunk.map_err(|_| Status::unavailable("the request broke off"))?);
+        message.extend_from_slice(&chunk.map_err(|_| Error::unavailable("the request broke off"))?);
         let length = match (protocol, message.first_chunk::<PREFIX_BYTES>()) {
             (Protocol::Grpc, Some(&[_, length @ ..])) => u32::from_be_bytes(length) as usize,
             (Protocol::Grpc, None) | (Protocol::Http, _) => message.len(),
         };
         if length > MESSAGE_BYTES {
             let most = MESSAGE_BYTES >> 20;
-            return Err(Status::invalid_argument(format!(
+            return Err(Error::invalid_argument(format!(
                 "the request is larger than the limit of {most} MiB"
             )));
         }
         if message.len() > PREFIX_BYTES + length {
-            return Err(Status::invalid_argument("this call takes one message"));
+            return Err(Error::invalid_argument("this call takes one message"));
         }
         if length > SMALL_BYTES && !std::mem::replace(&mut is_large, true) {
             ticket.seize_turn()?;

@@ -1,12 +1,22 @@
 //! Every call that a server takes, and who may make it.
 
+mod health;
+mod status;
+
+use std::sync::Arc;
+
 use allot_api::proto::agents_server::Agents;
 use allot_api::proto::allot_server::Allot;
+use allot_model::{RequestId, TokenHash};
+use axum::extract;
+use axum::middleware::Next;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Service, proto};
-use crate::gate::{Audience, Caller, Reads, Rule, Size};
+use crate::auth::{Audience, Caller, Protocol, Reads, Rule, Size};
+use crate::error::{Error, Result};
+use crate::server::Server;
+use crate::service::proto;
 
 /// Makes [`RULES`], and serves each call of `Allot` with the server's method that is named beside it.
 macro_rules! calls {
@@ -28,13 +38,13 @@ macro_rules! calls {
             type BackupStream = proto::BackupStream;
 
             $(async fn $call(&self, mut request: Request<proto::$request>) -> Result<Response<proto::$reply>, Status> {
-                self.0.$call(Caller::of(&mut request)?, request.into_inner()).await.map(Response::new)
+                Ok(Response::new(self.0.$call(Caller::of(&mut request)?, request.into_inner()).await?))
             })+
             $(async fn $open_call(
                 &self,
                 request: Request<proto::$open_request>,
             ) -> Result<Response<proto::$open_reply>, Status> {
-                self.0.$open_call(request.into_inner()).await.map(Response::new)
+                Ok(Response::new(self.0.$open_call(request.into_inner()).await?))
             })+
         }
     };
@@ -100,6 +110,32 @@ calls! {
         "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo": Anyone, Dialogue;
         "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": Anyone, Dialogue;
     }
+}
+
+#[derive(Clone)]
+pub(crate) struct Service(pub(crate) Arc<Server>);
+
+/// The middleware in front of every gRPC method. A method that has no rule is refused.
+pub(crate) async fn guard(
+    server: extract::State<Arc<Server>>,
+    request: extract::Request,
+    next: Next,
+) -> axum::response::Response {
+    let path = request.uri().path();
+    let answer = match RULES.iter().find(|rule| rule.path == path) {
+        Some(rule) => server.admit(rule, Protocol::Grpc, request, |request| next.run(request)).await,
+        None => Err(Error::unimplemented("there is no such call")),
+    };
+    answer.unwrap_or_else(|error| Status::from(error).into_http())
+}
+
+pub(crate) fn request_id(bytes: &[u8]) -> Result<RequestId> {
+    let id = bytes.try_into().map_err(|_| Error::invalid_argument("request_id must be 16 random bytes"))?;
+    Ok(RequestId(u128::from_le_bytes(id)))
+}
+
+pub(crate) fn token_hash(bytes: &[u8]) -> Result<TokenHash> {
+    bytes.try_into().map(TokenHash).map_err(|_| Error::invalid_argument("token_sha256 must be 32 bytes"))
 }
 
 const fn rule(path: &'static str, audience: Audience, reads: Reads, size: Size) -> Rule {

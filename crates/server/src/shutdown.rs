@@ -7,6 +7,7 @@ use allot_state::State;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use crate::readiness::Phase;
 use crate::server::Server;
 
 /// Past this, an election is no slower.
@@ -18,24 +19,11 @@ const RELEASE_SPACING: Duration = Duration::from_millis(1);
 /// For the last answers to be sent. A frozen client never hangs up.
 const HANG_UP_WAIT: Duration = Duration::from_millis(500);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Phase {
-    Serving,
-    /// Not ready, but serving whoever comes.
-    GivingNotice,
-    /// New calls are sent elsewhere, and long polls are answered.
-    FinishingCalls,
-    ReleasingAgents,
-    /// The client port closes only now, since a balancer cuts the connections of a server that it finds dead.
-    HangingUp,
-    Closed,
-}
-
 impl Server {
-    pub(crate) async fn drain(&self) {
+    pub(crate) async fn shut_down(&self) {
         tracing::info!("stopping; a second signal stops at once");
-        self.phase.send_replace(Phase::GivingNotice);
-        let can_be_avoided = self.vitals.is_watched() && self.replica.members().len() > 1;
+        self.readiness.phase.send_replace(Phase::GivingNotice);
+        let can_be_avoided = self.readiness.is_watched() && self.replica.members().len() > 1;
         let notice = async {
             if can_be_avoided {
                 sleep(self.config.stop_notice).await;
@@ -43,28 +31,24 @@ impl Server {
         };
         tokio::join!(self.step_down(), notice);
 
-        self.phase.send_replace(Phase::FinishingCalls);
+        self.readiness.phase.send_replace(Phase::FinishingCalls);
         if timeout(CALLS_WAIT, self.calls.acquire_many(allot_model::limits::CALLS)).await.is_err() {
             tracing::warn!(
                 "some calls did not finish within {CALLS_WAIT:?}; their clients will try elsewhere"
             );
         }
 
-        let spread = self.release_spread();
-        self.phase.send_replace(Phase::ReleasingAgents);
+        let spread = self.disconnect_window();
+        self.readiness.phase.send_replace(Phase::DisconnectingAgents);
         sleep(spread).await;
         // It may have been chosen meanwhile, as by another server that is stopping.
         self.step_down().await;
 
-        self.phase.send_replace(Phase::HangingUp);
-        let _ = timeout(HANG_UP_WAIT, self.reaches(Phase::Closed)).await;
+        self.readiness.phase.send_replace(Phase::ClosingConnections);
+        let _ = timeout(HANG_UP_WAIT, self.readiness.reaches(Phase::Closed)).await;
     }
 
-    pub(crate) async fn reaches(&self, phase: Phase) {
-        let _ = self.phase.subscribe().wait_for(|now| *now >= phase).await;
-    }
-
-    pub(crate) fn release_spread(&self) -> Duration {
+    pub(crate) fn disconnect_window(&self) -> Duration {
         RELEASE_SPACING.saturating_mul(self.sessions.count()).min(RELEASE_SPREAD)
     }
 
@@ -72,7 +56,7 @@ impl Server {
     pub(crate) async fn hold(&self, states: &mut watch::Receiver<Arc<State>>, deadline: Instant) -> bool {
         tokio::select! {
             biased;
-            () = self.reaches(Phase::FinishingCalls) => false,
+            () = self.readiness.reaches(Phase::FinishingCalls) => false,
             changed = timeout_at(deadline, states.changed()) => matches!(changed, Ok(Ok(()))),
         }
     }

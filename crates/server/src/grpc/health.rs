@@ -9,9 +9,9 @@ use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_server::Health;
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
 
+use super::Service;
+use crate::readiness::Phase;
 use crate::server::Server;
-use crate::service::Service;
-use crate::stopping::Phase;
 
 /// The empty name stands for the whole server.
 const SERVICES: [&str; 3] = ["", allot_server::SERVICE_NAME, agents_server::SERVICE_NAME];
@@ -49,7 +49,7 @@ impl Health for Service {
 }
 
 fn status_of(server: &Server, service: &str) -> ServingStatus {
-    match server.report_readiness() {
+    match server.readiness.report() {
         _ if !SERVICES.contains(&service) => ServingStatus::ServiceUnknown,
         Ok(()) => ServingStatus::Serving,
         Err(_) => ServingStatus::NotServing,
@@ -58,10 +58,10 @@ fn status_of(server: &Server, service: &str) -> ServingStatus {
 
 /// `None` once the server hangs up, which an open stream would delay.
 async fn next_status(server: &Server, service: &str, told: Option<ServingStatus>) -> Option<ServingStatus> {
-    let mut verdicts = server.vitals.verdicts();
-    let mut phase = server.phase.subscribe();
+    let mut verdicts = server.readiness.changes();
+    let mut phase = server.readiness.phase.subscribe();
     loop {
-        let is_over = *phase.borrow_and_update() >= Phase::HangingUp;
+        let is_over = *phase.borrow_and_update() >= Phase::ClosingConnections;
         let status = status_of(server, service);
         if Some(status) != told {
             return Some(status);

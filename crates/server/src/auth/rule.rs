@@ -1,7 +1,8 @@
 //! The terms on which one call is served.
 
 use allot_model::Role;
-use tonic::Status;
+
+use crate::error::{Error, Result};
 
 pub(crate) struct Rule {
     pub(crate) path: &'static str,
@@ -68,21 +69,21 @@ impl Rule {
 }
 
 impl Audience {
-    pub(super) fn check(self, role: Role) -> Result<(), Status> {
+    pub(super) fn check(self, role: Role) -> Result<()> {
         match (role, self) {
             (Role::Admin, _)
             | (_, Self::Anyone | Self::AnyToken)
             | (Role::User, Self::Users | Self::UsersAndAdapters | Self::UsersAndNodes)
             | (Role::Adapter, Self::Adapters | Self::UsersAndAdapters)
             | (Role::Node, Self::Nodes | Self::UsersAndNodes) => Ok(()),
-            (_, Self::Admins) => Err(Status::permission_denied(allot_state::Rejection::NotAdmin.to_string())),
-            (_, Self::Nodes) => Err(Status::permission_denied(
+            (_, Self::Admins) => Err(Error::permission_denied(allot_state::Rejection::NotAdmin.to_string())),
+            (_, Self::Nodes) => Err(Error::permission_denied(
                 "an agent needs a node's token or an admin's; an admin makes one with `allot token create NAME --node`",
             )),
-            (_, Self::Adapters) => Err(Status::permission_denied(
+            (_, Self::Adapters) => Err(Error::permission_denied(
                 "this takes an adapter's token or an admin's; an admin makes one with `allot token create kube --adapter`",
             )),
-            _ => Err(Status::permission_denied(format!("this {}'s token may not do that", role.as_str()))),
+            _ => Err(Error::permission_denied(format!("this {}'s token may not do that", role.as_str()))),
         }
     }
 }
