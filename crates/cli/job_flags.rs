@@ -2,14 +2,11 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use allot_model::file::{GroupDraft, JobDraft, ListFile, Shipment};
-use allot_model::{
-    Condition, Dependency, GPU_MODEL, Indexes, Invalid, JobRef, JobSpec, OnDisconnect, QueuePath,
-    Requirement, Resource, Resources, Selector, Taint, limits, parse_amount, parse_duration,
-};
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use allot_model::JobSpec;
+pub use allot_model::file::parse_count;
+use allot_model::file::{FieldFlags, JobDraft};
+use anyhow::{Context, Result, anyhow, bail};
 
 use crate::files;
 use crate::ship::Shipper;
@@ -23,118 +20,8 @@ pub struct JobFlags {
     /// The program and its arguments, passed through no shell. A program such as ./run.sh is shipped
     #[arg(last = true, value_name = "CMD")]
     command: Vec<OsString>,
-
-    /// The queue to wait in [default: root.default]
-    #[arg(long, short, help_heading = "Job")]
-    queue: Option<QueuePath>,
-    /// A name for lists [default: the program's]
-    #[arg(long, help_heading = "Job")]
-    name: Option<String>,
-    /// A word to use in place of the job's id, unique among your live jobs
-    #[arg(long, help_heading = "Job")]
-    key: Option<String>,
-    /// Higher goes first within the queue [default: 0]
-    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = "Job")]
-    priority: Option<i32>,
-    /// How many tasks; each sees its own ALLOT_TASK_INDEX [default: 1]
-    #[arg(long, short = 'n', value_name = "N", allow_negative_numbers = true, help_heading = "Job")]
-    #[arg(value_parser = parse_count)]
-    count: Option<u32>,
-    /// Run at most so many tasks of a group at once
-    #[arg(long, value_name = "N", help_heading = "Job", value_parser = parse_count)]
-    max_running: Option<u32>,
-    /// Cancel the rest once so many tasks have failed
-    #[arg(long, value_name = "N", help_heading = "Job")]
-    max_failures: Option<u32>,
-
-    /// A task for each value, filled in for {K} in arguments and outputs; several give every combination
-    #[arg(long, short, value_name = "K=V1,V2", value_parser = parse_param, help_heading = "Sweeps")]
-    param: Vec<(String, Vec<String>)>,
-    /// A task for each line that is not blank, filled in for {line}; - is standard input
-    #[arg(long, value_name = "FILE", help_heading = "Sweeps")]
-    each_line: Option<PathBuf>,
-    /// A task for each row of a CSV file, whose header names the values
-    #[arg(long, value_name = "FILE", conflicts_with = "each_line", help_heading = "Sweeps")]
-    each_row: Option<PathBuf>,
-    /// Only these indexes, such as 7,9,20-30, filled in for {index}
-    #[arg(long, value_name = "LIST", help_heading = "Sweeps")]
-    indexes: Option<Indexes>,
-
-    /// Cores, such as 2 or 500m [default: 1]
-    #[arg(long, value_name = "CORES", allow_negative_numbers = true, help_heading = "Each task")]
-    #[arg(value_parser = |text: &str| parse_amount(&Resource::Cpu, text))]
-    cpu: Option<u64>,
-    /// Memory, such as 4Gi or 500MB [default: 256Mi]
-    #[arg(long, value_name = "SIZE", allow_negative_numbers = true, help_heading = "Each task")]
-    #[arg(value_parser = |text: &str| parse_amount(&Resource::Memory, text))]
-    memory: Option<u64>,
-    /// Whole GPUs, or a part of one such as 0.25
-    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = "Each task")]
-    #[arg(value_parser = |text: &str| parse_amount(&Resource::Gpu, text))]
-    gpu: Option<u64>,
-    /// Any other resource that nodes offer (repeatable)
-    #[arg(long, value_name = "K=N", value_delimiter = ',', help_heading = "Each task")]
-    #[arg(value_parser = Resources::parse_one)]
-    resource: Vec<(Resource, u64)>,
-    /// Set an environment variable, or with no =V pass yours on (repeatable)
-    #[arg(long, short, value_name = "K[=V]", value_parser = parse_variable, help_heading = "Each task")]
-    env: Vec<(String, String)>,
-    /// Where to run, on the node [default: a new directory of its own]
-    #[arg(long, value_name = "DIR", help_heading = "Each task")]
-    workdir: Option<PathBuf>,
-    /// Further attempts after a failure [default: 0]
-    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = "Each task")]
-    retries: Option<u32>,
-    /// The wait before the first retry, which then doubles [default: 1s]
-    #[arg(long, value_name = "TIME", value_parser = parse_duration, help_heading = "Each task")]
-    backoff: Option<Duration>,
-    /// Stop an attempt that has run this long, such as 90s or 2h
-    #[arg(long, value_name = "TIME", value_parser = parse_duration, help_heading = "Each task")]
-    time_limit: Option<Duration>,
-    /// From SIGTERM to SIGKILL when it is stopped [default: 15s]
-    #[arg(long, value_name = "TIME", value_parser = parse_duration, help_heading = "Each task")]
-    grace: Option<Duration>,
-    /// When its node is cut off; with stop, no two attempts of a task ever overlap [default: continue]
-    #[arg(long, value_name = "stop|continue", help_heading = "Each task")]
-    on_disconnect: Option<OnDisconnect>,
-
-    /// Run only on this pool's nodes [default: those open to you, cheapest first]
-    #[arg(long, help_heading = "Where and when")]
-    pool: Option<String>,
-    /// Run only on nodes whose labels pass K=V, K!=V, 'K in (A,B)', 'K notin (A,B)', K or '!K' (repeatable)
-    #[arg(long, value_name = "K=V", help_heading = "Where and when")]
-    selector: Vec<Selector>,
-    /// Run only on GPUs of one of these models, as `allot nodes` shows them
-    #[arg(long, value_name = "MODEL,...", value_delimiter = ',', help_heading = "Where and when")]
-    gpu_model: Vec<String>,
-    /// Run on nodes with this taint too (repeatable)
-    #[arg(long, value_name = "K[=V]", value_delimiter = ',', help_heading = "Where and when")]
-    tolerate: Vec<Taint>,
-    /// Start all its tasks together or none; each sees ALLOT_RANK and ALLOT_PEERS
-    #[arg(long, help_heading = "Where and when")]
-    gang: bool,
-    /// Wait for this job to succeed (repeatable)
-    #[arg(long, value_name = "JOB", help_heading = "Where and when")]
-    after: Vec<JobRef>,
-    /// Wait for this job to fail (repeatable)
-    #[arg(long, value_name = "JOB", help_heading = "Where and when")]
-    after_failure: Vec<JobRef>,
-    /// Wait for this job to end in any way (repeatable)
-    #[arg(long, value_name = "JOB", help_heading = "Where and when")]
-    after_any: Vec<JobRef>,
-    /// Let each task wait for the one of its index in this job to succeed
-    #[arg(long, value_name = "JOB", help_heading = "Where and when")]
-    after_each: Option<JobRef>,
-
-    /// Put a file or folder in each task's directory; sha256:HEX#NAME is one in the cache (repeatable)
-    #[arg(long, value_name = "PATH[#NAME]", help_heading = "Files")]
-    file: Vec<String>,
-    /// Unpack a zip, jar, tar, tar.gz or tar.zst there, as the folder NAME (repeatable)
-    #[arg(long, value_name = "PATH[#NAME]", help_heading = "Files")]
-    archive: Vec<String>,
-    /// Keep a file, folder or glob that each task leaves, for `allot fetch` (repeatable)
-    #[arg(long, value_name = "PATH", help_heading = "Files")]
-    output: Vec<String>,
+    #[command(flatten)]
+    fields: FieldFlags,
 }
 
 impl JobFlags {
@@ -164,63 +51,10 @@ impl JobFlags {
         let text =
             |word: OsString| word.into_string().map_err(|word| anyhow!("argument {word:?} is not UTF-8"));
         let command: Vec<_> = self.command.into_iter().map(text).collect::<Result<_>>()?;
-        let named = [(Resource::Cpu, self.cpu), (Resource::Memory, self.memory), (Resource::Gpu, self.gpu)];
-        let named = named.into_iter().filter_map(|(resource, amount)| Some((resource, amount?)));
-        // With no folder, a relative path starts from the current directory.
-        let shipment = |is_archive| move |text| Shipment { text, folder: PathBuf::new(), is_archive };
-        let files = self.file.into_iter().map(shipment(false));
-        let models = (!self.gpu_model.is_empty())
-            .then(|| Requirement::one_of(GPU_MODEL, self.gpu_model))
-            .transpose()?;
-        let after = [
-            (self.after, Condition::Succeeded),
-            (self.after_failure, Condition::Failed),
-            (self.after_any, Condition::Ended),
-        ];
-        let after = after
-            .into_iter()
-            .flat_map(|(jobs, condition)| jobs.into_iter().map(move |on| Dependency { on, condition }));
-        for (at, (name, _)) in self.param.iter().enumerate() {
-            ensure!(
-                self.param[..at].iter().all(|(other, _)| !other.eq_ignore_ascii_case(name)),
-                "--param {name} is given twice; write its values as {name}=A,B"
-            );
-        }
-        let rows = self.each_row.map(|path| ListFile { path, is_csv: true });
-        Ok(JobDraft {
-            name: self.name,
-            key: self.key,
-            queue: self.queue,
-            priority: self.priority,
-            pool: self.pool,
-            after: after.collect(),
-            gang: self.gang.then_some(true),
-            after_each: self.after_each,
-            max_failures: self.max_failures,
-            common: GroupDraft {
-                count: self.count,
-                params: self.param,
-                list_file: rows.or(self.each_line.map(|path| ListFile { path, is_csv: false })),
-                indexes: self.indexes,
-                max_running: self.max_running,
-                command: (!command.is_empty()).then_some(command),
-                resources: self.resource.into_iter().chain(named).collect(),
-                selector: self.selector.into_iter().chain(models.map(Into::into)).collect(),
-                tolerations: self.tolerate.into_iter().collect(),
-
-                env: self.env.into_iter().collect(),
-                workdir: self.workdir.as_deref().map(files::absolute).transpose()?,
-                retries: self.retries,
-                backoff: self.backoff,
-                time_limit: self.time_limit,
-                grace: self.grace,
-                on_disconnect: self.on_disconnect,
-                shipments: files.chain(self.archive.into_iter().map(shipment(true))).collect(),
-                outputs: self.output,
-                ..GroupDraft::default()
-            },
-            groups: Vec::new(),
-        })
+        let mut draft = JobDraft::from_flags(&self.fields)?;
+        draft.common.command = (!command.is_empty()).then_some(command);
+        draft.common.workdir = draft.common.workdir.as_deref().map(files::absolute).transpose()?;
+        Ok(draft)
     }
 }
 
@@ -230,35 +64,11 @@ pub fn load_job(path: &Path, flags: JobDraft, shipper: &mut Shipper) -> Result<J
         .with_context(|| path.display().to_string())
 }
 
-pub fn parse_count(text: &str) -> Result<u32, Invalid> {
-    let count = text.trim().parse().ok().filter(|count| (1..=limits::TASKS_PER_JOB).contains(count));
-    count.ok_or_else(|| {
-        Invalid(format!("the count must be at least 1, and at most the limit of {}", limits::TASKS_PER_JOB))
-    })
-}
-
-fn parse_variable(text: &str) -> Result<(String, String), Invalid> {
-    match text.split_once('=') {
-        Some((name, value)) => Ok((name.into(), value.into())),
-        None => std::env::var(text)
-            .map(|value| (text.into(), value))
-            .map_err(|error| Invalid(format!("{error}; set it, or write NAME=VALUE"))),
-    }
-}
-
-fn parse_param(text: &str) -> Result<(String, Vec<String>), Invalid> {
-    let (name, values) = text.split_once('=').unwrap_or((text, ""));
-    let values = Vec::from_iter(values.split(',').map(|value| value.trim().to_owned()));
-    match values.contains(&String::new()) {
-        true => Err(Invalid("write it as NAME=A,B with no value empty".into())),
-        false => Ok((name.trim().into(), values)),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::os::unix::ffi::OsStringExt;
 
+    use allot_model::Resource;
     use clap::Parser;
 
     use super::*;

@@ -194,19 +194,15 @@ impl Application {
 
     pub fn spec(&self, demand: &Demand, adapter: &Name) -> JobSpec {
         JobSpec {
-            provenance: Default::default(),
-            after_each: None,
-            max_failures: None,
             name: self.name.clone(),
             key: Some(self.key.clone()),
             queue: self.queue.clone(),
             priority: self.priority,
-            pool: None,
             labels: self.labels.clone(),
-            after: Vec::new(),
             gang: demand.gang,
             driven: true,
             groups: demand.groups.iter().map(|group| group.spec(adapter)).collect(),
+            ..JobSpec::default()
         }
     }
 }
@@ -249,18 +245,10 @@ impl DrivenGroup {
             count,
             request,
             filter: Filter { selector, tolerations, adapter: Some(adapter.clone()) },
-            after: Vec::new(),
-            launch: None,
-            retry: Retry { limit: 0, backoff: Duration::ZERO },
-            time_limit: None,
+            retry: Retry { backoff: Duration::ZERO, ..Retry::default() },
             grace: Duration::ZERO,
-            after_each: None,
-            outputs_of: Vec::new(),
-            indexes: None,
-            max_running: None,
-            lease: None,
-            gang: false,
             driver,
+            ..GroupSpec::default()
         }
     }
 }

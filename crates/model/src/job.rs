@@ -15,7 +15,7 @@ use crate::{
     Resource, Resources, Sweep, check_identifier, check_text, limits,
 };
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JobSpec {
     pub name: Name,
     /// Unique among its owner's live jobs.
@@ -117,6 +117,12 @@ pub struct Retry {
     pub backoff: Duration,
 }
 
+impl Default for Retry {
+    fn default() -> Self {
+        Self { limit: 0, backoff: Self::DEFAULT_BACKOFF }
+    }
+}
+
 impl Retry {
     pub const DEFAULT_BACKOFF: Duration = Duration::from_secs(1);
     const LONGEST_DOUBLED: Duration = Duration::from_secs(300);
@@ -131,6 +137,11 @@ impl Retry {
 impl JobSpec {
     pub fn task_count(&self) -> u64 {
         self.groups.iter().map(|group| u64::from(group.count)).sum()
+    }
+
+    /// The name of the group at this position, or an empty string if there is none.
+    pub fn group_name(&self, group: u32) -> String {
+        self.groups.get(group as usize).map(|group| group.name.to_string()).unwrap_or_default()
     }
 
     /// The same job, for a submitter who will read all of its output.
@@ -274,6 +285,30 @@ impl JobSpec {
     }
 }
 
+/// The values that a job file may leave out.
+impl Default for GroupSpec {
+    fn default() -> Self {
+        Self {
+            name: Self::DEFAULT_NAME.into(),
+            count: 1,
+            request: Self::default_request(),
+            filter: Filter::default(),
+            after: Vec::new(),
+            after_each: None,
+            outputs_of: Vec::new(),
+            indexes: None,
+            max_running: None,
+            launch: None,
+            retry: Retry::default(),
+            time_limit: None,
+            grace: Self::DEFAULT_GRACE,
+            lease: None,
+            gang: false,
+            driver: false,
+        }
+    }
+}
+
 impl GroupSpec {
     pub const DEFAULT_NAME: &str = "main";
     pub const DEFAULT_GRACE: Duration = Duration::from_secs(15);
@@ -401,7 +436,7 @@ mod tests {
     #[test]
     fn the_back_off_doubles_up_to_five_minutes_but_never_shrinks() {
         let delays = |seconds| {
-            let retry = Retry { limit: 1000, backoff: Duration::from_secs(seconds) };
+            let retry = Retry { backoff: Duration::from_secs(seconds), ..Retry::default() };
             [1, 2, 3, 1000].map(|failures| retry.delay(failures).as_secs())
         };
         assert_eq!(delays(1), [1, 2, 4, 300]);

@@ -237,3 +237,14 @@ fn settings_that_can_have_no_effect_are_warned_of() {
         );
     }
 }
+
+#[test]
+fn a_json_object_means_the_same_as_a_job_file() {
+    let read = |json: &str| JobDraft::from_json(serde_json::from_str(json).unwrap());
+    let json =
+        r#"{"Gang": true, "cpu": 0.5, "memory": 1e9, "group": [{"command": ["a", 1, 2.0], "count": 2}]}"#;
+    let file = "gang = true\ncpu = 0.5\nmemory = '1G'\n[[group]]\ncommand = ['a', 1, 2.0]\ncount = 2";
+    assert_eq!(read(json).unwrap().resolve().unwrap(), job(file));
+    assert_eq!(read(r#"{"count": 0}"#).unwrap_err().0, "the count must be at least 1");
+    assert!(read(r#"{"env": {"A": null}}"#).unwrap_err().0.contains("null"));
+}

@@ -1,9 +1,12 @@
+//! Jobs and tasks. The conversions of specs name every field, with no `..`, so that a new field does not compile
+//! until it is converted in both directions.
+
 use std::time::Duration;
 
 use allot_model::file::{GroupDraft, JobDraft};
 use allot_model::{
-    Dependency, GroupSpec, GroupView, Invalid, JobFilter, JobId, JobRef, JobSpec, JobView, OnDisconnect,
-    Progress, Resource, Selector, Sweep, Taint, TaskCounts, TaskView, Timestamp,
+    Dependency, Filter, GroupSpec, GroupView, Invalid, JobFilter, JobId, JobRef, JobSpec, JobView,
+    OnDisconnect, Progress, Resource, Retry, Selector, Sweep, Taint, TaskCounts, TaskView, Timestamp,
 };
 
 use super::{all, millis, required, same_variants};
@@ -13,74 +16,118 @@ same_variants!(Progress, proto::Progress, "state", [Waiting, Running, Succeeded,
 
 impl From<&JobSpec> for proto::JobSpec {
     fn from(spec: &JobSpec) -> Self {
+        let JobSpec {
+            name,
+            key,
+            queue,
+            priority,
+            pool,
+            after,
+            after_each,
+            max_failures,
+            gang,
+            groups,
+            // Only a server or an adapter sets these.
+            labels: _,
+            driven: _,
+            provenance: _,
+        } = spec;
         Self {
-            name: Some(spec.name.to_string()),
-            key: spec.key.as_deref().map(Into::into),
-            queue: spec.queue.as_ref().map(ToString::to_string),
-            priority: spec.priority,
-            pool: spec.pool.as_deref().map(Into::into),
-            groups: spec.groups.iter().map(|group| group_spec(group, spec)).collect(),
-            after: spec.after.iter().map(Into::into).collect(),
-            gang: spec.gang,
-            after_each: spec.after_each.as_ref().map(Into::into),
-            max_failures: spec.max_failures,
+            name: Some(name.to_string()),
+            key: key.as_deref().map(Into::into),
+            queue: queue.as_ref().map(ToString::to_string),
+            priority: *priority,
+            pool: pool.as_deref().map(Into::into),
+            groups: groups.iter().map(|group| group_spec(group, spec)).collect(),
+            after: after.iter().map(Into::into).collect(),
+            gang: *gang,
+            after_each: after_each.as_ref().map(Into::into),
+            max_failures: *max_failures,
         }
     }
 }
 
 fn group_spec(group: &GroupSpec, job: &JobSpec) -> proto::GroupSpec {
-    let name = |at: &u32| job.groups.get(*at as usize).map(|on| on.name.to_string()).unwrap_or_default();
-    let after = |dependency: &Dependency<u32>| proto::GroupDependency {
-        group: name(&dependency.on),
+    let GroupSpec {
+        name,
+        count,
+        request,
+        filter: Filter { selector, tolerations, adapter: _ },
+        after,
+        after_each,
+        outputs_of,
+        indexes,
+        max_running,
+        launch,
+        retry: Retry { limit, backoff },
+        time_limit,
+        grace,
+        lease,
+        gang,
+        driver: _,
+    } = group;
+    let dependency = |dependency: &Dependency<u32>| proto::GroupDependency {
+        group: job.group_name(dependency.on),
         condition: proto::Condition::from(dependency.condition).into(),
     };
-    let mut request = proto::Resources::from(&group.request);
-    // Left out, these two would take their defaults.
+    let mut request = proto::Resources::from(request);
+    // A zero must be sent for these two, or they would take their defaults.
     for resource in [Resource::Cpu, Resource::Memory] {
         request.amounts.entry(resource.name().into()).or_insert(0);
     }
     proto::GroupSpec {
-        name: Some(group.name.to_string()),
-        count: Some(group.count),
+        name: Some(name.to_string()),
+        count: Some(*count),
         request: Some(request),
-        launch: group.launch.clone().map(Into::into),
-        retries: group.retry.limit,
-        backoff_ms: Some(millis(group.retry.backoff)),
-        time_limit_ms: group.time_limit.map(millis),
-        grace_ms: Some(millis(group.grace)),
-        stop_on_disconnect: group.lease.is_some(),
-        selector: group.filter.selector.0.iter().map(Into::into).collect(),
-        tolerations: group.filter.tolerations.iter().map(|taint| taint.as_str().into()).collect(),
-        after: group.after.iter().map(after).collect(),
-        after_each: group.after_each.as_ref().map(name),
-        outputs_of: group.outputs_of.iter().map(name).collect(),
-        indexes: group.indexes.as_ref().map(ToString::to_string),
-        max_running: group.max_running,
-        gang: group.gang,
+        launch: launch.clone().map(Into::into),
+        retries: *limit,
+        backoff_ms: Some(millis(*backoff)),
+        time_limit_ms: time_limit.map(millis),
+        grace_ms: Some(millis(*grace)),
+        stop_on_disconnect: lease.is_some(),
+        selector: selector.0.iter().map(Into::into).collect(),
+        tolerations: tolerations.iter().map(|taint| taint.as_str().into()).collect(),
+        after: after.iter().map(dependency).collect(),
+        after_each: after_each.map(|on| job.group_name(on)),
+        outputs_of: outputs_of.iter().map(|&on| job.group_name(on)).collect(),
+        indexes: indexes.as_ref().map(ToString::to_string),
+        max_running: *max_running,
+        gang: *gang,
     }
 }
 
-/// Resolves the defaults as for a job file, and checks the result.
+/// A message may leave fields out, so it is resolved as a job file is, with the same defaults and checks.
 impl TryFrom<proto::JobSpec> for JobSpec {
     type Error = Invalid;
 
     fn try_from(spec: proto::JobSpec) -> Result<Self, Invalid> {
-        let attached = spec.groups.iter().flat_map(|group| &group.launch).any(|launch| launch.attached);
-        JobDraft {
-            name: spec.name,
-            key: spec.key,
-            queue: spec.queue.as_deref().map(str::parse).transpose()?,
-            priority: Some(spec.priority),
-            pool: spec.pool,
-            after: all(spec.after)?,
-            gang: Some(spec.gang),
-            after_each: spec.after_each.map(TryInto::try_into).transpose()?,
-            max_failures: spec.max_failures,
+        let proto::JobSpec {
+            name,
+            key,
+            queue,
+            priority,
+            pool,
+            groups,
+            after,
+            gang,
+            after_each,
+            max_failures,
+        } = spec;
+        let attached = groups.iter().flat_map(|group| &group.launch).any(|launch| launch.attached);
+        let draft = JobDraft {
+            name,
+            key,
+            queue: queue.as_deref().map(str::parse).transpose()?,
+            priority: Some(priority),
+            pool,
+            after: all(after)?,
+            gang: Some(gang),
+            after_each: after_each.map(TryInto::try_into).transpose()?,
+            max_failures,
             common: GroupDraft::default(),
-            groups: all(spec.groups)?,
-        }
-        .resolve()
-        .map(|job| if attached { job.attached() } else { job })
+            groups: all(groups)?,
+        };
+        draft.resolve().map(|job| if attached { job.attached() } else { job })
     }
 }
 
@@ -88,37 +135,57 @@ impl TryFrom<proto::GroupSpec> for GroupDraft {
     type Error = Invalid;
 
     fn try_from(group: proto::GroupSpec) -> Result<Self, Invalid> {
-        let launch = group.launch.unwrap_or_default();
-        let fills_in = launch.sweep.is_some();
-        let Sweep { list, params } = launch.sweep.unwrap_or_default().try_into()?;
+        let proto::GroupSpec {
+            name,
+            count,
+            request,
+            launch,
+            retries,
+            backoff_ms,
+            time_limit_ms,
+            grace_ms,
+            stop_on_disconnect,
+            selector,
+            tolerations,
+            after,
+            gang,
+            indexes,
+            max_running,
+            after_each,
+            outputs_of,
+        } = group;
+        let proto::Launch { command, env, workdir, attached: _, inputs, outputs, sweep } =
+            launch.unwrap_or_default();
+        let fills_in = sweep.is_some();
+        let Sweep { list, params } = sweep.unwrap_or_default().try_into()?;
         Ok(Self {
-            name: group.name,
-            count: group.count,
-            command: Some(launch.command),
-            resources: group.request.unwrap_or_default().parse_one()?.into_iter().collect(),
-            selector: Selector(group.selector.into_iter().map(Into::into).collect()),
-            tolerations: Taint::parse_all(group.tolerations)?,
-            after: all(group.after)?,
-            gang: group.gang,
-            env: launch.env,
-            workdir: launch.workdir.map(Into::into),
-            retries: Some(group.retries),
-            backoff: group.backoff_ms.map(Duration::from_millis),
-            time_limit: group.time_limit_ms.map(Duration::from_millis),
-            grace: group.grace_ms.map(Duration::from_millis),
-            on_disconnect: group.stop_on_disconnect.then_some(OnDisconnect::Stop),
+            name,
+            count,
+            command: Some(command),
+            resources: request.unwrap_or_default().parse_one()?.into_iter().collect(),
+            selector: Selector(selector.into_iter().map(Into::into).collect()),
+            tolerations: Taint::parse_all(tolerations)?,
+            after: all(after)?,
+            gang,
+            env,
+            workdir: workdir.map(Into::into),
+            retries: Some(retries),
+            backoff: backoff_ms.map(Duration::from_millis),
+            time_limit: time_limit_ms.map(Duration::from_millis),
+            grace: grace_ms.map(Duration::from_millis),
+            on_disconnect: stop_on_disconnect.then_some(OnDisconnect::Stop),
             shipments: Vec::new(),
             list_file: None,
             executables: Vec::new(),
             fills_in,
             list,
             params,
-            indexes: group.indexes.as_deref().map(str::parse).transpose()?,
-            max_running: group.max_running,
-            after_each: group.after_each,
-            outputs_of: group.outputs_of,
-            inputs: all(launch.inputs)?,
-            outputs: launch.outputs,
+            indexes: indexes.as_deref().map(str::parse).transpose()?,
+            max_running,
+            after_each,
+            outputs_of,
+            inputs: all(inputs)?,
+            outputs,
         })
     }
 }
@@ -286,5 +353,102 @@ impl TryFrom<proto::Task> for TaskView {
             node: task.node.map(Into::into),
             end: task.end.map(TryInto::try_into).transpose()?,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use allot_model::{Input, InputKind};
+
+    use super::*;
+
+    /// Keys that are other spellings of `resources`, `selector` and `each_row`, and so are never printed.
+    const SHORT_KEYS: [&str; 5] = ["cpu", "memory", "gpu", "gpu_model", "each_line"];
+
+    /// Jobs as `to_file` prints them. Between them they give every key a value that is not its default.
+    const FILES: [&str; 2] = [
+        r#"name = "etl"
+key = "nightly"
+queue = "root.prod"
+priority = -3
+pool = "spot"
+max_failures = 4
+after = ["1"]
+after_failure = ["2"]
+after_any = ["other"]
+after_each = "3"
+
+[[group]]
+name = "map"
+indexes = "1,3"
+command = ["work", "{size}", "{seed}"]
+each_row = [["size"], ["1"], ["2"]]
+param.seed = ["7", "8"]
+env.MODE = "full"
+workdir = "/data"
+files = ["sha256:DIGEST#tool"]
+archives = ["sha256:DIGEST#lib"]
+executables = ["tool"]
+outputs = ["part"]
+resources.cpu = "2"
+resources.memory = "4Gi"
+selector = ["zone=a"]
+tolerations = ["spot"]
+max_running = 1
+retries = 2
+backoff = "3s"
+time_limit = "1h"
+grace = "5s"
+on_disconnect = "stop"
+
+[[group]]
+name = "merge"
+indexes = "1,3"
+command = ["merge", "{index}"]
+resources.cpu = "1"
+resources.memory = "256Mi"
+after_any = ["map"]
+after_each = "map"
+outputs_of = ["map"]
+"#,
+        r#"name = "train"
+gang = true
+
+[[group]]
+name = "main"
+count = 2
+command = ["train"]
+resources.cpu = "1"
+resources.memory = "256Mi"
+gang = true
+"#,
+    ];
+
+    fn resolve(file: &str) -> JobSpec {
+        let mut draft = JobDraft::parse(file, Path::new("/")).unwrap();
+        for group in &mut draft.groups {
+            for shipment in std::mem::take(&mut group.shipments) {
+                let (digest, name) = shipment.text.split_once('#').unwrap();
+                let kind = if shipment.is_archive { InputKind::Archive } else { InputKind::File };
+                group.inputs.push(Input { digest: digest.parse().unwrap(), name: name.into(), kind });
+            }
+        }
+        draft.resolve().unwrap()
+    }
+
+    #[test]
+    fn every_declared_field_survives_from_a_file_through_protobuf_and_back() {
+        for key in JobDraft::keys().into_iter().filter(|key| !SHORT_KEYS.contains(key)) {
+            let sets_key = |line: &str| line.trim_matches(['[', ']']).split([' ', '.']).next() == Some(key);
+            assert!(FILES.concat().lines().any(sets_key), "add `{key}` to FILES");
+        }
+        for file in FILES.map(|file| file.replace("DIGEST", &"ab".repeat(32))) {
+            let spec = resolve(&file);
+            let received = JobSpec::try_from(proto::JobSpec::from(&spec)).unwrap();
+            assert_eq!(received, spec);
+            assert_eq!(received.to_file(), file);
+        }
     }
 }

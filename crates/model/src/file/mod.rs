@@ -1,6 +1,9 @@
 //! The TOML files that people write. These types are free to change; the ones they resolve into are stored.
 
+mod field;
+mod inputs;
 mod job;
+mod job_fields;
 mod placement;
 mod pools;
 mod queue_settings;
@@ -10,7 +13,8 @@ mod selectors;
 mod sweep;
 mod write;
 
-pub use job::{GroupDraft, JobDraft, Shipment};
+pub use inputs::Shipment;
+pub use job_fields::{FieldFlags, GroupDraft, JobDraft, parse_count};
 pub use queues::{DEFAULT_QUEUE_FILE, QueueFile};
 pub use reader::{ParseError, Table, Value, read};
 pub use sweep::{LINE, ListFile};

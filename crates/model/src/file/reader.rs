@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use toml::Spanned;
-use toml::de::{DeTable, DeValue};
+use toml::de::{DeArray, DeTable, DeValue};
 
 use crate::{Invalid, Resource, limits, nearest, parse_amount, parse_duration};
 
@@ -61,8 +61,46 @@ pub fn read<T>(
         line: error.span().map(|span| line_at(text, span.start)),
         message: error.message().trim().replace('\n', "; "),
     })?;
-    let document = Spanned::new(document.span(), DeValue::Table(document.into_inner()));
-    interpret(Value { text, key: "the file", offset: 0, value: document.get_ref() }.table(known)?)
+    let value = &DeValue::Table(document.into_inner());
+    interpret(Value { text, key: "the file", offset: 0, value }.table(known)?)
+}
+
+/// Like [`read`], for a JSON object. Its errors have no line.
+pub(super) fn read_json<T>(
+    object: serde_json::Map<String, serde_json::Value>,
+    known: &[&str],
+    interpret: impl FnOnce(Table) -> Result<T, ParseError>,
+) -> Result<T, Invalid> {
+    let value = &from_json(object.into())?;
+    let table = Value { text: "", key: "the file", offset: 0, value }.table(known);
+    table.and_then(interpret).map_err(|error| Invalid(error.message))
+}
+
+/// Numbers become strings, because the reader takes every scalar as text.
+fn from_json(json: serde_json::Value) -> Result<DeValue<'static>, Invalid> {
+    use serde_json::Value as Json;
+    Ok(match json {
+        Json::Null => return Err(Invalid("the job has a null, or a number that is too large".into())),
+        Json::Bool(boolean) => DeValue::Boolean(boolean),
+        Json::String(text) => DeValue::String(text.into()),
+        Json::Number(number) => DeValue::String(match number.as_f64().filter(|_| number.is_f64()) {
+            // TOML's spelling has no exponent, which amounts do not take.
+            Some(float) => toml::Value::Float(float).to_string().into(),
+            None => number.to_string().into(),
+        }),
+        Json::Array(items) => {
+            let items = items.into_iter().map(|item| Ok(Spanned::new(0..0, from_json(item)?)));
+            DeValue::Array(items.collect::<Result<DeArray, Invalid>>()?)
+        }
+        Json::Object(object) => {
+            let mut table = DeTable::new();
+            // `Value::entries` sorts by offset, so each key's position serves as its offset.
+            for (at, (key, value)) in object.into_iter().enumerate() {
+                table.insert(Spanned::new(at..at, key.into()), Spanned::new(at..at, from_json(value)?));
+            }
+            DeValue::Table(table)
+        }
+    })
 }
 
 /// A table whose keys are all known.
@@ -82,6 +120,19 @@ impl<'a> Table<'a> {
         interpret: impl FnOnce(Value<'a>) -> Result<T, ParseError>,
     ) -> Result<Option<T>, ParseError> {
         self.get(key).map(interpret).transpose()
+    }
+
+    pub fn read_or_default<T: Default>(
+        &self,
+        key: &str,
+        interpret: impl FnOnce(Value<'a>) -> Result<T, ParseError>,
+    ) -> Result<T, ParseError> {
+        self.read(key, interpret).map(Option::unwrap_or_default)
+    }
+
+    pub(super) fn without(&self, keys: &[&str]) -> Self {
+        let is_kept = |entry: &Value| !keys.iter().any(|key| same_key(entry.key, key));
+        Self { entries: self.entries.iter().copied().filter(is_kept).collect() }
     }
 
     /// The amounts under `resources`, and under `cpu`, `memory` and `gpu`, which are short for it.

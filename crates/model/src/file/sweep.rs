@@ -1,9 +1,10 @@
-//! The keys of a job file that make a sweep.
+//! The keys and flags that make a sweep.
 
 use std::path::{Path, PathBuf};
 
-use super::{ParseError, Table, Value};
-use crate::{Indexes, List, Rows};
+use super::reader::{ParseError, Table, Value};
+use crate::name::require;
+use crate::{Indexes, Invalid, List, Rows};
 
 /// The name of the one column of a list of lines.
 pub const LINE: &str = "line";
@@ -11,20 +12,52 @@ pub const LINE: &str = "line";
 #[derive(Clone, Debug, PartialEq)]
 pub struct ListFile {
     pub path: PathBuf,
-    /// It has a header, and commas between its values. Otherwise each line is one value.
+    /// Whether the file is CSV with a header. Otherwise each line is one value.
     pub is_csv: bool,
 }
 
-pub(super) enum Listed {
-    File(ListFile),
-    Here(List),
+impl ListFile {
+    pub(super) fn new(each_line: Option<PathBuf>, each_row: Option<PathBuf>) -> Option<Self> {
+        Some(Self { is_csv: each_row.is_some(), path: each_row.or(each_line)? })
+    }
+}
+
+/// A parameter's name and values.
+pub type Param = (String, Vec<String>);
+
+pub(super) fn parse_param(text: &str) -> Result<Param, Invalid> {
+    let (name, values) = text.split_once('=').unwrap_or((text, ""));
+    let values = Vec::from_iter(values.split(',').map(|value| value.trim().to_owned()));
+    require!(values.iter().all(|value| !value.is_empty()), "write it as NAME=A,B with no value empty");
+    Ok((name.trim().into(), values))
+}
+
+pub(super) fn check_params(flags: &[Param]) -> Result<(), Invalid> {
+    for (at, (name, _)) in flags.iter().enumerate() {
+        require!(
+            flags[..at].iter().all(|(other, _)| !other.eq_ignore_ascii_case(name)),
+            "--param {name} is given twice; write its values as {name}=A,B"
+        );
+    }
+    Ok(())
+}
+
+/// A parameter that both have keeps its position in `base`, and takes its values from `own`.
+pub(super) fn merge_params(own: Vec<Param>, mut base: Vec<Param>) -> Vec<Param> {
+    for (name, values) in own {
+        match base.iter_mut().find(|(known, _)| known.eq_ignore_ascii_case(&name)) {
+            Some((_, known)) => *known = values,
+            None => base.push((name, values)),
+        }
+    }
+    base
 }
 
 fn strings(value: Value) -> Result<Vec<String>, ParseError> {
-    value.one_or_more("[0.1, 0.01]")?.into_iter().map(Value::string).collect()
+    value.texts("[0.1, 0.01]")
 }
 
-pub(super) fn read_params(params: Value) -> Result<Vec<(String, Vec<String>)>, ParseError> {
+pub(super) fn read_params(params: Value) -> Result<Vec<Param>, ParseError> {
     params.entries()?.into_iter().map(|entry| Ok((entry.key().to_owned(), strings(entry)?))).collect()
 }
 
@@ -32,21 +65,25 @@ pub(super) fn read_indexes(value: Value) -> Result<Indexes, ParseError> {
     value.blame(strings(value)?.join(",").parse())
 }
 
-pub(super) fn read_list(table: &Table, folder: &Path) -> Result<Option<Listed>, ParseError> {
-    let (value, is_csv) = match (table.get("each_line"), table.get("each_row")) {
-        (Some(_), Some(second)) => return Err(second.error("give `each_line` or `each_row`, not both")),
-        (Some(lines), None) => (lines, false),
-        (None, Some(rows)) => (rows, true),
-        (None, None) => return Ok(None),
-    };
-    Ok(Some(match value.text() {
-        Ok(path) => Listed::File(ListFile { path: folder.join(path), is_csv }),
-        Err(_) if is_csv => Listed::Here(read_rows(value)?),
-        Err(_) => Listed::Here(List { names: vec![LINE.into()], rows: Rows::Inline(strings(value)?) }),
-    }))
+/// Reads `each_line` or `each_row`, if its value is the path of a file.
+pub(super) fn read_list_file(table: &Table, folder: &Path) -> Result<Option<ListFile>, ParseError> {
+    if let (Some(_), Some(second)) = (table.get("each_line"), table.get("each_row")) {
+        return Err(second.error("give `each_line` or `each_row`, not both"));
+    }
+    let path = |key| Some(folder.join(table.get(key)?.text().ok()?));
+    Ok(ListFile::new(path("each_line"), path("each_row")))
 }
 
-/// Lists of values with the header first, or a list in the cache as `status --spec` names it.
+/// Reads `each_line` or `each_row`, if its value is the list itself.
+pub(super) fn read_list(table: &Table) -> Result<Option<List>, ParseError> {
+    let inline = |key| table.get(key).filter(|value| value.text().is_err());
+    match inline("each_line") {
+        Some(lines) => Ok(Some(List { names: vec![LINE.into()], rows: Rows::Inline(strings(lines)?) })),
+        None => inline("each_row").map(read_rows).transpose(),
+    }
+}
+
+/// Reads rows of values with the header first, or a reference to a list in the cache, as `status --spec` prints.
 fn read_rows(value: Value) -> Result<List, ParseError> {
     if value.is_table() {
         let table = value.table(&["names", "sha256", "pieces"])?;

@@ -1,4 +1,4 @@
-//! A job as a request's body: a job file, in JSON or as it is.
+//! A job as a request's body: a job file, or a JSON object with the same keys.
 
 use std::path::Path;
 
@@ -7,7 +7,7 @@ use allot_model::{Digest, Input, InputKind, Invalid, JobSpec, limits};
 use axum::http::HeaderMap;
 use axum::http::header::CONTENT_TYPE;
 use schemars::SchemaGenerator;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::exchange::Body;
 
@@ -17,7 +17,7 @@ pub(super) struct JobFile(pub(super) JobSpec);
 
 impl Body for JobFile {
     fn describe(_: &mut SchemaGenerator) -> Option<Value> {
-        let keys = Map::from_iter(JobDraft::keys().into_iter().map(|key| (key.to_owned(), schema_of(key))));
+        let keys = JobDraft::key_schemas();
         let example =
             json!({ "command": ["echo", "hello"], "count": 2, "resources": { "cpu": 0.5, "memory": "1Gi" } });
         let description = "The keys of a job file. `files` and `archives` must be in the cache already, and be named as `sha256:HEX#NAME`.";
@@ -36,28 +36,16 @@ impl Body for JobFile {
     }
 }
 
-/// A job file takes most things in several ways, and its reader is the judge of them.
-fn schema_of(key: &str) -> Value {
-    match key {
-        "command" => json!({ "type": "array", "items": { "type": ["string", "number", "boolean"] } }),
-        "gang" => json!({ "type": ["boolean", "string"] }),
-        "count" | "priority" | "max_running" | "max_failures" | "retries" => {
-            json!({ "type": ["integer", "string"] })
-        }
-        "env" => json!({ "type": "object" }),
-        _ => json!({}),
-    }
-}
-
 fn parse(bytes: &[u8], is_toml: bool) -> Result<JobSpec, Invalid> {
     if bytes.len() > limits::FILE_BYTES {
         return Err(Invalid(format!("the job is larger than the limit of {} KiB", limits::FILE_BYTES >> 10)));
     }
     let text = str::from_utf8(bytes).map_err(|_| Invalid("the job is not UTF-8".into()))?;
-    let mut draft = match is_toml {
-        true => JobDraft::parse(text, Path::new("")).map_err(|flaw| Invalid(flaw.to_string()))?,
-        // Its lines are not the caller's.
-        false => JobDraft::parse(&as_toml(text)?, Path::new("")).map_err(|flaw| Invalid(flaw.message))?,
+    let mut draft = if is_toml {
+        JobDraft::parse(text, Path::new("")).map_err(|error| Invalid(error.to_string()))?
+    } else {
+        let object = serde_json::from_str(text.trim_start_matches('\u{feff}'));
+        JobDraft::from_json(object.map_err(|error| Invalid(format!("the job is no JSON object: {error}")))?)?
     };
     for group in draft.groups.iter_mut().chain([&mut draft.common]) {
         group.inputs =
@@ -66,12 +54,7 @@ fn parse(bytes: &[u8], is_toml: bool) -> Result<JobSpec, Invalid> {
     draft.resolve()
 }
 
-fn as_toml(json: &str) -> Result<String, Invalid> {
-    let keys: Map<_, _> = serde_json::from_str(json.trim_start_matches('\u{feff}'))
-        .map_err(|error| Invalid(format!("the job is no JSON object: {error}")))?;
-    toml::to_string(&keys).map_err(|_| Invalid("the job has a null, or a number that is too large".into()))
-}
-
+/// A server reads no client's disk, so every file must be named by its checksum in the cache.
 fn cached(Shipment { text, is_archive, .. }: Shipment) -> Result<Input, Invalid> {
     let (digest, name) =
         text.split_once('#').filter(|(digest, _)| digest.starts_with(Digest::PREFIX)).ok_or_else(|| {

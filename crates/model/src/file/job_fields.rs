@@ -1,0 +1,451 @@
+//! Every field of a job, declared once. The table drives the flags and their help, the keys of a job file,
+//! merging, printing and the OpenAPI schema. Entries are in the order of `--help`.
+//!
+//! - `job(NAME: TYPE => JobSpec.FIELD)` is a plain field of the whole job. It has the flag `--NAME`, whose help
+//!   is the doc comment, and the key `NAME`. `TYPE` is `Option<T>`, or `bool` for a flag that takes no value.
+//!   A function that checks the key's value may follow. The default is the one in the stored type's `Default`.
+//! - `group(NAME: TYPE => GroupSpec.FIELD)`, or `=> Retry.FIELD`, is the same for each group. A flag overrides
+//!   a group's key, and a group's key overrides the one at the top of the file.
+//! - `custom_job` and `custom_group` are fields that need their own code. They take their flags from `flag`
+//!   entries, and `resolve` in `job.rs` stores them.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::ops::BitOr;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+
+use super::field::Shape::{Any, Arguments, Boolean, Integer, Object};
+use super::field::*;
+use super::inputs::{self, Shipment};
+use super::reader::{ParseError, Table, Value};
+use super::sweep::{self, ListFile, Param, parse_param};
+use super::write::{Lines, job_ref_text};
+use crate::job::{check_count, check_key, check_retries, check_time_limit, check_variable};
+use crate::{
+    Condition, Dependency, Filter, GPU_MODEL, GroupSpec, Indexes, Input, Invalid, JobRef, JobSpec, Launch,
+    List, OnDisconnect, QueuePath, Requirement, Resource, Resources, Retry, Selector, Taint, Taints,
+    check_identifier, check_text, limits, parse_amount, parse_duration,
+};
+
+job_fields! {
+    // `to_file` prints each group in a section of its own.
+    custom_job(groups: Vec<GroupDraft> = Field {
+        keys: &[("group", Any)],
+        from_flags: no_flag,
+        read: |table, folder| table.read_or_default("group", |groups| read_groups(groups, folder)),
+        merge: union,
+        print: not_printed,
+    });
+
+    /// The queue to wait in [default: root.default]
+    #[arg(long, short, help_heading = "Job")]
+    job(queue: Option<QueuePath> => JobSpec.queue);
+    /// A name for lists [default: the program's]
+    #[arg(long, help_heading = "Job")]
+    job(name: Option<String> => JobSpec.name, |name| check_text("the job's name", &name));
+    /// A word to use in place of the job's id, unique among your live jobs
+    #[arg(long, help_heading = "Job")]
+    job(key: Option<String> => JobSpec.key, |key| check_key(&key));
+    /// Higher goes first within the queue [default: 0]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = "Job")]
+    job(priority: Option<i32> => JobSpec.priority);
+
+    custom_group(name: Option<String> = Field {
+        keys: &[("name", Any)],
+        from_flags: no_flag,
+        read: |table, _| read_plain::<String>(table, "name", &[|name| check_identifier("group", &name)]),
+        merge: Option::or,
+        print: |group, _, lines| lines.put("name", Some(&*group.name)),
+    });
+
+    /// How many tasks; each sees its own ALLOT_TASK_INDEX [default: 1]
+    #[arg(long, short = 'n', value_name = "N", allow_negative_numbers = true, help_heading = "Job")]
+    #[arg(value_parser = parse_count)]
+    flag(count: Option<u32>);
+    custom_group(count: Option<u32> = Field {
+        keys: &[("count", Integer)],
+        from_flags: |flags| Ok(flags.count),
+        read: |table, _| table.read("count", read_count),
+        merge: Option::or,
+        print: |group, _, lines| lines.put_count(group),
+    });
+
+    /// Run at most so many tasks of a group at once
+    #[arg(long, value_name = "N", help_heading = "Job", value_parser = parse_count)]
+    group(max_running: Option<u32> => GroupSpec.max_running);
+    /// Cancel the rest once so many tasks have failed
+    #[arg(long, value_name = "N", help_heading = "Job")]
+    job(max_failures: Option<u32> => JobSpec.max_failures);
+
+    // The command line gives the command after `--`.
+    custom_group(command: Option<Vec<String>> = Field {
+        keys: &[("command", Arguments)],
+        from_flags: no_flag,
+        read: |table, _| table.read("command", read_command),
+        merge: Option::or,
+        print: |group, _, lines| lines.put_all("command", group.launch.iter().flat_map(|it| &it.command)),
+    });
+
+    /// A task for each value, filled in for {K} in arguments and outputs; several give every combination
+    #[arg(long, short, value_name = "K=V1,V2", value_parser = parse_param, help_heading = "Sweeps")]
+    flag(param: Vec<Param>);
+    custom_group(params: Vec<Param> = Field {
+        keys: &[("param", Any)],
+        from_flags: |flags| sweep::check_params(&flags.param).map(|()| flags.param.clone()),
+        read: |table, _| table.read_or_default("param", sweep::read_params),
+        merge: sweep::merge_params,
+        print: |group, _, lines| lines.put_params(group),
+    });
+
+    /// A task for each line that is not blank, filled in for {line}; - is standard input
+    #[arg(long, value_name = "FILE", help_heading = "Sweeps")]
+    flag(each_line: Option<PathBuf>);
+    /// A task for each row of a CSV file, whose header names the values
+    #[arg(long, value_name = "FILE", conflicts_with = "each_line", help_heading = "Sweeps")]
+    flag(each_row: Option<PathBuf>);
+    // The caller, who can read files, must turn this into `list` before the draft is merged or resolved.
+    custom_group(list_file: Option<ListFile> = Field {
+        keys: &[("each_line", Any), ("each_row", Any)],
+        from_flags: |flags| Ok(ListFile::new(flags.each_line.clone(), flags.each_row.clone())),
+        read: sweep::read_list_file,
+        merge: Option::or,
+        print: not_printed,
+    });
+    custom_group(list: Option<List> = Field {
+        keys: &[],
+        from_flags: no_flag,
+        read: |table, _| sweep::read_list(table),
+        merge: Option::or,
+        print: |group, _, lines| lines.put_list(group),
+    });
+    // Makes the group a sweep even if it has no params, list or indexes.
+    custom_group(fills_in: bool = Field {
+        keys: &[],
+        from_flags: no_flag,
+        read: no_key,
+        merge: BitOr::bitor,
+        print: not_printed,
+    });
+
+    /// Only these indexes, such as 7,9,20-30, filled in for {index}
+    #[arg(long, value_name = "LIST", help_heading = "Sweeps")]
+    group(indexes: Option<Indexes> => GroupSpec.indexes);
+
+    /// Cores, such as 2 or 500m [default: 1]
+    #[arg(long, value_name = "CORES", allow_negative_numbers = true, help_heading = "Each task")]
+    #[arg(value_parser = |text: &str| parse_amount(&Resource::Cpu, text))]
+    flag(cpu: Option<u64>);
+    /// Memory, such as 4Gi or 500MB [default: 256Mi]
+    #[arg(long, value_name = "SIZE", allow_negative_numbers = true, help_heading = "Each task")]
+    #[arg(value_parser = |text: &str| parse_amount(&Resource::Memory, text))]
+    flag(memory: Option<u64>);
+    /// Whole GPUs, or a part of one such as 0.25
+    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = "Each task")]
+    #[arg(value_parser = |text: &str| parse_amount(&Resource::Gpu, text))]
+    flag(gpu: Option<u64>);
+    /// Any other resource that nodes offer (repeatable)
+    #[arg(long, value_name = "K=N", value_delimiter = ',', help_heading = "Each task")]
+    #[arg(value_parser = Resources::parse_one)]
+    flag(resource: Vec<(Resource, u64)>);
+    custom_group(resources: BTreeMap<Resource, u64> = Field {
+        keys: &[("cpu", Any), ("memory", Any), ("gpu", Any), ("resources", Any)],
+        from_flags: |flags| Ok(flags.resources()),
+        read: |table, _| table.resources(),
+        merge: union,
+        print: |group, _, lines| lines.put_request(&group.request),
+    });
+
+    /// Set an environment variable, or with no =V pass yours on (repeatable)
+    #[arg(long, short, value_name = "K[=V]", value_parser = parse_variable, help_heading = "Each task")]
+    flag(env: Vec<(String, String)>);
+    custom_group(env: BTreeMap<String, String> = Field {
+        keys: &[("env", Object)],
+        from_flags: |flags| Ok(flags.env.iter().cloned().collect()),
+        read: |table, _| table.read_or_default("env", read_env),
+        merge: union,
+        print: |group, _, lines| lines.put_env(group),
+    });
+
+    /// Where to run, on the node [default: a new directory of its own]
+    #[arg(long, value_name = "DIR", help_heading = "Each task")]
+    flag(workdir: Option<PathBuf>);
+    // The caller must make the flag's path absolute.
+    custom_group(workdir: Option<PathBuf> = Field {
+        keys: &[("workdir", Any)],
+        from_flags: |flags| Ok(flags.workdir.clone()),
+        read: |table, folder| table.read("workdir", |path| Ok(folder.join(path.text()?))),
+        merge: Option::or,
+        print: |group, _, lines| lines.put("workdir", group.launch.as_ref().and_then(|it| it.workdir.clone())),
+    });
+
+    /// Further attempts after a failure [default: 0]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = "Each task")]
+    group(retries: Option<u32> => Retry.limit, check_retries);
+    /// The wait before the first retry, which then doubles [default: 1s]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, help_heading = "Each task")]
+    group(backoff: Option<Duration> => Retry.backoff);
+    /// Stop an attempt that has run this long, such as 90s or 2h
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, help_heading = "Each task")]
+    group(time_limit: Option<Duration> => GroupSpec.time_limit, check_time_limit);
+    /// From SIGTERM to SIGKILL when it is stopped [default: 15s]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, help_heading = "Each task")]
+    group(grace: Option<Duration> => GroupSpec.grace);
+
+    /// When its node is cut off; with stop, no two attempts of a task ever overlap [default: continue]
+    #[arg(long, value_name = "stop|continue", help_heading = "Each task")]
+    flag(on_disconnect: Option<OnDisconnect>);
+    custom_group(on_disconnect: Option<OnDisconnect> = Field {
+        keys: &[("on_disconnect", Any)],
+        from_flags: |flags| Ok(flags.on_disconnect),
+        read: |table, _| table.read("on_disconnect", Value::parse),
+        merge: Option::or,
+        print: |group, _, lines| lines.put("on_disconnect", group.lease.map(|_| "stop")),
+    });
+
+    /// Run only on this pool's nodes [default: those open to you, cheapest first]
+    #[arg(long, help_heading = "Where and when")]
+    job(pool: Option<String> => JobSpec.pool, |pool| check_identifier("pool", &pool));
+
+    /// Run only on nodes whose labels pass K=V, K!=V, 'K in (A,B)', 'K notin (A,B)', K or '!K' (repeatable)
+    #[arg(long, value_name = "K=V", help_heading = "Where and when")]
+    flag(selector: Vec<Selector>);
+    /// Run only on GPUs of one of these models, as `allot nodes` shows them
+    #[arg(long, value_name = "MODEL,...", value_delimiter = ',', help_heading = "Where and when")]
+    flag(gpu_model: Vec<String>);
+    custom_group(selector: Selector = Field {
+        keys: &[("selector", Any), ("gpu_model", Any)],
+        from_flags: FieldFlags::selector,
+        read: |table, _| read_selector(table),
+        merge: |own, base| Selector(union(own.0, base.0)),
+        print: |group, _, lines| lines.put_all("selector", &group.filter.selector.0),
+    });
+
+    /// Run on nodes with this taint too (repeatable)
+    #[arg(long, value_name = "K[=V]", value_delimiter = ',', help_heading = "Where and when")]
+    flag(tolerate: Vec<Taint>);
+    custom_group(tolerations: Taints = Field {
+        keys: &[("tolerations", Any)],
+        from_flags: |flags| Ok(flags.tolerate.iter().cloned().collect()),
+        read: |table, _| table.read_or_default("tolerations", Value::taints),
+        merge: union,
+        print: |group, _, lines| {
+            lines.put_all("tolerations", group.filter.tolerations.iter().map(Taint::as_str));
+        },
+    });
+
+    /// Start all its tasks together or none; each sees ALLOT_RANK and ALLOT_PEERS
+    #[arg(long, help_heading = "Where and when")]
+    job(gang: bool => JobSpec.gang);
+    custom_group(gang: bool = Field {
+        keys: &[("gang", Boolean)],
+        from_flags: no_flag,
+        read: |table, _| table.read_or_default("gang", Value::boolean),
+        merge: BitOr::bitor,
+        print: |group, _, lines| lines.put("gang", group.gang.then_some(true)),
+    });
+
+    /// Wait for this job to succeed (repeatable)
+    #[arg(long, value_name = "JOB", help_heading = "Where and when")]
+    flag(after: Vec<JobRef>);
+    /// Wait for this job to fail (repeatable)
+    #[arg(long, value_name = "JOB", help_heading = "Where and when")]
+    flag(after_failure: Vec<JobRef>);
+    /// Wait for this job to end in any way (repeatable)
+    #[arg(long, value_name = "JOB", help_heading = "Where and when")]
+    flag(after_any: Vec<JobRef>);
+    custom_job(after: Vec<Dependency<JobRef>> = Field {
+        keys: &[("after", Any), ("after_failure", Any), ("after_any", Any)],
+        from_flags: |flags| Ok(flags.dependencies()),
+        read: |table, _| read_dependencies(table),
+        merge: |own, base| if own.is_empty() { base } else { own },
+        print: |job, _, lines| lines.put_dependencies(&job.after, job_ref_text),
+    });
+    // A draft names other groups, and a spec gives their positions.
+    custom_group(after: Vec<Dependency<String>> = Field {
+        keys: &[("after", Any), ("after_failure", Any), ("after_any", Any)],
+        from_flags: no_flag,
+        read: |table, _| read_dependencies(table),
+        merge: union,
+        print: |group, job, lines| lines.put_dependencies(&group.after, |&on| job.group_name(on)),
+    });
+
+    /// Let each task wait for the one of its index in this job to succeed
+    #[arg(long, value_name = "JOB", help_heading = "Where and when")]
+    job(after_each: Option<JobRef> => JobSpec.after_each);
+    custom_group(after_each: Option<String> = Field {
+        keys: &[("after_each", Any)],
+        from_flags: no_flag,
+        read: |table, _| table.read("after_each", Value::string),
+        merge: Option::or,
+        print: |group, job, lines| lines.put("after_each", group.after_each.map(|on| job.group_name(on))),
+    });
+    custom_group(outputs_of: Vec<String> = Field {
+        keys: &[("outputs_of", Any)],
+        from_flags: no_flag,
+        read: |table, _| table.read_or_default("outputs_of", |names| names.texts(r#"["map"]"#)),
+        merge: union,
+        print: |group, job, lines| {
+            lines.put_all("outputs_of", group.outputs_of.iter().map(|&on| job.group_name(on)));
+        },
+    });
+
+    /// Put a file or folder in each task's directory; sha256:HEX#NAME is one in the cache (repeatable)
+    #[arg(long, value_name = "PATH[#NAME]", help_heading = "Files")]
+    flag(file: Vec<String>);
+    /// Unpack a zip, jar, tar, tar.gz or tar.zst there, as the folder NAME (repeatable)
+    #[arg(long, value_name = "PATH[#NAME]", help_heading = "Files")]
+    flag(archive: Vec<String>);
+    // The caller, who can read files, must turn these into `inputs` before the draft is merged or resolved.
+    custom_group(shipments: Vec<Shipment> = Field {
+        keys: &[("files", Any), ("archives", Any)],
+        from_flags: |flags| Ok(inputs::shipments(flags.file.clone(), flags.archive.clone(), Path::new(""))),
+        read: inputs::read_shipments,
+        merge: union,
+        print: not_printed,
+    });
+    custom_group(inputs: Vec<Input> = Field {
+        keys: &[],
+        from_flags: no_flag,
+        read: no_key,
+        merge: inputs::merge,
+        print: |group, _, lines| lines.put_inputs(group.inputs()),
+    });
+    // The names of the inputs that may be run, whatever the modes of their files.
+    custom_group(executables: Vec<String> = Field {
+        keys: &[("executables", Any)],
+        from_flags: no_flag,
+        read: |table, _| inputs::read_inner_paths(table, "executables", "the name"),
+        merge: union,
+        print: |group, _, lines| lines.put_executables(group.inputs()),
+    });
+
+    /// Keep a file, folder or glob that each task leaves, for `allot fetch` (repeatable)
+    #[arg(long, value_name = "PATH", help_heading = "Files")]
+    flag(output: Vec<String>);
+    custom_group(outputs: Vec<String> = Field {
+        keys: &[("outputs", Any)],
+        from_flags: |flags| Ok(flags.output.clone()),
+        read: |table, _| inputs::read_inner_paths(table, "outputs", "the output"),
+        merge: union,
+        print: |group, _, lines| lines.put_all("outputs", group.outputs()),
+    });
+
+    // The defaults for every group. In a job with no `groups`, this is the only group.
+    custom_job(common: GroupDraft = Field {
+        keys: &[],
+        from_flags: GroupDraft::from_flags,
+        read: read_common,
+        merge: GroupDraft::over,
+        print: not_printed,
+    });
+}
+
+impl FieldFlags {
+    fn resources(&self) -> BTreeMap<Resource, u64> {
+        let named = [(Resource::Cpu, self.cpu), (Resource::Memory, self.memory), (Resource::Gpu, self.gpu)];
+        let named = named.into_iter().filter_map(|(resource, amount)| Some((resource, amount?)));
+        self.resource.iter().cloned().chain(named).collect()
+    }
+
+    fn selector(&self) -> Result<Selector, Invalid> {
+        let mut selector = Selector::from_iter(self.selector.clone());
+        if !self.gpu_model.is_empty() {
+            selector.0.insert(Requirement::one_of(GPU_MODEL, &self.gpu_model)?);
+        }
+        Ok(selector)
+    }
+
+    fn dependencies(&self) -> Vec<Dependency<JobRef>> {
+        let mut after = Vec::new();
+        for (jobs, condition) in [
+            (&self.after, Condition::Succeeded),
+            (&self.after_failure, Condition::Failed),
+            (&self.after_any, Condition::Ended),
+        ] {
+            after.extend(jobs.iter().map(|job| Dependency { on: job.clone(), condition }));
+        }
+        after
+    }
+}
+
+pub fn parse_count(text: &str) -> Result<u32, Invalid> {
+    let count = text.trim().parse().ok().filter(|count| (1..=limits::TASKS_PER_JOB).contains(count));
+    count.ok_or_else(|| {
+        Invalid(format!("the count must be at least 1, and at most the limit of {}", limits::TASKS_PER_JOB))
+    })
+}
+
+/// Reads `NAME=VALUE`, or `NAME` alone for the value that it has in this process.
+fn parse_variable(text: &str) -> Result<(String, String), Invalid> {
+    match text.split_once('=') {
+        Some((name, value)) => Ok((name.into(), value.into())),
+        None => std::env::var(text)
+            .map(|value| (text.into(), value))
+            .map_err(|error| Invalid(format!("{error}; set it, or write NAME=VALUE"))),
+    }
+}
+
+pub(super) fn key_names(keys: Vec<(&'static str, Shape)>) -> Vec<&'static str> {
+    keys.into_iter().map(|(key, _)| key).collect()
+}
+
+/// Reads the group keys at the top of a file. A key that a job has too, such as `name`, is the job's there.
+fn read_common(file: &Table, folder: &Path) -> Result<GroupDraft, ParseError> {
+    if let Some(entry) = file.get("outputs_of") {
+        return Err(entry.error("`outputs_of` names other groups of the job; move it into a [[group]]"));
+    }
+    GroupDraft::read(&file.without(&key_names(JobDraft::own_keys())), folder)
+}
+
+fn read_groups(value: Value, folder: &Path) -> Result<Vec<GroupDraft>, ParseError> {
+    let tables = if value.is_table() { vec![value] } else { value.list("[[group]]")? };
+    if tables.len() > limits::GROUPS_PER_JOB {
+        return Err(value.error(format!("more than {} groups", limits::GROUPS_PER_JOB)));
+    }
+    let keys = key_names(GroupDraft::own_keys());
+    let read_group = |group: Value| {
+        let (table, others) = group.partition(&keys)?;
+        match others.first() {
+            Some(entry) if key_names(JobDraft::own_keys()).contains(&entry.key()) => Err(entry
+                .error(format!("`{}` is for the whole job; move it above the first [[group]]", entry.key()))),
+            Some(entry) => Err(entry.unknown(&keys)),
+            None => GroupDraft::read(&table, folder),
+        }
+    };
+    tables.into_iter().map(read_group).collect()
+}
+
+fn read_count(value: Value) -> Result<u32, ParseError> {
+    value.blame(check_count(value.integer()?))?;
+    value.integer()
+}
+
+fn read_command(value: Value) -> Result<Vec<String>, ParseError> {
+    value.list(r#"["sh", "-c", "echo hi"]"#)?.into_iter().map(Value::string).collect()
+}
+
+fn read_env(env: Value) -> Result<BTreeMap<String, String>, ParseError> {
+    let variable = |entry: Value| {
+        entry.blame(check_variable(entry.key()))?;
+        Ok((entry.key().to_owned(), entry.string()?))
+    };
+    env.entries()?.into_iter().map(variable).collect()
+}
+
+fn read_selector(table: &Table) -> Result<Selector, ParseError> {
+    let selector = table.read("selector", Value::selector)?;
+    let models = table.read("gpu_model", |models| models.one_of(GPU_MODEL))?;
+    Ok(selector.into_iter().chain(models).collect())
+}
+
+fn read_dependencies<T: FromStr<Err: Display>>(table: &Table) -> Result<Vec<Dependency<T>>, ParseError> {
+    let mut after = Vec::new();
+    for (key, condition) in Condition::KEYS {
+        for name in table.read_or_default(key, |value| value.one_or_more(r#"["fetch", "build"]"#))? {
+            after.push(Dependency { on: name.parse()?, condition });
+        }
+    }
+    Ok(after)
+}
