@@ -1,11 +1,11 @@
-//! Access lists, which all three write alike.
+//! Access lists, which all three schedulers write in the same way.
 
 use allot_model::{Access, Grantee};
 
 use crate::plan::Plan;
 use crate::tree::Node;
 
-/// Its grants add to those of the queues above.
+/// An access list. Its grants add to those of the queue's ancestors.
 #[derive(Clone)]
 pub struct Acl {
     pub line: usize,
@@ -15,7 +15,7 @@ pub struct Acl {
 impl Acl {
     /// Reads `user,user group,group`. A space at the start means that there is no user.
     pub fn read(node: &Node, plan: &mut Plan) -> Self {
-        // An editor that indents the value did not mean that.
+        // If the value is on its own line, the space before it is only indentation.
         let text = if node.text.contains('\n') { node.value() } else { &node.text };
         let text = Vec::from_iter(text.split(',').map(|name| name.strip_prefix(' ').unwrap_or(name)))
             .join(",")
@@ -37,7 +37,7 @@ impl Acl {
     }
 }
 
-/// Of names, each with whether it is a group's.
+/// Parses names, each paired with whether it names a group. An invalid name is left out with a remark.
 pub fn grantees<'a>(
     names: impl IntoIterator<Item = (&'a str, bool)>,
     node: &Node,
@@ -58,7 +58,7 @@ pub fn grantees<'a>(
     Access(names.into_iter().filter_map(grantee).collect())
 }
 
-/// As a queue file has it.
+/// Formats a grantee as a queue file writes it.
 pub fn spell(grantee: &Grantee) -> String {
     match grantee {
         Grantee::Everyone => "*".into(),

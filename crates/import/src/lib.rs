@@ -1,7 +1,7 @@
 //! Turns `fair-scheduler.xml`, `capacity-scheduler.xml` and YuniKorn's `queues.yaml` into a queue file.
 //!
-//! Each is parsed into a tree that remembers what was read from it. Whatever was not is reported, so nothing can
-//! be dropped in silence.
+//! Each file is parsed into a tree that records which nodes have been read. Every unread node is reported, so
+//! no setting can be dropped silently.
 
 mod access;
 mod capacity;
@@ -19,11 +19,11 @@ use plan::Plan;
 pub struct Import {
     pub text: String,
     pub file: QueueFile,
-    /// What was left out, works differently, or is probably a mistake. In order of line.
+    /// Notes on what was left out, works differently or is probably a mistake, in order of line.
     pub remarks: Vec<ParseError>,
 }
 
-/// Whether it is XML or YAML, and so not a queue file of ours.
+/// Whether the text is XML or YAML, and so not an Allot queue file.
 pub fn is_foreign(text: &str) -> bool {
     let starts_yaml = |line: &str| {
         let key = line.split_once(':').map(|(key, _)| key.trim().to_lowercase());
@@ -53,7 +53,7 @@ pub fn import(text: &str) -> Result<Import, ParseError> {
         yunikorn::read(&tree::from_yaml(text, 0)?, &mut plan).map(|()| "YuniKorn")?
     };
     let text = render::render(&mut plan, origin)?;
-    // A line of the result would be taken for one of the original.
+    // The line is dropped, because it refers to the result and would be mistaken for a line of the original.
     let file = QueueFile::parse(&text).map_err(|flaw| ParseError { line: None, ..flaw })?;
     Ok(Import { text, file, remarks: plan.into_remarks() })
 }

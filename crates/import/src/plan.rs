@@ -1,4 +1,4 @@
-//! The queue file that is being made, and what there is to say about it.
+//! The queue file that is being built, and the remarks about it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -23,11 +23,11 @@ pub struct Settings {
     pub priority_first: bool,
     pub max_running_jobs: Option<u32>,
     pub user_max_running_jobs: Option<u32>,
-    /// By key, in TOML.
+    /// The preemption settings, by their keys in the queue file.
     pub preemption: BTreeMap<&'static str, toml::Value>,
     pub submit: Option<Acl>,
     pub admin: Option<Acl>,
-    /// Nobody may submit, whatever the lists say.
+    /// Whether the queue is stopped, so that nobody may submit whatever the access lists say.
     pub stopped: bool,
 }
 
@@ -41,7 +41,7 @@ impl Settings {
 pub struct Queue {
     pub line: Option<usize>,
     pub settings: Settings,
-    /// Every parent has one.
+    /// Every parent queue has a template, and no leaf has one.
     pub template: Option<Settings>,
 }
 
@@ -50,10 +50,10 @@ pub struct Plan {
     pub queues: BTreeMap<QueuePath, Queue>,
     pub placement: Vec<QueuePlacement>,
     pub max_running_jobs: BTreeMap<Name, u32>,
-    /// Besides the default one.
+    /// The pools other than the default pool.
     pub pools: BTreeSet<Name>,
     pub packing: Packing,
-    /// Nobody may submit unless a list says so.
+    /// Whether a user may submit only where an access list allows it.
     pub is_closed: bool,
     remarks: BTreeSet<(Option<usize>, String)>,
 }
@@ -86,7 +86,7 @@ impl Plan {
         self.remarks.into_iter().map(|(line, message)| ParseError { line, message }).collect()
     }
 
-    /// Claims the path of a child.
+    /// Adds a child queue, and returns its path. Refuses a queue that is declared twice.
     pub fn declare(&mut self, parent: &QueuePath, name: &str, node: &Node) -> Result<QueuePath, ParseError> {
         if name.contains('.') {
             return Err(node.error(format!("queue name {name:?} has a dot")));
@@ -101,7 +101,7 @@ impl Plan {
         }
     }
 
-    /// `None` if there is no such queue.
+    /// Returns `None` if there is no such queue.
     pub fn is_parent(&self, path: &QueuePath) -> Option<bool> {
         self.queues.get(path).map(|queue| queue.template.is_some())
     }
@@ -117,7 +117,8 @@ impl Plan {
         }
     }
 
-    /// Makes the bounds lawful. A guarantee of none would keep every task out of the rest of the guarantee.
+    /// Makes the bounds valid. A guarantee of zero is dropped, because it would keep every task from using
+    /// the guarantee of the other resources.
     pub fn reconcile(&mut self, bounds: &mut PoolBounds, path: &QueuePath, node: &Node) {
         bounds.guaranteed.retain(|_, bound| !is_zero(*bound));
         for (resource, max) in &mut bounds.max {
@@ -137,7 +138,7 @@ impl Plan {
         }
     }
 
-    /// Adds the rule, unless it could never answer.
+    /// Adds the rule, unless it could never place a job.
     pub fn place(&mut self, placement: QueuePlacement, node: &Node) -> Result<(), ParseError> {
         let parent = &placement.parent;
         let queue = placement.fixed_queue();
@@ -163,7 +164,7 @@ impl Plan {
         Ok(())
     }
 
-    /// Puts a rule's queue below the one that the `outer` rule names.
+    /// Puts the `inner` rule's queue below the queue that the `outer` rule names.
     pub fn nest(&mut self, inner: QueuePlacement, outer: QueuePlacement, node: &Node) -> QueuePlacement {
         if let Some(parent) = outer.fixed_queue() {
             if outer.create {
@@ -177,7 +178,7 @@ impl Plan {
         QueuePlacement { parent: outer.parent, under: Some(outer.rule), ..inner }
     }
 
-    /// Makes a parent that a rule may create, with what the queues made there would have had.
+    /// Declares a parent that a rule may create. It gets the template of its own parent.
     fn make_parent(&mut self, path: &QueuePath) {
         let Some(parent) = path.parent().filter(|_| !self.queues.contains_key(path)) else { return };
         self.make_parent(&parent);

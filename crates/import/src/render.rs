@@ -13,7 +13,8 @@ use toml::Value;
 use crate::access::{Acl, spell};
 use crate::plan::{Plan, Settings};
 
-/// A queue's own list replaces its parent's, so each is written with all that is granted above it.
+/// Who may submit to and administer a queue. In Allot a queue's list replaces its parent's, so each list is
+/// written with everything that is granted above it.
 #[derive(Clone, Default)]
 struct Rights {
     submit: BTreeSet<String>,
@@ -22,7 +23,7 @@ struct Rights {
 
 struct Writer {
     text: String,
-    /// Before each key.
+    /// The text to put before each key.
     prefix: &'static str,
     remarks: Vec<(Option<usize>, String)>,
 }
@@ -34,7 +35,7 @@ pub fn render(plan: &mut Plan, origin: &str) -> Result<String, ParseError> {
         root.settings.submit = Some(Acl { line: 0, grantees: vec![allot_model::Grantee::Everyone] });
     }
     root.settings.submit.get_or_insert(Acl { line: 0, grantees: Vec::new() });
-    // Of the queues on the way down to the present one that have a list.
+    // The rights of each ancestor of the current queue that has an access list.
     let mut above: Vec<(&QueuePath, Rights)> = Vec::new();
     let nothing = Rights::default();
     for (path, queue) in &plan.queues {
@@ -106,7 +107,7 @@ impl Writer {
         self.bounds(&format!("{prefix}max"), &bounds.max);
     }
 
-    /// Returns the rights there, if they are not those above.
+    /// Writes a queue's settings. Returns the queue's rights, unless it just inherits those above.
     fn settings(&mut self, own: &Settings, above: &Rights, path: &QueuePath) -> Option<Rights> {
         self.optional(
             "weight",

@@ -1,4 +1,4 @@
-//! What the others call resources.
+//! Resource names and amounts as the other schedulers write them.
 
 use allot_model::file::ParseError;
 use allot_model::{Bound, Bounds, Resource};
@@ -16,7 +16,8 @@ pub fn resource(name: &str, node: &Node) -> Result<Resource, ParseError> {
     }
 }
 
-/// An amount or a percentage as YARN has it: memory with no unit is in mebibytes, and fractions are cut off.
+/// Reads an amount or a percentage as YARN does: memory with no unit is in mebibytes, and fractions are
+/// dropped.
 pub fn yarn_bound(resource: &Resource, text: &str, node: &Node) -> Result<Bound, ParseError> {
     let text = text.trim();
     let text = match text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') {
@@ -30,7 +31,7 @@ pub fn yarn_bound(resource: &Resource, text: &str, node: &Node) -> Result<Bound,
     node.blame(Bound::parse(resource, &text))
 }
 
-/// A part of the pool, from 0 to 1.
+/// A bound that is a fraction of the pool, from 0 to 1.
 pub fn part(fraction: f64) -> Bound {
     Bound::Part((fraction.clamp(0.0, 1.0) * 1e6).round() as u32)
 }
@@ -46,7 +47,7 @@ pub fn is_zero(bound: Bound) -> bool {
     matches!(bound, Bound::Amount(0) | Bound::Part(0))
 }
 
-/// `None` if one is an amount and the other a part of the pool.
+/// Returns `None` if one is an amount and the other a fraction of the pool.
 pub fn exceeds(a: Bound, b: Bound) -> Option<bool> {
     match (a, b) {
         (Bound::Amount(a), Bound::Amount(b)) => Some(a > b),
@@ -55,13 +56,14 @@ pub fn exceeds(a: Bound, b: Bound) -> Option<bool> {
     }
 }
 
-/// Less the caps that bind nothing.
+/// Drops the caps of 100%, which limit nothing.
 pub fn binding(mut caps: Bounds) -> Bounds {
     caps.retain(|_, cap| *cap != part(1.0));
     caps
 }
 
-/// Each one's percentage of their sum. `None` if some are amounts and others parts of the pool, or there is nothing.
+/// Each bound's percentage of their sum. Returns `None` if the sum is zero, or if amounts are mixed with
+/// fractions.
 pub fn proportions(all: &[Bounds], resource: &Resource) -> Option<Vec<f64>> {
     let given = || all.iter().filter_map(|bounds| bounds.get(resource).copied());
     let first = given().next()?;

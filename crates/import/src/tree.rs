@@ -1,4 +1,4 @@
-//! XML and YAML as one kind of tree, with lines, which remembers what has been read.
+//! One kind of tree for both XML and YAML. Each node has its line, and records whether it has been read.
 
 use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
@@ -11,9 +11,9 @@ use saphyr_parser::{Event, Parser, ScalarStyle};
 use xml::common::Position;
 use xml::reader::{ParserConfig, XmlEvent};
 
-/// A level of queues takes two in YAML.
+/// The deepest nesting allowed. One level of queues takes two levels in YAML.
 const DEPTH: usize = 4 * limits::QUEUE_DEPTH;
-/// What YAML's aliases may copy, in bytes of memory.
+/// The most memory, in bytes, that YAML aliases or XML entities may expand to.
 const COPIES: usize = 32 << 20;
 
 /// An element, an attribute, a key with its value, or an item of a list, which has no name.
@@ -40,12 +40,12 @@ impl Node {
         self
     }
 
-    /// Counts all of it as read.
+    /// Marks this node and everything below it as read.
     pub fn skip(&self) {
         self.mark().children.iter().for_each(Self::skip);
     }
 
-    /// Of several, the last holds.
+    /// The child with this name, marked as read. If there are several, the last one counts.
     pub fn get(&self, name: &str) -> Option<&Self> {
         self.children.iter().rfind(|child| child.is(name)).map(Self::mark)
     }
@@ -54,7 +54,7 @@ impl Node {
         self.children.iter().filter(|child| names.iter().any(|name| child.is(name))).map(Self::mark)
     }
 
-    /// The items of the list under `name`, or its lone value.
+    /// The items of the list under `name`. A single value counts as a list of one.
     pub fn list(&self, name: &str) -> Vec<&Self> {
         match self.get(name) {
             Some(list)
@@ -74,7 +74,7 @@ impl Node {
         self.value().eq_ignore_ascii_case(word)
     }
 
-    /// Whether `name` is there and true.
+    /// Whether the child `name` exists and is true.
     pub fn flag(&self, name: &str) -> bool {
         self.get(name).is_some_and(|flag| flag.says("true"))
     }
@@ -95,7 +95,7 @@ impl Node {
         result.map_err(|invalid| self.error(invalid))
     }
 
-    /// What nobody has read, each with whether a sibling of the same name was.
+    /// The nodes that have not been read, each with whether a sibling of the same name has been.
     pub fn unread(&self) -> Vec<(&Self, bool)> {
         let names = |child: &Self| child.read.get().then(|| child.name.to_lowercase());
         let read: HashSet<_> = self.children.iter().filter_map(names).collect();
@@ -178,7 +178,7 @@ pub fn from_xml(text: &str) -> Result<Node, ParseError> {
     }
 }
 
-/// A collection that has begun.
+/// A YAML mapping or list that has started and not yet ended.
 struct Open {
     node: Node,
     anchor: usize,
@@ -186,7 +186,8 @@ struct Open {
     key: Option<Node>,
 }
 
-/// The list of its documents. The text starts after so many `lines_before`.
+/// Returns a node whose children are the documents. `lines_before` is how many lines of the file precede
+/// `text`.
 pub fn from_yaml(text: &str, lines_before: usize) -> Result<Node, ParseError> {
     let mut open = Vec::<Open>::new();
     let mut documents = Node::new("", lines_before + 1, "");
@@ -248,7 +249,7 @@ pub fn from_yaml(text: &str, lines_before: usize) -> Result<Node, ParseError> {
     Ok(documents)
 }
 
-/// `<<` brings in the keys of one mapping or of a list of them. They go first, so that the mapping's own hold.
+/// `<<` merges in the keys of a mapping or a list of mappings. They go first, so the mapping's own keys win.
 fn merge(mapping: &mut Node, source: Node) {
     let keys = |node: Node| if node.name.is_empty() { node.children } else { vec![node] };
     mapping.children.splice(..0, source.children.into_iter().rev().flat_map(keys));

@@ -23,7 +23,7 @@ impl Digest {
     }
 }
 
-/// With or without `sha256:` before it.
+/// The prefix `sha256:` is optional.
 impl FromStr for Digest {
     type Err = Invalid;
 
@@ -56,11 +56,12 @@ impl Serialize for Digest {
 pub enum InputKind {
     File,
     Executable,
-    /// It is unpacked into a folder of that name. Its bytes tell its format, since no name belongs to a blob.
+    /// The blob is unpacked into a folder. Its format is detected from its bytes, because a blob has no file
+    /// name.
     Archive,
 }
 
-/// A blob, as one task is to see it.
+/// A blob, and the name under which a task sees it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Input {
     pub digest: Digest,
@@ -69,7 +70,7 @@ pub struct Input {
     pub kind: InputKind,
 }
 
-/// The plain spelling of a path that must stay below a task's directory: no `.`, and no doubled or final `/`.
+/// Normalises a path that must stay below a task's directory: no `.`, and no doubled or final `/`.
 pub fn inner_path(what: &str, path: &str) -> Result<String, Invalid> {
     require!(path.len() <= limits::PATH_BYTES, "{what} is longer than {} bytes", limits::PATH_BYTES);
     require!(!path.contains(char::is_control), "{what} {path:?} has a control character");
@@ -84,7 +85,7 @@ pub fn inner_path(what: &str, path: &str) -> Result<String, Invalid> {
     Ok(parts.join("/"))
 }
 
-/// The inputs in order of name, each once. Refuses any two that could not both be there.
+/// Sorts the inputs by name and drops duplicates. Refuses two inputs whose names conflict.
 pub(crate) fn settle_inputs(inputs: Vec<Input>) -> Result<Vec<Input>, Invalid> {
     require!(inputs.len() <= limits::INPUTS, "more than {} files and archives for a task", limits::INPUTS);
     let mut by_name = BTreeMap::new();
@@ -113,25 +114,25 @@ pub(crate) fn settle_inputs(inputs: Vec<Input>) -> Result<Vec<Input>, Invalid> {
 pub struct BlobView {
     pub sha256: Digest,
     pub size: u64,
-    /// The live jobs that use it, and the kept tasks whose outputs it holds.
+    /// How many live jobs use the blob, plus how many retained tasks have their outputs in it.
     pub references: u64,
     pub pinned: bool,
     pub public: bool,
-    /// What its uploader called it.
+    /// The label that the uploader gave the blob.
     pub label: Option<Name>,
     pub used_at: Timestamp,
 }
 
-/// What one task left: a tar archive of the paths that its group's `outputs` matched.
+/// The output of one task: a tar archive of the paths that its group's `outputs` matched.
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct OutputView {
     pub group: Name,
     pub index: u32,
     pub attempt: u32,
     pub sha256: Digest,
-    /// `None` if it has been removed from the cache.
+    /// The size in bytes, or null if the blob has been removed from the cache.
     pub size: Option<u64>,
-    /// The `outputs` that matched nothing.
+    /// The entries of `outputs` that matched nothing.
     pub missing: Vec<String>,
 }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::name::require;
 use crate::{GroupSpec, Invalid, Progress};
 
-/// On a job, or on a group of the same job.
+/// A dependency on another job, or on another group of the same job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Dependency<T> {
     pub on: T,
@@ -17,17 +17,17 @@ pub struct Dependency<T> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Condition {
     Succeeded,
-    /// To be cancelled is not to fail.
+    /// A cancelled job or group has not failed.
     Failed,
     Ended,
 }
 
 impl Condition {
-    /// Each with its key in a job file.
+    /// Each condition with its key in a job file.
     pub const KEYS: [(&str, Self); 3] =
         [("after", Self::Succeeded), ("after_failure", Self::Failed), ("after_any", Self::Ended)];
 
-    /// `None` until it is finished.
+    /// Returns `None` until the job or group has finished.
     pub fn is_met_by(self, progress: Progress) -> Option<bool> {
         progress.is_finished().then_some(match self {
             Self::Succeeded => progress == Progress::Succeeded,
@@ -47,7 +47,7 @@ impl fmt::Display for Condition {
     }
 }
 
-/// Refuses groups that wait for each other in a circle, and names it.
+/// Refuses a dependency on a group that does not exist, and names any cycle of dependencies.
 pub(crate) fn check_order(groups: &[GroupSpec]) -> Result<(), Invalid> {
     let before = |at: usize| {
         groups[at]

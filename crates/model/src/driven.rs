@@ -1,5 +1,5 @@
-//! What an adapter and the servers say to each other. An adapter, such as `allot kube`, mirrors another system's
-//! nodes, and drives jobs on them: it sizes their groups, and starts and stops the work that is granted room.
+//! What an adapter and the servers exchange. An adapter, such as `allot kube`, mirrors another system's nodes
+//! and drives jobs on them: it sizes the groups, and starts and stops the work that is granted resources.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -16,19 +16,19 @@ use crate::{
 /// The label that has the Kubernetes namespace of a job.
 pub const NAMESPACE: &str = "namespace";
 
-/// Only its adapter's jobs run on it, and they run nowhere else.
+/// A node of another system. Only its adapter's jobs run there, and those jobs run nowhere else.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MirroredNode {
     pub name: Name,
     pub pool: Name,
     pub labels: Labels,
     pub taints: Taints,
-    /// Less what others use of it.
+    /// The node's capacity, less what other schedulers use.
     pub capacity: Resources,
     pub max_tasks: u32,
 }
 
-/// What is fixed for the life of a driven job.
+/// The part of a driven job that is fixed for its life.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Application {
     pub owner: Identity,
@@ -39,50 +39,52 @@ pub struct Application {
     pub labels: Labels,
 }
 
-/// The rest of it.
+/// The part of a driven job that the adapter can change.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Demand {
-    /// All its tasks start together. Once they have, each is on its own.
+    /// Whether all the tasks start together. After they have started, they are independent.
     pub gang: bool,
-    /// They keep their positions. One with no live task may be replaced.
+    /// Groups keep their positions. A group with no live task may be replaced.
     pub groups: Vec<DrivenGroup>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DrivenGroup {
     pub name: Name,
-    /// With those that have started or ended, so that a grant which crosses a change on its way is not made twice.
+    /// The count includes tasks that have started or ended. A grant made while a change is in flight is
+    /// therefore not made twice.
     pub count: u32,
     pub request: Resources,
     pub selector: Selector,
     pub tolerations: Taints,
-    /// It is preempted last.
+    /// Whether the group is preempted last.
     pub driver: bool,
 }
 
-/// One of an adapter's changes. These are stored: append variants, and never change one.
+/// An adapter operation. Operations are stored, so append new variants and never change an existing one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Move {
     Mirror(MirroredNode),
-    /// Its attempts are lost with it.
+    /// Removes a mirrored node. Its attempts are lost.
     Unmirror(Name),
     Open(Application, Demand),
     Resize(JobId, Demand),
-    /// A further task of the group runs there already, whether or not there is room.
+    /// Records one more task of the group that already runs on the node, even if the node has no free
+    /// resources.
     Adopt {
         job: JobId,
         group: u32,
         node: Name,
     },
-    /// It is not replaced.
+    /// Ends an attempt. Its task is not replaced.
     End(AttemptId, End),
-    /// Whether it must not be preempted. Protecting a victim calls its claim off.
+    /// Sets whether the attempt is protected from preemption. Protecting a victim cancels that preemption.
     Protect(AttemptId, bool),
-    /// Ends the job, and gives back whatever it has.
+    /// Ends the job, and releases its resources.
     Close(JobId),
 }
 
-/// A driven job, as its adapter is shown it.
+/// A driven job, as its adapter sees it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DrivenJob {
     pub id: JobId,
@@ -93,9 +95,9 @@ pub struct DrivenJob {
     pub submitted_at: Timestamp,
     pub started_at: Option<Timestamp>,
     pub demand: Demand,
-    /// How many of each group's tasks have had an attempt.
+    /// For each group, how many tasks have had an attempt.
     pub started: Vec<u32>,
-    /// In order of id.
+    /// The live attempts, sorted by id.
     pub grants: Vec<Grant>,
 }
 
@@ -104,19 +106,19 @@ pub struct DrivenJob {
 pub struct Grant {
     pub id: AttemptId,
     pub node: Name,
-    /// Why it must stop.
+    /// If the attempt must stop, the reason.
     pub stop: Option<End>,
     pub protected: bool,
 }
 
-/// How an adapter's nodes and jobs differ from a version that it knows.
+/// The changes to an adapter's nodes and jobs since a version that the adapter knows.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct AdapterNews {
-    /// The epoch and the index.
+    /// The restore epoch and the log index.
     pub version: (u64, u64),
-    /// It differs from nothing: what is not listed is gone.
+    /// Whether this is a full list and not a difference. If so, whatever is not listed is gone.
     pub whole: bool,
-    /// How long the tenure certainly lasts, from when this was asked for.
+    /// How long the adapter lease is certain to last, counted from when the adapter sent its request.
     pub lease: Duration,
     pub nodes: Vec<MirroredNode>,
     pub gone_nodes: Vec<Name>,
@@ -128,19 +130,19 @@ pub struct AdapterNews {
 pub struct Obstacle {
     pub job: JobId,
     pub group: u32,
-    /// How many more of its tasks limits would let run on a cluster that was large enough, after those of the
-    /// jobs before it.
+    /// How many more of the group's tasks the limits would allow on a large enough cluster, after the tasks
+    /// of the jobs ahead of it.
     pub headroom: u64,
-    /// As `allot why` has them.
+    /// The kind of reason, as `allot why` reports it.
     pub kind: String,
     pub message: String,
 }
 
-/// Where a job would go.
+/// The queue and pools that a job would get.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Preview {
     pub queue: QueuePath,
-    /// Of the pools that are known. Any other is open.
+    /// The known pools that the job may use. A pool that is in neither list is open too.
     pub open_pools: Vec<Name>,
     pub closed_pools: Vec<Name>,
     pub required_selector: Selector,
@@ -159,7 +161,7 @@ impl Move {
     }
 }
 
-/// A value may be empty.
+/// Unlike the labels of an agent, these may have empty values.
 fn check_labels(labels: &Labels, most: usize) -> Result<(), Invalid> {
     require!(labels.len() <= most, "more than {most} labels");
     labels.keys().try_for_each(|key| check_text("a label's key", key))?;

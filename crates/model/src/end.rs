@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Resource, round_amount};
 
-/// Why an attempt ended.
+/// The exit reason: why an attempt ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum End {
     /// The process exited by itself, with this code.
@@ -20,17 +20,18 @@ pub enum End {
     NodeLost,
     Cancelled,
     Preempted,
-    /// The program that drives the job gave the room back.
+    /// The adapter that drives the job released the resources.
     Released,
-    /// It exited with code 0, but its outputs could not be put in the cache. Its standard error says why.
+    /// The process exited with code 0, but its outputs could not be put in the cache. Standard error says
+    /// why.
     OutputsNotSaved,
-    /// Its job says `on_disconnect = "stop"`, and its node heard from no leader for as long as its lease.
+    /// The job has `on_disconnect = "stop"`, and the node reached no leader for the length of the lease.
     LeaseExpired,
-    /// It still ran at the deadline of its node's drain.
+    /// The attempt was still running at the deadline of its node's drain.
     Drained,
-    /// Another member of its gang did not succeed.
+    /// Another member of the gang did not succeed.
     GangFailed,
-    /// It never started, since what it waited for can no longer happen.
+    /// The task never started, because a dependency can no longer be met.
     DependencyNotMet,
 }
 
@@ -39,22 +40,22 @@ pub enum StartFailure {
     ProgramNotFound,
     NotExecutable,
     NoWorkdir,
-    /// Something else about the task, such as an argument that is too long. Its standard error has the details.
+    /// Another fault of the task, such as an argument that is too long. Standard error has the details.
     Other,
-    /// Nothing to do with the task, such as a full disk.
+    /// A fault that has nothing to do with the task, such as a full disk.
     NodeFault,
-    /// One of its files could not be fetched or unpacked. Its standard error says why.
+    /// An input could not be fetched or unpacked. Standard error says why.
     BadInput,
-    /// The node runs tasks as their owners, and has no account for this one.
+    /// The node runs tasks as their owners, and has no account for this task's owner.
     NoAccount,
 }
 
-/// What an attempt used, or several did.
+/// The measured usage of one attempt, or the total of several.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Spent {
     pub cpu_time_us: u64,
     pub run_time_us: u64,
-    /// In bytes, of the attempt that took most.
+    /// The highest memory usage of any one attempt, in bytes.
     pub peak_memory: u64,
 }
 
@@ -67,7 +68,7 @@ impl Spent {
 }
 
 impl End {
-    /// The word for this end in JSON.
+    /// The name of this exit reason in JSON.
     pub fn reason(self) -> &'static str {
         match self {
             Self::Exited(_) => "exited",
@@ -91,7 +92,7 @@ impl End {
         matches!(self, Self::Exited(0) | Self::Released)
     }
 
-    /// Whether the node was to blame, so that the task spends no retry.
+    /// Whether the node was at fault, so that the next attempt does not count as a retry.
     pub fn is_loss(self) -> bool {
         matches!(
             self,
@@ -102,7 +103,7 @@ impl End {
         )
     }
 
-    /// The code that a shell would report, where the process ended by itself.
+    /// The exit code that a shell would report, if the process ended by itself.
     pub fn exit_code(self) -> Option<u8> {
         match self {
             Self::Exited(code) => Some(code),

@@ -1,4 +1,4 @@
-//! What happened, as `apply` tells it.
+//! Events: what happened when a log entry was applied.
 
 use std::fmt;
 use std::sync::Arc;
@@ -180,13 +180,13 @@ pub enum Act {
     RemovedBlob(Digest),
 }
 
-/// A place in the stream of events, which is the same on every server.
+/// A position in the stream of events, which is the same on every server.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 pub struct Cursor {
     pub epoch: u64,
-    /// Of the log entry.
+    /// The index of the log entry.
     pub index: u64,
-    /// Of the event within that entry.
+    /// The position of the event within that entry.
     pub ordinal: u32,
 }
 
@@ -218,17 +218,17 @@ impl std::str::FromStr for Cursor {
 pub struct EventView {
     pub cursor: Cursor,
     pub time: Timestamp,
-    /// Such as `job_submitted` or `node_lost`.
+    /// The kind of event, such as `job_submitted` or `node_lost`.
     pub kind: String,
     pub job: Option<JobId>,
     pub group: Option<Name>,
     pub index: Option<u32>,
     pub attempt: Option<u32>,
     pub node: Option<Name>,
-    /// Why an attempt ended, in the words of a task's `reason`.
+    /// Why an attempt ended. The values are those of a task's `reason`.
     pub reason: Option<String>,
     pub exit_code: Option<u8>,
-    /// Who did it.
+    /// The user who caused the event.
     pub by: Option<Name>,
     pub message: String,
 }

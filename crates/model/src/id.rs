@@ -1,4 +1,4 @@
-//! Identities. Numeric ids are given out in order and never reused.
+//! Identifiers. Numeric ids are assigned in order and never reused.
 
 use std::convert::Infallible;
 use std::fmt;
@@ -27,7 +27,7 @@ numeric_ids! {
     NodeId(u32);
     QueueId(u64);
     TokenId(u64);
-    /// Chosen at random by a client, so that a change that it sends twice happens once.
+    /// A client chooses this at random, so that a change that it sends twice is applied once.
     RequestId(u128);
 }
 
@@ -39,11 +39,11 @@ pub struct TaskId {
     pub index: u32,
 }
 
-/// One try at a task.
+/// One attempt to run a task.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct AttemptId {
     pub task: TaskId,
-    /// From 1.
+    /// Attempts are numbered from 1.
     pub number: u32,
 }
 
@@ -54,7 +54,7 @@ impl fmt::Display for AttemptId {
 }
 
 impl RequestId {
-    /// Its bytes as the client sent them, for logs.
+    /// The bytes in the order that the client sent them, for logs.
     pub fn to_hex(self) -> String {
         hex::encode(self.0.to_le_bytes())
     }

@@ -1,4 +1,4 @@
-//! Sets of tasks' indexes, as people write them: `7,9,20-30`.
+//! Sets of task indexes, as people write them: `7,9,20-30`.
 
 use std::fmt;
 use std::ops::Range;
@@ -12,7 +12,7 @@ use crate::{Invalid, Name, check_identifier, limits};
 
 const HIGHEST: u32 = i32::MAX as u32;
 
-/// In order and apart, and never empty. In JSON, as it is written.
+/// A non-empty list of sorted ranges that do not touch. In JSON it is a string such as `7,9,20-30`.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(transparent)]
 pub struct Indexes(Arc<[Range<u32>]>);
@@ -22,7 +22,7 @@ impl Indexes {
         Self(std::iter::once(0..count).collect())
     }
 
-    /// Whether these, which may have been decoded from anything, are as they should be.
+    /// Whether the ranges are valid. Decoding does not check them.
     pub fn is_sound(&self) -> bool {
         (1..=limits::INDEX_RANGES).contains(&self.0.len())
             && self.0.iter().all(|range| range.start < range.end && range.end <= HIGHEST + 1)
@@ -45,7 +45,7 @@ impl Indexes {
         })
     }
 
-    /// How many are below `index`.
+    /// How many of the indexes are below `index`.
     pub fn position(&self, index: u32) -> u32 {
         self.0.iter().map(|range| index.clamp(range.start, range.end) - range.start).sum()
     }
@@ -56,7 +56,7 @@ impl Indexes {
             .is_some_and(|range| range.contains(&index))
     }
 
-    /// The first of `other` that is not among these.
+    /// The first index in `other` that is not in this set.
     pub fn first_missing(&self, other: &Self) -> Option<u32> {
         other.0.iter().find_map(|wanted| match self.0.iter().find(|own| own.contains(&wanted.start)) {
             Some(own) => (own.end < wanted.end).then_some(own.end),
@@ -120,10 +120,10 @@ impl Serialize for Indexes {
     }
 }
 
-/// Some of a job's tasks: `3`, `3-5,9`, or with `GROUP.` before them.
+/// A selection of a job's tasks: `3` or `3-5,9`, optionally after `GROUP.`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TaskChoice {
-    /// Needed if the job has several.
+    /// The group must be named if the job has several.
     pub group: Option<Name>,
     pub indexes: Indexes,
 }

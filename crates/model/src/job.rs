@@ -1,4 +1,4 @@
-//! A job as it is stored: every default resolved, so that it means the same to every release.
+//! A job as it is stored. Every default is resolved, so that the job means the same to every release.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -18,31 +18,32 @@ use crate::{
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JobSpec {
     pub name: Name,
-    /// Unique among its owner's live jobs.
+    /// A name that can be used in place of the id. It is unique among the owner's live jobs.
     pub key: Option<Name>,
     pub queue: Option<QueuePath>,
-    /// Higher wins.
+    /// A job with a higher priority goes first within its queue.
     pub priority: i32,
-    /// Those open to its owner, if none is named.
+    /// The only pool that the job may use. None means every pool that is open to its owner.
     pub pool: Option<Name>,
-    /// For placement rules and lists.
+    /// Placement rules and job filters can match these.
     pub labels: Labels,
-    /// A key means the job that has it when this one is submitted.
+    /// The jobs that this job waits for. A key refers to the job that has it at submission.
     pub after: Vec<Dependency<JobRef>>,
-    /// Each task waits for the one of its index in that job to succeed, unless its group waits so for another group.
+    /// Each task waits for the task with the same index in that job to succeed. A group's own `after_each`
+    /// takes precedence.
     pub after_each: Option<JobRef>,
-    /// Once so many tasks have failed, the rest are cancelled.
+    /// When this many tasks have failed, the rest are cancelled.
     pub max_failures: Option<u32>,
-    /// All its groups are one gang.
+    /// Whether all the groups form one gang.
     pub gang: bool,
-    /// An adapter steers the job: it sizes the groups, and dead tasks are not replaced.
+    /// Whether an adapter drives the job. The adapter sizes the groups, and ended tasks are not replaced.
     pub driven: bool,
     pub groups: Vec<GroupSpec>,
-    /// Set by the server that takes it.
+    /// The server that accepts the job sets this.
     pub provenance: Provenance,
 }
 
-/// The call that submitted a job, by which its attempts are traced back to it.
+/// Identifies the call that submitted a job, so that attempts can be traced back to that call.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Provenance {
     pub request: crate::RequestId,
@@ -50,43 +51,43 @@ pub struct Provenance {
     pub trace: Option<Name>,
 }
 
-/// A count of identical tasks.
+/// A number of identical tasks.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GroupSpec {
     pub name: Name,
     pub count: u32,
-    /// For each task.
+    /// The resources that each task asks for.
     pub request: Resources,
-    /// With the job's own, but not its queue's.
+    /// The nodes that the tasks may use. [`JobSpec::filter`] adds the selectors of the job's queues.
     pub filter: Filter,
-    /// On other groups, by position.
+    /// The other groups that this group waits for, by position.
     pub after: Vec<Dependency<u32>>,
-    /// Each task waits for the one of its index in that group to succeed.
+    /// Each task waits for the task with the same index in that group to succeed.
     pub after_each: Option<u32>,
-    /// The groups whose outputs its tasks are given. It also waits for them.
+    /// The groups whose outputs the tasks receive as inputs. The tasks also wait for those groups.
     pub outputs_of: Vec<u32>,
-    /// If they are not those below `count`, which is how many they are.
+    /// The tasks' indexes, of which there are `count`. None means `0..count`.
     pub indexes: Option<Indexes>,
     pub max_running: Option<u32>,
-    /// Only a driven job is granted room with nothing to launch.
+    /// What the tasks run. Only a driven job is granted resources with nothing to launch.
     pub launch: Option<Launch>,
     pub retry: Retry,
     pub time_limit: Option<Duration>,
-    /// From SIGTERM to SIGKILL, when a task is cancelled or out of time.
+    /// The time from SIGTERM to SIGKILL, when a task is cancelled or reaches its time limit.
     pub grace: Duration,
-    /// With `on_disconnect = "stop"`, how long a task may run on after its node last reached a leader. The
-    /// keeper and every leader read it here, so no difference between their settings can part them.
+    /// With `on_disconnect = "stop"`, how long a task may keep running after its node last reached a leader.
+    /// The keeper and every leader read the value here, so they agree even if their own settings differ.
     pub lease: Option<Duration>,
-    /// All the tasks start together, or none does.
+    /// Whether the tasks start all together or not at all.
     pub gang: bool,
-    /// The rest of the job depends on this group, so it is preempted last.
+    /// Whether the rest of the job depends on this group, which is then preempted last.
     pub driver: bool,
 }
 
 words! {
-    /// What a task does when its node is cut off from the servers.
+    /// What a task does when a network partition disconnects its node from the servers.
     OnDisconnect {
-        /// It runs on, and may overlap with the attempt that replaces it.
+        /// The task keeps running, and may overlap with the attempt that replaces it.
         Continue = "continue",
         Stop = "stop",
     }
@@ -97,23 +98,23 @@ pub struct Launch {
     /// The program and its arguments, passed through no shell.
     pub command: Vec<String>,
     pub env: BTreeMap<String, String>,
-    /// An absolute path. With none, each attempt gets a new directory of its own.
+    /// An absolute path. None gives each attempt a new directory.
     pub workdir: Option<String>,
-    /// Its submitter reads the output as it comes, so a task waits for that reader rather than outrun it.
+    /// Whether the submitter reads the output live. If so, a task that gets ahead of the reader waits for it.
     pub attached: bool,
-    /// In order of name. They are put in the task's own directory, even if it has a `workdir`.
+    /// The inputs, sorted by name. They go in the attempt's own directory, even if there is a `workdir`.
     pub inputs: Vec<Input>,
-    /// Paths or globs below the directory in which it runs. What they match is kept.
+    /// Paths or globs, relative to the directory in which the task runs. The files that they match are kept.
     pub outputs: Vec<String>,
-    /// With one, `command` and `outputs` are templates.
+    /// In a sweep, `command` and `outputs` are templates.
     pub sweep: Option<Sweep>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Retry {
-    /// Further attempts after a failure.
+    /// How many more attempts a task gets after a failure.
     pub limit: u32,
-    /// The wait before the first of them.
+    /// The wait before the first retry.
     pub backoff: Duration,
 }
 
@@ -144,19 +145,19 @@ impl JobSpec {
         self.groups.get(group as usize).map(|group| group.name.to_string()).unwrap_or_default()
     }
 
-    /// The same job, for a submitter who will read all of its output.
+    /// Marks the job as one whose submitter will read all of its output.
     pub fn attached(mut self) -> Self {
         self.groups.iter_mut().flat_map(|group| &mut group.launch).for_each(|launch| launch.attached = true);
         self
     }
 
-    /// The same job, with leases of this length for the groups that run under one.
+    /// Sets the length of the lease of every group that has one.
     pub fn with_leases_of(mut self, length: Duration) -> Self {
         self.groups.iter_mut().flat_map(|group| &mut group.lease).for_each(|lease| *lease = length);
         self
     }
 
-    /// Those that its tasks need.
+    /// The blobs that the tasks need.
     pub fn blobs(&self) -> BTreeSet<Digest> {
         let lists = self.groups.iter().filter_map(|group| group.sweep()?.blob());
         self.groups.iter().flat_map(GroupSpec::inputs).map(|input| input.digest).chain(lists).collect()
@@ -168,12 +169,12 @@ impl JobSpec {
         if self.gang { Some(0..self.groups.len() as u32) } else { own }
     }
 
-    /// The gang's groups, or else the one.
+    /// The groups that are scheduled as one unit with this group: its gang, or else the group alone.
     pub fn unit_of(&self, group: u32) -> Range<u32> {
         self.gang_of(group).unwrap_or(group..group + 1)
     }
 
-    /// The group's own, with what its `queues` add, from the leaf up.
+    /// The group's filter, with the selectors that its `queues` add. Give the queues from the leaf up.
     pub fn filter<'a>(&self, group: u32, queues: impl Iterator<Item = &'a QueueSettings>) -> Filter {
         let mut filter =
             self.groups.get(group as usize).map(|group| group.filter.clone()).unwrap_or_default();
@@ -186,13 +187,13 @@ impl JobSpec {
         filter
     }
 
-    /// About what its commands, environments, selectors and names of files take.
+    /// The approximate size of the commands, environments, selectors and file names.
     pub fn launch_bytes(&self) -> usize {
         let launches = self.groups.iter().filter_map(|group| group.launch.as_ref());
         launches.map(Launch::bytes).chain(self.groups.iter().map(GroupSpec::filter_bytes)).sum()
     }
 
-    /// The tasks in its largest gang.
+    /// The number of tasks in the largest gang.
     pub fn largest_gang(&self) -> u64 {
         let gangs = self.groups.iter().filter(|group| group.gang).map(|group| group.count.into());
         if self.gang { self.task_count() } else { gangs.max().unwrap_or(0) }
@@ -235,7 +236,7 @@ impl JobSpec {
         Ok(())
     }
 
-    /// Of a group to the others, which are all there.
+    /// Checks a group's references to other groups. `check_order` has already found those in `after_each`.
     fn check_links(&self, at: usize) -> Result<(), Invalid> {
         let group = &self.groups[at];
         let name = &self.groups[at].name;
@@ -312,7 +313,7 @@ impl Default for GroupSpec {
 impl GroupSpec {
     pub const DEFAULT_NAME: &str = "main";
     pub const DEFAULT_GRACE: Duration = Duration::from_secs(15);
-    /// Until the server that takes the job puts its `node_timeout` in its place.
+    /// A placeholder. The server that accepts the job replaces it with its own `node_timeout`.
     pub const DEFAULT_LEASE: Duration = Duration::from_secs(15);
 
     pub fn inputs(&self) -> &[Input] {
@@ -376,7 +377,7 @@ impl Launch {
             .chain(self.sweep.iter().flat_map(Sweep::texts))
     }
 
-    /// As `execve` counts them, with a pointer to each, so that a list of empty strings is not free.
+    /// The size as `execve` counts it, with a pointer for each string, so that empty strings are not free.
     fn bytes(&self) -> usize {
         let inputs = self.inputs.iter().map(|input| input.name.len() + size_of::<Digest>());
         self.texts().chain(&self.outputs).map(String::len).chain(inputs).map(|bytes| bytes + 8).sum()

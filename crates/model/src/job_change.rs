@@ -1,4 +1,4 @@
-//! What can be done to a job after it is submitted. These are stored.
+//! Changes to a job after its submission. These types are stored.
 
 use std::fmt;
 use std::time::Duration;
@@ -11,14 +11,15 @@ use crate::{Invalid, JobId, Name, QueuePath, Resource, TaskChoice, format_amount
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum JobChange {
-    /// With no `tasks`, those that failed, and all that did not succeed if the job was cut short.
+    /// An empty `tasks` means the tasks that failed. If the job was stopped early, it means all that did not
+    /// succeed.
     Retry {
         tasks: Vec<TaskChoice>,
         memory: Option<u64>,
         time_limit: Option<Duration>,
     },
     Update(JobUpdate),
-    /// While it is held, none of its tasks starts.
+    /// Holds or releases the job. No task starts while the job is on hold.
     Hold(bool),
     CancelTasks {
         tasks: Vec<TaskChoice>,
@@ -30,7 +31,7 @@ pub enum JobChange {
 pub struct JobUpdate {
     pub priority: Option<i32>,
     pub queue: Option<QueuePath>,
-    /// Of the next two, if not every group.
+    /// The group that the next two fields apply to. None means every group.
     pub group: Option<Name>,
     pub time_limit: Option<Duration>,
     pub count: Option<u32>,
@@ -39,9 +40,9 @@ pub struct JobUpdate {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct JobChanged {
     pub id: JobId,
-    /// How many are to run again, or are cancelled.
+    /// How many tasks will run again, or were cancelled.
     pub tasks: u32,
-    /// The jobs that had given up on it, and wait for it again.
+    /// The jobs that had been cancelled because they depended on this job, and that now wait for it again.
     pub revived: Vec<JobId>,
 }
 
@@ -84,7 +85,7 @@ impl JobChange {
         }
     }
 
-    /// As in `retried 2 tasks of job 7, with memory 4Gi`.
+    /// Describes the change, as in `retried 2 tasks of job 7, with memory 4Gi`.
     pub fn describe(&self, job: JobId, tasks: u32) -> String {
         let some = crate::plural(tasks, "task");
         let list = |lead: &str, parts: &[(&str, Option<String>)]| {
@@ -121,7 +122,7 @@ impl JobChange {
     }
 }
 
-/// Why a job cannot be changed so.
+/// Why a change to a job is refused.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum UpdateError {
     #[error("it has finished")]

@@ -1,18 +1,18 @@
-//! Which jobs a list is to hold.
+//! Filters for lists of jobs.
 
 use crate::{Invalid, JobId, JobSpec, Labels, Progress, QueuePath, check_text};
 
-/// A job must pass all that is set.
+/// A job must match every field that is set.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct JobFilter {
-    /// Its id, or a part of its name, key or user, in either case.
+    /// Matches the job's id, or part of its name, key or user in any letter case.
     pub search: Option<String>,
-    /// Its whole name, in which `*` stands for any text.
+    /// Matches the whole name. A `*` stands for any text.
     pub name: Option<String>,
-    /// That queue, or one below it.
+    /// Matches this queue and the queues below it.
     pub queue: Option<QueuePath>,
     pub user: Option<String>,
-    /// Any of these.
+    /// Matches any of these states.
     pub states: Vec<Progress>,
     pub labels: Labels,
 }
@@ -52,7 +52,7 @@ impl JobFilter {
     }
 }
 
-/// In either case.
+/// Whether `text` contains `word`, in any letter case.
 pub fn contains(text: &str, word: &str) -> bool {
     match word.is_ascii() {
         true => {

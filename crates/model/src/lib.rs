@@ -1,5 +1,5 @@
-//! The words that every other part of Allot speaks: resources, ids, specs, views and events, and
-//! the files in which people write them. Nothing here reads a clock, a disk or a socket.
+//! The types that every other part of Allot shares: resources, ids, specs, views and events, and the files in
+//! which people write jobs and queues. Nothing here reads a clock, a disk or a socket.
 
 mod blob;
 mod dependency;

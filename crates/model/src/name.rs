@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::limits;
 
-/// A user, node, pool or group name. Shared, because copies of the state are made all the time.
+/// A user, node, pool or group name. It is reference-counted because the state is copied often.
 pub type Name = Arc<str>;
 
 /// The pool of a node that names none.
@@ -15,7 +15,7 @@ pub const DEFAULT_POOL: &str = "default";
 #[error("{0}")]
 pub struct Invalid(pub String);
 
-/// Returns early with an [`Invalid`] unless the condition holds.
+/// Returns early with an [`Invalid`] unless the condition is true.
 macro_rules! require {
     ($condition:expr, $($message:tt)+) => {
         if !$condition {
@@ -25,7 +25,7 @@ macro_rules! require {
 }
 pub(crate) use require;
 
-/// Free text, such as a job's name: anything short that cannot drive a terminal.
+/// Checks free text, such as a job's name. It must be short, and have no characters that control a terminal.
 pub fn check_text(what: &str, text: &str) -> Result<(), Invalid> {
     require!(!text.trim().is_empty(), "{what} is empty");
     require!(text.len() <= limits::NAME_BYTES, "{what} is longer than {} bytes", limits::NAME_BYTES);
@@ -33,7 +33,7 @@ pub fn check_text(what: &str, text: &str) -> Result<(), Invalid> {
     Ok(())
 }
 
-/// A name that is safe in paths, labels and lists.
+/// Checks that a name is safe in paths, labels and lists.
 pub fn check_identifier(what: &str, name: &str) -> Result<(), Invalid> {
     check_text(what, name)?;
     require!(
@@ -43,7 +43,7 @@ pub fn check_identifier(what: &str, name: &str) -> Result<(), Invalid> {
     Ok(())
 }
 
-/// A user or a group of users. Other systems have names such as `system:serviceaccount:etl:spark`.
+/// Checks the name of a user or group. Other systems have names such as `system:serviceaccount:etl:spark`.
 pub fn check_principal(what: &str, name: &str) -> Result<(), Invalid> {
     check_text(what, name)?;
     require!(
@@ -54,7 +54,7 @@ pub fn check_principal(what: &str, name: &str) -> Result<(), Invalid> {
     Ok(())
 }
 
-/// A host's name or IP address, which must be safe in a list.
+/// Checks a host name or IP address, which must be safe in a comma-separated list.
 pub fn check_address(address: &str) -> Result<(), Invalid> {
     if address.parse::<std::net::IpAddr>().is_ok() { Ok(()) } else { check_identifier("address", address) }
 }
@@ -68,7 +68,7 @@ pub fn parse_label(text: &str) -> Result<(String, String), Invalid> {
     Ok((key.trim().to_owned(), value.trim().to_owned()))
 }
 
-/// The known word that a mistyped one is most like.
+/// The known word that is most similar to a mistyped one.
 pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word: String = word.chars().take(limits::NAME_BYTES).flat_map(char::to_lowercase).collect();
     let likeness = |other: &str| strsim::jaro_winkler(&word, &other.to_lowercase());

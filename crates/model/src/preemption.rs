@@ -1,4 +1,4 @@
-//! The record of a preemption: who lost room to whom, and by which rule.
+//! The record of a preemption: which attempt was preempted, for which job, and by which rule.
 
 use std::fmt;
 
@@ -9,7 +9,7 @@ use crate::words::words;
 use crate::{JobId, Name, QueuePath, Resources, Timestamp};
 
 words! {
-    /// What entitles a claimant to a victim's room.
+    /// The rule that entitles a claimant to preempt a victim.
     #[derive(Deserialize)]
     Rule {
         Guarantee = "guarantee",
@@ -21,7 +21,7 @@ words! {
 }
 
 impl Rule {
-    /// An attempt that was started by a claim yields only to a stronger one.
+    /// An attempt that was started by preemption can itself be preempted only under a stronger rule.
     pub fn strength(self) -> u8 {
         match self {
             Self::Guarantee => 2,
@@ -31,15 +31,16 @@ impl Rule {
     }
 }
 
-/// The queue, user or job that stands for a task where the victim's and the claimant's paths part.
+/// The queue, user or job that represents a task at the level where the victim's and the claimant's paths
+/// diverge.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Side {
     pub name: Name,
-    /// Before the swap.
+    /// The usage before the preemption.
     pub usage: Resources,
-    /// A user or a job has none of its own, and shows its queue's.
+    /// The fair share. A user or a job has no share, and shows that of its queue.
     pub share: Resources,
-    /// Of the task's job.
+    /// The priority of the task's job.
     pub priority: i32,
 }
 
@@ -64,11 +65,11 @@ pub struct Preempted {
     pub by_job: JobId,
     pub by_user: Name,
     pub grounds: Grounds,
-    /// It was only recorded, under `observe_only`.
+    /// Whether the preemption was only recorded and not carried out, because of `observe_only`.
     pub observed: bool,
 }
 
-/// The record, and the same in words.
+/// The record of a preemption, with a message that describes it.
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct PreemptionView {
     #[serde(flatten)]

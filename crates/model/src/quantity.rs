@@ -1,4 +1,5 @@
-//! Quantities and durations as people write them. Arithmetic is exact: a number never turns into another.
+//! Resource names, and quantities and durations as people write them. The arithmetic is exact, with no
+//! floats.
 
 use std::time::Duration;
 
@@ -83,7 +84,7 @@ pub fn parse_amount(resource: &Resource, text: &str) -> Result<u64, Invalid> {
         .times(factor * u128::from(resource.scale()))
         .ok_or_else(|| Invalid(format!("{resource}: {text} is too large")))?;
     match resource {
-        // 0.1Gi is not a whole number of bytes, and nobody minds.
+        // 0.1Gi is not a whole number of bytes, so an amount with a unit is rounded up.
         Resource::Memory => {
             require!(exact || factor > 1, "memory: {text} is not a whole number of bytes; add a unit")
         }
@@ -121,7 +122,7 @@ pub fn format_amount(resource: &Resource, amount: u64) -> String {
         .map_or_else(|| amount.to_string(), |(unit, size)| format!("{}{unit}", amount / size))
 }
 
-/// For people: memory to one decimal place.
+/// Formats an amount for people, with memory to one decimal place.
 pub fn round_amount(resource: &Resource, amount: u64) -> String {
     let units =
         ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"].into_iter().zip(1..7).map(|(unit, n)| (unit, 1u64 << (10 * n)));
@@ -136,7 +137,7 @@ pub fn round_amount(resource: &Resource, amount: u64) -> String {
 
 /// Reads `30s`, `1h 30m` or `2 Days`.
 pub fn parse_duration(text: &str) -> Result<Duration, Invalid> {
-    // In lower case, since humantime would take `5M` for five months.
+    // The text is put in lower case, because humantime would read `5M` as five months.
     let duration = humantime::parse_duration(&text.trim().to_lowercase()).map_err(|_| {
         Invalid(format!("{text:?} is not a duration; write it with a unit, as in 30s, 5m or 2h"))
     })?;

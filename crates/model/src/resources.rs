@@ -1,4 +1,4 @@
-//! Amounts of CPU, memory, GPUs and whatever else a node says that it has.
+//! Amounts of CPU, memory, GPUs and any other resource that a node declares.
 
 use std::fmt;
 use std::str::FromStr;
@@ -32,7 +32,7 @@ impl Resource {
         }
     }
 
-    /// How many of the stored unit make one of what people count.
+    /// How many stored units make one core, byte or device.
     pub fn scale(&self) -> u64 {
         match self {
             Self::Cpu | Self::Gpu => 1000,
@@ -46,7 +46,7 @@ impl FromStr for Resource {
 
     fn from_str(name: &str) -> Result<Self, Invalid> {
         let name = name.trim().to_ascii_lowercase();
-        // Any name is a resource, so a near miss would otherwise wait for ever for a node that has it.
+        // Any name can be a resource, so a job with a misspelt name would otherwise wait for ever for a node.
         let meant = match name.as_str() {
             "cpu" => return Ok(Self::Cpu),
             "memory" => return Ok(Self::Memory),
@@ -77,9 +77,9 @@ impl fmt::Display for Resource {
     }
 }
 
-/// An amount of each resource; what is not named is zero. The common three cost no allocation.
+/// An amount of each resource. A resource that is not named is zero. CPU, memory and GPUs need no allocation.
 ///
-/// The derived order means nothing but lets amounts key a map. Compare with [`Self::fits_in`].
+/// The derived order exists only so that amounts can be the keys of a map. Compare with [`Self::fits_in`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
 pub struct Resources {
     cpu: u64,
@@ -88,7 +88,7 @@ pub struct Resources {
     named: Named,
 }
 
-/// Sorted by name, with no zeros and never an empty list, so that equal amounts compare equal.
+/// The list is sorted by name, has no zeros and is never empty, so that equal amounts compare equal.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
 #[serde(from = "Vec<(Name, u64)>")]
 struct Named(Option<Arc<Vec<(Name, u64)>>>);
@@ -131,7 +131,7 @@ impl Resources {
         }
     }
 
-    /// The resources of which there is some.
+    /// The resources whose amounts are not zero.
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = (Resource, u64)> + '_ {
         [(Resource::Cpu, self.cpu), (Resource::Memory, self.memory), (Resource::Gpu, self.gpu)]
@@ -153,19 +153,19 @@ impl Resources {
             && self.named.iter().all(|(name, amount)| *amount <= room.named(name))
     }
 
-    /// Saturates, which only demand can: see [`limits::AMOUNT`].
+    /// The sum saturates. Only a sum of demand can be that large: see [`limits::AMOUNT`].
     #[inline]
     pub fn add(&mut self, other: &Self) {
         self.combine(other, u64::saturating_add);
     }
 
-    /// Adds `count` lots of `other`, saturating.
+    /// Adds `other` `count` times. The sum saturates.
     #[inline]
     pub fn add_times(&mut self, other: &Self, count: u64) {
         self.combine(other, |own, amount| own.saturating_add(amount.saturating_mul(count)));
     }
 
-    /// Stops at zero, so that an overfull node simply has no room.
+    /// Stops at zero, so that an overcommitted node simply has nothing free.
     #[inline]
     pub fn subtract(&mut self, other: &Self) {
         self.combine(other, u64::saturating_sub);
@@ -197,7 +197,7 @@ impl Resources {
         self.subtract(&self.minus(other));
     }
 
-    /// Whether both have some of the same resources, and of no others.
+    /// Whether exactly the same resources are non-zero in both.
     #[inline]
     pub fn names_the_same_as(&self, other: &Self) -> bool {
         let common = |of: &Self| [of.cpu, of.memory, of.gpu].map(|amount| amount > 0);
@@ -205,29 +205,29 @@ impl Resources {
             && self.named.iter().map(|(name, _)| name).eq(other.named.iter().map(|(name, _)| name))
     }
 
-    /// Whether there is some resource of which both have some.
+    /// Whether any resource is non-zero in both.
     pub fn overlaps(&self, other: &Self) -> bool {
         self.iter().any(|(resource, _)| other.get(&resource) > 0)
     }
 
-    /// These amounts of only the resources that `request` asks for.
+    /// Keeps only the resources that `request` asks for.
     pub fn of_those_in(&self, request: &Self) -> Self {
         request.iter().map(|(resource, _)| (resource.clone(), self.get(&resource))).collect()
     }
 
-    /// For people, with memory to one decimal place.
+    /// Formats the amounts for people, with memory to one decimal place.
     pub fn rounded(&self) -> String {
         self.rounded_for(self)
     }
 
-    /// As [`Self::rounded`], of each resource that `request` asks for, zeros too.
+    /// Like [`Self::rounded`], for each resource that `request` asks for, including zeros.
     pub fn rounded_for(&self, request: &Self) -> String {
         let amount = |(resource, _)| format!("{resource}={}", round_amount(&resource, self.get(&resource)));
         let parts: Vec<_> = request.iter().map(amount).collect();
         if parts.is_empty() { "nothing".into() } else { parts.join(",") }
     }
 
-    /// Whether these amounts, which may have been decoded from anything, are safe to sum as one node's or task's.
+    /// Whether the amounts are valid for one node or task, and so safe to sum. Decoding does not check them.
     pub fn is_sound(&self) -> bool {
         self.named.len() <= limits::NAMED_RESOURCES
             && self.named.is_sorted_by(|a, b| a.0 < b.0)
@@ -263,12 +263,12 @@ impl Resources {
         self.check()
     }
 
-    /// Whether it asks for whole GPUs, or for part of one.
+    /// Whether the request is for whole GPUs, or for part of one GPU.
     pub fn has_sound_gpus(&self) -> bool {
         self.gpu < 1000 || self.gpu.is_multiple_of(1000)
     }
 
-    /// How many lots of `request` fit in this.
+    /// How many times `request` fits in these amounts.
     pub fn holds(&self, request: &Self) -> u64 {
         request.iter().map(|(resource, amount)| self.get(&resource) / amount).min().unwrap_or(u64::MAX)
     }
@@ -357,7 +357,7 @@ impl fmt::Display for Resources {
     }
 }
 
-/// In JSON, an object in the units that people count: cores, bytes and devices.
+/// In JSON, amounts are an object in cores, bytes and devices.
 impl Serialize for Resources {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         if !serializer.is_human_readable() {

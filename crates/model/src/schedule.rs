@@ -1,4 +1,4 @@
-//! Jobs that are submitted again and again.
+//! Schedules, which submit a job repeatedly, as cron does.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -10,21 +10,21 @@ use crate::{Invalid, JobId, Name, Timestamp, check_identifier, check_text};
 pub const SCHEDULE: &str = "schedule";
 
 words! {
-    /// What a firing does while the run before it is unfinished.
+    /// What a schedule does when it fires while its previous run is unfinished.
     #[derive(Deserialize)]
     Overlap {
         Allow = "allow",
         Skip = "skip",
-        /// Its run waits for that one.
+        /// The new run waits for the previous run to finish.
         Wait = "wait",
-        /// That one is cancelled, and its own starts when it has gone.
+        /// The previous run is cancelled, and the new run starts when it has stopped.
         Replace = "replace",
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Recurrence {
-    /// Unique among its owner's.
+    /// The schedule's name, which is unique among its owner's schedules.
     pub name: Name,
     pub cron: Name,
     pub time_zone: Name,
@@ -36,12 +36,12 @@ pub struct ScheduleView {
     #[serde(flatten)]
     pub recurrence: Recurrence,
     pub user: Name,
-    /// Null once its expression names no later time.
+    /// When the schedule fires next, or null if its expression matches no later time.
     pub next: Option<Timestamp>,
     pub runs: u64,
     pub skipped: u64,
     pub last_job: Option<JobId>,
-    /// Why its last firing made no job.
+    /// Why the schedule made no job when it last fired.
     pub trouble: Option<String>,
 }
 

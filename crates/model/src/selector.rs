@@ -18,13 +18,13 @@ pub const GPU_MODEL: &str = "gpu_model";
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Requirement {
     pub key: String,
-    /// With none, any value will do.
+    /// The values that pass. If this is empty, any value passes.
     pub values: BTreeSet<String>,
-    /// Turns the test round, so a node with no such label passes.
+    /// Whether the test is inverted. A node without the label then passes.
     pub negated: bool,
 }
 
-/// Requirements that must all hold.
+/// A node matches if it meets every requirement.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Selector(pub BTreeSet<Requirement>);
 
@@ -35,12 +35,12 @@ pub struct Taint(String);
 
 pub type Taints = BTreeSet<Taint>;
 
-/// All that a task asks of a node but room.
+/// Everything that a task requires of a node, apart from free resources.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Filter {
     pub selector: Selector,
     pub tolerations: Taints,
-    /// Whose mirrored nodes it runs on. With none, it runs on agents.
+    /// The adapter on whose mirrored nodes the task runs. None means that it runs on agents.
     pub adapter: Option<Name>,
 }
 
@@ -87,7 +87,7 @@ impl FromStr for Requirement {
                 }
                 _ => text.strip_prefix('!').map_or(exists(text, false), |key| exists(key.trim(), true)),
             };
-        // After a parenthesis that is never closed, the tests that follow would pass for part of the value.
+        // After an unclosed parenthesis, the tests that follow would be taken for part of the value.
         let is_value = |value: &String| {
             !value.contains(',') && !value.starts_with('=') && value.rfind('(') <= value.rfind(')')
         };
@@ -125,7 +125,7 @@ impl Selector {
         self.0.extend(other.0.iter().cloned());
     }
 
-    /// This one, less what it says of the labels that `other` tests.
+    /// This selector without its tests of the labels that `other` also tests.
     pub fn yielding_to(&self, other: &Self) -> Self {
         Self(
             self.0.iter().filter(|own| other.0.iter().all(|theirs| theirs.key != own.key)).cloned().collect(),
@@ -203,7 +203,7 @@ impl FromStr for Taint {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         check_text("a taint", text)?;
-        // Kubernetes names the effect, and this is the only one here.
+        // Kubernetes writes an effect after a colon. `NoSchedule` is the only effect that Allot has.
         let (taint, effect) = text.rsplit_once(':').unwrap_or((text, "NoSchedule"));
         let parts: Vec<_> = taint.split('=').map(str::trim).collect();
         require!(

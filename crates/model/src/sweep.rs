@@ -1,4 +1,4 @@
-//! Groups whose tasks differ by values, which are filled into their arguments.
+//! Sweeps (job arrays): groups whose tasks differ by values that are filled into their arguments.
 
 use std::collections::BTreeMap;
 
@@ -8,12 +8,13 @@ use crate::name::require;
 use crate::{Digest, Invalid, Launch, inner_path, limits, nearest};
 
 const INDEX: &str = "index";
-/// A list that is no larger travels with its job.
+/// A list of at most this size is stored in its job. A larger list is a blob.
 const INLINE_BYTES: usize = 4 << 10;
-/// The most that values may add to a command.
+/// The most bytes that values may add to a command.
 const FILLED_BYTES: usize = 4 << 20;
 
-/// There is a task for each row of the list with each choice of the parameters. The last parameter changes fastest.
+/// There is a task for each row of the list with each combination of parameters. The last parameter changes
+/// fastest.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sweep {
     pub list: Option<List>,
@@ -22,20 +23,21 @@ pub struct Sweep {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct List {
-    /// Of its columns.
+    /// The names of the columns.
     pub names: Vec<String>,
     pub rows: Rows,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Rows {
-    /// Row after row.
+    /// The values, row by row.
     Inline(Vec<String>),
-    /// A blob in which a NUL ends each value. No row crosses from one piece to the next, and `pieces` counts each one's.
+    /// A blob in which a NUL ends each value. No row spans two pieces of the blob, and `pieces` has the
+    /// number of rows in each piece.
     Cached { digest: Digest, pieces: Vec<u32> },
 }
 
-/// A task's own, each with its name.
+/// One task's values, by name.
 pub type Values = BTreeMap<String, String>;
 
 impl List {
@@ -47,7 +49,7 @@ impl List {
     }
 }
 
-/// Gathers a list's rows.
+/// Builds a list row by row.
 #[derive(Default)]
 pub struct ListWriter {
     bytes: Vec<u8>,
@@ -78,7 +80,7 @@ impl ListWriter {
         Ok(())
     }
 
-    /// Also returns the blob, if it takes one.
+    /// Also returns the bytes of the blob, if the list is too large to be inline.
     pub fn finish(self, names: Vec<String>) -> (List, Option<Vec<u8>>) {
         if self.bytes.len() > INLINE_BYTES {
             return (
@@ -92,7 +94,7 @@ impl ListWriter {
 }
 
 impl Sweep {
-    /// How many tasks it has values for. `None` if it has no values, and only fills in indexes.
+    /// The number of tasks that there are values for. `None` means that the sweep only fills in indexes.
     pub fn size(&self) -> Option<u64> {
         let lengths = self.params.iter().map(|(_, values)| values.len() as u64);
         lengths.chain(self.list.iter().map(List::row_count)).reduce(u64::saturating_mul)
@@ -105,7 +107,7 @@ impl Sweep {
         }
     }
 
-    /// The task's row of the list, and its parameters.
+    /// The number of the task's row in the list, and the task's parameters.
     pub fn locate(&self, index: u32) -> (u64, Values) {
         let mut rest = u64::from(index);
         let choose = |(name, values): &(String, Vec<String>)| {
@@ -141,7 +143,7 @@ impl Sweep {
             let fits = !matches!(rows, Rows::Cached { pieces, .. } if pieces.len() > 2 * limits::LIST_BYTES / limits::BLOB_PIECE);
             require!(fits && !names.is_empty(), "the sweep's list is malformed");
         }
-        // With the length of each one's longest value.
+        // Maps each name to the length of its longest value.
         let mut known = BTreeMap::from([(INDEX.to_owned(), u32::MAX.to_string().len())]);
         let longest = |values: &[String]| values.iter().map(String::len).max().unwrap_or(0);
         let columns = self.list.iter().flat_map(|List { names, rows }| {
@@ -203,7 +205,8 @@ fn is_in_a_name(c: char) -> bool {
     c.is_ascii_alphanumeric() || c == '_'
 }
 
-/// `{name}` becomes its value, and `{{name}}` becomes `{name}`. Every other brace stays, and so does a shell's `${name}`.
+/// `{name}` becomes its value, and `{{name}}` becomes `{name}`. Other braces are kept, as is a shell's
+/// `${name}`.
 fn fill<'a>(template: &'a str, mut value_of: impl FnMut(&'a str) -> Option<String>) -> String {
     let mut filled = String::new();
     let mut rest = template;
@@ -231,7 +234,8 @@ fn fill<'a>(template: &'a str, mut value_of: impl FnMut(&'a str) -> Option<Strin
 }
 
 impl Launch {
-    /// What one task of a sweep runs. A value is never itself filled in, nor read by a shell or as a glob.
+    /// What one task of a sweep runs. A value is inserted literally: it is not a template, a shell word or a
+    /// glob.
     pub fn for_task(&self, index: u32, values: &Values) -> Self {
         let value_of = |name: &str| match name.eq_ignore_ascii_case(INDEX) {
             true => Some(index.to_string()),
@@ -242,7 +246,7 @@ impl Launch {
         let literally = |value: String| {
             value.chars().map(|c| if "*?[]".contains(c) { format!("[{c}]") } else { c.into() }).collect()
         };
-        // One that would leave the task's directory stays as it is, and so matches nothing.
+        // A path that would leave the task's directory is not filled in, and so matches nothing.
         let output = |path: &String| {
             inner_path("", &fill(path, |name| value_of(name).map(literally))).unwrap_or_else(|_| path.clone())
         };

@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize, Serializer};
 pub struct Timestamp(pub u64);
 
 impl Timestamp {
-    /// The end of the year 9999, past which RFC 3339 has no spelling.
+    /// The end of the year 9999, which is the last time that RFC 3339 can express.
     const LAST_PRINTABLE: u64 = 253_402_300_799_999;
 
-    /// Zero if `earlier` is in fact later.
+    /// Returns zero if `earlier` is in fact later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
     }
@@ -23,7 +23,7 @@ fn millis(duration: Duration) -> u64 {
     duration.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
-/// In JSON, as a file would have it.
+/// In JSON, a duration is written as in a file, such as `30s`.
 pub(crate) fn serialize_duration<S: Serializer>(
     duration: &Duration,
     serializer: S,

@@ -8,15 +8,15 @@ use crate::name::require;
 use crate::quantity::check_duration;
 use crate::{Invalid, Name, check_identifier, check_principal, limits};
 
-/// All that servers keep of a token. Tokens are random, so a fast hash is enough.
+/// Servers store only this hash of a token. Tokens are random, so a fast hash is enough.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct TokenHash(pub [u8; 32]);
 
 impl TokenHash {
-    /// Starts every token, so that people and scanners know it for a secret.
+    /// Every token starts with this, so that people and secret scanners recognise it.
     pub const PREFIX: &str = "allot_";
 
-    /// The token that 256 random bits make.
+    /// Formats 256 random bits as a token.
     pub fn spell(random: [u8; 32]) -> String {
         format!("{}{}", Self::PREFIX, crate::Digest(random))
     }
@@ -30,11 +30,11 @@ impl TokenHash {
 #[serde(rename_all = "snake_case")]
 pub enum Role {
     User,
-    /// May do all that the others may.
+    /// An admin may do everything that the other roles may.
     Admin,
     /// An agent. The identity's `user` is its node's name.
     Node,
-    /// A program that submits jobs for users, and manages those.
+    /// A program that submits jobs for users, and manages those jobs.
     Adapter,
 }
 
@@ -49,12 +49,12 @@ impl Role {
     }
 }
 
-/// Where and for how long a token holds.
+/// Where and for how long a token is valid.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TokenTerms {
-    /// From its creation. With none, it holds until it is revoked.
+    /// The lifetime counts from the token's creation. None means that the token is valid until it is revoked.
     pub lifetime: Option<Duration>,
-    /// Those that a node may join.
+    /// The pools that a node with this token may join.
     pub pools: Vec<Name>,
 }
 
@@ -69,7 +69,7 @@ impl TokenTerms {
     }
 }
 
-/// Who a token speaks for.
+/// The user, groups and role that a token authenticates.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Identity {
     pub user: Name,
@@ -82,7 +82,7 @@ impl Identity {
         self.role == Role::Admin
     }
 
-    /// The user that it is. A node or an adapter is none, whatever its name.
+    /// The user's name, unless this is a node or an adapter, whose name may happen to equal a user's.
     pub fn person(&self) -> Option<&Name> {
         matches!(self.role, Role::User | Role::Admin).then_some(&self.user)
     }
@@ -92,7 +92,7 @@ impl Identity {
         self.is_admin() || self.person().is_some_and(|user| **user == *owner)
     }
 
-    /// The adapter that it is or stands in for.
+    /// The name of the adapter that this identity acts as. An admin acts as `kube`.
     pub fn adapter(&self) -> Option<Name> {
         match self.role {
             Role::Adapter => Some(self.user.clone()),

@@ -1,4 +1,4 @@
-//! What has been used over time, and by whom.
+//! Reports of resource usage over time.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use crate::words::words;
 use crate::{Name, QueuePath, Timestamp};
 
 words! {
-    /// What usage can be summed by.
+    /// What a usage report can be grouped by.
     Dimension {
         Queue = "queue",
         User = "user",
@@ -19,13 +19,15 @@ words! {
 
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct UsageReport {
-    /// Where it really starts: records are by the minute for an hour, by the hour for two days, and then by the day.
+    /// The time at which the report really starts. Records are kept by the minute for an hour, by the hour
+    /// for two days, and by the day after that.
     pub since: Timestamp,
     pub until: Timestamp,
     pub rows: Vec<UsageRow>,
 }
 
-/// Requests, times how long they were held. What it is not summed by is null.
+/// Requested resources, multiplied by the time for which they were allocated. A field that the report is not
+/// grouped by is null.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, JsonSchema)]
 pub struct UsageRow {
     pub queue: Option<QueuePath>,
@@ -34,8 +36,8 @@ pub struct UsageRow {
     pub cpu_hours: f64,
     pub memory_gib_hours: f64,
     pub gpu_hours: f64,
-    /// By named resource.
+    /// The hours of each named resource.
     pub other_hours: BTreeMap<String, f64>,
-    /// Hours of the pool's nodes, times its `cost`.
+    /// The node hours used in the pool, multiplied by the pool's `cost`.
     pub cost: f64,
 }

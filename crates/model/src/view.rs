@@ -1,4 +1,4 @@
-//! What clients are shown. The JSON of these types is what `--json` prints.
+//! Read-only projections of the state for clients. `--json` prints the JSON of these types.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use crate::{
 };
 
 words! {
-    /// How far a job or a task has come.
+    /// The state of a job or a task.
     #[derive(serde::Deserialize)]
     Progress {
         Waiting = "waiting",
@@ -29,13 +29,14 @@ words! {
     #[derive(serde::Deserialize)]
     NodeState {
         Ready = "ready",
-        /// Silent for too long, or back but still stopping what has since run elsewhere.
+        /// The node has been silent for too long, or is back but still stopping tasks that have since run
+        /// elsewhere.
         Lost = "lost",
-        /// It cannot start tasks for now. Those that it has run on.
+        /// The node cannot start tasks for now. Its running tasks continue.
         Faulty = "faulty",
-        /// It takes no new task, and still has some, or their output to save.
+        /// The node takes no new tasks, and still has running tasks or output to save.
         Draining = "draining",
-        /// It takes no new task, and may be switched off.
+        /// The node takes no new tasks, and may be switched off.
         Drained = "drained",
     }
 }
@@ -105,20 +106,20 @@ pub struct JobView {
     pub queue: QueuePath,
     pub user: Name,
     pub priority: i32,
-    /// Such as the namespace of a Kubernetes application.
+    /// The job's labels, such as the namespace of a Kubernetes application.
     #[serde(skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
     pub state: Progress,
-    /// None of its tasks starts until it is released.
+    /// Whether the job is on hold. No task starts until the job is released.
     pub held: bool,
-    /// What ended it, if that was a dependency or `max_failures`.
+    /// Why the job ended, if the cause was a dependency or `max_failures`.
     pub reason: Option<String>,
     pub preemptions: u64,
     pub tasks: TaskCounts,
     pub submitted_at: Timestamp,
     pub started_at: Option<Timestamp>,
     pub finished_at: Option<Timestamp>,
-    /// Left empty in lists of jobs.
+    /// The job's groups. Lists of jobs leave them out.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub groups: Vec<GroupView>,
 }
@@ -127,17 +128,17 @@ pub struct JobView {
 pub struct GroupView {
     pub name: Name,
     pub request: Resources,
-    /// Empty unless the caller owns the job or is an admin.
+    /// The command, which is empty unless the caller owns the job or is an admin.
     pub command: Vec<String>,
     pub tasks: TaskCounts,
-    /// If they are not those from 0.
+    /// The tasks' indexes, if they do not simply count up from 0.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub indexes: Option<Indexes>,
-    /// No task past its first so many has had an attempt.
+    /// Only the first `started` tasks, in order of index, can have had an attempt.
     pub started: u32,
-    /// Whether its tasks are to leave outputs.
+    /// Whether the group declares outputs.
     pub has_outputs: bool,
-    /// By the attempts that have ended.
+    /// The measured usage of the attempts that have ended.
     pub used: Spent,
 }
 
@@ -152,14 +153,14 @@ pub struct TaskView {
     pub group: Name,
     pub index: u32,
     pub state: Progress,
-    /// The number of its latest attempt; 0 before the first.
+    /// The number of the latest attempt, or 0 before the first.
     pub attempt: u32,
-    /// Where that attempt runs or ran.
+    /// The node on which that attempt runs or ran.
     pub node: Option<Name>,
-    /// In a sweep, for those who may see its command.
+    /// The task's values in a sweep. They are shown only to callers who may see the command.
     #[serde(skip_serializing_if = "Labels::is_empty")]
     pub values: Labels,
-    /// How that attempt ended, or `Cancelled` for a task cancelled while it waited. In JSON:
+    /// How that attempt ended, or `Cancelled` for a task that was cancelled while it waited. In JSON this is
     /// `exit_code`, `reason` and `message`.
     #[serde(flatten, serialize_with = "end_fields")]
     #[schemars(with = "EndFields")]
@@ -182,21 +183,22 @@ fn end_fields<S: Serializer>(end: &Option<End>, serializer: S) -> Result<S::Ok, 
     .serialize(serializer)
 }
 
-/// A queue with all that is below it, summed over the pools.
+/// A queue, with totals over its whole subtree and all pools.
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct QueueView {
     pub path: QueuePath,
     pub leaf: bool,
-    /// No longer in the queue file: it takes no new job, and goes with its last one.
+    /// Whether the queue has left the queue file. It then takes no new jobs, and is removed when its last job
+    /// ends.
     pub draining: bool,
-    /// Made by a placement rule.
+    /// Whether a placement rule created the queue.
     pub created: bool,
-    /// One of its clocks has fired.
+    /// Whether one of the queue's starvation clocks has fired.
     pub starved: bool,
     pub weight: Weight,
-    /// Tasks.
+    /// The number of running tasks.
     pub running: u64,
-    /// Tasks.
+    /// The number of waiting tasks.
     pub waiting: u64,
     pub running_jobs: u64,
     pub waiting_jobs: u64,
@@ -211,12 +213,12 @@ pub struct QueuePoolView {
     pub usage: Resources,
     pub demand: Resources,
     pub share: Resources,
-    /// By resource, as a queue file would have it: `8`, `32Gi`, `80%`.
+    /// The guarantee of each resource, written as in a queue file: `8`, `32Gi` or `80%`.
     pub guaranteed: BTreeMap<String, String>,
     pub max: BTreeMap<String, String>,
-    /// What `guaranteed` comes to at the pool's present size.
+    /// The amounts that `guaranteed` comes to at the pool's present size.
     pub guaranteed_now: Resources,
-    /// The same for `max`, of the resources that it names.
+    /// The amounts that `max` comes to, for the resources that it names.
     pub max_now: Resources,
     pub clocks: Vec<ClockView>,
 }
@@ -225,7 +227,7 @@ pub struct QueuePoolView {
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct HistoryView {
     pub queue: QueuePath,
-    /// Oldest first. Each holds until the next.
+    /// The samples, oldest first. Each sample applies until the next.
     pub samples: Vec<Sample>,
 }
 
@@ -241,21 +243,21 @@ pub struct ClockView {
     pub clock: Clock,
     pub since: Timestamp,
     pub fires_at: Timestamp,
-    /// Zero once it has fired.
+    /// The time until the clock fires, or zero if it has fired.
     #[serde(serialize_with = "crate::time::serialize_duration")]
     #[schemars(with = "String")]
     pub left: Duration,
 }
 
-/// What a queue file would do to the live cluster, if nothing else arrived or ended.
+/// What applying a queue file would do to the live cluster, if no job arrived or ended.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Forecast {
     pub shares: Vec<ShareMove>,
     /// How many tasks would be preempted.
     pub preemptions: u64,
-    /// The first of them, each with the time at which its clock would have fired.
+    /// The first of those tasks, each with the time at which the starvation clock would fire.
     pub victims: Vec<Preempted>,
-    /// The forecast was cut short, and there may be more.
+    /// Whether the forecast stopped early, so that there may be more preemptions.
     pub partial: bool,
 }
 
@@ -274,9 +276,9 @@ pub struct QueueChanges {
     pub added: Vec<QueuePath>,
     pub changed: Vec<QueuePath>,
     pub removed: Vec<QueuePath>,
-    /// Left out of the file while they still have jobs.
+    /// Queues that are left out of the file but still have jobs.
     pub draining: Vec<QueuePath>,
-    /// What differs besides queues: `pool NAME`, `user NAME` or `placement`.
+    /// Changes to anything but queues: `pool NAME`, `user NAME` or `placement`.
     pub other: Vec<String>,
 }
 
@@ -285,21 +287,21 @@ pub struct NodeView {
     pub name: Name,
     pub pool: Name,
     pub state: NodeState,
-    /// Why it is faulty.
+    /// Why the node is faulty.
     pub fault: Option<Name>,
-    /// From `nodes drain` until `nodes resume`, even while it is lost.
+    /// The node's drain. It lasts from `nodes drain` until `nodes resume`, even while the node is lost.
     pub drain: Option<DrainView>,
-    /// How many tasks it can run at once, however small.
+    /// How many tasks the node can run at once, however small they are.
     pub max_tasks: u32,
     pub labels: BTreeMap<String, String>,
     pub taints: Taints,
-    /// Which of `memory`, `cpu` and `processes` it cannot hold its tasks to.
+    /// Which of the limits `memory`, `cpu` and `processes` the node cannot enforce.
     pub unenforced: Vec<Name>,
-    /// Where a gang's other members reach it.
+    /// The address at which the other members of a gang reach the node.
     pub address: Name,
     pub capacity: Resources,
     pub usage: Resources,
-    /// Tasks.
+    /// The number of running tasks.
     pub running: u32,
 }
 
@@ -307,31 +309,31 @@ pub struct NodeView {
 pub struct PoolView {
     pub name: Name,
     pub cost: Weight,
-    /// To the caller.
+    /// Whether the caller may use the pool.
     pub open: bool,
     pub packing: Packing,
-    /// That take work.
+    /// The number of nodes that take work.
     pub nodes: u32,
-    /// Asked of its provider, and not yet here.
+    /// The number of nodes that have been requested from the provider and have not joined yet.
     pub coming: u32,
-    /// Being drained or deleted.
+    /// The number of nodes that are being drained or deleted.
     pub going: u32,
     pub provider: Option<Name>,
     pub max_nodes: Option<u32>,
     pub capacity: Resources,
     pub usage: Resources,
-    /// Why it last failed to grow, until a node joins.
+    /// Why the pool last failed to grow. This is cleared when a node joins.
     pub failure: Option<Name>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct DrainView {
-    /// When what still runs is stopped.
+    /// When the tasks that are still running will be stopped.
     pub deadline: Option<Timestamp>,
     pub done: bool,
-    /// In the admin's words.
+    /// The reason that the admin gave.
     pub reason: Option<Name>,
-    /// What of its tasks' output could not be saved, and why.
+    /// Which output of the node's tasks could not be saved, and why.
     pub unsaved: Option<Name>,
 }
 
@@ -342,9 +344,9 @@ pub struct TokenView {
     pub identity: Identity,
     pub created_at: Timestamp,
     pub expires_at: Option<Timestamp>,
-    /// Those that a node may join.
+    /// The pools that a node with this token may join.
     pub pools: Vec<Name>,
-    /// Of a browser's session: the token that it came from, and ends with.
+    /// For a browser session, the token that it was made from. The session ends with that token.
     pub session_of: Option<TokenId>,
 }
 
@@ -364,18 +366,18 @@ pub struct ServerView {
     pub address: String,
     pub peer_address: String,
     pub role: ServerRole,
-    /// The last log entry that it has applied.
+    /// The index of the last log entry that the server has applied.
     pub applied: Option<u64>,
     pub release: Option<String>,
-    /// The highest cluster version that its release can apply.
+    /// The highest cluster version that the server's release can apply.
     pub version: Option<u32>,
 }
 
-/// What a server says of itself, even before it is in a cluster.
+/// What a server reports about itself, even before it is in a cluster.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ServerIdentity {
     pub id: u64,
-    /// The highest cluster version that its release can apply.
+    /// The highest cluster version that the server's release can apply.
     pub version: u32,
     pub name: String,
     pub address: String,

@@ -1,4 +1,4 @@
-//! `queue-mappings`, and the JSON that replaces them.
+//! Reads `queue-mappings`, and the JSON rules that replace them.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -11,7 +11,7 @@ use crate::access::grantees;
 use crate::plan::Plan;
 use crate::tree::Node;
 
-/// As the older format has it: `u` or `g`, whom it is for, and where they go.
+/// A mapping in the older format: `u` or `g`, the user or group that it is for, and the target queue.
 struct Mapping {
     kind: String,
     name: String,
@@ -22,7 +22,7 @@ struct Mapping {
 struct Mapper<'a> {
     node: &'a Node,
     nurseries: &'a BTreeSet<QueuePath>,
-    /// The queues by their last name, which YARN takes for the path where only one has it.
+    /// The queues by the last part of their paths. YARN accepts that short name if only one queue has it.
     short: HashMap<String, Option<QueuePath>>,
 }
 
@@ -52,7 +52,7 @@ pub fn read(
     Ok(())
 }
 
-/// The rules for a job that names a queue, in full or by its last name.
+/// The rules for a job that names a queue, by its full path or by its short name.
 fn requested(plan: &mut Plan, short: &HashMap<String, Option<QueuePath>>) -> Vec<QueuePlacement> {
     let strict = QueuePlacement::new(PlacementRule::Requested, false);
     let leaves =
@@ -126,7 +126,8 @@ fn from_json(node: &Node, plan: &mut Plan) -> Result<Vec<Mapping>, ParseError> {
 
 impl Mapper<'_> {
     fn add(&self, mappings: Vec<Mapping>, plan: &mut Plan) -> Result<(), ParseError> {
-        // Rules for named users do not depend on their order, so those in one stretch that agree become one.
+        // The order of consecutive rules for named users does not matter, so those with the same target
+        // merge.
         let mut stretch = plan.placement.len();
         let mut seen = BTreeSet::new();
         for mapping in mappings {

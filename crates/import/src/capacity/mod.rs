@@ -1,4 +1,4 @@
-//! `capacity-scheduler.xml`.
+//! Reads `capacity-scheduler.xml`.
 
 mod mappings;
 mod properties;
@@ -22,11 +22,12 @@ use shares::{Capacity, divide, weights};
 const LABELS: &str = "accessible-node-labels";
 const MONITOR: &str = "yarn.resourcemanager.monitor.capacity.preemption";
 
-/// What a queue has, and hands down.
+/// A queue's effective settings, from which those of its children are derived.
 #[derive(Clone, Default)]
 struct Standing {
     weight: Option<f64>,
-    /// In each partition that it may use: its guarantee, and its maximum with those of its ancestors.
+    /// For each partition that the queue may use, its guarantee, and its maximum combined with its
+    /// ancestors'.
     partitions: BTreeMap<Name, PoolBounds>,
     default_label: Option<Name>,
     protected: bool,
@@ -36,7 +37,7 @@ struct Standing {
 struct Reader<'a> {
     properties: &'a Properties,
     plan: &'a mut Plan,
-    /// Where YARN makes queues.
+    /// The queues under which YARN creates queues automatically.
     nurseries: BTreeSet<QueuePath>,
 }
 
@@ -107,7 +108,7 @@ fn in_partition(partition: &str, key: &str) -> String {
 }
 
 impl Reader<'_> {
-    /// Returns whether the whole subtree is protected.
+    /// Reads a queue and its subtree. Returns whether the whole subtree is protected from preemption.
     fn queue(&mut self, path: QueuePath, mut own: Standing, declared: &Node) -> Result<bool, ParseError> {
         let properties = self.properties;
         let keys = [path.to_string()];
@@ -137,7 +138,7 @@ impl Reader<'_> {
             let keys = keys.map(|key| format!("{path}.{key}")).to_vec();
             let mut made = self.hand_down(&own, std::slice::from_ref(&keys), None)?.remove(0);
             if makes_queues[1] {
-                // Its weight is among however many there come to be, so no guarantee follows.
+                // The weight is relative to an unknown number of siblings, so it implies no guarantee.
                 made.partitions.values_mut().for_each(|bounds| bounds.guaranteed.clear());
                 made.weight = made.weight.filter(|weight| *weight > 0.0);
             }
@@ -147,13 +148,13 @@ impl Reader<'_> {
             template = Some(settings);
             self.nurseries.insert(path.clone());
         }
-        // Here a child cannot undo it, so it is said only where all below agree.
+        // In Allot a child cannot undo protection, so it is set only if every queue below is protected.
         settings.preemption.extend(is_protected.then(|| ("preemptable", false.into())));
         self.plan.queues.insert(path, Queue { line: Some(line.line), settings, template });
         Ok(is_protected)
     }
 
-    /// For each child, given by the prefixes of its keys.
+    /// Derives the effective settings of each child. A child is given by the prefixes of its keys.
     fn hand_down(
         &mut self,
         parent: &Standing,
@@ -228,7 +229,7 @@ impl Reader<'_> {
             .map(|label| label.value().into())
             .or(own.default_label.take());
         let is_root = path.depth() == 0 && is_parent;
-        // It has had its effect in `hand_down`, or has none.
+        // This marks the key as read. It has had its effect in `derive_children`, or has none.
         get(LABELS);
         let mut settings = Settings {
             weight: own.weight,
@@ -303,7 +304,7 @@ impl Reader<'_> {
                 }
             };
             match *pool == *DEFAULT_POOL {
-                // A bare cap would hold in every pool.
+                // A cap that names no pool would apply in every pool.
                 true if self.plan.pools.is_empty() => settings.bare = bounds,
                 true => {
                     settings.bare.guaranteed = bounds.guaranteed;
@@ -314,7 +315,8 @@ impl Reader<'_> {
         }
     }
 
-    /// A multiple of the guarantee. Ours holds in every pool, so it is the largest of theirs.
+    /// YARN's user limit is a multiple of the guarantee in each partition. Allot's applies in every pool, so
+    /// the largest is used.
     fn user_max(
         &mut self,
         given: Option<&Node>,
@@ -352,7 +354,7 @@ impl Reader<'_> {
         Ok(binding(caps))
     }
 
-    /// What holds for all queues. Sites keep the keys for preemption in this file or in yarn-site.xml.
+    /// Reads the cluster-wide settings. Sites keep the keys for preemption in this file or in yarn-site.xml.
     fn cluster(&mut self) -> Result<(), ParseError> {
         let properties = self.properties;
         for (user, node) in properties.like("user.", ".max-parallel-apps") {

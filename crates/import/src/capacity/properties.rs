@@ -10,9 +10,10 @@ use crate::tree::Node;
 const PREFIX: &str = "yarn.scheduler.capacity.";
 
 pub struct Properties {
-    /// One child for each, named without the prefix.
+    /// Has one child for each property, named without the prefix.
     pub list: Node,
-    /// By name, as it is and in lower case: the names of queues may differ by their case alone.
+    /// Positions in `list`, by exact name and by lower-case name. Queue names may differ in letter case
+    /// alone.
     exact: HashMap<String, usize>,
     folded: HashMap<String, usize>,
 }
@@ -26,7 +27,7 @@ impl Properties {
                 .value()
                 .split_at_checked(PREFIX.len())
                 .filter(|(prefix, _)| prefix.eq_ignore_ascii_case(PREFIX));
-            // To Hadoop, one with no value is not there.
+            // Hadoop ignores a property that has no value.
             let value = property.get("value").filter(|value| !value.text.is_empty());
             list.children.extend(value.map(|value| {
                 Node::new(short.map_or(name.value(), |(_, rest)| rest), name.line, &value.text)
@@ -45,12 +46,12 @@ impl Properties {
         Some(self.list.children[*at].mark())
     }
 
-    /// Under the first of the prefixes that has it.
+    /// The property `PREFIX.KEY` for the first prefix that has it.
     pub fn get(&self, prefixes: &[String], key: &str) -> Option<&Node> {
         prefixes.iter().find_map(|prefix| self.global(&format!("{prefix}.{key}")))
     }
 
-    /// Those named `BEFORE*AFTER`, each with what stands for the star.
+    /// The properties named `BEFORE*AFTER`, each with the text that the star matches.
     pub fn like<'a>(&'a self, before: &'a str, after: &'a str) -> impl Iterator<Item = (&'a str, &'a Node)> {
         self.list
             .children

@@ -1,4 +1,4 @@
-//! Capacities, which are relative to the parent's, as amounts or as parts of the pool.
+//! Converts capacities, which are relative to the parent's, into amounts or fractions of the pool.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,7 +11,7 @@ use crate::tree::Node;
 #[derive(Clone, Copy)]
 pub enum Slice {
     Amount(u64),
-    /// From 0 to 1.
+    /// A fraction of the parent's capacity, from 0 to 1.
     Part(f64),
     Weight(f64),
 }
@@ -29,7 +29,7 @@ impl Capacity {
                 Some(weight) => {
                     number(weight).filter(|weight| (0.0..=1e6).contains(weight)).map(Slice::Weight)
                 }
-                // As a maximum, -1 is all.
+                // A maximum of -1 means 100%.
                 None => number(text.trim_end_matches('%'))
                     .map(|it| if it == -1.0 { of_one } else { it })
                     .filter(|it| (0.0..=of_one).contains(it))
@@ -60,7 +60,7 @@ impl Capacity {
             .map(Self)
     }
 
-    /// As a maximum, which is of the parent's.
+    /// The bounds that this capacity gives as a maximum, which is relative to the parent's maximum.
     pub fn of(&self, parent: &Bounds) -> Bounds {
         let bound = |(resource, slice): (&Resource, &Slice)| match *slice {
             Slice::Amount(amount) => Some((resource.clone(), Bound::Amount(amount))),
@@ -79,8 +79,9 @@ impl Capacity {
     }
 }
 
-/// What each sibling is guaranteed. Amounts are served first, percentages are of the rest, and weights share what
-/// is left then. Also says whether that was exact: an amount cannot be taken from a part of a pool of unknown size.
+/// Computes each sibling's guarantee. Amounts are taken first, percentages apply to the rest, and weights
+/// share what is left. Also returns whether the result is exact, which it is not if an amount has to be
+/// subtracted from a fraction of a pool of unknown size.
 pub fn divide(parent: &Bounds, siblings: &[Capacity]) -> (Vec<Bounds>, bool) {
     let mut shares = vec![Bounds::new(); siblings.len()];
     let mut is_exact = true;
@@ -116,7 +117,8 @@ pub fn divide(parent: &Bounds, siblings: &[Capacity]) -> (Vec<Bounds>, bool) {
     (shares, is_exact)
 }
 
-/// Room that is left over goes in proportion to the guarantees. `None` if they are not all of one kind.
+/// Each sibling's weight. YARN divides spare capacity in proportion to the guarantees. Returns `None` if the
+/// guarantees are not all of one kind.
 pub fn weights(siblings: &[Capacity], shares: &[Bounds]) -> Option<Vec<f64>> {
     let slices = || siblings.iter().map(|capacity| capacity.0.get(&Resource::Memory).copied());
     let as_weights = slices().map(|slice| match slice {

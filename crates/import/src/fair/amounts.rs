@@ -37,7 +37,7 @@ pub fn read(node: &Node) -> Result<Bounds, ParseError> {
     }
 }
 
-/// Each word with the amount before it. Spaces and commas are optional.
+/// Splits text such as `1024 mb, 2 vcores` into pairs of unit and amount. Spaces and commas are optional.
 fn amounts_first(mut text: &str) -> Option<Vec<(&str, &str)>> {
     let mut pairs = Vec::new();
     while !text.is_empty() {

@@ -1,4 +1,4 @@
-//! `fair-scheduler.xml`.
+//! Reads `fair-scheduler.xml`.
 
 mod amounts;
 mod placement;
@@ -15,7 +15,7 @@ use crate::tree::Node;
 
 const QUEUES: &[&str] = &["queue", "pool"];
 
-/// Each is inherited on its own.
+/// The preemption timeouts and threshold. Each is inherited separately.
 #[derive(Clone, Copy, Default, PartialEq)]
 struct Clocks {
     minimum: Option<Duration>,
@@ -24,7 +24,7 @@ struct Clocks {
 }
 
 impl Clocks {
-    /// Between the applications of one queue, too, the fair share's clock runs.
+    /// YARN also applies the fair share timeout between the applications of one queue.
     fn within_queue(self) -> Option<Duration> {
         self.fair_share.filter(|_| self.threshold != Some(0.0))
     }
@@ -32,7 +32,7 @@ impl Clocks {
 
 struct Reader<'a> {
     plan: &'a mut Plan,
-    /// What every queue has unless it says otherwise. It is not inherited.
+    /// The settings of every queue that does not override them. They are not inherited from the parent.
     defaults: Settings,
 }
 
@@ -229,7 +229,7 @@ impl Reader<'_> {
     }
 }
 
-/// Writes what differs from the parent's or, at the root, from our defaults.
+/// Sets the values that differ from the parent's or, at the root, from Allot's defaults.
 fn write_clocks(settings: &mut Settings, own: Clocks, parent: Option<Clocks>) {
     let above = parent.unwrap_or_default();
     if parent.is_none() || own.minimum != above.minimum {

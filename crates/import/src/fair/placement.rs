@@ -1,4 +1,4 @@
-//! `queuePlacementPolicy`.
+//! Reads `queuePlacementPolicy`.
 
 use allot_model::file::ParseError;
 use allot_model::{PlacementRule, QueuePath, QueuePlacement};

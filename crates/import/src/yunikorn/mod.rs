@@ -1,4 +1,4 @@
-//! YuniKorn's `queues.yaml`, bare or in its ConfigMap.
+//! Reads YuniKorn's `queues.yaml`, alone or in its ConfigMap.
 
 mod placement;
 
@@ -10,7 +10,7 @@ use crate::plan::{Plan, Queue, Settings};
 use crate::resources::{CPU_AND_MEMORY, is_zero, proportions, resource};
 use crate::tree::{Node, from_yaml};
 
-/// What a queue hands down.
+/// The settings that a queue's children inherit.
 #[derive(Clone)]
 struct Heritage<'a> {
     order: Order,
@@ -43,7 +43,7 @@ pub fn read(documents: &Node, plan: &mut Plan) -> Result<(), ParseError> {
     read_bare(&from_yaml(&file.text, file.line)?, plan)
 }
 
-/// Each mapping that has a `queues.yaml`, with what it is in.
+/// Finds each mapping that has a `queues.yaml`, and returns it after its parent.
 fn holders(node: &Node) -> Vec<(&Node, &Node)> {
     let within =
         |child| if Node::get(child, "queues.yaml").is_some() { vec![(node, child)] } else { holders(child) };
@@ -143,7 +143,8 @@ impl Reader<'_> {
         Ok(())
     }
 
-    /// YuniKorn serves the sibling that has least of its guarantee, so the rest goes in proportion to them.
+    /// Sets weights in proportion to guarantees, because YuniKorn serves the sibling with the least of its
+    /// guarantee.
     fn weigh(&mut self, siblings: &[QueuePath]) {
         let guarantees = Vec::from_iter(
             siblings.iter().map(|path| self.plan.queues[path].settings.bare.guaranteed.clone()),
@@ -153,13 +154,13 @@ impl Reader<'_> {
             .find(|resource| guarantees.iter().all(|own| own.contains_key(resource)));
         let percentages = common.and_then(|resource| proportions(&guarantees, &resource)).unwrap_or_default();
         for (path, percent) in siblings.iter().zip(percentages) {
-            // They average 1, which a queue made on the fly has.
+            // The weights average 1, which is the weight of an automatically created queue.
             self.plan.queues.entry(path.clone()).or_default().settings.weight =
                 Some(percent / 100.0 * siblings.len() as f64);
         }
     }
 
-    /// What a queue and a template both have.
+    /// Reads the settings that a queue and a template both have.
     fn settings(
         &mut self,
         node: &Node,
@@ -262,7 +263,7 @@ impl Reader<'_> {
     }
 }
 
-/// Zero is no limit.
+/// Reads `maxapplications`, in which zero means no limit.
 fn applications(node: &Node) -> Result<Option<u32>, ParseError> {
     Ok(node.get("maxapplications").map(Node::number).transpose()?.filter(|most| *most > 0))
 }

@@ -1,4 +1,4 @@
-//! `placementrules`.
+//! Reads `placementrules`.
 
 use allot_model::file::ParseError;
 use allot_model::{Access, Grantee, NAMESPACE, PlacementRule, QueuePath, QueuePlacement};
@@ -29,7 +29,7 @@ pub fn read(partition: &Node, plan: &mut Plan) -> Result<(), ParseError> {
     Ok(())
 }
 
-/// The inner error says why it has no equivalent.
+/// The inner error says why the rule has no equivalent in Allot.
 fn rule(node: &Node, plan: &mut Plan) -> Result<Result<QueuePlacement, String>, ParseError> {
     let name = node.get("name").ok_or_else(|| node.error("a placement rule has no `name`"))?;
     let value = node.get("value").map_or("", Node::value);
@@ -63,7 +63,8 @@ fn rule(node: &Node, plan: &mut Plan) -> Result<Result<QueuePlacement, String>, 
     }
     let Some(parent) = node.get("parent") else { return Ok(Ok(placement)) };
     Ok(match rule(parent, plan)? {
-        // The namespace's annotation, which is not read. YuniKorn, too, goes on without a parent where there is none.
+        // This tag is a namespace's annotation, which Allot does not read. YuniKorn also ignores the parent
+        // rule when the annotation is missing.
         Err(_) if parent.get("value").is_some_and(|tag| tag.says("namespace.parentqueue")) => {
             plan.leave_out(parent, "the annotations of namespaces are not read");
             Ok(placement)
@@ -84,7 +85,7 @@ fn rule(node: &Node, plan: &mut Plan) -> Result<Result<QueuePlacement, String>, 
     })
 }
 
-/// To YuniKorn, letter case makes no difference.
+/// Spells a path as it was declared, because YuniKorn ignores letter case.
 fn as_declared(path: QueuePath, plan: &Plan) -> QueuePath {
     plan.queues
         .keys()

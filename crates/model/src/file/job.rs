@@ -54,7 +54,8 @@ impl JobDraft {
     pub fn overridden_by(mut self, mut flags: Self) -> Self {
         let is_wide = |group: &GroupDraft| group.is_sweep() || group.count > Some(1);
         if !is_wide(&self.common) && self.groups.iter().any(is_wide) {
-            // The single tasks before and after a sweep stay single.
+            // Sweep flags apply only to groups with several tasks. Single tasks before and after them stay
+            // single.
             let sweep = GroupDraft {
                 params: take(&mut flags.common.params),
                 list: flags.common.list.take(),

@@ -1,4 +1,5 @@
-//! The TOML files that people write. These types are free to change; the ones they resolve into are stored.
+//! The TOML files that people write. The types here may change freely, but those they resolve into are
+//! stored.
 
 mod field;
 mod inputs;

@@ -4,7 +4,7 @@ use super::queue_settings::read_access;
 use super::{ParseError, Value};
 use crate::{PlacementRule, QueuePath, QueuePlacement, QueueTree, limits};
 
-/// Each rule with where it was written.
+/// Returns each rule with the value that it was read from, for the lines of errors.
 pub(super) fn read(value: Value<'_>) -> Result<Vec<(Value<'_>, QueuePlacement)>, ParseError> {
     let tables = if value.is_table() { vec![value] } else { value.list("[[placement]]")? };
     if tables.len() > limits::PLACEMENT_RULES {
@@ -43,7 +43,7 @@ fn read_rule(value: Value) -> Result<QueuePlacement, ParseError> {
     })
 }
 
-/// Refuses a rule that could never answer.
+/// Refuses a rule that could never place a job, and warns of rules and templates that have no effect.
 pub(super) fn check(
     rules: Vec<(Value, QueuePlacement)>,
     tree: &QueueTree,

@@ -81,7 +81,7 @@ fn read_scaling(pool: Value, table: &Table) -> Result<Option<Scaling>, ParseErro
 impl NodeTemplate {
     pub const KEYS: &[&str] = &["resources", "cpu", "memory", "gpu", "labels", "taints"];
 
-    /// Reads its keys out of `node`, whose `table` may have others.
+    /// Reads the template's keys from `table`, which may have others. Errors are reported at `node`.
     pub fn read(node: Value, table: &Table) -> Result<Self, ParseError> {
         let resources = Resources::from_iter(table.resources()?);
         node.blame(resources.check_node())?;

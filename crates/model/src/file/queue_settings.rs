@@ -6,7 +6,7 @@ use crate::{
     Timeout, Weight, check_identifier,
 };
 
-/// `template` is last, since a template takes all the others.
+/// `template` must be last, because a template takes all the keys before it.
 pub(super) const KEYS: &[&str] = &[
     "weight",
     "guaranteed",
@@ -38,7 +38,7 @@ pub(super) const PREEMPTION_KEYS: &[&str] = &[
     "observe_only",
 ];
 
-/// What was written for one queue, if anything.
+/// The table that was written for one queue, if there is one.
 pub(super) struct Draft<'a>(pub(super) Option<Table<'a>>);
 
 impl Draft<'_> {
@@ -82,7 +82,7 @@ impl Draft<'_> {
         })
     }
 
-    /// A queue under which a rule makes others has one, `needed`, even if none was written.
+    /// `needed` means that a rule creates queues here, so there is a template even if none was written.
     pub(super) fn template(
         &self,
         parent: &QueueSettings,
@@ -102,7 +102,7 @@ impl Draft<'_> {
     }
 }
 
-/// Each setting that is left out is inherited on its own.
+/// Each setting that is left out is inherited separately.
 fn read_preemption(
     value: Value,
     parent: PreemptionSettings,

@@ -8,17 +8,17 @@ use crate::{
     ClusterRules, DEFAULT_POOL, Name, QueuePath, QueueSettings, QueueTree, Resource, check_principal, limits,
 };
 
-/// What a cluster has until a file is applied.
+/// The queue file that a cluster has until another is applied.
 pub const DEFAULT_QUEUE_FILE: &str = "[queue.\"root.default\"]\n";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct QueueFile {
     pub tree: QueueTree,
-    /// What is lawful but probably not meant.
+    /// Warnings about settings that are valid but probably not intended.
     pub warnings: Vec<String>,
 }
 
-/// A queue that is only named on the way to another has no table.
+/// A queue that is only an ancestor of a declared queue has no table.
 type Declared<'a> = BTreeMap<QueuePath, Option<Table<'a>>>;
 
 impl QueueFile {
@@ -92,7 +92,7 @@ impl QueueFile {
     }
 }
 
-/// Takes in one queue, and those written inside it, as in `[queue.prod.etl]`.
+/// Records one queue and the queues nested in it, as in `[queue.prod.etl]`.
 fn declare<'a>(value: Value<'a>, path: QueuePath, declared: &mut Declared<'a>) -> Result<(), ParseError> {
     let (table, children) = value.partition(KEYS)?;
     if declared.len() >= limits::QUEUES {
@@ -118,13 +118,13 @@ fn declare<'a>(value: Value<'a>, path: QueuePath, declared: &mut Declared<'a>) -
     Ok(())
 }
 
-/// Tells the child in `[queue.prod.etl]` from a mistyped `guarantee = { cpu = 8 }`. TOML makes
-/// both a table, but only a mistyped key is close to a known one, or holds amounts.
+/// Tells the child queue in `[queue.prod.etl]` from a mistyped `guarantee = { cpu = 8 }`. Both are tables in
+/// TOML, but only a mistyped key is close to a known key or contains amounts.
 fn is_queue(value: Value) -> bool {
     let is_typo = |known: &&str| strsim::osa_distance(&value.key().to_lowercase(), known) <= known.len() / 4;
     let is_amount =
         |entry: &Value| !entry.is_table() && ["cpu", "memory", "gpu"].contains(&&*entry.key().to_lowercase());
-    // A list cannot be a table, so `admins` or `submits` is no slip for one.
+    // These keys never have tables as values, so a table called `admins` is a queue and not a typo.
     let mut tables = KEYS.iter().filter(|key| !["submit", "admin", "ageing"].contains(key));
     !tables.any(is_typo) && value.entries().is_ok_and(|entries| !entries.iter().any(is_amount))
 }

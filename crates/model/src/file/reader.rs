@@ -1,4 +1,4 @@
-//! Walks a parsed TOML file, so that every complaint has a line and every key forgives its letter case.
+//! Walks a parsed TOML file. Every error has a line, and keys match in any letter case.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
@@ -10,7 +10,7 @@ use toml::de::{DeArray, DeTable, DeValue};
 
 use crate::{Invalid, Resource, limits, nearest, parse_amount, parse_duration};
 
-/// Something wrong in a file.
+/// An error in a file, with its line if that is known.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub struct ParseError {
     pub line: Option<usize>,
@@ -18,7 +18,7 @@ pub struct ParseError {
 }
 
 impl ParseError {
-    /// As compilers write it: `queues.toml:12: ...`.
+    /// Formats the error as compilers do: `queues.toml:12: ...`.
     pub fn in_file(&self, file: impl Display) -> Invalid {
         let line = self.line.map(|line| format!(":{line}")).unwrap_or_default();
         Invalid(format!("{file}{line}: {}", self.message))
@@ -135,7 +135,7 @@ impl<'a> Table<'a> {
         Self { entries: self.entries.iter().copied().filter(is_kept).collect() }
     }
 
-    /// The amounts under `resources`, and under `cpu`, `memory` and `gpu`, which are short for it.
+    /// Reads `resources`, together with its short forms `cpu`, `memory` and `gpu`.
     pub fn resources(&self) -> Result<BTreeMap<Resource, u64>, ParseError> {
         let mut resources = BTreeMap::from_iter(self.read("resources", Value::amounts)?.unwrap_or_default());
         for resource in [Resource::Cpu, Resource::Memory, Resource::Gpu] {
@@ -149,7 +149,7 @@ impl<'a> Table<'a> {
     }
 }
 
-/// `Time-Limit` is `time_limit`: people copy keys from flags.
+/// `Time-Limit` matches `time_limit`, because people copy keys from flags.
 fn same_key(written: &str, known: &str) -> bool {
     let plain = |byte: u8| if byte == b'-' { b'_' } else { byte.to_ascii_lowercase() };
     written.bytes().map(plain).eq(known.bytes().map(plain))
@@ -172,7 +172,7 @@ impl<'a> Value<'a> {
         ParseError { line: Some(line_at(self.text, self.offset)), message: message.to_string() }
     }
 
-    /// Puts this value's line on another check's complaint.
+    /// Adds this value's line to the error of another check.
     pub fn blame<T>(self, result: Result<T, impl Display>) -> Result<T, ParseError> {
         result.map_err(|error| self.error(error))
     }
@@ -206,7 +206,7 @@ impl<'a> Value<'a> {
         others.first().map_or(Ok(table), |entry| Err(entry.unknown(known)))
     }
 
-    /// A table's entries under `known` keys, and the others.
+    /// Splits a table into the entries with `known` keys and the others.
     pub fn partition(self, known: &[&str]) -> Result<(Table<'a>, Vec<Self>), ParseError> {
         let mut table = Table { entries: Vec::new() };
         let mut others = Vec::new();
@@ -222,7 +222,7 @@ impl<'a> Value<'a> {
         Ok((table, others))
     }
 
-    /// The complaint that this value's key is none of `known`.
+    /// The error for a key that is not one of `known`.
     pub fn unknown(self, known: &[&str]) -> ParseError {
         let key: String = self.key.escape_debug().take(limits::NAME_BYTES).collect();
         let hint =
@@ -243,7 +243,7 @@ impl<'a> Value<'a> {
     /// The tables under `[[key]]`, or a lone `[key]`, each with its line.
     pub fn tables(self) -> Result<Vec<(usize, Self)>, ParseError> {
         let tables = if self.is_table() { vec![self] } else { self.list(&format!("[[{}]]", self.key))? };
-        // Counted on from the one before, since a file may have thousands.
+        // Each line is counted on from the previous table, because a file may have thousands of tables.
         let mut line = 1;
         let mut offset = 0;
         let number = |table: Self| {
@@ -255,7 +255,7 @@ impl<'a> Value<'a> {
         Ok(tables.into_iter().map(number).collect())
     }
 
-    /// The items of a list, or one text that stands alone.
+    /// The items of a list. A single scalar counts as a list of one.
     pub fn one_or_more(self, example: &str) -> Result<Vec<Self>, ParseError> {
         if self.text().is_ok() { Ok(vec![self]) } else { self.list(example) }
     }
@@ -322,7 +322,7 @@ impl<'a> Value<'a> {
         Ok(amounts)
     }
 
-    /// What a task asks for or a node has. A zero is kept, since it overrides a default.
+    /// Reads a task's request or a node's capacity. A zero is kept, because it overrides a default.
     pub fn amounts(self) -> Result<Vec<(Resource, u64)>, ParseError> {
         self.by_resource(checked_amount)
     }

@@ -1,4 +1,4 @@
-//! Labels, selectors and taints, as files have them.
+//! Reads labels, selectors and taints from files.
 
 use super::{ParseError, Value};
 use crate::{Labels, Requirement, Selector, Taint, Taints, limits, parse_label};
@@ -13,7 +13,7 @@ impl Value<'_> {
         entries.into_iter().map(label).collect()
     }
 
-    /// `{ role = "worker", zone = ["a", "b"] }`, or texts as the flag takes them.
+    /// Reads `{ role = "worker", zone = ["a", "b"] }`, or strings in the syntax of `--selector`.
     pub fn selector(self) -> Result<Selector, ParseError> {
         let selector: Selector = match self.is_table() {
             true => {
@@ -24,7 +24,7 @@ impl Value<'_> {
         self.blame(selector.check()).map(|()| selector)
     }
 
-    /// The test that a label has this value, or one in this list.
+    /// A selector that requires `label` to have this value, or any value in this list.
     pub(super) fn one_of(self, label: &str) -> Result<Selector, ParseError> {
         self.blame(Requirement::one_of(label, self.texts(r#"["a", "b"]"#)?)).map(Into::into)
     }

@@ -58,7 +58,7 @@ impl Serialize for Weight {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Bound {
     Amount(u64),
-    /// Millionths of the pool.
+    /// A fraction of the pool, in millionths.
     Part(u32),
 }
 
@@ -95,7 +95,7 @@ impl Bound {
     }
 }
 
-/// Binds only the resources that it names, so naming zero differs from naming nothing.
+/// Only the resources in the map are bounded, so a bound of zero differs from no entry.
 pub type Bounds = BTreeMap<Resource, Bound>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -104,13 +104,13 @@ pub struct PoolBounds {
     pub max: Bounds,
 }
 
-/// A part of a share, from 0 to 1.
+/// A fraction of a fair share, from 0 to 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Threshold(pub Weight);
 
 impl Threshold {
-    /// The least usage that is not under this part of `share`.
+    /// The smallest usage that is not under this fraction of `share`.
     pub fn of(self, share: u64) -> u64 {
         (u128::from(share) * u128::from(self.0.min(Weight::ONE).0)).div_ceil(Weight::ONE.0.into()) as u64
     }

@@ -24,7 +24,7 @@ pub use pool::{NodeTemplate, Packing, PoolSettings, Scaling};
 pub use preemption::{PreemptionSettings, Timeout};
 
 words! {
-    /// How one user's jobs of one priority take turns in a leaf.
+    /// The order of one user's jobs of equal priority in a leaf queue.
     #[derive(Default, Deserialize)]
     Order {
         /// The job that uses least goes first.
@@ -32,12 +32,12 @@ words! {
         Fair = "fair",
         /// The oldest job goes first.
         Fifo = "fifo",
-        /// As `Fifo`, but a job counts as having come later, the longer its time limit.
+        /// Like `Fifo`, but a job with a longer time limit counts as having been submitted later.
         ShortestFirst = "shortest_first",
     }
 }
 
-/// Whether a leaf evens out its users before or after it looks at priority.
+/// Whether a leaf queue balances its users before or after it compares priorities.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Precedence {
     #[default]
@@ -48,37 +48,39 @@ pub enum Precedence {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QueueSettings {
     pub weight: Weight,
-    /// Its guarantee is for the default pool; its cap holds in each pool.
+    /// The bounds that name no pool. The guarantee applies to the default pool, and the cap applies in every
+    /// pool.
     pub bare: PoolBounds,
-    /// Each replaces `bare` in its pool, resource by resource.
+    /// The bounds for particular pools. They override the field above, resource by resource.
     pub pools: BTreeMap<Name, PoolBounds>,
     pub order: Order,
-    /// Under `shortest_first`, no job is passed by one that came this much later.
+    /// Under `shortest_first`, no job is overtaken by a job that was submitted this much later.
     pub ageing: Duration,
-    /// How long a task must have waited before room is kept for it, if nobody can tell when that will be enough.
+    /// How long a task must wait before resources are reserved for it, when its start time cannot be
+    /// predicted.
     pub reserve_after: Timeout,
-    /// For the labels that neither a job's own selector nor a required one tests.
+    /// Applies to the labels that neither a job's own selector nor a required selector tests.
     pub default_selector: Selector,
-    /// For every job in the subtree.
+    /// Applies to every job in the subtree.
     pub required_selector: Selector,
     pub precedence: Precedence,
-    /// On the priority of a job in the subtree, unless it is an admin's.
+    /// The highest priority of a job in the subtree, unless the job is an admin's.
     pub max_priority: Option<i32>,
-    /// On what one user runs in the whole subtree, in each pool.
+    /// The cap on one user's usage in the whole subtree, in each pool.
     pub user_max: Bounds,
     pub max_running_jobs: Option<u32>,
     pub user_max_running_jobs: Option<u32>,
-    /// With none, the parent's list holds. Lists can be long, so they are not copied down.
+    /// None means that the parent's list applies. Lists can be long, so they are not copied to children.
     pub submit: Option<Access>,
     pub admin: Option<Access>,
     pub preemption: PreemptionSettings,
 }
 
-/// For the children that are made on the fly.
+/// The settings of the child queues that placement rules create.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Template {
     pub settings: QueueSettings,
-    /// How long one stays after its last job.
+    /// How long a created queue stays after its last job ends.
     pub keep_for: Duration,
 }
 
@@ -110,7 +112,7 @@ impl Default for QueueSettings {
 }
 
 impl QueueSettings {
-    /// The settings of a child that has none of its own.
+    /// The settings of a child that sets nothing itself.
     pub fn plain_child(&self) -> Self {
         Self {
             preemption: self.preemption,
@@ -131,7 +133,7 @@ impl QueueSettings {
         self.user_max.get(resource).map(|bound| bound.of(capacity.get(resource)))
     }
 
-    /// All that binds the queue in a pool.
+    /// The queue's guarantee and cap in a pool.
     pub fn bounds_in(&self, pool: &str) -> PoolBounds {
         let mut bounds = self.bare.clone();
         if pool != DEFAULT_POOL {
@@ -145,28 +147,28 @@ impl QueueSettings {
     }
 }
 
-/// All that a queue file declares.
+/// Everything that a queue file declares.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QueueTree {
-    /// The root, and with every other queue its parent.
+    /// Includes the root, and the parent of every other queue.
     pub queues: BTreeMap<QueuePath, QueueSettings>,
-    /// By parent. A queue that has one is a parent even while it has no child.
+    /// The templates, by parent queue. A queue with a template is a parent even while it has no children.
     pub templates: BTreeMap<QueuePath, Template>,
     pub rules: ClusterRules,
 }
 
-/// What a queue file says besides its queues.
+/// The parts of a queue file other than its queues.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ClusterRules {
-    /// The first that answers wins.
+    /// The first rule that yields a queue wins.
     pub placement: Vec<QueuePlacement>,
-    /// By user. Each replaces the root's `user_max_running_jobs`.
+    /// Limits for particular users. Each overrides the root's `user_max_running_jobs`.
     pub max_running_jobs: BTreeMap<Name, u32>,
     pub pools: BTreeMap<Name, PoolSettings>,
 }
 
 impl ClusterRules {
-    /// Sorts pools cheapest first, and of equals the default one first.
+    /// A key that sorts pools cheapest first. Among pools of equal cost, the default pool is first.
     pub fn rank<'a>(&self, pool: &'a str) -> (Weight, bool, &'a str) {
         (self.pools.get(pool).map(|pool| pool.cost).unwrap_or_default(), pool != DEFAULT_POOL, pool)
     }
@@ -175,8 +177,9 @@ impl ClusterRules {
         self.pools.get(pool)?.scaling.as_ref()
     }
 
-    /// What a pool that has `capacity` now may come to have. Percentages in caps are of this: were they of
-    /// the present size, a cap would keep the pool from growing to where the cap allows more.
+    /// The largest capacity that a pool can grow to from `capacity`. Percentages in caps refer to this. If
+    /// they referred to the present size, a cap would keep the pool from growing to a size at which the cap
+    /// allows more.
     pub fn largest<'a>(&self, pool: &str, capacity: &'a Resources) -> Cow<'a, Resources> {
         let Some(scaling) = self.scaling(pool) else { return Cow::Borrowed(capacity) };
         let mut largest = Resources::ZERO;
@@ -185,7 +188,7 @@ impl ClusterRules {
         Cow::Owned(largest)
     }
 
-    /// The pools that grow, cheapest first.
+    /// The autoscaled pools, cheapest first.
     pub fn scaled(&self) -> Vec<(&Name, &Scaling)> {
         let mut pools =
             Vec::from_iter(self.pools.iter().filter_map(|(name, pool)| Some((name, pool.scaling.as_ref()?))));
@@ -193,7 +196,7 @@ impl ClusterRules {
         pools
     }
 
-    /// Names what differs, as a queue file has it.
+    /// Names the sections of a queue file that differ.
     pub fn differences(&self, other: &Self) -> Vec<String> {
         fn among<T: PartialEq>(kind: &str, a: &BTreeMap<Name, T>, b: &BTreeMap<Name, T>) -> Vec<String> {
             let names = std::collections::BTreeSet::from_iter(a.keys().chain(b.keys())).into_iter();
@@ -213,7 +216,7 @@ impl ClusterRules {
     }
 }
 
-/// One leaf, `root.default`.
+/// The default tree has one leaf, `root.default`.
 impl Default for QueueTree {
     fn default() -> Self {
         let paths = [QueuePath::root(), QueuePath::default_leaf()];

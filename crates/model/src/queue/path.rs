@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::name::require;
 use crate::{Invalid, Name, check_text, limits};
 
-/// A queue's full name, such as `root.prod.etl`. The order puts each parent just before its subtree.
+/// A queue's full name, such as `root.prod.etl`. Each parent sorts just before its subtree.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct QueuePath(Name);
@@ -43,7 +43,7 @@ impl QueuePath {
         self.0.rsplit_once('.').map_or(&self.0, |(_, name)| name)
     }
 
-    /// Zero for the root.
+    /// The root's depth is zero.
     pub fn depth(&self) -> usize {
         self.0.matches('.').count()
     }
@@ -51,7 +51,7 @@ impl QueuePath {
 
 impl Ord for QueuePath {
     fn cmp(&self, other: &Self) -> std::cmp::Ordering {
-        // Part by part: a dot comes before all that a name may hold.
+        // The dot sorts before every character of a name, so paths are compared part by part.
         let rank = |byte: u8| if byte == b'.' { 0 } else { byte };
         self.0.bytes().map(rank).cmp(other.0.bytes().map(rank))
     }

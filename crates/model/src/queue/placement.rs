@@ -21,21 +21,21 @@ pub enum PlacementRule {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QueuePlacement {
     pub rule: PlacementRule,
-    /// The rule's queue is looked for below this one.
+    /// The rule looks for its queue below this parent.
     pub parent: QueuePath,
-    /// Or else below a child of it that exists, and that this rule names.
+    /// If set, the rule looks one level further down, below the existing child of `parent` that this names.
     pub under: Option<PlacementRule>,
-    /// Makes the queue if there is none.
+    /// Whether the rule creates the queue if it does not exist.
     pub create: bool,
-    /// Those for whom it holds, if not all.
+    /// The users to whom the rule applies. None means everyone.
     pub only: Option<Access>,
     pub except: Option<Access>,
-    /// A queue that the job names and cannot have is passed over, rather than refused.
+    /// Whether a job that names a queue that it cannot have moves on to the next rule, and is not refused.
     pub lenient: bool,
 }
 
 impl PlacementRule {
-    /// The rules that a queue file names by a word alone.
+    /// The rules that a queue file names by a single word.
     pub fn plain() -> [(&'static str, Self); 5] {
         [
             ("requested", Self::Requested),
@@ -46,7 +46,7 @@ impl PlacementRule {
         ]
     }
 
-    /// Best first. A name that cannot be a queue's is left out.
+    /// The queues that the rule names, best first. A name that is not valid for a queue is left out.
     fn names(
         &self,
         parent: &QueuePath,
@@ -67,7 +67,7 @@ impl PlacementRule {
     }
 }
 
-/// `path` as it is if it is already there, and otherwise taken as relative to `parent`.
+/// Returns `path` if it is already below `parent`, and otherwise takes it as relative to `parent`.
 fn below(parent: &QueuePath, path: &QueuePath) -> Option<QueuePath> {
     match path.as_str().split_once('.') {
         Some((_, relative)) if !path.is_below(parent) => parent.join(relative).ok(),
@@ -76,7 +76,7 @@ fn below(parent: &QueuePath, path: &QueuePath) -> Option<QueuePath> {
 }
 
 impl QueuePlacement {
-    /// For everyone, below the root.
+    /// A rule that applies to everyone, and looks below the root.
     pub fn new(rule: PlacementRule, create: bool) -> Self {
         Self {
             rule,
@@ -110,7 +110,7 @@ impl QueuePlacement {
         }
     }
 
-    /// The queue that it names for every job.
+    /// The rule's queue, if it is the same for every job.
     pub fn fixed_queue(&self) -> Option<QueuePath> {
         match &self.rule {
             PlacementRule::Fixed(path) if self.under.is_none() => below(&self.parent, path),
@@ -118,7 +118,7 @@ impl QueuePlacement {
         }
     }
 
-    /// The queue below which it makes others.
+    /// The queue under which the rule creates queues.
     pub fn nursery(&self) -> Option<QueuePath> {
         match &self.rule {
             _ if !self.create || self.under.is_some() => None,
@@ -128,7 +128,7 @@ impl QueuePlacement {
         }
     }
 
-    /// Whether it may make a child of `path`.
+    /// Whether the rule may create a child of `path`.
     pub fn makes_below(&self, path: &QueuePath) -> bool {
         let reaches_down = self.rule == PlacementRule::Requested || self.under.is_some();
         self.nursery().as_ref() == Some(path) || self.create && reaches_down && path.is_below(&self.parent)

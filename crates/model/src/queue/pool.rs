@@ -1,4 +1,4 @@
-//! What a queue file says of a pool.
+//! The settings of a pool.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use crate::{Access, Labels, Name, Resources, Taints, Weight};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PoolSettings {
     pub allow: Option<Access>,
-    /// It only orders the pools.
+    /// The cost decides the order in which pools are tried, and does not limit their use.
     pub cost: Weight,
     pub packing: Packing,
     pub scaling: Option<Scaling>,
@@ -21,7 +21,7 @@ pub struct PoolSettings {
 words! {
     #[derive(Default, Deserialize)]
     Packing {
-        /// On the fullest node, so that large gaps and whole GPUs are kept.
+        /// A task goes to the fullest node that fits it, so that large gaps and whole GPUs stay free.
         #[default]
         Pack = "pack",
         Spread = "spread",
@@ -37,7 +37,7 @@ pub struct Scaling {
     pub min_nodes: u32,
     pub max_nodes: u32,
     pub idle_timeout: Duration,
-    /// A node that has not joined by then is given up.
+    /// A node that has not joined within this time is abandoned.
     pub boot_timeout: Duration,
 }
 
@@ -46,7 +46,7 @@ impl Scaling {
     pub const DEFAULT_BOOT_TIMEOUT: Duration = Duration::from_secs(600);
 }
 
-/// What a provider's nodes are like.
+/// The resources, labels and taints of the nodes that a provider starts.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeTemplate {
     pub resources: Resources,

@@ -1,4 +1,4 @@
-//! When a queue may take room back, and how it gives room up.
+//! When a queue may preempt, and how its own tasks are preempted.
 
 use std::fmt;
 use std::str::FromStr;
@@ -50,20 +50,20 @@ impl Serialize for Timeout {
     }
 }
 
-/// The settings in effect, after inheritance. In JSON they read as a queue file would have them.
+/// The preemption settings in effect, after inheritance. Values are written as in a queue file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct PreemptionSettings {
     pub guarantee_timeout: Timeout,
     pub fair_share_timeout: Timeout,
     pub fair_share_threshold: Threshold,
-    /// From SIGTERM to SIGKILL, for this queue's victims.
+    /// The time from SIGTERM to SIGKILL when a task of this queue is preempted.
     #[serde(serialize_with = "crate::time::serialize_duration")]
     #[schemars(with = "String")]
     pub grace: Duration,
     pub preemptable: bool,
     pub within_queue: bool,
     pub within_queue_timeout: Timeout,
-    /// A preemption by or of this queue is recorded, and not carried out.
+    /// Whether a preemption by this queue, or of its tasks, is only recorded and not carried out.
     pub observe_only: bool,
 }
 

@@ -1,4 +1,4 @@
-//! Why a job waits, as the scheduler's own code finds it.
+//! Why a job waits, as `allot why` explains it.
 
 mod wording;
 
@@ -55,7 +55,7 @@ words! {
 pub struct Explanation {
     pub job: JobView,
     pub reasons: Vec<ReasonView>,
-    /// The latest of its tasks to be preempted, oldest first.
+    /// The job's most recently preempted attempts, oldest first.
     #[serde(serialize_with = "with_messages")]
     #[schemars(with = "Vec<PreemptionView>")]
     pub preemptions: Vec<Preempted>,
@@ -65,19 +65,19 @@ words! {
     Start {
         Now = "now",
         Later = "later",
-        /// Not with these nodes, queues and jobs.
+        /// The job cannot start with the present nodes, queues and jobs.
         Never = "never",
     }
 }
 
-/// What would become of a job if it were submitted now.
+/// The result of a dry run: what would happen to a job if it were submitted now.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Rehearsal {
     pub queue: QueuePath,
     pub starts: Start,
-    /// How many would start at once, as far as one round goes.
+    /// How many tasks would start in the first scheduling round.
     pub tasks_now: u64,
-    /// Why the others would wait.
+    /// Why the other tasks would wait.
     pub reasons: Vec<ReasonView>,
     pub warnings: Vec<String>,
 }
@@ -254,13 +254,13 @@ pub enum Reason {
     RoomComing,
 }
 
-/// A reason in words, and its facts under fixed names.
+/// A reason why a job waits, as a message and as separate facts.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, JsonSchema)]
 pub struct ReasonView {
-    /// Such as `queue_max` or `starving`.
+    /// The kind of reason, such as `queue_max` or `starving`.
     pub kind: String,
     pub message: String,
-    /// What would change it.
+    /// What the user or an admin could do about it.
     pub remedy: Option<String>,
     pub group: Option<Name>,
     pub pool: Option<Name>,
@@ -278,17 +278,17 @@ pub struct Facts {
     pub job: Option<JobId>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<Name>,
-    /// Tasks or jobs.
+    /// A number of tasks, jobs or nodes, depending on the kind.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub count: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub request: Option<Resources>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Resources>,
-    /// What `request` or `usage` is held against: a cap, a share, a node's size or its free room.
+    /// What `request` or `usage` is compared with: a cap, a share, a node's size or its free resources.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limit: Option<Resources>,
-    /// When a clock fires, or it is expected to start.
+    /// When a starvation clock fires, or when the job is expected to start.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub at: Option<Timestamp>,
 }

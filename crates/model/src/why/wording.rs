@@ -1,11 +1,11 @@
-//! Each reason in words, with what would change it.
+//! The message and the remedy for each reason.
 
 use std::time::Duration;
 
 use super::{Ahead, Clock, Reason, Spared};
 use crate::{Taint, format_duration, plural};
 
-/// Rounded up to a second, so that it is never said to be over too soon.
+/// Rounds up to a second, so that a wait is never shown as over before it is.
 fn countdown(left: Duration) -> String {
     format_duration(Duration::from_secs(left.as_secs() + u64::from(left.subsec_nanos() > 0)))
 }
