@@ -1,11 +1,11 @@
-//! What every actor is given.
+//! The settings and handles that every actor gets.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use allot_model::{Name, Timestamp};
-use allot_policy::{CacheLimits, Retention};
+use allot_policy::Retention;
 use allot_state::{Command, CommandResult, Decision, LeaderEpoch, Reply, State};
 use futures_util::future::BoxFuture;
 use tokio::sync::watch;
@@ -13,28 +13,27 @@ use tokio::sync::watch;
 use crate::inbox::Inbox;
 use crate::liveness::Ear;
 
-/// After a proposal or an actor fails.
+/// The pause after a proposal or an actor has failed.
 pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 pub(crate) fn wall_clock() -> Timestamp {
     SystemTime::now().into()
 }
 
-/// The way to the log.
+/// How the actors write to the Raft log.
 pub trait Propose: Send + Sync + 'static {
-    /// Appends the command here, never through another leader, and returns once the published
-    /// state reflects it. `None` if it may or may not have been written.
+    /// Appends the command to this server's log, never through another leader, and returns once the published
+    /// state reflects it. `None` means that the outcome is unknown.
     fn propose(&self, command: Command) -> BoxFuture<'_, Option<CommandResult>>;
 }
 
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// This server's.
+    /// The name of this server.
     pub name: Name,
     pub node_timeout: Duration,
     pub retention: Retention,
-    pub cache: CacheLimits,
-    /// The commands that pools may name: each a program and its arguments.
+    /// The providers that pools may name. Each is a program and its arguments.
     pub providers: Arc<BTreeMap<String, Vec<String>>>,
 }
 
@@ -61,8 +60,8 @@ impl Context {
         }
     }
 
-    /// Proposes a decision of this reign. A failure needs no handling: the caller's next look at
-    /// the state shows what is still to do, and the pause here keeps it from spinning.
+    /// Proposes a decision in this leader epoch. A failure needs no handling: the next state shows the caller
+    /// what is still to do, and the pause here keeps it from retrying in a tight loop.
     pub(crate) async fn decide(&self, decision: Decision) {
         self.propose(Command::Decide { leader_epoch: self.leader_epoch, decision }).await;
     }

@@ -1,15 +1,13 @@
-//! The actors that schedule. They run on the leader, for one reign.
+//! The actors that schedule. They run on the leader, and are started anew for each leader epoch.
 //!
-//! Each is a thin shell around `allot_policy`, and keeps only what can be rebuilt from the state,
-//! so a panic costs a restart and nothing else.
+//! Each is a thin wrapper around `allot_policy`, and keeps only what can be rebuilt from the state. A panic
+//! therefore costs only a restart of the actor.
 //!
-//! ractor's mailboxes are unbounded, so nothing here may send faster than it is heard. An actor
-//! that loops sends itself one message at a time, queue actors are asked and answer, and reports
-//! of heartbeats are admitted by permit.
+//! ractor's mailboxes are unbounded, so senders limit themselves: an actor that loops sends itself one
+//! message at a time, queue actors are called and awaited, and a report of heartbeats needs a permit.
 
 mod allocator;
 mod autoscaler;
-mod cache;
 mod calendar;
 mod context;
 mod inbox;
@@ -32,9 +30,9 @@ pub use context::{Propose, Settings};
 pub use inbox::EXITS_AT_ONCE;
 use inbox::Inbox;
 use liveness::Ear;
-use supervisor::Reigning;
+pub use supervisor::supervise;
 
-/// Starts the actors when this server comes to lead, and stops them when it ceases to.
+/// Runs the actors while this server leads, and passes agents' reports to them.
 pub struct Scheduler {
     log: Arc<dyn Propose>,
     states: watch::Receiver<Arc<State>>,
@@ -48,35 +46,37 @@ impl Scheduler {
         Self { log, states, settings, ear: Ear::default(), inbox: Arc::default() }
     }
 
-    /// Passes on that these nodes' agents are alive. Does nothing unless this server reigns.
+    /// Reports that these nodes' agents are alive. Does nothing unless this server leads.
     pub async fn report_heartbeats(&self, nodes: Vec<NodeId>) {
         self.ear.report(nodes).await;
     }
 
-    /// Returns once they are on their way to the log, which only a reign brings about. They may still be lost.
+    /// Returns once the allocator has taken the exits, which happens only on the leader. They may still fail
+    /// to commit.
     pub async fn report_exits(&self, exits: Vec<(NodeId, Exit)>) {
         self.inbox.hand_in(exits).await;
     }
 
-    /// Starts the wait for these nodes' leases afresh, and returns the reign in which that holds.
+    /// Restarts the timers of these nodes' leases, and returns the leader epoch in which that was done.
     pub async fn note_renewals(&self, nodes: Vec<NodeId>) -> Option<LeaderEpoch> {
         self.ear.renew(nodes).await
     }
 
-    /// LeaderEpochBegan until it is dropped, which the caller does as soon as its spell of leadership ends.
+    /// Runs the actors until the future is dropped, which the caller does as soon as this server stops
+    /// leading.
     pub async fn lead(&self) {
         let mut states = self.states.clone();
         loop {
-            // What the actors have worked out is of no use in another history.
+            // A restore replaces the state, which makes everything that the actors have computed invalid.
             let epoch = states.borrow().epoch();
             tokio::select! {
-                () = self.reign_once() => {}
+                () = self.run_actors() => {}
                 Ok(()) = async { states.wait_for(|state| state.epoch() != epoch).await.map(drop) } => {}
             }
         }
     }
 
-    async fn reign_once(&self) {
+    async fn run_actors(&self) {
         let leader_epoch = loop {
             match self.log.propose(Command::BeginLeaderEpoch { leader: self.settings.name.clone() }).await {
                 Some(Ok(Reply::LeaderEpochBegan(leader_epoch))) => break leader_epoch,
@@ -89,12 +89,11 @@ impl Scheduler {
         let settings = self.settings.clone();
         let context =
             Context { log, states, settings, leader_epoch, ear: self.ear.clone(), inbox: self.inbox.clone() };
-        loop {
-            match Reigning::start(context.clone()).await {
-                Ok(mut supervisor) => supervisor.ended().await,
-                Err(error) => tracing::error!(%error, "the supervisor could not start"),
-            }
-            tokio::time::sleep(context::RETRY_PAUSE).await;
-        }
+        tokio::join!(
+            supervise(|| allocator::Allocator, context.clone()),
+            supervise(|| autoscaler::Autoscaler, context.clone()),
+            supervise(|| liveness::Liveness, context.clone()),
+            supervise(|| timekeeper::Timekeeper, context),
+        );
     }
 }

@@ -1,104 +1,120 @@
-//! Keeps one of each actor running for a reign.
+//! Restarts an actor when it fails.
 
-use ractor::{Actor, ActorCell, ActorId, ActorProcessingErr, ActorRef, SpawnErr, SupervisionEvent};
-use tokio::task::JoinHandle;
+use std::any::type_name;
+use std::convert::Infallible;
 
-use crate::allocator::Allocator;
-use crate::autoscaler::Autoscaler;
-use crate::cache::Cache;
-use crate::context::{Context, RETRY_PAUSE};
-use crate::liveness::Liveness;
-use crate::timekeeper::Timekeeper;
+use ractor::{Actor, ActorProcessingErr, ActorRef, SupervisionEvent};
 
-/// Kills the supervisor, and so every actor, when it is dropped.
-pub(crate) struct Reigning {
-    supervisor: ActorRef<()>,
-    task: JoinHandle<()>,
-}
+use crate::context::RETRY_PAUSE;
 
-impl Reigning {
-    pub(crate) async fn start(context: Context) -> Result<Self, SpawnErr> {
-        let (supervisor, task) = Actor::spawn(None, Supervisor(context), ()).await?;
-        Ok(Self { supervisor, task })
-    }
-
-    pub(crate) async fn ended(&mut self) {
-        let outcome = (&mut self.task).await;
-        tracing::error!(?outcome, "the supervisor ended");
-    }
-}
-
-impl Drop for Reigning {
-    fn drop(&mut self) {
-        self.supervisor.kill();
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-enum Post {
-    Allocator,
-    Autoscaler,
-    Cache,
-    Liveness,
-    Timekeeper,
-}
-
-struct Supervisor(Context);
-
-impl Supervisor {
-    async fn fill(&self, post: Post, myself: ActorCell) -> Result<(ActorId, Post), SpawnErr> {
-        let context = self.0.clone();
-        let id = match post {
-            Post::Allocator => Actor::spawn_linked(None, Allocator, context, myself).await?.0.get_id(),
-            Post::Autoscaler => Actor::spawn_linked(None, Autoscaler, context, myself).await?.0.get_id(),
-            Post::Cache => Actor::spawn_linked(None, Cache, context, myself).await?.0.get_id(),
-            Post::Liveness => Actor::spawn_linked(None, Liveness, context, myself).await?.0.get_id(),
-            Post::Timekeeper => Actor::spawn_linked(None, Timekeeper, context, myself).await?.0.get_id(),
+/// Runs `actor`, and starts it again with the same arguments whenever it or one of its children fails. Dropping the
+/// future kills them all.
+pub async fn supervise<A>(actor: fn() -> A, arguments: A::Arguments) -> Infallible
+where
+    A: Actor<Arguments: Clone + Sync>,
+{
+    loop {
+        let outcome = match Actor::spawn(None, Supervisor { actor, arguments: arguments.clone() }, ()).await {
+            Ok((supervisor, task)) => {
+                let supervisor = KillOnDrop(supervisor);
+                // The actor starts only now, so that it cannot outlive a future that was dropped during the spawn.
+                let _ = supervisor.0.cast(Start);
+                task.await.map_err(|error| error.to_string())
+            }
+            Err(error) => Err(error.to_string()),
         };
-        Ok((id, post))
+        tracing::error!(
+            actor = type_name::<A>(),
+            ?outcome,
+            "an actor's supervisor ended, and is started again"
+        );
+        tokio::time::sleep(RETRY_PAUSE).await;
     }
 }
 
-impl Actor for Supervisor {
-    type Msg = ();
-    type State = Vec<(ActorId, Post)>;
+struct KillOnDrop(ActorRef<Start>);
+
+impl Drop for KillOnDrop {
+    fn drop(&mut self) {
+        self.0.kill();
+    }
+}
+
+struct Start;
+
+struct Supervisor<A: Actor> {
+    actor: fn() -> A,
+    arguments: A::Arguments,
+}
+
+impl<A: Actor<Arguments: Clone + Sync>> Actor for Supervisor<A> {
+    type Msg = Start;
+    type State = ();
     type Arguments = ();
 
-    async fn pre_start(&self, myself: ActorRef<()>, (): ()) -> Result<Self::State, ActorProcessingErr> {
-        // Children start later, so that none exists before `Reigning` is there to kill it.
-        myself.cast(())?;
-        Ok(Vec::new())
+    async fn pre_start(&self, _: ActorRef<Start>, (): ()) -> Result<(), ActorProcessingErr> {
+        Ok(())
     }
 
-    async fn handle(
-        &self,
-        myself: ActorRef<()>,
-        (): (),
-        posts: &mut Self::State,
-    ) -> Result<(), ActorProcessingErr> {
-        for post in [Post::Allocator, Post::Autoscaler, Post::Cache, Post::Liveness, Post::Timekeeper] {
-            posts.push(self.fill(post, myself.get_cell()).await?);
-        }
+    async fn handle(&self, myself: ActorRef<Start>, _: Start, (): &mut ()) -> Result<(), ActorProcessingErr> {
+        Actor::spawn_linked(None, (self.actor)(), self.arguments.clone(), myself.get_cell()).await?;
         Ok(())
     }
 
     async fn handle_supervisor_evt(
         &self,
-        myself: ActorRef<()>,
+        myself: ActorRef<Start>,
         event: SupervisionEvent,
-        posts: &mut Self::State,
+        (): &mut (),
     ) -> Result<(), ActorProcessingErr> {
-        let (actor, cause) = match event {
-            SupervisionEvent::ActorFailed(actor, error) => (actor, error.to_string()),
-            SupervisionEvent::ActorTerminated(actor, _, reason) => (actor, reason.unwrap_or_default()),
+        let cause = match event {
+            SupervisionEvent::ActorFailed(_, error) => error.to_string(),
+            SupervisionEvent::ActorTerminated(_, _, reason) => reason.unwrap_or_default(),
             _ => return Ok(()),
         };
-        if let Some(entry) = posts.iter_mut().find(|(id, _)| *id == actor.get_id()) {
-            tracing::error!(actor = ?entry.1, cause, "an actor failed, and is started again");
-            metrics::counter!("allot_actor_restarts_total").increment(1);
-            tokio::time::sleep(RETRY_PAUSE).await;
-            *entry = self.fill(entry.1, myself.get_cell()).await?;
+        tracing::error!(actor = type_name::<A>(), cause, "an actor failed, and is started again");
+        metrics::counter!("allot_actor_restarts_total").increment(1);
+        tokio::time::sleep(RETRY_PAUSE).await;
+        Ok(myself.cast(Start)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::sync::mpsc;
+
+    use super::*;
+
+    /// Sends its address when it starts, and panics at any message.
+    struct Fragile;
+
+    impl Actor for Fragile {
+        type Msg = ();
+        type State = ();
+        type Arguments = mpsc::UnboundedSender<ActorRef<()>>;
+
+        async fn pre_start(
+            &self,
+            myself: ActorRef<()>,
+            to: Self::Arguments,
+        ) -> Result<(), ActorProcessingErr> {
+            Ok(to.send(myself)?)
         }
-        Ok(())
+
+        async fn handle(&self, _: ActorRef<()>, (): (), (): &mut ()) -> Result<(), ActorProcessingErr> {
+            panic!("as the test asked");
+        }
+    }
+
+    #[tokio::test]
+    async fn an_actor_that_panics_is_started_again_and_stops_with_its_supervisor() {
+        let (sender, mut started) = mpsc::unbounded_channel();
+        let supervisor = tokio::spawn(supervise(|| Fragile, sender));
+        let first = started.recv().await.unwrap();
+        first.cast(()).unwrap();
+        let second = started.recv().await.unwrap();
+        assert_ne!(first.get_id(), second.get_id());
+        supervisor.abort();
+        second.wait(None).await.unwrap();
     }
 }

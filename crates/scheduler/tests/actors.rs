@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use allot_model::file::{GroupDraft, JobDraft, QueueFile};
 use allot_model::{End, RequestId, TokenHash, TokenId};
-use allot_policy::{CacheLimits, Retention};
+use allot_policy::Retention;
 use allot_scheduler::{Propose, Scheduler, Settings};
 use allot_state::{
     Change, Command, CommandResult, Decision, EntryHeader, Exit, Incarnation, NodeSpec, Request, State,
@@ -95,13 +95,7 @@ impl Log {
 
     fn scheduler(self: &Arc<Self>, node_timeout: Duration) -> Scheduler {
         let retention = Retention { age: Duration::MAX, count: usize::MAX };
-        let settings = Settings {
-            name: "s1".into(),
-            node_timeout,
-            retention,
-            providers: Default::default(),
-            cache: CacheLimits { bytes: u64::MAX, age: Duration::MAX },
-        };
+        let settings = Settings { name: "s1".into(), node_timeout, retention, providers: Default::default() };
         Scheduler::new(self.clone(), self.published.subscribe(), settings)
     }
 

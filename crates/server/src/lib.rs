@@ -6,21 +6,21 @@
 mod agents;
 mod auth;
 mod blobs;
-mod checkpoints;
 mod client_port;
 mod config;
 mod connections;
+mod consistency;
 mod dashboard;
 mod error;
 mod events;
 mod grpc;
 mod history;
-mod leading;
-mod machine;
+mod leadership;
 mod membership;
 mod metrics;
 mod outlook;
 mod peers;
+mod previous_release;
 mod readiness;
 mod recovery;
 mod rest;
@@ -28,9 +28,16 @@ mod server;
 mod service;
 mod shutdown;
 mod startup;
+mod state_machine;
 mod threads;
 mod values;
 mod version;
+
+/// The messages of `proto/peer_calls.proto`.
+#[allow(unused_qualifications)]
+mod peer_proto {
+    tonic::include_proto!("allot.server.v1");
+}
 
 pub use allot_raft::explain_storage_panic;
 pub use allot_tls::Credentials;

@@ -1,4 +1,4 @@
-//! What servers ask of each other outside the log.
+//! The calls that servers make to each other outside the Raft log. `proto/peer_calls.proto` defines them.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock, Weak};
@@ -7,127 +7,59 @@ use std::time::Duration;
 use allot_api::digest;
 use allot_api::proto::{
     FindBlobsRequest, FindBlobsResponse, OutputReply, OutputRequest, ReadBlobRequest, ServerChange,
-    UploadBlobRequest, UploadBlobResponse,
+    UploadBlobRequest,
 };
-use allot_model::{Digest, NodeId, TokenId};
+use allot_model::{Digest, NodeId, TokenId, format};
 use allot_raft::ServerId;
+use anyhow::Context;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use prost::Message;
+use tonic::Status;
 
-use crate::agents::{Exits, Lessees};
-use crate::blobs::{Piece, Receipt};
-use crate::checkpoints;
-use crate::error::{Error, Result};
+use crate::blobs::{Piece, UploadProgress};
+use crate::error::{Code, Error, Result};
 use crate::grpc::request_id;
-use crate::membership::Reshape;
+use crate::peer_proto::call::Request;
+use crate::peer_proto::{self as proto, Exits, Leases, Release, StorePieceReply, membership_change};
 use crate::server::Server;
-use crate::version::Release;
+use crate::{agents, consistency, previous_release};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
-/// For a call that may have to flush.
+/// For a call that may have to flush a file to disk.
 const DISK_TIMEOUT: Duration = Duration::from_secs(5);
-const RESHAPE_TIMEOUT: Duration = Duration::from_secs(30);
-/// `cluster status` waits for it.
+const MEMBERSHIP_TIMEOUT: Duration = Duration::from_secs(30);
+/// This is short because `cluster status` waits for every server's release.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(1);
 
-fn text(error: impl ToString) -> String {
-    error.to_string()
-}
-
-/// Protobuf, so that servers of different releases understand each other.
-#[derive(Message)]
-struct Call {
-    #[prost(oneof = "Ask", tags = "1, 2, 3, 4, 5, 6, 10, 11, 12, 20")]
-    ask: Option<Ask>,
-}
-
-#[derive(prost::Oneof)]
-enum Ask {
-    #[prost(message, tag = "1")]
-    Heard(Heard),
-    #[prost(message, tag = "2")]
-    ReadOutput(ReadOutput),
-    #[prost(message, tag = "3")]
-    StorePiece(StorePiece),
-    #[prost(message, tag = "4")]
-    ReadPiece(ReadBlobRequest),
-    #[prost(message, tag = "5")]
-    Absent(FindBlobsRequest),
-    #[prost(message, tag = "6")]
-    Exits(Exits),
-    #[prost(message, tag = "10")]
-    Release(()),
-    /// Of the state at the checkpoint with this index.
-    #[prost(uint64, tag = "11")]
-    Digest(u64),
-    #[prost(message, tag = "12")]
-    Reshape(ToLeader),
-    #[prost(message, tag = "20")]
-    Renew(Lessees),
-}
-
-#[derive(Message)]
-struct ToLeader {
-    #[prost(oneof = "Reshape", tags = "1, 2, 3")]
-    reshape: Option<Reshape>,
-    /// The admin who asks.
-    #[prost(string, tag = "4")]
-    by: String,
-}
-
-/// With no `change`, the status of the refusal.
-#[derive(Message)]
-struct FromLeader {
-    #[prost(message, tag = "1")]
-    change: Option<ServerChange>,
-    #[prost(int32, tag = "2")]
-    code: i32,
-    #[prost(string, tag = "3")]
-    message: String,
-}
-
-/// To the leader: these nodes' agents are alive.
-#[derive(Message)]
-struct Heard {
-    #[prost(uint32, repeated, tag = "1")]
-    nodes: Vec<u32>,
-}
-
-/// To a server that may hold the node's stream.
-#[derive(Message)]
-struct ReadOutput {
-    #[prost(uint32, tag = "1")]
-    node: u32,
-    #[prost(message, required, tag = "2")]
-    request: OutputRequest,
-}
-
-/// A client's piece, passed on. The answer's `stored` is about the peer's own disk.
-#[derive(Message)]
-struct StorePiece {
-    #[prost(uint64, tag = "1")]
-    author: u64,
-    #[prost(message, required, tag = "2")]
-    piece: UploadBlobRequest,
-}
-
+/// The caller's side.
 impl Server {
-    pub(crate) async fn report_heard(
+    /// The other members. The leader comes first, since it is known to be up.
+    pub(crate) fn peers(&self) -> Vec<ServerId> {
+        let me = self.replica.me().id;
+        let leader = self.replica.leadership().borrow().leader;
+        let mut peers: Vec<_> =
+            self.replica.members().iter().map(|member| member.id).filter(|id| *id != me).collect();
+        peers.sort_by_key(|peer| Some(*peer) != leader);
+        peers
+    }
+
+    pub(crate) async fn send_heartbeats(
         &self,
         leader: ServerId,
         nodes: impl Iterator<Item = NodeId>,
-    ) -> Option<()> {
-        self.ask(leader, Ask::Heard(Heard { nodes: nodes.map(|node| node.0).collect() })).await.map(drop)
+    ) -> Result<()> {
+        let nodes = nodes.map(|node| node.0).collect();
+        self.call(leader, Request::Heartbeats(proto::Heartbeats { nodes }), TIMEOUT).await
     }
 
-    pub(crate) async fn report_exits(&self, leader: ServerId, exits: Exits) -> Option<()> {
-        self.ask(leader, Ask::Exits(exits)).await.map(drop)
+    pub(crate) async fn send_exits(&self, leader: ServerId, exits: Exits) -> Result<()> {
+        self.call(leader, Request::Exits(exits), TIMEOUT).await
     }
 
-    /// Returns those whose leases the leader has renewed.
-    pub(crate) async fn ask_for_leases(&self, leader: ServerId, lessees: Lessees) -> Option<Lessees> {
-        Lessees::decode(self.ask(leader, Ask::Renew(lessees)).await?).ok()
+    /// Returns the leases that the leader has renewed.
+    pub(crate) async fn request_leases(&self, leader: ServerId, leases: Leases) -> Result<Leases> {
+        self.call(leader, Request::RenewLeases(leases), TIMEOUT).await
     }
 
     pub(crate) async fn read_output_through(
@@ -136,127 +68,144 @@ impl Server {
         node: NodeId,
         request: OutputRequest,
     ) -> Option<OutputReply> {
-        OutputReply::decode(self.ask(peer, Ask::ReadOutput(ReadOutput { node: node.0, request })).await?).ok()
+        let read = proto::ReadOutput { node: node.0, request: Some(request) };
+        self.call(peer, Request::ReadOutput(read), TIMEOUT).await.ok()
     }
 
-    pub(crate) async fn send_piece(&self, peer: ServerId, piece: Piece) -> Result<Receipt, String> {
+    /// Fails with [`Code::ResourceExhausted`] if the peer's disk is full.
+    pub(crate) async fn send_piece(&self, peer: ServerId, piece: Piece) -> Result<UploadProgress> {
         let Piece { upload, author, digest, size, offset, data } = piece;
         let request_id = upload.0.to_le_bytes().into();
-        let sha256 = digest.0.into();
-        let piece = UploadBlobRequest { request_id, sha256, size, offset, data, purpose: None };
-        let reply =
-            self.call(peer, Ask::StorePiece(StorePiece { author: author.0, piece }), DISK_TIMEOUT).await?;
-        let reply = UploadBlobResponse::decode(reply).map_err(text)?;
-        Ok(Receipt { received: reply.received, whole: reply.stored })
+        let piece =
+            UploadBlobRequest { request_id, sha256: digest.0.into(), size, offset, data, purpose: None };
+        let store = proto::StorePiece { author: author.0, piece: Some(piece), reads_disk_full: true };
+        match self.call(peer, Request::StorePiece(store), DISK_TIMEOUT).await {
+            Ok(StorePieceReply { disk_full: Some(message), .. }) => Err(Error::resource_exhausted(message)),
+            Ok(StorePieceReply { received, complete, .. }) => Ok(UploadProgress { received, complete }),
+            Err(error) if previous_release::refusal_means_disk_full(&error.message) => {
+                Err(Error::resource_exhausted(error))
+            }
+            Err(error) => Err(error),
+        }
     }
 
-    pub(crate) async fn read_from(
-        &self,
-        peer: ServerId,
-        digest: Digest,
-        offset: u64,
-    ) -> Result<Bytes, String> {
-        let request = ReadBlobRequest { sha256: digest.0.into(), offset, outputs_of: None };
-        self.call(peer, Ask::ReadPiece(request), TIMEOUT).await
+    pub(crate) async fn read_piece_from(&self, peer: ServerId, digest: Digest, offset: u64) -> Result<Bytes> {
+        let read = ReadBlobRequest { sha256: digest.0.into(), offset, outputs_of: None };
+        self.call_for_bytes(peer, Request::ReadPiece(read), TIMEOUT).await
     }
 
-    pub(crate) async fn absent_at(&self, peer: ServerId, digests: Vec<Digest>) -> Option<BTreeSet<Digest>> {
-        let request = FindBlobsRequest { sha256: digests.iter().map(|digest| digest.0.into()).collect() };
-        let reply = FindBlobsResponse::decode(self.ask(peer, Ask::Absent(request)).await?).ok()?;
+    /// The blobs among `digests` of which the peer has no copy. `None` if the peer does not answer.
+    pub(crate) async fn missing_at(&self, peer: ServerId, digests: &[Digest]) -> Option<BTreeSet<Digest>> {
+        let find = FindBlobsRequest { sha256: digests.iter().map(|digest| digest.0.into()).collect() };
+        let reply: FindBlobsResponse = self.call(peer, Request::FindBlobs(find), TIMEOUT).await.ok()?;
         reply.missing.iter().map(|bytes| digest(bytes).ok()).collect()
     }
 
     pub(crate) async fn release_of(&self, peer: ServerId) -> Option<Release> {
-        Release::decode(self.call(peer, Ask::Release(()), RELEASE_TIMEOUT).await.ok()?).ok()
+        self.call(peer, Request::GetRelease(()), RELEASE_TIMEOUT).await.ok()
     }
 
     pub(crate) async fn digest_of(&self, peer: ServerId, index: u64) -> Option<Digest> {
-        digest(&self.call(peer, Ask::Digest(index), checkpoints::PATIENCE).await.ok()?).ok()
+        digest(&self.call_for_bytes(peer, Request::GetDigest(index), consistency::DIGEST_TIMEOUT).await.ok()?)
+            .ok()
     }
 
-    pub(crate) async fn reshape_through(
+    pub(crate) async fn request_membership_change(
         &self,
         leader: ServerId,
-        reshape: Reshape,
+        change: membership_change::Change,
         by: &str,
     ) -> Result<ServerChange> {
-        let ask = Ask::Reshape(ToLeader { reshape: Some(reshape), by: by.into() });
-        let reply = self.call(leader, ask, RESHAPE_TIMEOUT).await;
-        let reply =
-            reply.and_then(|reply| FromLeader::decode(reply).map_err(text)).map_err(Error::unavailable)?;
-        reply.change.ok_or_else(|| tonic::Status::new(reply.code.into(), reply.message).into())
+        let request =
+            Request::ChangeMembership(proto::MembershipChange { change: Some(change), by: by.into() });
+        let reply: proto::MembershipChangeReply = self.call(leader, request, MEMBERSHIP_TIMEOUT).await?;
+        reply.change.ok_or_else(|| Status::new(reply.code.into(), reply.message).into())
     }
 
-    async fn ask(&self, peer: ServerId, ask: Ask) -> Option<Bytes> {
-        self.call(peer, ask, TIMEOUT).await.ok()
+    async fn call<T: Message + Default>(
+        &self,
+        peer: ServerId,
+        request: Request,
+        timeout: Duration,
+    ) -> Result<T> {
+        T::decode(self.call_for_bytes(peer, request, timeout).await?).map_err(Error::unavailable)
     }
 
-    async fn call(&self, peer: ServerId, ask: Ask, timeout: Duration) -> Result<Bytes, String> {
-        self.replica.call(peer, Call { ask: Some(ask) }.encode_to_vec().into(), timeout).await.map_err(text)
+    async fn call_for_bytes(&self, peer: ServerId, request: Request, timeout: Duration) -> Result<Bytes> {
+        let call = encode(proto::Call { request: Some(request) });
+        self.replica.call(peer, call, timeout).await.map_err(Error::unavailable)
     }
+}
 
-    async fn answer(&self, call: Call) -> Result<Bytes, String> {
-        match call.ask.ok_or("this release does not know that call")? {
-            Ask::Heard(heard) => {
-                self.scheduler.report_heartbeats(heard.nodes.into_iter().map(NodeId).collect()).await;
-                Ok(Bytes::new())
+/// The recipient's side.
+impl Server {
+    async fn handle_call(&self, call: Bytes) -> anyhow::Result<Bytes> {
+        Ok(match proto::Call::decode(call)?.request.context("this release does not know that call")? {
+            Request::Heartbeats(heartbeats) => {
+                self.scheduler.report_heartbeats(heartbeats.nodes.into_iter().map(NodeId).collect()).await;
+                Bytes::new()
             }
-            Ask::Exits(exits) => {
-                self.scheduler.report_exits(exits.read().map_err(text)?).await;
-                Ok(Bytes::new())
+            Request::Exits(exits) => {
+                self.scheduler.report_exits(agents::parse_exits(exits)?).await;
+                Bytes::new()
             }
-            Ask::Renew(lessees) => {
-                Ok(self.renew_leases(lessees).await.unwrap_or_default().encode_to_vec().into())
+            Request::RenewLeases(leases) => encode(self.renew_leases(leases).await.unwrap_or_default()),
+            Request::StorePiece(store) => encode(self.handle_store_piece(store).await?),
+            Request::ReadPiece(read) => self.blobs.read_piece(digest(&read.sha256)?, read.offset).await?,
+            Request::FindBlobs(find) => {
+                let digests = find.sha256.iter().map(|bytes| digest(bytes)).collect::<Result<_, _>>()?;
+                let missing = self.blobs.missing_among(digests).await?;
+                encode(FindBlobsResponse { missing: missing.iter().map(|digest| digest.0.into()).collect() })
             }
-            Ask::StorePiece(StorePiece { author, piece }) => {
-                let upload = request_id(&piece.request_id).map_err(text)?;
-                let digest = digest(&piece.sha256).map_err(text)?;
-                let UploadBlobRequest { size, offset, data, .. } = piece;
-                let piece = Piece { upload, author: TokenId(author), digest, size, offset, data };
-                let Receipt { received, whole } = self.accept_piece(piece).await.map_err(text)?;
-                Ok(UploadBlobResponse { received, stored: whole }.encode_to_vec().into())
+            Request::GetRelease(()) => {
+                encode(Release { name: env!("CARGO_PKG_VERSION").into(), version: format::LATEST })
             }
-            Ask::ReadPiece(read) => {
-                self.read_here(digest(&read.sha256).map_err(text)?, read.offset).await.map_err(text)
+            Request::GetDigest(index) => {
+                let digest = self.consistency_checks.digest(index).await;
+                Bytes::copy_from_slice(&digest.context("the server has no digest for that entry")?.0)
             }
-            Ask::Absent(asked) => {
-                let digests =
-                    asked.sha256.iter().map(|bytes| digest(bytes)).collect::<Result<_, _>>().map_err(text)?;
-                let missing = self
-                    .absent_here(digests)
-                    .await
-                    .map_err(text)?
-                    .iter()
-                    .map(|digest| digest.0.into())
-                    .collect();
-                Ok(FindBlobsResponse { missing }.encode_to_vec().into())
-            }
-            Ask::Release(()) => Ok(Release::own().encode_to_vec().into()),
-            Ask::Digest(index) => {
-                let digest = self.checkpoints.digest(index).await.ok_or("it has no such checkpoint")?;
-                Ok(Bytes::copy_from_slice(&digest.0))
-            }
-            Ask::Reshape(ToLeader { reshape, by }) => {
-                let reshape = reshape.ok_or("this release does not know that change")?;
-                let reply = match self.reshape_here(reshape, &by).await.map_err(tonic::Status::from) {
-                    Ok(change) => FromLeader { change: Some(change), ..FromLeader::default() },
-                    Err(status) => FromLeader {
+            Request::ChangeMembership(proto::MembershipChange { change, by }) => {
+                let change = change.context("this release does not know that change")?;
+                encode(match self.change_membership(change, &by).await.map_err(Status::from) {
+                    Ok(change) => proto::MembershipChangeReply { change: Some(change), ..Default::default() },
+                    Err(status) => proto::MembershipChangeReply {
                         change: None,
                         code: status.code().into(),
                         message: status.message().into(),
                     },
-                };
-                Ok(reply.encode_to_vec().into())
+                })
             }
-            Ask::ReadOutput(read) => {
-                let reply = self.sessions.read_output(NodeId(read.node), read.request).await;
-                Ok(reply.ok_or("the node's agent does not answer here")?.encode_to_vec().into())
+            Request::ReadOutput(read) => {
+                let reply =
+                    self.sessions.read_output(NodeId(read.node), read.request.unwrap_or_default()).await;
+                encode(reply.context("the node's agent does not answer here")?)
             }
+        })
+    }
+
+    async fn handle_store_piece(&self, store: proto::StorePiece) -> Result<StorePieceReply> {
+        let UploadBlobRequest { request_id: id, sha256, size, offset, data, .. } =
+            store.piece.unwrap_or_default();
+        let author = TokenId(store.author);
+        let piece = Piece { upload: request_id(&id)?, author, digest: digest(&sha256)?, size, offset, data };
+        match self.blobs.store_piece(piece).await {
+            Ok(UploadProgress { received, complete }) => {
+                Ok(StorePieceReply { received, complete, disk_full: None })
+            }
+            Err(error) if error.code != Code::ResourceExhausted => Err(error),
+            Err(error) if store.reads_disk_full => {
+                Ok(StorePieceReply { disk_full: Some(error.message), ..StorePieceReply::default() })
+            }
+            Err(_) => Err(Error::unavailable(previous_release::disk_full_refusal(&self.config.name))),
         }
     }
 }
 
-/// Is given to the log before the server that answers can be made.
+fn encode(message: impl Message) -> Bytes {
+    message.encode_to_vec().into()
+}
+
+/// Passes peers' calls to the server. Raft needs its handler before the server exists, so the server is set later.
 #[derive(Default)]
 pub(crate) struct PeerHandler(OnceLock<Weak<Server>>);
 
@@ -267,11 +216,11 @@ impl PeerHandler {
 }
 
 impl allot_raft::Handler for PeerHandler {
-    fn handle(&self, request: Bytes) -> BoxFuture<'static, Result<Bytes, String>> {
+    fn handle(&self, call: Bytes) -> BoxFuture<'static, Result<Bytes, String>> {
         let server = self.0.get().and_then(Weak::upgrade);
         Box::pin(async move {
-            let call = Call::decode(request).map_err(|error| error.to_string())?;
-            server.ok_or("the server is starting or stopping")?.answer(call).await
+            let server = server.ok_or("the server is starting or stopping")?;
+            server.handle_call(call).await.map_err(|error| error.to_string())
         })
     }
 }

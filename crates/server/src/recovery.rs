@@ -1,4 +1,4 @@
-//! The way back from a quorum that is lost for good.
+//! Recovery from the permanent loss of a majority of the servers.
 
 use std::net::{TcpStream, ToSocketAddrs};
 use std::path::Path;
@@ -10,7 +10,7 @@ use allot_state::{Command, codec};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Makes the stopped server of this directory a cluster of one, with all that its log holds.
+/// Turns the stopped server in `dir` into a cluster of one, keeping every entry of its log.
 pub fn recover(dir: &Path, skip_ids: u32) -> anyhow::Result<Recovery> {
     let is_gone = |other: &Member| {
         other

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use allot_model::limits;
-use allot_policy::{CacheLimits, Planner, Retention};
+use allot_policy::{Planner, Retention};
 use allot_raft::Replica;
 use allot_scheduler::{Scheduler, Settings};
 use allot_state::{Command, Reply, State, codec};
@@ -12,12 +12,12 @@ use tokio::sync::{Mutex, Semaphore, watch};
 use crate::Config;
 use crate::agents::Sessions;
 use crate::auth::Shares;
-use crate::blobs::Depot;
-use crate::checkpoints::Checkpoints;
+use crate::blobs::BlobStore;
+use crate::consistency::ConsistencyChecks;
 use crate::error::{Error, Result, Unready};
 use crate::events::EventLog;
 use crate::history::History;
-use crate::leading::LocalLog;
+use crate::leadership::LocalLog;
 use crate::metrics::EventCounters;
 use crate::outlook::Outlook;
 use crate::readiness::Readiness;
@@ -29,10 +29,10 @@ pub(crate) struct Server {
     pub(crate) replica: Replica,
     pub(crate) states: watch::Receiver<Arc<State>>,
     pub(crate) events: Arc<EventLog>,
-    pub(crate) checkpoints: Checkpoints,
+    pub(crate) consistency_checks: ConsistencyChecks,
     pub(crate) scheduler: Scheduler,
     pub(crate) sessions: Sessions,
-    pub(crate) depot: Arc<Depot>,
+    pub(crate) blobs: Arc<BlobStore>,
     /// Works out shares and reasons for those who ask. It catches up only then, and never places a task.
     pub(crate) observer: Arc<Mutex<Planner>>,
     pub(crate) readiness: Arc<Readiness>,
@@ -52,16 +52,15 @@ impl Server {
         replica: Replica,
         states: watch::Receiver<Arc<State>>,
         events: Arc<EventLog>,
-        checkpoints: Checkpoints,
+        consistency_checks: ConsistencyChecks,
         counts: EventCounters,
-        depot: Arc<Depot>,
+        blobs: Arc<BlobStore>,
     ) -> Self {
         let settings = Settings {
             name: config.name.as_str().into(),
             node_timeout: config.node_timeout,
             providers: config.providers.clone().into(),
             retention: Retention { age: config.keep_jobs_for, count: Retention::DEFAULT_COUNT },
-            cache: CacheLimits { bytes: config.cache_limit, age: config.keep_blobs_for },
         };
         Self {
             scheduler: Scheduler::new(
@@ -74,8 +73,8 @@ impl Server {
             replica,
             states,
             events,
-            checkpoints,
-            depot,
+            consistency_checks,
+            blobs,
             sessions: Sessions::default(),
             observer: Arc::default(),
             calls: Semaphore::new(limits::CALLS as usize),

@@ -1,26 +1,27 @@
-//! Puts a server together, and runs it until it is told to stop or cannot go on.
+//! Starts a server, and runs it until it is told to stop or fails.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use allot_raft::{OpenError, Replica};
+use allot_scheduler::supervise;
 use allot_tls::{Acceptor, Mutual};
 use anyhow::{Context, anyhow, bail};
 use futures_util::FutureExt;
 use tokio::net::TcpListener;
 
-use crate::machine::Machine;
 use crate::peers::PeerHandler;
 use crate::server::Server;
+use crate::state_machine::StateMachine;
 use crate::threads::DedicatedThread;
-use crate::{Config, agents, blobs, checkpoints, client_port, history, leading, metrics, version};
+use crate::{Config, agents, blobs, client_port, consistency, history, leadership, metrics, version};
 
-/// A log that has failed may never close.
+/// Closing has a time limit, because a log that has failed may never close.
 const CLOSE_WAIT: Duration = Duration::from_secs(5);
 
-/// `stop` resolves for each request to stop: the first drains the server, and a second cuts that short. Errors are
-/// short, and name their cause.
+/// Runs a server. `stop` resolves at each request to stop: the first starts a graceful shutdown, and a second
+/// cuts it short.
 pub async fn run(config: Config, mut stop: impl AsyncFnMut()) -> anyhow::Result<()> {
     config.check()?;
     let metrics = metrics::install()?;
@@ -28,48 +29,49 @@ pub async fn run(config: Config, mut stop: impl AsyncFnMut()) -> anyhow::Result<
     let clients = bind(config.listen).await?;
     let peers = bind(config.peer_listen).await?;
     let log_config = log_config(&config, clients.local_addr()?, peers.local_addr()?)?;
-    let (machine, states, events) = Machine::new();
-    let checkpoints = machine.checkpoints.clone();
+    let (machine, states, events) = StateMachine::new();
+    let checks = machine.consistency_checks.clone();
     let counts = machine.counts.clone();
     let handler = Arc::new(PeerHandler::default());
     let raft = DedicatedThread::start("raft")?;
     let scheduler = DedicatedThread::start("scheduler")?;
     let peers = peers.into_std()?;
-    let answerer = handler.clone();
+    let raft_handler = handler.clone();
     let opening = async move {
-        Replica::open(log_config, TcpListener::from_std(peers)?, Box::new(machine), answerer)
+        Replica::open(log_config, TcpListener::from_std(peers)?, Box::new(machine), raft_handler)
             .await
             .map_err(advise)
     };
     let replica = raft.handle.spawn(opening).await??;
-    // After the log, whose lock says that the directory is this server's.
+    // The blob store opens after the log, because the log's lock proves that no other server uses the
+    // directory.
     let folder = config.dir.join("blobs");
-    let depot = blobs::Depot::open(&folder).with_context(|| format!("cannot open {}", folder.display()))?;
-    let server = Arc::new(Server::new(config, replica.clone(), states, events, checkpoints, counts, depot));
+    let blob_store =
+        blobs::BlobStore::open(&folder).with_context(|| format!("cannot open {}", folder.display()))?;
+    let server = Arc::new(Server::new(config, replica.clone(), states, events, checks, counts, blob_store));
     handler.serve(&server);
 
     tracing::info!(name = server.config.name, address = replica.me().client_address, "listening");
     if replica.cluster().is_none() {
         tracing::info!(
-            "this server is in no cluster yet; found one with `allot cluster init`, or join one with `allot cluster add`"
+            "this server is in no cluster yet; create one with `allot cluster init`, or join one with `allot cluster add`"
         );
     }
-    let mut duties = tokio::task::JoinSet::new();
-    duties.spawn_on(leading::schedule_while_leading(server.clone()), &scheduler.handle);
-    duties.spawn_on(server.readiness.clone().track(), &raft.handle);
-    duties.spawn(agents::wake_sessions(server.clone()));
-    duties.spawn(agents::relay_heartbeats(server.clone()));
-    duties.spawn_on(agents::relay_exits(server.clone()), &raft.handle);
-    duties.spawn(version::raise_while_leading(server.clone()));
-    duties.spawn(checkpoints::propose_while_leading(server.clone()));
-    duties.spawn(agents::relay_renewals(server.clone()));
-    duties.spawn(blobs::follow_index(server.clone()));
-    duties.spawn(blobs::check_copies(server.clone()));
-    duties.spawn(history::record(server.history.clone(), server.states.clone()));
+    let mut tasks = tokio::task::JoinSet::new();
+    tasks.spawn_on(leadership::schedule_while_leading(server.clone()), &scheduler.handle);
+    tasks.spawn_on(server.readiness.clone().track(), &raft.handle);
+    tasks.spawn(agents::wake_sessions(server.clone()));
+    tasks.spawn(agents::relay_heartbeats(server.clone()));
+    tasks.spawn_on(agents::relay_exits(server.clone()), &raft.handle);
+    tasks.spawn(version::raise_while_leading(server.clone()));
+    tasks.spawn(consistency::propose_while_leading(server.clone()));
+    tasks.spawn(agents::relay_renewals(server.clone()));
+    tasks.spawn(supervise(|| blobs::CacheActor, server.clone()).map(|never| match never {}));
+    tasks.spawn(history::record(server.history.clone(), server.states.clone()));
     let routes = client_port::routes(&server, metrics.clone())?;
     let serving = client_port::serve(server.clone(), clients, tls, routes, metrics);
-    // Its end is the last step of a drain, and no fault.
-    duties.spawn(serving.then(|()| std::future::pending()));
+    // The listener ends during a graceful shutdown, which must not be taken for a failure.
+    tasks.spawn(serving.then(|()| std::future::pending()));
     let stopped = async {
         stop().await;
         tokio::select! {
@@ -80,10 +82,10 @@ pub async fn run(config: Config, mut stop: impl AsyncFnMut()) -> anyhow::Result<
     let outcome = tokio::select! {
         () = stopped => Ok(()),
         cause = replica.failed() => Err(anyhow!(cause)),
-        cause = checkpoints::compare_with_peers(&server) => Err(cause),
-        ended = duties.join_next() => Err(anyhow!("a part of the server stopped: {ended:?}")),
+        cause = consistency::compare_with_peers(&server) => Err(cause),
+        ended = tasks.join_next() => Err(anyhow!("a part of the server stopped: {ended:?}")),
     };
-    duties.shutdown().await;
+    tasks.shutdown().await;
     let _ = tokio::time::timeout(CLOSE_WAIT, replica.shutdown()).await;
     outcome
 }

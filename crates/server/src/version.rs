@@ -1,4 +1,7 @@
-//! The cluster version, which lets servers of two releases apply one log alike.
+//! The cluster version, which lets servers of two releases apply one log in the same way.
+//!
+//! Every server writes and applies the log at the cluster version, whatever its own release. The leader
+//! raises the version once every member runs a release that knows the new one.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,27 +9,10 @@ use std::time::Duration;
 use allot_model::format;
 use allot_state::Command;
 use futures_util::future::join_all;
-use prost::Message;
 
 use crate::server::Server;
 
 const ASK_EVERY: Duration = Duration::from_secs(1);
-
-/// What a server runs.
-#[derive(Message)]
-pub(crate) struct Release {
-    #[prost(string, tag = "1")]
-    pub(crate) name: String,
-    /// The highest cluster version that it can apply.
-    #[prost(uint32, tag = "2")]
-    pub(crate) version: u32,
-}
-
-impl Release {
-    pub(crate) fn own() -> Self {
-        Self { name: env!("CARGO_PKG_VERSION").into(), version: format::LATEST }
-    }
-}
 
 impl Server {
     /// Raises the cluster version to the highest that every member can apply. A member that does not answer may

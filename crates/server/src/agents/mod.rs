@@ -1,43 +1,48 @@
-//! Agents' streams. Each ends at whichever server its agent dialled, which feeds it from its own
-//! copy of the state and relays its reports to the leader.
+//! The server's side of agents' streams.
+//!
+//! An agent may connect to any server. That server sends it the node's desired state from its own copy of the
+//! replicated state, and relays the agent's heartbeats, exits and lease requests to the leader.
 
+mod desired_state;
 mod exits;
-mod greeting;
+mod handshake;
 mod leases;
 mod registry;
 mod session;
-mod view;
 
 use std::sync::Arc;
 
 use crate::server::Server;
-pub(crate) use exits::{Exits, relay_exits};
-pub(crate) use greeting::attend;
-pub(crate) use leases::{Lessees, relay_renewals};
+pub(crate) use exits::{parse_exits, relay_exits};
+pub(crate) use handshake::attend;
+pub(crate) use leases::relay_renewals;
 pub(crate) use registry::Sessions;
 
-/// Wakes the session of each node that has changed, and no other.
+/// Wakes the session of each node whose record has changed.
 pub(crate) async fn wake_sessions(server: Arc<Server>) {
     let mut states = server.states.clone();
     let mut seen = states.borrow_and_update().nodes().all().clone();
     while states.changed().await.is_ok() {
         let nodes = states.borrow_and_update().nodes().all().clone();
-        nodes.changed_since(&seen).into_iter().for_each(|id| server.sessions.wake(id));
+        for id in nodes.changed_since(&seen) {
+            server.sessions.wake(id);
+        }
         seen = nodes;
     }
     std::future::pending().await
 }
 
-/// Tells the leader, in batches, which nodes have been heard from. Heartbeats never enter the log.
+/// Tells the leader, in batches, which nodes have sent a heartbeat. Heartbeats never enter the log.
 pub(crate) async fn relay_heartbeats(server: Arc<Server>) {
     loop {
         tokio::time::sleep(server.config.heartbeat / 2).await;
         server.adapter_versions.forget_old();
-        let heard = server.sessions.take_heard();
+        let nodes = server.sessions.take_heartbeats();
         let leader = server.replica.leadership().borrow().leader;
-        // A batch that is lost is made good by the next, and a new leader starts every node afresh.
-        if let Some(leader) = leader.filter(|_| !heard.is_empty()) {
-            server.report_heard(leader, heard.into_iter()).await;
+        // A lost batch does no harm: the next one replaces it, and a new leader gives every node a full
+        // timeout.
+        if let Some(leader) = leader.filter(|_| !nodes.is_empty()) {
+            let _ = server.send_heartbeats(leader, nodes.into_iter()).await;
         }
     }
 }

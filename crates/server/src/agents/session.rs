@@ -1,20 +1,21 @@
-//! One agent's stream, once it has been greeted.
+//! One agent's stream, after the handshake.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use allot_api::millis;
 use allot_api::proto::{self, AgentMessage, OutputReply, ServerMessage, agent_message, server_message};
 use allot_model::{Name, NodeId, check_text, limits};
 use allot_state::{Command, Exit, Incarnation, Node, NodeStatus, State, Token};
+use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot};
 use tonic::Streaming;
 
+use super::desired_state::DesiredState;
 use super::exits;
-use super::greeting::removed;
+use super::handshake::removed;
 use super::registry::OutputRead;
-use super::view::Views;
 use crate::auth::check_token;
 use crate::error::{Error, Result};
 use crate::server::Server;
@@ -24,28 +25,31 @@ type Outbound = mpsc::Sender<Result<ServerMessage, tonic::Status>>;
 pub(super) struct Session {
     server: Arc<Server>,
     token: Arc<Token>,
-    /// The id by which the agent knows it.
+    /// The cluster id that the agent knows, which after a restore is that of the original cluster.
     cluster: String,
     node: NodeId,
     incarnation: Incarnation,
     pending: Mutex<Pending>,
     has_reports: Notify,
-    /// Rung when the node has attempts that run under a lease, and a newer one may be had.
+    /// Notified when the node has attempts that run under a lease, and the lease can be renewed.
     wants_lease: Notify,
 }
 
 #[derive(Default)]
 struct Pending {
-    /// Those that wait until the log has the node's fault, or the tasks that met it would be sent straight back.
+    /// Exits that wait until the node's fault is committed. If they were committed first, the tasks that
+    /// failed because of the fault could be placed on this node again.
     exits: Vec<Exit>,
     settled: Option<u64>,
-    /// The node's fault or its lack of one, where that is news.
+    /// A change in the node's health that is yet to be committed: the new fault, or `None` if it has
+    /// recovered.
     health: Option<Option<Name>>,
-    /// The drain whose output is saved, and what is not.
+    /// The drain for which the agent has saved its tasks' output, and a description of what it could not
+    /// save.
     drained: Option<(u64, Option<Name>)>,
-    /// Of the newest heartbeat, unless a lease has been asked for on it.
+    /// The send time of the newest heartbeat. It is taken when a lease is requested for that heartbeat.
     sent_at: Option<u64>,
-    /// For the agent to answer.
+    /// The reads of task output that the agent has yet to answer, by request id.
     reads: HashMap<u64, oneshot::Sender<OutputReply>>,
 }
 
@@ -71,60 +75,61 @@ impl Session {
         }
     }
 
-    /// Returns why the stream ended. The parts run side by side, so neither a slow commit nor a
-    /// slow agent holds up heartbeats.
+    /// Returns why the stream ended. The parts run concurrently, so that neither a slow commit nor a slow
+    /// agent delays heartbeats.
     pub(super) async fn run(self, inbound: Streaming<AgentMessage>, outbound: &Outbound) -> Error {
         let (registration, reads) = self.server.sessions.register(self.node);
         let Err(error) = tokio::select! {
-            ended = self.listen(inbound) => ended,
-            ended = self.speak(outbound, &registration.changed, reads) => ended,
+            ended = self.receive(inbound) => ended,
+            ended = self.send_updates(outbound, &registration.changed, reads) => ended,
             ended = self.commit_reports() => ended,
             ended = self.renew_leases(outbound) => ended,
-            ended = self.release() => ended,
+            ended = self.disconnect_when_unready() => ended,
         };
         error
     }
 
-    async fn listen(&self, mut inbound: Streaming<AgentMessage>) -> Result<Infallible> {
+    async fn receive(&self, mut inbound: Streaming<AgentMessage>) -> Result<Infallible> {
         loop {
             let message = tokio::time::timeout(self.server.config.node_timeout, inbound.message()).await;
             let message = message.map_err(|_| Error::unavailable("no heartbeat came"))??;
             match message.ok_or_else(|| Error::unavailable("the agent closed its stream"))?.message {
-                Some(agent_message::Message::Heartbeat(heartbeat)) => self.hear(heartbeat)?,
+                Some(agent_message::Message::Heartbeat(heartbeat)) => self.handle_heartbeat(heartbeat)?,
                 Some(agent_message::Message::Output(reply)) => {
-                    if let Some(reader) = self.pending().reads.remove(&reply.id) {
+                    if let Some(reader) = self.pending.lock().reads.remove(&reply.id) {
                         let _ = reader.send(reply);
                     }
                 }
                 Some(agent_message::Message::Hello(_)) => {
                     return Err(Error::invalid_argument("a second Hello"));
                 }
-                // From a later release.
+                // A later release may send kinds of message that this one does not know.
                 None => {}
             }
         }
     }
 
-    fn hear(&self, heartbeat: proto::Heartbeat) -> Result<()> {
+    fn handle_heartbeat(&self, heartbeat: proto::Heartbeat) -> Result<()> {
         let state = self.server.state();
         check_token(&state, &self.token)?;
         let Ok(node) = self.node_in(&state) else { return Ok(()) };
         self.server.sessions.note_heartbeat(self.node);
         let fault = heartbeat.fault.as_deref();
         fault.map_or(Ok(()), |fault| check_text("the fault", fault))?;
-        let mut pending = self.pending();
+        let mut pending = self.pending.lock();
         pending.health = (node.fault.as_deref() != fault).then(|| fault.map(Name::from));
-        // An agent knows only of attempts that this copy has had, so one that is not in it has ended.
+        // The agent learns of attempts only from this server's copy of the state, so an attempt that is not
+        // in that copy has already ended.
         let mut ended = Vec::new();
         for exit in heartbeat.exits.iter().take(limits::TASKS_PER_NODE) {
-            let exit = exits::read(exit)?;
+            let exit = exits::parse_exit(exit)?;
             ended.extend(node.attempts.contains_key(&exit.attempt).then_some(exit));
         }
         if pending.health.is_some() {
             pending.exits.extend(ended);
             pending.exits.truncate(limits::TASKS_PER_NODE);
         } else {
-            self.server.sessions.exits.post(self.node, ended);
+            self.server.sessions.exits.push(self.node, ended);
         }
         if matches!(node.status, NodeStatus::Lost { index } if index <= heartbeat.settled)
             && node.attempts.is_empty()
@@ -152,12 +157,12 @@ impl Session {
         Ok(())
     }
 
-    /// A report that fails is not kept: the agent sends it again until a view shows it.
+    /// A report that fails to commit is dropped. The agent repeats it until its desired state reflects it.
     async fn commit_reports(&self) -> Result<Infallible> {
         loop {
             self.has_reports.notified().await;
             let (health, exits, settled, drained) = {
-                let mut pending = self.pending();
+                let mut pending = self.pending.lock();
                 (
                     pending.health.take(),
                     std::mem::take(&mut pending.exits),
@@ -166,58 +171,60 @@ impl Session {
                 )
             };
             let health = health.map(|fault| Command::Health { node: self.node, fault });
-            let back = settled.map(|settled| Command::NodeRejoined { node: self.node, settled });
+            let rejoined = settled.map(|settled| Command::NodeRejoined { node: self.node, settled });
             let drained =
                 drained.map(|(drain, unsaved)| Command::Drained { node: self.node, drain, unsaved });
-            for command in [health, back, drained].into_iter().flatten() {
+            for command in [health, rejoined, drained].into_iter().flatten() {
                 if let Err(error) = self.server.commit(&command).await {
                     tracing::debug!(node = %self.node, cause = error.message, "a report was not committed");
                 }
             }
-            self.server.sessions.exits.post(self.node, exits);
+            self.server.sessions.exits.push(self.node, exits);
         }
     }
 
     async fn renew_leases(&self, outbound: &Outbound) -> Result<Infallible> {
         loop {
             self.wants_lease.notified().await;
-            let Some(spell) = self.node_in(&self.server.state())?.period_needing_leases() else { continue };
-            let Some(sent_at) = self.pending().sent_at.take() else { continue };
-            if self.server.sessions.renewals.ask(spell).await {
+            let Some(period) = self.node_in(&self.server.state())?.period_needing_leases() else { continue };
+            let Some(sent_at) = self.pending.lock().sent_at.take() else { continue };
+            if self.server.sessions.renewals.request(period).await {
                 let message = Some(server_message::Message::Lease(proto::Lease { sent_at }));
-                // If the agent has gone, `speak` says so.
+                // If the agent has disconnected, `send_updates` ends the session.
                 let _ = outbound.send(Ok(ServerMessage { message })).await;
             }
         }
     }
 
-    async fn speak(
+    async fn send_updates(
         &self,
         outbound: &Outbound,
         changed: &Notify,
         mut reads: mpsc::Receiver<OutputRead>,
     ) -> Result<Infallible> {
-        let room = async || outbound.reserve().await.map_err(|_| Error::unavailable("the agent has gone"));
+        let reserve_slot =
+            async || outbound.reserve().await.map_err(|_| Error::unavailable("the agent has gone"));
         let wrap = |message| Ok(ServerMessage { message: Some(message) });
         let heartbeat_ms = millis(self.server.config.heartbeat).try_into().unwrap_or(u32::MAX);
         let welcome = proto::Welcome { cluster: self.cluster.clone(), heartbeat_ms, node: self.node.0 };
-        room().await?.send(wrap(server_message::Message::Welcome(welcome)));
-        let mut views = Views::default();
+        reserve_slot().await?.send(wrap(server_message::Message::Welcome(welcome)));
+        let mut desired = DesiredState::default();
         let mut last_read = 0;
         changed.notify_one();
         loop {
-            let slot = room().await?;
+            let slot = reserve_slot().await?;
             tokio::select! {
                 biased;
                 () = changed.notified() => {
                     let state = self.server.state();
                     let node = self.node_in(&state)?;
                     check_token(&state, &self.token)?;
-                    // The last heartbeat will do, so a new attempt need not wait for the next.
+                    // The last heartbeat is enough to request a lease, so a new attempt need not wait for the
+                    // next one.
                     if node.period_needing_leases().is_some() {
                         self.wants_lease.notify_one();
                     }
-                    if let Some(mut view) = views.next(&state, node) {
+                    if let Some(mut view) = desired.next(&state, node) {
                         self.server.add_values(&state, &mut view).await;
                         slot.send(wrap(server_message::Message::View(view)));
                     }
@@ -225,7 +232,7 @@ impl Session {
                 read = reads.recv() => {
                     let (request, reader) = read.ok_or_else(|| Error::aborted("the agent has opened another stream"))?;
                     last_read += 1;
-                    let mut pending = self.pending();
+                    let mut pending = self.pending.lock();
                     pending.reads.retain(|_, reader| !reader.is_closed());
                     pending.reads.insert(last_read, reader);
                     slot.send(wrap(server_message::Message::Output(proto::OutputRequest { id: last_read, ..request })));
@@ -234,8 +241,9 @@ impl Session {
         }
     }
 
-    /// Heartbeats that end at an unready server may not reach a leader, so the agent is better off elsewhere.
-    async fn release(&self) -> Result<Infallible> {
+    /// An unready server may be unable to relay heartbeats to the leader, so the agent should connect to
+    /// another.
+    async fn disconnect_when_unready(&self) -> Result<Infallible> {
         let why = self.server.readiness.until_agents_must_leave().await;
         tokio::time::sleep(self.server.disconnect_window().mul_f64(rand::random())).await;
         Err(why.into())
@@ -248,9 +256,5 @@ impl Session {
             None if state.nodes().name_of(self.node).is_some() => Err(removed()),
             None => Err(Error::aborted("the cluster no longer knows the node")),
         }
-    }
-
-    fn pending(&self) -> MutexGuard<'_, Pending> {
-        self.pending.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

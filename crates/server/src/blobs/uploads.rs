@@ -1,10 +1,10 @@
-//! The uploads that this server has a part of, whether a client or another server sends it.
+//! The uploads that are in progress on this server, from clients or from other servers.
 //!
-//! An upload also keeps its blob on disk from the moment it is whole until the log has answered
-//! for it. So the deletion that follows an eviction cannot take the same bytes from a new upload.
+//! An upload also protects its blob's file from the moment it is complete until the log has committed it.
+//! Otherwise the deletion that follows an eviction could remove the file of a new upload of the same bytes.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use allot_cache::{Error, Incoming, Store};
@@ -12,13 +12,14 @@ use allot_model::{Digest, RequestId, TokenId};
 use allot_raft::ServerId;
 use allot_state::State;
 use bytes::Bytes;
+use parking_lot::Mutex;
 
-/// Far longer than a client retries.
+/// This is far longer than a client keeps retrying.
 const ABANDONED_AFTER: Duration = Duration::from_secs(120);
-pub(super) const HELD_FOR: Duration = Duration::from_secs(600);
-/// Each has a file open.
-const UNFINISHED: usize = 512;
-const UNFINISHED_OF_A_TOKEN: usize = 128;
+pub(super) const KEEP_COMPLETE_FOR: Duration = Duration::from_secs(600);
+/// Unfinished uploads are limited because each keeps a file open.
+const MAX_UNFINISHED: usize = 512;
+const MAX_UNFINISHED_PER_TOKEN: usize = 128;
 
 #[derive(Clone)]
 pub(crate) struct Piece {
@@ -31,105 +32,125 @@ pub(crate) struct Piece {
 }
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Receipt {
+pub(crate) struct UploadProgress {
     pub(crate) received: u64,
-    /// It matches its checksum, and is on disk.
-    pub(crate) whole: bool,
+    /// The whole blob is on disk, and matches its checksum.
+    pub(crate) complete: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Uploads(Mutex<HashMap<RequestId, Upload>>);
 
 struct Upload {
-    subject: (TokenId, Digest, u64),
-    touched: Instant,
-    whole: bool,
-    /// The peers that have fallen behind, and are sent no more unless a majority needs them.
-    dropped: BTreeSet<ServerId>,
+    subject: Subject,
+    last_piece_at: Instant,
+    complete: bool,
+    /// The peers that have fallen behind. They get no more pieces unless the majority needs them.
+    lagging_peers: BTreeSet<ServerId>,
     stage: Arc<Mutex<Stage>>,
+}
+
+/// Who uploads what. Every piece of an upload must agree on it.
+#[derive(PartialEq)]
+struct Subject {
+    author: TokenId,
+    digest: Digest,
+    size: u64,
+}
+
+impl Piece {
+    fn subject(&self) -> Subject {
+        Subject { author: self.author, digest: self.digest, size: self.size }
+    }
 }
 
 enum Stage {
     Empty,
     Receiving(Box<Incoming>),
-    Whole,
+    Complete,
 }
 
 impl Uploads {
-    /// Takes the piece if it is the next. Sending one twice, or out of turn, does no harm. `has_room` is asked about
-    /// all that is still to come. Blocks.
+    /// Appends the piece if it is the next one, and ignores a repeated or early piece. `check_space` is given
+    /// the number of bytes that are still to come. This function blocks.
     pub(super) fn accept(
         &self,
         piece: &Piece,
         store: &Store,
-        has_room: impl Fn(u64) -> std::io::Result<()>,
-    ) -> Result<Receipt, Error> {
-        let Some(stage) = self.find_or_begin(piece)? else { return Ok(Receipt::default()) };
-        let mut stage = stage.lock().unwrap_or_else(PoisonError::into_inner);
-        // A failure leaves it empty, and so leaves no part of a blob behind.
+        check_space: impl Fn(u64) -> std::io::Result<()>,
+    ) -> Result<UploadProgress, Error> {
+        let Some(stage) = self.find_or_begin(piece)? else { return Ok(UploadProgress::default()) };
+        let mut stage = stage.lock();
+        // The stage stays `Empty` after a failure, which deletes the partial file.
         let mut incoming = match std::mem::replace(&mut *stage, Stage::Empty) {
-            Stage::Empty => Box::new(has_room(piece.size).and_then(|()| store.receive(piece.digest))?),
+            Stage::Empty => Box::new(check_space(piece.size).and_then(|()| store.receive(piece.digest))?),
             Stage::Receiving(incoming) => incoming,
-            Stage::Whole => {
-                *stage = Stage::Whole;
-                return Ok(Receipt { received: piece.size, whole: true });
+            Stage::Complete => {
+                *stage = Stage::Complete;
+                return Ok(UploadProgress { received: piece.size, complete: true });
             }
         };
         if piece.offset == incoming.received() {
-            has_room(piece.size.saturating_sub(piece.offset))?;
+            check_space(piece.size.saturating_sub(piece.offset))?;
             incoming.append(&piece.data)?;
         }
         let received = incoming.received();
         if received < piece.size {
             *stage = Stage::Receiving(incoming);
-            return Ok(Receipt { received, whole: false });
+            return Ok(UploadProgress { received, complete: false });
         }
         store.commit(*incoming)?;
-        *stage = Stage::Whole;
-        self.table().entry(piece.upload).and_modify(|upload| upload.whole = true);
-        Ok(Receipt { received, whole: true })
+        *stage = Stage::Complete;
+        self.0.lock().entry(piece.upload).and_modify(|upload| upload.complete = true);
+        Ok(UploadProgress { received, complete: true })
     }
 
-    pub(super) fn knows(&self, upload: RequestId) -> bool {
-        self.table().contains_key(&upload)
+    pub(super) fn contains(&self, upload: RequestId) -> bool {
+        self.0.lock().contains_key(&upload)
     }
 
-    /// Whether the blob is on its way here, so that it need not be fetched.
-    pub(super) fn is_arriving(&self, digest: Digest) -> bool {
-        let is_lively = |upload: &Upload| !upload.whole && upload.touched.elapsed() < Duration::from_secs(5);
-        self.table().values().any(|upload| upload.subject.1 == digest && is_lively(upload))
+    /// Whether the blob is being uploaded to this server right now, so that repair need not fetch it.
+    pub(super) fn is_receiving(&self, digest: Digest) -> bool {
+        let is_active =
+            |upload: &Upload| !upload.complete && upload.last_piece_at.elapsed() < Duration::from_secs(5);
+        self.0.lock().values().any(|upload| upload.subject.digest == digest && is_active(upload))
     }
 
-    pub(super) fn dropped(&self, upload: RequestId) -> BTreeSet<ServerId> {
-        self.table().get(&upload).map(|upload| upload.dropped.clone()).unwrap_or_default()
+    pub(super) fn lagging_peers(&self, upload: RequestId) -> BTreeSet<ServerId> {
+        self.0.lock().get(&upload).map(|upload| upload.lagging_peers.clone()).unwrap_or_default()
     }
 
-    pub(super) fn drop_peers(&self, upload: RequestId, peers: impl IntoIterator<Item = ServerId>) {
-        self.table().entry(upload).and_modify(|upload| upload.dropped.extend(peers));
+    pub(super) fn add_lagging_peers(&self, upload: RequestId, peers: impl IntoIterator<Item = ServerId>) {
+        self.0.lock().entry(upload).and_modify(|upload| upload.lagging_peers.extend(peers));
     }
 
-    /// Forgets those that are answered in `state`, or abandoned, and returns their blobs. Blocks.
-    pub(super) fn sweep(&self, state: &State) -> Vec<Digest> {
-        let is_over = |id: &RequestId, upload: &mut Upload| match upload.whole {
-            true => state.answer(*id).is_some() || upload.touched.elapsed() >= HELD_FOR,
-            false => upload.touched.elapsed() >= ABANDONED_AFTER,
+    /// Removes the uploads that `state` has answered or that were abandoned, and returns their blobs. This
+    /// function blocks.
+    pub(super) fn remove_ended(&self, state: &State) -> Vec<Digest> {
+        let has_ended = |id: &RequestId, upload: &mut Upload| {
+            let idle = upload.last_piece_at.elapsed();
+            if upload.complete {
+                state.answer(*id).is_some() || idle >= KEEP_COMPLETE_FOR
+            } else {
+                idle >= ABANDONED_AFTER
+            }
         };
-        // Their files are deleted after the lock is let go.
-        let over: Vec<_> = self.table().extract_if(is_over).collect();
-        over.iter().map(|(_, upload)| upload.subject.1).collect()
+        // Collecting them first means that their partial files are deleted after the lock is released.
+        let ended: Vec<_> = self.0.lock().extract_if(has_ended).collect();
+        ended.iter().map(|(_, upload)| upload.subject.digest).collect()
     }
 
-    /// Runs `remove` unless an upload is of that blob. None can begin or be swept meanwhile.
-    pub(super) fn unless_held<T>(&self, digest: Digest, remove: impl FnOnce() -> T) -> Option<T> {
-        let table = self.table();
-        table.values().all(|upload| upload.subject.1 != digest).then(remove)
+    /// Runs `remove` unless the blob is being uploaded. No upload can begin or end while it runs.
+    pub(super) fn unless_uploading<T>(&self, digest: Digest, remove: impl FnOnce() -> T) -> Option<T> {
+        let table = self.0.lock();
+        table.values().all(|upload| upload.subject.digest != digest).then(remove)
     }
 
     fn find_or_begin(&self, piece: &Piece) -> Result<Option<Arc<Mutex<Stage>>>, Error> {
-        let mut table = self.table();
-        let subject = (piece.author, piece.digest, piece.size);
+        let mut table = self.0.lock();
+        let subject = piece.subject();
         if let Some(upload) = table.get_mut(&piece.upload) {
-            upload.touched = Instant::now();
+            upload.last_piece_at = Instant::now();
             return if upload.subject == subject {
                 Ok(Some(upload.stage.clone()))
             } else {
@@ -139,37 +160,34 @@ impl Uploads {
         if piece.offset > 0 {
             return Ok(None);
         }
-        let unfinished = table.values().filter(|upload| !upload.whole);
+        let unfinished = table.values().filter(|upload| !upload.complete);
         if piece.size > piece.data.len() as u64
-            && (unfinished.clone().count() >= UNFINISHED
-                || unfinished.filter(|upload| upload.subject.0 == piece.author).count()
-                    >= UNFINISHED_OF_A_TOKEN)
+            && (unfinished.clone().count() >= MAX_UNFINISHED
+                || unfinished.filter(|upload| upload.subject.author == piece.author).count()
+                    >= MAX_UNFINISHED_PER_TOKEN)
         {
             return Err(std::io::Error::other("too many uploads are under way").into());
         }
         let stage = Arc::new(Mutex::new(Stage::Empty));
         let upload = Upload {
             subject,
-            touched: Instant::now(),
-            whole: false,
-            dropped: BTreeSet::new(),
+            last_piece_at: Instant::now(),
+            complete: false,
+            lagging_peers: BTreeSet::new(),
             stage: stage.clone(),
         };
         table.insert(piece.upload, upload);
         Ok(Some(stage))
     }
 
-    /// After a piece has failed, so that it takes no place among the unfinished.
+    /// Forgets an upload whose piece has failed, so that it does not count against the limits on unfinished
+    /// uploads.
     pub(super) fn abandon(&self, piece: &Piece) {
-        let subject = (piece.author, piece.digest, piece.size);
-        let mut table = self.table();
+        let subject = piece.subject();
+        let mut table = self.0.lock();
         if table.get(&piece.upload).is_some_and(|upload| upload.subject == subject) {
             table.remove(&piece.upload);
         }
-    }
-
-    fn table(&self) -> MutexGuard<'_, HashMap<RequestId, Upload>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -183,7 +201,7 @@ mod tests {
     }
 
     #[test]
-    fn pieces_may_be_repeated_or_early_and_the_whole_is_held_against_deletion() {
+    fn pieces_may_be_repeated_or_early_and_the_blob_is_not_deleted() {
         let dir = tempfile::tempdir().unwrap();
         let store = Store::open(dir.path()).unwrap();
         let uploads = Uploads::default();
@@ -195,12 +213,12 @@ mod tests {
             piece(2, b"cdef"),
             piece(6, b""),
         ];
-        let receipts = pieces.each_ref().map(|piece| uploads.accept(piece, &store, |_| Ok(())).unwrap());
-        assert_eq!(receipts.map(|receipt| receipt.received), [0, 2, 2, 2, 6, 6]);
-        assert_eq!(receipts.map(|receipt| receipt.whole), [false, false, false, false, true, true]);
-        uploads.sweep(&State::default());
-        assert_eq!(uploads.unless_held(pieces[0].digest, || "deleted"), None);
-        assert_eq!(uploads.unless_held(Digest::default(), || "deleted"), Some("deleted"));
+        let progress = pieces.each_ref().map(|piece| uploads.accept(piece, &store, |_| Ok(())).unwrap());
+        assert_eq!(progress.map(|step| step.received), [0, 2, 2, 2, 6, 6]);
+        assert_eq!(progress.map(|step| step.complete), [false, false, false, false, true, true]);
+        uploads.remove_ended(&State::default());
+        assert_eq!(uploads.unless_uploading(pieces[0].digest, || "deleted"), None);
+        assert_eq!(uploads.unless_uploading(Digest::default(), || "deleted"), Some("deleted"));
     }
 
     #[test]

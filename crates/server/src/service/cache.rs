@@ -80,7 +80,7 @@ impl Server {
             data,
         };
         let stored = proto::UploadBlobResponse { received: size, stored: true };
-        if !self.knows_upload(&piece) {
+        if !self.blobs.has_upload_of(&piece) {
             let state = self.fresh_state().await?;
             if let Some(answer) = state.answer(piece.upload) {
                 return answer.as_ref().map(|_| stored).map_err(|rejection| caller.refuse(rejection));
@@ -101,7 +101,7 @@ impl Server {
         }
         metrics::counter!("allot_cache_uploaded_bytes_total").increment(piece.data.len() as u64);
         let receipt = self.replicate(piece).await?;
-        if !receipt.whole {
+        if !receipt.complete {
             return Ok(proto::UploadBlobResponse { received: receipt.received, stored: false });
         }
         let change = Change::StoreBlob(StoredBlob { digest, size, limit: self.config.cache_limit, purpose });

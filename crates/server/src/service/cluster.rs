@@ -11,8 +11,8 @@ use futures_util::future::join_all;
 use crate::auth::Caller;
 use crate::error::{Error, Result};
 use crate::grpc::token_hash;
+use crate::peer_proto::Release;
 use crate::server::Server;
-use crate::version::Release;
 
 impl Server {
     pub(crate) fn cluster_id(&self) -> Result<String> {

@@ -6,7 +6,7 @@ use allot_state::{Command, Reply};
 
 use crate::auth::Caller;
 use crate::error::{Error, Result};
-use crate::membership::Reshape;
+use crate::peer_proto::membership_change::Change as MembershipChange;
 use crate::server::Server;
 
 impl Server {
@@ -15,7 +15,7 @@ impl Server {
         caller: Caller,
         request: proto::AddServerRequest,
     ) -> Result<ServerChange> {
-        self.reshape(caller, Reshape::Add(request)).await
+        self.reshape(caller, MembershipChange::Add(request)).await
     }
 
     pub(crate) async fn remove_server(
@@ -23,7 +23,7 @@ impl Server {
         caller: Caller,
         request: proto::RemoveServerRequest,
     ) -> Result<ServerChange> {
-        self.reshape(caller, Reshape::Remove(request)).await
+        self.reshape(caller, MembershipChange::Remove(request)).await
     }
 
     pub(crate) async fn transfer_leadership(
@@ -31,13 +31,14 @@ impl Server {
         caller: Caller,
         request: proto::TransferLeadershipRequest,
     ) -> Result<ServerChange> {
-        self.reshape(caller, Reshape::Transfer(request)).await
+        self.reshape(caller, MembershipChange::Transfer(request)).await
     }
 
-    async fn reshape(&self, caller: Caller, reshape: Reshape) -> Result<ServerChange> {
+    async fn reshape(&self, caller: Caller, reshape: MembershipChange) -> Result<ServerChange> {
         let by = caller.release_state().token.identity.user.clone();
         let leader = self.replica.leadership().borrow().leader;
-        self.reshape_through(leader.ok_or_else(|| Error::from(RaftError::NoLeader))?, reshape, &by).await
+        self.request_membership_change(leader.ok_or_else(|| Error::from(RaftError::NoLeader))?, reshape, &by)
+            .await
     }
 
     pub(crate) async fn verify(&self, _: Caller, _: proto::VerifyRequest) -> Result<proto::Verification> {

@@ -1,4 +1,7 @@
-//! Digests of the state at points of the log that every server knows, so that one that has gone astray finds out.
+//! Consistency checks, which detect a server whose state has diverged from the others'.
+//!
+//! The leader commits a `ConsistencyCheck` entry every minute. Each server takes a digest of its state at
+//! that entry, and compares it with the digests of its peers.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,18 +18,18 @@ use crate::server::Server;
 
 const INTERVAL: Duration = Duration::from_secs(60);
 const KEPT: usize = 8;
-/// How long a server is given to reach a checkpoint and take its digest.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(5);
+/// How long a server may take to apply a consistency check and compute its digest.
+pub(crate) const DIGEST_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// It holds its state until somebody has asked for it.
-type Pending = Shared<BoxFuture<'static, Option<Digest>>>;
+/// A digest that is computed when it is first awaited. Until then it keeps its copy of the state in memory.
+type LazyDigest = Shared<BoxFuture<'static, Option<Digest>>>;
 
-/// The latest, by the state's index.
+/// The latest consistency checks, newest first, each with its log index.
 #[derive(Clone, Default)]
-pub(crate) struct Checkpoints(watch::Sender<VecDeque<(u64, Pending)>>);
+pub(crate) struct ConsistencyChecks(watch::Sender<VecDeque<(u64, LazyDigest)>>);
 
-impl Checkpoints {
-    /// Cheap, since it is called by the thread that applies.
+impl ConsistencyChecks {
+    /// This is called on the thread that applies the log, so it only takes a cheap copy of the state.
     pub(crate) fn add(&self, state: &State) {
         let index = state.index();
         let state = state.clone();
@@ -38,7 +41,7 @@ impl Checkpoints {
         });
     }
 
-    /// Waits for this server to get that far. `None` if it has passed the checkpoint by.
+    /// Waits until this server has applied `index`. `None` if it has no digest for that entry.
     pub(crate) async fn digest(&self, index: u64) -> Option<Digest> {
         let mut kept = self.0.subscribe();
         let reached = |kept: &VecDeque<(u64, _)>| kept.front().is_some_and(|(newest, _)| *newest >= index);
@@ -62,22 +65,22 @@ impl Server {
 pub(crate) async fn propose_while_leading(server: Arc<Server>) {
     loop {
         tokio::time::sleep(INTERVAL).await;
-        let has_changed = server.checkpoints.newest() != Some(server.state().index());
+        let has_changed = server.consistency_checks.newest() != Some(server.state().index());
         if has_changed && server.replica.leadership().borrow().leader_period.is_some() {
-            // The next one will do as well.
+            // A failure needs no handling, because the next check serves the same purpose.
             server.commit(&Command::ConsistencyCheck).await.ok();
         }
     }
 }
 
-/// Ends, with the reason, only if this server's state is not that of the majority.
+/// Returns an error if this server's state differs from that of the majority. Otherwise it never returns.
 pub(crate) async fn compare_with_peers(server: &Server) -> anyhow::Error {
-    let mut kept = server.checkpoints.0.subscribe();
+    let mut kept = server.consistency_checks.0.subscribe();
     loop {
-        let checkpoints = kept.borrow_and_update().clone();
-        // Which also lets go of the states of those that were replayed.
-        let digests = join_all(checkpoints.iter().map(|(_, digest)| digest.clone())).await;
-        if let (Some((index, _)), Some(Some(own))) = (checkpoints.front(), digests.first()) {
+        let checks = kept.borrow_and_update().clone();
+        // Awaiting every digest also frees the copies of the state that a replay of the log has queued.
+        let digests = join_all(checks.iter().map(|(_, digest)| digest.clone())).await;
+        if let (Some((index, _)), Some(Some(own))) = (checks.front(), digests.first()) {
             let all: Vec<_> = server.digests_at(*index).await.into_iter().map(|(_, digest)| digest).collect();
             if all.iter().flatten().any(|other| other != own) {
                 metrics::counter!("allot_state_mismatches_total").increment(1);
@@ -91,7 +94,7 @@ pub(crate) async fn compare_with_peers(server: &Server) -> anyhow::Error {
                 );
             }
         }
-        // The server has the sender.
+        // This cannot fail, because the server owns the sender.
         let _ = kept.changed().await;
     }
 }

@@ -1,4 +1,4 @@
-//! What follows from who leads.
+//! Runs the scheduler's actors while this server is the leader.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use tokio::sync::watch;
 
 use crate::server::Server;
 
-/// The log as the actors see it.
+/// Lets the actors propose commands to this server's own log. It never forwards them to another leader.
 pub(crate) struct LocalLog {
     pub(crate) replica: Replica,
     pub(crate) states: watch::Receiver<Arc<State>>,
@@ -28,15 +28,15 @@ impl Propose for LocalLog {
     }
 }
 
-/// Each spell of leadership is a reign of its own, with new actors.
+/// Each period of leadership starts a new leader epoch, with new actors.
 pub(crate) async fn schedule_while_leading(server: Arc<Server>) {
     let mut leadership = server.replica.leadership();
-    while let Ok(spell) =
+    while let Ok(period) =
         leadership.wait_for(|now| now.leader_period.is_some()).await.map(|now| now.leader_period)
     {
         tokio::select! {
             () = server.scheduler.lead() => {}
-            _ = leadership.wait_for(|now| now.leader_period != spell) => {}
+            _ = leadership.wait_for(|now| now.leader_period != period) => {}
         }
     }
     std::future::pending().await

@@ -1,4 +1,4 @@
-//! The start of an agent's stream: who it is, and its node's record.
+//! The start of an agent's stream: checks the agent's `Hello`, and registers its node.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::server::Server;
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
-/// Views are made only when there is room to send them, so a slow agent gets fewer and larger ones.
+/// An update is computed only when this queue has space, so a slow agent gets fewer and larger updates.
 const MESSAGES_QUEUED: usize = 2;
 
 pub(crate) fn attend(
@@ -28,11 +28,11 @@ pub(crate) fn attend(
     let auth = caller.release_state();
     let (outbound, stream) = mpsc::channel(MESSAGES_QUEUED);
     tokio::spawn(async move {
-        let greeted = greet(&server, &auth.token, &mut inbound).await;
-        // Many nodes may share a token, so a session does not count among its open calls.
+        let accepted = handshake(&server, &auth.token, &mut inbound).await;
+        // Many nodes may share a token, so a session does not count against the token's limit on open calls.
         let token = auth.token.clone();
         drop(auth);
-        let ended = match greeted {
+        let ended = match accepted {
             Ok((cluster, node, incarnation)) => {
                 Session::new(server, token, cluster, node, incarnation).run(inbound, &outbound).await
             }
@@ -44,8 +44,8 @@ pub(crate) fn attend(
     ReceiverStream::new(stream)
 }
 
-/// Returns once this server's state has the node, and all that was acknowledged before its Hello.
-async fn greet(
+/// Returns once this server's state has the node, and every change that was acknowledged before the `Hello`.
+async fn handshake(
     server: &Server,
     token: &Token,
     inbound: &mut Streaming<AgentMessage>,
@@ -63,14 +63,14 @@ async fn greet(
         return Err(removed());
     }
     check_token(&state, token)?;
-    check_standing(token, &spec)?;
+    check_node_permission(token, &spec)?;
     let incarnation = spec.incarnation.clone();
     let known = state.nodes().named(&spec.name).cloned();
     drop(state);
     match known {
-        // An agent that only reconnects costs the log nothing.
+        // An agent that reconnects with nothing changed needs no log entry.
         Some(node) if *node.spec == spec => Ok((cluster, node.id, incarnation)),
-        Some(node) if node.excludes(&spec) => Err(turn_away(server, &node, &spec).await),
+        Some(node) if node.excludes(&spec) => Err(refuse_duplicate(server, &node, &spec).await),
         _ => match server.commit(&Command::Join(spec)).await? {
             Reply::Joined(node) => server.fresh_state().await.map(|_| (cluster, node, incarnation)),
             other => Err(Error::unexpected(&other)),
@@ -78,7 +78,7 @@ async fn greet(
     }
 }
 
-fn check_standing(token: &Token, NodeSpec { name, pool, .. }: &NodeSpec) -> Result<()> {
+fn check_node_permission(token: &Token, NodeSpec { name, pool, .. }: &NodeSpec) -> Result<()> {
     let why = if !token.identity.speaks_for_node(name) {
         format!("the token is for node {}, not {name}", token.identity.user)
     } else if !token.opens_pool(pool) {
@@ -89,7 +89,7 @@ fn check_standing(token: &Token, NodeSpec { name, pool, .. }: &NodeSpec) -> Resu
     Err(Error::permission_denied(why))
 }
 
-/// The id by which the agent knows this cluster. After a restore, that may be the one that the backup came from.
+/// The id by which the agent knows this cluster. After a restore, that may be the id of the backup's cluster.
 fn cluster_for(server: &Server, state: &State, hello: &proto::Hello) -> Result<String> {
     let own = server.cluster_id()?;
     let origin = state.origin().map_or_else(|| own.clone(), |id| ClusterId(id).to_string());
@@ -106,13 +106,14 @@ pub(super) fn removed() -> Error {
     Error::not_found("an admin has removed this node; start the agent again to join as a new one")
 }
 
-/// A rebooted machine looks just like a clone, but that the name's holder no longer answers.
-async fn turn_away(server: &Server, holder: &Node, newcomer: &NodeSpec) -> Error {
-    let name = &newcomer.name;
-    if server.read_output(holder.id, proto::OutputRequest::default()).await.is_none() {
+/// Refuses an agent whose node name is taken. A rebooted machine looks the same as a clone, except that the
+/// previous agent no longer answers. Only a clone is refused for good.
+async fn refuse_duplicate(server: &Server, current: &Node, joining: &NodeSpec) -> Error {
+    let name = &joining.name;
+    if server.read_output(current.id, proto::OutputRequest::default()).await.is_none() {
         return Rejection::NameInUse(name.clone()).into();
     }
-    let copied = holder.spec.incarnation.directory == newcomer.incarnation.directory;
+    let copied = current.spec.incarnation.directory == joining.incarnation.directory;
     let hint = if copied { " (one's directory or machine is a copy of the other's)" } else { "" };
     Error::already_exists(format!(
         "another agent is running as node {name}{hint}; give this one its own --name"

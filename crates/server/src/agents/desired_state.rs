@@ -1,4 +1,4 @@
-//! What an agent is told should run on its node: all of it at first, and then what changes.
+//! Tells an agent what should run on its node: everything at first, and then only the changes.
 
 use std::sync::Arc;
 
@@ -9,33 +9,33 @@ use allot_state::{CompactMap, Job, Node, State};
 use crate::server::Server;
 
 #[derive(Default)]
-pub(super) struct Views {
-    /// The node as the agent last heard of it, and that view's index.
-    told: Option<(Arc<Node>, u64)>,
+pub(super) struct DesiredState {
+    /// The node's record as it was last sent to the agent, and the log index at that time.
+    sent: Option<(Arc<Node>, u64)>,
 }
 
-impl Views {
-    /// `None` if nothing that the agent cares about has changed.
+impl DesiredState {
+    /// The next update for the agent. `None` if nothing that concerns the agent has changed.
     pub(super) fn next(&mut self, state: &State, node: &Arc<Node>) -> Option<proto::View> {
         let mut view = proto::View {
             epoch: state.epoch(),
             index: state.index(),
-            base: self.told.as_ref().map(|(_, index)| *index),
+            base: self.sent.as_ref().map(|(_, index)| *index),
             lost: !node.is_ready(),
             save_logs: node.drain_awaiting_logs(),
             ..proto::View::default()
         };
         let nothing = CompactMap::default();
-        let told = self.told.as_ref().map_or(&nothing, |(told, _)| &told.attempts);
-        let is_revised = self.told.as_ref().is_some_and(|(told, _)| told.revision != node.revision);
+        let sent = self.sent.as_ref().map_or(&nothing, |(sent, _)| &sent.attempts);
+        let is_revised = self.sent.as_ref().is_some_and(|(sent, _)| sent.revision != node.revision);
         let changes =
-            node.attempts.changed_since(told).into_iter().filter(|(_, stop)| !is_revised || stop.is_none());
+            node.attempts.changed_since(sent).into_iter().filter(|(_, stop)| !is_revised || stop.is_none());
         let all = is_revised.then(|| node.attempts.changed_since(&nothing));
         for (attempt, stop) in changes.chain(all.into_iter().flatten()) {
             match stop {
                 None => view.removed.push((*attempt).into()),
                 Some(stop) => {
-                    // Attempts come in order, so those of one group are neighbours.
+                    // Attempts are sorted, so the attempts of one group are adjacent.
                     let task = attempt.task;
                     if view
                         .groups
@@ -67,19 +67,20 @@ impl Views {
                 }
             }
         }
-        let same_standing = (self.told.as_ref()).is_some_and(|(told, _)| {
-            told.status == node.status && told.drain_awaiting_logs() == view.save_logs
+        let same_status = (self.sent.as_ref()).is_some_and(|(sent, _)| {
+            sent.status == node.status && sent.drain_awaiting_logs() == view.save_logs
         });
-        if same_standing && view.assigned.is_empty() && view.removed.is_empty() {
+        if same_status && view.assigned.is_empty() && view.removed.is_empty() {
             return None;
         }
-        self.told = Some((node.clone(), view.index));
+        self.sent = Some((node.clone(), view.index));
         Some(view)
     }
 }
 
 impl Server {
-    /// A task whose values cannot be had does not start here, and waits again.
+    /// Adds each sweep task's values to its assignment. If they cannot be read, the agent reports the attempt
+    /// as lost without starting it, and the task waits again.
     pub(super) async fn add_values(&self, state: &State, view: &mut proto::View) {
         for assignment in view.assigned.iter_mut().filter(|assignment| assignment.stop.is_none()) {
             let AttemptId { task, .. } = assignment.attempt.unwrap_or_default().into();
@@ -95,9 +96,10 @@ impl Server {
     }
 }
 
-/// What other tasks have left for it: either the one of its own index, or those that its whole group gets.
-fn outputs_for(job: &Job, task: TaskId, is_own: bool) -> impl Iterator<Item = Input> {
-    job.outputs_for(task).filter(move |(_, index, _)| index.is_none() == is_own).map(
+/// The outputs of other groups that a task gets as inputs. With `same_index`, these are the outputs of the
+/// task with its own index. Without, they are the outputs that every task of its group gets.
+fn outputs_for(job: &Job, task: TaskId, same_index: bool) -> impl Iterator<Item = Input> {
+    job.outputs_for(task).filter(move |(_, index, _)| index.is_none() == same_index).map(
         |(group, index, digest)| {
             let name = index.map_or_else(|| group.to_string(), |index| format!("{group}/{index}"));
             Input { digest, name, kind: InputKind::Archive }

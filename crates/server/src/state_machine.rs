@@ -1,4 +1,5 @@
-//! Feeds log entries to the state, and publishes each new version of it.
+//! Raft's state machine: applies log entries to the state, and publishes a copy of the state after each
+//! batch.
 
 use std::io;
 use std::sync::Arc;
@@ -8,21 +9,21 @@ use allot_state::{EntryHeader, Reply, State, codec};
 use bytes::Bytes;
 use tokio::sync::watch;
 
-use crate::checkpoints::Checkpoints;
+use crate::consistency::ConsistencyChecks;
 use crate::events::{EventLog, Record};
 use crate::metrics::EventCounters;
 
-/// Readers take a published version and never hold up the thread that applies.
-pub(crate) struct Machine {
+/// Readers use a published copy, so they never block the thread that applies the log.
+pub(crate) struct StateMachine {
     state: State,
     published: watch::Sender<Arc<State>>,
     events: Arc<EventLog>,
     unpublished: Vec<Record>,
-    pub(crate) checkpoints: Checkpoints,
+    pub(crate) consistency_checks: ConsistencyChecks,
     pub(crate) counts: EventCounters,
 }
 
-impl Machine {
+impl StateMachine {
     pub(crate) fn new() -> (Self, watch::Receiver<Arc<State>>, Arc<EventLog>) {
         let (published, states) = watch::channel(Arc::default());
         let events = Arc::new(EventLog::default());
@@ -32,7 +33,7 @@ impl Machine {
                 published,
                 events: events.clone(),
                 unpublished: Vec::new(),
-                checkpoints: Checkpoints::default(),
+                consistency_checks: ConsistencyChecks::default(),
                 counts: EventCounters::new(),
             },
             states,
@@ -52,34 +53,34 @@ impl Machine {
     }
 }
 
-impl allot_raft::Machine for Machine {
+impl allot_raft::Machine for StateMachine {
     fn apply(&mut self, index: u64, time_ms: u64, proposals: &[Bytes]) -> io::Result<Vec<Bytes>> {
-        let moment = EntryHeader { index, stamp: Timestamp(time_ms) };
+        let header = EntryHeader { index, stamp: Timestamp(time_ms) };
         let mut events = Vec::new();
-        let mut answers = Vec::with_capacity(proposals.len());
-        let mut is_checkpoint = false;
+        let mut results = Vec::with_capacity(proposals.len());
+        let mut is_consistency_check = false;
         for proposal in proposals {
-            let answer = self.state.apply(moment, codec::decode_command(proposal)?, &mut events);
+            let result = self.state.apply(header, codec::decode_command(proposal)?, &mut events);
             self.check_version()?;
-            is_checkpoint |= matches!(answer, Ok(Reply::ConsistencyCheck(_)));
-            answers.push(codec::encode_result(self.state.version(), &answer)?.into());
+            is_consistency_check |= matches!(result, Ok(Reply::ConsistencyCheck(_)));
+            results.push(codec::encode_result(self.state.version(), &result)?.into());
         }
-        if is_checkpoint {
-            self.checkpoints.add(&self.state);
+        if is_consistency_check {
+            self.consistency_checks.add(&self.state);
         }
         self.counts.note(&self.state, &events);
         let epoch = self.state.epoch();
         let index = self.state.index();
         self.unpublished.extend(events.into_iter().zip(0..).map(|(event, ordinal)| Record {
             cursor: Cursor { epoch, index, ordinal },
-            time: moment.stamp,
+            time: header.stamp,
             event,
         }));
-        // A long replay must not gather every event before it drops the old ones.
+        // Events are flushed early so that a long replay does not collect all of them in memory.
         if self.unpublished.len() > EventLog::CAPACITY / 16 {
             self.events.append(std::mem::take(&mut self.unpublished), &self.state);
         }
-        Ok(answers)
+        Ok(results)
     }
 
     fn publish(&mut self, index: u64) {
