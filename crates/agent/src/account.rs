@@ -1,9 +1,8 @@
 //! The accounts that tasks run as, and acting as one.
 
-use std::fs::File;
 use std::io;
 use std::marker::PhantomData;
-use std::os::fd::AsRawFd;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
@@ -11,6 +10,8 @@ use nix::unistd::{User, getgrouplist};
 use rustix::process::{Gid, Uid, getegid, geteuid, getgroups};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use serde::{Deserialize, Serialize};
+
+use crate::procfs::OpenDir;
 
 const DEFAULT_TASK_USER: &str = "nobody";
 /// Those below are the system's, which a token of the same name must not open.
@@ -42,7 +43,7 @@ impl Account {
     }
 
     /// That of a job's owner. Blocks.
-    pub fn of_person(name: &str) -> anyhow::Result<Self> {
+    pub fn of_job_owner(name: &str) -> anyhow::Result<Self> {
         let account = Self::named(name)?;
         ensure!(account.uid >= FIRST_PERSON, "{name} is one of the system's accounts on this machine");
         Ok(account)
@@ -113,7 +114,7 @@ impl Drop for Assumed {
 /// `act` gets a path that does lead there.
 pub fn act_in<T>(account: Option<&Account>, folder: &Path, act: impl FnOnce(&Path) -> T) -> io::Result<T> {
     let Some(account) = account else { return Ok(act(folder)) };
-    let opened = File::open(folder)?;
+    let opened = OpenDir::open(folder)?;
     let _assumed = account.assume()?;
-    Ok(act(Path::new(&format!("/proc/self/fd/{}/.", opened.as_raw_fd()))))
+    Ok(act(&opened.join(".")))
 }

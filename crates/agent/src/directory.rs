@@ -1,4 +1,4 @@
-//! Where everything lies in an agent's directory.
+//! The layout of an agent's directory.
 //!
 //! ```text
 //! agent.lock
@@ -7,18 +7,19 @@
 //!   scratch/
 //! identity.toml
 //! keeper/                         open to its owner alone
-//!   lock  journal  log  v4.sock
-//! tasks/JOB.GROUP.INDEX.ATTEMPT/  the attempt's trace; last modified when it ended
-//!   work/                         its account's alone; where it runs, unless its job names another place
+//!   lock  journal  log  socket
+//! tasks/JOB.GROUP.INDEX.ATTEMPT/  exists once the attempt has reached the keeper; last modified when it ended
+//!   work/                         private to the task's account; the working directory, unless the job names one
 //!   stdout.OFFSET  stderr.OFFSET  output, each file named by the offset of its first byte
 //! transfers/JOB.GROUP.INDEX.ATTEMPT/
-//!   plan  end                     its inputs and outputs, and its end once those are saved
-//!   work/                         its inputs, until it starts
+//!   plan.checked  end.checked     the attempt's inputs and outputs, and its exit reason once the outputs are saved
+//!   plan  end                     the same, in the format of release 0.1
+//!   work/                         the staged inputs, until the attempt starts
 //! ```
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io;
-use std::os::fd::AsRawFd;
+
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -27,12 +28,12 @@ use allot_model::{AttemptId, JobId, TaskId};
 use anyhow::Context;
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW};
 
-use crate::{procfs, protocol};
+use crate::procfs;
 
-/// A lock's last holder may still be on its way out.
-const LOCK_PATIENCE: Duration = Duration::from_secs(1);
-/// A task can pass through to its own directory, and list nothing.
-const PASSABLE: u32 = 0o711;
+/// How long to wait for a lock, whose last owner may still be exiting.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
+/// With this mode, a task can reach its own directory but cannot list the others.
+const TRAVERSE_ONLY: u32 = 0o711;
 
 #[derive(Clone, Debug)]
 pub struct Directory(PathBuf);
@@ -47,14 +48,14 @@ impl Directory {
         fs::create_dir_all(&self.0)
             .and_then(|()| private(self.keeper()))
             .and_then(|()| private(self.tasks()))
-            .and_then(|()| fs::set_permissions(self.tasks(), Permissions::from_mode(PASSABLE)))
+            .and_then(|()| fs::set_permissions(self.tasks(), Permissions::from_mode(TRAVERSE_ONLY)))
             .and_then(|()| private(self.cache()))
             .and_then(|()| private(self.transfers()))
             .with_context(|| format!("cannot create {}", self.0.display()))
     }
 
-    /// Makes it the working directory, and returns paths that stay with it. If it is deleted and made
-    /// again for another node, they reach none of that node's files.
+    /// Makes this the process's working directory, and returns a `Directory` with relative paths. If the directory
+    /// is deleted and created again for another node, those paths reach none of that node's files.
     pub fn enter(&self) -> anyhow::Result<Self> {
         std::env::set_current_dir(&self.0).with_context(|| format!("cannot enter {}", self.0.display()))?;
         Ok(Self(PathBuf::new()))
@@ -64,8 +65,8 @@ impl Directory {
         &self.0
     }
 
-    /// Names this boot of the machine and this very directory. Neither a later boot nor a copy has the
-    /// processes that a journal tells of.
+    /// Identifies this boot of the machine together with this directory's inode. The processes in a journal exist
+    /// neither after a reboot nor for a copy of the directory.
     pub fn boot(&self) -> anyhow::Result<String> {
         let found =
             fs::metadata(self.0.join(".")).with_context(|| format!("cannot use {}", self.0.display()))?;
@@ -100,8 +101,8 @@ impl Directory {
         self.tasks().join(id.to_string())
     }
 
-    pub fn make_trace(&self, id: AttemptId) -> io::Result<()> {
-        DirBuilder::new().mode(PASSABLE).create(self.attempt(id))
+    pub fn create_attempt_dir(&self, id: AttemptId) -> io::Result<()> {
+        DirBuilder::new().mode(TRAVERSE_ONLY).create(self.attempt(id))
     }
 
     pub fn work(&self, id: AttemptId) -> PathBuf {
@@ -128,12 +129,12 @@ impl Directory {
         attempts_in(self.transfers())
     }
 
-    /// The attempts that have a trace here.
+    /// Lists the attempts that have a directory here.
     pub fn attempts(&self) -> io::Result<impl Iterator<Item = AttemptId> + use<>> {
         attempts_in(self.tasks())
     }
 
-    /// Drops the attempt's working directory if it is empty, and starts the clock of its clean-up.
+    /// Removes the attempt's working directory if it is empty, and sets the time from which its clean-up is counted.
     pub fn mark_ended(&self, id: AttemptId) {
         if fs::remove_dir(self.work(id)).is_err() {
             let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
@@ -143,20 +144,22 @@ impl Directory {
         }
     }
 
-    /// Calls `act` with a path to the keeper's socket that fits a socket address, however long ours is.
-    pub fn with_socket<T>(&self, act: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
-        let parent = File::open(self.keeper())?;
-        act(Path::new(&format!("/proc/self/fd/{}/{}", parent.as_raw_fd(), protocol::SOCKET)))
+    /// Opens the directory of the keeper's socket, whose real path may be too long for a socket address.
+    pub fn socket_dir(&self) -> io::Result<procfs::OpenDir> {
+        procfs::OpenDir::open(&self.keeper())
     }
 
     pub fn lock_for_agent(&self) -> anyhow::Result<File> {
-        lock(&self.0.join("agent.lock"), LOCK_PATIENCE)?
+        lock(&self.0.join("agent.lock"), LOCK_TIMEOUT)?
             .with_context(|| format!("{} is locked by another agent", self.0.display()))
     }
 
     pub fn lock_for_keeper(&self) -> anyhow::Result<File> {
-        lock(&self.keeper_lock(), LOCK_PATIENCE)?.with_context(|| {
-            format!("{} is held by a keeper that does not answer at {}", self.0.display(), protocol::SOCKET)
+        lock(&self.keeper_lock(), LOCK_TIMEOUT)?.with_context(|| {
+            format!(
+                "{} is held by a keeper that does not answer; it may be too old for this release",
+                self.0.display()
+            )
         })
     }
 
@@ -165,10 +168,10 @@ impl Directory {
     }
 }
 
-fn lock(path: &Path, patience: Duration) -> anyhow::Result<Option<File>> {
+fn lock(path: &Path, timeout: Duration) -> anyhow::Result<Option<File>> {
     let context = || format!("cannot lock {}", path.display());
     let file = File::options().append(true).create(true).mode(0o600).open(path).with_context(context)?;
-    let deadline = Instant::now() + patience;
+    let deadline = Instant::now() + timeout;
     loop {
         match file.try_lock() {
             Ok(()) => return Ok(Some(file)),
@@ -179,8 +182,8 @@ fn lock(path: &Path, patience: Duration) -> anyhow::Result<Option<File>> {
     }
 }
 
-fn attempts_in(folder: PathBuf) -> io::Result<impl Iterator<Item = AttemptId>> {
-    Ok(fs::read_dir(folder)?.filter_map(|entry| parse_attempt(entry.ok()?.file_name().to_str()?)))
+fn attempts_in(parent: PathBuf) -> io::Result<impl Iterator<Item = AttemptId>> {
+    Ok(fs::read_dir(parent)?.filter_map(|entry| parse_attempt(entry.ok()?.file_name().to_str()?)))
 }
 
 fn parse_attempt(name: &str) -> Option<AttemptId> {

@@ -1,7 +1,7 @@
-//! What the keeper holds, written down for the keeper that follows it.
+//! The keeper's attempts and their exits, written down for the next keeper.
 //!
-//! The file is `MAGIC`, a version, and then records, each behind its length and checksum. It is never
-//! synced: it need only outlive processes, since a restart of the machine ends every attempt in it.
+//! The file is in the format of [`records`]. It is never synced. It only needs to outlive processes, since a reboot
+//! ends every attempt in it.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -9,23 +9,23 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use allot_model::{AttemptId, End, Spent};
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
 use crate::procfs::Process;
-use crate::protocol::{self, ViewId};
+use crate::protocol::Revision;
+use crate::records;
 use crate::tag::Tag;
 
-const MAGIC: &[u8; 14] = b"allot-journal\n";
-const VERSION: u16 = 1;
+const MAGIC: &[u8] = b"allot-journal\n";
 /// The file is rewritten once this much has been appended.
-const SLACK_BYTES: usize = 1 << 20;
+const COMPACT_AFTER_BYTES: usize = 1 << 20;
 
-/// Frozen, with all that it holds: a change needs a new [`VERSION`].
+/// A stored format, like every type in it. Change it only by the rules of [`allot_model::format`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Record {
     Boot(String),
-    Saw(ViewId),
+    Observed(Revision),
     Starting(AttemptId, Tag),
     Started(AttemptId, Process),
     Ended(AttemptId, End),
@@ -39,17 +39,17 @@ pub enum Entry {
     Ended(End),
 }
 
-/// The sum of a journal's records.
+/// The result of replaying a journal's records.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Ledger {
+pub struct JournalState {
     pub boot: String,
-    pub seen: ViewId,
+    pub observed: Revision,
     pub attempts: BTreeMap<AttemptId, Entry>,
     pub spent: BTreeMap<AttemptId, Spent>,
 }
 
-impl Ledger {
-    /// `None` if there is no journal, or a crash of the machine left one without its header.
+impl JournalState {
+    /// Returns `None` if there is no journal, or if a crash of the machine left it without its header.
     pub fn read(path: &Path) -> anyhow::Result<Option<Self>> {
         match fs::read(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -58,40 +58,40 @@ impl Ledger {
         .with_context(|| format!("cannot read {}", path.display()))
     }
 
-    fn decode(bytes: &[u8]) -> anyhow::Result<Option<Self>> {
-        let Some((version, mut rest)) = bytes.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk) else {
-            return Ok(None);
-        };
-        let version = u16::from_le_bytes(*version);
-        ensure!(version == VERSION, "it is of version {version}, and this release reads version {VERSION}");
-        let mut ledger = Self::default();
-        while let Some(record) = take_record(&mut rest) {
-            ledger.apply(record);
-        }
-        Ok(Some(ledger))
+    /// Whether every attempt in the journal has ended.
+    pub fn is_idle(&self) -> bool {
+        self.attempts.values().all(|entry| matches!(entry, Entry::Ended(_)))
     }
 
-    fn encode(&self) -> io::Result<Vec<u8>> {
-        let mut bytes = [MAGIC.as_slice(), &VERSION.to_le_bytes()].concat();
-        put_record(&mut bytes, &Record::Boot(self.boot.clone()))?;
-        put_record(&mut bytes, &Record::Saw(self.seen))?;
+    fn decode(bytes: &[u8]) -> anyhow::Result<Option<Self>> {
+        let Some(records) = records::decode_file(MAGIC, bytes)? else { return Ok(None) };
+        let mut state = Self::default();
+        for record in records {
+            state.apply(record);
+        }
+        Ok(Some(state))
+    }
+
+    /// Returns the format version and the bytes of a journal that replays to this state.
+    fn encode(&self) -> io::Result<(u32, Vec<u8>)> {
+        let mut all = vec![Record::Boot(self.boot.clone()), Record::Observed(self.observed)];
         for (&id, entry) in &self.attempts {
             match *entry {
                 Entry::Live { tag, main } => {
-                    put_record(&mut bytes, &Record::Starting(id, tag))?;
-                    main.map_or(Ok(()), |main| put_record(&mut bytes, &Record::Started(id, main)))?;
+                    all.push(Record::Starting(id, tag));
+                    all.extend(main.map(|main| Record::Started(id, main)));
                 }
-                Entry::Ended(end) => put_record(&mut bytes, &Record::Ended(id, end))?,
+                Entry::Ended(end) => all.push(Record::Ended(id, end)),
             }
         }
-        self.spent.iter().try_for_each(|(id, spent)| put_record(&mut bytes, &Record::Spent(*id, *spent)))?;
-        Ok(bytes)
+        all.extend(self.spent.iter().map(|(id, spent)| Record::Spent(*id, *spent)));
+        records::encode_file(MAGIC, &all)
     }
 
     fn apply(&mut self, record: Record) {
         match record {
             Record::Boot(boot) => self.boot = boot,
-            Record::Saw(view) => self.seen = self.seen.max(view),
+            Record::Observed(revision) => self.observed = self.observed.max(revision),
             Record::Starting(id, tag) => _ = self.attempts.insert(id, Entry::Live { tag, main: None }),
             Record::Started(id, process) => {
                 if let Some(Entry::Live { main, .. }) = self.attempts.get_mut(&id) {
@@ -99,55 +99,51 @@ impl Ledger {
                 }
             }
             Record::Ended(id, end) => _ = self.attempts.insert(id, Entry::Ended(end)),
-            Record::Forgotten(id) => _ = (self.attempts.remove(&id), self.spent.remove(&id)),
+            Record::Forgotten(id) => {
+                self.attempts.remove(&id);
+                self.spent.remove(&id);
+            }
             Record::Spent(id, spent) => _ = self.spent.insert(id, spent),
         }
     }
 }
 
-fn put_record(bytes: &mut Vec<u8>, record: &Record) -> io::Result<()> {
-    let body = protocol::serialize(record)?;
-    bytes.extend((body.len() as u32).to_le_bytes());
-    bytes.extend(crc32fast::hash(&body).to_le_bytes());
-    bytes.extend(body);
-    Ok(())
-}
-
-/// `None` at the end, torn or not.
-fn take_record(bytes: &mut &[u8]) -> Option<Record> {
-    let (length, rest) = bytes.split_first_chunk()?;
-    let (checksum, rest) = rest.split_first_chunk()?;
-    let (body, rest) = rest.split_at_checked(u32::from_le_bytes(*length) as usize)?;
-    *bytes = rest;
-    (crc32fast::hash(body) == u32::from_le_bytes(*checksum)).then(|| protocol::deserialize(body).ok())?
-}
-
-/// Only the holder of the keeper's lock may have one.
+/// Only the process that has the keeper's lock may create a `Journal`.
 pub struct Journal {
     path: PathBuf,
-    ledger: Ledger,
-    /// `None` when the file is behind the ledger by more than `pending`, and must be rewritten.
+    state: JournalState,
+    /// `None` when the file lacks more than the `pending` records, and so must be rewritten.
     file: Option<File>,
+    /// The format version in the file's header.
+    version: u32,
     pending: Vec<u8>,
     appended: usize,
 }
 
 impl Journal {
-    /// Writes nothing yet, so that a full disk cannot keep a keeper from starting.
-    pub fn new(path: PathBuf, ledger: Ledger) -> Self {
-        Self { path, ledger, file: None, pending: Vec::new(), appended: 0 }
+    /// Writes nothing yet, so that a full disk cannot prevent a keeper from starting.
+    pub fn new(path: PathBuf, state: JournalState) -> Self {
+        Self {
+            path,
+            state,
+            file: None,
+            version: allot_model::format::FIRST,
+            pending: Vec::new(),
+            appended: 0,
+        }
     }
 
-    pub fn ledger(&self) -> &Ledger {
-        &self.ledger
+    pub fn state(&self) -> &JournalState {
+        &self.state
     }
 
-    /// Takes effect in the ledger at once, and in the file at the next flush that succeeds.
+    /// Takes effect in the state at once, and in the file at the next flush that succeeds.
     pub fn record(&mut self, record: Record) {
-        if put_record(&mut self.pending, &record).is_err() {
+        // A record that the file's version cannot represent forces a rewrite at a higher version.
+        if records::append(&mut self.pending, self.version, &record).is_err() {
             self.file = None;
         }
-        self.ledger.apply(record);
+        self.state.apply(record);
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
@@ -156,17 +152,19 @@ impl Journal {
             self.file.take().and_then(|mut file| file.write_all(&self.pending).ok().map(|()| file));
         self.pending.clear();
         self.file = Some(match appended {
-            Some(file) if self.appended <= SLACK_BYTES => file,
+            Some(file) if self.appended <= COMPACT_AFTER_BYTES => file,
             _ => self.rewrite()?,
         });
         Ok(())
     }
 
     fn rewrite(&mut self) -> io::Result<File> {
-        let draft = self.path.with_extension("new");
-        let mut file = File::create(&draft)?;
-        file.write_all(&self.ledger.encode()?)?;
-        fs::rename(draft, &self.path)?;
+        let temporary = self.path.with_extension("new");
+        let mut file = File::create(&temporary)?;
+        let (version, bytes) = self.state.encode()?;
+        file.write_all(&bytes)?;
+        fs::rename(temporary, &self.path)?;
+        self.version = version;
         self.appended = 0;
         Ok(file)
     }
@@ -178,13 +176,15 @@ mod tests {
 
     use super::*;
 
+    /// Release 0.1 wrote these bytes. They are compiled in, and no test writes to the golden files.
     const GOLDEN: &str = include_str!("../tests/golden/journal-v1.hex");
+    const GOLDEN_MEANING: &str = include_str!("../tests/golden/journal-v1.txt");
 
     fn id(index: u32) -> AttemptId {
         AttemptId { task: TaskId { job: JobId(70_000), group: 1, index }, number: 2 }
     }
 
-    /// Every kind of record and of end.
+    /// Returns every kind of record, and a variety of exit reasons.
     fn history() -> Vec<Record> {
         let failures = [
             StartFailure::ProgramNotFound,
@@ -203,7 +203,7 @@ mod tests {
         .chain([End::Cancelled, End::Preempted, End::Released])
         .chain(failures.map(End::CouldNotStart));
         let mut records = vec![
-            Record::Saw(ViewId { epoch: 3, index: 500 }),
+            Record::Observed(Revision { epoch: 3, index: 500 }),
             Record::Starting(id(100), Tag(1 << 61)),
             Record::Started(id(100), Process { pid: 4321, started: 987_654 }),
         ];
@@ -215,8 +215,8 @@ mod tests {
 
     fn journal_of(records: Vec<Record>) -> (Journal, tempfile::TempDir) {
         let temp = tempfile::tempdir().unwrap();
-        let ledger = Ledger { boot: "boot".into(), ..Ledger::default() };
-        let mut journal = Journal::new(temp.path().join("journal"), ledger);
+        let state = JournalState { boot: "boot".into(), ..JournalState::default() };
+        let mut journal = Journal::new(temp.path().join("journal"), state);
         journal.flush().unwrap();
         for record in records {
             journal.record(record);
@@ -233,8 +233,48 @@ mod tests {
     fn version_1_is_written_and_read_as_it_was_released() {
         let (journal, _temp) = journal_of(history());
         assert_eq!(hex::encode(fs::read(&journal.path).unwrap()), hex::encode(golden()));
-        assert_eq!(Ledger::decode(&golden()).unwrap().as_ref(), Some(journal.ledger()));
-        assert_eq!(Ledger::decode(&journal.ledger.encode().unwrap()).unwrap(), Some(journal.ledger));
+        assert_eq!(JournalState::decode(&golden()).unwrap().as_ref(), Some(journal.state()));
+        assert_eq!(JournalState::decode(&journal.state.encode().unwrap().1).unwrap(), Some(journal.state));
+    }
+
+    #[test]
+    fn version_1_means_what_its_readable_file_says() {
+        assert_eq!(crc32fast::hash(&golden()), 0x6b0e74b8, "a released golden file never changes");
+        let state = JournalState::decode(&golden()).unwrap().unwrap();
+        let mut lines = vec![state.boot, format!("{:?}", state.observed)];
+        lines.extend(state.attempts.iter().map(|(id, entry)| format!("{id} {entry:?}")));
+        lines.extend(state.spent.iter().map(|(id, spent)| format!("{id} {spent:?}")));
+        assert_eq!(lines, Vec::from_iter(GOLDEN_MEANING.lines().filter(|line| !line.starts_with('#'))));
+    }
+
+    #[test]
+    fn a_whole_record_that_cannot_be_decoded_is_an_error() {
+        let unknown_variant = 99_u32;
+        let mut bytes = golden();
+        records::append(&mut bytes, 1, &unknown_variant).unwrap();
+        let error = format!("{:#}", JournalState::decode(&bytes).unwrap_err());
+        assert!(
+            error.contains("record 20 is whole but cannot be decoded") && error.contains("99"),
+            "{error}"
+        );
+    }
+
+    #[test]
+    fn zeros_at_the_end_are_a_torn_tail() {
+        let padded = [golden(), vec![0; 4096]].concat();
+        assert_eq!(JournalState::decode(&padded).unwrap(), JournalState::decode(&golden()).unwrap());
+    }
+
+    #[test]
+    fn a_file_has_the_lowest_version_that_its_records_need() {
+        #[derive(Debug, PartialEq, Serialize, Deserialize)]
+        struct Extended(u8, #[serde(with = "allot_model::format::Since::<2>")] u8);
+
+        for (record, expected) in [(Extended(1, 0), 1), (Extended(1, 7), 2)] {
+            let written = vec![record];
+            let (version, bytes) = records::encode_file(MAGIC, &written).unwrap();
+            assert_eq!((version, records::decode_file(MAGIC, &bytes).unwrap()), (expected, Some(written)));
+        }
     }
 
     #[test]
@@ -244,10 +284,10 @@ mod tests {
         let (journal, _temp) = journal_of(records);
         let whole = golden();
         for at in fs::read(&journal.path).unwrap().len()..whole.len() {
-            assert_eq!(Ledger::decode(&whole[..at]).unwrap().as_ref(), Some(journal.ledger()));
+            assert_eq!(JournalState::decode(&whole[..at]).unwrap().as_ref(), Some(journal.state()));
             let mut garbled = whole.clone();
             garbled[at] ^= 0x80;
-            assert_eq!(Ledger::decode(&garbled).unwrap().as_ref(), Some(journal.ledger()));
+            assert_eq!(JournalState::decode(&garbled).unwrap().as_ref(), Some(journal.state()));
         }
     }
 
@@ -255,7 +295,7 @@ mod tests {
     fn an_unknown_version_is_refused_by_name() {
         let mut bytes = golden();
         bytes[MAGIC.len()] = 9;
-        assert!(Ledger::decode(&bytes).unwrap_err().to_string().contains("version 9"));
+        assert!(JournalState::decode(&bytes).unwrap_err().to_string().contains("version 9"));
     }
 
     #[test]
@@ -266,24 +306,24 @@ mod tests {
             journal.record(Record::Forgotten(id(index)));
             if index % 1000 == 999 {
                 journal.flush().unwrap();
-                assert!(fs::metadata(&journal.path).unwrap().len() < SLACK_BYTES as u64 + 1024);
+                assert!(fs::metadata(&journal.path).unwrap().len() < COMPACT_AFTER_BYTES as u64 + 1024);
             }
         }
-        assert_eq!(Ledger::read(&journal.path).unwrap(), Some(journal.ledger));
+        assert_eq!(JournalState::read(&journal.path).unwrap(), Some(journal.state));
     }
 
     #[test]
     fn records_that_could_not_be_written_are_written_later() {
         let (mut journal, _temp) = journal_of(history());
-        let draft = journal.path.with_extension("new");
+        let temporary = journal.path.with_extension("new");
         journal.file = Some(File::open(&journal.path).unwrap());
-        fs::create_dir(&draft).unwrap();
+        fs::create_dir(&temporary).unwrap();
         journal.record(Record::Ended(id(100), End::Exited(1)));
         journal.flush().unwrap_err();
 
-        fs::remove_dir(&draft).unwrap();
+        fs::remove_dir(&temporary).unwrap();
         journal.flush().unwrap();
-        let ledger = Ledger::read(&journal.path).unwrap().unwrap();
-        assert_eq!(ledger.attempts[&id(100)], Entry::Ended(End::Exited(1)));
+        let state = JournalState::read(&journal.path).unwrap().unwrap();
+        assert_eq!(state.attempts[&id(100)], Entry::Ended(End::Exited(1)));
     }
 }

@@ -1,6 +1,8 @@
 //! The machine's processes, as `/proc` shows them.
 
 use std::collections::{HashMap, HashSet};
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use anyhow::Context;
@@ -11,6 +13,20 @@ use serde::{Deserialize, Serialize};
 pub fn boot_id() -> anyhow::Result<String> {
     const PATH: &str = "/proc/sys/kernel/random/boot_id";
     Ok(fs::read_to_string(PATH).with_context(|| format!("cannot read {PATH}"))?.trim().to_owned())
+}
+
+/// An open directory. Paths through its descriptor are short, and need no permission on the directory's ancestors.
+pub struct OpenDir(fs::File);
+
+impl OpenDir {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        fs::File::open(path).map(Self)
+    }
+
+    /// The path is valid for as long as `self` exists.
+    pub fn join(&self, name: &str) -> PathBuf {
+        format!("/proc/self/fd/{}/{name}", self.0.as_raw_fd()).into()
+    }
 }
 
 /// One process, and never a later one with the same pid.
@@ -77,12 +93,12 @@ impl Status {
 
 /// Every process, at about one moment. Costly, so an attempt that leaves nothing behind never needs one.
 #[derive(Default)]
-pub struct Census {
+pub struct ProcessTable {
     by_pid: HashMap<i32, Status>,
     children: HashMap<i32, Vec<i32>>,
 }
 
-impl Census {
+impl ProcessTable {
     pub fn take() -> io::Result<Self> {
         let mut census = Self::default();
         for entry in fs::read_dir("/proc")? {
@@ -137,7 +153,7 @@ pub fn own_children() -> io::Result<Vec<i32>> {
             // The kernel was built without these lists.
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 let own = rustix::process::getpid().as_raw_pid();
-                return Ok(Census::take()?.children.remove(&own).unwrap_or_default());
+                return Ok(ProcessTable::take()?.children.remove(&own).unwrap_or_default());
             }
             Err(error) => return Err(error),
         }

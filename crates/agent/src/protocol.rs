@@ -1,4 +1,7 @@
-//! What an agent and its keeper say to each other: bincode, each message behind its length.
+//! The messages between an agent and its keeper. Each is bincode, after a 32-bit little-endian length.
+//!
+//! A keeper speaks only the format version of its own release, and sends that number as its first message. The agent
+//! then speaks the same version. These types therefore change only by the rules of [`allot_model::format`].
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -7,73 +10,76 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use allot_model::{AttemptId, End, JobId, Spent, StartFailure};
-use bytes::{Buf, BufMut, BytesMut};
+use bytes::BytesMut;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tokio_util::codec::{Decoder, Encoder, LengthDelimitedCodec};
 
 use crate::account::Account;
+use crate::records;
 use crate::uptime::Uptime;
 
-/// A keeper outlives upgrades of its agent, so any change to these types needs a new name here.
-pub const SOCKET: &str = "v5.sock";
+/// The name of the keeper's socket, in the keeper's directory.
+pub const SOCKET: &str = "socket";
+/// If this variable is set to anything in its environment, the keeper does not use cgroups.
+pub const WITHOUT_CGROUPS: &str = "ALLOT_KEEPER_WITHOUT_CGROUPS";
 
-const MAX_MESSAGE: usize = 8 << 20;
-const LENGTH_BYTES: usize = size_of::<u32>();
-
-/// A view's place in the cluster's history.
+/// The position of a desired state in the cluster's history.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct ViewId {
+pub struct Revision {
+    /// The restore epoch.
     pub epoch: u64,
     pub index: u64,
 }
 
-/// From the agent. Giving an order twice does no harm.
+/// A message from the agent to the keeper. Every request is idempotent.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Order {
-    /// The orders that follow come from this view. The keeper remembers it for the next agent.
-    Saw(ViewId),
-    Start(AttemptId, Box<Spec>),
-    /// An attempt that has not started ends at once, and never starts.
+pub enum KeeperRequest {
+    /// The requests that follow come from this revision. The keeper remembers it for the next agent.
+    Observed(Revision),
+    Start(AttemptId, Box<ProcessSpec>),
+    /// Stops an attempt. An attempt that has not started ends at once, and never starts.
     Stop {
         id: AttemptId,
         end: End,
         grace: Duration,
     },
-    /// Stops a superseded attempt, with its own grace.
-    Abandon(AttemptId),
-    /// The servers have no more use for the end of this attempt.
+    /// Stops an attempt that is no longer in the desired state, with the grace period that it was started with.
+    StopSuperseded(AttemptId),
+    /// Drops the exit of an attempt, which the servers no longer need.
     Forget(AttemptId),
-    /// The job's attached reader is still there, and has had these attempts' streams up to these offsets.
-    Attended {
+    /// The job's attached reader is still connected, and has read these attempts' streams up to these offsets.
+    ReaderProgress {
         job: JobId,
-        had: Vec<(AttemptId, [u64; 2])>,
+        offsets: Vec<(AttemptId, [u64; 2])>,
     },
-    /// Stops every attempt as lost with its node, and then exits.
+    /// Stops every attempt as lost with its node, and then exits. `stop_tasks` sends this to a keeper of any
+    /// version, so it can never gain a field.
     Shutdown {
         grace: Duration,
     },
-    /// A leader has answered the heartbeat that was sent at this time, from which every lease now runs.
-    Renew(Uptime),
-    /// Replaces an attempt's time limit, which still counts from its start.
-    Limit(AttemptId, Duration),
+    /// A leader has answered the heartbeat that was sent at this time. Every lease now counts from that time.
+    RenewLeases(Uptime),
+    /// Replaces an attempt's time limit, which still counts from the attempt's start.
+    SetTimeLimit(AttemptId, Duration),
 }
 
-/// All that the keeper needs to run one attempt.
+/// Everything that the keeper needs to run one attempt.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Spec {
+pub struct ProcessSpec {
     pub command: Vec<String>,
-    /// The whole environment.
+    /// The whole environment. The task inherits nothing from the keeper's.
     pub env: BTreeMap<OsString, OsString>,
     pub workdir: Option<String>,
     pub time_limit: Option<Duration>,
     pub grace: Duration,
-    /// If set, it starts and runs only for this long after the last renewal.
+    /// If set, the attempt may start and run only for this long after the last renewal.
     pub lease: Option<Duration>,
     pub output_limit: u64,
-    /// A reader is on its way, and should miss nothing.
+    /// Whether a reader will attach, in which case no output is dropped before it has been read.
     pub attached: bool,
     pub inputs: Inputs,
-    /// With none, it runs as the keeper does.
+    /// The account that the task runs as. None means the keeper's own account.
     pub account: Option<Account>,
     pub limits: Limits,
 }
@@ -81,15 +87,16 @@ pub struct Spec {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
     pub memory: u64,
-    /// Its weight when the CPUs are contended, and no cap.
+    /// The task's weight when the CPUs are contended. It is not a cap.
     pub millicores: u64,
-    /// Threads count.
+    /// The most processes and threads together.
     pub processes: u64,
 }
 
+/// The limits that this node cannot enforce.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Unenforced {
-    /// Of `memory`, `cpu` and `processes`.
+    /// Each is `memory`, `cpu` or `processes`.
     pub limits: Vec<String>,
     pub why: String,
 }
@@ -97,79 +104,63 @@ pub struct Unenforced {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Inputs {
     None,
-    /// They wait in a folder that is to become the attempt's own. Each of `mounts` is a path in
-    /// the cache, and the name of the empty file or folder there that it is to cover.
+    /// The inputs are in a staging directory, which becomes the attempt's working directory. Each of `mounts` is a
+    /// path in the cache, with the name of its mount point in the staging directory.
     Staged {
         mounts: Vec<(PathBuf, String)>,
     },
-    /// The attempt ends at once, with this in its standard error.
+    /// The attempt ends at once, with this text in its standard error.
     Failed(StartFailure, String),
 }
 
-/// From the keeper.
+/// A message from the keeper to the agent.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Event {
-    /// The first message on every connection.
-    Holding(Holding),
-    /// It comes before the end of an attempt that ran.
+pub enum KeeperEvent {
+    /// The first event on every connection.
+    State(KeeperState),
+    /// The measured usage of an attempt that ran. It comes before the attempt's `Ended`.
     Spent(AttemptId, Spent),
-    /// Its processes are all gone, and its output is on disk.
+    /// All of the attempt's processes are gone, and its output is on disk.
     Ended(AttemptId, End),
-    /// For the agent's log.
+    /// A line for the agent's log.
     Warning(String),
-    /// Why no task can start, or that they can again. It comes before the ends that the fault causes.
+    /// Why no task can start, or None once tasks can start again. It comes before the exits that the fault causes.
     Health(Option<String>),
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Holding {
-    pub seen: ViewId,
-    /// Every attempt that is not forgotten, with its end if it has ended.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct KeeperState {
+    pub observed: Revision,
+    /// Every attempt that has not been forgotten, with its exit reason if it has ended.
     pub attempts: Vec<(AttemptId, Option<End>)>,
     pub spent: BTreeMap<AttemptId, Spent>,
     pub unenforced: Option<Unenforced>,
-    /// How many can run at once.
-    pub most_attempts: u32,
+    /// How many attempts can run at once.
+    pub max_attempts: u32,
     pub fault: Option<String>,
-    /// Whether its tasks see the cache read-only.
-    pub shields_cache: bool,
+    /// Whether tasks see the cache through a read-only mount.
+    pub cache_is_read_only: bool,
 }
 
-fn format() -> impl bincode::config::Config {
-    // The limit counts decoded widths, which are up to eight times the encoded ones.
-    bincode::config::standard().with_limit::<{ 8 * MAX_MESSAGE }>()
+/// Frames and encodes the messages of one connection.
+pub struct Codec {
+    pub version: u32,
+    frames: LengthDelimitedCodec,
 }
 
-fn invalid(error: impl ToString) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, error.to_string())
-}
-
-pub fn serialize(value: &impl Serialize) -> io::Result<Vec<u8>> {
-    let bytes = bincode::serde::encode_to_vec(value, format()).map_err(invalid)?;
-    if bytes.len() > MAX_MESSAGE { Err(invalid("the message is too large")) } else { Ok(bytes) }
-}
-
-pub fn deserialize<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
-    let (value, used) = bincode::serde::decode_from_slice(bytes, format()).map_err(invalid)?;
-    if used == bytes.len() { Ok(value) } else { Err(invalid("bytes follow the message")) }
-}
-
-pub fn put(buffer: &mut BytesMut, message: &impl Serialize) -> io::Result<()> {
-    let bytes = serialize(message)?;
-    buffer.put_u32_le(bytes.len() as u32);
-    buffer.put_slice(&bytes);
-    Ok(())
-}
-
-/// Takes the first message out of the buffer, if all of it has arrived.
-pub fn take<T: DeserializeOwned>(buffer: &mut BytesMut) -> io::Result<Option<T>> {
-    let Some((length, rest)) = buffer.split_first_chunk::<LENGTH_BYTES>() else { return Ok(None) };
-    let length = u32::from_le_bytes(*length) as usize;
-    if length > MAX_MESSAGE {
-        return Err(invalid("the message is too large"));
+impl Codec {
+    pub fn new(version: u32) -> Self {
+        let frames =
+            LengthDelimitedCodec::builder().little_endian().max_frame_length(records::MAX_BYTES).new_codec();
+        Self { version, frames }
     }
-    let Some(body) = rest.get(..length) else { return Ok(None) };
-    let message = deserialize(body)?;
-    buffer.advance(LENGTH_BYTES + length);
-    Ok(Some(message))
+
+    pub fn put(&mut self, buffer: &mut BytesMut, message: &impl Serialize) -> io::Result<()> {
+        self.frames.encode(bytes::Bytes::from(records::encode(self.version, message)?), buffer)
+    }
+
+    /// Takes the first message out of the buffer, if all of it has arrived.
+    pub fn take<T: DeserializeOwned>(&mut self, buffer: &mut BytesMut) -> io::Result<Option<T>> {
+        self.frames.decode(buffer)?.map(|body| records::decode(self.version, &body)).transpose()
+    }
 }

@@ -13,37 +13,33 @@ use crate::cache::blocking;
 use crate::directory::Directory;
 use crate::output::{archive, kept_lengths, longest_within};
 
-/// Past these, the longest streams lose their beginnings.
-const BYTES_OF_A_NODE: u64 = 1 << 30;
-const BYTES_OF_A_JOB: u64 = 256 << 20;
-/// Of one job. It bounds the index that each read must go through.
-const ATTEMPTS_OF_A_JOB: usize = 100_000;
-const UPLOADS_AT_ONCE: usize = 8;
-/// For servers that take no upload.
-const PATIENCE: Duration = Duration::from_secs(300);
+/// Above these limits, the longest streams are truncated from the start.
+const MAX_BYTES_PER_NODE: u64 = 1 << 30;
+const MAX_BYTES_PER_JOB: u64 = 256 << 20;
+/// This bounds the index that each read of the saved logs must scan.
+const MAX_ATTEMPTS_PER_JOB: usize = 100_000;
+const CONCURRENT_UPLOADS: usize = 8;
+/// How long to retry when no server accepts an upload.
+const RETRY_FOR: Duration = Duration::from_secs(300);
 
 pub struct LogSaver {
     directory: Directory,
     client: Client,
-    /// The drain that the last view named.
+    /// The drain that the last desired state named.
     drain: Option<u64>,
-    /// One at most. It gives what could not be saved.
+    /// At most one task, which returns a description of what could not be saved.
     work: JoinSet<Option<String>>,
-    saved: Option<proto::LogsSaved>,
+    /// The outcome for the heartbeats, once the upload has finished.
+    pub saved: Option<proto::LogsSaved>,
 }
 
 impl LogSaver {
     pub fn new(directory: Directory, client: Client) -> Self {
-        Self {
-            directory,
-            client: client.retrying_for(PATIENCE),
-            drain: None,
-            work: JoinSet::new(),
-            saved: None,
-        }
+        let client = client.retrying_for(RETRY_FOR);
+        Self { directory, client, drain: None, work: JoinSet::new(), saved: None }
     }
 
-    /// Starts or gives up the work, as a view asks.
+    /// Starts or abandons the upload, as the desired state asks.
     pub fn follow(&mut self, drain: Option<u64>, node: NodeId) {
         if drain != self.drain {
             self.drain = drain;
@@ -55,7 +51,7 @@ impl LogSaver {
         }
     }
 
-    /// Resolves once for each drain. Safe to cancel.
+    /// Resolves once for each drain. It is safe to cancel.
     pub async fn finished(&mut self) {
         let Some(outcome) = self.work.join_next().await else { return std::future::pending().await };
         let unsaved =
@@ -66,36 +62,35 @@ impl LogSaver {
         }
         self.saved = self.drain.map(|drain| proto::LogsSaved { drain, unsaved: unsaved.map(one_line) });
     }
-
-    pub fn saved(&self) -> Option<proto::LogsSaved> {
-        self.saved.clone()
-    }
 }
 
-/// One job's attempts here, and how much of the end of each stream is saved.
-struct Parcel {
+/// One job's attempts on this node, and how many bytes from the end of each stream are saved.
+struct JobLogs {
     job: JobId,
     attempts: Vec<AttemptId>,
-    longest: u64,
-    is_cut: bool,
+    max_length: u64,
+    is_truncated: bool,
 }
 
 /// Returns what could not be saved.
 async fn save(directory: Directory, client: Client, node: NodeId) -> Option<String> {
-    let place = directory.clone();
-    let parcels = match blocking(move || plan(&place)).await {
-        Ok(parcels) => parcels,
+    let to_scan = directory.clone();
+    let all_logs = match blocking(move || plan(&to_scan)).await {
+        Ok(all_logs) => all_logs,
         Err(error) => return Some(format!("its tasks' output cannot be read: {error}")),
     };
-    let mut unsaved = parcels.len() as u64;
-    let uploads = parcels.into_iter().map(|parcel| upload(directory.clone(), client.clone(), node, parcel));
-    let mut uploads = stream::iter(uploads).buffer_unordered(UPLOADS_AT_ONCE);
-    let mut cut = 0_u64;
+    let mut unsaved = all_logs.len() as u64;
+    let uploads = all_logs.into_iter().map(|logs| upload(directory.clone(), client.clone(), node, logs));
+    let mut uploads = stream::iter(uploads).buffer_unordered(CONCURRENT_UPLOADS);
+    let mut truncated = 0_u64;
     let mut cause = None;
     while let Some(outcome) = uploads.next().await {
         match outcome {
-            Ok(is_cut) => (unsaved, cut) = (unsaved - 1, cut + u64::from(is_cut)),
-            // The rest would each wait as long.
+            Ok(is_truncated) => {
+                unsaved -= 1;
+                truncated += u64::from(is_truncated);
+            }
+            // Each remaining upload would wait just as long and fail too.
             Err(error) if matches!(error.downcast_ref(), Some(Error::Unavailable { .. })) => {
                 cause = Some(error);
                 break;
@@ -105,34 +100,40 @@ async fn save(directory: Directory, client: Client, node: NodeId) -> Option<Stri
     }
     match cause {
         Some(cause) => Some(format!("the output of {} is not saved: {cause:#}", plural(unsaved, "job"))),
-        None => (cut > 0)
-            .then(|| format!("only the end of the output of {} is saved, for its size", plural(cut, "job"))),
+        None => (truncated > 0).then(|| {
+            format!("only the end of the output of {} is saved, for its size", plural(truncated, "job"))
+        }),
     }
 }
 
-/// Newest first, in case the cache fills up. Blocks.
-fn plan(directory: &Directory) -> io::Result<Vec<Parcel>> {
+/// Lists the newest jobs first, in case the cache fills up. Blocks.
+fn plan(directory: &Directory) -> io::Result<Vec<JobLogs>> {
     let mut jobs = BTreeMap::<JobId, BTreeMap<AttemptId, [u64; 2]>>::new();
     for id in directory.attempts()? {
         jobs.entry(id.task.job).or_default().insert(id, kept_lengths(&directory.attempt(id)));
     }
     let lengths = |attempts: &BTreeMap<_, [u64; 2]>| attempts.values().flatten().copied().collect::<Vec<_>>();
-    let longest_of_all = longest_within(jobs.values().flat_map(lengths).collect(), BYTES_OF_A_NODE);
-    let parcels = jobs.iter().rev().map(|(job, attempts)| {
-        let longest = longest_within(lengths(attempts), BYTES_OF_A_JOB).min(longest_of_all);
-        let excess = attempts.len().saturating_sub(ATTEMPTS_OF_A_JOB);
-        let is_cut = excess > 0 || lengths(attempts).iter().any(|length| *length > longest);
-        Parcel { job: *job, attempts: attempts.keys().copied().skip(excess).collect(), longest, is_cut }
+    let node_max_length = longest_within(jobs.values().flat_map(lengths).collect(), MAX_BYTES_PER_NODE);
+    let all_logs = jobs.iter().rev().map(|(job, attempts)| {
+        let max_length = longest_within(lengths(attempts), MAX_BYTES_PER_JOB).min(node_max_length);
+        let excess = attempts.len().saturating_sub(MAX_ATTEMPTS_PER_JOB);
+        let is_truncated = excess > 0 || lengths(attempts).iter().any(|length| *length > max_length);
+        JobLogs {
+            job: *job,
+            attempts: attempts.keys().copied().skip(excess).collect(),
+            max_length,
+            is_truncated,
+        }
     });
-    Ok(parcels.collect())
+    Ok(all_logs.collect())
 }
 
-/// Returns whether some of a kept job's output was left out.
-async fn upload(directory: Directory, client: Client, node: NodeId, parcel: Parcel) -> anyhow::Result<bool> {
-    let Parcel { job, attempts, longest, is_cut } = parcel;
+/// Returns whether output was left out, for a job that the servers still know.
+async fn upload(directory: Directory, client: Client, node: NodeId, logs: JobLogs) -> anyhow::Result<bool> {
+    let JobLogs { job, attempts, max_length, is_truncated } = logs;
     let packed = blocking(move || {
         let mut file = tempfile::tempfile_in(directory.root())?;
-        archive(&directory, &attempts, longest, &file)?;
+        archive(&directory, &attempts, max_length, &file)?;
         file.rewind()?;
         io::Result::Ok((allot_cache::checksum(&file, drop)?, file))
     });
@@ -140,11 +141,11 @@ async fn upload(directory: Directory, client: Client, node: NodeId, parcel: Parc
     match client.upload(file, blob, Purpose::Logs { job, node }, drop).await {
         // The servers have forgotten the job.
         Err(Error::Refused { code: Code::NotFound, .. }) => Ok(false),
-        uploaded => Ok(uploaded.map(|()| is_cut)?),
+        uploaded => Ok(uploaded.map(|()| is_truncated)?),
     }
 }
 
-/// As a heartbeat may carry it.
+/// Shortens the text to what a heartbeat may carry.
 fn one_line(text: String) -> String {
     let mut line = text.replace(char::is_control, " ");
     line.truncate(line.floor_char_boundary(limits::NAME_BYTES));

@@ -1,4 +1,4 @@
-//! Which node a directory is, and of which cluster.
+//! The file that ties an agent's directory to one node and one cluster.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -13,13 +13,14 @@ const VERSION: u32 = 1;
 #[derive(Debug, PartialEq, Eq)]
 pub struct Identity {
     pub directory_id: u64,
-    /// Empty until the first server welcomes it.
+    /// Empty until a server first welcomes the node.
     pub cluster: String,
 }
 
 impl Identity {
-    /// A server has a file of the same name. This writes nothing, so it can come before the lock.
-    pub fn refuse_servers_directory(directory: &Directory) -> anyhow::Result<()> {
+    /// Creates the directory if necessary, and returns the agent's lock on it with its identity. Blocks.
+    pub fn lock_and_load(directory: &Directory) -> anyhow::Result<(File, Self)> {
+        // A server has a file of the same name, and its directory must be refused before anything is written there.
         let table =
             fs::read_to_string(directory.identity()).ok().and_then(|text| text.parse::<toml::Table>().ok());
         ensure!(
@@ -27,15 +28,16 @@ impl Identity {
             "{} is a server's directory; give the agent one of its own with --dir",
             directory.root().display()
         );
-        Ok(())
+        directory.create()?;
+        Ok((directory.lock_for_agent()?, Self::load_or_create(directory)?))
     }
 
-    /// The caller holds the agent's lock.
-    pub fn load_or_create(directory: &Directory) -> anyhow::Result<Self> {
+    fn load_or_create(directory: &Directory) -> anyhow::Result<Self> {
         let path = directory.identity();
         match fs::read_to_string(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                // Another cluster's attempts and views would be taken for those of the next one.
+                // Otherwise the journal of one cluster could be taken for that of the next cluster that the node
+                // joins.
                 ensure!(
                     !directory.journal().exists(),
                     "{} is missing from a directory that has been used; start with an empty one",
@@ -92,12 +94,12 @@ impl Identity {
 
     fn save(&self, directory: &Directory) -> anyhow::Result<()> {
         let path = directory.identity();
-        let draft = path.with_extension("new");
+        let temporary = path.with_extension("new");
         let write = || {
-            let mut file = File::create(&draft)?;
+            let mut file = File::create(&temporary)?;
             file.write_all(self.render().as_bytes())?;
             file.sync_all()?;
-            fs::rename(&draft, &path)?;
+            fs::rename(&temporary, &path)?;
             File::open(directory.root())?.sync_all()
         };
         write().with_context(|| format!("cannot write {}", path.display()))

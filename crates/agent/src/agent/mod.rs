@@ -1,17 +1,17 @@
-//! The agent: it stands between the servers and the keeper, and holds nothing that they cannot tell it again.
+//! The agent relays between the servers and the keeper. After a restart, it learns all its state again from those two.
 
+mod attempt_metrics;
 mod capacity;
-mod dial;
+mod desired_state;
 mod drain;
+mod exit_batch;
 mod gpus;
 mod identity;
+mod keeper_client;
 mod launch;
-mod link;
 mod reconcile;
+mod reconnect;
 mod session;
-mod tracker;
-mod view;
-mod wave;
 
 use std::io;
 use std::pin::pin;
@@ -19,310 +19,343 @@ use std::time::Duration;
 
 use allot_api::proto;
 use allot_model::{
-    End, GPU_MODEL, GroupSpec, NodeId, Resource, StartFailure, check_address, check_identifier,
+    End, GPU_MODEL, GroupSpec, NodeId, Resource, StartFailure, check_address, check_identifier, format,
 };
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 use tonic::Status;
 
-use self::dial::{Dialer, Dismissed};
+use self::attempt_metrics::AttemptMetrics;
+use self::desired_state::DesiredState;
 use self::drain::LogSaver;
+use self::exit_batch::ExitBatch;
 use self::identity::Identity;
-use self::launch::Launcher;
-use self::link::{Keeper, Link};
-use self::reconcile::{Reconciler, Stale};
-use self::session::{News, Session};
-use self::tracker::Tracker;
-use self::view::View;
-use self::wave::Wave;
+use self::keeper_client::KeeperClient;
+use self::launch::{Launcher, clean_environment};
+use self::reconcile::Reconciler;
+use self::reconnect::{NodeRevoked, Reconnector};
+use self::session::{ServerEvent, Session};
 use crate::account::Account;
 use crate::cleanup::Cleaner;
+use crate::config::Config;
 use crate::directory::Directory;
-use crate::protocol::{Event, Holding, Order, Unenforced, ViewId};
+use crate::journal::JournalState;
+use crate::keeper::stop_tasks;
+use crate::protocol::{KeeperEvent, KeeperRequest, KeeperState, Revision, Unenforced};
 use crate::transfer::Transfers;
 use crate::uptime::Uptime;
-use crate::{Config, stop_tasks};
 
-/// From the welcome to the first view, which may be large.
-const FIRST_VIEW_DEADLINE: Duration = Duration::from_secs(60);
-/// Keeps a keeper that dies at once from being started in a tight loop.
-const KEEPER_RESTART_PAUSE: Duration = Duration::from_millis(50);
+/// How long a server may take from its welcome to the first desired state, which may be large.
+const FIRST_STATE_TIMEOUT: Duration = Duration::from_secs(60);
+/// This delay prevents a keeper that dies at once from being restarted in a tight loop.
+const KEEPER_RESTART_DELAY: Duration = Duration::from_millis(50);
 
-/// Runs the agent until `shutdown` resolves, or a fault that will not pass.
+/// Runs the agent until `shutdown` resolves or a permanent error occurs.
 ///
-/// Either way its tasks run on under the keeper, where the next agent of the directory finds them.
-/// Only an agent whose node another has taken, or an admin has removed, stops them first.
+/// In both cases the tasks keep running under the keeper, where the directory's next agent finds them. The agent
+/// stops them first only if another agent has taken over its node, or an admin has removed the node.
 pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> anyhow::Result<()> {
     check_identifier("the node's name", &config.name)?;
     check_identifier("the pool's name", &config.pool)?;
-    let dialer = Dialer::new(&config.servers, &config.token, config.trust.clone())?;
+    let reconnector = Reconnector::new(&config)?;
     check_address(&config.address)?;
     let mut capacity = capacity::capacity(&config.resources)?;
     let per_gpu = Resource::Gpu.scale();
-    let gpus =
-        gpus::Gpus::find(config.resources.get(&Resource::Gpu).map(|amount| (amount / per_gpu) as usize))
-            .await?;
+    let declared_gpus = config.resources.get(&Resource::Gpu).map(|amount| (amount / per_gpu) as usize);
+    let gpus = gpus::Gpus::find(declared_gpus).await?;
     capacity.set(&Resource::Gpu, gpus.ids.len() as u64 * per_gpu);
     let model = gpus.model.map(|model| (GPU_MODEL.to_owned(), model));
-    let mut hello = proto::Hello {
+
+    let task_user = Account::for_tasks(config.task_user.as_deref(), config.run_as_owner)?;
+    if task_user.is_some() || config.run_as_owner {
+        // Tasks must be able to read what is unpacked for them. Private files are created with an explicit mode.
+        rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    }
+    let directory = Directory::at(&config.dir)?;
+    let to_lock = directory.clone();
+    let (lock, identity) = spawn_blocking(move || Identity::lock_and_load(&to_lock)).await??;
+    let hello = proto::Hello {
         name: config.name.clone(),
         pool: config.pool.clone(),
         labels: model.into_iter().chain(config.labels.clone()).collect(),
         taints: config.taints.iter().map(|taint| taint.as_str().into()).collect(),
         address: config.address.clone(),
         capacity: Some((&capacity).into()),
+        directory_id: identity.directory_id,
+        boot_id: directory.boot()?,
         ..Default::default()
     };
 
-    let task_user = Account::for_tasks(config.task_user.as_deref(), config.run_as_owner)?;
-    if task_user.is_some() || config.run_as_owner {
-        // Tasks must be able to read what is unpacked for them. Whatever is private says so itself.
-        rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
-    }
-    let directory = Directory::at(&config.dir)?;
-    let claimed = directory.clone();
-    let (lock, identity) = tokio::task::spawn_blocking(move || {
-        Identity::refuse_servers_directory(&claimed)?;
-        claimed.create()?;
-        anyhow::Ok((claimed.lock_for_agent()?, Identity::load_or_create(&claimed)?))
-    })
-    .await??;
-    hello.boot_id = directory.boot()?;
-
-    // Not cut short by a shutdown, which would leave a keeper starting where `stop_tasks` cannot see it.
-    let keeper = Keeper { command: config.keeper_command.clone(), cgroups: config.cgroups };
-    let (link, holding) = Link::open(&directory, &keeper).await?;
-    let (transfers, found) = Transfers::open(&config, &directory, &holding, task_user.clone()).await?;
-    let reconciler = Reconciler::new(Launcher::new(&config, gpus.ids, directory.clone(), task_user), found);
-
+    // A shutdown does not cancel this, since `stop_tasks` could miss a keeper that is still starting.
+    let (keeper, keeper_state) = KeeperClient::open(&directory, &config).await?;
+    let (transfers, recovered) =
+        Transfers::open(&config, &directory, &keeper_state, task_user.clone()).await?;
     let cleaner = Cleaner::new(directory.clone(), config.keep_tasks_for, config.keep_tasks_at_most);
-    let log_saver = LogSaver::new(directory.clone(), transfers.client());
+    let env = clean_environment();
     let mut agent = Agent {
+        launcher: Launcher {
+            config: config.clone(),
+            gpus: gpus.ids,
+            directory: directory.clone(),
+            env,
+            task_user,
+        },
+        log_saver: LogSaver::new(directory.clone(), transfers.client()),
+        reconciler: Reconciler::new(recovered),
+        metrics: AttemptMetrics::new(config.name.clone()),
+        config: config.clone(),
         directory,
         identity,
         hello,
-        dialer,
+        reconnector,
         keeper,
-        link,
-        reconciler,
         transfers,
-        log_saver,
-        tracker: Tracker::new(config.name.clone()),
-        wave: Wave::default(),
+        exit_batch: ExitBatch::default(),
         fault: None,
-        is_estranged: false,
+        rejected_state: false,
+        replaced_keeper: false,
     };
-    agent.keeper_holds(holding);
+    agent.sync_with_keeper(keeper_state);
+    // Like the first start of a keeper, its replacement must not be cancelled halfway.
+    agent.replace_outdated_keeper().await?;
     let outcome = tokio::select! {
         () = shutdown => Ok(()),
-        fault = agent.run() => fault,
+        failure = agent.run() => failure,
         never = cleaner.run() => match never {},
     };
-    if outcome.as_ref().is_err_and(|error| error.is::<Dismissed>()) {
-        // Whatever runs here has been given to others, and no view will come to say so.
+    if let Some(revoked) = outcome.as_ref().err().and_then(|error| error.downcast_ref::<NodeRevoked>()) {
+        // The servers have moved this node's tasks elsewhere, and will send no desired state that says so.
         drop(lock);
-        let stopping = tokio::task::spawn_blocking(move || stop_tasks(&config.dir, GroupSpec::DEFAULT_GRACE));
-        stopping.await?.unwrap_or_else(|error| tracing::warn!("{error:#}"));
-    }
-    // No failure, or a service manager would start the agent again and undo the removal.
-    if let Some(Dismissed::Removed(why)) = outcome.as_ref().err().and_then(|error| error.downcast_ref()) {
-        tracing::warn!("{why}");
-        return Ok(());
+        if let Err(error) = spawn_blocking(move || stop_tasks(&config.dir, GroupSpec::DEFAULT_GRACE)).await? {
+            tracing::warn!("{error:#}");
+        }
+        // This is not a failure, or a service manager would restart the agent and undo the removal.
+        if let NodeRevoked::Removed(why) = revoked {
+            tracing::warn!("{why}");
+            return Ok(());
+        }
     }
     outcome
 }
 
 struct Agent {
+    config: Config,
     directory: Directory,
     identity: Identity,
     hello: proto::Hello,
-    dialer: Dialer,
-    keeper: Keeper,
-    link: Link,
+    reconnector: Reconnector,
+    keeper: KeeperClient,
+    launcher: Launcher,
     reconciler: Reconciler,
     transfers: Transfers,
     log_saver: LogSaver,
-    tracker: Tracker,
-    wave: Wave,
+    metrics: AttemptMetrics,
+    exit_batch: ExitBatch,
     /// Why the keeper cannot start tasks.
     fault: Option<String>,
-    /// It refused the last view. It sends no heartbeat until it takes one, so that the node is lost and not left looking ready.
-    is_estranged: bool,
+    /// Whether the last desired state was rejected. The agent then sends no heartbeat until it accepts one, so that
+    /// the node is declared lost and does not go on looking ready.
+    rejected_state: bool,
+    /// The keeper is replaced only once, in case the keeper's command itself starts an old release.
+    replaced_keeper: bool,
 }
 
 impl Agent {
     async fn run(mut self) -> anyhow::Result<()> {
         loop {
-            let declared = (self.hello.max_tasks, self.hello.unenforced.clone());
-            let status = match self.dial().await? {
+            let hello = proto::Hello { cluster: self.identity.cluster.clone(), ..self.hello.clone() };
+            let status = match self.connect(hello.clone()).await? {
                 Ok(session) => {
                     metrics::gauge!("allot_agent_connected").set(1);
-                    let status = self.attend(session, declared).await?;
+                    let status = self.run_session(session, &hello).await?;
                     metrics::gauge!("allot_agent_connected").set(0);
                     metrics::counter!("allot_agent_streams_lost_total").increment(1);
                     status
                 }
                 Err(status) => status,
             };
-            self.dialer.failed(&status)?;
+            self.reconnector.failed(&status)?;
         }
     }
 
-    /// Tries one server, and minds the keeper meanwhile.
-    async fn dial(&mut self) -> anyhow::Result<Result<Session, Status>> {
-        let Identity { directory_id, cluster } = &self.identity;
-        let hello =
-            proto::Hello { directory_id: *directory_id, cluster: cluster.clone(), ..self.hello.clone() };
-        let mut dialling = pin!(self.dialer.dial(hello, self.directory.clone()));
+    /// Tries one server, and keeps serving the keeper meanwhile.
+    async fn connect(&mut self, hello: proto::Hello) -> anyhow::Result<Result<Session, Status>> {
+        let mut connecting = pin!(self.reconnector.connect(hello, self.directory.clone()));
         loop {
-            self.mind_keeper().await?;
+            self.serve_keeper().await?;
             tokio::select! {
-                outcome = &mut dialling => return Ok(outcome),
+                outcome = &mut connecting => return Ok(outcome),
                 Some((id, progress)) = self.transfers.next() => self.reconciler.progressed(id, progress),
-                exchanged = self.link.exchange() => self.check_link(exchanged).await?,
+                exchanged = self.keeper.exchange() => self.reconnect_to_keeper_on_error(exchanged).await?,
             }
         }
     }
 
-    /// Returns why the session ended.
-    async fn attend(
-        &mut self,
-        mut session: Session,
-        declared: (Option<u32>, Vec<String>),
-    ) -> anyhow::Result<Status> {
+    /// Returns why the session ended. `sent` is the hello that opened it.
+    async fn run_session(&mut self, mut session: Session, sent: &proto::Hello) -> anyhow::Result<Status> {
         self.identity.join(&self.directory, &session.cluster)?;
         self.hello.node = session.node.0;
         let mut ticks = tokio::time::interval(session.heartbeat_interval);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut first_view_overdue = pin!(tokio::time::sleep(FIRST_VIEW_DEADLINE));
-        // Until this stream has brought a view, nothing is reported: its epoch may be another.
-        let mut last_view: Option<ViewId> = None;
-        let mut beat_due = false;
+        let mut first_state_overdue = pin!(tokio::time::sleep(FIRST_STATE_TIMEOUT));
+        // Nothing is reported until this stream has brought a desired state, since its restore epoch may differ.
+        let mut revision: Option<Revision> = None;
+        let mut heartbeat_due = false;
         let mut settled_sent = None;
         let mut fault_sent = None;
         loop {
-            self.mind_keeper().await?;
-            if self.hello.max_tasks != declared.0 || self.hello.unenforced != declared.1 {
-                return Ok(Status::aborted("a new keeper has other limits"));
+            self.serve_keeper().await?;
+            let now = &self.hello;
+            if now.version != sent.version
+                || now.max_tasks != sent.max_tasks
+                || now.unenforced != sent.unenforced
+            {
+                return Ok(Status::aborted("a new keeper has another version or other limits"));
             }
-            let settled = last_view.and(self.reconciler.settled());
-            let newly_settled = self.reconciler.is_lost() && settled > settled_sent;
-            let gathering = self.wave.gathers_until(Instant::now());
-            let news = newly_settled
+            let settled = revision.and(self.reconciler.settled());
+            let batch_deadline = self.exit_batch.deadline(Instant::now());
+            let has_update = (self.reconciler.is_lost() && settled > settled_sent)
                 || self.fault != fault_sent
-                || (last_view.is_some() && self.reconciler.has_exits() && gathering.is_none());
+                || (revision.is_some() && self.reconciler.has_exits() && batch_deadline.is_none());
             tokio::select! {
-                exchanged = self.link.exchange() => self.check_link(exchanged).await?,
+                exchanged = self.keeper.exchange() => self.reconnect_to_keeper_on_error(exchanged).await?,
                 Some((id, progress)) = self.transfers.next() => self.reconciler.progressed(id, progress),
-                news = session.inbox.next() => match news {
-                    Ok(News::View(view)) => match self.accept(view, last_view) {
-                        Ok(id) => (last_view, self.is_estranged) = (Some(id), false),
-                        Err(status) => {
-                            self.is_estranged = true;
-                            return Ok(status);
+                event = session.inbox.next() => match event {
+                    Ok(ServerEvent::DesiredState(state)) => {
+                        let accepted = self.accept(state, revision);
+                        self.rejected_state = accepted.is_err();
+                        match accepted {
+                            Ok(accepted) => revision = Some(accepted),
+                            Err(status) => return Ok(status),
                         }
-                    },
-                    Ok(News::Lease(sent_at)) => self.reconciler.renew(sent_at),
-                    Ok(News::ForKeeper(order)) => self.link.offer(&order),
+                    }
+                    Ok(ServerEvent::Lease(sent_at)) => self.reconciler.renew(sent_at),
+                    Ok(ServerEvent::ReaderProgress(request)) => self.keeper.queue_droppable(&request),
                     Err(status) => return Ok(status),
                 },
-                () = sleep_until(gathering.unwrap_or_else(Instant::now)), if gathering.is_some() => {}
-                () = self.log_saver.finished() => beat_due = true,
+                () = sleep_until(batch_deadline.unwrap_or_else(Instant::now)), if batch_deadline.is_some() => {}
+                () = self.log_saver.finished() => heartbeat_due = true,
                 _ = ticks.tick() => {
                     self.reconciler.repeat_exits();
-                    beat_due = true;
+                    heartbeat_due = true;
                 }
-                // If the stream has closed, its other half says why.
-                Ok(room) = session.heartbeats.reserve(), if (beat_due || news) && !self.is_estranged => {
-                    let exits = if last_view.is_some() { self.reconciler.take_exits() } else { Vec::new() };
-                    room.send(proto::Heartbeat {
-                        exits,
+                // If the stream has closed, the inbox reports why.
+                Ok(permit) = session.heartbeats.reserve(), if (heartbeat_due || has_update) && !self.rejected_state => {
+                    permit.send(proto::Heartbeat {
+                        exits: if revision.is_some() { self.reconciler.take_exits() } else { Vec::new() },
                         settled: settled.unwrap_or(0),
                         fault: self.fault.clone(),
                         sent_at: Uptime::now().0,
-                        logs_saved: self.log_saver.saved(),
+                        logs_saved: self.log_saver.saved.clone(),
                     });
                     metrics::counter!("allot_agent_heartbeats_total").increment(1);
-                    beat_due = false;
+                    heartbeat_due = false;
                     settled_sent = settled;
                     fault_sent = self.fault.clone();
                 }
-                () = &mut first_view_overdue, if last_view.is_none() => {
+                () = &mut first_state_overdue, if revision.is_none() => {
                     return Ok(Status::unavailable("the server sent no view"));
                 }
             }
         }
     }
 
-    /// A view that is refused ends its stream, since the deltas that follow would build on it.
-    fn accept(&mut self, view: proto::View, last: Option<ViewId>) -> Result<ViewId, Status> {
-        let save_logs = view.save_logs;
-        let view = View::try_from(view).map_err(|error| Status::internal(format!("a bad view: {error}")))?;
-        if view.base.is_some() && view.base != last {
+    /// Applies a desired state. An error ends the stream, since the deltas that follow would build on this one.
+    fn accept(&mut self, state: proto::View, previous: Option<Revision>) -> Result<Revision, Status> {
+        let save_logs = state.save_logs;
+        let state = DesiredState::try_from(state)
+            .map_err(|error| Status::internal(format!("a bad view: {error}")))?;
+        if state.base.is_some() && state.base != previous {
             return Err(Status::aborted("a change to a view that was not the last one"));
         }
-        let id = view.id;
-        self.reconciler
-            .apply(view)
-            .map_err(|Stale| Status::aborted("its view is older than one already seen; if this node has been with another copy of the cluster, stop its tasks and empty its directory"))?;
+        let revision = state.revision;
+        self.reconciler.apply(state).map_err(|stale| Status::aborted(stale.to_string()))?;
         self.log_saver.follow(save_logs, NodeId(self.hello.node));
-        if last.is_none() {
-            self.dialer.succeeded();
+        if previous.is_none() {
+            self.reconnector.succeeded();
         }
-        Ok(id)
+        Ok(revision)
     }
 
-    /// Takes in what the keeper has said, and queues what it should do.
-    async fn mind_keeper(&mut self) -> anyhow::Result<()> {
-        while let Some(event) = self.link.take().transpose() {
+    /// Handles the events that have arrived from the keeper, and queues the next requests and transfer steps.
+    async fn serve_keeper(&mut self) -> anyhow::Result<()> {
+        while let Some(event) = self.keeper.take().transpose() {
             match event {
-                Ok(Event::Holding(holding)) => self.keeper_holds(holding),
-                Ok(Event::Health(fault)) => self.note_health(fault),
-                Ok(Event::Ended(id, end)) => {
-                    self.tracker.ended(id, end);
-                    self.wave.ended(id);
+                Ok(KeeperEvent::State(state)) => self.sync_with_keeper(state),
+                Ok(KeeperEvent::Health(fault)) => self.set_fault(fault),
+                Ok(KeeperEvent::Ended(id, end)) => {
+                    self.metrics.ended(id, end);
+                    self.exit_batch.ended(id);
                     self.reconciler.ended(id, end);
                 }
-                Ok(Event::Spent(id, spent)) => self.reconciler.measured(id, spent),
-                Ok(Event::Warning(warning)) => tracing::warn!("{warning}"),
-                Err(error) => self.check_link(Err(error)).await?,
+                Ok(KeeperEvent::Spent(id, spent)) => self.reconciler.measured(id, spent),
+                Ok(KeeperEvent::Warning(warning)) => tracing::warn!("{warning}"),
+                Err(error) => self.reconnect_to_keeper_on_error(Err(error)).await?,
             }
         }
-        while self.link.has_room()
-            && let Some(order) = self.reconciler.next_order()
+        self.replace_outdated_keeper().await?;
+        while self.keeper.has_capacity()
+            && let Some(request) = self.reconciler.next_request(&self.launcher)
         {
-            if let Order::Start(id, _) = order
-                && let Some(group) = self.reconciler.group_of(id)
-            {
-                self.tracker.started(id, group);
-                self.wave.started(id, Instant::now());
+            let queued = self.keeper.queue(&request);
+            let KeeperRequest::Start(id, _) = request else { continue };
+            if let Some(group) = self.reconciler.group_of(id) {
+                self.metrics.started(id, group);
+                self.exit_batch.started(id, Instant::now());
             }
-            if let (Err(error), Order::Start(id, _)) = (self.link.queue(&order), order) {
+            if let Err(error) = queued {
                 tracing::warn!("attempt {id} did not start: {error}");
-                self.tracker.ended(id, End::CouldNotStart(StartFailure::Other));
+                self.metrics.ended(id, End::CouldNotStart(StartFailure::Other));
                 self.reconciler.ended(id, End::CouldNotStart(StartFailure::Other));
             }
         }
-        for (id, chore) in self.reconciler.take_chores() {
-            self.transfers.take_on(id, chore);
+        for (id, step) in self.reconciler.take_transfer_steps() {
+            self.transfers.submit(id, step);
         }
         Ok(())
     }
 
-    async fn check_link(&mut self, exchanged: io::Result<()>) -> anyhow::Result<()> {
-        let Err(error) = exchanged else { return Ok(()) };
-        tracing::warn!("lost the keeper ({error}); if it has died, its tasks will be reported lost");
-        metrics::counter!("allot_agent_keeper_losses_total").increment(1);
-        tokio::time::sleep(KEEPER_RESTART_PAUSE).await;
-        let (link, holding) = Link::open(&self.directory, &self.keeper).await?;
-        self.link = link;
-        self.keeper_holds(holding);
+    /// Replaces a keeper of an older release, once no attempt is live.
+    ///
+    /// No start is lost, because an attempt counts as live from the moment that its start is queued, and nothing more
+    /// is queued until the new keeper has answered. No exit is lost, because the new keeper reads the journal.
+    async fn replace_outdated_keeper(&mut self) -> anyhow::Result<()> {
+        let is_outdated = self.keeper.version() < format::LATEST && !self.replaced_keeper;
+        // A keeper with a full disk reports exits that it could not journal, so it must stay to remember them.
+        let exits_are_journalled = || {
+            JournalState::read(&self.directory.journal())
+                .is_ok_and(|state| state.is_some_and(|it| it.is_idle()))
+        };
+        if is_outdated && self.reconciler.is_idle() && exits_are_journalled() {
+            self.replaced_keeper = true;
+            tracing::info!("replacing the idle keeper of version {}", self.keeper.version());
+            self.keeper.shut_down(&self.directory).await?;
+            self.open_keeper().await?;
+        }
         Ok(())
     }
 
-    fn keeper_holds(&mut self, mut holding: Holding) {
-        self.hello.max_tasks = Some(holding.most_attempts);
-        self.transfers.set_may_mount(holding.shields_cache);
-        match holding.unenforced.take() {
+    async fn reconnect_to_keeper_on_error(&mut self, outcome: io::Result<()>) -> anyhow::Result<()> {
+        let Err(error) = outcome else { return Ok(()) };
+        tracing::warn!("lost the keeper ({error}); if it has died, its tasks will be reported lost");
+        metrics::counter!("allot_agent_keeper_losses_total").increment(1);
+        tokio::time::sleep(KEEPER_RESTART_DELAY).await;
+        self.open_keeper().await
+    }
+
+    async fn open_keeper(&mut self) -> anyhow::Result<()> {
+        let (keeper, state) = KeeperClient::open(&self.directory, &self.config).await?;
+        self.keeper = keeper;
+        self.sync_with_keeper(state);
+        Ok(())
+    }
+
+    fn sync_with_keeper(&mut self, mut state: KeeperState) {
+        // A keeper is never newer than its agent, so this is the lower of their two versions.
+        self.hello.version = self.keeper.version();
+        self.hello.max_tasks = Some(state.max_attempts);
+        self.transfers.set_may_mount(state.cache_is_read_only);
+        match state.unenforced.take() {
             Some(Unenforced { limits, .. }) if limits == self.hello.unenforced => {}
             Some(Unenforced { limits, why }) => {
                 tracing::warn!("tasks run here without limits on {}: {why}", limits.join(", "));
@@ -330,12 +363,12 @@ impl Agent {
             }
             None => self.hello.unenforced.clear(),
         }
-        self.note_health(holding.fault.take());
-        self.tracker.keeper_holds(&holding);
-        self.reconciler.keeper_holds(holding);
+        self.set_fault(state.fault.take());
+        self.metrics.sync_with_keeper(&state);
+        self.reconciler.sync_with_keeper(state);
     }
 
-    fn note_health(&mut self, fault: Option<String>) {
+    fn set_fault(&mut self, fault: Option<String>) {
         match (&self.fault, &fault) {
             (None, Some(cause)) => tracing::warn!("this node takes no work for now: {cause}"),
             (Some(_), None) => tracing::info!("this node can start tasks again"),

@@ -1,7 +1,7 @@
-//! Compares what the servers want with what the keeper holds. It does no I/O.
+//! Compares the servers' desired state with the keeper's actual state. This module does no I/O.
 //!
-//! Orders and reports are drawn from it when there is room to send them, so a slow keeper or server
-//! makes no queue grow. Each change costs in proportion to the attempts that it names.
+//! The agent pulls requests and exits from the reconciler only when it can send them, so a slow keeper or server
+//! makes no queue grow. The cost of a change is proportional to the number of attempts in it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
@@ -10,38 +10,39 @@ use std::time::Duration;
 use allot_api::proto;
 use allot_model::{AttemptId, End, Spent, limits};
 
+use super::desired_state::{Desired, DesiredState, Stop};
 use super::launch::Launcher;
-use super::view::{Stop, View, Wish};
-use crate::protocol::{Holding, Inputs, Order, ViewId};
-use crate::transfer::{Chore, Prepared, Progress};
+use crate::protocol::{Inputs, KeeperRequest, KeeperState, Revision};
+use crate::transfer::{Prepared, Progress, TransferStep};
 use crate::uptime::Uptime;
 
+#[derive(Default)]
 pub struct Reconciler {
-    launcher: Launcher,
-    /// The newest view that any agent of this directory has acted on.
-    seen: ViewId,
-    seen_by_keeper: ViewId,
-    /// `None` until the first view: knowing nothing is no reason to stop anything.
-    wished: Option<BTreeMap<AttemptId, Wish>>,
+    /// The newest revision that any agent of this directory has acted on.
+    observed: Revision,
+    observed_by_keeper: Revision,
+    /// `None` until the first desired state arrives, so that an agent that knows nothing yet stops nothing.
+    desired: Option<BTreeMap<AttemptId, Desired>>,
     lost: bool,
     /// When the newest heartbeat that a leader has answered was sent.
     renewed: Option<Uptime>,
     renewed_for_keeper: Option<Uptime>,
-    /// What the keeper holds, or will once it has read its orders.
-    held: BTreeMap<AttemptId, Held>,
+    /// The keeper's attempts, as they will be once it has read the queued requests.
+    actual: BTreeMap<AttemptId, Actual>,
     spent: BTreeMap<AttemptId, Spent>,
-    /// The attempts that may need an order.
-    to_review: BTreeSet<AttemptId>,
-    /// Live, and not in the view.
+    /// The attempts that may need a request or a transfer step.
+    dirty: BTreeSet<AttemptId>,
+    /// The live attempts that are not in the desired state, typically because a network partition led the servers to
+    /// run their tasks elsewhere.
     superseded: BTreeSet<AttemptId>,
-    /// Ended, in the view, and not in a heartbeat since.
+    /// The ended attempts that are still in the desired state, and are due in the next heartbeat.
     unreported: BTreeSet<AttemptId>,
     /// The attempts that have inputs, outputs, or an account to be looked up.
     stages: BTreeMap<AttemptId, Stage>,
-    chores: Vec<(AttemptId, Chore)>,
+    transfer_steps: Vec<(AttemptId, TransferStep)>,
 }
 
-/// How far an attempt's files have come. It starts only when `Ready`, and is reported only when `Finished`.
+/// The stage of an attempt's transfers. The attempt starts only when `Ready`, and is reported only when `Finished`.
 enum Stage {
     Preparing,
     Ready(Prepared),
@@ -52,101 +53,97 @@ enum Stage {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Held {
-    /// With the time limit that this agent has given it, in milliseconds.
+enum Actual {
+    /// The value is the time limit that this agent has sent for the attempt, in milliseconds.
     Running(Option<u64>),
     Stopping(Stop),
-    Abandoned,
+    Superseded,
     Ended(End),
 }
 
-impl Held {
+impl Actual {
     fn is_live(self) -> bool {
         !matches!(self, Self::Ended(_))
     }
 }
 
-/// The view is older than one already seen, and has changed nothing.
-#[derive(Debug)]
-pub struct Stale;
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "its view is older than one already seen; if this node has been with another copy of the cluster, stop its \
+     tasks and empty its directory"
+)]
+pub struct StaleRevision;
 
 impl Reconciler {
-    /// `transfers` are those of the last agent, with whether they go on.
-    pub fn new(launcher: Launcher, transfers: Vec<(AttemptId, bool)>) -> Self {
-        let stage = |goes_on| {
-            if goes_on { Stage::Ready(Inputs::Staged { mounts: Vec::new() }.into()) } else { Stage::Dropping }
+    /// `transfers` lists the previous agent's transfers, each with whether it continues.
+    pub fn new(transfers: Vec<(AttemptId, bool)>) -> Self {
+        let stage = |continues| {
+            if continues {
+                Stage::Ready(Inputs::Staged { mounts: Vec::new() }.into())
+            } else {
+                Stage::Dropping
+            }
         };
-        Self {
-            launcher,
-            seen: ViewId::default(),
-            seen_by_keeper: ViewId::default(),
-            wished: None,
-            lost: false,
-            renewed: None,
-            renewed_for_keeper: None,
-            held: BTreeMap::new(),
-            spent: BTreeMap::new(),
-            to_review: BTreeSet::new(),
-            superseded: BTreeSet::new(),
-            unreported: BTreeSet::new(),
-            stages: transfers.into_iter().map(|(id, goes_on)| (id, stage(goes_on))).collect(),
-            chores: Vec::new(),
-        }
+        let stages = transfers.into_iter().map(|(id, continues)| (id, stage(continues))).collect();
+        Self { stages, ..Self::default() }
     }
 
-    /// Starts afresh from a keeper's own account. Any order that it never read is given again.
-    pub fn keeper_holds(&mut self, holding: Holding) {
-        self.seen = self.seen.max(holding.seen);
-        self.seen_by_keeper = holding.seen;
+    /// Replaces the actual state with the keeper's report. Any request that the keeper never read is sent again.
+    pub fn sync_with_keeper(&mut self, state: KeeperState) {
+        self.observed = self.observed.max(state.observed);
+        self.observed_by_keeper = state.observed;
         self.renewed_for_keeper = None;
-        let held =
-            holding.attempts.into_iter().map(|(id, end)| (id, end.map_or(Held::Running(None), Held::Ended)));
-        self.held = held.collect();
-        self.spent = holding.spent;
-        self.review_all();
+        let actual = state
+            .attempts
+            .into_iter()
+            .map(|(id, end)| (id, end.map_or(Actual::Running(None), Actual::Ended)));
+        self.actual = actual.collect();
+        self.spent = state.spent;
+        self.mark_all_dirty();
     }
 
-    /// The caller has checked that a delta follows the view before it.
-    pub fn apply(&mut self, view: View) -> Result<(), Stale> {
-        if view.id < self.seen {
-            return Err(Stale);
+    /// The caller must have checked that a delta follows the previous revision.
+    pub fn apply(&mut self, state: DesiredState) -> Result<(), StaleRevision> {
+        if state.revision < self.observed {
+            return Err(StaleRevision);
         }
-        self.seen = view.id;
-        self.lost = view.lost;
-        if view.base.is_none() {
-            self.wished = Some(view.assigned.into_iter().collect());
-            self.review_all();
+        self.observed = state.revision;
+        self.lost = state.lost;
+        if state.base.is_none() {
+            self.desired = Some(state.assigned.into_iter().collect());
+            self.mark_all_dirty();
             return Ok(());
         }
-        let changes = view.assigned.into_iter().map(|(id, wish)| (id, Some(wish)));
-        for (id, wish) in changes.chain(view.removed.into_iter().map(|id| (id, None))) {
-            let wished = self.wished.get_or_insert_default();
-            match wish {
-                Some(wish) => wished.insert(id, wish),
-                None => wished.remove(&id),
-            };
-            self.review(id);
+        for (id, wanted) in state.assigned {
+            self.desired.get_or_insert_default().insert(id, wanted);
+            self.mark_dirty(id);
+        }
+        for id in state.removed {
+            self.desired.get_or_insert_default().remove(&id);
+            self.mark_dirty(id);
         }
         Ok(())
     }
 
     pub fn renew(&mut self, sent_at: Uptime) {
         self.renewed = self.renewed.max(Some(sent_at));
-        let unstarted = self.wished.iter().flat_map(BTreeMap::keys).filter(|id| !self.held.contains_key(id));
-        self.to_review.extend(unstarted);
+        let unstarted =
+            self.desired.iter().flat_map(BTreeMap::keys).filter(|id| !self.actual.contains_key(id));
+        self.dirty.extend(unstarted);
     }
 
-    /// An attempt that started on the last of a lease would be stopped before the next could come.
+    /// Requires half of the lease to be left. With less, the attempt could be stopped before the next renewal
+    /// arrives.
     fn has_lease_for(&self, group: &proto::Group) -> bool {
         let half = group.lease_ms.map(|length| Duration::from_millis(length / 2));
         half.is_none_or(|half| self.renewed.is_some_and(|renewed| Uptime::now() < renewed + half))
     }
 
-    /// Of an attempt that is to run.
+    /// Returns the group of an attempt that is to run.
     pub fn group_of(&self, id: AttemptId) -> Option<&proto::Group> {
-        match self.wished.as_ref()?.get(&id)? {
-            Wish::Run(terms) => Some(&terms.group),
-            Wish::Keep | Wish::Stop(_) => None,
+        match self.desired.as_ref()?.get(&id)? {
+            Desired::Run(assignment) => Some(&assignment.group),
+            Desired::Keep | Desired::Stop(_) => None,
         }
     }
 
@@ -155,11 +152,11 @@ impl Reconciler {
     }
 
     pub fn ended(&mut self, id: AttemptId, end: End) {
-        self.held.insert(id, Held::Ended(end));
-        self.review(id);
+        self.actual.insert(id, Actual::Ended(end));
+        self.mark_dirty(id);
         // A later attempt of the task may have been waiting for this.
-        let successors = self.wished.iter().flat_map(|wished| wished.range(same_task(id)));
-        self.to_review.extend(successors.map(|(id, _)| *id));
+        let successors = self.desired.iter().flat_map(|desired| desired.range(same_task(id)));
+        self.dirty.extend(successors.map(|(id, _)| *id));
     }
 
     pub fn progressed(&mut self, id: AttemptId, progress: Progress) {
@@ -169,124 +166,130 @@ impl Reconciler {
                 *stage = Stage::Finished(end)
             }
             (Progress::Dropped, _) => _ = self.stages.remove(&id),
-            // It has been overtaken by a later chore.
+            // A later step has made this progress obsolete.
             _ => return,
         }
-        self.review(id);
+        self.mark_dirty(id);
     }
 
-    pub fn take_chores(&mut self) -> Vec<(AttemptId, Chore)> {
-        std::mem::take(&mut self.chores)
+    pub fn take_transfer_steps(&mut self) -> Vec<(AttemptId, TransferStep)> {
+        std::mem::take(&mut self.transfer_steps)
     }
 
-    /// What an attempt's files need, and their stage after it.
-    fn chore(&self, id: AttemptId) -> Option<(Chore, Stage)> {
-        match (self.wished.as_ref()?.get(&id), self.held.get(&id), self.stages.get(&id)) {
+    /// Returns the next transfer step that an attempt needs, and its stage after that step.
+    fn next_step(&self, id: AttemptId, launcher: &Launcher) -> Option<(TransferStep, Stage)> {
+        match (self.desired.as_ref()?.get(&id), self.actual.get(&id), self.stages.get(&id)) {
             (_, _, Some(Stage::Dropping)) => None,
-            (Some(Wish::Run(terms)), None, None) => {
-                let group = terms.for_task(id.task.index);
-                group.launch.as_ref().filter(|launch| has_files(launch) || self.launcher.runs_as_owner)?;
-                Some((Chore::Prepare(group), Stage::Preparing))
+            (Some(Desired::Run(assignment)), None, None) => {
+                let group = assignment.for_task(id.task.index);
+                group.launch.as_ref().filter(|launch| has_files(launch) || launcher.config.run_as_owner)?;
+                Some((TransferStep::Prepare(group), Stage::Preparing))
             }
-            (Some(_), Some(Held::Ended(end)), Some(Stage::Preparing | Stage::Ready(_))) => {
-                Some((Chore::Finish(*end), Stage::Finishing))
+            (Some(_), Some(Actual::Ended(end)), Some(Stage::Preparing | Stage::Ready(_))) => {
+                Some((TransferStep::Finish(*end), Stage::Finishing))
             }
-            (Some(Wish::Stop(Stop { end: End::Cancelled, .. })), _, Some(Stage::Finishing)) => {
-                Some((Chore::Cancel, Stage::Cancelling))
+            (Some(Desired::Stop(Stop { end: End::Cancelled, .. })), _, Some(Stage::Finishing)) => {
+                Some((TransferStep::Cancel, Stage::Cancelling))
             }
-            (None, None | Some(Held::Ended(_)), Some(_)) => Some((Chore::Drop, Stage::Dropping)),
+            (None, None | Some(Actual::Ended(_)), Some(_)) => Some((TransferStep::Drop, Stage::Dropping)),
             _ => None,
         }
     }
 
-    /// The end to report, once there is nothing left to do before that.
+    /// Returns the exit reason to report, once the attempt has ended and its outputs are dealt with.
     fn result(&self, id: AttemptId) -> Option<End> {
-        match (self.held.get(&id)?, self.stages.get(&id)) {
-            (Held::Ended(end), None) | (Held::Ended(_), Some(Stage::Finished(end))) => Some(*end),
+        match (self.actual.get(&id)?, self.stages.get(&id)) {
+            (Actual::Ended(end), None) | (Actual::Ended(_), Some(Stage::Finished(end))) => Some(*end),
             _ => None,
         }
     }
 
-    pub fn next_order(&mut self) -> Option<Order> {
+    pub fn next_request(&mut self, launcher: &Launcher) -> Option<KeeperRequest> {
         if self.renewed_for_keeper < self.renewed {
             self.renewed_for_keeper = self.renewed;
-            return self.renewed.map(Order::Renew);
+            return self.renewed.map(KeeperRequest::RenewLeases);
         }
-        while let Some(id) = self.to_review.first().copied() {
-            // First, so that no later agent can undo the order on the word of an older view.
-            if self.seen_by_keeper < self.seen {
-                self.seen_by_keeper = self.seen;
-                return Some(Order::Saw(self.seen));
+        while let Some(id) = self.dirty.first().copied() {
+            // The revision goes first, so that no later agent can undo a request because of an older desired state.
+            if self.observed_by_keeper < self.observed {
+                self.observed_by_keeper = self.observed;
+                return Some(KeeperRequest::Observed(self.observed));
             }
-            self.to_review.remove(&id);
-            while let Some((chore, stage)) = self.chore(id) {
-                self.chores.push((id, chore));
+            self.dirty.remove(&id);
+            while let Some((step, stage)) = self.next_step(id, launcher) {
+                self.transfer_steps.push((id, step));
                 self.stages.insert(id, stage);
             }
-            if let Some((order, held)) = self.decide(id) {
-                match held {
-                    Some(held) => _ = self.held.insert(id, held),
-                    None => _ = (self.held.remove(&id), self.spent.remove(&id)),
+            if let Some((request, actual)) = self.decide(id, launcher) {
+                if let Some(actual) = actual {
+                    self.actual.insert(id, actual);
+                } else {
+                    self.actual.remove(&id);
+                    self.spent.remove(&id);
                 }
-                return Some(order);
+                return Some(request);
             }
         }
         None
     }
 
-    /// The order that an attempt needs, and what the keeper holds after it.
-    fn decide(&self, id: AttemptId) -> Option<(Order, Option<Held>)> {
-        match (self.wished.as_ref()?.get(&id), self.held.get(&id).copied()) {
-            (Some(Wish::Run(terms)), None) => {
-                let group = &terms.for_task(id.task.index);
-                // An attempt with no command is only a grant of room.
+    /// Returns the request that an attempt needs, and its actual state after that request.
+    fn decide(&self, id: AttemptId, launcher: &Launcher) -> Option<(KeeperRequest, Option<Actual>)> {
+        match (self.desired.as_ref()?.get(&id), self.actual.get(&id).copied()) {
+            (Some(Desired::Run(assignment)), None) => {
+                let group = &assignment.for_task(id.task.index);
+                // An attempt with no command only reserves resources.
                 let launch = group.launch.as_ref()?;
                 let prepared = match self.stages.get(&id) {
                     None => Inputs::None.into(),
                     Some(Stage::Ready(prepared)) => prepared.clone(),
                     Some(_) => return None,
                 };
-                let clear = !self.held.range(same_task(id)).any(|(_, other)| other.is_live());
-                (clear && self.has_lease_for(group)).then(|| {
-                    (
-                        Order::Start(
-                            id,
-                            self.launcher.spec(id, terms.devices, group, launch, prepared).into(),
-                        ),
-                        Some(Held::Running(group.time_limit_ms)),
-                    )
+                let no_other_attempt = !self.actual.range(same_task(id)).any(|(_, other)| other.is_live());
+                (no_other_attempt && self.has_lease_for(group)).then(|| {
+                    let spec = launcher.spec(id, assignment.devices, group, launch, prepared);
+                    (KeeperRequest::Start(id, spec.into()), Some(Actual::Running(group.time_limit_ms)))
                 })
             }
-            (Some(Wish::Run(terms)), Some(Held::Running(given))) => {
-                let limit = terms.group.time_limit_ms.filter(|limit| Some(*limit) != given)?;
-                Some((Order::Limit(id, Duration::from_millis(limit)), Some(Held::Running(Some(limit)))))
+            (Some(Desired::Run(assignment)), Some(Actual::Running(given))) => {
+                let limit = assignment.group.time_limit_ms.filter(|limit| Some(*limit) != given)?;
+                Some((
+                    KeeperRequest::SetTimeLimit(id, Duration::from_millis(limit)),
+                    Some(Actual::Running(Some(limit))),
+                ))
             }
-            (Some(Wish::Keep), None) => {
+            (Some(Desired::Keep), None) => {
                 let end = End::NodeLost;
                 let grace = Duration::ZERO;
-                Some((Order::Stop { id, end, grace }, Some(Held::Stopping(Stop { end, grace }))))
+                Some((KeeperRequest::Stop { id, end, grace }, Some(Actual::Stopping(Stop { end, grace }))))
             }
-            (Some(Wish::Run(..) | Wish::Keep), Some(_)) | (Some(Wish::Stop(_)), Some(Held::Ended(_))) => None,
-            (Some(&Wish::Stop(stop)), held) => (held != Some(Held::Stopping(stop))).then_some((
-                Order::Stop { id, end: stop.end, grace: stop.grace },
-                Some(Held::Stopping(stop)),
+            (Some(Desired::Run(..) | Desired::Keep), Some(_))
+            | (Some(Desired::Stop(_)), Some(Actual::Ended(_))) => None,
+            (Some(&Desired::Stop(stop)), actual) => (actual != Some(Actual::Stopping(stop))).then_some((
+                KeeperRequest::Stop { id, end: stop.end, grace: stop.grace },
+                Some(Actual::Stopping(stop)),
             )),
-            (None, Some(Held::Running(_) | Held::Stopping(_))) => {
-                Some((Order::Abandon(id), Some(Held::Abandoned)))
+            (None, Some(Actual::Running(_) | Actual::Stopping(_))) => {
+                Some((KeeperRequest::StopSuperseded(id), Some(Actual::Superseded)))
             }
-            (None, Some(Held::Ended(_))) => Some((Order::Forget(id), None)),
-            (None, Some(Held::Abandoned) | None) => None,
+            (None, Some(Actual::Ended(_))) => Some((KeeperRequest::Forget(id), None)),
+            (None, Some(Actual::Superseded) | None) => None,
         }
     }
 
-    /// The index of the present view, once nothing runs outside it.
+    /// Returns the index of the current desired state, once every superseded attempt is gone.
     pub fn settled(&self) -> Option<u64> {
-        (self.wished.is_some() && self.superseded.is_empty()).then_some(self.seen.index)
+        (self.desired.is_some() && self.superseded.is_empty()).then_some(self.observed.index)
     }
 
     /// Whether the servers give this node no work until it has settled.
     pub fn is_lost(&self) -> bool {
         self.lost
+    }
+
+    /// Whether no attempt is live, or queued to start.
+    pub fn is_idle(&self) -> bool {
+        !self.actual.values().any(|actual| actual.is_live())
     }
 
     pub fn has_exits(&self) -> bool {
@@ -306,31 +309,31 @@ impl Reconciler {
         ids.into_iter().filter_map(exit).collect()
     }
 
-    /// Makes news again of every exit that the view does not show yet.
+    /// Queues again every exit that the desired state does not reflect yet.
     pub fn repeat_exits(&mut self) {
-        let Some(wished) = &self.wished else { return };
-        let ended = self.held.iter().filter(|(id, held)| !held.is_live() && wished.contains_key(id));
+        let Some(desired) = &self.desired else { return };
+        let ended = self.actual.iter().filter(|(id, actual)| !actual.is_live() && desired.contains_key(id));
         let ended: Vec<_> = ended.map(|(id, _)| *id).filter(|id| self.result(*id).is_some()).collect();
         self.unreported.extend(ended);
     }
 
-    fn review_all(&mut self) {
-        self.to_review.clear();
+    fn mark_all_dirty(&mut self) {
+        self.dirty.clear();
         self.superseded.clear();
         self.unreported.clear();
-        let wished = self.wished.iter().flat_map(BTreeMap::keys);
-        for id in wished.chain(self.held.keys()).chain(self.stages.keys()).copied().collect::<Vec<_>>() {
-            self.review(id);
+        let desired = self.desired.iter().flat_map(BTreeMap::keys);
+        for id in desired.chain(self.actual.keys()).chain(self.stages.keys()).copied().collect::<Vec<_>>() {
+            self.mark_dirty(id);
         }
     }
 
-    fn review(&mut self, id: AttemptId) {
-        let Some(wished) = self.wished.as_ref().map(|wished| wished.contains_key(&id)) else { return };
-        let live = self.held.get(&id).map(|held| held.is_live());
-        include(&mut self.to_review, id, wished || live.is_some() || self.stages.contains_key(&id));
-        include(&mut self.superseded, id, !wished && live == Some(true));
+    fn mark_dirty(&mut self, id: AttemptId) {
+        let Some(desired) = self.desired.as_ref().map(|desired| desired.contains_key(&id)) else { return };
+        let live = self.actual.get(&id).map(|actual| actual.is_live());
+        set_membership(&mut self.dirty, id, desired || live.is_some() || self.stages.contains_key(&id));
+        set_membership(&mut self.superseded, id, !desired && live == Some(true));
         let has_result = self.result(id).is_some();
-        include(&mut self.unreported, id, wished && has_result);
+        set_membership(&mut self.unreported, id, desired && has_result);
     }
 }
 
@@ -338,7 +341,7 @@ fn has_files(launch: &proto::Launch) -> bool {
     !launch.inputs.is_empty() || !launch.outputs.is_empty()
 }
 
-fn include(set: &mut BTreeSet<AttemptId>, id: AttemptId, member: bool) {
+fn set_membership(set: &mut BTreeSet<AttemptId>, id: AttemptId, member: bool) {
     if member {
         set.insert(id);
     } else {

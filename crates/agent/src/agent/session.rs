@@ -14,33 +14,33 @@ use tonic::{Request, Status, Streaming};
 
 use crate::directory::Directory;
 use crate::output;
-use crate::protocol::Order;
+use crate::protocol::KeeperRequest;
 use crate::uptime::Uptime;
 
-/// A full view may hold the commands of thousands of groups.
+/// A full desired state may contain the commands of thousands of groups.
 const MAX_MESSAGE_BYTES: usize = 256 << 20;
 /// Requests for output past this many are dropped, and time out at the server.
-const WAITING_READS: usize = 1024;
+const MAX_QUEUED_READS: usize = 1024;
 const CONCURRENT_READS: usize = 2;
 
 pub struct Session {
     pub cluster: String,
     pub node: NodeId,
     pub heartbeat_interval: Duration,
-    /// Has room for one, so that the next is composed only when it can be sent.
+    /// The channel's capacity is one, so that a heartbeat is composed only when it can be sent.
     pub heartbeats: mpsc::Sender<proto::Heartbeat>,
     pub inbox: Inbox,
 }
 
-pub enum News {
-    View(proto::View),
+pub enum ServerEvent {
+    DesiredState(proto::View),
     /// A leader has answered the heartbeat that was sent at this time.
     Lease(Uptime),
-    /// Word of an attached reader.
-    ForKeeper(Order),
+    /// How far an attached reader has read, to be forwarded to the keeper.
+    ReaderProgress(KeeperRequest),
 }
 
-/// What the server sends. Requests for output are answered on the side.
+/// The messages from the server. Requests for output are answered in the background.
 pub struct Inbox {
     messages: Streaming<proto::ServerMessage>,
     reads: mpsc::Sender<proto::OutputRequest>,
@@ -60,9 +60,10 @@ impl Session {
             .await
             .map_err(|error| Status::unavailable(root_cause(&error)))?;
 
-        let (heartbeats, beats) = mpsc::channel(1);
-        let (reads, requests) = mpsc::channel(WAITING_READS);
-        let beats = ReceiverStream::new(beats).map(agent_message::Message::Heartbeat);
+        let (heartbeats, outgoing_heartbeats) = mpsc::channel(1);
+        let (reads, requests) = mpsc::channel(MAX_QUEUED_READS);
+        let outgoing_heartbeats =
+            ReceiverStream::new(outgoing_heartbeats).map(agent_message::Message::Heartbeat);
         let replies = ReceiverStream::new(requests)
             .map(move |request| {
                 let directory = directory.clone();
@@ -70,7 +71,8 @@ impl Session {
             })
             .buffer_unordered(CONCURRENT_READS)
             .filter_map(|reply| std::future::ready(reply.ok().map(agent_message::Message::Output)));
-        let heartbeats_first = stream::select_with_strategy(beats, replies, |(): &mut ()| PollNext::Left);
+        let heartbeats_first =
+            stream::select_with_strategy(outgoing_heartbeats, replies, |(): &mut ()| PollNext::Left);
         let outgoing = stream::iter([agent_message::Message::Hello(hello)])
             .chain(heartbeats_first)
             .map(|message| proto::AgentMessage { message: Some(message) });
@@ -93,20 +95,20 @@ impl Session {
 }
 
 impl Inbox {
-    /// Safe to cancel.
-    pub async fn next(&mut self) -> Result<News, Status> {
+    /// It is safe to cancel.
+    pub async fn next(&mut self) -> Result<ServerEvent, Status> {
         loop {
             let message = self.messages.message().await?;
             match message.ok_or_else(|| Status::unavailable("the server closed the stream"))?.message {
-                Some(server_message::Message::View(view)) => return Ok(News::View(view)),
+                Some(server_message::Message::View(state)) => return Ok(ServerEvent::DesiredState(state)),
                 Some(server_message::Message::Lease(lease)) => {
-                    return Ok(News::Lease(Uptime(lease.sent_at).min(Uptime::now())));
+                    return Ok(ServerEvent::Lease(Uptime(lease.sent_at).min(Uptime::now())));
                 }
                 Some(server_message::Message::Output(request)) => {
-                    let order = attendance(&request);
+                    let progress = reader_progress(&request);
                     let _ = self.reads.try_send(request);
-                    if let Some(order) = order {
-                        return Ok(News::ForKeeper(order));
+                    if let Some(progress) = progress {
+                        return Ok(ServerEvent::ReaderProgress(progress));
                     }
                 }
                 // A newer server may send what this release does not know.
@@ -116,14 +118,14 @@ impl Inbox {
     }
 }
 
-fn attendance(request: &proto::OutputRequest) -> Option<Order> {
-    let had =
+fn reader_progress(request: &proto::OutputRequest) -> Option<KeeperRequest> {
+    let offsets =
         |read: &proto::OutputRead| Some((read.attempt?.into(), [read.stdout_offset, read.stderr_offset]));
     let job = JobId(request.attached_job?);
-    Some(Order::Attended { job, had: request.reads.iter().filter_map(had).collect() })
+    Some(KeeperRequest::ReaderProgress { job, offsets: request.reads.iter().filter_map(offsets).collect() })
 }
 
-/// The layers above it say only "transport error".
+/// Returns the innermost error's message, since the outer errors say only "transport error".
 pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
 }

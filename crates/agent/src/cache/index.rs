@@ -9,7 +9,7 @@ use std::{fs, io};
 use allot_model::Digest;
 use tokio::sync::Mutex;
 
-use super::shelf::Shelf;
+use super::blob::CachedBlob;
 
 #[derive(Default)]
 pub struct Index {
@@ -20,14 +20,14 @@ pub struct Index {
 
 struct Slot {
     /// Locked while it is checked or filled.
-    shelf: Arc<Mutex<Shelf>>,
+    shelf: Arc<Mutex<CachedBlob>>,
     leases: usize,
     bytes: u64,
     used_at: SystemTime,
 }
 
 impl Slot {
-    fn new(shelf: Shelf, bytes: u64, used_at: SystemTime) -> Self {
+    fn new(shelf: CachedBlob, bytes: u64, used_at: SystemTime) -> Self {
         Self { shelf: Arc::new(Mutex::new(shelf)), leases: 0, bytes, used_at }
     }
 
@@ -44,7 +44,7 @@ impl Index {
             let Some(digest) = entry.file_name().to_str().and_then(|name| name.parse().ok()) else {
                 continue;
             };
-            let shelf = Shelf::new(folder, digest);
+            let shelf = CachedBlob::new(folder, digest);
             let bytes = shelf.bytes();
             index.bytes += bytes;
             index.slots.insert(digest, Slot::new(shelf, bytes, entry.metadata()?.modified()?));
@@ -52,8 +52,8 @@ impl Index {
         Ok(index)
     }
 
-    pub fn enter(&mut self, folder: &Path, digest: Digest) -> Arc<Mutex<Shelf>> {
-        let vacant = || Slot::new(Shelf::new(folder, digest), 0, SystemTime::now());
+    pub fn enter(&mut self, folder: &Path, digest: Digest) -> Arc<Mutex<CachedBlob>> {
+        let vacant = || Slot::new(CachedBlob::new(folder, digest), 0, SystemTime::now());
         let slot = self.slots.entry(digest).or_insert_with(vacant);
         slot.leases += 1;
         slot.shelf.clone()

@@ -1,7 +1,7 @@
 //! The node's copies of blobs: fetched once, verified before use, and evicted only when no attempt needs them.
 
+mod blob;
 mod index;
-mod shelf;
 #[cfg(test)]
 mod tests;
 
@@ -18,11 +18,11 @@ use futures_util::future::BoxFuture;
 use tempfile::NamedTempFile;
 use tokio::sync::Semaphore;
 
+use self::blob::CachedBlob;
+pub use self::blob::Item;
 use self::index::Index;
-pub use self::shelf::Item;
-use self::shelf::Shelf;
 use crate::account::Account;
-use crate::cleanup::remove;
+use crate::remove;
 
 const DOWNLOADS_AT_ONCE: usize = 4;
 const UNPACKINGS_AT_ONCE: usize = 2;
@@ -64,7 +64,7 @@ pub struct Cache {
 pub struct Lease {
     cache: Arc<Cache>,
     digest: Digest,
-    shelf: Arc<tokio::sync::Mutex<Shelf>>,
+    shelf: Arc<tokio::sync::Mutex<CachedBlob>>,
 }
 
 impl Cache {
@@ -230,12 +230,12 @@ impl Cache {
 }
 
 /// A shelf that one worker has to itself, for use on blocking threads.
-struct Held(Arc<Mutex<tokio::sync::OwnedMutexGuard<Shelf>>>);
+struct Held(Arc<Mutex<tokio::sync::OwnedMutexGuard<CachedBlob>>>);
 
 impl Held {
     async fn with<T: Send + 'static>(
         &self,
-        act: impl FnOnce(&mut Shelf) -> Result<T, Error> + Send + 'static,
+        act: impl FnOnce(&mut CachedBlob) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let shelf = self.0.clone();
         blocking(move || act(&mut shelf.lock().unwrap_or_else(PoisonError::into_inner))).await

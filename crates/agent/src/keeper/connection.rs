@@ -4,22 +4,24 @@ use std::io::{self, Read, Write};
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 
+use allot_model::format::LATEST;
 use bytes::{Buf, BytesMut};
 use rustix::event::epoll::{self, EventData, EventFlags};
 
-use crate::protocol::{self, Event, Order};
+use crate::protocol::{Codec, KeeperEvent, KeeperRequest};
 
-/// An agent this far behind is dropped. It learns all that matters when it connects again.
+/// An agent that is this many bytes behind is disconnected. It gets the whole state when it reconnects.
 const MAX_BACKLOG: usize = 4 << 20;
-/// Orders are read in pieces this small, so that a burst of starts holds up no exit for long.
+/// Requests are read in chunks this small, so that a burst of starts does not delay exits for long.
 const READ_BYTES: usize = 8 << 10;
 
 pub struct Connection {
     stream: UnixStream,
     token: EventData,
+    codec: Codec,
     incoming: BytesMut,
     outgoing: BytesMut,
-    awaiting_room: bool,
+    awaiting_writable: bool,
 }
 
 impl Connection {
@@ -31,38 +33,39 @@ impl Connection {
         stream.set_nonblocking(true)?;
         let token = EventData::new_u64(token);
         epoll::add(poll, &stream, token, EventFlags::IN)?;
-        Ok(Self { stream, token, incoming: BytesMut::new(), outgoing: BytesMut::new(), awaiting_room: false })
+        let mut codec = Codec::new(LATEST);
+        let mut outgoing = BytesMut::new();
+        // In every release, the first message is the keeper's version.
+        codec.put(&mut outgoing, &LATEST)?;
+        Ok(Self { stream, token, codec, incoming: BytesMut::new(), outgoing, awaiting_writable: false })
     }
 
-    pub fn receive(&mut self) -> io::Result<Vec<Order>> {
-        let mut piece = [0; READ_BYTES];
-        match self.stream.read(&mut piece) {
+    pub fn receive(&mut self) -> io::Result<Vec<KeeperRequest>> {
+        let mut chunk = [0; READ_BYTES];
+        match self.stream.read(&mut chunk) {
             Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-            Ok(count) => self.incoming.extend_from_slice(&piece[..count]),
+            Ok(count) => self.incoming.extend_from_slice(&chunk[..count]),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             Err(error) => return Err(error),
         }
-        std::iter::from_fn(|| protocol::take(&mut self.incoming).transpose()).collect()
+        std::iter::from_fn(|| self.codec.take(&mut self.incoming).transpose()).collect()
     }
 
-    /// Sends these events, and earlier ones, as far as there is room.
-    pub fn send(&mut self, events: &[Event], poll: BorrowedFd) -> io::Result<()> {
-        events.iter().try_for_each(|event| protocol::put(&mut self.outgoing, event))?;
+    /// Queues these events, and sends as much of the queue as the socket accepts.
+    pub fn send(&mut self, events: &[KeeperEvent], poll: BorrowedFd) -> io::Result<()> {
+        events.iter().try_for_each(|event| self.codec.put(&mut self.outgoing, event))?;
         while !self.outgoing.is_empty() {
             match self.stream.write(&self.outgoing) {
                 Ok(count) => self.outgoing.advance(count),
-                Err(error)
-                    if error.kind() == io::ErrorKind::WouldBlock && self.outgoing.len() <= MAX_BACKLOG =>
-                {
-                    break;
-                }
+                Err(error) if self.outgoing.len() > MAX_BACKLOG => return Err(error),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                 Err(error) => return Err(error),
             }
         }
-        if self.awaiting_room == self.outgoing.is_empty() {
-            self.awaiting_room = !self.awaiting_room;
-            let room = if self.awaiting_room { EventFlags::OUT } else { EventFlags::empty() };
-            epoll::modify(poll, &self.stream, self.token, EventFlags::IN | room)?;
+        if self.awaiting_writable == self.outgoing.is_empty() {
+            self.awaiting_writable = !self.awaiting_writable;
+            let writable = if self.awaiting_writable { EventFlags::OUT } else { EventFlags::empty() };
+            epoll::modify(poll, &self.stream, self.token, EventFlags::IN | writable)?;
         }
         Ok(())
     }

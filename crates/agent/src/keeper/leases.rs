@@ -10,7 +10,7 @@ use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create, timerfd_settime,
 };
 
-use super::tether::{Tether, Watchdog};
+use super::kill_switch::{KillSwitch, Watchdog};
 use crate::tag::Tag;
 use crate::uptime::Uptime;
 
@@ -31,7 +31,7 @@ struct Lease {
     grace: Duration,
     ends: Uptime,
     stage: Stage,
-    _tether: Tether,
+    _tether: KillSwitch,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -77,7 +77,7 @@ impl Leases {
     }
 
     /// Sets the timers at once, since the keeper may hang on the very next order.
-    pub fn add(&mut self, tag: Tag, length: Duration, grace: Duration, tether: Tether) {
+    pub fn add(&mut self, tag: Tag, length: Duration, grace: Duration, tether: KillSwitch) {
         let ends = self.renewed.unwrap_or(Uptime(0)) + length;
         self.attempts.insert(tag, Lease { length, grace, ends, stage: Stage::Running, _tether: tether });
         self.set_timers();

@@ -9,15 +9,15 @@ mod connection;
 mod detach;
 mod exec;
 mod health;
+mod kill_switch;
 mod leases;
+mod orphans;
+mod process_tree;
+mod read_only_cache;
 mod reaping;
-mod remains;
-mod shield;
 mod shutdown;
 mod spawn;
 mod supervisor;
-mod tether;
-mod tree;
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -35,19 +35,18 @@ use rustix::event::epoll;
 use rustix::io::Errno;
 use rustix::process::Signal;
 
-pub use self::cgroups::OFF_VARIABLE as WITHOUT_CGROUPS;
 use self::connection::Connection;
 use self::detach::Signals;
 use self::health::Health;
 use self::leases::Leases;
-use self::remains::Remains;
+use self::orphans::Orphans;
 pub use self::shutdown::stop_tasks;
 use self::spawn::Failure;
 use self::supervisor::Supervisor;
 use crate::directory::Directory;
 use crate::journal::{Entry, Journal, Record};
 use crate::output::{Stream, Writer};
-use crate::protocol::{Event, Holding, Order, Spec};
+use crate::protocol::{self, KeeperEvent, KeeperRequest, KeeperState, ProcessSpec};
 use crate::tag::Tag;
 
 /// How long a keeper with no agent and no task waits for one. The next keeper has its journal.
@@ -84,10 +83,10 @@ struct Keeper {
     agent: Option<Connection>,
     journal: Journal,
     supervisor: Supervisor,
-    remains: Remains,
+    remains: Orphans,
     health: Health,
     /// For the agent, once the journal has been flushed.
-    outbox: Vec<Event>,
+    outbox: Vec<KeeperEvent>,
     /// Once set, nothing starts, and the keeper exits when its last task is gone.
     leaving: bool,
     lock_path: PathBuf,
@@ -99,11 +98,12 @@ impl Keeper {
     fn open(named: &Directory) -> anyhow::Result<Self> {
         let directory = named.enter()?;
         let lock = named.lock_for_keeper()?;
-        let (mut journal, remains) = remains::recover(&directory)?;
+        let (mut journal, remains) = orphans::recover(&directory)?;
         // Every turn tries again, and no attempt starts until it works.
         let _ = journal.flush();
         let signals = Signals::install().context("cannot catch signals")?;
-        let listener = directory.with_socket(|path| {
+        let listener = directory.socket_dir().and_then(|sockets| {
+            let path = &sockets.join(protocol::SOCKET);
             let _ = fs::remove_file(path);
             UnixListener::bind(path)
         });
@@ -169,8 +169,8 @@ impl Keeper {
             }
             for event in self.supervisor.advance(now) {
                 match event {
-                    Event::Ended(id, end) => self.ended(id, end),
-                    Event::Spent(id, spent) => {
+                    KeeperEvent::Ended(id, end) => self.ended(id, end),
+                    KeeperEvent::Spent(id, spent) => {
                         self.journal.record(Record::Spent(id, spent));
                         self.outbox.push(event);
                     }
@@ -232,19 +232,19 @@ impl Keeper {
         let accepted =
             self.listener.accept().and_then(|(stream, _)| Connection::new(stream, self.poll.as_fd(), AGENT));
         let Ok(connection) = accepted else { return };
-        let ledger = self.journal.ledger();
-        let attempts = ledger.attempts.iter().map(|(id, entry)| match entry {
+        let state = self.journal.state();
+        let attempts = state.attempts.iter().map(|(id, entry)| match entry {
             Entry::Live { .. } => (*id, None),
             Entry::Ended(end) => (*id, Some(*end)),
         });
-        self.outbox = vec![Event::Holding(Holding {
-            seen: ledger.seen,
+        self.outbox = vec![KeeperEvent::State(KeeperState {
+            observed: state.observed,
             attempts: attempts.collect(),
-            spent: ledger.spent.clone(),
+            spent: state.spent.clone(),
             unenforced: self.supervisor.unenforced(),
-            most_attempts: self.supervisor.most_attempts(),
+            max_attempts: self.supervisor.max_attempts(),
             fault: self.health.fault(),
-            shields_cache: self.supervisor.shields_cache(),
+            cache_is_read_only: self.supervisor.cache_is_read_only(),
         })];
         self.agent = Some(connection);
     }
@@ -257,64 +257,68 @@ impl Keeper {
     }
 
     fn entry(&self, id: AttemptId) -> Option<Entry> {
-        self.journal.ledger().attempts.get(&id).copied()
+        self.journal.state().attempts.get(&id).copied()
     }
 
-    fn obey(&mut self, order: Order) {
+    fn obey(&mut self, order: KeeperRequest) {
         match order {
-            Order::Saw(view) => self.journal.record(Record::Saw(view)),
+            KeeperRequest::Observed(revision) => self.journal.record(Record::Observed(revision)),
             // A keeper that is leaving starts nothing. The agent orders it again from the next one.
-            Order::Start(id, spec) => {
+            KeeperRequest::Start(id, spec) => {
                 if self.entry(id).is_none() && !self.leaving {
                     self.start(id, &spec);
                 }
             }
-            Order::Stop { id, end, grace } => match self.entry(id) {
+            KeeperRequest::Stop { id, end, grace } => match self.entry(id) {
                 Some(Entry::Live { tag, .. }) => self.supervisor.stop(tag, end, Some(grace)),
                 Some(Entry::Ended(_)) => {}
                 None => self.end_unstarted(id, end),
             },
-            Order::Abandon(id) => {
+            KeeperRequest::StopSuperseded(id) => {
                 if let Some(Entry::Live { tag, .. }) = self.entry(id) {
                     self.supervisor.stop(tag, End::NodeLost, None);
                 }
             }
-            Order::Limit(id, limit) => {
+            KeeperRequest::SetTimeLimit(id, limit) => {
                 if let Some(Entry::Live { tag, .. }) = self.entry(id) {
                     self.supervisor.limit(tag, limit);
                 }
             }
-            Order::Forget(id) => {
+            KeeperRequest::Forget(id) => {
                 if let Some(Entry::Ended(_)) = self.entry(id) {
                     self.journal.record(Record::Forgotten(id));
                 }
             }
-            Order::Attended { job, had } => self.attended(job, had),
-            Order::Renew(sent_at) => self.supervisor.leases.renew(sent_at),
-            Order::Shutdown { grace } => self.leave(Some(grace)),
+            KeeperRequest::ReaderProgress { job, offsets } => self.attended(job, offsets),
+            KeeperRequest::RenewLeases(sent_at) => self.supervisor.leases.renew(sent_at),
+            KeeperRequest::Shutdown { grace } => self.leave(Some(grace)),
         }
     }
 
-    fn attended(&mut self, job: JobId, had: Vec<(AttemptId, [u64; 2])>) {
-        let had: HashMap<_, _> = had.into_iter().collect();
+    fn attended(&mut self, job: JobId, offsets: Vec<(AttemptId, [u64; 2])>) {
+        let offsets: HashMap<_, _> = offsets.into_iter().collect();
         let first = AttemptId { task: TaskId { job, group: 0, index: 0 }, number: 0 };
         for (id, entry) in
-            self.journal.ledger().attempts.range(first..).take_while(|(id, _)| id.task.job == job)
+            self.journal.state().attempts.range(first..).take_while(|(id, _)| id.task.job == job)
         {
             if let Entry::Live { tag, .. } = entry {
-                self.supervisor.attended(*tag, had.get(id).copied().unwrap_or_default(), self.poll.as_fd());
+                self.supervisor.attended(
+                    *tag,
+                    offsets.get(id).copied().unwrap_or_default(),
+                    self.poll.as_fd(),
+                );
             }
         }
     }
 
-    fn start(&mut self, id: AttemptId, spec: &Spec) {
+    fn start(&mut self, id: AttemptId, spec: &ProcessSpec) {
         if spec.lease.is_some_and(|length| self.supervisor.leases.end_of(length).is_none()) {
             return self.end_unstarted(id, End::LeaseExpired);
         }
         let tag = Tag::random();
         self.journal.record(Record::Starting(id, tag));
         let trace = self.directory.attempt(id);
-        let started = match self.journal.flush().and_then(|()| self.directory.make_trace(id)) {
+        let started = match self.journal.flush().and_then(|()| self.directory.create_attempt_dir(id)) {
             Ok(()) => self.supervisor.start(id, tag, spec, self.poll.as_fd()),
             // It has been here before, though the journal has lost it.
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
@@ -330,7 +334,8 @@ impl Keeper {
                 if kind == StartFailure::NodeFault {
                     self.fail(&explanation);
                 } else if explained.is_err() || kind == StartFailure::Other {
-                    self.outbox.push(Event::Warning(format!("attempt {id} did not start: {explanation}")));
+                    self.outbox
+                        .push(KeeperEvent::Warning(format!("attempt {id} did not start: {explanation}")));
                 }
                 self.ended(id, End::CouldNotStart(kind));
             }
@@ -342,7 +347,7 @@ impl Keeper {
             Err(failure) => self.fail(&failure.explanation),
             Ok(()) if self.health.fault().is_some() => {
                 self.health.recover(Instant::now());
-                self.outbox.push(Event::Health(None));
+                self.outbox.push(KeeperEvent::Health(None));
             }
             Ok(()) => {}
         }
@@ -350,20 +355,20 @@ impl Keeper {
 
     fn fail(&mut self, cause: &str) {
         if self.health.fail(cause, Instant::now()) {
-            self.outbox.push(Event::Health(self.health.fault()));
+            self.outbox.push(KeeperEvent::Health(self.health.fault()));
         }
     }
 
     fn end_unstarted(&mut self, id: AttemptId, end: End) {
         // Without the trace its output is called missing rather than empty, which is no worse.
-        let _ = self.directory.make_trace(id);
+        let _ = self.directory.create_attempt_dir(id);
         self.ended(id, end);
     }
 
     fn ended(&mut self, id: AttemptId, end: End) {
         self.directory.mark_ended(id);
         self.journal.record(Record::Ended(id, end));
-        self.outbox.push(Event::Ended(id, end));
+        self.outbox.push(KeeperEvent::Ended(id, end));
     }
 
     fn leave(&mut self, grace: Option<Duration>) {

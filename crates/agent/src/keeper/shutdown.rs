@@ -11,14 +11,15 @@ use anyhow::ensure;
 use bytes::BytesMut;
 use rustix::process::Signal;
 
-use super::remains;
+use super::orphans;
 use crate::directory::Directory;
 use crate::journal::Record;
+use crate::previous_release;
 use crate::procfs::{Process, Status};
-use crate::protocol::{self, Order};
+use crate::protocol::{self, Codec, KeeperRequest};
 
-/// How long past the grace processes may take to die of SIGKILL.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// How long after the grace period the processes may take to die of SIGKILL.
+const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Stops every task of a directory whose agent has exited: SIGTERM, and SIGKILL after `grace`.
@@ -34,8 +35,8 @@ pub fn stop_tasks(dir: &Path, grace: Duration) -> anyhow::Result<()> {
     let began = Instant::now();
     let wait = || {
         sleep(POLL_INTERVAL);
-        let patient = began.elapsed() < grace.saturating_add(PATIENCE);
-        ensure!(patient, "the keeper or some tasks of {} will not stop", dir.display());
+        let in_time = began.elapsed() < grace.saturating_add(KILL_TIMEOUT);
+        ensure!(in_time, "the keeper or some tasks of {} will not stop", dir.display());
         Ok(())
     };
 
@@ -43,8 +44,9 @@ pub fn stop_tasks(dir: &Path, grace: Duration) -> anyhow::Result<()> {
         if let Some(lock) = directory.try_lock_for_keeper()? {
             break lock;
         }
-        // A keeper that does not answer is starting or exiting. One that does needs the connection open.
-        if let Ok((_connection, keeper)) = dismiss_keeper(&directory, grace) {
+        // A keeper that does not answer is starting or exiting. A keeper that does answer reads the request only
+        // while the connection stays open.
+        if let Ok((_connection, keeper)) = request_shutdown(&directory, grace) {
             while keeper.is_running() {
                 wait()?;
             }
@@ -53,13 +55,13 @@ pub fn stop_tasks(dir: &Path, grace: Duration) -> anyhow::Result<()> {
         }
     };
 
-    let (mut journal, mut remains) = remains::recover(&directory)?;
+    let (mut journal, mut orphans) = orphans::recover(&directory)?;
     let mut signal = Signal::TERM;
-    while !remains.is_empty() {
-        for id in remains.sweep(signal) {
+    while !orphans.is_empty() {
+        for id in orphans.sweep(signal) {
             directory.mark_ended(id);
             journal.record(Record::Ended(id, End::NodeLost));
-            // If this is not written, the next keeper comes to the same end.
+            // If this is not written, the next keeper records the same exit reason.
             let _ = journal.flush();
         }
         if began.elapsed() >= grace {
@@ -70,12 +72,14 @@ pub fn stop_tasks(dir: &Path, grace: Duration) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn dismiss_keeper(directory: &Directory, grace: Duration) -> io::Result<(UnixStream, Process)> {
-    let mut connection = directory.with_socket(|path| UnixStream::connect(path))?;
+fn request_shutdown(directory: &Directory, grace: Duration) -> io::Result<(UnixStream, Process)> {
+    let sockets = directory.socket_dir()?;
+    let mut connection = UnixStream::connect(sockets.join(protocol::SOCKET))
+        .or_else(|_| UnixStream::connect(sockets.join(previous_release::SOCKET)))?;
     let pid = rustix::net::sockopt::socket_peercred(&connection)?.pid;
     let keeper = Status::of(pid.as_raw_pid()).ok_or(io::ErrorKind::NotFound)?.process;
-    let mut order = BytesMut::new();
-    protocol::put(&mut order, &Order::Shutdown { grace })?;
-    connection.write_all(&order)?;
+    let mut request = BytesMut::new();
+    Codec::new(allot_model::format::FIRST).put(&mut request, &KeeperRequest::Shutdown { grace })?;
+    connection.write_all(&request)?;
     Ok((connection, keeper))
 }

@@ -14,7 +14,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::exec::{self, Program};
 use crate::account::Account;
-use crate::protocol::{Inputs, Spec};
+use crate::protocol::{Inputs, ProcessSpec};
 use crate::tag::Tag;
 
 /// A pipe and a file for each stream.
@@ -45,7 +45,7 @@ pub fn is_shortage(error: &io::Error) -> bool {
 pub struct Spawner {
     /// The limit that the keeper was started with. Many programs break under a higher one.
     open_files: Option<u64>,
-    most_attempts: u64,
+    max_attempts: u64,
 }
 
 impl Spawner {
@@ -54,19 +54,16 @@ impl Spawner {
         let limit = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
         let raised = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        Self {
-            open_files: limit.current,
-            most_attempts: raised.saturating_sub(OWN_FILES) / FILES_PER_ATTEMPT,
-        }
+        Self { open_files: limit.current, max_attempts: raised.saturating_sub(OWN_FILES) / FILES_PER_ATTEMPT }
     }
 
-    pub fn most_attempts(&self) -> u32 {
-        self.most_attempts.try_into().unwrap_or(u32::MAX)
+    pub fn max_attempts(&self) -> u32 {
+        self.max_attempts.try_into().unwrap_or(u32::MAX)
     }
 
     /// Refuses an attempt that could leave the keeper without the descriptors to look after the others.
     pub fn admit(&self, running: usize) -> Result<(), Failure> {
-        if (running as u64) < self.most_attempts {
+        if (running as u64) < self.max_attempts {
             return Ok(());
         }
         Err(Failure::on_node("too many tasks", format!("the agent's limit on open files allows {running}")))
@@ -76,7 +73,7 @@ impl Spawner {
     /// the spec names another place.
     pub fn spawn(
         &self,
-        spec: &Spec,
+        spec: &ProcessSpec,
         own_dir: &Path,
         tag: Tag,
         cgroups: &[File],
@@ -142,7 +139,7 @@ struct Found {
 }
 
 /// Looks with the task's rights, except for the way to its own directory.
-fn find(spec: &Spec, name: &str, own_dir: &Path) -> Result<Found, Failure> {
+fn find(spec: &ProcessSpec, name: &str, own_dir: &Path) -> Result<Found, Failure> {
     // Looking up `.` in it fails unless it is a directory that may be entered.
     let enter = |path: &Path| {
         open(path.join("."), OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map_err(|error| {

@@ -12,16 +12,16 @@ use rustix::process::Signal;
 
 use super::capture::Capture;
 use super::cgroups::Cgroups;
+use super::kill_switch::KillSwitch;
 use super::leases::Leases;
+use super::process_tree::Tree;
+use super::read_only_cache::Shield;
 use super::reaping::{self, Death};
-use super::shield::Shield;
 use super::spawn::{Failure, Spawner};
-use super::tether::Tether;
-use super::tree::Tree;
 use crate::directory::Directory;
 use crate::output::{Stream, Writer};
-use crate::procfs::{self, Census, Process, Status};
-use crate::protocol::{Event, Inputs, Spec, Unenforced};
+use crate::procfs::{self, Process, ProcessTable, Status};
+use crate::protocol::{Inputs, KeeperEvent, ProcessSpec, Unenforced};
 use crate::tag::Tag;
 
 /// The size of a pipe.
@@ -101,11 +101,11 @@ impl Supervisor {
         self.attempts.is_empty()
     }
 
-    pub fn most_attempts(&self) -> u32 {
-        self.spawner.most_attempts()
+    pub fn max_attempts(&self) -> u32 {
+        self.spawner.max_attempts()
     }
 
-    pub fn shields_cache(&self) -> bool {
+    pub fn cache_is_read_only(&self) -> bool {
         self.shield.is_some()
     }
 
@@ -122,7 +122,7 @@ impl Supervisor {
         &mut self,
         id: AttemptId,
         tag: Tag,
-        spec: &Spec,
+        spec: &ProcessSpec,
         poll: BorrowedFd,
     ) -> Result<Option<Process>, Failure> {
         // A tether takes half as many descriptors as the rest of an attempt.
@@ -135,7 +135,7 @@ impl Supervisor {
         };
         let (stdout, stdout_pipe) = capture(Stream::Stdout)?;
         let (stderr, stderr_pipe) = capture(Stream::Stderr)?;
-        let tether = spec.lease.map(|_| Tether::new()).transpose();
+        let tether = spec.lease.map(|_| KillSwitch::new()).transpose();
         let tether = tether.map_err(|error| Failure::on_node("cannot tie a task to its keeper", error))?;
         // Making the directory may have taken long.
         if spec.lease.is_some_and(|length| self.leases.end_of(length).is_none()) {
@@ -182,7 +182,7 @@ impl Supervisor {
         Ok(Status::of(pid).map(|status| status.process))
     }
 
-    fn make_directory(&self, id: AttemptId, spec: &Spec) -> Result<(), Failure> {
+    fn make_directory(&self, id: AttemptId, spec: &ProcessSpec) -> Result<(), Failure> {
         let work = self.directory.work(id);
         let made = match &spec.inputs {
             Inputs::None => DirBuilder::new().mode(0o700).create(&work),
@@ -290,7 +290,7 @@ impl Supervisor {
     }
 
     /// Acts on deadlines, sends the signals that are due, and ends the attempts that are gone.
-    pub fn advance(&mut self, now: Instant) -> Vec<Event> {
+    pub fn advance(&mut self, now: Instant) -> Vec<KeeperEvent> {
         let mut overdue = Vec::new();
         for (tag, grace) in self.leases.take_due() {
             self.stop(tag, End::LeaseExpired, Some(grace));
@@ -321,7 +321,7 @@ impl Supervisor {
         events
     }
 
-    fn sweep(&mut self, events: &mut Vec<Event>) {
+    fn sweep(&mut self, events: &mut Vec<KeeperEvent>) {
         if !std::mem::take(&mut self.stirred) || self.ending.is_empty() {
             return;
         }
@@ -329,13 +329,13 @@ impl Supervisor {
         let listed = procfs::own_children().map(|children| self.adopt(children)).is_ok();
         self.stirred = !listed;
 
-        let census: LazyCell<Census> = LazyCell::new(|| Census::take().unwrap_or_default());
+        let census: LazyCell<ProcessTable> = LazyCell::new(|| ProcessTable::take().unwrap_or_default());
         for tag in self.ending.clone() {
             let Some(attempt) = self.attempts.get_mut(&tag) else { continue };
             if let Err(error) = attempt.tree.deliver(&census)
                 && !std::mem::replace(&mut attempt.warned, true)
             {
-                events.push(Event::Warning(format!(
+                events.push(KeeperEvent::Warning(format!(
                     "cannot stop a process of attempt {}: {error}",
                     attempt.id
                 )));
@@ -370,7 +370,7 @@ impl Supervisor {
         })
     }
 
-    fn finish(&mut self, tag: Tag, events: &mut Vec<Event>) {
+    fn finish(&mut self, tag: Tag, events: &mut Vec<KeeperEvent>) {
         self.ending.remove(&tag);
         self.leases.remove(tag);
         let Some(Attempt { id, output, end: Some(mut end), deadline, started, mut spent, .. }) =
@@ -389,7 +389,7 @@ impl Supervisor {
         if let Err(error) =
             stdout.finish(&mut self.buffer, None).and(stderr.finish(&mut self.buffer, last_words))
         {
-            events.push(Event::Warning(format!("some output of attempt {id} was lost: {error}")));
+            events.push(KeeperEvent::Warning(format!("some output of attempt {id} was lost: {error}")));
         }
         spent.run_time_us = started.elapsed().as_micros() as u64;
         self.cgroups.measure(tag, &mut spent);
@@ -399,7 +399,7 @@ impl Supervisor {
             end = End::OutOfMemory { peak_mib: ((spent.peak_memory + (1 << 19)) >> 20) as u32 };
         }
         self.cgroups.remove(tag);
-        events.extend([Event::Spent(id, spent), Event::Ended(id, end)]);
+        events.extend([KeeperEvent::Spent(id, spent), KeeperEvent::Ended(id, end)]);
     }
 }
 

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 pub use archive::{archive, kept_lengths, longest_within};
 pub use read::serve;
-pub use write::{Writer, postscript};
+pub use write::{Writer, append_to_stderr};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stream {

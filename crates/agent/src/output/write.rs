@@ -15,7 +15,7 @@ const SEGMENTS: u64 = 4;
 const MAX_SEGMENTS: usize = 2 * SEGMENTS as usize;
 
 /// Adds lines to the standard error of an attempt whose writer has finished.
-pub fn postscript(attempt: &Path, lines: &str) -> io::Result<()> {
+pub fn append_to_stderr(attempt: &Path, lines: &str) -> io::Result<()> {
     let starts = fs::read_dir(attempt)?
         .filter_map(|entry| Stream::Stderr.segment_start(entry.ok()?.file_name().to_str()?));
     let last = Stream::Stderr.segment(attempt, starts.max().unwrap_or(0));

@@ -12,11 +12,11 @@ use allot_model::StartFailure;
 use futures_util::future::try_join_all;
 use tokio::sync::Mutex;
 
-use super::{Leases, PLAN, Prepared, Transfer};
+use super::{Leases, Prepared, Transfer};
 use crate::account::{Account, act_in};
 use crate::cache::{Error, Item, blocking, discard};
-use crate::cleanup::remove;
-use crate::protocol::{self, Inputs};
+use crate::protocol::Inputs;
+use crate::remove;
 
 /// Up to these an input is always copied, which is quick and lets the task change or move it.
 const SMALL_BYTES: u64 = 8 << 20;
@@ -81,12 +81,12 @@ impl Transfer {
         let guard = writing.clone().lock_owned().await;
         let awaited = Arc::new(());
         let wanted = Arc::downgrade(&awaited);
-        let staged = self.on_disk(move |this| {
+        let staged = self.run_blocking(move |this| {
             let _guard = guard;
             let staged = this.shared.directory.staged(this.id);
-            remove::any(&this.folder())?;
+            remove::any(&this.dir())?;
             DirBuilder::new().recursive(true).mode(0o700).create(&staged)?;
-            fs::write(this.folder().join(PLAN), protocol::serialize(&this.plan)?)?;
+            this.plan.save(&this.dir())?;
             let mut mounts = Vec::new();
             for (input, item) in this.plan.inputs.iter().zip(items) {
                 let place = staged.join(&input.name);

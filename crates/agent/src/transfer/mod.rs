@@ -1,52 +1,53 @@
-//! Brings attempts their inputs and saves their outputs, each attempt on a task of its own.
+//! Stages attempts' inputs and saves their outputs, with one async task for each attempt.
 //!
-//! An attempt's plan is on disk from before its start until the servers have its end. So the next agent knows what
-//! it uses and what it owes, even if no view tells of it any longer.
+//! An attempt's plan is on disk from before its start until the servers have its exit. The next agent therefore
+//! knows which blobs the attempt uses and which outputs to save, even if the desired state no longer says so.
 
 mod inputs;
 mod outputs;
+mod plan;
 
 use std::collections::{BTreeMap, HashMap};
+use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
-use std::{fs, io};
 
 use allot_api::{Client, proto};
-use allot_model::{AttemptId, Digest, End, Input, Invalid, StartFailure, inner_path};
+use allot_model::{AttemptId, Digest, End, StartFailure};
 use anyhow::Context;
 use futures_util::FutureExt;
-use serde::{Deserialize, Serialize};
+
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinSet;
 
-use crate::Config;
+use self::plan::{Plan, RunsAs};
 use crate::account::Account;
 use crate::cache::{self, Cache, Lease, blocking, discard};
+use crate::config::Config;
 use crate::directory::Directory;
-use crate::protocol::{self, Holding, Inputs};
+use crate::protocol::{Inputs, KeeperState};
 
-const PLAN: &str = "plan";
-/// The end to report, once the outputs are settled. An attempt has one result, whichever agent reports it.
+/// This file stores the exit reason once the outputs are dealt with, so that every agent reports the same result.
 const END: &str = "end";
-/// A download that is given up starts again from its first byte.
+/// A download that gives up restarts from its first byte, so it retries for a long time.
 const RETRY_FOR: Duration = Duration::from_secs(3600);
-const LARGE_COPIES_AT_ONCE: usize = 2;
-const UPLOADS_AT_ONCE: usize = 4;
+const CONCURRENT_LARGE_COPIES: usize = 2;
+const CONCURRENT_UPLOADS: usize = 4;
 
-/// From the reconciler.
-pub enum Chore {
+/// A request from the reconciler.
+pub enum TransferStep {
     Prepare(Arc<proto::Group>),
-    /// Its processes are gone.
+    /// The attempt's processes are gone, so its outputs can be saved.
     Finish(End),
-    /// Nobody wants its outputs.
+    /// The attempt was cancelled, so its outputs are not needed.
     Cancel,
-    /// The servers have no more use for it.
+    /// The servers no longer list the attempt, so its files can be removed.
     Drop,
 }
 
-/// To the reconciler.
+/// A report to the reconciler.
 pub enum Progress {
     Prepared(Prepared),
     Finished(End),
@@ -56,50 +57,13 @@ pub enum Progress {
 #[derive(Clone)]
 pub struct Prepared {
     pub inputs: Inputs,
-    /// Where tasks run as their owners.
+    /// The job owner's account, if this node runs tasks as their owners.
     pub owner: Option<Account>,
 }
 
 impl From<Inputs> for Prepared {
     fn from(inputs: Inputs) -> Self {
         Self { inputs, owner: None }
-    }
-}
-
-#[derive(Default, Serialize, Deserialize)]
-struct Plan {
-    inputs: Vec<Input>,
-    outputs: Vec<String>,
-    workdir: Option<String>,
-    runs_as: RunsAs,
-}
-
-/// Is settled when the plan is made, since the next agent may be set up otherwise.
-#[derive(Default, Serialize, Deserialize)]
-enum RunsAs {
-    #[default]
-    Agent,
-    TaskUser(Account),
-    Owner(String),
-}
-
-impl Plan {
-    fn new(launch: proto::Launch, runs_as: RunsAs) -> Result<Self, Invalid> {
-        let input = |input| {
-            let input = Input::try_from(input)?;
-            Ok(Input { name: inner_path("the name", &input.name)?, ..input })
-        };
-        let inputs = launch.inputs.into_iter().map(input).collect::<Result<_, Invalid>>()?;
-        Ok(Self { inputs, outputs: launch.outputs, workdir: launch.workdir, runs_as })
-    }
-
-    /// Blocks.
-    fn account(&self) -> anyhow::Result<Option<Account>> {
-        match &self.runs_as {
-            RunsAs::Agent => Ok(None),
-            RunsAs::TaskUser(account) => Ok(Some(account.clone())),
-            RunsAs::Owner(name) => Account::of_person(name).map(Some),
-        }
     }
 }
 
@@ -116,20 +80,20 @@ struct Shared {
     progress: mpsc::UnboundedSender<(AttemptId, Progress)>,
 }
 
-/// Its channels carry at most three messages for each attempt.
+/// The channels are unbounded, but carry at most three messages for each attempt.
 pub struct Transfers {
     shared: Arc<Shared>,
-    chores: HashMap<AttemptId, mpsc::UnboundedSender<Chore>>,
+    steps: HashMap<AttemptId, mpsc::UnboundedSender<TransferStep>>,
     tasks: JoinSet<()>,
     progress: mpsc::UnboundedReceiver<(AttemptId, Progress)>,
 }
 
 impl Transfers {
-    /// Takes up what the last agent left. Returns those attempts, with whether the keeper has each.
+    /// Resumes the previous agent's transfers. Also returns their attempts, each with whether the keeper knows it.
     pub async fn open(
         config: &Config,
         directory: &Directory,
-        holding: &Holding,
+        keeper_state: &KeeperState,
         task_user: Option<Account>,
     ) -> anyhow::Result<(Self, Vec<(AttemptId, bool)>)> {
         let client = Client::new(&config.servers)?
@@ -142,17 +106,14 @@ impl Transfers {
             let client = reader.clone();
             async move { client.download(digest, None).await }.boxed()
         });
-        let place = directory.clone();
+        let to_scan = directory.clone();
         let limit = config.cache_limit;
         let boot = directory.boot()?;
         let unpacker = task_user.clone();
         let opened = blocking(move || {
             let plans =
-                place.transferring()?.map(|id| (id, read(place.transfer(id).join(PLAN)).unwrap_or_default()));
-            io::Result::Ok((
-                Cache::open(place.cache(), limit, boot, source, unpacker)?,
-                plans.collect::<Vec<(_, Plan)>>(),
-            ))
+                Vec::from_iter(to_scan.transferring()?.map(|id| (id, Plan::load(&to_scan.transfer(id)))));
+            io::Result::Ok((Cache::open(to_scan.cache(), limit, boot, source, unpacker)?, plans))
         });
         let (cache, plans) =
             opened.await.with_context(|| format!("cannot use {}", directory.cache().display()))?;
@@ -165,23 +126,23 @@ impl Transfers {
             task_user,
             run_as_owner: config.run_as_owner,
             may_mount: AtomicBool::new(false),
-            large_copies: Semaphore::new(LARGE_COPIES_AT_ONCE),
-            uploads: Semaphore::new(UPLOADS_AT_ONCE),
+            large_copies: Semaphore::new(CONCURRENT_LARGE_COPIES),
+            uploads: Semaphore::new(CONCURRENT_UPLOADS),
             progress: sender,
         });
-        let mut transfers = Self { shared, chores: HashMap::new(), tasks: JoinSet::new(), progress };
-        let mut found = Vec::new();
+        let mut transfers = Self { shared, steps: HashMap::new(), tasks: JoinSet::new(), progress };
+        let mut recovered = Vec::new();
         for (id, plan) in plans {
-            let is_held = holding.attempts.iter().any(|(held, _)| *held == id);
-            transfers.begin(id, plan, false);
-            if !is_held {
-                transfers.take_on(id, Chore::Drop);
+            let is_known = keeper_state.attempts.iter().any(|(known, _)| *known == id);
+            transfers.spawn_transfer(id, plan, false);
+            if !is_known {
+                transfers.submit(id, TransferStep::Drop);
             }
-            found.push((id, is_held));
+            recovered.push((id, is_known));
         }
         cache.set_evicting(true);
         transfers.tasks.spawn_blocking(move || cache.trim());
-        Ok((transfers, found))
+        Ok((transfers, recovered))
     }
 
     pub fn client(&self) -> Client {
@@ -192,25 +153,25 @@ impl Transfers {
         self.shared.may_mount.store(may_mount, Ordering::Relaxed);
     }
 
-    pub fn take_on(&mut self, id: AttemptId, chore: Chore) {
+    pub fn submit(&mut self, id: AttemptId, step: TransferStep) {
         while self.tasks.try_join_next().is_some() {}
-        match chore {
-            Chore::Prepare(group) => {
+        match step {
+            TransferStep::Prepare(group) => {
                 match Plan::new(group.launch.clone().unwrap_or_default(), self.runs_as(&group)) {
-                    Ok(plan) => self.begin(id, plan, true),
+                    Ok(plan) => self.spawn_transfer(id, plan, true),
                     Err(error) => {
-                        self.begin(id, Plan::default(), false);
+                        self.spawn_transfer(id, Plan::default(), false);
                         let failed = Inputs::Failed(StartFailure::BadInput, error.to_string());
                         let _ = self.shared.progress.send((id, Progress::Prepared(failed.into())));
                     }
                 }
             }
-            Chore::Drop => _ = self.chores.remove(&id).map(|chores| chores.send(chore)),
-            _ => _ = self.chores.get(&id).map(|chores| chores.send(chore)),
+            TransferStep::Drop => _ = self.steps.remove(&id).map(|steps| steps.send(step)),
+            _ => _ = self.steps.get(&id).map(|steps| steps.send(step)),
         }
     }
 
-    /// Safe to cancel.
+    /// It is safe to cancel.
     pub async fn next(&mut self) -> Option<(AttemptId, Progress)> {
         self.progress.recv().await
     }
@@ -223,17 +184,17 @@ impl Transfers {
         }
     }
 
-    fn begin(&mut self, id: AttemptId, plan: Plan, is_new: bool) {
+    fn spawn_transfer(&mut self, id: AttemptId, plan: Plan, is_new: bool) {
         let leases =
             plan.inputs.iter().map(|input| (input.digest, self.shared.cache.lease(input.digest))).collect();
-        let (sender, chores) = mpsc::unbounded_channel();
-        self.chores.insert(id, sender);
+        let (sender, steps) = mpsc::unbounded_channel();
+        self.steps.insert(id, sender);
         let transfer = Transfer { shared: self.shared.clone(), id, plan };
-        self.tasks.spawn(Arc::new(transfer).run(leases, chores, is_new));
+        self.tasks.spawn(Arc::new(transfer).run(leases, steps, is_new));
     }
 }
 
-/// The leases go with the agent, but the tasks that need them run on.
+/// The pins disappear with the agent while the tasks that need the blobs keep running, so eviction must stop first.
 impl Drop for Transfers {
     fn drop(&mut self) {
         self.shared.cache.set_evicting(false);
@@ -249,70 +210,77 @@ struct Transfer {
 }
 
 impl Transfer {
-    async fn run(self: Arc<Self>, leases: Leases, mut chores: mpsc::UnboundedReceiver<Chore>, is_new: bool) {
-        // Held by whatever writes to the attempt's folder from another thread, which cannot be cut short.
+    async fn run(
+        self: Arc<Self>,
+        leases: Leases,
+        mut steps: mpsc::UnboundedReceiver<TransferStep>,
+        is_new: bool,
+    ) {
+        // A blocking thread that writes to the attempt's directory cannot be cancelled, so it locks this until it is
+        // done.
         let writing = Arc::new(tokio::sync::Mutex::new(()));
         let preparing = async {
             if is_new {
-                self.tell(Progress::Prepared(self.prepare(&leases, &writing).await));
+                self.report(Progress::Prepared(self.prepare(&leases, &writing).await));
             }
             std::future::pending().await
         };
-        let mut chore = tokio::select! { chore = chores.recv() => chore, never = preparing => never };
+        let mut step = tokio::select! { step = steps.recv() => step, never = preparing => never };
         drop(writing.lock().await);
         drop(leases);
 
         let mut keep_inputs = false;
-        if let Some(Chore::Finish(end)) = chore {
-            chore = None;
+        if let Some(TransferStep::Finish(end)) = step {
+            step = None;
             let recorded = if is_new {
                 None
             } else {
-                self.on_disk(|this| Ok(read(this.folder().join(END)))).await.ok().flatten()
+                self.run_blocking(|this| Ok(plan::read_file(&this.dir().join(END)).ok()))
+                    .await
+                    .unwrap_or(None)
             };
             let end = match recorded {
                 Some(recorded) => recorded,
-                None if self.owes_outputs(end) => {
+                None if self.must_save_outputs(end) => {
                     let end = tokio::select! {
                         end = self.save_outputs(end) => end,
-                        next = chores.recv() => {
-                            // With none the agent is on its way out, and the next one saves them.
+                        next = steps.recv() => {
+                            // A closed channel means that the agent is exiting. The next agent saves the outputs.
                             let Some(next) = next else { return };
-                            chore = Some(next);
+                            step = Some(next);
                             End::Cancelled
                         }
                     };
-                    let _ = self
-                        .on_disk(move |this| fs::write(this.folder().join(END), protocol::serialize(&end)?))
-                        .await;
+                    let _ =
+                        self.run_blocking(move |this| plan::write_file(&this.dir().join(END), &end)).await;
                     end
                 }
                 None => end,
             };
-            // What could not be saved may lie among them.
+            // Outputs that could not be saved may be among the inputs.
             keep_inputs = end == End::OutputsNotSaved;
-            self.tell(Progress::Finished(end));
-            self.tidy(keep_inputs, false).await;
+            self.report(Progress::Finished(end));
+            self.clean_up(keep_inputs, false).await;
         }
-        while !matches!(chore, Some(Chore::Drop)) {
-            let Some(next) = chores.recv().await else { return };
-            chore = Some(next);
+        while !matches!(step, Some(TransferStep::Drop)) {
+            let Some(next) = steps.recv().await else { return };
+            step = Some(next);
         }
-        self.tidy(keep_inputs, true).await;
-        self.tell(Progress::Dropped);
+        self.clean_up(keep_inputs, true).await;
+        self.report(Progress::Dropped);
     }
 
-    async fn tidy(self: &Arc<Self>, keep_inputs: bool, is_last: bool) {
-        let tidied = self.on_disk(move |this| {
+    async fn clean_up(self: &Arc<Self>, keep_inputs: bool, is_last: bool) {
+        let cleaned = self.run_blocking(move |this| {
             this.remove_inputs(keep_inputs);
-            discard(&if is_last { this.folder() } else { this.shared.directory.staged(this.id) });
+            discard(&if is_last { this.dir() } else { this.shared.directory.staged(this.id) });
             this.shared.cache.trim();
             Ok(())
         });
-        let _ = tidied.await;
+        let _ = cleaned.await;
     }
 
-    async fn on_disk<T: Send + 'static>(
+    async fn run_blocking<T: Send + 'static>(
         self: &Arc<Self>,
         act: impl FnOnce(&Self) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
@@ -320,15 +288,11 @@ impl Transfer {
         blocking(move || act(&this)).await
     }
 
-    fn folder(&self) -> PathBuf {
+    fn dir(&self) -> PathBuf {
         self.shared.directory.transfer(self.id)
     }
 
-    fn tell(&self, progress: Progress) {
+    fn report(&self, progress: Progress) {
         let _ = self.shared.progress.send((self.id, progress));
     }
-}
-
-fn read<T: serde::de::DeserializeOwned>(path: PathBuf) -> Option<T> {
-    protocol::deserialize(&fs::read(path).ok()?).ok()
 }

@@ -1,4 +1,4 @@
-//! Makes a blob of what an attempt has left.
+//! Packs an attempt's outputs into a blob, and uploads it.
 
 use std::fs;
 use std::io::{self, Seek};
@@ -15,22 +15,18 @@ use crate::cache::PAUSE;
 use crate::output;
 
 impl Transfer {
-    pub(super) fn owes_outputs(&self, end: End) -> bool {
-        !self.plan.outputs.is_empty()
+    pub(super) fn must_save_outputs(&self, end: End) -> bool {
+        (!self.plan.outputs.is_empty() || self.plan.read_error.is_some())
             && matches!(end, End::Exited(_) | End::Signalled(_) | End::TimedOut | End::OutOfMemory { .. })
     }
 
-    /// Returns the end to report. What went wrong is in the attempt's standard error by then.
+    /// Returns the exit reason to report. Any problem has been written to the attempt's standard error by then.
     pub(super) async fn save_outputs(self: &Arc<Self>, end: End) -> End {
         let (notes, end) = match self.upload().await {
             Ok(missing) => {
                 let absent = (0..u64::BITS).zip(&self.plan.outputs).filter(|(at, _)| missing >> at & 1 == 1);
-                (
-                    absent
-                        .map(|(_, output)| format!("allot: the output {output:?} matched nothing\n"))
-                        .collect(),
-                    end,
-                )
+                let note = |(_, output)| format!("allot: the output {output:?} matched nothing\n");
+                (absent.map(note).collect(), end)
             }
             Err(error) => {
                 let end = if end == End::Exited(0) { End::OutputsNotSaved } else { end };
@@ -38,9 +34,11 @@ impl Transfer {
             }
         };
         if !notes.is_empty() {
-            let trace = self.shared.directory.attempt(self.id);
+            let attempt_dir = self.shared.directory.attempt(self.id);
             let text = notes.clone();
-            if let Err(error) = self.on_disk(move |_| output::postscript(&trace, &text)).await {
+            if let Err(error) =
+                self.run_blocking(move |_| output::append_to_stderr(&attempt_dir, &text)).await
+            {
                 tracing::warn!(attempt = %self.id, "cannot add to its standard error ({error}): {}", notes.trim());
             }
         }
@@ -49,20 +47,23 @@ impl Transfer {
 
     /// Returns the mask of outputs that matched nothing.
     async fn upload(self: &Arc<Self>) -> anyhow::Result<u64> {
-        let _turn = self.shared.uploads.acquire().await;
-        let packed = self.on_disk(|this| {
-            // From here these look empty, and a glob would save them so.
+        if let Some(error) = &self.plan.read_error {
+            anyhow::bail!("the attempt's transfer plan cannot be read: {error}");
+        }
+        let _permit = self.shared.uploads.acquire().await;
+        let packed = self.run_blocking(|this| {
+            // The agent does not see the keeper's mounts, so a glob would save the mounted inputs as empty files.
             this.remove_inputs(true);
             let account = this.plan.account().map_err(io::Error::other)?;
-            let mut file = tempfile::tempfile_in(this.folder())?;
+            let mut file = tempfile::tempfile_in(this.dir())?;
             let pack = |root: &Path| archive::pack_outputs(root, &this.plan.outputs, &file);
             let packed = match &this.plan.workdir {
                 Some(workdir) => {
-                    let _assumed = account.as_ref().map(Account::assume).transpose()?;
+                    let _impersonation = account.as_ref().map(Account::assume).transpose()?;
                     pack(Path::new(workdir))
                 }
                 None => {
-                    // The keeper has removed it if it was empty.
+                    // The keeper has removed the working directory if it was empty.
                     let work = this.shared.directory.work(this.id);
                     fs::create_dir_all(&work)?;
                     act_in(account.as_ref(), &work, pack)?

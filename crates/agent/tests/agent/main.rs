@@ -11,6 +11,7 @@ mod server;
 mod sessions;
 mod stopping;
 mod tasks;
+mod upgrades;
 
 use std::time::Duration;
 

@@ -20,11 +20,9 @@ use allot_model::Spent;
 
 use self::discover::{Hierarchy, Version};
 use crate::procfs::{Process, Status};
-use crate::protocol::{Limits, Unenforced};
+use crate::protocol::{Limits, Unenforced, WITHOUT_CGROUPS};
 use crate::tag::Tag;
 
-/// Set to anything, it keeps the keeper from touching cgroups.
-pub const OFF_VARIABLE: &str = "ALLOT_KEEPER_WITHOUT_CGROUPS";
 const BASE_PREFIX: &str = "allot-";
 const SPARES: usize = 64;
 /// What a user would call each controller's limit.
@@ -46,7 +44,7 @@ pub struct Cgroups {
 impl Cgroups {
     pub fn open() -> Self {
         let keeper = Status::of(rustix::process::getpid().as_raw_pid()).map(|status| status.process);
-        match keeper.filter(|_| std::env::var_os(OFF_VARIABLE).is_none()) {
+        match keeper.filter(|_| std::env::var_os(WITHOUT_CGROUPS).is_none()) {
             Some(keeper) => Self::beneath(discover::own(), keeper),
             None => Self::with(Vec::new(), Vec::new(), Some("cgroups are turned off".into())),
         }

@@ -9,7 +9,7 @@ use allot_telemetry::Measure;
 use tracing::Span;
 use tracing::field::Empty;
 
-use crate::protocol::Holding;
+use crate::protocol::KeeperState;
 
 #[rustfmt::skip]
 const MEASURES: &[Measure] = &[
@@ -23,12 +23,12 @@ const MEASURES: &[Measure] = &[
     Measure("allot_agent_tasks_started_total", Counter, "Attempts that the keeper was told to start."),
 ];
 
-pub struct Tracker {
+pub struct AttemptMetrics {
     node: String,
     running: HashMap<AttemptId, Span>,
 }
 
-impl Tracker {
+impl AttemptMetrics {
     pub fn new(node: String) -> Self {
         allot_telemetry::declare(MEASURES);
         Self { node, running: HashMap::new() }
@@ -42,25 +42,25 @@ impl Tracker {
         span.in_scope(|| tracing::debug!("started"));
         self.running.insert(id, span);
         metrics::counter!("allot_agent_tasks_started_total").increment(1);
-        self.count();
+        self.update_gauge();
     }
 
     pub fn ended(&mut self, id: AttemptId, end: End) {
         let span = self.running.remove(&id).unwrap_or_else(Span::none);
         span.record("end", end.reason()).in_scope(|| tracing::debug!(attempt = %id, "{end}"));
         metrics::counter!("allot_agent_tasks_ended_total", "reason" => end.reason()).increment(1);
-        self.count();
+        self.update_gauge();
     }
 
-    /// What an earlier agent started has no span.
-    pub fn keeper_holds(&mut self, holding: &Holding) {
+    /// An attempt that an earlier agent started gets no span.
+    pub fn sync_with_keeper(&mut self, state: &KeeperState) {
         let mut known = std::mem::take(&mut self.running);
-        let live = holding.attempts.iter().filter(|(_, end)| end.is_none());
+        let live = state.attempts.iter().filter(|(_, end)| end.is_none());
         self.running.extend(live.map(|(id, _)| (*id, known.remove(id).unwrap_or_else(Span::none))));
-        self.count();
+        self.update_gauge();
     }
 
-    fn count(&self) {
+    fn update_gauge(&self) {
         metrics::gauge!("allot_agent_tasks").set(self.running.len() as f64);
     }
 }

@@ -6,16 +6,16 @@ use allot_model::AttemptId;
 use rustix::process::Signal;
 
 use crate::directory::Directory;
-use crate::journal::{Entry, Journal, Ledger};
-use crate::procfs::{Census, Process};
+use crate::journal::{Entry, Journal, JournalState};
+use crate::procfs::{Process, ProcessTable};
 use crate::tag::Tag;
 
 /// One search can miss a process that forks and exits while it runs.
 const EMPTY_SEARCHES: u8 = 2;
 
-pub struct Remains(Vec<Remnant>);
+pub struct Orphans(Vec<OrphanedAttempt>);
 
-struct Remnant {
+struct OrphanedAttempt {
     id: AttemptId,
     tag: Tag,
     main: Option<Process>,
@@ -25,31 +25,31 @@ struct Remnant {
 }
 
 /// Opens the journal, and finds the attempts that it leaves unfinished. The caller holds the keeper's lock.
-pub fn recover(directory: &Directory) -> anyhow::Result<(Journal, Remains)> {
+pub fn recover(directory: &Directory) -> anyhow::Result<(Journal, Orphans)> {
     let boot = directory.boot()?;
-    let mut ledger = Ledger::read(&directory.journal())?.unwrap_or_default();
+    let mut ledger = JournalState::read(&directory.journal())?.unwrap_or_default();
     let live = ledger.attempts.iter().filter_map(|(&id, entry)| match *entry {
         Entry::Live { tag, main } => {
-            Some(Remnant { id, tag, main, known: HashSet::new(), empty_searches: 0 })
+            Some(OrphanedAttempt { id, tag, main, known: HashSet::new(), empty_searches: 0 })
         }
         Entry::Ended(_) => None,
     });
     let mut remnants: Vec<_> = live.collect();
     if ledger.boot != boot {
         remnants.drain(..).for_each(|remnant| directory.mark_ended(remnant.id));
-        ledger = Ledger { boot, ..Ledger::default() };
+        ledger = JournalState { boot, ..JournalState::default() };
     }
-    Ok((Journal::new(directory.journal(), ledger), Remains(remnants)))
+    Ok((Journal::new(directory.journal(), ledger), Orphans(remnants)))
 }
 
-impl Remains {
+impl Orphans {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
     /// Sends SIGTERM (once) or SIGKILL to what it finds, and gives up the attempts that are gone.
     pub fn sweep(&mut self, signal: Signal) -> Vec<AttemptId> {
-        let Ok(census) = Census::take() else { return Vec::new() };
+        let Ok(census) = ProcessTable::take() else { return Vec::new() };
         let mut tagged: HashMap<Tag, Vec<i32>> = HashMap::new();
         for pid in census.iter().map(|status| status.process.pid) {
             for tag in Tag::all_of(pid) {
@@ -67,8 +67,8 @@ impl Remains {
     }
 }
 
-impl Remnant {
-    fn sweep(&mut self, census: &Census, tagged: Vec<i32>, signal: Signal) {
+impl OrphanedAttempt {
+    fn sweep(&mut self, census: &ProcessTable, tagged: Vec<i32>, signal: Signal) {
         // What a process starts after SIGTERM is part of its tidying up, and is left to finish.
         let due = signal == Signal::KILL || self.known.is_empty();
         self.known.retain(|process| census.has(*process));
@@ -105,13 +105,14 @@ mod tests {
         directory.create().unwrap();
         let [own, originals] = [&directory, &original].map(|directory| directory.boot().unwrap());
         for (boot, void) in [(own, false), (originals, true), ("an earlier boot".into(), true)] {
-            let mut journal = Journal::new(directory.journal(), Ledger { boot, ..Ledger::default() });
+            let mut journal =
+                Journal::new(directory.journal(), JournalState { boot, ..JournalState::default() });
             let id = AttemptId { task: TaskId { job: JobId(1), group: 0, index: 0 }, number: 1 };
             journal.record(Record::Starting(id, Tag::random()));
             journal.flush().unwrap();
 
             let (journal, remains) = recover(&directory).unwrap();
-            assert_eq!((journal.ledger().attempts.is_empty(), remains.is_empty()), (void, void));
+            assert_eq!((journal.state().attempts.is_empty(), remains.is_empty()), (void, void));
         }
     }
 }

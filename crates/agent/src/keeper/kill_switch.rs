@@ -11,9 +11,9 @@ use std::{mem, ptr};
 const F_SETSIG: libc::c_int = 10;
 
 /// Two ends of one socket. Whichever is closed first, the other signals the group that it is tied to.
-pub struct Tether([UnixStream; 2]);
+pub struct KillSwitch([UnixStream; 2]);
 
-impl Tether {
+impl KillSwitch {
     pub fn new() -> io::Result<Self> {
         UnixStream::pair().map(|ends| Self(ends.into()))
     }

@@ -10,7 +10,7 @@ use std::io;
 
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
-use crate::procfs::{Census, Process, Status};
+use crate::procfs::{Process, ProcessTable, Status};
 
 pub struct Tree {
     /// The main process's pid, which also names its group and its session.
@@ -74,7 +74,7 @@ impl Tree {
     /// Signals whoever is due. An error means that some process may not be signalled.
     ///
     /// The census is taken before any signal, while the parents that link the tree are alive.
-    pub fn deliver(&mut self, census: &LazyCell<Census>) -> io::Result<()> {
+    pub fn deliver(&mut self, census: &LazyCell<ProcessTable>) -> io::Result<()> {
         let Some(signal) = self.signal else { return Ok(()) };
         let all_owed = std::mem::take(&mut self.all_owed);
         let mut roots = std::mem::take(&mut self.newcomers);
@@ -95,7 +95,12 @@ impl Tree {
         }
     }
 
-    fn terminate(&mut self, census: &Census, group: Option<Pid>, mut roots: Vec<i32>) -> io::Result<()> {
+    fn terminate(
+        &mut self,
+        census: &ProcessTable,
+        group: Option<Pid>,
+        mut roots: Vec<i32>,
+    ) -> io::Result<()> {
         // A stopped process acts on SIGTERM only once it is continued.
         const ASKING: [Signal; 2] = [Signal::TERM, Signal::CONT];
 
@@ -114,7 +119,7 @@ impl Tree {
         outcome
     }
 
-    fn kill(&mut self, census: &Census, group: Option<Pid>, roots: &[i32]) -> io::Result<()> {
+    fn kill(&mut self, census: &ProcessTable, group: Option<Pid>, roots: &[i32]) -> io::Result<()> {
         let mut outcome = group.map_or(Ok(()), |group| Ok(kill_process_group(group, Signal::KILL)?));
         for member in census.families(roots.iter().copied()) {
             self.signalled.insert(member.process);

@@ -1,4 +1,4 @@
-//! A view from the wire, checked whole before any of it is acted on.
+//! What the servers want to run on this node. A message is validated completely before any of it is applied.
 
 use std::collections::HashMap;
 use std::mem::take;
@@ -8,35 +8,36 @@ use std::time::Duration;
 use allot_api::{proto, required};
 use allot_model::{AttemptId, End, Invalid, Launch, Values};
 
-use crate::protocol::ViewId;
+use crate::protocol::Revision;
 
-pub struct View {
-    pub id: ViewId,
-    /// On a delta, the view that it changes.
-    pub base: Option<ViewId>,
+pub struct DesiredState {
+    pub revision: Revision,
+    /// If this is a delta, the revision that it changes.
+    pub base: Option<Revision>,
+    /// Whether the servers have declared the node lost, as they do after a long network partition.
     pub lost: bool,
-    pub assigned: Vec<(AttemptId, Wish)>,
+    pub assigned: Vec<(AttemptId, Desired)>,
     pub removed: Vec<AttemptId>,
 }
 
 /// What the servers want of one attempt.
-pub enum Wish {
-    Run(Terms),
-    /// Let it run if it does, and never start it.
+pub enum Desired {
+    Run(Assignment),
+    /// The attempt dates from before a restore. It may keep running, but it must never start.
     Keep,
     Stop(Stop),
 }
 
-pub struct Terms {
+pub struct Assignment {
     pub group: Arc<proto::Group>,
-    /// The mask of its GPUs.
+    /// A bit mask of the attempt's GPUs.
     pub devices: u64,
     values: Values,
     inputs: Vec<proto::Input>,
 }
 
-impl Terms {
-    /// Its group, with what is the task's own filled in.
+impl Assignment {
+    /// Returns the attempt's group, with this task's own inputs and sweep values filled in.
     pub fn for_task(&self, index: u32) -> Arc<proto::Group> {
         let mut group = self.group.clone();
         if group.launch.as_ref().is_some_and(|launch| launch.sweep.is_some() || !self.inputs.is_empty())
@@ -64,7 +65,7 @@ pub struct Stop {
     pub grace: Duration,
 }
 
-impl TryFrom<proto::View> for View {
+impl TryFrom<proto::View> for DesiredState {
     type Error = Invalid;
 
     fn try_from(view: proto::View) -> Result<Self, Invalid> {
@@ -72,13 +73,15 @@ impl TryFrom<proto::View> for View {
             view.groups.into_iter().map(|group| ((group.job, group.group), Arc::new(group))).collect();
         let assigned = view.assigned.into_iter().map(|assignment| {
             let id: AttemptId = required(assignment.attempt, "attempt")?;
-            let wish = match (assignment.stop, groups.get(&(id.task.job.0, id.task.group))) {
-                (Some(stop), _) => Wish::Stop(Stop {
-                    end: required(stop.end, "end")?,
+            let desired = match (assignment.stop, groups.get(&(id.task.job.0, id.task.group))) {
+                (Some(stop), _) => Desired::Stop(Stop {
+                    // A newer server may give a reason that this release does not know. The attempt must still
+                    // stop. Every server accepts `NodeLost`, which is no success and does not count as a retry.
+                    end: required(stop.end, "end").unwrap_or(End::NodeLost),
                     grace: Duration::from_millis(stop.grace_ms),
                 }),
-                (None, _) if assignment.inherited => Wish::Keep,
-                (None, Some(group)) => Wish::Run(Terms {
+                (None, _) if assignment.inherited => Desired::Keep,
+                (None, Some(group)) => Desired::Run(Assignment {
                     group: group.clone(),
                     devices: assignment.devices,
                     values: assignment.values,
@@ -86,11 +89,11 @@ impl TryFrom<proto::View> for View {
                 }),
                 (None, None) => return Err(Invalid(format!("attempt {id} has no group"))),
             };
-            Ok((id, wish))
+            Ok((id, desired))
         });
         Ok(Self {
-            id: ViewId { epoch: view.epoch, index: view.index },
-            base: view.base.map(|index| ViewId { epoch: view.epoch, index }),
+            revision: Revision { epoch: view.epoch, index: view.index },
+            base: view.base.map(|index| Revision { epoch: view.epoch, index }),
             lost: view.lost,
             assigned: assigned.collect::<Result<_, _>>()?,
             removed: view.removed.into_iter().map(Into::into).collect(),

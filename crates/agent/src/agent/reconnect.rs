@@ -1,120 +1,115 @@
-//! Which server to try next, when, and whether to go on trying.
+//! Decides which server to try next, when to try it, and whether to give up.
 
 use std::error::Error;
-use std::fmt;
+
 use std::time::Duration;
 
 use allot_api::proto;
-use allot_tls::{Connector, Trust};
+use allot_tls::Connector;
 use anyhow::{Context, bail, ensure};
+use backon::{BackoffBuilder, ExponentialBuilder};
 use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::Endpoint;
 use tonic::{Code, Status};
 
 use super::session::{Session, root_cause};
+use crate::config::Config;
 use crate::directory::Directory;
 
-/// A frozen server is left after the sum of these, and costs one `GREETING` more if it is dialled again.
-/// That is still well within the time after which a silent node is lost.
+/// The agent leaves a frozen server after the ping interval plus the ping timeout, and loses one `WELCOME_TIMEOUT`
+/// more if it connects to that server again. The sum is well below the time after which a silent node is lost.
 const PING_INTERVAL: Duration = Duration::from_secs(1);
 const PING_TIMEOUT: Duration = Duration::from_secs(3);
-/// From dialling to the welcome. Doubled once every server has failed, in case they are only slow.
-const GREETING: Duration = Duration::from_secs(3);
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// The time allowed from connecting to the welcome. It doubles once every server has failed, in case they are only
+/// slow.
+const WELCOME_TIMEOUT: Duration = Duration::from_secs(3);
+/// The delay before a retry doubles with each round over the servers. Jitter adds up to as much again.
+const FIRST_DELAY: Duration = Duration::from_millis(25);
+const MAX_DELAY: Duration = Duration::from_millis(500);
 
-/// The node is no longer this agent's.
-#[derive(Debug)]
-pub enum Dismissed {
-    /// Another agent answers for it.
+/// The node no longer belongs to this agent.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub enum NodeRevoked {
+    /// Another agent has taken over the node.
     NameTaken(String),
     Removed(String),
 }
 
-impl fmt::Display for Dismissed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self::NameTaken(why) | Self::Removed(why)) = self;
-        f.write_str(why)
-    }
-}
-
-impl Error for Dismissed {}
-
-pub struct Dialer {
+pub struct Reconnector {
     servers: Vec<(String, Endpoint)>,
     connector: Connector,
     authorization: AsciiMetadataValue,
     current: usize,
-    /// Since a stream last worked.
+    /// The number of failures since a stream last worked.
     failures: usize,
-    attending: bool,
-    was_welcome: bool,
-    told_to_wait: bool,
+    connected: bool,
+    was_ever_connected: bool,
+    logged_waiting: bool,
 }
 
-impl Dialer {
-    pub fn new(servers: &[String], token: &str, trust: Trust) -> anyhow::Result<Self> {
+impl Reconnector {
+    pub fn new(Config { servers, token, trust, .. }: &Config) -> anyhow::Result<Self> {
         ensure!(!servers.is_empty(), "no servers are given");
         ensure!(!token.trim().is_empty(), "no token is given");
         let authorization = AsciiMetadataValue::try_from(format!("Bearer {}", token.trim()));
         let mut authorization = authorization.ok().context("the token has a character that no token has")?;
         authorization.set_sensitive(true);
+        let endpoints = servers.iter().map(|url| Ok((url.clone(), endpoint(url)?)));
         Ok(Self {
-            servers: servers
-                .iter()
-                .map(|url| Ok((url.clone(), endpoint(url)?)))
-                .collect::<anyhow::Result<_>>()?,
-            connector: Connector { trust, timeout: 2 * GREETING },
+            servers: endpoints.collect::<anyhow::Result<_>>()?,
+            connector: Connector { trust: trust.clone(), timeout: 2 * WELCOME_TIMEOUT },
             authorization,
-            // Nodes that share a list spread over it.
+            // A random first choice spreads the nodes over the servers.
             current: rand::random_range(0..servers.len()),
             failures: 0,
-            attending: false,
-            was_welcome: false,
-            told_to_wait: false,
+            connected: false,
+            was_ever_connected: false,
+            logged_waiting: false,
         })
     }
 
-    /// One try at the next server, after a pause if the last one failed.
-    pub fn dial(
+    /// Tries the next server once, after a delay if the last try failed.
+    pub fn connect(
         &self,
         hello: proto::Hello,
         directory: Directory,
     ) -> impl Future<Output = Result<Session, Status>> + use<> {
-        let rounds = (self.failures / self.servers.len()).min(16) as u32;
-        let pause = match self.failures {
-            0 => Duration::ZERO,
-            _ => (FIRST_PAUSE * 2u32.pow(rounds)).min(LONGEST_PAUSE).mul_f64(rand::random_range(0.5..1.0)),
-        };
-        let deadline = if self.failures > self.servers.len() { 2 * GREETING } else { GREETING };
+        let backoff = ExponentialBuilder::new().with_min_delay(FIRST_DELAY).with_max_delay(MAX_DELAY);
+        let mut delays = backoff.without_max_times().with_jitter().with_jitter_seed(rand::random()).build();
+        let round = (self.failures / self.servers.len()).min(16);
+        let delay = delays.nth(round).filter(|_| self.failures > 0).unwrap_or_default();
+        let deadline = if self.failures > self.servers.len() { 2 * WELCOME_TIMEOUT } else { WELCOME_TIMEOUT };
         let server = self.servers[self.current].1.clone();
         let authorization = self.authorization.clone();
         let connector = self.connector.clone();
         async move {
-            tokio::time::sleep(pause).await;
+            tokio::time::sleep(delay).await;
             tokio::time::timeout(deadline, Session::open(&server, connector, authorization, hello, directory))
                 .await
                 .unwrap_or_else(|_| Err(Status::unavailable(format!("no welcome within {deadline:?}"))))
         }
     }
 
-    /// The session has brought a view.
+    /// Records that the session has delivered a desired state.
     pub fn succeeded(&mut self) {
         tracing::info!("connected to {}", self.servers[self.current].0);
         self.failures = 0;
-        self.attending = true;
-        self.told_to_wait = false;
-        self.was_welcome = true;
+        self.connected = true;
+        self.logged_waiting = false;
+        self.was_ever_connected = true;
     }
 
-    /// Moves on to the next server, unless the refusal will not pass.
+    /// Moves on to the next server, or returns an error if the refusal is permanent.
     pub fn failed(&mut self, status: &Status) -> anyhow::Result<()> {
         let server = &self.servers[self.current].0;
         let why = status.source().map_or_else(|| status.message().to_owned(), root_cause);
         match status.code() {
-            // New servers in the old ones' place know this agent only once their backup has been restored.
-            Code::Unauthenticated | Code::FailedPrecondition if self.was_welcome && !self.attending => {
-                if !std::mem::replace(&mut self.told_to_wait, true) {
+            // Servers that replace the old ones recognise this agent only after their backup has been restored.
+            Code::Unauthenticated | Code::FailedPrecondition
+                if self.was_ever_connected && !self.connected =>
+            {
+                if !std::mem::replace(&mut self.logged_waiting, true) {
                     tracing::warn!("{server} refused this agent: {why}; trying again, in case of a restore");
                 }
             }
@@ -124,20 +119,22 @@ impl Dialer {
             | Code::FailedPrecondition => {
                 bail!("{server} refused this agent: {why}")
             }
-            Code::AlreadyExists => bail!(Dismissed::NameTaken(format!("{server} refused this agent: {why}"))),
-            Code::NotFound => bail!(Dismissed::Removed(why)),
+            Code::AlreadyExists => {
+                bail!(NodeRevoked::NameTaken(format!("{server} refused this agent: {why}")))
+            }
+            Code::NotFound => bail!(NodeRevoked::Removed(why)),
             Code::ResourceExhausted => {
-                if !std::mem::replace(&mut self.told_to_wait, true) {
+                if !std::mem::replace(&mut self.logged_waiting, true) {
                     tracing::warn!("{why}; waiting");
                 }
             }
-            _ if self.attending => tracing::info!("left {server}: {why}"),
+            _ if self.connected => tracing::info!("left {server}: {why}"),
             _ if self.failures == self.servers.len() => {
                 tracing::warn!("cannot reach the cluster ({server}: {why}); trying until it answers");
             }
-            _ => tracing::debug!("cannot attend {server}: {why}"),
+            _ => tracing::debug!("cannot connect to {server}: {why}"),
         }
-        self.attending = false;
+        self.connected = false;
         self.failures += 1;
         self.current = (self.current + 1) % self.servers.len();
         Ok(())

@@ -36,7 +36,7 @@ pub struct Item {
     pub entries: u64,
 }
 
-pub struct Shelf {
+pub struct CachedBlob {
     folder: PathBuf,
     digest: Digest,
     /// When the plain and the executable file were last read whole.
@@ -52,7 +52,7 @@ fn stamp(found: &Metadata) -> Stamp {
     [found.ino(), found.len(), found.mode().into(), found.ctime() as u64, found.ctime_nsec() as u64]
 }
 
-impl Shelf {
+impl CachedBlob {
     pub fn new(cache: &Path, digest: Digest) -> Self {
         Self {
             folder: cache.join(digest.to_string()),

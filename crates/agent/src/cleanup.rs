@@ -3,8 +3,6 @@
 //! It works from the disk alone, so restarts change nothing: a directory's age says when its attempt
 //! ended, and the journal says which attempts are live or have an end that the servers still need.
 
-pub mod remove;
-
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::convert::Infallible;
@@ -16,7 +14,8 @@ use allot_model::AttemptId;
 use anyhow::Context;
 
 use crate::directory::Directory;
-use crate::journal::Ledger;
+use crate::journal::JournalState;
+use crate::remove;
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(300);
@@ -62,7 +61,8 @@ impl Cleaner {
                 return outcome;
             }
             // Read after the listing: an attempt is in the journal before it has a directory.
-            let ledger = Ledger::read(&self.directory.journal())?.context("the keeper has no journal")?;
+            let ledger =
+                JournalState::read(&self.directory.journal())?.context("the keeper has no journal")?;
             // Its age is asked again, in case it ended in between.
             for id in
                 batch.into_iter().filter(|id| wanted() && !ledger.attempts.contains_key(id) && expired(id))
@@ -115,7 +115,7 @@ mod tests {
             let trace = fs::File::open(directory.attempt(id(number))).unwrap();
             trace.set_modified(SystemTime::now() - HOUR * number).unwrap();
         }
-        let mut journal = Journal::new(directory.journal(), Ledger::default());
+        let mut journal = Journal::new(directory.journal(), JournalState::default());
         journal.record(Record::Starting(id(8), Tag(1)));
         journal.record(Record::Ended(id(9), End::Exited(0)));
         journal.flush().unwrap();

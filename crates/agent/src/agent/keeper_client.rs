@@ -1,0 +1,171 @@
+//! The agent's end of its connection to the keeper. It starts a keeper if there is none, and retires an outdated one.
+
+use std::fs::{self, File};
+use std::io;
+use std::process::Stdio;
+use std::time::Duration;
+
+use allot_model::format::LATEST;
+use anyhow::{Context, bail, ensure};
+use bytes::BytesMut;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::process::{Child, Command};
+use tokio::time::{sleep, timeout};
+
+use super::launch::clean_environment;
+use crate::config::Config;
+use crate::directory::Directory;
+use crate::previous_release;
+use crate::protocol::{self, Codec, KeeperEvent, KeeperRequest, KeeperState};
+
+/// How long a keeper may take to answer a new connection, or to exit when it is idle.
+const TIMEOUT: Duration = Duration::from_secs(20);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+/// The reconciler is asked for no more requests while this many bytes wait to be sent.
+const MAX_BACKLOG: usize = 64 << 10;
+const READ_BYTES: usize = 8 << 10;
+/// The variables that the keeper needs beyond a task's environment. The rest may contain the token, and are withheld.
+const KEEPER_ENV: [&str; 2] = ["LD_LIBRARY_PATH", "RUST_BACKTRACE"];
+
+pub struct KeeperClient {
+    stream: UnixStream,
+    codec: Codec,
+    incoming: BytesMut,
+    outgoing: BytesMut,
+}
+
+impl KeeperClient {
+    pub async fn open(directory: &Directory, config: &Config) -> anyhow::Result<(Self, KeeperState)> {
+        let open = async {
+            let mut started: Option<Child> = None;
+            loop {
+                if let Ok(mut client) = Self::connect(directory).await {
+                    check_version(client.version())?;
+                    if let Ok(KeeperEvent::State(state)) = client.receive().await {
+                        // Dropping the child leaves it running, and the runtime reaps it.
+                        return Ok((client, state));
+                    }
+                }
+                match started.as_mut().map(Child::try_wait).transpose()? {
+                    None => started = Some(start_keeper(directory, config)?),
+                    Some(None) => {}
+                    Some(Some(status)) if status.code().is_some() => {
+                        let log = fs::read_to_string(directory.keeper_log()).unwrap_or_default();
+                        let words: Vec<_> = log.split_whitespace().take(100).collect();
+                        bail!("the keeper did not start ({status}): {}", words.join(" "));
+                    }
+                    Some(Some(_killed)) => started = None,
+                }
+                sleep(POLL_INTERVAL).await;
+            }
+        };
+        let silent = |_| anyhow::anyhow!("the keeper of {} does not answer", directory.root().display());
+        timeout(TIMEOUT, open).await.map_err(silent)?
+    }
+
+    /// Connects to the keeper and learns its version.
+    async fn connect(directory: &Directory) -> io::Result<Self> {
+        let client = |stream| {
+            let codec = Codec::new(previous_release::VERSION);
+            Self { stream, codec, incoming: BytesMut::new(), outgoing: BytesMut::new() }
+        };
+        let sockets = directory.socket_dir()?;
+        let Ok(stream) = UnixStream::connect(sockets.join(protocol::SOCKET)).await else {
+            return UnixStream::connect(sockets.join(previous_release::SOCKET)).await.map(client);
+        };
+        let mut client = client(stream);
+        client.codec.version = client.receive().await?;
+        Ok(client)
+    }
+
+    /// The keeper's format version, which this connection speaks.
+    pub fn version(&self) -> u32 {
+        self.codec.version
+    }
+
+    /// Tells an idle keeper to exit, and waits until it has released its lock.
+    pub async fn shut_down(&mut self, directory: &Directory) -> anyhow::Result<()> {
+        self.queue(&KeeperRequest::Shutdown { grace: Duration::ZERO })?;
+        let exited = async {
+            while self.exchange().await.is_ok() {}
+            while directory.try_lock_for_keeper()?.is_none() {
+                sleep(POLL_INTERVAL).await;
+            }
+            Ok(())
+        };
+        timeout(TIMEOUT, exited).await.context("the outdated keeper does not exit")?
+    }
+
+    pub fn has_capacity(&self) -> bool {
+        self.outgoing.len() < MAX_BACKLOG
+    }
+
+    /// Fails only for a request that is too large, or that the keeper's version cannot represent.
+    pub fn queue(&mut self, request: &KeeperRequest) -> io::Result<()> {
+        self.codec.put(&mut self.outgoing, request)
+    }
+
+    /// Queues a request that may be dropped because it will be repeated. The limit is above [`MAX_BACKLOG`], so
+    /// other requests cannot starve it.
+    pub fn queue_droppable(&mut self, request: &KeeperRequest) {
+        if self.outgoing.len() < 2 * MAX_BACKLOG {
+            let _ = self.queue(request);
+        }
+    }
+
+    /// Waits until some bytes have been sent or received. It is safe to cancel.
+    pub async fn exchange(&mut self) -> io::Result<()> {
+        let (mut reader, mut writer) = self.stream.split();
+        self.incoming.reserve(READ_BYTES);
+        let moved = tokio::select! {
+            sent = writer.write_buf(&mut self.outgoing), if !self.outgoing.is_empty() => sent?,
+            received = reader.read_buf(&mut self.incoming) => received?,
+        };
+        if moved == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(()) }
+    }
+
+    /// Returns the next message, if it has already arrived.
+    pub fn take<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
+        self.codec.take(&mut self.incoming)
+    }
+
+    async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
+        loop {
+            if let Some(message) = self.take()? {
+                return Ok(message);
+            }
+            self.exchange().await?;
+        }
+    }
+}
+
+fn check_version(version: u32) -> anyhow::Result<()> {
+    let oldest = previous_release::VERSION;
+    ensure!(
+        (oldest..=LATEST).contains(&version),
+        "the running keeper is of version {version}, and this agent speaks versions {oldest} to {LATEST}; \
+         run an agent of the keeper's release until the node has no tasks"
+    );
+    Ok(())
+}
+
+fn start_keeper(directory: &Directory, config: &Config) -> anyhow::Result<Child> {
+    let (program, arguments) =
+        config.keeper_command.split_first().context("the keeper's command is empty")?;
+    let path = directory.keeper_log();
+    let log = File::create(&path).with_context(|| format!("cannot create {}", path.display()))?;
+    Command::new(program)
+        .args(arguments)
+        .arg(directory.root())
+        .env_clear()
+        .envs(clean_environment())
+        .envs(KEEPER_ENV.iter().filter_map(|key| Some((key, std::env::var_os(key)?))))
+        .envs((!config.cgroups).then_some((protocol::WITHOUT_CGROUPS, "1")))
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(log)
+        .spawn()
+        .with_context(|| format!("cannot start the keeper {}", program.display()))
+}

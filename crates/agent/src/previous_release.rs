@@ -1,0 +1,128 @@
+//! What is needed only to run beside release 0.1 during an upgrade. The next release replaces this module.
+//!
+//! Reading the files that 0.1 stored is permanent, and is in `records` and `journal`.
+
+use std::path::Path;
+use std::{fs, io};
+
+use serde::Serialize;
+
+use crate::records;
+
+/// The format version of the previous release. An older keeper is refused.
+pub const VERSION: u32 = allot_model::format::FIRST;
+
+/// The socket of a 0.1 keeper. Such a keeper does not announce its version, so this name identifies it.
+pub const SOCKET: &str = "v5.sock";
+
+/// Writes a copy of a transfer's file in 0.1's format, which has no header and no checksum.
+///
+/// If the agent is rolled back, 0.1 takes a plan that it cannot read for an empty plan, and would report success
+/// without saving the task's outputs.
+pub fn write_unchecked_copy(path: &Path, value: &impl Serialize) -> io::Result<()> {
+    // A value that uses a newer feature has no representation in 0.1.
+    records::encode(VERSION, value).map_or(Ok(()), |bytes| fs::write(path, bytes))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use allot_model::{AttemptId, End, JobId, Spent, StartFailure, TaskId};
+    use bytes::BytesMut;
+
+    use super::*;
+    use crate::protocol::{
+        Codec, Inputs, KeeperEvent, KeeperRequest, KeeperState, Limits, ProcessSpec, Revision, Unenforced,
+    };
+    use crate::uptime::Uptime;
+
+    const ID: AttemptId = AttemptId { task: TaskId { job: JobId(1), group: 2, index: 3 }, number: 4 };
+
+    fn frame(message: &impl Serialize) -> String {
+        let mut bytes = BytesMut::new();
+        Codec::new(VERSION).put(&mut bytes, message).unwrap();
+        hex::encode(bytes)
+    }
+
+    #[test]
+    fn requests_have_the_bytes_that_the_previous_keeper_reads() {
+        let grace = Duration::from_secs(5);
+        let spec = |inputs| {
+            Box::new(ProcessSpec {
+                command: vec!["a".into()],
+                env: [("K".into(), "V".into())].into(),
+                workdir: Some("/".into()),
+                time_limit: Some(Duration::from_secs(6)),
+                grace,
+                lease: None,
+                output_limit: 7,
+                attached: true,
+                inputs,
+                account: None,
+                limits: Limits { memory: 8, millicores: 9, processes: 10 },
+            })
+        };
+        let start = |inputs| {
+            format!("01 01020304 010161 01 00014b 000156 01012f 010600 0500 00 07 01 {inputs} 00 08090a")
+        };
+        let requests = [
+            (KeeperRequest::Observed(Revision { epoch: 1, index: 2 }), "00 01 02".into()),
+            (KeeperRequest::Start(ID, spec(Inputs::None)), start("00")),
+            (
+                KeeperRequest::Start(ID, spec(Inputs::Staged { mounts: vec![("p".into(), "n".into())] })),
+                start("01 01 0170 016e"),
+            ),
+            (
+                KeeperRequest::Start(ID, spec(Inputs::Failed(StartFailure::BadInput, "x".into()))),
+                start("02 05 0178"),
+            ),
+            (KeeperRequest::Stop { id: ID, end: End::Cancelled, grace }, "02 01020304 06 0500".into()),
+            (KeeperRequest::StopSuperseded(ID), "03 01020304".into()),
+            (KeeperRequest::Forget(ID), "04 01020304".into()),
+            (
+                KeeperRequest::ReaderProgress { job: JobId(1), offsets: vec![(ID, [5, 6])] },
+                "05 01 01 01020304 0506".into(),
+            ),
+            (KeeperRequest::Shutdown { grace }, "06 0500".into()),
+            (KeeperRequest::RenewLeases(Uptime(9)), "07 09".into()),
+            (KeeperRequest::SetTimeLimit(ID, grace), "08 01020304 0500".into()),
+        ];
+        for (request, body) in requests {
+            assert_eq!(frame(&request), framed(&body), "{request:?}");
+        }
+    }
+
+    #[test]
+    fn events_have_the_bytes_that_the_previous_keeper_writes() {
+        let spent = Spent { cpu_time_us: 5, run_time_us: 6, peak_memory: 7 };
+        let state = KeeperState {
+            observed: Revision { epoch: 1, index: 2 },
+            attempts: vec![(ID, Some(End::Exited(9)))],
+            spent: [(ID, spent)].into(),
+            unenforced: Some(Unenforced { limits: vec!["l".into()], why: "w".into() }),
+            max_attempts: 8,
+            fault: None,
+            cache_is_read_only: true,
+        };
+        let events = [
+            (
+                KeeperEvent::State(state),
+                "00 0102 01 01020304 010009 01 01020304 050607 01 01016c 0177 08 00 01",
+            ),
+            (KeeperEvent::Spent(ID, spent), "01 01020304 050607"),
+            (KeeperEvent::Ended(ID, End::TimedOut), "02 01020304 02"),
+            (KeeperEvent::Warning("w".into()), "03 0177"),
+            (KeeperEvent::Health(Some("f".into())), "04 01 0166"),
+        ];
+        for (event, body) in events {
+            assert_eq!(frame(&event), framed(body), "{event:?}");
+        }
+    }
+
+    /// Puts the length before a body that is written in hexadecimal, with spaces between its fields.
+    fn framed(body: &str) -> String {
+        let body = body.replace(' ', "");
+        hex::encode((body.len() as u32 / 2).to_le_bytes()) + &body
+    }
+}
