@@ -89,30 +89,6 @@ fn a_server_that_lost_its_disk_has_no_say_until_it_is_added_again() {
 }
 
 #[test]
-fn the_version_rises_only_when_every_server_has_been_upgraded() {
-    let old = "--pretend-version 1";
-    let new = "--pretend-version 2";
-    let mut cluster = Cluster::start(3, old);
-    let version = |cluster: &Cluster| cluster.json("cluster status")["version"].clone();
-    for server in cluster.servers() {
-        cluster.ok("cluster verify");
-        assert_eq!(version(&cluster), 1);
-        cluster.stop(&server);
-        cluster.replace_flag(&server, old, new);
-        cluster.try_revive(&server).unwrap();
-        cluster.ok(&format!("cluster transfer {server}"));
-    }
-    eventually("the version has risen", || version(&cluster) == 2);
-
-    let behind = cluster.spare_server("s4", old);
-    cluster.output(&format!("cluster add {behind}")).refused(&["version"]);
-    cluster.ok("cluster verify").lines().for_each(|line| assert!(!line.contains("s4")));
-    cluster.stop("s1");
-    cluster.replace_flag("s1", new, old);
-    cluster.try_revive("s1").unwrap_err().exits(1).says(&["version 2"]);
-}
-
-#[test]
 fn a_server_whose_state_has_gone_astray_stops() {
     let mut cluster = Cluster::start(3, "--snapshot-after 4000");
     cluster.submit("--name original", "true");

@@ -1,6 +1,7 @@
 //! The command line, as one user with one environment.
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
@@ -9,12 +10,15 @@ use serde_json::Value;
 use super::command::{Call, Output};
 use super::{Home, eventually, is_root};
 
+/// The binary that is being tested.
+pub const BINARY: &str = env!("CARGO_BIN_EXE_allot");
 /// Any other variable might lead a test to the developer's own cluster.
 const INHERITED: [&str; 2] = ["PATH", "ALLOT_LOG"];
 
 #[derive(Clone)]
 pub struct Client {
     pub home: Arc<Home>,
+    binary: PathBuf,
     env: BTreeMap<String, String>,
 }
 
@@ -26,7 +30,7 @@ pub fn until_exists(file: &str) -> String {
 impl Client {
     /// In a new home, knowing of no cluster.
     pub fn new() -> Self {
-        Self { home: Arc::new(Home::new()), env: BTreeMap::new() }
+        Self { home: Arc::new(Home::new()), binary: BINARY.into(), env: BTreeMap::new() }
     }
 
     /// The same, with one more variable. An empty one is unset.
@@ -34,6 +38,11 @@ impl Client {
         let mut other = self.clone();
         other.env.insert(key.into(), value.into());
         other
+    }
+
+    /// Returns a copy that runs another release's binary.
+    pub fn with_binary(&self, binary: &Path) -> Self {
+        Self { binary: binary.into(), ..self.clone() }
     }
 
     /// The same, with a token from `token create USER_AND_FLAGS`.
@@ -56,13 +65,13 @@ impl Client {
 
     /// `allot LINE`, where the line is split at spaces.
     pub fn call(&self, line: &str) -> Call {
-        self.call_through(Command::new(env!("CARGO_BIN_EXE_allot")), line)
+        self.call_through(Command::new(&self.binary), line)
     }
 
     /// The same, under `ulimit FLAGS`.
     pub fn call_limited(&self, flags: &str, line: &str) -> Call {
         let mut shell = Command::new("sh");
-        shell.args(["-c", &format!(r#"ulimit {flags} && exec "$0" "$@""#), env!("CARGO_BIN_EXE_allot")]);
+        shell.args(["-c", &format!(r#"ulimit {flags} && exec "$0" "$@""#)]).arg(&self.binary);
         self.call_through(shell, line)
     }
 

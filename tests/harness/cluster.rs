@@ -51,13 +51,28 @@ impl Cluster {
         Self::start_for(admin, "https://", servers, Self::TLS)
     }
 
+    /// Like [`Self::start`], in the home of `client` and with its binary.
+    pub fn start_with(client: Client, servers: usize, flags: &str) -> Self {
+        Self::start_for(client, "", servers, flags)
+    }
+
+    /// Starts the only server of an existing cluster, whose directory is `s1/data` in the home of `admin`.
+    pub fn reopen(admin: Client, flags: &str) -> Self {
+        Self::launch_servers(admin, "", 1, flags)
+    }
+
     fn start_for(admin: Client, scheme: &'static str, servers: usize, flags: &str) -> Self {
+        let mut cluster = Self::launch_servers(admin, scheme, servers, flags);
+        cluster.admin = cluster.found();
+        cluster
+    }
+
+    fn launch_servers(admin: Client, scheme: &'static str, servers: usize, flags: &str) -> Self {
         let mut cluster = Self { members: BTreeMap::new(), balancer: None, admin, scheme };
         (1..=servers).for_each(|number| cluster.launch_server(&format!("s{number}"), flags));
         let urls: Vec<_> = cluster.servers().iter().map(|name| cluster.url(name)).collect();
         cluster.admin = cluster.with_env("ALLOT_SERVERS", &urls.join(","));
         cluster.servers().iter().for_each(|name| cluster.await_listening(name));
-        cluster.admin = cluster.found();
         cluster
     }
 
@@ -283,7 +298,7 @@ impl Cluster {
     fn add(&mut self, name: &str, line: &str, ports: Option<[Port; 2]>) {
         // The tether ends the member even if the tests are killed. It follows the thread that calls this.
         let line = format!("{line} --name {name} --dir {name}/data --dies-with {}", std::process::id());
-        fs::create_dir(self.home.path(name)).unwrap();
+        fs::create_dir_all(self.home.path(name)).unwrap();
         self.members.insert(name.into(), Member { line, ports, process: None });
         self.launch(name);
     }

@@ -14,7 +14,7 @@ use std::panic::Location;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-pub use client::{Client, until_exists};
+pub use client::{BINARY, Client, until_exists};
 pub use cluster::Cluster;
 pub use command::{Output, Running};
 pub use dev::Dev;
