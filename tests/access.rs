@@ -14,7 +14,7 @@ use tonic_prost::ProstCodec;
 
 use crate::harness::{Cluster, eventually};
 
-/// From the protocol itself, so that a new call is tried without being listed here.
+/// Lists the calls from the protocol's descriptors, so that a new call is tried without being listed here.
 fn calls() -> Vec<(String, String)> {
     let mut calls = Vec::new();
     for file in FileDescriptorSet::decode(proto::DESCRIPTORS).unwrap().file {
@@ -26,7 +26,7 @@ fn calls() -> Vec<(String, String)> {
     calls
 }
 
-/// The first answer to an empty message.
+/// Sends an empty message, and returns the first reply's status.
 async fn try_call(channel: Channel, path: &str, token: &str) -> Result<(), Status> {
     let mut grpc = tonic::client::Grpc::new(channel);
     let mut request = Request::new(());
@@ -48,7 +48,7 @@ fn refusal<T>(result: allot_api::Result<T>) -> String {
 }
 
 #[test]
-fn each_call_is_open_to_its_own_audience_alone() {
+fn each_call_is_open_to_its_own_roles_alone() {
     let cluster = Cluster::start(1, "");
     let runtime = Runtime::new().unwrap();
     let channel =
@@ -83,7 +83,7 @@ fn each_call_is_open_to_its_own_audience_alone() {
 }
 
 #[test]
-fn a_jobs_insides_are_for_its_owner_and_its_queues_admins() {
+fn a_jobs_command_and_output_are_for_its_owner_and_its_queues_admins() {
     let cluster = Cluster::with_cpus(1);
     cluster.apply_queues("[queue.'root.default']\nadmin = ['lead']\n[queue.'root.other']\nadmin = ['bob']");
     let ana = cluster.user("ana");
@@ -122,7 +122,7 @@ fn a_jobs_insides_are_for_its_owner_and_its_queues_admins() {
 }
 
 #[test]
-fn a_nodes_token_speaks_for_that_node_in_its_pools() {
+fn a_nodes_token_acts_only_for_that_node_in_its_pools() {
     let mut cluster = Cluster::start(1, "");
     let runtime = Runtime::new().unwrap();
     let own = cluster.user("n1 --node --pool default,spare");
@@ -152,7 +152,7 @@ fn a_nodes_token_speaks_for_that_node_in_its_pools() {
 }
 
 #[test]
-fn an_adapter_acts_for_users_and_only_on_the_jobs_that_it_brought() {
+fn an_adapter_acts_for_users_and_only_on_the_jobs_that_it_submitted() {
     let cluster = Cluster::start(1, "");
     let runtime = Runtime::new().unwrap();
     let adapter = cluster.user("kube --adapter").api();

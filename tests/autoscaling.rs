@@ -1,4 +1,4 @@
-//! Pools that grow by real agents.
+//! Pools that grow by starting real agents.
 
 use std::fs;
 
@@ -13,7 +13,7 @@ fn dev_with_pools(client: &Client, more: &str) -> Dev {
 }
 
 /// The pool of each node that has ever joined.
-fn ordered(client: &Client) -> Vec<String> {
+fn pools_of_joined_nodes(client: &Client) -> Vec<String> {
     let nodes = client.list("events").into_iter().filter(|event| event["kind"] == "node_joined");
     nodes.map(|event| event["node"].as_str().unwrap().split('-').next().unwrap().to_owned()).collect()
 }
@@ -38,7 +38,7 @@ fn reasons(client: &Client, job: u64) -> Vec<String> {
 }
 
 #[test]
-fn nobody_is_bought_a_costlier_node_than_they_need_and_may_have() {
+fn the_cheapest_pool_that_fits_and_is_allowed_grows() {
     let client = Client::new();
     let dev = dev_with_pools(&client, "[queue.capped]\nmax = { cpu = 2 }");
     let outsider = dev.user("olga");
@@ -49,19 +49,19 @@ fn nobody_is_bought_a_costlier_node_than_they_need_and_may_have() {
     dev.await_tasks(flood, 2, "running");
     assert!(reasons(&dev, flood).contains(&"max_nodes".into()));
     outsider.run("--pool gpu --gpu 1", "true").refused(&["pool gpu is not open to olga"]);
-    let wishful = outsider.call("submit --gpu 1").sh("true").output().exits(0);
-    wishful.says(&["gpu=1", "pool gpu could hold it, but is not open"]);
+    let unsatisfiable = outsider.call("submit --gpu 1").sh("true").output().exits(0);
+    unsatisfiable.says(&["gpu=1", "pool gpu could hold it, but is not open"]);
     dev.home.touch("ebb");
     dev.wait(flood);
     await_no_nodes(&dev);
-    assert_eq!(ordered(&dev), ["2xl", "2xl"]);
+    assert_eq!(pools_of_joined_nodes(&dev), ["2xl", "2xl"]);
 
     assert!(insider.run("", "echo $ALLOT_NODE").ok().starts_with("2xl-"));
     let printed = insider.run("--gpu 2 --gpu-model A10G", "echo ${ALLOT_NODE%-*} $CUDA_VISIBLE_DEVICES").ok();
     assert_eq!(printed, "gpu 0,1\n");
     await_no_nodes(&dev);
     assert_eq!(
-        (ordered(&dev), dev.events("nodes_ordered").len()),
+        (pools_of_joined_nodes(&dev), dev.events("nodes_ordered").len()),
         (["2xl", "2xl", "2xl", "gpu"].map(String::from).into(), 3)
     );
     assert!(reasons(&dev, capped).iter().all(|kind| kind == "queue_max"));
@@ -72,7 +72,7 @@ fn nobody_is_bought_a_costlier_node_than_they_need_and_may_have() {
 }
 
 #[test]
-fn bought_agents_and_their_tasks_end_with_dev_however_it_ends() {
+fn provisioned_agents_and_their_tasks_end_with_dev_however_it_ends() {
     for signal in [Signal::TERM, Signal::KILL] {
         let client = Client::new();
         let dev = dev_with_pools(&client, "");

@@ -1,4 +1,4 @@
-//! The ways back from a disaster: a backup, and a lone survivor.
+//! Disaster recovery: from a backup, and from a single surviving server.
 
 use std::fs;
 
@@ -25,9 +25,13 @@ fn a_backup_taken_under_load_is_restored_on_new_servers_and_agents_carry_on() {
     let backup = cluster.json("cluster backup allot.tar");
     assert_eq!((&backup["jobs"], &backup["blobs"]), (&4.into(), &2.into()));
     let too_late = ana.submit("--pool later", "true");
-    cluster.servers().iter().for_each(|name| cluster.kill(name));
-    cluster.servers().iter().for_each(|name| cluster.revive_empty(name));
-    cluster.found().ok("cluster restore allot.tar");
+    for name in &cluster.servers() {
+        cluster.kill(name);
+    }
+    for name in &cluster.servers() {
+        cluster.restart_empty(name);
+    }
+    cluster.init().ok("cluster restore allot.tar");
 
     assert_eq!(ana.ok("queues export"), queues);
     ana.output(&format!("status {too_late}")).refused(&["no job"]);
@@ -43,7 +47,7 @@ fn a_backup_taken_under_load_is_restored_on_new_servers_and_agents_carry_on() {
     ana.wait(sweep);
     assert_eq!(cluster.home.lines("long").len(), 1);
     let mut ran = last_numbers(&cluster.home.read("ran"));
-    // Those that ended after the backup run again.
+    // Tasks that ended after the backup run again.
     ran.dedup();
     assert_eq!(ran, Vec::from_iter(0..120));
     assert_eq!(cluster.json("cluster verify")["agree"], true);
@@ -51,7 +55,7 @@ fn a_backup_taken_under_load_is_restored_on_new_servers_and_agents_carry_on() {
 }
 
 #[test]
-fn a_spoiled_backup_is_refused_and_the_whole_one_can_follow() {
+fn a_damaged_backup_is_refused_and_an_intact_one_can_follow() {
     let old = Cluster::start(1, "");
     old.home.write("data", &"payload ".repeat(1000));
     old.ok("submit --name marked --file data -- true");
@@ -88,20 +92,22 @@ fn a_lone_survivor_becomes_the_cluster_and_grows_again() {
     let recover = format!("cluster recover --dir {survivor}/data");
     cluster.output(&recover).refused(&["locked by another process"]);
     cluster.output("cluster recover --dir n1/data").refused(&["not a server's directory"]);
-    [&survivor, &lost[0]].iter().for_each(|name| cluster.kill(name));
+    for name in [&survivor, &lost[0]] {
+        cluster.kill(name);
+    }
     cluster.output(&recover).refused(&[&format!("server {} still answers", lost[1])]);
     cluster.kill(&lost[1]);
 
     cluster.output(&recover).exits(0).says(&["is now the only member"]);
-    cluster.try_revive(&survivor).unwrap();
+    cluster.try_restart(&survivor).unwrap();
     assert_eq!(cluster.run("", "echo alive").ok(), "alive\n");
 
-    // One that comes back with its old directory is no use, and no harm.
-    cluster.revive(&lost[0]);
+    // A server that returns with its old directory cannot rejoin, and does no harm.
+    cluster.restart(&lost[0]);
     cluster.output(&format!("cluster add {}", cluster.address(&lost[0]))).refused(&["before a recovery"]);
     cluster.kill(&lost[0]);
     for server in &lost {
-        cluster.revive_empty(server);
+        cluster.restart_empty(server);
         cluster.ok(&format!("cluster add {}", cluster.address(server)));
     }
     cluster.kill(&survivor);
@@ -116,10 +122,10 @@ fn a_node_that_has_seen_a_later_copy_of_the_cluster_is_lost() {
     cluster.stop("s1");
     cluster.home.sh("cp -a s1/data earlier");
     cluster.ok("cluster recover --dir s1/data");
-    cluster.revive("s1");
+    cluster.restart("s1");
     cluster.run("", "true").ok();
     cluster.kill("s1");
     cluster.home.sh("rm -r s1/data && mv earlier s1/data");
-    cluster.revive("s1");
+    cluster.restart("s1");
     cluster.await_node("n1", "lost");
 }

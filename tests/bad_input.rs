@@ -6,7 +6,7 @@ use std::net::TcpListener;
 
 use crate::harness::{Client, Cluster, Port, eventually};
 
-/// Asserts that each command line is refused with its causes, and that the cluster is as it was.
+/// Asserts that each command line is refused with its causes, and that the cluster is unchanged.
 #[track_caller]
 fn assert_refused(cluster: &Cluster, cases: &[(&str, &[&str])]) {
     let state = || (cluster.changes(), cluster.ok("queues export"));
@@ -17,7 +17,7 @@ fn assert_refused(cluster: &Cluster, cases: &[(&str, &[&str])]) {
     assert_eq!(state(), before);
 }
 
-/// A server's command line, on ports that are free while the second value lives.
+/// Returns a server's command line, and its ports, which stay reserved until they are dropped.
 fn server(flags: &str) -> (String, [Port; 2]) {
     let ports = [Port::reserve(), Port::reserve()];
     (format!("server --listen {} --peer-listen {} {flags}", ports[0], ports[1]), ports)
@@ -162,13 +162,13 @@ fn a_directory_from_another_cluster_is_refused() {
     agent.output().refused(&["another cluster", &our_id, &their_id]);
     assert!(theirs.list("nodes").is_empty());
 
-    ours.revive("s1");
-    ours.revive("n1");
+    ours.restart("s1");
+    ours.restart("n1");
     ours.run("", "true").ok();
 }
 
 #[test]
-fn a_cluster_is_founded_only_once() {
+fn a_cluster_is_initialised_only_once() {
     assert_refused(&Cluster::start(1, ""), &[("cluster init", &["already"])]);
 }
 

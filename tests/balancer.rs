@@ -28,7 +28,7 @@ fn under_load(rounds: usize, mut disturb: impl FnMut(&mut Cluster, usize)) {
     for round in 0..rounds {
         cluster.home.touch(&format!("gate{round}"));
         thread::scope(|scope| {
-            // The others follow this thread, so they also end if it panics.
+            // The other threads stop when this one does, so they also end if it panics.
             let (disturbing, is_over) = tokio::sync::watch::channel(());
             let client = &client;
             let also_over = is_over.clone();
@@ -67,7 +67,7 @@ fn a_rolling_restart_loses_nothing() {
     under_load(3, |cluster, round| {
         let server = cluster.servers().remove(round);
         cluster.stop(&server);
-        cluster.try_revive(&server).unwrap();
+        cluster.try_restart(&server).unwrap();
     });
 }
 
@@ -80,7 +80,7 @@ fn a_killed_leader_a_frozen_one_and_a_restart_of_the_balancer_lose_nothing() {
             0 => {
                 cluster.kill(&leader);
                 cluster.submit("--pool apart", "true");
-                cluster.try_revive(&leader).unwrap();
+                cluster.try_restart(&leader).unwrap();
             }
             1 => {
                 cluster.freeze(&leader);
@@ -98,7 +98,7 @@ fn a_killed_leader_a_frozen_one_and_a_restart_of_the_balancer_lose_nothing() {
 
 #[test]
 #[ignore = "needs HAProxy"]
-fn three_or_five_servers_bear_a_minoritys_loss_and_say_no_quorum_after_that() {
+fn three_or_five_servers_survive_a_minoritys_loss_and_say_no_quorum_after_that() {
     for servers in [3, 5] {
         lose_a_minority_and_then_the_quorum(Cluster::start(servers, "").behind_haproxy());
     }
@@ -106,7 +106,7 @@ fn three_or_five_servers_bear_a_minoritys_loss_and_say_no_quorum_after_that() {
 
 #[test]
 #[ignore = "needs HAProxy"]
-fn a_long_spell_without_a_quorum_loses_no_healthy_node() {
+fn a_long_period_without_a_quorum_loses_no_healthy_node() {
     outlast_the_node_timeout_without_a_quorum(
         Cluster::start(3, Cluster::SHORT_NODE_TIMEOUT).behind_haproxy(),
     );
@@ -118,7 +118,7 @@ fn replacing_each_disk_in_turn_loses_nothing() {
     under_load(3, |cluster, round| {
         let server = cluster.servers().remove(round);
         cluster.kill(&server);
-        cluster.revive_empty(&server);
+        cluster.restart_empty(&server);
         cluster.ok(&format!("cluster add {}", cluster.address(&server)));
         eventually("the new server is ready", || cluster.is_ready(&server));
     });

@@ -1,4 +1,4 @@
-//! That the benchmarks run. What they measure is no matter for a test.
+//! The benchmarks run. Their figures are not checked here.
 
 use crate::harness::Client;
 

@@ -67,7 +67,7 @@ fn filters_choose_jobs_and_cancel_asks_on_a_terminal() {
         [vec![1, 2, 4], vec![4], vec![]]
     );
 
-    // `script` gives it a terminal.
+    // `script` gives the command a terminal.
     let answer = |word: &str| {
         let line = format!(
             "echo {word} | script -qec \"{} cancel --name 'train-*'\" /dev/null",

@@ -37,7 +37,9 @@ fn clients_find_a_running_dev_by_themselves() {
 fn dev_restarts_a_member_that_dies() {
     let dev = Dev::start(&Client::new(), "--servers 1 --agents 1");
     let members = ["s1", "n1"].map(|name| (name, dev.pid_of(name)));
-    members.iter().for_each(|(_, pid)| signal(*pid, Signal::KILL));
+    for (_, pid) in &members {
+        signal(*pid, Signal::KILL);
+    }
     for (name, old) in members {
         eventually("the member is restarted", || dev.pid_of(name) != old);
         assert!(is_alive(dev.pid_of(name)));

@@ -1,14 +1,14 @@
-//! Nodes that are cut off: tasks that must stop then, and many nodes at once.
+//! Network partitions between nodes and servers: leased tasks, and many nodes that fall silent at once.
 
 use crate::harness::{Cluster, Proxy, eventually, is_alive, until_exists};
 
 const LEASED: &str = "--on-disconnect stop --grace 200ms --retries 0";
-/// The first attempt ignores SIGTERM, and a later one fails if it finds that alive.
+/// The first attempt ignores SIGTERM. A later attempt fails if the first is still alive.
 const EXCLUSIVE: &str = "if [ ! -e leased ]; then trap '' TERM; echo $$ > leased; exec sleep 3600; fi
                          ! kill -0 $(cat leased)";
 
 #[test]
-fn a_leased_task_is_replaced_only_when_it_is_gone_and_holds_up_no_other() {
+fn a_leased_task_is_replaced_only_when_it_is_gone_and_delays_no_other() {
     let mut cluster = Cluster::start(1, Cluster::SHORT_NODE_TIMEOUT).with_agents(1, 2);
     let leased = cluster.submit(LEASED, EXCLUSIVE);
     let ordinary = cluster.submit("", "[ -e ordinary ] || { echo $$ > ordinary; exec sleep 3600; }");
@@ -38,10 +38,10 @@ fn when_the_balancer_dies_no_node_is_lost_and_only_leased_tasks_stop() {
     let first = cluster.home.pid("leased");
     eventually("the others are up", || cluster.home.lines("ran").len() == 2);
 
-    proxy.cut();
+    proxy.partition();
     eventually("every loss is held back", || cluster.metric("s1", "allot_node_losses_deferred") == 3.0);
     eventually("the lease has run out", || !is_alive(first));
-    proxy.mend();
+    proxy.heal();
     cluster.home.touch("go");
     cluster.ok(&format!("wait {leased} {ordinary}"));
     assert!(cluster.events("node_lost").is_empty() && cluster.home.lines("ran").len() == 2);
@@ -62,7 +62,7 @@ fn a_lease_is_renewed_after_an_election_and_a_restart_of_the_agent() {
         others.iter().map(|name| cluster.metric(name, "allot_lease_renewals_total")).sum::<f64>()
     };
     let before = renewals(&cluster);
-    cluster.revive("n1");
+    cluster.restart("n1");
     eventually("the new leader renews it", || renewals(&cluster) > before + 1.0);
 
     cluster.home.touch("go");

@@ -21,7 +21,7 @@ fn a_draining_node_finishes_its_tasks_and_takes_no_more_whatever_restarts() {
     let leader = cluster.leader();
     cluster.kill(&leader);
     cluster.kill("n1");
-    cluster.revive("n1");
+    cluster.restart("n1");
     cluster.home.touch("go");
     cluster.wait(running);
     cluster.await_node("n1", "drained");
@@ -60,14 +60,14 @@ fn a_deadline_moves_tasks_and_their_output_outlasts_the_node() {
     assert!(before.0.len() > 3 << 20 && logs(&cluster) == before);
     assert!(cluster.ok(&format!("logs {moved}")).contains("tidied"));
 
-    cluster.revive("n1");
+    cluster.restart("n1");
     cluster.await_node("n1", "ready");
     cluster.output("nodes remove n2").exits(0).says(&["was not drained"]);
     cluster.output(&format!("logs {moved}")).exits(125).says(&["n2 has been removed"]);
 }
 
 #[test]
-fn a_drain_says_what_output_the_cache_had_no_room_for() {
+fn a_drain_says_what_output_the_cache_had_no_space_for() {
     let mut cluster = Cluster::start(1, "--cache-limit 64Ki").with_agents(1, 1);
     let [large, small] = ["seq 100000", "echo brief"].map(|script| cluster.submit("", script));
     cluster.ok(&format!("wait {large} {small}"));

@@ -14,7 +14,7 @@ fn each_task_runs_once_while_the_leader_is_killed_three_times() {
     let long = cluster.submit("", &format!("echo $$ >> long; {}", until_exists("end")));
     let long_pid = cluster.home.pid("long");
 
-    // Each hundred waits for a gate, so that the job cannot outrun the kills.
+    // Each hundred tasks wait for a file, so that the job cannot finish before the last kill.
     let gate = until_exists("gate$((ALLOT_TASK_INDEX / 100))");
     let script = format!("{gate}; echo $ALLOT_TASK_INDEX >> ran; echo task $ALLOT_TASK_INDEX");
     let run = cluster.call("run --key sweep --count 400").sh(&script).spawn();
@@ -31,7 +31,7 @@ fn each_task_runs_once_while_the_leader_is_killed_three_times() {
             cluster.kill(&leader);
             small_jobs.extend(submitter.join().unwrap());
         });
-        cluster.revive(&leader);
+        cluster.restart(&leader);
     }
     cluster.home.touch("gate3");
 
@@ -42,7 +42,9 @@ fn each_task_runs_once_while_the_leader_is_killed_three_times() {
     assert_eq!(last_numbers(&cluster.home.read("ran")), all);
     assert!(cluster.list("tasks sweep").iter().all(|task| task["attempt"] == 1));
     assert!(cluster.events("leader_elected").len() > 3);
-    small_jobs.iter().for_each(|job| cluster.wait(*job));
+    for job in &small_jobs {
+        cluster.wait(*job);
+    }
     assert_eq!(last_numbers(&cluster.home.read("small")), small_jobs);
 
     let jobs = cluster.list("jobs --all");
@@ -78,14 +80,14 @@ fn a_lone_server_keeps_jobs_queues_and_tokens_across_restarts() {
     assert_eq!(ana.ok("queues export"), file);
     cluster.stop("s1");
     cluster.home.touch("go");
-    cluster.revive("s1");
+    cluster.restart("s1");
     ana.wait(job);
     assert_eq!(cluster.home.lines("ran").len(), 2);
     assert!(ana.submit("--queue team", "true") > job);
 }
 
 #[test]
-fn five_servers_bear_two_deaths_and_say_no_quorum_after_a_third() {
+fn five_servers_survive_two_deaths_and_say_no_quorum_after_a_third() {
     lose_a_minority_and_then_the_quorum(Cluster::start(5, ""));
 }
 
@@ -107,10 +109,10 @@ pub fn lose_a_minority_and_then_the_quorum(cluster: Cluster) {
         assert_eq!(cluster.run("", "echo alive").ok(), "alive\n");
     }
 
-    let hasty = cluster.with_env("ALLOT_RETRY_FOR", "300ms");
+    let impatient = cluster.with_env("ALLOT_RETRY_FOR", "300ms");
     eventually("no server is ready", || alive.iter().all(|name| !cluster.is_ready(name)));
-    hasty.output("submit -- true").refused(&["no quorum"]);
-    hasty.output("jobs").refused(&["no quorum"]);
+    impatient.output("submit -- true").refused(&["no quorum"]);
+    impatient.output("jobs").refused(&["no quorum"]);
     let status = cluster.json("cluster status");
     let silent =
         status["servers"].as_array().unwrap().iter().filter(|server| server["role"] == "unreachable");
@@ -119,7 +121,7 @@ pub fn lose_a_minority_and_then_the_quorum(cluster: Cluster) {
     cluster.home.touch("end");
     eventually("the task has run to its end", || cluster.home.path("done").exists());
 
-    cluster.revive(&dead[0]);
+    cluster.restart(&dead[0]);
     assert_eq!(patient.finish().ok(), "resumed\n");
     cluster.wait(long);
     assert_eq!(cluster.home.lines("long").len(), 1);
@@ -171,7 +173,7 @@ fn a_follower_that_missed_a_purged_log_catches_up_by_snapshot() {
     cluster.await_tasks(held, 4, "running");
     let jobs = cluster.list("jobs --all");
 
-    cluster.revive(&behind);
+    cluster.restart(&behind);
     assert_eq!(cluster.through(&behind).list("jobs --all"), jobs);
     let received = r#"allot_raft_snapshots_total{source="leader"}"#;
     eventually("it has counted the snapshot", || cluster.metric(&behind, received) > 0.0);
@@ -189,7 +191,7 @@ fn a_follower_that_missed_a_purged_log_catches_up_by_snapshot() {
 }
 
 #[test]
-fn a_long_spell_without_a_leader_loses_no_healthy_node() {
+fn a_long_period_without_a_leader_loses_no_healthy_node() {
     outlast_the_node_timeout_without_a_quorum(Cluster::start(3, Cluster::SHORT_NODE_TIMEOUT));
 }
 
@@ -201,18 +203,22 @@ pub fn outlast_the_node_timeout_without_a_quorum(cluster: Cluster) {
     let leased = cluster.home.pid("leased");
     cluster.add_agent("doomed", "--resources cpu=1,memory=1Gi");
 
-    // The leader stays, so it is its own old clocks that must not count.
+    // The leader does not change, so this checks that it restarts its own liveness timers.
     let leader = cluster.leader();
     let followers = cluster.followers();
-    followers.iter().for_each(|name| cluster.kill(name));
+    for name in &followers {
+        cluster.kill(name);
+    }
     cluster.kill("doomed");
     eventually("the last server is not ready", || !cluster.is_ready(&leader));
     // With the wait above, the outage is longer than the nodes' timeout.
     thread::sleep(Duration::from_secs(2));
     eventually("a lease that no quorum confirms has run out", || !is_alive(leased));
-    followers.iter().for_each(|name| cluster.revive(name));
+    for name in &followers {
+        cluster.restart(name);
+    }
 
-    // Its loss shows that a whole timeout has passed under the new leader.
+    // The loss of this node shows that a whole timeout has passed under the new leader.
     cluster.await_node("doomed", "lost");
     let lost: Vec<_> = cluster.events("node_lost").iter().map(|event| event["node"].clone()).collect();
     assert_eq!(lost, ["doomed"]);

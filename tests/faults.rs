@@ -6,7 +6,7 @@ use std::process::Command;
 use crate::harness::{Cluster, eventually, is_alive, until_exists};
 
 #[test]
-fn a_faulty_node_costs_no_retry_takes_no_work_and_comes_back_by_itself() {
+fn a_faulty_node_counts_no_retry_takes_no_work_and_comes_back_by_itself() {
     let cluster = Cluster::start(1, "").with_agents(1, 4);
     let earlier = cluster.submit("", &format!("echo $$ > pid; {}", until_exists("go")));
     cluster.home.pid("pid");
@@ -35,7 +35,7 @@ fn a_faulty_node_costs_no_retry_takes_no_work_and_comes_back_by_itself() {
 #[test]
 fn a_task_that_no_node_could_start_is_not_the_nodes_fault() {
     let cluster = Cluster::with_cpus(1);
-    // Each is within what a program may be given, but the two are not.
+    // Each value is within the kernel's limit on a program's arguments, but the two together are not.
     let _agent = cluster.call_limited("-s 900", "agent --name small --dir small --pool small").spawn();
     cluster.await_node("small", "ready");
     let long = "x".repeat(120 << 10);
@@ -73,7 +73,7 @@ fn a_copy_of_an_agents_directory_is_refused_on_every_server_and_harms_no_task() 
     cluster.home.pid("pids");
     cluster.stop("n1");
     copy_directory(&cluster);
-    cluster.revive("n1");
+    cluster.restart("n1");
 
     for server in cluster.servers() {
         let copy =

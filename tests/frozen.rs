@@ -246,12 +246,12 @@ fn take_snapshots(cluster: &mut Cluster) {
 ///
 /// A copied directory is another incarnation of its node, as after a reboot, so the node must first be lost.
 fn replace_nodes(cluster: &mut Cluster) {
-    let hasty = "--heartbeat 100ms --node-timeout 300ms";
-    restart_with(cluster, PATIENT, hasty);
+    let impatient = "--heartbeat 100ms --node-timeout 300ms";
+    restart_with(cluster, PATIENT, impatient);
     for node in ["n1", "tight-a", "tight-b"] {
         cluster.await_node(node, "lost");
     }
-    restart_with(cluster, hasty, PATIENT);
+    restart_with(cluster, impatient, PATIENT);
 
     unpack(cluster, "agent.tar.gz", "n1");
     let flags = "--resources cpu=8,memory=16Gi,gpu=4 --keep-tasks-for 3650d \

@@ -115,7 +115,9 @@ fn lists_are_filtered_and_paged() {
         ("search=NIGHT", &[3]),
         ("name=etl*", &[1]),
     ];
-    cases.into_iter().for_each(|(query, ids)| assert_eq!(api.ids(query).0, ids, "{query}"));
+    for (query, ids) in cases {
+        assert_eq!(api.ids(query).0, ids, "{query}");
+    }
     assert_eq!(
         [api.ids("state=waiting&limit=2"), api.ids("state=waiting&limit=2&from=1")],
         [(vec![4, 3], json!("1")), (vec![1], Value::Null)]
@@ -173,9 +175,9 @@ fn every_route_has_the_rules_of_its_call_and_says_what_is_wrong() {
     assert_eq!(http_get(&nobody.address, "/api/v1/jobs").unwrap().0, 401);
 
     ana.ok("POST /jobs", r#"{"command": ["echo", "hush"]}"#);
-    ["POST /jobs/1/cancel", "GET /jobs/1/logs", "GET /jobs/1/outputs"]
-        .iter()
-        .for_each(|request| bo.refused(request, "", 403, "belongs to ana"));
+    for request in ["POST /jobs/1/cancel", "GET /jobs/1/logs", "GET /jobs/1/outputs"] {
+        bo.refused(request, "", 403, "belongs to ana");
+    }
     assert_eq!(bo.ok("GET /jobs/1", "")["groups"][0]["command"], json!([]));
     ana.refused("POST /jobs", r#"{"comand": ["true"]}"#, 400, "`command`");
     ana.refused("POST /jobs", r#"{"command": ["true"], "files": ["/etc/passwd"]}"#, 400, "allot cache put");
@@ -223,15 +225,19 @@ fn a_stream_of_events_resumes_on_another_server_and_ends_with_its_token() {
     cluster.submit("", "true");
     let mut id = String::new();
     lines
-        .inspect(|line| line.strip_prefix("id: ").into_iter().for_each(|last| id = last.into()))
+        .inspect(|line| {
+            if let Some(last) = line.strip_prefix("id: ") {
+                id = last.into();
+            }
+        })
         .find(|line| line.contains("submitted job 1"))
         .unwrap();
 
     cluster.kill(&leader);
     cluster.submit("", "true");
-    let heir = cluster.leader();
-    crate::harness::eventually("the new leader is ready", || cluster.is_ready(&heir));
-    let mut lines = open(&cluster, &heir, &format!("Last-Event-ID: {id}"));
+    let successor = cluster.leader();
+    crate::harness::eventually("the new leader is ready", || cluster.is_ready(&successor));
+    let mut lines = open(&cluster, &successor, &format!("Last-Event-ID: {id}"));
     assert!(lines.find(|line| line.contains("submitted job")).unwrap().contains("job 2"));
     cluster.ok("token revoke --user ana");
     assert!(lines.filter(|line| !line.is_empty()).any(|line| line.contains("unauthenticated")));

@@ -82,7 +82,8 @@ fn samples_of_queue_files_give_the_shares_of_their_originals() {
                 ("essential", 10.0),
             ],
         ),
-        // Three equal parents, but `admins` is capped at 4 + 2, and `misc` weighs nothing. `users` divides 3 to 1.
+        // There are three equal parents, but `admins` is capped at 4 + 2, and `misc` has weight 0. `users`
+        // divides 3 to 1.
         (
             "yarn/fair-hadoop-conversion.xml",
             22,
@@ -120,7 +121,7 @@ fn samples_of_queue_files_give_the_shares_of_their_originals() {
                 ("essential", 10.0),
             ],
         ),
-        // 50 to 40 within caps of 80 and 60, and 10 for the sandbox.
+        // The split is 50 to 40 within caps of 80 and 60, and the sandbox gets 10.
         (
             "yunikorn/core-reference-queues.yaml",
             118,

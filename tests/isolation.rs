@@ -1,15 +1,15 @@
-//! What holds a task to its request, and keeps it from what is not its own.
+//! Cgroups limit a task to its request, and accounts keep it from other users' files.
 
 use serde_json::json;
 
 use crate::harness::{Client, Cluster, Output, eventually, is_alive, until_exists};
 
-/// Takes so many MiB for a moment.
-fn hog(mib: u32) -> String {
+/// Returns a command that uses so many MiB for a moment.
+fn use_memory(mib: u32) -> String {
     format!("dd if=/dev/zero of=/dev/null bs={mib}M count=1")
 }
 
-/// With a root agent as an operator would start it, whose directory its tasks can reach.
+/// Starts a cluster with a root agent, set up as an operator would, whose directory its tasks can reach.
 fn as_root(flags: &str) -> Cluster {
     let mut cluster = Cluster::start(1, "");
     cluster.home.sh("chmod 755 .");
@@ -36,16 +36,19 @@ fn with_cgroups(flags: &str) -> Cluster {
 #[ignore = "needs cgroups"]
 fn cgroups_end_a_task_that_takes_too_much_memory_and_not_its_neighbour() {
     let cluster = with_cgroups("");
-    let neighbour = cluster.submit("--memory 64Mi", &format!("{}; {}", hog(40), until_exists("end")));
+    let neighbour = cluster.submit("--memory 64Mi", &format!("{}; {}", use_memory(40), until_exists("end")));
     cluster.await_tasks(neighbour, 1, "running");
 
     cluster
-        .run("--memory 64Mi", &format!("exec {}", hog(600)))
+        .run("--memory 64Mi", &format!("exec {}", use_memory(600)))
         .exits(137)
         .says(&["out of memory, at a peak of 64Mi"]);
-    // Whatever its first process then does.
+    // The task counts as out of memory whatever its first process does afterwards.
     for rest in ["exit 0", "exec sleep 3600"] {
-        cluster.run("--memory 64Mi", &format!("{}; {rest}", hog(600))).exits(137).says(&["out of memory"]);
+        cluster
+            .run("--memory 64Mi", &format!("{}; {rest}", use_memory(600)))
+            .exits(137)
+            .says(&["out of memory"]);
     }
     assert_eq!(cluster.task(neighbour + 1)["reason"], "out_of_memory");
     cluster.run("--memory 64Mi", "kill -9 $$").exits(137).says(&["signal"]);
@@ -107,7 +110,7 @@ fn without_cgroups_tasks_run_and_are_measured_and_the_lack_is_shown() {
     cluster.add_agent("n1", "--cgroups false");
     let daemon =
         "setsid sh -c 'echo $$ > daemon; exec sleep 3600' & until [ -s daemon ]; do sleep 0.01; done";
-    let job = cluster.submit("--memory 64Mi", &format!("{}; {daemon}", hog(100)));
+    let job = cluster.submit("--memory 64Mi", &format!("{}; {daemon}", use_memory(100)));
     cluster.wait(job);
     assert!(!is_alive(cluster.home.pid("daemon")));
 
@@ -158,7 +161,7 @@ fn accounts_keep_a_root_agents_tasks_from_its_token_and_its_files() {
         assert!(said.contains("Permission denied") || said.contains("not permitted"), "{script}: {said}");
     }
 
-    // Root could read it.
+    // Outputs are read with the task's account, although the root agent could read this file.
     cluster.output("run --workdir . --output secret -- true").exits(1).says(&["secret", "Permission denied"]);
     cluster.output("run --workdir n1/data/keeper -- true").says(&["as nobody", "Permission denied"]);
 }
@@ -181,7 +184,7 @@ fn accounts_own_their_inputs_and_outputs_even_below_a_closed_folder() {
 #[ignore = "needs root"]
 fn accounts_of_owners_keep_users_apart() {
     let cluster = as_root("--run-as-owner");
-    // Debian has no people's accounts to count on, but this one's number is high enough.
+    // A bare Debian has no ordinary user, but this account's id is high enough to count as one.
     let person = cluster.user("nobody");
     let stranger = cluster.user("no-such-account");
     assert_eq!(sh(&person, "run --output out", "id -un | tee out; stat -c %a .").ok(), "nobody\n700\n");

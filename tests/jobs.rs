@@ -19,7 +19,9 @@ fn run_prints_the_output_and_exits_with_the_code() {
 fn a_sweep_checksums_two_hundred_files_and_logs_shows_each_result() {
     let cluster = Cluster::start(3, "").with_agents(2, 4);
     let files: Vec<_> = (0..200).map(|index| format!("input-{index}")).collect();
-    files.iter().for_each(|file| cluster.home.write(file, &file.repeat(100)));
+    for file in &files {
+        cluster.home.write(file, &file.repeat(100));
+    }
     let sums = std::process::Command::new("cksum").args(&files).current_dir(cluster.home.root()).output();
     let sums = String::from_utf8(sums.unwrap().stdout).unwrap();
     let sums: Vec<_> = sums.lines().collect();
@@ -121,7 +123,7 @@ fn a_failed_task_is_retried_until_it_succeeds_or_has_no_retries_left() {
 }
 
 #[test]
-fn a_task_that_is_backing_off_holds_no_room() {
+fn a_task_that_is_backing_off_uses_no_resources() {
     let cluster = Cluster::with_cpus(1);
     let job = cluster.submit("--retries 1 --backoff 5m", "exit 1");
     eventually("it has failed once", || cluster.events("task_ended").len() == 1);
@@ -173,7 +175,9 @@ fn higher_priorities_start_first_and_tasks_in_order_of_index() {
         cluster.submit(&format!("--count 2 --priority {priority}"), &script)
     });
     cluster.add_agent("n1", "--resources cpu=1,memory=1Gi");
-    jobs.into_iter().for_each(|job| cluster.wait(job));
+    for job in jobs {
+        cluster.wait(job);
+    }
     assert_eq!(cluster.home.lines("order"), ["high0", "high1", "usual0", "usual1", "low0", "low1"]);
 }
 

@@ -7,7 +7,7 @@ use tonic::Request;
 
 use crate::harness::Cluster;
 
-/// Of data, in KiB: half of the largest file here.
+/// The limit on a process's data, in KiB. It is half the size of the largest file here.
 const CAP: &str = "-d 32768";
 
 #[test]

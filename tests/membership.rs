@@ -71,29 +71,29 @@ fn a_change_that_would_lose_the_quorum_or_makes_no_sense_is_refused() {
 }
 
 #[test]
-fn a_server_that_lost_its_disk_has_no_say_until_it_is_added_again() {
+fn a_server_that_lost_its_disk_has_no_vote_until_it_is_added_again() {
     let mut cluster = Cluster::start(3, "");
     let job = cluster.submit("", "true");
     let [emptied, other] = cluster.followers().try_into().unwrap();
     cluster.kill(&emptied);
-    cluster.revive_empty(&emptied);
+    cluster.restart_empty(&emptied);
     cluster.kill(&other);
-    let hasty = cluster.with_env("ALLOT_RETRY_FOR", "300ms");
-    eventually("there is no quorum", || hasty.output("jobs").stderr.contains("no quorum"));
+    let impatient = cluster.with_env("ALLOT_RETRY_FOR", "300ms");
+    eventually("there is no quorum", || impatient.output("jobs").stderr.contains("no quorum"));
     assert!(!cluster.is_ready(&emptied));
 
-    cluster.revive(&other);
+    cluster.restart(&other);
     assert_eq!(cluster.json(&format!("cluster add {}", cluster.address(&emptied)))["replaced"], *emptied);
     cluster.kill(&other);
     assert_eq!(cluster.through(&emptied).status(job)["state"], "waiting");
 }
 
 #[test]
-fn a_server_whose_state_has_gone_astray_stops() {
+fn a_server_whose_state_has_diverged_stops() {
     let mut cluster = Cluster::start(3, "--snapshot-after 4000");
     cluster.submit("--name original", "true");
-    let astray = cluster.followers().remove(0);
-    let path = cluster.home.path(&format!("{astray}/data/snapshot"));
+    let diverged = cluster.followers().remove(0);
+    let path = cluster.home.path(&format!("{diverged}/data/snapshot"));
     let find = |bytes: &[u8]| bytes.windows(8).position(|window| window == b"original");
     eventually("the job is in a snapshot", || {
         cluster.submit("", "true");
@@ -101,7 +101,7 @@ fn a_server_whose_state_has_gone_astray_stops() {
     });
     assert_eq!(cluster.json("cluster verify")["agree"], true);
 
-    cluster.stop(&astray);
+    cluster.stop(&diverged);
     let mut bytes = fs::read(&path).unwrap();
     let at = find(&bytes).unwrap();
     let end = bytes.len() - 4;
@@ -109,11 +109,11 @@ fn a_server_whose_state_has_gone_astray_stops() {
     let checksum = crc32fast::hash(&bytes[..end]);
     bytes[end..].copy_from_slice(&checksum.to_le_bytes());
     fs::write(&path, bytes).unwrap();
-    // It may find out by itself, from the checkpoint that it replays.
-    if cluster.try_revive(&astray).is_ok() {
+    // The server may detect the difference by itself, from the consistency check that it replays.
+    if cluster.try_restart(&diverged).is_ok() {
         cluster.output("cluster verify").exits(1);
-        cluster.await_exit(&astray).exits(1);
+        cluster.await_exit(&diverged).exits(1);
     }
-    assert!(cluster.home.read(&format!("{astray}/log")).contains("differs from that of the majority"));
+    assert!(cluster.home.read(&format!("{diverged}/log")).contains("differs from that of the majority"));
     assert_eq!(cluster.status(1)["name"], "original");
 }

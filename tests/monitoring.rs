@@ -16,7 +16,7 @@ use tonic::{Request, Response, Status};
 
 use crate::harness::{Cluster, Port, eventually, eventually_some, http_get, shipped};
 
-/// `prod` has taken one of two CPUs from `batch`, and waits for a cap. Returns both pages of metrics.
+/// Lets `prod` preempt one of two CPUs from `batch`, and then wait at a cap. Returns both pages of metrics.
 fn after_a_preemption() -> (Cluster, String) {
     let mut cluster = Cluster::start(1, "");
     let port = Port::reserve();
@@ -47,7 +47,9 @@ fn metrics_tell_what_happened_and_each_has_help() {
         "allot_task_wait_seconds_count 3",
         "allot_agent_connected 1",
     ];
-    expected.iter().for_each(|line| assert!(pages.lines().any(|own| own == *line), "no {line} in\n{pages}"));
+    for line in &expected {
+        assert!(pages.lines().any(|own| own == *line), "no {line} in\n{pages}");
+    }
     assert!(cluster.metric("s1", r#"allot_queue_preempted_cpu_seconds_total{queue="root.batch"}"#) > 0.0);
     let named = |kind: &str| {
         BTreeSet::from_iter(pages.lines().filter_map(|line| line.strip_prefix(kind)?.split(' ').next()))
@@ -63,9 +65,9 @@ fn metrics_tell_what_happened_and_each_has_help() {
                 .filter(|word| word.starts_with("allot_") && !word.ends_with('_')),
         );
         assert!(names.len() > 10);
-        names
-            .iter()
-            .for_each(|name| assert!(served.contains(name), "{file} names {name}, which does not exist"));
+        for name in &names {
+            assert!(served.contains(name), "{file} names {name}, which does not exist");
+        }
     }
 
     cluster.ok("cancel 1 2");

@@ -28,7 +28,7 @@ fn a_job_runs_only_in_the_pool_that_it_names() {
 }
 
 #[test]
-fn a_lost_nodes_task_runs_elsewhere_and_spends_no_retry() {
+fn a_lost_nodes_task_runs_elsewhere_and_does_not_count_as_a_retry() {
     let mut cluster = Cluster::start(1, Cluster::SHORT_NODE_TIMEOUT).with_agents(1, 1);
     let job = cluster.submit("--retries 0", "[ $ALLOT_NODE = n2 ] || { echo $$ > pid; exec sleep 3600; }");
     let stranded = cluster.home.pid("pid");
@@ -41,17 +41,17 @@ fn a_lost_nodes_task_runs_elsewhere_and_spends_no_retry() {
     assert_eq!(cluster.node("n1")["state"], "lost");
     cluster.assert_idle();
 
-    cluster.revive("n1");
+    cluster.restart("n1");
     cluster.await_node("n1", "ready");
     assert!(!is_alive(stranded));
     assert_eq!(cluster.task(job), task);
 }
 
 #[test]
-fn a_node_that_was_cut_off_never_runs_two_copies_nor_reports_a_late_result() {
+fn a_node_that_was_partitioned_never_runs_two_copies_nor_reports_a_late_result() {
     let mut cluster = Cluster::start(1, Cluster::SHORT_NODE_TIMEOUT);
     let proxy = Proxy::to(&cluster.address("s1"));
-    // There is room for second copies, so only the rule keeps them out.
+    // The node has capacity for second copies, so only the rule for a returning node prevents them.
     cluster.add_agent("n1", &format!("--resources cpu=4,memory=4Gi --servers {}", proxy.address));
     let lingering = cluster.submit(
         "--grace 500ms",
@@ -63,14 +63,14 @@ fn a_node_that_was_cut_off_never_runs_two_copies_nor_reports_a_late_result() {
     let lingering_pid = cluster.home.pid("lingering");
     let late_pid = cluster.home.pid("late");
 
-    proxy.cut();
+    proxy.partition();
     cluster.await_node("n1", "lost");
     assert_eq!(cluster.task(lingering)["state"], "waiting");
     assert!(is_alive(lingering_pid), "a node that is cut off keeps its tasks running");
     cluster.home.touch("go");
     eventually("one task has failed, unheard", || !is_alive(late_pid));
 
-    proxy.mend();
+    proxy.heal();
     for job in [lingering, late] {
         cluster.wait(job);
         let task = cluster.task(job);
@@ -89,12 +89,12 @@ fn no_restart_runs_a_finished_task_again() {
     cluster.home.touch("go");
     eventually("the task has ended", || !is_alive(pid));
     assert_eq!(cluster.task(job)["state"], "running");
-    cluster.revive("n1");
+    cluster.restart("n1");
     cluster.wait(job);
 
-    // On the only slot, each of these jobs shows that the agent has caught up.
+    // There is one slot, so each of these jobs shows that the agent has caught up.
     cluster.kill("n1");
-    cluster.revive("n1");
+    cluster.restart("n1");
     cluster.run("", "true").ok();
     cluster.restart_servers();
     cluster.run("", "true").ok();
@@ -115,19 +115,19 @@ fn a_task_outlives_a_stopped_agent_and_keeps_its_exit_code() {
 
     cluster.home.touch("go");
     eventually("the task has ended", || !is_alive(pid));
-    cluster.revive("n1");
+    cluster.restart("n1");
     cluster.output(&format!("wait {job}")).exits(1);
     assert_eq!(cluster.task(job)["exit_code"], 42);
 }
 
 #[test]
-fn room_is_given_on_only_when_a_cancelled_tasks_whole_tree_has_gone() {
+fn resources_are_freed_only_when_every_process_of_a_cancelled_task_has_exited() {
     let mut cluster = Cluster::with_cpus(1);
     let job = cluster.submit("", "trap '' TERM; sleep 3600 & echo $! > child; echo $$ > script; wait");
     let pids = [cluster.home.pid("script"), cluster.home.pid("child")];
     let next = cluster.submit("", "! kill -0 $(cat script) && ! kill -0 $(cat child)");
     cluster.kill("n1");
-    cluster.revive("n1");
+    cluster.restart("n1");
 
     let asked = Instant::now();
     cluster.ok(&format!("cancel {job} --grace 1s"));

@@ -14,13 +14,15 @@ fn seq(last: u32) -> String {
 #[test]
 fn a_short_tasks_output_reaches_a_follower_and_a_later_reader() {
     let cluster = Cluster::start(3, "").with_agents(1, 1);
-    // It holds the only slot, so that the followers come before the task.
+    // This job takes the only slot, so that the followers attach before the task starts.
     cluster.submit("", &until_exists("go"));
     let job = cluster.submit("", "echo one; echo two; echo three");
     let follow = |server: &String| cluster.through(server).call(&format!("logs {job} -f")).spawn();
     let mut followers: Vec<_> = cluster.servers().iter().map(follow).collect();
     assert_eq!(cluster.ok(&format!("logs {job}")), "");
-    followers.iter_mut().for_each(|follower| follower.assert_running());
+    for follower in &mut followers {
+        follower.assert_running();
+    }
 
     cluster.home.touch("go");
     for follower in followers {
@@ -41,7 +43,7 @@ fn output_is_streamed_once_and_whole_across_an_agents_restart() {
     cluster.kill("n1");
     cluster.home.touch("go");
     eventually("the task has printed", || cluster.home.path("printed").exists());
-    cluster.revive("n1");
+    cluster.restart("n1");
     assert_eq!(run.finish().ok(), "before\nafter\n");
 }
 
@@ -63,7 +65,7 @@ fn a_task_waits_for_a_run_that_is_blocked_but_not_for_one_that_has_gone() {
     cluster.home.pid("gone");
     gone.signal(Signal::KILL);
 
-    // By then the first has been blocked for longer than a silent reader is waited for.
+    // By then the first task has been blocked for longer than the timeout for a silent reader.
     cluster.wait(2);
     assert_eq!(cluster.task(1)["state"], "running");
     let files = fs::read_dir(cluster.home.path("n1/data/tasks/1.0.0.1")).unwrap();
@@ -107,7 +109,7 @@ fn output_past_the_limit_is_dropped_and_the_gap_is_marked() {
 }
 
 #[test]
-fn a_closed_pipe_is_met_with_silence() {
+fn a_closed_pipe_causes_no_error_message() {
     let cluster = Cluster::with_cpus(1);
     cluster.run("--key said", "echo hi").ok();
     for line in [

@@ -1,4 +1,4 @@
-//! Selectors, GPUs, gangs, kept room and dependencies, on real agents.
+//! Selectors, GPUs, gangs, reservations and dependencies, on real agents.
 
 use std::os::unix::fs::PermissionsExt;
 
@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::harness::{Client, Cluster, eventually, until_exists};
 
 #[test]
-fn labels_and_taints_steer_tasks_and_a_hopeless_job_is_warned_of() {
+fn labels_and_taints_steer_tasks_and_an_unsatisfiable_job_is_warned_of() {
     let mut cluster = Cluster::start(1, "");
     cluster.add_agent("n1", "--resources cpu=4 --label role=gpu --taint gpu");
     cluster.add_agent("n2", "--resources cpu=8 --label role=worker");
@@ -51,7 +51,7 @@ fn a_gang_learns_its_peers_and_fails_and_retries_as_one() {
     let mut cluster = Cluster::start(1, "");
     cluster.add_agent("n1", "--resources cpu=1 --address 10.0.0.1");
     cluster.add_agent("n2", "--resources cpu=2 --address n2.example.com");
-    // Rank 1 fails once all three have spoken, and the others would run for ever.
+    // Rank 1 fails once all three have printed. The other two would run for ever.
     let script = "echo $ALLOT_ATTEMPT $ALLOT_RANK/$ALLOT_GANG_SIZE $ALLOT_NODE $ALLOT_PEERS >> members
         [ $ALLOT_RANK = 1 ] || exec sleep 3600
         until [ $(wc -l < members) = $((ALLOT_ATTEMPT * 3)) ]; do sleep 0.05; done; exit 9";
@@ -70,7 +70,7 @@ fn a_gang_learns_its_peers_and_fails_and_retries_as_one() {
 }
 
 #[test]
-fn room_is_kept_for_a_large_task_and_lent_to_one_that_ends_in_time() {
+fn resources_are_reserved_for_a_large_task_and_backfilled_by_one_that_ends_in_time() {
     let cluster = Cluster::with_cpus(2);
     let first = cluster.submit("--time-limit 1h", &until_exists("end"));
     cluster.await_tasks(first, 1, "running");

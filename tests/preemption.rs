@@ -1,4 +1,4 @@
-//! Room being taken back from real processes, and what people are told about it.
+//! Preemption of real processes, and how it is reported to users.
 
 use serde_json::{Value, json};
 
@@ -6,8 +6,9 @@ use crate::harness::{Client, Cluster, eventually, until_exists};
 
 const FOREVER: &str = "exec sleep 3600";
 
-/// Waits until these jobs run that many tasks each, no victim is still stopping, and no clock runs.
-fn await_rest<const N: usize>(client: &Client, running: [(u64, u64); N]) {
+/// Waits until these jobs run that many tasks each, no victim is still stopping, and no starvation clock
+/// runs.
+fn await_steady_state<const N: usize>(client: &Client, running: [(u64, u64); N]) {
     eventually("the cluster is at rest", || {
         let queues = client.list("queues");
         queues.iter().all(|queue| queue["pools"]["default"]["clocks"] == json!([]))
@@ -38,9 +39,9 @@ fn a_parent_takes_its_whole_share_and_a_second_user_half_of_theirs() {
     let batch = cluster.submit("--queue batch --count 20", FOREVER);
     cluster.await_tasks(batch, 20, "running");
     let first = cluster.user("ana").submit("--count 20", FOREVER);
-    await_rest(&cluster, [(batch, 4), (first, 16)]);
+    await_steady_state(&cluster, [(batch, 4), (first, 16)]);
     let second = cluster.user("bo").submit("--count 20", FOREVER);
-    await_rest(&cluster, [(batch, 4), (first, 12), (second, 4)]);
+    await_steady_state(&cluster, [(batch, 4), (first, 12), (second, 4)]);
 
     assert_eq!([batch, first, second].map(|job| cluster.status(job)["preemptions"].clone()), [16, 4, 0]);
     assert_eq!(cluster.events("task_preempted").len(), 20);
@@ -55,26 +56,26 @@ fn a_parent_takes_its_whole_share_and_a_second_user_half_of_theirs() {
 }
 
 #[test]
-fn in_a_capped_queue_priority_takes_and_a_second_user_gets_half() {
+fn in_a_capped_queue_priority_preempts_and_a_second_user_gets_half() {
     let cluster = Cluster::start(1, "").with_agents(2, 10);
     cluster.apply_queues("[queue.org.team]\nmax.cpu = '20%'\npreemption = { within_queue = true, within_queue_timeout = '200ms' }");
     let ana = cluster.user("ana");
     let low = ana.submit("--queue org.team --count 4", FOREVER);
     cluster.await_tasks(low, 4, "running");
     let high = ana.submit("--queue org.team --count 4 --priority 5", FOREVER);
-    await_rest(&cluster, [(low, 0), (high, 4)]);
+    await_steady_state(&cluster, [(low, 0), (high, 4)]);
     let other = cluster.user("bo").submit("--queue org.team --count 4", FOREVER);
-    await_rest(&cluster, [(low, 0), (high, 2), (other, 2)]);
+    await_steady_state(&cluster, [(low, 0), (high, 2), (other, 2)]);
 
     assert_eq!(cluster.events("task_preempted").len(), 6);
     assert_eq!(kinds(&cluster, low)[0], "queue_max");
 }
 
 #[test]
-fn a_new_leader_keeps_the_holds_and_kills_no_more() {
+fn a_new_leader_keeps_the_nominations_and_kills_no_more() {
     let mut cluster = Cluster::start(3, "").with_agents(1, 4);
     cluster.apply_queues("queue.root.preemption = { guarantee_timeout = '0s', grace = '1h' }\n[queue.a]\n[queue.b]\nguaranteed.cpu = 2");
-    // A victim notes its signal, and stops only when it is let go.
+    // A victim records its signal, and stops only when the test lets it.
     let script = format!(
         "trap 'echo $ALLOT_TASK_INDEX >> told; {}; exit 0' TERM; echo >> up; sleep 3600 & wait",
         until_exists("go")
@@ -87,11 +88,11 @@ fn a_new_leader_keeps_the_holds_and_kills_no_more() {
     let leader = cluster.leader();
     cluster.kill(&leader);
     assert_eq!(kinds(&cluster, claimant), ["held"]);
-    cluster.revive(&leader);
+    cluster.restart(&leader);
     cluster.restart_servers();
     assert_eq!(kinds(&cluster, claimant), ["held"]);
     cluster.home.touch("go");
-    await_rest(&cluster, [(borrower, 2), (claimant, 2)]);
+    await_steady_state(&cluster, [(borrower, 2), (claimant, 2)]);
 
     assert_eq!(cluster.home.lines("told").len(), 2);
     let status = cluster.status(borrower);
@@ -103,7 +104,7 @@ fn a_new_leader_keeps_the_holds_and_kills_no_more() {
 }
 
 #[test]
-fn a_victim_that_ignores_its_signal_is_killed_and_runs_again_with_no_retry_spent() {
+fn a_victim_that_ignores_its_signal_is_killed_and_runs_again_without_counting_a_retry() {
     let cluster = Cluster::with_cpus(1);
     cluster.apply_queues("queue.root.preemption = { guarantee_timeout = '0s', grace = '100ms' }\n[queue.a]\n[queue.b]\nguaranteed.cpu = 1");
     let victim =

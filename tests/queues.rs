@@ -11,7 +11,7 @@ fn weights_of_three_and_one_get_three_to_one_of_the_running_slots() {
     const TASKS: usize = 240;
     let cluster = Cluster::start(1, "");
     cluster.apply_queues("[queue.'root.heavy']\nweight = 3\n[queue.'root.light']\nweight = 1");
-    // The light queue is first to ask, and its tasks are the longer: neither may win it slots.
+    // The light queue submits first, and its tasks are longer. Neither fact may win it more slots.
     let light = cluster.submit(&format!("--queue light --count {TASKS}"), "sleep 0.04");
     let heavy = cluster.submit(&format!("--queue heavy --count {TASKS}"), "sleep 0.02");
     let cluster = cluster.with_agents(1, 8);
@@ -37,7 +37,7 @@ fn weights_of_three_and_one_get_three_to_one_of_the_running_slots() {
 }
 
 #[test]
-fn a_queue_borrows_idle_room_and_new_weights_hold_as_tasks_end() {
+fn a_queue_borrows_idle_resources_and_new_weights_apply_as_tasks_end() {
     let cluster = Cluster::with_cpus(4);
     cluster.apply_queues("[queue.'root.a']\n[queue.'root.b']");
     let borrower = cluster.submit("--queue a --count 4", &until_exists("go"));
@@ -103,7 +103,9 @@ fn a_queue_that_is_deleted_while_in_use_drains() {
     cluster.output("submit --queue a -- true").refused(&["root.a", "being removed"]);
 
     cluster.home.touch("go");
-    jobs[..4].iter().for_each(|job| cluster.wait(*job));
+    for job in &jobs[..4] {
+        cluster.wait(*job);
+    }
     eventually("the queue is gone", || cluster.queue("root.a").is_null());
     assert_eq!(cluster.status(jobs[0])["queue"], "root.a");
     let task = cluster.task(other);

@@ -1,4 +1,4 @@
-//! What a server tells a balancer, and how it leaves.
+//! What a server tells a load balancer, and how it stops.
 
 use tokio::runtime::Runtime;
 use tonic::transport::{Channel, Endpoint};
@@ -48,11 +48,11 @@ fn await_unready(address: &str, cause: &str) {
 }
 
 #[test]
-fn grpc_health_follows_a_server_from_its_founding_to_its_stop() {
+fn grpc_health_follows_a_server_from_its_initialisation_to_its_stop() {
     let client = Client::new();
     let port = Port::reserve();
     let peer_port = Port::reserve();
-    // A lone server has nobody to make way for, so it gives no notice.
+    // A single server has no other to send clients to, so it gives no notice.
     let flags = format!("--listen {port} --peer-listen {peer_port} --stop-notice 1h");
     let mut server = client.call(&format!("server --name s1 --dir s1 {flags}")).spawn();
     await_unready(&port.to_string(), "in no cluster yet");
@@ -79,15 +79,19 @@ fn a_server_is_ready_only_with_a_quorum_and_once_it_has_caught_up() {
     let followers = cluster.followers();
     cluster.kill(&followers[0]);
     let padding = "x".repeat(60 << 10);
-    (0..20).for_each(|_| _ = cluster.submit(&format!("--env PADDING={padding}"), "true"));
+    for _ in 0..20 {
+        cluster.submit(&format!("--env PADDING={padding}"), "true");
+    }
     let missed = cluster.metric(&leader, "allot_raft_applied_index");
-    cluster.try_revive(&followers[0]).unwrap();
+    cluster.try_restart(&followers[0]).unwrap();
     assert!(cluster.metric(&followers[0], "allot_raft_applied_index") >= missed);
 
-    followers.iter().for_each(|name| cluster.kill(name));
+    for name in &followers {
+        cluster.kill(name);
+    }
     await_unready(&cluster.address(&leader), "no quorum");
     assert_eq!(Health::of(&cluster.address(&leader)).check(""), Ok(NotServing));
-    cluster.revive(&followers[1]);
+    cluster.restart(&followers[1]);
     eventually("it is ready again", || cluster.is_ready(&leader));
 }
 
@@ -110,19 +114,23 @@ fn a_server_that_stops_answers_its_long_polls_and_lets_its_agents_go() {
     let mut cluster = Cluster::start(3, "").with_agents(1, 1);
     let job = cluster.submit("", &format!("echo $$ >> pids; {}", until_exists("go")));
     cluster.home.pid("pids");
-    let holder = eventually_some("a server holds the agent's stream", || {
+    let queue_or_node = eventually_some("a server holds the agent's stream", || {
         cluster.servers().into_iter().find(|name| cluster.metric(name, "allot_agent_streams") == 1.0)
     });
-    let waiter = cluster.through(&holder).call(&format!("wait {job}")).spawn();
+    let waiter = cluster.through(&queue_or_node).call(&format!("wait {job}")).spawn();
     cluster.status(job);
-    cluster.stop(&holder);
-    assert!(!cluster.home.read(&format!("{holder}/log")).contains("did not finish"));
+    cluster.stop(&queue_or_node);
+    assert!(!cluster.home.read(&format!("{queue_or_node}/log")).contains("did not finish"));
 
     cluster.home.touch("go");
     cluster.wait(job);
-    cluster.revive(&holder);
+    cluster.restart(&queue_or_node);
     waiter.finish().exits(0);
     assert_eq!(cluster.home.lines("pids").len(), 1);
-    cluster.servers().iter().for_each(|name| cluster.signal(name, Signal::TERM));
-    cluster.servers().iter().for_each(|name| _ = cluster.await_exit(name).exits(0));
+    for name in &cluster.servers() {
+        cluster.signal(name, Signal::TERM);
+    }
+    for name in &cluster.servers() {
+        cluster.await_exit(name).exits(0);
+    }
 }

@@ -7,7 +7,7 @@ fn add(client: &Client, name_and_flags: &str, cron: &str, script: &str) {
 }
 
 #[test]
-fn each_firing_runs_once_through_five_deaths_of_the_leader() {
+fn each_firing_runs_once_through_five_kills_of_the_leader() {
     let mut cluster = Cluster::start(3, "").with_agents(1, 4);
     add(&cluster, "tick", "*/2 * * * * *", "date -d $ALLOT_SCHEDULED_AT +%s >> fired");
     for _ in 0..5 {
@@ -15,11 +15,13 @@ fn each_firing_runs_once_through_five_deaths_of_the_leader() {
         let leader = cluster.leader();
         cluster.kill(&leader);
         eventually("it fires again", || cluster.home.lines("fired").len() > before);
-        cluster.revive(&leader);
+        cluster.restart(&leader);
     }
     cluster.ok("schedule rm tick");
     let runs = cluster.list("jobs --schedule tick");
-    runs.iter().for_each(|run| cluster.wait(run["id"].as_u64().unwrap()));
+    for run in &runs {
+        cluster.wait(run["id"].as_u64().unwrap());
+    }
     let mut times =
         Vec::from_iter(cluster.home.lines("fired").iter().map(|time| time.parse::<u64>().unwrap()));
     times.sort_unstable();

@@ -24,7 +24,7 @@ fn example(name: &str) -> Value {
     Client::new().call("simulate --json").args([shipped(&format!("config/scenarios/{name}"))]).output().json()
 }
 
-/// Asserts the named figures of one queue. A dot leads into an object.
+/// Asserts the named figures of one queue. A dot in a name selects a field of an object.
 #[track_caller]
 fn check(report: &Value, path: &str, expected: Value) {
     let queue = report["queues"].as_array().unwrap().iter().find(|queue| queue["path"] == path).unwrap();
@@ -35,7 +35,7 @@ fn check(report: &Value, path: &str, expected: Value) {
 }
 
 #[test]
-fn tasks_wait_their_turn_until_the_cluster_is_at_rest() {
+fn tasks_wait_their_turn_until_the_cluster_is_idle() {
     // Five tasks start at 0, 0, 10, 10 and 20 s: 50 s of CPU in 30 s.
     let scenario = format!("{TWO_CPUS}[[job]]\ncount = 5\nruns_for = '10s'");
     let table = "\
@@ -72,10 +72,10 @@ fn a_guarantee_is_taken_back_after_its_timeout_and_the_victims_grace() {
         runs_for = '20s'"
     ));
     assert_eq!((&report["duration_s"], &report["at_rest"]), (&json!(175.0), &json!(true)));
-    // Of 175 s, it runs for 20 and has a share for 65.
+    // Of the 175 s, `owed` runs for 20 and has a share for 65.
     let owed = json!({ "waiting.longest_s": 45, "usage.cpu": 0.114, "share.cpu": 0.371, "short_s": 30 });
     check(&report, "root.owed", owed);
-    // Waits of 0, 0 and 20 s, and 255 s of CPU.
+    // The waits are 0, 0 and 20 s, and the tasks use 255 s of CPU.
     let borrower = json!({ "waiting.mean_s": 6.667, "usage.cpu": 1.457, "preemptions": 1, "lost_cpu_s": 55 });
     check(&report, "root.borrower", borrower);
     check(&report, "root", json!({ "waiting.count": 4, "waiting.mean_s": 16.25, "tasks.succeeded": 3 }));
@@ -104,7 +104,7 @@ fn nodes_are_lost_restored_and_added() {
         job = [{ count = 2, memory = 0, runs_for = '60s' }]
         change = [{ at = '20s', lose = 'old' }, { at = '40s', restore = ['old2'] }]",
     );
-    // 2 CPUs for 20 s, none for 10, 1 for 10 and 2 for 60.
+    // The capacity is 2 CPUs for 20 s, none for 10, 1 for 10 and 2 for 60.
     assert_eq!((&report["duration_s"], &report["capacity"]["cpu"]), (&json!(100.0), &json!(1.7)));
     check(
         &report,
@@ -123,7 +123,7 @@ fn queue_files_are_found_beside_the_scenario_and_change_on_time() {
         change = [{ at = '10s', queue.a.weight = 2 }, { at = '40s', cancel = 'endless' }]";
     client.home.write("plans/s.toml", &format!("{scenario}\n{TWO_CPUS}"));
     let report = client.json("simulate plans/s.toml");
-    // Waits of 0, 10 and, until it is cancelled, 40 s.
+    // The waits are 0, 10 and, until the last is cancelled, 40 s.
     check(&report, "root.a", json!({ "usage.cpu": 1.75, "waiting.mean_s": 16.667, "tasks.cancelled": 3 }));
     check(&report, "root.gone", json!({ "jobs": 0 }));
 

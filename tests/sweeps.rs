@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::harness::{Cluster, eventually, until_exists};
 
 #[test]
-fn the_one_failure_of_twelve_is_on_the_screen_and_one_retry_mends_all() {
+fn the_one_failure_of_twelve_is_on_the_screen_and_one_retry_completes_the_sweep() {
     let cluster = Cluster::with_cpus(4);
     let home = cluster.home.root().display();
     let gate = until_exists(&format!("{home}/go"));
@@ -49,7 +49,9 @@ fn a_second_stage_gets_the_first_ones_outputs_with_no_shared_directory() {
     cluster.home.sh("mkdir texts");
     for file in 0..100 {
         let words = Vec::from_iter((0..=file).map(|at| format!("w{}", at * file % 17)));
-        words.iter().for_each(|word| *totals.entry(word.clone()).or_default() += 1);
+        for word in &words {
+            *totals.entry(word.clone()).or_default() += 1;
+        }
         cluster.home.write(&format!("texts/text {file}"), &words.join(" "));
     }
     cluster.home.sh("ls texts > list");

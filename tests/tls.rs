@@ -37,19 +37,21 @@ fn a_client_takes_no_server_that_it_cannot_verify() {
 }
 
 #[test]
-fn a_peer_with_another_authoritys_certificate_can_neither_join_nor_vote() {
+fn a_peer_with_another_cas_certificate_can_neither_join_nor_vote() {
     let mut cluster = Cluster::secure(3);
     cluster.ok("cluster certs --dir other 127.0.0.1");
-    // It trusts the cluster, so only the cluster's own checks stand in its way.
+    // The outsider trusts the cluster, so only the cluster's own checks can refuse it.
     let stranger = cluster.spare_server("s4", &format!("{} {FOREIGN}", Cluster::TLS));
     cluster.output(&format!("cluster add {stranger}")).refused(&["s4", "not from a trusted authority"]);
     cluster.kill("s4");
     assert_eq!(cluster.json("cluster status")["servers"].as_array().unwrap().len(), 3);
 
-    // A member, with its whole log, whose vote the last sound server would need.
-    ["s2", "s3"].into_iter().for_each(|name| cluster.kill(name));
+    // This server is a member with a complete log, and the last valid server would need its vote.
+    for name in ["s2", "s3"] {
+        cluster.kill(name);
+    }
     cluster.replace_flag("s2", "--peer-ca", &format!("{FOREIGN} --peer-ca"));
-    cluster.revive("s2");
+    cluster.restart("s2");
     for server in ["s1", "s2"] {
         eventually("it has no quorum", || !cluster.is_ready(server));
         cluster
@@ -59,7 +61,7 @@ fn a_peer_with_another_authoritys_certificate_can_neither_join_nor_vote() {
             .refused(&["no quorum"]);
     }
 
-    // The right certificate is all that it lacks, and needs no restart.
+    // The server lacks only the right certificate, which it loads without a restart.
     cluster.home.sh("cp certs/127.0.0.1.* other/");
     cluster.through("s2").submit("", "true");
 }

@@ -98,7 +98,9 @@ fn a_job_is_its_owners_and_the_admins() {
 
     ana.ok("cancel work");
     cluster.ok(&format!("cancel {bobs}"));
-    [anas, bobs].into_iter().for_each(|job| cluster.await_tasks(job, 1, "cancelled"));
+    for job in [anas, bobs] {
+        cluster.await_tasks(job, 1, "cancelled");
+    }
 }
 
 #[test]
@@ -190,7 +192,7 @@ fn no_secret_reaches_a_log_a_metric_or_an_error() {
     let mut cluster = Cluster::start(1, "");
     cluster.kill("s1");
     let chatty = cluster.with_env("ALLOT_LOG", "debug,allot=trace");
-    cluster.revive_as(&chatty, "s1");
+    cluster.restart_as(&chatty, "s1");
     let ana = cluster.user("ana");
     let node = chatty.user("n1 --node");
     cluster.add_agent_of(&node, "n1", "");

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::harness::Client;
 
-/// Each job is its submission time, run time, processors and limit.
+/// Writes a trace in which each job is its submission time, run time, processors and time limit.
 fn log(jobs: &[[i64; 4]]) -> String {
     let line = |(&[submitted, run, processors, limit], number): (&[i64; 4], u32)| {
         format!("{number} {submitted} -1 {run} -1 -1 -1 {processors} {limit} -1 1 1 1 -1 -1 -1 -1 -1\n")
@@ -15,7 +15,8 @@ fn log(jobs: &[[i64; 4]]) -> String {
 #[test]
 fn a_log_is_backfilled_by_its_limits_and_never_by_its_run_times() {
     let client = Client::new();
-    // Job 3 would be gone in time, but its limit does not say so. Job 4 is cut to its limit, and job 5 is too wide.
+    // Job 3 would finish in time, but its limit does not say so. Job 4 is stopped at its limit, and job 5 is
+    // too wide.
     let jobs = log(&[[0, 100, 2, 100], [1, 50, 4, 900], [2, 10, 2, 200], [3, 500, 2, 20], [4, 1, 5, 1]]);
     client.home.write("log.swf", &jobs);
     let report = client.json("simulate --swf log.swf --order fifo --schedule starts.csv");
@@ -42,7 +43,7 @@ fn a_log_is_backfilled_by_its_limits_and_never_by_its_run_times() {
 }
 
 #[test]
-fn a_flawed_log_is_refused_by_line() {
+fn an_invalid_log_is_refused_by_line() {
     let client = Client::new();
     client.home.write("short.swf", &(log(&[[0, 1, 1, 1]]) + "2 5 -1"));
     client.output("simulate --swf short.swf").refused(&["short.swf:3", "18 fields"]);

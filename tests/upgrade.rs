@@ -54,7 +54,8 @@ impl Upgrade {
         let old_binary = fs::canonicalize(path).unwrap();
         let flags = "--snapshot-after 24Ki";
         let mut cluster = Cluster::start_with(Client::new().with_binary(&old_binary), SERVERS.len(), flags);
-        let old = Client::clone(&cluster);
+        // Tasks that have files run in their own directories, and find the test's home by this variable.
+        let old = cluster.with_env("TEST_HOME", cluster.home.root().to_str().unwrap());
         let new = old.with_binary(Path::new(BINARY));
         assert_ne!(old.ok("--version"), new.ok("--version"), "{PREVIOUS_BINARY} names this release");
 
@@ -98,7 +99,7 @@ impl Upgrade {
     fn upgrade_agents(&mut self) {
         for node in NODES {
             self.cluster.stop(node);
-            self.cluster.revive_as(&self.new, node);
+            self.cluster.restart_as(&self.new, node);
             // The old keeper still has the long task, and the new agent runs further tasks beside it.
             assert_eq!(self.new.run(&format!("--selector host={node}"), "echo beside").ok(), "beside\n");
             assert_eq!(binary_of(self.keeper_of(node)), Some(self.old_binary.clone()));
@@ -147,7 +148,7 @@ impl Upgrade {
     }
 
     fn start_server(&mut self, server: &str, release: &Client) {
-        self.cluster.revive_as(release, server);
+        self.cluster.restart_as(release, server);
         eventually(&format!("{server} is ready"), || self.cluster.is_ready(server));
         self.await_more_jobs();
     }
@@ -221,7 +222,7 @@ impl Upgrade {
         assert!(!self.new.ok("cluster verify").contains("s4"));
 
         self.cluster.stop("s1");
-        self.cluster.try_revive("s1").unwrap_err().exits(1).says(&["version"]);
+        self.cluster.try_restart("s1").unwrap_err().exits(1).says(&["version"]);
         // The failed start has done the directory no harm.
         self.start_server("s1", &self.new.clone());
         self.assert_servers_agree();
@@ -248,11 +249,12 @@ impl Upgrade {
 /// Starts a job that records each of its starts, and makes an output from its input once the file `end` exists.
 fn start_long_job(client: &Client, node: &str) -> u64 {
     client.home.write("long-input", node);
-    let wait = until_exists("\"$HOME/end\"");
+    let wait = until_exists("\"$TEST_HOME/end\"");
     let script = format!(
-        "echo started; echo $PPID >> \"$HOME/starts-{node}\"; {wait}; cp long-input result; echo ended"
+        "echo started; echo $PPID >> \"$TEST_HOME/starts-{node}\"; {wait}; cp long-input result; echo ended"
     );
-    let line = format!("submit --selector host={node} --file long-input --output result -- sh -c");
+    let line =
+        format!("submit --env TEST_HOME --selector host={node} --file long-input --output result -- sh -c");
     let job = client.call(&line).args([script]).output().ok().trim_end().parse().unwrap();
     client.home.pid(&format!("starts-{node}"));
     job
@@ -319,8 +321,8 @@ impl Drop for Submitter {
 fn run_short_job(client: &Client, name: &str, text: &str) {
     let text = format!("{text}\n");
     client.home.write(&format!("input-{name}"), &text);
-    let script = format!("cat input >> \"$HOME/starts-{name}\"; tee result < input");
-    let line = format!("run --key {name} --file input-{name}#input --output result -- sh -c");
+    let script = format!("cat input >> \"$TEST_HOME/starts-{name}\"; tee result < input");
+    let line = format!("run --env TEST_HOME --key {name} --file input-{name}#input --output result -- sh -c");
     assert_eq!(client.call(&line).args([script]).output().ok(), text);
     client.ok(&format!("fetch {name} result-{name}"));
     assert_eq!(client.home.read(&format!("result-{name}/0/result")), text);

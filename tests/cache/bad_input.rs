@@ -1,9 +1,9 @@
-//! Each is a clear error that leaves no partial blob and harms no other job.
+//! Each bad input gets a clear error, leaves no partial blob, and harms no other job.
 
 use super::{MIB, UPLOADED, random_file, stored, with_script};
 use crate::harness::{Cluster, Stall, eventually};
 
-/// Beside each bad file goes a good one, which must not be sent either.
+/// Submits each bad file with a good one, which must not be uploaded either.
 fn assert_refused(cluster: &Cluster, cases: &[(&str, &[&str])]) {
     cluster.home.write("good", "good");
     for (flags, causes) in cases {
@@ -37,7 +37,7 @@ fn bad_paths_and_names_are_refused_before_anything_is_sent() {
             ("--output ../out", &["leaves the task's directory"]),
             (&unknown, &["needs a name"]),
             (&format!("{unknown}#x"), &["no blob 0000"]),
-            // Its size is given as 0, so it reads like a file that grows.
+            // The kernel reports this file's size as 0, so it looks like a file that grows while it is read.
             ("--file /proc/self/status", &["/proc/self/status", "changed while"]),
         ],
     );
@@ -49,7 +49,7 @@ fn bad_paths_and_names_are_refused_before_anything_is_sent() {
 fn bad_archives_are_refused_before_anything_is_sent() {
     let cluster = Cluster::start(1, "");
     random_file(&cluster, "data", 100_000);
-    // The last is a header that promises 65 GiB, of a file that is all hole.
+    // The last archive has a header that declares a sparse file of 65 GiB.
     cluster.home.sh("tar czf whole.tgz data; head -c 50000 whole.tgz > cut.tgz; echo words > text.zip
         mkdir inner linked; (cd inner; tar cPf ../up.tar ../data); ln -s ../data linked/out
         tar cf link.tar -C linked out

@@ -1,4 +1,4 @@
-//! Servers and agents die, and copies rot, and tasks still get the right bytes.
+//! Tasks get the right bytes although servers and agents die, and copies are damaged.
 
 use super::{MIB, checksum, copy_on, random_file, submit, times, with_script};
 use crate::harness::{Cluster, Stall, eventually};
@@ -24,7 +24,7 @@ fn the_leader_dies_right_after_an_upload_and_a_copy_is_then_damaged() {
     eventually("both survivors have a copy", || {
         cluster.servers().iter().filter(|name| **name != leader).all(|name| has_copy(&cluster, name))
     });
-    // The leader's, since that is the one that a node will ask for.
+    // The leader's copy is damaged, since a node asks the leader for the blob.
     damage(&cluster, &copy_on(&next, &sum));
     cluster.add_agent("n1", &format!("--servers {}", cluster.address(&next)));
     cluster.wait(job);
@@ -40,7 +40,7 @@ fn a_server_that_missed_an_upload_gets_its_copy() {
     cluster.kill(&absent);
     let sum = random_file(&cluster, "data", MIB + 1);
     cluster.ok("cache put data");
-    cluster.revive(&absent);
+    cluster.restart(&absent);
     eventually("it has a copy", || checksum(&cluster, &copy_on(&absent, &sum)) == sum);
 }
 
@@ -66,7 +66,7 @@ fn files_outlive_a_restart_of_servers_and_agents() {
     with_script(&cluster, "run --file data", "true");
     cluster.kill("n1");
     cluster.restart_servers();
-    cluster.revive("n1");
+    cluster.restart("n1");
     assert_eq!(with_script(&cluster, &format!("run --file sha256:{sum}#data"), PRINT_SUM).trim_end(), sum);
     assert_eq!(times(&cluster, "n1", "downloaded", &sum), 1);
 }
@@ -80,15 +80,17 @@ fn tasks_race_for_the_same_files_and_one_is_cancelled_in_mid_download() {
     // While only a dead server has the last file, its download cannot end.
     let copies = cluster.servers().into_iter().map(|server| copy_on(&server, &sums[2])).collect::<Vec<_>>();
     eventually("each server has it", || copies.iter().all(|copy| cluster.home.path(copy).exists()));
-    let holder = cluster.followers().remove(0);
-    cluster.kill(&holder);
-    let others = copies.into_iter().filter(|copy| !copy.starts_with(&holder)).collect::<Vec<_>>();
+    let queue_or_node = cluster.followers().remove(0);
+    cluster.kill(&queue_or_node);
+    let others = copies.into_iter().filter(|copy| !copy.starts_with(&queue_or_node)).collect::<Vec<_>>();
     cluster.home.sh(&format!("rm {}", others.join(" ")));
     cluster.add_agent("n1", "--resources cpu=5,memory=64Gi");
-    jobs.iter().for_each(|job| cluster.await_tasks(*job, 1, "running"));
+    for job in &jobs {
+        cluster.await_tasks(*job, 1, "running");
+    }
     cluster.ok(&format!("cancel {}", jobs[0]));
     cluster.await_tasks(jobs[0], 1, "cancelled");
-    cluster.revive(&holder);
+    cluster.restart(&queue_or_node);
 
     for job in &jobs[1..] {
         cluster.wait(*job);

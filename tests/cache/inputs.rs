@@ -6,7 +6,7 @@ use super::{MIB, UPLOADED, checksum, random_file, submit, times, with_script};
 use crate::harness::{Cluster, shipped};
 
 const TWO_JARS: &str = "run --file a/job.jar#foo.jar --file b/job.jar#bar.jar";
-/// The files in `samples` hold the same, packed by `zip -ry` and by `tar` and `zstd`.
+/// The archives in `samples` contain the same tree, packed by `zip -ry` and by `tar` and `zstd`.
 const MAKE_TREE: &str = r"mkdir -p tree/bin tree/empty; cd tree; printf '#!/bin/sh\necho hello\n' > bin/hello
     chmod +x bin/hello; ln -s bin/hello link; echo accents > 'é #1.txt'";
 
@@ -50,7 +50,7 @@ fn a_second_submission_sends_nothing() {
 }
 
 #[test]
-fn a_folder_is_the_same_blob_until_what_it_holds_changes() {
+fn a_folder_is_the_same_blob_until_its_contents_change() {
     let cluster = Cluster::start(1, "");
     cluster.home.sh(MAKE_TREE);
     cluster.ok("submit --file tree -- true");
@@ -76,24 +76,25 @@ fn two_hundred_tasks_on_two_nodes_download_and_unpack_once_on_each() {
     let nodes: BTreeSet<_> = cluster.tasks(job).iter().map(|task| task["node"].to_string()).collect();
     assert_eq!(nodes.len(), 2);
     for node in ["n1", "n2"] {
-        let deeds = [("downloaded", &file), ("downloaded", &archive), ("unpacked", &archive)];
-        assert_eq!(deeds.map(|(did, sum)| times(&cluster, node, did, sum)), [1, 1, 1], "{node}");
+        let actions = [("downloaded", &file), ("downloaded", &archive), ("unpacked", &archive)];
+        assert_eq!(actions.map(|(did, sum)| times(&cluster, node, did, sum)), [1, 1, 1], "{node}");
     }
 }
 
 #[test]
-fn a_task_that_writes_to_its_files_spoils_nothing() {
+fn a_task_that_writes_to_its_files_damages_nothing() {
     let cluster = Cluster::with_cpus(1);
     let line = "run --file file --file folder";
     let scribble = "for f in file folder/inner; do chmod u+w $f; echo dirty >> $f; done
         chmod u+w folder/; touch folder/extra; rm -f folder/inner; true";
-    // Small ones are copied, and large ones mounted where that is allowed.
+    // Small files are copied, and large files are mounted where that is allowed.
     for padding in ["0", "9M"] {
         cluster.home.sh(&format!(
             "mkdir -p folder; (head -c {padding} /dev/zero; echo; echo clean) | tee file > folder/inner"
         ));
         let look = "tail -qn 1 file folder/inner; ls folder/";
-        // In one task too, since the agent would notice a spoiled copy and fetch it again before the next.
+        // The check is also made within one task, since the agent would replace a damaged copy before the
+        // next task.
         let beside = format!(
             "set +e; {scribble}; tail -qn 1 $ALLOT_TASK_DIR/../../../cache/*/file | grep -ac dirty; true"
         );

@@ -3,8 +3,8 @@
 mod bad_input;
 mod failures;
 mod inputs;
-mod keeping;
 mod outputs;
+mod retention;
 
 use std::fs;
 
@@ -19,12 +19,12 @@ fn random_file(client: &Client, name: &str, bytes: u64) -> String {
     checksum(client, name)
 }
 
-/// Empty if there is no such file.
+/// Returns a file's checksum, or an empty string if there is no such file.
 fn checksum(client: &Client, name: &str) -> String {
     client.home.sh(&format!("sha256sum < {name} | cut -c -64")).trim_end().into()
 }
 
-/// `allot LINE` with a script that runs in the task's own directory. Returns what was printed.
+/// Runs `allot LINE` with a script that runs in the task's own directory, and returns what was printed.
 #[track_caller]
 fn with_script(client: &Client, line: &str, script: &str) -> String {
     client.call(line).args(["--", "sh", "-ec", script]).output().ok()
@@ -35,7 +35,7 @@ fn submit(client: &Client, flags: &str, script: &str) -> u64 {
     with_script(client, &format!("submit {flags}"), script).trim_end().parse().unwrap()
 }
 
-/// What `cache ls` says of a blob, or null.
+/// Returns a blob's entry in `cache ls`, or null.
 #[track_caller]
 fn listed(client: &Client, sum: &str) -> serde_json::Value {
     client.list("cache ls").into_iter().find(|blob| blob["sha256"] == sum).unwrap_or_default()
@@ -45,7 +45,7 @@ fn copy_on(server: &str, sum: &str) -> String {
     format!("{server}/data/blobs/{sum}")
 }
 
-/// The files in a server's store, whole or not.
+/// Lists the files in a server's blob store, including partial uploads.
 fn stored(cluster: &Cluster, server: &str) -> usize {
     let folders = ["blobs", "blobs/incoming"].map(|name| cluster.home.path(&format!("{server}/data/{name}")));
     let entries = folders.iter().flat_map(fs::read_dir).flatten().flatten();

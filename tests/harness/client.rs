@@ -12,7 +12,7 @@ use super::{Home, eventually, is_root};
 
 /// The binary that is being tested.
 pub const BINARY: &str = env!("CARGO_BIN_EXE_allot");
-/// Any other variable might lead a test to the developer's own cluster.
+/// The only variables that are passed on. Any other might lead a test to the developer's own cluster.
 const INHERITED: [&str; 2] = ["PATH", "ALLOT_LOG"];
 
 #[derive(Clone)]
@@ -22,18 +22,18 @@ pub struct Client {
     env: BTreeMap<String, String>,
 }
 
-/// A line of shell that holds a task until the test calls `home.touch(file)`.
+/// Returns a line of shell that blocks a task until the test calls `home.touch(file)`.
 pub fn until_exists(file: &str) -> String {
     format!("until [ -e {file} ]; do sleep 0.05; done")
 }
 
 impl Client {
-    /// In a new home, knowing of no cluster.
+    /// Makes a client with a new home, which knows of no cluster.
     pub fn new() -> Self {
         Self { home: Arc::new(Home::new()), binary: BINARY.into(), env: BTreeMap::new() }
     }
 
-    /// The same, with one more variable. An empty one is unset.
+    /// Returns a copy with one more environment variable. An empty value unsets the variable.
     pub fn with_env(&self, key: &str, value: &str) -> Self {
         let mut other = self.clone();
         other.env.insert(key.into(), value.into());
@@ -45,7 +45,7 @@ impl Client {
         Self { binary: binary.into(), ..self.clone() }
     }
 
-    /// The same, with a token from `token create USER_AND_FLAGS`.
+    /// Returns a copy with a new token from `token create USER_AND_FLAGS`.
     #[track_caller]
     pub fn user(&self, user_and_flags: &str) -> Self {
         self.with_env("ALLOT_TOKEN", self.ok(&format!("token create {user_and_flags}")).trim_end())
@@ -55,7 +55,7 @@ impl Client {
         &self.env["ALLOT_TOKEN"]
     }
 
-    /// The Rust client, with the same servers and token.
+    /// Returns the Rust client, with the same servers and token.
     pub fn api(&self) -> allot_api::Client {
         allot_api::Client::new(self.env["ALLOT_SERVERS"].split(','))
             .unwrap()
@@ -63,28 +63,27 @@ impl Client {
             .unwrap()
     }
 
-    /// `allot LINE`, where the line is split at spaces.
+    /// Prepares `allot LINE`, where the line is split at spaces.
     pub fn call(&self, line: &str) -> Call {
         self.call_through(Command::new(&self.binary), line)
     }
 
-    /// The same, under `ulimit FLAGS`.
+    /// Prepares `allot LINE` under `ulimit FLAGS`.
     pub fn call_limited(&self, flags: &str, line: &str) -> Call {
         let mut shell = Command::new("sh");
         shell.args(["-c", &format!(r#"ulimit {flags} && exec "$0" "$@""#)]).arg(&self.binary);
         self.call_through(shell, line)
     }
 
-    /// Any program, with this client's home and variables.
+    /// Prepares any program, with this client's home and variables.
     pub fn call_through(&self, mut command: Command, line: &str) -> Call {
         command.env_clear().envs(INHERITED.iter().filter_map(|key| Some((key, std::env::var_os(key)?))));
         command.env("HOME", self.home.root()).env("TMPDIR", self.home.root());
-        // Scripts work in the home, which is closed to other accounts.
+        // Under root, tasks run as root too, since they work in the home, which other accounts cannot enter.
         command.envs(is_root().then_some(("ALLOT_TASK_USER", "root"))).envs(&self.env);
-        self.env
-            .iter()
-            .filter(|(_, value)| value.is_empty())
-            .for_each(|(key, _)| _ = command.env_remove(key));
+        for (key, _) in self.env.iter().filter(|(_, value)| value.is_empty()) {
+            command.env_remove(key);
+        }
         command.current_dir(self.home.root());
         Call::new(command).args(line.split_whitespace())
     }
@@ -143,7 +142,7 @@ impl Client {
         self.list(&format!("tasks {job}"))
     }
 
-    /// The task of a job that has just one.
+    /// Returns the task of a job that has exactly one.
     #[track_caller]
     pub fn task(&self, job: u64) -> Value {
         let [task] = self.tasks(job).try_into().unwrap();
@@ -165,7 +164,7 @@ impl Client {
         self.list("events").into_iter().filter(|event| event["kind"] == kind).collect()
     }
 
-    /// Every event but elections, which a loaded machine may cause at any time.
+    /// Returns every event except elections, which a loaded machine may cause at any time.
     #[track_caller]
     pub fn changes(&self) -> Vec<Value> {
         self.list("events").into_iter().filter(|event| event["kind"] != "leader_elected").collect()
@@ -186,9 +185,9 @@ impl Client {
     /// Asserts that no queue and no node has anything in use.
     #[track_caller]
     pub fn assert_idle(&self) {
-        for holder in self.list("queues").iter().chain(&self.list("nodes")) {
-            let unused = holder["usage"].as_object().unwrap().values().all(|amount| amount == 0);
-            assert!(unused && holder["running"] == 0, "still in use: {holder}");
+        for queue_or_node in self.list("queues").iter().chain(&self.list("nodes")) {
+            let unused = queue_or_node["usage"].as_object().unwrap().values().all(|amount| amount == 0);
+            assert!(unused && queue_or_node["running"] == 0, "still in use: {queue_or_node}");
         }
     }
 }

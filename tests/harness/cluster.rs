@@ -13,7 +13,7 @@ use super::{Client, Port, Running, Signal, eventually, eventually_some};
 /// Servers `s1`, `s2`, ... and agents `n1`, `n2`, ..., each with `NAME/data` and `NAME/log` in the home.
 /// It acts as its admin's client.
 pub struct Cluster {
-    // First, so that they are killed before the home goes.
+    // This field comes first, so that the members are killed before the home is removed.
     members: BTreeMap<String, Member>,
     balancer: Option<Haproxy>,
     admin: Client,
@@ -22,16 +22,17 @@ pub struct Cluster {
 
 struct Member {
     line: String,
-    /// A server's, for clients and for peers.
+    /// A server's ports, for clients and for peers. An agent has none.
     ports: Option<[Port; 2]>,
     process: Option<Running>,
 }
 
 impl Cluster {
-    /// For tests in which a node is lost. A loaded machine may stall a healthy one for a second or two.
+    /// Server flags for tests in which a node is lost. A loaded machine may stall a healthy node for a second
+    /// or two.
     pub const SHORT_NODE_TIMEOUT: &str = "--heartbeat 200ms --node-timeout 4s";
 
-    /// One server, and one agent with so many CPUs.
+    /// Starts one server, and one agent with so many CPUs.
     pub fn with_cpus(cpus: u32) -> Self {
         Self::start(1, "").with_agents(1, cpus)
     }
@@ -39,21 +40,21 @@ impl Cluster {
     /// The flags of a server of [`Self::secure`].
     pub const TLS: &str = "--cert certs/127.0.0.1.pem --key certs/127.0.0.1.key --peer-ca certs/ca.pem";
 
-    /// Founds a cluster with no agents. Each server gets `flags`.
+    /// Starts and initialises a cluster with no agents. Each server gets `flags`.
     pub fn start(servers: usize, flags: &str) -> Self {
-        Self::start_for(Client::new(), "", servers, flags)
+        Self::start_and_init(Client::new(), "", servers, flags)
     }
 
-    /// The same, with TLS on both ports, from the authority in `certs/`.
+    /// Like [`Self::start`], with TLS on both ports, from the CA in `certs/`.
     pub fn secure(servers: usize) -> Self {
         let admin = Client::new().with_env("ALLOT_CA", "certs/ca.pem");
         admin.ok("cluster certs 127.0.0.1");
-        Self::start_for(admin, "https://", servers, Self::TLS)
+        Self::start_and_init(admin, "https://", servers, Self::TLS)
     }
 
     /// Like [`Self::start`], in the home of `client` and with its binary.
     pub fn start_with(client: Client, servers: usize, flags: &str) -> Self {
-        Self::start_for(client, "", servers, flags)
+        Self::start_and_init(client, "", servers, flags)
     }
 
     /// Starts the only server of an existing cluster, whose directory is `s1/data` in the home of `admin`.
@@ -61,30 +62,34 @@ impl Cluster {
         Self::launch_servers(admin, "", 1, flags)
     }
 
-    fn start_for(admin: Client, scheme: &'static str, servers: usize, flags: &str) -> Self {
+    fn start_and_init(admin: Client, scheme: &'static str, servers: usize, flags: &str) -> Self {
         let mut cluster = Self::launch_servers(admin, scheme, servers, flags);
-        cluster.admin = cluster.found();
+        cluster.admin = cluster.init();
         cluster
     }
 
     fn launch_servers(admin: Client, scheme: &'static str, servers: usize, flags: &str) -> Self {
         let mut cluster = Self { members: BTreeMap::new(), balancer: None, admin, scheme };
-        (1..=servers).for_each(|number| cluster.launch_server(&format!("s{number}"), flags));
+        for number in 1..=servers {
+            cluster.launch_server(&format!("s{number}"), flags);
+        }
         let urls: Vec<_> = cluster.servers().iter().map(|name| cluster.url(name)).collect();
         cluster.admin = cluster.with_env("ALLOT_SERVERS", &urls.join(","));
-        cluster.servers().iter().for_each(|name| cluster.await_listening(name));
+        for name in &cluster.servers() {
+            cluster.await_listening(name);
+        }
         cluster
     }
 
     /// Joins empty servers into a cluster, and returns its admin's client.
     #[track_caller]
-    pub fn found(&self) -> Client {
+    pub fn init(&self) -> Client {
         let addresses: Vec<_> = self.servers().iter().map(|name| self.url(name)).collect();
         let token = self.ok(&format!("cluster init --user admin {}", addresses.join(" ")));
         self.with_env("ALLOT_TOKEN", token.trim_end())
     }
 
-    /// Starts a server that is no member yet, and returns its address.
+    /// Starts a server that is not yet a member, and returns its address.
     #[track_caller]
     pub fn spare_server(&mut self, name: &str, flags: &str) -> String {
         self.launch_server(name, flags);
@@ -94,9 +99,9 @@ impl Cluster {
 
     /// Starts a server that was killed or stopped, with an empty directory.
     #[track_caller]
-    pub fn revive_empty(&mut self, server: &str) {
+    pub fn restart_empty(&mut self, server: &str) {
         fs::remove_dir_all(self.home.path(&format!("{server}/data"))).unwrap();
-        self.revive(server);
+        self.restart(server);
     }
 
     /// Changes the flags with which a member next starts.
@@ -105,13 +110,13 @@ impl Cluster {
         *line = line.replace(old, new);
     }
 
-    /// From now on, clients and new agents know only the balancer's address.
+    /// Starts HAProxy. From now on, clients and new agents know only its address.
     pub fn behind_haproxy(self) -> Self {
         let scheme = self.scheme;
         self.behind(None, scheme)
     }
 
-    /// The same, with a balancer that ends TLS.
+    /// Like [`Self::behind_haproxy`], with a balancer that terminates TLS.
     pub fn behind_haproxy_with_tls(mut self) -> Self {
         self.ok("cluster certs 127.0.0.1");
         self.home.sh("cat certs/127.0.0.1.pem certs/127.0.0.1.key > balancer.pem");
@@ -128,7 +133,7 @@ impl Cluster {
         self
     }
 
-    /// SIGKILL, which breaks every connection through it.
+    /// Kills HAProxy, which breaks every connection through it, and starts it again.
     pub fn restart_haproxy(&mut self) {
         self.balancer.as_mut().unwrap().restart(&self.admin.home);
     }
@@ -138,7 +143,9 @@ impl Cluster {
         for name in &names {
             self.add(name, &format!("agent --resources cpu={cpus},memory=64Gi"), None);
         }
-        names.iter().for_each(|name| self.await_node(name, "ready"));
+        for name in &names {
+            self.await_node(name, "ready");
+        }
         self
     }
 
@@ -148,7 +155,8 @@ impl Cluster {
         self.add_agent_of(&self.admin.clone(), name, flags);
     }
 
-    /// The same, with another client's token and variables. If it is revived, it has the admin's.
+    /// Like [`Self::add_agent`], with another client's token and variables. After a restart the agent has the
+    /// admin's.
     #[track_caller]
     pub fn add_agent_of(&mut self, client: &Client, name: &str, flags: &str) {
         let admin = std::mem::replace(&mut self.admin, client.clone());
@@ -170,7 +178,7 @@ impl Cluster {
         self.members[server].ports.as_ref().unwrap()[0].to_string()
     }
 
-    /// The admin's client, knowing of only one server.
+    /// Returns a copy of the admin's client that knows only one server.
     pub fn through(&self, server: &str) -> Client {
         self.with_env("ALLOT_SERVERS", &self.url(server))
     }
@@ -195,14 +203,14 @@ impl Cluster {
         self.servers().into_iter().filter(|name| *name != leader).collect()
     }
 
-    /// SIGKILL. An agent's keeper and tasks live on.
+    /// Sends SIGKILL. An agent's keeper and tasks keep running.
     #[track_caller]
     pub fn kill(&mut self, name: &str) {
         self.process(name).assert_running();
         self.members.get_mut(name).unwrap().process = None;
     }
 
-    /// SIGTERM, of which it must exit cleanly.
+    /// Sends SIGTERM, and asserts that the member exits cleanly.
     #[track_caller]
     pub fn stop(&mut self, name: &str) {
         self.process(name).signal(Signal::TERM);
@@ -222,7 +230,7 @@ impl Cluster {
 
     /// Starts a server again, and waits until it is ready or has ended. Its log starts afresh.
     #[track_caller]
-    pub fn try_revive(&mut self, server: &str) -> Result<(), Output> {
+    pub fn try_restart(&mut self, server: &str) -> Result<(), Output> {
         self.home.write(&format!("{server}/log"), "");
         self.launch(server);
         eventually_some(&format!("{server} is ready or has ended"), || {
@@ -250,35 +258,40 @@ impl Cluster {
 
     /// Starts a member that was killed or stopped, with the same directory and ports.
     #[track_caller]
-    pub fn revive(&mut self, name: &str) {
+    pub fn restart(&mut self, name: &str) {
         self.launch(name);
         if self.members[name].ports.is_some() {
             self.await_listening(name);
         }
     }
 
-    /// The same, with another client's variables.
+    /// Like [`Self::restart`], with another client's binary and variables.
     #[track_caller]
-    pub fn revive_as(&mut self, client: &Client, name: &str) {
+    pub fn restart_as(&mut self, client: &Client, name: &str) {
         let admin = std::mem::replace(&mut self.admin, client.clone());
-        self.revive(name);
+        self.restart(name);
         self.admin = admin;
     }
 
     /// Kills every server, and only then starts them again.
     #[track_caller]
     pub fn restart_servers(&mut self) {
-        self.servers().iter().for_each(|name| self.kill(name));
-        self.servers().iter().for_each(|name| self.revive(name));
+        for name in &self.servers() {
+            self.kill(name);
+        }
+        for name in &self.servers() {
+            self.restart(name);
+        }
     }
 
-    /// What a live server answers at `/readyz`.
+    /// Whether a running server answers 200 at `/readyz`.
     #[track_caller]
     pub fn is_ready(&self, server: &str) -> bool {
         http_get(&self.address(server), "/readyz").unwrap().0 == 200
     }
 
-    /// One series of a live server's `/metrics`, with its labels. It is 0 until it is first set.
+    /// Returns one series of a running server's `/metrics`, named with its labels. A missing series reads as
+    /// 0.
     #[track_caller]
     pub fn metric(&self, server: &str, series: &str) -> f64 {
         let (_, page) = http_get(&self.address(server), "/metrics").unwrap();
@@ -296,7 +309,8 @@ impl Cluster {
     }
 
     fn add(&mut self, name: &str, line: &str, ports: Option<[Port; 2]>) {
-        // The tether ends the member even if the tests are killed. It follows the thread that calls this.
+        // `--dies-with` ends the member even if the tests are killed. The member also dies when the calling
+        // thread ends.
         let line = format!("{line} --name {name} --dir {name}/data --dies-with {}", std::process::id());
         fs::create_dir_all(self.home.path(name)).unwrap();
         self.members.insert(name.into(), Member { line, ports, process: None });

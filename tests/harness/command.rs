@@ -24,7 +24,7 @@ pub struct Call {
 pub struct Running {
     line: String,
     child: Child,
-    // Files, since a pipe that nobody reads would block the command.
+    // These are files, since a pipe that nobody reads would block the command.
     stdout: File,
     stderr: File,
 }
@@ -32,7 +32,7 @@ pub struct Running {
 #[derive(Debug)]
 pub struct Output {
     pub line: String,
-    /// None if a signal killed it.
+    /// The exit code, or None if a signal killed the command.
     pub code: Option<i32>,
     pub stdout: String,
     pub stderr: String,
@@ -54,7 +54,7 @@ impl Call {
         self.args(["--workdir", ".", "--", "sh", "-c", script])
     }
 
-    /// Gives it a standard output whose reader has gone.
+    /// Gives the command a standard output whose reader has closed it.
     pub fn into_closed_pipe(self) -> Self {
         let (reader, mut writer) = std::io::pipe().unwrap();
         drop(reader);
@@ -63,7 +63,7 @@ impl Call {
         Self { stdout: Some(writer.into()), ..self }
     }
 
-    /// Gives it a standard output that only the test reads, at its own pace.
+    /// Starts the command with a standard output that the test reads at its own pace.
     pub fn spawn_piped(self) -> (Running, PipeReader) {
         let (reader, writer) = std::io::pipe().unwrap();
         (Self { stdout: Some(writer.into()), ..self }.spawn(), reader)
@@ -121,7 +121,7 @@ impl Running {
         }
     }
 
-    /// Waits for it to end by itself.
+    /// Waits for the command to end by itself.
     #[track_caller]
     pub fn finish(mut self) -> Output {
         let status = eventually_some(&format!("`{}` ends", self.line), || self.child.try_wait().unwrap());
@@ -176,7 +176,7 @@ impl Output {
     }
 }
 
-/// Leaves alone the file's offset, which the command shares.
+/// Reads the whole file without moving its offset, which the command shares.
 fn contents(file: &File) -> String {
     let mut bytes = vec![0; file.metadata().unwrap().len().try_into().unwrap()];
     file.read_exact_at(&mut bytes, 0).unwrap();

@@ -1,4 +1,4 @@
-//! Real HAProxy, with the file that is shipped.
+//! A real HAProxy, with the configuration in `cluster/`.
 
 use std::fs::{self, File};
 use std::net::TcpStream;
@@ -7,7 +7,7 @@ use std::process::{Child, Command};
 
 use super::{Home, Port, eventually, http_get, shipped};
 
-/// Dropping it kills it.
+/// The process is killed when this is dropped.
 pub struct Haproxy {
     pub port: Port,
     servers: Vec<String>,
@@ -40,7 +40,7 @@ impl Drop for Haproxy {
 }
 
 fn launch(home: &Home, port: &Port, servers: &[String], cert: Option<&PathBuf>) -> Child {
-    // `setpriv` ends it even if the tests are killed.
+    // `setpriv` ends HAProxy even if the tests are killed.
     let mut process = Command::new("setpriv")
         .args(["--pdeathsig", "KILL", "haproxy", "-db", "-f", &shipped("cluster/haproxy.cfg")])
         .env_clear()

@@ -11,9 +11,9 @@ use tempfile::TempDir;
 use super::eventually_some;
 
 const LOG_LINES_SHOWN: usize = 40;
-/// Deep enough for `cluster/n1/data/keeper/log`.
+/// How deep to look for logs: enough for `cluster/n1/data/keeper/log`.
 const LOG_DEPTH: usize = 5;
-const KILL_PATIENCE: Duration = Duration::from_secs(30);
+const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The `HOME` and working directory of all that a test starts.
 ///
@@ -54,7 +54,7 @@ impl Home {
         self.write(name, "");
     }
 
-    /// Empty if there is no such file.
+    /// Returns a file's text, or an empty string if there is no such file.
     pub fn read(&self, name: &str) -> String {
         fs::read_to_string(self.path(name)).unwrap_or_default()
     }
@@ -69,8 +69,8 @@ impl Home {
         eventually_some(&format!("{name} holds a pid"), || self.read(name).strip_suffix('\n')?.parse().ok())
     }
 
-    /// The live processes that this test started, directly or not. Keepers and tasks leave their
-    /// parents and sessions, but all inherit `HOME`, and no other process has this one.
+    /// Lists the live processes that this test started, directly or not. Keepers and tasks leave their
+    /// parents and sessions, but all inherit `HOME`, and no other process has this value of it.
     pub fn processes(&self) -> Vec<u32> {
         let mark = format!("HOME={}", self.path.display());
         let is_ours = |pid: &u32| {
@@ -83,12 +83,14 @@ impl Home {
 
     fn kill_all(&self) {
         let began = Instant::now();
-        let mut empty_looks = 0;
-        // A process shows no environment in the midst of `exec`, so one look is not enough.
-        while empty_looks < 2 && began.elapsed() < KILL_PATIENCE {
+        let mut empty_scans = 0;
+        // A process shows no environment during `exec`, so one empty scan is not enough.
+        while empty_scans < 2 && began.elapsed() < KILL_TIMEOUT {
             let left = self.processes();
-            empty_looks = if left.is_empty() { empty_looks + 1 } else { 0 };
-            left.into_iter().for_each(|pid| signal(pid, Signal::KILL));
+            empty_scans = if left.is_empty() { empty_scans + 1 } else { 0 };
+            for pid in left {
+                signal(pid, Signal::KILL);
+            }
             std::thread::sleep(Duration::from_millis(5));
         }
     }
@@ -123,12 +125,12 @@ fn logs_under(dir: &Path, depth: usize) -> Vec<PathBuf> {
     logs
 }
 
-/// Does nothing to a process that has gone.
+/// Sends a signal, and does nothing if the process has exited.
 pub fn signal(pid: u32, signal: Signal) {
     let _ = kill_process(Pid::from_raw(pid.try_into().unwrap()).unwrap(), signal);
 }
 
-/// False for a zombie, since a container may have nobody to reap it.
+/// A zombie does not count as alive, since a container may have no process that reaps it.
 pub fn is_alive(pid: u32) -> bool {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
     stat.rsplit_once(") ").is_some_and(|(_, fields)| !fields.starts_with(['Z', 'X']))

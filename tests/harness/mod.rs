@@ -22,14 +22,14 @@ pub use home::{Home, is_alive, signal};
 pub use net::{Port, Proxy, Stall, http_get, http_reply, http_send};
 pub use rustix::process::Signal;
 
-/// Reached only by a test that fails, so it can be long enough for a loaded machine.
+/// Only a failing test waits this long, so the deadline can be long enough for a loaded machine.
 pub const DEADLINE: Duration = Duration::from_secs(90);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
-/// Waits until `holds`.
+/// Waits until `is_true` returns true.
 #[track_caller]
-pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    eventually_some(what, || holds().then_some(()));
+pub fn eventually(what: &str, mut is_true: impl FnMut() -> bool) {
+    eventually_some(what, || is_true().then_some(()));
 }
 
 /// Waits until `find` has something, and returns it.

@@ -1,4 +1,4 @@
-//! Ports, a proxy that can be cut, and just enough HTTP. All on loopback.
+//! Ports, a proxy that simulates a network partition, and a minimal HTTP client. All are on loopback.
 
 use std::fmt;
 use std::io::{self, Read, Write};
@@ -30,7 +30,7 @@ impl fmt::Display for Port {
     }
 }
 
-/// Relays TCP to one address. While it is cut it is silent, as a broken network is, and closes nothing.
+/// Relays TCP to one address. During a partition it is silent and closes nothing, like a broken network.
 pub struct Proxy {
     pub address: SocketAddr,
     is_cut: watch::Sender<bool>,
@@ -52,12 +52,12 @@ impl Proxy {
         Self { address, is_cut, _runtime: runtime }
     }
 
-    pub fn cut(&self) {
+    pub fn partition(&self) {
         self.is_cut.send_replace(true);
     }
 
-    /// Closes the connections that the cut caught, and lets new ones through.
-    pub fn mend(&self) {
+    /// Ends the partition: closes the connections that it caught, and lets new ones through.
+    pub fn heal(&self) {
         self.is_cut.send_replace(false);
     }
 }
@@ -126,7 +126,7 @@ pub fn http_send(address: &str, request: &str, headers: &[&str], body: &str) -> 
     Some(stream)
 }
 
-/// The status, the head and the body.
+/// Returns the status, the headers and the body.
 pub fn http_reply(mut stream: TcpStream) -> Option<(u16, String, String)> {
     let mut reply = String::new();
     stream.read_to_string(&mut reply).ok()?;
@@ -134,7 +134,7 @@ pub fn http_reply(mut stream: TcpStream) -> Option<(u16, String, String)> {
     Some((head.split(' ').nth(1)?.parse().ok()?, head.to_owned(), body.to_owned()))
 }
 
-/// The status and the body, or None if nothing answers.
+/// Returns the status and the body, or None if nothing answers.
 pub fn http_get(address: &str, path: &str) -> Option<(u16, String)> {
     http_reply(http_send(address, &format!("GET {path}"), &[], "")?).map(|(status, _, body)| (status, body))
 }

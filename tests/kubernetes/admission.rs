@@ -19,7 +19,8 @@ const QUEUES: &str = r#"
     allow = ["@ml"]
 "#;
 
-/// The namespace `spark` is adopted. `gpu` would be the first choice of any pod that may use it.
+/// Starts the webhook for the namespace `spark`. The pool `gpu` would be the first choice of any pod that may
+/// use it.
 pub fn with_webhook() -> (Rig, Port) {
     let mut rig = Rig::around(Cluster::start(1, ""));
     let port = Port::reserve();
@@ -50,7 +51,7 @@ fn user_of(pod: &Value) -> String {
     info["user"].as_str().unwrap_or_default().into()
 }
 
-pub fn fence_of(pod: &Value) -> Value {
+pub fn node_affinity_of(pod: &Value) -> Value {
     pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"].clone()
 }
 
@@ -72,7 +73,7 @@ fn a_pod_leaves_admission_with_its_true_user_and_only_its_own_nodes() {
         { "key": "allot.io/pool", "operator": "NotIn", "values": ["gpu"] },
         { "key": "role", "operator": "In", "values": ["worker"] },
     ] }]);
-    assert_eq!(fence_of(&bos), fence);
+    assert_eq!(node_affinity_of(&bos), fence);
     assert_eq!(
         user_of(&rig.call_as("bo", "PATCH", &format!("{}/bos", pods_in("spark")), &forged).unwrap()),
         "bo"
@@ -81,7 +82,7 @@ fn a_pod_leaves_admission_with_its_true_user_and_only_its_own_nodes() {
     assert_eq!(rig.node_of("anas"), "gpu");
     rig.await_reason("bos", "Unschedulable", "");
 
-    // Another's application is no way into their queue or their pools.
+    // Naming another user's application gives no access to that user's queue or pools.
     let of = |app: &str, queue: &str| labels(json!({ "applicationId": app, "queue": queue }));
     for (app, queue) in [("closed", "secret"), ("open", "default")] {
         create("ana", PODS, app, &of(app, queue)).unwrap();
@@ -89,20 +90,22 @@ fn a_pod_leaves_admission_with_its_true_user_and_only_its_own_nodes() {
     }
     assert!(create("bo", PODS, "intruder", &of("closed", "default")).unwrap_err().contains("root.secret"));
     assert!(
-        fence_of(&create("bo", PODS, "guest", &of("open", "default")).unwrap()).to_string().contains("NotIn")
+        node_affinity_of(&create("bo", PODS, "guest", &of("open", "default")).unwrap())
+            .to_string()
+            .contains("NotIn")
     );
 
     let foreign = merged(spec(json!({ "schedulerName": "volcano" })), labels(json!({ "queue": "theirs" })));
-    assert!(fence_of(&create("bo", &pods_in("spark"), "foreign", &foreign).unwrap()).is_null());
+    assert!(node_affinity_of(&create("bo", &pods_in("spark"), "foreign", &foreign).unwrap()).is_null());
 
-    // Elsewhere only pods that name us are touched.
-    assert!(fence_of(&create("bo", PODS, "theirs", &unnamed).unwrap()).is_null());
+    // In other namespaces, the webhook changes only pods that name Allot as their scheduler.
+    assert!(node_affinity_of(&create("bo", PODS, "theirs", &unnamed).unwrap()).is_null());
     assert_eq!(user_of(&create("bo", PODS, "ours", &json!({})).unwrap()), "bo");
     assert!(
         create("bo", PODS, "lost", &labels(json!({ "queue": "typo" }))).unwrap_err().contains("root.typo")
     );
 
-    // A template is its last author's, and a controller's copies are left alone.
+    // A template belongs to the user who last changed it, and a controller's copies keep that user.
     let deployments = "/apis/apps/v1/namespaces/default/deployments";
     let app = json!({ "app": "web" });
     let template = merged(merged(pod("web"), forged.clone()), labels(app.clone()));

@@ -18,7 +18,7 @@ fn two_thousand_pods_fill_their_nodes_exactly_through_every_failure() {
         "/api/v1/nodes",
         (0..POD_COUNT / PER_NODE as usize).map(|n| node(&format!("node-{n}"), PER_NODE)),
     );
-    // Half are jobs of their own.
+    // Half of the pods are jobs of their own.
     let app = |n: usize| {
         if n.is_multiple_of(2) {
             json!({})
@@ -50,16 +50,18 @@ fn two_thousand_pods_fill_their_nodes_exactly_through_every_failure() {
     let leader = rig.allot.leader();
     rig.allot.kill(&leader);
 
-    rig.link.cut();
+    rig.link.partition();
     wave(&rig, 1500);
-    rig.link.mend();
+    rig.link.heal();
     await_bound(&rig, 1501);
     rig.adapters.get_mut("k2").unwrap().signal(Signal::TERM);
     rig.adapters.remove("k2").unwrap().finish().exits(0);
 
     await_bound(&rig, POD_COUNT);
     let mut counts = BTreeMap::<_, u32>::new();
-    rig.pods().iter().for_each(|pod| *counts.entry(pod["spec"]["nodeName"].to_string()).or_default() += 1);
+    for pod in &rig.pods() {
+        *counts.entry(pod["spec"]["nodeName"].to_string()).or_default() += 1;
+    }
     assert!(counts.values().all(|count| *count == PER_NODE), "{counts:?}");
     eventually("usage is right", || {
         let is_full = |node: &serde_json::Value| {
@@ -73,10 +75,14 @@ fn two_thousand_pods_fill_their_nodes_exactly_through_every_failure() {
 
 #[test]
 #[ignore = "needs Kubernetes"]
-fn what_changed_while_no_adapter_ran_is_made_good() {
+fn what_changed_while_no_adapter_ran_is_reconciled() {
     let mut rig = Rig::start();
-    ["a", "b"].iter().for_each(|name| rig.add_node(name, 1, json!({})));
-    ["stays", "goes"].iter().for_each(|name| rig.add_pod(name, json!({})));
+    for name in ["a", "b"] {
+        rig.add_node(name, 1, json!({}));
+    }
+    for name in ["stays", "goes"] {
+        rig.add_pod(name, json!({}));
+    }
     let kept = rig.node_of("stays");
     let lost = rig.node_of("goes");
     rig.adapters.get_mut("k1").unwrap().signal(Signal::TERM);

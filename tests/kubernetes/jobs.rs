@@ -39,14 +39,16 @@ fn an_application_is_one_job_from_its_first_pod_to_its_last() {
     rig.node_of("helper");
     assert_eq!(rig.pod("helper")["metadata"]["annotations"]["allot.io/job"], job["id"].to_string());
 
-    // A pod that grows, or is bound by somebody else, is counted as it is.
+    // A pod that grows, or that another scheduler binds, is counted with its real size and node.
     rig.patch(&format!("{PODS}/bare/resize"), spec(json!({ "containers": merged(rig.pod("bare"), json!({}))["spec"]["containers"].as_array().unwrap().iter().map(|it| merged(it.clone(), json!({ "resources": { "requests": { "cpu": "2" } } }))).collect::<Value>() })));
     rig.add_pod("self-bound", spec(json!({ "nodeName": "a" })));
     eventually("both are counted", || {
         rig.node("a")["usage"]["cpu"] == 7 && rig.node("a")["capacity"]["cpu"] == 7
     });
 
-    ["executor", "helper", "driver"].iter().for_each(|pod| rig.set_phase(pod, "Succeeded"));
+    for pod in ["executor", "helper", "driver"] {
+        rig.set_phase(pod, "Succeeded");
+    }
     rig.ok("wait default/pi-1");
     rig.set_phase("bare", "Failed");
     rig.output("wait default/bare").exits(1);
@@ -68,7 +70,9 @@ fn only_pods_that_limits_would_let_run_are_unschedulable() {
         rig.add_pod(name, labels(json!({ "applicationId": "app" })));
     }
     rig.node_of("p0");
-    ["p1", "p2"].iter().for_each(|pod| rig.await_reason(pod, "Unschedulable", "room"));
+    for pod in ["p1", "p2"] {
+        rig.await_reason(pod, "Unschedulable", "room");
+    }
     rig.await_reason("p3", "QuotaExceeded", "limits");
     rig.apply_queues("[queue.default]\nmax = { cpu = 1 }");
     rig.await_reason("p1", "QuotaExceeded", "root.default");
@@ -82,7 +86,7 @@ fn only_pods_that_limits_would_let_run_are_unschedulable() {
     rig.add_node("b", 4, json!({}));
     rig.await_running("root", 5);
 
-    // A limit on jobs that has a place free must not keep a pool from growing.
+    // A limit on running jobs that has not been reached must not keep a pool from growing.
     rig.apply_queues("[queue.default]\n[queue.later]\n[queue.few]\nmax_running_jobs = 1");
     for name in ["first", "second"] {
         rig.add_pod(
@@ -112,15 +116,19 @@ fn member(app: &str, group: &str, parameters: &str) -> Value {
 
 #[test]
 #[ignore = "needs Kubernetes"]
-fn a_gang_binds_whole_and_keeps_room_for_members_to_come() {
+fn a_gang_binds_whole_and_reserves_resources_for_members_to_come() {
     let rig = Rig::start();
     rig.add_node("a", 3, json!({}));
     rig.add_pod("driver", member("gang", "driver", ""));
     rig.add_pod("w0", member("gang", "Task Group/1", ""));
-    ["driver", "w0"].iter().for_each(|pod| rig.await_reason(pod, "Unschedulable", "gang"));
+    for pod in ["driver", "w0"] {
+        rig.await_reason(pod, "Unschedulable", "gang");
+    }
 
     rig.add_node("b", 1, json!({}));
-    ["driver", "w0"].iter().for_each(|pod| drop(rig.node_of(pod)));
+    for pod in ["driver", "w0"] {
+        rig.node_of(pod);
+    }
     rig.add_pod("rival", json!({}));
     rig.await_reason("rival", "Unschedulable", "room");
     for pod in ["w1", "w2"] {

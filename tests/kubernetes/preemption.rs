@@ -1,4 +1,4 @@
-//! Taking room back by eviction.
+//! Preemption of pods, by eviction.
 
 use serde_json::json;
 
@@ -17,12 +17,12 @@ const QUEUES: &str = r#"
 
 #[test]
 #[ignore = "needs Kubernetes"]
-fn a_starved_namespace_takes_room_back_but_spares_drivers_and_budgets() {
+fn a_starved_namespace_preempts_but_spares_drivers_and_budgets() {
     let rig = Rig::start();
     rig.apply_queues(QUEUES);
     rig.add_namespace("urgent", json!({}));
     rig.add_node("a", 4, json!({}));
-    // The youngest would go first.
+    // The youngest pod would otherwise be preempted first.
     for (name, more) in [
         ("plain", json!({})),
         ("kept-0", json!({ "kept": "yes" })),

@@ -16,14 +16,15 @@ pub const PODS: &str = "/api/v1/namespaces/default/pods";
 const USERS: &str = "admin,admin,1,system:masters\nana,ana,2,ml\nbo,bo,3,web\n";
 
 pub struct Rig {
-    /// By name. First, so that they are killed before what they use.
+    /// The adapters by name. This field comes first, so that they are killed before the servers that they
+    /// use.
     pub adapters: BTreeMap<String, Running>,
     _control_plane: [Running; 2],
     ports: [Port; 3],
     clients: BTreeMap<&'static str, kube::Client>,
     runtime: Runtime,
     adapter: Client,
-    /// Between the adapters and the API server.
+    /// The proxy between the adapters and the API server.
     pub link: Proxy,
     pub allot: Cluster,
 }
@@ -59,7 +60,7 @@ fn write_kubeconfig(client: &Client, name: &str, address: &str, token: &str) {
 }
 
 impl Rig {
-    /// With one server, and one adapter.
+    /// Starts the rig with one Allot server and one adapter.
     pub fn start() -> Self {
         let mut rig = Self::around(Cluster::start(1, ""));
         rig.add_adapter("k1", "");
@@ -197,13 +198,13 @@ impl Rig {
         self.post("/api/v1/namespaces", json!({ "metadata": { "name": name, "labels": labels } }));
     }
 
-    /// With `more` merged in.
+    /// Adds a node, with `more` merged into its manifest.
     pub fn add_node(&self, name: &str, cpus: u32, more: Value) {
         self.post("/api/v1/nodes", merged(node(name, cpus), more));
         self.await_node(name, "ready");
     }
 
-    /// A pod of ours with one CPU, in `default` unless `more` says otherwise.
+    /// Adds a pod for Allot with one CPU, in `default` unless `more` says otherwise.
     pub fn add_pod(&self, name: &str, more: Value) {
         let pod = merged(pod(name), more);
         self.post(&pods_in(pod["metadata"]["namespace"].as_str().unwrap_or("default")), pod);
@@ -213,12 +214,12 @@ impl Rig {
         serde_json::from_value(self.get("/api/v1/pods")["items"].take()).unwrap()
     }
 
-    /// In whatever namespace. Null if there is none.
+    /// Returns the pod of that name in any namespace, or null.
     pub fn pod(&self, name: &str) -> Value {
         self.get(&format!("/api/v1/pods?fieldSelector=metadata.name%3D{name}"))["items"][0].clone()
     }
 
-    /// Waits until it is bound, and returns its node.
+    /// Waits until the pod is bound, and returns its node.
     #[track_caller]
     pub fn node_of(&self, name: &str) -> String {
         eventually_some(&format!("{name} is bound"), || {
@@ -226,7 +227,7 @@ impl Rig {
         })
     }
 
-    /// Waits until it is told why it waits, and fails if it is bound.
+    /// Waits until the pod's status says why it waits, and fails if the pod is bound.
     #[track_caller]
     pub fn await_reason(&self, name: &str, reason: &str, words: &str) {
         eventually(&format!("{name} is {reason}, with {words:?}"), || {
@@ -237,7 +238,7 @@ impl Rig {
         });
     }
 
-    /// As a kubelet does once it has stopped.
+    /// Deletes the pod at once, as a kubelet does when the pod has stopped.
     pub fn remove_pod(&self, name: &str) {
         let path = format!(
             "{}/{name}?gracePeriodSeconds=0",
@@ -251,7 +252,7 @@ impl Rig {
         self.patch(&format!("{pods}/{name}/status"), json!({ "status": { "phase": phase } }));
     }
 
-    /// The names of those that are being deleted.
+    /// Returns the names of the pods that are being deleted.
     pub fn terminating(&self) -> Vec<String> {
         let pods = self.pods().into_iter().filter(|pod| pod["metadata"]["deletionTimestamp"].is_string());
         pods.map(|pod| pod["metadata"]["name"].as_str().unwrap().to_owned()).collect()

@@ -1,4 +1,4 @@
-//! Hard rules, as the API server spells them.
+//! Pods' required scheduling rules, as the API server stores them.
 
 use std::collections::BTreeSet;
 
@@ -53,9 +53,9 @@ fn pods_go_only_to_nodes_that_their_rules_allow() {
     );
     assert_eq!(["tolerant", "first", "ranked"].map(|pod| rig.node_of(pod)), ["tainted", "small", "ranked"]);
     rig.add_pod("second", to("s", json!({})));
-    ["wrong-effect", "wrong-value", "cordoned", "second", "slow-start"]
-        .iter()
-        .for_each(|pod| rig.await_reason(pod, "Unschedulable", ""));
+    for pod in ["wrong-effect", "wrong-value", "cordoned", "second", "slow-start"] {
+        rig.await_reason(pod, "Unschedulable", "");
+    }
     rig.await_reason("devices", "Unsupported", "spec.resourceClaims");
     assert!(rig.pod("gated")["spec"]["nodeName"].is_null());
 
@@ -70,18 +70,18 @@ fn pods_go_only_to_nodes_that_their_rules_allow() {
 
 #[test]
 #[ignore = "needs Kubernetes"]
-fn pods_mind_their_neighbours() {
+fn pods_follow_their_pod_affinity_rules() {
     let rig = Rig::start();
-    [("a1", "a"), ("a2", "a"), ("b1", "b")]
-        .iter()
-        .for_each(|(name, place)| rig.add_node(name, 16, zone(place)));
+    for (name, place) in [("a1", "a"), ("a2", "a"), ("b1", "b")] {
+        rig.add_node(name, 16, zone(place));
+    }
     let add = |app: &str, count: u32, more: Value| {
-        (0..count).for_each(|n| {
+        for n in 0..count {
             rig.add_pod(
                 &format!("{app}-{n}"),
                 merged(labels(json!({ "applicationId": app })), spec(more.clone())),
-            )
-        });
+            );
+        }
     };
     let nodes =
         |app: &str, count: u32| Vec::from_iter((0..count).map(|n| rig.node_of(&format!("{app}-{n}"))));
@@ -107,7 +107,7 @@ fn pods_mind_their_neighbours() {
     assert_eq!(nodes("even", 6).iter().filter(|node| *node == "b1").count(), 3);
     rig.await_reason("near-0", "Unschedulable", "its pod affinity");
 
-    // Another scheduler's pod draws one application, and keeps off another that has no rule of its own.
+    // Another scheduler's pod attracts one application, and repels another that has no rule of its own.
     add(
         "hermit",
         1,
@@ -126,7 +126,9 @@ fn pods_mind_their_neighbours() {
 #[ignore = "needs Kubernetes"]
 fn pods_go_where_their_volumes_are_or_can_be() {
     let rig = Rig::start();
-    ["a", "b", "c"].iter().for_each(|name| rig.add_node(name, 8, zone(name)));
+    for name in ["a", "b", "c"] {
+        rig.add_node(name, 8, zone(name));
+    }
     let claims = "/api/v1/namespaces/default/persistentvolumeclaims";
     let volumes = "/api/v1/persistentvolumes";
     let size = json!({ "storage": "1Gi" });

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use super::admission::{fence_of, with_webhook};
+use super::admission::{node_affinity_of, with_webhook};
 use super::rig::{Rig, labels, pods_in};
 use crate::harness::{Running, eventually_some};
 
@@ -74,7 +74,7 @@ fn spark_submit_gets_its_pods_bound_in_both_modes() {
 /// `ALLOT_SAMPLES` names a folder that has `k8s/spark-VERSION-*.json`.
 #[test]
 #[ignore = "needs Kubernetes and the samples"]
-fn samples_of_spark_pods_get_their_ids_and_their_fences() {
+fn samples_of_spark_pods_get_their_ids_and_their_node_affinities() {
     let (rig, _port) = with_webhook();
     add_nodes(&rig);
     let create = |file: &str, namespace: &str| {
@@ -114,8 +114,11 @@ fn samples_of_spark_pods_get_their_ids_and_their_fences() {
     );
 
     let rescued = create("3.2.4-client-executor-1", "spark");
-    let shuns_gpus = json!({ "key": "allot.io/pool", "operator": "NotIn", "values": ["gpu"] });
-    assert!(fence_of(&rescued)[0]["matchExpressions"].as_array().unwrap().contains(&shuns_gpus), "{rescued}");
+    let avoids_gpus = json!({ "key": "allot.io/pool", "operator": "NotIn", "values": ["gpu"] });
+    assert!(
+        node_affinity_of(&rescued)[0]["matchExpressions"].as_array().unwrap().contains(&avoids_gpus),
+        "{rescued}"
+    );
     assert_eq!(key_of(&rescued), "spark/etl-client-0001");
     assert_eq!(rig.node_of("spark-3.2.4-client-executor-1"), "work");
 }

@@ -1,11 +1,11 @@
-//! Who may use a blob, and for how long it stays.
+//! Who may use a blob, and how long it is kept.
 
 use serde_json::json;
 
 use super::{MIB, UPLOADED, copy_on, listed, random_file, submit};
 use crate::harness::{Client, Cluster, Stall, eventually};
 
-/// Leaves a blob that nothing keeps.
+/// Runs a job with a new file, which leaves a blob that may be evicted.
 fn use_once(client: &Client, name: &str) {
     let job = submit(client, &format!("--file {name}"), "true");
     client.ok(&format!("cancel {job}"));
@@ -67,7 +67,9 @@ fn eviction_takes_the_least_recently_used_and_spares_what_is_kept() {
         ["pinned", "needed", "old", "recent", "new", "newer"].map(|name| random_file(&cluster, name, MIB));
     cluster.ok("cache put pinned");
     let waiting = submit(&cluster, "--file needed", "true");
-    ["recent", "old", "recent"].iter().for_each(|name| use_once(&cluster, name));
+    for name in ["recent", "old", "recent"] {
+        use_once(&cluster, name);
+    }
 
     cluster.ok("cache put new");
     eventually("the oldest is evicted", || listed(&cluster, &old).is_null());
@@ -99,7 +101,7 @@ fn a_blob_that_goes_just_before_its_job_arrives_is_sent_again() {
     let cluster = Cluster::start(1, "");
     let sum = random_file(&cluster, "data", 100);
     cluster.ok("cache put data");
-    // The question about the blob gets through, and the long job does not.
+    // The proxy passes the client's query about the blob, and stalls the long submission that follows.
     let stall = Stall::after(20_000, &cluster.address("s1"));
     let client = cluster.with_env("ALLOT_SERVERS", &format!("{},{}", stall.address, cluster.address("s1")));
     let submission = client.call("submit --file data -- echo").args(["x".repeat(50_000)]).spawn();

@@ -1,0 +1,4 @@
+//! What a server does when its disk fails it.
+
+mod damaged;
+mod full;
