@@ -1,4 +1,5 @@
-//! What a run leaves for the checker: one JSON record a line, appended by the driver and by the tasks themselves.
+//! The history that a run leaves for the checker. The driver and the tasks append one JSON record on each
+//! line.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -14,10 +15,10 @@ use serde::{Deserialize, Serialize};
 
 const FILE: &str = "history.jsonl";
 
-/// Microseconds on the machine's monotonic clock, which every process shares and no fault touches.
+/// Microseconds on the machine's monotonic clock, which every process shares and no fault changes.
 pub type Time = i64;
 pub const SECOND: Time = 1_000_000;
-/// Late enough for any run, and safe to add to.
+/// A time that is later than any run, and that does not overflow when a duration is added.
 pub const NEVER: Time = Time::MAX / 2;
 
 pub fn now() -> Time {
@@ -37,11 +38,12 @@ pub enum Record {
     Fault(Fault),
     Mark(Mark),
     Exit(Exit),
-    /// For the timeline only, since it is the servers' own account.
+    /// The leader, as the servers report it. Only the timeline uses this, since the checker does not trust
+    /// the servers.
     Leader(Time, Option<String>),
-    /// Something that should have come about did not, in all the time that it was given.
+    /// Something that had to happen did not happen before its timeout.
     Stuck(Time, String),
-    /// The run was carried to its end.
+    /// The run reached its end.
     End(Time),
 }
 
@@ -69,7 +71,7 @@ pub struct Op {
 #[serde(rename_all = "snake_case")]
 pub enum Call {
     Submit(Job),
-    /// A key, or the name of a job that has none. Such a job is asked for by its id.
+    /// Has the job's key, or its name if it has no key. A job with no key is looked up by its id.
     Cancel(String),
     Status(String),
     ListJobs,
@@ -97,14 +99,14 @@ pub enum Reply {
         id: u64,
         already_finished: bool,
     },
-    Job(Seen),
+    Job(JobStatus),
     NoSuchJob,
-    Jobs(Vec<Seen>),
+    Jobs(Vec<JobStatus>),
     Version(u32),
-    /// Of the bytes that arrived.
+    /// The checksum of the bytes that arrived.
     Checksum(String),
     Texts(Vec<Text>),
-    /// Of each server that answered.
+    /// The digest of each server that answered.
     Digests(BTreeMap<String, String>),
     Refused(String),
     /// The client gave up, and says that nothing was changed.
@@ -121,15 +123,16 @@ impl Reply {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Job {
-    /// Unique to one call of submit. The servers do not mind two jobs of one name, so a doubled submission shows.
+    /// Each call of submit has a new name. The servers accept two jobs of one name, so a doubled submission
+    /// is visible.
     pub name: String,
     pub key: Option<String>,
     pub queue: Queue,
     pub tasks: u32,
     pub cpus: u32,
-    /// It asks for what no node has, and so changes only when a client cancels it.
+    /// A parked job asks for a resource that no node has, so it changes only when a client cancels it.
     pub parked: bool,
-    /// `on_disconnect = "stop"`.
+    /// Whether the job has `on_disconnect = "stop"`.
     pub stop: bool,
     /// The checksum of its input. Such a job also leaves outputs.
     pub input: Option<String>,
@@ -140,17 +143,17 @@ pub struct Job {
 pub enum Queue {
     #[default]
     Plain,
-    /// Has a `max`, which changes.
+    /// This queue has a `max`, which changes during the run.
     Capped,
-    /// The only one whose tasks may be preempted.
+    /// This is the only queue whose tasks may be preempted.
     Batch,
-    /// The only one that preempts.
+    /// This is the only queue that preempts.
     Urgent,
 }
 
 /// A job as a client was shown it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Seen {
+pub struct JobStatus {
     pub id: u64,
     pub name: String,
     pub waiting: u32,
@@ -160,7 +163,7 @@ pub struct Seen {
     pub cancelled: u32,
 }
 
-impl Seen {
+impl JobStatus {
     pub fn is_finished(&self) -> bool {
         self.waiting + self.running == 0
     }
@@ -172,13 +175,13 @@ pub struct Text {
     pub index: u32,
     pub attempt: u32,
     pub text: String,
-    /// The reader was told that some could not be had.
+    /// Whether the reader was told that some of the text was unavailable.
     pub partial: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
-pub enum Kind {
+pub enum FaultKind {
     Kill,
     Terminate,
     Freeze,
@@ -192,12 +195,12 @@ pub enum Kind {
     Clock,
     Membership,
     Transfer,
-    /// Not injected: the machine itself did not run the driver for a while.
+    /// This kind is never injected. The machine itself did not run the driver for a while.
     #[value(skip)]
     Stall,
 }
 
-impl fmt::Display for Kind {
+impl fmt::Display for FaultKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.to_possible_value().as_ref().map_or("stall", |value| value.get_name()))
     }
@@ -205,7 +208,7 @@ impl fmt::Display for Kind {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Fault {
-    pub kind: Kind,
+    pub kind: FaultKind,
     pub from: Time,
     pub to: Time,
     /// Servers, nodes, or the balancer.
@@ -213,11 +216,11 @@ pub struct Fault {
     pub detail: String,
 }
 
-/// A task's own word that it was alive.
+/// A task's own record that it was alive.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Mark {
     pub at: Time,
-    /// Random, so that two starts of one attempt are told apart.
+    /// A random number that tells two starts of one attempt apart.
     pub process: u64,
     pub step: Step,
 }
@@ -243,7 +246,7 @@ pub struct Origin {
     pub input: Option<String>,
 }
 
-/// One process of a task, put together from its marks. It lived from `from` to `to` at the least.
+/// One process of a task, put together from its marks. It was alive at least from `from` to `to`.
 #[derive(Clone, Debug, Default)]
 pub struct Attempt {
     pub origin: Origin,
@@ -260,16 +263,16 @@ impl fmt::Display for Attempt {
     }
 }
 
-/// The end of a server, an agent or the balancer.
+/// The exit of a server, an agent or the balancer.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Exit {
     pub at: Time,
     pub member: String,
-    /// The last of SIGTERM and SIGKILL that the driver sent it.
+    /// The last SIGTERM or SIGKILL that the driver sent to the process.
     pub sent: Option<i32>,
     pub code: Option<i32>,
     pub signal: Option<i32>,
-    /// Its directory, which a message about its disk must name.
+    /// The member's directory, which a message about a disk failure must name.
     pub dir: String,
     pub panic: Option<String>,
     pub last_words: String,
@@ -283,7 +286,7 @@ impl Recorder {
         file.map(Self).context("cannot open the history")
     }
 
-    /// One write for each record, so that those of many processes do not mix.
+    /// Appends the record in one write, so that the records of different processes do not interleave.
     pub fn record(&self, record: Record) {
         let mut line = serde_json::to_vec(&record).expect("a record is plain data");
         line.push(b'\n');
@@ -294,10 +297,10 @@ impl Recorder {
 #[derive(Clone, Debug, Default)]
 pub struct History {
     pub setup: Setup,
-    /// In order of return.
+    /// These are in the order in which they returned.
     pub ops: Vec<Op>,
     pub faults: Vec<Fault>,
-    /// In order of start.
+    /// These are in the order in which they started.
     pub attempts: Vec<Attempt>,
     pub exits: Vec<Exit>,
     pub leaders: Vec<(Time, Option<String>)>,
@@ -325,7 +328,10 @@ impl History {
                     let attempt = attempts.entry(process).or_default();
                     attempt.to = at;
                     match step {
-                        Step::Start(origin) => (attempt.origin, attempt.from) = (origin, at),
+                        Step::Start(origin) => {
+                            attempt.origin = origin;
+                            attempt.from = at;
+                        }
                         Step::Alive => {}
                         Step::Terminated => attempt.terminated = Some(at),
                         Step::Done => attempt.done = true,
@@ -341,7 +347,7 @@ impl History {
         Ok(history)
     }
 
-    /// Since the workload began.
+    /// Converts a time to seconds since the workload began.
     pub fn seconds(&self, at: Time) -> f64 {
         (at - self.setup.at) as f64 / SECOND as f64
     }

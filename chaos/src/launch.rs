@@ -11,13 +11,14 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::options::{Options, Settings};
+use crate::progress::note;
 use crate::rig::STALL_LOCK;
-use crate::run::Settings;
-use crate::{Options, note};
 
 const WORKSPACE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 const UNSHARE: [&str; 5] = ["--mount", "--net", "--pid", "--fork", "--mount-proc"];
-/// The namespaces' first process. It reaps orphans, and at the end waits until no disk is stalled.
+/// The script of the namespaces' first process. It reaps orphans, and at the end waits until no disk is
+/// stalled.
 const INIT: &str = r#"mount -t tmpfs chaos /run && mount --make-shared /run && mount -t tmpfs chaos /dev/shm || exit
 "$@"; status=$?; flock "$0" true; exit $status"#;
 
@@ -46,7 +47,7 @@ pub fn launch(options: &Options) -> Result<PathBuf> {
         command = Command::new("unshare");
         command.args(UNSHARE).args(["sh", "-c", INIT, STALL_LOCK]).arg(&this);
     }
-    // In a group of its own, Ctrl-C does not reach it, and it ends in good order.
+    // The driver has its own process group, so Ctrl-C does not reach it and it can clean up.
     command.arg("drive").arg(serde_json::to_string(&settings)?).stdin(Stdio::piped()).process_group(0);
     let mut driver = command.spawn().context("cannot start the driver")?;
     let _lifeline = driver.stdin.take();

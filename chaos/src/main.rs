@@ -4,6 +4,8 @@ mod check;
 mod history;
 mod launch;
 mod nemesis;
+mod options;
+mod progress;
 mod rig;
 mod run;
 mod task;
@@ -11,79 +13,36 @@ mod timeline;
 mod workload;
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::ExitCode;
-use std::time::Duration;
 
-use allot_model::parse_duration;
 use anyhow::{Context, Result};
 use clap::Parser;
 
-use crate::history::{History, Kind};
-
-/// Run a real Allot cluster through faults, and check that it kept its promises
-///
-/// Exits 0 if it did, 1 on a violation, and 2 if the run itself could not be carried out.
-#[derive(Parser)]
-#[command(args_conflicts_with_subcommands = true)]
-struct Options {
-    /// Chooses the cluster's size, the faults and the workload [default: a random one]
-    #[arg(long)]
-    seed: Option<u64>,
-    /// How long new faults begin
-    #[arg(long, default_value = "120s", value_parser = parse_duration)]
-    duration: Duration,
-    /// Only these kinds of fault [default: all that this machine allows]
-    #[arg(long, value_delimiter = ',', value_name = "KINDS")]
-    faults: Vec<Kind>,
-    /// How many servers [default: by the seed]
-    #[arg(long, value_parser = ["3", "5"])]
-    servers: Option<String>,
-    /// The `allot` to test [default: this workspace's, built first]
-    #[arg(long, value_name = "PATH")]
-    binary: Option<PathBuf>,
-    /// A new folder for the history, the timeline and the logs [default: target/chaos/SEED-PID]
-    #[arg(long, value_name = "DIR")]
-    out: Option<PathBuf>,
-    /// Run nothing, and judge the history in this folder again
-    #[arg(long, value_name = "DIR", exclusive = true)]
-    check: Option<PathBuf>,
-    #[command(subcommand)]
-    part: Option<Part>,
-}
-
-/// What this program starts itself as.
-#[derive(clap::Subcommand)]
-enum Part {
-    #[command(hide = true)]
-    Drive { settings: String },
-    #[command(hide = true)]
-    Task(task::Task),
-}
-
-/// Tells of progress. A closed standard error is no reason to stop.
-fn note(text: impl std::fmt::Display) {
-    let _ = writeln!(std::io::stderr(), "{text}");
-}
+use crate::history::History;
+use crate::options::{Options, Role};
+use crate::progress::note;
 
 fn main() -> ExitCode {
     let options = Options::parse();
-    let passed = match (&options.part, &options.check) {
-        (Some(Part::Task(task)), _) => task.run().map(|()| true),
-        (Some(Part::Drive { settings }), _) => run::drive(settings).map(|()| true),
-        (None, Some(folder)) => judge(folder),
-        (None, None) => launch::launch(&options).and_then(|folder| judge(&folder)),
+    let passed = match (&options.role, &options.check) {
+        (Some(Role::Task(task)), _) => task.run().map(|()| true),
+        (Some(Role::Drive { settings }), _) => run::drive(settings).map(|()| true),
+        (None, Some(folder)) => check_history(folder),
+        (None, None) => launch::launch(&options).and_then(|folder| check_history(&folder)),
     };
-    passed.map_or_else(
-        |error| {
+    match passed {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::from(1),
+        Err(error) => {
             note(format_args!("error: {error:#}"));
             ExitCode::from(2)
-        },
-        |passed| ExitCode::from(u8::from(!passed)),
-    )
+        }
+    }
 }
 
-fn judge(folder: &Path) -> Result<bool> {
+/// Checks the history in `folder`, draws its timeline, prints the verdict, and returns whether it passed.
+fn check_history(folder: &Path) -> Result<bool> {
     let history = History::load(folder)?;
     let violations = check::check(&history);
     let page = folder.join("timeline.svg");

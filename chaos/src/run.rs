@@ -1,7 +1,7 @@
-//! The driver: builds the cluster, runs the workload beside the faults, and then demands progress.
+//! The driver: builds the cluster, runs the workload beside the faults, and then checks that the work
+//! finishes.
 
 use std::io::Read;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,27 +9,14 @@ use anyhow::Result;
 use clap::ValueEnum;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
-use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
-use crate::history::{Fault, Kind, Record, SECOND, Setup, micros, now};
+use crate::history::{Fault, FaultKind, Record, SECOND, Setup, micros, now};
 use crate::nemesis::Nemesis;
-use crate::note;
+use crate::options::Settings;
+use crate::progress::note;
 use crate::rig::{self, NODE_CPUS, NODE_TIMEOUT, Rig};
 use crate::workload::Workload;
-
-#[derive(Serialize, Deserialize)]
-pub struct Settings {
-    pub seed: u64,
-    pub duration: Duration,
-    /// All, if empty.
-    pub kinds: Vec<Kind>,
-    pub servers: Option<usize>,
-    pub binary: PathBuf,
-    pub out: PathBuf,
-    /// Whether the driver is in namespaces of its own.
-    pub isolated: bool,
-}
 
 pub fn drive(settings: &str) -> Result<()> {
     let settings: Settings = serde_json::from_str(settings)?;
@@ -41,7 +28,7 @@ pub fn drive(settings: &str) -> Result<()> {
         let isolated = settings.isolated;
         move || {
             if !isolated {
-                rig::sweep(&scratch);
+                rig::clean_up(&scratch);
             }
             std::process::exit(2)
         }
@@ -58,7 +45,7 @@ pub fn drive(settings: &str) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(run(&settings));
     if !settings.isolated {
-        rig::sweep(&scratch);
+        rig::clean_up(&scratch);
     }
     result
 }
@@ -68,11 +55,13 @@ async fn run(settings: &Settings) -> Result<()> {
     let servers = settings.servers.unwrap_or(if rng.random_ratio(1, 3) { 5 } else { 3 });
     let rig = Arc::new(Rig::start(settings, servers).await?);
 
-    let asked = if settings.kinds.is_empty() { Kind::value_variants() } else { &settings.kinds };
+    let asked = if settings.kinds.is_empty() { FaultKind::value_variants() } else { &settings.kinds };
     let kinds: Vec<_> = asked.iter().copied().filter(|kind| rig.lacks(*kind).is_none()).collect();
     let left_out = asked.iter().filter_map(|kind| Some(format!("{kind}, which needs {}", rig.lacks(*kind)?)));
     let left_out: Vec<_> = left_out.collect();
-    left_out.iter().for_each(|kind| note(format_args!("Leaving out {kind}")));
+    for kind in &left_out {
+        note(format_args!("Leaving out {kind}"));
+    }
     let seed = settings.seed;
     let node_timeout = micros(NODE_TIMEOUT);
     rig.record(Record::Setup(Setup {
@@ -93,19 +82,20 @@ async fn run(settings: &Settings) -> Result<()> {
     let faults = async {
         nemesis.run(faults_seed, settings.duration).await?;
         note("Healed; waiting for the work to finish");
-        workload.wind_down();
+        workload.finish();
         anyhow::Ok(())
     };
     workload.begin().await?;
     tokio::try_join!(faults, workload.run(workload_seed))?;
-    rig.revive_all()?;
+    rig.restart_stopped_members()?;
     workload.audit().await?;
     rig.stop().await?;
     rig.record(Record::End(now()));
     Ok(())
 }
 
-/// A machine that stands still silences every node, which is no fault of the product's.
+/// Records each stall of the whole machine. A stall silences every node, which the checker must not blame on
+/// Allot.
 async fn notice_stalls(rig: Arc<Rig>) {
     loop {
         let from = now();
@@ -113,7 +103,7 @@ async fn notice_stalls(rig: Arc<Rig>) {
         if now() - from > 2 * SECOND {
             let targets = Vec::new();
             let detail = "this machine stood still".into();
-            rig.record(Record::Fault(Fault { kind: Kind::Stall, from, to: now(), targets, detail }));
+            rig.record(Record::Fault(Fault { kind: FaultKind::Stall, from, to: now(), targets, detail }));
         }
     }
 }

@@ -1,4 +1,5 @@
-//! The program that every job runs. It records its own life, so that the checker need not trust the servers.
+//! The program that every job runs. It records when it is alive, so that the checker need not trust the
+//! servers.
 
 use std::fs;
 use std::io::Write;
@@ -17,7 +18,8 @@ use crate::history::{Mark, Origin, Record, Recorder, Step, now};
 pub const INPUT: &str = "input";
 pub const OUTPUT: &str = "output";
 const BEAT: Duration = Duration::from_millis(200);
-/// A task outlives its SIGTERM, so that room which is given away too early shows as an overlap.
+/// A task runs on this long after SIGTERM, so that resources which are reassigned too early show as an
+/// overlap.
 const LINGER: Duration = Duration::from_millis(300);
 
 #[derive(clap::Args)]
@@ -27,7 +29,7 @@ pub struct Task {
     millis: u64,
 }
 
-/// What an attempt prints, and leaves as its output.
+/// Returns the text that an attempt prints, and also writes as its output.
 pub fn text(job: &str, index: u32, attempt: u32) -> String {
     (1..=3).map(|line| format!("{job}.{index}.{attempt} line {line}\n")).collect()
 }
@@ -37,7 +39,7 @@ pub fn checksum(bytes: &[u8]) -> Digest {
 }
 
 fn variable<T: FromStr>(name: &str) -> Result<T> {
-    std::env::var(name).ok().and_then(|text| text.parse().ok()).with_context(|| format!("no sound {name}"))
+    std::env::var(name).ok().and_then(|text| text.parse().ok()).with_context(|| format!("no valid {name}"))
 }
 
 impl Task {

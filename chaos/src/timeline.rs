@@ -1,4 +1,4 @@
-//! A history as one SVG picture. In a browser, each mark tells its story under the pointer.
+//! Draws a history as one SVG picture. In a browser, each bar has a tooltip with its details.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Write};
@@ -25,8 +25,8 @@ struct Bar {
     to: Time,
     colour: &'static str,
     label: String,
-    story: String,
-    /// It ends in a black tick.
+    tooltip: String,
+    /// Whether the bar ends in a black tick.
     cut_short: bool,
 }
 
@@ -110,7 +110,7 @@ impl Canvas<'_> {
                 self.body,
                 r#"<rect x="{x:.1}" y="{y}" width="{width:.1}" height="{height}" fill="{colour}">"#
             )?;
-            writeln!(self.body, "<title>{from:.3} to {to:.3} s: {}</title></rect>", clip(&bar.story, 400))?;
+            writeln!(self.body, "<title>{from:.3} to {to:.3} s: {}</title></rect>", clip(&bar.tooltip, 400))?;
             if bar.cut_short {
                 writeln!(
                     self.body,
@@ -136,8 +136,8 @@ impl Canvas<'_> {
         self.heading("Cluster", &[])?;
         let faults = history.faults.iter().map(|fault| {
             let label = format!("{} {}", fault.kind, fault.targets.join(" "));
-            let story = format!("{label} {}", fault.detail);
-            Bar { from: fault.from, to: fault.to, colour: ORANGE, label, story, ..Bar::default() }
+            let tooltip = format!("{label} {}", fault.detail);
+            Bar { from: fault.from, to: fault.to, colour: ORANGE, label, tooltip, ..Bar::default() }
         });
         self.lane("faults", 14.0, true, faults)?;
         let ends = history.leaders.iter().skip(1).map(|(at, _)| *at).chain([history.end]);
@@ -147,7 +147,7 @@ impl Canvas<'_> {
                 from: *from,
                 to,
                 colour: TEAL,
-                story: format!("{label} leads"),
+                tooltip: format!("{label} leads"),
                 label,
                 cut_short: true,
             })
@@ -155,8 +155,8 @@ impl Canvas<'_> {
         self.lane("leader", 14.0, false, leaders)?;
         let exits = history.exits.iter().filter(|exit| exit.sent.is_none()).map(|exit| {
             let label = exit.member.clone();
-            let story = exit.last_words.clone();
-            Bar { from: exit.at, to: exit.at + SECOND, colour: PURPLE, label, story, ..Bar::default() }
+            let tooltip = exit.last_words.clone();
+            Bar { from: exit.at, to: exit.at + SECOND, colour: PURPLE, label, tooltip, ..Bar::default() }
         });
         self.lane("own exits", 14.0, true, exits)
     }
@@ -179,7 +179,7 @@ impl Canvas<'_> {
                 _ if op.to - op.from > SECOND => TEAL,
                 _ => BLUE,
             };
-            let story = match &op.call {
+            let tooltip = match &op.call {
                 Call::Submit(job) => format!("Submit({}): {:?}", job.name, op.reply),
                 call => format!("{call:?}: {:?}", op.reply),
             };
@@ -187,7 +187,7 @@ impl Canvas<'_> {
                 from: op.from,
                 to: op.to,
                 colour,
-                story,
+                tooltip,
                 ..Bar::default()
             });
         }
@@ -214,9 +214,9 @@ impl Canvas<'_> {
                 Some((_, Queue::Urgent)) => ORANGE,
                 _ => BLUE,
             };
-            let story = attempt.to_string();
+            let tooltip = attempt.to_string();
             let cut_short = !attempt.done;
-            Bar { from: attempt.from, to: attempt.to, colour, story, cut_short, ..Bar::default() }
+            Bar { from: attempt.from, to: attempt.to, colour, tooltip, cut_short, ..Bar::default() }
         };
         for node in NODES {
             self.lane(node, 6.0, true, history.attempts.iter().filter(|it| it.origin.node == node).map(bar))?;

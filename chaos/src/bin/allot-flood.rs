@@ -33,11 +33,11 @@ struct Flood {
     deaf: bool,
 }
 
-/// On each connection that does not read.
+/// The number of calls on each connection that does not read.
 const UNREAD_CALLS: usize = 100;
 
 #[derive(Default)]
-struct Tally {
+struct Counters {
     connected: AtomicU64,
     served: AtomicU64,
     refused: AtomicU64,
@@ -46,7 +46,7 @@ struct Tally {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let flood = Flood::parse();
-    let tally = Arc::new(Tally::default());
+    let counters = Arc::new(Counters::default());
     let connector = Connector { trust: Trust::of(&flood.ca)?, timeout: Duration::from_secs(60) };
     let spec: proto::JobSpec =
         (&JobDraft::parse("command = ['sleep', '1']", Path::new("/"))?.resolve()?).into();
@@ -62,21 +62,21 @@ async fn main() -> Result<()> {
         let connector = connector.clone();
         let sign = sign.clone();
         let spec = spec.clone();
-        let tally = tally.clone();
+        let counters = counters.clone();
         tokio::spawn(async move {
             let Ok(channel) = endpoint.connect_with_connector(connector).await else { return };
             let mut rpc = AllotClient::with_interceptor(channel, sign);
-            tally.connected.fetch_add(1, Relaxed);
+            counters.connected.fetch_add(1, Relaxed);
             if flood.deaf {
                 let list = proto::ListJobsRequest { all: true, ..Default::default() };
                 let unread = std::iter::repeat_n(rpc, UNREAD_CALLS)
-                    .map(async |mut rpc| tally.note(rpc.list_jobs(list.clone()).await));
+                    .map(async |mut rpc| counters.count(rpc.list_jobs(list.clone()).await));
                 futures_util::future::join_all(unread).await;
                 return;
             }
             loop {
                 let request_id = rand::random::<[u8; 16]>().into();
-                tally.note(
+                counters.count(
                     rpc.submit(proto::SubmitRequest { request_id, spec: Some(spec.clone()), owner: None })
                         .await,
                 );
@@ -85,12 +85,13 @@ async fn main() -> Result<()> {
     }
     tokio::time::sleep(Duration::from_secs(flood.seconds.into())).await;
     let [connected, served, refused] =
-        [&tally.connected, &tally.served, &tally.refused].map(|it| it.load(Relaxed));
+        [&counters.connected, &counters.served, &counters.refused].map(|it| it.load(Relaxed));
     Ok(writeln!(std::io::stdout(), "{connected} connections, {served} calls served, {refused} refused")?)
 }
 
-impl Tally {
-    fn note<T, E>(&self, answer: Result<T, E>) {
-        if answer.is_ok() { &self.served } else { &self.refused }.fetch_add(1, Relaxed);
+impl Counters {
+    fn count<T, E>(&self, answer: Result<T, E>) {
+        let counter = if answer.is_ok() { &self.served } else { &self.refused };
+        counter.fetch_add(1, Relaxed);
     }
 }

@@ -1,4 +1,4 @@
-//! What ran at the same time as what.
+//! Checks which attempts ran at the same time: repeated starts, overfilled nodes and exceeded caps.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ impl<'a> Checker<'a> {
         self.jobs.get(attempt.origin.job.as_str()).map(|(job, _)| *job)
     }
 
-    /// Each task's attempts, in order of start.
+    /// Returns each task's attempts, in the order in which they started.
     pub(super) fn tasks(&self) -> impl Iterator<Item = Vec<&'a Attempt>> + use<'a> {
         let mut tasks = BTreeMap::<_, Vec<_>>::new();
         for attempt in &self.history.attempts {
@@ -44,15 +44,15 @@ impl<'a> Checker<'a> {
         }
     }
 
-    /// Usage is highest just as something starts.
-    pub(super) fn check_room(&mut self) {
+    /// Checks usage at each start of an attempt, since usage only rises then.
+    pub(super) fn check_capacity(&mut self) {
         let mut alive: Vec<(&Attempt, &Job)> = Vec::new();
         for new in &self.history.attempts {
             let Some(job) = self.job_of(new) else { continue };
             alive.retain(|(attempt, _)| attempt.to > new.from);
             alive.push((new, job));
 
-            // Not even a lost node is excused: it takes no work until what it had is gone.
+            // This applies even to a lost node, which takes no work until its old processes are gone.
             let here = alive.iter().filter(|(attempt, _)| attempt.origin.node == new.origin.node);
             let used: u32 = here.map(|(_, job)| job.cpus).sum();
             if used > self.history.setup.node_cpus {
@@ -69,14 +69,15 @@ impl<'a> Checker<'a> {
             };
             let capped: Vec<_> = alive.iter().filter(counted).map(|(_, job)| job).collect();
             let used: u32 = capped.iter().map(|job| job.cpus).sum();
-            // A lower cap stops nothing. But the last of these was placed beside the others, after all were submitted.
+            // Lowering a cap stops no task. But the last of these tasks was placed beside the others after
+            // all were submitted, so some cap since then must have allowed them all.
             let since = capped.iter().map(|job| self.jobs[job.name.as_str()].1.from).max();
             if let Some(cap) = since.and_then(|since| self.highest_cap(since, new.from))
                 && job.queue == Queue::Capped
                 && used > cap
             {
                 self.report(
-                    Property::CapNotPassed,
+                    Property::CapNotExceeded,
                     new.from,
                     format!("{used} CPUs of {cap} are in use with {new}"),
                 );
@@ -84,7 +85,7 @@ impl<'a> Checker<'a> {
         }
     }
 
-    /// Of those that may have been in force at some time in the span.
+    /// Returns the highest cap that may have been in force at some time between `from` and `to`.
     fn highest_cap(&self, from: Time, to: Time) -> Option<u32> {
         let changes = self.history.ops.iter().filter_map(|op| match op.call {
             Call::ApplyQueues { cap, .. } => Some((cap, op)),

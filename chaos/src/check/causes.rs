@@ -1,31 +1,29 @@
-//! Why a task may be stopped, or run again. No fault of the servers is a cause for an ordinary one.
+//! Checks that a task is stopped or run again only for a cause. A fault of the servers is a cause only for a
+//! leased task.
 
 use super::{Checker, Property};
-use crate::history::{Attempt, Call, Kind, NEVER, Origin, Queue, Reply, SECOND, Time};
+use crate::history::{Attempt, Call, FaultKind, NEVER, Origin, Queue, Reply, SECOND, Time};
 use crate::rig::{BALANCER, NODES};
 
-/// For a decision to reach a node, or a signal a task, on a busy machine.
+/// The time allowed for a decision to reach a node, or for a signal to reach a task, on a busy machine.
 const SLACK: Time = 5 * SECOND;
 
 impl Checker<'_> {
-    pub(super) fn check_deaths(&mut self) {
+    pub(super) fn check_stops(&mut self) {
         for attempts in self.tasks() {
             for attempt in &attempts {
                 let next = attempts.iter().find(|other| other.origin.attempt > attempt.origin.attempt);
-                // What is killed outright cannot say when, and what the end of the run cut short did not die.
+                // A task that gets SIGKILL cannot record when it died. One that was alive at the end of the
+                // run did not die.
                 let vanished = (attempt.to + SLACK < self.history.end).then_some(attempt.to + SLACK);
                 let death = attempt.terminated.or(vanished).filter(|_| !attempt.done);
                 if let Some(at) =
                     death.filter(|at| !self.was_cancelled(attempt, *at) && !self.may_move(attempt, *at))
                 {
-                    self.report(
-                        Property::DeathHasCause,
-                        at.min(attempt.to),
-                        format!("{attempt} was stopped"),
-                    );
+                    self.report(Property::StopHasCause, at.min(attempt.to), format!("{attempt} was stopped"));
                 } else if let Some(next) = next.filter(|next| !self.may_move(attempt, next.from)) {
                     self.report(
-                        Property::DeathHasCause,
+                        Property::StopHasCause,
                         next.from,
                         format!("{attempt} was followed by {next}"),
                     );
@@ -33,7 +31,7 @@ impl Checker<'_> {
             }
             if attempts[0].origin.attempt > 1 && !self.may_have_moved_unseen(attempts[0]) {
                 self.report(
-                    Property::DeathHasCause,
+                    Property::StopHasCause,
                     attempts[0].from,
                     format!("nothing ran before {}", attempts[0]),
                 );
@@ -62,18 +60,18 @@ impl Checker<'_> {
             || self.node_was_drained(attempt, by)
             || (job.queue == Queue::Batch && self.urgent_work_waited(attempt, by))
             // Any fault may keep a lease from being renewed.
-            || (job.stop && self.history.faults.iter().any(|fault| self.touches(fault.from, fault.to, attempt, by)))
+            || (job.stop && self.history.faults.iter().any(|fault| self.may_affect(fault.from, fault.to, attempt, by)))
     }
 
-    /// Only a fault between a node and all servers counts, and only if it took a good part of the timeout. The rest may
-    /// go on finding a server that works.
+    /// Only a fault between a node and all the servers counts, and only if it lasted a third of the node
+    /// timeout. The node may spend the rest of the timeout finding a server that works.
     pub(super) fn node_may_be_lost(&self, attempt: &Attempt, by: Time) -> bool {
         self.history.faults.iter().any(|fault| {
             let on_its_way =
                 fault.targets.iter().any(|target| [&*attempt.origin.node, BALANCER].contains(&&**target));
-            (fault.kind == Kind::Stall || (on_its_way && fault.kind != Kind::LostReplies))
+            (fault.kind == FaultKind::Stall || (on_its_way && fault.kind != FaultKind::LostReplies))
                 && fault.to - fault.from > self.history.setup.node_timeout / 3
-                && self.touches(fault.from, fault.to, attempt, by)
+                && self.may_affect(fault.from, fault.to, attempt, by)
         })
     }
 
@@ -84,7 +82,7 @@ impl Checker<'_> {
             let resume = Call::Resume(node.clone());
             let resumed =
                 ops.iter().find(|op| op.call == resume && op.from >= drain.to && op.reply == Reply::Done);
-            self.touches(drain.from, resumed.map_or(NEVER, |op| op.to), attempt, by)
+            self.may_affect(drain.from, resumed.map_or(NEVER, |op| op.to), attempt, by)
         })
     }
 
@@ -93,13 +91,14 @@ impl Checker<'_> {
             let seen_finished = self.history.ops.iter().find(
                 |op| matches!(&op.reply, Reply::Job(seen) if seen.name == job.name && seen.is_finished()),
             );
-            self.touches(submission.from, seen_finished.map_or(NEVER, |op| op.to), victim, by)
+            self.may_affect(submission.from, seen_finished.map_or(NEVER, |op| op.to), victim, by)
         })
     }
 
-    /// Whether what lasted from `from` to `to` can have told on the attempt before `by`. Its effects may be held up
-    /// for as long as the cluster is down, so they last until a later submission was acknowledged.
-    fn touches(&self, from: Time, to: Time, attempt: &Attempt, by: Time) -> bool {
+    /// Whether something that lasted from `from` to `to` can have affected the attempt before `by`. Effects
+    /// are delayed for as long as the cluster is down, so they are possible until a later submission was
+    /// acknowledged.
+    fn may_affect(&self, from: Time, to: Time, attempt: &Attempt, by: Time) -> bool {
         let worked_again = || {
             let later = &self.history.ops[self.history.ops.partition_point(|op| op.to < to)..];
             later

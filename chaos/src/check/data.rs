@@ -1,4 +1,4 @@
-//! Bytes that went in, against bytes that came out.
+//! Checks that inputs, blobs, outputs and logs are read back as they were written.
 
 use std::collections::BTreeSet;
 
@@ -15,31 +15,31 @@ impl Checker<'_> {
             }
         }
         for op in &self.history.ops {
-            let flaw = match (&op.call, &op.reply) {
+            let problem = match (&op.call, &op.reply) {
                 (Call::Download(asked), Reply::Checksum(got)) if asked != got => Some(format!("got {got}")),
-                (Call::Logs(name), Reply::Texts(texts)) => self.flaw_in(name, texts),
+                (Call::Logs(name), Reply::Texts(texts)) => self.problem_in(name, texts),
                 (Call::Outputs(name), Reply::Texts(texts)) => {
                     let has_outputs =
                         self.jobs.get(name.as_str()).is_some_and(|(job, _)| job.input.is_some());
-                    self.flaw_in(name, texts).filter(|_| has_outputs || !texts.is_empty())
+                    self.problem_in(name, texts).filter(|_| has_outputs || !texts.is_empty())
                 }
                 _ => None,
             };
-            if let Some(flaw) = flaw {
-                self.report(Property::DataIntact, op.to, format!("{:?}: {flaw}", op.call));
+            if let Some(problem) = problem {
+                self.report(Property::DataIntact, op.to, format!("{:?}: {problem}", op.call));
             }
         }
     }
 
     /// The job has succeeded, so each task's last text is from an attempt that ran to its end. An earlier attempt
     /// may have been stopped at any point.
-    fn flaw_in(&self, name: &str, texts: &[Text]) -> Option<String> {
+    fn problem_in(&self, name: &str, texts: &[Text]) -> Option<String> {
         let (job, _) = self.jobs.get(name)?;
         let indexes: BTreeSet<_> = texts.iter().map(|read| read.index).collect();
         if !indexes.iter().copied().eq(0..job.tasks) {
             return Some(format!("of {} tasks, there are only {indexes:?}", job.tasks));
         }
-        let is_sound = |read: &&Text| {
+        let is_valid = |read: &&Text| {
             let written = task::text(name, read.index, read.attempt);
             let finished = self.history.attempts.iter().any(|attempt| {
                 let origin = &attempt.origin;
@@ -52,6 +52,6 @@ impl Checker<'_> {
             (finished || !is_last)
                 && if is_whole { written == read.text } else { written.starts_with(&read.text) }
         };
-        texts.iter().find(|read| !is_sound(read)).map(|read| format!("no attempt accounts for {read:?}"))
+        texts.iter().find(|read| !is_valid(read)).map(|read| format!("no attempt accounts for {read:?}"))
     }
 }

@@ -1,13 +1,13 @@
-//! The last listing of jobs, against what clients were told and what tasks did.
+//! Compares the last listing of jobs with what clients were told and what tasks did.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Checker, Property};
-use crate::history::{Call, Reply, Seen, Time};
+use crate::history::{Call, JobStatus, Reply, Time};
 
 impl<'a> Checker<'a> {
-    /// With the time at which it was asked for.
-    fn last_listing(&self) -> Option<(Time, &'a [Seen])> {
+    /// Returns the last listing, with the time at which it was requested.
+    fn last_listing(&self) -> Option<(Time, &'a [JobStatus])> {
         self.history.ops.iter().rev().find_map(|op| match &op.reply {
             Reply::Jobs(jobs) => Some((op.from, &jobs[..])),
             _ => None,
@@ -59,7 +59,7 @@ impl<'a> Checker<'a> {
             let finished = done.range((job.id, 0)..=(job.id, u32::MAX)).count() as u32;
             let key = self.jobs.get(job.name.as_str()).and_then(|(job, _)| job.key.as_ref());
             let cancel = Call::Cancel(key.unwrap_or(&job.name).clone());
-            let flaw = if job.succeeded > finished {
+            let problem = if job.succeeded > finished {
                 "more tasks succeeded than ran to their end"
             } else if job.failed > 0 {
                 "a task failed, and none fails by itself"
@@ -68,7 +68,7 @@ impl<'a> Checker<'a> {
             } else {
                 continue;
             };
-            self.report(Property::ResultIsTrue, at, format!("{flaw}: {job:?}"));
+            self.report(Property::ResultIsTrue, at, format!("{problem}: {job:?}"));
         }
     }
 

@@ -1,5 +1,5 @@
-//! Linearizability, by porcupine. Each key, each job without a key, and the queue file is an object of its own, and a
-//! history is linearizable if every object's is.
+//! Checks linearizability with porcupine. Each key, each job without a key, and the queue file is a separate
+//! object. A history is linearizable if the history of every object is.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use std::time::Duration;
 use porcupine_rs::{CheckResult, Model, Operation, check_operations_timeout};
 
 use super::{Checker, Property};
-use crate::history::{Call, NEVER, Op, Reply, Seen};
+use crate::history::{Call, JobStatus, NEVER, Op, Reply};
 
 const SEARCH_LIMIT: Duration = Duration::from_secs(60);
 
@@ -18,15 +18,15 @@ struct Object;
 struct State {
     /// The newest job of that key or name.
     job: Option<JobState>,
-    /// Of the queue file.
+    /// The version of the queue file.
     version: u32,
 }
 
-/// A job that runs moves on by itself, so this holds how far it is known to have come.
+/// A running job makes progress without any call, so this records only the progress that has been observed.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 struct JobState {
     name: String,
-    /// Not known if its submitter gave up.
+    /// The id is unknown if the submitter gave up.
     id: Option<u64>,
     parked: bool,
     cancelled: bool,
@@ -43,22 +43,22 @@ impl JobState {
         Self { cancelled: self.cancelled || !self.finished, finished: self.finished || self.parked, ..self }
     }
 
-    /// Whether it can be found so, given what is known.
+    /// Whether a call may find the job finished, or unfinished, given what has been observed.
     fn may_be(&self, finished: bool) -> bool {
         finished == self.finished || (finished && !self.parked)
     }
 
-    fn show(self, seen: &Seen) -> Option<Self> {
-        let sound = seen.name == self.name
+    fn show(self, seen: &JobStatus) -> Option<Self> {
+        let is_valid = seen.name == self.name
             && self.may_be(seen.is_finished())
             && seen.succeeded >= self.succeeded
             && if self.cancelled { seen.waiting == 0 } else { seen.cancelled == 0 };
-        let job = self.identified(seen.id).filter(|_| sound)?;
+        let job = self.identified(seen.id).filter(|_| is_valid)?;
         Some(Self { finished: seen.is_finished(), succeeded: seen.succeeded, ..job })
     }
 }
 
-/// `None` if the call could not have had that reply in that state.
+/// Returns the next state, or `None` if the call could not have had that reply in that state.
 fn step(state: &State, call: &Call, reply: &Reply) -> Option<State> {
     let job = state.job.clone();
     let same = Some(state.clone());
@@ -97,7 +97,8 @@ impl Model for Object {
     }
 }
 
-/// A change of unknown outcome never returns, so it may come last of all, which is as good as never.
+/// A change of unknown outcome never returns. It may then be ordered last, which is the same as never taking
+/// effect.
 fn operation(op: &Op) -> Operation<Object> {
     Operation {
         client_id: None,
@@ -108,7 +109,7 @@ fn operation(op: &Op) -> Operation<Object> {
     }
 }
 
-fn judge(ops: &[Operation<Object>]) -> CheckResult {
+fn check_history(ops: &[Operation<Object>]) -> CheckResult {
     check_operations_timeout(ops, SEARCH_LIMIT)
 }
 
@@ -144,7 +145,7 @@ impl Checker<'_> {
     }
 
     fn check_object(&mut self, object: &str, ops: &[Op]) {
-        let evidence = match judge(&ops.iter().map(operation).collect::<Vec<_>>()) {
+        let (at, evidence) = match check_history(&ops.iter().map(operation).collect::<Vec<_>>()) {
             CheckResult::Ok => return,
             CheckResult::Unknown => {
                 (self.history.end, format!("{object}: no order was found in {SEARCH_LIMIT:?}"))
@@ -154,10 +155,10 @@ impl Checker<'_> {
                 (op.to, format!("{object}: no order explains that {} was told {:?}", op.client, op.reply))
             }
         };
-        self.report(Property::Linearizable, evidence.0, evidence.1);
+        self.report(Property::Linearizable, at, evidence);
     }
 
-    /// Ids are given out in order, which ties the objects together.
+    /// Checks that ids rise in the order of submission, which is the one rule that spans objects.
     fn check_order_of_ids(&mut self) {
         // The highest id so far, at each acknowledgement.
         let mut highest: Vec<(_, u64)> = Vec::new();
@@ -173,7 +174,8 @@ impl Checker<'_> {
     }
 }
 
-/// The first reply after which the history is impossible, whatever the calls then under way would be told.
+/// Returns the first call whose reply makes the history impossible, whatever the calls then in flight are
+/// told.
 fn first_impossible(ops: &[Op]) -> &Op {
     let possible_until = |last: &Op| {
         let known = ops.iter().filter(|op| op.from <= last.to).filter_map(|op| match op.call {
@@ -181,7 +183,7 @@ fn first_impossible(ops: &[Op]) -> &Op {
             Call::Status(_) | Call::ExportQueues => None,
             _ => Some(operation(&Op { reply: Reply::Unknown(String::new()), ..op.clone() })),
         });
-        judge(&known.collect::<Vec<_>>()) != CheckResult::Illegal
+        check_history(&known.collect::<Vec<_>>()) != CheckResult::Illegal
     };
     &ops[ops.partition_point(possible_until).min(ops.len() - 1)]
 }

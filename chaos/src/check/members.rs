@@ -1,11 +1,11 @@
-//! The ends of servers and agents, and the replicas' digests.
+//! Checks the exits of servers and agents, and compares the replicas' digests.
 
 use std::collections::BTreeSet;
 
 use libc::{SIGKILL, SIGTERM};
 
 use super::{Checker, Property};
-use crate::history::{Exit, Kind, Reply};
+use crate::history::{Exit, FaultKind, Reply};
 use crate::rig::BALANCER;
 
 impl Checker<'_> {
@@ -17,7 +17,7 @@ impl Checker<'_> {
             };
             let evidence = match &exit.panic {
                 // The store may panic on a damaged file, as long as the server then names it.
-                _ if self.named_its_bad_disk(exit) => continue,
+                _ if self.reported_disk_failure(exit) => continue,
                 Some(panic) => format!("{}: {panic}", exit.member),
                 None if self.was_asked_to_end(exit) => continue,
                 None => format!("{} {how}: {}", exit.member, exit.last_words),
@@ -32,19 +32,19 @@ impl Checker<'_> {
             Some(SIGTERM) => exit.code == Some(0) || exit.member == BALANCER,
             _ => {
                 exit.code.is_some()
-                    && self.suffered(exit, &[Kind::Membership])
+                    && self.was_target_of(exit, &[FaultKind::Membership])
                     && exit.last_words.contains("removed")
             }
         }
     }
 
-    fn named_its_bad_disk(&self, exit: &Exit) -> bool {
-        self.suffered(exit, &[Kind::FullDisk, Kind::Damage])
+    fn reported_disk_failure(&self, exit: &Exit) -> bool {
+        self.was_target_of(exit, &[FaultKind::FullDisk, FaultKind::Damage])
             && exit.code.is_some_and(|code| code != 0)
             && exit.last_words.contains(&exit.dir)
     }
 
-    fn suffered(&self, exit: &Exit, kinds: &[Kind]) -> bool {
+    fn was_target_of(&self, exit: &Exit, kinds: &[FaultKind]) -> bool {
         self.history.faults.iter().any(|fault| {
             kinds.contains(&fault.kind)
                 && fault.targets.contains(&exit.member)

@@ -1,7 +1,8 @@
-//! Judges a history by what clients were told and what tasks recorded.
+//! Checks a history, using only what clients were told and what tasks recorded.
 //!
-//! Every rule errs towards silence: a task is known to be alive only between its marks, a call takes effect at any
-//! time between its start and its reply, and one whose outcome is unknown at any later time, or never.
+//! Every rule avoids false alarms. A task is known to be alive only between its marks. A call may take effect
+//! at any time between its start and its reply. A call whose outcome is unknown may take effect at any later
+//! time, or never.
 
 mod attempts;
 mod causes;
@@ -26,8 +27,8 @@ pub enum Property {
     StartsOnce,
     StopNeverOverlaps,
     NodeNotOverfilled,
-    CapNotPassed,
-    DeathHasCause,
+    CapNotExceeded,
+    StopHasCause,
     ResultIsTrue,
     DataIntact,
     ExitHasCause,
@@ -41,12 +42,12 @@ impl fmt::Display for Property {
             Self::NothingLost => "no acknowledged job is lost",
             Self::NothingDoubled => "no submission makes more jobs than its client was told",
             Self::Linearizable => "calls are linearizable",
-            Self::NoRefusal => "no sound call is refused",
+            Self::NoRefusal => "no valid call is refused",
             Self::StartsOnce => "no attempt starts twice",
             Self::StopNeverOverlaps => "attempts of a `stop` task never overlap",
             Self::NodeNotOverfilled => "no node is overfilled",
-            Self::CapNotPassed => "no queue passes its cap",
-            Self::DeathHasCause => "no task dies or runs again without a cause",
+            Self::CapNotExceeded => "no queue passes its cap",
+            Self::StopHasCause => "no task dies or runs again without a cause",
             Self::ResultIsTrue => "a job's result is what its tasks did",
             Self::DataIntact => "blobs, outputs and logs read back right",
             Self::ExitHasCause => "no process exits or panics without a cause",
@@ -76,7 +77,7 @@ impl Checker<'_> {
     }
 }
 
-/// By property, and then by time.
+/// Returns the violations, sorted by property and then by time.
 pub fn check(history: &History) -> Vec<Violation> {
     let jobs = history.submissions().map(|(job, op)| (job.name.as_str(), (job, op))).collect();
     let mut checker = Checker { history, jobs, violations: Vec::new() };
@@ -85,13 +86,13 @@ pub fn check(history: &History) -> Vec<Violation> {
     checker.check_refusals();
     checker.check_linearizability();
     checker.check_repeats();
-    checker.check_room();
-    checker.check_deaths();
+    checker.check_capacity();
+    checker.check_stops();
     checker.check_data();
     checker.check_exits();
     checker.check_replicas();
     for (at, what) in &history.stuck {
-        checker.report(Property::Progress, *at, format!("it never came about that {what}"));
+        checker.report(Property::Progress, *at, format!("it never happened that {what}"));
     }
     checker.violations.sort();
     checker.violations

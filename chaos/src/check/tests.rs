@@ -1,4 +1,4 @@
-//! One clean history, and for each property the same history doctored.
+//! The tests start from one valid history, and alter it to violate each property.
 
 use super::Property::{self, *};
 use super::check;
@@ -21,11 +21,11 @@ fn parked(name: &str, key: Option<&str>) -> Job {
     Job { key: key.map(Into::into), parked: true, ..job(name, 1, 1) }
 }
 
-fn seen(id: u64, name: &str, [waiting, succeeded, cancelled]: [u32; 3]) -> Seen {
-    Seen { id, name: name.into(), waiting, succeeded, cancelled, ..Seen::default() }
+fn seen(id: u64, name: &str, [waiting, succeeded, cancelled]: [u32; 3]) -> JobStatus {
+    JobStatus { id, name: name.into(), waiting, succeeded, cancelled, ..JobStatus::default() }
 }
 
-/// It runs to its end.
+/// Returns an attempt that ran to its end.
 fn ran((job, id): (&str, u64), (index, attempt): (u32, u32), node: &str, from: f64, to: f64) -> Attempt {
     let input = (job == "files").then(|| "abc".into());
     let origin = Origin { job: job.into(), id, index, attempt, node: node.into(), input };
@@ -36,12 +36,13 @@ fn stopped(attempt: Attempt) -> Attempt {
     Attempt { terminated: Some(attempt.to), done: false, ..attempt }
 }
 
-fn fault(kind: Kind, target: &str, from: f64, to: f64) -> Fault {
+fn fault(kind: FaultKind, target: &str, from: f64, to: f64) -> Fault {
     Fault { kind, from: at(from), to: at(to), targets: vec![target.into()], detail: String::new() }
 }
 
-/// It has each thing that is allowed and looks wrong: a preemption, a cancellation, a lost node whose tasks overlap
-/// their successors and pass a cap, a lease that ends, a cap lowered under its usage, and unknown outcomes.
+/// Returns a history with everything that is allowed but looks wrong: a preemption, a cancellation, a lost
+/// node whose tasks overlap their successors and exceed a cap, a lease that expires, a cap lowered below its
+/// usage, and unknown outcomes.
 fn clean() -> History {
     let submit = |from, job, id| op(from, Call::Submit(job), Reply::Submitted(id));
     let texts =
@@ -104,20 +105,20 @@ fn clean() -> History {
         Exit { code: Some(1), dir: "/s3".into(), last_words: "/s3/log: full".into(), ..exit("s3", 9.0) },
     ];
     let faults = vec![
-        fault(Kind::Kill, "s1", 1.0, 30.0),
-        fault(Kind::FullDisk, "s3", 8.0, 10.0),
-        fault(Kind::Partition, "n3", 45.0, 69.0),
+        fault(FaultKind::Kill, "s1", 1.0, 30.0),
+        fault(FaultKind::FullDisk, "s3", 8.0, 10.0),
+        fault(FaultKind::Partition, "n3", 45.0, 69.0),
     ];
     let setup = Setup { node_cpus: 4, node_timeout: at(15.0), ..Setup::default() };
     History { setup, ops, faults, attempts, exits, end: at(100.0), ..History::default() }
 }
 
-/// The reply to the call that began at that second.
+/// Returns the reply to the call that began at that second.
 fn reply(history: &mut History, from: f64) -> &mut Reply {
     &mut history.ops.iter_mut().find(|op| op.from == at(from)).unwrap().reply
 }
 
-fn listing(history: &mut History) -> &mut Vec<Seen> {
+fn listing(history: &mut History) -> &mut Vec<JobStatus> {
     let Reply::Jobs(jobs) = reply(history, 92.0) else { panic!("no listing") };
     jobs
 }
@@ -130,14 +131,17 @@ fn submitted<'a>(history: &'a mut History, name: &str) -> &'a mut Job {
     history.ops.iter_mut().find_map(named).unwrap()
 }
 
-/// The doctored history violates that property and no other.
+/// Asserts that the altered history violates that property and no other.
 #[track_caller]
-fn violates<T>(property: Property, doctor: impl FnOnce(&mut History) -> T) {
+fn violates<T>(property: Property, alter: impl FnOnce(&mut History) -> T) {
     let mut history = clean();
-    doctor(&mut history);
+    alter(&mut history);
     history.attempts.sort_by_key(|attempt| attempt.from);
     let found = check(&history);
-    assert!(!found.is_empty() && found.iter().all(|violation| violation.property == property), "{found:#?}");
+    assert!(
+        !found.is_empty() && found.iter().all(|violation| violation.property == property),
+        "{found:#?}"
+    );
 }
 
 #[test]
@@ -155,7 +159,7 @@ fn a_doubled_job() {
     violates(NothingDoubled, |history| *reply(history, 80.0) = Reply::Failed("not sent".into()));
     violates(NothingDoubled, |history| listing(history).push(seen(10, "landed", [1, 0, 0])));
     violates(NothingDoubled, |history| listing(history).push(seen(10, "stranger", [1, 0, 0])));
-    // The retry met its own first try, and its client was told that the key was another's.
+    // The retry found the job of its own first try, and the client was told that the key was in use.
     violates(NothingDoubled, |history| listing(history).push(seen(10, "loser", [1, 0, 0])));
     // Only a task knows of the second job.
     violates(NothingDoubled, |history| history.attempts.push(ran(("urgent", 10), (0, 1), "n3", 24.0, 25.0)));
@@ -200,35 +204,37 @@ fn a_stop_task_that_overlaps_itself() {
 }
 
 #[test]
-fn room_given_away_before_its_victim_is_gone() {
+fn resources_reassigned_before_their_victim_is_gone() {
     violates(NodeNotOverfilled, |history| history.attempts[1].to = at(23.6));
 }
 
 #[test]
-fn a_cap_that_is_passed() {
-    violates(CapNotPassed, |history| history.ops[0].call = Call::ApplyQueues { version: 1, cap: 1 });
+fn a_cap_that_is_exceeded() {
+    violates(CapNotExceeded, |history| history.ops[0].call = Call::ApplyQueues { version: 1, cap: 1 });
 }
 
 #[test]
-fn a_death_without_a_cause() {
-    violates(DeathHasCause, |history| submitted(history, "batch").queue = Queue::Plain);
-    violates(DeathHasCause, |history| submitted(history, "urgent").queue = Queue::Plain);
-    violates(DeathHasCause, |history| history.attempts[4].terminated = Some(at(31.5)));
-    // Neither a server's fault nor a node's short one excuses anything.
-    for excuse in [fault(Kind::Kill, "s1", 45.0, 69.0), fault(Kind::Kill, "n3", 45.0, 47.0)] {
-        violates(DeathHasCause, |history| {
+fn a_stop_without_a_cause() {
+    violates(StopHasCause, |history| submitted(history, "batch").queue = Queue::Plain);
+    violates(StopHasCause, |history| submitted(history, "urgent").queue = Queue::Plain);
+    violates(StopHasCause, |history| history.attempts[4].terminated = Some(at(31.5)));
+    // Neither a server's fault nor a node's short fault is a cause.
+    for excuse in [fault(FaultKind::Kill, "s1", 45.0, 69.0), fault(FaultKind::Kill, "n3", 45.0, 47.0)] {
+        violates(StopHasCause, |history| {
             history.faults[2] = excuse;
             submitted(history, "capped").queue = Queue::Plain;
         });
     }
-    violates(DeathHasCause, |history| history.attempts.push(ran(("files", 1), (0, 2), "n2", 8.0, 9.0)));
-    violates(DeathHasCause, |history| history.attempts[2].origin.attempt = 2);
+    violates(StopHasCause, |history| history.attempts.push(ran(("files", 1), (0, 2), "n2", 8.0, 9.0)));
+    violates(StopHasCause, |history| history.attempts[2].origin.attempt = 2);
 }
 
 #[test]
 fn a_result_that_is_not_what_happened() {
     violates(ResultIsTrue, |history| history.attempts.remove(2));
-    violates(ResultIsTrue, |history| listing(history)[4] = Seen { failed: 1, ..seen(5, "urgent", [0; 3]) });
+    violates(ResultIsTrue, |history| {
+        listing(history)[4] = JobStatus { failed: 1, ..seen(5, "urgent", [0; 3]) }
+    });
 }
 
 #[test]

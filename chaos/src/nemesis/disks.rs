@@ -1,4 +1,4 @@
-//! What happens to disks, and the changes of membership that mend it.
+//! Faults of disks, and the membership changes that repair them.
 
 use std::time::Duration;
 
@@ -7,45 +7,46 @@ use futures_util::future::try_join_all;
 use rustix::process::Signal;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Blow;
+use super::Injection;
 use crate::rig::SERVERS;
 
-/// Whatever is acknowledged in this time, by servers whose disks take no writes, was not flushed.
+/// How long disks take no writes before a power loss. Anything acknowledged in this time cannot have been
+/// flushed.
 const STALL: Duration = Duration::from_millis(600);
 
-impl Blow<'_> {
+impl Injection<'_> {
     pub(super) async fn cut_power(&self) -> Result<()> {
         let disks: Vec<_> = self.targets.iter().map(|name| &self.rig.disks[name]).collect();
-        self.rush().await;
+        self.burst().await;
         let stalls = try_join_all(disks.iter().map(|disk| disk.stall())).await?;
         sleep(STALL).await;
         self.signal(Signal::KILL);
         try_join_all(disks.iter().zip(stalls).map(|(disk, stall)| disk.capture(stall))).await?;
         for name in &self.targets {
-            self.rig.member(name).gone().await;
+            self.rig.member(name).exited().await;
         }
         try_join_all(disks.iter().map(|disk| disk.revert())).await?;
         self.restart()
     }
 
-    /// Nothing is lost, so the server must come back as it is once there is room.
+    /// A full disk loses nothing, so the server must come back with its data once there is space.
     pub(super) async fn fill_disk(&self) -> Result<()> {
         let disk = &self.rig.disks[self.targets[0]];
         let server = self.rig.member(self.targets[0]);
         let end = Instant::now() + self.length;
-        self.workload.rush();
+        self.workload.burst();
         while Instant::now() < end {
             disk.fill()?;
             sleep(Duration::from_millis(200)).await;
         }
-        // If it has met the full disk, it may yet be on its way out.
+        // A server that has hit the full disk may still be exiting.
         server.kill().await;
         disk.free()?;
         self.restart()
     }
 
     pub(super) async fn wipe(&mut self) -> Result<()> {
-        self.rush().await;
+        self.burst().await;
         self.replace(self.targets[0]).await
     }
 
@@ -55,7 +56,7 @@ impl Blow<'_> {
         server.kill().await;
         self.detail = self.rig.disks[name].damage(&mut self.rng)?;
         server.start()?;
-        if timeout(self.length, server.gone()).await.is_err() {
+        if timeout(self.length, server.exited()).await.is_err() {
             self.detail += "; it ran on";
             self.workload.verify().await;
         }
@@ -70,11 +71,11 @@ impl Blow<'_> {
         if let Some(spare) = spare {
             self.replace(spare).await?;
         }
-        if !self.crippled {
-            self.workload.rush();
-            self.operate(&format!("cluster remove {leaver}")).await;
+        if !self.has_lost_disk {
+            self.workload.burst();
+            self.change_membership(&format!("cluster remove {leaver}")).await;
         }
-        if self.crippled {
+        if self.has_lost_disk {
             return Ok(());
         }
         self.rig.voters.send_modify(|voters| voters.retain(|name| *name != leaver));
@@ -89,7 +90,7 @@ impl Blow<'_> {
         self.rig.member(name).kill().await;
         self.rig.disks[name].wipe()?;
         self.rig.member(name).start().context("on an empty disk")?;
-        self.operate(&format!("cluster add {}", self.rig.url(name))).await;
+        self.change_membership(&format!("cluster add {}", self.rig.url(name))).await;
         self.rig.voters.send_modify(|voters| {
             voters.retain(|voter| *voter != name);
             voters.push(name);
@@ -98,7 +99,8 @@ impl Blow<'_> {
         Ok(())
     }
 
-    async fn operate(&mut self, line: &str) {
-        self.crippled |= self.rig.demand("the membership changes", self.rig.insist(line).await).is_none();
+    async fn change_membership(&mut self, line: &str) {
+        self.has_lost_disk |=
+            self.rig.require("the membership changes", self.rig.retry_command(line).await).is_none();
     }
 }

@@ -1,7 +1,8 @@
-//! Chooses faults. Three lanes each deal their own shuffled deck, so faults of different lanes overlap.
+//! Chooses and injects faults. Three lanes each go through their own list in random order, so faults of
+//! different lanes overlap.
 //!
-//! Only one lane touches servers' processes and disks, and it replaces a lost disk before it deals again. So at most
-//! one disk is ever lost at a time, which any cluster of three promises to survive.
+//! Only one lane touches servers' processes and disks, and it replaces a lost disk before its next fault. So
+//! at most one disk is lost at a time, which a cluster of three must survive.
 
 mod disks;
 mod network;
@@ -16,17 +17,17 @@ use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::history::{Fault, Kind, Record, SECOND, Time, now};
-use crate::note;
+use crate::history::{Fault, FaultKind, Record, SECOND, Time, now};
+use crate::progress::note;
 use crate::rig::{BALANCER, NODE_TIMEOUT, NODES, Rig};
 use crate::workload::Workload;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Aim {
+enum Target {
     Leader,
-    /// As many servers as the cluster can spare, perhaps with the leader.
+    /// As many servers as the cluster can lose, which may include the leader.
     Minority,
-    /// All but the leader, which loses its quorum and may regain it.
+    /// Every server but the leader, which then loses its quorum and may regain it.
     Followers,
     AllServers,
     AnyServer,
@@ -36,21 +37,21 @@ enum Aim {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Length {
-    /// Too short for a node to be lost, or to excuse it.
+    /// Too short for a node to be lost, or for the checker to accept its loss.
     Short,
     Medium,
-    /// Past the nodes' timeout.
+    /// Longer than the node timeout.
     Long,
 }
 
 struct Lane {
-    deck: &'static [(Kind, Aim, Length)],
-    /// Seconds between two faults.
-    rest: std::ops::Range<f64>,
+    faults: &'static [(FaultKind, Target, Length)],
+    /// The range of the pause between two faults, in seconds.
+    pause: std::ops::Range<f64>,
 }
 
 const LANES: [Lane; 3] = {
-    use {Aim::*, Kind::*, Length::*};
+    use {FaultKind::*, Length::*, Target::*};
     let servers = &[
         (Kill, Leader, Short),
         (Kill, Minority, Medium),
@@ -93,34 +94,35 @@ const LANES: [Lane; 3] = {
         (Freeze, Balancer, Medium),
     ];
     [
-        Lane { deck: servers, rest: 1.5..4.0 },
-        Lane { deck: network, rest: 4.0..12.0 },
-        Lane { deck: edge, rest: 6.0..16.0 },
+        Lane { faults: servers, pause: 1.5..4.0 },
+        Lane { faults: network, pause: 4.0..12.0 },
+        Lane { faults: edge, pause: 6.0..16.0 },
     ]
 };
 
 pub struct Nemesis<'a> {
     rig: &'a Rig,
     workload: &'a Workload,
-    kinds: Vec<Kind>,
+    kinds: Vec<FaultKind>,
 }
 
-/// One fault, while it is carried out.
-struct Blow<'a> {
+/// One fault, while it is being injected.
+struct Injection<'a> {
     rig: &'a Rig,
     workload: &'a Workload,
-    aim: Aim,
+    /// The rule by which `targets` were chosen.
+    target: Target,
     targets: Vec<&'static str>,
     length: Duration,
     rng: StdRng,
-    /// For people.
+    /// A description for the timeline.
     detail: String,
-    /// A disk was lost and could not be replaced, so no other may be.
-    crippled: bool,
+    /// Whether a disk was lost and could not be replaced. No further disk may then be lost.
+    has_lost_disk: bool,
 }
 
 impl<'a> Nemesis<'a> {
-    pub fn new(rig: &'a Rig, workload: &'a Workload, kinds: Vec<Kind>) -> Self {
+    pub fn new(rig: &'a Rig, workload: &'a Workload, kinds: Vec<FaultKind>) -> Self {
         Self { rig, workload, kinds }
     }
 
@@ -129,38 +131,44 @@ impl<'a> Nemesis<'a> {
         let mut rng = StdRng::seed_from_u64(seed);
         let end = Instant::now() + duration;
         let began = now();
-        try_join_all(LANES.iter().map(|lane| self.deal(lane, rng.random(), began, end))).await?;
+        try_join_all(LANES.iter().map(|lane| self.run_lane(lane, rng.random(), began, end))).await?;
         sleep_until(end).await;
         Ok(())
     }
 
-    async fn deal(&self, lane: &Lane, seed: u64, began: Time, end: Instant) -> Result<()> {
+    async fn run_lane(&self, lane: &Lane, seed: u64, began: Time, end: Instant) -> Result<()> {
         let mut rng = StdRng::seed_from_u64(seed);
-        let mut deck = Vec::new();
+        let mut faults = Vec::new();
         loop {
-            if deck.is_empty() {
-                deck.extend(lane.deck.iter().filter(|(kind, ..)| self.kinds.contains(kind)));
-                deck.shuffle(&mut rng);
+            if faults.is_empty() {
+                faults.extend(lane.faults.iter().filter(|(kind, ..)| self.kinds.contains(kind)));
+                faults.shuffle(&mut rng);
             }
-            let start = Instant::now() + Duration::from_secs_f64(rng.random_range(lane.rest.clone()));
-            let Some((kind, aim, length)) = deck.pop().filter(|_| start < end) else { return Ok(()) };
+            let start = Instant::now() + Duration::from_secs_f64(rng.random_range(lane.pause.clone()));
+            let Some((kind, target, length)) = faults.pop().filter(|_| start < end) else { return Ok(()) };
             sleep_until(start).await;
 
-            // With dice of its own, how a fault turns out does not change which come next.
-            let mut blow = self.prepare(aim, length, StdRng::seed_from_u64(rng.random()));
+            // Each fault has its own random generator, so its outcome does not change which faults come next.
+            let mut injection = self.prepare(target, length, StdRng::seed_from_u64(rng.random()));
             let from = now();
             let seconds = (from - began) as f64 / SECOND as f64;
-            note(format_args!("{seconds:6.1}s  {kind} {} ({aim:?})", blow.targets.join(" ")));
-            blow.strike(kind).await?;
-            let targets = blow.targets.into_iter().map(Into::into).collect();
-            self.rig.record(Record::Fault(Fault { kind, from, to: now(), targets, detail: blow.detail }));
-            if blow.crippled {
+            note(format_args!("{seconds:6.1}s  {kind} {} ({target:?})", injection.targets.join(" ")));
+            injection.inject(kind).await?;
+            let targets = injection.targets.into_iter().map(Into::into).collect();
+            self.rig.record(Record::Fault(Fault {
+                kind,
+                from,
+                to: now(),
+                targets,
+                detail: injection.detail,
+            }));
+            if injection.has_lost_disk {
                 return Ok(());
             }
         }
     }
 
-    fn prepare(&self, aim: Aim, length: Length, mut rng: StdRng) -> Blow<'a> {
+    fn prepare(&self, target: Target, length: Length, mut rng: StdRng) -> Injection<'a> {
         let length = match length {
             Length::Short => Duration::from_millis(rng.random_range(200..2000)),
             Length::Medium => Duration::from_millis(rng.random_range(2000..6000)),
@@ -169,44 +177,44 @@ impl<'a> Nemesis<'a> {
         let mut voters = self.rig.voters.borrow().clone();
         voters.shuffle(&mut rng);
         let leader = self.rig.leader().filter(|leader| voters.contains(leader)).unwrap_or(voters[0]);
-        let targets = match aim {
-            Aim::Leader => vec![leader],
-            Aim::Minority => voters[..(voters.len() - 1) / 2].into(),
-            Aim::Followers => voters.into_iter().filter(|name| *name != leader).collect(),
-            Aim::AllServers => voters,
-            Aim::AnyServer => vec![voters[0]],
-            Aim::Node => NODES.choose(&mut rng).copied().into_iter().collect(),
-            Aim::Balancer => vec![BALANCER],
+        let targets = match target {
+            Target::Leader => vec![leader],
+            Target::Minority => voters[..(voters.len() - 1) / 2].into(),
+            Target::Followers => voters.into_iter().filter(|name| *name != leader).collect(),
+            Target::AllServers => voters,
+            Target::AnyServer => vec![voters[0]],
+            Target::Node => NODES.choose(&mut rng).copied().into_iter().collect(),
+            Target::Balancer => vec![BALANCER],
         };
         let rig = self.rig;
         let workload = self.workload;
-        Blow { rig, workload, aim, targets, length, rng, detail: String::new(), crippled: false }
+        Injection { rig, workload, target, targets, length, rng, detail: String::new(), has_lost_disk: false }
     }
 }
 
-impl Blow<'_> {
-    async fn strike(&mut self, kind: Kind) -> Result<()> {
+impl Injection<'_> {
+    async fn inject(&mut self, kind: FaultKind) -> Result<()> {
         match kind {
-            Kind::Kill => self.kill().await,
-            Kind::Terminate => self.terminate().await,
-            Kind::Freeze => self.freeze().await,
-            Kind::Transfer => self.transfer().await,
-            Kind::Partition => self.partition().await,
-            Kind::LostReplies => self.lose_replies().await,
-            Kind::Delay => self.delay().await,
-            Kind::Clock => self.jump_clock().await,
-            Kind::FullDisk => self.fill_disk().await,
-            Kind::PowerLoss => self.cut_power().await,
-            Kind::Wipe => self.wipe().await,
-            Kind::Damage => self.damage().await,
-            Kind::Membership => self.change_members().await,
-            Kind::Stall => bail!("a stall is noticed, not injected"),
+            FaultKind::Kill => self.kill().await,
+            FaultKind::Terminate => self.terminate().await,
+            FaultKind::Freeze => self.freeze().await,
+            FaultKind::Transfer => self.transfer().await,
+            FaultKind::Partition => self.partition().await,
+            FaultKind::LostReplies => self.lose_replies().await,
+            FaultKind::Delay => self.delay().await,
+            FaultKind::Clock => self.jump_clock().await,
+            FaultKind::FullDisk => self.fill_disk().await,
+            FaultKind::PowerLoss => self.cut_power().await,
+            FaultKind::Wipe => self.wipe().await,
+            FaultKind::Damage => self.damage().await,
+            FaultKind::Membership => self.change_members().await,
+            FaultKind::Stall => bail!("a stall is noticed, not injected"),
         }
     }
 
-    /// Gets submissions in flight, for the fault to catch.
-    async fn rush(&self) {
-        self.workload.rush();
+    /// Starts a burst of submissions, so that the fault finds calls in flight.
+    async fn burst(&self) {
+        self.workload.burst();
         sleep(Duration::from_millis(200)).await;
     }
 

@@ -1,4 +1,5 @@
-//! Partitions, lost replies and delay; and the jump of a clock, which matters most while replies are lost.
+//! Network partitions, lost replies and delay. Clock jumps are here too, since they matter most while replies
+//! are lost.
 
 use std::time::Duration;
 
@@ -7,30 +8,30 @@ use rand::RngExt;
 use rand::seq::IndexedRandom;
 use tokio::time::sleep;
 
-use super::{Aim, Blow};
+use super::{Injection, Target};
 use crate::rig::{BALANCER, CLIENTS, Link, SERVERS};
 
-/// Longer than a client waits for one try, so that it sends its request again.
+/// This is longer than a client waits for one try, so the client sends its request again.
 const RETRY: Duration = Duration::from_millis(3500);
 
 fn links(from: &[&'static str], to: &[&'static str]) -> Vec<Link> {
     from.iter().flat_map(|from| to.iter().map(|to| (*from, *to))).filter(|(from, to)| from != to).collect()
 }
 
-impl Blow<'_> {
+impl Injection<'_> {
     async fn cut_for(&self, links: &[Link], length: Duration) -> Result<()> {
-        self.rush().await;
+        self.burst().await;
         self.rig.network.cut(links).await?;
         sleep(length).await;
-        self.rig.network.mend(links).await
+        self.rig.network.heal(links).await
     }
 
     pub(super) async fn partition(&mut self) -> Result<()> {
         let mut others: Vec<_> = SERVERS.into_iter().filter(|name| !self.targets.contains(name)).collect();
-        match self.aim {
-            Aim::Node => others = vec![BALANCER],
-            // Between two servers only, which the rest both still hear.
-            Aim::AnyServer => {
+        match self.target {
+            Target::Node => others = vec![BALANCER],
+            // The partition is between two servers only. The other servers still reach both.
+            Target::AnyServer => {
                 others.retain(|name| self.rig.voters.borrow().contains(name));
                 others = others.choose(&mut self.rng).copied().into_iter().collect();
             }
@@ -42,7 +43,7 @@ impl Blow<'_> {
         let (cut, how) = match self.rng.random_range(0..4) {
             0 => (out, "cannot reach"),
             1 => (back, "cannot hear"),
-            _ => ([out, back].concat(), "is cut off from"),
+            _ => ([out, back].concat(), "is partitioned from"),
         };
         self.detail = format!("{how} {}", others.join(" "));
         self.cut_for(&cut, self.length).await
@@ -50,7 +51,7 @@ impl Blow<'_> {
 
     /// Requests arrive and take effect, and their answers do not.
     pub(super) async fn lose_replies(&mut self) -> Result<()> {
-        let to = if self.aim == Aim::Balancer { CLIENTS } else { BALANCER };
+        let to = if self.target == Target::Balancer { CLIENTS } else { BALANCER };
         self.detail = format!("to {to}");
         self.cut_for(&links(&self.targets, &[to]), RETRY).await
     }
@@ -60,9 +61,9 @@ impl Blow<'_> {
         let slowed = links(&self.targets, &others);
         let millis = self.rng.random_range(20..250);
         self.detail = format!("by {millis} ms");
-        self.rig.network.slow(&slowed, millis).await?;
+        self.rig.network.add_delay(&slowed, millis).await?;
         sleep(self.length).await;
-        self.rig.network.hasten(&slowed).await
+        self.rig.network.remove_delay(&slowed).await
     }
 
     /// The jump is longer than request ids are kept, and comes between a request and its retry.
@@ -70,7 +71,7 @@ impl Blow<'_> {
         let clock = &self.rig.clocks[self.targets[0]];
         let minutes = self.rng.random_range(11..60);
         self.detail = format!("{minutes} minutes ahead, and back");
-        let replies = if self.rig.network.is_own() { vec![(BALANCER, CLIENTS)] } else { Vec::new() };
+        let replies = if self.rig.network.is_isolated() { vec![(BALANCER, CLIENTS)] } else { Vec::new() };
         let jump = async {
             sleep(Duration::from_millis(500)).await;
             clock.shift(minutes)

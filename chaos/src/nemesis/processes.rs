@@ -1,15 +1,17 @@
-//! Signals, and handing over leadership.
+//! Faults that are signals, and the transfer of leadership.
 
 use anyhow::{Context, Result};
 use rustix::process::Signal;
 use tokio::time::{sleep, timeout};
 
-use super::Blow;
-use crate::rig::PATIENCE;
+use super::Injection;
+use crate::rig::TIMEOUT;
 
-impl Blow<'_> {
+impl Injection<'_> {
     pub(super) fn signal(&self, signal: Signal) {
-        self.targets.iter().for_each(|name| self.rig.member(name).signal(signal));
+        for name in &self.targets {
+            self.rig.member(name).signal(signal);
+        }
     }
 
     pub(super) async fn kill(&self) -> Result<()> {
@@ -21,12 +23,12 @@ impl Blow<'_> {
     }
 
     async fn end_with(&self, signal: Signal) -> Result<()> {
-        self.rush().await;
+        self.burst().await;
         self.signal(signal);
         for name in &self.targets {
             let member = self.rig.member(name);
-            let ended = timeout(PATIENCE, member.gone()).await.context("it still runs");
-            self.rig.demand(&format!("{name} ends on a signal"), ended);
+            let ended = timeout(TIMEOUT, member.exited()).await.context("it still runs");
+            self.rig.require(&format!("{name} ends on a signal"), ended);
             member.kill().await;
         }
         sleep(self.length).await;
@@ -34,7 +36,7 @@ impl Blow<'_> {
     }
 
     pub(super) async fn freeze(&self) -> Result<()> {
-        self.rush().await;
+        self.burst().await;
         self.signal(Signal::STOP);
         sleep(self.length).await;
         self.signal(Signal::CONT);
@@ -42,9 +44,9 @@ impl Blow<'_> {
     }
 
     pub(super) async fn transfer(&self) -> Result<()> {
-        self.rush().await;
+        self.burst().await;
         let line = format!("cluster transfer {}", self.targets[0]);
-        self.rig.demand("leadership is handed over", self.rig.insist(&line).await);
+        self.rig.require("leadership is handed over", self.rig.retry_command(&line).await);
         Ok(())
     }
 }

@@ -12,13 +12,15 @@ pub struct Clock {
 }
 
 impl Clock {
-    /// `None` if the library is not installed.
+    /// Returns `None` if libfaketime is not installed.
     pub fn new(file: PathBuf) -> Result<Option<Self>> {
         let debian = format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH);
         let folders = [&debian, "/usr/lib64", "/usr/lib", "/usr/local/lib"].into_iter();
         let mut libraries = folders.map(|folder| PathBuf::from(folder).join("faketime/libfaketimeMT.so.1"));
         let clock = libraries.find(|library| library.exists()).map(|library| Self { library, file });
-        clock.iter().try_for_each(|clock| clock.shift(0))?;
+        if let Some(clock) = &clock {
+            clock.shift(0)?;
+        }
         Ok(clock)
     }
 
@@ -33,15 +35,15 @@ impl Clock {
         .map(|(name, value)| (name.into(), value.into()))
     }
 
-    /// Sets it this far from the true time. The process notices within two seconds.
+    /// Sets the clock this far from the true time. The process notices within two seconds.
     pub fn shift(&self, minutes: i32) -> Result<()> {
         let staged = self.file.with_extension("staged");
         fs::write(&staged, format!("{minutes:+}m\n"))?;
         Ok(fs::rename(staged, &self.file)?)
     }
 
-    /// The library leaves these when its process is killed.
-    pub fn tidy_after(pid: Pid) {
+    /// Removes the shared memory that libfaketime leaves behind when its process is killed.
+    pub fn clean_up_after(pid: Pid) {
         for name in ["faketime_shm", "sem.faketime_sem"] {
             let _ = fs::remove_file(format!("/dev/shm/{name}_{}", pid.as_raw_nonzero()));
         }

@@ -24,7 +24,7 @@ impl DelayLine {
             let mut packet = [0; 2048];
             while let Ok(length) = reader.read(&mut packet) {
                 let due = Instant::now() + Duration::from_millis(delay.load(Relaxed));
-                // A full line drops packets, as a router does.
+                // A full queue drops packets, as a router does.
                 let _ = sender.try_send((due, packet[..length].to_vec()));
             }
         });
@@ -47,7 +47,9 @@ fn open_device() -> io::Result<File> {
     let file = File::options().read(true).write(true).open("/dev/net/tun")?;
     // SAFETY: an `ifreq` is plain data, for which zeroes are valid.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    request.ifr_name.iter_mut().zip(DEVICE.bytes()).for_each(|(place, byte)| *place = byte as libc::c_char);
+    for (place, byte) in request.ifr_name.iter_mut().zip(DEVICE.bytes()) {
+        *place = byte as libc::c_char;
+    }
     request.ifr_ifru.ifru_flags = (libc::IFF_TUN | libc::IFF_NO_PI) as libc::c_short;
     // SAFETY: the descriptor is open, and this request reads and writes one `ifreq`, which outlives the call.
     match unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, &raw mut request) } {

@@ -1,7 +1,7 @@
-//! A server's disk: a small ext4 on a loop device, or without root a plain folder.
+//! A server's disk: a small ext4 file system on a loop device, or without root a plain folder.
 //!
-//! The image holds what the server has flushed, and little else. It lies on a second file system, the *medium*.
-//! Freezing that one stalls the device without flushing anything that is above it.
+//! The image has what the server has flushed, and little else. It is stored on a second file system, the
+//! *medium*. Freezing the medium stalls the device without flushing the file system in the image.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -16,19 +16,21 @@ use rustix::fs::{FallocateFlags, fallocate};
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
 
-use super::tool;
+use super::tool::tool;
 
-/// Held, shared, while a disk is stalled. A process that waits for such a disk cannot even be killed.
+/// A shared lock on this file is held while a disk is stalled. A process that waits for such a disk cannot be
+/// killed.
 pub const STALL_LOCK: &str = "/run/stall.lock";
-/// Thaws when its standard input ends, as it does when the driver dies.
+/// This script freezes a file system, and thaws it when its standard input ends, as happens when the driver
+/// dies.
 const STALL: &str = r#"fsfreeze --freeze "$0" || exit; echo; timeout 60 cat; fsfreeze --unfreeze "$0""#;
 const DISK_MIB: u32 = 256;
-/// No timer commits the journal for the server, and no rename flushes a file for it.
+/// With these options, neither a timer nor a rename flushes data that the server has not flushed itself.
 const MOUNT_OPTIONS: &str = "loop,noatime,commit=3600,noauto_da_alloc";
 
 pub struct Disk {
     home: PathBuf,
-    own: bool,
+    isolated: bool,
 }
 
 /// A disk that takes no writes, until this is dropped.
@@ -38,8 +40,8 @@ impl Disk {
     pub async fn new(home: PathBuf, isolated: bool) -> Result<Self> {
         fs::create_dir_all(home.join("disk"))?;
         fs::create_dir_all(home.join("medium"))?;
-        let mut disk = Self { home, own: false };
-        disk.own = isolated && disk.make().await.is_ok();
+        let mut disk = Self { home, isolated: false };
+        disk.isolated = isolated && disk.make().await.is_ok();
         Ok(disk)
     }
 
@@ -59,8 +61,8 @@ impl Disk {
         tool(&format!("mount -o {MOUNT_OPTIONS} {0}/medium/image {0}/disk", self.home.display())).await
     }
 
-    pub fn is_own(&self) -> bool {
-        self.own
+    pub fn is_isolated(&self) -> bool {
+        self.isolated
     }
 
     /// The server's directory.
@@ -76,20 +78,20 @@ impl Disk {
         }
     }
 
-    /// Takes whatever room is free now.
+    /// Takes all the space that is free now.
     pub fn fill(&self) -> Result<()> {
-        ensure!(self.own, "only a disk of the run's own is filled");
-        let ballast = File::options().create(true).append(true).open(self.home.join("disk/ballast"))?;
-        // It fails for want of room, and keeps what it got.
-        let _ = fallocate(ballast, FallocateFlags::empty(), 0, u64::from(DISK_MIB) << 20);
+        ensure!(self.isolated, "only a disk of the run's own is filled");
+        let filler = File::options().create(true).append(true).open(self.home.join("disk/filler"))?;
+        // The call fails when the disk is full, and the file keeps the space that it got.
+        let _ = fallocate(filler, FallocateFlags::empty(), 0, u64::from(DISK_MIB) << 20);
         Ok(())
     }
 
     pub fn free(&self) -> Result<()> {
-        Ok(fs::remove_file(self.home.join("disk/ballast"))?)
+        Ok(fs::remove_file(self.home.join("disk/filler"))?)
     }
 
-    /// Spoils the log or the snapshot of a server that is not running, and says how.
+    /// Damages the log or the snapshot of a server that is not running, and returns a description.
     pub fn damage(&self, rng: &mut StdRng) -> Result<String> {
         let snapshot = rng.random_bool(0.5) && self.dir().join("snapshot").exists();
         let name = if snapshot { "snapshot" } else { "log/db" };
@@ -119,19 +121,20 @@ impl Disk {
         Ok(Stalled(child))
     }
 
-    /// Copies what has reached the stalled device, and lets it go on.
+    /// Copies what has reached the stalled device, and ends the stall.
     pub async fn capture(&self, Stalled(mut stall): Stalled) -> Result<()> {
         copy(&self.home.join("medium/image"), &self.home.join("captured")).await?;
         ensure!(stall.wait().await?.success(), "cannot thaw a disk");
         Ok(())
     }
 
-    /// Goes back to what was captured. The server must be gone.
+    /// Replaces the disk's contents with what was captured. The server must have exited.
     pub async fn revert(&self) -> Result<()> {
         let image = self.home.join("medium/image");
         let captured = self.home.join("captured");
         tool(&format!("umount {}/disk", self.home.display())).await?;
-        // A new file, since `mount` would use a loop device that still had the old one, and its cache.
+        // This makes a new file, since `mount` would otherwise reuse the old file's loop device and its
+        // cache.
         fs::remove_file(&image)?;
         copy(&captured, &image).await?;
         fs::remove_file(captured)?;

@@ -3,8 +3,10 @@
 mod clock;
 mod delay;
 mod disk;
+mod hosts;
 mod network;
 mod process;
+mod tool;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -18,25 +20,23 @@ use allot_model::NodeState;
 use anyhow::{Context, Result, anyhow, ensure};
 pub use clock::Clock;
 pub use disk::{Disk, STALL_LOCK};
+pub use hosts::{BALANCER, NODES, SERVERS};
 pub use network::{CLIENTS, Link, Network};
-pub use process::{Member, sweep};
+pub use process::{Member, clean_up};
 use rustix::process::Signal;
 use tokio::process::Command;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::history::{Kind, Record, Recorder, now};
-use crate::run::Settings;
+use crate::history::{FaultKind, Record, Recorder, now};
+use crate::options::Settings;
+use crate::progress::note;
 
-/// A cluster has three or five of these at a time.
-pub const SERVERS: [&str; 5] = ["s1", "s2", "s3", "s4", "s5"];
-pub const NODES: [&str; 3] = ["n1", "n2", "n3"];
-pub const BALANCER: &str = "balancer";
 pub const NODE_CPUS: u32 = 4;
-/// The product's default.
+/// Allot's default.
 pub const NODE_TIMEOUT: Duration = Duration::from_secs(15);
-/// For anything that must come about. Long, so that only being stuck uses it up, and never a slow machine.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+/// The timeout for anything that must happen. It is long, so that a slow machine does not reach it.
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 
 const HAPROXY_CFG: &str = include_str!("../../../cluster/haproxy.cfg");
 const CLIENT_PORT: u16 = 17340;
@@ -56,23 +56,14 @@ pub struct Rig {
     token: String,
 }
 
-/// Where everything lives that goes with the run.
+/// Returns the folder for the files that are removed when the run ends.
 pub fn scratch(settings: &Settings) -> PathBuf {
     if settings.isolated { "/run/chaos".into() } else { settings.out.join("scratch") }
 }
 
-/// Runs a tool of the system. No argument has a space, since paths here are beneath `/run`.
-async fn tool(line: &str) -> Result<()> {
-    let mut words = line.split_whitespace();
-    let mut command = Command::new(words.next().unwrap_or_default());
-    let output = command.args(words).stdin(Stdio::null()).output().await.with_context(|| line.to_owned())?;
-    ensure!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr).trim());
-    Ok(())
-}
-
-/// Tries until it succeeds, or returns the last error once [`PATIENCE`] is spent.
-pub async fn persist<T>(mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
-    let deadline = Instant::now() + PATIENCE;
+/// Repeats `attempt` until it succeeds, or returns its last error after [`TIMEOUT`].
+pub async fn retry<T>(mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         match attempt().await {
             Err(_) if Instant::now() < deadline => sleep(Duration::from_millis(300)).await,
@@ -87,7 +78,7 @@ impl Rig {
         let out = settings.out.clone();
         fs::create_dir_all(&scratch)?;
         fs::create_dir_all(out.join("logs"))?;
-        // Copies, so that a build during the run changes nothing.
+        // The binaries are copied, so that a build during the run changes nothing.
         fs::copy(&settings.binary, scratch.join("allot")).context("cannot copy the binary")?;
         fs::copy("/proc/self/exe", scratch.join("allot-chaos"))?;
         fs::write(scratch.join("haproxy.cfg"), HAPROXY_CFG)?;
@@ -106,9 +97,11 @@ impl Rig {
         for name in SERVERS {
             rig.define_server(name, settings.isolated).await?;
         }
-        NODES.into_iter().for_each(|name| rig.define_agent(name));
+        for name in NODES {
+            rig.define_agent(name);
+        }
         rig.define_balancer()?;
-        rig.found().await.context("cannot start the cluster")?;
+        rig.bootstrap().await.context("cannot start the cluster")?;
         Ok(rig)
     }
 
@@ -177,18 +170,18 @@ impl Rig {
         [("ALLOT_SERVERS".into(), self.url(BALANCER)), ("ALLOT_TOKEN".into(), self.token.clone())]
     }
 
-    async fn found(&self) -> Result<()> {
+    async fn bootstrap(&self) -> Result<()> {
         let voters = self.voters.borrow().clone();
         voters.iter().chain(&[BALANCER]).try_for_each(|name| self.member(name).start())?;
-        let founder = Client::new(voters.iter().map(|name| self.url(name)))?;
-        persist(async || Ok(founder.init("admin", &self.token).await?)).await?;
+        let client = Client::new(voters.iter().map(|name| self.url(name)))?;
+        retry(async || Ok(client.init("admin", &self.token).await?)).await?;
         NODES.iter().try_for_each(|name| self.member(name).start())?;
         self.await_nodes().await
     }
 
     pub async fn await_nodes(&self) -> Result<()> {
         let client = self.client(BALANCER)?;
-        persist(async || {
+        retry(async || {
             let nodes = client.nodes().all().await?;
             let ready = nodes.iter().filter(|node| node.state == NodeState::Ready).count();
             ensure!(ready == NODES.len(), "only {ready} nodes are ready");
@@ -197,15 +190,17 @@ impl Rig {
         .await
     }
 
-    /// What this machine would need for that kind of fault.
-    pub fn lacks(&self, kind: Kind) -> Option<&'static str> {
+    /// Returns what this machine lacks for that kind of fault, if anything.
+    pub fn lacks(&self, kind: FaultKind) -> Option<&'static str> {
         match kind {
-            Kind::Partition | Kind::LostReplies if !self.network.is_own() => Some("root and iproute2"),
-            Kind::Delay if !self.network.can_delay() => Some("root, iproute2 and /dev/net/tun"),
-            Kind::FullDisk | Kind::PowerLoss if !self.disks.values().all(Disk::is_own) => {
+            FaultKind::Partition | FaultKind::LostReplies if !self.network.is_isolated() => {
+                Some("root and iproute2")
+            }
+            FaultKind::Delay if !self.network.can_delay() => Some("root, iproute2 and /dev/net/tun"),
+            FaultKind::FullDisk | FaultKind::PowerLoss if !self.disks.values().all(Disk::is_isolated) => {
                 Some("root, loop devices and e2fsprogs")
             }
-            Kind::Clock if self.clocks.is_empty() => Some("libfaketime"),
+            FaultKind::Clock if self.clocks.is_empty() => Some("libfaketime"),
             _ => None,
         }
     }
@@ -214,8 +209,8 @@ impl Rig {
         self.recorder.record(record);
     }
 
-    /// Records a failure to make progress.
-    pub fn demand<T>(&self, what: &str, result: Result<T>) -> Option<T> {
+    /// Returns the value, or records the error as a failure to make progress.
+    pub fn require<T>(&self, what: &str, result: Result<T>) -> Option<T> {
         result.map_err(|error| self.record(Record::Stuck(now(), format!("{what}: {error:#}")))).ok()
     }
 
@@ -241,22 +236,22 @@ impl Rig {
         let mut command = Command::new(self.scratch.join("allot"));
         command.args(line.split_whitespace()).env_clear().envs(self.connection());
         let output = command.stdin(Stdio::null()).kill_on_drop(true).output();
-        Ok(timeout(PATIENCE, output).await.map_err(|_| anyhow!("`allot {line}` hangs"))??)
+        Ok(timeout(TIMEOUT, output).await.map_err(|_| anyhow!("`allot {line}` hangs"))??)
     }
 
     /// Repeats a command until it succeeds, as its user would.
-    pub async fn insist(&self, line: &str) -> Result<()> {
-        persist(async || {
+    pub async fn retry_command(&self, line: &str) -> Result<()> {
+        retry(async || {
             let output = self.allot(line).await?;
             let said = String::from_utf8_lossy(&output.stderr);
-            crate::note(format_args!("    allot {line}: {}", said.lines().last().unwrap_or("done")));
+            note(format_args!("    allot {line}: {}", said.lines().last().unwrap_or("done")));
             ensure!(output.status.success(), "`allot {line}`: {}", said.trim());
             Ok(())
         })
         .await
     }
 
-    /// The last that was seen, for aiming faults.
+    /// Returns the leader that was last seen, for choosing the targets of faults.
     pub fn leader(&self) -> Option<&'static str> {
         *self.leader.borrow()
     }
@@ -279,8 +274,9 @@ impl Rig {
         }
     }
 
-    /// Starts whatever should run and does not, so that one needless exit is reported as no more than that.
-    pub fn revive_all(&self) -> Result<()> {
+    /// Starts every member that should be running and is not, so that one unexpected exit causes no further
+    /// violations.
+    pub fn restart_stopped_members(&self) -> Result<()> {
         let voters = self.voters.borrow();
         voters.iter().chain(&NODES).chain(&[BALANCER]).try_for_each(|name| self.member(name).start())
     }
@@ -288,13 +284,13 @@ impl Rig {
     pub async fn stop(&self) -> Result<()> {
         for member in self.members.values() {
             member.signal(Signal::KILL);
-            member.gone().await;
+            member.exited().await;
         }
         for node in NODES {
             let kept = self.out.join(format!("logs/{node}-keeper.log"));
             fs::copy(self.scratch.join(node).join("keeper/log"), &kept)
                 .context("cannot keep a keeper's log")?;
-            self.record(Record::Exit(process::ending(&format!("{node}'s keeper"), &fs::read(kept)?)));
+            self.record(Record::Exit(process::killed_exit(&format!("{node}'s keeper"), &fs::read(kept)?)));
         }
         Ok(())
     }

@@ -3,17 +3,18 @@
 use anyhow::{Context, Result};
 
 use super::delay::{DEVICE, DelayLine};
-use super::{BALANCER, NODES, SERVERS, tool};
+use super::hosts::{BALANCER, NODES, SERVERS};
+use super::tool::tool;
 
 /// The far end of a link from the balancer.
 pub const CLIENTS: &str = "clients";
 
-/// From one host to another. The way back is a link of its own.
+/// One direction of the path between two hosts. The way back is another link.
 pub type Link = (&'static str, &'static str);
 
 pub struct Network {
-    /// If not, every host is an address on loopback.
-    own: bool,
+    /// Whether hosts have their own namespaces. If not, every host is an address on loopback.
+    isolated: bool,
     delay: Option<DelayLine>,
 }
 
@@ -26,18 +27,19 @@ fn number(host: &str) -> usize {
 }
 
 impl Network {
-    pub async fn new(own: bool) -> Result<Self> {
-        if !own {
-            return Ok(Self { own, delay: None });
+    pub async fn new(isolated: bool) -> Result<Self> {
+        if !isolated {
+            return Ok(Self { isolated, delay: None });
         }
-        // These are the namespace's own. Delayed packets come back by another device than they left by.
+        // These settings affect only the driver's namespace. Path filters are off, since delayed packets come
+        // back through another device.
         for (setting, value) in
             [("ip_forward", "1"), ("conf/all/rp_filter", "0"), ("conf/default/rp_filter", "0")]
         {
             std::fs::write(format!("/proc/sys/net/ipv4/{setting}"), value).context(setting)?;
         }
         tool("ip link set lo up").await?;
-        // So that a rule can also drop what is meant for the clients.
+        // The local table moves down, so that a rule can also drop packets for the clients.
         tool("ip rule add pref 1000 lookup local").await?;
         tool("ip rule del pref 0").await?;
         for host in hosts() {
@@ -59,11 +61,11 @@ impl Network {
             tool(&format!("ip link set {DEVICE} up")).await?;
             tool(&format!("ip route add default dev {DEVICE} table 100")).await?;
         }
-        Ok(Self { own, delay })
+        Ok(Self { isolated, delay })
     }
 
-    pub fn is_own(&self) -> bool {
-        self.own
+    pub fn is_isolated(&self) -> bool {
+        self.isolated
     }
 
     pub fn can_delay(&self) -> bool {
@@ -71,10 +73,10 @@ impl Network {
     }
 
     pub fn ip(&self, host: &str) -> String {
-        match (self.own, host) {
+        match (self.isolated, host) {
             (true, CLIENTS) => format!("10.77.{}.1", number(BALANCER)),
             (true, _) => format!("10.77.{}.2", number(host)),
-            // The driver's id keeps runs apart.
+            // The driver's process id keeps the addresses of different runs apart.
             (false, _) => {
                 let [_, high, middle, low] = (std::process::id() << 4 | number(host) as u32).to_be_bytes();
                 format!("127.{high}.{middle}.{low}")
@@ -82,26 +84,26 @@ impl Network {
         }
     }
 
-    /// The words that put a command on that host.
+    /// Returns the arguments that run a command on that host.
     pub fn enter(&self, host: &str) -> Vec<String> {
-        if self.own { vec!["nsenter".into(), format!("--net=/run/netns/{host}")] } else { Vec::new() }
+        if self.isolated { vec!["nsenter".into(), format!("--net=/run/netns/{host}")] } else { Vec::new() }
     }
 
-    /// Drops every packet on these links, in silence.
+    /// Silently drops every packet on these links.
     pub async fn cut(&self, links: &[Link]) -> Result<()> {
         self.rules("add", links, "pref 10 blackhole").await
     }
 
-    pub async fn mend(&self, links: &[Link]) -> Result<()> {
+    pub async fn heal(&self, links: &[Link]) -> Result<()> {
         self.rules("del", links, "pref 10 blackhole").await
     }
 
-    pub async fn slow(&self, links: &[Link], millis: u64) -> Result<()> {
+    pub async fn add_delay(&self, links: &[Link], millis: u64) -> Result<()> {
         self.delay.as_ref().context("there is no delay line")?.set(millis);
         self.rules("add", links, "pref 20 lookup 100").await
     }
 
-    pub async fn hasten(&self, links: &[Link]) -> Result<()> {
+    pub async fn remove_delay(&self, links: &[Link]) -> Result<()> {
         self.rules("del", links, "pref 20 lookup 100").await
     }
 

@@ -1,4 +1,5 @@
-//! Servers, agents and the balancer as processes. Every exit is recorded, asked for or not.
+//! Servers, agents and the balancer as processes. Every exit is recorded, whether or not the driver caused
+//! it.
 
 use std::fs::{self, File};
 use std::os::unix::process::ExitStatusExt;
@@ -12,11 +13,11 @@ use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use tokio::process::Command;
 use tokio::sync::watch;
 
-use super::Clock;
+use super::clock::Clock;
 use crate::history::{Exit, Record, Recorder, now};
 
 #[derive(Clone, Copy)]
-struct Life {
+struct Running {
     pid: Pid,
     sent: Option<Signal>,
 }
@@ -27,7 +28,7 @@ pub struct Member {
     command: Vec<String>,
     dir: PathBuf,
     log: PathBuf,
-    life: watch::Sender<Option<Life>>,
+    running: watch::Sender<Option<Running>>,
     recorder: Arc<Recorder>,
 }
 
@@ -40,7 +41,7 @@ impl Member {
             command: Vec::new(),
             dir: dir.into(),
             log: out.join(format!("logs/{name}.log")),
-            life: watch::Sender::new(None),
+            running: watch::Sender::new(None),
             recorder,
         }
     }
@@ -49,9 +50,9 @@ impl Member {
         self.command.extend(args.into_iter().map(Into::into));
     }
 
-    /// Does nothing if it is running.
+    /// Starts the process, unless it is already running.
     pub fn start(&self) -> Result<()> {
-        if self.life.borrow().is_some() {
+        if self.running.borrow().is_some() {
             return Ok(());
         }
         let log = File::options().create(true).append(true).open(&self.log)?;
@@ -61,23 +62,23 @@ impl Member {
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
         let mut child = command.spawn().with_context(|| format!("cannot start {}", self.name))?;
         let pid = child.id().and_then(|id| Pid::from_raw(id as i32)).context("a child has no id")?;
-        self.life.send_replace(Some(Life { pid, sent: None }));
+        self.running.send_replace(Some(Running { pid, sent: None }));
 
         let name = self.name;
-        let life = self.life.clone();
+        let running = self.running.clone();
         let recorder = self.recorder.clone();
         let log = self.log.clone();
         let dir = self.dir.display().to_string();
         tokio::spawn(async move {
             let status = child.wait().await.ok();
-            Clock::tidy_after(pid);
+            Clock::clean_up_after(pid);
             let log = fs::read(log).unwrap_or_default();
             recorder.record(Record::Exit(Exit {
-                sent: life.send_replace(None).and_then(|life| life.sent).map(Signal::as_raw),
+                sent: running.send_replace(None).and_then(|running| running.sent).map(Signal::as_raw),
                 code: status.and_then(|status| status.code()),
                 signal: status.and_then(|status| status.signal()),
                 dir,
-                ..ending(name, log.get(earlier..).unwrap_or_default())
+                ..killed_exit(name, log.get(earlier..).unwrap_or_default())
             }));
         });
         Ok(())
@@ -85,27 +86,27 @@ impl Member {
 
     /// The driver has one thread, so the id cannot have been reaped and used again.
     pub fn signal(&self, signal: Signal) {
-        self.life.send_modify(|life| {
-            let Some(life) = life else { return };
-            let _ = kill_process(life.pid, signal);
+        self.running.send_modify(|running| {
+            let Some(running) = running else { return };
+            let _ = kill_process(running.pid, signal);
             if [Signal::KILL, Signal::TERM].contains(&signal) {
-                life.sent = Some(signal);
+                running.sent = Some(signal);
             }
         });
     }
 
-    pub async fn gone(&self) {
-        let _ = self.life.subscribe().wait_for(Option::is_none).await;
+    pub async fn exited(&self) {
+        let _ = self.running.subscribe().wait_for(Option::is_none).await;
     }
 
     pub async fn kill(&self) {
         self.signal(Signal::KILL);
-        self.gone().await;
+        self.exited().await;
     }
 }
 
-/// The end of a process that the driver killed, and that wrote `log`.
-pub fn ending(member: &str, log: &[u8]) -> Exit {
+/// Returns the exit of a process that the driver killed, and that wrote `log`.
+pub fn killed_exit(member: &str, log: &[u8]) -> Exit {
     let log = String::from_utf8_lossy(log);
     let lines: Vec<_> = log.lines().collect();
     let panic = lines.iter().position(|line| line.contains("panicked at"));
@@ -120,8 +121,9 @@ pub fn ending(member: &str, log: &[u8]) -> Exit {
     }
 }
 
-/// Cleans up where no namespace does. The driver is a subreaper, so each round's orphans are the next one's children.
-pub fn sweep(scratch: &Path) {
+/// Kills every descendant and removes `scratch`, for runs that have no namespace to do so. The driver is a
+/// subreaper, so the orphans of one round are its children in the next.
+pub fn clean_up(scratch: &Path) {
     let parent = std::process::id().to_string();
     let child = |entry: fs::DirEntry| {
         let stat = fs::read_to_string(entry.path().join("stat")).ok()?;
@@ -137,7 +139,7 @@ pub fn sweep(scratch: &Path) {
         for pid in children {
             let _ = kill_process(pid, Signal::KILL);
             let _ = waitpid(Some(pid), WaitOptions::NOHANG);
-            Clock::tidy_after(pid);
+            Clock::clean_up_after(pid);
         }
         std::thread::sleep(Duration::from_millis(10));
     }

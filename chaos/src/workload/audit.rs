@@ -1,15 +1,15 @@
-//! Once all is healed: demands that the work ends, and reads everything back.
+//! The final audit. Once every fault has ended, it checks that the work finishes, and reads everything back.
 
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 
 use super::Workload;
-use crate::history::{Job, Reply, Seen};
-use crate::rig::{NODE_CPUS, NODES, persist};
+use crate::history::{Job, JobStatus, Reply};
+use crate::rig::{NODE_CPUS, NODES, retry};
 
 async fn answered(mut call: impl AsyncFnMut() -> Reply) -> Result<Reply> {
-    persist(async || match call().await {
+    retry(async || match call().await {
         Reply::Failed(cause) | Reply::Unknown(cause) => bail!(cause),
         reply => Ok(reply),
     })
@@ -20,23 +20,23 @@ impl Workload {
     pub async fn audit(&self) -> Result<()> {
         let rig = &self.rig;
         let admin = &self.admin;
-        if rig.demand("every node is ready", rig.await_nodes().await).is_none() {
+        if rig.require("every node is ready", rig.await_nodes().await).is_none() {
             return Ok(());
         }
         for service in self.services.take() {
-            rig.demand("a service is cancelled", answered(async || admin.cancel(&service).await).await);
+            rig.require("a service is cancelled", answered(async || admin.cancel(&service).await).await);
         }
         let tasks = NODES.len() as u32;
         let last = Job { name: self.new_name("last"), tasks, cpus: NODE_CPUS, ..Job::default() };
         let submitted = admin.submit(last, Duration::from_millis(100), "").await?;
-        rig.demand("a job is accepted", submitted.ok_or_else(|| anyhow::anyhow!("it was not")));
-        rig.demand("every job that can run ends", persist(async || self.all_ended().await).await);
+        rig.require("a job is accepted", submitted.ok_or_else(|| anyhow::anyhow!("it was not")));
+        rig.require("every job that can run ends", retry(async || self.all_ended().await).await);
 
         let listing = answered(async || admin.list_jobs().await).await;
-        if let Some(Reply::Jobs(jobs)) = rig.demand("the jobs are listed", listing) {
-            rig.demand("everything is read back", self.read_back(&jobs).await);
+        if let Some(Reply::Jobs(jobs)) = rig.require("the jobs are listed", listing) {
+            rig.require("everything is read back", self.read_back(&jobs).await);
         }
-        let all_answer = persist(async || {
+        let all_answer = retry(async || {
             let reply = self.verify().await;
             let voters = rig.voters.borrow();
             ensure!(
@@ -45,7 +45,7 @@ impl Workload {
             );
             Ok(())
         });
-        rig.demand("every server gives its digest", all_answer.await);
+        rig.require("every server gives its digest", all_answer.await);
         Ok(())
     }
 
@@ -59,7 +59,7 @@ impl Workload {
         Ok(())
     }
 
-    async fn read_back(&self, jobs: &[Seen]) -> Result<()> {
+    async fn read_back(&self, jobs: &[JobStatus]) -> Result<()> {
         answered(async || self.admin.export_queues().await).await?;
         for digest in self.blobs.take() {
             answered(async || self.admin.download(digest).await).await?;

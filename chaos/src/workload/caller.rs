@@ -13,14 +13,14 @@ use allot_model::{Digest, Input, InputKind, JobId, JobRef, JobView};
 use anyhow::Result;
 use futures_util::TryStreamExt;
 
-use crate::history::{Call, Job, Op, Queue, Record, Reply, Seen, Text, now};
+use crate::history::{Call, Job, JobStatus, Op, Queue, Record, Reply, Text, now};
 use crate::rig::Rig;
 use crate::task::{INPUT, OUTPUT, checksum};
 
 /// A job as its owner knows it.
 #[derive(Clone)]
 pub struct Handle {
-    /// Its key, or else its name.
+    /// The job's key, or its name if it has no key.
     pub name: String,
     pub job: JobRef,
 }
@@ -51,9 +51,9 @@ fn queue_file(version: u32, cap: u32) -> String {
     )
 }
 
-fn seen(job: JobView) -> Seen {
+fn seen(job: JobView) -> JobStatus {
     let allot_model::TaskCounts { waiting, running, succeeded, failed, cancelled } = job.tasks;
-    Seen { id: job.id.0, name: job.name.to_string(), waiting, running, succeeded, failed, cancelled }
+    JobStatus { id: job.id.0, name: job.name.to_string(), waiting, running, succeeded, failed, cancelled }
 }
 
 impl Caller {
@@ -167,8 +167,8 @@ impl Caller {
         self.client.download(digest, None).await?.pieces.map_ok(Vec::from).try_concat().await
     }
 
-    /// Of a job that has succeeded.
-    pub async fn outputs(&self, job: &Seen) -> Reply {
+    /// Reads the outputs of a job that has succeeded.
+    pub async fn outputs(&self, job: &JobStatus) -> Reply {
         self.record(Call::Outputs(job.name.clone()), async {
             let mut texts = Vec::new();
             for output in self.client.outputs(JobId(job.id)).all().await? {
@@ -180,8 +180,8 @@ impl Caller {
         .await
     }
 
-    /// Of a job that has succeeded.
-    pub async fn logs(&self, job: &Seen) -> Reply {
+    /// Reads the logs of a job that has succeeded.
+    pub async fn logs(&self, job: &JobStatus) -> Reply {
         self.record(Call::Logs(job.name.clone()), async {
             let view = self.client.job(&JobId(job.id).into()).await?;
             let mut reader = self.client.logs(view, LogOptions::default());

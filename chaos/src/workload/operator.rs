@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::Workload;
 use crate::history::{Call, Reply};
-use crate::rig::{BALANCER, NODES, persist};
+use crate::rig::{BALANCER, NODES, retry};
 
 impl Workload {
     pub(super) async fn change_queues(&self, mut rng: StdRng) -> Result<()> {
@@ -28,12 +28,12 @@ impl Workload {
             let resume = format!("nodes resume {node}");
             self.admin.command(Call::Drain(node.into()), &drain, done).await;
             self.pause(rng.random_range(1000..6000)).await;
-            let resumed = persist(async || {
+            let resumed = retry(async || {
                 let reply = self.admin.command(Call::Resume(node.into()), &resume, done).await;
                 ensure!(reply == Reply::Done, "{reply:?}");
                 Ok(())
             });
-            self.rig.demand("a drained node resumes", resumed.await);
+            self.rig.require("a drained node resumes", resumed.await);
         }
         Ok(())
     }
@@ -46,7 +46,7 @@ impl Workload {
     }
 
     pub async fn verify(&self) -> Reply {
-        // It fails if a server is down, and still shows the others' digests.
+        // The command fails if a server is down, but still prints the other servers' digests.
         let read = |_, json: &[u8]| {
             let report: Value = serde_json::from_slice(json).ok()?;
             let digest =

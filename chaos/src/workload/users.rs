@@ -14,18 +14,18 @@ use super::{Caller, Handle, Workload};
 use crate::history::{Job, Queue, Reply};
 use crate::rig::BALANCER;
 
-/// For each user, so that the backlog stays short.
+/// The most live jobs of each user, so that the backlog stays short.
 const LIVE_JOBS: usize = 3;
 
 impl Workload {
-    /// Submits jobs that run, follows them, cancels some, and reads what the others left.
+    /// Submits jobs, follows them, cancels some, and reads the outputs and logs of those that succeed.
     pub(super) async fn run_jobs(&self, queue: Queue, mut rng: StdRng) -> Result<()> {
         let caller = self.caller(format!("{queue:?}").to_lowercase(), BALANCER)?;
         let mut live = VecDeque::new();
-        // Urgent work comes seldom, so that it does not excuse every death in the batch queue.
-        let (most, eagerness) = if queue == Queue::Urgent { (1, 0.08) } else { (LIVE_JOBS, 0.6) };
+        // Urgent jobs are rare, so that preemption does not explain every stopped task in the batch queue.
+        let (most, submit_chance) = if queue == Queue::Urgent { (1, 0.08) } else { (LIVE_JOBS, 0.6) };
         while self.pause(rng.random_range(50..400)).await {
-            if live.len() < most && rng.random_bool(eagerness) {
+            if live.len() < most && rng.random_bool(submit_chance) {
                 live.extend(self.submit_work(&caller, queue, &mut rng).await?);
             } else if let Some(handle) = live.pop_front() {
                 if rng.random_ratio(1, 30) {
@@ -50,7 +50,7 @@ impl Workload {
     async fn submit_work(&self, caller: &Caller, queue: Queue, rng: &mut StdRng) -> Result<Option<Handle>> {
         let mut input = None;
         if rng.random_ratio(1, 3) {
-            // Some take more than one piece.
+            // Some blobs are large enough to be uploaded in several pieces.
             let mut bytes =
                 vec![0; if rng.random_ratio(1, 12) { 1_200_000 } else { rng.random_range(16..20_000) }];
             rng.fill_bytes(&mut bytes);
@@ -79,7 +79,8 @@ impl Workload {
         caller.submit(job, Duration::from_millis(millis), "").await
     }
 
-    /// One of a few keys that all clients share. They change now and then, to keep each one's history short.
+    /// Returns one of a few keys that all clients share. The keys change over time, to keep each one's
+    /// history short.
     fn shared_key(&self, rng: &mut StdRng) -> Handle {
         let name = format!("key-{}-{}", self.began.elapsed().as_secs() / 15, rng.random_range(0..2));
         Handle { job: JobRef::Key(name.clone()), name }
@@ -93,7 +94,7 @@ impl Workload {
     pub(super) async fn contend_for_keys(&self, number: u32, mut rng: StdRng) -> Result<()> {
         let mut caller = self.caller(format!("keys{number}"), BALANCER)?;
         if number == 1 {
-            // It gives up early, and so leaves changes whose outcome is unknown.
+            // This client gives up early, and so leaves changes whose outcome is unknown.
             caller.client = caller.client.retrying_for(Duration::from_secs(2));
         }
         while self.pause(rng.random_range(30..300)).await {
@@ -107,7 +108,8 @@ impl Workload {
         Ok(())
     }
 
-    /// Goes round the balancer, which would hide a server that is cut off and answers from its old state.
+    /// Reads from one server directly. The balancer would hide a partitioned server that answers from stale
+    /// state.
     pub(super) async fn read_from(&self, server: &'static str, mut rng: StdRng) -> Result<()> {
         let mut caller = self.caller(format!("read-{server}"), server)?;
         caller.client = caller.client.retrying_for(Duration::ZERO);
@@ -124,11 +126,12 @@ impl Workload {
         Ok(())
     }
 
-    /// These jobs have no key, which would refuse a second copy and so hide it.
-    pub(super) async fn submit_in_rushes(&self, number: u32) -> Result<()> {
+    /// Submits jobs with no key, since a key would make the servers refuse a doubled submission and so hide
+    /// it.
+    pub(super) async fn submit_in_bursts(&self, number: u32) -> Result<()> {
         let caller = self.caller(format!("rush{number}"), BALANCER)?;
         while self.pause(25).await {
-            if Instant::now() < self.rush_until.get() {
+            if Instant::now() < self.burst_until.get() {
                 caller.submit(self.parked(&caller, None), Duration::ZERO, "").await?;
             }
         }
