@@ -1,45 +1,40 @@
 #!/usr/bin/env bash
-# Checks the systemd units, and runs the Compose file through the death of its leader. It says what it had to leave out.
-# It needs no registry: the base image is made of this machine's own programs.
-# Usage: cluster/check.sh [PATH-TO-ALLOT]
+# Checks the deployment files: the parts that are named, or both. A part fails if its tools are missing.
+#   units    Verifies the systemd units with systemd-analyze.
+#   compose  Runs the Compose file through the death of its leader. It needs no registry, since the base image is made of
+#            this machine's own programs.
+# Usage: cluster/check.sh [PATH-TO-ALLOT [PART...]]
 set -euo pipefail
 allot=$(realpath "${1:-target/release/allot}")
+parts=("${@:2}")
+[ ${#parts[@]} -gt 0 ] || parts=(units compose)
 here=$(dirname "$(realpath "$0")")
 dir=$(mktemp -d)
 trap 'rm -rf "$dir"' EXIT
 PATH=$PATH:/usr/sbin
 
-if command -v systemd-analyze >/dev/null; then
+check_units() {
   for unit in "$here"/*.service; do
     sed "s|/usr/local/bin/allot|$allot|" "$unit" >"$dir/${unit##*/}"
   done
-  # A mistyped setting is only a warning, as is one that an older systemd does without.
+  # systemd only warns of a mistyped setting, so warnings fail too. An older systemd does not know DelegateSubgroup.
   if ! complaints=$(systemd-analyze verify "$dir"/*.service 2>&1) || grep -v DelegateSubgroup <<<"$complaints" | grep -q allot-; then
     echo "$complaints" >&2
     exit 1
   fi
-  echo "The systemd units are sound."
-else
-  echo "The systemd units were NOT checked: there is no systemd-analyze."
-fi
+  echo "The systemd units are valid."
+}
 
-if ! timeout 20 docker info >/dev/null 2>&1; then
-  echo "Compose was NOT tested: no Docker engine answers."
-  exit
-elif docker compose version >/dev/null 2>&1; then
-  tool=(docker compose)
-elif command -v docker-compose >/dev/null; then
-  tool=(docker-compose)
-else
-  echo "Compose was NOT tested: it is not installed."
-  exit
-fi
-
-project=allot-check-$$-$RANDOM
-export ALLOT_IMAGE=$project HAPROXY_IMAGE=$project-base ALLOT_PORT=0 COMPOSE_HTTP_TIMEOUT=180
 compose() { timeout 240 "${tool[@]}" -p "$project" -f "$here/compose.yaml" -f "$dir/isolated.yaml" "$@"; }
 client() { compose exec -T n1 allot "$@" </dev/null; }
-echo 'networks: {default: {internal: true}}' >"$dir/isolated.yaml"
+leader() { client cluster status --json | sed -n 's/.*"leader": "\(.*\)".*/\1/p'; }
+
+# Ships a file to a task, and expects to read it in the task's output.
+run_a_job() {
+  local output
+  output=$(client run --file /etc/hostname#name -- cat name)
+  [ "$output" = "$(compose exec -T n1 cat /etc/hostname </dev/null)" ]
+}
 
 clean_up() {
   local status=$?
@@ -49,35 +44,46 @@ clean_up() {
   rm -rf "$dir"
   exit "$status"
 }
-trap clean_up EXIT
 
-mkdir -p "$dir"/base/{bin,tmp} "$dir/context"
-chmod 1777 "$dir/base/tmp"
-for program in sh mkdir chown cat haproxy; do
-  cp "$(command -v "$program")" "$dir/base/bin/"
-done
-ldd "$allot" "$dir"/base/bin/* | awk '/^\t/' | grep -o '/[^ ]*' | sort -u | xargs cp --parents -t "$dir/base"
-tar -C "$dir/base" --owner 0 --group 0 -c . | docker import -c 'ENV PATH=/usr/local/bin:/bin' - "$HAPROXY_IMAGE" >/dev/null
-strip -o "$dir/context/allot" "$allot"
-docker build --quiet --force-rm --network none --build-arg "BASE=$HAPROXY_IMAGE" -t "$ALLOT_IMAGE" \
-  -f "$here/Dockerfile" "$dir/context" >/dev/null
-
-# Ships a file to a task, and expects to read it in the task's output.
-run_a_job() {
-  local output
-  output=$(client run --file /etc/hostname#name -- cat name)
-  [ "$output" = "$(compose exec -T n1 cat /etc/hostname </dev/null)" ]
+build_images() {
+  mkdir -p "$dir"/base/{bin,tmp} "$dir/context"
+  chmod 1777 "$dir/base/tmp"
+  for program in sh mkdir chown cat haproxy; do
+    cp "$(command -v "$program")" "$dir/base/bin/"
+  done
+  ldd "$allot" "$dir"/base/bin/* | awk '/^\t/' | grep -o '/[^ ]*' | sort -u | xargs cp --parents -t "$dir/base"
+  tar -C "$dir/base" --owner 0 --group 0 -c . | docker import -c 'ENV PATH=/usr/local/bin:/bin' - "$HAPROXY_IMAGE" >/dev/null
+  strip -o "$dir/context/allot" "$allot"
+  docker build --quiet --force-rm --network none --build-arg "BASE=$HAPROXY_IMAGE" -t "$ALLOT_IMAGE" \
+    -f "$here/Dockerfile" "$dir/context" >/dev/null
 }
-leader() { client cluster status --json | sed -n 's/.*"leader": "\(.*\)".*/\1/p'; }
 
-compose up -d
-run_a_job
-first=$(leader)
-compose kill "${first:?there is no leader}"
-run_a_job
-# With one of three already gone, the next job needs the first to have come back.
-compose start "$first"
-second=$(leader)
-compose stop "${second:?there is no leader}"
-run_a_job
-echo "Compose ran jobs before and after $first was killed, and after $second was stopped."
+check_compose() {
+  tool=(docker compose)
+  docker compose version >/dev/null 2>&1 || tool=(docker-compose)
+  project=allot-check-$$-$RANDOM
+  export ALLOT_IMAGE=$project HAPROXY_IMAGE=$project-base ALLOT_PORT=0 COMPOSE_HTTP_TIMEOUT=180
+  echo 'networks: {default: {internal: true}}' >"$dir/isolated.yaml"
+  trap clean_up EXIT
+  build_images
+
+  compose up -d
+  run_a_job
+  first=$(leader)
+  compose kill "${first:?there is no leader}"
+  run_a_job
+  # With one of three already gone, the next job needs the first to have come back.
+  compose start "$first"
+  second=$(leader)
+  compose stop "${second:?there is no leader}"
+  run_a_job
+  echo "Compose ran jobs before and after $first was killed, and after $second was stopped."
+}
+
+for part in "${parts[@]}"; do
+  case $part in
+    units) check_units ;;
+    compose) check_compose ;;
+    *) echo "There is no part '$part'. The parts are: units compose" >&2 && exit 2 ;;
+  esac
+done

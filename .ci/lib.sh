@@ -1,0 +1,104 @@
+# shellcheck shell=bash
+# Helpers for .ci/run and .ci/extended, which source this file from the repository's root.
+#
+# A check is a command or a shell function, run by `check`. Each check installs what it needs. A check that cannot run on
+# this machine calls `not_run`, so that the summary never counts it as passed.
+
+export PATH=$PATH:/usr/sbin
+# Optional data that is kept outside the repository: samples, conformance cases and traces.
+shared=${ALLOT_SHARED:-../shared}
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+summary=()
+passed=0
+failed=0
+skipped=0
+
+minutes() { printf '%d:%02d' $(($1 / 60)) $(($1 % 60)); }
+
+# Usage: check TITLE COMMAND...
+# Runs the command in a subshell, which stops at its first error, and records the result. Later checks run in any case.
+check() {
+  local title=$1 began=$SECONDS status result
+  printf '\n== %s (at %s)\n' "$title" "$(minutes $SECONDS)"
+  rm -f "$scratch/reason"
+  # Inside `if` or before `||`, the subshell would ignore `set -e`.
+  set +e
+  (
+    set -e
+    "${@:2}"
+  )
+  status=$?
+  set -e
+  if [ $status -ne 0 ]; then
+    result=FAILED failed=$((failed + 1))
+  elif [ -e "$scratch/reason" ]; then
+    result="NOT RUN" skipped=$((skipped + 1)) title+=": $(<"$scratch/reason")"
+  else
+    result=passed passed=$((passed + 1))
+  fi
+  summary+=("$(printf '%-8s %6s  %s' "$result" "$(minutes $((SECONDS - began)))" "$title")")
+}
+
+# Usage: not_run REASON
+# Ends the current check, which is then reported as not run.
+not_run() {
+  echo "$1" | tee "$scratch/reason"
+  exit 0
+}
+
+# Lists every check with its result, and fails if any check failed.
+summarise() {
+  printf '\n== Summary (at %s)\n' "$(minutes $SECONDS)"
+  printf '%s\n' "${summary[@]}"
+  echo "Checks: $passed passed, $failed failed, $skipped NOT RUN."
+  [ $failed -eq 0 ]
+}
+
+# Usage: need PROGRAM=PACKAGE...
+# Installs the Debian packages whose programs are missing.
+need() {
+  local missing=() pair sudo=()
+  for pair in "$@"; do
+    command -v "${pair%=*}" >/dev/null || missing+=("${pair#*=}")
+  done
+  [ ${#missing[@]} -gt 0 ] || return 0
+  [ "$(id -u)" -eq 0 ] || sudo=(sudo)
+  "${sudo[@]}" apt-get update -qq
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}"
+}
+
+need_build_tools() { need c++=build-essential; }
+
+need_python() {
+  need python3=python3
+  python3 -c 'import ensurepip' 2>/dev/null || need python3-venv=python3-venv
+}
+
+need_micromamba() {
+  command -v micromamba >/dev/null || not_run "there is no micromamba, to install its tools from conda-forge"
+}
+
+need_root() { [ "$(id -u)" -eq 0 ] || not_run "it needs root"; }
+
+# Usage: need_shared FOLDER
+need_shared() { [ -d "$shared/$1" ] || not_run "there is no $shared/$1"; }
+
+# Every debug build names the whole workspace and its tests. Any other choice has other features, and so compiles again.
+build_debug() { cargo build --workspace --bins --tests --locked; }
+
+build_release() { cargo build --release --locked; }
+
+# Usage: cargo_test [ARGUMENT...]
+# Runs `cargo test --workspace`, which on its own would succeed when a filter matches no test.
+cargo_test() {
+  cargo test --workspace "$@" | tee "$scratch/tests"
+  if ! grep -Eq '^test result: .* [1-9][0-9]* passed' "$scratch/tests"; then
+    echo "No test matches: $*" >&2
+    return 1
+  fi
+}
+
+# Usage: ignored_tests FILTER [FLAG...]
+# Runs end-to-end tests that a plain `cargo test` leaves out.
+ignored_tests() { cargo_test --test e2e -- --ignored "$@"; }
