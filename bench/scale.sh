@@ -24,7 +24,7 @@ read -r leader address < <("$allot" cluster status --json | python3 -c '
 import json, sys
 print(*next((it["name"], it["address"]) for it in json.load(sys.stdin)["servers"] if it["role"] == "leader"))')
 
-# The commits so far, those of them that took at most 50 ms, and the snapshots.
+# Prints the number of commits so far, how many of them took at most 50 ms, and the number of snapshots.
 counts() {
   curl -s "$address/metrics" | awk '
     /^allot_raft_commit_seconds_count/ { all = $2 }
@@ -49,7 +49,7 @@ done
 has_started() { "$allot" status "$1" --json | grep -E '"started_at": *"'; }
 began=$(millis)
 kill -KILL "$(cat "$dir/cluster/$leader/pid")"
-# While its directory is locked it cannot start again, and take the cores from the others.
+# Locking its directory keeps the killed server from restarting and competing with the others for cores.
 exec {lock}<"$dir/cluster/$leader/data/lock"
 flock "$lock"
 job=$("$allot" submit --queue root.d0.t0.q0 -- work)

@@ -20,7 +20,7 @@ measure() {
 }
 median() { sort -n "$dir/$1" | sed -n "$(((rounds + 1) / 2))p"; }
 
-# In turns, so that a change in the machine's load falls on all alike.
+# The settings are measured in turns, so that a change in the machine's load affects them all equally.
 for _ in $(seq "$rounds"); do
   for scheme in http https; do
     measure $scheme false

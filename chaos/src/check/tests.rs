@@ -138,10 +138,7 @@ fn violates<T>(property: Property, alter: impl FnOnce(&mut History) -> T) {
     alter(&mut history);
     history.attempts.sort_by_key(|attempt| attempt.from);
     let found = check(&history);
-    assert!(
-        !found.is_empty() && found.iter().all(|violation| violation.property == property),
-        "{found:#?}"
-    );
+    assert!(!found.is_empty() && found.iter().all(|violation| violation.property == property), "{found:#?}");
 }
 
 #[test]
