@@ -31,7 +31,7 @@ const REFLECTION_BYTES: usize = 4 << 10;
 const METRICS_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// Those that are served in plain text even beside TLS.
-fn checks(server: &Arc<Server>) -> Router {
+fn health_checks(server: &Arc<Server>) -> Router {
     let server = server.clone();
     Router::new()
         .route("/healthz", get(async || "ok\n"))
@@ -40,14 +40,22 @@ fn checks(server: &Arc<Server>) -> Router {
 
 pub(crate) fn routes(server: &Arc<Server>, metrics: PrometheusHandle) -> anyhow::Result<Router> {
     let service = Service(server.clone());
-    let scraped = server.clone();
+    let exporter = Arc::new(metrics::Exporter {
+        recorded: metrics,
+        states: server.states.clone(),
+        readiness: server.readiness.clone(),
+        observer: server.observer.clone(),
+        counters: server.counts.clone(),
+        from_state: Default::default(),
+        refreshing: Default::default(),
+    });
     let reflection = || {
         let builder = tonic_reflection::server::Builder::configure();
         builder
             .register_encoded_file_descriptor_set(allot_api::proto::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let scrape = async move || ([(CONTENT_TYPE, METRICS_TYPE)], metrics::scrape(scraped, metrics).await);
+    let scrape = async move || ([(CONTENT_TYPE, METRICS_TYPE)], exporter.scrape().await);
     Ok(Routes::new(AllotServer::new(service.clone()).max_decoding_message_size(MESSAGE_BYTES))
         .add_service(HealthServer::new(service.clone()))
         .add_service(AgentsServer::new(service).max_decoding_message_size(MESSAGE_BYTES))
@@ -55,7 +63,7 @@ pub(crate) fn routes(server: &Arc<Server>, metrics: PrometheusHandle) -> anyhow:
         .add_service(reflection().build_v1alpha()?.max_decoding_message_size(REFLECTION_BYTES))
         .into_axum_router()
         .route_layer(from_fn_with_state(server.clone(), grpc::guard))
-        .merge(checks(server))
+        .merge(health_checks(server))
         .merge(dashboard::routes(server))
         .merge(rest::routes(server))
         .route("/metrics", get(scrape))
@@ -71,7 +79,7 @@ pub(crate) async fn serve(
 ) {
     let port = match tls {
         Some(acceptor) => {
-            Port { plain: checks(&server).fallback(ask_for_tls), secure: Some((acceptor, all)) }
+            Port { plain: health_checks(&server).fallback(ask_for_tls), secure: Some((acceptor, all)) }
         }
         None => Port { plain: all, secure: None },
     };
@@ -89,12 +97,12 @@ pub(crate) async fn serve(
 }
 
 async fn ask_for_tls(headers: HeaderMap) -> Response {
-    const WORDS: &str = "this server takes only TLS; write its address with https://";
+    const MESSAGE: &str = "this server takes only TLS; write its address with https://";
     match headers.get(CONTENT_TYPE) {
         Some(kind) if kind.as_bytes().starts_with(b"application/grpc") => {
-            Status::invalid_argument(WORDS).into_http()
+            Status::invalid_argument(MESSAGE).into_http()
         }
-        _ => (StatusCode::BAD_REQUEST, format!("{WORDS}\n")).into_response(),
+        _ => (StatusCode::BAD_REQUEST, format!("{MESSAGE}\n")).into_response(),
     }
 }
 

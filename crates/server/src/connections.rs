@@ -22,7 +22,7 @@ use crate::readiness::Phase;
 use crate::server::Server;
 
 /// From a connection's start to its first request.
-const OPENING: Duration = Duration::from_secs(10);
+const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// A client that has gone, or reads nothing, loses its connection after the sum of these.
 const PING_AFTER: Duration = Duration::from_secs(20);
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
@@ -44,7 +44,7 @@ impl Port {
     pub(crate) async fn serve(self, listener: TcpListener, server: &Arc<Server>) {
         let port = Arc::new(self);
         let most = connection_limit();
-        let room = Arc::new(Semaphore::new(most));
+        let permits = Arc::new(Semaphore::new(most));
         let mut connections = JoinSet::new();
         let mut next_warning = Instant::now();
         loop {
@@ -54,11 +54,12 @@ impl Port {
                 Some(_) = connections.join_next() => continue,
                 accepted = listener.accept() => accepted,
             };
-            match (accepted, room.clone().try_acquire_owned()) {
-                (Ok((connection, _)), Ok(place)) => {
+            match (accepted, permits.clone().try_acquire_owned()) {
+                (Ok((connection, _)), Ok(permit)) => {
                     let port = port.clone();
                     let server = server.clone();
-                    connections.spawn(async move { (port.attend(connection, &server).await, place) });
+                    connections
+                        .spawn(async move { (port.serve_connection(connection, &server).await, permit) });
                 }
                 (Ok(_), Err(_)) if Instant::now() >= next_warning => {
                     next_warning = Instant::now() + WARN_EVERY;
@@ -73,8 +74,8 @@ impl Port {
         while connections.join_next().await.is_some() {}
     }
 
-    async fn attend(&self, connection: TcpStream, server: &Server) -> Option<()> {
-        let deadline = Instant::now() + OPENING;
+    async fn serve_connection(&self, connection: TcpStream, server: &Server) -> Option<()> {
+        let deadline = Instant::now() + FIRST_REQUEST_TIMEOUT;
         let opened = timeout_at(deadline, self.open(connection)).await.ok()?;
         let (stream, router) =
             opened.inspect_err(|error| tracing::debug!("a connection failed: {error}")).ok()?;
@@ -105,7 +106,7 @@ impl Port {
         let mut first = [0];
         match &self.secure {
             Some((tls, router)) if connection.peek(&mut first).await? > 0 && first == [TLS_HANDSHAKE] => {
-                // Boxed, or every connection would keep the room that a handshake takes.
+                // Boxed, or every connection would keep the permits that a handshake takes.
                 Ok((Box::pin(tls.accept(connection)).await?, router))
             }
             _ => Ok((Stream::plain(connection), &self.plain)),
@@ -115,7 +116,11 @@ impl Port {
 
 fn builder() -> Builder<TokioExecutor> {
     let mut builder = Builder::new(TokioExecutor::new());
-    builder.http1().timer(TokioTimer::new()).header_read_timeout(OPENING).max_buf_size(64 << 10);
+    builder
+        .http1()
+        .timer(TokioTimer::new())
+        .header_read_timeout(FIRST_REQUEST_TIMEOUT)
+        .max_buf_size(64 << 10);
     builder
         .http2()
         .timer(TokioTimer::new())

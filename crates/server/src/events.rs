@@ -1,10 +1,10 @@
 //! The newest events. Each server keeps its own copy in memory; a cursor means the same on all.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use allot_model::{Cursor, Event, EventView, JobId, Timestamp};
 use allot_state::State;
+use parking_lot::Mutex;
 
 #[derive(Clone)]
 pub(crate) struct Record {
@@ -24,7 +24,7 @@ struct Window {
     head: Cursor,
 }
 
-pub(crate) struct Page {
+pub(crate) struct EventPage {
     pub(crate) events: Vec<EventView>,
     pub(crate) cursor: Cursor,
 }
@@ -42,7 +42,7 @@ impl EventLog {
 
     /// Adds the events that led to `state`.
     pub(crate) fn append(&self, records: Vec<Record>, state: &State) {
-        let mut window = self.window();
+        let mut window = self.0.lock();
         for record in records {
             if window.records.len() == Self::CAPACITY
                 && let Some(oldest) = window.records.pop_front()
@@ -56,7 +56,7 @@ impl EventLog {
 
     /// After a snapshot, which holds no events.
     pub(crate) fn restart_at(&self, state: &State) {
-        *self.window() = Window { records: VecDeque::new(), floor: end_of(state), head: end_of(state) };
+        *self.0.lock() = Window { records: VecDeque::new(), floor: end_of(state), head: end_of(state) };
     }
 
     /// The first events `after` a cursor or, with none, the newest.
@@ -65,9 +65,9 @@ impl EventLog {
         after: Option<Cursor>,
         job: Option<JobId>,
         limit: usize,
-    ) -> Result<Page, Expired> {
+    ) -> Result<EventPage, Expired> {
         let wanted = |record: &&Record| job.is_none() || record.event.job() == job;
-        let window = self.window();
+        let window = self.0.lock();
         let (records, cursor): (Vec<Record>, _) = match after {
             Some(after) if after < window.floor || after.epoch > window.head.epoch => return Err(Expired),
             Some(after) => {
@@ -83,14 +83,10 @@ impl EventLog {
             }
         };
         drop(window);
-        Ok(Page {
+        Ok(EventPage {
             events: records.iter().map(|record| record.event.view(record.cursor, record.time)).collect(),
             cursor,
         })
-    }
-
-    fn window(&self) -> MutexGuard<'_, Window> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -112,7 +108,7 @@ mod tests {
         log
     }
 
-    fn indexes(page: &Page) -> Vec<u64> {
+    fn indexes(page: &EventPage) -> Vec<u64> {
         page.events.iter().map(|event| event.cursor.index).collect()
     }
 

@@ -2,11 +2,12 @@
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use allot_model::{HistoryView, QueueId, Resource, Sample, Timestamp};
 use allot_state::{Queue, State};
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 const STEP: Duration = Duration::from_secs(5);
@@ -21,13 +22,13 @@ type Amounts = [u64; RESOURCES.len()];
 pub(crate) struct History(Mutex<HashMap<QueueId, VecDeque<(Timestamp, Amounts)>>>);
 
 fn usage(state: &State, queue: QueueId) -> Amounts {
-    let pools = || state.queues().totals(queue).into_iter().flat_map(|tally| tally.pools.values());
+    let pools = || state.queues().totals(queue).into_iter().flat_map(|totals| totals.pools.values());
     RESOURCES.map(|resource| pools().map(|pool| pool.live.get(&resource)).sum())
 }
 
 impl History {
     fn sample(&self, state: &State, now: Timestamp) {
-        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = self.0.lock();
         all.retain(|queue, _| state.queues().get(*queue).is_some());
         for &queue in state.queues().all().keys() {
             let changes = all.entry(queue).or_default();
@@ -43,7 +44,7 @@ impl History {
 
     /// The queue's, and those of the children that have used most CPU. Each ends with the present.
     pub(crate) fn of(&self, state: &State, queue: &Queue) -> Vec<HistoryView> {
-        let all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let all = self.0.lock();
         let now = Timestamp::from(SystemTime::now());
         let changes = |queue: &Queue| {
             all.get(&queue.id).into_iter().flatten().copied().chain([(now, usage(state, queue.id))])

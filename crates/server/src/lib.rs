@@ -1,11 +1,16 @@
 //! An Allot server: the services around the replicated state.
 //!
-//! Any server takes any request. Changes go through the log; reads wait until this server has
-//! caught up with the leader, and are then answered from its own copy.
+//! Any server takes any request. A change goes through the Raft log. A read waits until this server has caught up
+//! with the leader, and is then answered from this server's copy of the state.
+//!
+//! A request arrives at `client_port` and passes `auth`. Then `grpc` or `rest` translates it into the model's types
+//! and calls an operation of `service`, which returns model values or an `error::Error`.
 
+mod adapter_versions;
 mod agents;
 mod auth;
 mod blobs;
+mod call_limits;
 mod client_port;
 mod config;
 mod connections;
@@ -16,9 +21,10 @@ mod events;
 mod grpc;
 mod history;
 mod leadership;
+mod list_cache;
 mod membership;
 mod metrics;
-mod outlook;
+mod observer;
 mod peers;
 mod previous_release;
 mod readiness;
@@ -29,8 +35,8 @@ mod service;
 mod shutdown;
 mod startup;
 mod state_machine;
+mod sweep_values;
 mod threads;
-mod values;
 mod version;
 
 /// The messages of `proto/peer_calls.proto`.

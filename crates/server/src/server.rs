@@ -3,26 +3,27 @@
 use std::sync::Arc;
 
 use allot_model::limits;
-use allot_policy::{Planner, Retention};
+use allot_policy::Retention;
 use allot_raft::Replica;
 use allot_scheduler::{Scheduler, Settings};
 use allot_state::{Command, Reply, State, codec};
-use tokio::sync::{Mutex, Semaphore, watch};
+use tokio::sync::{Semaphore, watch};
+use tokio::time::{Instant, timeout_at};
 
 use crate::Config;
+use crate::adapter_versions::AdapterVersions;
 use crate::agents::Sessions;
-use crate::auth::Shares;
 use crate::blobs::BlobStore;
+use crate::call_limits::CallLimits;
 use crate::consistency::ConsistencyChecks;
 use crate::error::{Error, Result, Unready};
 use crate::events::EventLog;
 use crate::history::History;
 use crate::leadership::LocalLog;
+use crate::list_cache::ListCache;
 use crate::metrics::EventCounters;
-use crate::outlook::Outlook;
-use crate::readiness::Readiness;
-use crate::service::AdapterVersions;
-use crate::values::ListPieces;
+use crate::observer::Observer;
+use crate::readiness::{Phase, Readiness};
 
 pub(crate) struct Server {
     pub(crate) config: Config,
@@ -33,15 +34,13 @@ pub(crate) struct Server {
     pub(crate) scheduler: Scheduler,
     pub(crate) sessions: Sessions,
     pub(crate) blobs: Arc<BlobStore>,
-    /// Works out shares and reasons for those who ask. It catches up only then, and never places a task.
-    pub(crate) observer: Arc<Mutex<Planner>>,
+    pub(crate) observer: Arc<Observer>,
     pub(crate) readiness: Arc<Readiness>,
-    /// Those that came with a token.
-    pub(crate) calls: Semaphore,
-    pub(crate) shares: Shares,
+    /// Has one permit for each call with a token that may be open on this server.
+    pub(crate) open_calls: Semaphore,
+    pub(crate) call_limits: CallLimits,
     pub(crate) adapter_versions: AdapterVersions,
-    pub(crate) outlook: Outlook,
-    pub(crate) list_pieces: ListPieces,
+    pub(crate) list_cache: ListCache,
     pub(crate) history: Arc<History>,
     pub(crate) counts: EventCounters,
 }
@@ -69,6 +68,7 @@ impl Server {
                 settings,
             ),
             readiness: Arc::new(Readiness::new(replica.clone(), states.clone())),
+            observer: Arc::new(Observer::new(states.clone())),
             config,
             replica,
             states,
@@ -76,31 +76,45 @@ impl Server {
             consistency_checks,
             blobs,
             sessions: Sessions::default(),
-            observer: Arc::default(),
-            calls: Semaphore::new(limits::CALLS as usize),
-            shares: Shares::default(),
+            open_calls: Semaphore::new(limits::CALLS as usize),
+            call_limits: CallLimits::default(),
             adapter_versions: AdapterVersions::default(),
-            outlook: Outlook::default(),
-            list_pieces: ListPieces::default(),
+            list_cache: ListCache::default(),
             history: Arc::default(),
             counts,
         }
     }
 
-    /// This server's copy, which may lag.
+    /// Returns this server's copy of the state, which may lag.
     pub(crate) fn state(&self) -> Arc<State> {
         self.states.borrow().clone()
     }
 
-    /// A state that holds every change acknowledged, by any server, before this call.
+    /// Returns a state that has every change that any server acknowledged before this call.
     pub(crate) async fn fresh_state(&self) -> Result<Arc<State>> {
         self.readiness.with_quorum(self.replica.read_barrier()).await?;
-        Some(self.state())
-            .filter(|state| state.is_bootstrapped())
-            .ok_or_else(|| Unready::NotBootstrapped.into())
+        let state = self.state();
+        if state.is_bootstrapped() { Ok(state) } else { Err(Unready::NotBootstrapped.into()) }
     }
 
-    /// Puts a command through the log, by way of the leader. This server's copy may not show it yet.
+    /// For a long poll: waits for a new state. Returns false at the deadline, or when the server is stopping.
+    pub(crate) async fn next_state(
+        &self,
+        states: &mut watch::Receiver<Arc<State>>,
+        deadline: Instant,
+    ) -> bool {
+        tokio::select! {
+            biased;
+            () = self.readiness.reaches(Phase::FinishingCalls) => false,
+            changed = timeout_at(deadline, states.changed()) => matches!(changed, Ok(Ok(()))),
+        }
+    }
+
+    pub(crate) fn cluster_id(&self) -> Result<String> {
+        Ok(self.replica.cluster().ok_or(Unready::NotBootstrapped)?.to_string())
+    }
+
+    /// Commits a command through the leader. This server's copy of the state may not show it yet.
     pub(crate) async fn commit(&self, command: &Command) -> Result<Reply> {
         let proposal =
             codec::encode_command(self.state().version(), command).map_err(|error| match error {

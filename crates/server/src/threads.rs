@@ -4,6 +4,13 @@ use std::io;
 
 use tokio::runtime::{Builder, Handle, Runtime};
 
+use crate::error::{Error, Result};
+
+/// Runs work that may look at every job or node, and so would stall a thread that serves calls.
+pub async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(Error::internal)
+}
+
 /// A runtime of one thread. What is started there stays there, until this is dropped.
 pub(crate) struct DedicatedThread {
     runtime: Option<Runtime>,
@@ -19,6 +26,8 @@ impl DedicatedThread {
 
 impl Drop for DedicatedThread {
     fn drop(&mut self) {
-        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
     }
 }

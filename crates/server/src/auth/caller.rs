@@ -1,79 +1,121 @@
-//! An admitted call, as the method that serves it sees it.
+//! An authenticated call, as the operation that serves it sees it.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
-use allot_model::{Identity, Invalid, JobRef};
+use allot_model::{Identity, JobRef, RequestId};
 use allot_state::{Change, Command, Job, Rejection, Reply, Request, State, Token};
+use axum::http::Extensions;
 use tracing::Span;
 
-use super::{Ticket, check_token};
+use crate::call_limits::CallSlot;
 use crate::error::{Error, Result};
 use crate::server::Server;
 
+/// Who is calling, and the state that the call reads. The operations in `service` are its methods.
 #[derive(Clone)]
-pub(crate) struct Caller {
-    /// As new as the call's rule says.
-    pub(crate) state: Arc<State>,
-    pub(crate) auth: AuthContext,
+pub struct Caller {
+    /// The call's [`Rule`](super::Rule) says how new this is.
+    pub state: Arc<State>,
+    pub auth: AuthContext,
 }
 
+/// A [`Caller`] without its state. A call keeps only this while it waits, so that old states can be freed.
 #[derive(Clone)]
-pub(crate) struct AuthContext {
-    pub(crate) token: Arc<Token>,
-    pub(super) ticket: Arc<Ticket>,
-}
-
-impl Server {
-    pub(crate) async fn change(&self, caller: &Caller, request_id: &[u8], change: Change) -> Result<Reply> {
-        let request =
-            Request { id: crate::grpc::request_id(request_id)?, author: caller.auth.token.id, change };
-        Span::current().record("request", request.id.to_hex());
-        self.commit(&Command::Request(request)).await
-    }
-
-    /// Lets the caller's other calls go ahead during a long poll, and checks that the token has outlasted it.
-    pub(crate) async fn idly<T>(&self, auth: &AuthContext, waiting: impl Future<Output = T>) -> Result<T> {
-        auth.ticket.yield_turn();
-        let result = waiting.await;
-        auth.ticket.take_turn().await;
-        check_token(&self.state(), &auth.token).map(|()| result)
-    }
+pub struct AuthContext {
+    pub server: Arc<Server>,
+    pub token: Arc<Token>,
+    pub(super) slot: Arc<CallSlot>,
 }
 
 impl Caller {
-    pub(crate) fn of<T>(request: &mut tonic::Request<T>) -> Result<Self> {
-        request.extensions_mut().remove().ok_or_else(|| Error::internal("the call has not passed the gate"))
+    /// Takes the caller that [`Server::admit`] put into a request.
+    pub fn take_from(extensions: &mut Extensions) -> Result<Self> {
+        extensions.remove().ok_or_else(|| Error::internal("the call has not been authenticated"))
     }
 
-    pub(crate) fn identity(&self) -> &Identity {
+    pub fn server(&self) -> &Arc<Server> {
+        &self.auth.server
+    }
+
+    pub fn identity(&self) -> &Identity {
         &self.auth.token.identity
     }
 
-    pub(crate) fn refuse(&self, rejection: &Rejection) -> Error {
-        Error::rejected(rejection.clone(), &self.state)
+    pub fn release_state(self) -> AuthContext {
+        self.auth
     }
 
-    pub(crate) fn job(&self, job: Result<JobRef, Invalid>) -> Result<Arc<Job>> {
-        let job = job?;
-        self.state
-            .jobs()
-            .find(&job, &self.identity().user)
-            .cloned()
-            .inspect(|job| _ = Span::current().record("job", job.id.0))
-            .map_err(|rejection| self.refuse(&rejection))
+    /// Commits a change in the caller's name. A change that is sent again with the same `id` happens once.
+    pub async fn commit(&self, id: RequestId, change: Change) -> Result<Reply> {
+        Span::current().record("request", id.to_hex());
+        self.server().commit(&Command::Request(Request { id, author: self.auth.token.id, change })).await
     }
 
-    /// Refused unless the caller may see its commands and output.
-    pub(crate) fn managed_job(&self, job: Result<JobRef, Invalid>) -> Result<Arc<Job>> {
-        let job = self.job(job)?;
-        match self.state.may_manage(self.identity(), &job) {
-            true => Ok(job),
-            false => Err(self.refuse(&Rejection::NotOwner { job: job.id, owner: job.user.clone() })),
+    /// Commits a change that has nothing to return.
+    pub async fn commit_expecting_done(&self, id: RequestId, change: Change) -> Result<()> {
+        match self.commit(id, change).await? {
+            Reply::Done => Ok(()),
+            other => Err(Error::unexpected(&other)),
         }
     }
 
-    /// Lets go of the state before a long wait, so that old versions do not pile up.
-    pub(crate) fn release_state(self) -> AuthContext {
-        self.auth
+    /// Applies a change to a copy of the state, and returns the reply and the copy.
+    pub fn dry_run(&self, change: Change) -> Result<(Reply, State)> {
+        self.state.dry_run(self.identity(), change).map_err(|rejection| self.refuse(rejection))
+    }
+
+    pub fn refuse(&self, rejection: Rejection) -> Error {
+        Error::rejected(rejection, &self.state)
+    }
+
+    pub fn job(&self, job: &JobRef) -> Result<Arc<Job>> {
+        let job = self.state.jobs().find(job, &self.identity().user)?;
+        Span::current().record("job", job.id.0);
+        Ok(job.clone())
+    }
+
+    /// Whether the caller may cancel the job, and see its commands and output.
+    pub fn may_manage(&self, job: &Job) -> bool {
+        self.state.may_manage(self.identity(), job)
+    }
+
+    /// Finds a job, and fails unless the caller may manage it.
+    pub fn managed_job(&self, job: &JobRef) -> Result<Arc<Job>> {
+        let job = self.job(job)?;
+        if !self.may_manage(&job) {
+            return Err(Rejection::NotOwner { job: job.id, owner: job.user.clone() }.into());
+        }
+        Ok(job)
+    }
+}
+
+impl AuthContext {
+    /// Checks that the token is still valid, and returns a caller with this server's newest state.
+    pub fn refresh(&self) -> Result<Caller> {
+        let state = self.server.state();
+        check_token(&state, &self.token)?;
+        Ok(Caller { state, auth: self.clone() })
+    }
+
+    /// Lets the user's other calls run while this one waits, and then checks that the token is still valid.
+    pub async fn long_poll(&self, waiting: impl Future<Output = ()>) -> Result<()> {
+        self.slot.release();
+        waiting.await;
+        self.slot.acquire().await;
+        check_token(&self.server.state(), &self.token)
+    }
+}
+
+/// Fails if the token is revoked or expired. A stream checks this again before it sends or accepts anything.
+pub fn check_token(state: &State, token: &Token) -> Result<()> {
+    if state.tokens().find(&token.hash).is_none() {
+        return Err(Error::unauthenticated("the token has been revoked"));
+    }
+    match token.expires_at {
+        Some(end) if !token.is_valid_at(SystemTime::now().into()) => {
+            Err(Error::unauthenticated(format!("the token expired at {end}; an admin can make a new one")))
+        }
+        _ => Ok(()),
     }
 }

@@ -1,27 +1,28 @@
-//! What every call passes before its message is decoded: who is calling, whether they may, and when it is their turn.
+//! Authentication and authorisation, which every call passes before its request is decoded.
+//!
+//! [`Server::admit`] finds the call's token, checks its role against the method's [`Rule`], applies the user's
+//! call limits, and hands the operation a [`Caller`].
 
+mod body;
 mod caller;
-mod message;
 mod rule;
-mod shares;
 
 use std::sync::Arc;
 
 use allot_model::{TokenHash, limits};
-use allot_state::{State, Token};
+use allot_state::Token;
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::HeaderMap;
 use axum::response::Response;
 use bytes::Bytes;
-pub(crate) use caller::{AuthContext, Caller};
+pub use caller::{AuthContext, Caller, check_token};
 use http_body_util::BodyExt;
-pub(crate) use rule::{Audience, Protocol, Reads, Rule, Size};
-pub(crate) use shares::Shares;
-use shares::Ticket;
+pub use rule::{Audience, Protocol, Reads, Rule};
 use tracing::field::Empty;
 use tracing::{Instrument, Span};
 
+use crate::call_limits::{CallSlot, Size};
 use crate::error::{Error, Result, Unready};
 use crate::readiness::Phase;
 use crate::server::Server;
@@ -29,7 +30,7 @@ use crate::server::Server;
 impl Server {
     /// Has `serve` answer the call, if it may be made.
     pub(crate) async fn admit<F: Future<Output = Response>>(
-        &self,
+        self: &Arc<Self>,
         rule: &'static Rule,
         protocol: Protocol,
         request: Request,
@@ -42,10 +43,8 @@ impl Server {
             Audience::Anyone => Span::none(),
             _ => tracing::info_span!("call", otel.name = method, user = Empty, request = Empty, job = Empty),
         };
-        allot_telemetry::continue_trace(
-            &span,
-            request.headers().get("traceparent").and_then(|value| value.to_str().ok()),
-        );
+        let parent = request.headers().get("traceparent").and_then(|value| value.to_str().ok());
+        allot_telemetry::continue_trace(&span, parent);
         let outcome = self.check_and_serve(rule, protocol, request, serve).instrument(span.clone()).await;
         span.in_scope(|| {
             tracing::debug!(refusal = outcome.as_ref().err().map(|error| &*error.message), "answered")
@@ -54,7 +53,7 @@ impl Server {
     }
 
     async fn check_and_serve<F: Future<Output = Response>>(
-        &self,
+        self: &Arc<Self>,
         rule: &'static Rule,
         protocol: Protocol,
         request: Request,
@@ -76,27 +75,29 @@ impl Server {
                     ));
                 }
                 Span::current().record("user", &*token.identity.user);
-                (Some(token), Some(self.calls.try_acquire().map_err(|_| busy())?))
+                (Some(token), Some(self.open_calls.try_acquire().map_err(|_| busy())?))
             }
         };
-        let ticket = Arc::new(self.shares.ticket(rule, token.as_ref().map(|token| &token.identity))?);
+        let identity = token.as_ref().map(|token| &token.identity);
+        let slot = Arc::new(self.call_limits.open(rule.path, rule.size, identity)?);
         let body = match rule.size {
-            Size::Session | Size::Dialogue => body,
-            _ => message::receive(body, protocol, &ticket).await?,
+            Size::Session | Size::Bidirectional => body,
+            _ => body::receive(body, protocol, &slot).await?,
         };
-        ticket.take_turn().await;
+        slot.acquire().await;
         if let Some(token) = token {
             let state = match rule.reads {
                 Reads::Latest => self.fresh_state().await?,
                 Reads::Local => self.state(),
             };
             check_token(&state, &token)?;
-            head.extensions.insert(Caller { state, auth: AuthContext { token, ticket: ticket.clone() } });
+            let auth = AuthContext { server: self.clone(), token, slot: slot.clone() };
+            head.extensions.insert(Caller { state, auth });
         }
         let response = serve(Request::from_parts(head, body)).await;
         Ok(match rule.size {
             Size::Session => response,
-            _ => response.map(|reply| hold_until_sent(reply, ticket)),
+            _ => response.map(|reply| keep_open_until_sent(reply, slot)),
         })
     }
 
@@ -109,19 +110,6 @@ impl Server {
         let unknown = || Error::unauthenticated("the token is unknown, revoked, or another cluster's");
         let token = state.tokens().find(&hash).ok_or_else(unknown)?;
         check_token(&state, token).map(|()| token.clone())
-    }
-}
-
-/// Whatever outlasts its admission asks this again before it sends or takes anything.
-pub(crate) fn check_token(state: &State, token: &Token) -> Result<()> {
-    match token.expires_at {
-        _ if state.tokens().find(&token.hash).is_none() => {
-            Err(Error::unauthenticated("the token has been revoked"))
-        }
-        Some(end) if !token.is_valid_at(std::time::SystemTime::now().into()) => {
-            Err(Error::unauthenticated(format!("the token expired at {end}; an admin can make a new one")))
-        }
-        _ => Ok(()),
     }
 }
 
@@ -141,17 +129,17 @@ fn busy() -> Error {
     Error::unavailable(format!("the server is at its limit of {} open calls", limits::CALLS))
 }
 
-/// HTTP/2 takes a whole reply at once and keeps it while the client does not read, so the bytes hold the ticket.
-fn hold_until_sent(reply: Body, ticket: Arc<Ticket>) -> Body {
-    struct Held(Bytes, #[expect(dead_code)] Arc<Ticket>);
+/// HTTP/2 takes a whole reply at once and keeps it while the client does not read, so the bytes hold the slot.
+fn keep_open_until_sent(reply: Body, slot: Arc<CallSlot>) -> Body {
+    struct Unsent(Bytes, #[expect(dead_code)] Arc<CallSlot>);
 
-    impl AsRef<[u8]> for Held {
+    impl AsRef<[u8]> for Unsent {
         fn as_ref(&self) -> &[u8] {
             &self.0
         }
     }
 
     Body::new(
-        reply.map_frame(move |frame| frame.map_data(|data| Bytes::from_owner(Held(data, ticket.clone())))),
+        reply.map_frame(move |frame| frame.map_data(|data| Bytes::from_owner(Unsent(data, slot.clone())))),
     )
 }

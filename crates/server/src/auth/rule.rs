@@ -2,6 +2,7 @@
 
 use allot_model::Role;
 
+use crate::call_limits::Size;
 use crate::error::{Error, Result};
 
 pub(crate) struct Rule {
@@ -34,19 +35,6 @@ pub(crate) enum Reads {
     Local,
 }
 
-#[derive(Clone, Copy)]
-pub(crate) enum Size {
-    Small,
-    /// Its reply may be a megabyte, or take long to work out.
-    Large,
-    /// One request, and small replies without end.
-    Watch,
-    /// An agent's stream, of which a node has one.
-    Session,
-    /// Small questions and answers without end.
-    Dialogue,
-}
-
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Protocol {
     Grpc,
@@ -76,7 +64,7 @@ impl Audience {
             | (Role::User, Self::Users | Self::UsersAndAdapters | Self::UsersAndNodes)
             | (Role::Adapter, Self::Adapters | Self::UsersAndAdapters)
             | (Role::Node, Self::Nodes | Self::UsersAndNodes) => Ok(()),
-            (_, Self::Admins) => Err(Error::permission_denied(allot_state::Rejection::NotAdmin.to_string())),
+            (_, Self::Admins) => Err(allot_state::Rejection::NotAdmin.into()),
             (_, Self::Nodes) => Err(Error::permission_denied(
                 "an agent needs a node's token or an admin's; an admin makes one with `allot token create NAME --node`",
             )),

@@ -36,11 +36,11 @@ impl Health for Service {
     ) -> Result<Response<Self::WatchStream>, Status> {
         let server = self.0.clone();
         let service = Arc::<str>::from(request.into_inner().service);
-        let changes = stream::unfold(None, move |told| {
+        let changes = stream::unfold(None, move |sent| {
             let server = server.clone();
             let service = service.clone();
             async move {
-                let status = next_status(&server, &service, told).await?;
+                let status = next_status(&server, &service, sent).await?;
                 Some((Ok(HealthCheckResponse { status: status.into() }), Some(status)))
             }
         });
@@ -57,20 +57,20 @@ fn status_of(server: &Server, service: &str) -> ServingStatus {
 }
 
 /// `None` once the server hangs up, which an open stream would delay.
-async fn next_status(server: &Server, service: &str, told: Option<ServingStatus>) -> Option<ServingStatus> {
-    let mut verdicts = server.readiness.changes();
+async fn next_status(server: &Server, service: &str, sent: Option<ServingStatus>) -> Option<ServingStatus> {
+    let mut readiness = server.readiness.changes();
     let mut phase = server.readiness.phase.subscribe();
     loop {
         let is_over = *phase.borrow_and_update() >= Phase::ClosingConnections;
         let status = status_of(server, service);
-        if Some(status) != told {
+        if Some(status) != sent {
             return Some(status);
         }
         if is_over {
             return None;
         }
         tokio::select! {
-            changed = verdicts.changed() => changed.ok()?,
+            changed = readiness.changed() => changed.ok()?,
             changed = phase.changed() => changed.ok()?,
         }
     }

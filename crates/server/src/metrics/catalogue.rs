@@ -5,7 +5,7 @@ use allot_telemetry::Measure;
 
 /// Kept up as things happen.
 #[rustfmt::skip]
-pub(super) const RUNNING: &[Measure] = &[
+pub(super) const RECORDED: &[Measure] = &[
     Measure("allot_actor_restarts_total", Counter, "Times that the scheduler's actors were started again after a panic."),
     Measure("allot_agent_streams", Gauge, "Agents whose streams end at this server."),
     Measure("allot_build_info", LabelledGauge, "Always 1. Its label is the release."),
@@ -58,7 +58,7 @@ pub(super) const RUNNING: &[Measure] = &[
 
 /// Read from the state, so that a series goes with its queue or pool. Amounts are in cores, bytes and devices.
 #[rustfmt::skip]
-pub(super) const READ: &[Measure] = &[
+pub(super) const FROM_STATE: &[Measure] = &[
     Measure("allot_nodes", LabelledGauge, "Nodes, by pool and state."),
     Measure("allot_pool_capacity", LabelledGauge, "What the pool's nodes offer, in cores, bytes or devices."),
     Measure("allot_pool_usage", LabelledGauge, "What the pool's tasks have asked for, in cores, bytes or devices."),

@@ -1,64 +1,78 @@
-//! What `/metrics` serves.
+//! The Prometheus metrics that `/metrics` serves.
 
 mod catalogue;
-mod counts;
+mod event_counters;
 mod gauges;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use counts::EventCounters;
+use allot_state::State;
+pub use event_counters::EventCounters;
 use metrics_exporter_prometheus::PrometheusHandle;
+use tokio::sync::{Mutex, watch};
 
-use crate::server::Server;
-use crate::service::aside;
+use crate::observer::Observer;
+use crate::readiness::Readiness;
+use crate::threads::run_blocking;
 
-/// After this, a scrape makes do with the last figures of the queues.
-const PATIENCE: Duration = Duration::from_millis(40);
+/// How long a scrape waits for new figures of the queues before it uses the previous ones.
+const REFRESH_WAIT: Duration = Duration::from_millis(40);
 
-/// The recorder is the process's, so only its first server has metrics.
-pub(crate) fn install() -> anyhow::Result<PrometheusHandle> {
+/// A process has one recorder, so only the first server in a process has metrics.
+pub fn install() -> anyhow::Result<PrometheusHandle> {
     let recorder = allot_telemetry::recorder()?;
     let handle = recorder.handle();
     if metrics::set_global_recorder(recorder).is_err() {
         tracing::warn!("another recorder has this process's metrics");
     }
-    allot_telemetry::declare(catalogue::RUNNING);
+    allot_telemetry::declare(catalogue::RECORDED);
     metrics::gauge!("allot_build_info", "release" => env!("CARGO_PKG_VERSION")).set(1);
     Ok(handle)
 }
 
-pub(crate) async fn scrape(server: Arc<Server>, running: PrometheusHandle) -> String {
-    let mut gauges = server.outlook.gauges.subscribe();
-    if let Ok(only) = server.outlook.gauging.clone().try_lock_owned() {
-        let server = server.clone();
-        tokio::spawn(async move { (refresh(server).await, only) });
-    }
-    let _ = tokio::time::timeout(PATIENCE, gauges.changed()).await;
-    let read = gauges.wait_for(Option::is_some).await.ok().and_then(|text| text.clone());
-    metrics::gauge!("allot_raft_lag_seconds").set(server.readiness.lag().unwrap_or_default());
-    running.render() + read.as_deref().unwrap_or_default()
+/// Answers scrapes, with the recorded metrics and those that are read from the state.
+pub struct Exporter {
+    pub recorded: PrometheusHandle,
+    pub states: watch::Receiver<Arc<State>>,
+    pub readiness: Arc<Readiness>,
+    pub observer: Arc<Observer>,
+    pub counters: EventCounters,
+    /// The metrics that were last read from the state, as text.
+    pub from_state: watch::Sender<Option<Arc<str>>>,
+    pub refreshing: Mutex<()>,
 }
 
-async fn refresh(server: Arc<Server>) {
-    let rendered = async {
-        let queues = server.recent_queues(Duration::MAX).await?;
-        let state = server.state();
-        let counts = server.counts.clone();
-        aside(move || {
+impl Exporter {
+    pub async fn scrape(self: Arc<Self>) -> String {
+        let mut texts = self.from_state.subscribe();
+        tokio::spawn(self.clone().refresh());
+        let _ = tokio::time::timeout(REFRESH_WAIT, texts.changed()).await;
+        let from_state = texts.wait_for(Option::is_some).await.ok().and_then(|text| text.clone());
+        metrics::gauge!("allot_raft_lag_seconds").set(self.readiness.lag().unwrap_or_default());
+        self.recorded.render() + from_state.as_deref().unwrap_or_default()
+    }
+
+    async fn refresh(self: Arc<Self>) {
+        let Ok(_guard) = self.refreshing.try_lock() else { return };
+        let text = self.render_state().await;
+        let text = text.inspect_err(|error| tracing::warn!("cannot measure the queues: {error}"));
+        self.from_state.send_replace(Some(text.unwrap_or_default().into()));
+    }
+
+    async fn render_state(&self) -> anyhow::Result<String> {
+        let queues = self.observer.cached_queues(Duration::MAX).await?;
+        let state = self.states.borrow().clone();
+        let counters = self.counters.clone();
+        run_blocking(move || {
             let recorder = allot_telemetry::recorder()?;
             metrics::with_local_recorder(&recorder, || {
-                allot_telemetry::describe(catalogue::READ);
+                allot_telemetry::describe(catalogue::FROM_STATE);
                 gauges::record(&state, &queues);
-                counts.record(&state);
+                counters.record(&state);
             });
-            anyhow::Ok(recorder.handle().render())
+            Ok(recorder.handle().render())
         })
         .await?
-    };
-    let text = rendered
-        .await
-        .inspect_err(|error| tracing::warn!("cannot measure the queues: {error}"))
-        .unwrap_or_default();
-    server.outlook.gauges.send_replace(Some(text.into()));
+    }
 }

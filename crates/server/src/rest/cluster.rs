@@ -1,9 +1,8 @@
 //! Queues, nodes, the cache and the servers.
 
-use allot_api::proto;
 use allot_model::{
-    AttemptId, BlobView, ClusterView, Digest, HistoryView, JobId, NodeState, NodeView, PoolView, Preempted,
-    PreemptionView, QueueView, TaskId, UsageReport, parse_duration,
+    BlobView, ClusterView, Digest, HistoryView, JobId, NodeState, NodeView, PoolView, PreemptionView,
+    QueuePath, QueueView, TaskId, UsageReport, parse_duration,
 };
 use axum::Json;
 use axum::http::header::{CONTENT_DISPOSITION, CONTENT_LENGTH, CONTENT_TYPE};
@@ -13,8 +12,7 @@ use schemars::{JsonSchema, SchemaGenerator};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::exchange::{Answer, Call, Limit, Page, Reply, view, views};
-use crate::auth::{Caller, check_token};
+use super::exchange::{Answer, Call, Limit, Page, Reply};
 use crate::error::Result;
 
 #[derive(Deserialize, JsonSchema)]
@@ -30,13 +28,13 @@ pub(super) struct QueuesQuery {
     stale: bool,
 }
 
-pub(super) async fn queues(Call { server, caller, query, .. }: Call<QueuesQuery>) -> Answer<Vec<QueueView>> {
-    let QueuesQuery { under, most, stale } = query;
-    views(server.list_queues(caller, proto::ListQueuesRequest { under, most, stale }).await?.queues).map(Json)
+pub(super) async fn queues(Call { caller, query, .. }: Call<QueuesQuery>) -> Answer<Vec<QueueView>> {
+    let top = query.under.as_deref().map_or_else(|| Ok(QueuePath::root()), str::parse)?;
+    caller.list_queues(top, query.most, query.stale).await.map(Json)
 }
 
-pub(super) async fn history(Call { server, caller, subject, .. }: Call) -> Answer<Vec<HistoryView>> {
-    views(server.get_history(caller, proto::GetHistoryRequest { queue: subject }).await?.histories).map(Json)
+pub(super) async fn history(call: Call) -> Answer<Vec<HistoryView>> {
+    call.caller.get_history(call.path_parameter.parse()?).map(Json)
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -46,13 +44,8 @@ pub(super) struct PreemptionsQuery {
     limit: Option<Limit>,
 }
 
-pub(super) async fn preemptions(
-    Call { server, caller, query, .. }: Call<PreemptionsQuery>,
-) -> Answer<Vec<PreemptionView>> {
-    let reply = server
-        .list_preemptions(caller, proto::ListPreemptionsRequest { limit: Limit::of(query.limit)? })
-        .await?;
-    Ok(Json(views::<Preempted, _>(reply.preemptions)?.into_iter().map(Into::into).collect()))
+pub(super) async fn preemptions(call: Call<PreemptionsQuery>) -> Answer<Vec<PreemptionView>> {
+    Ok(Json(call.caller.list_preemptions(Limit::of(call.query.limit)?).into_iter().map(Into::into).collect()))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -64,11 +57,11 @@ pub(super) struct UsageQuery {
     by: Option<String>,
 }
 
-pub(super) async fn usage(Call { server, caller, query, .. }: Call<UsageQuery>) -> Answer<UsageReport> {
+pub(super) async fn usage(Call { caller, query, .. }: Call<UsageQuery>) -> Answer<UsageReport> {
     let span = parse_duration(query.since.as_deref().unwrap_or("7d"))?;
-    let by = query.by.as_deref().unwrap_or("queue,user,pool").split_terminator(',').map(Into::into).collect();
-    view(server.get_usage(caller, proto::GetUsageRequest { span_ms: allot_api::millis(span), by }).await?)
-        .map(Json)
+    let by = query.by.as_deref().unwrap_or("queue,user,pool").split_terminator(',').map(str::parse);
+    let by = by.collect::<Result<_, _>>()?;
+    caller.get_usage(span, by).await.map(Json)
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -84,24 +77,23 @@ pub(super) struct NodesQuery {
     limit: Option<Limit>,
 }
 
-pub(super) async fn nodes(Call { server, caller, query, .. }: Call<NodesQuery>) -> Answer<Page<NodeView>> {
-    let request = proto::ListNodesRequest {
-        from: query.from.unwrap_or_default(),
-        pool: query.pool,
-        state: query.state.map_or(proto::node::State::Unspecified, Into::into).into(),
+pub(super) async fn nodes(Call { caller, query, .. }: Call<NodesQuery>) -> Answer<Page<NodeView>> {
+    let query = NodeQuery {
         search: query.search.unwrap_or_default(),
+        pool: query.pool,
+        state: query.state,
+        from: query.from.unwrap_or_default(),
         limit: Limit::of(query.limit)?,
     };
-    let reply = server.list_nodes(caller, request).await?;
-    Ok(Json(Page { items: views(reply.nodes)?, next: reply.next }))
+    Page::reply(caller.list_nodes(query).await?, |name| name)
 }
 
-pub(super) async fn pools(Call { server, caller, .. }: Call) -> Answer<Vec<PoolView>> {
-    views(server.list_pools(caller, proto::ListPoolsRequest {}).await?.pools).map(Json)
+pub(super) async fn pools(call: Call) -> Answer<Vec<PoolView>> {
+    Ok(Json(call.caller.list_pools()))
 }
 
-pub(super) async fn servers(Call { server, caller, .. }: Call) -> Answer<ClusterView> {
-    view(server.get_cluster(caller, proto::GetClusterRequest {}).await?).map(Json)
+pub(super) async fn servers(call: Call) -> Answer<ClusterView> {
+    call.caller.get_cluster().await.map(Json)
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -113,13 +105,9 @@ pub(super) struct BlobsQuery {
     limit: Option<Limit>,
 }
 
-pub(super) async fn blobs(Call { server, caller, query, .. }: Call<BlobsQuery>) -> Answer<Page<BlobView>> {
-    let from: Digest = query.from.as_deref().map(str::parse).transpose()?.unwrap_or_default();
-    let reply = server
-        .list_blobs(caller, proto::ListBlobsRequest { from: from.0.into(), limit: Limit::of(query.limit)? })
-        .await?;
-    let next = reply.next.and_then(|bytes| Some(Digest(bytes.try_into().ok()?).to_string()));
-    Ok(Json(Page { items: views(reply.blobs)?, next }))
+pub(super) async fn blobs(Call { caller, query, .. }: Call<BlobsQuery>) -> Answer<Page<BlobView>> {
+    let from = query.from.as_deref().map(str::parse).transpose()?.unwrap_or_default();
+    Page::reply(caller.list_blobs(from, Limit::of(query.limit)?), |digest| digest.to_string())
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -134,19 +122,15 @@ pub(super) struct DownloadQuery {
     index: u32,
 }
 
-pub(super) struct Download(u64, axum::body::Body);
+pub(super) struct Download {
+    size: u64,
+    body: axum::body::Body,
+}
 
 impl IntoResponse for Download {
     fn into_response(self) -> Response {
-        (
-            [
-                (CONTENT_TYPE, "application/octet-stream"),
-                (CONTENT_DISPOSITION, "attachment"),
-                (CONTENT_LENGTH, &self.0.to_string()),
-            ],
-            self.1,
-        )
-            .into_response()
+        let headers = [(CONTENT_TYPE, "application/octet-stream"), (CONTENT_DISPOSITION, "attachment")];
+        (headers, [(CONTENT_LENGTH, self.size)], self.body).into_response()
     }
 }
 
@@ -157,28 +141,17 @@ impl Reply for Download {
 }
 
 pub(super) async fn download(
-    Call { server, caller, subject, query, .. }: Call<DownloadQuery>,
+    Call { caller, path_parameter, query, .. }: Call<DownloadQuery>,
 ) -> Result<Download> {
-    let digest: Digest = subject.parse()?;
+    let digest: Digest = path_parameter.parse()?;
     let task = query.job.map(|job| TaskId { job: JobId(job), group: query.group, index: query.index });
     let auth = caller.release_state();
-    let piece = move |offset| {
-        let server = server.clone();
-        let auth = auth.clone();
-        let request = proto::ReadBlobRequest {
-            sha256: digest.0.into(),
-            offset,
-            outputs_of: task.map(|task| AttemptId { task, number: 0 }.into()),
-        };
-        async move {
-            let state = server.state();
-            check_token(&state, &auth.token)?;
-            server.read_blob(Caller { state, auth }, request).await
-        }
+    let read = move |offset| {
+        let caller = auth.refresh();
+        async move { caller?.read_blob(digest, offset, task).await }
     };
-    let first = piece(0).await?;
-    let size = first.size;
-    let rest = (0..first.size).step_by(allot_model::limits::BLOB_PIECE).skip(1);
-    let pieces = stream::iter([Ok(first)]).chain(stream::iter(rest).then(piece));
-    Ok(Download(size, axum::body::Body::from_stream(pieces.map(|piece| piece.map(|piece| piece.data)))))
+    let (size, first) = read(0).await?;
+    let offsets = (0..size).step_by(allot_model::limits::BLOB_PIECE).skip(1);
+    let rest = stream::iter(offsets).then(read).map(|piece| piece.map(|(_, data)| data));
+    Ok(Download { size, body: axum::body::Body::from_stream(stream::iter([Ok(first)]).chain(rest)) })
 }

@@ -1,10 +1,9 @@
 //! Events, by the page or as server-sent events.
 
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::time::Duration;
 
-use allot_api::proto;
-use allot_model::{Cursor, EventView};
+use allot_model::{Cursor, EventView, JobRef};
 use axum::Json;
 use axum::http::header::ACCEPT;
 use axum::response::sse::{Event, Sse};
@@ -14,14 +13,12 @@ use schemars::{JsonSchema, SchemaGenerator};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::exchange::{Call, Failure, Limit, Reply, job_ref, views};
-use crate::auth::{AuthContext, Caller, check_token};
+use super::exchange::{Call, Failure, Limit, Reply, job_ref};
+use crate::auth::AuthContext;
 use crate::error::Result;
-use crate::server::Server;
 
 const EVENT_STREAM: &str = "text/event-stream";
-/// A stream is never silent for longer.
-const WAIT_MS: u32 = 10_000;
+const LONGEST_SILENCE: Duration = Duration::from_secs(10);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -65,37 +62,19 @@ impl Reply for Events {
     }
 }
 
-pub(super) async fn read(Call { server, caller, query, headers, .. }: Call<Query>) -> Result<Events> {
+pub(super) async fn read(Call { caller, query, headers, .. }: Call<Query>) -> Result<Events> {
     let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
     let after: Option<Cursor> =
         header("last-event-id").or(query.after.as_deref()).map(str::parse).transpose()?;
-    // A key must go on meaning the same job.
-    let job = query.job.as_deref().and_then(job_ref).map(|job| caller.job(job.try_into())).transpose()?;
-    let job = job.and_then(|job| job_ref(&job.id.to_string()));
+    // A key is resolved once, so that a stream keeps to the same job when a newer job takes the key.
+    let job = query.job.map(|job| caller.job(&job_ref(&job)?)).transpose()?.map(|job| JobRef::Id(job.id));
     let auth = caller.auth.clone();
-    let request = proto::ListEventsRequest {
-        after: after.map(Into::into),
-        job,
-        limit: Limit::of(query.limit)?,
-        wait_ms: 0,
-    };
-    let reply = server.list_events(caller, request.clone()).await?;
-    let cursor = Cursor::from(reply.cursor.unwrap_or_default());
+    let page = caller.list_events(job.clone(), after, Limit::of(query.limit)?, Duration::ZERO).await?;
     if !header(ACCEPT.as_str()).is_some_and(|kinds| kinds.contains(EVENT_STREAM)) {
-        return Ok(Events::Page(EventPage { items: views(reply.events)?, cursor: cursor.to_string() }));
+        return Ok(Events::Page(EventPage { items: page.events, cursor: page.cursor.to_string() }));
     }
-    let start = after.unwrap_or(cursor);
-    let feed = Feed {
-        server,
-        auth,
-        request: proto::ListEventsRequest {
-            after: Some(start.into()),
-            limit: 0,
-            wait_ms: WAIT_MS,
-            ..request
-        },
-    };
-    let batches = stream::unfold(Some(feed), async |feed| {
+    let cursor = after.unwrap_or(page.cursor);
+    let batches = stream::unfold(Some(Feed { auth, job, cursor }), async |feed| {
         let mut feed = feed?;
         Some(match feed.next().await {
             Ok(events) => (events, Some(feed)),
@@ -104,34 +83,29 @@ pub(super) async fn read(Call { server, caller, query, headers, .. }: Call<Query
             }
         })
     });
-    Ok(Events::Stream(
-        stream::iter([Event::default().id(start.to_string())]).chain(batches.flat_map(stream::iter)).boxed(),
-    ))
+    Ok(Events::Stream(stream::iter([event_at(cursor)]).chain(batches.flat_map(stream::iter)).boxed()))
+}
+
+fn event_at(cursor: Cursor) -> Event {
+    Event::default().id(cursor.to_string())
 }
 
 struct Feed {
-    server: Arc<Server>,
     auth: AuthContext,
-    request: proto::ListEventsRequest,
+    job: Option<JobRef>,
+    cursor: Cursor,
 }
 
 impl Feed {
-    /// With nothing to tell, it sends only the cursor, so that a client that resumes is not far behind.
+    /// If nothing has happened, this returns only the cursor, so that a client that reconnects is not far behind.
     async fn next(&mut self) -> Result<Vec<Event>> {
-        self.server.readiness.check()?;
-        let state = self.server.state();
-        check_token(&state, &self.auth.token)?;
-        let reply =
-            self.server.list_events(Caller { state, auth: self.auth.clone() }, self.request.clone()).await?;
-        self.request.after = reply.cursor;
-        let event =
-            |event: EventView| Event::default().id(event.cursor.to_string()).data(json!(event).to_string());
-        let mut events = Vec::from_iter(views(reply.events)?.into_iter().map(event));
-        events.extend(
-            events
-                .is_empty()
-                .then(|| Event::default().id(Cursor::from(reply.cursor.unwrap_or_default()).to_string())),
-        );
-        Ok(events)
+        self.auth.server.readiness.check()?;
+        let caller = self.auth.refresh()?;
+        let page = caller.list_events(self.job.clone(), Some(self.cursor), 0, LONGEST_SILENCE).await?;
+        self.cursor = page.cursor;
+        if page.events.is_empty() {
+            return Ok(vec![event_at(page.cursor)]);
+        }
+        Ok(page.events.iter().map(|event| event_at(event.cursor).data(json!(event).to_string())).collect())
     }
 }

@@ -1,10 +1,7 @@
 //! What a route takes and gives, and how each is described.
 
-use std::sync::Arc;
-
 use crate::error::{Code, Error, Result};
-use allot_api::proto;
-use allot_model::{Digest, Invalid, JobRef};
+use allot_model::{Digest, JobRef, RequestId};
 use axum::Json;
 use axum::extract::{FromRequestParts, Path, Query, Request};
 use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
@@ -16,21 +13,20 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::auth::Caller;
-use crate::server::Server;
+use crate::service::{self, check_job_ref};
 
 pub(super) const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 pub(super) const SERVER_TIMING: HeaderName = HeaderName::from_static("server-timing");
 
 /// A request that has passed the gate.
 pub(super) struct Call<Q = NoQuery, B = ()> {
-    pub(super) server: Arc<Server>,
     pub(super) caller: Caller,
     /// What stands in the path's braces.
-    pub(super) subject: String,
+    pub(super) path_parameter: String,
     pub(super) query: Q,
     pub(super) body: B,
     pub(super) headers: HeaderMap,
-    pub(super) request_id: Vec<u8>,
+    pub(super) request_id: RequestId,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -81,11 +77,10 @@ pub(super) struct Failure {
 pub(super) type Answer<T> = Result<Json<T>>;
 
 impl<Q: DeserializeOwned, B: Body> Call<Q, B> {
-    pub(super) async fn of(server: Arc<Server>, request: Request) -> Result<Self> {
+    pub(super) async fn of(request: Request) -> Result<Self> {
         let (mut head, body) = request.into_parts();
-        let caller: Caller =
-            head.extensions.remove().ok_or_else(|| Error::internal("the call has not passed the gate"))?;
-        let Path(mut subjects) = Path::<Vec<String>>::from_request_parts(&mut head, &())
+        let caller = Caller::take_from(&mut head.extensions)?;
+        let Path(mut parameters) = Path::<Vec<String>>::from_request_parts(&mut head, &())
             .await
             .map_err(|refusal| Error::invalid_argument(refusal.body_text()))?;
         let Query(query) =
@@ -98,30 +93,30 @@ impl<Q: DeserializeOwned, B: Body> Call<Q, B> {
             }
             Some(key) => {
                 let parts = [caller.auth.token.hash.0, Digest::of(&bytes).0, Digest::of(key.as_bytes()).0];
-                let place = head.uri.path_and_query().map_or("", |place| place.as_str());
-                Digest::of(&[parts.as_flattened(), place.as_bytes()].concat()).0[..16].into()
+                let target = head.uri.path_and_query().map_or("", |target| target.as_str());
+                let digest = Digest::of(&[parts.as_flattened(), target.as_bytes()].concat());
+                RequestId(u128::from_le_bytes(std::array::from_fn(|at| digest.0[at])))
             }
-            None => rand::random::<[u8; 16]>().into(),
+            None => RequestId(rand::random()),
         };
-        let subject = subjects.pop().unwrap_or_default();
+        let path_parameter = parameters.pop().unwrap_or_default();
         let body = B::read(&head.headers, &bytes)?;
-        Ok(Self { server, caller, subject, query, body, headers: head.headers, request_id })
+        Ok(Self { caller, path_parameter, query, body, headers: head.headers, request_id })
     }
 }
 
-/// An id or a key.
-pub(super) fn job_ref(text: &str) -> Option<proto::JobRef> {
-    let Ok(job) = text.parse::<JobRef>();
-    Some((&job).into())
+/// Parses a job's id or key.
+pub(super) fn job_ref(text: &str) -> Result<JobRef> {
+    let Ok(job) = text.parse();
+    check_job_ref(&job)?;
+    Ok(job)
 }
 
-/// A part of our own reply, as the model has it.
-pub(super) fn view<T: TryFrom<W, Error = Invalid>, W>(reply: W) -> Result<T> {
-    T::try_from(reply).map_err(|Invalid(cause)| Error::internal(cause))
-}
-
-pub(super) fn views<T: TryFrom<W, Error = Invalid>, W>(items: Vec<W>) -> Result<Vec<T>> {
-    items.into_iter().map(view).collect()
+impl<T> Page<T> {
+    /// `write` formats the position of the next page.
+    pub(super) fn reply<P>(page: service::Page<T, P>, write: impl FnOnce(P) -> String) -> Answer<Self> {
+        Ok(Json(Self { items: page.items, next: page.next.map(write) }))
+    }
 }
 
 /// The size of a page.
@@ -161,10 +156,10 @@ impl Failure {
 
 pub(super) fn refuse(error: Error) -> Response {
     let (code, failure) = Failure::of(&error);
-    let advice = match code {
+    let hint = match code {
         StatusCode::UNAUTHORIZED => Some([(WWW_AUTHENTICATE, "Bearer")]),
         StatusCode::SERVICE_UNAVAILABLE => Some([(RETRY_AFTER, "1")]),
         _ => None,
     };
-    (code, advice, Json(failure)).into_response()
+    (code, hint, Json(failure)).into_response()
 }

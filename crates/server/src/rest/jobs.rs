@@ -1,18 +1,21 @@
 //! Jobs, their tasks and their outputs.
 
-use allot_api::proto;
+use std::time::Duration;
+
 use allot_model::{
-    Explanation, JobChange, JobChanged, JobFilter, JobId, JobView, OutputView, Progress, Resource, TaskView,
+    Explanation, JobChange, JobChanged, JobFilter, JobView, OutputView, Progress, Resource, TaskView,
     parse_amount, parse_duration, parse_label,
 };
 use axum::Json;
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
-use super::exchange::{Answer, Call, Limit, NoQuery, Page, job_ref, view, views};
+use super::exchange::{Answer, Call, Limit, NoQuery, Page, job_ref};
 use super::job_file::JobFile;
-
 use crate::error::{Error, Result};
+use crate::service::TaskPosition;
+use crate::service::job_changes::{Cancelled, Submitted};
+use crate::service::jobs::JobQuery;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -33,7 +36,7 @@ pub(super) struct ListQuery {
     limit: Option<Limit>,
 }
 
-pub(super) async fn list(Call { server, caller, query, .. }: Call<ListQuery>) -> Answer<Page<JobView>> {
+pub(super) async fn list(Call { caller, query, .. }: Call<ListQuery>) -> Answer<Page<JobView>> {
     let filter = JobFilter {
         search: query.search,
         name: query.name,
@@ -43,32 +46,13 @@ pub(super) async fn list(Call { server, caller, query, .. }: Call<ListQuery>) ->
         labels: query.label.iter().map(|label| parse_label(label)).collect::<Result<_, _>>()?,
     };
     let from = query.from.map_or(Ok(0), |from| from.parse().map_err(|_| not_a_page()))?;
-    let request = proto::ListJobsRequest {
-        all: true,
-        newest_first: true,
-        managed: false,
-        from,
-        filter: Some(filter.into()),
-        limit: Limit::of(query.limit)?,
-    };
-    let reply = server.list_jobs(caller, request).await?;
-    Ok(Json(Page { items: views(reply.jobs)?, next: reply.next.map(|id| id.to_string()) }))
+    let limit = Limit::of(query.limit)?;
+    let query = JobQuery { filter, all: true, managed: false, newest_first: true, from, limit };
+    Page::reply(caller.list_jobs(query).await?, |id| id.to_string())
 }
 
-#[derive(Serialize, JsonSchema)]
-pub(super) struct Submitted {
-    id: JobId,
-    /// Where the placement rules put it.
-    queue: String,
-    warnings: Vec<String>,
-}
-
-pub(super) async fn submit(
-    Call { server, caller, body, request_id, .. }: Call<NoQuery, JobFile>,
-) -> Answer<Submitted> {
-    let request = proto::SubmitRequest { request_id, spec: Some((&body.0).into()), ..Default::default() };
-    let reply = server.submit(caller, request).await?;
-    Ok(Json(Submitted { id: JobId(reply.id), queue: reply.queue, warnings: reply.warnings }))
+pub(super) async fn submit(call: Call<NoQuery, JobFile>) -> Answer<Submitted> {
+    call.caller.submit(call.request_id, call.body.0, None).await.map(Json)
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -78,14 +62,13 @@ pub(super) struct GetQuery {
     wait: Option<String>,
 }
 
-fn millis(duration: Option<String>) -> Result<Option<u64>> {
-    duration.map(|text| parse_duration(&text).map(allot_api::millis)).transpose().map_err(Error::from)
+fn duration(text: Option<String>) -> Result<Option<Duration>> {
+    Ok(text.as_deref().map(parse_duration).transpose()?)
 }
 
-pub(super) async fn get(Call { server, caller, subject, query, .. }: Call<GetQuery>) -> Answer<JobView> {
-    let wait_ms = millis(query.wait)?.unwrap_or(0).try_into().unwrap_or(u32::MAX);
-    view(server.get_job(caller, proto::GetJobRequest { job: job_ref(&subject), wait_ms, known: None }).await?)
-        .map(Json)
+pub(super) async fn get(call: Call<GetQuery>) -> Answer<JobView> {
+    let wait = duration(call.query.wait)?.unwrap_or_default();
+    call.caller.get_job(&job_ref(&call.path_parameter)?, wait, None).await.map(Json)
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -95,22 +78,9 @@ pub(super) struct CancelQuery {
     grace: Option<String>,
 }
 
-#[derive(Serialize, JsonSchema)]
-pub(super) struct Cancelled {
-    id: JobId,
-    already_finished: bool,
-}
-
-pub(super) async fn cancel(
-    Call { server, caller, subject, query, request_id, .. }: Call<CancelQuery>,
-) -> Answer<Cancelled> {
-    let reply = server
-        .cancel(
-            caller,
-            proto::CancelRequest { request_id, job: job_ref(&subject), grace_ms: millis(query.grace)? },
-        )
-        .await?;
-    Ok(Json(Cancelled { id: JobId(reply.id), already_finished: reply.already_finished }))
+pub(super) async fn cancel(call: Call<CancelQuery>) -> Answer<Cancelled> {
+    let grace = duration(call.query.grace)?;
+    call.caller.cancel(call.request_id, job_ref(&call.path_parameter)?, grace).await.map(Json)
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -123,23 +93,19 @@ pub(super) struct RetryQuery {
     time_limit: Option<String>,
 }
 
-pub(super) async fn retry(
-    Call { server, caller, subject, query, request_id, .. }: Call<RetryQuery>,
-) -> Answer<JobChanged> {
-    let read = || {
-        Ok::<_, allot_model::Invalid>(JobChange::Retry {
-            tasks: query.tasks.iter().map(|tasks| tasks.parse()).collect::<Result<_, _>>()?,
-            memory: query.memory.map(|size| parse_amount(&Resource::Memory, &size)).transpose()?,
-            time_limit: query.time_limit.as_deref().map(parse_duration).transpose()?,
-        })
+pub(super) async fn retry(call: Call<RetryQuery>) -> Answer<JobChanged> {
+    let change = JobChange::Retry {
+        tasks: call.query.tasks.iter().map(|tasks| tasks.parse()).collect::<Result<_, _>>()?,
+        memory: call.query.memory.map(|size| parse_amount(&Resource::Memory, &size)).transpose()?,
+        time_limit: duration(call.query.time_limit)?,
     };
-    let request =
-        proto::ChangeJobRequest { request_id, job: job_ref(&subject), change: Some(read()?.into()) };
-    Ok(Json((&server.change_job(caller, request).await?).into()))
+    let (changed, _) =
+        call.caller.change_job(call.request_id, job_ref(&call.path_parameter)?, change).await?;
+    Ok(Json(changed))
 }
 
-pub(super) async fn why(Call { server, caller, subject, .. }: Call) -> Answer<Explanation> {
-    view(server.explain(caller, proto::ExplainRequest { job: job_ref(&subject) }).await?).map(Json)
+pub(super) async fn why(call: Call) -> Answer<Explanation> {
+    call.caller.explain(&job_ref(&call.path_parameter)?).await.map(Json)
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -152,18 +118,11 @@ pub(super) struct TasksQuery {
     limit: Option<Limit>,
 }
 
-pub(super) async fn tasks(
-    Call { server, caller, subject, query, .. }: Call<TasksQuery>,
-) -> Answer<Page<TaskView>> {
-    let state = query.state.map_or(proto::Progress::Unspecified, Into::into).into();
-    let request = proto::ListTasksRequest {
-        job: job_ref(&subject),
-        state,
-        from: position(query.from)?,
-        limit: Limit::of(query.limit)?,
-    };
-    let reply = server.list_tasks(caller, request).await?;
-    Ok(Json(Page { items: views(reply.tasks)?, next: reply.next.map(spell) }))
+pub(super) async fn tasks(call: Call<TasksQuery>) -> Answer<Page<TaskView>> {
+    let from = parse_position(call.query.from)?;
+    let limit = Limit::of(call.query.limit)?;
+    let job = job_ref(&call.path_parameter)?;
+    Page::reply(call.caller.list_tasks(&job, call.query.state, from, limit).await?, format_position)
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -173,28 +132,18 @@ pub(super) struct OutputsQuery {
     from: Option<String>,
 }
 
-pub(super) async fn outputs(
-    Call { server, caller, subject, query, .. }: Call<OutputsQuery>,
-) -> Answer<Page<OutputView>> {
-    let reply = server
-        .list_outputs(
-            caller,
-            proto::ListOutputsRequest { job: job_ref(&subject), from: position(query.from)? },
-        )
-        .await?;
-    Ok(Json(Page { items: views(reply.outputs)?, next: reply.next.map(spell) }))
+pub(super) async fn outputs(call: Call<OutputsQuery>) -> Answer<Page<OutputView>> {
+    let from = parse_position(call.query.from)?;
+    Page::reply(call.caller.list_outputs(&job_ref(&call.path_parameter)?, from)?, format_position)
 }
 
-fn spell(proto::TaskPosition { group, index }: proto::TaskPosition) -> String {
+fn format_position((group, index): TaskPosition) -> String {
     format!("{group}.{index}")
 }
 
-fn position(from: Option<String>) -> Result<Option<proto::TaskPosition>> {
-    let read = |text: String| {
-        let (group, index) = text.split_once('.')?;
-        Some(proto::TaskPosition { group: group.parse().ok()?, index: index.parse().ok()? })
-    };
-    from.map(|text| read(text).ok_or_else(not_a_page)).transpose()
+fn parse_position(from: Option<String>) -> Result<TaskPosition> {
+    let (group, index) = from.as_deref().unwrap_or("0.0").split_once('.').ok_or_else(not_a_page)?;
+    group.parse().ok().zip(index.parse().ok()).ok_or_else(not_a_page)
 }
 
 fn not_a_page() -> Error {

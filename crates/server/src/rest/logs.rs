@@ -1,6 +1,5 @@
 //! What an attempt has printed, as text.
 
-use allot_api::proto::{self, log_chunk};
 use allot_model::JobRef;
 use axum::Json;
 use schemars::JsonSchema;
@@ -9,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::exchange::{Answer, Call};
 
 use crate::error::Error;
+use crate::service::logs::{LogChunk, LogRead, LogStatus, Output};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -42,20 +42,6 @@ pub(super) struct Log {
     stderr: LogText,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-enum LogStatus {
-    /// The attempt has not started, but may.
-    Pending,
-    /// The task is finished and never had it.
-    Never,
-    Running,
-    Ended,
-    /// Its node does not answer just now.
-    Unreachable,
-    Gone,
-}
-
 #[derive(Debug, PartialEq, Serialize, JsonSchema)]
 struct LogText {
     /// Of its first byte. It is past the one asked for if what lay between is not kept.
@@ -69,7 +55,7 @@ struct LogText {
 
 impl LogText {
     /// A character that is cut in two is left for the next read.
-    fn of(proto::Output { offset, data, written }: proto::Output, has_ended: bool) -> Self {
+    fn of(Output { offset, data, written }: Output, has_ended: bool) -> Self {
         let is_whole = has_ended && offset.saturating_add(data.len() as u64) >= written;
         let last = data.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let is_cut = !is_whole && str::from_utf8(last).is_err_and(|error| error.error_len().is_none());
@@ -83,42 +69,25 @@ impl LogText {
     }
 }
 
-pub(super) async fn read(Call { server, caller, subject, query, .. }: Call<Query>) -> Answer<Log> {
-    let Ok(job) = subject.parse::<JobRef>();
-    let job = caller.job(Ok(job))?;
+pub(super) async fn read(Call { caller, path_parameter, query, .. }: Call<Query>) -> Answer<Log> {
+    let Ok(job) = path_parameter.parse::<JobRef>();
+    let job = caller.job(&job)?;
     let group =
         query.group.map_or(Some(0), |name| job.spec.groups.iter().position(|group| *group.name == *name));
     let group = group.ok_or_else(|| Error::not_found(format!("job {} has no such group", job.id)))? as u32;
-    let read = proto::LogRead {
-        task: Some(proto::TaskPosition { group, index: query.index }),
+    let read = LogRead {
+        task: (group, query.index),
         attempt: query.attempt,
         stdout_offset: query.stdout,
         stderr_offset: query.stderr,
         tail_bytes: query.tail,
         with_values: false,
     };
-    let mut reply = server
-        .read_logs(caller, proto::ReadLogsRequest { job: job.id.0, reads: vec![read], attached: false })
-        .await?;
-    let chunk = reply.chunks.pop().unwrap_or_default();
-    let status = match chunk.status() {
-        log_chunk::Status::Pending => LogStatus::Pending,
-        log_chunk::Status::Never => LogStatus::Never,
-        log_chunk::Status::Running => LogStatus::Running,
-        log_chunk::Status::Ended => LogStatus::Ended,
-        log_chunk::Status::Unreachable | log_chunk::Status::Unspecified => LogStatus::Unreachable,
-        log_chunk::Status::Gone => LogStatus::Gone,
-    };
-    let [stdout, stderr] = [chunk.stdout, chunk.stderr]
-        .map(|output| LogText::of(output.unwrap_or_default(), status == LogStatus::Ended));
-    Ok(Json(Log {
-        status,
-        attempt: chunk.attempt,
-        last: chunk.last,
-        cause: Some(chunk.cause).filter(|cause| !cause.is_empty()),
-        stdout,
-        stderr,
-    }))
+    let chunk = caller.read_logs(job.id, vec![read], false).await?.pop();
+    let LogChunk { status, attempt, last, cause, stdout, stderr, .. } =
+        chunk.ok_or_else(|| Error::internal("the read has no answer"))?;
+    let [stdout, stderr] = [stdout, stderr].map(|output| LogText::of(output, status == LogStatus::Ended));
+    Ok(Json(Log { status, attempt, last, cause, stdout, stderr }))
 }
 
 #[cfg(test)]
@@ -128,10 +97,8 @@ mod tests {
     #[test]
     fn half_a_character_waits_for_its_other_half_unless_none_can_come() {
         let read = |data: &'static [u8], has_ended| {
-            let text = LogText::of(
-                proto::Output { offset: 0, data: data.into(), written: data.len() as u64 },
-                has_ended,
-            );
+            let text =
+                LogText::of(Output { offset: 0, data: data.into(), written: data.len() as u64 }, has_ended);
             (text.text, text.next)
         };
         assert_eq!(read(b"a\xe2\x82", false), ("a".into(), 1));

@@ -31,7 +31,7 @@ pub(crate) fn routes(server: &Arc<Server>) -> Router {
         .add(post, "/jobs", "Submit", jobs::submit, "Submit a job")
         .add(get, "/jobs/{job}", "GetJob", jobs::get, "Show a job, or wait for it")
         .add(post, "/jobs/{job}/cancel", "Cancel", jobs::cancel, "Cancel a job")
-.add(post, "/jobs/{job}/retry", "ChangeJob", jobs::retry, "Run a job's failures again")
+        .add(post, "/jobs/{job}/retry", "ChangeJob", jobs::retry, "Run a job's failures again")
         .add(get, "/jobs/{job}/why", "Explain", jobs::why, "Say why a job waits, and who preempted it")
         .add(get, "/jobs/{job}/tasks", "ListTasks", jobs::tasks, "List a job's tasks")
         .add(get, "/jobs/{job}/logs", "ReadLogs", logs::read, "Read what one attempt has printed")
@@ -49,16 +49,16 @@ pub(crate) fn routes(server: &Arc<Server>) -> Router {
         .add(post, "/session", "SignIn", session::begin, "Exchange a token or a one-time link for a browser's session")
         .add(delete, "/session", "RevokeTokens", session::end, "End the session that makes this call")
         .into_router()
-        .layer(open_to_fellows(server.clone()))
+        .layer(allow_members_origins(server.clone()))
 }
 
 /// A dashboard that one server handed out turns to another when that one dies. No other site's page may call.
-fn open_to_fellows(server: Arc<Server>) -> CorsLayer {
-    let is_fellow = move |origin: &HeaderValue, _: &_| {
+fn allow_members_origins(server: Arc<Server>) -> CorsLayer {
+    let is_member = move |origin: &HeaderValue, _: &_| {
         server.replica.members().iter().any(|member| *origin == member.client_address)
     };
     CorsLayer::new()
-        .allow_origin(AllowOrigin::predicate(is_fellow))
+        .allow_origin(AllowOrigin::predicate(is_member))
         .allow_methods([Method::GET, Method::POST, Method::DELETE])
         .allow_headers([AUTHORIZATION, CONTENT_TYPE, exchange::IDEMPOTENCY_KEY])
         .expose_headers([exchange::SERVER_TIMING])

@@ -78,7 +78,7 @@ impl Table {
         let serve = move |request: Request| async move {
             let answer = |request| async {
                 let began = Instant::now();
-                let reply = async { handler(Call::of(server.clone(), request).await?).await }.await;
+                let reply = async { handler(Call::of(request).await?).await }.await;
                 let response = reply.map_or_else(refuse, IntoResponse::into_response);
                 ([(SERVER_TIMING, format!("work;dur={:.2}", began.elapsed().as_secs_f64() * 1e3))], response)
                     .into_response()
@@ -99,7 +99,7 @@ impl Table {
     ) -> Value {
         let mut requests =
             SchemaSettings::draft2020_12().with(|it| it.inline_subschemas = true).into_generator();
-        let subject = path.split(['{', '}']).nth(1).map(|name| json!({ "name": name, "in": "path", "required": true, "schema": { "type": "string", "minLength": 1 } }));
+        let path_parameter = path.split(['{', '}']).nth(1).map(|name| json!({ "name": name, "in": "path", "required": true, "schema": { "type": "string", "minLength": 1 } }));
         let key = (method != Method::GET).then(|| {
             let description = "The same request, sent again with the same key and token within a minute, happens once.";
             json!({ "name": "Idempotency-Key", "in": "header", "description": description, "schema": { "type": "string", "minLength": 1 } })
@@ -114,7 +114,7 @@ impl Table {
         let mut operation = json!({
             "operationId": call,
             "summary": summary,
-            "parameters": Vec::from_iter(subject.into_iter().chain(key).chain(query)),
+            "parameters": Vec::from_iter(path_parameter.into_iter().chain(key).chain(query)),
             "responses": { "200": { "description": "Done.", "content": R::describe(&mut self.schemas) } },
         });
         for (code, _) in FAILURES {

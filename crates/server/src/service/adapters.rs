@@ -1,159 +1,113 @@
-//! Serving adapters: their tenures, their moves, and what they are shown.
+//! Serving adapters: their leases, their operations, and the changes that they watch.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use allot_api::{proto, required};
-use allot_model::{Application, Move, Name, limits};
-use allot_state::{AdapterChange, Change, Rejection, Reply, State};
+use allot_model::{AdapterNews, Application, Invalid, Move, Name, Obstacle, Preview, RequestId, limits};
+use allot_state::{AdapterChange, Change, Rejection, Reply};
 use tokio::time::Instant;
 
 use crate::auth::Caller;
 use crate::error::{Error, Result};
-use crate::server::Server;
-
-const SHOWN_KEPT_FOR: Duration = Duration::from_secs(60);
-
-type ByAdapter = HashMap<Name, (Instant, Vec<Arc<State>>)>;
-
-/// The versions from which each adapter may next ask for the difference: the one that it knew, and the one that it
-/// was sent. An adapter that knows another is sent everything.
-#[derive(Default)]
-pub(crate) struct AdapterVersions(Mutex<ByAdapter>);
-
-impl AdapterVersions {
-    fn lock(&self) -> MutexGuard<'_, ByAdapter> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn find(&self, adapter: &Name, version: (u64, u64)) -> Option<Arc<State>> {
-        self.lock().get(adapter)?.1.iter().find(|state| (state.epoch(), state.index()) == version).cloned()
-    }
-
-    pub(crate) fn forget_old(&self) {
-        self.lock().retain(|_, (since, _)| since.elapsed() < SHOWN_KEPT_FOR);
-    }
-}
 
 impl Caller {
-    fn adapter(&self) -> Result<Name> {
-        self.identity().adapter().ok_or_else(|| self.refuse(&Rejection::WrongRole))
-    }
-}
-
-impl Server {
-    pub(crate) async fn attach_adapter(
-        &self,
-        caller: Caller,
-        request: proto::AttachAdapterRequest,
-    ) -> Result<proto::AttachAdapterResponse> {
-        let adapter = caller.adapter()?;
-        let holder = request.holder;
-        // A standby asks all day, which must not fill the log.
-        if !request.leave
-            && caller.state.adapter_lease(&adapter).is_some_and(|tenure| tenure.holder != holder)
-        {
-            return Err(caller.refuse(&Rejection::AdapterBusy(adapter)));
-        }
-        let change = if request.leave { AdapterChange::Detach } else { AdapterChange::Attach };
-        match self.change(&caller, &request.request_id, Change::Adapter { holder, change }).await? {
-            Reply::Done => Ok(proto::AttachAdapterResponse {}),
-            other => Err(Error::unexpected(&other)),
-        }
+    fn adapter(&self) -> Result<Name, Rejection> {
+        self.identity().adapter().ok_or(Rejection::WrongRole)
     }
 
-    pub(crate) async fn steer(
+    /// Gives the adapter's lease to the process `holder` or, with `leave`, gives it up.
+    pub async fn attach_adapter(&self, id: RequestId, holder: u64, leave: bool) -> Result<()> {
+        let adapter = self.adapter()?;
+        // A standby process asks again and again, and its refusals must not fill the log.
+        if !leave && self.state.adapter_lease(&adapter).is_some_and(|lease| lease.holder != holder) {
+            return Err(Rejection::AdapterBusy(adapter).into());
+        }
+        let change = if leave { AdapterChange::Detach } else { AdapterChange::Attach };
+        self.commit_expecting_done(id, Change::Adapter { holder, change }).await
+    }
+
+    /// Applies the valid operations in order. Returns why each invalid or rejected one failed, by its position.
+    pub async fn apply_operations(
         &self,
-        caller: Caller,
-        request: proto::SteerRequest,
-    ) -> Result<proto::SteerResponse> {
-        if request.moves.len() > limits::MOVES {
+        id: RequestId,
+        holder: u64,
+        operations: impl ExactSizeIterator<Item = Result<Move, Invalid>>,
+    ) -> Result<BTreeMap<u32, String>> {
+        if operations.len() > limits::MOVES {
             return Err(Error::invalid_argument(format!("more than {} moves in one call", limits::MOVES)));
         }
-        let mut refused = BTreeMap::new();
+        let mut causes = BTreeMap::new();
         let mut positions = Vec::new();
-        let mut moves = Vec::new();
-        for (step, at) in request.moves.into_iter().zip(0..) {
-            match Move::try_from(step) {
-                Ok(step) => _ = (positions.push(at), moves.push(step)),
-                Err(invalid) => _ = refused.insert(at, invalid.0),
+        let mut valid = Vec::new();
+        for (operation, position) in operations.zip(0..) {
+            match operation {
+                Ok(operation) => {
+                    positions.push(position);
+                    valid.push(operation);
+                }
+                Err(Invalid(cause)) => _ = causes.insert(position, cause),
             }
         }
-        let change = Change::Adapter { holder: request.holder, change: AdapterChange::Operations(moves) };
-        match self.change(&caller, &request.request_id, change).await? {
-            Reply::OperationsApplied { refused: rejections } => {
-                let cause = |(at, rejection): (u32, Rejection)| {
-                    Some((*positions.get(at as usize)?, rejection.to_string()))
-                };
-                refused.extend(rejections.into_iter().filter_map(cause));
-                Ok(proto::SteerResponse { refused })
+        match self.commit(id, Change::Adapter { holder, change: AdapterChange::Operations(valid) }).await? {
+            Reply::OperationsApplied { refused } => {
+                for (at, rejection) in refused {
+                    causes.extend(
+                        positions.get(at as usize).map(|&position| (position, rejection.to_string())),
+                    );
+                }
+                Ok(causes)
             }
             other => Err(Error::unexpected(&other)),
         }
     }
 
-    pub(crate) async fn watch_adapter(
-        &self,
-        caller: Caller,
-        request: proto::WatchAdapterRequest,
-    ) -> Result<proto::WatchAdapterResponse> {
-        let adapter = caller.adapter()?;
-        let mut state = caller.state.clone();
-        let check = |state: &State| {
-            state
-                .check_adapter_lease(&adapter, request.holder)
-                .map_err(|rejection| Error::rejected(rejection, state))
-        };
-        self.sessions.note_heartbeat(check(&state)?);
-        let known = self.adapter_versions.find(&adapter, (request.epoch, request.index));
-        let auth = caller.release_state();
-        let deadline =
-            Instant::now() + self.config.heartbeat.min(Duration::from_millis(request.wait_ms.into()));
-        let mut news = state.adapter_delta(&adapter, known.as_deref());
+    /// Renews the adapter's lease, and returns what has changed since `version`. If nothing has, waits up to
+    /// `wait` for a change.
+    pub async fn watch_adapter(
+        self,
+        holder: u64,
+        version: (u64, u64),
+        wait: Duration,
+    ) -> Result<AdapterNews> {
+        let adapter = self.adapter()?;
+        let Self { mut state, auth } = self;
+        let server = &auth.server;
+        server.sessions.note_heartbeat(state.check_adapter_lease(&adapter, holder)?);
+        let known = server.adapter_versions.find(&adapter, version);
+        let deadline = Instant::now() + server.config.heartbeat.min(wait);
+        let mut delta = state.adapter_delta(&adapter, known.as_deref());
         let waiting = async {
-            let mut states = self.states.clone();
+            let mut states = server.states.clone();
             states.mark_changed();
-            while !news.whole
-                && news.nodes.is_empty()
-                && news.gone_nodes.is_empty()
-                && news.jobs.is_empty()
+            while !delta.whole
+                && delta.nodes.is_empty()
+                && delta.gone_nodes.is_empty()
+                && delta.jobs.is_empty()
                 && Instant::now() < deadline
-                && self.hold(&mut states, deadline).await
+                && server.next_state(&mut states, deadline).await
             {
-                // Nothing of the adapter's differs up to `state`, so only what came after is looked at.
+                // Nothing of the adapter's has changed up to `state`, so only later changes need a look.
                 let newer = states.borrow_and_update().clone();
-                news = newer.adapter_delta(&adapter, Some(&state));
+                delta = newer.adapter_delta(&adapter, Some(&state));
                 state = newer;
             }
         };
-        self.idly(&auth, waiting).await?;
-        check(&state)?;
-        self.adapter_versions
-            .lock()
-            .insert(adapter.clone(), (Instant::now(), known.into_iter().chain([state]).collect()));
-        news.lease = self.config.node_timeout;
-        Ok((&news).into())
+        auth.long_poll(waiting).await?;
+        state.check_adapter_lease(&adapter, holder)?;
+        server.adapter_versions.replace(adapter, known.into_iter().chain([state]).collect());
+        Ok(AdapterNews { lease: server.config.node_timeout, ..delta })
     }
 
-    pub(crate) async fn list_obstacles(
-        self: &Arc<Self>,
-        caller: Caller,
-        _: proto::ListObstaclesRequest,
-    ) -> Result<proto::ListObstaclesResponse> {
-        let adapter = caller.adapter()?;
-        let obstacles =
-            self.observe(move |observer, state, now| observer.obstacles(state, &adapter, now)).await?;
-        Ok(proto::ListObstaclesResponse { obstacles: obstacles.into_iter().map(Into::into).collect() })
+    /// Says why the adapter's tasks wait.
+    pub async fn list_obstacles(&self) -> Result<Vec<Obstacle>> {
+        let adapter = self.adapter()?;
+        let observer = &self.server().observer;
+        observer.observe(move |planner, state, now| planner.obstacles(state, &adapter, now)).await
     }
 
-    pub(crate) async fn preview_job(
-        &self,
-        caller: Caller,
-        request: proto::PreviewJobRequest,
-    ) -> Result<proto::PreviewJobResponse> {
-        let application: Application = required(request.application, "application")?;
-        let preview = caller.state.preview(&caller.adapter()?, &application, request.may_join);
-        Ok((&preview.map_err(|rejection| caller.refuse(&rejection))?).into())
+    /// Says which queue and pools a driven job would get.
+    pub fn preview_job(&self, application: &Application, may_join: bool) -> Result<Preview> {
+        let preview = self.state.preview(&self.adapter()?, application, may_join);
+        preview.map_err(|rejection| self.refuse(rejection))
     }
 }

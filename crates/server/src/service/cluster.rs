@@ -1,77 +1,98 @@
-//! Founding a cluster, and showing its servers.
+//! Bootstrapping a cluster, showing and changing its servers, and comparing their states.
 
 use std::collections::BTreeMap;
 
-use allot_api::proto;
-use allot_model::{ClusterView, ServerIdentity, ServerRole, ServerView, check_identifier};
-use allot_raft::{Error as RaftError, Member, MemberStatus, Role, ServerId};
-use allot_state::{Command, Rejection};
+use allot_api::proto::ServerChange;
+use allot_model::{
+    ClusterView, Digest, Name, ServerIdentity, ServerRole, ServerView, TokenHash, check_identifier,
+};
+use allot_raft::{ClusterId, Error as RaftError, Member, MemberStatus, Role, ServerId};
+use allot_state::{Command, Rejection, Reply};
 use futures_util::future::join_all;
 
 use crate::auth::Caller;
-use crate::error::{Error, Result};
-use crate::grpc::token_hash;
+use crate::error::{Error, Result, Unready};
 use crate::peer_proto::Release;
+use crate::peer_proto::membership_change::Change as MembershipChange;
 use crate::server::Server;
 
+/// These operations need no token.
 impl Server {
-    pub(crate) fn cluster_id(&self) -> Result<String> {
-        self.replica.cluster().map(|id| id.to_string()).ok_or_else(|| Error::from(RaftError::NotBootstrapped))
-    }
-
-    pub(crate) async fn identify(&self, _: proto::IdentifyRequest) -> Result<proto::ServerIdentity> {
-        let Member { id, name, peer_address, client_address } = self.replica.me();
-        Ok(ServerIdentity {
+    pub fn identify(&self) -> ServerIdentity {
+        let Member { id, name, peer_address, client_address: address } = self.replica.me();
+        let cluster = self.cluster_id().ok();
+        ServerIdentity {
             id: id.0,
             name,
-            address: client_address,
+            address,
             peer_address,
-            cluster: self.cluster_id().ok(),
+            cluster,
             version: allot_model::format::LATEST,
         }
-        .into())
     }
 
-    /// The cluster is founded by its first token, so a founding that broke off can be done again.
-    pub(crate) async fn init(&self, request: proto::InitRequest) -> Result<proto::InitResponse> {
-        let token = token_hash(&request.token_sha256)?;
-        check_identifier("user", &request.user)?;
+    /// Bootstraps a cluster of `servers`. The cluster counts as bootstrapped only once it has the first admin's
+    /// token, so a call that was interrupted can be made again.
+    pub async fn init(
+        &self,
+        servers: Vec<ServerIdentity>,
+        admin: Name,
+        token: TokenHash,
+    ) -> Result<ClusterId> {
+        check_identifier("user", &admin)?;
         let state = self.state();
         if state.is_bootstrapped() && state.tokens().find(&token).is_none() {
             return Err(Rejection::AlreadyBootstrapped.into());
         }
-        let member = |server: proto::ServerIdentity| Member {
-            id: ServerId(server.id),
-            name: server.name,
-            peer_address: server.peer_address,
-            client_address: server.address,
+        let member = |ServerIdentity { id, name, peer_address, address, .. }| Member {
+            id: ServerId(id),
+            name,
+            peer_address,
+            client_address: address,
         };
-        let cluster = match self.replica.bootstrap(request.servers.into_iter().map(member).collect()).await {
+        let cluster = match self.replica.bootstrap(servers.into_iter().map(member).collect()).await {
             Err(error @ (RaftError::Refused(_) | RaftError::Unreachable(_))) => {
-                Err(Error::failed_precondition(error))
+                return Err(Error::failed_precondition(error));
             }
-            result => result.map_err(Error::from),
-        }?;
-        self.commit(&Command::Bootstrap { admin: request.user.into(), token }).await?;
-        // So that the first job can use every feature. If this fails, the leader tries again by itself.
+            result => result?,
+        };
+        self.commit(&Command::Bootstrap { admin, token }).await?;
+        // This lets the first job use every feature. If it fails, the leader tries again by itself.
         self.raise_version().await;
-        Ok(proto::InitResponse { cluster: cluster.to_string() })
+        Ok(cluster)
     }
+}
 
-    pub(crate) async fn get_cluster(&self, _: Caller, _: proto::GetClusterRequest) -> Result<proto::Cluster> {
-        let releases = self
-            .replica
-            .members()
-            .into_iter()
-            .map(async |member| (member.id, self.release_of(member.id).await));
-        let (survey, releases) = tokio::join!(self.replica.member_statuses(), join_all(releases));
+impl Caller {
+    /// Works even without a quorum.
+    pub async fn get_cluster(&self) -> Result<ClusterView> {
+        let server = self.server();
+        let members = server.replica.members().into_iter();
+        let releases = members.map(async |member| (member.id, server.release_of(member.id).await));
+        let (statuses, releases) = tokio::join!(server.replica.member_statuses(), join_all(releases));
         let mut releases = BTreeMap::from_iter(releases);
         let view = |status: MemberStatus| server_view(releases.remove(&status.member.id).flatten(), status);
-        let servers: Vec<_> = survey.into_iter().map(view).collect();
-        // For a moment after an election, the leader before may not know yet. It is the one behind.
+        let servers: Vec<_> = statuses.into_iter().map(view).collect();
+        // Just after an election, the old leader may still claim to lead. The new leader has applied more.
         let leaders = servers.iter().filter(|server| server.role == ServerRole::Leader);
         let leader = leaders.max_by_key(|server| server.applied).map(|server| server.name.clone());
-        Ok(ClusterView { id: self.cluster_id()?, leader, version: self.state().version(), servers }.into())
+        Ok(ClusterView { id: server.cluster_id()?, leader, version: server.state().version(), servers })
+    }
+
+    /// Forwards a membership change or a transfer of leadership to the leader. The change and its result are
+    /// protobuf messages, because they pass between servers of different releases.
+    pub async fn change_membership(self, change: MembershipChange) -> Result<ServerChange> {
+        let auth = self.release_state();
+        let leader = auth.server.replica.leadership().borrow().leader.ok_or(Unready::NoQuorum)?;
+        auth.server.request_membership_change(leader, change, &auth.token.identity.user).await
+    }
+
+    /// Runs a consistency check. Returns its index in the log, and the digest of each server that answered.
+    pub async fn verify(&self) -> Result<(u64, Vec<(Member, Option<Digest>)>)> {
+        match self.server().commit(&Command::ConsistencyCheck).await? {
+            Reply::ConsistencyCheck(index) => Ok((index, self.server().digests_at(index).await)),
+            other => Err(Error::unexpected(&other)),
+        }
     }
 }
 

@@ -1,54 +1,65 @@
-//! The calls, as gRPC and the HTTP API both serve them.
+//! The operations that clients can call, in the model's types.
+//!
+//! Each operation is a method of [`Caller`](crate::auth::Caller), except for the two that need no token. `grpc` and
+//! `rest` only translate requests and replies, so a check that both need belongs here.
 
-mod adapters;
-mod backups;
-mod cache;
-mod cluster;
-mod job_changes;
-mod jobs;
-mod listings;
-mod logs;
-mod nodes;
-mod operations;
-mod queues;
-mod rehearsals;
+pub mod adapters;
+pub mod backups;
+pub mod blobs;
+pub mod cluster;
+pub mod events;
+pub mod job_changes;
+pub mod jobs;
+pub mod logs;
+pub mod nodes;
+pub mod queues;
 mod saved_logs;
-mod schedules;
-mod tokens;
-mod usage;
+pub mod schedules;
+pub mod tokens;
+pub mod usage;
 
 use std::time::Duration;
 
-pub(crate) use adapters::AdapterVersions;
+use allot_model::{Invalid, JobRef, check_text};
+use tokio::time::Instant;
 
-use crate::error::{Error, Result};
+/// The most items in one page of any list.
+const PAGE_SIZE: usize = 2000;
+const LONGEST_POLL: Duration = Duration::from_secs(10);
 
-/// The protocol's messages, and its streams as they are served.
-pub(crate) mod proto {
-    pub(crate) use allot_api::proto::*;
+/// A group's position in its job, and a task's index in that group.
+pub type TaskPosition = (u32, u32);
 
-    pub(crate) type BackupStream =
-        futures_util::stream::BoxStream<'static, Result<BackupPart, tonic::Status>>;
+pub struct Page<T, Position> {
+    pub items: Vec<T>,
+    /// Where the next page starts. None on the last page.
+    pub next: Option<Position>,
 }
 
-/// Items in one page of any list.
-const PAGE: usize = 2000;
-const LONGEST_WAIT: Duration = Duration::from_secs(10);
-
-fn page_size(asked: u32) -> usize {
-    if asked == 0 { PAGE } else { PAGE.min(asked as usize) }
+impl<T, Position> Page<T, Position> {
+    /// Makes a page of the views of the first `size` items.
+    fn of<Item>(
+        mut items: impl Iterator<Item = Item>,
+        size: usize,
+        view: impl FnMut(Item) -> T,
+        position: impl FnOnce(Item) -> Position,
+    ) -> Self {
+        Self { items: items.by_ref().take(size).map(view).collect(), next: items.next().map(position) }
+    }
 }
 
-/// The first `size` items, and the one after them.
-fn page<T>(mut items: impl Iterator<Item = T>, size: usize) -> (Vec<T>, Option<T>) {
-    (items.by_ref().take(size).collect(), items.next())
+pub fn check_job_ref(job: &JobRef) -> Result<(), Invalid> {
+    match job {
+        JobRef::Id(_) => Ok(()),
+        JobRef::Key(key) => check_text("the job's key", key),
+    }
 }
 
-fn deadline(wait_ms: u32) -> tokio::time::Instant {
-    tokio::time::Instant::now() + LONGEST_WAIT.min(Duration::from_millis(wait_ms.into()))
+/// A limit of 0 asks for the largest page.
+fn page_size(limit: u32) -> usize {
+    if limit == 0 { PAGE_SIZE } else { PAGE_SIZE.min(limit as usize) }
 }
 
-/// For work that may look at every job or node, and would hold up a thread that serves.
-pub(crate) async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(Error::internal)
+fn poll_deadline(wait: Duration) -> Instant {
+    Instant::now() + LONGEST_POLL.min(wait)
 }

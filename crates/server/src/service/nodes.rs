@@ -1,52 +1,75 @@
-//! Listing pools; draining, resuming and removing nodes.
+//! Listing pools and nodes, and draining, resuming and removing nodes.
 
 use std::time::Duration;
 
-use allot_api::proto::change_node_request::Change as Asked;
-use allot_api::{proto, required};
-use allot_model::{check_identifier, check_text, limits};
-use allot_state::{Change, NodeChange, Reply};
+use allot_model::{
+    Name, NodeState, NodeView, PoolView, RequestId, check_identifier, check_text, contains, limits,
+};
+use allot_state::{Change, Node, NodeChange, State};
 
+use super::{Page, page_size};
 use crate::auth::Caller;
 use crate::error::{Error, Result};
-use crate::server::Server;
+use crate::threads::run_blocking;
 
-impl Server {
-    pub(crate) async fn list_pools(
-        &self,
-        caller: Caller,
-        _: proto::ListPoolsRequest,
-    ) -> Result<proto::ListPoolsResponse> {
-        Ok(proto::ListPoolsResponse {
-            pools: caller.state.pool_views(caller.identity()).into_iter().map(Into::into).collect(),
-        })
+/// Keeps a page small when its nodes have many labels.
+const LABEL_BYTES_IN_A_PAGE: usize = 1 << 20;
+
+pub struct NodeQuery {
+    /// A part of a node's name, or a label as `KEY=VALUE`.
+    pub search: String,
+    pub pool: Option<String>,
+    pub state: Option<NodeState>,
+    /// The name at which the page starts.
+    pub from: String,
+    pub limit: u32,
+}
+
+impl Caller {
+    pub fn list_pools(&self) -> Vec<PoolView> {
+        self.state.pool_views(self.identity())
     }
 
-    pub(crate) async fn change_node(
+    pub async fn list_nodes(self, query: NodeQuery) -> Result<Page<NodeView, String>> {
+        run_blocking(move || find_nodes(&self.state, &query)).await
+    }
+
+    /// Only a drain has a `reason`.
+    pub async fn change_node(
         &self,
-        caller: Caller,
-        request: proto::ChangeNodeRequest,
-    ) -> Result<proto::ChangeNodeResponse> {
-        check_identifier("node", &request.node)?;
-        let mut reason = None;
-        let change = match required(request.change, "change")? {
-            Asked::Drain(drain) if drain.deadline_ms > Some(limits::DURATION_SECS * 1000) => {
-                return Err(Error::invalid_argument("the deadline is more than ten years away"));
-            }
-            Asked::Drain(drain) => {
-                drain.reason.iter().try_for_each(|reason| check_text("the reason", reason))?;
-                reason = drain.reason.map(Into::into);
-                NodeChange::Drain { deadline: drain.deadline_ms.map(Duration::from_millis) }
-            }
-            Asked::Resume(_) => NodeChange::Resume,
-            Asked::Remove(_) => NodeChange::Remove,
-        };
-        match self
-            .change(&caller, &request.request_id, Change::Node { name: request.node.into(), change, reason })
-            .await?
-        {
-            Reply::Done => Ok(proto::ChangeNodeResponse {}),
-            other => Err(Error::unexpected(&other)),
+        id: RequestId,
+        name: Name,
+        change: NodeChange,
+        reason: Option<Name>,
+    ) -> Result<()> {
+        check_identifier("node", &name)?;
+        let longest = Duration::from_secs(limits::DURATION_SECS);
+        if matches!(change, NodeChange::Drain { deadline } if deadline > Some(longest)) {
+            return Err(Error::invalid_argument("the deadline is more than ten years away"));
         }
+        reason.iter().try_for_each(|reason| check_text("the reason", reason))?;
+        self.commit_expecting_done(id, Change::Node { name, change, reason }).await
     }
+}
+
+fn find_nodes(state: &State, query: &NodeQuery) -> Page<NodeView, String> {
+    let size = page_size(query.limit);
+    let label = query.search.split_once('=');
+    let matches = |node: &Node| {
+        let is_found = match label {
+            Some((key, value)) => node.spec.labels.get(key).is_some_and(|own| own == value),
+            None => contains(&node.spec.name, &query.search),
+        };
+        is_found
+            && query.state.is_none_or(|state| node.state() == state)
+            && query.pool.as_ref().is_none_or(|pool| **pool == *node.spec.pool)
+    };
+    let nodes = state.nodes().starting_at(&query.from).filter(|node| matches(node));
+    let nodes = Vec::from_iter(nodes.take(size + 1));
+    let mut bytes = 0;
+    let fitting = nodes.iter().take(size).take_while(|node| {
+        bytes += node.spec.labels.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>();
+        bytes <= LABEL_BYTES_IN_A_PAGE
+    });
+    Page::of(nodes.iter(), fitting.count(), |node| node.view(state), |node| node.spec.name.to_string())
 }

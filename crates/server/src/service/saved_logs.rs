@@ -33,7 +33,7 @@ impl Server {
     pub(crate) async fn read_saved(
         &self,
         (digest, size): (Digest, u64),
-        reads: impl Iterator<Item = OutputRead>,
+        reads: Vec<OutputRead>,
         mut budget: u64,
     ) -> Result<Vec<Option<AttemptOutput>>> {
         let mut archive = Archive { server: self, digest, pieces: HashMap::new() };
@@ -42,8 +42,8 @@ impl Server {
         let mut outputs = Vec::new();
         for read in reads {
             let id = read.attempt.unwrap_or_default();
-            let found = attempts.binary_search_by_key(&(id.group, id.index, id.number), |one| {
-                (one.group, one.index, one.number)
+            let found = attempts.binary_search_by_key(&(id.group, id.index, id.number), |saved| {
+                (saved.group, saved.index, saved.number)
             });
             let Ok(saved) = found.map(|at| attempts[at]) else {
                 outputs.push(None);

@@ -1,68 +1,57 @@
-//! Recurring jobs.
+//! Recurring jobs, on cron schedules.
 
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use allot_api::{proto, required};
-use allot_model::{JobSpec, Recurrence, check_identifier, check_principal};
+use allot_model::{
+    JobSpec, Name, Recurrence, RequestId, ScheduleView, Timestamp, check_identifier, check_principal,
+};
 use allot_state::{Change, Schedule};
 
-use super::{PAGE, page};
+use super::{PAGE_SIZE, Page};
 use crate::auth::Caller;
 use crate::error::{Error, Result};
-use crate::server::Server;
 
-impl Server {
-    pub(crate) async fn set_schedule(
+impl Caller {
+    /// Creates or replaces the caller's schedule of that name. Returns its first firing, and any warnings.
+    pub async fn set_schedule(
         &self,
-        caller: Caller,
-        request: proto::SetScheduleRequest,
-    ) -> Result<proto::SetScheduleResponse> {
-        let recurrence: Recurrence = required(request.recurrence, "recurrence")?;
-        let first = allot_scheduler::next_firing(&recurrence, SystemTime::now().into())?;
-        let first = first.ok_or_else(|| {
-            Error::invalid_argument(format!("{:?} names no time that is yet to come", recurrence.cron))
-        })?;
-        let mut spec = required::<JobSpec, _>(request.spec, "spec")?.with_leases_of(self.config.node_timeout);
-        let mut warnings = Vec::from_iter(
-            spec.key
-                .take()
-                .map(|key| format!("its runs do not get the key {key}, since two may be live at once")),
-        );
+        id: RequestId,
+        recurrence: Recurrence,
+        spec: JobSpec,
+    ) -> Result<(Timestamp, Vec<String>)> {
+        let Some(first) = allot_scheduler::next_firing(&recurrence, SystemTime::now().into())? else {
+            let message = format!("{:?} names no time that is yet to come", recurrence.cron);
+            return Err(Error::invalid_argument(message));
+        };
+        self.check_version(&spec).await?;
+        let mut spec = spec.with_leases_of(self.server().config.node_timeout);
+        let mut warnings = Vec::new();
+        if let Some(key) = spec.key.take() {
+            warnings.push(format!("its runs do not get the key {key}, since two may be live at once"));
+        }
         spec.groups.iter_mut().flat_map(|group| &mut group.launch).for_each(|launch| launch.attached = false);
         let spec = Arc::new(spec);
-        let (job, state) = caller.try_out(spec.clone())?;
+        let (job, state) = self.submit_to_copy(spec.clone())?;
         warnings.extend(allot_policy::submission_warnings(&state, &job));
         drop(state);
-        self.change(&caller, &request.request_id, Change::SetSchedule { recurrence, spec, first }).await?;
-        Ok(proto::SetScheduleResponse { first: first.0, warnings })
+        self.commit(id, Change::SetSchedule { recurrence, spec, first }).await?;
+        Ok((first, warnings))
     }
 
-    pub(crate) async fn list_schedules(
-        &self,
-        caller: Caller,
-        request: proto::ListSchedulesRequest,
-    ) -> Result<proto::ListSchedulesResponse> {
-        // A space comes before all that a name may hold.
-        let place =
+    pub fn list_schedules(&self, from: &str) -> Page<ScheduleView, String> {
+        // A space sorts before every character that a name may have.
+        let position =
             |schedule: &Arc<Schedule>| format!("{} {}", schedule.owner.user, schedule.recurrence.name);
-        let (schedules, next) =
-            page(caller.state.schedules().all().skip_while(|schedule| place(schedule) < request.from), PAGE);
-        Ok(proto::ListSchedulesResponse {
-            schedules: schedules.iter().map(|schedule| schedule.view().into()).collect(),
-            next: next.map(place),
-        })
+        let schedules = self.state.schedules().all().skip_while(|schedule| *position(schedule) < *from);
+        Page::of(schedules, PAGE_SIZE, |schedule| schedule.view(), position)
     }
 
-    pub(crate) async fn remove_schedule(
-        &self,
-        caller: Caller,
-        request: proto::RemoveScheduleRequest,
-    ) -> Result<proto::RemoveScheduleResponse> {
-        let user = request.user.map_or_else(|| caller.identity().user.clone(), Into::into);
-        check_identifier("the schedule's name", &request.name).and(check_principal("user", &user))?;
-        self.change(&caller, &request.request_id, Change::RemoveSchedule { user, name: request.name.into() })
-            .await?;
-        Ok(proto::RemoveScheduleResponse {})
+    /// An admin may name another `user` whose schedule it is.
+    pub async fn remove_schedule(&self, id: RequestId, name: Name, user: Option<Name>) -> Result<()> {
+        let user = user.unwrap_or_else(|| self.identity().user.clone());
+        check_identifier("the schedule's name", &name)?;
+        check_principal("user", &user)?;
+        self.commit(id, Change::RemoveSchedule { user, name }).await.map(drop)
     }
 }

@@ -1,85 +1,59 @@
-use std::time::Duration;
+//! Creating, listing and revoking tokens, and signing a browser in.
+//!
+//! No single call rotates a token. To rotate a token, create a new one for the same identity
+//! ([`Caller::create_token`], `allot token create`), give it to its clients or agents, and then revoke the old
+//! one by its id ([`Caller::revoke_tokens`], `allot token revoke`). Both tokens work in between. Revoking a token
+//! also ends the streams and the browser sessions that came from it.
+//!
+//! A client generates the token and sends only its hash, so the replicated state never has a token itself.
 
-use allot_api::proto::revoke_tokens_request::Which;
-use allot_api::{proto, required};
-use allot_model::{Identity, TokenId, TokenTerms, check_principal};
+use allot_model::{
+    Identity, RequestId, Timestamp, TokenHash, TokenId, TokenTerms, TokenView, check_principal,
+};
 use allot_state::{Change, Reply, TokenChoice};
 
-use super::page;
+use super::Page;
 use crate::auth::Caller;
 use crate::error::{Error, Result};
-use crate::grpc::token_hash;
-use crate::server::Server;
 
-/// Few enough that a page of tokens with the most groups allowed is still a small message.
+/// Keeps a page small even when each token has as many groups as are allowed.
 const TOKENS_IN_A_PAGE: usize = 100;
 
-impl Server {
-    pub(crate) async fn create_token(
+impl Caller {
+    pub async fn create_token(
         &self,
-        caller: Caller,
-        request: proto::CreateTokenRequest,
-    ) -> Result<proto::CreateTokenResponse> {
-        let identity: Identity = required(request.identity, "identity")?;
-        let terms = TokenTerms {
-            lifetime: request.lifetime_ms.map(Duration::from_millis),
-            pools: request.pools.into_iter().map(Into::into).collect(),
-        };
+        id: RequestId,
+        identity: Identity,
+        hash: TokenHash,
+        terms: TokenTerms,
+    ) -> Result<TokenId> {
         terms.check(identity.role)?;
-        let change = Change::CreateToken { identity, hash: token_hash(&request.token_sha256)?, terms };
-        match self.change(&caller, &request.request_id, change).await? {
-            Reply::TokenCreated(id) => Ok(proto::CreateTokenResponse { id: id.0 }),
+        match self.commit(id, Change::CreateToken { identity, hash, terms }).await? {
+            Reply::TokenCreated(token) => Ok(token),
             other => Err(Error::unexpected(&other)),
         }
     }
 
-    pub(crate) async fn sign_in(
-        &self,
-        caller: Caller,
-        request: proto::SignInRequest,
-    ) -> Result<proto::SignInResponse> {
-        let change = Change::SignIn { hash: token_hash(&request.token_sha256)?, is_link: request.link };
-        match self.change(&caller, &request.request_id, change).await? {
-            Reply::SignedIn { expires_at } => Ok(proto::SignInResponse {
-                identity: Some(caller.identity().into()),
-                expires_at: expires_at.0,
-            }),
+    /// Creates a browser's session, or a one-time link that starts a session. Returns when the new token expires.
+    pub async fn sign_in(&self, id: RequestId, hash: TokenHash, is_link: bool) -> Result<Timestamp> {
+        match self.commit(id, Change::SignIn { hash, is_link }).await? {
+            Reply::SignedIn { expires_at } => Ok(expires_at),
             other => Err(Error::unexpected(&other)),
         }
     }
 
-    pub(crate) async fn list_tokens(
-        &self,
-        caller: Caller,
-        request: proto::ListTokensRequest,
-    ) -> Result<proto::ListTokensResponse> {
-        let tokens = caller.state.tokens().starting_at(TokenId(request.from));
-        let (tokens, next) = page(
-            tokens.filter(|token| token.is_managed_by(caller.identity()) && !token.is_link()),
-            TOKENS_IN_A_PAGE,
-        );
-        Ok(proto::ListTokensResponse {
-            tokens: tokens.iter().map(|token| token.view().into()).collect(),
-            next: next.map(|token| token.id.0),
-        })
+    pub fn list_tokens(&self, from: TokenId) -> Page<TokenView, TokenId> {
+        let tokens = self.state.tokens().starting_at(from);
+        let visible = tokens.filter(|token| token.is_managed_by(self.identity()) && !token.is_link());
+        Page::of(visible, TOKENS_IN_A_PAGE, |token| token.view(), |token| token.id)
     }
 
-    pub(crate) async fn revoke_tokens(
-        &self,
-        caller: Caller,
-        request: proto::RevokeTokensRequest,
-    ) -> Result<proto::RevokeTokensResponse> {
-        let choice = match required(request.which, "token id or user")? {
-            Which::Id(id) => TokenChoice::Id(TokenId(id)),
-            Which::User(user) => {
-                check_principal("user", &user)?;
-                TokenChoice::User(user.into())
-            }
-        };
-        match self.change(&caller, &request.request_id, Change::RevokeTokens(choice)).await? {
-            Reply::TokensRevoked(ids) => {
-                Ok(proto::RevokeTokensResponse { ids: ids.iter().map(|id| id.0).collect() })
-            }
+    pub async fn revoke_tokens(&self, id: RequestId, choice: TokenChoice) -> Result<Vec<TokenId>> {
+        if let TokenChoice::User(user) = &choice {
+            check_principal("user", user)?;
+        }
+        match self.commit(id, Change::RevokeTokens(choice)).await? {
+            Reply::TokensRevoked(tokens) => Ok(tokens),
             other => Err(Error::unexpected(&other)),
         }
     }

@@ -1,56 +1,37 @@
-//! What has been used, and what has been taken back.
+//! Past usage and past preemptions.
 
-use allot_api::proto;
-use allot_model::{Dimension, QueuePath, Timestamp};
+use std::time::{Duration, SystemTime};
+
+use allot_model::{Dimension, HistoryView, Preempted, QueuePath, Timestamp, UsageReport};
 use allot_state::Rejection;
 
-use super::{aside, page_size};
+use super::page_size;
 use crate::auth::Caller;
 use crate::error::Result;
-use crate::server::Server;
+use crate::threads::run_blocking;
 
-impl Server {
-    pub(crate) async fn get_usage(
-        &self,
-        caller: Caller,
-        request: proto::GetUsageRequest,
-    ) -> Result<proto::Usage> {
-        let mut by = Vec::<Dimension>::new();
-        for word in &request.by {
-            let dimension = word.parse()?;
-            by.extend((!by.contains(&dimension)).then_some(dimension));
+impl Caller {
+    /// Sums what was used over the last `span`. A dimension that is repeated counts once.
+    pub async fn get_usage(self, span: Duration, by: Vec<Dimension>) -> Result<UsageReport> {
+        let mut distinct = Vec::new();
+        for dimension in by {
+            if !distinct.contains(&dimension) {
+                distinct.push(dimension);
+            }
         }
-        let now = caller.state.clock_at(std::time::SystemTime::now().into());
-        aside(move || {
-            caller.state.usage_report(Timestamp(now.0.saturating_sub(request.span_ms)), now, &by).into()
-        })
-        .await
+        let now = self.state.clock_at(SystemTime::now().into());
+        let since = Timestamp(now.0.saturating_sub(allot_api::millis(span)));
+        run_blocking(move || self.state.usage_report(since, now, &distinct)).await
     }
 
-    pub(crate) async fn get_history(
-        &self,
-        caller: Caller,
-        request: proto::GetHistoryRequest,
-    ) -> Result<proto::GetHistoryResponse> {
-        let path: QueuePath = request.queue.parse()?;
-        let queue = caller
-            .state
-            .queues()
-            .at(&path)
-            .ok_or_else(|| caller.refuse(&Rejection::NoSuchQueue(path.clone())))?;
-        Ok(proto::GetHistoryResponse {
-            histories: self.history.of(&caller.state, queue).into_iter().map(Into::into).collect(),
-        })
+    pub fn get_history(&self, path: QueuePath) -> Result<Vec<HistoryView>> {
+        let queue = self.state.queues().at(&path).ok_or_else(|| self.refuse(Rejection::NoSuchQueue(path)))?;
+        Ok(self.server().history.of(&self.state, queue))
     }
 
-    pub(crate) async fn list_preemptions(
-        &self,
-        caller: Caller,
-        request: proto::ListPreemptionsRequest,
-    ) -> Result<proto::ListPreemptionsResponse> {
-        let newest = caller.state.preemptions().iter().rev().take(page_size(request.limit));
-        Ok(proto::ListPreemptionsResponse {
-            preemptions: newest.map(|record| (**record).clone().into()).collect(),
-        })
+    /// The newest preemption is first.
+    pub fn list_preemptions(&self, limit: u32) -> Vec<Preempted> {
+        let newest = self.state.preemptions().iter().rev().take(page_size(limit));
+        newest.map(|record| (**record).clone()).collect()
     }
 }

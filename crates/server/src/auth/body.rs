@@ -6,7 +6,8 @@ use allot_model::limits::MESSAGE_BYTES;
 use axum::body::Body;
 use futures_util::StreamExt;
 
-use super::{Protocol, Ticket};
+use super::Protocol;
+use crate::call_limits::CallSlot;
 
 use crate::error::{Error, Result};
 
@@ -16,12 +17,12 @@ const PREFIX_BYTES: usize = 5;
 const SMALL_BYTES: usize = 16 << 10;
 const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub(super) async fn receive(body: Body, protocol: Protocol, ticket: &Ticket) -> Result<Body> {
+pub(super) async fn receive(body: Body, protocol: Protocol, slot: &CallSlot) -> Result<Body> {
     let late = |_| Error::deadline_exceeded(format!("the request did not arrive within {ARRIVAL_TIMEOUT:?}"));
-    tokio::time::timeout(ARRIVAL_TIMEOUT, read(body, protocol, ticket)).await.map_err(late)?.map(Body::from)
+    tokio::time::timeout(ARRIVAL_TIMEOUT, read(body, protocol, slot)).await.map_err(late)?.map(Body::from)
 }
 
-async fn read(body: Body, protocol: Protocol, ticket: &Ticket) -> Result<Vec<u8>> {
+async fn read(body: Body, protocol: Protocol, slot: &CallSlot) -> Result<Vec<u8>> {
     let mut chunks = body.into_data_stream();
     let mut message = Vec::new();
     let mut is_large = false;
@@ -41,7 +42,7 @@ async fn read(body: Body, protocol: Protocol, ticket: &Ticket) -> Result<Vec<u8>
             return Err(Error::invalid_argument("this call takes one message"));
         }
         if length > SMALL_BYTES && !std::mem::replace(&mut is_large, true) {
-            ticket.seize_turn()?;
+            slot.try_acquire_large()?;
             message.reserve_exact((PREFIX_BYTES + length).saturating_sub(message.len()));
         }
     }

@@ -1,12 +1,13 @@
 //! Counts of events. Every server applies them all, so each has the cluster's figures since its own start.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use allot_model::{AttemptId, Event, Preempted, QueueId, Resource, Rule, Timestamp, limits};
 use allot_state::State;
 use metrics::counter;
+use parking_lot::Mutex;
 
 #[derive(Clone)]
 pub(crate) struct EventCounters {
@@ -14,11 +15,11 @@ pub(crate) struct EventCounters {
     since: Timestamp,
     started: metrics::Counter,
     waits: metrics::Histogram,
-    leaves: Arc<Mutex<HashMap<QueueId, Leaf>>>,
+    leaves: Arc<Mutex<HashMap<QueueId, LeafCounters>>>,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Leaf {
+struct LeafCounters {
     started: u64,
     waited: Duration,
     preempted: u64,
@@ -27,9 +28,9 @@ struct Leaf {
 
 impl EventCounters {
     pub(crate) fn new() -> Self {
-        Rule::ALL
-            .iter()
-            .for_each(|rule| counter!("allot_preemptions_total", "rule" => rule.as_str()).increment(0));
+        for rule in Rule::ALL {
+            counter!("allot_preemptions_total", "rule" => rule.as_str()).increment(0);
+        }
         Self {
             since: SystemTime::now().into(),
             started: counter!("allot_tasks_started_total"),
@@ -43,19 +44,19 @@ impl EventCounters {
         if state.stamp() < self.since {
             return;
         }
-        let mut leaves = self.leaves();
+        let mut leaves = self.leaves.lock();
         for event in events {
             match event {
                 Event::JobSubmitted { .. } => counter!("allot_jobs_submitted_total").increment(1),
                 Event::JobFinished { state, .. } => {
                     counter!("allot_jobs_finished_total", "state" => state.as_str()).increment(1)
                 }
-                Event::TaskStarted { attempt, .. } => self.note_start(state, *attempt, &mut leaves),
+                Event::TaskStarted { attempt, .. } => self.count_start(state, *attempt, &mut leaves),
                 Event::TaskEnded { end, .. } => {
                     counter!("allot_tasks_ended_total", "reason" => end.reason()).increment(1)
                 }
                 Event::TaskPreempted(record) if !record.observed => {
-                    note_preemption(state, record, &mut leaves)
+                    count_preemption(state, record, &mut leaves)
                 }
                 Event::NodeLost { .. } => counter!("allot_nodes_lost_total").increment(1),
                 Event::BlobEvicted { size, .. } => {
@@ -70,11 +71,11 @@ impl EventCounters {
         }
     }
 
-    fn note_start(
+    fn count_start(
         &self,
         state: &State,
         AttemptId { task, .. }: AttemptId,
-        leaves: &mut HashMap<QueueId, Leaf>,
+        leaves: &mut HashMap<QueueId, LeafCounters>,
     ) {
         let Some(job) = state.jobs().get(task.job) else { return };
         let waited = job
@@ -91,7 +92,7 @@ impl EventCounters {
 
     /// For each leaf that there is now.
     pub(super) fn record(&self, state: &State) {
-        let leaves = self.leaves().clone();
+        let leaves = self.leaves.lock().clone();
         for queue in state.queues().all().values().filter(|queue| queue.leaf) {
             let leaf = leaves.get(&queue.id).copied().unwrap_or_default();
             let figures = [
@@ -100,18 +101,14 @@ impl EventCounters {
                 ("allot_queue_preemptions_total", leaf.preempted),
                 ("allot_queue_preempted_cpu_seconds_total", leaf.lost_cpu_seconds.ceil() as u64),
             ];
-            figures.into_iter().for_each(|(name, figure)| {
-                counter!(name, "queue" => queue.path.to_string()).absolute(figure)
-            });
+            for (name, figure) in figures {
+                counter!(name, "queue" => queue.path.to_string()).absolute(figure);
+            }
         }
-    }
-
-    fn leaves(&self) -> MutexGuard<'_, HashMap<QueueId, Leaf>> {
-        self.leaves.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-fn note_preemption(state: &State, record: &Preempted, leaves: &mut HashMap<QueueId, Leaf>) {
+fn count_preemption(state: &State, record: &Preempted, leaves: &mut HashMap<QueueId, LeafCounters>) {
     counter!("allot_preemptions_total", "rule" => record.grounds.rule.as_str()).increment(1);
     let Some(job) = state.jobs().get(record.job) else { return };
     let group = job.spec.groups.iter().find(|group| group.name == record.group);

@@ -1,0 +1,59 @@
+//! Translates the methods about the shared cache.
+
+use allot_api::proto::upload_blob_request::Purpose as WirePurpose;
+use allot_api::proto::*;
+use allot_api::{digest, required};
+use allot_model::{AttemptId, Digest, JobId, NodeId, check_text};
+use allot_state::Purpose;
+
+use super::{Call, convert_all, request_id};
+use crate::blobs::Piece;
+use crate::error::Result;
+
+pub async fn find_blobs((caller, request): Call<FindBlobsRequest>) -> Result<FindBlobsResponse> {
+    let digests = request.sha256.iter().map(|bytes| digest(bytes)).collect::<Result<_, _>>()?;
+    let missing = caller.find_missing_blobs(digests).await?;
+    Ok(FindBlobsResponse { missing: missing.iter().map(|digest| digest.0.into()).collect() })
+}
+
+pub async fn upload_blob((caller, request): Call<UploadBlobRequest>) -> Result<UploadBlobResponse> {
+    let UploadBlobRequest { size, offset, data, .. } = request;
+    let digest = digest(&request.sha256)?;
+    let purpose = match request.purpose {
+        Some(WirePurpose::Outputs(AttemptOutputs { attempt, missing })) => {
+            Purpose::Outputs { attempt: required(attempt, "attempt")?, missing }
+        }
+        Some(WirePurpose::Logs(logs)) => Purpose::Logs { job: JobId(logs.job), node: NodeId(logs.node) },
+        // A label is only shown in lists, so an invalid label does not fail an upload.
+        Some(WirePurpose::Label(label)) if check_text("the label", &label).is_ok() => {
+            Purpose::Input { label: label.into() }
+        }
+        _ => Purpose::Input { label: "-".into() },
+    };
+    let upload = request_id(&request.request_id)?;
+    let piece = Piece { upload, author: caller.auth.token.id, digest, size, offset, data };
+    let progress = caller.upload_blob(piece, purpose).await?;
+    Ok(UploadBlobResponse { received: progress.received, stored: progress.complete })
+}
+
+pub async fn read_blob((caller, request): Call<ReadBlobRequest>) -> Result<ReadBlobResponse> {
+    let outputs_of = request.outputs_of.map(|attempt| AttemptId::from(attempt).task);
+    let (size, data) = caller.read_blob(digest(&request.sha256)?, request.offset, outputs_of).await?;
+    Ok(ReadBlobResponse { size, data })
+}
+
+pub async fn list_blobs((caller, request): Call<ListBlobsRequest>) -> Result<ListBlobsResponse> {
+    let from = if request.from.is_empty() { Digest::default() } else { digest(&request.from)? };
+    let page = caller.list_blobs(from, request.limit);
+    Ok(ListBlobsResponse { blobs: convert_all(page.items), next: page.next.map(|digest| digest.0.into()) })
+}
+
+pub async fn pin_blob((caller, request): Call<PinBlobRequest>) -> Result<PinBlobResponse> {
+    caller.pin_blob(request_id(&request.request_id)?, digest(&request.sha256)?, request.public).await?;
+    Ok(PinBlobResponse {})
+}
+
+pub async fn remove_blob((caller, request): Call<RemoveBlobRequest>) -> Result<RemoveBlobResponse> {
+    caller.remove_blob(request_id(&request.request_id)?, digest(&request.sha256)?).await?;
+    Ok(RemoveBlobResponse {})
+}

@@ -1,0 +1,153 @@
+//! Every gRPC method: who may call it, how new a state it reads, what it costs, and its handler.
+
+use allot_api::proto::agents_server::Agents;
+use allot_api::proto::allot_server::Allot;
+use allot_api::proto::*;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::cluster::BackupStream;
+use super::{Service, adapters, blobs, cluster, jobs, queues};
+use crate::auth::{Audience, Caller, Reads, Rule};
+use crate::call_limits::Size;
+
+/// Makes [`RULES`], and serves each method of `Allot` with the handler that is named beside it.
+macro_rules! methods {
+    (
+        with_token {
+            $($name:ident: $audience:ident, $reads:ident, $size:ident => $module:ident::$call:ident($request:ident) -> $reply:ident;)+
+        }
+        open { $($open_name:ident => $open_call:ident($open_request:ident) -> $open_reply:ident;)+ }
+        other_services { $($path:literal: $other_audience:ident, $other_size:ident;)+ }
+    ) => {
+        pub(crate) const RULES: &[Rule] = &[
+            $(rule(concat!("/allot.v1.Allot/", stringify!($name)), Audience::$audience, Reads::$reads, Size::$size),)+
+            $(rule(concat!("/allot.v1.Allot/", stringify!($open_name)), Audience::Anyone, Reads::Local, Size::Small),)+
+            $(rule($path, Audience::$other_audience, Reads::Local, Size::$other_size),)+
+        ];
+
+        #[tonic::async_trait]
+        impl Allot for Service {
+            type BackupStream = BackupStream;
+
+            $(async fn $call(&self, mut request: Request<$request>) -> Result<Response<$reply>, Status> {
+                let caller = Caller::take_from(request.extensions_mut())?;
+                Ok(Response::new($module::$call((caller, request.into_inner())).await?))
+            })+
+            $(async fn $open_call(
+                &self,
+                request: Request<$open_request>,
+            ) -> Result<Response<$open_reply>, Status> {
+                Ok(Response::new(cluster::$open_call(&self.0, request.into_inner()).await?))
+            })+
+        }
+    };
+}
+
+methods! {
+    with_token {
+        Submit:             UsersAndAdapters, Local,  Small => jobs::submit(SubmitRequest) -> SubmitResponse;
+        Cancel:             UsersAndAdapters, Local,  Small => jobs::cancel(CancelRequest) -> CancelResponse;
+        ChangeJob:          Users,            Local,  Small => jobs::change_job(ChangeJobRequest) -> ChangeJobResponse;
+        Rehearse:           Users,            Latest, Large => jobs::rehearse(RehearseRequest) -> Rehearsal;
+        GetSpec:            Users,            Latest, Large => jobs::get_spec(GetSpecRequest) -> JobSpec;
+        SetSchedule:        Users,            Latest, Small => jobs::set_schedule(SetScheduleRequest) -> SetScheduleResponse;
+        ListSchedules:      Users,            Latest, Large => jobs::list_schedules(ListSchedulesRequest) -> ListSchedulesResponse;
+        RemoveSchedule:     Users,            Local,  Small => jobs::remove_schedule(RemoveScheduleRequest) -> RemoveScheduleResponse;
+        GetJob:             UsersAndAdapters, Latest, Small => jobs::get_job(GetJobRequest) -> Job;
+        Explain:            UsersAndAdapters, Latest, Large => jobs::explain(ExplainRequest) -> Explanation;
+        ListJobs:           UsersAndAdapters, Latest, Large => jobs::list_jobs(ListJobsRequest) -> ListJobsResponse;
+        ListTasks:          UsersAndAdapters, Latest, Large => jobs::list_tasks(ListTasksRequest) -> ListTasksResponse;
+        ReadLogs:           UsersAndAdapters, Latest, Large => jobs::read_logs(ReadLogsRequest) -> ReadLogsResponse;
+        ListOutputs:        UsersAndAdapters, Latest, Large => jobs::list_outputs(ListOutputsRequest) -> ListOutputsResponse;
+        FindBlobs:          Users,            Latest, Small => blobs::find_blobs(FindBlobsRequest) -> FindBlobsResponse;
+        UploadBlob:         UsersAndNodes,    Local,  Small => blobs::upload_blob(UploadBlobRequest) -> UploadBlobResponse;
+        ReadBlob:           AnyToken,         Latest, Large => blobs::read_blob(ReadBlobRequest) -> ReadBlobResponse;
+        ListBlobs:          Users,            Latest, Large => blobs::list_blobs(ListBlobsRequest) -> ListBlobsResponse;
+        PinBlob:            Users,            Local,  Small => blobs::pin_blob(PinBlobRequest) -> PinBlobResponse;
+        RemoveBlob:         Users,            Local,  Small => blobs::remove_blob(RemoveBlobRequest) -> RemoveBlobResponse;
+        ListQueues:         UsersAndAdapters, Latest, Large => queues::list_queues(ListQueuesRequest) -> ListQueuesResponse;
+        ApplyQueues:        Admins,           Latest, Large => queues::apply_queues(ApplyQueuesRequest) -> ApplyQueuesResponse;
+        ExportQueues:       Users,            Latest, Large => queues::export_queues(ExportQueuesRequest) -> ExportQueuesResponse;
+        ListPreemptions:    Users,            Latest, Large => queues::list_preemptions(ListPreemptionsRequest) -> ListPreemptionsResponse;
+        GetHistory:         Users,            Latest, Large => queues::get_history(GetHistoryRequest) -> GetHistoryResponse;
+        GetUsage:           Users,            Latest, Large => queues::get_usage(GetUsageRequest) -> Usage;
+        ListPools:          UsersAndAdapters, Latest, Large => queues::list_pools(ListPoolsRequest) -> ListPoolsResponse;
+        ListNodes:          UsersAndAdapters, Latest, Large => queues::list_nodes(ListNodesRequest) -> ListNodesResponse;
+        ChangeNode:         Admins,           Local,  Small => queues::change_node(ChangeNodeRequest) -> ChangeNodeResponse;
+        ListEvents:         UsersAndAdapters, Latest, Large => queues::list_events(ListEventsRequest) -> ListEventsResponse;
+        AttachAdapter:      Adapters,         Latest, Small => adapters::attach_adapter(AttachAdapterRequest) -> AttachAdapterResponse;
+        Steer:              Adapters,         Local,  Small => adapters::steer(SteerRequest) -> SteerResponse;
+        WatchAdapter:       Adapters,         Latest, Large => adapters::watch_adapter(WatchAdapterRequest) -> WatchAdapterResponse;
+        ListObstacles:      Adapters,         Latest, Large => adapters::list_obstacles(ListObstaclesRequest) -> ListObstaclesResponse;
+        PreviewJob:         Adapters,         Latest, Small => adapters::preview_job(PreviewJobRequest) -> PreviewJobResponse;
+        CreateToken:        Admins,           Local,  Small => cluster::create_token(CreateTokenRequest) -> CreateTokenResponse;
+        ListTokens:         Users,            Latest, Large => cluster::list_tokens(ListTokensRequest) -> ListTokensResponse;
+        RevokeTokens:       Users,            Local,  Small => cluster::revoke_tokens(RevokeTokensRequest) -> RevokeTokensResponse;
+        SignIn:             Users,            Local,  Small => cluster::sign_in(SignInRequest) -> SignInResponse;
+        GetCluster:         Users,            Local,  Large => cluster::get_cluster(GetClusterRequest) -> Cluster;
+        AddServer:          Admins,           Latest, Small => cluster::add_server(AddServerRequest) -> ServerChange;
+        RemoveServer:       Admins,           Latest, Small => cluster::remove_server(RemoveServerRequest) -> ServerChange;
+        TransferLeadership: Admins,           Latest, Small => cluster::transfer_leadership(TransferLeadershipRequest) -> ServerChange;
+        Verify:             Admins,           Latest, Large => cluster::verify(VerifyRequest) -> Verification;
+        Backup:             Admins,           Latest, Large => cluster::backup(BackupRequest) -> BackupStream;
+        Restore:            Admins,           Latest, Small => cluster::restore(RestoreRequest) -> RestoreResponse;
+    }
+    open {
+        Identify => identify(IdentifyRequest) -> ServerIdentity;
+        Init => init(InitRequest) -> InitResponse;
+    }
+    other_services {
+        "/allot.v1.Agents/Attend": Nodes, Session;
+        "/grpc.health.v1.Health/Check": Anyone, Small;
+        "/grpc.health.v1.Health/Watch": Anyone, Watch;
+        "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo": Anyone, Bidirectional;
+        "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": Anyone, Bidirectional;
+    }
+}
+
+const fn rule(path: &'static str, audience: Audience, reads: Reads, size: Size) -> Rule {
+    Rule { path, audience, reads, size }
+}
+
+#[tonic::async_trait]
+impl Agents for Service {
+    type AttendStream = ReceiverStream<Result<ServerMessage, Status>>;
+
+    async fn attend(
+        &self,
+        mut request: Request<Streaming<AgentMessage>>,
+    ) -> Result<Response<Self::AttendStream>, Status> {
+        let caller = Caller::take_from(request.extensions_mut())?;
+        Ok(Response::new(crate::agents::attend(self.0.clone(), caller, request.into_inner())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use prost::Message;
+    use prost_types::FileDescriptorSet;
+
+    use super::*;
+
+    #[test]
+    fn every_call_of_the_protocol_has_one_rule() {
+        let sets = [
+            DESCRIPTORS,
+            tonic_health::pb::FILE_DESCRIPTOR_SET,
+            tonic_reflection::pb::v1::FILE_DESCRIPTOR_SET,
+            tonic_reflection::pb::v1alpha::FILE_DESCRIPTOR_SET,
+        ];
+        let mut declared = Vec::new();
+        for file in sets.into_iter().flat_map(|set| FileDescriptorSet::decode(set).unwrap().file) {
+            for service in &file.service {
+                let path = |method| format!("/{}.{}/{method}", file.package(), service.name());
+                declared.extend(service.method.iter().map(|method| path(method.name())));
+            }
+        }
+        let mut ruled = Vec::from_iter(RULES.iter().map(|rule| rule.path));
+        declared.sort();
+        ruled.sort();
+        assert_eq!(ruled, declared);
+    }
+}

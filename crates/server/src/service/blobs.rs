@@ -1,0 +1,112 @@
+//! Uploading, reading and listing the blobs of the shared cache.
+
+use std::time::SystemTime;
+
+use allot_model::limits::{BLOB_PIECE, BLOBS_IN_A_QUERY};
+use allot_model::{BlobView, Digest, RequestId, TaskId};
+use allot_state::{Change, Purpose, Rejection, StoredBlob};
+use bytes::Bytes;
+
+use super::{Page, page_size};
+use crate::auth::Caller;
+use crate::blobs::{Piece, UploadProgress};
+use crate::error::{Error, Result};
+
+impl Caller {
+    /// Returns the blobs that the caller must upload before a job may use them.
+    pub async fn find_missing_blobs(&self, digests: Vec<Digest>) -> Result<Vec<Digest>> {
+        if digests.len() > BLOBS_IN_A_QUERY {
+            return Err(Error::invalid_argument(format!(
+                "more than {BLOBS_IN_A_QUERY} checksums in one call"
+            )));
+        }
+        let size =
+            |digest: &Digest| self.state.blobs().open_to(*digest, self.identity()).ok().map(|blob| blob.size);
+        let (mut present, mut missing): (Vec<_>, Vec<_>) =
+            digests.into_iter().partition(|digest| size(digest).is_some());
+        // Uploading a blob again does no harm, so a blob counts as missing if no server that answers has it.
+        let (lost, _) = self.server().lost_among(present.clone()).await;
+        present.retain(|digest| !lost.contains(digest));
+        missing.extend(lost);
+        metrics::counter!("allot_cache_hits_total").increment(present.len() as u64);
+        metrics::counter!("allot_cache_misses_total").increment(missing.len() as u64);
+        metrics::counter!("allot_cache_saved_bytes_total").increment(present.iter().filter_map(size).sum());
+        Ok(missing)
+    }
+
+    /// Stores one piece of a blob. The progress says `complete` once the blob is committed and jobs may use it.
+    pub async fn upload_blob(&self, piece: Piece, purpose: Purpose) -> Result<UploadProgress> {
+        let Piece { upload, digest, size, offset, .. } = piece;
+        if piece.data.len() as u64 != size.saturating_sub(offset).min(BLOB_PIECE as u64) || offset > size {
+            return Err(Error::invalid_argument("a piece must be 1 MiB, or all that is left"));
+        }
+        let server = self.server();
+        let limit = server.config.cache_limit;
+        let stored = UploadProgress { received: size, complete: true };
+        if !server.blobs.has_upload_of(&piece) {
+            let state = server.fresh_state().await?;
+            if let Some(answer) = state.answer(upload) {
+                return answer.as_ref().map(|_| stored).map_err(|rejection| self.refuse(rejection.clone()));
+            }
+            state.check_purpose(self.identity(), &purpose)?;
+            if let Purpose::Logs { job, .. } = purpose {
+                state.jobs().get(job).ok_or_else(|| Rejection::NoSuchJob(job.into()))?;
+            }
+            // A blob that the caller may not use counts as new, so that a refusal does not reveal that it exists.
+            let known = state.blobs().open_to(digest, self.identity()).map_or(Digest::default(), |_| digest);
+            state.blobs().at(state.clock_at(SystemTime::now().into())).check_space(known, size, limit)?;
+        }
+        metrics::counter!("allot_cache_uploaded_bytes_total").increment(piece.data.len() as u64);
+        let progress = server.replicate(piece).await?;
+        if !progress.complete {
+            return Ok(progress);
+        }
+        self.commit(upload, Change::StoreBlob(StoredBlob { digest, size, limit, purpose })).await?;
+        Ok(stored)
+    }
+
+    /// Returns the blob's size and one piece of it. A caller who may manage a job can read the outputs of one of
+    /// its tasks by naming that task in `outputs_of`.
+    pub async fn read_blob(
+        self,
+        digest: Digest,
+        offset: u64,
+        outputs_of: Option<TaskId>,
+    ) -> Result<(u64, Bytes)> {
+        if !offset.is_multiple_of(BLOB_PIECE as u64) {
+            return Err(Error::invalid_argument("the offset must be a multiple of 1 MiB"));
+        }
+        let is_managed_output = |task: TaskId| {
+            let job = self.state.jobs().get(task.job).filter(|job| self.may_manage(job));
+            job.and_then(|job| job.groups.get(task.group as usize)?.outputs.get(&task.index))
+                .is_some_and(|output| output.digest == digest)
+        };
+        let blob = self.state.blobs().get(digest).filter(|blob| {
+            blob.is_open_to(self.identity())
+                || self.state.is_needed_by(digest, self.identity())
+                || outputs_of.is_some_and(is_managed_output)
+        });
+        let size = blob.ok_or(Rejection::NoSuchBlob(digest))?.size;
+        let auth = self.release_state();
+        let data = auth.server.read_anywhere(digest, offset).await?;
+        metrics::counter!("allot_cache_downloaded_bytes_total").increment(data.len() as u64);
+        Ok((size, data))
+    }
+
+    pub fn list_blobs(&self, from: Digest, limit: u32) -> Page<BlobView, Digest> {
+        Page::of(
+            self.state.blobs().all().range(from..).filter(|(_, blob)| blob.is_open_to(self.identity())),
+            page_size(limit),
+            |(digest, blob)| self.state.blob_view(*digest, blob, self.identity()),
+            |(digest, _)| *digest,
+        )
+    }
+
+    pub async fn pin_blob(&self, id: RequestId, digest: Digest, public: bool) -> Result<()> {
+        self.commit(id, Change::PinBlob { digest, public }).await.map(drop)
+    }
+
+    pub async fn remove_blob(&self, id: RequestId, digest: Digest) -> Result<()> {
+        self.commit(id, Change::RemoveBlob(digest)).await.map(drop)
+    }
+}
