@@ -4,71 +4,51 @@ use std::time::Duration;
 
 use allot_model::{
     AdapterNews, Application, Demand, DrivenGroup, DrivenJob, Grant, Identity, Invalid, JobId, MirroredNode,
-    Move, Name, Obstacle, Preview, Resources, Role, Selector, Taint, Taints, Timestamp,
+    Move, Obstacle, Preview, Resources, Role,
 };
 
+use super::field::{Field, by_reference, messages};
 use super::{all, millis, required};
 use crate::proto;
 use crate::proto::r#move::{self as wire, Kind};
 use crate::proto::watch_adapter_response as news;
 
-fn texts(names: &[Name]) -> Vec<String> {
-    names.iter().map(ToString::to_string).collect()
+messages! {
+    MirroredNode as proto::MirroredNode { name, pool, labels, taints, capacity with bounded, max_tasks };
+    Demand as proto::Demand { gang, groups };
+    DrivenGroup as proto::demand::Group { name, count, request with bounded, selector, tolerations, driver };
+    DrivenJob as news::Job {
+        id, key, queue, finished, cancelled, submitted_at, started_at, demand, started, grants,
+    } check tasks_match_groups;
+    Grant as news::Grant { id, node, stop, protected };
+    Preview as proto::PreviewJobResponse { queue, open_pools, closed_pools, required_selector, default_selector };
 }
 
-fn names(texts: Vec<String>) -> Vec<Name> {
-    texts.into_iter().map(Into::into).collect()
+by_reference! {
+    MirroredNode as proto::MirroredNode,
+    Demand as proto::Demand,
+    DrivenJob as news::Job,
+    Preview as proto::PreviewJobResponse
 }
 
-fn taints(taints: &Taints) -> Vec<String> {
-    taints.iter().map(|taint| taint.as_str().into()).collect()
-}
-
-fn tests(selector: &Selector) -> Vec<proto::Requirement> {
-    selector.0.iter().map(Into::into).collect()
-}
-
-fn selector(tests: Vec<proto::Requirement>) -> Selector {
-    Selector(tests.into_iter().map(Into::into).collect())
-}
-
-fn size(resources: Option<proto::Resources>) -> Result<Resources, Invalid> {
+/// Decodes the size of one node or task, which may name only a limited number of resources.
+fn bounded(resources: Option<proto::Resources>) -> Result<Resources, Invalid> {
     resources.unwrap_or_default().parse_one().map(Resources::from_iter)
 }
 
-impl From<&MirroredNode> for proto::MirroredNode {
-    fn from(node: &MirroredNode) -> Self {
-        Self {
-            name: node.name.to_string(),
-            pool: node.pool.to_string(),
-            labels: node.labels.clone(),
-            taints: taints(&node.taints),
-            capacity: Some((&node.capacity).into()),
-            max_tasks: node.max_tasks,
-        }
+fn tasks_match_groups(job: &DrivenJob) -> Result<(), Invalid> {
+    let groups = job.demand.groups.len();
+    if job.started.len() != groups || job.grants.iter().any(|grant| grant.id.task.group as usize >= groups) {
+        return Err(Invalid("a job's tasks do not match its groups".into()));
     }
-}
-
-impl TryFrom<proto::MirroredNode> for MirroredNode {
-    type Error = Invalid;
-
-    fn try_from(node: proto::MirroredNode) -> Result<Self, Invalid> {
-        Ok(Self {
-            name: node.name.into(),
-            pool: node.pool.into(),
-            labels: node.labels,
-            taints: Taint::parse_all(node.taints)?,
-            capacity: size(node.capacity)?,
-            max_tasks: node.max_tasks,
-        })
-    }
+    Ok(())
 }
 
 impl From<&Application> for proto::Application {
     fn from(application: &Application) -> Self {
         Self {
             user: application.owner.user.to_string(),
-            user_groups: texts(&application.owner.groups),
+            user_groups: application.owner.groups.clone().encode(),
             name: application.name.to_string(),
             key: application.key.to_string(),
             queue: application.queue.as_ref().map(ToString::to_string),
@@ -82,8 +62,9 @@ impl TryFrom<proto::Application> for Application {
     type Error = Invalid;
 
     fn try_from(sent: proto::Application) -> Result<Self, Invalid> {
+        let groups = sent.user_groups.into_iter().map(Into::into).collect();
         let application = Self {
-            owner: Identity { user: sent.user.into(), groups: names(sent.user_groups), role: Role::User },
+            owner: Identity { user: sent.user.into(), groups, role: Role::User },
             name: sent.name.into(),
             key: sent.key.into(),
             queue: sent.queue.as_deref().map(str::parse).transpose()?,
@@ -94,44 +75,9 @@ impl TryFrom<proto::Application> for Application {
     }
 }
 
-impl From<&Demand> for proto::Demand {
-    fn from(demand: &Demand) -> Self {
-        let group = |group: &DrivenGroup| proto::demand::Group {
-            name: group.name.to_string(),
-            count: group.count,
-            request: Some((&group.request).into()),
-            selector: tests(&group.selector),
-            tolerations: taints(&group.tolerations),
-            driver: group.driver,
-        };
-        Self { gang: demand.gang, groups: demand.groups.iter().map(group).collect() }
-    }
-}
-
-impl TryFrom<proto::Demand> for Demand {
-    type Error = Invalid;
-
-    fn try_from(demand: proto::Demand) -> Result<Self, Invalid> {
-        let group = |group: proto::demand::Group| {
-            Ok(DrivenGroup {
-                name: group.name.into(),
-                count: group.count,
-                request: size(group.request)?,
-                selector: selector(group.selector),
-                tolerations: Taint::parse_all(group.tolerations)?,
-                driver: group.driver,
-            })
-        };
-        Ok(Self {
-            gang: demand.gang,
-            groups: demand.groups.into_iter().map(group).collect::<Result<_, Invalid>>()?,
-        })
-    }
-}
-
 impl From<&Move> for proto::Move {
-    fn from(step: &Move) -> Self {
-        let kind = match step {
+    fn from(operation: &Move) -> Self {
+        let kind = match operation {
             Move::Mirror(node) => Kind::Mirror(node.into()),
             Move::Unmirror(node) => Kind::Unmirror(node.to_string()),
             Move::Open(application, demand) => {
@@ -159,7 +105,7 @@ impl TryFrom<proto::Move> for Move {
     type Error = Invalid;
 
     fn try_from(sent: proto::Move) -> Result<Self, Invalid> {
-        let step = match required(sent.kind, "kind of move")? {
+        let operation = match required(sent.kind, "kind of move")? {
             Kind::Mirror(node) => Self::Mirror(node.try_into()?),
             Kind::Unmirror(node) => Self::Unmirror(node.into()),
             Kind::Open(open) => {
@@ -175,68 +121,7 @@ impl TryFrom<proto::Move> for Move {
             Kind::Protect(protect) => Self::Protect(required(protect.attempt, "attempt")?, protect.protected),
             Kind::Close(job) => Self::Close(JobId(job)),
         };
-        step.check().map(|()| step)
-    }
-}
-
-impl From<&DrivenJob> for news::Job {
-    fn from(job: &DrivenJob) -> Self {
-        let grant = |grant: &Grant| news::Grant {
-            id: Some(grant.id.into()),
-            node: grant.node.to_string(),
-            stop: grant.stop.map(Into::into),
-            protected: grant.protected,
-        };
-        Self {
-            id: job.id.0,
-            key: job.key.to_string(),
-            queue: job.queue.to_string(),
-            finished: job.finished,
-            cancelled: job.cancelled,
-            submitted_at: job.submitted_at.0,
-            started_at: job.started_at.map(|time| time.0),
-            demand: Some((&job.demand).into()),
-            started: job.started.clone(),
-            grants: job.grants.iter().map(grant).collect(),
-        }
-    }
-}
-
-impl TryFrom<news::Job> for DrivenJob {
-    type Error = Invalid;
-
-    fn try_from(job: news::Job) -> Result<Self, Invalid> {
-        let demand: Demand = required(job.demand, "demand")?;
-        let grants: Vec<Grant> = all(job.grants)?;
-        let groups = demand.groups.len();
-        if job.started.len() != groups || grants.iter().any(|grant| grant.id.task.group as usize >= groups) {
-            return Err(Invalid("a job's tasks do not match its groups".into()));
-        }
-        Ok(Self {
-            id: JobId(job.id),
-            key: job.key.into(),
-            queue: job.queue.parse()?,
-            finished: job.finished,
-            cancelled: job.cancelled,
-            submitted_at: Timestamp(job.submitted_at),
-            started_at: job.started_at.map(Timestamp),
-            demand,
-            started: job.started,
-            grants,
-        })
-    }
-}
-
-impl TryFrom<news::Grant> for Grant {
-    type Error = Invalid;
-
-    fn try_from(grant: news::Grant) -> Result<Self, Invalid> {
-        Ok(Self {
-            id: required(grant.id, "attempt")?,
-            node: grant.node.into(),
-            stop: grant.stop.map(TryInto::try_into).transpose()?,
-            protected: grant.protected,
-        })
+        operation.check().map(|()| operation)
     }
 }
 
@@ -248,7 +133,7 @@ impl From<&AdapterNews> for proto::WatchAdapterResponse {
             whole: news.whole,
             lease_ms: millis(news.lease),
             nodes: news.nodes.iter().map(Into::into).collect(),
-            gone_nodes: texts(&news.gone_nodes),
+            gone_nodes: news.gone_nodes.clone().encode(),
             jobs: news.jobs.iter().map(Into::into).collect(),
         }
     }
@@ -263,7 +148,7 @@ impl TryFrom<proto::WatchAdapterResponse> for AdapterNews {
             whole: news.whole,
             lease: Duration::from_millis(news.lease_ms),
             nodes: all(news.nodes)?,
-            gone_nodes: names(news.gone_nodes),
+            gone_nodes: news.gone_nodes.into_iter().map(Into::into).collect(),
             jobs: all(news.jobs)?,
         })
     }
@@ -284,31 +169,5 @@ impl From<proto::list_obstacles_response::Obstacle> for Obstacle {
             kind: sent.kind,
             message: sent.message,
         }
-    }
-}
-
-impl From<&Preview> for proto::PreviewJobResponse {
-    fn from(preview: &Preview) -> Self {
-        Self {
-            queue: preview.queue.to_string(),
-            open_pools: texts(&preview.open_pools),
-            closed_pools: texts(&preview.closed_pools),
-            required_selector: tests(&preview.required_selector),
-            default_selector: tests(&preview.default_selector),
-        }
-    }
-}
-
-impl TryFrom<proto::PreviewJobResponse> for Preview {
-    type Error = Invalid;
-
-    fn try_from(preview: proto::PreviewJobResponse) -> Result<Self, Invalid> {
-        Ok(Self {
-            queue: preview.queue.parse()?,
-            open_pools: names(preview.open_pools),
-            closed_pools: names(preview.closed_pools),
-            required_selector: selector(preview.required_selector),
-            default_selector: selector(preview.default_selector),
-        })
     }
 }

@@ -1,3 +1,5 @@
+//! Changes to a job after its submission.
+
 use std::time::Duration;
 
 use allot_model::{Invalid, JobChange, JobChanged, JobId, JobUpdate, TaskChoice};
@@ -8,10 +10,10 @@ use crate::proto::change_job_request::{CancelTasks, Change, Retry, Update};
 
 impl From<JobChange> for Change {
     fn from(change: JobChange) -> Self {
-        let spell = |tasks: Vec<TaskChoice>| tasks.iter().map(ToString::to_string).collect();
+        let write = |tasks: Vec<TaskChoice>| tasks.iter().map(ToString::to_string).collect();
         match change {
             JobChange::Retry { tasks, memory, time_limit } => {
-                Self::Retry(Retry { tasks: spell(tasks), memory, time_limit_ms: time_limit.map(millis) })
+                Self::Retry(Retry { tasks: write(tasks), memory, time_limit_ms: time_limit.map(millis) })
             }
             JobChange::Update(JobUpdate { priority, queue, group, time_limit, count }) => {
                 Self::Update(Update {
@@ -24,7 +26,7 @@ impl From<JobChange> for Change {
             }
             JobChange::Hold(is_held) => Self::Hold(is_held),
             JobChange::CancelTasks { tasks, grace } => {
-                Self::CancelTasks(CancelTasks { tasks: spell(tasks), grace_ms: grace.map(millis) })
+                Self::CancelTasks(CancelTasks { tasks: write(tasks), grace_ms: grace.map(millis) })
             }
         }
     }

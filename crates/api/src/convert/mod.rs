@@ -3,6 +3,7 @@
 mod adapter;
 mod blob;
 mod cluster;
+mod field;
 mod job;
 mod job_change;
 mod placement;
@@ -15,13 +16,16 @@ mod why;
 use std::time::Duration;
 
 use allot_model::{
-    AttemptId, End, Invalid, JobId, Launch, Resource, Resources, Spent, StartFailure, TaskId, limits,
+    AttemptId, Digest, End, Invalid, JobId, Launch, Resource, Resources, Spent, StartFailure, TaskId, limits,
 };
 
 use crate::proto;
 use crate::proto::end::{Reason, StartFailure as WireFailure};
 
-pub use blob::digest;
+/// Decodes a SHA-256 checksum.
+pub fn digest(bytes: &[u8]) -> Result<Digest, Invalid> {
+    bytes.try_into().map(Digest).map_err(|_| Invalid("a sha256 must be 32 bytes".into()))
+}
 
 /// Converts a message field that must be there.
 pub fn required<T, W>(field: Option<W>, name: &str) -> Result<T, Invalid>
@@ -58,6 +62,12 @@ macro_rules! same_variants {
                     <$wire>::Unspecified => Err(allot_model::Invalid(concat!("unknown ", $what).into())),
                 }
             }
+        }
+
+        $crate::convert::field::fields! {
+            $model as i32:
+                |value| <$wire>::from(value).into(),
+                |number| <$wire>::try_from(number).unwrap_or_default().try_into();
         }
     };
 }
@@ -123,17 +133,7 @@ impl From<proto::AttemptId> for AttemptId {
     }
 }
 
-impl From<Spent> for proto::Spent {
-    fn from(Spent { cpu_time_us, run_time_us, peak_memory }: Spent) -> Self {
-        Self { cpu_time_us, run_time_us, peak_memory }
-    }
-}
-
-impl From<proto::Spent> for Spent {
-    fn from(proto::Spent { cpu_time_us, run_time_us, peak_memory }: proto::Spent) -> Self {
-        Self { cpu_time_us, run_time_us, peak_memory }
-    }
-}
+field::same_fields! { Spent as proto::Spent { cpu_time_us, run_time_us, peak_memory } }
 
 impl From<End> for proto::End {
     fn from(end: End) -> Self {

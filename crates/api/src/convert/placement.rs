@@ -1,7 +1,8 @@
 //! Selectors, dependencies and pools.
 
-use allot_model::{Condition, Dependency, Invalid, JobRef, Packing, PoolView, Requirement, Weight};
+use allot_model::{Condition, Dependency, Invalid, JobRef, PoolView, Requirement};
 
+use super::field::messages;
 use super::{required, same_variants};
 use crate::proto;
 
@@ -44,42 +45,9 @@ impl TryFrom<proto::GroupDependency> for Dependency<String> {
     }
 }
 
-impl From<PoolView> for proto::Pool {
-    fn from(pool: PoolView) -> Self {
-        Self {
-            name: pool.name.to_string(),
-            cost_millionths: pool.cost.0,
-            open: pool.open,
-            spread: pool.packing == Packing::Spread,
-            nodes: pool.nodes,
-            coming: pool.coming,
-            going: pool.going,
-            provider: pool.provider.as_deref().map(Into::into),
-            max_nodes: pool.max_nodes,
-            capacity: Some((&pool.capacity).into()),
-            usage: Some((&pool.usage).into()),
-            failure: pool.failure.as_deref().map(Into::into),
-        }
-    }
-}
-
-impl TryFrom<proto::Pool> for PoolView {
-    type Error = Invalid;
-
-    fn try_from(pool: proto::Pool) -> Result<Self, Invalid> {
-        Ok(Self {
-            name: pool.name.into(),
-            cost: Weight(pool.cost_millionths),
-            open: pool.open,
-            packing: if pool.spread { Packing::Spread } else { Packing::Pack },
-            nodes: pool.nodes,
-            coming: pool.coming,
-            going: pool.going,
-            provider: pool.provider.map(Into::into),
-            max_nodes: pool.max_nodes,
-            capacity: required(pool.capacity, "capacity")?,
-            usage: required(pool.usage, "usage")?,
-            failure: pool.failure.map(Into::into),
-        })
-    }
+messages! {
+    PoolView as proto::Pool {
+        name, cost as cost_millionths, open, packing as spread, nodes, coming, going, provider, max_nodes,
+        capacity, usage, failure,
+    };
 }

@@ -1,3 +1,5 @@
+//! Parameter sweeps.
+
 use allot_model::{Invalid, List, Rows, Sweep};
 
 use super::digest;

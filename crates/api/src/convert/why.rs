@@ -5,7 +5,8 @@ use allot_model::{
     Timestamp,
 };
 
-use super::{all, required, same_variants};
+use super::field::messages;
+use super::{required, same_variants};
 use crate::proto;
 
 same_variants!(
@@ -15,50 +16,12 @@ same_variants!(
     [Guarantee, FairShare, Priority, BetweenUsers, BetweenJobs]
 );
 
-impl From<Explanation> for proto::Explanation {
-    fn from(Explanation { job, reasons, preemptions }: Explanation) -> Self {
-        Self {
-            job: Some(job.into()),
-            reasons: reasons.into_iter().map(Into::into).collect(),
-            preemptions: preemptions.into_iter().map(Into::into).collect(),
-        }
-    }
-}
-
-impl TryFrom<proto::Explanation> for Explanation {
-    type Error = Invalid;
-
-    fn try_from(
-        proto::Explanation { job, reasons, preemptions }: proto::Explanation,
-    ) -> Result<Self, Invalid> {
-        Ok(Self { job: required(job, "job")?, reasons: all(reasons)?, preemptions: all(preemptions)? })
-    }
-}
-
 same_variants!(Start, proto::rehearsal::Start, "start", [Now, Later, Never]);
 
-impl From<Rehearsal> for proto::Rehearsal {
-    fn from(Rehearsal { queue, starts, tasks_now, reasons, warnings }: Rehearsal) -> Self {
-        let starts = proto::rehearsal::Start::from(starts).into();
-        let reasons = reasons.into_iter().map(Into::into).collect();
-        Self { queue: queue.to_string(), starts, tasks_now, reasons, warnings }
-    }
-}
-
-impl TryFrom<proto::Rehearsal> for Rehearsal {
-    type Error = Invalid;
-
-    fn try_from(wire: proto::Rehearsal) -> Result<Self, Invalid> {
-        let queue = wire.queue.parse()?;
-        let starts = wire.starts().try_into()?;
-        Ok(Self {
-            queue,
-            starts,
-            tasks_now: wire.tasks_now,
-            reasons: all(wire.reasons)?,
-            warnings: wire.warnings,
-        })
-    }
+messages! {
+    Explanation as proto::Explanation { job, reasons, preemptions };
+    Rehearsal as proto::Rehearsal { queue, starts, tasks_now, reasons, warnings };
+    Side as proto::preemption::Side { name, usage, share, priority };
 }
 
 impl From<ReasonView> for proto::Reason {
@@ -105,12 +68,6 @@ impl TryFrom<proto::Reason> for ReasonView {
 
 impl From<Preempted> for proto::Preemption {
     fn from(record: Preempted) -> Self {
-        let side = |side: Side| proto::preemption::Side {
-            name: side.name.to_string(),
-            usage: Some((&side.usage).into()),
-            share: Some((&side.share).into()),
-            priority: side.priority,
-        };
         Self {
             time: record.time.0,
             job: record.job.0,
@@ -123,20 +80,10 @@ impl From<Preempted> for proto::Preemption {
             ran_ms: record.ran_ms,
             by_user: record.by_user.to_string(),
             rule: proto::preemption::Rule::from(record.grounds.rule).into(),
-            victim: Some(side(record.grounds.victim)),
-            claimant: Some(side(record.grounds.claimant)),
+            victim: Some(record.grounds.victim.into()),
+            claimant: Some(record.grounds.claimant.into()),
             observed: record.observed,
         }
-    }
-}
-
-impl TryFrom<proto::preemption::Side> for Side {
-    type Error = Invalid;
-
-    fn try_from(side: proto::preemption::Side) -> Result<Self, Invalid> {
-        let usage = required(side.usage, "usage")?;
-        let share = required(side.share, "share")?;
-        Ok(Self { name: side.name.into(), usage, share, priority: side.priority })
     }
 }
 
