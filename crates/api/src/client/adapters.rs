@@ -23,10 +23,10 @@ pub struct Tenure {
 impl Client {
     /// `None` while another process is the adapter.
     pub async fn attach_adapter(&self) -> Result<Option<Tenure>> {
-        let tenure = Tenure { client: self.clone(), holder: rand::random() };
-        match tenure.attach(false).await {
+        let lease = Tenure { client: self.clone(), holder: rand::random() };
+        match lease.attach(false).await {
             Err(Error::Refused { code: Code::AlreadyExists, .. }) => Ok(None),
-            result => result.map(|()| Some(tenure)),
+            result => result.map(|()| Some(lease)),
         }
     }
 
@@ -44,7 +44,7 @@ impl Client {
 }
 
 impl Tenure {
-    /// Whether the error says that the tenure is over.
+    /// Whether the error says that the lease is over.
     pub fn is_ended_by(error: &Error) -> bool {
         matches!(error, Error::Refused { code: Code::FailedPrecondition, .. })
     }
@@ -67,9 +67,9 @@ impl Tenure {
         while left.peek().is_some() {
             let mut bytes = 0;
             let fitting = std::iter::from_fn(|| {
-                left.next_if(|step| {
+                left.next_if(|operation| {
                     let is_first = bytes == 0;
-                    bytes += step.encoded_len();
+                    bytes += operation.encoded_len();
                     is_first || bytes <= BYTES_IN_A_CALL
                 })
             });
@@ -96,6 +96,6 @@ impl Tenure {
             index: known.1,
             wait_ms: millis(wait) as u32,
         };
-        decode(call!(self.client, Kind::Held(wait), watch_adapter, request).await?)
+        decode(call!(self.client, Kind::Slow(wait), watch_adapter, request).await?)
     }
 }

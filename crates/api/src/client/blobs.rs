@@ -93,7 +93,7 @@ impl Client {
             let next = offset + data.len() as u64;
             let piece = proto::UploadBlobRequest { offset, data, ..first.clone() };
             let (reply, ahead) = tokio::join!(
-                call!(self, Kind::Held(DISK_WAIT), upload_blob, piece),
+                call!(self, Kind::Slow(DISK_WAIT), upload_blob, piece),
                 read_piece(&file, next, size)
             );
             let reply = reply?;
@@ -113,7 +113,7 @@ impl Client {
             let client = client.clone();
             let outputs_of = outputs_of.map(Into::into);
             let request = proto::ReadBlobRequest { sha256: digest.0.into(), offset, outputs_of };
-            async move { call!(client, Kind::Held(DISK_WAIT), read_blob, request).await }
+            async move { call!(client, Kind::Slow(DISK_WAIT), read_blob, request).await }
         };
         let proto::ReadBlobResponse { size, data } = read(0).await?;
         let rest = stream::iter((0..size).step_by(BLOB_PIECE).skip(1)).map(read).buffered(READS_IN_FLIGHT);

@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use allot_model::{
     ClusterView, Cursor, Dimension, EventView, Forecast, Identity, JobId, JobRef, NodeView, Preempted,
-    QueueChanges, QueueView, ServerIdentity, TokenHash, TokenId, TokenTerms, TokenView, UsageReport,
+    QueueChanges, QueueView, ServerIdentity, TokenHash, TokenId, TokenTerms, TokenView, UsageReport, format,
 };
 use futures_util::future::try_join_all;
+use serde::Serialize;
+use tonic::Code;
 
 use super::failover::{Kind, call};
 use super::{Client, Error, LONG_POLL, Pages, Result, decode, decode_all, request_id};
@@ -63,11 +65,8 @@ impl Client {
 
     /// The latest preemptions, newest first.
     pub async fn preemptions(&self) -> Result<Vec<Preempted>> {
-        decode_all(
-            call!(self, Kind::Read, list_preemptions, proto::ListPreemptionsRequest::default())
-                .await?
-                .preemptions,
-        )
+        let request = proto::ListPreemptionsRequest::default();
+        decode_all(call!(self, Kind::Read, list_preemptions, request).await?.preemptions)
     }
 
     /// What has been used over the last `span`.
@@ -83,13 +82,8 @@ impl Client {
     pub fn nodes(&self) -> Pages<NodeView> {
         Pages::new(self, String::new(), |client, from| {
             Box::pin(async move {
-                let reply = call!(
-                    client,
-                    Kind::Read,
-                    list_nodes,
-                    proto::ListNodesRequest { from, ..Default::default() }
-                )
-                .await?;
+                let request = proto::ListNodesRequest { from, ..Default::default() };
+                let reply = call!(client, Kind::Read, list_nodes, request).await?;
                 Ok((decode_all(reply.nodes)?, reply.next))
             })
         })
@@ -101,7 +95,7 @@ impl Client {
     }
 
     /// The events that follow `cursor`, waiting a few seconds if there is none yet. A cursor that
-    /// has fallen too far behind is refused as [`tonic::Code::OutOfRange`].
+    /// has fallen too far behind is refused as [`Code::OutOfRange`].
     pub async fn events_after(&self, job: Option<JobId>, cursor: Cursor) -> Result<EventPage> {
         self.events(job, Some(cursor), 0, LONG_POLL).await
     }
@@ -119,7 +113,7 @@ impl Client {
             limit,
             wait_ms: millis(wait) as u32,
         };
-        let reply = call!(self, Kind::Held(wait), list_events, request).await?;
+        let reply = call!(self, Kind::Slow(wait), list_events, request).await?;
         let cursor = required(reply.cursor, "cursor").map_err(Error::BadReply)?;
         Ok(EventPage { events: decode_all(reply.events)?, cursor })
     }
@@ -179,6 +173,20 @@ impl Client {
     /// The servers and their roles. It is answered even when there is no quorum.
     pub async fn cluster(&self) -> Result<ClusterView> {
         decode(call!(self, Kind::Read, get_cluster, proto::GetClusterRequest {}).await?)
+    }
+
+    /// Fails if `value` needs a higher version than the cluster has. An old server would ignore the protobuf
+    /// fields that it does not know, and so run a different job from the one that was asked for.
+    pub(super) async fn check_version(&self, value: &impl Serialize) -> Result<()> {
+        if format::required_version(value) <= self.cluster_version.load(Relaxed) {
+            return Ok(());
+        }
+        let version = self.cluster().await?.version;
+        self.cluster_version.fetch_max(version, Relaxed);
+        format::check(version, value).map_err(|too_new| Error::Refused {
+            code: Code::FailedPrecondition,
+            message: too_new.to_string(),
+        })
     }
 
     /// What each of this client's servers says of itself, in their order.

@@ -10,8 +10,9 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tonic::transport::Channel;
 use tonic::{Code, Request, Response, Status};
 
-use super::{Client, Error, NO_QUORUM, Result, Server};
+use super::{Client, Error, Result, Server};
 use crate::proto::allot_client::AllotClient;
+use crate::proto::{NO_QUORUM_REASON, REASON_KEY};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
 const LONGEST_BACKOFF: Duration = Duration::from_millis(250);
@@ -26,7 +27,7 @@ pub(super) type Rpc = AllotClient<Channel>;
 pub(super) enum Kind {
     Read,
     /// A read whose answer the server may hold back for this long.
-    Held(Duration),
+    Slow(Duration),
     Change,
 }
 
@@ -46,7 +47,9 @@ enum Failure {
     Untrusted(String),
     /// The request may have arrived.
     NoResult(String),
-    Silence,
+    /// The request arrived at a server that cannot reach a majority.
+    NoQuorum(String),
+    TimedOut,
 }
 
 impl Client {
@@ -59,9 +62,9 @@ impl Client {
     where
         F: Future<Output = Result<Response<R>, Status>>,
     {
-        let (held, retry_for) = match kind {
+        let (server_wait, retry_for) = match kind {
             Kind::Read => (Duration::ZERO, self.retry_for),
-            Kind::Held(held) => (held, self.retry_for),
+            Kind::Slow(server_wait) => (server_wait, self.retry_for),
             Kind::Change => (Duration::ZERO, self.retry_for.min(REQUEST_ID_LIFETIME)),
         };
         let start = Instant::now();
@@ -71,14 +74,16 @@ impl Client {
         let mut on_delay = self.on_delay.as_ref();
         let mut causes = BTreeMap::new();
         let mut sent = false;
+        let mut without_quorum = BTreeSet::new();
         let mut untrusted = BTreeSet::new();
         loop {
-            let mut silent = 0;
+            let mut timed_out = 0;
             for position in (first..self.servers.len()).chain(0..first) {
                 let server = &self.servers[position];
                 let left = retry_for.saturating_sub(start.elapsed());
                 // Even the last try is long enough for a server to find that it has no quorum, and say so.
-                let deadline = Instant::now() + held + try_timeout.min(left.max(self.try_timeout * 2 / 3));
+                let deadline =
+                    Instant::now() + server_wait + try_timeout.min(left.max(self.try_timeout * 2 / 3));
                 let failure = match self.try_once(server, deadline, message.clone(), &send).await {
                     Ok(reply) => {
                         self.preferred.store(position, Relaxed);
@@ -87,6 +92,9 @@ impl Client {
                     Err(failure) => failure,
                 };
                 sent |= !matches!(failure, Failure::NoConnection(_) | Failure::Untrusted(_));
+                // A load balancer has many servers behind one address, and a later failure of another of them
+                // must not hide that there is no quorum.
+                let keeps_cause = without_quorum.contains(&position);
                 let cause = match failure {
                     Failure::Final(error) => return Err(error),
                     Failure::NoConnection(cause) | Failure::NoResult(cause) => cause,
@@ -94,14 +102,17 @@ impl Client {
                         untrusted.insert(position);
                         cause
                     }
-                    Failure::Silence => {
-                        silent += 1;
+                    Failure::NoQuorum(cause) => {
+                        without_quorum.insert(position);
+                        cause
+                    }
+                    Failure::TimedOut => {
+                        timed_out += 1;
                         "no answer".to_owned()
                     }
                 };
                 server.disconnect();
-                // Behind one address are many servers, and what another does next must not hide this answer.
-                if !causes.get(server.url()).is_some_and(|known: &String| known.starts_with(NO_QUORUM)) {
+                if !keeps_cause {
                     causes.insert(server.url(), cause);
                 }
                 if untrusted.len() == self.servers.len() && !sent {
@@ -120,8 +131,8 @@ impl Client {
                     hook(&describe(&causes));
                 }
             }
-            // When most are silent, they are more likely slow than frozen.
-            if silent * 2 > self.servers.len() {
+            // When most are timed_out, they are more likely slow than frozen.
+            if timed_out * 2 > self.servers.len() {
                 try_timeout = (try_timeout * 2).min(self.try_timeout * 4);
             }
             sleep(backoff.mul_f64(rand::random_range(0.5..1.0))).await;
@@ -142,21 +153,25 @@ impl Client {
         let channel = timeout_at(deadline, server.connect())
             .await
             .map_err(|_| Failure::NoConnection("connection timed out".into()))?
-            .map_err(|error| match allot_tls::is_lasting(&error) {
-                true => Failure::Untrusted(root_cause(&error)),
-                false => Failure::NoConnection(root_cause(&error)),
+            .map_err(|error| {
+                let cause = root_cause(&error);
+                if allot_tls::is_lasting(&error) {
+                    Failure::Untrusted(cause)
+                } else {
+                    Failure::NoConnection(cause)
+                }
             })?;
         let mut request = Request::new(message);
         if let Some(authorization) = &self.authorization {
             request.metadata_mut().insert("authorization", authorization.clone());
         }
         let rpc = Rpc::new(channel).max_decoding_message_size(LARGEST_REPLY_BYTES);
-        let reply = timeout_at(deadline, send(rpc, request)).await.map_err(|_| Failure::Silence)?;
-        reply.map(Response::into_inner).map_err(|status| judge(server, &status))
+        let reply = timeout_at(deadline, send(rpc, request)).await.map_err(|_| Failure::TimedOut)?;
+        reply.map(Response::into_inner).map_err(|status| classify(server, &status))
     }
 }
 
-fn judge(server: &Server, status: &Status) -> Failure {
+fn classify(server: &Server, status: &Status) -> Failure {
     // Only a status made on this side has a source. Its code is tonic's guess, and says little.
     if status.source().is_some() {
         let cause = root_cause(status);
@@ -175,9 +190,14 @@ fn judge(server: &Server, status: &Status) -> Failure {
         | Code::ResourceExhausted
         | Code::OutOfRange => Failure::Final(Error::Refused { code, message }),
         Code::Unimplemented => {
-            let message =
-                format!("{} does not know this call; is it an Allot server's client port?", server.url());
+            let message = format!(
+                "{} is too old for this command, or is not an Allot server's client port",
+                server.url()
+            );
             Failure::Final(Error::Refused { code, message })
+        }
+        _ if status.metadata().get(REASON_KEY).is_some_and(|reason| reason == NO_QUORUM_REASON) => {
+            Failure::NoQuorum(message)
         }
         _ if message.is_empty() => Failure::NoResult(code.description().to_lowercase()),
         _ => Failure::NoResult(message),

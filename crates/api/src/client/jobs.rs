@@ -40,6 +40,7 @@ impl Client {
 
     /// With an `owner`, the job is that user's. That takes an adapter's token or an admin's.
     pub async fn submit_for(&self, owner: Option<&Identity>, spec: &JobSpec) -> Result<Submitted> {
+        self.check_version(spec).await?;
         let request = proto::SubmitRequest {
             request_id: request_id(),
             spec: Some(spec.into()),
@@ -62,6 +63,7 @@ impl Client {
 
     /// Retries, updates, holds or releases a job, or cancels some of its tasks.
     pub async fn change_job(&self, job: &JobRef, change: JobChange) -> Result<Changed> {
+        self.check_version(&change).await?;
         let request = proto::ChangeJobRequest {
             request_id: request_id(),
             job: Some(job.into()),
@@ -73,6 +75,7 @@ impl Client {
 
     /// What would become of the job if it were submitted now. Its files need not have been uploaded.
     pub async fn rehearse(&self, spec: &JobSpec) -> Result<Rehearsal> {
+        self.check_version(spec).await?;
         decode(call!(self, Kind::Read, rehearse, proto::RehearseRequest { spec: Some(spec.into()) }).await?)
     }
 
@@ -117,7 +120,7 @@ impl Client {
             wait_ms: millis(wait) as u32,
             known: known.map(Into::into),
         };
-        decode(call!(self, Kind::Held(wait), get_job, request).await?)
+        decode(call!(self, Kind::Slow(wait), get_job, request).await?)
     }
 
     /// Oldest first: the live jobs and those that finished last, or with `all`, every one that is kept.

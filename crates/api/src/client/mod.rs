@@ -16,10 +16,10 @@ mod server;
 mod tests;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::time::Duration;
 
-use allot_model::Invalid;
+use allot_model::{Invalid, format};
 pub use allot_tls::Trust;
 use tonic::metadata::AsciiMetadataValue;
 
@@ -58,6 +58,8 @@ pub struct Client {
     servers: Arc<[Server]>,
     /// The position of the server to try first.
     preferred: Arc<AtomicUsize>,
+    /// The highest cluster version that this client has seen. A cluster's version never falls.
+    cluster_version: Arc<AtomicU32>,
     authorization: Option<AsciiMetadataValue>,
     retry_for: Duration,
     try_timeout: Duration,
@@ -83,6 +85,7 @@ impl Client {
         Ok(Self {
             servers: distinct.into(),
             preferred: Arc::default(),
+            cluster_version: Arc::new(format::FIRST.into()),
             authorization: None,
             retry_for: Self::RETRY_FOR,
             try_timeout: Duration::from_secs(3),

@@ -13,7 +13,7 @@ use crate::proto::restore_request::{Finish, Piece, Step};
 use crate::{digest, proto};
 
 /// How long a server may work on one of these calls.
-const WORKING: Duration = Duration::from_secs(10);
+const SERVER_WAIT: Duration = Duration::from_secs(10);
 const STEP_PAUSE: Duration = Duration::from_millis(100);
 const BACKUP_TRIES: usize = 5;
 
@@ -54,13 +54,13 @@ impl Client {
     ) -> Result<ServerChange> {
         let ServerIdentity { id, name, address, peer_address, version, .. } = server;
         let request = proto::AddServerRequest { id, name, address, peer_address, version };
-        step_by_step(|| call!(self, Kind::Held(WORKING), add_server, request.clone()), on_wait).await
+        step_by_step(|| call!(self, Kind::Slow(SERVER_WAIT), add_server, request.clone()), on_wait).await
     }
 
     /// Succeeds too if there is no such member.
     pub async fn remove_server(&self, name: &str, on_wait: impl FnMut(&str)) -> Result<ServerChange> {
         let request = proto::RemoveServerRequest { name: name.to_owned() };
-        step_by_step(|| call!(self, Kind::Held(WORKING), remove_server, request.clone()), on_wait).await
+        step_by_step(|| call!(self, Kind::Slow(SERVER_WAIT), remove_server, request.clone()), on_wait).await
     }
 
     /// Has that server lead or, with none, any other than the one that does.
@@ -71,7 +71,7 @@ impl Client {
     }
 
     pub async fn verify(&self) -> Result<Verification> {
-        let reply = call!(self, Kind::Held(WORKING), verify, proto::VerifyRequest {}).await?;
+        let reply = call!(self, Kind::Slow(SERVER_WAIT), verify, proto::VerifyRequest {}).await?;
         let servers = reply.servers.into_iter().map(|server| {
             Ok((server.name, server.sha256.as_deref().map(digest).transpose().map_err(Error::BadReply)?))
         });
@@ -82,12 +82,13 @@ impl Client {
     pub async fn backup(&self) -> Result<Backup> {
         let mut cause = String::new();
         for _ in 0..BACKUP_TRIES {
-            match receive(call!(self, Kind::Held(WORKING), backup, proto::BackupRequest {}).await?).await {
+            match receive(call!(self, Kind::Slow(SERVER_WAIT), backup, proto::BackupRequest {}).await?).await
+            {
                 Ok(backup) => return Ok(backup),
                 Err(Invalid(why)) => cause = why,
             }
         }
-        Err(Error::Unavailable { after: WORKING, causes: cause, outcome_unknown: false })
+        Err(Error::Unavailable { after: SERVER_WAIT, causes: cause, outcome_unknown: false })
     }
 
     /// Fails as [`Self::restore`] would if the cluster is not new, so that no blob is uploaded in vain.
@@ -107,7 +108,7 @@ impl Client {
 
     async fn restore_step(&self, step: Step) -> Result<()> {
         let request = proto::RestoreRequest { request_id: request_id(), step: Some(step) };
-        call!(self, Kind::Held(WORKING), restore, request).await.map(drop)
+        call!(self, Kind::Slow(SERVER_WAIT), restore, request).await.map(drop)
     }
 }
 
@@ -133,7 +134,7 @@ async fn receive(mut parts: tonic::Streaming<proto::BackupPart>) -> Result<Backu
     let mut blobs = Vec::new();
     let mut state = Vec::new();
     loop {
-        let part = timeout(WORKING, parts.message()).await.map_err(|_| broken("no answer"))?;
+        let part = timeout(SERVER_WAIT, parts.message()).await.map_err(|_| broken("no answer"))?;
         let Some(part) = part.map_err(|status| broken(status.message()))? else { break };
         manifest = manifest.or(part.manifest);
         state.extend_from_slice(&part.state);

@@ -1,11 +1,12 @@
 //! One server's address, and the connection to it.
 
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::Invalid;
 use allot_tls::{Connector, Trust};
+use parking_lot::Mutex;
 use tonic::transport::{Channel, Endpoint, Uri};
 
 const DEFAULT_PORT: u16 = 7340;
@@ -68,21 +69,17 @@ impl Server {
 
     /// Dials apart from any call, so that a failure here is known to have sent nothing.
     pub async fn connect(&self) -> Result<Channel, tonic::transport::Error> {
-        if let Some(channel) = self.channel().clone() {
+        if let Some(channel) = self.channel.lock().clone() {
             return Ok(channel);
         }
         let connector = Connector { trust: self.trust.clone(), timeout: CONNECT_TIMEOUT };
         let channel = self.endpoint.connect_with_connector(connector).await?;
-        Ok(self.channel().get_or_insert(channel).clone())
+        Ok(self.channel.lock().get_or_insert(channel).clone())
     }
 
     /// Makes the next call dial afresh, which behind a load balancer may find another server.
     pub fn disconnect(&self) {
-        self.channel().take();
-    }
-
-    fn channel(&self) -> MutexGuard<'_, Option<Channel>> {
-        self.channel.lock().unwrap_or_else(PoisonError::into_inner)
+        self.channel.lock().take();
     }
 }
 

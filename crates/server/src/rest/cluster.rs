@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 
 use super::exchange::{Answer, Call, Limit, Page, Reply};
 use crate::error::Result;
+use crate::service::nodes::NodeQuery;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

@@ -20,7 +20,7 @@ pub(super) struct TaskCursor {
     stop_at: Option<[u64; 2]>,
     unreachable_since: Option<Instant>,
     /// The attempt before this one could not be had, and nothing has made up for it yet.
-    owed: bool,
+    previous_missing: bool,
     tail: Option<Tail>,
 }
 
@@ -30,20 +30,20 @@ pub(super) enum Next {
     /// There is more to read at once.
     More,
     /// There is more, and the reply had no room for any of it.
-    Starved,
+    NoSpace,
     Later,
     Finished,
 }
 
 /// What all of a reader's tasks go by.
-pub(super) struct Terms {
+pub(super) struct ReadContext {
     pub follow: bool,
     pub attempts: Attempts,
     pub job_finished: bool,
     /// How long to wait for a node that cannot be reached.
-    pub patience: Duration,
-    /// The causes that have used up that patience, so that a node's other tasks do not each wait again.
-    pub hopeless: BTreeSet<String>,
+    pub unreachable_timeout: Duration,
+    /// The causes that have used up that unreachable_timeout, so that a node's other tasks do not each wait again.
+    pub timed_out_causes: BTreeSet<String>,
     pub incomplete: bool,
 }
 
@@ -65,7 +65,7 @@ impl TaskCursor {
             offsets: [0; 2],
             stop_at: None,
             unreachable_since: None,
-            owed: false,
+            previous_missing: false,
             tail: None,
         }
     }
@@ -86,70 +86,75 @@ impl TaskCursor {
     pub fn advance(
         &mut self,
         mut chunk: proto::LogChunk,
-        terms: &mut Terms,
+        context: &mut ReadContext,
         items: &mut Vec<LogItem>,
     ) -> Result<Next> {
-        chunk.last |= terms.attempts != Attempts::All;
+        chunk.last |= context.attempts != Attempts::All;
         let unreachable_since = self.unreachable_since.take();
         // A restore skips numbers.
         self.attempt.number = self.attempt.number.max(chunk.attempt);
         Ok(match chunk.status() {
             Status::Unspecified => return Err(Error::BadReply(Invalid("unknown status of a log".into()))),
-            Status::Pending if terms.follow => {
+            Status::Pending if context.follow => {
                 self.tail = None;
                 self.attempt.number = self.attempt.number.max(1);
                 Next::Later
             }
             Status::Pending | Status::Never => {
-                terms.incomplete |= self.owed;
+                context.incomplete |= self.previous_missing;
                 Next::Finished
             }
-            Status::Running | Status::Ended => self.read(chunk, terms, items),
-            Status::Gone => self.give_up(chunk, terms, items),
+            Status::Running | Status::Ended => self.read(chunk, context, items),
+            Status::Gone => self.give_up(chunk, context, items),
             Status::Unreachable => {
                 let since = *self.unreachable_since.insert(unreachable_since.unwrap_or_else(Instant::now));
                 // The node of a live attempt will either return or be declared lost.
-                let may_be_live = terms.follow && !terms.job_finished && !chunk.last;
-                if may_be_live || since.elapsed() < terms.patience && !terms.hopeless.contains(&chunk.cause) {
+                let may_be_live = context.follow && !context.job_finished && !chunk.last;
+                if may_be_live
+                    || since.elapsed() < context.unreachable_timeout
+                        && !context.timed_out_causes.contains(&chunk.cause)
+                {
                     return Ok(Next::Later);
                 }
-                if !terms.follow || terms.job_finished {
-                    terms.hopeless.insert(chunk.cause.clone());
+                if !context.follow || context.job_finished {
+                    context.timed_out_causes.insert(chunk.cause.clone());
                 }
-                self.give_up(chunk, terms, items)
+                self.give_up(chunk, context, items)
             }
         })
     }
 
-    fn read(&mut self, chunk: proto::LogChunk, terms: &mut Terms, items: &mut Vec<LogItem>) -> Next {
-        let follow = terms.follow;
+    fn read(&mut self, chunk: proto::LogChunk, context: &mut ReadContext, items: &mut Vec<LogItem>) -> Next {
+        let follow = context.follow;
         let ended = chunk.status() == Status::Ended;
         let before = self.offsets;
         let outputs = [chunk.stdout.unwrap_or_default(), chunk.stderr.unwrap_or_default()];
         let written = outputs.each_ref().map(|output| output.written);
-        let goal = if follow || ended { written } else { *self.stop_at.get_or_insert(written) };
+        let target = if follow || ended { written } else { *self.stop_at.get_or_insert(written) };
         self.begin(chunk.values, items);
         for (stream, output) in [Stream::Stdout, Stream::Stderr].into_iter().zip(outputs) {
             let offset = self.offsets[stream as usize];
             if output.offset > offset && self.tail.is_none() {
-                terms.incomplete |= follow || offset > 0;
+                context.incomplete |= follow || offset > 0;
                 self.emit(LogEvent::Dropped(stream, output.offset - offset), items);
             }
             let end = output.offset.saturating_add(output.data.len() as u64);
             self.offsets[stream as usize] = offset.max(end);
             if let Some(tail) = &mut self.tail {
-                tail.held[stream as usize].extend(output.data);
+                tail.buffers[stream as usize].extend(output.data);
             } else if !output.data.is_empty() {
                 self.emit(LogEvent::Output(stream, output.data), items);
             }
         }
-        if let Some(goal) = self.tail.as_ref().map(|_| *self.stop_at.get_or_insert(written))
-            && self.has_reached(goal)
-        {
-            self.tail.take().into_iter().flat_map(Tail::release).for_each(|event| self.emit(event, items));
+        if self.tail.is_some() {
+            let tail_end = *self.stop_at.get_or_insert(written);
+            let is_complete = self.has_reached(tail_end);
+            if let Some(tail) = self.tail.take_if(|_| is_complete) {
+                tail.into_events().for_each(|event| self.emit(event, items));
+            }
         }
-        if !self.has_reached(goal) {
-            if self.offsets == before { Next::Starved } else { Next::More }
+        if !self.has_reached(target) {
+            if self.offsets == before { Next::NoSpace } else { Next::More }
         } else if follow && !ended {
             Next::Later
         } else {
@@ -157,17 +162,22 @@ impl TaskCursor {
         }
     }
 
-    fn has_reached(&self, goal: [u64; 2]) -> bool {
-        self.offsets.iter().zip(goal).all(|(offset, goal)| *offset >= goal)
+    fn has_reached(&self, target: [u64; 2]) -> bool {
+        self.offsets.iter().zip(target).all(|(offset, target)| *offset >= target)
     }
 
-    fn give_up(&mut self, chunk: proto::LogChunk, terms: &mut Terms, items: &mut Vec<LogItem>) -> Next {
+    fn give_up(
+        &mut self,
+        chunk: proto::LogChunk,
+        context: &mut ReadContext,
+        items: &mut Vec<LogItem>,
+    ) -> Next {
         self.begin(chunk.values, items);
         self.emit(LogEvent::Missing(chunk.cause), items);
         // A later attempt writes it all again, but cannot take back a part that has been passed on.
-        terms.incomplete |= chunk.last || self.offsets[Stream::Stdout as usize] > 0;
+        context.incomplete |= chunk.last || self.offsets[Stream::Stdout as usize] > 0;
         let next = self.close(chunk.last, items);
-        self.owed = true;
+        self.previous_missing = true;
         next
     }
 

@@ -16,7 +16,7 @@ use super::{Client, Error, Result};
 use crate::proto;
 
 /// A server has to ask the nodes, and may wait for one that is silent.
-const NODE_ALLOWANCE: Duration = Duration::from_secs(3);
+const NODE_WAIT: Duration = Duration::from_secs(3);
 const ATTACHED_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -111,7 +111,7 @@ impl Client {
     ) -> Result<Vec<proto::LogChunk>> {
         let asked = reads.len();
         let request = proto::ReadLogsRequest { job: job.0, reads, attached };
-        let chunks = call!(self, Kind::Held(NODE_ALLOWANCE), read_logs, request).await?.chunks;
+        let chunks = call!(self, Kind::Slow(NODE_WAIT), read_logs, request).await?.chunks;
         if chunks.len() != asked {
             return Err(Error::BadReply(Invalid(format!("{} answers to {asked} reads", chunks.len()))));
         }

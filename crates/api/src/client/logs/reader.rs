@@ -6,7 +6,7 @@ use std::time::Duration;
 use allot_model::{JobView, TaskId};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::cursor::{Next, TaskCursor, Terms};
+use super::cursor::{Next, ReadContext, TaskCursor};
 use super::{LogItem, LogOptions, LogTasks};
 use crate::client::{Client, LONG_POLL, Result};
 use crate::proto;
@@ -19,7 +19,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 /// The counts of a job of many short tasks change all the time; this gathers the changes into batches.
 const BUSY_JOB_PERIOD: Duration = Duration::from_millis(25);
 /// How long a reader that does not follow waits for a node.
-const SHORT_PATIENCE: Duration = Duration::from_secs(5);
+const SHORT_UNREACHABLE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A job's output, from [`Client::logs`]. Each task's attempts come in order.
 pub struct LogReader {
@@ -31,13 +31,13 @@ pub struct LogReader {
     /// For each group, how many tasks had started when the reader came.
     started_before: Vec<u32>,
     attached: bool,
-    terms: Terms,
+    context: ReadContext,
     /// For each group, how many of its tasks have been opened or passed over.
     unopened: Vec<u32>,
     /// The open tasks that are still to be read in this pass over them all.
-    due: VecDeque<TaskCursor>,
+    this_pass: VecDeque<TaskCursor>,
     /// Those for the next pass.
-    served: VecDeque<TaskCursor>,
+    next_pass: VecDeque<TaskCursor>,
     /// Whether some task of the next pass is known to have more.
     backlog: bool,
     pass_began: Instant,
@@ -52,7 +52,8 @@ impl LogReader {
         job: JobView,
         LogOptions { follow, tasks, attempts, tail, attached }: LogOptions,
     ) -> Self {
-        let patience = if follow { client.retry_for } else { client.retry_for.min(SHORT_PATIENCE) };
+        let unreachable_timeout =
+            if follow { client.retry_for } else { client.retry_for.min(SHORT_UNREACHABLE_TIMEOUT) };
         let is_left_out = |at: u32| matches!(tasks, LogTasks::Group(only) if only != at);
         let unopened =
             (0..job.groups.len() as u32).map(|at| if is_left_out(at) { u32::MAX } else { 0 }).collect();
@@ -61,17 +62,17 @@ impl LogReader {
             tail,
             started_before: job.groups.iter().map(|group| group.started).collect(),
             attached,
-            terms: Terms {
+            context: ReadContext {
                 follow,
                 attempts,
                 job_finished: job.state.is_finished(),
-                patience,
-                hopeless: BTreeSet::new(),
+                unreachable_timeout,
+                timed_out_causes: BTreeSet::new(),
                 incomplete: false,
             },
             unopened,
-            due: VecDeque::new(),
-            served: VecDeque::new(),
+            this_pass: VecDeque::new(),
+            next_pass: VecDeque::new(),
             backlog: true,
             pass_began: Instant::now(),
             pause: SHORTEST_PAUSE,
@@ -90,26 +91,27 @@ impl LogReader {
     /// was past its node's limit before a reader that does not follow came, and an attempt that was
     /// replaced before any of its standard output was read.
     pub fn is_incomplete(&self) -> bool {
-        self.terms.incomplete
+        self.context.incomplete
     }
 
     /// The next items, or `None` once all is read. It returns every few seconds even with no
     /// items, so that the caller can look at [`Self::job`]. Dropping the future loses nothing.
     pub async fn next(&mut self) -> Result<Option<Vec<LogItem>>> {
+        let is_selected = |next: &u32| *next < u32::MAX;
+        let mut groups = self.job.groups.iter().zip(&self.unopened);
         let is_open_ended = self.named.is_none()
-            && (self.unopened.iter().all(|next| *next < u32::MAX)
-                || self
-                    .job
-                    .groups
-                    .iter()
-                    .zip(&self.unopened)
-                    .any(|(group, next)| *next < u32::MAX && group.tasks.waiting > 0));
-        let expects_more_tasks = self.terms.follow && is_open_ended && !self.terms.job_finished;
-        if self.due.is_empty() && self.served.is_empty() && !self.has_unopened() && !expects_more_tasks {
+            && (self.unopened.iter().all(is_selected)
+                || groups.any(|(group, next)| is_selected(next) && group.tasks.waiting > 0));
+        let expects_more_tasks = self.context.follow && is_open_ended && !self.context.job_finished;
+        if self.this_pass.is_empty()
+            && self.next_pass.is_empty()
+            && !self.has_unopened()
+            && !expects_more_tasks
+        {
             return Ok(None);
         }
         let items =
-            if self.terms.follow { self.read_side_by_side().await? } else { self.read_in_order().await? };
+            if self.context.follow { self.read_concurrently().await? } else { self.read_in_order().await? };
         if !items.is_empty() {
             self.pause = SHORTEST_PAUSE;
         }
@@ -120,73 +122,73 @@ impl LogReader {
         if !self.backlog {
             sleep(self.next_pause()).await;
         }
-        self.open(self.window.saturating_sub(self.due.len()));
+        self.open(self.window.saturating_sub(self.this_pass.len()));
         let mut items = Vec::new();
         let mut finished = 0;
         self.backlog = true;
-        for chunk in self.read_due(self.window).await? {
-            let Some(task) = self.due.front_mut() else { break };
-            let next = task.advance(chunk, &mut self.terms, &mut items)?;
+        for chunk in self.read_pass(self.window).await? {
+            let Some(task) = self.this_pass.front_mut() else { break };
+            let next = task.advance(chunk, &mut self.context, &mut items)?;
             // What follows an unfinished task is thrown away, and asked for again in its turn.
             if next != Next::Finished {
                 self.backlog = next == Next::More;
                 break;
             }
-            self.due.pop_front();
+            self.this_pass.pop_front();
             finished += 1;
         }
         self.window = (finished * 2).clamp(1, READS_PER_CALL);
         Ok(items)
     }
 
-    async fn read_side_by_side(&mut self) -> Result<Vec<LogItem>> {
-        if self.due.is_empty() {
+    async fn read_concurrently(&mut self) -> Result<Vec<LogItem>> {
+        if self.this_pass.is_empty() {
             self.begin_pass().await?;
         }
         let mut items = Vec::new();
-        let mut starved = Vec::new();
-        for chunk in self.read_due(READS_PER_CALL).await? {
-            let Some(mut task) = self.due.pop_front() else { break };
-            match task.advance(chunk, &mut self.terms, &mut items)? {
+        let mut crowded_out = Vec::new();
+        for chunk in self.read_pass(READS_PER_CALL).await? {
+            let Some(mut task) = self.this_pass.pop_front() else { break };
+            match task.advance(chunk, &mut self.context, &mut items)? {
                 Next::Finished => {}
-                Next::Starved => starved.push(task),
+                Next::NoSpace => crowded_out.push(task),
                 next => {
                     self.backlog |= next == Next::More;
-                    self.served.push_back(task);
+                    self.next_pass.push_back(task);
                 }
             }
         }
         if items.is_empty() {
-            self.served.extend(starved);
+            self.next_pass.extend(crowded_out);
         } else {
             // Others filled the reply, so these go first in the next.
-            starved.into_iter().rev().for_each(|task| self.due.push_front(task));
+            crowded_out.into_iter().rev().for_each(|task| self.this_pass.push_front(task));
         }
         Ok(items)
     }
 
     /// Waits until there may be something to read. The wait is a long poll, so a task's start or end cuts it short.
     async fn begin_pass(&mut self) -> Result<()> {
-        let wait = if self.backlog || self.has_unopened() && self.served.len() < OPEN_TASKS {
+        let wait = if self.backlog || self.has_unopened() && self.next_pass.len() < OPEN_TASKS {
             Duration::ZERO
-        } else if self.served.is_empty() {
+        } else if self.next_pass.is_empty() {
             LONG_POLL
         } else {
             self.next_pause()
         };
-        if !self.terms.job_finished {
+        if !self.context.job_finished {
             if !wait.is_zero() && self.job.tasks.total() > 1 {
                 sleep_until(self.pass_began + BUSY_JOB_PERIOD).await;
             }
             self.job = self.client.poll_job(&self.job.id.into(), wait, Some(self.job.tasks)).await?;
-            self.terms.job_finished = self.job.state.is_finished();
+            self.context.job_finished = self.job.state.is_finished();
         } else if !wait.is_zero() {
             sleep(wait).await;
         }
         self.backlog = false;
         self.pass_began = Instant::now();
-        std::mem::swap(&mut self.due, &mut self.served);
-        self.open(READS_PER_CALL.min(OPEN_TASKS.saturating_sub(self.due.len())));
+        std::mem::swap(&mut self.this_pass, &mut self.next_pass);
+        self.open(READS_PER_CALL.min(OPEN_TASKS.saturating_sub(self.this_pass.len())));
         Ok(())
     }
 
@@ -204,42 +206,36 @@ impl LogReader {
 
     /// Opens at most `count` more of the tasks that have started.
     fn open(&mut self, count: usize) {
-        let full = self.due.len() + count;
+        let full = self.this_pass.len() + count;
         let job = self.job.id;
-        let attempts = self.terms.attempts;
+        let attempts = self.context.attempts;
         if let Some(left) = &mut self.named {
-            return self
-                .due
-                .extend(left.take(count).map(|(group, index)| {
-                    TaskCursor::new(TaskId { job, group, index }, attempts, self.tail)
-                }));
+            let cursor = |(group, index)| TaskCursor::new(TaskId { job, group, index }, attempts, self.tail);
+            self.this_pass.extend(left.take(count).map(cursor));
+            return;
         }
         for ((position, group), next) in (0..).zip(&self.job.groups).zip(&mut self.unopened) {
             let indexes = group.all_indexes();
-            while *next < group.started && self.due.len() < full {
-                let tail = self.tail.filter(|_| {
-                    self.started_before.get(position as usize).is_some_and(|before| *next < *before)
-                });
-                self.due.extend(
-                    indexes
-                        .nth(*next)
-                        .map(|index| TaskCursor::new(TaskId { job, group: position, index }, attempts, tail)),
-                );
+            while *next < group.started && self.this_pass.len() < full {
+                let started_before = self.started_before.get(position as usize);
+                let tail = self.tail.filter(|_| started_before.is_some_and(|before| *next < *before));
+                if let Some(index) = indexes.nth(*next) {
+                    self.this_pass.push_back(TaskCursor::new(
+                        TaskId { job, group: position, index },
+                        attempts,
+                        tail,
+                    ));
+                }
                 *next += 1;
             }
         }
     }
 
-    async fn read_due(&self, count: usize) -> Result<Vec<proto::LogChunk>> {
-        if self.due.is_empty() {
+    async fn read_pass(&self, count: usize) -> Result<Vec<proto::LogChunk>> {
+        if self.this_pass.is_empty() {
             return Ok(Vec::new());
         }
-        self.client
-            .read_logs(
-                self.job.id,
-                self.due.iter().take(count).map(TaskCursor::request).collect(),
-                self.attached,
-            )
-            .await
+        let reads = self.this_pass.iter().take(count).map(TaskCursor::request).collect();
+        self.client.read_logs(self.job.id, reads, self.attached).await
     }
 }

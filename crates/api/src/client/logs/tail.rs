@@ -8,27 +8,29 @@ const BYTES_PER_LINE: u32 = 4 << 10;
 
 pub(super) struct Tail {
     lines: u32,
-    pub held: [Vec<u8>; 2],
+    pub buffers: [Vec<u8>; 2],
 }
 
 impl Tail {
     pub fn new(lines: u32) -> Self {
-        Self { lines, held: Default::default() }
+        Self { lines, buffers: Default::default() }
     }
 
     pub fn bytes(&self) -> u32 {
         self.lines.saturating_mul(BYTES_PER_LINE).saturating_add(LEAST_BYTES)
     }
 
-    pub fn release(self) -> impl Iterator<Item = LogEvent> {
-        [Stream::Stdout, Stream::Stderr].into_iter().zip(self.held).filter_map(move |(stream, mut bytes)| {
-            let kept: usize = bytes
-                .split_inclusive(|byte| *byte == b'\n')
-                .rev()
-                .take(self.lines as usize)
-                .map(<[u8]>::len)
-                .sum();
-            (kept > 0).then(|| LogEvent::Output(stream, bytes.split_off(bytes.len() - kept).into()))
-        })
+    pub fn into_events(self) -> impl Iterator<Item = LogEvent> {
+        [Stream::Stdout, Stream::Stderr].into_iter().zip(self.buffers).filter_map(
+            move |(stream, mut bytes)| {
+                let kept: usize = bytes
+                    .split_inclusive(|byte| *byte == b'\n')
+                    .rev()
+                    .take(self.lines as usize)
+                    .map(<[u8]>::len)
+                    .sum();
+                (kept > 0).then(|| LogEvent::Output(stream, bytes.split_off(bytes.len() - kept).into()))
+            },
+        )
     }
 }

@@ -50,17 +50,19 @@ async fn a_balancers_error_page_is_no_refusal() {
 
 #[tokio::test]
 async fn no_quorum_is_not_hidden_by_a_later_answer_from_the_same_address() {
-    let answers = Mutex::new(vec!["no quorum: alone"]);
+    let mut alone = Status::unavailable("alone");
+    alone.metadata_mut().insert(proto::REASON_KEY, proto::NO_QUORUM_REASON.parse().unwrap());
+    let answers = Mutex::new(vec![alone]);
     let submit = move |_: proto::SubmitRequest| -> Result<proto::SubmitResponse, _> {
-        Err(Status::unavailable(answers.lock().unwrap().pop().unwrap_or("the server is stopping")))
+        Err(answers.lock().unwrap().pop().unwrap_or_else(|| Status::unavailable("the server is stopping")))
     };
     let client = Client::new([Mock::default().on("Submit", submit).serve().await]).unwrap();
     let error = client.retrying_for(Duration::from_millis(200)).submit(&spec()).await.unwrap_err();
-    assert!(error.to_string().contains("no quorum: alone"), "{error}");
+    assert!(error.to_string().ends_with(": alone; the change may or may not have been made"), "{error}");
 }
 
 #[tokio::test]
-async fn a_refusal_is_final_and_keeps_its_words() {
+async fn a_refusal_is_final_and_keeps_its_message() {
     let seen = RequestIds::default();
     let servers =
         [answering(Err(Status::not_found("no such queue")), &seen).await, answering(Ok(1), &seen).await];

@@ -24,7 +24,7 @@ fn attempt(status: Status, stdout: &str) -> Attempt {
 }
 
 /// A job whose clock is the number of calls to `ReadLogs` so far.
-struct Scene {
+struct Scenario {
     tasks: u32,
     started: u32,
     ends_at: u32,
@@ -33,7 +33,7 @@ struct Scene {
     attempts: fn(u32, u32, u32) -> Attempt,
 }
 
-const ENDED: Scene = Scene {
+const ENDED: Scenario = Scenario {
     tasks: 1,
     started: 1,
     ends_at: 0,
@@ -41,7 +41,7 @@ const ENDED: Scene = Scene {
     attempts: |_, _, _| attempt(Status::Never, ""),
 };
 
-impl Scene {
+impl Scenario {
     fn job(&self, now: u32) -> proto::Job {
         let state = if now < self.ends_at { proto::Progress::Running } else { proto::Progress::Cancelled };
         let tasks = Some(proto::TaskCounts { running: self.tasks, ..Default::default() });
@@ -63,13 +63,13 @@ impl Scene {
 
     fn read(&self, now: u32, reads: Vec<proto::LogRead>) -> proto::ReadLogsResponse {
         assert!(reads.len() <= 512);
-        let mut room = self.reply_bytes;
+        let mut budget = self.reply_bytes;
         let chunks = reads.into_iter().map(|read| {
             let Attempt { status, last, stdout, kept_from } =
                 (self.attempts)(now, read.task.unwrap().index, read.attempt);
             let from = kept_from.max(read.stdout_offset as usize).min(stdout.len());
-            let data: Vec<u8> = stdout.bytes().skip(from).take(room).collect();
-            room -= data.len();
+            let data: Vec<u8> = stdout.bytes().skip(from).take(budget).collect();
+            budget -= data.len();
             let stdout =
                 Some(proto::Output { offset: from as u64, data: data.into(), written: stdout.len() as u64 });
             proto::LogChunk { status: status.into(), last, stdout, cause: "n1".into(), ..Default::default() }
@@ -85,11 +85,11 @@ impl Scene {
 
     /// Reads from two servers that each fail every third read.
     async fn read_all(self, options: LogOptions) -> (Vec<LogItem>, u32, LogReader) {
-        let scene = Arc::new(self);
+        let scenario = Arc::new(self);
         let clock = Arc::new(AtomicU32::new(0));
         let server = || {
-            let for_job = (scene.clone(), clock.clone());
-            let for_logs = (scene.clone(), clock.clone());
+            let for_job = (scenario.clone(), clock.clone());
+            let for_logs = (scenario.clone(), clock.clone());
             let calls = AtomicU32::new(1);
             let get_job = move |_: proto::GetJobRequest| Ok(for_job.0.job(for_job.1.load(SeqCst)));
             let read_logs = move |request: proto::ReadLogsRequest| match calls.fetch_add(1, SeqCst) % 3 {
@@ -136,7 +136,7 @@ async fn a_follower_gets_each_byte_of_each_attempt_once_across_failovers() {
         (3, _) => Attempt { kept_from: 4, last: false, ..attempt(Status::Ended, "the end") },
         _ => attempt(Status::Never, ""),
     };
-    let (items, _) = Scene { ends_at: 14, reply_bytes: 2, attempts, ..ENDED }.play(FOLLOW).await;
+    let (items, _) = Scenario { ends_at: 14, reply_bytes: 2, attempts, ..ENDED }.play(FOLLOW).await;
     assert_eq!(transcript(&items), "<first try><(missing: n1)><(-4)end>");
 }
 
@@ -147,7 +147,7 @@ async fn without_following_tasks_come_in_order_and_an_endless_one_is_left() {
         _ => attempt(Status::Ended, &index.to_string().repeat(3)),
     };
     let (items, _) =
-        Scene { tasks: 9, started: 3, ends_at: u32::MAX, reply_bytes: 2, attempts }.play(IN_ORDER).await;
+        Scenario { tasks: 9, started: 3, ends_at: u32::MAX, reply_bytes: 2, attempts }.play(IN_ORDER).await;
     // Its turn comes at the third call, when it has written eight bytes.
     assert_eq!(transcript(&items), "<000><bbbbbbbb><222>");
 }
@@ -155,7 +155,8 @@ async fn without_following_tasks_come_in_order_and_an_endless_one_is_left() {
 #[tokio::test]
 async fn a_task_that_floods_starves_no_other() {
     let attempts = |_, index, _| attempt(Status::Ended, &"x".repeat(if index < 2 { 2000 } else { 1 }));
-    let (items, _) = Scene { tasks: 3, started: 3, reply_bytes: 100, attempts, ..ENDED }.play(FOLLOW).await;
+    let (items, _) =
+        Scenario { tasks: 3, started: 3, reply_bytes: 100, attempts, ..ENDED }.play(FOLLOW).await;
     let outputs = items.iter().filter(|item| matches!(item.event, LogEvent::Output(Stream::Stdout, _)));
     assert_eq!(outputs.take(5).map(|item| item.attempt.task.index).collect::<Vec<_>>(), [0, 1, 2, 0, 1]);
 }
@@ -164,7 +165,8 @@ async fn a_task_that_floods_starves_no_other() {
 async fn a_huge_job_costs_only_the_tasks_that_started() {
     for options in [FOLLOW, IN_ORDER] {
         let attempts = |_, index: u32, _| attempt(Status::Ended, &index.to_string());
-        let (items, calls) = Scene { tasks: 1_000_000, started: 3000, attempts, ..ENDED }.play(options).await;
+        let (items, calls) =
+            Scenario { tasks: 1_000_000, started: 3000, attempts, ..ENDED }.play(options).await;
         assert_eq!(transcript(&items), (0..3000).map(|index| format!("<{index}>")).collect::<String>());
         assert_eq!(calls, 6);
     }
@@ -174,7 +176,8 @@ async fn a_huge_job_costs_only_the_tasks_that_started() {
 async fn more_running_tasks_than_one_call_holds_are_all_heard_while_they_run() {
     let attempts =
         |now, _, _| if now < 10 { attempt(Status::Running, "early") } else { attempt(Status::Gone, "") };
-    let (items, _) = Scene { tasks: 1200, started: 1200, ends_at: 10, attempts, ..ENDED }.play(FOLLOW).await;
+    let (items, _) =
+        Scenario { tasks: 1200, started: 1200, ends_at: 10, attempts, ..ENDED }.play(FOLLOW).await;
     let mut by_task = BTreeMap::<_, Vec<_>>::new();
     items.iter().for_each(|item| by_task.entry(item.attempt.task).or_default().push(item));
     assert_eq!(by_task.len(), 1200);
@@ -185,7 +188,7 @@ async fn more_running_tasks_than_one_call_holds_are_all_heard_while_they_run() {
 async fn an_unreachable_node_is_tried_again_and_then_given_up_by_name() {
     let attempts = |_, _, _| attempt(Status::Unreachable, "");
     let options = LogOptions { tasks: LogTasks::These(vec![(0, 1)]), ..FOLLOW };
-    let (items, calls) = Scene { tasks: 3, started: 3, attempts, ..ENDED }.play(options).await;
+    let (items, calls) = Scenario { tasks: 3, started: 3, attempts, ..ENDED }.play(options).await;
     assert_eq!(transcript(&items), "<(missing: n1)>");
     assert!(calls > 1);
 }
@@ -193,7 +196,7 @@ async fn an_unreachable_node_is_tried_again_and_then_given_up_by_name() {
 #[tokio::test]
 async fn missing_output_counts_unless_it_is_an_old_start_or_is_made_up_for() {
     let incomplete =
-        async |options, attempts| Scene { attempts, ..ENDED }.read_all(options).await.2.is_incomplete();
+        async |options, attempts| Scenario { attempts, ..ENDED }.read_all(options).await.2.is_incomplete();
     let trimmed: fn(u32, u32, u32) -> Attempt =
         |_, _, _| Attempt { kept_from: 1, ..attempt(Status::Ended, "ab") };
     assert!(incomplete(FOLLOW, trimmed).await);

@@ -3,3 +3,4 @@
 mod failover;
 mod logs;
 mod mock;
+mod versions;
