@@ -1,6 +1,5 @@
 //! What a route takes and gives, and how each is described.
 
-use crate::error::{Code, Error, Result};
 use allot_model::{Digest, JobRef, RequestId};
 use axum::Json;
 use axum::extract::{FromRequestParts, Path, Query, Request};
@@ -13,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::auth::Caller;
+use crate::error::{Code, Error, Result};
 use crate::service::{self, check_job_ref};
 
 pub(super) const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
