@@ -1,4 +1,5 @@
-//! Allot's gRPC protocol, its conversions to and from the model, and a [`Client`] that rides out failovers.
+//! Allot's gRPC protocol, its conversions to and from the model, and a [`Client`] that fails over between
+//! servers.
 
 mod client;
 mod convert;

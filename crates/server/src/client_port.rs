@@ -26,11 +26,11 @@ use crate::server::Server;
 use crate::{dashboard, grpc, metrics, rest};
 
 const METRICS_UPKEEP: Duration = Duration::from_secs(5);
-/// Of one question about the protocol, which needs no token.
+/// The largest reflection request. It is small because reflection needs no token.
 const REFLECTION_BYTES: usize = 4 << 10;
 const METRICS_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-/// Those that are served in plain text even beside TLS.
+/// These routes are served in plain text even when the port uses TLS.
 fn health_checks(server: &Arc<Server>) -> Router {
     let server = server.clone();
     Router::new()

@@ -1,4 +1,5 @@
-//! The client port's connections: how many there may be, their TLS, and when a useless one is closed.
+//! Accepts the client port's connections, limits their number, does their TLS handshakes, and closes idle
+//! ones.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -21,26 +22,26 @@ use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use crate::readiness::Phase;
 use crate::server::Server;
 
-/// From a connection's start to its first request.
+/// A connection is closed unless its first request arrives within this time.
 const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-/// A client that has gone, or reads nothing, loses its connection after the sum of these.
+/// A client that has gone, or that reads nothing, loses its connection after the sum of these two times.
 const PING_AFTER: Duration = Duration::from_secs(20);
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
-/// Kept for the log, blobs and peers.
+/// This many file descriptors are left for the log, blobs and peers.
 const SPARE_FILES: u64 = 1024;
 const WARN_EVERY: Duration = Duration::from_secs(60);
-/// No request in plain text starts with it.
+/// The first byte of a TLS connection. No request in plain text starts with this byte.
 const TLS_HANDSHAKE: u8 = 0x16;
 
-/// What is served in plain text, and what over TLS.
+/// The routes that are served in plain text, and the routes that are served over TLS.
 pub(crate) struct Port {
     pub(crate) plain: Router,
     pub(crate) secure: Option<(Acceptor, Router)>,
 }
 
 impl Port {
-    /// Returns once the server has hung up, and every connection has closed.
+    /// Returns once the shutdown has closed the port and every connection.
     pub(crate) async fn serve(self, listener: TcpListener, server: &Arc<Server>) {
         let port = Arc::new(self);
         let most = connection_limit();
@@ -66,7 +67,7 @@ impl Port {
                     tracing::warn!("closing new connections, at the limit of {most}");
                 }
                 (Ok(_), Err(_)) => {}
-                // Such as having no file descriptor left, which passes.
+                // The cause is temporary, such as having no file descriptor left.
                 (Err(_), _) => sleep(ACCEPT_PAUSE).await,
             }
         }
@@ -106,7 +107,7 @@ impl Port {
         let mut first = [0];
         match &self.secure {
             Some((tls, router)) if connection.peek(&mut first).await? > 0 && first == [TLS_HANDSHAKE] => {
-                // Boxed, or every connection would keep the permits that a handshake takes.
+                // The handshake is boxed, or every connection would keep the memory that a handshake needs.
                 Ok((Box::pin(tls.accept(connection)).await?, router))
             }
             _ => Ok((Stream::plain(connection), &self.plain)),
@@ -130,7 +131,8 @@ fn builder() -> Builder<TokioExecutor> {
     builder
 }
 
-/// Takes all the files that the process may open, so that clients cannot use up those that the log needs.
+/// Raises the limit on open files as far as it goes, and returns how many connections fit in it. Clients must
+/// not use up the file descriptors that the log needs.
 fn connection_limit() -> usize {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });

@@ -38,7 +38,7 @@ const FILES: &[(&str, &str)] = files![
     "views/servers.js",
     "views/sign-in.js",
 ];
-/// The page finds its own way from each.
+/// Each of these paths serves the same page, whose script then shows the view for the path.
 const VIEWS: [&str; 12] = [
     "/",
     "/queues",
@@ -73,7 +73,8 @@ fn file(kind: &'static str, text: impl IntoResponse) -> impl IntoResponse {
     ([(CONTENT_TYPE, kind), (CACHE_CONTROL, "no-cache"), (X_CONTENT_TYPE_OPTIONS, "nosniff")], text)
 }
 
-/// It may call the other servers too, unless their addresses could not stand in a header or an attribute.
+/// The page is told the other servers' addresses, so that it can fail over. An address is left out if it has
+/// a character that is not safe in a header or an HTML attribute.
 fn page(server: &Server) -> impl IntoResponse + use<> {
     let is_plain = |url: &String| url.chars().all(|c| c.is_ascii_alphanumeric() || ":/.-".contains(c));
     let servers = Vec::from_iter(

@@ -1,4 +1,4 @@
-//! The newest events. Each server keeps its own copy in memory; a cursor means the same on all.
+//! The newest events. Each server keeps its own copy in memory, and a cursor means the same on every server.
 
 use std::collections::VecDeque;
 
@@ -16,7 +16,7 @@ pub(crate) struct Record {
 #[derive(Default)]
 pub(crate) struct EventLog(Mutex<Window>);
 
-/// Holds every event after `floor`, up to `head`.
+/// Has every event after `floor`, up to and including `head`.
 #[derive(Default)]
 struct Window {
     records: VecDeque<Record>,
@@ -29,7 +29,7 @@ pub(crate) struct EventPage {
     pub(crate) cursor: Cursor,
 }
 
-/// Some events after the cursor are no longer here.
+/// Some events after the cursor are no longer kept.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Expired;
 
@@ -54,12 +54,12 @@ impl EventLog {
         window.head = end_of(state);
     }
 
-    /// After a snapshot, which holds no events.
+    /// Drops every event. This is called after a snapshot is installed, because a snapshot has no events.
     pub(crate) fn restart_at(&self, state: &State) {
         *self.0.lock() = Window { records: VecDeque::new(), floor: end_of(state), head: end_of(state) };
     }
 
-    /// The first events `after` a cursor or, with none, the newest.
+    /// Returns the first events `after` a cursor, or the newest events if there is no cursor.
     pub(crate) fn read(
         &self,
         after: Option<Cursor>,
@@ -94,7 +94,7 @@ impl EventLog {
 mod tests {
     use super::*;
 
-    /// One event, about job `index % 2`, in each entry from 1 to `last`.
+    /// Makes a log in which each entry from 1 to `last` has one event, about job `index % 2`.
     fn log_up_to(last: u64) -> EventLog {
         let log = EventLog::default();
         let mut state = State::default();

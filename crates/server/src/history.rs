@@ -17,7 +17,7 @@ const RESOURCES: [Resource; 3] = [Resource::Cpu, Resource::Memory, Resource::Gpu
 
 type Amounts = [u64; RESOURCES.len()];
 
-/// Only the changes.
+/// A sample is stored only when it differs from the queue's previous sample.
 #[derive(Default)]
 pub(crate) struct History(Mutex<HashMap<QueueId, VecDeque<(Timestamp, Amounts)>>>);
 
@@ -42,7 +42,8 @@ impl History {
         }
     }
 
-    /// The queue's, and those of the children that have used most CPU. Each ends with the present.
+    /// Returns the history of the queue and of the children that have used the most CPU. Each history ends
+    /// with the present usage.
     pub(crate) fn of(&self, state: &State, queue: &Queue) -> Vec<HistoryView> {
         let all = self.0.lock();
         let now = Timestamp::from(SystemTime::now());

@@ -1,4 +1,4 @@
-//! Leaving the cluster's service in good order. Every step is bounded.
+//! Graceful shutdown: the server hands over its leadership, calls and agents. Every step has a time limit.
 
 use std::time::Duration;
 
@@ -7,13 +7,13 @@ use tokio::time::{sleep, timeout};
 use crate::readiness::Phase;
 use crate::server::Server;
 
-/// Past this, an election is no slower.
+/// If a transfer of leadership takes longer than this, an election is no slower.
 const TRANSFER_WAIT: Duration = Duration::from_secs(1);
 const CALLS_WAIT: Duration = Duration::from_secs(5);
-/// Over which agents are let go, so that they do not all dial again at once.
+/// Agents are disconnected over a window of time, so that they do not all reconnect at once.
 const LONGEST_DISCONNECT_WINDOW: Duration = Duration::from_secs(2);
 const DISCONNECT_SPACING: Duration = Duration::from_millis(1);
-/// For the last answers to be sent. A frozen client never hangs up.
+/// How long the last replies may take to be sent. A frozen client would never close its connection.
 const CLOSE_WAIT: Duration = Duration::from_millis(500);
 
 impl Server {
@@ -38,7 +38,8 @@ impl Server {
         let window = self.disconnect_window();
         self.readiness.phase.send_replace(Phase::DisconnectingAgents);
         sleep(window).await;
-        // It may have been chosen meanwhile, as by another server that is stopping.
+        // This server may have become the leader in the meantime, for example because another server is
+        // stopping.
         self.step_down().await;
 
         self.readiness.phase.send_replace(Phase::ClosingConnections);

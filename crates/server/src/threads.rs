@@ -1,4 +1,4 @@
-//! Threads for the parts that must not wait in line behind thousands of agents' streams.
+//! Threads for work that must not wait behind thousands of agents' streams, or make them wait.
 
 use std::io;
 
@@ -11,7 +11,7 @@ pub async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + '
     tokio::task::spawn_blocking(work).await.map_err(Error::internal)
 }
 
-/// A runtime of one thread. What is started there stays there, until this is dropped.
+/// A runtime with one thread. Tasks that are spawned on it run only there, until it is dropped.
 pub(crate) struct DedicatedThread {
     runtime: Option<Runtime>,
     pub(crate) handle: Handle,

@@ -1,4 +1,4 @@
-//! Calls for a program that mirrors another system's nodes, and drives jobs on them.
+//! Calls for an adapter: a program that mirrors another system's nodes, and drives jobs on them.
 
 use std::time::Duration;
 
@@ -10,10 +10,11 @@ use super::failover::{Kind, call};
 use super::{Client, Error, LONG_POLL, Result, decode, request_id};
 use crate::{millis, proto};
 
-/// Well within one entry of the log.
+/// Keeps each call well within the size of one log entry.
 const BYTES_IN_A_CALL: usize = 256 << 10;
 
-/// The right to speak for the adapter that the token names. It lasts while [`Self::watch`] is called again and again.
+/// An adapter lease: the right to act as the adapter that the token names. Each call to [`Self::watch`]
+/// renews it.
 #[derive(Clone)]
 pub struct Tenure {
     client: Client,
@@ -21,7 +22,7 @@ pub struct Tenure {
 }
 
 impl Client {
-    /// `None` while another process is the adapter.
+    /// Takes the adapter's lease. Returns `None` while another process has it.
     pub async fn attach_adapter(&self) -> Result<Option<Tenure>> {
         let lease = Tenure { client: self.clone(), holder: rand::random() };
         match lease.attach(false).await {
@@ -30,13 +31,14 @@ impl Client {
         }
     }
 
-    /// Why the adapter's tasks wait.
+    /// Says why the adapter's tasks wait.
     pub async fn obstacles(&self) -> Result<Vec<Obstacle>> {
         let reply = call!(self, Kind::Read, list_obstacles, proto::ListObstaclesRequest {}).await?;
         Ok(reply.obstacles.into_iter().map(Into::into).collect())
     }
 
-    /// Where the job would go or, if it `may_join`, where the adapter's live job with its key is.
+    /// Says which queue and pools the job would get. With `may_join`, if the adapter has a live job with the
+    /// same key, the answer is about that job.
     pub async fn preview(&self, application: &Application, may_join: bool) -> Result<Preview> {
         let request = proto::PreviewJobRequest { application: Some(application.into()), may_join };
         decode(call!(self, Kind::Read, preview_job, request).await?)
@@ -59,7 +61,7 @@ impl Tenure {
         call!(self.client, Kind::Change, attach_adapter, request).await.map(drop)
     }
 
-    /// Makes the moves in order. Returns the position and the cause of each that is refused.
+    /// Applies the operations in order. Returns the position and the cause of each operation that is refused.
     pub async fn steer(&self, moves: &[Move]) -> Result<Vec<(usize, String)>> {
         let mut left = moves.iter().map(proto::Move::from).peekable();
         let mut first = 0;
@@ -87,7 +89,7 @@ impl Tenure {
         Ok(refused)
     }
 
-    /// What differs from the `known` version. If nothing does, it may `wait` a moment.
+    /// Returns what has changed since the `known` version. With `wait`, it waits a moment if nothing has.
     pub async fn watch(&self, known: (u64, u64), wait: bool) -> Result<AdapterNews> {
         let wait = if wait { LONG_POLL } else { Duration::ZERO };
         let request = proto::WatchAdapterRequest {

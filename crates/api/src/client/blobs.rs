@@ -15,30 +15,31 @@ use super::{Client, Error, Pages, Result, decode_all, request_id};
 use crate::proto::upload_blob_request::Purpose as WirePurpose;
 use crate::{digest, proto};
 
-/// How long servers may take over a piece, which they may have to flush or to check a whole blob for.
+/// How long a server may take over one piece. It may have to flush the piece, or check a whole blob.
 const DISK_WAIT: Duration = Duration::from_secs(6);
 const READS_IN_FLIGHT: usize = 4;
 
 /// Why a blob is uploaded.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Purpose {
-    /// For the caller's jobs. The label is for lists.
+    /// An input of the caller's jobs. The label is shown in lists.
     Input { label: String },
-    /// From an agent. Bit N of `missing` is set if the Nth of the group's `outputs` matched nothing.
+    /// A task's outputs, from an agent. Bit N of `missing` is set if the Nth of the group's `outputs` matched
+    /// nothing.
     Outputs { attempt: AttemptId, missing: u64 },
-    /// From the agent of a draining node: the output of the job's attempts there.
+    /// What the job's attempts printed on a draining node, from that node's agent.
     Logs { job: JobId, node: NodeId },
 }
 
-/// A blob on its way from the cluster. The receiver should check the whole against its checksum.
+/// A blob that is being downloaded. The receiver should check the complete blob against its checksum.
 pub struct Download {
     pub size: u64,
-    /// In order.
+    /// The pieces come in order.
     pub pieces: BoxStream<'static, Result<Bytes>>,
 }
 
 impl Client {
-    /// Those that the caller must upload before a job may use them.
+    /// Returns the blobs that the caller must upload before a job may use them.
     pub async fn missing_blobs(&self, digests: &[Digest]) -> Result<Vec<Digest>> {
         let mut missing = Vec::new();
         for some in digests.chunks(BLOBS_IN_A_QUERY) {
@@ -51,8 +52,9 @@ impl Client {
         Ok(missing)
     }
 
-    /// Sends the first `size` bytes of a file, and returns once a majority of the servers has them on disk. When a
-    /// server fails, it goes on from what the next one has. `on_progress` is told how many bytes have arrived.
+    /// Sends the first `size` bytes of a file, and returns once a majority of the servers has them on disk.
+    /// When a server fails, the upload continues from what the next server has. `on_progress` is told how
+    /// many bytes have arrived.
     ///
     /// Bytes that do not match `digest` are refused with `InvalidArgument`.
     pub async fn upload(
@@ -65,7 +67,7 @@ impl Client {
         self.upload_part((Arc::new(file), 0), blob, purpose, on_progress).await
     }
 
-    /// The same, for the bytes of a file from an offset on.
+    /// Like [`Self::upload`], but sends the bytes that start at an offset in the file.
     pub async fn upload_part(
         &self,
         file: (Arc<File>, u64),
@@ -106,7 +108,8 @@ impl Client {
         }
     }
 
-    /// A queue's admin reads another user's blob by naming the attempt whose `outputs` it holds.
+    /// Downloads a blob. A queue's admin can read another user's outputs by naming their attempt in
+    /// `outputs_of`.
     pub async fn download(&self, digest: Digest, outputs_of: Option<AttemptId>) -> Result<Download> {
         let client = self.clone();
         let read = move |offset| {
@@ -121,7 +124,7 @@ impl Client {
         Ok(Download { size, pieces: pieces.boxed() })
     }
 
-    /// The blobs that the caller may use, in order of checksum.
+    /// Lists the blobs that the caller may use, in order of checksum.
     pub fn blobs(&self) -> Pages<BlobView> {
         Pages::new(self, Vec::new(), |client, from| {
             Box::pin(async move {
@@ -138,13 +141,14 @@ impl Client {
         call!(self, Kind::Change, pin_blob, request).await.map(drop)
     }
 
-    /// Gives up the caller's right to a blob, which goes when nobody has one. An admin removes it for all.
+    /// Gives up the caller's right to a blob. The blob is deleted once nobody has a right to it. An admin
+    /// removes the blob for everybody.
     pub async fn remove_blob(&self, digest: Digest) -> Result<()> {
         let request = proto::RemoveBlobRequest { request_id: request_id(), sha256: digest.0.into() };
         call!(self, Kind::Change, remove_blob, request).await.map(drop)
     }
 
-    /// What the job's tasks have left so far, in order of group and index. A task that left nothing is not listed.
+    /// Lists the outputs of the job's tasks so far, by group and index. A task without outputs is not listed.
     pub fn outputs(&self, job: JobId) -> Pages<OutputView> {
         Pages::new(self, proto::TaskPosition::default(), move |client, from| {
             Box::pin(async move {

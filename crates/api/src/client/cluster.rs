@@ -20,32 +20,33 @@ use crate::{millis, proto, required};
 #[non_exhaustive]
 pub struct AppliedQueues {
     pub changes: QueueChanges,
-    /// What is lawful but probably not meant.
+    /// Settings that are valid, but probably not intended.
     pub warnings: Vec<String>,
-    /// Of a dry run.
+    /// Only a dry run has a forecast.
     pub forecast: Option<Forecast>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct EventPage {
-    /// Oldest first.
+    /// The oldest event is first.
     pub events: Vec<EventView>,
-    /// Where to go on from, on any server.
+    /// The next page starts after this cursor, on any server.
     pub cursor: Cursor,
 }
 
-/// Makes up a token of 256 random bits.
+/// Generates a token of 256 random bits.
 pub fn new_token() -> String {
     TokenHash::spell(rand::random())
 }
 
 impl Client {
-    /// Every queue, each parent just before its subtree.
+    /// Lists every queue. Each parent comes just before its subtree.
     pub async fn queues(&self) -> Result<Vec<QueueView>> {
         decode_all(call!(self, Kind::Read, list_queues, proto::ListQueuesRequest::default()).await?.queues)
     }
 
-    /// Replaces the queues with those in the text of a queue file, or with `dry_run` says what that would change.
+    /// Replaces the queues with those in the text of a queue file. With `dry_run`, only says what would
+    /// change.
     pub async fn apply_queues(&self, file: &str, dry_run: bool) -> Result<AppliedQueues> {
         let request = proto::ApplyQueuesRequest { request_id: request_id(), file: file.to_owned(), dry_run };
         let kind = if dry_run { Kind::Read } else { Kind::Change };
@@ -58,18 +59,18 @@ impl Client {
         })
     }
 
-    /// The queue file as it was applied.
+    /// Returns the queue file as it was applied.
     pub async fn export_queues(&self) -> Result<String> {
         Ok(call!(self, Kind::Read, export_queues, proto::ExportQueuesRequest {}).await?.file)
     }
 
-    /// The latest preemptions, newest first.
+    /// Lists the latest preemptions, newest first.
     pub async fn preemptions(&self) -> Result<Vec<Preempted>> {
         let request = proto::ListPreemptionsRequest::default();
         decode_all(call!(self, Kind::Read, list_preemptions, request).await?.preemptions)
     }
 
-    /// What has been used over the last `span`.
+    /// Sums what has been used over the last `span`.
     pub async fn usage(&self, span: Duration, by: &[Dimension]) -> Result<UsageReport> {
         let request = proto::GetUsageRequest {
             span_ms: millis(span),
@@ -78,7 +79,7 @@ impl Client {
         decode(call!(self, Kind::Read, get_usage, request).await?)
     }
 
-    /// Every node, by name.
+    /// Lists every node, by name.
     pub fn nodes(&self) -> Pages<NodeView> {
         Pages::new(self, String::new(), |client, from| {
             Box::pin(async move {
@@ -89,13 +90,14 @@ impl Client {
         })
     }
 
-    /// The newest events, of the cluster or of one job: `limit` of them, or 2000, at most.
+    /// Lists the newest events of the cluster, or of one job. It returns at most `limit` events, and never
+    /// more than 2000.
     pub async fn recent_events(&self, job: Option<JobId>, limit: u32) -> Result<EventPage> {
         self.events(job, None, limit, Duration::ZERO).await
     }
 
-    /// The events that follow `cursor`, waiting a few seconds if there is none yet. A cursor that
-    /// has fallen too far behind is refused as [`Code::OutOfRange`].
+    /// Lists the events that follow `cursor`, and waits a few seconds if there are none yet. A cursor that
+    /// has fallen too far behind is refused with [`Code::OutOfRange`].
     pub async fn events_after(&self, job: Option<JobId>, cursor: Cursor) -> Result<EventPage> {
         self.events(job, Some(cursor), 0, LONG_POLL).await
     }
@@ -118,7 +120,9 @@ impl Client {
         Ok(EventPage { events: decode_all(reply.events)?, cursor })
     }
 
-    /// Returns a new token and its id. Only its hash is sent, so it cannot be had again.
+    /// Creates a token, and returns its id and the token. Only its hash is sent, so the token cannot be
+    /// retrieved later. To rotate a token, create the new one, and then revoke the old one with
+    /// [`Self::revoke_token`].
     pub async fn create_token(&self, identity: &Identity, terms: &TokenTerms) -> Result<(TokenId, String)> {
         identity.check()?;
         terms.check(identity.role)?;
@@ -133,7 +137,8 @@ impl Client {
         Ok((TokenId(call!(self, Kind::Change, create_token, request).await?.id), token))
     }
 
-    /// An address at the server that answers, which signs one browser in to the dashboard within an hour.
+    /// Returns a link that signs one browser in to the dashboard. It points at the server that answered, and
+    /// is valid for an hour.
     pub async fn sign_in_link(&self) -> Result<String> {
         let code = new_token();
         let request = proto::SignInRequest {
@@ -145,7 +150,7 @@ impl Client {
         Ok(format!("{}/#sign-in={code}", self.servers[self.preferred.load(Relaxed)].url()))
     }
 
-    /// Every token for an admin; for a user, their own.
+    /// Lists the caller's own tokens or, for an admin, every token.
     pub fn tokens(&self) -> Pages<TokenView> {
         Pages::new(self, 0, |client, from| {
             Box::pin(async move {
@@ -170,7 +175,7 @@ impl Client {
         Ok(call!(self, Kind::Change, revoke_tokens, request).await?.ids.into_iter().map(TokenId).collect())
     }
 
-    /// The servers and their roles. It is answered even when there is no quorum.
+    /// Lists the servers and their roles. This works even when there is no quorum.
     pub async fn cluster(&self) -> Result<ClusterView> {
         decode(call!(self, Kind::Read, get_cluster, proto::GetClusterRequest {}).await?)
     }
@@ -189,7 +194,7 @@ impl Client {
         })
     }
 
-    /// What each of this client's servers says of itself, in their order.
+    /// Asks each of this client's servers who it is. The answers are in the order of [`Self::servers`].
     pub async fn identify(&self) -> Result<Vec<ServerIdentity>> {
         let identify = |client: Self| async move {
             call!(client, Kind::Read, identify, proto::IdentifyRequest {}).await.map(Into::into)
@@ -197,8 +202,9 @@ impl Client {
         try_join_all((0..self.servers.len()).map(|position| identify(self.pinned_to(position)))).await
     }
 
-    /// Founds a cluster of this client's servers and returns its id. `token`, from [`new_token`],
-    /// becomes that of the first admin, `user`. With the same token, the call can safely be made again.
+    /// Bootstraps a cluster of this client's servers, and returns its id. `user` becomes the first admin, and
+    /// `token`, from [`new_token`], becomes that admin's token. The call can safely be repeated with the same
+    /// token.
     pub async fn init(&self, user: &str, token: &str) -> Result<String> {
         allot_model::check_identifier("user", user)?;
         let request = proto::InitRequest {

@@ -1,3 +1,5 @@
+//! The ways in which a call can fail.
+
 use std::time::Duration;
 
 use allot_model::Invalid;
@@ -5,17 +7,19 @@ use tonic::Code;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// How a server that is not in touch with a majority begins its answer.
+/// The start of the message of a server that cannot reach a majority. Clients of release 0.1 look for this
+/// text. Newer programs should look for [`NO_QUORUM_REASON`](crate::proto::NO_QUORUM_REASON) in the status's
+/// metadata.
 pub const NO_QUORUM: &str = "no quorum";
 
 /// Why a call failed. Each message is written for the person who made the call.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// Something given to the client is wrong, and nothing was sent.
+    /// An argument is invalid, and nothing was sent.
     #[error(transparent)]
     Invalid(#[from] Invalid),
-    /// The cluster said no, and would again.
+    /// The cluster refused the call, and would refuse it again.
     #[error("{message}")]
     Refused { code: Code, message: String },
     /// No server gave an answer in time.
@@ -25,12 +29,12 @@ pub enum Error {
     )]
     Unavailable {
         after: Duration,
-        /// What last went wrong at each server.
+        /// The last failure at each server.
         causes: String,
         /// The call was a change, and may have reached a server.
         outcome_unknown: bool,
     },
-    /// The reply makes no sense to this release.
+    /// This release cannot decode the reply.
     #[error("cannot read the server's reply ({0}); is it of a newer release?")]
     BadReply(Invalid),
     /// The file that was being uploaded shrank, or its disk failed.
@@ -39,7 +43,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether the change that failed may have been made all the same.
+    /// Whether the change may have been made even though the call failed.
     pub fn outcome_unknown(&self) -> bool {
         matches!(self, Self::Unavailable { outcome_unknown: true, .. })
     }

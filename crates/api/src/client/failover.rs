@@ -1,4 +1,4 @@
-//! Tries one call on one server after another.
+//! Failover: tries a call on one server after another, with exponential back-off between rounds.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::error::Error as StdError;
@@ -17,7 +17,7 @@ use crate::proto::{NO_QUORUM_REASON, REASON_KEY};
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
 const LONGEST_BACKOFF: Duration = Duration::from_millis(250);
 const REQUEST_ID_LIFETIME: Duration = Duration::from_secs(60);
-/// Longer than an election, which is not worth a word.
+/// A delay is reported only after this long, so that an ordinary election goes unmentioned.
 const NOTABLE_DELAY: Duration = Duration::from_secs(4);
 const LARGEST_REPLY_BYTES: usize = 64 << 20;
 
@@ -26,7 +26,7 @@ pub(super) type Rpc = AllotClient<Channel>;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
     Read,
-    /// A read whose answer the server may hold back for this long.
+    /// A call that the server may take this much longer to answer, such as a long poll.
     Slow(Duration),
     Change,
 }
@@ -43,7 +43,7 @@ enum Failure {
     Final(Error),
     /// Nothing was sent.
     NoConnection(String),
-    /// Nothing was sent, and waiting will not help.
+    /// Nothing was sent, because TLS failed in a way that a retry cannot fix.
     Untrusted(String),
     /// The request may have arrived.
     NoResult(String),
@@ -131,7 +131,7 @@ impl Client {
                     hook(&describe(&causes));
                 }
             }
-            // When most are timed_out, they are more likely slow than frozen.
+            // When most servers time out, they are more likely slow than frozen.
             if timed_out * 2 > self.servers.len() {
                 try_timeout = (try_timeout * 2).min(self.try_timeout * 4);
             }
@@ -172,7 +172,7 @@ impl Client {
 }
 
 fn classify(server: &Server, status: &Status) -> Failure {
-    // Only a status made on this side has a source. Its code is tonic's guess, and says little.
+    // Only a status that was made by this client's transport has a source. Its code is only tonic's guess.
     if status.source().is_some() {
         let cause = root_cause(status);
         let dialling = chain(status).any(|error| error.is::<tonic::ConnectError>());
@@ -213,7 +213,7 @@ fn root_cause(error: &(dyn StdError + 'static)) -> String {
     cause.split_once(" (os error").map(|(cause, _)| cause.to_lowercase()).unwrap_or(cause)
 }
 
-/// Names each cause once, after the servers that share it.
+/// Lists each cause once, after the addresses of the servers that failed with it.
 fn describe(causes: &BTreeMap<&str, String>) -> String {
     let mut servers_by_cause = BTreeMap::<&str, Vec<&str>>::new();
     for (url, cause) in causes {

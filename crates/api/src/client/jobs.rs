@@ -14,7 +14,7 @@ use crate::{millis, proto};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Submitted {
     pub id: JobId,
-    /// Such as that no node is large enough for now.
+    /// For example, that no node is large enough at present.
     pub warnings: Vec<String>,
 }
 
@@ -28,7 +28,7 @@ pub struct Cancelled {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Changed {
     pub job: JobChanged,
-    /// Such as that no node is large enough any longer.
+    /// For example, that no node is large enough after the change.
     pub warnings: Vec<String>,
 }
 
@@ -38,7 +38,7 @@ impl Client {
         self.submit_for(None, spec).await
     }
 
-    /// With an `owner`, the job is that user's. That takes an adapter's token or an admin's.
+    /// Submits a job that belongs to `owner`, if one is given. That needs an adapter's token or an admin's.
     pub async fn submit_for(&self, owner: Option<&Identity>, spec: &JobSpec) -> Result<Submitted> {
         self.check_version(spec).await?;
         let request = proto::SubmitRequest {
@@ -50,7 +50,8 @@ impl Client {
         Ok(Submitted { id: JobId(reply.id), warnings: reply.warnings })
     }
 
-    /// Does not wait for the tasks to stop. `grace` runs from SIGTERM to SIGKILL, and is by default the job's own.
+    /// Cancels a job, without waiting for its tasks to stop. `grace` is the time from SIGTERM to SIGKILL. By
+    /// default, the job's own grace period applies.
     pub async fn cancel(&self, job: &JobRef, grace: Option<Duration>) -> Result<Cancelled> {
         let request = proto::CancelRequest {
             request_id: request_id(),
@@ -73,28 +74,29 @@ impl Client {
         Ok(Changed { job: (&reply).into(), warnings: reply.warnings })
     }
 
-    /// What would become of the job if it were submitted now. Its files need not have been uploaded.
+    /// Makes a dry run, which says what would become of the job if it were submitted now. The job's files
+    /// need not have been uploaded.
     pub async fn rehearse(&self, spec: &JobSpec) -> Result<Rehearsal> {
         self.check_version(spec).await?;
         decode(call!(self, Kind::Read, rehearse, proto::RehearseRequest { spec: Some(spec.into()) }).await?)
     }
 
-    /// For those who may cancel it.
+    /// Returns the job's spec. Only a caller who may cancel the job may see it.
     pub async fn spec(&self, job: &JobRef) -> Result<JobSpec> {
         decode(call!(self, Kind::Read, get_spec, proto::GetSpecRequest { job: Some(job.into()) }).await?)
     }
 
-    /// The job as it is now.
+    /// Returns the job as it is now.
     pub async fn job(&self, job: &JobRef) -> Result<JobView> {
         self.poll_job(job, Duration::ZERO, None).await
     }
 
-    /// Why the job waits, and who preempted its tasks.
+    /// Says why the job waits, and who preempted its tasks.
     pub async fn explain(&self, job: &JobRef) -> Result<Explanation> {
         decode(call!(self, Kind::Read, explain, proto::ExplainRequest { job: Some(job.into()) }).await?)
     }
 
-    /// The job, once it has finished, however long that takes.
+    /// Waits until the job has finished, however long that takes.
     pub async fn wait(&self, id: JobId) -> Result<JobView> {
         loop {
             let job = self.poll_job(&id.into(), LONG_POLL, None).await?;
@@ -104,7 +106,8 @@ impl Client {
         }
     }
 
-    /// The job, as soon as its counts of tasks differ from those in `known`, or else after a few seconds.
+    /// Returns the job as soon as its counts of tasks differ from those in `known`, or else after a few
+    /// seconds.
     pub async fn job_changed(&self, known: &JobView) -> Result<JobView> {
         self.poll_job(&known.id.into(), LONG_POLL, Some(known.tasks)).await
     }
@@ -123,17 +126,17 @@ impl Client {
         decode(call!(self, Kind::Slow(wait), get_job, request).await?)
     }
 
-    /// Oldest first: the live jobs and those that finished last, or with `all`, every one that is kept.
+    /// Lists the live and the recently finished jobs, oldest first. With `all`, lists every job that is kept.
     pub fn jobs(&self, all: bool) -> Pages<JobView> {
         self.jobs_with(all, JobFilter::default())
     }
 
-    /// Of those, the ones that pass the filter.
+    /// Like [`Self::jobs`], but lists only the jobs that match the filter.
     pub fn jobs_with(&self, all: bool, filter: JobFilter) -> Pages<JobView> {
         self.list_jobs(all, false, filter)
     }
 
-    /// Of all that are kept, the ones that pass the filter and that the caller may cancel.
+    /// Lists every job that is kept, matches the filter, and may be cancelled by the caller.
     pub fn managed_jobs(&self, filter: JobFilter) -> Pages<JobView> {
         self.list_jobs(true, true, filter)
     }
@@ -154,7 +157,7 @@ impl Client {
         })
     }
 
-    /// A job's tasks, or only those in one state, by group and index.
+    /// Lists a job's tasks by group and index. With `state`, lists only the tasks in that state.
     pub fn tasks(&self, job: JobId, state: Option<Progress>) -> Pages<TaskView> {
         Pages::new(self, proto::TaskPosition::default(), move |client, from| {
             Box::pin(async move {

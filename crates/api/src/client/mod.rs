@@ -1,4 +1,4 @@
-//! The Rust client: every call in model types, tried on one server after another until it is answered.
+//! The Rust client. Its calls take and return the model's types, and fail over from one server to the next.
 
 mod adapters;
 mod blobs;
@@ -35,14 +35,15 @@ pub use schedules::Scheduled;
 use server::Server;
 pub use server::server_url;
 
-/// How long a server may hold back an answer. Short, since a frozen server looks the same until then.
+/// How long a server may wait before it answers a long poll. It is short, because until then a frozen server
+/// looks the same as a waiting one.
 const LONG_POLL: Duration = Duration::from_secs(2);
 
 type DelayHook = Arc<dyn Fn(&str) + Send + Sync>;
 
 /// A client of one cluster. Clones are cheap and share their connections.
 ///
-/// It keeps to the server that last answered, and moves on when that one refuses, breaks or
+/// It keeps calling the server that last answered, and moves on when that server is unavailable, fails or
 /// freezes. A change is sent again under the same request id, so it happens once.
 ///
 /// ```no_run
@@ -70,7 +71,7 @@ impl Client {
     /// How long a call is retried, unless [`Self::retrying_for`] says otherwise.
     pub const RETRY_FOR: Duration = Duration::from_secs(30);
 
-    /// Takes URLs or `HOST:PORT`s. Nothing is dialled until the first call.
+    /// Takes URLs or `HOST:PORT`s. No connection is made until the first call.
     pub fn new(servers: impl IntoIterator<Item: AsRef<str>>) -> Result<Self> {
         let mut distinct: Vec<Server> = Vec::new();
         for address in servers {
@@ -103,7 +104,7 @@ impl Client {
         Ok(Self { authorization: Some(header), ..self })
     }
 
-    /// Takes the servers' certificates on the word of `trust`, and not of the system's authorities.
+    /// Verifies the servers' certificates with `trust`, in place of the system's CAs.
     pub fn trusting(self, trust: &Trust) -> Self {
         Self { servers: self.servers.iter().map(|server| server.trusting(trust.clone())).collect(), ..self }
     }
@@ -124,7 +125,7 @@ impl Client {
         self.servers.iter().map(Server::url)
     }
 
-    /// A client that calls only the server at `position`.
+    /// Returns a client that calls only the server at `position`.
     fn pinned_to(&self, position: usize) -> Self {
         Self { servers: self.servers[position..=position].into(), preferred: Arc::default(), ..self.clone() }
     }

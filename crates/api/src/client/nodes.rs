@@ -10,7 +10,7 @@ use crate::proto::change_node_request::{Change, Drain, Remove, Resume};
 use crate::{millis, proto};
 
 impl Client {
-    /// Cheapest first.
+    /// Lists the pools, cheapest first.
     pub async fn pools(&self) -> Result<Vec<PoolView>> {
         decode_all(call!(self, Kind::Read, list_pools, proto::ListPoolsRequest {}).await?.pools)
     }
@@ -21,7 +21,7 @@ impl Client {
         first.filter(|node| node.name == name).map(decode).transpose()
     }
 
-    /// Gives the node no new task. What still runs after `deadline` is stopped, and waits again.
+    /// Stops giving the node new tasks. A task that still runs after `deadline` is stopped and requeued.
     pub async fn drain_node(
         &self,
         name: &str,
@@ -35,7 +35,7 @@ impl Client {
         self.change_node(name, Change::Resume(Resume {})).await
     }
 
-    /// Refused while the node has live tasks.
+    /// Removes a node. This is refused while the node has live tasks.
     pub async fn remove_node(&self, name: &str) -> Result<()> {
         self.change_node(name, Change::Remove(Remove {})).await
     }

@@ -20,7 +20,7 @@ const BACKUP_TRIES: usize = 5;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ServerChange {
-    /// The member that a new server took the place of.
+    /// The member that the new server replaced.
     pub replaced: Option<String>,
     pub leader: String,
 }
@@ -41,12 +41,13 @@ pub struct Backup {
     pub taken_at: Timestamp,
     pub jobs: u64,
     pub state: Vec<u8>,
-    /// Those that it needs, with their sizes.
+    /// The blobs that the state refers to, with their sizes.
     pub blobs: Vec<(Digest, u64)>,
 }
 
 impl Client {
-    /// Makes an empty server a member, and returns once it votes. `on_wait` is told what that waits for.
+    /// Makes an empty server a member, and returns once it is a voter. `on_wait` is told what the change is
+    /// waiting for.
     pub async fn add_server(
         &self,
         server: ServerIdentity,
@@ -57,13 +58,14 @@ impl Client {
         step_by_step(|| call!(self, Kind::Slow(SERVER_WAIT), add_server, request.clone()), on_wait).await
     }
 
-    /// Succeeds too if there is no such member.
+    /// Removes a member. This also succeeds if there is no such member.
     pub async fn remove_server(&self, name: &str, on_wait: impl FnMut(&str)) -> Result<ServerChange> {
         let request = proto::RemoveServerRequest { name: name.to_owned() };
         step_by_step(|| call!(self, Kind::Slow(SERVER_WAIT), remove_server, request.clone()), on_wait).await
     }
 
-    /// Has that server lead or, with none, any other than the one that does.
+    /// Makes the server `to` the leader. Without a name, any server other than the current leader may take
+    /// over.
     pub async fn transfer_leadership(&self, to: Option<&str>) -> Result<ServerChange> {
         let from = if to.is_none() { self.cluster().await?.leader } else { None };
         let request = proto::TransferLeadershipRequest { name: to.map(str::to_owned), from };
@@ -78,7 +80,8 @@ impl Client {
         Ok(Verification { index: reply.index, servers: servers.collect::<Result<_>>()? })
     }
 
-    /// It holds every change acknowledged before the call. Fetch its blobs with [`Self::download`].
+    /// Takes a backup that has every change acknowledged before the call. Fetch its blobs with
+    /// [`Self::download`].
     pub async fn backup(&self) -> Result<Backup> {
         let mut cause = String::new();
         for _ in 0..BACKUP_TRIES {

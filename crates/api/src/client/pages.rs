@@ -1,10 +1,12 @@
+//! Lists that are fetched one page at a time.
+
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 
 use super::{Client, Result};
 
-/// A list that may be too long to hold, fetched as it is read.
+/// A list that may be too long to keep in memory, and so is fetched as it is read.
 pub struct Pages<T>(BoxStream<'static, Result<Vec<T>>>);
 
 /// Some items, and where the next page starts.
@@ -29,12 +31,12 @@ impl<T: Send + 'static> Pages<T> {
         Self(pages.fuse().boxed())
     }
 
-    /// The next items, or `None` at the end.
+    /// Returns the next page, or `None` at the end.
     pub async fn next(&mut self) -> Result<Option<Vec<T>>> {
         self.0.try_next().await
     }
 
-    /// The whole list.
+    /// Fetches the whole list.
     pub async fn all(self) -> Result<Vec<T>> {
         self.0.try_concat().await
     }

@@ -13,7 +13,7 @@ pub struct Scheduled {
 }
 
 impl Client {
-    /// Replaces the caller's schedule of that name.
+    /// Creates or replaces the caller's schedule of that name.
     pub async fn set_schedule(&self, recurrence: &Recurrence, spec: &JobSpec) -> Result<Scheduled> {
         self.check_version(spec).await?;
         let request = proto::SetScheduleRequest {
@@ -25,7 +25,7 @@ impl Client {
         Ok(Scheduled { first: Timestamp(reply.first), warnings: reply.warnings })
     }
 
-    /// Everybody's, by user and name.
+    /// Lists every user's schedules, by user and name.
     pub fn schedules(&self) -> Pages<ScheduleView> {
         Pages::new(self, String::new(), |client, from| {
             Box::pin(async move {
@@ -36,7 +36,8 @@ impl Client {
         })
     }
 
-    /// The caller's own or, for an admin, that `user`'s. Its runs go on.
+    /// Removes one of the caller's schedules. An admin may name another `user`. Jobs that the schedule has
+    /// already submitted keep running.
     pub async fn remove_schedule(&self, name: &str, user: Option<&str>) -> Result<()> {
         let request = proto::RemoveScheduleRequest {
             request_id: request_id(),

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tonic::transport::{Channel, Endpoint, Uri};
 
 const DEFAULT_PORT: u16 = 7340;
-/// A call's own deadline comes sooner.
+/// This is only a backstop, since a call's own deadline comes sooner.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Checks a server's address, given as a URL, `HOST:PORT` or `HOST`, and returns it as a URL. Without a scheme it
@@ -67,7 +67,7 @@ impl Server {
         &self.url
     }
 
-    /// Dials apart from any call, so that a failure here is known to have sent nothing.
+    /// Connects before the call is made, so that a failure here is known to have sent nothing.
     pub async fn connect(&self) -> Result<Channel, tonic::transport::Error> {
         if let Some(channel) = self.channel.lock().clone() {
             return Ok(channel);
@@ -77,7 +77,7 @@ impl Server {
         Ok(self.channel.lock().get_or_insert(channel).clone())
     }
 
-    /// Makes the next call dial afresh, which behind a load balancer may find another server.
+    /// Makes the next call open a new connection. Behind a load balancer, that may reach another server.
     pub fn disconnect(&self) {
         self.channel.lock().take();
     }

@@ -1,4 +1,4 @@
-//! Between the model and the wire. Whatever comes off the wire is checked on its way in.
+//! Conversions between the model's types and protobuf messages. Decoding a message also validates it.
 
 mod adapter;
 mod blob;
@@ -27,7 +27,7 @@ pub fn digest(bytes: &[u8]) -> Result<Digest, Invalid> {
     bytes.try_into().map(Digest).map_err(|_| Invalid("a sha256 must be 32 bytes".into()))
 }
 
-/// Converts a message field that must be there.
+/// Converts a message field that must be present.
 pub fn required<T, W>(field: Option<W>, name: &str) -> Result<T, Invalid>
 where
     T: TryFrom<W, Error: std::fmt::Display>,
@@ -44,7 +44,8 @@ fn all<T: TryFrom<W, Error = Invalid>, W>(items: Vec<W>) -> Result<Vec<T>, Inval
     items.into_iter().map(T::try_from).collect()
 }
 
-/// Pairs the variants of a model enum with those of the wire's, whose zero is never valid.
+/// Pairs the variants of a model enum with those of a protobuf enum. The protobuf's zero value is never
+/// valid.
 macro_rules! same_variants {
     ($model:ty, $wire:ty, $what:literal, [$($variant:ident),+]) => {
         impl From<$model> for $wire {
@@ -85,12 +86,12 @@ impl From<&Resources> for proto::Resources {
 }
 
 impl proto::Resources {
-    /// The amounts as they were sent, zeros too.
+    /// Returns the amounts as they were sent, including zeros.
     fn parse(&self) -> Result<Vec<(Resource, u64)>, Invalid> {
         self.amounts.iter().map(|(name, amount)| Ok((name.parse()?, *amount))).collect()
     }
 
-    /// The size of one task or node, which unlike a sum has limits.
+    /// Parses the size of one task or node. Unlike a sum, it may name only a limited number of resources.
     pub fn parse_one(&self) -> Result<Vec<(Resource, u64)>, Invalid> {
         if self.amounts.len() > limits::NAMED_RESOURCES + 3 {
             return Err(Invalid(format!("more than {} named resources", limits::NAMED_RESOURCES)));

@@ -1,4 +1,4 @@
-//! Taking in a call's one message.
+//! Receives the body of a request, within limits on its size and on how long it takes to arrive.
 
 use std::time::Duration;
 
@@ -11,9 +11,9 @@ use crate::call_limits::CallSlot;
 
 use crate::error::{Error, Result};
 
-/// A flag for compression, and the length.
+/// A gRPC message starts with a compression flag and a 4-byte length.
 const PREFIX_BYTES: usize = 5;
-/// A message up to this size is kept while its call waits for a turn.
+/// A request up to this size is buffered while its call waits for permits.
 const SMALL_BYTES: usize = 16 << 10;
 const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(60);
 

@@ -28,7 +28,7 @@ use crate::readiness::Phase;
 use crate::server::Server;
 
 impl Server {
-    /// Has `serve` answer the call, if it may be made.
+    /// Checks a call against its rule and, if the call is allowed, has `serve` answer it.
     pub(crate) async fn admit<F: Future<Output = Response>>(
         self: &Arc<Self>,
         rule: &'static Rule,
@@ -103,7 +103,7 @@ impl Server {
 
     async fn authenticate(&self, hash: TokenHash) -> Result<Arc<Token>> {
         let mut state = self.state();
-        // It may be too new to have reached this server.
+        // The token may be so new that it has not reached this server yet.
         if state.tokens().find(&hash).is_none() {
             state = self.fresh_state().await?;
         }
@@ -129,7 +129,8 @@ fn busy() -> Error {
     Error::unavailable(format!("the server is at its limit of {} open calls", limits::CALLS))
 }
 
-/// HTTP/2 takes a whole reply at once and keeps it while the client does not read, so the bytes hold the slot.
+/// Keeps the call counted as open until its reply has been sent. HTTP/2 accepts a whole reply at once and
+/// buffers it while the client does not read, so the slot is tied to the buffered bytes.
 fn keep_open_until_sent(reply: Body, slot: Arc<CallSlot>) -> Body {
     struct Unsent(Bytes, #[expect(dead_code)] Arc<CallSlot>);
 

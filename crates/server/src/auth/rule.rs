@@ -1,4 +1,4 @@
-//! The terms on which one call is served.
+//! The rule of a method: who may call it, how new a state it reads, and what it costs.
 
 use allot_model::Role;
 
@@ -12,10 +12,11 @@ pub(crate) struct Rule {
     pub(crate) size: Size,
 }
 
-/// Who may make a call at all. Whose job, blob or node it is, the call itself sees to. An admin is in every audience.
+/// The roles that may call a method. An admin is in every audience. The operation itself checks who owns the
+/// job, blob or node that the call is about.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Audience {
-    /// Needs no token.
+    /// The method needs no token.
     Anyone,
     AnyToken,
     Users,
@@ -26,12 +27,13 @@ pub(crate) enum Audience {
     Admins,
 }
 
-/// The state that the call is given.
+/// How new the state in a [`Caller`](super::Caller) must be.
 #[derive(Clone, Copy)]
 pub(crate) enum Reads {
-    /// Holds every change acknowledged so far.
+    /// The state has every change that has been acknowledged so far.
     Latest,
-    /// For a change, whose token `apply` checks again, and for what must answer without a quorum.
+    /// The state is this server's copy, which may lag. That is enough for a change, because `apply` checks
+    /// the token again, and it lets a method answer without a quorum.
     Local,
 }
 

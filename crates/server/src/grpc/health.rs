@@ -1,4 +1,4 @@
-//! The standard gRPC health service. It says what `/readyz` says.
+//! The standard gRPC health service. It gives the same answer as `/readyz`.
 
 use std::sync::Arc;
 
@@ -56,7 +56,8 @@ fn status_of(server: &Server, service: &str) -> ServingStatus {
     }
 }
 
-/// `None` once the server hangs up, which an open stream would delay.
+/// Waits for a status that differs from `sent`. Returns None once the server is closing its connections,
+/// because an open stream would delay that.
 async fn next_status(server: &Server, service: &str, sent: Option<ServingStatus>) -> Option<ServingStatus> {
     let mut readiness = server.readiness.changes();
     let mut phase = server.readiness.phase.subscribe();

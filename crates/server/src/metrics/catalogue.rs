@@ -3,7 +3,7 @@
 use allot_telemetry::Kind::{Counter, Gauge, Histogram, LabelledCounter, LabelledGauge};
 use allot_telemetry::Measure;
 
-/// Kept up as things happen.
+/// These metrics are updated as things happen.
 #[rustfmt::skip]
 pub(super) const RECORDED: &[Measure] = &[
     Measure("allot_actor_restarts_total", Counter, "Times that the scheduler's actors were started again after a panic."),
@@ -56,7 +56,8 @@ pub(super) const RECORDED: &[Measure] = &[
     Measure("allot_tasks_started_total", Counter, "Attempts that were started."),
 ];
 
-/// Read from the state, so that a series goes with its queue or pool. Amounts are in cores, bytes and devices.
+/// These metrics are read from the state, so that a series disappears with its queue or pool. Amounts are in
+/// cores, bytes and devices.
 #[rustfmt::skip]
 pub(super) const FROM_STATE: &[Measure] = &[
     Measure("allot_nodes", LabelledGauge, "Nodes, by pool and state."),

@@ -1,4 +1,5 @@
-//! Counts of events. Every server applies them all, so each has the cluster's figures since its own start.
+//! Counts events. Every server applies every event, so each server has the whole cluster's figures since it
+//! started.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use parking_lot::Mutex;
 
 #[derive(Clone)]
 pub(crate) struct EventCounters {
-    /// What is older is being replayed, and was counted by an earlier process.
+    /// An older entry is being replayed, and an earlier process has counted its events.
     since: Timestamp,
     started: metrics::Counter,
     waits: metrics::Histogram,
@@ -39,7 +40,7 @@ impl EventCounters {
         }
     }
 
-    /// The events of the entry that led to `state`.
+    /// Counts the events of the entry that led to `state`.
     pub(crate) fn note(&self, state: &State, events: &[Event]) {
         if state.stamp() < self.since {
             return;
@@ -90,7 +91,7 @@ impl EventCounters {
         self.waits.record(waited);
     }
 
-    /// For each leaf that there is now.
+    /// Reports the counters of each leaf queue that exists now.
     pub(super) fn record(&self, state: &State) {
         let leaves = self.leaves.lock().clone();
         for queue in state.queues().all().values().filter(|queue| queue.leaf) {

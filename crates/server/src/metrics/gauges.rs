@@ -1,4 +1,4 @@
-//! How the queues and pools stand.
+//! The gauges of queues and pools, which are read from the state.
 
 use std::collections::BTreeMap;
 use std::time::SystemTime;
@@ -62,7 +62,7 @@ fn record_queue(queue: &QueueView, now: Timestamp) {
     }
 }
 
-/// CPU and memory, and whatever else it has.
+/// Lists CPU and memory, followed by any other resources in `amounts`.
 fn resources_in(amounts: &Resources) -> impl Iterator<Item = Resource> {
     [Resource::Cpu, Resource::Memory]
         .into_iter()

@@ -1,4 +1,4 @@
-//! What a route takes and gives, and how each is described.
+//! The requests and replies of routes, and their descriptions for OpenAPI.
 
 use allot_model::{Digest, JobRef, RequestId};
 use axum::Json;
@@ -18,10 +18,10 @@ use crate::service::{self, check_job_ref};
 pub(super) const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 pub(super) const SERVER_TIMING: HeaderName = HeaderName::from_static("server-timing");
 
-/// A request that has passed the gate.
+/// An authenticated and decoded request.
 pub(super) struct Call<Q = NoQuery, B = ()> {
     pub(super) caller: Caller,
-    /// What stands in the path's braces.
+    /// The value of the route's `{parameter}`, or an empty string if the route has none.
     pub(super) path_parameter: String,
     pub(super) query: Q,
     pub(super) body: B,
@@ -34,7 +34,7 @@ pub(super) struct Call<Q = NoQuery, B = ()> {
 pub(super) struct NoQuery {}
 
 pub(super) trait Body: Sized {
-    /// OpenAPI's `content`, if it takes any.
+    /// Returns OpenAPI's `content` for the request, or None if the route takes no body.
     fn describe(_: &mut SchemaGenerator) -> Option<Value> {
         None
     }
@@ -49,7 +49,7 @@ impl Body for () {
 }
 
 pub(super) trait Reply: IntoResponse {
-    /// OpenAPI's `content`.
+    /// Returns OpenAPI's `content` for the reply.
     fn describe(schemas: &mut SchemaGenerator) -> Value;
 }
 
@@ -86,7 +86,8 @@ impl<Q: DeserializeOwned, B: Body> Call<Q, B> {
         let Query(query) =
             Query::try_from_uri(&head.uri).map_err(|refusal| Error::invalid_argument(refusal.body_text()))?;
         let bytes = axum::body::to_bytes(body, usize::MAX).await.map_err(Error::internal)?;
-        // One user's key must not stand for another's change, nor for any other change of theirs.
+        // The id also depends on the token, the body and the URL. So a key cannot be mistaken for another
+        // user's change, or for a different change by the same user.
         let request_id = match head.headers.get(IDEMPOTENCY_KEY) {
             Some(key) if key.is_empty() => {
                 return Err(Error::invalid_argument("the Idempotency-Key is empty"));

@@ -1,5 +1,8 @@
-//! The HTTP API. Each route puts its request into the terms of a gRPC call, passes the same gate by that call's rule,
-//! and is answered by the same method. Replies are the JSON that the command line prints.
+//! The HTTP API. Each route decodes its request into the model's types and calls one operation of `service`.
+//! A route is authorised by the rule of the gRPC method that does the same thing. Replies are the JSON that
+//! the command line prints.
+//!
+//! The doc comments of types that derive `JsonSchema` are published in the OpenAPI document.
 
 mod cluster;
 mod events;
@@ -52,7 +55,8 @@ pub(crate) fn routes(server: &Arc<Server>) -> Router {
         .layer(allow_members_origins(server.clone()))
 }
 
-/// A dashboard that one server handed out turns to another when that one dies. No other site's page may call.
+/// Allows cross-origin calls only from the cluster's own servers. A dashboard that came from one server calls
+/// another when the first one fails.
 fn allow_members_origins(server: Arc<Server>) -> CorsLayer {
     let is_member = move |origin: &HeaderValue, _: &_| {
         server.replica.members().iter().any(|member| *origin == member.client_address)

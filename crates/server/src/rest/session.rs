@@ -1,5 +1,5 @@
-//! Signing a browser in and out. A session is a token like any other, and no cookie is ever set, so a request from
-//! another site carries no authority.
+//! Signing a browser in and out. A session is an ordinary token. No cookie is ever set, so a request from
+//! another site is not authenticated.
 
 use allot_model::{Identity, RequestId, Timestamp, TokenHash};
 use allot_state::TokenChoice;

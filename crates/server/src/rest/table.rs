@@ -38,7 +38,7 @@ pub(super) struct Table {
     server: Arc<Server>,
     router: Router,
     paths: Value,
-    /// Of replies. Those of requests stand where they are used.
+    /// Collects the schemas of replies. The schemas of requests are written inline.
     schemas: SchemaGenerator,
 }
 
@@ -55,7 +55,7 @@ impl Table {
         }
     }
 
-    /// `call` names the gRPC call whose rule holds.
+    /// Adds a route. `call` names the gRPC method whose rule applies to it.
     pub(super) fn add<Q, B, R, F>(
         mut self,
         method: &Method,
@@ -156,7 +156,8 @@ impl Table {
     }
 }
 
-/// In a query, an option is left out, and is never null.
+/// Describes a query parameter. An optional parameter is left out of a query, so its schema must not allow
+/// null.
 fn parameter(name: &str, mut schema: Value) -> Value {
     let description = schema.get("description").cloned().unwrap_or_else(|| json!(""));
     if let Some(inner) = schema.pointer("/anyOf/0") {

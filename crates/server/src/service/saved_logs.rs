@@ -12,15 +12,16 @@ use prost::Message;
 use crate::error::{Error, Result};
 use crate::server::Server;
 
-/// Far more than an agent writes.
+/// The largest index that is read. An agent writes far smaller ones.
 const INDEX_BYTES: u32 = 16 << 20;
-/// Fetched for one call, beyond those of the index. The reads that are left get nothing, and are asked for again.
+/// One call fetches at most this many pieces, besides those of the index. The remaining reads get no bytes,
+/// so the client asks for them again.
 const PIECES_IN_A_CALL: usize = 8;
 
 struct Archive<'a> {
     server: &'a Server,
     digest: Digest,
-    /// By offset.
+    /// The pieces that have been fetched, by offset.
     pieces: HashMap<u64, Bytes>,
 }
 
@@ -52,7 +53,8 @@ impl Server {
             if archive.pieces.len() >= most_pieces {
                 budget = 0;
             }
-            // A flood on standard error must not hide the output, which may have all that is left.
+            // Standard error gets at most half of the budget, so that a flood there cannot hide standard
+            // output.
             let stderr =
                 archive.stream(saved.stderr, read.stderr_offset, read.tail_bytes, budget.div_ceil(2)).await?;
             budget -= stderr.data.len() as u64;

@@ -14,12 +14,13 @@ use crate::proto::{self, log_chunk::Status};
 pub(super) struct TaskCursor {
     attempt: AttemptId,
     began: bool,
-    /// Of standard output and standard error.
+    /// The next offsets to read in standard output and standard error.
     offsets: [u64; 2],
-    /// Where a reader that does not follow stops, or it might chase a running task for ever.
+    /// A reader that does not follow stops at these offsets. Otherwise it could chase a running task for
+    /// ever.
     stop_at: Option<[u64; 2]>,
     unreachable_since: Option<Instant>,
-    /// The attempt before this one could not be had, and nothing has made up for it yet.
+    /// The previous attempt's output is missing, and no later attempt has replaced it yet.
     previous_missing: bool,
     tail: Option<Tail>,
 }
@@ -29,27 +30,28 @@ pub(super) struct TaskCursor {
 pub(super) enum Next {
     /// There is more to read at once.
     More,
-    /// There is more, and the reply had no room for any of it.
+    /// There is more to read, but other tasks filled the reply.
     NoSpace,
     Later,
     Finished,
 }
 
-/// What all of a reader's tasks go by.
+/// The settings and findings that all of a reader's tasks share.
 pub(super) struct ReadContext {
     pub follow: bool,
     pub attempts: Attempts,
     pub job_finished: bool,
     /// How long to wait for a node that cannot be reached.
     pub unreachable_timeout: Duration,
-    /// The causes that have used up that unreachable_timeout, so that a node's other tasks do not each wait again.
+    /// The causes that have already lasted for `unreachable_timeout`. A node's other tasks fail with the same
+    /// cause, and need not each wait again.
     pub timed_out_causes: BTreeSet<String>,
     pub incomplete: bool,
 }
 
 impl TaskCursor {
     pub fn new(task: TaskId, attempts: Attempts, tail: Option<u32>) -> Self {
-        // The server takes 0 for the latest, and names it.
+        // The server takes attempt 0 to mean the latest attempt, and replies with its number.
         let number = match attempts {
             Attempts::Only(number) => number,
             Attempts::All if tail.is_none() => 1,
@@ -82,7 +84,7 @@ impl TaskCursor {
         }
     }
 
-    /// Takes in the answer to [`Self::request`], and adds what is new in it to `items`.
+    /// Processes the answer to [`Self::request`], and adds what is new in it to `items`.
     pub fn advance(
         &mut self,
         mut chunk: proto::LogChunk,
@@ -91,7 +93,7 @@ impl TaskCursor {
     ) -> Result<Next> {
         chunk.last |= context.attempts != Attempts::All;
         let unreachable_since = self.unreachable_since.take();
-        // A restore skips numbers.
+        // A restore skips attempt numbers.
         self.attempt.number = self.attempt.number.max(chunk.attempt);
         Ok(match chunk.status() {
             Status::Unspecified => return Err(Error::BadReply(Invalid("unknown status of a log".into()))),
@@ -174,7 +176,7 @@ impl TaskCursor {
     ) -> Next {
         self.begin(chunk.values, items);
         self.emit(LogEvent::Missing(chunk.cause), items);
-        // A later attempt writes it all again, but cannot take back a part that has been passed on.
+        // A later attempt prints everything again, but that cannot undo a part that has been passed on.
         context.incomplete |= chunk.last || self.offsets[Stream::Stdout as usize] > 0;
         let next = self.close(chunk.last, items);
         self.previous_missing = true;

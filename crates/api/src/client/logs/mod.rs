@@ -1,4 +1,4 @@
-//! Reads tasks' output. The offsets are held here, so a failover loses and repeats nothing.
+//! Reads what tasks print. The client keeps the offsets, so a failover loses nothing and repeats nothing.
 
 mod cursor;
 mod reader;
@@ -15,7 +15,7 @@ use super::failover::{Kind, call};
 use super::{Client, Error, Result};
 use crate::proto;
 
-/// A server has to ask the nodes, and may wait for one that is silent.
+/// A server has to ask the nodes, and may wait this long for a node that does not answer.
 const NODE_WAIT: Duration = Duration::from_secs(3);
 const ATTACHED_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -25,7 +25,7 @@ pub enum Stream {
     Stderr,
 }
 
-/// Something that an attempt wrote, or news of its output.
+/// Something that an attempt printed, or a notice about its output.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LogItem {
     pub attempt: AttemptId,
@@ -41,7 +41,7 @@ pub enum LogEvent {
     Output(Stream, Bytes),
     /// This many bytes of a stream are skipped, since the node no longer keeps them.
     Dropped(Stream, u64),
-    /// The rest of the output cannot be had, for this cause.
+    /// The rest of the output is unavailable, for this reason.
     Missing(String),
     /// The attempt's last item.
     Done,
@@ -53,7 +53,7 @@ pub enum LogTasks {
     #[default]
     All,
     Group(u32),
-    /// By group and index.
+    /// Each task is given by its group and index.
     These(Vec<(u32, u32)>),
 }
 
@@ -67,11 +67,12 @@ pub enum Attempts {
 
 #[derive(Clone, Debug, Default)]
 pub struct LogOptions {
-    /// Reads all tasks side by side until they end, and not one after another as far as they have come.
+    /// Reads all tasks concurrently until they end. Otherwise the tasks are read one after another, each as
+    /// far as it has got.
     pub follow: bool,
     pub tasks: LogTasks,
     pub attempts: Attempts,
-    /// Of what a task has written already, only so many last lines of each stream of its latest attempt.
+    /// Limits what a task has already printed to this many last lines of each stream of its latest attempt.
     pub tail: Option<u32>,
     /// This is the reader for which the job's attached tasks wait. See [`Client::stay_attached`].
     pub attached: bool,
@@ -87,12 +88,13 @@ impl Client {
     pub async fn stay_attached(&self, job: JobId) -> Infallible {
         loop {
             tokio::time::sleep(ATTACHED_INTERVAL).await;
-            // A failure that lasts is met by the reads too.
+            // If the failure lasts, the reads report it.
             let _ = self.read_logs(job, Vec::new(), true).await;
         }
     }
 
-    /// The last `bytes` that a task's latest attempt wrote to standard error, or none if they cannot be had.
+    /// Returns the last `bytes` that a task's latest attempt wrote to standard error. The result is empty if
+    /// the output is unavailable.
     pub async fn stderr_tail(&self, task: TaskId, bytes: u32) -> Result<Bytes> {
         let read = proto::LogRead {
             task: Some(proto::TaskPosition { group: task.group, index: task.index }),

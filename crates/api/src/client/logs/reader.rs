@@ -12,11 +12,11 @@ use crate::client::{Client, LONG_POLL, Result};
 use crate::proto;
 
 const READS_PER_CALL: usize = 512;
-/// Tasks past this many wait, unread, until earlier ones have ended.
+/// At most this many tasks are read at once. The rest wait until earlier tasks have ended.
 const OPEN_TASKS: usize = 1 << 16;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
-/// The counts of a job of many short tasks change all the time; this gathers the changes into batches.
+/// The counts of a job with many short tasks change all the time, so they are polled at most this often.
 const BUSY_JOB_PERIOD: Duration = Duration::from_millis(25);
 /// How long a reader that does not follow waits for a node.
 const SHORT_UNREACHABLE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -25,18 +25,18 @@ const SHORT_UNREACHABLE_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct LogReader {
     client: Client,
     job: JobView,
-    /// Those that are left, if the tasks were named.
+    /// The tasks that are still to be opened, if the caller named the tasks.
     named: Option<std::vec::IntoIter<(u32, u32)>>,
     tail: Option<u32>,
-    /// For each group, how many tasks had started when the reader came.
+    /// For each group, how many tasks had started when the reader was made.
     started_before: Vec<u32>,
     attached: bool,
     context: ReadContext,
-    /// For each group, how many of its tasks have been opened or passed over.
+    /// For each group, how many of its tasks have been opened. `u32::MAX` marks a group that is not selected.
     unopened: Vec<u32>,
-    /// The open tasks that are still to be read in this pass over them all.
+    /// The open tasks that are still to be read in the current pass over all open tasks.
     this_pass: VecDeque<TaskCursor>,
-    /// Those for the next pass.
+    /// The open tasks that have been read in the current pass.
     next_pass: VecDeque<TaskCursor>,
     /// Whether some task of the next pass is known to have more.
     backlog: bool,
@@ -82,19 +82,20 @@ impl LogReader {
         }
     }
 
-    /// The job as it was last seen. After following all of its tasks to the end, it is finished.
+    /// Returns the job as it was last seen. Once all of its tasks have been followed to the end, the job is
+    /// finished.
     pub fn job(&self) -> &JobView {
         &self.job
     }
 
-    /// Whether output that the caller should have had is missing. That leaves out the start of a stream that
-    /// was past its node's limit before a reader that does not follow came, and an attempt that was
-    /// replaced before any of its standard output was read.
+    /// Whether output that the caller should have had is missing. Two cases do not count. The first is the
+    /// start of a stream that its node had already dropped when a reader that does not follow began. The
+    /// second is an attempt that was replaced before any of its standard output was read.
     pub fn is_incomplete(&self) -> bool {
         self.context.incomplete
     }
 
-    /// The next items, or `None` once all is read. It returns every few seconds even with no
+    /// Returns the next items, or `None` once everything is read. It returns every few seconds even with no
     /// items, so that the caller can look at [`Self::job`]. Dropping the future loses nothing.
     pub async fn next(&mut self) -> Result<Option<Vec<LogItem>>> {
         let is_selected = |next: &u32| *next < u32::MAX;
@@ -129,7 +130,7 @@ impl LogReader {
         for chunk in self.read_pass(self.window).await? {
             let Some(task) = self.this_pass.front_mut() else { break };
             let next = task.advance(chunk, &mut self.context, &mut items)?;
-            // What follows an unfinished task is thrown away, and asked for again in its turn.
+            // The chunks after an unfinished task are discarded, and asked for again later.
             if next != Next::Finished {
                 self.backlog = next == Next::More;
                 break;
@@ -161,7 +162,7 @@ impl LogReader {
         if items.is_empty() {
             self.next_pass.extend(crowded_out);
         } else {
-            // Others filled the reply, so these go first in the next.
+            // Other tasks filled the reply, so these tasks go first in the next call.
             crowded_out.into_iter().rev().for_each(|task| self.this_pass.push_front(task));
         }
         Ok(items)

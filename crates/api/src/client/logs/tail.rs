@@ -1,8 +1,8 @@
-//! Holds back what an attempt has written so far, until its last lines are known.
+//! Buffers what an attempt has printed so far, until its last lines are known.
 
 use super::{LogEvent, Stream};
 
-/// How far back it looks: this much, and so much more for each line.
+/// A tail reads back `LEAST_BYTES`, plus `BYTES_PER_LINE` for each line that is asked for.
 const LEAST_BYTES: u32 = 128 << 10;
 const BYTES_PER_LINE: u32 = 4 << 10;
 

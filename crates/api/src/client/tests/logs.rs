@@ -148,7 +148,7 @@ async fn without_following_tasks_come_in_order_and_an_endless_one_is_left() {
     };
     let (items, _) =
         Scenario { tasks: 9, started: 3, ends_at: u32::MAX, reply_bytes: 2, attempts }.play(IN_ORDER).await;
-    // Its turn comes at the third call, when it has written eight bytes.
+    // Task 1 is first read in the third call, when it has written eight bytes.
     assert_eq!(transcript(&items), "<000><bbbbbbbb><222>");
 }
 
