@@ -6,7 +6,7 @@ import { amount, resourceName, span } from "./format.js";
 const [WIDTH, HEIGHT] = [360, 100];
 const SHORTEST_MS = 60_000;
 
-/** The amount in each column. @param {Api["HistoryView"]} history @param {string} resource @param {number[]} times */
+/** Returns the usage at each time. @param {Api["HistoryView"]} history @param {string} resource @param {number[]} times */
 function resample({ samples }, resource, times) {
   const starts = samples.map(({ time }) => Date.parse(time));
   let at = -1;
@@ -22,7 +22,7 @@ export function chart([own, ...children], resource) {
   if (!own || !first || !last || !["cpu", "memory", "gpu"].includes(resource)) return null;
   const end = Date.parse(last.time);
   const length = Math.max(end - Date.parse(first.time), SHORTEST_MS);
-  // The present is the last sample, and needs some columns to be seen.
+  // The last sample is the present. The times are shifted so that it gets a few columns.
   const times = Array.from({ length: WIDTH }, (_, x) => end - length + (length * (x + 4)) / WIDTH);
   const whole = resample(own, resource, times);
   const peak = Math.max(...whole);
@@ -42,13 +42,13 @@ export function chart([own, ...children], resource) {
   const areas = layers
     .map(({ tone, tops }) => element(`path.${tone}`, { d: `M0 ${HEIGHT}${steps(tops)}V${HEIGHT}Z` }))
     .reverse();
-  const words = `${resourceName(resource)} in use over the last ${span(length)}: ${peak > 0 ? `at most ${amount(resource, peak)}` : "none"}`;
+  const caption = `${resourceName(resource)} in use over the last ${span(length)}: ${peak > 0 ? `at most ${amount(resource, peak)}` : "none"}`;
   return h(
     "figure",
-    h("figcaption", words),
+    h("figcaption", caption),
     element(
       "svg.chart",
-      { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none", role: "img", "aria-label": words },
+      { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none", role: "img", "aria-label": caption },
       areas,
     ),
     h(

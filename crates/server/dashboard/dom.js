@@ -1,4 +1,4 @@
-// Building elements and bringing the page into line with them. Text is only ever set as text.
+// Builds elements, and patches the page to match them. Text is never parsed as HTML.
 
 const SVG_TAGS = new Set(["svg", "rect", "path", "line", "title"]);
 const HANDLERS = /** @type {const} */ (["onclick", "onsubmit", "onchange"]);
@@ -11,17 +11,17 @@ const HANDLERS = /** @type {const} */ (["onclick", "onsubmit", "onchange"]);
  */
 export function element(name, attributes, ...children) {
   const [tag = "div", ...classes] = name.split(".");
-  const made = SVG_TAGS.has(tag)
+  const created = SVG_TAGS.has(tag)
     ? document.createElementNS("http://www.w3.org/2000/svg", tag)
     : document.createElement(tag);
-  if (classes.length > 0) made.setAttribute("class", classes.join(" "));
+  if (classes.length > 0) created.setAttribute("class", classes.join(" "));
   for (const [key, value] of Object.entries(attributes)) {
-    if (typeof value === "function") Object.assign(made, { [key]: value });
+    if (typeof value === "function") Object.assign(created, { [key]: value });
     else if (value !== false && value !== null && value !== undefined)
-      made.setAttribute(key, value === true ? "" : String(value));
+      created.setAttribute(key, value === true ? "" : String(value));
   }
-  append(made, children);
-  return made;
+  append(created, children);
+  return created;
 }
 
 /** An element with no attributes. @param {string} name @param {Child[]} children */
@@ -35,29 +35,29 @@ function append(parent, child) {
 }
 
 /**
- * Changes only what differs, so that focus, selections, scrolling and what is being typed outlast a refresh.
+ * Changes only what differs, so that focus, selections, scrolling and what is being typed survive a refresh.
  * @param {Element} parent
  * @param {Child} content
  */
 export function show(parent, content) {
-  mend(parent, h("div", content));
+  patch(parent, h("div", content));
 }
 
 /** @param {Element} old @param {Element} fresh */
-function mend(old, fresh) {
-  const [had, wanted] = [[...old.childNodes], [...fresh.childNodes]];
-  for (const spare of had.slice(wanted.length)) spare.remove();
+function patch(old, fresh) {
+  const [existing, wanted] = [[...old.childNodes], [...fresh.childNodes]];
+  for (const spare of existing.slice(wanted.length)) spare.remove();
   for (const [at, node] of wanted.entries()) {
-    const there = had[at];
-    if (!there) old.append(node);
-    else if (there.nodeName !== node.nodeName) there.replaceWith(node);
-    else if (there instanceof Element && node instanceof Element) mendElement(there, node);
-    else if (there.nodeValue !== node.nodeValue) there.nodeValue = node.nodeValue;
+    const current = existing[at];
+    if (!current) old.append(node);
+    else if (current.nodeName !== node.nodeName) current.replaceWith(node);
+    else if (current instanceof Element && node instanceof Element) patchElement(current, node);
+    else if (current.nodeValue !== node.nodeValue) current.nodeValue = node.nodeValue;
   }
 }
 
 /** @param {Element} old @param {Element} fresh */
-function mendElement(old, fresh) {
+function patchElement(old, fresh) {
   const isNewValue = old.getAttribute("value") !== fresh.getAttribute("value");
   const chosen = fresh instanceof HTMLSelectElement ? fresh.value : "";
   for (const name of old.getAttributeNames()) {
@@ -70,7 +70,7 @@ function mendElement(old, fresh) {
     if (fresh instanceof HTMLElement && old instanceof HTMLElement && old[handler] !== fresh[handler])
       Object.assign(old, { [handler]: fresh[handler] });
   }
-  mend(old, fresh);
+  patch(old, fresh);
   if (old instanceof HTMLInputElement && isNewValue) old.value = old.defaultValue;
   if (old instanceof HTMLSelectElement && old.value !== chosen) old.value = chosen;
 }

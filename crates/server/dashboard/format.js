@@ -1,4 +1,4 @@
-// Figures and times in words.
+// Formats numbers, amounts and times.
 
 const BYTE_UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
 /** @type {[string, number][]} */
@@ -42,7 +42,7 @@ export function amounts(resources) {
   );
 }
 
-/** In its two largest units. @param {number} ms */
+/** Formats a duration in its two largest units. @param {number} ms */
 export function span(ms) {
   let left = Math.max(Math.round(ms / 1000), 0);
   const parts = TIME_UNITS.map(([unit, length]) => {
@@ -62,5 +62,5 @@ export function span(ms) {
 /** @param {string} time */
 export const msSince = (time) => Date.now() - Date.parse(time);
 
-/** A queue's name keeps its case. @param {string} text */
+/** Capitalises the text, unless it starts with a queue. @param {string} text */
 export const sentence = (text) => (/^root\b/.test(text) ? text : text.charAt(0).toUpperCase() + text.slice(1));

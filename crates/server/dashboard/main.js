@@ -1,9 +1,9 @@
-// Finds the view for the address, and keeps it fresh.
+// Shows the view for the current URL, and refreshes it periodically.
 
-import { call, forgetSession, Refusal, session, signIn, takeWorkMs } from "./api.js";
+import { call, forgetSession, ApiError, session, signIn, takeWorkMs } from "./api.js";
 import { element, go, h, redraw, show } from "./dom.js";
 import { sentence } from "./format.js";
-import { link, nothing } from "./parts.js";
+import { link, nothing } from "./components.js";
 import { cache } from "./views/cache.js";
 import { job } from "./views/job.js";
 import { jobs } from "./views/jobs.js";
@@ -14,22 +14,25 @@ import { servers } from "./views/servers.js";
 import { explainSignIn, signInForm } from "./views/sign-in.js";
 import { usage } from "./views/usage.js";
 
-/** @type {Record<string, (place: Place) => Promise<View>>} */
+/** @type {Record<string, (route: Route) => Promise<View>>} */
 const VIEWS = {
   queues,
-  jobs: (place) => (place.subject ? job : jobs)(place),
+  jobs: (route) => (route.subject ? job : jobs)(route),
   preemptions,
   nodes,
   cache,
   usage,
   servers,
 };
-/** A page rests so many times as long as the servers worked for it, so that a busy cluster is asked less often. */
-const REST_FACTOR = 300;
-const [SHORTEST_REST_MS, LONGEST_REST_MS] = [1000, 15_000];
+/** The pause between refreshes is this many times the servers' work, so that a busy cluster is asked less often. */
+const PAUSE_FACTOR = 300;
+const SHORTEST_PAUSE_MS = 1000;
+const LONGEST_PAUSE_MS = 15_000;
 
-const part = (/** @type {string} */ id) => /** @type {HTMLElement} */ (document.getElementById(id));
-let [turns, timer, shownPath] = [0, 0, ""];
+const byId = (/** @type {string} */ id) => /** @type {HTMLElement} */ (document.getElementById(id));
+let refreshes = 0;
+let timer = 0;
+let shownPath = "";
 
 async function signOut() {
   await call("DELETE", "/session").catch(() => null);
@@ -53,14 +56,14 @@ function header(current) {
 }
 
 /** @param {View} view */
-function present({ title, content }) {
+function showView({ title, content }) {
   document.title = `${title} · Allot`;
   const isNew = shownPath !== location.pathname;
-  if (isNew) part("view").replaceChildren();
-  show(part("view"), content);
+  if (isNew) byId("view").replaceChildren();
+  show(byId("view"), content);
   if (isNew && shownPath) {
     scrollTo(0, 0);
-    part("view").focus({ preventScroll: true });
+    byId("view").focus({ preventScroll: true });
   }
   shownPath = location.pathname;
 }
@@ -73,7 +76,7 @@ async function load(name, subject) {
       ? await view({ subject: decodeURIComponent(subject), query: new URLSearchParams(location.search) })
       : signInForm();
   } catch (error) {
-    if (!(error instanceof Refusal || error instanceof URIError) || ("status" in error && error.status === 503))
+    if (!(error instanceof ApiError || error instanceof URIError) || ("status" in error && error.status === 503))
       throw error;
     if ("status" in error && error.status === 401) {
       forgetSession();
@@ -91,30 +94,30 @@ async function load(name, subject) {
 }
 
 async function refresh() {
-  const turn = ++turns;
+  const thisRefresh = ++refreshes;
   clearTimeout(timer);
   const [, first, subject = ""] = location.pathname.split("/");
   const name = first || "queues";
-  show(part("top"), header(name));
+  show(byId("top"), header(name));
   try {
     const view = await load(name, subject);
-    if (turn !== turns) return;
-    show(part("top"), header(name));
-    show(part("trouble"), null);
-    present(view);
+    if (thisRefresh !== refreshes) return;
+    show(byId("top"), header(name));
+    show(byId("trouble"), null);
+    showView(view);
   } catch (error) {
-    if (!(error instanceof Refusal)) throw error;
-    if (turn !== turns) return;
+    if (!(error instanceof ApiError)) throw error;
+    if (thisRefresh !== refreshes) return;
     if (shownPath !== location.pathname)
-      present({ title: sentence(name), content: nothing("Waiting for the cluster.") });
-    show(part("trouble"), [
+      showView({ title: sentence(name), content: nothing("Waiting for the cluster.") });
+    show(byId("trouble"), [
       sentence(error.message),
       ". What is shown may be out of date; trying again. ",
       link("/servers", "Servers"),
     ]);
   } finally {
-    const rest = Math.min(Math.max(takeWorkMs() * REST_FACTOR, SHORTEST_REST_MS), LONGEST_REST_MS);
-    if (turn === turns && !document.hidden) timer = setTimeout(refresh, rest);
+    const pause = Math.min(Math.max(takeWorkMs() * PAUSE_FACTOR, SHORTEST_PAUSE_MS), LONGEST_PAUSE_MS);
+    if (thisRefresh === refreshes && !document.hidden) timer = setTimeout(refresh, pause);
   }
 }
 
@@ -128,22 +131,22 @@ function followLink(event) {
 }
 
 /** A link's code comes after `#`, which browsers send to no server or proxy. */
-async function arrive() {
+async function signInFromLink() {
   const code = /^#sign-in=(\w+)$/.exec(location.hash)?.[1];
   if (code) {
-    const refusal = await signIn(code).catch((/** @type {Refusal} */ error) => error);
-    if (refusal?.status === 503) {
-      explainSignIn(`${sentence(refusal.message)}. Trying the link again.`);
-      setTimeout(arrive, SHORTEST_REST_MS);
+    const failure = await signIn(code).catch((/** @type {ApiError} */ error) => error);
+    if (failure?.status === 503) {
+      explainSignIn(`${sentence(failure.message)}. Trying the link again.`);
+      setTimeout(signInFromLink, SHORTEST_PAUSE_MS);
     } else {
       history.replaceState(null, "", location.pathname + location.search);
-      explainSignIn(refusal ? "That link has been used, or has expired. `allot ui` prints another." : "");
+      explainSignIn(failure ? "That link has been used, or has expired. `allot ui` prints another." : "");
     }
   }
   await refresh();
 }
 
 addEventListener("click", followLink);
-for (const event of ["popstate", "hashchange"]) addEventListener(event, arrive);
+for (const event of ["popstate", "hashchange"]) addEventListener(event, signInFromLink);
 for (const event of ["redraw", "visibilitychange", "storage"]) addEventListener(event, refresh);
-await arrive();
+await signInFromLink();

@@ -1,7 +1,7 @@
 // `Api` has the API's types. `web/check.sh` makes it from the OpenAPI description.
 
-/** What a view is asked for: the last part of its path, if it has two, and its query. */
-type Place = { subject: string; query: URLSearchParams };
+/** A view's arguments: the second segment of the URL's path, if there is one, and the URL's query. */
+type Route = { subject: string; query: URLSearchParams };
 
 type View = { title: string; content: Child };
 

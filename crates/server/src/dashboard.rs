@@ -23,8 +23,8 @@ const FILES: &[(&str, &str)] = files![
     "api.js",
     "dom.js",
     "format.js",
-    "parts.js",
-    "patience.js",
+    "components.js",
+    "latest.js",
     "chart.js",
     "views/queues.js",
     "views/jobs.js",
@@ -54,7 +54,7 @@ const VIEWS: [&str; 12] = [
     "/servers",
 ];
 
-pub(crate) fn routes(server: &Arc<Server>) -> Router {
+pub fn routes(server: &Arc<Server>) -> Router {
     let views = VIEWS.into_iter().fold(Router::new(), |router, path| {
         let server = server.clone();
         router.route(path, get(async move || page(&server)))

@@ -1,9 +1,9 @@
 import { get } from "../api.js";
 import { element, h } from "../dom.js";
 import { bytes, number, plural } from "../format.js";
-import { ago, badge, nothing, pages, table } from "../parts.js";
+import { ago, badge, nothing, pages, table } from "../components.js";
 
-/** @param {Place} place @returns {Promise<View>} */
+/** @param {Route} route @returns {Promise<View>} */
 export async function cache({ query }) {
   /** @type {Api["PageOfBlobView"]} */
   const { items, next } = await get("/cache", { from: query.get("from") });

@@ -16,8 +16,8 @@ import {
   STATES,
   section,
   table,
-} from "../parts.js";
-import { impatient } from "../patience.js";
+} from "../components.js";
+import { latestResult } from "../latest.js";
 import { runTime } from "./jobs.js";
 import { logs } from "./logs.js";
 import { timeline } from "./timeline.js";
@@ -25,14 +25,14 @@ import { timeline } from "./timeline.js";
 const TASKS_SHOWN = 600;
 const FAILURES_SHOWN = 5;
 
-/** The last thing that the user asked for and did not get. */
-let mishap = { job: 0, words: "" };
+/** Why the user's last action failed, if it did. */
+let lastError = { job: 0, message: "" };
 
 /** @param {number} job @param {Promise<unknown>} work */
-async function attempt(job, work) {
-  mishap = {
+async function runAction(job, work) {
+  lastError = {
     job,
-    words: await work.then(
+    message: await work.then(
       () => "",
       (/** @type {Error} */ error) => `${sentence(error.message)}.`,
     ),
@@ -40,8 +40,8 @@ async function attempt(job, work) {
   redraw();
 }
 
-/** In a large cluster the answer can be slow. @type {ReturnType<typeof impatient<Api["Explanation"]>>} */
-const latestWhy = impatient();
+/** In a large cluster the answer can be slow. @type {ReturnType<typeof latestResult<Api["Explanation"]>>} */
+const latestWhy = latestResult();
 
 /** @param {string} word */
 const quoted = (word) => (/^[\w./=:,@+-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
@@ -57,7 +57,7 @@ const values = (task) =>
     .slice(0, 200);
 
 /** @param {Api["JobView"]} job @param {Api["Explanation"] | null} why @param {Api["TaskView"][]} failures */
-function verdict(job, why, failures) {
+function explanation(job, why, failures) {
   const reason = (/** @type {Api["ReasonView"]} */ { group, message, remedy, job: other }) =>
     h(
       "li",
@@ -120,7 +120,7 @@ function cancelButton({ id }) {
   const dialog = () => document.querySelector("dialog");
   const confirm = () => {
     dialog()?.close();
-    return attempt(id, call("POST", `/jobs/${id}/cancel`));
+    return runAction(id, call("POST", `/jobs/${id}/cancel`));
   };
   return [
     element("button.danger", { onclick: () => dialog()?.showModal() }, "Cancel job"),
@@ -137,7 +137,7 @@ function cancelButton({ id }) {
   ];
 }
 
-/** One stop for Tab; the log's own fields reach each task by keyboard. @param {Api["TaskView"][]} tasks @param {string} chosen */
+/** The grid is one Tab stop. Keyboard users pick a task in the log's form. @param {Api["TaskView"][]} tasks @param {string} chosen */
 function grid(tasks, chosen) {
   const cell = (/** @type {Api["TaskView"]} */ task) => {
     const title = [
@@ -177,7 +177,7 @@ async function outputs(job) {
     "Size.number": (/** @type {Api["OutputView"]} */ { size }) => (size === null ? "removed" : bytes(size)),
     "Matched nothing.text": (/** @type {Api["OutputView"]} */ { missing }) => missing.join(", "),
     Archive: (/** @type {Api["OutputView"]} */ output) =>
-      output.size !== null && element("button", { onclick: () => attempt(job.id, download(job, output)) }, "Download"),
+      output.size !== null && element("button", { onclick: () => runAction(job.id, download(job, output)) }, "Download"),
   };
   const hint =
     (next !== null || items.length > 20) &&
@@ -185,7 +185,7 @@ async function outputs(job) {
   return section("Outputs", table(items.slice(0, 20), columns, nothing("No task has left any yet.")), hint);
 }
 
-/** @param {Place} place @returns {Promise<View>} */
+/** @param {Route} route @returns {Promise<View>} */
 export async function job({ subject, query }) {
   /** @type {Api["JobView"]} */
   const job = await get(`/jobs/${encodeURIComponent(subject)}`);
@@ -199,16 +199,16 @@ export async function job({ subject, query }) {
       : null,
   ]);
   // Commands are shown only to those who may also read the output.
-  const isOpen = groups.some(({ command }) => command.length > 0);
-  const mayCancel = !job.finished_at && (isOpen || me?.user === job.user || me?.role === "admin");
-  const likeliest = failures?.items[0] ?? tasks.items[0];
-  const chosen = query.get("task") ?? (likeliest ? taskName(likeliest) : `${groups[0]?.name}.0`);
-  const [log, attempts, left] = await Promise.all([
-    isOpen
+  const mayManage = groups.some(({ command }) => command.length > 0);
+  const mayCancel = !job.finished_at && (mayManage || me?.user === job.user || me?.role === "admin");
+  const defaultTask = failures?.items[0] ?? tasks.items[0];
+  const chosen = query.get("task") ?? (defaultTask ? taskName(defaultTask) : `${groups[0]?.name}.0`);
+  const [log, attempts, outputList] = await Promise.all([
+    mayManage
       ? logs(job, chosen, query)
       : nothing("Only its owner and admins may read a job's output, and a pod's is with Kubernetes."),
     timeline(job),
-    isOpen && groups.some(({ has_outputs }) => has_outputs) && outputs(job),
+    mayManage && groups.some(({ has_outputs }) => has_outputs) && outputs(job),
   ]);
   const content = [
     h(
@@ -216,12 +216,12 @@ export async function job({ subject, query }) {
       h("h1", h("span.faint", `${job.id} `), job.name),
       badge(job.state),
       mayCancel && cancelButton(job),
-      isOpen &&
+      mayManage &&
         job.tasks.failed > 0 &&
-        element("button", { onclick: () => attempt(job.id, call("POST", `${path}/retry`)) }, "Retry failures"),
+        element("button", { onclick: () => runAction(job.id, call("POST", `${path}/retry`)) }, "Retry failures"),
     ),
-    element("p.alarm", { role: "alert" }, mishap.job === job.id && mishap.words),
-    verdict(job, why, failures?.items ?? []),
+    element("p.alarm", { role: "alert" }, lastError.job === job.id && lastError.message),
+    explanation(job, why, failures?.items ?? []),
     facts(job),
     section(
       "Tasks",
@@ -239,7 +239,7 @@ export async function job({ subject, query }) {
     ),
     section("Log", log),
     section("Attempts", attempts),
-    left,
+    outputList,
   ];
   return { title: `${job.name} (job ${job.id})`, content };
 }

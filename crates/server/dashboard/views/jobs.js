@@ -1,19 +1,19 @@
-import { get, Refusal } from "../api.js";
+import { get, ApiError } from "../api.js";
 import { h } from "../dom.js";
 import { sentence, span } from "../format.js";
-import { ago, badge, choice, field, filters, here, link, nothing, pages, progress, STATES, table } from "../parts.js";
+import { ago, badge, choice, field, filters, here, link, nothing, pages, progress, STATES, table } from "../components.js";
 
-/** How long it has run, or ran. @param {Api["JobView"]} job */
+/** How long the job has run. @param {Api["JobView"]} job */
 export const runTime = ({ started_at, finished_at }) =>
   started_at && span((finished_at ? Date.parse(finished_at) : Date.now()) - Date.parse(started_at));
 
-/** @param {Place} place @returns {Promise<View>} */
+/** @param {Route} route @returns {Promise<View>} */
 export async function jobs({ query }) {
   const filter = Object.fromEntries(["search", "state", "queue", "user", "from"].map((key) => [key, query.get(key)]));
-  /** @type {Api["PageOfJobView"] & { flaw?: string }} */
-  const { items, next, flaw } = await get("/jobs", { ...filter, limit: 50 }).catch((error) => {
-    if (!(error instanceof Refusal && error.status === 400)) throw error;
-    return { items: [], next: null, flaw: error.message };
+  /** @type {Api["PageOfJobView"] & { queryError?: string }} */
+  const { items, next, queryError } = await get("/jobs", { ...filter, limit: 50 }).catch((error) => {
+    if (!(error instanceof ApiError && error.status === 400)) throw error;
+    return { items: [], next: null, queryError: error.message };
   });
   const content = [
     h("h1", "Jobs"),
@@ -39,7 +39,7 @@ export async function jobs({ query }) {
         "Ran for.number": runTime,
       },
       Object.values(filter).some(Boolean)
-        ? nothing(flaw ? sentence(flaw) : "No job matches", ". ", link("/jobs", "Show all"))
+        ? nothing(queryError ? sentence(queryError) : "No job matches", ". ", link("/jobs", "Show all"))
         : nothing("No jobs yet. Try ", h("code", "allot run -- echo hello"), "."),
     ),
     pages(query, next),

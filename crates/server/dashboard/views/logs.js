@@ -1,10 +1,10 @@
 // Follows one attempt's output.
 
-import { get, Refusal } from "../api.js";
+import { get, ApiError } from "../api.js";
 import { element, h } from "../dom.js";
 import { sentence } from "../format.js";
-import { field, filters, nothing } from "../parts.js";
-import { impatient } from "../patience.js";
+import { field, filters, nothing } from "../components.js";
+import { latestResult } from "../latest.js";
 
 const TAIL_BYTES = 128 << 10;
 const KEPT_CHARACTERS = 512 << 10;
@@ -27,10 +27,10 @@ const begin = (name, attempt = 0) => ({
 let reading = begin("");
 
 /** @param {Api["Log"]} log */
-function take(log) {
+function append(log) {
   for (const kind of STREAMS) {
     const { offset, text, next } = log[kind];
-    // A refresh that was overtaken may answer too.
+    // This is a late answer to an earlier refresh.
     if (offset < reading[kind]) continue;
     if (offset > reading[kind])
       reading.pieces.push({ kind: "faint", text: `[${offset - reading[kind]} bytes of ${kind} are left out]\n` });
@@ -51,7 +51,7 @@ function take(log) {
 }
 
 /**
- * Takes what is new. Returns why it cannot be had, or "".
+ * Reads any new output. Returns why it is unavailable, or "".
  * @param {number} job @param {string} name @param {Record<string, string | null | undefined>} which
  */
 async function read(job, name, which) {
@@ -64,18 +64,18 @@ async function read(job, name, which) {
       const isAnother = log.attempt !== reading.attempt;
       if (isAnother) reading = begin(name, log.attempt);
       if (isAnother && stdout + stderr > 0) continue;
-      take(log);
+      append(log);
       break;
     }
     return "";
   } catch (error) {
-    if (!(error instanceof Refusal) || [401, 503].includes(error.status)) throw error;
+    if (!(error instanceof ApiError) || [401, 503].includes(error.status)) throw error;
     return `${sentence(error.message)}.`;
   }
 }
 
-/** A node that has gone silent is slow to give up on. @type {ReturnType<typeof impatient<string>>} */
-const latestRead = impatient();
+/** A read from a silent node takes long to time out. @type {ReturnType<typeof latestResult<string>>} */
+const latestRead = latestResult();
 
 /** @param {Api["JobView"]} job @param {string} task as `GROUP.INDEX`, or an index @param {URLSearchParams} query */
 export async function logs(job, task, query) {
@@ -89,9 +89,9 @@ export async function logs(job, task, query) {
     field("Task", "task", new URLSearchParams({ task })),
     field("Attempt", "attempt", query, "latest"),
   );
-  const refusal = await latestRead(name, () => read(job.id, name, { group, index, attempt }));
+  const failure = await latestRead(name, () => read(job.id, name, { group, index, attempt }));
   if (reading.name !== name) return form;
-  if (refusal !== "") return [form, nothing(refusal ?? "Asking its node.")];
+  if (failure !== "") return [form, nothing(failure ?? "Asking its node.")];
   const text = reading.pieces.map(({ kind, text }) => h(`span.${kind}`, text));
   const pane = element(
     "div.log",

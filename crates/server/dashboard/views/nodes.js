@@ -1,20 +1,20 @@
 import { get } from "../api.js";
 import { h } from "../dom.js";
 import { number } from "../format.js";
-import { badge, choice, field, filters, fullness, here, link, nothing, pages, section, table } from "../parts.js";
+import { badge, choice, field, filters, usageBar, here, link, nothing, pages, section, table } from "../components.js";
 
 /** @param {Api["PoolView"]} pool */
-function growth({ provider, coming, going, max_nodes, failure }) {
-  const news = [
+function providerStatus({ provider, coming, going, max_nodes, failure }) {
+  const changes = [
     provider && `${provider}, up to ${max_nodes}`,
     coming > 0 && `${coming} coming`,
     going > 0 && `${going} going`,
   ];
-  return [news.filter(Boolean).join("; "), failure && h("div.alarm", failure)];
+  return [changes.filter(Boolean).join("; "), failure && h("div.alarm", failure)];
 }
 
 /** @param {Api["NodeView"]} node */
-function traits({ labels, taints, unenforced }) {
+function labelsAndTaints({ labels, taints, unenforced }) {
   const all = [
     ...Object.entries(labels).map(([key, value]) => `${key}=${value}`),
     ...taints.map((taint) => `taint ${taint}`),
@@ -26,7 +26,7 @@ function traits({ labels, taints, unenforced }) {
   ];
 }
 
-/** @param {Place} place @returns {Promise<View>} */
+/** @param {Route} route @returns {Promise<View>} */
 export async function nodes({ query }) {
   const filter = Object.fromEntries(["search", "state", "pool", "from"].map((key) => [key, query.get(key)]));
   /** @type {[Api["PoolView"][], Api["PageOfNodeView"]]} */
@@ -35,7 +35,7 @@ export async function nodes({ query }) {
   const use =
     (resource) =>
     ({ usage, capacity }) =>
-      fullness(resource, usage, capacity);
+      usageBar(resource, usage, capacity);
   const resources = {
     CPU: use("cpu"),
     Memory: use("memory"),
@@ -53,7 +53,7 @@ export async function nodes({ query }) {
         "Nodes.number": ({ nodes }) => number(nodes),
         ...resources,
         "Cost.number": ({ cost }) => number(cost),
-        "Provider.text": growth,
+        "Provider.text": providerStatus,
       }),
     ),
     section(
@@ -71,7 +71,7 @@ export async function nodes({ query }) {
           Pool: ({ pool }) => pool,
           ...resources,
           "Tasks.number": ({ running }) => number(running),
-          "Labels.text": traits,
+          "Labels.text": labelsAndTaints,
         },
         Object.values(filter).some(Boolean)
           ? nothing("No node matches.")

@@ -1,7 +1,7 @@
 import { get } from "../api.js";
 import { h } from "../dom.js";
 import { amounts, span } from "../format.js";
-import { ago, badge, jobLink, link, nothing, table } from "../parts.js";
+import { ago, badge, jobLink, link, nothing, table } from "../components.js";
 
 const RULES = {
   guarantee: "guarantee",
@@ -12,7 +12,7 @@ const RULES = {
 };
 
 /** @param {Api["Side"]} side @param {Api["Rule"]} rule */
-function standing({ name, usage, share, priority }, rule) {
+function describeSide({ name, usage, share, priority }, rule) {
   if (rule === "priority") return h("div.faint", `priority ${priority}`);
   return h(
     "div.faint",
@@ -35,14 +35,14 @@ export async function preemptions() {
           `job\u00a0${job}, task\u00a0${group}.${index}`,
         ),
         ` in ${queue}`,
-        standing(grounds.victim, grounds.rule),
+        describeSide(grounds.victim, grounds.rule),
       ],
       "Had run.number": ({ ran_ms }) => span(ran_ms),
       Node: ({ node }) => node,
       "To whom.prose": ({ by_job, by_user, grounds }) => [
         jobLink(by_job),
         ` of ${by_user}`,
-        standing(grounds.claimant, grounds.rule),
+        describeSide(grounds.claimant, grounds.rule),
       ],
       Rule: ({ grounds, observed }) => [
         badge("preempted", RULES[grounds.rule]),

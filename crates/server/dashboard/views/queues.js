@@ -2,15 +2,15 @@ import { address, get } from "../api.js";
 import { chart } from "../chart.js";
 import { element, h } from "../dom.js";
 import { amount, msSince, number, resourceName, span } from "../format.js";
-import { badge, choice, filters, here, link, nothing, pages, percent, queueLink, table } from "../parts.js";
+import { badge, choice, filters, here, link, nothing, pages, percent, queueLink, table } from "../components.js";
 
 const MOST_ROWS = 200;
 const CLOCKS = { guarantee: "guarantee", fair_share: "fair share" };
 
-/** @typedef {ReturnType<typeof standing>} Standing */
+/** @typedef {ReturnType<typeof queueRow>} QueueRow */
 
 /** @param {Api["QueueView"]} queue @param {string} poolName @param {string} resource */
-function standing(queue, poolName, resource) {
+function queueRow(queue, poolName, resource) {
   const pool = queue.pools[poolName];
   return {
     queue,
@@ -22,7 +22,7 @@ function standing(queue, poolName, resource) {
   };
 }
 
-/** @param {Standing} row @param {number} scale */
+/** @param {QueueRow} row @param {number} scale */
 function bar({ used, share, guaranteed, max }, scale) {
   /** @param {string} kind @param {number | null} at */
   const mark = (kind, at) =>
@@ -60,7 +60,7 @@ function crumbs(path) {
   );
 }
 
-/** @param {Place} place @returns {Promise<View>} */
+/** @param {Route} route @returns {Promise<View>} */
 export async function queues({ subject, query }) {
   const under = subject || "root";
   /** @type {[Api["QueueView"][], Api["PoolView"][], Api["HistoryView"][]]} */
@@ -71,18 +71,18 @@ export async function queues({ subject, query }) {
   ]);
   const pool = pools.find(({ name }) => name === query.get("pool")) ?? pools.find(({ nodes }) => nodes > 0) ?? pools[0];
   const resource = query.get("resource") ?? "cpu";
-  const rows = all.map((queue) => standing(queue, pool?.name ?? "default", resource));
+  const rows = all.map((queue) => queueRow(queue, pool?.name ?? "default", resource));
   const top = rows[0];
-  // Among many, each level has its own scale, or all but the first would be too small to see.
+  // With many queues, each level has its own scale. Otherwise the deeper bars would be too small to see.
   const scales = new Map();
-  const level = (/** @type {Standing} */ row) => (rows.length > 30 ? row.depth : 0);
+  const level = (/** @type {QueueRow} */ row) => (rows.length > 30 ? row.depth : 0);
   for (const row of rows) {
     const whole = row.depth === 1 ? (pool?.capacity[resource] ?? 0) : row === top ? (row.max ?? 0) : 0;
     scales.set(level(row), Math.max(scales.get(level(row)) ?? 0, whole, row.used, row.share, row.guaranteed ?? 0));
   }
   const from = Number(query.get("from")) || 0;
   const bound = (/** @type {number | null} */ value) => (value === null ? "" : amount(resource, value));
-  const name = (/** @type {Standing} */ { queue, depth }) => [
+  const name = (/** @type {QueueRow} */ { queue, depth }) => [
     h("span.indent", "\u2003".repeat(depth - (top?.depth ?? 1))),
     link(
       here({ from: null }).replace(location.pathname, `/queues/${encodeURIComponent(queue.path)}`),
@@ -129,7 +129,7 @@ export async function queues({ subject, query }) {
     }),
     h(
       "p.legend",
-      key.map(([kind, words]) => h("span", h(`i.${kind}`), words)),
+      key.map(([kind, label]) => h("span", h(`i.${kind}`), label)),
     ),
     pages(query, rows.length > from + MOST_ROWS ? String(from + MOST_ROWS) : null),
   ];

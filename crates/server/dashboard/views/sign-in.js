@@ -4,9 +4,9 @@ import { sentence } from "../format.js";
 
 let explanation = "";
 
-/** Says why the form is shown. @param {string} words */
-export function explainSignIn(words) {
-  explanation = words;
+/** Says why the form is shown. @param {string} message */
+export function explainSignIn(message) {
+  explanation = message;
 }
 
 /** @param {Event} event */

@@ -3,7 +3,7 @@
 import { get } from "../api.js";
 import { element, h } from "../dom.js";
 import { span } from "../format.js";
-import { here, link, nothing, percent, table } from "../parts.js";
+import { here, link, nothing, percent, table } from "../components.js";
 
 const TASKS_SHOWN = 24;
 const MOST_EVENTS = 2000;
@@ -44,7 +44,7 @@ export async function timeline(job) {
   /** @param {Attempt} attempt */
   const bar = (attempt) => {
     const length = (attempt.end ?? end) - attempt.start;
-    const words = `Attempt ${attempt.number} on ${attempt.node}: ${attempt.state}, ${span(length)}`;
+    const tooltip = `Attempt ${attempt.number} on ${attempt.node}: ${attempt.state}, ${span(length)}`;
     return element(
       `rect.${attempt.state}`,
       {
@@ -52,7 +52,7 @@ export async function timeline(job) {
         width: percent(Math.max(length, (end - start) / 300), end - start),
         height: "100%",
       },
-      h("title", words),
+      h("title", tooltip),
     );
   };
   const shown = table(

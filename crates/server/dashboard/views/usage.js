@@ -1,12 +1,12 @@
 import { get } from "../api.js";
 import { element, h } from "../dom.js";
 import { sentence } from "../format.js";
-import { choice, filters, nothing, percent, table } from "../parts.js";
+import { choice, filters, nothing, percent, table } from "../components.js";
 
 const MOST_ROWS = 100;
 const { format: figure } = new Intl.NumberFormat("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 });
 
-/** @param {Place} place @returns {Promise<View>} */
+/** @param {Route} route @returns {Promise<View>} */
 export async function usage({ query }) {
   const [since, by] = [query.get("since") ?? "7d", query.get("by") ?? "user"];
   /** @type {Api["UsageReport"]} */

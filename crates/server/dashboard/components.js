@@ -1,4 +1,4 @@
-// What the views have in common.
+// The elements that several views use.
 
 import { address } from "./api.js";
 import { element, go, h } from "./dom.js";
@@ -15,7 +15,7 @@ export const jobLink = (id) => link(`/jobs/${id}`, `job\u00a0${id}`);
 /** @param {string} path @param {string} [text] */
 export const queueLink = (path, text = path) => link(`/queues/${encodeURIComponent(path)}`, text);
 
-/** The present address, with some of its query changed. @param {Parameters<typeof address>[1]} changes */
+/** The current URL, with some parameters changed. @param {Parameters<typeof address>[1]} changes */
 export const here = (changes) =>
   address(location.pathname, { ...Object.fromEntries(new URLSearchParams(location.search)), ...changes });
 
@@ -26,8 +26,8 @@ export const badge = (state, text = state) => h(`span.badge.${state}`, text);
 export const ago = (time) =>
   element("time", { datetime: time, title: new Date(time).toLocaleString() }, `${span(msSince(time))}\u00a0ago`);
 
-/** @param {Child[]} words */
-export const nothing = (...words) => h("p.nothing", words);
+/** @param {Child[]} text */
+export const nothing = (...text) => h("p.nothing", text);
 
 /** @param {string} title @param {Child[]} content */
 export const section = (title, ...content) => element("section", { "aria-label": title }, h("h2", title), content);
@@ -38,7 +38,7 @@ export const percent = (part, whole) => `${whole > 0 ? Math.min((100 * part) / w
 /**
  * @template T
  * @param {T[]} rows
- * @param {Record<string, (row: T) => Child>} columns by heading, after which classes may follow, as in `Size.number`
+ * @param {Record<string, (row: T) => Child>} columns keyed by heading and any classes, as in `Size.number`
  * @param {Child} [ifEmpty]
  */
 export function table(rows, columns, ifEmpty) {
@@ -62,7 +62,7 @@ export function table(rows, columns, ifEmpty) {
 }
 
 /** @param {string} resource @param {Api["Resources"]} usage @param {Api["Resources"]} capacity */
-export function fullness(resource, usage, capacity) {
+export function usageBar(resource, usage, capacity) {
   const [used, whole] = [usage[resource] ?? 0, capacity[resource] ?? 0];
   const bar = element(
     "svg.bar.short",
@@ -92,7 +92,7 @@ export function progress(counts) {
   );
 }
 
-/** Its fields are part of the address's query. @param {Child[]} fields */
+/** A form whose fields are parameters of the page's URL. @param {Child[]} fields */
 export function filters(...fields) {
   /** @param {Event} event */
   const apply = (event) => {
@@ -112,15 +112,15 @@ export function filters(...fields) {
 export const field = (label, name, query, placeholder) =>
   h("label", label, element("input", { type: "search", name, value: query.get(name) ?? "", placeholder }));
 
-/** @param {string} label @param {string} name @param {string | null} chosen @param {readonly string[]} values @param {(value: string) => string} [words] */
-export function choice(label, name, chosen, values, words = (value) => value || "any") {
+/** @param {string} label @param {string} name @param {string | null} chosen @param {readonly string[]} values @param {(value: string) => string} [describe] */
+export function choice(label, name, chosen, values, describe = (value) => value || "any") {
   return h(
     "label",
     label,
     element(
       "select",
       { name },
-      values.map((value) => element("option", { value, selected: value === (chosen ?? "") }, words(value))),
+      values.map((value) => element("option", { value, selected: value === (chosen ?? "") }, describe(value))),
     ),
   );
 }
