@@ -1,9 +1,9 @@
 // Shows the view for the current URL, and refreshes it periodically.
 
-import { call, forgetSession, ApiError, session, signIn, takeWorkMs } from "./api.js";
+import { ApiError, call, forgetSession, session, signIn, takeWorkMs } from "./api.js";
+import { link, nothing } from "./components.js";
 import { element, go, h, redraw, show } from "./dom.js";
 import { sentence } from "./format.js";
-import { link, nothing } from "./components.js";
 import { cache } from "./views/cache.js";
 import { job } from "./views/job.js";
 import { jobs } from "./views/jobs.js";

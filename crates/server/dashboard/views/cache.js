@@ -1,7 +1,7 @@
 import { get } from "../api.js";
+import { ago, badge, nothing, pages, table } from "../components.js";
 import { element, h } from "../dom.js";
 import { bytes, number, plural } from "../format.js";
-import { ago, badge, nothing, pages, table } from "../components.js";
 
 /** @param {Route} route @returns {Promise<View>} */
 export async function cache({ query }) {

@@ -1,6 +1,4 @@
 import { address, call, get, session } from "../api.js";
-import { element, h, redraw } from "../dom.js";
-import { amounts, bytes, number, plural, sentence, span } from "../format.js";
 import {
   ago,
   badge,
@@ -17,6 +15,8 @@ import {
   section,
   table,
 } from "../components.js";
+import { element, h, redraw } from "../dom.js";
+import { amounts, bytes, number, plural, sentence, span } from "../format.js";
 import { latestResult } from "../latest.js";
 import { runTime } from "./jobs.js";
 import { logs } from "./logs.js";
@@ -177,7 +177,8 @@ async function outputs(job) {
     "Size.number": (/** @type {Api["OutputView"]} */ { size }) => (size === null ? "removed" : bytes(size)),
     "Matched nothing.text": (/** @type {Api["OutputView"]} */ { missing }) => missing.join(", "),
     Archive: (/** @type {Api["OutputView"]} */ output) =>
-      output.size !== null && element("button", { onclick: () => runAction(job.id, download(job, output)) }, "Download"),
+      output.size !== null &&
+      element("button", { onclick: () => runAction(job.id, download(job, output)) }, "Download"),
   };
   const hint =
     (next !== null || items.length > 20) &&

@@ -1,7 +1,20 @@
-import { get, ApiError } from "../api.js";
+import { ApiError, get } from "../api.js";
+import {
+  ago,
+  badge,
+  choice,
+  field,
+  filters,
+  here,
+  link,
+  nothing,
+  pages,
+  progress,
+  STATES,
+  table,
+} from "../components.js";
 import { h } from "../dom.js";
 import { sentence, span } from "../format.js";
-import { ago, badge, choice, field, filters, here, link, nothing, pages, progress, STATES, table } from "../components.js";
 
 /** How long the job has run. @param {Api["JobView"]} job */
 export const runTime = ({ started_at, finished_at }) =>

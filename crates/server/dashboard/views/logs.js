@@ -1,9 +1,9 @@
 // Follows one attempt's output.
 
-import { get, ApiError } from "../api.js";
+import { ApiError, get } from "../api.js";
+import { field, filters, nothing } from "../components.js";
 import { element, h } from "../dom.js";
 import { sentence } from "../format.js";
-import { field, filters, nothing } from "../components.js";
 import { latestResult } from "../latest.js";
 
 const TAIL_BYTES = 128 << 10;

@@ -1,7 +1,7 @@
 import { get } from "../api.js";
+import { badge, choice, field, filters, here, link, nothing, pages, section, table, usageBar } from "../components.js";
 import { h } from "../dom.js";
 import { number } from "../format.js";
-import { badge, choice, field, filters, usageBar, here, link, nothing, pages, section, table } from "../components.js";
 
 /** @param {Api["PoolView"]} pool */
 function providerStatus({ provider, coming, going, max_nodes, failure }) {

@@ -1,7 +1,7 @@
 import { get } from "../api.js";
+import { ago, badge, jobLink, link, nothing, table } from "../components.js";
 import { h } from "../dom.js";
 import { amounts, span } from "../format.js";
-import { ago, badge, jobLink, link, nothing, table } from "../components.js";
 
 const RULES = {
   guarantee: "guarantee",

@@ -1,8 +1,8 @@
 import { address, get } from "../api.js";
 import { chart } from "../chart.js";
+import { badge, choice, filters, here, link, nothing, pages, percent, queueLink, table } from "../components.js";
 import { element, h } from "../dom.js";
 import { amount, msSince, number, resourceName, span } from "../format.js";
-import { badge, choice, filters, here, link, nothing, pages, percent, queueLink, table } from "../components.js";
 
 const MOST_ROWS = 200;
 const CLOCKS = { guarantee: "guarantee", fair_share: "fair share" };

@@ -1,7 +1,7 @@
 import { get } from "../api.js";
+import { badge, table } from "../components.js";
 import { h } from "../dom.js";
 import { number } from "../format.js";
-import { badge, table } from "../components.js";
 
 /** @returns {Promise<View>} */
 export async function servers() {

@@ -1,9 +1,9 @@
 // When each of a job's attempts ran, from its recent events.
 
 import { get } from "../api.js";
+import { here, link, nothing, percent, table } from "../components.js";
 import { element, h } from "../dom.js";
 import { span } from "../format.js";
-import { here, link, nothing, percent, table } from "../components.js";
 
 const TASKS_SHOWN = 24;
 const MOST_EVENTS = 2000;

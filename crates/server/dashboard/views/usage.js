@@ -1,7 +1,7 @@
 import { get } from "../api.js";
+import { choice, filters, nothing, percent, table } from "../components.js";
 import { element, h } from "../dom.js";
 import { sentence } from "../format.js";
-import { choice, filters, nothing, percent, table } from "../components.js";
 
 const MOST_ROWS = 100;
 const { format: figure } = new Intl.NumberFormat("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 });
