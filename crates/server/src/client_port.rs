@@ -38,7 +38,7 @@ fn health_checks(server: &Arc<Server>) -> Router {
         .route("/readyz", get(async move || readiness(&server)))
 }
 
-pub(crate) fn routes(server: &Arc<Server>, metrics: PrometheusHandle) -> anyhow::Result<Router> {
+pub fn routes(server: &Arc<Server>, metrics: PrometheusHandle) -> anyhow::Result<Router> {
     let service = Service(server.clone());
     let exporter = Arc::new(metrics::Exporter {
         recorded: metrics,
@@ -70,7 +70,7 @@ pub(crate) fn routes(server: &Arc<Server>, metrics: PrometheusHandle) -> anyhow:
         .fallback(async || StatusCode::NOT_FOUND))
 }
 
-pub(crate) async fn serve(
+pub async fn serve(
     server: Arc<Server>,
     listener: TcpListener,
     tls: Option<Acceptor>,

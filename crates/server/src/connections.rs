@@ -35,14 +35,14 @@ const WARN_EVERY: Duration = Duration::from_secs(60);
 const TLS_HANDSHAKE: u8 = 0x16;
 
 /// The routes that are served in plain text, and the routes that are served over TLS.
-pub(crate) struct Port {
-    pub(crate) plain: Router,
-    pub(crate) secure: Option<(Acceptor, Router)>,
+pub struct Port {
+    pub plain: Router,
+    pub secure: Option<(Acceptor, Router)>,
 }
 
 impl Port {
     /// Returns once the shutdown has closed the port and every connection.
-    pub(crate) async fn serve(self, listener: TcpListener, server: &Arc<Server>) {
+    pub async fn serve(self, listener: TcpListener, server: &Arc<Server>) {
         let port = Arc::new(self);
         let most = connection_limit();
         let permits = Arc::new(Semaphore::new(most));

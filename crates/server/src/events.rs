@@ -7,14 +7,14 @@ use allot_state::State;
 use parking_lot::Mutex;
 
 #[derive(Clone)]
-pub(crate) struct Record {
-    pub(crate) cursor: Cursor,
-    pub(crate) time: Timestamp,
-    pub(crate) event: Event,
+pub struct Record {
+    pub cursor: Cursor,
+    pub time: Timestamp,
+    pub event: Event,
 }
 
 #[derive(Default)]
-pub(crate) struct EventLog(Mutex<Window>);
+pub struct EventLog(Mutex<Window>);
 
 /// Has every event after `floor`, up to and including `head`.
 #[derive(Default)]
@@ -24,24 +24,24 @@ struct Window {
     head: Cursor,
 }
 
-pub(crate) struct EventPage {
-    pub(crate) events: Vec<EventView>,
-    pub(crate) cursor: Cursor,
+pub struct EventPage {
+    pub events: Vec<EventView>,
+    pub cursor: Cursor,
 }
 
 /// Some events after the cursor are no longer kept.
 #[derive(Debug, PartialEq)]
-pub(crate) struct Expired;
+pub struct Expired;
 
 fn end_of(state: &State) -> Cursor {
     Cursor { epoch: state.epoch(), index: state.index(), ordinal: u32::MAX }
 }
 
 impl EventLog {
-    pub(crate) const CAPACITY: usize = 1 << 16;
+    pub const CAPACITY: usize = 1 << 16;
 
     /// Adds the events that led to `state`.
-    pub(crate) fn append(&self, records: Vec<Record>, state: &State) {
+    pub fn append(&self, records: Vec<Record>, state: &State) {
         let mut window = self.0.lock();
         for record in records {
             if window.records.len() == Self::CAPACITY
@@ -55,12 +55,12 @@ impl EventLog {
     }
 
     /// Drops every event. This is called after a snapshot is installed, because a snapshot has no events.
-    pub(crate) fn restart_at(&self, state: &State) {
+    pub fn restart_at(&self, state: &State) {
         *self.0.lock() = Window { records: VecDeque::new(), floor: end_of(state), head: end_of(state) };
     }
 
     /// Returns the first events `after` a cursor, or the newest events if there is no cursor.
-    pub(crate) fn read(
+    pub fn read(
         &self,
         after: Option<Cursor>,
         job: Option<JobId>,

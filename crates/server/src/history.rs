@@ -19,7 +19,7 @@ type Amounts = [u64; RESOURCES.len()];
 
 /// A sample is stored only when it differs from the queue's previous sample.
 #[derive(Default)]
-pub(crate) struct History(Mutex<HashMap<QueueId, VecDeque<(Timestamp, Amounts)>>>);
+pub struct History(Mutex<HashMap<QueueId, VecDeque<(Timestamp, Amounts)>>>);
 
 fn usage(state: &State, queue: QueueId) -> Amounts {
     let pools = || state.queues().totals(queue).into_iter().flat_map(|totals| totals.pools.values());
@@ -44,7 +44,7 @@ impl History {
 
     /// Returns the history of the queue and of the children that have used the most CPU. Each history ends
     /// with the present usage.
-    pub(crate) fn of(&self, state: &State, queue: &Queue) -> Vec<HistoryView> {
+    pub fn of(&self, state: &State, queue: &Queue) -> Vec<HistoryView> {
         let all = self.0.lock();
         let now = Timestamp::from(SystemTime::now());
         let changes = |queue: &Queue| {
@@ -68,7 +68,7 @@ impl History {
 }
 
 /// Takes a sample every [`STEP`], for as long as the server runs.
-pub(crate) async fn record(history: Arc<History>, states: watch::Receiver<Arc<State>>) {
+pub async fn record(history: Arc<History>, states: watch::Receiver<Arc<State>>) {
     loop {
         let state = states.borrow().clone();
         history.sample(&state, SystemTime::now().into());

@@ -22,7 +22,7 @@ const LEADER_WAIT: Duration = Duration::from_secs(1);
 
 /// The steps of a graceful shutdown, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Phase {
+pub enum Phase {
     Serving,
     /// The server reports that it is not ready, but still serves every call.
     GivingNotice,
@@ -34,10 +34,10 @@ pub(crate) enum Phase {
     Closed,
 }
 
-pub(crate) struct Readiness {
+pub struct Readiness {
     replica: Replica,
     states: watch::Receiver<Arc<State>>,
-    pub(crate) phase: watch::Sender<Phase>,
+    pub phase: watch::Sender<Phase>,
     /// This server has every change that was acknowledged before this time.
     current_at: watch::Sender<Option<Instant>>,
     /// Whether this server has known no leader for [`LEADER_WAIT`].
@@ -48,7 +48,7 @@ pub(crate) struct Readiness {
 }
 
 impl Readiness {
-    pub(crate) fn new(replica: Replica, states: watch::Receiver<Arc<State>>) -> Self {
+    pub fn new(replica: Replica, states: watch::Receiver<Arc<State>>) -> Self {
         Self {
             replica,
             states,
@@ -60,28 +60,28 @@ impl Readiness {
         }
     }
 
-    pub(crate) fn changes(&self) -> watch::Receiver<Result<(), Unready>> {
+    pub fn changes(&self) -> watch::Receiver<Result<(), Unready>> {
         self.published.subscribe()
     }
 
     /// How long ago this server was last known to be up to date. None if it never was.
-    pub(crate) fn lag(&self) -> Option<Duration> {
+    pub fn lag(&self) -> Option<Duration> {
         self.current_at.borrow().map(|at| at.elapsed())
     }
 
     /// Whether a load balancer may be acting on this server's readiness.
-    pub(crate) fn is_watched(&self) -> bool {
+    pub fn is_watched(&self) -> bool {
         self.was_reported.load(Relaxed)
     }
 
     /// Answers a health check.
-    pub(crate) fn report(&self) -> Result<(), Unready> {
+    pub fn report(&self) -> Result<(), Unready> {
         self.was_reported.store(true, Relaxed);
         self.check()
     }
 
     /// The answer is computed on every call, so that a server that wakes from a freeze does not claim to be ready.
-    pub(crate) fn check(&self) -> Result<(), Unready> {
+    pub fn check(&self) -> Result<(), Unready> {
         if *self.phase.borrow() != Phase::Serving {
             Err(Unready::Stopping)
         } else if self.replica.cluster().is_none() {
@@ -98,13 +98,13 @@ impl Readiness {
     }
 
     /// Waits until the shutdown has got at least as far as `phase`.
-    pub(crate) async fn reaches(&self, phase: Phase) {
+    pub async fn reaches(&self, phase: Phase) {
         let _ = self.phase.subscribe().wait_for(|now| *now >= phase).await;
     }
 
     /// Does work that needs a leader. Fails early if this server has had no leader for longer than an election
     /// takes, as on the minority side of a network partition.
-    pub(crate) async fn with_quorum<T>(
+    pub async fn with_quorum<T>(
         &self,
         work: impl Future<Output = Result<T, allot_raft::Error>>,
     ) -> Result<T> {
@@ -120,7 +120,7 @@ impl Readiness {
 
     /// Waits until agents should connect to another server. A server that is stopping keeps its agents until its
     /// calls have finished.
-    pub(crate) async fn until_agents_must_leave(&self) -> Unready {
+    pub async fn until_agents_must_leave(&self) -> Unready {
         let mut changes = self.changes();
         loop {
             if changes.borrow_and_update().is_err()
@@ -137,7 +137,7 @@ impl Readiness {
     }
 
     /// Keeps the readiness up to date for as long as the server runs.
-    pub(crate) async fn track(self: Arc<Self>) {
+    pub async fn track(self: Arc<Self>) {
         tokio::join!(self.probe(), self.time_elections(), self.publish());
     }
 

@@ -17,7 +17,7 @@ const DISCONNECT_SPACING: Duration = Duration::from_millis(1);
 const CLOSE_WAIT: Duration = Duration::from_millis(500);
 
 impl Server {
-    pub(crate) async fn shut_down(&self) {
+    pub async fn shut_down(&self) {
         tracing::info!("stopping; a second signal stops at once");
         self.readiness.phase.send_replace(Phase::GivingNotice);
         let has_load_balancer = self.readiness.is_watched() && self.replica.members().len() > 1;
@@ -46,7 +46,7 @@ impl Server {
         let _ = timeout(CLOSE_WAIT, self.readiness.reaches(Phase::Closed)).await;
     }
 
-    pub(crate) fn disconnect_window(&self) -> Duration {
+    pub fn disconnect_window(&self) -> Duration {
         DISCONNECT_SPACING.saturating_mul(self.sessions.count()).min(LONGEST_DISCONNECT_WINDOW)
     }
 

@@ -12,13 +12,13 @@ pub async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + '
 }
 
 /// A runtime with one thread. Tasks that are spawned on it run only there, until it is dropped.
-pub(crate) struct DedicatedThread {
+pub struct DedicatedThread {
     runtime: Option<Runtime>,
-    pub(crate) handle: Handle,
+    pub handle: Handle,
 }
 
 impl DedicatedThread {
-    pub(crate) fn start(name: &str) -> io::Result<Self> {
+    pub fn start(name: &str) -> io::Result<Self> {
         let runtime = Builder::new_multi_thread().worker_threads(1).thread_name(name).enable_all().build()?;
         Ok(Self { handle: runtime.handle().clone(), runtime: Some(runtime) })
     }

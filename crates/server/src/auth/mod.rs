@@ -29,7 +29,7 @@ use crate::server::Server;
 
 impl Server {
     /// Checks a call against its rule and, if the call is allowed, has `serve` answer it.
-    pub(crate) async fn admit<F: Future<Output = Response>>(
+    pub async fn admit<F: Future<Output = Response>>(
         self: &Arc<Self>,
         rule: &'static Rule,
         protocol: Protocol,

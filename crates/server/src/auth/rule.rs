@@ -5,17 +5,17 @@ use allot_model::Role;
 use crate::call_limits::Size;
 use crate::error::{Error, Result};
 
-pub(crate) struct Rule {
-    pub(crate) path: &'static str,
-    pub(crate) audience: Audience,
-    pub(crate) reads: Reads,
-    pub(crate) size: Size,
+pub struct Rule {
+    pub path: &'static str,
+    pub audience: Audience,
+    pub reads: Reads,
+    pub size: Size,
 }
 
 /// The roles that may call a method. An admin is in every audience. The operation itself checks who owns the
 /// job, blob or node that the call is about.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Audience {
+pub enum Audience {
     /// The method needs no token.
     Anyone,
     AnyToken,
@@ -29,7 +29,7 @@ pub(crate) enum Audience {
 
 /// How new the state in a [`Caller`](super::Caller) must be.
 #[derive(Clone, Copy)]
-pub(crate) enum Reads {
+pub enum Reads {
     /// The state has every change that has been acknowledged so far.
     Latest,
     /// The state is this server's copy, which may lag. That is enough for a change, because `apply` checks
@@ -38,7 +38,7 @@ pub(crate) enum Reads {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Protocol {
+pub enum Protocol {
     Grpc,
     Http,
 }
@@ -53,7 +53,7 @@ impl Protocol {
 }
 
 impl Rule {
-    pub(crate) fn method(&self) -> &'static str {
+    pub fn method(&self) -> &'static str {
         self.path.rsplit_once('/').map_or(self.path, |(_, method)| method)
     }
 }

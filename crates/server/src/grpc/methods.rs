@@ -20,7 +20,7 @@ macro_rules! methods {
         open { $($open_name:ident => $open_call:ident($open_request:ident) -> $open_reply:ident;)+ }
         other_services { $($path:literal: $other_audience:ident, $other_size:ident;)+ }
     ) => {
-        pub(crate) const RULES: &[Rule] = &[
+        pub const RULES: &[Rule] = &[
             $(rule(concat!("/allot.v1.Allot/", stringify!($name)), Audience::$audience, Reads::$reads, Size::$size),)+
             $(rule(concat!("/allot.v1.Allot/", stringify!($open_name)), Audience::Anyone, Reads::Local, Size::Small),)+
             $(rule($path, Audience::$other_audience, Reads::Local, Size::$other_size),)+

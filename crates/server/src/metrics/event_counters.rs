@@ -11,7 +11,7 @@ use metrics::counter;
 use parking_lot::Mutex;
 
 #[derive(Clone)]
-pub(crate) struct EventCounters {
+pub struct EventCounters {
     /// An older entry is being replayed, and an earlier process has counted its events.
     since: Timestamp,
     started: metrics::Counter,
@@ -28,7 +28,7 @@ struct LeafCounters {
 }
 
 impl EventCounters {
-    pub(crate) fn new() -> Self {
+    pub fn new() -> Self {
         for rule in Rule::ALL {
             counter!("allot_preemptions_total", "rule" => rule.as_str()).increment(0);
         }
@@ -41,7 +41,7 @@ impl EventCounters {
     }
 
     /// Counts the events of the entry that led to `state`.
-    pub(crate) fn note(&self, state: &State, events: &[Event]) {
+    pub fn note(&self, state: &State, events: &[Event]) {
         if state.stamp() < self.since {
             return;
         }

@@ -25,7 +25,7 @@ use tower_http::cors::{AllowOrigin, CorsLayer};
 use crate::server::Server;
 
 #[rustfmt::skip]
-pub(crate) fn routes(server: &Arc<Server>) -> Router {
+pub fn routes(server: &Arc<Server>) -> Router {
     let get = &Method::GET;
     let post = &Method::POST;
     let delete = &Method::DELETE;

@@ -128,7 +128,7 @@ impl Caller {
         self.check_version(&change).await?;
         let may_be_unschedulable = matches!(change, JobChange::Retry { .. } | JobChange::Update(_));
         let changed = match self.commit(id, Change::Job { job, change: change.into() }).await? {
-            Reply::JobChanged(changed) => changed,
+            Reply::JobChanged(changed) => *changed,
             other => return Err(Error::unexpected(&other)),
         };
         let mut warnings = Vec::new();

@@ -31,7 +31,7 @@ fn damaged() -> Error {
 
 impl Server {
     /// Answers as the node's agent would have, with `None` for an attempt that the blob does not have.
-    pub(crate) async fn read_saved(
+    pub async fn read_saved(
         &self,
         (digest, size): (Digest, u64),
         reads: Vec<OutputRead>,
