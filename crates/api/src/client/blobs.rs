@@ -126,12 +126,10 @@ impl Client {
 
     /// Lists the blobs that the caller may use, in order of checksum.
     pub fn blobs(&self) -> Pages<BlobView> {
-        Pages::new(self, Vec::new(), |client, from| {
-            Box::pin(async move {
-                let reply =
-                    call!(client, Kind::Read, list_blobs, proto::ListBlobsRequest { from, limit: 0 }).await?;
-                Ok((decode_all(reply.blobs)?, reply.next))
-            })
+        Pages::new(self, Vec::new(), |client, from| async move {
+            let reply =
+                call!(client, Kind::Read, list_blobs, proto::ListBlobsRequest { from, limit: 0 }).await?;
+            Ok((decode_all(reply.blobs)?, reply.next))
         })
     }
 
@@ -150,13 +148,11 @@ impl Client {
 
     /// Lists the outputs of the job's tasks so far, by group and index. A task without outputs is not listed.
     pub fn outputs(&self, job: JobId) -> Pages<OutputView> {
-        Pages::new(self, proto::TaskPosition::default(), move |client, from| {
-            Box::pin(async move {
-                let request =
-                    proto::ListOutputsRequest { job: Some((&JobRef::Id(job)).into()), from: Some(from) };
-                let reply = call!(client, Kind::Read, list_outputs, request).await?;
-                Ok((decode_all(reply.outputs)?, reply.next))
-            })
+        Pages::new(self, proto::TaskPosition::default(), move |client, from| async move {
+            let request =
+                proto::ListOutputsRequest { job: Some((&JobRef::Id(job)).into()), from: Some(from) };
+            let reply = call!(client, Kind::Read, list_outputs, request).await?;
+            Ok((decode_all(reply.outputs)?, reply.next))
         })
     }
 }

@@ -81,12 +81,10 @@ impl Client {
 
     /// Lists every node, by name.
     pub fn nodes(&self) -> Pages<NodeView> {
-        Pages::new(self, String::new(), |client, from| {
-            Box::pin(async move {
-                let request = proto::ListNodesRequest { from, ..Default::default() };
-                let reply = call!(client, Kind::Read, list_nodes, request).await?;
-                Ok((decode_all(reply.nodes)?, reply.next))
-            })
+        Pages::new(self, String::new(), |client, from| async move {
+            let request = proto::ListNodesRequest { from, ..Default::default() };
+            let reply = call!(client, Kind::Read, list_nodes, request).await?;
+            Ok((decode_all(reply.nodes)?, reply.next))
         })
     }
 
@@ -152,11 +150,9 @@ impl Client {
 
     /// Lists the caller's own tokens or, for an admin, every token.
     pub fn tokens(&self) -> Pages<TokenView> {
-        Pages::new(self, 0, |client, from| {
-            Box::pin(async move {
-                let reply = call!(client, Kind::Read, list_tokens, proto::ListTokensRequest { from }).await?;
-                Ok((decode_all(reply.tokens)?, reply.next))
-            })
+        Pages::new(self, 0, |client, from| async move {
+            let reply = call!(client, Kind::Read, list_tokens, proto::ListTokensRequest { from }).await?;
+            Ok((decode_all(reply.tokens)?, reply.next))
         })
     }
 

@@ -150,26 +150,24 @@ impl Client {
                 filter: Some(filter.clone().into()),
                 ..Default::default()
             };
-            Box::pin(async move {
+            async move {
                 let reply = call!(client, Kind::Read, list_jobs, request).await?;
                 Ok((decode_all(reply.jobs)?, reply.next))
-            })
+            }
         })
     }
 
     /// Lists a job's tasks by group and index. With `state`, lists only the tasks in that state.
     pub fn tasks(&self, job: JobId, state: Option<Progress>) -> Pages<TaskView> {
-        Pages::new(self, proto::TaskPosition::default(), move |client, from| {
-            Box::pin(async move {
-                let request = proto::ListTasksRequest {
-                    job: Some((&JobRef::Id(job)).into()),
-                    state: state.map_or(proto::Progress::Unspecified, Into::into).into(),
-                    from: Some(from),
-                    limit: 0,
-                };
-                let reply = call!(client, Kind::Read, list_tasks, request).await?;
-                Ok((decode_all(reply.tasks)?, reply.next))
-            })
+        Pages::new(self, proto::TaskPosition::default(), move |client, from| async move {
+            let request = proto::ListTasksRequest {
+                job: Some((&JobRef::Id(job)).into()),
+                state: state.map_or(proto::Progress::Unspecified, Into::into).into(),
+                from: Some(from),
+                limit: 0,
+            };
+            let reply = call!(client, Kind::Read, list_tasks, request).await?;
+            Ok((decode_all(reply.tasks)?, reply.next))
         })
     }
 }

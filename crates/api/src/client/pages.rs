@@ -1,6 +1,5 @@
 //! Lists that are fetched one page at a time.
 
-use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 
@@ -13,10 +12,10 @@ pub struct Pages<T>(BoxStream<'static, Result<Vec<T>>>);
 type Page<T, P> = (Vec<T>, Option<P>);
 
 impl<T: Send + 'static> Pages<T> {
-    pub(super) fn new<P: Send + 'static>(
+    pub(super) fn new<P: Send + 'static, F: Future<Output = Result<Page<T, P>>> + Send + 'static>(
         client: &Client,
         first: P,
-        fetch: impl Fn(Client, P) -> BoxFuture<'static, Result<Page<T, P>>> + Send + 'static,
+        fetch: impl Fn(Client, P) -> F + Send + 'static,
     ) -> Self {
         let client = client.clone();
         let pages = stream::try_unfold(Some(first), move |from| {

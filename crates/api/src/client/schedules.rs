@@ -27,12 +27,10 @@ impl Client {
 
     /// Lists every user's schedules, by user and name.
     pub fn schedules(&self) -> Pages<ScheduleView> {
-        Pages::new(self, String::new(), |client, from| {
-            Box::pin(async move {
-                let reply =
-                    call!(client, Kind::Read, list_schedules, proto::ListSchedulesRequest { from }).await?;
-                Ok((decode_all(reply.schedules)?, reply.next))
-            })
+        Pages::new(self, String::new(), |client, from| async move {
+            let reply =
+                call!(client, Kind::Read, list_schedules, proto::ListSchedulesRequest { from }).await?;
+            Ok((decode_all(reply.schedules)?, reply.next))
         })
     }
 

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use allot_model::{
-    AttemptId, Cursor, Digest, End, Invalid, JobId, JobView, Name, Packing, Preempted, PreemptionSettings,
-    QueuePath, ReasonView, Resources, Selector, Taint, Taints, Timestamp, TokenId, Weight,
+    AttemptId, Cursor, Digest, End, Invalid, JobId, JobView, Name, Packing, PreemptionSettings, QueuePath,
+    Resources, Selector, Taint, Taints, Timestamp, TokenId, Weight,
 };
 
 use super::{digest, millis, required};
@@ -57,25 +57,35 @@ macro_rules! nested {
 }
 pub(super) use nested;
 
-/// Implements `From<Model> for Wire` and `TryFrom<Wire> for Model`. Each field is written as
-/// `name [as wire_name] [with decode_function]`, and `check function` validates the decoded value. The compiler
-/// rejects a list that misses a field of either type.
+/// Implements `From<Model> for Wire` and `TryFrom<Wire> for Model`. The compiler rejects a list that misses a
+/// field of either type.
+///
+/// - A field is written as `name`, `name as wire_name`, or `name with decode_function`.
+/// - `flatten name: Type { fields }` puts the fields of an inner struct directly in the message.
+/// - `check function` validates the decoded value.
 macro_rules! messages {
     ($(
         $model:ty as $wire:ty { $($field:ident $(as $wire_field:ident)? $(with $decode:path)?),+ $(,)? }
+        $(flatten $inner:ident: $inner_type:ident { $($inner_field:ident),+ })?
         $(check $check:path)?;
     )+) => {$(
         $crate::convert::field::messages! {
-            @expand $model, $wire, [$($check)?], $([$field, $($wire_field)? $field, $($decode)?])+
+            @expand $model, $wire, [$($check)?], [$($inner $inner_type $($inner_field)+)?],
+            $([$field, $($wire_field)? $field, $($decode)?])+
         }
     )+};
     (
         @expand $model:ty, $wire:ty, [$($check:path)?],
+        [$($inner:ident $inner_type:ident $($inner_field:ident)+)?],
         $([$field:ident, $wire_field:ident $($_renamed:ident)?, $($decode:path)?])+
     ) => {
         impl From<$model> for $wire {
             fn from(model: $model) -> Self {
-                Self { $($wire_field: $crate::convert::field::Field::encode(model.$field)),+ }
+                use $crate::convert::field::Field;
+                Self {
+                    $($wire_field: Field::encode(model.$field),)+
+                    $($($inner_field: Field::encode(model.$inner.$inner_field),)+)?
+                }
             }
         }
 
@@ -84,7 +94,8 @@ macro_rules! messages {
 
             fn try_from(wire: $wire) -> Result<Self, Self::Error> {
                 let model = Self {
-                    $($field: $crate::convert::field::messages!(@decode wire.$wire_field, $field $(, $decode)?)?),+
+                    $($field: messages!(@decode wire.$wire_field, $field $(, $decode)?)?,)+
+                    $($inner: $inner_type { $($inner_field: messages!(@decode wire.$inner_field, $inner_field)?,)+ },)?
                 };
                 $($check(&model)?;)?
                 Ok(model)
@@ -164,9 +175,7 @@ nested! {
     Cursor as proto::Cursor,
     End as proto::End,
     JobView as proto::Job,
-    Preempted as proto::Preemption,
-    PreemptionSettings as proto::PreemptionSettings,
-    ReasonView as proto::Reason
+    PreemptionSettings as proto::PreemptionSettings
 }
 
 impl<T: Field<W>, W> Field<Option<W>> for Option<T> {
