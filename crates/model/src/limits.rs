@@ -1,86 +1,194 @@
-//! The most that Allot accepts of each thing. Input past a limit is refused by name.
+//! The most that Allot accepts of each thing. Input beyond a limit is refused with a message that names it.
+//!
+//! The state machine enforces some of these limits itself. Servers of two releases apply the same log during an
+//! upgrade, so those limits are part of the stored format, and a test pins them. There are three kinds:
+//!
+//! 1. The fields of [`Limits`] may differ between cluster versions.
+//! 2. A few constants are the same at every cluster version.
+//! 3. The rest are checked only before a command is proposed, and any release may change them.
 
-/// Bytes in a job, queue or configuration file.
-pub const FILE_BYTES: usize = 512 << 10;
-/// Bytes of commands, directories and environments in one job.
-pub const LAUNCH_BYTES: usize = 512 << 10;
-pub const GROUPS_PER_JOB: usize = 256;
-pub const TASKS_PER_JOB: u32 = 10_000_000;
-pub const RETRIES: u32 = 1_000;
-/// Times that one task may lose its node, or meet a faulty one, before it fails. Losses spend no retry.
-pub const LOSSES_PER_TASK: u32 = 100;
-/// Times that one task may be preempted before it fails. Preemptions spend no retry.
-pub const PREEMPTIONS_PER_TASK: u32 = 10_000;
-pub const LIVE_JOBS: usize = 1_000_000;
-/// That wait or run.
-pub const JOBS_PER_USER: usize = 100_000;
-/// Of those jobs' commands and environments, as [`LAUNCH_BYTES`] counts them.
-pub const LAUNCH_BYTES_PER_USER: usize = 128 << 20;
-/// Of one message to a server.
-pub const MESSAGE_BYTES: usize = 2 << 20;
-/// On one server's client port, unless it may open fewer files.
-pub const CONNECTIONS: usize = 32_768;
-pub const CALLS_PER_CONNECTION: u32 = 256;
-/// That one server works on, holds or has waiting.
-pub const CALLS: u32 = 32_768;
-pub const CALLS_PER_USER: usize = 4_096;
-pub const NODES: usize = 100_000;
-pub const TASKS_PER_NODE: usize = 4_096;
-/// Of one resource on a node or in a task, in its smallest unit. Times [`NODES`] it fits in 64
+use crate::format;
+
+/// The limits that the state machine enforces at one cluster version. Most fields also have a
+/// constant below, with the latest version's value, for input checks and messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    pub groups_per_job: usize,
+    pub tasks_per_job: u32,
+    pub gang: u64,
+    pub dependencies: usize,
+    pub retries: u32,
+    /// How often one task may lose its node, or meet a faulty one, before it fails. A loss does not count as a retry.
+    pub losses_per_task: u32,
+    /// How often one task may be preempted before it fails. A preemption does not count as a retry.
+    pub preemptions_per_task: u32,
+    pub live_jobs: usize,
+    pub jobs_per_user: usize,
+    pub launch_bytes_per_user: usize,
+    pub nodes: usize,
+    pub queues: usize,
+    pub tokens: usize,
+    pub blobs: usize,
+    pub blob_bytes: u64,
+    pub schedules: usize,
+    pub schedules_per_user: usize,
+    /// The unfinished runs of a schedule whose runs must not overlap. Further firings are skipped.
+    pub unfinished_runs: usize,
+}
+
+const VERSION_1: Limits = Limits {
+    groups_per_job: 256,
+    tasks_per_job: 10_000_000,
+    gang: 2048,
+    dependencies: 1024,
+    retries: 1_000,
+    losses_per_task: 100,
+    preemptions_per_task: 10_000,
+    live_jobs: 1_000_000,
+    jobs_per_user: 100_000,
+    launch_bytes_per_user: 128 << 20,
+    nodes: 100_000,
+    queues: 10_000,
+    tokens: 200_000,
+    blobs: 1_000_000,
+    blob_bytes: 1 << 40,
+    schedules: 10_000,
+    schedules_per_user: 250,
+    unfinished_runs: 100,
+};
+
+impl Limits {
+    /// No version has changed a limit yet. To change one, leave `VERSION_1` as it is, and return a new value such as
+    /// `Limits { nodes: 200_000, ..VERSION_1 }` from the first unreleased version on.
+    pub const fn at(_version: u32) -> &'static Self {
+        &VERSION_1
+    }
+}
+
+// 1. Limits that depend on the cluster version.
+
+const LATEST: &Limits = Limits::at(format::LATEST);
+
+pub const GROUPS_PER_JOB: usize = LATEST.groups_per_job;
+pub const TASKS_PER_JOB: u32 = LATEST.tasks_per_job;
+/// The tasks in a gang. Every member's address must fit in one environment variable.
+pub const GANG: u64 = LATEST.gang;
+/// The jobs that one job waits for.
+pub const DEPENDENCIES: usize = LATEST.dependencies;
+pub const RETRIES: u32 = LATEST.retries;
+pub const LIVE_JOBS: usize = LATEST.live_jobs;
+/// One user's waiting and running jobs.
+pub const JOBS_PER_USER: usize = LATEST.jobs_per_user;
+/// The bytes of commands and environments in one user's live jobs, counted as for [`LAUNCH_BYTES`].
+pub const LAUNCH_BYTES_PER_USER: usize = LATEST.launch_bytes_per_user;
+pub const NODES: usize = LATEST.nodes;
+pub const QUEUES: usize = LATEST.queues;
+pub const TOKENS: usize = LATEST.tokens;
+pub const BLOBS: usize = LATEST.blobs;
+pub const BLOB_BYTES: u64 = LATEST.blob_bytes;
+pub const SCHEDULES: usize = LATEST.schedules;
+pub const SCHEDULES_PER_USER: usize = LATEST.schedules_per_user;
+
+// 2. Limits that the state machine reads directly or through the model's types, at every cluster version. To
+// change one, first move it into `Limits`.
+
+/// The amount of one resource on a node or in a task, in its smallest unit. Multiplied by [`NODES`] it fits in 64
 /// bits, so no sum of capacity or usage can overflow.
 pub const AMOUNT: u64 = 1 << 47;
-/// Resources other than CPU, memory and GPUs, in one node, task or bound.
+/// The resources other than CPU, memory and GPUs, in one node, task or bound.
 pub const NAMED_RESOURCES: usize = 16;
+/// A task's GPUs are a 64-bit mask.
+pub const GPUS_PER_NODE: u64 = 64;
+/// The ranges in a list of indexes.
+pub const INDEX_RANGES: usize = 1024;
+pub const QUEUE_DEPTH: usize = 16;
+/// The bytes in a name, key or label.
+pub const NAME_BYTES: usize = 255;
+
+// 3. Limits that the state machine does not read.
+
+/// The bytes in a job, queue or configuration file.
+pub const FILE_BYTES: usize = 512 << 10;
+/// The bytes of commands, directories and environments in one job.
+pub const LAUNCH_BYTES: usize = 512 << 10;
+/// The bytes in one message to a server.
+pub const MESSAGE_BYTES: usize = 2 << 20;
+/// The connections to one server's client port. It is lower if the server's limit on open files is.
+pub const CONNECTIONS: usize = 32_768;
+pub const CALLS_PER_CONNECTION: u32 = 256;
+/// The calls that one server has in progress, including those that wait.
+pub const CALLS: u32 = 32_768;
+pub const CALLS_PER_USER: usize = 4_096;
+pub const TASKS_PER_NODE: usize = 4_096;
 pub const LABELS: usize = 128;
-/// Of a node that an adapter mirrors.
+/// The labels of a node that an adapter mirrors.
 pub const MIRRORED_LABELS: usize = 1024;
 pub const JOB_LABELS: usize = 8;
-/// In one call by an adapter.
+/// The operations in one call by an adapter.
+// RENAME: ADAPTER_OPERATIONS
 pub const MOVES: usize = 1024;
-/// In all of one selector's lists.
+/// The values in all the lists of one selector.
 pub const SELECTOR_VALUES: usize = 1024;
-/// One bit says of each whether a task has it.
-pub const GPUS_PER_NODE: u64 = 64;
-/// Every member's address must fit in one environment variable.
-pub const GANG: u64 = 2048;
-/// Jobs that one job waits for.
-pub const DEPENDENCIES: usize = 1024;
-/// That a queue file sets up.
+/// The pools that a queue file sets up.
 pub const POOLS: usize = 256;
-pub const QUEUES: usize = 10_000;
-pub const QUEUE_DEPTH: usize = 16;
 pub const PLACEMENT_RULES: usize = 256;
-pub const TOKENS: usize = 200_000;
 pub const GROUPS_PER_USER: usize = 128;
-/// Bytes in a name, key or label.
-pub const NAME_BYTES: usize = 255;
-/// Bytes in a path below a task's directory.
+/// The bytes in a path below a task's directory.
 pub const PATH_BYTES: usize = 1024;
-/// Files and archives for one task. A folder is one.
+/// The files and archives for one task. A folder counts as one.
 pub const INPUTS: usize = 1024;
-/// `outputs` of one task, each of which may match many files. One bit says of each whether it did.
+/// The `outputs` patterns of one task, each of which may match many files. A 64-bit mask records which matched
+/// nothing.
 pub const OUTPUTS: usize = 64;
-pub const BLOBS: usize = 1_000_000;
-/// Of a backup's state, on its way through the log.
+/// The bytes of a backup that one log command carries during a restore.
 pub const RESTORE_PIECE: usize = 512 << 10;
-pub const BLOB_BYTES: u64 = 1 << 40;
-/// Blobs travel, and are checked, in pieces of this many bytes.
+/// Blobs are transferred and checked in pieces of this many bytes.
 pub const BLOB_PIECE: usize = 1 << 20;
 pub const BLOBS_IN_A_QUERY: usize = 4096;
-/// Ranges in a list of indexes.
-pub const INDEX_RANGES: usize = 1024;
-/// Names in a sweep.
+/// The parameter names in a sweep.
 pub const SWEEP_NAMES: usize = 64;
-/// Of the values in one row of a sweep's list, and of the whole list.
+/// The bytes of the values in one row of a sweep's list.
 pub const ROW_BYTES: usize = 32 << 10;
+/// The bytes in a sweep's whole list.
 pub const LIST_BYTES: usize = 256 << 20;
-/// In a group that waits for another index by index.
+/// The tasks in a group that waits for another with `after_each`.
+// RENAME: AFTER_EACH_TASKS
 pub const FOLLOWING_TASKS: u32 = 1_000_000;
-pub const SCHEDULES: usize = 10_000;
-pub const SCHEDULES_PER_USER: usize = 250;
-/// Of a schedule whose runs must not overlap. Further firings are skipped.
-pub const UNFINISHED_RUNS: usize = 100;
 /// Ten years, in seconds.
 pub const DURATION_SECS: u64 = 10 * 365 * 86_400;
 
 const _: () = assert!(AMOUNT.checked_mul(NODES as u64).is_some());
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::{Retry, Weight};
+
+    /// If this fails, undo the edit, and change the limit only for an unreleased version: see [`Limits::at`].
+    #[test]
+    fn released_limits_never_change() {
+        for limits in [1, 2].map(Limits::at) {
+            assert_eq!((limits.groups_per_job, limits.tasks_per_job), (256, 10_000_000));
+            assert_eq!((limits.gang, limits.dependencies, limits.retries), (2048, 1024, 1000));
+            assert_eq!((limits.losses_per_task, limits.preemptions_per_task), (100, 10_000));
+            assert_eq!((limits.live_jobs, limits.jobs_per_user), (1_000_000, 100_000));
+            assert_eq!(limits.launch_bytes_per_user, 134_217_728);
+            assert_eq!((limits.nodes, limits.queues, limits.tokens), (100_000, 10_000, 200_000));
+            assert_eq!((limits.blobs, limits.blob_bytes), (1_000_000, 1_099_511_627_776));
+            assert_eq!((limits.schedules, limits.schedules_per_user), (10_000, 250));
+            assert_eq!(limits.unfinished_runs, 100);
+        }
+    }
+
+    /// If this fails, undo the edit, and move the number into [`Limits`].
+    #[test]
+    fn limits_that_apply_reads_at_every_version_never_change() {
+        assert_eq!((AMOUNT, NAMED_RESOURCES, GPUS_PER_NODE), (140_737_488_355_328, 16, 64));
+        assert_eq!((INDEX_RANGES, QUEUE_DEPTH, NAME_BYTES), (1024, 16, 255));
+        assert_eq!(Weight::MAX.0, 1_000_000_000_000);
+        let retry = Retry { limit: 0, backoff: Duration::from_secs(1) };
+        assert_eq!([1, 2, 99].map(|failures| retry.delay(failures).as_secs()), [1, 2, 300]);
+    }
+}

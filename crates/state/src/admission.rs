@@ -1,4 +1,5 @@
-//! Jobs that a limit on running jobs keeps waiting, and the counts that those limits bind.
+//! Admission: the jobs that wait because of a limit on running jobs, and the counts that those limits apply
+//! to.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -6,28 +7,20 @@ use std::sync::Arc;
 use allot_model::{JobId, Name, QueueId};
 use imbl::OrdSet;
 
-use crate::{CompactMap, IdMap, Job, Queues};
+use crate::{CompactMap, IdMap, Job, JobLimit, Queues};
 
-/// A leaf, a user, and the order of that user's jobs there.
+/// Sorts waiting jobs by leaf queue and user, then by descending priority, then by age.
 pub type AdmissionKey = (QueueId, Name, Reverse<i32>, JobId);
 
-/// A limit on running jobs that has been reached.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct JobLimit {
-    pub queue: QueueId,
-    pub per_user: bool,
-    pub limit: u32,
-}
-
-/// A job runs, in this sense, from its admission until it finishes.
+/// For these limits, a job counts as running from its admission until it finishes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Admission {
     waiting: OrdSet<AdmissionKey>,
-    /// By subtree.
+    /// The admitted jobs in each queue's whole subtree.
     admitted: IdMap<QueueId, Arc<Admitted>>,
 }
 
-/// No zeros.
+/// Counts of admitted jobs. A count of zero is removed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 struct Admitted {
     all: u32,
@@ -43,26 +36,24 @@ impl Admission {
         &self.waiting
     }
 
-    /// Whether this is the very same version, which takes no time to tell.
+    /// Whether both are copies of the same data. This takes constant time.
     pub fn ptr_eq(&self, other: &Self) -> bool {
         self.waiting.ptr_eq(&other.waiting) && self.admitted.ptr_eq(&other.admitted)
     }
 
     pub fn admitted(&self, queue: QueueId, user: Option<&Name>) -> u32 {
-        let jobs = self.admitted.get(&queue);
-        jobs.and_then(|jobs| user.map_or(Some(&jobs.all), |user| jobs.by_user.get(user)))
-            .copied()
-            .unwrap_or(0)
+        let Some(jobs) = self.admitted.get(&queue) else { return 0 };
+        user.map_or(jobs.all, |user| jobs.by_user.get(user).copied().unwrap_or(0))
     }
 
-    /// The limit that keeps out one more of the user's jobs in `leaf`.
+    /// The limit, if any, that stops one more of the user's jobs from being admitted in `leaf`.
     pub fn limit_reached(&self, queues: &Queues, leaf: QueueId, user: &Name) -> Option<JobLimit> {
         queues
             .job_limits(leaf, user)
             .find(|limit| self.admitted(limit.queue, limit.per_user.then_some(user)) >= limit.limit)
     }
 
-    /// Lets a waiting job in. The policy does this on a copy, to see what follows.
+    /// Admits a waiting job. The policy calls this on a copy, to see which limits are reached next.
     pub fn admit(&mut self, job: &Job, queues: &Queues) {
         self.waiting.remove(&key(job));
         self.count(job, queues, 1);

@@ -1,19 +1,17 @@
-//! The index of the shared cache: which blobs there are, who may use them, and what keeps them. Their bytes are not here.
+//! The index of the shared cache: which blobs exist, who may use them, and what refers to them. Their bytes
+//! are in the blob store.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use allot_model::{Digest, Identity, Name, Timestamp, limits};
+use allot_model::limits::Limits;
+use allot_model::{Digest, Identity, JobSpec, Name, Timestamp, format};
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use crate::Rejection;
+use crate::constants::{BLOBS_EXPIRED_PER_COMMAND, UPLOAD_FRESH_FOR};
 
-/// How long an upload is kept for the submission that should follow it.
-const FRESH_FOR: Duration = Duration::from_secs(600);
-const STALED_AT_ONCE: usize = 4096;
-
-/// One user's right to a blob, which they won by uploading its bytes.
+/// One user's access to a blob, which they got by uploading its bytes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BlobAccess {
     pub label: Name,
@@ -24,9 +22,10 @@ pub struct BlobAccess {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Blob {
     pub size: u64,
-    /// In log time. An eviction names it, and so misses a blob that has been used or uploaded since.
+    /// The log time of the last use or upload. An eviction carries this time, and so has no effect on a blob
+    /// that has been used since.
     pub used_at: Timestamp,
-    /// Uploaded lately, and not yet used.
+    /// Whether the blob was uploaded recently and has not been used yet. A fresh blob cannot be evicted.
     fresh: bool,
     pub grants: OrdMap<Name, BlobAccess>,
 }
@@ -48,15 +47,15 @@ impl Blob {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct References {
-    /// Live jobs that need it.
+    /// The number of live jobs and schedules that need the blob.
     pub jobs: u64,
-    /// Tasks of kept jobs whose outputs it holds.
+    /// The number of tasks' outputs and saved logs, in jobs not yet purged, that the blob contains.
     pub outputs: u64,
 }
 
-/// Blobs by when they were last used, and the sum of their sizes.
+/// Blobs in order of last use, and the sum of their sizes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-struct Shelf {
+struct LruSet {
     blobs: OrdSet<(Timestamp, Digest)>,
     bytes: u64,
 }
@@ -64,16 +63,16 @@ struct Shelf {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Blobs {
     by_digest: OrdMap<Digest, Arc<Blob>>,
-    /// No zeros. Outputs may refer to a blob that has been removed by hand.
+    /// Blobs with no reference are left out. Outputs may refer to a blob that a user has removed.
     #[serde(skip)]
     references: OrdMap<Digest, References>,
     #[serde(skip)]
     bytes: u64,
     #[serde(skip)]
-    fresh: Shelf,
-    /// Those that nothing keeps.
+    fresh: LruSet,
+    /// The blobs that are not fresh, pinned or referred to.
     #[serde(skip)]
-    evictable: Shelf,
+    evictable: LruSet,
 }
 
 impl Blobs {
@@ -81,7 +80,7 @@ impl Blobs {
         self.by_digest.get(&digest)
     }
 
-    /// To anyone else a blob is not there, so that a checksum tells them nothing.
+    /// A blob that `identity` may not use is reported as missing, so that knowing a checksum reveals nothing.
     pub fn open_to(&self, digest: Digest, identity: &Identity) -> Result<&Arc<Blob>, Rejection> {
         self.get(digest).filter(|blob| blob.is_open_to(identity)).ok_or(Rejection::NoSuchBlob(digest))
     }
@@ -98,50 +97,61 @@ impl Blobs {
         self.bytes
     }
 
-    /// Those that may be evicted, least recently used first.
+    /// The blobs that may be evicted, least recently used first.
     pub fn evictable(&self) -> impl Iterator<Item = (Timestamp, Digest)> {
         self.evictable.blobs.iter().copied()
     }
 
-    /// Those that may not be evicted, with their sizes.
+    /// The blobs that may not be evicted, with their sizes.
     pub fn retained(&self) -> impl Iterator<Item = (Digest, u64)> {
-        let kept = self
-            .by_digest
-            .iter()
-            .filter(|(digest, blob)| !self.evictable.blobs.contains(&(blob.used_at, **digest)));
-        kept.map(|(digest, blob)| (*digest, blob.size))
+        let sizes = self.by_digest.iter().map(|(digest, blob)| (*digest, blob.size));
+        sizes.filter(|(digest, _)| !self.is_evictable(*digest))
+    }
+
+    fn is_evictable(&self, digest: Digest) -> bool {
+        self.get(digest).is_some_and(|blob| self.evictable.blobs.contains(&(blob.used_at, digest)))
     }
 
     /// The index as a command at log time `now` would find it.
     pub fn at(&self, now: Timestamp) -> Self {
         let mut blobs = self.clone();
-        blobs.let_time_pass(now);
+        blobs.expire(now);
         blobs
     }
 
-    /// Whether the blob would fit under `limit`, once all that may be evicted had been.
+    /// Checks that the blob would fit in a cache of `limit` bytes, once every evictable blob had been
+    /// evicted.
     pub fn check_space(&self, digest: Digest, size: u64, limit: u64) -> Result<(), Rejection> {
+        self.check_space_within(digest, size, limit, Limits::at(format::LATEST))
+    }
+
+    pub(crate) fn check_space_within(
+        &self,
+        digest: Digest,
+        size: u64,
+        limit: u64,
+        limits: &Limits,
+    ) -> Result<(), Rejection> {
         let kept = self.bytes - self.evictable.bytes;
+        let kept_count = self.by_digest.len() - self.evictable.blobs.len();
         match self.get(digest) {
             Some(blob) if blob.size != size => Err(Rejection::Malformed),
-            Some(blob) if !self.evictable.blobs.contains(&(blob.used_at, digest)) => Ok(()),
-            _ if size > limits::BLOB_BYTES => Err(Rejection::BlobTooLarge),
-            None if self.by_digest.len() - self.evictable.blobs.len() >= limits::BLOBS => {
-                Err(Rejection::TooManyBlobs)
-            }
+            Some(_) if !self.is_evictable(digest) => Ok(()),
+            _ if size > limits.blob_bytes => Err(Rejection::BlobTooLarge),
+            None if kept_count >= limits.blobs => Err(Rejection::TooManyBlobs),
             _ if kept.saturating_add(size) > limit => Err(Rejection::CacheFull { size, kept, limit }),
             _ => Ok(()),
         }
     }
 
-    pub(crate) fn let_time_pass(&mut self, now: Timestamp) {
-        for _ in 0..STALED_AT_ONCE {
-            let Some(&(_, digest)) =
-                self.fresh.blobs.get_min().filter(|(since, _)| now.since(*since) >= FRESH_FOR)
-            else {
-                break;
-            };
-            self.change(digest, |blob| blob.fresh = false);
+    pub(crate) fn expire(&mut self, now: Timestamp) {
+        for _ in 0..BLOBS_EXPIRED_PER_COMMAND {
+            match self.fresh.blobs.get_min() {
+                Some(&(since, digest)) if now.since(since) >= UPLOAD_FRESH_FOR => {
+                    self.change(digest, |blob| blob.fresh = false)
+                }
+                _ => break,
+            }
         }
     }
 
@@ -154,25 +164,20 @@ impl Blobs {
         self.put(digest, blob);
     }
 
-    /// One who may use a public blob but has never sent its bytes cannot pin it, or it would outlast its owner's wish.
+    /// Only a user who has uploaded the blob may pin it. Otherwise anyone could keep a public blob after its
+    /// owner had removed it.
     pub(crate) fn pin(&mut self, digest: Digest, user: &Name, public: bool) -> Result<(), Rejection> {
-        let grant = self
-            .get(digest)
-            .and_then(|blob| blob.grants.get(user))
-            .cloned()
-            .ok_or(Rejection::NotYourBlob(digest))?;
-        self.change(digest, |blob| {
-            drop(blob.grants.insert(user.clone(), BlobAccess { pinned: true, public, ..grant }))
-        });
+        let access = self.get(digest).and_then(|blob| blob.grants.get(user));
+        let pinned =
+            BlobAccess { pinned: true, public, ..access.ok_or(Rejection::NotYourBlob(digest))?.clone() };
+        self.change(digest, |blob| drop(blob.grants.insert(user.clone(), pinned)));
         Ok(())
     }
 
     pub(crate) fn remove(&mut self, digest: Digest, author: &Identity) -> Result<(), Rejection> {
         let blob = self.open_to(digest, author)?;
         let others = blob.grants.without(&author.user);
-        if !author.is_admin() && others.len() == blob.grants.len() {
-            return Err(Rejection::NotYourBlob(digest));
-        }
+        ensure!(author.is_admin() || others.len() < blob.grants.len(), Rejection::NotYourBlob(digest));
         match self.references(digest).jobs {
             _ if !author.is_admin() && !others.is_empty() => self.change(digest, |blob| blob.grants = others),
             0 => drop(self.take(digest)),
@@ -181,12 +186,27 @@ impl Blobs {
         Ok(())
     }
 
-    /// Returns its size, if it was still idle and had not been used since `used_at`.
+    /// Evicts the blob and returns its size, if it is still evictable and has not been used since `used_at`.
     pub(crate) fn evict(&mut self, used_at: Timestamp, digest: Digest) -> Option<u64> {
         self.evictable.blobs.contains(&(used_at, digest)).then(|| self.take(digest))?.map(|blob| blob.size)
     }
 
-    /// With `now`, this is a use of the blob; without, the references are being rebuilt.
+    /// Adds the references of a live job or a schedule to the blobs that it needs. `now` is as for
+    /// [`Self::refer`].
+    pub(crate) fn retain_inputs(&mut self, spec: &JobSpec, now: Option<Timestamp>) {
+        for digest in spec.blobs() {
+            self.refer(digest, now, |references| references.jobs += 1);
+        }
+    }
+
+    pub(crate) fn release_inputs(&mut self, spec: &JobSpec, now: Timestamp) {
+        for digest in spec.blobs() {
+            self.refer(digest, Some(now), |references| references.jobs -= 1);
+        }
+    }
+
+    /// Changes a blob's reference counts. With `now`, this also counts as a use of the blob. Pass None when
+    /// it should not, as when the indexes are being rebuilt.
     pub(crate) fn refer(
         &mut self,
         digest: Digest,
@@ -202,14 +222,12 @@ impl Blobs {
             self.references.insert(digest, references);
         }
         if let Some(blob) = blob {
-            self.put(
-                digest,
-                Blob { used_at: now.unwrap_or(blob.used_at), fresh: blob.fresh && now.is_none(), ..blob },
-            );
+            let fresh = blob.fresh && now.is_none();
+            self.put(digest, Blob { used_at: now.unwrap_or(blob.used_at), fresh, ..blob });
         }
     }
 
-    /// Drops those whose bytes the other cache does not have.
+    /// Drops the blobs that `other` does not have.
     pub(crate) fn keep_only(&mut self, other: &Self) {
         for (digest, _) in self.by_digest.clone() {
             if other.get(digest).is_none() {
@@ -234,9 +252,9 @@ impl Blobs {
     fn take(&mut self, digest: Digest) -> Option<Blob> {
         let blob = Arc::unwrap_or_clone(self.by_digest.remove(&digest)?);
         self.bytes -= blob.size;
-        for shelf in [&mut self.fresh, &mut self.evictable] {
-            if shelf.blobs.remove(&(blob.used_at, digest)).is_some() {
-                shelf.bytes -= blob.size;
+        for set in [&mut self.fresh, &mut self.evictable] {
+            if set.blobs.remove(&(blob.used_at, digest)).is_some() {
+                set.bytes -= blob.size;
             }
         }
         Some(blob)
@@ -244,11 +262,10 @@ impl Blobs {
 
     fn put(&mut self, digest: Digest, blob: Blob) {
         let is_idle = !self.references.contains_key(&digest) && !blob.is_pinned();
-        if let Some(shelf) =
-            if blob.fresh { Some(&mut self.fresh) } else { is_idle.then_some(&mut self.evictable) }
-        {
-            shelf.blobs.insert((blob.used_at, digest));
-            shelf.bytes += blob.size;
+        if blob.fresh || is_idle {
+            let set = if blob.fresh { &mut self.fresh } else { &mut self.evictable };
+            set.blobs.insert((blob.used_at, digest));
+            set.bytes += blob.size;
         }
         self.bytes += blob.size;
         self.by_digest.insert(digest, Arc::new(blob));

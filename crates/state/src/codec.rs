@@ -1,7 +1,8 @@
 //! The stored form of commands, results and snapshots: a tag, a format version, then bincode.
 //!
 //! All three are written at the cluster's version, not at the latest that this release knows. Servers of the
-//! previous release can therefore read them, and every server gets the same digest. See [`allot_model::format`].
+//! previous release can therefore read them, and every server gets the same digest. See
+//! [`allot_model::format`].
 
 use std::io::{self, Read, Write};
 
@@ -56,9 +57,7 @@ impl From<Error> for io::Error {
 /// that cannot be decoded stops that server.
 pub fn encode_command(version: u32, command: &Command) -> Result<Vec<u8>, Error> {
     let bytes = encode(COMMAND, version, command)?;
-    if bytes.len() > MAX_COMMAND_BYTES {
-        return Err(Error::TooLarge(bytes.len()));
-    }
+    ensure!(bytes.len() <= MAX_COMMAND_BYTES, Error::TooLarge(bytes.len()));
     Ok(bytes)
 }
 
@@ -68,9 +67,7 @@ pub fn encoded_len(part: &impl Serialize) -> usize {
 }
 
 pub fn decode_command(mut bytes: &[u8]) -> Result<Command, Error> {
-    if bytes.len() > MAX_COMMAND_BYTES {
-        return Err(Error::TooLarge(bytes.len()));
-    }
+    ensure!(bytes.len() <= MAX_COMMAND_BYTES, Error::TooLarge(bytes.len()));
     read::<_, RECORD_LIMIT>(COMMAND, &mut bytes)
 }
 
@@ -111,6 +108,11 @@ pub fn read_snapshot(from: &mut impl Read) -> Result<State, Error> {
     Ok(state)
 }
 
+/// The format version in the header of an encoded value, or 0 if there is no header.
+pub(crate) fn format_version(bytes: &[u8]) -> u32 {
+    bytes.get(1).map_or(0, |version| (*version).into())
+}
+
 fn encode(kind: Kind, version: u32, value: &impl Serialize) -> Result<Vec<u8>, Error> {
     let mut bytes = Vec::new();
     write(kind, version, value, &mut bytes)?;
@@ -118,9 +120,7 @@ fn encode(kind: Kind, version: u32, value: &impl Serialize) -> Result<Vec<u8>, E
 }
 
 fn write(kind: Kind, version: u32, value: &impl Serialize, to: &mut impl Write) -> Result<(), Error> {
-    if version > format::LATEST {
-        return Err(Error::UnknownVersion { kind: kind.name, found: version });
-    }
+    ensure!(version <= format::LATEST, Error::UnknownVersion { kind: kind.name, found: version });
     to.write_all(&[kind.tag, version as u8])?;
     if let Err(error) = format::write(version, value, to) {
         // Finding the name of a feature that is too new takes a second pass, so only a failure pays for it.
@@ -134,16 +134,11 @@ fn read<T: DeserializeOwned, const LIMIT: usize>(kind: Kind, from: &mut impl Rea
     let damaged = |cause: String| Error::Damaged { kind: kind.name, cause };
     let mut header = [0; 2];
     from.read_exact(&mut header).map_err(|error| damaged(error.to_string()))?;
-    if header[0] != kind.tag {
-        return Err(damaged("it has the wrong tag".into()));
-    }
-    let version = u32::from(header[1]);
-    if !(format::FIRST..=format::LATEST).contains(&version) {
-        return Err(Error::UnknownVersion { kind: kind.name, found: version });
-    }
+    ensure!(header[0] == kind.tag, damaged("it has the wrong tag".into()));
+    let version = format_version(&header);
+    let is_known = (format::FIRST..=format::LATEST).contains(&version);
+    ensure!(is_known, Error::UnknownVersion { kind: kind.name, found: version });
     let value = format::read::<T, LIMIT>(version, from).map_err(|error| damaged(error.to_string()))?;
-    if from.read(&mut [0])? > 0 {
-        return Err(damaged("bytes follow its end".into()));
-    }
+    ensure!(from.read(&mut [0])? == 0, damaged("bytes follow its end".into()));
     Ok(value)
 }

@@ -1,4 +1,5 @@
-//! What the log holds. These types are stored: append variants, and never change one.
+//! The commands in the log, and their results. These types are stored, so they change only in the ways that
+//! [`allot_model::format`] describes.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,28 +13,28 @@ use serde::{Deserialize, Serialize};
 
 use crate::{ClockId, NodeSpec, ReadyPeriod, Rejection, Reservation, Stale};
 
-/// One unbroken spell of leadership with a quorum, named by the index of the entry that opens it.
+/// One unbroken period of leadership with a quorum. Its value is the index of the entry that begins it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LeaderEpoch(pub u64);
 
-/// One log entry carries many of these.
+/// One operation on the state. A log entry carries a batch of commands.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Command {
-    /// Makes the first admin token.
+    /// Creates the first admin token.
     Bootstrap {
         admin: Name,
         token: TokenHash,
     },
     Request(Request),
-    /// An agent is new, or differs from its record.
+    /// Registers a new agent, or updates the record of one that has changed.
     Join(NodeSpec),
-    /// Facts from agents. Those of attempts that are no longer live are ignored.
+    /// Exits that agents have reported. The exit of an attempt that is no longer live is ignored.
     Exits {
         exits: Vec<(NodeId, Exit)>,
-        /// A plan that follows them, and stands only while its reign does.
+        /// A plan that reuses the freed resources. It is rejected if its leader epoch has ended.
         refill: Option<(LeaderEpoch, Vec<TaskPlacement>)>,
     },
-    /// A lost node runs nothing outside the view at log index `settled`.
+    /// A lost node reports that it runs nothing outside its desired state at log index `settled`.
     NodeRejoined {
         node: NodeId,
         settled: u64,
@@ -41,31 +42,33 @@ pub enum Command {
     BeginLeaderEpoch {
         leader: Name,
     },
-    /// Stands only while its reign does.
+    /// A decision of the leader. It is rejected if its leader epoch has ended.
     Decide {
         leader_epoch: LeaderEpoch,
         decision: Decision,
     },
-    /// Why a node cannot start tasks, or that it can again.
+    /// Records why a node cannot start tasks. None means that it can again.
     Health {
         node: NodeId,
         fault: Option<Name>,
     },
-    /// Every server can apply this cluster version.
+    /// Raises the cluster version, once every server supports the new one.
     RaiseVersion(u32),
     /// Changes nothing. Each server takes a digest of its state after this entry.
     ConsistencyCheck,
-    /// The log has been cut off from its cluster, which may have gone further.
+    /// Begins a new restore epoch after a forced recovery, because the old cluster may have got further than
+    /// this log.
     Recover {
         skip_ids: u32,
     },
-    /// A node has saved what it could of its tasks' output, for the drain that was ordered at log index `drain`.
+    /// A draining node has uploaded what it could of its tasks' logs. `drain` is the log index of the drain
+    /// order.
     Drained {
         node: NodeId,
         drain: u64,
         unsaved: Option<Name>,
     },
-    /// Changes nothing, and puts an act among the events.
+    /// Changes nothing, and emits an event for an administrative action.
     Record {
         act: Act,
         by: Name,
@@ -82,7 +85,8 @@ impl Command {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Request {
     pub id: RequestId,
-    /// Looked up again when the entry is applied, so a revoked token changes nothing.
+    /// The token is looked up again when the entry is applied, so a token revoked in the meantime changes
+    /// nothing.
     pub author: TokenId,
     pub change: Change,
 }
@@ -90,12 +94,12 @@ pub struct Request {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Change {
     Submit(Arc<JobSpec>),
-    /// With no `grace`, each group has its own.
+    /// Without `grace`, each group's own grace period applies.
     Cancel {
         job: JobRef,
         grace: Option<Duration>,
     },
-    /// `source` is the file's text, kept only to be shown.
+    /// `source` is the queue file's text, which is kept only for display.
     ApplyQueues {
         tree: QueueTree,
         source: Arc<str>,
@@ -106,7 +110,7 @@ pub enum Change {
         terms: TokenTerms,
     },
     RevokeTokens(TokenChoice),
-    /// The author has sent these bytes, and a majority of the servers has them on disk.
+    /// Records a blob that the author has uploaded, once a majority of the servers has it on disk.
     StoreBlob(StoredBlob),
     PinBlob {
         digest: Digest,
@@ -117,20 +121,20 @@ pub enum Change {
     Node {
         name: Name,
         change: NodeChange,
-        /// For a drain.
+        /// The reason for a drain.
         reason: Option<Name>,
     },
-    /// By an adapter or an admin.
+    /// Submits a job for another user. Only an adapter or an admin may do this.
     SubmitFor {
         owner: Identity,
         spec: Arc<JobSpec>,
     },
-    /// By the process that holds the adapter's tenure, or wants to.
+    /// A change by the process that has the adapter lease, or that wants to acquire it.
     Adapter {
         holder: u64,
         change: AdapterChange,
     },
-    /// Makes a one-time link for a browser, or a browser's session.
+    /// Creates a one-time sign-in link, or a browser session.
     SignIn {
         hash: TokenHash,
         is_link: bool,
@@ -139,7 +143,7 @@ pub enum Change {
         job: JobRef,
         change: Arc<JobChange>,
     },
-    /// Replaces the author's own of that name. The server has worked out the `first` firing.
+    /// Creates or replaces the author's schedule of that name. The server has computed the `first` firing.
     SetSchedule {
         recurrence: Recurrence,
         spec: Arc<JobSpec>,
@@ -155,22 +159,22 @@ pub enum Change {
 pub enum AdapterChange {
     Attach,
     Detach,
-    /// Each is accepted or refused on its own.
+    /// Each operation is accepted or refused independently.
     Operations(Vec<Move>),
 }
 
 /// A backup's snapshot comes through the log in pieces, and then replaces the state.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Restore {
-    /// The piece at offset 0 starts afresh.
+    /// A piece at offset 0 discards any earlier pieces.
     Piece { offset: u64, data: Arc<[u8]> },
-    /// `cluster` is the id that the backup's agents know.
+    /// `cluster` is the id of the backup's cluster, which its agents know.
     Finish { checksum: Digest, cluster: u64, skip_ids: u32 },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum NodeChange {
-    /// Replaces any earlier drain. With no deadline, it keeps that of the earlier one.
+    /// Replaces any earlier drain. Without a deadline, the earlier drain's deadline is kept.
     Drain {
         deadline: Option<Duration>,
     },
@@ -182,7 +186,7 @@ pub enum NodeChange {
 pub struct StoredBlob {
     pub digest: Digest,
     pub size: u64,
-    /// On the size of the whole cache.
+    /// The limit on the size of the whole cache, in bytes.
     pub limit: u64,
     pub purpose: Purpose,
 }
@@ -203,9 +207,11 @@ pub enum TokenChoice {
 /// What the leader's actors decide.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Decision {
-    /// Each run is accepted or rejected on its own, but a gang's follow each other and stand or fall together.
+    /// Starts tasks. Each placement is accepted or rejected independently, except that a gang's placements
+    /// are consecutive and are accepted or rejected together.
     Plan(Vec<TaskPlacement>),
-    /// Declares nodes or adapters lost, each unless the spell in which it was silent is over.
+    /// Marks nodes or adapters as lost. An item is rejected if the ready period in which it was silent has
+    /// ended.
     MarkLost(Vec<ReadyPeriod>),
     /// Drops finished jobs.
     PurgeJobs(Vec<JobId>),
@@ -213,27 +219,29 @@ pub enum Decision {
     Tick,
     /// Starts or stops starvation clocks.
     Clocks(Vec<(ClockId, bool)>),
-    /// As the runs of a plan. A gang has one for each member.
+    /// Preempts victims. Items are accepted or rejected as in a plan, and a gang has one item for each
+    /// member.
     Preempt(Vec<Preemption>),
-    /// Gives up holds whose tasks could no longer start.
+    /// Releases nominations whose tasks can no longer start.
     ReleaseNominations(Vec<(JobId, NominationId)>),
-    /// Lets jobs past the limits on running jobs. Each is accepted or rejected on its own.
+    /// Admits jobs that waited for a limit on running jobs. Each job is accepted or rejected independently.
     Admit(Vec<JobId>),
-    /// Removes created queues that have no job.
+    /// Removes queues that a placement rule created, if they have no job.
     Retire(Vec<QueueId>),
-    /// Drops blobs that nothing keeps, each unless it has been used since that time.
+    /// Evicts unreferenced blobs. A blob stays if it has been used since the given time.
     Evict(Vec<(Timestamp, Digest)>),
-    /// Ends attempts on lost nodes whose leases have certainly run out.
+    /// Ends attempts on lost nodes whose leases have certainly expired.
     Expire(Vec<AttemptId>),
-    /// By pool.
+    /// Replaces the reservations of each named pool.
     Reserve(Vec<(Name, Vec<Reservation>)>),
-    /// Each is accepted or rejected on its own.
+    /// Autoscaling steps. Each is accepted or rejected independently.
     Scale(Vec<Scale>),
-    /// Each stands only if it is its schedule's next.
+    /// Fires schedules. A firing is rejected unless it is its schedule's next one.
     Fire(Vec<Firing>),
 }
 
-/// Only the leader reads cron expressions and time zones, whose rules may differ from server to server.
+/// One firing of a schedule. It carries the time of the next, because only the leader may evaluate cron
+/// expressions: time zone rules can differ between servers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Firing {
     pub schedule: u64,
@@ -241,14 +249,14 @@ pub struct Firing {
     pub next: Option<Timestamp>,
 }
 
-/// A step in the life of a provider's nodes.
+/// A step in the life of the nodes that a provider supplies.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Scale {
     Provision {
         pool: Name,
         count: u32,
     },
-    /// Those that have not joined are no longer wanted, and the pool backs off.
+    /// Abandons those of the nodes that have not joined, and makes the pool back off.
     GiveUp {
         pool: Name,
         nodes: Vec<Name>,
@@ -258,9 +266,9 @@ pub enum Scale {
     Retire(Name),
     /// Removes a node that is retiring.
     Deprovision(Name),
-    /// Its provider has deleted it.
+    /// The provider has deleted the node.
     Deleted(Name),
-    /// Makes a token for a node that has been ordered. It goes with the node.
+    /// Creates a token for a requested node. The token is revoked when the node is deleted.
     IssueNodeToken {
         node: Name,
         token: TokenHash,
@@ -274,26 +282,28 @@ pub struct TaskPlacement {
     pub group: u32,
     pub node: NodeId,
     pub count: u32,
-    /// The GPUs that the task gets. With any, the count is 1.
+    /// A mask of the GPUs that the task gets. If it is not zero, the count is 1.
     pub devices: u64,
-    /// Spends this hold, which may be on another node of the pool. The count is then 1.
+    /// The nomination that this start uses up, which may be on another node of the pool. If it is set, the
+    /// count is 1.
     pub nomination: Option<NominationId>,
 }
 
-/// Stops the victims, and holds room on one node for one waiting task of a group.
+/// Stops the victims, and nominates one waiting task of a group for one node.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Preemption {
     pub job: JobId,
     pub group: u32,
     pub node: NodeId,
     pub devices: u64,
-    /// On that node or, if a cap stops the claimant or they are a gang, on any in its pool.
+    /// The victims are on `node`, unless a cap blocks the claimant or they form a gang. Then they may be
+    /// anywhere in the pool.
     pub victims: Vec<Victims>,
-    /// Only records who would be stopped.
+    /// If this is set, the victims are recorded but not stopped.
     pub observed: bool,
 }
 
-/// Attempts that are taken on the same grounds.
+/// Attempts that are preempted on the same grounds.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Victims {
     pub attempts: Vec<AttemptId>,
@@ -306,16 +316,10 @@ impl Preemption {
         self.victims.iter().flat_map(|victims| victims.attempts.iter().copied())
     }
 
-    /// The start that it makes room for.
+    /// The placement that this preemption frees resources for.
     pub fn as_placement(&self) -> TaskPlacement {
-        TaskPlacement {
-            job: self.job,
-            group: self.group,
-            node: self.node,
-            count: 1,
-            devices: self.devices,
-            nomination: None,
-        }
+        let Self { job, group, node, devices, .. } = *self;
+        TaskPlacement { job, group, node, count: 1, devices, nomination: None }
     }
 }
 
@@ -348,13 +352,13 @@ pub enum Reply {
     TokensRevoked(Vec<TokenId>),
     Joined(NodeId),
     LeaderEpochBegan(LeaderEpoch),
-    /// The parts of a decision that no longer stood, by position.
+    /// Lists the parts of a decision that were stale, with their positions.
     Decided {
         stale: Vec<(u32, Stale)>,
     },
-    /// The state's index.
+    /// The index of the state to take the digest of.
     ConsistencyCheck(u64),
-    /// By position.
+    /// Lists the adapter operations that were refused, with their positions.
     OperationsApplied {
         refused: Vec<(u32, Rejection)>,
     },

@@ -1,28 +1,29 @@
-//! A node's GPUs, device by device. A task has some whole ones or part of one, and a mask says which.
+//! The usage of a node's GPUs, device by device. A task has some whole devices or part of one, and a bit mask
+//! says which.
 
 use allot_model::{Resource, Resources, limits};
 
 /// One GPU, in the unit of requests.
 pub const WHOLE_GPU: u64 = 1000;
 
-/// What is taken of each device. Idle ones at the end are left out.
+/// The usage of each device. Trailing idle devices are left out.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Gpus(Vec<Device>);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Device {
     pub live: u64,
-    /// Once those that are leaving have left, and the holds have started.
+    /// The usage once the stopping attempts have gone and the nominated tasks have started.
     pub projected: u64,
 }
 
 impl Device {
-    /// What no attempt uses and no hold needs.
+    /// The amount that no attempt uses and no nomination needs.
     pub fn free(self) -> u64 {
         WHOLE_GPU.saturating_sub(self.live.max(self.projected))
     }
 
-    /// What no attempt uses.
+    /// The amount that no attempt uses.
     pub fn idle(self) -> u64 {
         WHOLE_GPU.saturating_sub(self.live)
     }
@@ -37,7 +38,7 @@ pub fn device_count(amounts: &Resources) -> usize {
     amounts.get(&Resource::Gpu).div_ceil(WHOLE_GPU).min(limits::GPUS_PER_NODE + 1) as usize
 }
 
-/// What a task takes of each of its devices.
+/// The amount that a task takes of each of its devices.
 pub fn per_device(request: &Resources) -> u64 {
     request.get(&Resource::Gpu).min(WHOLE_GPU)
 }
@@ -49,26 +50,26 @@ pub fn device_indexes(mask: u64) -> impl Iterator<Item = usize> {
 }
 
 impl Gpus {
-    /// Every device of a node of that capacity.
+    /// Every device of a node with this capacity.
     pub fn of(&self, capacity: &Resources) -> impl Iterator<Item = Device> + Clone {
         let count = (capacity.get(&Resource::Gpu) / WHOLE_GPU).min(limits::GPUS_PER_NODE);
         (0..count as usize).map(|at| self.0.get(at).copied().unwrap_or_default())
     }
 
-    /// Whether the mask names the right number of devices, each with enough `room`.
+    /// Whether the mask names the right number of devices, and enough of each is `available`.
     pub fn can_give(
         &self,
         mask: u64,
         request: &Resources,
         capacity: &Resources,
-        room: fn(Device) -> u64,
+        available: fn(Device) -> u64,
     ) -> bool {
+        let has_enough = |device| available(device) >= per_device(request);
         mask.count_ones() as usize == device_count(request)
-            && device_indexes(mask)
-                .all(|at| self.of(capacity).nth(at).is_some_and(|device| room(device) >= per_device(request)))
+            && device_indexes(mask).all(|at| self.of(capacity).nth(at).is_some_and(has_enough))
     }
 
-    /// Changes each device in the mask by what the task takes of it.
+    /// Calls `change` for each device in the mask, with the amount that the task takes of it.
     pub fn update(&mut self, mask: u64, request: &Resources, change: impl Fn(&mut Device, u64)) {
         for at in device_indexes(mask) {
             self.0.resize(self.0.len().max(at + 1), Device::default());
@@ -77,7 +78,7 @@ impl Gpus {
         while self.0.pop_if(|device| *device == Device::default()).is_some() {}
     }
 
-    /// Makes each device at least as full as the other's.
+    /// Raises each device's usage to at least that of the same device in `other`.
     pub fn raise_to(&mut self, other: &Self) {
         self.0.resize(self.0.len().max(other.0.len()), Device::default());
         for (own, other) in self.0.iter_mut().zip(&other.0) {

@@ -1,53 +1,57 @@
+//! Jobs, and the table of all jobs with its indexes.
+
 use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
+use allot_model::limits::Limits;
 use allot_model::{
     AttemptId, Dependency, Digest, GroupSpec, Identity, JobId, JobRef, JobSpec, Name, NodeId, Preempted,
-    Progress, QueueId, QueuePath, TaskCounts, TaskId, Timestamp, limits,
+    Progress, QueueId, QueuePath, TaskCounts, TaskId, Timestamp,
 };
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
+use crate::constants::{AMBIGUOUS_JOBS_NAMED, PREEMPTIONS_KEPT_PER_JOB};
 use crate::{Attempt, Group, IdMap, Rejection};
-
-const CANDIDATES_NAMED: usize = 8;
-const PREEMPTIONS_REMEMBERED: usize = 10;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Job {
     pub id: JobId,
     pub spec: Arc<JobSpec>,
     pub user: Name,
-    /// The user as they were when they submitted it, which says which pools are open to it.
+    /// The user's role and groups at the time of submission, which determine the pools that the job may use.
     pub owner: Arc<Identity>,
-    /// The adapter that submitted it for them.
+    /// The adapter that submitted the job for the user.
     pub adapter: Option<Name>,
     pub queue: QueueId,
-    /// Kept here because a finished job may outlast its queue.
+    /// The path is stored because a finished job may outlast its queue.
     pub queue_path: QueuePath,
     pub submitted_at: Timestamp,
     pub started_at: Option<Timestamp>,
     pub finished_at: Option<Timestamp>,
     pub cancelled: bool,
-    /// It was cancelled by its `max_failures`.
+    /// Whether the job was cancelled because it reached its `max_failures`.
     pub gave_up: bool,
-    /// Its adapter may give it more tasks.
+    /// Whether the job's adapter may give it more tasks.
     pub open: bool,
-    /// The jobs that its spec names, as they were found.
+    /// The spec's `after` dependencies, resolved to job ids at submission.
     pub after: Vec<Dependency<JobId>>,
+    /// The spec's `after_each` dependency, resolved to a job id at submission.
+    // RENAME: after_each
     pub follows: Option<JobId>,
-    /// The jobs that it still waits for.
+    /// The `after` dependencies that the job still waits for.
     pub awaits: Vec<Dependency<JobId>>,
     pub unmet: Option<UnmetDependency>,
-    /// Past those, and the limits on running jobs. Until then it has no demand.
+    /// Whether the job is past its `after` dependencies and the limits on running jobs. Until then it has no
+    /// demand.
     pub admitted: bool,
     pub preemptions: u64,
-    /// The latest of its tasks to be preempted, oldest first.
+    /// The most recent preemptions of the job's tasks, oldest first.
     pub preempted: Vec<Arc<Preempted>>,
-    /// The blob in which each drained node has saved the output of its attempts there.
+    /// For each drained node, the blob in which it saved the logs of the job's attempts.
     pub logs: BTreeMap<NodeId, Digest>,
-    /// One for each of the spec's.
+    /// The tasks of each group, in the same order as the spec's groups.
     pub groups: Vec<Group>,
 }
 
@@ -71,22 +75,23 @@ impl Job {
         self.groups.iter().map(Group::counts).sum()
     }
 
-    /// A group that was skipped, such as one for when another fails, does not count against it.
+    /// A skipped group, such as one that runs only if another fails, does not affect the job's state.
     pub fn progress(&self) -> Progress {
         if self.spec.driven && self.counts().progress().is_finished() {
-            return self.progress_at_rest();
+            return self.idle_driven_progress();
         }
         let counted = self.groups.iter().filter(|group| self.unmet.is_some() || !group.is_skipped());
         let counts: TaskCounts = counted.map(Group::counts).sum();
         match counts.progress() {
-            // What a failure has cut short does not hide it.
+            // Tasks that were cancelled because of a failure must not hide that failure.
             Progress::Cancelled if counts.failed > 0 && (self.gave_up || !self.cancelled) => Progress::Failed,
             progress => progress,
         }
     }
 
-    /// Of a driven job with no task that waits or runs. If it had a driver, that answers for the rest.
-    fn progress_at_rest(&self) -> Progress {
+    /// The state of a driven job that has no waiting or running task. If the job had a driver, only the
+    /// driver's result counts.
+    fn idle_driven_progress(&self) -> Progress {
         let drivers = self.groups.iter().zip(&self.spec.groups).filter(|(_, spec)| spec.driver);
         let drivers: TaskCounts = drivers.map(|(group, _)| group.counts()).sum();
         match self.started_at {
@@ -104,49 +109,39 @@ impl Job {
 
     /// The live attempts of these groups.
     pub fn attempts_in(&self, groups: Range<u32>) -> impl Iterator<Item = (AttemptId, &Attempt)> {
-        groups.filter_map(|group| Some((self.groups.get(group as usize)?, group))).flat_map(
-            move |(tasks, group)| {
-                tasks.live_attempts().map(move |(index, attempt)| {
-                    (
-                        AttemptId { task: TaskId { job: self.id, group, index }, number: attempt.number },
-                        attempt,
-                    )
-                })
-            },
-        )
+        groups.filter(|group| (*group as usize) < self.groups.len()).flat_map(move |group| {
+            let id = move |index, number| AttemptId { task: TaskId { job: self.id, group, index }, number };
+            let live = self.groups[group as usize].live_attempts();
+            live.map(move |(index, attempt)| (id(index, attempt.number), attempt))
+        })
     }
 
-    /// `None` unless it is live.
+    /// Returns the attempt only if it is live.
     pub fn attempt(&self, id: AttemptId) -> Option<&Attempt> {
         self.groups.get(id.task.group as usize)?.live(id.task.index).filter(|live| live.number == id.number)
     }
 
     pub(crate) fn attempt_mut(&mut self, id: AttemptId) -> Option<&mut Attempt> {
-        self.groups
-            .get_mut(id.task.group as usize)?
-            .live_mut(id.task.index)
-            .filter(|live| live.number == id.number)
+        let group = self.groups.get_mut(id.task.group as usize)?;
+        group.live_mut(id.task.index).filter(|live| live.number == id.number)
     }
 
-    /// What other groups have left that the task is to be given: each with its group, and its index unless that is the task's own.
+    /// The outputs of other groups that the task receives. Each comes with its group's name and its task's
+    /// index. The index is None if the groups are paired by `after_each`, since it is then the task's own.
     pub fn outputs_for(&self, task: TaskId) -> impl Iterator<Item = (&Name, Option<u32>, Digest)> {
-        let own = self.spec.groups.get(task.group as usize);
-        own.into_iter()
-            .flat_map(|own| own.outputs_of.iter().map(move |on| (*on as usize, own.after_each == Some(*on))))
-            .flat_map(move |(on, is_paired)| {
-                let outputs = self.groups[on].outputs.range(if is_paired {
-                    task.index..=task.index
-                } else {
-                    0..=u32::MAX
-                });
-                outputs.map(move |(index, outputs)| {
-                    (&self.spec.groups[on].name, (!is_paired).then_some(*index), outputs.digest)
-                })
-            })
+        let spec = self.spec.groups.get(task.group as usize);
+        let sources = spec.into_iter().flat_map(|spec| spec.outputs_of.iter().map(move |on| (spec, *on)));
+        sources.flat_map(move |(spec, on)| {
+            let is_paired = spec.after_each == Some(on);
+            let name = &self.spec.groups[on as usize].name;
+            let indexes = if is_paired { task.index..=task.index } else { 0..=u32::MAX };
+            let outputs = self.groups[on as usize].outputs.range(indexes);
+            outputs.map(move |(index, outputs)| (name, (!is_paired).then_some(*index), outputs.digest))
+        })
     }
 
-    pub(crate) fn remember(&mut self, record: Arc<Preempted>) {
-        if self.preempted.len() >= PREEMPTIONS_REMEMBERED {
+    pub(crate) fn record_preemption(&mut self, record: Arc<Preempted>) {
+        if self.preempted.len() >= PREEMPTIONS_KEPT_PER_JOB {
             self.preempted.remove(0);
         }
         self.preempted.push(record);
@@ -169,19 +164,20 @@ pub struct Jobs {
     finished: OrdSet<(Timestamp, JobId)>,
     #[serde(skip)]
     finished_bytes: usize,
-    /// Each user's live jobs and their launch bytes. No zeros.
+    /// The number of each user's live jobs, and the sum of their launch bytes. Users with no live job are
+    /// left out.
     #[serde(skip)]
-    loads: OrdMap<Name, (usize, usize)>,
-    /// Key, owner and id.
+    live_by_user: OrdMap<Name, (usize, usize)>,
+    /// The key, owner and id of each job that has a key.
     #[serde(skip)]
     keys: OrdSet<(Name, Name, JobId)>,
-    /// A job, and one that waits for it.
+    /// Pairs of a job and another that waits for it with `after`.
     #[serde(skip)]
     dependents: OrdSet<(JobId, JobId)>,
-    /// A job, and a live one that goes with it index by index.
+    /// Pairs of a job and a live job that waits for it with `after_each`.
     #[serde(skip)]
-    followers: OrdSet<(JobId, JobId)>,
-    /// By the log time at which each ends.
+    index_dependents: OrdSet<(JobId, JobId)>,
+    /// The tasks that are backing off, in order of the log time at which the back-off ends.
     #[serde(skip)]
     pub(crate) backoffs: OrdSet<(Timestamp, TaskId)>,
 }
@@ -191,8 +187,8 @@ impl Jobs {
         self.by_id.get(&id)
     }
 
-    /// A key means `user`'s newest job with that key. Failing that it means another user's, unless that
-    /// would be a guess.
+    /// A key refers to `user`'s newest job with that key. If `user` has none, it refers to another user's
+    /// job, unless that would be ambiguous.
     pub fn find(&self, job: &JobRef, user: &Name) -> Result<&Arc<Job>, Rejection> {
         let found = match job {
             JobRef::Id(id) => self.get(*id),
@@ -208,7 +204,8 @@ impl Jobs {
     }
 
     pub(crate) fn newest_of_each_owner(&self, key: &Name) -> impl Iterator<Item = &Arc<Job>> + use<'_> {
-        let (key, same_key) = (key.clone(), key.clone());
+        let key = key.clone();
+        let same_key = key.clone();
         let owner_after = move |user: &Name| {
             let (found, owner, _) = self.keys.get_next(&(key.clone(), user.clone(), JobId(u64::MAX)))?;
             (*found == key).then_some(owner)
@@ -217,7 +214,8 @@ impl Jobs {
         owners.filter_map(move |owner| self.newest_with_key(&same_key, owner))
     }
 
-    /// Of each user's newest job with the key, the only live one, or else the only one.
+    /// Looks at each user's newest job with the key. Returns the only live one or, if none is live, the only
+    /// one.
     fn sole_with_key(&self, key: Name) -> Result<Option<&Arc<Job>>, Rejection> {
         let mut jobs: Vec<_> = self.newest_of_each_owner(&key).collect();
         if jobs.iter().any(|job| job.is_live()) {
@@ -226,7 +224,7 @@ impl Jobs {
         if jobs.len() <= 1 {
             return Ok(jobs.pop());
         }
-        let first = jobs.iter().take(CANDIDATES_NAMED).map(|job| (job.id, job.user.clone())).collect();
+        let first = jobs.iter().take(AMBIGUOUS_JOBS_NAMED).map(|job| (job.id, job.user.clone())).collect();
         Err(Rejection::AmbiguousKey { key, users: jobs.len() as u32, first })
     }
 
@@ -250,48 +248,46 @@ impl Jobs {
         self.live.len()
     }
 
-    /// Whether the user may have one more live job, such as this.
-    pub(crate) fn check_room(&self, user: &Name, spec: &JobSpec) -> Result<(), Rejection> {
-        let (jobs, bytes) = self.loads.get(user).copied().unwrap_or_default();
-        if self.live.len() >= limits::LIVE_JOBS {
-            Err(Rejection::TooManyJobs)
-        } else if jobs >= limits::JOBS_PER_USER {
-            Err(Rejection::TooManyJobsOf(user.clone()))
-        } else if bytes + spec.launch_bytes() > limits::LAUNCH_BYTES_PER_USER {
-            Err(Rejection::TooManyBytesOf(user.clone()))
-        } else {
-            Ok(())
-        }
+    /// Checks that the cluster and the user may have one more live job, with this spec.
+    pub(crate) fn check_limits(&self, user: &Name, spec: &JobSpec, limits: &Limits) -> Result<(), Rejection> {
+        let (jobs, bytes) = self.live_by_user.get(user).copied().unwrap_or_default();
+        ensure!(self.live.len() < limits.live_jobs, Rejection::TooManyJobs);
+        ensure!(jobs < limits.jobs_per_user, Rejection::TooManyJobsOf(user.clone()));
+        let fits = bytes + spec.launch_bytes() <= limits.launch_bytes_per_user;
+        ensure!(fits, Rejection::TooManyBytesOf(user.clone()));
+        Ok(())
     }
 
-    pub(crate) fn check_growth(&self, job: &Job, spec: &JobSpec) -> Result<(), Rejection> {
-        let (_, bytes) = self.loads.get(&job.user).copied().unwrap_or_default();
-        let fits =
-            bytes + spec.launch_bytes() <= limits::LAUNCH_BYTES_PER_USER.max(bytes) + job.spec.launch_bytes();
-        fits.then_some(()).ok_or_else(|| Rejection::TooManyBytesOf(job.user.clone()))
+    /// Checks that the user's launch bytes stay within the limit, or do not grow, if `spec` replaces the
+    /// job's.
+    pub(crate) fn check_growth(&self, job: &Job, spec: &JobSpec, limits: &Limits) -> Result<(), Rejection> {
+        let (_, bytes) = self.live_by_user.get(&job.user).copied().unwrap_or_default();
+        let allowed = limits.launch_bytes_per_user.max(bytes) + job.spec.launch_bytes();
+        ensure!(bytes + spec.launch_bytes() <= allowed, Rejection::TooManyBytesOf(job.user.clone()));
+        Ok(())
     }
 
-    /// Of a live job. `follow` makes its groups match.
-    pub(crate) fn respecify(
+    /// Replaces a live job's spec. `update_groups` must make the job's groups match the new spec.
+    pub(crate) fn replace_spec(
         &mut self,
         id: JobId,
         spec: JobSpec,
-        follow: impl FnOnce(&mut Vec<Group>, &JobSpec),
+        update_groups: impl FnOnce(&mut Vec<Group>, &JobSpec),
     ) {
         let Some(job) = self.by_id.get_mut(&id).map(Arc::make_mut) else { return };
-        if let Some((_, bytes)) = self.loads.get_mut(&job.user) {
+        if let Some((_, bytes)) = self.live_by_user.get_mut(&job.user) {
             *bytes = *bytes + spec.launch_bytes() - job.spec.launch_bytes();
         }
-        follow(&mut job.groups, &spec);
+        update_groups(&mut job.groups, &spec);
         job.spec = spec.into();
     }
 
-    /// The launch bytes of the finished jobs that are kept.
+    /// The launch bytes of the finished jobs that have not been purged.
     pub fn finished_bytes(&self) -> usize {
         self.finished_bytes
     }
 
-    /// In the order in which they finished.
+    /// The finished jobs, in the order in which they finished.
     pub fn finished(&self) -> &OrdSet<(Timestamp, JobId)> {
         &self.finished
     }
@@ -311,14 +307,13 @@ impl Jobs {
         self.last_id != JobId::default()
     }
 
-    /// Skips the job ids and the attempts' numbers that a lost stretch of history may have used.
+    /// Skips the job ids and attempt numbers that a lost stretch of history may have used.
     pub(crate) fn skip_ahead(&mut self, ids: u64, attempts: u32) {
         self.last_id.0 = self.last_id.0.saturating_add(ids);
         for id in self.live.clone() {
-            self.get_mut(id)
-                .into_iter()
-                .flat_map(|job| &mut job.groups)
-                .for_each(|group| group.skip_attempts(attempts));
+            if let Some(job) = self.get_mut(id) {
+                job.groups.iter_mut().for_each(|group| group.skip_attempts(attempts));
+            }
         }
     }
 
@@ -331,8 +326,8 @@ impl Jobs {
     }
 
     pub(crate) fn insert(&mut self, mut job: Job) {
-        // One copy of the name serves all the user's jobs.
-        if let Some((user, _)) = self.loads.get_key_value(&job.user) {
+        // All of a user's jobs share one copy of the name, to save memory.
+        if let Some((user, _)) = self.live_by_user.get_key_value(&job.user) {
             job.user = user.clone();
         }
         self.last_id = self.last_id.max(job.id);
@@ -343,10 +338,10 @@ impl Jobs {
             }
             None => {
                 self.live.insert(job.id);
-                self.followers.extend(job.follows.map(|leader| (leader, job.id)));
-                let (jobs, bytes) = self.loads.entry(job.user.clone()).or_default();
-                *jobs = *jobs + 1;
-                *bytes = *bytes + job.spec.launch_bytes();
+                self.index_dependents.extend(job.follows.map(|upstream| (upstream, job.id)));
+                let (jobs, bytes) = self.live_by_user.entry(job.user.clone()).or_default();
+                *jobs += 1;
+                *bytes += job.spec.launch_bytes();
             }
         }
         self.keys.extend(key_entry(&job));
@@ -356,26 +351,28 @@ impl Jobs {
     }
 
     pub(crate) fn finish(&mut self, id: JobId, now: Timestamp) {
-        if let Some(job) = self.get_mut(id) {
-            job.finished_at = Some(now);
-            let user = job.user.clone();
-            let own_bytes = job.spec.launch_bytes();
-            let leader = job.follows;
-            for dependency in std::mem::take(&mut job.awaits) {
-                self.dependents.remove(&(dependency.on, id));
-            }
-            leader.into_iter().for_each(|leader| _ = self.followers.remove(&(leader, id)));
-            self.live.remove(&id);
-            self.finished.insert((now, id));
-            self.finished_bytes += own_bytes;
-            if let Some((jobs @ 2.., bytes)) = self.loads.remove(&user) {
-                self.loads.insert(user, (jobs - 1, bytes - own_bytes));
-            }
+        let Some(job) = self.by_id.get_mut(&id).map(Arc::make_mut) else { return };
+        job.finished_at = Some(now);
+        for dependency in std::mem::take(&mut job.awaits) {
+            self.dependents.remove(&(dependency.on, id));
+        }
+        if let Some(upstream) = job.follows {
+            self.index_dependents.remove(&(upstream, id));
+        }
+        self.live.remove(&id);
+        self.finished.insert((now, id));
+        let launch_bytes = job.spec.launch_bytes();
+        self.finished_bytes += launch_bytes;
+        if let Some((jobs @ 2.., bytes)) = self.live_by_user.remove(&job.user) {
+            self.live_by_user.insert(job.user.clone(), (jobs - 1, bytes - launch_bytes));
         }
     }
 
-    pub(crate) fn followers_of(&self, id: JobId) -> Vec<JobId> {
-        self.followers.range((id, JobId(0))..=(id, JobId(u64::MAX))).map(|(_, follower)| *follower).collect()
+    pub(crate) fn index_dependents_of(&self, id: JobId) -> Vec<JobId> {
+        self.index_dependents
+            .range((id, JobId(0))..=(id, JobId(u64::MAX)))
+            .map(|(_, dependent)| *dependent)
+            .collect()
     }
 
     pub(crate) fn take_dependents(&mut self, id: JobId) -> Vec<JobId> {
@@ -384,7 +381,7 @@ impl Jobs {
     }
 
     /// Drops the job, unless it is live.
-    pub(crate) fn forget(&mut self, id: JobId) {
+    pub(crate) fn purge(&mut self, id: JobId) {
         if let Some(time) = self.get(id).and_then(|job| job.finished_at)
             && let Some(job) = self.by_id.remove(&id)
         {

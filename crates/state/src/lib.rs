@@ -1,15 +1,28 @@
 //! The replicated state machine.
 //!
-//! [`State::apply`] reads no clock, disk or random source, so the same log builds the same state
-//! on every server. It knows nothing of policy: the log holds decisions, and `apply` only checks
-//! that each still stands. Bad input is a [`Rejection`], never a panic, which would strike every
-//! server at once.
+//! [`State::apply`] reads no clock, disk or random source, so the same log builds the same state on every
+//! server. It knows nothing of policy: the log contains decisions, and `apply` only checks that each is still
+//! valid. Bad input gives a [`Rejection`] and never a panic, because a panic would stop every server at once.
 //!
-//! A [`State`] is made of persistent maps. A copy costs a few reference counts, and two versions
-//! can be compared in time proportional to what changed between them, which is how the scheduler
-//! and the agents' sessions follow it.
+//! Servers of two releases apply the same log during an upgrade, so `apply` may change its behaviour only for
+//! a new cluster version. It takes its limits from [`State::limits`]. Its other numbers are in
+//! `constants.rs`.
 //!
-//! Fields marked `#[serde(skip)]` are indexes. They are never stored, and are rebuilt on loading.
+//! A [`State`] is made of persistent maps. A copy costs a few reference counts, and two copies can be
+//! compared in time proportional to what changed between them. The scheduler and the agents' sessions follow
+//! the state by such comparisons.
+//!
+//! Fields marked `#[serde(skip)]` are indexes. They are never stored, and are rebuilt when a snapshot is
+//! read.
+
+/// Returns the error unless the condition is true.
+macro_rules! ensure {
+    ($condition:expr, $error:expr) => {
+        if !$condition {
+            return Err($error);
+        }
+    };
+}
 
 mod adapters;
 mod admission;
@@ -17,7 +30,7 @@ mod apply;
 mod blobs;
 pub mod codec;
 mod command;
-mod finished;
+mod constants;
 mod gpus;
 mod group;
 mod jobs;
@@ -35,26 +48,24 @@ mod tokens;
 mod usage;
 mod views;
 
-pub use adapters::AdapterLease;
-pub use admission::{Admission, AdmissionKey, JobLimit};
+pub use admission::{Admission, AdmissionKey};
 pub use apply::EntryHeader;
 pub use blobs::{Blob, BlobAccess, Blobs, References};
 pub use command::{
     AdapterChange, Change, Command, CommandResult, Decision, Exit, Firing, LeaderEpoch, NodeChange,
     Preemption, Purpose, Reply, Request, Restore, Scale, StoredBlob, TaskPlacement, TokenChoice, Victims,
 };
-pub use finished::AttemptOutcome;
 pub use gpus::{Device, Gpus, WHOLE_GPU, device_count, device_indexes, per_device};
-pub use group::{Attempt, Group, Outputs, Stop, StopCause};
+pub use group::{Attempt, AttemptOutcome, Group, Outputs, Stop, StopCause};
 pub use jobs::{Job, Jobs, UnmetDependency};
 pub use maps::{CompactMap, Id, IdMap};
 pub use nodes::{Drain, DrainStage, Incarnation, Node, NodeSpec, NodeStatus, Nodes, ReadyPeriod};
 pub use nomination::{Claim, Generation, Nomination, Reservation};
 pub use provisioning::{ProvisionFailure, ProvisionStage, ProvisionedNode, Provisioning};
-pub use queues::{ClockId, Queue, QueueTotals, Queues};
+pub use queues::{ClockId, JobLimit, Queue, QueueTotals, Queues};
 pub use rejection::{Rejection, Stale};
 pub use resource_usage::{ResourceUsage, TaskUsage};
 pub use schedules::{Schedule, Schedules};
-pub use state::State;
+pub use state::{AdapterLease, State};
 pub use tokens::{SignIn, Token, Tokens};
 pub use views::AttemptLocation;

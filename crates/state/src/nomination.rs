@@ -1,13 +1,14 @@
-//! Room that is kept for a waiting task.
+//! Resources that are kept for a waiting task: nominations, which follow a preemption, and reservations.
 
 use allot_model::{JobId, NodeId, NominationId, Resources, Rule};
 use serde::{Deserialize, Serialize};
 
-/// How many times something has arrived or ended. A victim's end does not count.
+/// Counts the times that something has arrived or ended. The end of a preemption's victim does not count.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Generation(pub(crate) u64);
 
-/// Until the end of its `era`, the attempt that a claim started yields only to a stronger rule. That is why preemption ends.
+/// The right by which a task preempted others. Until the end of `generation`, the resulting attempt can be
+/// preempted only by a stronger rule. This guarantees that preemption comes to an end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claim {
     pub rule: Rule,
@@ -15,21 +16,24 @@ pub struct Claim {
 }
 
 impl Claim {
-    pub fn protects_in(&self, era: Generation) -> bool {
-        era <= self.generation
+    pub fn protects_in(&self, generation: Generation) -> bool {
+        generation <= self.generation
     }
 
-    /// For a task that has so many times lost room that it had claimed. Lawful claims can go round in a
-    /// circle, and in a busy cluster an era is too short to stop that; each lap now lasts four times longer.
-    pub(crate) fn after_disputes(self, disputes: u32) -> Self {
-        let eras = 4u64.saturating_pow(disputes.saturating_sub(1));
-        Self { generation: Generation(self.generation.0.saturating_add(eras - 1)), ..self }
+    /// Extends the protection for a task that has been preempted `count` times after winning a claim. Valid
+    /// claims can form a cycle, and in a busy cluster one generation is too short to stop that. Each further
+    /// lap therefore takes four times longer.
+    pub(crate) fn after_lost_claims(self, count: u32) -> Self {
+        let generations = 4u64.saturating_pow(count.saturating_sub(1));
+        Self { generation: Generation(self.generation.0.saturating_add(generations - 1)), ..self }
     }
 }
 
-/// The task or gang that was first in turn in a pool, and found no room. Others leave it these nodes as they empty.
+/// Nodes that are set aside, as they empty, for the task or gang that was first in line in a pool and did not
+/// fit.
 ///
-/// It binds only the policy. It is here so that it outlasts a leader, and so that any server can explain it.
+/// Only the policy obeys a reservation. It is in the state so that it outlasts a leader, and so that any
+/// server can explain it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reservation {
     pub job: JobId,
@@ -37,28 +41,29 @@ pub struct Reservation {
     pub nodes: Vec<NodeId>,
 }
 
-/// Room that a claim has won for one waiting task of a group, kept until the victims are gone.
+/// Resources on a node that a claim has won for one waiting task of a group. They are kept for it while its
+/// victims stop.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Nomination {
     pub id: NominationId,
     pub job: JobId,
     pub group: u32,
     pub request: Resources,
-    /// The GPUs that it will have.
+    /// A mask of the GPUs that the task will get.
     pub devices: u64,
     pub claim: Claim,
-    /// It also counts on what the victims of other holds leave over.
-    pub(crate) leans: bool,
-    /// Those that are still live, on any node.
+    /// Whether the task also needs what other nominations' victims leave over.
+    pub(crate) uses_leftovers: bool,
+    /// The number of its victims that are still live, on any node.
     #[serde(skip)]
     pub victims: u32,
-    /// What they use on the hold's own node.
+    /// What those victims use on the nominated node.
     #[serde(skip)]
     pub(crate) covered: Resources,
 }
 
 impl Nomination {
-    /// The idle room that must be kept for it now, since no victim of its own will bring it.
+    /// The idle resources that must be kept for the task now, because its own victims will not free them.
     pub fn need(&self) -> Resources {
         self.request.minus(&self.covered)
     }

@@ -1,4 +1,4 @@
-//! The nodes that providers have been asked for, from the order until they are deleted.
+//! The nodes that providers have been asked for, from the request until they are deleted.
 
 use std::sync::Arc;
 
@@ -6,24 +6,27 @@ use allot_model::{Name, NodeTemplate, Timestamp};
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
+use crate::Stale;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Provisioning {
-    /// Names are never used twice, so a provider may be told anything again.
+    /// The number in the last node's name. Names are never reused, so it is safe to repeat any call to a
+    /// provider.
     pub(crate) last_serial: u64,
-    /// By the name of the node.
+    /// The provisioned nodes, by name.
     pub nodes: OrdMap<Name, ProvisionedNode>,
-    /// By pool, until one of its nodes joins.
+    /// The latest failure of each pool, which is kept until one of the pool's nodes joins.
     pub failures: OrdMap<Name, ProvisionFailure>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProvisionedNode {
     pub pool: Name,
-    /// The one that made it must delete it, whatever the queue file says by then.
+    /// The provider that created the node must also delete it, whatever the queue file says by then.
     pub provider: Name,
     pub template: Arc<NodeTemplate>,
     pub stage: ProvisionStage,
-    /// The log time at which that stage began.
+    /// The log time at which the current stage began.
     pub since: Timestamp,
 }
 
@@ -31,15 +34,15 @@ pub struct ProvisionedNode {
 pub enum ProvisionStage {
     Requested,
     Up,
-    /// Its node is draining.
+    /// The node is draining.
     Retiring,
-    /// It has no node, and may not join. Its provider is yet to delete it.
+    /// The node is not in the cluster and may not join. Its provider has yet to delete it.
     Unwanted,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProvisionFailure {
-    /// In a row.
+    /// The number of consecutive failures.
     pub count: u32,
     pub cause: Name,
     /// The log time before which the pool does not grow.
@@ -48,21 +51,25 @@ pub struct ProvisionFailure {
 
 impl Provisioning {
     pub fn of(&self, pool: &str) -> impl Iterator<Item = (&Name, &ProvisionedNode)> {
-        self.nodes.iter().filter(move |(_, machine)| *machine.pool == *pool)
+        self.nodes.iter().filter(move |(_, provisioned)| *provisioned.pool == *pool)
     }
 
     pub fn count(&self, pool: &str, stage: ProvisionStage) -> u32 {
-        self.of(pool).filter(|(_, machine)| machine.stage == stage).count() as u32
+        self.of(pool).filter(|(_, provisioned)| provisioned.stage == stage).count() as u32
     }
 
     pub(crate) fn is_at(&self, node: &str, stage: ProvisionStage) -> bool {
-        self.nodes.get(node).is_some_and(|machine| machine.stage == stage)
+        self.check_stage(node, stage).is_ok()
+    }
+
+    pub(crate) fn check_stage(&self, node: &str, stage: ProvisionStage) -> Result<&ProvisionedNode, Stale> {
+        self.nodes.get(node).filter(|provisioned| provisioned.stage == stage).ok_or(Stale::StageOver)
     }
 
     pub(crate) fn advance(&mut self, node: &str, stage: ProvisionStage, now: Timestamp) {
-        if let Some(machine) = self.nodes.get_mut(node) {
-            machine.stage = stage;
-            machine.since = now;
+        if let Some(provisioned) = self.nodes.get_mut(node) {
+            provisioned.stage = stage;
+            provisioned.since = now;
         }
     }
 }

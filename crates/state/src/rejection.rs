@@ -1,13 +1,18 @@
-//! Why a command changed nothing. Stored with request ids, so these hold facts and no prose.
+//! Why a command changed nothing. Rejections are stored with request ids, so they contain facts and no prose.
+//!
+//! A message quotes the latest version's limit. During an upgrade that changes a limit, `apply` still
+//! enforces the previous number.
 
-use allot_model::{Digest, JobId, JobRef, Name, QueueId, QueuePath, Resource, TokenId, plural, round_amount};
+use allot_model::{
+    Digest, JobId, JobRef, Name, QueueId, QueuePath, Resource, TokenId, limits, plural, round_amount,
+};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Rejection {
     #[error("the command is malformed")]
     Malformed,
-    #[error("the cluster is already founded")]
+    #[error("the cluster is already initialised")]
     AlreadyBootstrapped,
     #[error("the token is unknown, expired or revoked")]
     UnknownAuthor,
@@ -45,21 +50,22 @@ pub enum Rejection {
     NameInUse(Name),
     #[error("node {node} has live tasks in pool {pool}, so it cannot change its pool")]
     PoolInUse { node: Name, pool: Name },
-    #[error("the cluster has reached its limit of {} live jobs", allot_model::limits::LIVE_JOBS)]
+    #[error("the cluster has reached its limit of {} live jobs", limits::LIVE_JOBS)]
     TooManyJobs,
-    #[error("the cluster has reached its limit of {} nodes", allot_model::limits::NODES)]
+    #[error("the cluster has reached its limit of {} nodes", limits::NODES)]
     TooManyNodes,
-    #[error("the cluster has reached its limit of {} tokens", allot_model::limits::TOKENS)]
+    #[error("the cluster has reached its limit of {} tokens", limits::TOKENS)]
     TooManyTokens,
     #[error("this token, or the whole cluster, has passed the limit on changes in a minute")]
     Overloaded,
-    #[error("the decision is from an earlier reign")]
+    #[error("the decision is from an earlier leader epoch")]
     StaleLeaderEpoch,
     #[error("{user} may not submit to {queue}")]
     MayNotSubmit { user: Name, queue: QueuePath },
     #[error("the placement rules give {0} no queue for this job")]
+    // RENAME: NoQueueMatched
     Unplaced(Name),
-    #[error("the cluster has reached its limit of {} queues", allot_model::limits::QUEUES)]
+    #[error("the cluster has reached its limit of {} queues", limits::QUEUES)]
     TooManyQueues,
     #[error("the cache has no blob {0} that you may use; upload the file itself")]
     NoSuchBlob(Digest),
@@ -72,11 +78,12 @@ pub enum Rejection {
         bytes(*size), bytes(*limit), bytes(*kept)
     )]
     CacheFull { size: u64, kept: u64, limit: u64 },
-    #[error("the file is larger than the limit of {}", bytes(allot_model::limits::BLOB_BYTES))]
+    #[error("the file is larger than the limit of {}", bytes(limits::BLOB_BYTES))]
     BlobTooLarge,
-    #[error("the cache has reached its limit of {} blobs in use", allot_model::limits::BLOBS)]
+    #[error("the cache has reached its limit of {} blobs in use", limits::BLOBS)]
     TooManyBlobs,
     #[error("this cluster has had jobs; restore into new servers, just after `allot cluster init`")]
+    // RENAME: ClusterNotNew
     NotNew,
     #[error("the backup did not arrive whole; is another restore under way?")]
     BackupIncomplete,
@@ -98,9 +105,9 @@ pub enum Rejection {
     NodeUnwanted(Name),
     #[error("priority {asked} is above {most}, the max_priority of queue {queue}")]
     PriorityTooHigh { queue: QueuePath, asked: i32, most: i32 },
-    #[error("{0} has reached the limit of {most} waiting and running jobs for one user; one job can have many tasks", most = allot_model::limits::JOBS_PER_USER)]
+    #[error("{0} has reached the limit of {most} waiting and running jobs for one user; one job can have many tasks", most = limits::JOBS_PER_USER)]
     TooManyJobsOf(Name),
-    #[error("the commands and environments of {0}'s unfinished jobs would pass the limit of {most} for one user", most = bytes(allot_model::limits::LAUNCH_BYTES_PER_USER as u64))]
+    #[error("the commands and environments of {0}'s unfinished jobs would pass the limit of {most} for one user", most = bytes(limits::LAUNCH_BYTES_PER_USER as u64))]
     TooManyBytesOf(Name),
     #[error("a token of this kind may not do that")]
     WrongRole,
@@ -117,20 +124,22 @@ pub enum Rejection {
     #[error(
         "to go index by index with job {job}, which must have one group, each group needs its indexes: {indexes}"
     )]
+    // RENAME: IndexesDiffer
     UnlikeIndexes { job: JobId, indexes: allot_model::Indexes },
     #[error("{user} has no schedule {name}")]
     NoSuchSchedule { user: Name, name: Name },
     #[error(
         "that would pass the limit of {} schedules for a user, or {} in all",
-        allot_model::limits::SCHEDULES_PER_USER,
-        allot_model::limits::SCHEDULES
+        limits::SCHEDULES_PER_USER,
+        limits::SCHEDULES
     )]
     TooManySchedules,
     #[error("the key {key:?} has passed to job {job}; submit this one afresh, from `allot status --spec`")]
+    // RENAME: KeyReused
     KeyPassed { key: Name, job: JobId },
 }
 
-/// Why one part of a decision no longer stands.
+/// Why one part of a decision is no longer valid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stale {
     NotWaiting,
@@ -141,17 +150,17 @@ pub enum Stale {
     NominationGone,
     VictimGone,
     Protected,
-    /// The claimant fits with no victim.
-    Needless,
+    /// The claimant fits without preempting anything.
+    Unnecessary,
     JobLimit,
-    /// The node has been lost since, and may be back.
+    /// The node has been lost since the decision, and may have rejoined.
     ReadyPeriodOver,
-    /// The node fails the task's selector, or has a taint.
-    Unmatched,
+    /// The node does not match the task's selector, or has a taint that the task does not tolerate.
+    SelectorMismatch,
     PartOfAGang,
-    /// A provider's node has moved on.
+    /// The provisioned node has moved to another stage.
     StageOver,
-    /// The schedule has gone, or has had that firing.
+    /// The schedule has been removed, or has already had that firing.
     NotDue,
 }
 

@@ -1,4 +1,4 @@
-//! Recent requests and their answers, so that one sent twice happens once.
+//! The results of recent requests, which make a retried request take effect only once.
 
 use std::time::Duration;
 
@@ -7,56 +7,54 @@ use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use crate::CommandResult;
-
-const KEPT_FOR: Duration = Duration::from_secs(600);
-/// When the table is nearly full, answers go early, but never while their client may still be retrying.
-const KEPT_AT_LEAST: Duration = Duration::from_secs(60);
-/// The most that one entry ages them, so that a leader whose clock jumps cannot double a request.
-const LONGEST_STEP: Duration = Duration::from_secs(5);
-const CAPACITY: usize = 1 << 20;
-/// The most that one author has, so that a flood leaves room for the others.
-const SHARE: usize = CAPACITY / 4 * 3;
-/// So that no single command pays for a long silence.
-const EXPIRED_AT_ONCE: usize = 256;
+use crate::constants::{
+    RESULTS_CAPACITY, RESULTS_EXPIRED_PER_COMMAND, RESULTS_KEPT_AT_LEAST, RESULTS_KEPT_FOR,
+    RESULTS_LONGEST_STEP, RESULTS_PER_AUTHOR,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Requests {
-    /// It runs no faster than log time.
+    /// The time by which results age. It runs no faster than log time.
     clock: Timestamp,
-    answers: OrdMap<RequestId, (Timestamp, TokenId, CommandResult)>,
+    results: OrdMap<RequestId, (Timestamp, TokenId, CommandResult)>,
     #[serde(skip)]
     by_age: OrdSet<(Timestamp, RequestId)>,
-    /// No zeros.
+    /// The number of results for each author. Authors with none are left out.
     #[serde(skip)]
     by_author: OrdMap<TokenId, usize>,
 }
 
 impl Requests {
-    pub(crate) fn answer(&self, id: RequestId) -> Option<&CommandResult> {
-        self.answers.get(&id).map(|(.., answer)| answer)
+    pub(crate) fn result(&self, id: RequestId) -> Option<&CommandResult> {
+        self.results.get(&id).map(|(.., result)| result)
     }
 
     pub(crate) fn is_full_for(&self, author: TokenId) -> bool {
-        self.answers.len() >= CAPACITY || self.by_author.get(&author).is_some_and(|count| *count >= SHARE)
+        self.results.len() >= RESULTS_CAPACITY
+            || self.by_author.get(&author).is_some_and(|count| *count >= RESULTS_PER_AUTHOR)
     }
 
-    pub(crate) fn record(&mut self, id: RequestId, author: TokenId, answer: CommandResult) {
-        self.answers.insert(id, (self.clock, author, answer));
+    pub(crate) fn record(&mut self, id: RequestId, author: TokenId, result: CommandResult) {
+        self.results.insert(id, (self.clock, author, result));
         *self.by_author.entry(author).or_default() += 1;
         self.by_age.insert((self.clock, id));
     }
 
-    pub(crate) fn let_time_pass(&mut self, step: Duration) {
-        self.clock = self.clock + step.min(LONGEST_STEP);
+    pub(crate) fn expire(&mut self, step: Duration) {
+        self.clock = self.clock + step.min(RESULTS_LONGEST_STEP);
         let clock = self.clock;
-        for _ in 0..EXPIRED_AT_ONCE {
-            let kept_for = if self.answers.len() >= SHARE { KEPT_AT_LEAST } else { KEPT_FOR };
+        for _ in 0..RESULTS_EXPIRED_PER_COMMAND {
+            let kept_for = if self.results.len() >= RESULTS_PER_AUTHOR {
+                RESULTS_KEPT_AT_LEAST
+            } else {
+                RESULTS_KEPT_FOR
+            };
             let Some(&(time, id)) = self.by_age.get_min().filter(|(time, _)| clock.since(*time) >= kept_for)
             else {
                 break;
             };
             self.by_age.remove(&(time, id));
-            if let Some((_, author, _)) = self.answers.remove(&id)
+            if let Some((_, author, _)) = self.results.remove(&id)
                 && let Some(count @ 2..) = self.by_author.remove(&author)
             {
                 self.by_author.insert(author, count - 1);
@@ -65,7 +63,9 @@ impl Requests {
     }
 
     pub(crate) fn rebuild_indexes(&mut self) {
-        self.by_age = self.answers.iter().map(|(id, (time, ..))| (*time, *id)).collect();
-        self.answers.values().for_each(|(_, author, _)| *self.by_author.entry(*author).or_default() += 1);
+        self.by_age = self.results.iter().map(|(id, (time, ..))| (*time, *id)).collect();
+        for (_, author, _) in self.results.values() {
+            *self.by_author.entry(*author).or_default() += 1;
+        }
     }
 }

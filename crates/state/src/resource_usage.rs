@@ -1,33 +1,34 @@
-//! What a node, a queue or a user has at stake in one pool.
+//! The resources that a node, a queue, a user or a group uses in one pool.
 
 use allot_model::Resources;
 
+/// One of the three parts of [`ResourceUsage`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Stake {
+pub(crate) enum UsageKind {
     Live,
-    Leaving,
-    Held,
+    Stopping,
+    Nominated,
 }
 
-/// A number of tasks that begin or cease to have a stake.
+/// Adds a number of tasks to one part of the usage, or removes one task from it.
 #[derive(Clone, Copy)]
-pub(crate) enum Entry {
-    Add(Stake, u32),
-    Remove(Stake),
+pub(crate) enum UsageChange {
+    Add(UsageKind, u32),
+    Remove(UsageKind),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ResourceUsage {
     /// The sum of the live attempts.
     pub live: Resources,
-    /// The part of `live` that has been told to stop, and will be gone as soon as a victim would.
+    /// The part of `live` that has been told to stop, and will be gone at least as soon as a victim would.
     pub stopping: Resources,
-    /// For tasks that wait on their victims.
+    /// The sum of the nominations, whose tasks wait for their victims to stop.
     pub nominated: Resources,
 }
 
 impl ResourceUsage {
-    /// What will be in use once those that are leaving have left and the holds have started.
+    /// The usage once the stopping attempts have gone and the nominated tasks have started.
     pub fn projected(&self) -> Resources {
         self.live.minus(&self.stopping).plus(&self.nominated)
     }
@@ -42,23 +43,23 @@ impl ResourceUsage {
         self.live.is_zero() && self.nominated.is_zero() && self.stopping.is_zero()
     }
 
-    pub(crate) fn book(&mut self, entry: Entry, request: &Resources) {
-        match entry {
-            Entry::Add(stake, count) => self.part(stake).add_times(request, count.into()),
-            Entry::Remove(stake) => self.part(stake).subtract(request),
+    pub(crate) fn update(&mut self, change: UsageChange, request: &Resources) {
+        match change {
+            UsageChange::Add(kind, count) => self.part(kind).add_times(request, count.into()),
+            UsageChange::Remove(kind) => self.part(kind).subtract(request),
         }
     }
 
-    fn part(&mut self, stake: Stake) -> &mut Resources {
-        match stake {
-            Stake::Live => &mut self.live,
-            Stake::Leaving => &mut self.stopping,
-            Stake::Held => &mut self.nominated,
+    fn part(&mut self, kind: UsageKind) -> &mut Resources {
+        match kind {
+            UsageKind::Live => &mut self.live,
+            UsageKind::Stopping => &mut self.stopping,
+            UsageKind::Nominated => &mut self.nominated,
         }
     }
 }
 
-/// A group's [`Footprint`], in tasks.
+/// A group's [`ResourceUsage`], counted in tasks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TaskUsage {
     pub live: u32,
@@ -67,16 +68,16 @@ pub struct TaskUsage {
 }
 
 impl TaskUsage {
-    pub(crate) fn book(&mut self, entry: Entry) {
-        let (Entry::Add(stake, _) | Entry::Remove(stake)) = entry;
-        let part = match stake {
-            Stake::Live => &mut self.live,
-            Stake::Leaving => &mut self.stopping,
-            Stake::Held => &mut self.nominated,
+    pub(crate) fn update(&mut self, change: UsageChange) {
+        let (UsageChange::Add(kind, _) | UsageChange::Remove(kind)) = change;
+        let part = match kind {
+            UsageKind::Live => &mut self.live,
+            UsageKind::Stopping => &mut self.stopping,
+            UsageKind::Nominated => &mut self.nominated,
         };
-        *part = match entry {
-            Entry::Add(_, count) => part.saturating_add(count),
-            Entry::Remove(_) => part.saturating_sub(1),
+        *part = match change {
+            UsageChange::Add(_, count) => part.saturating_add(count),
+            UsageChange::Remove(_) => part.saturating_sub(1),
         };
     }
 }

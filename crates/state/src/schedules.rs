@@ -8,19 +8,19 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Schedule {
-    /// Another each time that it is set.
+    /// The id changes each time that the schedule is set, so a firing of an earlier definition is rejected.
     pub id: u64,
     pub owner: Identity,
     pub recurrence: Recurrence,
     pub spec: Arc<JobSpec>,
-    /// By the wall clock.
+    /// The wall-clock time of the next firing.
     pub next: Option<Timestamp>,
     pub runs: u64,
     pub skipped: u64,
     pub last_job: Option<JobId>,
-    /// Its runs that the next must not overlap, as of its last firing.
+    /// The runs that the next run must not overlap, as of the last firing.
     pub(crate) unfinished: Vec<JobId>,
-    /// Why its last firing made no job.
+    /// Why the last firing submitted no job.
     pub last_skip: Option<SkipReason>,
 }
 
@@ -38,7 +38,7 @@ pub enum SkipReason {
 pub struct Schedules {
     pub(crate) last_id: u64,
     by_id: OrdMap<u64, Arc<Schedule>>,
-    /// By user and name.
+    /// The id of each schedule, by user and name.
     #[serde(skip)]
     by_name: OrdMap<(Name, Name), u64>,
     #[serde(skip)]
@@ -51,16 +51,9 @@ impl Schedule {
     }
 
     pub fn view(&self) -> ScheduleView {
-        let Self { recurrence, next, runs, skipped, last_job, last_skip: trouble, owner, .. } = self.clone();
-        ScheduleView {
-            recurrence,
-            user: owner.user,
-            next,
-            runs,
-            skipped,
-            last_job,
-            trouble: trouble.map(|lapse| lapse.to_string()),
-        }
+        let Self { recurrence, next, runs, skipped, last_job, last_skip, owner, .. } = self.clone();
+        let trouble = last_skip.map(|reason| reason.to_string());
+        ScheduleView { recurrence, user: owner.user, next, runs, skipped, last_job, trouble }
     }
 }
 
@@ -73,12 +66,12 @@ impl Schedules {
         self.get(*self.by_name.get(&(user.clone(), name.clone()))?)
     }
 
-    /// By user and name.
+    /// The schedules, in order of user and name.
     pub fn all(&self) -> impl Iterator<Item = &Arc<Schedule>> {
         self.by_name.values().filter_map(|id| self.get(*id))
     }
 
-    /// Each with its next firing, the soonest first.
+    /// The schedules with their next firing times, soonest first.
     pub fn due(&self) -> impl Iterator<Item = (Timestamp, &Arc<Schedule>)> {
         self.due.iter().filter_map(|(time, id)| Some((*time, self.get(*id)?)))
     }
@@ -92,13 +85,15 @@ impl Schedules {
     pub(crate) fn remove(&mut self, id: u64) -> Option<Schedule> {
         let schedule = Arc::unwrap_or_clone(self.by_id.remove(&id)?);
         self.by_name.remove(&schedule.key());
-        schedule.next.into_iter().for_each(|time| _ = self.due.remove(&(time, id)));
+        if let Some(time) = schedule.next {
+            self.due.remove(&(time, id));
+        }
         Some(schedule)
     }
 
     pub(crate) fn rebuild_indexes(&mut self) {
-        std::mem::take(&mut self.by_id)
-            .into_iter()
-            .for_each(|(_, schedule)| self.insert(Arc::unwrap_or_clone(schedule)));
+        for (_, schedule) in std::mem::take(&mut self.by_id) {
+            self.insert(Arc::unwrap_or_clone(schedule));
+        }
     }
 }

@@ -1,24 +1,38 @@
+//! The state's fields, and read access to them.
+
 use std::sync::Arc;
 
+use allot_model::limits::Limits;
 use allot_model::{Filter, Identity, Name, Preempted, RequestId, Role, Timestamp};
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
 use crate::requests::Requests;
+use crate::usage::UsageHistory;
 use crate::{
-    AdapterLease, Admission, Blobs, CommandResult, Generation, Job, Jobs, LeaderEpoch, Nodes, Provisioning,
-    Queues, Reservation, Schedules, Tokens,
+    Admission, Blobs, CommandResult, Generation, Job, Jobs, LeaderEpoch, Nodes, Provisioning, Queues,
+    ReadyPeriod, Reservation, Schedules, Tokens,
 };
 
-/// All that the servers agree on.
+/// The right of one process to act as an adapter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AdapterLease {
+    /// The adapter's heartbeats are tracked like a node's, under a node id that no real node has.
+    pub ready_period: ReadyPeriod,
+    /// A fencing token. The process picks it for this lease, and sends it with every change.
+    pub holder: u64,
+}
+
+/// Everything that the servers agree on.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct State {
-    /// How often the cluster version has been raised from 1.
-    pub(crate) upgrades: u32,
+    /// The cluster version minus one, so that the default state is at version 1.
+    pub(crate) version_minus_one: u32,
     pub(crate) epoch: u64,
-    /// The cluster in which this state was born, if it has been restored in another.
+    /// The id of the cluster that first created this state. It is set once the state is restored into another
+    /// cluster.
     pub(crate) origin: Option<u64>,
-    /// What is added to the log's indexes, so that they go on rising after a restore.
+    /// The offset that is added to log indexes, so that the state's index keeps rising after a restore.
     pub(crate) index_base: u64,
     pub(crate) index: u64,
     pub(crate) stamp: Timestamp,
@@ -29,66 +43,72 @@ pub struct State {
     pub(crate) jobs: Jobs,
     pub(crate) nodes: Nodes,
     pub(crate) provisioning: Provisioning,
-    /// By adapter.
+    /// The current lease of each attached adapter.
     pub(crate) adapter_leases: OrdMap<Name, AdapterLease>,
-    /// By pool.
+    /// The reservations in each pool.
     pub(crate) reservations: OrdMap<Name, Vec<Reservation>>,
     pub(crate) blobs: Blobs,
     pub(crate) tokens: Tokens,
     pub(crate) schedules: Schedules,
-    pub(crate) usage: crate::usage::Usage,
-    /// The latest, oldest first.
+    pub(crate) usage: UsageHistory,
+    /// The most recent preemptions, oldest first.
     pub(crate) preemptions: imbl::Vector<Arc<Preempted>>,
     pub(crate) requests: Requests,
-    /// The pieces of a backup that is being restored.
-    pub(crate) arriving: imbl::Vector<Arc<[u8]>>,
+    /// The pieces received so far of a backup that is being restored.
+    pub(crate) backup_pieces: imbl::Vector<Arc<[u8]>>,
     #[serde(skip)]
     pub(crate) admission: Admission,
 }
 
 impl State {
-    /// The cluster version, which says what may be in the log and what it does.
+    /// The cluster version, which determines what the log may contain and what `apply` does with it.
     pub fn version(&self) -> u32 {
-        self.upgrades.saturating_add(1)
+        self.version_minus_one.saturating_add(1)
+    }
+
+    /// The limits that `apply` enforces at this cluster version.
+    pub fn limits(&self) -> &'static Limits {
+        Limits::at(self.version())
     }
 
     pub fn origin(&self) -> Option<u64> {
         self.origin
     }
 
-    /// Rises with each restore or recovery. It prefixes views and cursors, since the history that was left behind
-    /// may have used the same indexes.
+    /// The restore epoch, which rises with each restore or recovery. Desired states and cursors carry it,
+    /// because the abandoned history may have used the same indexes.
     pub fn epoch(&self) -> u64 {
         self.epoch
     }
 
-    /// The last log entry that this state reflects, counting those of the cluster that it was restored from.
+    /// The index of the last applied log entry. It includes the entries of any cluster that this state was
+    /// restored from.
     pub fn index(&self) -> u64 {
         self.index
     }
 
-    /// The leader's wall clock in the last entry. For showing to people: it can step back.
+    /// The leader's wall clock in the last entry. It can step back, so use it only for display.
     pub fn stamp(&self) -> Timestamp {
         self.stamp
     }
 
-    /// Log time, which timers use. It follows the stamps' steps forward and ignores their steps
-    /// back, so no timer is stranded when a wrong clock is put right.
+    /// Log time, which timers use. It advances when the stamps advance and stays still when they step back,
+    /// so correcting a wrong clock delays no timer.
     pub fn clock(&self) -> Timestamp {
         self.clock
     }
 
-    /// What log time would be in an entry stamped `now`.
+    /// The log time that an entry stamped `now` would have.
     pub fn clock_at(&self, now: Timestamp) -> Timestamp {
         self.clock + now.since(self.stamp)
     }
 
-    /// What the wall clock reads at that log time, for showing to people.
+    /// Converts a log time to wall-clock time, for display.
     pub fn stamp_at(&self, clock: Timestamp) -> Timestamp {
         Timestamp(clock.0.saturating_add(self.stamp.0).saturating_sub(self.clock.0))
     }
 
-    /// The log time at which `apply` next has something to do by itself: a back-off ends, or a drain's deadline passes.
+    /// The log time at which the next back-off ends or the next drain deadline passes.
     pub fn next_timer(&self) -> Option<Timestamp> {
         self.jobs.next_backoff().into_iter().chain(self.nodes.next_deadline().map(|(time, _)| time)).min()
     }
@@ -112,7 +132,8 @@ impl State {
             || identity.role == Role::Adapter && job.adapter.as_ref() == Some(&identity.user)
     }
 
-    /// An admin may name any pool, but is led into none by chance.
+    /// Whether the job may run in the pool. An admin's job may name any pool, but one that names none is
+    /// restricted like anyone's.
     pub fn is_open(&self, pool: &str, job: &Job) -> bool {
         let is_allowed = || self.queues.rules().allows(pool, &job.owner);
         job.spec
@@ -121,7 +142,7 @@ impl State {
             .map_or_else(is_allowed, |named| named == pool && (job.owner.is_admin() || is_allowed()))
     }
 
-    /// What a node must be for a task of this group, by its own word and its queues'.
+    /// The node filter for a group's tasks, which combines the job's own selectors with those of its queues.
     pub fn filter(&self, job: &Job, group: u32) -> Filter {
         job.spec.filter(group, self.queues.ancestors(job.queue).map(|queue| &queue.settings))
     }
@@ -158,7 +179,7 @@ impl State {
         &self.blobs
     }
 
-    /// The latest, oldest first.
+    /// The most recent preemptions, oldest first.
     pub fn preemptions(&self) -> &imbl::Vector<Arc<Preempted>> {
         &self.preemptions
     }
@@ -167,38 +188,43 @@ impl State {
         &self.schedules
     }
 
-    /// What a recent request was told.
+    /// The result of a recent request.
+    // RENAME: request_result
     pub fn answer(&self, id: RequestId) -> Option<&CommandResult> {
-        self.requests.answer(id)
+        self.requests.result(id)
     }
 
     pub fn tokens(&self) -> &Tokens {
         &self.tokens
     }
 
-    /// Notes that the log has reached `index`, perhaps by entries that carry no command.
+    /// Records that the log has reached `index`, perhaps through entries that carry no command.
     pub fn advance_to(&mut self, index: u64) {
         self.index = self.index_base.saturating_add(index);
     }
 
     pub(crate) fn rebuild_indexes(&mut self) {
-        // Its meters have counted these attempts already.
+        // The usage history has already counted the live attempts, so it must not see them being added again.
         let usage = std::mem::take(&mut self.usage);
         self.queues.rebuild_indexes();
-        let holds = self.nodes.rebuild_indexes();
+        let nominations = self.nodes.rebuild_indexes();
         self.tokens.rebuild_indexes();
         self.requests.rebuild_indexes();
         self.jobs.rebuild_indexes();
         self.blobs.rebuild_indexes();
         self.schedules.rebuild_indexes();
-        self.schedules.clone().all().for_each(|schedule| self.keep_blobs_of(&schedule.spec, None));
+        for schedule in self.schedules.clone().all() {
+            self.blobs.retain_inputs(&schedule.spec, None);
+        }
         let jobs = self.jobs.clone();
         jobs.all().values().for_each(|job| self.restore_references(job));
         for job in jobs.live() {
             self.queues.recount(job.queue, None, Some(job.counts()));
             self.admission.add(job, &self.queues);
         }
-        holds.into_iter().for_each(|(node, hold)| self.add_hold(node, hold));
+        for (node, nomination) in nominations {
+            self.add_nomination(node, nomination);
+        }
         for (id, attempt) in jobs.live().flat_map(|job| job.live_attempts()) {
             self.restore_attempt(id, attempt);
         }

@@ -1,10 +1,13 @@
-use std::sync::Arc;
-use std::time::Duration;
+//! Tokens, including the sign-in links and sessions of browsers. Only their hashes are stored.
 
-use allot_model::{Identity, Name, Role, Timestamp, TokenHash, TokenId, TokenTerms, limits};
+use std::sync::Arc;
+
+use allot_model::limits::Limits;
+use allot_model::{Identity, Name, Role, Timestamp, TokenHash, TokenId, TokenTerms};
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
+use crate::constants::{LINK_LIFETIME, SESSION_LIFETIME, SIGN_INS_PER_TOKEN};
 use crate::{Rejection, TokenChoice};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -13,26 +16,21 @@ pub struct Token {
     pub hash: TokenHash,
     pub identity: Identity,
     pub created_at: Timestamp,
-    /// By the wall clock. Log time would not do: one clock that jumped ahead would end every token for good.
+    /// This is wall-clock time. With log time, one clock that jumped ahead would expire every token for good.
     pub expires_at: Option<Timestamp>,
-    /// Those that a node may join.
+    /// The pools that a node with this token may join.
     pub pools: Vec<Name>,
     pub sign_in: Option<SignIn>,
 }
 
-/// Of a token that was made for a browser.
+/// Marks a token that was created for a browser.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SignIn {
-    /// The lasting token that it came from, and ends with.
+    /// The ordinary token that this one came from. Revoking the parent revokes this one too.
     pub parent: TokenId,
-    /// It can only be exchanged for a session, once.
+    /// A link can only be exchanged for a session, and only once.
     pub is_link: bool,
 }
-
-const LINK_LIFETIME: Duration = Duration::from_secs(3600);
-const SESSION_LIFETIME: Duration = Duration::from_secs(7 * 86_400);
-/// Of each kind, for one token. A new one displaces the oldest.
-const SIGN_INS: usize = 32;
 
 impl Token {
     pub fn is_valid_at(&self, now: Timestamp) -> bool {
@@ -47,7 +45,8 @@ impl Token {
         self.identity.is_admin() || self.pools.iter().any(|own| **own == *pool)
     }
 
-    /// An admin's may speak of any; a user's of their own, but for an admin's of that name.
+    /// An admin may manage any token. A user may manage their own tokens, but not an admin's token that has
+    /// the same name.
     pub fn is_managed_by(&self, author: &Identity) -> bool {
         author.is_admin()
             || author.role == Role::User
@@ -95,30 +94,22 @@ impl Tokens {
         hash: TokenHash,
         terms: TokenTerms,
         now: Timestamp,
+        limits: &Limits,
     ) -> Result<TokenId, Rejection> {
         let expires_at = terms.lifetime.map(|lifetime| now + lifetime);
         let pools = terms.pools;
-        self.add(
-            Token {
-                id: TokenId::default(),
-                hash,
-                identity,
-                created_at: now,
-                expires_at,
-                pools,
-                sign_in: None,
-            },
-            now,
-        )
+        let id = TokenId::default();
+        self.add(Token { id, hash, identity, created_at: now, expires_at, pools, sign_in: None }, limits)
     }
 
-    /// Makes a link or a session for `author`, who is used up if it is a link.
+    /// Creates a link or a session for `author`. If `author` is itself a link, it is used up.
     pub(crate) fn sign_in(
         &mut self,
         author: &Arc<Token>,
         hash: TokenHash,
         is_link: bool,
         now: Timestamp,
+        limits: &Limits,
     ) -> Result<Arc<Token>, Rejection> {
         let parent = author.sign_in.map_or(author.id, |it| it.parent);
         let sign_in = Some(SignIn { parent, is_link });
@@ -128,40 +119,34 @@ impl Tokens {
             Some(it) if it.is_link && !is_link => {
                 self.get(parent).ok_or(Rejection::UnknownAuthor)?.expires_at
             }
-            // Or a session could prolong itself for ever.
+            // Otherwise a session could extend itself for ever.
             Some(_) => return Err(Rejection::WrongRole),
         };
-        let own = now + if is_link { LINK_LIFETIME } else { SESSION_LIFETIME };
-        let expires_at = Some(limit.map_or(own, |limit| limit.min(own)));
-        let id =
-            self.add(Token { hash, created_at: now, expires_at, sign_in, ..Token::clone(author) }, now)?;
-        let alike = Vec::from_iter(
-            self.named(&author.identity.user).filter(|token| token.sign_in == sign_in).cloned(),
-        );
-        let spent = alike
-            .iter()
-            .rev()
-            .enumerate()
-            .filter(|(newer, token)| *newer >= SIGN_INS || !token.is_valid_at(now));
-        self.remove(&Vec::from_iter(
-            spent.map(|(_, token)| token).chain(author.is_link().then_some(author)).cloned(),
-        ));
+        let end = now + if is_link { LINK_LIFETIME } else { SESSION_LIFETIME };
+        let expires_at = Some(limit.map_or(end, |limit| limit.min(end)));
+        let token = Token { hash, created_at: now, expires_at, sign_in, ..Token::clone(author) };
+        let id = self.add(token, limits)?;
+        let siblings = self.named(&author.identity.user).filter(|token| token.sign_in == sign_in);
+        for (newer, token) in Vec::from_iter(siblings.cloned()).iter().rev().enumerate() {
+            if newer >= SIGN_INS_PER_TOKEN || !token.is_valid_at(now) {
+                self.remove(token);
+            }
+        }
+        if author.is_link() {
+            self.remove(author);
+        }
         self.get(id).cloned().ok_or(Rejection::UnknownAuthor)
     }
 
-    /// Gives it the next id. Expired tokens are kept, so that their holders can be told, until their room is needed.
-    fn add(&mut self, token: Token, now: Timestamp) -> Result<TokenId, Rejection> {
-        if self.by_hash.contains_key(&token.hash) {
-            return Err(Rejection::TokenExists);
+    /// Adds the token under the next id. Expired tokens are kept until the table is full, so that their users
+    /// can be told that they have expired.
+    fn add(&mut self, token: Token, limits: &Limits) -> Result<TokenId, Rejection> {
+        ensure!(!self.by_hash.contains_key(&token.hash), Rejection::TokenExists);
+        if self.by_id.len() >= limits.tokens {
+            let expired = self.by_id.values().filter(|other| !other.is_valid_at(token.created_at));
+            Vec::from_iter(expired.cloned()).iter().for_each(|other| self.remove(other));
         }
-        if self.by_id.len() >= limits::TOKENS {
-            self.remove(&Vec::from_iter(
-                self.by_id.values().filter(|token| !token.is_valid_at(now)).cloned(),
-            ));
-        }
-        if self.by_id.len() >= limits::TOKENS {
-            return Err(Rejection::TooManyTokens);
-        }
+        ensure!(self.by_id.len() < limits.tokens, Rejection::TooManyTokens);
         self.last_id.0 += 1;
         let token = Arc::new(Token { id: self.last_id, ..token });
         self.by_hash.insert(token.hash, token.clone());
@@ -170,7 +155,8 @@ impl Tokens {
         Ok(self.last_id)
     }
 
-    /// One admin's token that never expires always stays, so that nobody is locked out.
+    /// Refuses to revoke the last admin token that never expires, so that the admins cannot lock themselves
+    /// out.
     pub(crate) fn revoke(
         &mut self,
         author: &Identity,
@@ -178,7 +164,7 @@ impl Tokens {
     ) -> Result<Vec<Arc<Token>>, Rejection> {
         let chosen: Vec<_> = match &choice {
             TokenChoice::Id(id) => self.get(*id).cloned().into_iter().collect(),
-            // A node or an adapter that has the same name is somebody else.
+            // When users revoke their own tokens, a node or an adapter with the same name is not meant.
             TokenChoice::User(user) => {
                 let is_meant = |token: &&Arc<Token>| {
                     *user != author.user || token.identity.person().is_some() && token.is_managed_by(author)
@@ -186,14 +172,11 @@ impl Tokens {
                 self.named(user).filter(is_meant).cloned().collect()
             }
         };
-        if !chosen.iter().all(|token| token.is_managed_by(author)) {
-            return Err(Rejection::NotAdmin);
-        }
+        ensure!(chosen.iter().all(|token| token.is_managed_by(author)), Rejection::NotAdmin);
         let is_lasting = |token: &&Arc<Token>| token.identity.is_admin() && token.expires_at.is_none();
         let lasting = chosen.iter().filter(is_lasting).count();
-        if lasting > 0 && self.by_id.values().filter(is_lasting).nth(lasting).is_none() {
-            return Err(Rejection::LastAdmin);
-        }
+        let is_last = lasting > 0 && self.by_id.values().filter(is_lasting).nth(lasting).is_none();
+        ensure!(!is_last, Rejection::LastAdmin);
         if chosen.is_empty() {
             return Err(match choice {
                 TokenChoice::Id(id) => Rejection::NoSuchToken(id),
@@ -204,33 +187,29 @@ impl Tokens {
             token.sign_in.is_some_and(|it| chosen.binary_search_by_key(&it.parent, |gone| gone.id).is_ok())
         };
         let orphans = Vec::from_iter(self.named(&chosen[0].identity.user).filter(is_orphan).cloned());
-        self.remove(&orphans);
-        self.remove(&chosen);
+        orphans.iter().chain(&chosen).for_each(|token| self.remove(token));
         Ok(chosen.into_iter().filter(|token| !token.is_link()).collect())
     }
 
     pub(crate) fn revoke_node(&mut self, node: &Name) {
-        self.remove(&Vec::from_iter(
-            self.named(node).filter(|token| token.identity.role == Role::Node).cloned(),
-        ));
+        let tokens = self.named(node).filter(|token| token.identity.role == Role::Node);
+        Vec::from_iter(tokens.cloned()).iter().for_each(|token| self.remove(token));
     }
 
-    fn remove(&mut self, tokens: &[Arc<Token>]) {
-        for token in tokens {
-            self.by_id.remove(&token.id);
-            self.by_hash.remove(&token.hash);
-            self.by_name.remove(&(token.identity.user.clone(), token.id));
-        }
+    fn remove(&mut self, token: &Token) {
+        self.by_id.remove(&token.id);
+        self.by_hash.remove(&token.hash);
+        self.by_name.remove(&(token.identity.user.clone(), token.id));
     }
 
     pub(crate) fn skip_ahead(&mut self, ids: u64) {
         self.last_id.0 = self.last_id.0.saturating_add(ids);
     }
 
-    /// Takes on the other's tokens too, under new ids, as far as there is room.
-    pub(crate) fn adopt(&mut self, other: &Self) {
+    /// Adds the tokens of `other` under new ids, as far as the limit allows. Links and sessions are left out.
+    pub(crate) fn adopt(&mut self, other: &Self, limits: &Limits) {
         for token in other.by_id.values().filter(|token| token.sign_in.is_none()) {
-            self.add(Token::clone(token), token.created_at).ok();
+            self.add(Token::clone(token), limits).ok();
         }
     }
 

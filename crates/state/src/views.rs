@@ -1,10 +1,11 @@
-//! The state as clients are shown it.
+//! Read-only projections of the state for clients.
 
 use std::collections::BTreeMap;
 
 use allot_model::{
-    BlobView, DEFAULT_POOL, Digest, DrainView, End, GroupView, Identity, JobView, Name, NodeId, NodeState,
-    NodeView, OutputView, PoolView, Progress, Resources, TaskView, TokenView,
+    BlobView, DEFAULT_POOL, Digest, Dimension, DrainView, End, GroupView, Identity, JobView, Name, NodeId,
+    NodeState, NodeView, OutputView, PoolView, Progress, Resources, TaskView, Timestamp, TokenView,
+    UsageReport,
 };
 
 use crate::group::Phase;
@@ -13,28 +14,28 @@ use crate::{
     UnmetDependency,
 };
 
-/// Where one attempt at a task is or was.
+/// Where one attempt of a task runs or ran.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AttemptLocation {
-    /// It has not started, but may.
+    /// The attempt has not started, but still may.
     Pending,
-    /// The task is finished and never had it.
+    /// The task is finished and never had this attempt.
     Never,
     Live {
         attempt: u32,
         node: NodeId,
     },
-    /// `last` if it finished the task.
+    /// `last` is true if the attempt finished the task.
     Ended {
         outcome: AttemptOutcome,
         last: bool,
     },
-    /// So many attempts came after it that it is no longer on record.
+    /// So many attempts came after this one that it is no longer recorded.
     Forgotten,
 }
 
 impl Job {
-    /// Without its groups.
+    /// The job's view, without its groups.
     pub fn summary(&self) -> JobView {
         JobView {
             id: self.id,
@@ -65,26 +66,21 @@ impl Job {
                 "its dependency was not met: it waited for job {job} to {condition}, and that {ended}"
             ));
         }
-        let limit = self
-            .spec
-            .max_failures
-            .filter(|_| self.gave_up)
-            .map(|most| format!("it reached its max_failures of {most}"));
-        let unreached = self.follows.filter(|_| !self.cancelled && self.progress() == Progress::Cancelled);
-        limit.or(unreached
-            .map(|job| format!("it goes index by index with job {job}, and not all of those succeeded")))
+        if let Some(most) = self.spec.max_failures.filter(|_| self.gave_up) {
+            return Some(format!("it reached its max_failures of {most}"));
+        }
+        let job = self.follows.filter(|_| !self.cancelled && self.progress() == Progress::Cancelled)?;
+        Some(format!("it goes index by index with job {job}, and not all of those succeeded"))
     }
 
     pub fn view(&self, with_commands: bool) -> JobView {
         let groups = self.groups.iter().zip(&self.spec.groups).map(|(group, spec)| GroupView {
             name: spec.name.clone(),
             request: spec.request.clone(),
-            command: spec
-                .launch
-                .as_ref()
-                .filter(|_| with_commands)
-                .map(|launch| launch.command.clone())
-                .unwrap_or_default(),
+            command: match &spec.launch {
+                Some(launch) if with_commands => launch.command.clone(),
+                _ => Vec::new(),
+            },
             tasks: group.counts(),
             started: group.started(),
             indexes: spec.indexes.clone(),
@@ -94,8 +90,8 @@ impl Job {
         JobView { groups: groups.collect(), ..self.summary() }
     }
 
-    /// The tasks from a group and index on, each with its group's position. Looking for those in
-    /// one state passes over whole ranges of the others.
+    /// The tasks from a given group and index on, each with its group's position. With `only`, whole ranges
+    /// of tasks in other states are skipped at once.
     pub fn tasks<'a>(
         &'a self,
         nodes: &'a Nodes,
@@ -109,7 +105,7 @@ impl Job {
         })
     }
 
-    /// In order, the indexes that may be in the state `only`.
+    /// The indexes of the tasks that may be in the state `only`, in order.
     fn indexes(&self, group: u32, from: u32, only: Option<Progress>) -> Box<dyn Iterator<Item = u32> + '_> {
         let tasks = &self.groups[group as usize];
         let count = self.spec.groups[group as usize].count;
@@ -124,17 +120,17 @@ impl Job {
             let ranges = tasks.finished.ranges(from).filter(move |(_, outcome)| outcome.progress() == state);
             Box::new(ranges.flat_map(|(indexes, _)| indexes).chain(unstarted))
         } else {
-            Box::new(tasks.open.range(from..).map(|(index, _)| *index).chain(unstarted))
+            Box::new(tasks.active.range(from..).map(|(index, _)| *index).chain(unstarted))
         }
     }
 
-    /// Of a task that has had no attempt. `None` while it may still run.
+    /// The exit reason of a task that has had no attempt. Returns None while the task may still run.
     fn end_of_unstarted(&self, group: u32, index: u32) -> Option<End> {
         let tasks = &self.groups[group as usize];
         match tasks.finished.get(index) {
-            _ if tasks.open.contains_key(&index) => None,
+            _ if tasks.active.contains_key(&index) => None,
             Some(outcome) if outcome.attempt == 0 => Some(outcome.end),
-            _ if tasks.is_skipped() || !self.cancelled && tasks.is_unreached(index) => {
+            _ if tasks.is_skipped() || !self.cancelled && tasks.is_never_released(index) => {
                 Some(End::DependencyNotMet)
             }
             _ => self.cancelled.then_some(End::Cancelled),
@@ -145,7 +141,7 @@ impl Job {
         self.end_of_unstarted(group, index).map_or(Progress::Waiting, |_| Progress::Cancelled)
     }
 
-    /// The node of each member of a gang that runs, by rank.
+    /// The node of each member of a running gang, in order of rank.
     pub fn gang_nodes(&self, gang: std::ops::Range<u32>) -> impl Iterator<Item = NodeId> {
         let members = gang
             .flat_map(|group| (0..self.spec.groups[group as usize].count).map(move |index| (group, index)));
@@ -165,18 +161,12 @@ impl Job {
             _ => (self.state_of_unstarted(group, index), 0, None, self.end_of_unstarted(group, index)),
         };
         let node = node.and_then(|id| nodes.name_of(id)).cloned();
-        TaskView {
-            group: self.spec.groups[group as usize].name.clone(),
-            index,
-            state,
-            attempt,
-            node,
-            end,
-            values: BTreeMap::new(),
-        }
+        let group = self.spec.groups[group as usize].name.clone();
+        TaskView { group, index, state, attempt, node, end, values: BTreeMap::new() }
     }
 
-    /// Of the attempt with that `number`, or of the latest if it is 0. `None` if there is no such task.
+    /// Locates the attempt with this `number`, or the latest attempt if it is 0. Returns None if there is no
+    /// such task.
     pub fn attempt_location(&self, group: u32, index: u32, number: u32) -> Option<AttemptLocation> {
         self.spec.groups.get(group as usize).filter(|spec| {
             spec.indexes.as_ref().map_or(index < spec.count, |indexes| indexes.contains(index))
@@ -187,7 +177,7 @@ impl Job {
             AttemptLocation::Ended { outcome, last } => (outcome.attempt, last),
             _ => return Some(latest),
         };
-        let number = self.groups[group as usize].across_gap(index, number, latest_number);
+        let number = self.groups[group as usize].skip_restore_gap(index, number, latest_number);
         Some(if number == 0 || number == latest_number {
             latest
         } else if number < latest_number {
@@ -203,11 +193,11 @@ impl Job {
 
     fn latest(&self, group: u32, index: u32) -> AttemptLocation {
         let tasks = &self.groups[group as usize];
-        match (tasks.open.get(&index).map(|task| &task.phase), tasks.finished.get(index)) {
+        match (tasks.active.get(&index).map(|task| &task.phase), tasks.finished.get(index)) {
             (Some(Phase::Live(attempt)), _) => {
                 AttemptLocation::Live { attempt: attempt.number, node: attempt.node }
             }
-            (Some(Phase::Halted(last)), _) => {
+            (Some(Phase::Exited(last)), _) => {
                 AttemptLocation::Live { attempt: last.attempt, node: last.node }
             }
             (Some(Phase::Waiting { last, .. }), _) if last.attempt == 0 => AttemptLocation::Pending,
@@ -232,17 +222,11 @@ impl Node {
     }
 
     pub fn view(&self, state: &State) -> NodeView {
-        let drain = self.drain.as_ref().map(|drain| {
-            let (done, unsaved) = match &drain.stage {
-                DrainStage::Done { unsaved } => (true, unsaved.clone()),
-                DrainStage::Waiting | DrainStage::Stopping => (false, None),
-            };
-            DrainView {
-                deadline: drain.deadline.map(|deadline| state.stamp_at(deadline)),
-                done,
-                unsaved,
-                reason: drain.reason.clone(),
-            }
+        let drain = self.drain.as_ref().map(|drain| DrainView {
+            deadline: drain.deadline.map(|deadline| state.stamp_at(deadline)),
+            done: matches!(drain.stage, DrainStage::Done { .. }),
+            unsaved: if let DrainStage::Done { unsaved } = &drain.stage { unsaved.clone() } else { None },
+            reason: drain.reason.clone(),
         });
         NodeView {
             name: self.spec.name.clone(),
@@ -263,11 +247,20 @@ impl Node {
 }
 
 impl State {
-    /// Cheapest first.
+    /// The usage from the start of the period that contains `since`, including tasks that still run.
+    pub fn usage_report(&self, since: Timestamp, now: Timestamp, by: &[Dimension]) -> UsageReport {
+        let (start, rows) = self.usage.clone().report((since, now), by, &self.queues, &self.nodes);
+        UsageReport { since: self.stamp_at(start), until: self.stamp_at(now), rows }
+    }
+
+    /// The pools, cheapest first.
     pub fn pool_views(&self, viewer: &Identity) -> Vec<PoolView> {
         let rules = self.queues.rules();
-        let named =
-            rules.pools.keys().chain(self.provisioning.nodes.values().map(|machine| &machine.pool)).cloned();
+        let named = rules
+            .pools
+            .keys()
+            .chain(self.provisioning.nodes.values().map(|provisioned| &provisioned.pool))
+            .cloned();
         let mut pools: BTreeMap<Name, (u32, Resources)> =
             named.chain([DEFAULT_POOL.into()]).map(|name| (name, Default::default())).collect();
         for node in self.nodes.all().values() {
@@ -298,7 +291,7 @@ impl State {
         views
     }
 
-    /// Others' labels are not shown.
+    /// Another user's label is shown only if that user made the blob public, or if the viewer is an admin.
     pub fn blob_view(&self, digest: Digest, blob: &Blob, viewer: &Identity) -> BlobView {
         let shown = || blob.grants.values().find(|grant| grant.public || viewer.is_admin());
         let References { jobs, outputs } = self.blobs.references(digest);
@@ -313,7 +306,7 @@ impl State {
         }
     }
 
-    /// From a group and index on, each with its group's position.
+    /// The outputs from a given group and index on, each with its group's position.
     pub fn output_views<'a>(
         &'a self,
         job: &'a Job,
@@ -322,11 +315,8 @@ impl State {
         let groups = job.groups.iter().zip(&job.spec.groups).zip(0..).skip(from.0 as usize);
         groups.flat_map(move |((tasks, spec), at)| {
             tasks.outputs.range(if at == from.0 { from.1 } else { 0 }..).map(move |(index, outputs)| {
-                let missing = spec
-                    .outputs()
-                    .iter()
-                    .zip(0..u64::BITS)
-                    .filter(|(_, bit)| outputs.missing >> bit & 1 == 1);
+                let patterns = spec.outputs().iter().zip(0..u64::BITS);
+                let missing = patterns.filter(|(_, bit)| outputs.missing >> bit & 1 == 1);
                 let view = OutputView {
                     group: spec.name.clone(),
                     index: *index,

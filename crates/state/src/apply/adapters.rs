@@ -1,4 +1,4 @@
-//! An adapter's tenure, and the moves that it makes during one.
+//! Applies changes to adapter leases, and the operations of the adapter that has one.
 
 use std::sync::Arc;
 
@@ -6,17 +6,17 @@ use allot_model::{
     Application, AttemptId, Demand, End, Event, Identity, JobId, JobSpec, MirroredNode, Move, Name,
 };
 
-use super::Step;
-use super::requests::is_sound_job;
-
+use super::submissions::is_valid_job;
+use super::{Applier, failures};
 use crate::{
     AdapterChange, AdapterLease, CommandResult, Group, Job, Node, NodeSpec, NodeStatus, ReadyPeriod,
     Rejection, Reply, Stale, StopCause, TaskPlacement, device_count,
 };
 
-const FROZEN: &str = "its adapter has gone";
+/// The fault that mirrored nodes are given while their adapter is detached. The text is stored in the state.
+const ADAPTER_GONE: &str = "its adapter has gone";
 
-impl Step<'_> {
+impl Applier<'_> {
     pub(super) fn change_adapter(
         &mut self,
         author: &Identity,
@@ -24,106 +24,106 @@ impl Step<'_> {
         change: AdapterChange,
     ) -> CommandResult {
         let adapter = author.adapter().ok_or(Rejection::WrongRole)?;
-        let tenure = self.state.check_adapter_lease(&adapter, holder);
+        let lease = self.state.check_adapter_lease(&adapter, holder);
         match change {
-            AdapterChange::Attach if tenure.is_ok() => {}
+            AdapterChange::Attach if lease.is_ok() => {}
             AdapterChange::Attach if self.state.adapter_lease(&adapter).is_some() => {
                 return Err(Rejection::AdapterBusy(adapter));
             }
             AdapterChange::Attach => {
-                let spell = ReadyPeriod { node: self.state.nodes.spare_id(), since: self.state.index };
-                self.state
-                    .adapter_leases
-                    .insert(adapter.clone(), AdapterLease { ready_period: spell, holder });
-                self.set_frozen(&adapter, false);
+                let ready_period =
+                    ReadyPeriod { node: self.state.nodes.allocate_id(), since: self.state.index };
+                self.state.adapter_leases.insert(adapter.clone(), AdapterLease { ready_period, holder });
+                self.set_detached(&adapter, false);
                 self.events.push(Event::AdapterAttached { adapter });
             }
-            AdapterChange::Detach => tenure.map(|_| self.depose(adapter))?,
-            AdapterChange::Operations(moves) => {
-                tenure?;
-                let refused = moves
-                    .into_iter()
-                    .zip(0..)
-                    .filter_map(|(step, at)| Some((at, self.take_move(author, &adapter, step).err()?)));
-                return Ok(Reply::OperationsApplied { refused: refused.collect() });
+            AdapterChange::Detach => lease.map(|_| self.end_lease(adapter))?,
+            AdapterChange::Operations(operations) => {
+                lease?;
+                let refused =
+                    failures(operations, |operation| self.apply_operation(author, &adapter, operation));
+                return Ok(Reply::OperationsApplied { refused });
             }
         }
         Ok(Reply::Done)
     }
 
-    pub(super) fn lose_adapter(&mut self, spell: ReadyPeriod) -> Result<(), Stale> {
-        let silent = self
-            .state
-            .adapter_leases()
-            .find(|(_, tenure)| tenure.ready_period == spell)
-            .map(|(name, _)| name.clone());
-        silent.map(|adapter| self.depose(adapter)).ok_or(Stale::ReadyPeriodOver)
+    pub(super) fn mark_adapter_lost(&mut self, period: ReadyPeriod) -> Result<(), Stale> {
+        let lost = self.state.adapter_leases().find(|(_, lease)| lease.ready_period == period);
+        let adapter = lost.ok_or(Stale::ReadyPeriodOver)?.0.clone();
+        self.end_lease(adapter);
+        Ok(())
     }
 
-    /// The other system runs on without it, so nothing ends.
-    fn depose(&mut self, adapter: Name) {
+    /// No task ends, because the adapter's own system keeps running them.
+    fn end_lease(&mut self, adapter: Name) {
         self.state.adapter_leases.remove(&adapter);
-        self.set_frozen(&adapter, true);
+        self.set_detached(&adapter, true);
         self.events.push(Event::AdapterGone { adapter });
     }
 
-    fn set_frozen(&mut self, adapter: &Name, frozen: bool) {
-        for node in self.state.nodes.all().clone().values().filter(|node| node.is_of(adapter)) {
-            self.release_holds(node);
-            self.state.nodes.set_fault(node.id, frozen.then(|| FROZEN.into()));
+    fn set_detached(&mut self, adapter: &Name, detached: bool) {
+        for node in self.state.nodes.all().clone().values().filter(|node| node.is_mirrored_by(adapter)) {
+            self.release_nominations_on(node);
+            self.state.nodes.set_fault(node.id, detached.then(|| ADAPTER_GONE.into()));
         }
     }
 
-    fn take_move(&mut self, author: &Identity, adapter: &Name, step: Move) -> Result<(), Rejection> {
-        match step {
+    fn apply_operation(
+        &mut self,
+        author: &Identity,
+        adapter: &Name,
+        operation: Move,
+    ) -> Result<(), Rejection> {
+        match operation {
             Move::Mirror(node) => self.mirror(adapter, node)?,
-            Move::Unmirror(name) => self.unmirror(&*self.own_node(adapter, &name)?, adapter.clone())?,
+            Move::Unmirror(name) => self.unmirror(&*self.mirrored_node(adapter, &name)?, adapter.clone())?,
             Move::Open(application, demand) => self.open(author, adapter, &application, &demand)?,
-            Move::Resize(job, demand) => self.resize(adapter, &*self.own_job(adapter, job)?, &demand)?,
+            Move::Resize(job, demand) => self.resize(adapter, &*self.driven_job(adapter, job)?, &demand)?,
             Move::Adopt { job, group, node } => {
-                self.adopt(&*self.own_job(adapter, job)?, group, &*self.own_node(adapter, &node)?)?
+                self.adopt(&*self.driven_job(adapter, job)?, group, &*self.mirrored_node(adapter, &node)?)?
             }
             Move::End(id, end) => {
-                let node = self.own_job(adapter, id.task.job)?.attempt(id).map(|attempt| attempt.node);
-                node.into_iter().for_each(|node| self.end_attempt(node, id, end));
+                if let Some(node) =
+                    self.driven_job(adapter, id.task.job)?.attempt(id).map(|attempt| attempt.node)
+                {
+                    self.end_attempt(node, id, end);
+                }
             }
             Move::Protect(id, protected) => {
-                self.own_job(adapter, id.task.job).map(|_| self.protect(id, protected))?
+                self.driven_job(adapter, id.task.job).map(|_| self.protect(id, protected))?
             }
-            Move::Close(job) => self.close(&*self.own_job(adapter, job)?),
+            Move::Close(job) => self.close(&*self.driven_job(adapter, job)?),
         }
         Ok(())
     }
 
-    fn own_node(&self, adapter: &Name, name: &Name) -> Result<Arc<Node>, Rejection> {
-        let node = self.state.nodes.named(name).filter(|node| node.is_of(adapter));
+    fn mirrored_node(&self, adapter: &Name, name: &Name) -> Result<Arc<Node>, Rejection> {
+        let node = self.state.nodes.named(name).filter(|node| node.is_mirrored_by(adapter));
         node.cloned().ok_or_else(|| Rejection::NoSuchNode(name.clone()))
     }
 
-    fn own_job(&self, adapter: &Name, id: JobId) -> Result<Arc<Job>, Rejection> {
+    fn driven_job(&self, adapter: &Name, id: JobId) -> Result<Arc<Job>, Rejection> {
         let job = self.state.jobs.get(id).filter(|job| job.is_live() && job.is_driven_by(adapter));
         job.cloned().ok_or(Rejection::NoSuchJob(id.into()))
     }
 
     fn mirror(&mut self, adapter: &Name, node: MirroredNode) -> Result<(), Rejection> {
-        let spec = NodeSpec::mirroring(node, adapter);
+        let spec = NodeSpec::without_agent(node, Some(adapter.clone()));
         let Some(known) = self.state.nodes.named(&spec.name).cloned() else {
             return self.join(spec).map(drop);
         };
-        if !known.is_of(adapter) {
-            return Err(Rejection::NameInUse(spec.name));
-        }
-        if !spec.capacity.is_sound() {
-            return Err(Rejection::Malformed);
-        }
+        ensure!(known.is_mirrored_by(adapter), Rejection::NameInUse(spec.name));
+        ensure!(spec.capacity.is_sound(), Rejection::Malformed);
         if known.spec.pool != spec.pool {
-            // The adapter adopts them again, in the new pool.
+            // The adapter adopts these tasks again in the new pool.
             self.end_all_on(&known, End::Released);
-        } else if known.spec.outdates_holds(&spec) {
-            self.release_holds(&known);
+        } else if known.spec.invalidates_nominations(&spec) {
+            self.release_nominations_on(&known);
         }
-        // With no event, since it changes whenever others' work comes or goes.
-        self.state.nodes.enrol(spec, NodeStatus::Ready { since: self.state.index });
+        // No event is emitted, because a mirrored node changes whenever another scheduler's work starts or
+        // ends on it.
+        self.state.nodes.upsert(spec, NodeStatus::Ready { since: self.state.index });
         self.next_generation();
         Ok(())
     }
@@ -134,7 +134,7 @@ impl Step<'_> {
     }
 
     fn end_all_on(&mut self, node: &Node, end: End) {
-        self.release_holds(node);
+        self.release_nominations_on(node);
         node.attempts.keys().for_each(|attempt| self.end_attempt(node.id, *attempt, end));
     }
 
@@ -148,9 +148,7 @@ impl Step<'_> {
         if let Some(job) = self.state.driven_with_key(adapter, &application.key) {
             return Err(Rejection::KeyInUse { key: application.key.clone(), job: job.id });
         }
-        if application.owner.role != allot_model::Role::User {
-            return Err(Rejection::Malformed);
-        }
+        ensure!(application.owner.role == allot_model::Role::User, Rejection::Malformed);
         self.submit(author, &application.owner, application.spec(demand, adapter).into()).map(drop)
     }
 
@@ -159,44 +157,37 @@ impl Step<'_> {
         if job.cancelled {
             return Ok(());
         }
-        if groups.len() < job.groups.len() {
-            return Err(Rejection::Malformed);
-        }
+        ensure!(groups.len() >= job.groups.len(), Rejection::Malformed);
         for ((new, old), tasks) in groups.iter_mut().zip(&job.spec.groups).zip(&job.groups) {
-            if tasks.live_count() > 0 && new.request != old.request {
-                return Err(Rejection::Malformed);
-            }
+            ensure!(tasks.live_count() == 0 || new.request == old.request, Rejection::Malformed);
             new.count = new.count.max(tasks.started());
         }
-        // It may have started since the adapter last looked.
-        self.respecify(
-            job,
-            JobSpec { gang: job.spec.gang && demand.gang, groups, ..JobSpec::clone(&job.spec) },
-        )
+        // The gang may have started since the adapter last looked, and then the job stays an ordinary one.
+        let gang = job.spec.gang && demand.gang;
+        self.replace_spec(job, JobSpec { gang, groups, ..JobSpec::clone(&job.spec) })
     }
 
-    /// No count may be below the tasks that have started, and no request may change under a live one.
-    fn respecify(&mut self, job: &Job, spec: JobSpec) -> Result<(), Rejection> {
-        if !is_sound_job(&spec) {
-            return Err(Rejection::Malformed);
-        }
-        self.state.jobs.check_growth(job, &spec)?;
+    /// The caller ensures that no count is below the number of started tasks, and that no group with a live
+    /// task changes its request.
+    fn replace_spec(&mut self, job: &Job, spec: JobSpec) -> Result<(), Rejection> {
         let state = &mut *self.state;
-        let mut held = vec![0; spec.groups.len()];
-        let outdated = state.nodes.nominations_of(job.id).filter(|(node, hold)| {
-            let group = &spec.groups[hold.group as usize];
-            let at = hold.group as usize;
-            held[at] += 1;
+        ensure!(is_valid_job(&spec, state.limits()), Rejection::Malformed);
+        state.jobs.check_growth(job, &spec, state.limits())?;
+        let mut nominated = vec![0; spec.groups.len()];
+        let outdated = state.nodes.nominations_of(job.id).filter(|(node, nomination)| {
+            let at = nomination.group as usize;
+            let group = &spec.groups[at];
+            nominated[at] += 1;
             job.spec.gang && spec != *job.spec
-                || group.request != hold.request
-                || held[at] > group.count - job.groups[at].started()
+                || group.request != nomination.request
+                || nominated[at] > group.count - job.groups[at].started()
                 || !node.spec.passes(&group.filter)
         });
-        for hold in Vec::from_iter(outdated.map(|(_, hold)| hold.id)) {
-            state.release_nomination(job.id, hold);
+        for nomination in Vec::from_iter(outdated.map(|(_, nomination)| nomination.id)) {
+            state.release_nomination(job.id, nomination);
         }
         let clock = state.clock;
-        state.jobs.respecify(job.id, spec, |groups: &mut Vec<Group>, spec| {
+        state.jobs.replace_spec(job.id, spec, |groups: &mut Vec<Group>, spec| {
             groups.extend(spec.groups[groups.len()..].iter().map(|group| Group::new(group, clock)));
             groups.iter_mut().zip(&spec.groups).for_each(|(tasks, group)| tasks.resize(group.count, clock));
         });
@@ -205,8 +196,8 @@ impl Step<'_> {
         Ok(())
     }
 
-    /// After its gang has started.
-    pub(super) fn disband(&mut self, id: JobId) {
+    /// Once a driven job's gang has started, its later tasks are scheduled one by one.
+    pub(super) fn clear_gang(&mut self, id: JobId) {
         if let Some(job) = self.state.jobs.get_mut(id).filter(|job| job.spec.driven && job.spec.gang) {
             Arc::make_mut(&mut job.spec).gang = false;
         }
@@ -214,22 +205,20 @@ impl Step<'_> {
 
     fn adopt(&mut self, job: &Job, group: u32, node: &Node) -> Result<(), Rejection> {
         let mut spec = JobSpec { gang: false, ..JobSpec::clone(&job.spec) };
-        let own =
+        let adopting =
             spec.groups.get_mut(group as usize).filter(|_| !job.cancelled).ok_or(Rejection::Malformed)?;
-        own.count += 1;
+        adopting.count += 1;
         let mut gpus =
             Vec::from_iter(node.gpus.of(&node.spec.capacity).map(|gpu| gpu.projected).zip(0..u64::BITS));
         gpus.sort_unstable();
-        let devices = gpus.iter().take(device_count(&own.request)).map(|(_, at)| 1u64 << at).sum();
-        self.respecify(job, spec)?;
+        let devices = gpus.iter().take(device_count(&adopting.request)).map(|(_, at)| 1u64 << at).sum();
+        self.replace_spec(job, spec)?;
         if !job.admitted {
             self.set_admitted(job.id, true);
         }
-        self.begin(
-            TaskPlacement { job: job.id, group, node: node.id, count: 1, devices, nomination: None },
-            None,
-        )
-        .map_err(|_| Rejection::Malformed)
+        let placement =
+            TaskPlacement { job: job.id, group, node: node.id, count: 1, devices, nomination: None };
+        self.start_unchecked(placement, None).map_err(|_| Rejection::Malformed)
     }
 
     fn protect(&mut self, id: AttemptId, protected: bool) {
@@ -238,17 +227,16 @@ impl Step<'_> {
         };
         attempt.protected = protected;
         let is_victim = attempt.stop.is_some_and(|stop| stop.end == End::Preempted);
-        if let Some(StopCause::Preempted { node, hold }) =
+        if let Some(StopCause::Preempted { node, nomination }) =
             attempt.stop_cause.filter(|_| protected && is_victim)
         {
-            self.state.reprieve(id);
-            let claimant = self
-                .state
-                .nodes
-                .get(node)
-                .and_then(|node| node.nominations.iter().find(|it| it.id == hold))
-                .map(|hold| hold.job);
-            claimant.into_iter().for_each(|job| self.state.release_nomination(job, hold));
+            self.state.withdraw_stop(id);
+            let nominations = self.state.nodes.get(node).map_or(&[][..], |node| &node.nominations);
+            if let Some(claimant) =
+                nominations.iter().find(|other| other.id == nomination).map(|found| found.job)
+            {
+                self.state.release_nomination(claimant, nomination);
+            }
         }
         self.next_generation();
     }
@@ -258,7 +246,9 @@ impl Step<'_> {
         let Some(job) = self.state.jobs.get(job.id).filter(|job| job.is_live()).cloned() else { return };
         let mut spec = JobSpec { gang: false, ..JobSpec::clone(&job.spec) };
         spec.groups.iter_mut().zip(&job.groups).for_each(|(group, tasks)| group.count = tasks.started());
-        self.state.jobs.get_mut(job.id).into_iter().for_each(|job| job.open = false);
-        let _ = self.respecify(&job, spec);
+        if let Some(job) = self.state.jobs.get_mut(job.id) {
+            job.open = false;
+        }
+        let _ = self.replace_spec(&job, spec);
     }
 }

@@ -1,12 +1,13 @@
-//! Blobs arriving, and the references that follow jobs.
+//! Applies uploads and evictions, and tracks which jobs refer to which blobs.
 
-use allot_model::{AttemptId, Digest, Event, Identity, JobId, NodeId, Role, Timestamp};
+use allot_model::{Digest, Event, Identity, JobId, Name, Role, Timestamp};
 
-use super::Step;
+use super::Applier;
 use crate::{CommandResult, Job, Outputs, Purpose, Rejection, Reply, State, StoredBlob};
 
 impl State {
-    /// A node uploads what its own tasks leave, and nothing else. The outputs of an attempt that is over do no harm.
+    /// Checks that `author` may upload a blob for this purpose. A node may upload only what its own tasks
+    /// produce. Any node may upload for an attempt that has ended, because such outputs are ignored.
     pub fn check_purpose(&self, author: &Identity, purpose: &Purpose) -> Result<(), Rejection> {
         let is_own = |node| self.nodes.name_of(node).is_some_and(|name| author.speaks_for_node(name));
         let allowed = match *purpose {
@@ -17,7 +18,8 @@ impl State {
                 live.map_or(author.role == Role::Node, |live| is_own(live.node))
             }
         };
-        (allowed || author.is_admin()).then_some(()).ok_or(Rejection::WrongRole)
+        ensure!(allowed || author.is_admin(), Rejection::WrongRole);
+        Ok(())
     }
 
     /// Whether `identity` is a node that has a task with this input.
@@ -35,95 +37,79 @@ impl State {
         })
     }
 
-    /// Takes a job's references again, from a snapshot.
+    /// Rebuilds a job's references to blobs, after a snapshot has been read.
     pub(crate) fn restore_references(&mut self, job: &Job) {
-        for digest in job.spec.blobs().into_iter().filter(|_| job.is_live()) {
-            self.blobs.refer(digest, None, |references| references.jobs += 1);
+        if job.is_live() {
+            self.blobs.retain_inputs(&job.spec, None);
         }
         outputs(job).for_each(|digest| self.blobs.refer(digest, None, |references| references.outputs += 1));
     }
 }
 
-/// What its tasks have left: their files, and what drained nodes saved of their output.
+/// The blobs that a job's tasks have produced: their output files, and the logs that drained nodes saved.
 fn outputs(job: &Job) -> impl Iterator<Item = Digest> {
     let files = job.groups.iter().flat_map(|group| group.outputs.values()).map(|outputs| outputs.digest);
     files.chain(job.logs.values().copied())
 }
 
-impl Step<'_> {
-    pub(super) fn store_blob(
-        &mut self,
-        author: &Identity,
-        StoredBlob { digest, size, limit, purpose }: StoredBlob,
-    ) -> CommandResult {
+impl Applier<'_> {
+    /// Outputs are ignored if their attempt is no longer live, and logs if their job has been purged. A
+    /// retry's outputs, or a later drain's logs, replace the earlier ones.
+    pub(super) fn store_blob(&mut self, author: &Identity, blob: StoredBlob) -> CommandResult {
+        let StoredBlob { digest, size, limit, purpose } = blob;
         let state = &mut *self.state;
         state.check_purpose(author, &purpose)?;
-        state.blobs.check_space(digest, size, limit)?;
+        state.blobs.check_space_within(digest, size, limit, state.limits())?;
         match purpose {
             Purpose::Input { label } => {
                 state.blobs.store(digest, size, (author.user.clone(), label), state.clock)
             }
-
-            Purpose::Logs { job, node } => self.keep_logs(job, node, digest, size),
+            Purpose::Logs { job, node } => {
+                if let Some(name) = state.nodes.name_of(node)
+                    && let Some(job) = state.jobs.get_mut(job)
+                {
+                    let replaced = job.logs.insert(node, digest);
+                    let owner = (job.user.clone(), format!("logs of job {} from {name}", job.id).into());
+                    self.store_output(digest, size, owner, replaced);
+                }
+            }
             Purpose::Outputs { attempt, missing } => {
-                self.keep_outputs(attempt, size, Outputs { attempt: attempt.number, digest, missing })
+                let task = attempt.task;
+                if let Some(job) = state.jobs.get_mut(task.job).filter(|job| job.attempt(attempt).is_some()) {
+                    let outputs = Outputs { attempt: attempt.number, digest, missing };
+                    let replaced = job.groups[task.group as usize].outputs.insert(task.index, outputs);
+                    let owner = (job.user.clone(), format!("outputs of job {}", job.id).into());
+                    self.store_output(digest, size, owner, replaced.map(|outputs| outputs.digest));
+                }
             }
         }
         Ok(Reply::Done)
     }
 
-    /// Those of a superseded attempt are ignored, like its exit. A retry's replace those before.
-    fn keep_outputs(&mut self, attempt: AttemptId, size: u64, outputs: Outputs) {
-        let state = &mut *self.state;
-        let task = attempt.task;
-        let Some(job) = state.jobs.get_mut(task.job).filter(|job| job.attempt(attempt).is_some()) else {
-            return;
-        };
-        let earlier = job.groups[task.group as usize].outputs.insert(task.index, outputs);
-        state.blobs.store(
-            outputs.digest,
-            size,
-            (job.user.clone(), format!("outputs of job {}", job.id).into()),
-            state.clock,
-        );
-        state.blobs.refer(outputs.digest, Some(state.clock), |references| references.outputs += 1);
-        if let Some(earlier) = earlier {
-            state.blobs.refer(earlier.digest, Some(state.clock), |references| references.outputs -= 1);
+    fn store_output(&mut self, digest: Digest, size: u64, owner: (Name, Name), replaced: Option<Digest>) {
+        let State { blobs, clock, .. } = &mut *self.state;
+        blobs.store(digest, size, owner, *clock);
+        blobs.refer(digest, Some(*clock), |references| references.outputs += 1);
+        if let Some(replaced) = replaced {
+            blobs.refer(replaced, Some(*clock), |references| references.outputs -= 1);
         }
     }
 
-    /// Those of a job that is no longer kept are ignored. A later drain's replace those before.
-    fn keep_logs(&mut self, job: JobId, node: NodeId, digest: Digest, size: u64) {
+    /// Removes a finished job, and releases the outputs that were kept for it.
+    pub(super) fn purge(&mut self, id: JobId) {
         let state = &mut *self.state;
-        let Some((job, name)) =
-            state.nodes.name_of(node).and_then(|name| Some((state.jobs.get_mut(job)?, name)))
-        else {
-            return;
-        };
-        let earlier = job.logs.insert(node, digest);
-        let label = format!("logs of job {} from {name}", job.id).into();
-        state.blobs.store(digest, size, (job.user.clone(), label), state.clock);
-        state.blobs.refer(digest, Some(state.clock), |references| references.outputs += 1);
-        if let Some(earlier) = earlier {
-            state.blobs.refer(earlier, Some(state.clock), |references| references.outputs -= 1);
+        if let Some(job) = state.jobs.get(id).filter(|job| !job.is_live()) {
+            outputs(job)
+                .for_each(|digest| state.blobs.refer(digest, None, |references| references.outputs -= 1));
         }
-    }
-
-    /// A finished job's outputs are kept for as long as it is.
-    pub(super) fn forget(&mut self, id: JobId) {
-        let state = &mut *self.state;
-        for digest in state.jobs.get(id).filter(|job| !job.is_live()).into_iter().flat_map(|job| outputs(job))
-        {
-            state.blobs.refer(digest, None, |references| references.outputs -= 1);
-        }
-        state.jobs.forget(id);
+        state.jobs.purge(id);
     }
 
     pub(super) fn evict(&mut self, blobs: Vec<(Timestamp, Digest)>) {
         for (used_at, digest) in blobs {
-            self.events.extend(
-                self.state.blobs.evict(used_at, digest).map(|size| Event::BlobEvicted { digest, size }),
-            );
+            if let Some(size) = self.state.blobs.evict(used_at, digest) {
+                self.events.push(Event::BlobEvicted { digest, size });
+            }
         }
     }
 }

@@ -1,14 +1,15 @@
 //! Jobs that wait for jobs, and groups that wait for groups.
 //!
-//! A dependency is struck off when it is met, so nothing ever waits on a finished job.
+//! A dependency is removed when it is met, so nothing ever waits for a finished job. With `after_each`, each
+//! task waits for the task of the same index in an upstream job or group.
 
 use allot_model::{Dependency, JobId, JobSpec, Name, Progress, TaskCounts, TaskId, Timestamp};
 
-use super::Step;
+use super::Applier;
 use crate::{Group, Job, Rejection, State, UnmetDependency};
 
 impl State {
-    /// A job can name only those that came before it, so jobs never wait in a circle.
+    /// A job can name only jobs that already exist, so dependencies never form a cycle.
     pub(super) fn resolve_after(
         &self,
         spec: &JobSpec,
@@ -20,46 +21,41 @@ impl State {
         spec.after.iter().map(resolve).collect()
     }
 
-    pub(super) fn resolve_leader(&self, spec: &JobSpec, user: &Name) -> Result<Option<JobId>, Rejection> {
-        let Some(leader) = spec.after_each.as_ref().map(|job| self.jobs.find(job, user)).transpose()? else {
-            return Ok(None);
-        };
-        let indexes = leader.spec.groups[0].all_indexes();
-        let is_alike = leader.groups.len() == 1
-            && !leader.spec.driven
+    pub(super) fn resolve_after_each(&self, spec: &JobSpec, user: &Name) -> Result<Option<JobId>, Rejection> {
+        let Some(named) = &spec.after_each else { return Ok(None) };
+        let upstream = self.jobs.find(named, user)?;
+        let indexes = upstream.spec.groups[0].all_indexes();
+        let has_same_indexes = upstream.groups.len() == 1
+            && !upstream.spec.driven
             && spec.groups.iter().all(|group| group.after_each.is_some() || group.all_indexes() == indexes);
-        if is_alike { Ok(Some(leader.id)) } else { Err(Rejection::UnlikeIndexes { job: leader.id, indexes }) }
+        ensure!(has_same_indexes, Rejection::UnlikeIndexes { job: upstream.id, indexes });
+        Ok(Some(upstream.id))
     }
 
-    /// Releases the tasks that waited for this one to succeed.
-    pub(super) fn release_followers(&mut self, task: TaskId) {
-        let is_followed = self
-            .jobs
-            .get(task.job)
-            .is_some_and(|job| job.spec.groups.iter().any(|group| group.after_each == Some(task.group)));
-        let own = is_followed.then_some((task.job, Some(task.group)));
-        for (id, leader) in self.jobs.followers_of(task.job).into_iter().map(|id| (id, None)).chain(own) {
-            self.jobs
-                .get_mut(id)
-                .into_iter()
-                .flat_map(|job| job.following(leader))
-                .for_each(|group| group.release_task(task.index, self.clock));
+    /// Releases the tasks that waited for `task` to succeed.
+    pub(super) fn release_index_dependents(&mut self, task: TaskId) {
+        let Some(job) = self.jobs.get(task.job) else { return };
+        let is_upstream = job.spec.groups.iter().any(|group| group.after_each == Some(task.group));
+        let same_job = is_upstream.then_some((task.job, Some(task.group)));
+        for (id, upstream) in
+            self.jobs.index_dependents_of(task.job).into_iter().map(|id| (id, None)).chain(same_job)
+        {
+            if let Some(job) = self.jobs.get_mut(id) {
+                job.groups_after(upstream).for_each(|group| group.release_task(task.index, self.clock));
+            }
         }
     }
 }
 
 impl Job {
-    /// The groups that go index by index with that one or, with none, with the job that it follows.
-    fn following(&mut self, leader: Option<u32>) -> impl Iterator<Item = &mut Group> {
-        self.groups
-            .iter_mut()
-            .zip(&self.spec.groups)
-            .filter(move |(_, spec)| spec.after_each == leader)
-            .map(|(group, _)| group)
+    /// The groups that wait index by index for the group `upstream`. None means for the job's upstream job.
+    fn groups_after(&mut self, upstream: Option<u32>) -> impl Iterator<Item = &mut Group> {
+        let groups = self.groups.iter_mut().zip(&self.spec.groups);
+        groups.filter(move |(_, spec)| spec.after_each == upstream).map(|(group, _)| group)
     }
 
-    /// After a group has finished: releases those that waited for it, or skips them.
-    pub(super) fn review_groups(&mut self, now: Timestamp) {
+    /// Releases or skips the groups that waited for a group that has now finished.
+    pub(super) fn update_group_dependencies(&mut self, now: Timestamp) {
         let verdict = |groups: &[Group], after: &[Dependency<u32>]| {
             let mut verdicts =
                 after.iter().map(|it| it.condition.is_met_by(groups[it.on as usize].progress()));
@@ -83,14 +79,14 @@ impl Job {
             }
             let leader_of = |at: usize| {
                 Some(&self.groups[self.spec.groups[at].after_each? as usize])
-                    .filter(|leader| leader.progress().is_finished())
+                    .filter(|upstream| upstream.progress().is_finished())
             };
-            let mut following = (0..self.groups.len()).filter(|at| self.groups[*at].is_following());
-            let Some((at, is_skipped)) = following.find_map(|at| Some((at, leader_of(at)?.is_skipped())))
+            let mut after_each = (0..self.groups.len()).filter(|at| self.groups[*at].waits_per_index());
+            let Some((at, is_skipped)) = after_each.find_map(|at| Some((at, leader_of(at)?.is_skipped())))
             else {
                 return;
             };
-            self.groups[at].stop_following();
+            self.groups[at].end_per_index_wait();
             if is_skipped {
                 self.groups[at].skip();
             }
@@ -98,57 +94,53 @@ impl Job {
     }
 }
 
-impl Step<'_> {
-    /// Tells those that wait for a finished job, and so on for each that this ends.
-    pub(super) fn tell_dependents(&mut self, finished: JobId) {
+impl Applier<'_> {
+    /// Notifies the dependents of a finished job, and in turn the dependents of every job that this finishes.
+    pub(super) fn notify_dependents(&mut self, finished: JobId) {
         let mut finished = vec![finished];
         while let Some(id) = finished.pop() {
             let Some(progress) = self.state.jobs.get(id).map(|job| job.progress()) else { continue };
             for dependent in self.state.jobs.take_dependents(id) {
-                finished.extend(self.strike_off(dependent, id, progress).then_some(dependent));
+                finished.extend(self.resolve_dependency(dependent, id, progress).then_some(dependent));
             }
-            for follower in self.state.jobs.followers_of(id) {
-                let Some(job) = self.state.jobs.get_mut(follower) else { continue };
+            for dependent in self.state.jobs.index_dependents_of(id) {
+                let Some(job) = self.state.jobs.get_mut(dependent) else { continue };
                 let before = job.counts();
-                job.following(None).for_each(Group::stop_following);
-                job.review_groups(self.state.clock);
-                finished.extend(self.tally(follower, before).then_some(follower));
+                job.groups_after(None).for_each(Group::end_per_index_wait);
+                job.update_group_dependencies(self.state.clock);
+                finished.extend(self.update_totals(dependent, before).then_some(dependent));
             }
         }
     }
 
-    /// Tells a job that is new, or live again, of all that has happened to what it waits for.
+    /// Brings a new or reopened job up to date with what has already happened to its dependencies.
     pub(super) fn catch_up(&mut self, id: JobId, before: TaskCounts) {
-        let (state, Some(job)) = (&*self.state, self.state.jobs.get(id).cloned()) else { return };
+        let state = &*self.state;
+        let Some(job) = state.jobs.get(id).cloned() else { return };
         let is_finished = |id: &JobId| state.jobs.get(*id).is_some_and(|job| !job.is_live());
         let finished = Vec::from_iter(job.awaits.iter().map(|dependency| dependency.on).filter(is_finished));
-        let leader = job.follows.and_then(|id| state.jobs.get(id)).cloned();
+        let upstream = job.follows.and_then(|id| state.jobs.get(id)).cloned();
         let clock = state.clock;
-        if let Some(now) = self.state.jobs.get_mut(id) {
-            for (group, spec) in
-                now.groups.iter_mut().zip(&job.spec.groups).filter(|(group, _)| group.is_following())
-            {
-                let source = spec
-                    .after_each
-                    .map(|at| &job.groups[at as usize])
-                    .or(leader.as_ref().map(|leader| &leader.groups[0]));
-                source
-                    .into_iter()
-                    .flat_map(Group::succeeded)
-                    .for_each(|index| group.release_task(index, clock));
-                if spec.after_each.is_none() && leader.as_ref().is_none_or(|leader| !leader.is_live()) {
-                    group.stop_following();
+        if let Some(current) = self.state.jobs.get_mut(id) {
+            let groups = current.groups.iter_mut().zip(&job.spec.groups);
+            for (group, spec) in groups.filter(|(group, _)| group.waits_per_index()) {
+                let in_same_job = spec.after_each.map(|at| &job.groups[at as usize]);
+                if let Some(source) = in_same_job.or(upstream.as_ref().map(|upstream| &upstream.groups[0])) {
+                    source.succeeded().for_each(|index| group.release_task(index, clock));
+                }
+                if spec.after_each.is_none() && upstream.as_ref().is_none_or(|upstream| !upstream.is_live()) {
+                    group.end_per_index_wait();
                 }
             }
-            now.review_groups(clock);
+            current.update_group_dependencies(clock);
         }
         drop(job);
         self.recount(id, before);
-        finished.into_iter().for_each(|finished| self.tell_dependents(finished));
+        finished.into_iter().for_each(|finished| self.notify_dependents(finished));
     }
 
-    /// Returns whether that has ended the job.
-    fn strike_off(&mut self, id: JobId, on: JobId, progress: Progress) -> bool {
+    /// Updates job `id` now that job `on` has finished. Returns whether that has finished job `id` too.
+    fn resolve_dependency(&mut self, id: JobId, on: JobId, progress: Progress) -> bool {
         let state = &mut *self.state;
         let Some(job) = state.jobs.get_mut(id).filter(|job| job.is_live()) else { return false };
         let failed =
@@ -157,12 +149,12 @@ impl Step<'_> {
             let before = job.counts();
             job.unmet = Some(UnmetDependency { dependency, progress });
             job.groups.iter_mut().for_each(Group::skip);
-            return self.tally(id, before);
+            return self.update_totals(id, before);
         }
         job.awaits.retain(|dependency| dependency.on != on);
         if job.awaits.is_empty() {
             job.groups.iter_mut().for_each(|group| group.waiting_since = state.clock);
-            job.admitted = state.queues.job_limits(job.queue, &job.user).next().is_none();
+            job.admitted = !state.queues.limits_jobs(job.queue, &job.user);
             state.admission.add(job, &state.queues);
         }
         false

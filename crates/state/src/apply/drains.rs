@@ -1,16 +1,14 @@
-//! Nodes being drained, resumed and removed.
+//! Drains, resumes and removes nodes.
 
 use std::time::Duration;
 
 use allot_model::{End, Event, Identity, Name, NodeId};
 
-use super::Step;
+use super::Applier;
+use crate::constants::DEADLINES_PER_COMMAND;
 use crate::{CommandResult, Drain, DrainStage, Node, NodeChange, ProvisionStage, Rejection, Reply, Stop};
 
-/// So that no single command pays for a great many deadlines that pass together.
-const DEADLINES_AT_ONCE: usize = 16;
-
-impl Step<'_> {
+impl Applier<'_> {
     pub(super) fn change_node(
         &mut self,
         author: &Identity,
@@ -18,9 +16,7 @@ impl Step<'_> {
         change: NodeChange,
         reason: Option<Name>,
     ) -> CommandResult {
-        if !author.is_admin() {
-            return Err(Rejection::NotAdmin);
-        }
+        ensure!(author.is_admin(), Rejection::NotAdmin);
         let node =
             self.state.nodes.named(name).cloned().ok_or_else(|| Rejection::NoSuchNode(name.clone()))?;
         let by = author.user.clone();
@@ -42,25 +38,18 @@ impl Step<'_> {
 
     pub(super) fn drain(&mut self, node: &Node, within: Option<Duration>, by: Name, reason: Option<Name>) {
         let reason = reason.or_else(|| node.drain.as_ref()?.reason.clone());
-        let within = within.or(node
-            .drain
-            .as_ref()
-            .and_then(|drain| drain.deadline)
-            .map(|deadline| deadline.since(self.state.clock)));
-        self.events.push(Event::NodeDraining {
-            node: node.spec.name.clone(),
-            by,
-            deadline: within,
-            reason: reason.clone(),
-        });
-        self.release_holds(node);
+        let earlier_deadline = node.drain.as_ref().and_then(|drain| drain.deadline);
+        let within = within.or(earlier_deadline.map(|deadline| deadline.since(self.state.clock)));
+        let name = node.spec.name.clone();
+        self.events.push(Event::NodeDraining { node: name, by, deadline: within, reason: reason.clone() });
+        self.release_nominations_on(node);
         let deadline = within.map(|within| self.state.clock + within);
         let drain = Drain { since: self.state.index, deadline, stage: DrainStage::Waiting, reason };
         self.state.nodes.set_drain(node.id, Some(drain));
         self.enforce_deadlines();
     }
 
-    /// Tasks that a deadline has told to stop still do.
+    /// Tasks that a drain's deadline has already told to stop still stop.
     fn resume(&mut self, node: &Node, by: Name) {
         if node.drain.is_some() {
             self.events.push(Event::NodeResumed { node: node.spec.name.clone(), by });
@@ -78,15 +67,15 @@ impl Step<'_> {
             tasks => return Err(Rejection::NodeLeased { node: name, tasks }),
         }
         self.events.push(Event::NodeRemoved { node: name, by });
-        self.release_holds(node);
-        self.state.nodes.remove(node.id);
+        self.release_nominations_on(node);
+        self.state.nodes.remove(node.id, self.state.limits());
         self.state.provisioning.advance(&node.spec.name, ProvisionStage::Unwanted, self.state.clock);
         Ok(())
     }
 
     pub(super) fn enforce_deadlines(&mut self) {
         let state = &mut *self.state;
-        for _ in 0..DEADLINES_AT_ONCE {
+        for _ in 0..DEADLINES_PER_COMMAND {
             let due = state.nodes.next_deadline().filter(|(deadline, _)| *deadline <= state.clock);
             let Some(node) = due.and_then(|(_, id)| state.nodes.get(id)).cloned() else { break };
             let stopping = node.drain.clone().map(|drain| Drain { stage: DrainStage::Stopping, ..drain });
@@ -99,7 +88,7 @@ impl Step<'_> {
         }
     }
 
-    /// Word of an earlier drain is ignored, since tasks may have run after it.
+    /// A report about an earlier drain is ignored, because tasks may have run since then.
     pub(super) fn finish_drain(&mut self, id: NodeId, drain: u64, unsaved: Option<Name>) {
         let Some(node) = self.state.nodes.get(id).filter(|node| node.drain_awaiting_logs() == Some(drain))
         else {

@@ -1,19 +1,20 @@
-//! From a command to the next state.
+//! Applies a command to the state. This module dispatches, and each submodule handles one kind of command.
 
+mod accounting;
 mod adapters;
 mod blobs;
-mod books;
 mod dependencies;
 mod drains;
-mod epochs;
+mod exits;
 mod nodes;
 mod preemption;
 mod requests;
+mod restore;
 mod retries;
 mod scaling;
 mod schedules;
 mod starts;
-mod tasks;
+mod submissions;
 mod updates;
 
 use allot_model::{Act, Event, Identity, Name, NodeId, Role, Timestamp, TokenHash, TokenTerms};
@@ -23,7 +24,7 @@ use crate::{
     TaskPlacement,
 };
 
-/// Where a command stands in the log.
+/// The position and time of the log entry that carries a command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EntryHeader {
     pub index: u64,
@@ -32,167 +33,158 @@ pub struct EntryHeader {
 }
 
 impl State {
-    /// Applies one command, and adds what happened to `events`. A rejected command only lets time pass, but that exits
-    /// stand even if their refill is of an earlier reign.
-    pub fn apply(&mut self, moment: EntryHeader, command: Command, events: &mut Vec<Event>) -> CommandResult {
-        self.requests.let_time_pass(moment.stamp.since(self.stamp));
-        self.clock = self.clock_at(moment.stamp);
-        self.stamp = moment.stamp;
-        self.advance_to(moment.index);
-        self.blobs.let_time_pass(self.clock);
-        self.close_usage(self.clock);
-        let mut step = Step { state: self, events };
-        step.end_backoffs();
-        step.enforce_deadlines();
-        step.dispatch(command)
+    /// Applies one command, and adds what happened to `events`. A rejected command only advances time. The
+    /// one exception is that exits take effect even if their refill is from an earlier leader epoch.
+    pub fn apply(&mut self, header: EntryHeader, command: Command, events: &mut Vec<Event>) -> CommandResult {
+        self.requests.expire(header.stamp.since(self.stamp));
+        self.clock = self.clock_at(header.stamp);
+        self.stamp = header.stamp;
+        self.advance_to(header.index);
+        self.blobs.expire(self.clock);
+        self.usage.close_periods(self.clock, &self.queues, &self.nodes);
+        let mut applier = Applier { state: self, events };
+        applier.end_backoffs();
+        applier.enforce_deadlines();
+        applier.dispatch(command)
     }
 
-    /// The state that these exits will leave, in an entry stamped `now`.
+    /// The state that would result from applying these exits in an entry stamped `now`.
     pub fn apply_speculatively(&self, exits: &[(NodeId, Exit)], now: Timestamp) -> Self {
         let mut state = Self { clock: self.clock_at(now), stamp: now, ..self.clone() };
-        let mut step = Step { state: &mut state, events: &mut Vec::new() };
-        exits.iter().for_each(|(node, exit)| step.take_exit(*node, *exit));
+        let mut applier = Applier { state: &mut state, events: &mut Vec::new() };
+        exits.iter().for_each(|(node, exit)| applier.apply_exit(*node, *exit));
         state
     }
 
-    /// What a change would answer, and the state that it would leave.
+    /// The reply that a change would get, and the state that would result.
     pub fn dry_run(&self, author: &Identity, change: Change) -> Result<(Reply, Self), Rejection> {
         let mut state = self.clone();
-        let reply = Step { state: &mut state, events: &mut Vec::new() }.change(author, change)?;
+        let reply = Applier { state: &mut state, events: &mut Vec::new() }.change(author, change)?;
         Ok((reply, state))
     }
 }
 
-/// A state in the middle of one command.
-struct Step<'a> {
+/// The state and the list of events, while one command is being applied.
+struct Applier<'a> {
     state: &'a mut State,
     events: &'a mut Vec<Event>,
 }
 
-impl Step<'_> {
+impl Applier<'_> {
     fn dispatch(&mut self, command: Command) -> CommandResult {
         match command {
-            Command::Bootstrap { admin, token } => self.found(admin, token),
-            Command::Request(request) => self.request(request),
-            Command::Join(spec) => self.join(spec).map(Reply::Joined),
+            Command::Bootstrap { admin, token } => self.bootstrap(admin, token)?,
+            Command::Request(request) => return self.request(request),
+            Command::Join(spec) => return self.join(spec).map(Reply::Joined),
             Command::Exits { exits, refill } => {
-                exits.into_iter().for_each(|(node, exit)| self.take_exit(node, exit));
-                refill.map_or(Ok(Reply::Done), |(leader_epoch, runs)| {
-                    self.dispatch(Command::Decide { leader_epoch, decision: Decision::Plan(runs) })
-                })
+                exits.into_iter().for_each(|(node, exit)| self.apply_exit(node, exit));
+                if let Some((leader_epoch, placements)) = refill {
+                    return self.decide(leader_epoch, Decision::Plan(placements));
+                }
             }
-            Command::NodeRejoined { node, settled } => {
-                self.welcome_back(node, settled);
-                Ok(Reply::Done)
-            }
-            Command::Health { node, fault } => {
-                self.note_fault(node, fault);
-                Ok(Reply::Done)
-            }
-            Command::Drained { node, drain, unsaved } => {
-                self.finish_drain(node, drain, unsaved);
-                Ok(Reply::Done)
-            }
+            Command::NodeRejoined { node, settled } => self.rejoin(node, settled),
+            Command::Health { node, fault } => self.set_fault(node, fault),
+            Command::Drained { node, drain, unsaved } => self.finish_drain(node, drain, unsaved),
             Command::BeginLeaderEpoch { leader } => {
                 self.state.leader_epoch = LeaderEpoch(self.state.index);
                 self.events.push(Event::LeaderElected { leader });
-                Ok(Reply::LeaderEpochBegan(self.state.leader_epoch))
+                return Ok(Reply::LeaderEpochBegan(self.state.leader_epoch));
             }
             Command::RaiseVersion(version) => {
                 if version > self.state.version() {
-                    self.state.upgrades = version - 1;
+                    self.state.version_minus_one = version - 1;
                     self.events.push(Event::VersionRaised { version });
                 }
-                Ok(Reply::Done)
             }
-            Command::Record { act, by } => {
-                self.events.push(Event::Administered { act, by });
-                Ok(Reply::Done)
-            }
-            Command::ConsistencyCheck => Ok(Reply::ConsistencyCheck(self.state.index)),
+            Command::Record { act, by } => self.events.push(Event::Administered { act, by }),
+            Command::ConsistencyCheck => return Ok(Reply::ConsistencyCheck(self.state.index)),
             Command::Recover { skip_ids } => {
-                self.begin_epoch(skip_ids, std::time::Duration::ZERO);
+                self.begin_restore_epoch(skip_ids, std::time::Duration::ZERO);
                 self.events.push(Event::Recovered);
-                Ok(Reply::Done)
             }
-            Command::Decide { leader_epoch, .. } if leader_epoch != self.state.leader_epoch => {
-                Err(Rejection::StaleLeaderEpoch)
-            }
-            Command::Decide { decision, .. } => Ok(self.decide(decision)),
+            Command::Decide { leader_epoch, decision } => return self.decide(leader_epoch, decision),
         }
+        Ok(Reply::Done)
     }
 
-    fn found(&mut self, admin: Name, token: TokenHash) -> CommandResult {
-        if self.state.is_bootstrapped() {
-            let is_repeat = self.state.tokens.find(&token).is_some_and(|token| token.identity.is_admin());
-            return if is_repeat { Ok(Reply::Done) } else { Err(Rejection::AlreadyBootstrapped) };
+    fn bootstrap(&mut self, admin: Name, token: TokenHash) -> Result<(), Rejection> {
+        let state = &mut *self.state;
+        if state.is_bootstrapped() {
+            let is_repeat = state.tokens.find(&token).is_some_and(|token| token.identity.is_admin());
+            return if is_repeat { Ok(()) } else { Err(Rejection::AlreadyBootstrapped) };
         }
         self.events.push(Event::Administered { act: Act::Founded, by: admin.clone() });
         let identity = Identity { user: admin, groups: Vec::new(), role: Role::Admin };
-        self.state
-            .tokens
-            .create(identity, token, TokenTerms::default(), self.state.stamp)
-            .map(|_| Reply::Done)
+        state.tokens.create(identity, token, TokenTerms::default(), state.stamp, state.limits()).map(drop)
     }
 
-    fn decide(&mut self, decision: Decision) -> Reply {
+    fn decide(&mut self, leader_epoch: LeaderEpoch, decision: Decision) -> CommandResult {
+        ensure!(leader_epoch == self.state.leader_epoch, Rejection::StaleLeaderEpoch);
         let mut stale = Vec::new();
         match decision {
-            Decision::Plan(runs) => stale = self.by_gang(&runs, |run| *run, Self::start),
+            Decision::Plan(placements) => {
+                stale = self.by_gang(&placements, |placement| *placement, Self::start)
+            }
             Decision::Preempt(claims) => {
                 stale = self.by_gang(&claims, Preemption::as_placement, Self::preempt)
             }
-            Decision::Scale(steps) => stale = each(steps, |step| self.scale(step)),
+            Decision::Scale(steps) => stale = failures(steps, |step| self.scale(step)),
             Decision::Reserve(changes) => {
                 for (pool, reservations) in changes {
-                    match reservations.is_empty() {
-                        true => self.state.reservations.remove(&pool),
-                        false => self.state.reservations.insert(pool, reservations),
-                    };
+                    if reservations.is_empty() {
+                        self.state.reservations.remove(&pool);
+                    } else {
+                        self.state.reservations.insert(pool, reservations);
+                    }
                 }
             }
-            Decision::Admit(jobs) => stale = each(jobs, |job| self.admit(job)),
-            Decision::ReleaseNominations(holds) => {
-                holds.into_iter().for_each(|(job, hold)| self.state.release_nomination(job, hold))
+            Decision::Admit(jobs) => stale = failures(jobs, |job| self.admit(job)),
+            Decision::ReleaseNominations(nominations) => {
+                for (job, id) in nominations {
+                    self.state.release_nomination(job, id);
+                }
             }
             Decision::Clocks(clocks) => {
-                clocks
-                    .into_iter()
-                    .for_each(|(id, running)| self.state.queues.set_clock(id, running, self.state.clock));
+                for (id, running) in clocks {
+                    self.state.queues.set_clock(id, running, self.state.clock);
+                }
             }
             Decision::Retire(queues) => {
                 let retired = queues.into_iter().filter_map(|queue| self.state.queues.retire(queue));
                 self.events.extend(retired.map(|queue| Event::QueueRemoved { queue }));
             }
-            Decision::MarkLost(spells) => stale = each(spells, |spell| self.lose(spell)),
+            Decision::MarkLost(periods) => stale = failures(periods, |period| self.mark_lost(period)),
             Decision::Expire(attempts) => attempts.into_iter().for_each(|attempt| self.expire(attempt)),
-            Decision::PurgeJobs(jobs) => jobs.into_iter().for_each(|job| self.forget(job)),
+            Decision::PurgeJobs(jobs) => jobs.into_iter().for_each(|job| self.purge(job)),
             Decision::Evict(blobs) => self.evict(blobs),
-            Decision::Fire(firings) => stale = each(firings, |firing| self.fire(firing)),
+            Decision::Fire(firings) => stale = failures(firings, |firing| self.fire(firing)),
             Decision::Tick => {}
         }
-        Reply::Decided { stale }
+        Ok(Reply::Decided { stale })
     }
 
-    /// As [`each`], but the parts for one gang are taken together.
+    /// Like [`failures`], except that the consecutive parts for one gang are applied together and share one
+    /// outcome.
     fn by_gang<T>(
         &mut self,
         parts: &[T],
-        run: fn(&T) -> TaskPlacement,
-        take: fn(&mut Self, &[T]) -> Result<(), Stale>,
+        placement: fn(&T) -> TaskPlacement,
+        apply: fn(&mut Self, &[T]) -> Result<(), Stale>,
     ) -> Vec<(u32, Stale)> {
-        let units: Vec<_> = parts.chunk_by(|a, b| self.state.in_one_gang(run(a), run(b))).collect();
-        let outcomes = units.into_iter().flat_map(|unit| std::iter::repeat_n(take(self, unit), unit.len()));
-        each(outcomes.collect(), |outcome| outcome)
+        let units: Vec<_> =
+            parts.chunk_by(|a, b| self.state.in_one_gang(placement(a), placement(b))).collect();
+        let outcomes = units.into_iter().flat_map(|unit| std::iter::repeat_n(apply(self, unit), unit.len()));
+        failures(outcomes.collect(), |outcome| outcome)
     }
 
-    /// Notes that something has arrived or ended, so that what claims have won is open to dispute again.
+    /// Records that something has arrived or ended. This ends the protection of attempts that were started by
+    /// a claim.
     fn next_generation(&mut self) {
         self.state.generation.0 += 1;
     }
 }
 
-/// Takes each part of a decision, and returns those that no longer stood.
-fn each<T>(parts: Vec<T>, mut take: impl FnMut(T) -> Result<(), Stale>) -> Vec<(u32, Stale)> {
-    parts.into_iter().zip(0..).filter_map(|(part, at)| Some((at, take(part).err()?))).collect()
+/// Applies each part in order, and returns the errors with their positions.
+fn failures<T, E>(parts: Vec<T>, mut apply: impl FnMut(T) -> Result<(), E>) -> Vec<(u32, E)> {
+    parts.into_iter().zip(0..).filter_map(|(part, at)| Some((at, apply(part).err()?))).collect()
 }

@@ -1,33 +1,33 @@
-//! Nodes joining, being lost and coming back.
+//! Nodes joining, being lost and rejoining. A node that has crashed and one behind a network partition are
+//! both lost.
 
-use allot_model::{AttemptId, End, Event, Name, NodeId, limits};
+use allot_model::{AttemptId, End, Event, Name, NodeId};
 
-use super::Step;
+use super::Applier;
 use crate::{Node, NodeSpec, NodeStatus, ProvisionStage, ReadyPeriod, Rejection, Stale, Stop};
 
-impl Step<'_> {
+impl Applier<'_> {
     pub(super) fn join(&mut self, spec: NodeSpec) -> Result<NodeId, Rejection> {
-        if !spec.capacity.is_sound() {
-            return Err(Rejection::Malformed);
-        }
-        if self.state.provisioning.is_at(&spec.name, ProvisionStage::Unwanted) {
-            return Err(Rejection::NodeUnwanted(spec.name));
-        }
-        let standing = match self.state.nodes.named(&spec.name).cloned() {
-            None if self.state.nodes.all().len() >= limits::NODES => return Err(Rejection::TooManyNodes),
+        ensure!(spec.capacity.is_sound(), Rejection::Malformed);
+        let is_unwanted = self.state.provisioning.is_at(&spec.name, ProvisionStage::Unwanted);
+        ensure!(!is_unwanted, Rejection::NodeUnwanted(spec.name));
+        let status = match self.state.nodes.named(&spec.name).cloned() {
+            None if self.state.nodes.all().len() >= self.state.limits().nodes => {
+                return Err(Rejection::TooManyNodes);
+            }
             None => NodeStatus::Ready { since: self.state.index },
             Some(known) if *known.spec == spec => return Ok(known.id),
             Some(known) if known.spec.incarnation == spec.incarnation && known.spec.adapter.is_none() => {
                 if known.spec.pool != spec.pool && !known.usage.is_empty() {
                     return Err(Rejection::PoolInUse { node: spec.name, pool: known.spec.pool.clone() });
                 }
-                if known.spec.outdates_holds(&spec) {
-                    self.release_holds(&known);
+                if known.spec.invalidates_nominations(&spec) {
+                    self.release_nominations_on(&known);
                 }
                 known.status
             }
             Some(known) if known.excludes(&spec) => return Err(Rejection::NameInUse(spec.name)),
-            // It is lost, and has no attempts.
+            // The known node is lost and has no attempts, so another incarnation may take its name.
             Some(known) => {
                 self.state.nodes.set_fault(known.id, None);
                 NodeStatus::Ready { since: self.state.index }
@@ -35,16 +35,16 @@ impl Step<'_> {
         };
         self.next_generation();
         self.events.push(Event::NodeJoined { node: spec.name.clone() });
-        self.deliver(&spec);
-        Ok(self.state.nodes.enrol(spec, standing))
+        self.mark_provisioned(&spec);
+        Ok(self.state.nodes.upsert(spec, status))
     }
 
-    pub(super) fn lose(&mut self, spell: ReadyPeriod) -> Result<(), Stale> {
-        let node = self.state.nodes.get(spell.node).filter(|node| node.ready_period() == Some(spell));
-        let Some(node) = node.cloned() else { return self.lose_adapter(spell) };
+    pub(super) fn mark_lost(&mut self, period: ReadyPeriod) -> Result<(), Stale> {
+        let node = self.state.nodes.get(period.node).filter(|node| node.ready_period() == Some(period));
+        let Some(node) = node.cloned() else { return self.mark_adapter_lost(period) };
         self.events.push(Event::NodeLost { node: node.spec.name.clone() });
         self.lose_attempts(&node);
-        self.state.nodes.set_standing(node.id, NodeStatus::Lost { index: self.state.index });
+        self.state.nodes.set_status(node.id, NodeStatus::Lost { index: self.state.index });
         Ok(())
     }
 
@@ -56,19 +56,20 @@ impl Step<'_> {
         }
     }
 
-    /// A node that settled at a view from before its loss may still run what has since started elsewhere.
-    pub(super) fn welcome_back(&mut self, id: NodeId, settled: u64) {
+    /// `settled` must not be from before the loss, or the node may still run tasks that have since restarted
+    /// elsewhere.
+    pub(super) fn rejoin(&mut self, id: NodeId, settled: u64) {
         if let Some(node) = self.state.nodes.get(id)
             && matches!(node.status, NodeStatus::Lost { index } if index <= settled)
             && node.attempts.is_empty()
         {
             self.events.push(Event::NodeReturned { node: node.spec.name.clone() });
-            self.state.nodes.set_standing(id, NodeStatus::Ready { since: self.state.index });
+            self.state.nodes.set_status(id, NodeStatus::Ready { since: self.state.index });
             self.next_generation();
         }
     }
 
-    pub(super) fn note_fault(&mut self, id: NodeId, fault: Option<Name>) {
+    pub(super) fn set_fault(&mut self, id: NodeId, fault: Option<Name>) {
         let Some(known) = self.state.nodes.get(id).filter(|node| node.fault != fault).cloned() else {
             return;
         };
@@ -77,18 +78,21 @@ impl Step<'_> {
             Some(cause) => Event::NodeFaulty { node, cause },
             None => Event::NodeRecovered { node },
         });
-        self.release_holds(&known);
+        self.release_nominations_on(&known);
         self.state.nodes.set_fault(id, fault);
     }
 
-    pub(super) fn release_holds(&mut self, node: &Node) {
+    pub(super) fn release_nominations_on(&mut self, node: &Node) {
         self.next_generation();
-        node.nominations.iter().for_each(|hold| self.state.release_nomination(hold.job, hold.id));
+        node.nominations
+            .iter()
+            .for_each(|nomination| self.state.release_nomination(nomination.job, nomination.id));
     }
 
-    /// One that runs under a lease stays live, until its agent reports it gone or it is expired.
+    /// An attempt that runs under a lease stays live until its agent reports that it has gone, or the leader
+    /// expires it.
     fn lose_attempts(&mut self, node: &Node) {
-        self.release_holds(node);
+        self.release_nominations_on(node);
         for attempt in node.attempts.keys() {
             match self.state.jobs.spec_of(*attempt).filter(|spec| spec.lease.is_some()) {
                 Some(spec) => self.state.stop(*attempt, Stop { end: End::NodeLost, grace: spec.grace }, None),

@@ -1,15 +1,14 @@
-//! Victims being told to stop, and the holds that keep their room.
+//! Stops the victims of a preemption, and records the nomination that keeps their resources for the claimant.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use allot_model::{End, Event, JobId, NodeId, NominationId, Preempted, Resources, Rule};
 
-use super::Step;
-use crate::resource_usage::{Entry, Stake};
-use crate::{Claim, Device, Nomination, Preemption, ResourceUsage, Stale, State, Stop, StopCause, Victims};
-
-const PREEMPTIONS_KEPT: usize = 1000;
+use super::Applier;
+use crate::constants::PREEMPTIONS_KEPT;
+use crate::resource_usage::{UsageChange, UsageKind};
+use crate::{Claim, Device, Nomination, Preemption, Stale, State, Stop, StopCause, Victims};
 
 impl State {
     fn check_victims(&self, claim: &[Preemption], observed: bool) -> Result<(), Stale> {
@@ -17,67 +16,55 @@ impl State {
         let mut gangs = BTreeMap::new();
         for victim in claim.iter().flat_map(Preemption::attempts) {
             let job = self.jobs.get(victim.task.job).ok_or(Stale::VictimGone)?;
-            if job.attempt(victim).is_none_or(|attempt| attempt.stop_cause.is_some()) || !seen.insert(victim)
-            {
-                return Err(Stale::VictimGone);
-            }
-            if job.attempt(victim).is_some_and(|attempt| attempt.protected)
-                || self.queues.get(job.queue).is_none_or(|queue| {
-                    let settings = queue.settings.preemption;
-                    !settings.preemptable || settings.observe_only && !observed
-                })
-            {
-                return Err(Stale::Protected);
-            }
+            let attempt = job.attempt(victim).ok_or(Stale::VictimGone)?;
+            ensure!(attempt.stop_cause.is_none() && seen.insert(victim), Stale::VictimGone);
+            let settings = self.queues.get(job.queue).ok_or(Stale::Protected)?.settings.preemption;
+            let is_allowed = settings.preemptable && (observed || !settings.observe_only);
+            ensure!(is_allowed && !attempt.protected, Stale::Protected);
             gangs.extend(job.spec.gang_of(victim.task.group).map(|gang| ((job.id, gang.start), (job, gang))));
         }
         let mut members = gangs.into_values().flat_map(|(job, gang)| job.attempts_in(gang));
-        if members.any(|(id, attempt)| attempt.stop_cause.is_none() && !seen.contains(&id)) {
-            return Err(Stale::PartOfAGang);
-        }
-        if seen.is_empty() { Err(Stale::Needless) } else { Ok(()) }
+        let is_whole = members.all(|(id, attempt)| attempt.stop_cause.is_some() || seen.contains(&id));
+        ensure!(is_whole, Stale::PartOfAGang);
+        if seen.is_empty() { Err(Stale::Unnecessary) } else { Ok(()) }
     }
 
-    /// Whether the claimant will be able to start once all that is leaving has left.
-    fn check_hold(&self, node: NodeId, hold: &Nomination) -> Result<(), Stale> {
-        let (job, node, pool) = self.site(hold.job, hold.group, node)?;
+    /// Checks that the claimant will be able to start once every stopping attempt has gone.
+    fn check_nomination(&self, node: NodeId, nomination: &Nomination) -> Result<(), Stale> {
+        let (job, node, pool) = self.check_eligible(nomination.job, nomination.group, node)?;
         let mut others = node.gpus.clone();
-        others.update(hold.devices, &hold.request, |device, amount| device.projected -= amount);
-        if !node.usage.projected().of_those_in(&hold.request).fits_in(&node.spec.capacity)
-            || !node.has_settled_slots()
-            || !others.can_give(hold.devices, &hold.request, &node.spec.capacity, Device::free_after_stops)
-        {
-            return Err(Stale::InsufficientResources);
-        }
-        let others = |footprint: &ResourceUsage| footprint.projected().minus(&hold.request);
+        others.update(nomination.devices, &nomination.request, |device, amount| device.projected -= amount);
+        let capacity = &node.spec.capacity;
+        let fits = node.usage.projected().of_those_in(&nomination.request).fits_in(capacity)
+            && node.projected_tasks() <= node.slots()
+            && others.can_give(nomination.devices, &nomination.request, capacity, Device::free_after_stops);
+        ensure!(fits, Stale::InsufficientResources);
         self.queues
-            .cap_passed(job, pool, &hold.request, others)
-            .map_or(Ok(()), |queue| Err(Stale::OverCap(queue)))
+            .check_caps(job, pool, &nomination.request, |usage| usage.projected().minus(&nomination.request))
     }
 }
 
-impl Step<'_> {
-    /// Of one task, or of each member of a gang. It takes effect whole or not at all, so nobody is stopped for a
-    /// start that cannot happen.
+impl Applier<'_> {
+    /// Preempts for one task, or for each member of a gang. It takes effect whole or not at all, so no victim
+    /// is stopped for a start that cannot happen.
     pub(super) fn preempt(&mut self, claim: &[Preemption]) -> Result<(), Stale> {
         let observed = claim.iter().any(|preemption| preemption.observed);
-        if claim.iter().any(|preemption| preemption.observed != observed) {
-            return Err(Stale::PartOfAGang);
-        }
+        ensure!(claim.iter().all(|preemption| preemption.observed == observed), Stale::PartOfAGang);
         self.state.check_victims(claim, observed)?;
         if !observed {
             // Something else may have ended since the victims were chosen.
             match self.state.check_start(&Vec::from_iter(claim.iter().map(Preemption::as_placement))) {
-                Ok(()) => return Err(Stale::Needless),
+                Ok(()) => return Err(Stale::Unnecessary),
                 Err(Stale::InsufficientResources | Stale::OverCap(_)) => {}
                 Err(stale) => return Err(stale),
             }
             let rules =
                 claim.iter().flat_map(|preemption| &preemption.victims).map(|victims| victims.grounds.rule);
-            let rule = rules.max_by_key(|rule| rule.strength()).ok_or(Stale::Needless)?;
-            // Trying it on a copy is cheap, and cannot disagree with doing it.
+            let rule = rules.max_by_key(|rule| rule.strength()).ok_or(Stale::Unnecessary)?;
+            // Applying it to a copy is cheap, and unlike a separate check it cannot disagree with the real
+            // change.
             let mut after = self.state.clone();
-            claim.iter().try_for_each(|preemption| after.displace(preemption, rule))?;
+            claim.iter().try_for_each(|preemption| after.stop_victims(preemption, rule))?;
             *self.state = after;
         }
         for preemption in claim {
@@ -92,7 +79,8 @@ impl Step<'_> {
         for &id in &victims.attempts {
             let Some(job) = state.jobs.get_mut(id.task.job) else { continue };
             let Some(attempt) = job.attempt_mut(id) else { continue };
-            // What is only observed goes on being a victim, round after round, but is told of once.
+            // With `observe_only`, the same attempt is chosen round after round, but it is recorded only
+            // once.
             if preemption.observed && std::mem::replace(&mut attempt.observed, true) {
                 continue;
             }
@@ -112,7 +100,7 @@ impl Step<'_> {
                 grounds: victims.grounds.clone(),
                 observed: preemption.observed,
             });
-            job.remember(record.clone());
+            job.record_preemption(record.clone());
             if state.preemptions.len() >= PREEMPTIONS_KEPT {
                 state.preemptions.pop_front();
             }
@@ -123,64 +111,73 @@ impl Step<'_> {
 }
 
 impl State {
-    /// Stops the victims and holds their room. After an error, the state is of no use.
-    fn displace(&mut self, preemption: &Preemption, rule: Rule) -> Result<(), Stale> {
+    /// Stops the victims and adds the nomination. After an error the state is half changed, and must be
+    /// discarded.
+    fn stop_victims(&mut self, preemption: &Preemption, rule: Rule) -> Result<(), Stale> {
         let Preemption { job: id, group, node: node_id, devices, .. } = *preemption;
-        let (job, node, _) = self.site(id, group, node_id)?;
+        let (job, node, _) = self.check_eligible(id, group, node_id)?;
         let request = job.spec.groups[group as usize].request.clone();
-        let mut own_room = node.free();
+        let mut available = node.free();
         for victim in preemption.attempts().filter(|victim| node.attempts.contains_key(victim)) {
-            own_room.add(self.jobs.spec_of(victim).map_or(&Resources::ZERO, |spec| &spec.request));
+            available.add(self.jobs.spec_of(victim).map_or(&Resources::ZERO, |spec| &spec.request));
         }
-        let hold = Nomination {
-            id: self.nodes.next_hold_id(),
+        let nomination = Nomination {
+            id: self.nodes.next_nomination_id(),
             job: id,
             group,
-            leans: !request.fits_in(&own_room),
+            uses_leftovers: !request.fits_in(&available),
             request,
             devices,
             claim: Claim { rule, generation: self.generation },
             victims: 0,
             covered: Resources::ZERO,
         };
-        let departure = StopCause::Preempted { node: node_id, hold: hold.id };
-        self.add_hold(node_id, hold.clone());
+        let cause = StopCause::Preempted { node: node_id, nomination: nomination.id };
+        self.add_nomination(node_id, nomination.clone());
         for victims in &preemption.victims {
             let stop = Stop { end: End::Preempted, grace: victims.grace };
-            victims.attempts.iter().for_each(|victim| self.stop(*victim, stop, Some(departure)));
+            victims.attempts.iter().for_each(|victim| self.stop(*victim, stop, Some(cause)));
         }
-        self.check_hold(node_id, &hold)
+        self.check_nomination(node_id, &nomination)
     }
 
-    /// A gang's holds are of no use without each other.
+    /// Releases a nomination, and the others of its gang, which are useless without it.
     pub(super) fn release_nomination(&mut self, job: JobId, id: NominationId) {
-        let gang = self.remove_hold(job, id).and_then(|hold| self.jobs.get(job)?.spec.gang_of(hold.group));
-        let Some(gang) = gang else { return };
-        let fellows = self.nodes.nominations_of(job).filter(|(_, hold)| gang.contains(&hold.group));
-        Vec::from_iter(fellows.map(|(_, hold)| hold.id))
-            .into_iter()
-            .for_each(|id| drop(self.remove_hold(job, id)));
+        let Some(removed) = self.remove_nomination(job, id) else { return };
+        let Some(gang) = self.jobs.get(job).and_then(|job| job.spec.gang_of(removed.group)) else { return };
+        let members = self.nodes.nominations_of(job).filter(|(_, member)| gang.contains(&member.group));
+        for id in Vec::from_iter(members.map(|(_, member)| member.id)) {
+            self.remove_nomination(job, id);
+        }
     }
 
-    /// After the queue file has changed: gives up the holds on nodes that their tasks may no longer use.
-    pub(super) fn release_forbidden_holds(&mut self) {
+    pub(super) fn release_nominations_of(&mut self, job: JobId) {
+        for id in Vec::from_iter(self.nodes.nominations_of(job).map(|(_, nomination)| nomination.id)) {
+            self.remove_nomination(job, id);
+        }
+    }
+
+    /// Releases the nominations on nodes that a new queue file no longer lets their tasks use.
+    pub(super) fn release_forbidden_nominations(&mut self) {
         for node in self.nodes.all().clone().values() {
-            for hold in &node.nominations {
-                if self.site(hold.job, hold.group, node.id).is_err() {
-                    self.release_nomination(hold.job, hold.id);
+            for nomination in &node.nominations {
+                if self.check_eligible(nomination.job, nomination.group, node.id).is_err() {
+                    self.release_nomination(nomination.job, nomination.id);
                 }
             }
         }
     }
 
-    pub(crate) fn add_hold(&mut self, node: NodeId, hold: Nomination) {
-        self.book(hold.job, hold.group, (node, hold.devices), Entry::Add(Stake::Held, 1));
-        self.nodes.add_hold(node, hold);
+    pub(crate) fn add_nomination(&mut self, node: NodeId, nomination: Nomination) {
+        let change = UsageChange::Add(UsageKind::Nominated, 1);
+        self.update_usage(nomination.job, nomination.group, (node, nomination.devices), change);
+        self.nodes.add_nomination(node, nomination);
     }
 
-    pub(super) fn remove_hold(&mut self, job: JobId, id: NominationId) -> Option<Nomination> {
-        let (node, hold) = self.nodes.remove_hold(job, id)?;
-        self.book(job, hold.group, (node, hold.devices), Entry::Remove(Stake::Held));
-        Some(hold)
+    pub(super) fn remove_nomination(&mut self, job: JobId, id: NominationId) -> Option<Nomination> {
+        let (node, nomination) = self.nodes.remove_nomination(job, id)?;
+        let change = UsageChange::Remove(UsageKind::Nominated);
+        self.update_usage(job, nomination.group, (node, nomination.devices), change);
+        Some(nomination)
     }
 }

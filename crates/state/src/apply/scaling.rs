@@ -1,19 +1,16 @@
-//! Pools growing and shrinking.
-
-use std::time::Duration;
+//! Applies the autoscaler's decisions to grow and shrink pools.
 
 use allot_model::{Event, Identity, Name, NodeTemplate, Role, TokenTerms};
 
-use super::Step;
+use super::Applier;
+use crate::constants::{FIRST_POOL_BACKOFF, LONGEST_POOL_BACKOFF};
 use crate::{NodeSpec, ProvisionFailure, ProvisionStage, ProvisionedNode, Scale, Stale, State};
 
 const AUTOSCALER: &str = "the autoscaler";
-/// After a failure to grow. It doubles with each, up to the longest.
-const FIRST_PAUSE: Duration = Duration::from_secs(10);
-const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 
 impl State {
-    /// What counts against a pool's `max_nodes`: all that its provider may charge for, and others' ready nodes.
+    /// The number that a pool's `max_nodes` limits: every node that its provider may charge for, plus its
+    /// other ready nodes.
     pub fn pool_size(&self, pool: &str) -> u32 {
         let others = self.nodes.all().values().filter(|node| {
             *node.spec.pool == *pool
@@ -25,7 +22,8 @@ impl State {
 }
 
 impl NodeSpec {
-    /// Whether it takes every task that such a node would, as far as size and labels go.
+    /// Whether this node's size, labels and taints let it run every task that a node made from the template
+    /// could.
     pub fn satisfies_template(&self, template: &NodeTemplate) -> bool {
         template.resources.fits_in(&self.capacity)
             && template.labels.iter().all(|(key, value)| self.labels.get(key) == Some(value))
@@ -33,68 +31,48 @@ impl NodeSpec {
     }
 }
 
-impl Step<'_> {
+impl Applier<'_> {
     pub(super) fn scale(&mut self, scale: Scale) -> Result<(), Stale> {
         match scale {
-            Scale::Provision { pool, count } => self.order(pool, count),
-            Scale::GiveUp { pool, nodes, cause } => self.give_up(pool, &nodes, cause),
+            Scale::Provision { pool, count } => self.provision(pool, count)?,
+            Scale::GiveUp { pool, nodes, cause } => self.give_up(pool, &nodes, cause)?,
             Scale::Retire(name) => {
-                let node = self
-                    .state
-                    .nodes
-                    .named(&name)
-                    .filter(|_| self.state.provisioning.is_at(&name, ProvisionStage::Up));
-                let node = node.filter(|node| node.usage.is_empty()).cloned().ok_or(Stale::StageOver)?;
-                self.drain(&node, None, AUTOSCALER.into(), None);
+                self.state.provisioning.check_stage(&name, ProvisionStage::Up)?;
+                let idle = self.state.nodes.named(&name).filter(|node| node.usage.is_empty()).cloned();
+                self.drain(&*idle.ok_or(Stale::StageOver)?, None, AUTOSCALER.into(), None);
                 self.state.provisioning.advance(&name, ProvisionStage::Retiring, self.state.clock);
-                Ok(())
             }
             Scale::Deprovision(name) => {
-                let node = self
-                    .state
-                    .nodes
-                    .named(&name)
-                    .filter(|_| self.state.provisioning.is_at(&name, ProvisionStage::Retiring));
-                let node = node.cloned().ok_or(Stale::StageOver)?;
-                self.remove(&node, AUTOSCALER.into()).map_err(|_| Stale::StageOver)
+                self.state.provisioning.check_stage(&name, ProvisionStage::Retiring)?;
+                let node = self.state.nodes.named(&name).cloned().ok_or(Stale::StageOver)?;
+                self.remove(&node, AUTOSCALER.into()).map_err(|_| Stale::StageOver)?;
             }
-            Scale::Deleted(name) if self.state.provisioning.is_at(&name, ProvisionStage::Unwanted) => {
+            Scale::Deleted(name) => {
+                self.state.provisioning.check_stage(&name, ProvisionStage::Unwanted)?;
                 self.state.provisioning.nodes.remove(&name);
                 self.state.tokens.revoke_node(&name);
-                Ok(())
             }
-            Scale::Deleted(_) => Err(Stale::StageOver),
             Scale::IssueNodeToken { node, token } => {
-                let machine = self
-                    .state
-                    .provisioning
-                    .nodes
-                    .get(&node)
-                    .filter(|machine| machine.stage == ProvisionStage::Requested);
-                let terms =
-                    TokenTerms { lifetime: None, pools: vec![machine.ok_or(Stale::StageOver)?.pool.clone()] };
+                let state = &mut *self.state;
+                let pool = state.provisioning.check_stage(&node, ProvisionStage::Requested)?.pool.clone();
+                let terms = TokenTerms { lifetime: None, pools: vec![pool] };
                 let identity = Identity { user: node, groups: Vec::new(), role: Role::Node };
-                self.state
-                    .tokens
-                    .create(identity, token, terms, self.state.stamp)
-                    .map(drop)
-                    .map_err(|_| Stale::InsufficientResources)
+                let created = state.tokens.create(identity, token, terms, state.stamp, state.limits());
+                created.map_err(|_| Stale::InsufficientResources)?;
             }
         }
+        Ok(())
     }
 
-    fn order(&mut self, pool: Name, count: u32) -> Result<(), Stale> {
+    fn provision(&mut self, pool: Name, count: u32) -> Result<(), Stale> {
         let state = &mut *self.state;
         let scaling = state.queues.rules().scaling(&pool).cloned().ok_or(Stale::WrongPool)?;
-        if !(1..=scaling.max_nodes.saturating_sub(state.pool_size(&pool))).contains(&count) {
-            return Err(Stale::InsufficientResources);
-        }
-        let provider = scaling.provider;
-        let template = scaling.node;
-        let machine = ProvisionedNode {
+        let headroom = scaling.max_nodes.saturating_sub(state.pool_size(&pool));
+        ensure!((1..=headroom).contains(&count), Stale::InsufficientResources);
+        let provisioned = ProvisionedNode {
             pool: pool.clone(),
-            provider,
-            template,
+            provider: scaling.provider,
+            template: scaling.node,
             stage: ProvisionStage::Requested,
             since: state.clock,
         };
@@ -103,7 +81,7 @@ impl Step<'_> {
             state.provisioning.last_serial += 1;
             let name = Name::from(format!("{pool}-{}", state.provisioning.last_serial));
             if state.nodes.named(&name).is_none() {
-                state.provisioning.nodes.insert(name.clone(), machine.clone());
+                state.provisioning.nodes.insert(name.clone(), provisioned.clone());
                 nodes.push(name);
             }
         }
@@ -112,36 +90,30 @@ impl Step<'_> {
     }
 
     fn give_up(&mut self, pool: Name, nodes: &[Name], cause: Name) -> Result<(), Stale> {
-        let fleet = &mut self.state.provisioning;
+        let provisioning = &mut self.state.provisioning;
         let now = self.state.clock;
         let absent: Vec<_> =
-            nodes.iter().filter(|node| fleet.is_at(node, ProvisionStage::Requested)).collect();
-        if absent.is_empty() {
-            return Err(Stale::StageOver);
-        }
-        absent.into_iter().for_each(|node| fleet.advance(node, ProvisionStage::Unwanted, now));
-        let earlier = fleet.failures.get(&pool).map_or(0, |failure| failure.count);
-        let pause = FIRST_PAUSE.saturating_mul(2u32.saturating_pow(earlier)).min(LONGEST_PAUSE);
+            nodes.iter().filter(|node| provisioning.is_at(node, ProvisionStage::Requested)).collect();
+        ensure!(!absent.is_empty(), Stale::StageOver);
+        absent.into_iter().for_each(|node| provisioning.advance(node, ProvisionStage::Unwanted, now));
+        let earlier = provisioning.failures.get(&pool).map_or(0, |failure| failure.count);
+        let pause = FIRST_POOL_BACKOFF.saturating_mul(2u32.saturating_pow(earlier)).min(LONGEST_POOL_BACKOFF);
         let failure =
             ProvisionFailure { count: earlier.saturating_add(1), cause: cause.clone(), until: now + pause };
-        fleet.failures.insert(pool.clone(), failure);
+        provisioning.failures.insert(pool.clone(), failure);
         self.events.push(Event::PoolBacksOff { pool, cause, pause });
         Ok(())
     }
 
-    /// After a node has joined.
-    pub(super) fn deliver(&mut self, spec: &NodeSpec) {
-        let fleet = &mut self.state.provisioning;
-        let Some(machine) =
-            fleet.nodes.get(&spec.name).filter(|machine| machine.stage == ProvisionStage::Requested)
-        else {
-            return;
-        };
-        let pool = machine.pool.clone();
-        if spec.pool != pool || !spec.satisfies_template(&machine.template) {
+    /// Marks a requested node as up, now that it has joined. It does nothing for any other node.
+    pub(super) fn mark_provisioned(&mut self, spec: &NodeSpec) {
+        let provisioning = &mut self.state.provisioning;
+        let Ok(provisioned) = provisioning.check_stage(&spec.name, ProvisionStage::Requested) else { return };
+        let pool = provisioned.pool.clone();
+        if spec.pool != pool || !spec.satisfies_template(&provisioned.template) {
             self.events.push(Event::NodeDiffers { node: spec.name.clone(), pool: pool.clone() });
         }
-        fleet.failures.remove(&pool);
-        fleet.advance(&spec.name, ProvisionStage::Up, self.state.clock);
+        provisioning.failures.remove(&pool);
+        provisioning.advance(&spec.name, ProvisionStage::Up, self.state.clock);
     }
 }

@@ -1,17 +1,17 @@
-//! Attempts starting: one run at a time, or a whole gang.
+//! Starts attempts, either one placement at a time or a whole gang at once.
 
 use allot_model::{AttemptId, Event, JobId, Name, NodeId, NominationId, Resources, TaskId};
 
-use super::Step;
-use crate::resource_usage::{Entry, Stake};
-use crate::{Claim, Device, Job, Node, ResourceUsage, Stale, State, TaskPlacement};
+use super::Applier;
+use crate::resource_usage::{UsageChange, UsageKind};
+use crate::{Claim, Device, Job, Node, Stale, State, TaskPlacement};
 
 /// A pool's name and capacity.
 type Pool<'a> = (&'a Name, &'a Resources);
 
 impl State {
-    /// A job, and a node that one of its groups may use.
-    pub(super) fn site(
+    /// Checks that the job's group may use the node, and returns the job, the node and its pool.
+    pub(super) fn check_eligible(
         &self,
         job: JobId,
         group: u32,
@@ -20,140 +20,144 @@ impl State {
         let job = self.jobs.get(job).filter(|job| job.admitted && (group as usize) < job.groups.len());
         let job = job.ok_or(Stale::NotWaiting)?;
         let node = self.nodes.get(node).filter(|node| node.is_schedulable()).ok_or(Stale::NodeNotReady)?;
-        if !self.is_open(&node.spec.pool, job) {
-            return Err(Stale::WrongPool);
-        }
-        if !node.spec.passes(&self.filter(job, group)) {
-            return Err(Stale::Unmatched);
-        }
+        ensure!(self.is_open(&node.spec.pool, job), Stale::WrongPool);
+        ensure!(node.spec.passes(&self.filter(job, group)), Stale::SelectorMismatch);
         Ok((job, node, self.nodes.pools().get_key_value(&node.spec.pool).ok_or(Stale::NodeNotReady)?))
     }
 
-    /// Whether two parts of a decision that follow each other are for one gang.
+    /// Whether two consecutive parts of a decision are for the same gang.
     pub(super) fn in_one_gang(&self, a: TaskPlacement, b: TaskPlacement) -> bool {
         let gang = || self.jobs.get(a.job)?.spec.gang_of(a.group);
         a.job == b.job && gang().is_some_and(|gang| gang.contains(&b.group))
     }
 
-    /// Whether the runs, which are one or a gang's, would all be accepted.
-    pub fn check_start(&self, runs: &[TaskPlacement]) -> Result<(), Stale> {
-        self.check_whole(runs)?;
-        match runs {
-            [run] => self.check_run(*run),
-            _ => Step { state: &mut self.clone(), events: &mut Vec::new() }.start_each(runs),
+    /// Checks that a single placement, or all the placements of a gang, would be accepted.
+    pub fn check_start(&self, placements: &[TaskPlacement]) -> Result<(), Stale> {
+        self.check_gang(placements)?;
+        match placements {
+            [placement] => self.check_placement(*placement),
+            _ => Applier { state: &mut self.clone(), events: &mut Vec::new() }.start_each(placements),
         }
     }
 
-    /// A gang starts with all its tasks, in one pool.
-    pub(super) fn check_whole(&self, runs: &[TaskPlacement]) -> Result<(), Stale> {
-        let first = runs.first().ok_or(Stale::NotWaiting)?;
+    /// Checks that a gang starts with all its tasks, and in one pool.
+    pub(super) fn check_gang(&self, placements: &[TaskPlacement]) -> Result<(), Stale> {
+        let first = placements.first().ok_or(Stale::NotWaiting)?;
         let job = self.jobs.get(first.job).ok_or(Stale::NotWaiting)?;
         let Some(mut gang) = job.spec.gang_of(first.group) else { return Ok(()) };
+        let is_nominated = first.nomination.is_some();
         let is_whole = gang.all(|group| {
-            let count: u64 =
-                runs.iter().filter(|run| run.group == group).map(|run| u64::from(run.count)).sum();
+            let in_group = placements.iter().filter(|placement| placement.group == group);
+            let count: u64 = in_group.map(|placement| u64::from(placement.count)).sum();
             count == u64::from(job.spec.groups[group as usize].count)
-                && runs.iter().all(|run| run.nomination.is_some() == first.nomination.is_some())
-                && (first.nomination.is_some() || count == u64::from(job.groups[group as usize].startable()))
+                && (is_nominated || count == u64::from(job.groups[group as usize].startable()))
         });
-        let pool = |run: &TaskPlacement| self.nodes.get(run.node).map(|node| &node.spec.pool);
-        (is_whole && runs.iter().all(|run| pool(run) == pool(first))).then_some(()).ok_or(Stale::PartOfAGang)
+        let pool = |placement: &TaskPlacement| self.nodes.get(placement.node).map(|node| &node.spec.pool);
+        let is_like_first =
+            |other: &TaskPlacement| other.nomination.is_some() == is_nominated && pool(other) == pool(first);
+        ensure!(is_whole && placements.iter().all(is_like_first), Stale::PartOfAGang);
+        Ok(())
     }
 
-    /// Checks a run again, since the state may have moved on while it was planned.
-    fn check_run(&self, run: TaskPlacement) -> Result<(), Stale> {
-        let (job, node, pool) = self.site(run.job, run.group, run.node)?;
-        let group = &job.groups[run.group as usize];
-        let request = &job.spec.groups[run.group as usize].request;
+    /// Checks a placement again, because the state may have changed since it was planned.
+    fn check_placement(&self, placement: TaskPlacement) -> Result<(), Stale> {
+        let TaskPlacement { count, devices, nomination, .. } = placement;
+        let (job, node, pool) = self.check_eligible(placement.job, placement.group, placement.node)?;
+        let group = &job.groups[placement.group as usize];
+        let request = &job.spec.groups[placement.group as usize].request;
         let mut amount = Resources::ZERO;
-        amount.add_times(request, run.count.into());
-        let (slots, room) = match run.nomination {
-            Some(hold) => self.room_for_hold(run, hold, node)?,
-            None if (1..=group.startable()).contains(&run.count) => (node.free_slots(), node.free()),
+        amount.add_times(request, count.into());
+        let (slots, free) = match nomination {
+            Some(id) => self.free_for_nomination(placement, id, node)?,
+            None if (1..=group.startable()).contains(&count) => (node.free_slots(), node.free()),
             None => return Err(Stale::NotWaiting),
         };
-        let has_them_held = node
-            .nominations
-            .iter()
-            .any(|hold| Some(hold.id) == run.nomination && hold.devices == run.devices);
-        let of_device = if has_them_held { Device::idle } else { Device::free };
-        if run.count as usize > slots
-            || !amount.fits_in(&room)
-            || !node.gpus.can_give(run.devices, request, &node.spec.capacity, of_device)
-            || run.devices != 0 && run.count > 1
-        {
-            return Err(Stale::InsufficientResources);
-        }
-        // Holds keep their part of a cap from ordinary runs, but not from each other.
-        let counted = |used: &ResourceUsage| {
-            if run.nomination.is_some() { used.live.clone() } else { used.live.plus(&used.nominated) }
-        };
-        self.queues.cap_passed(job, pool, &amount, counted).map_or(Ok(()), |queue| Err(Stale::OverCap(queue)))
+        let owns_devices =
+            node.nominations.iter().any(|own| Some(own.id) == nomination && own.devices == devices);
+        let available = if owns_devices { Device::idle } else { Device::free };
+        let fits = count as usize <= slots
+            && amount.fits_in(&free)
+            && node.gpus.can_give(devices, request, &node.spec.capacity, available)
+            && (devices == 0 || count <= 1);
+        ensure!(fits, Stale::InsufficientResources);
+        // Nominations count against a cap for ordinary placements, but not for each other.
+        self.queues.check_caps(job, pool, &amount, |used| {
+            if nomination.is_some() { used.live.clone() } else { used.live.plus(&used.nominated) }
+        })
     }
 
-    fn room_for_hold(
+    /// The task slots and resources on `node` that a placement with nomination `id` may use.
+    fn free_for_nomination(
         &self,
-        run: TaskPlacement,
+        placement: TaskPlacement,
         id: NominationId,
         node: &Node,
     ) -> Result<(usize, Resources), Stale> {
-        match self.nodes.nomination(run.job, id).filter(|(_, hold)| hold.group == run.group && run.count == 1)
-        {
-            Some((home, _)) if home.id == node.id => {
-                Ok((node.slots().saturating_sub(node.attempts.len()), node.free_before(Some(id))))
-            }
-            Some((home, _)) if home.spec.pool == node.spec.pool => Ok((node.free_slots(), node.free())),
-            Some(_) => Err(Stale::WrongPool),
-            None => Err(Stale::NominationGone),
+        let (nominated, nomination) =
+            self.nodes.nomination(placement.job, id).ok_or(Stale::NominationGone)?;
+        ensure!(nomination.group == placement.group && placement.count == 1, Stale::NominationGone);
+        if nominated.id == node.id {
+            return Ok((node.slots().saturating_sub(node.attempts.len()), node.free_before(Some(id))));
         }
+        ensure!(nominated.spec.pool == node.spec.pool, Stale::WrongPool);
+        Ok((node.free_slots(), node.free()))
     }
 }
 
-impl Step<'_> {
-    /// Takes one run, or all of a gang's or none.
-    pub(super) fn start(&mut self, runs: &[TaskPlacement]) -> Result<(), Stale> {
-        self.state.check_whole(runs)?;
-        let undo = (runs.len() > 1).then(|| (self.state.clone(), self.events.len()));
-        let outcome = self.start_each(runs);
+impl Applier<'_> {
+    /// Applies a single placement, or all the placements of a gang. If one of a gang's fails, none takes
+    /// effect.
+    pub(super) fn start(&mut self, placements: &[TaskPlacement]) -> Result<(), Stale> {
+        self.state.check_gang(placements)?;
+        let undo = (placements.len() > 1).then(|| (self.state.clone(), self.events.len()));
+        let outcome = self.start_each(placements);
         if let Some((state, events)) = undo.filter(|_| outcome.is_err()) {
             *self.state = state;
             self.events.truncate(events);
         }
-        outcome.map(|()| runs.iter().take(1).for_each(|run| self.disband(run.job)))
+        outcome?;
+        if let Some(first) = placements.first() {
+            self.clear_gang(first.job);
+        }
+        Ok(())
     }
 
-    fn start_each(&mut self, runs: &[TaskPlacement]) -> Result<(), Stale> {
-        runs.iter().try_for_each(|run| self.start_one(*run))
+    fn start_each(&mut self, placements: &[TaskPlacement]) -> Result<(), Stale> {
+        placements.iter().try_for_each(|placement| self.start_one(*placement))
     }
 
-    fn start_one(&mut self, run: TaskPlacement) -> Result<(), Stale> {
-        self.state.check_run(run)?;
-        let claim =
-            run.nomination.and_then(|hold| self.state.remove_hold(run.job, hold)).map(|hold| hold.claim);
-        self.begin(run, claim)
+    fn start_one(&mut self, placement: TaskPlacement) -> Result<(), Stale> {
+        self.state.check_placement(placement)?;
+        let used = placement.nomination.and_then(|id| self.state.remove_nomination(placement.job, id));
+        self.start_unchecked(placement, used.map(|nomination| nomination.claim))
     }
 
-    /// With no check of room.
-    pub(super) fn begin(&mut self, run: TaskPlacement, claim: Option<Claim>) -> Result<(), Stale> {
+    /// Starts the tasks without checking that they fit.
+    pub(super) fn start_unchecked(
+        &mut self,
+        placement: TaskPlacement,
+        claim: Option<Claim>,
+    ) -> Result<(), Stale> {
+        let TaskPlacement { job: id, group, node, count, devices, .. } = placement;
         let state = &mut *self.state;
-        let node = state.nodes.get(run.node).ok_or(Stale::NodeNotReady)?.spec.clone();
-        let job = state.jobs.get_mut(run.job).ok_or(Stale::NotWaiting)?;
+        let node_name = state.nodes.get(node).ok_or(Stale::NodeNotReady)?.spec.name.clone();
+        let job = state.jobs.get_mut(id).ok_or(Stale::NotWaiting)?;
         let before = job.counts();
-        let group = &mut job.groups[run.group as usize];
-        let spec = &job.spec.groups[run.group as usize];
-        for (index, number) in (0..run.count).map_while(|_| group.start(run, claim, state.clock)) {
-            let attempt = AttemptId { task: TaskId { job: run.job, group: run.group, index }, number };
-            state.nodes.attach(run.node, attempt, None);
+        let tasks = &mut job.groups[group as usize];
+        let spec = &job.spec.groups[group as usize];
+        for (index, number) in (0..count).map_while(|_| tasks.start(node, devices, claim, state.clock)) {
+            let attempt = AttemptId { task: TaskId { job: id, group, index }, number };
+            state.nodes.attach(node, attempt, None);
             self.events.push(Event::TaskStarted {
                 attempt,
                 group: spec.name.clone(),
-                node: node.name.clone(),
+                node: node_name.clone(),
             });
         }
-        state.nodes.cached_blobs(run.node, spec.inputs());
+        state.nodes.note_cached_blobs(node, spec.inputs());
         job.started_at.get_or_insert(state.stamp);
-        state.book(run.job, run.group, (run.node, run.devices), Entry::Add(Stake::Live, run.count));
-        self.recount(run.job, before);
+        state.update_usage(id, group, (node, devices), UsageChange::Add(UsageKind::Live, count));
+        self.recount(id, before);
         Ok(())
     }
 }

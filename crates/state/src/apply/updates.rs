@@ -1,135 +1,148 @@
-//! Changes to a live job.
+//! Updates a live job, puts it on hold, or cancels some of its tasks.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use allot_model::limits::Limits;
 use allot_model::{
-    AttemptId, End, Event, Identity, Indexes, JobChange, JobChanged, JobId, JobRef, JobSpec, JobUpdate, Name,
-    TaskChoice, TaskId, UpdateError, limits,
+    AttemptId, End, Event, Identity, Indexes, JobChange, JobChanged, JobRef, JobSpec, JobUpdate, Name,
+    TaskChoice, TaskId, UpdateError,
 };
 
-use super::Step;
+use super::Applier;
 use crate::queues::Destination;
 use crate::{CommandResult, Job, Rejection, Reply, State, Stop};
 
 impl Job {
-    pub(super) fn hindered(&self, why: UpdateError) -> Rejection {
+    pub(super) fn refusal(&self, why: UpdateError) -> Rejection {
         Rejection::UpdateRefused { job: self.id, why }
     }
 
     fn group_named(&self, name: Option<&Name>) -> Result<usize, Rejection> {
-        let found = match name {
-            Some(name) => self
-                .spec
-                .groups
-                .iter()
-                .position(|group| group.name == *name)
-                .ok_or_else(|| UpdateError::NoSuchGroup(name.clone())),
-            None => (self.groups.len() == 1).then_some(0).ok_or(UpdateError::WhichGroup),
+        let Some(name) = name else {
+            return if self.groups.len() == 1 { Ok(0) } else { Err(self.refusal(UpdateError::WhichGroup)) };
         };
-        found.map_err(|why| self.hindered(why))
+        let position = self.spec.groups.iter().position(|group| group.name == *name);
+        position.ok_or_else(|| self.refusal(UpdateError::NoSuchGroup(name.clone())))
     }
 
-    /// Each with its group's position.
+    /// Checks that the chosen tasks exist, and returns each choice's indexes with its group's position.
     pub(super) fn find_tasks<'a>(
         &self,
         choices: &'a [TaskChoice],
+        limits: &Limits,
     ) -> Result<Vec<(usize, &'a Indexes)>, Rejection> {
-        let named: u64 =
-            choices.iter().filter(|it| it.indexes.is_sound()).map(|it| u64::from(it.indexes.count())).sum();
-        let find = |TaskChoice { group, indexes }: &'a TaskChoice| {
+        let mut found = Vec::new();
+        for TaskChoice { group, indexes } in choices {
             let at = self.group_named(group.as_ref())?;
-            indexes.is_sound().then_some(()).ok_or(Rejection::Malformed)?;
-            let missing = self.spec.groups[at].all_indexes().first_missing(indexes);
-            missing.map_or(Ok((at, indexes)), |index| Err(self.hindered(UpdateError::NoSuchTask(index))))
-        };
-        let found = choices.iter().map(find).collect::<Result<_, _>>()?;
-        (named <= limits::TASKS_PER_JOB.into())
-            .then_some(found)
-            .ok_or_else(|| self.hindered(UpdateError::TooManyTasks))
+            ensure!(indexes.is_sound(), Rejection::Malformed);
+            if let Some(index) = self.spec.groups[at].all_indexes().first_missing(indexes) {
+                return Err(self.refusal(UpdateError::NoSuchTask(index)));
+            }
+            found.push((at, indexes));
+        }
+        let total: u64 = found.iter().map(|(_, indexes)| u64::from(indexes.count())).sum();
+        ensure!(total <= limits.tasks_per_job.into(), self.refusal(UpdateError::TooManyTasks));
+        Ok(found)
     }
 }
 
 impl State {
-    pub(super) fn release_holds_of(&mut self, id: JobId) {
-        Vec::from_iter(self.nodes.nominations_of(id).map(|(_, hold)| hold.id))
-            .into_iter()
-            .for_each(|hold| drop(self.remove_hold(id, hold)));
+    pub(super) fn find_to_manage(&self, author: &Identity, job: &JobRef) -> Result<&Arc<Job>, Rejection> {
+        let job = self.jobs.find(job, &author.user)?;
+        ensure!(self.may_manage(author, job), Rejection::NotOwner { job: job.id, owner: job.user.clone() });
+        Ok(job)
     }
 
-    /// Has the agents told again of the job's attempts.
+    /// Makes the servers send the job's live attempts to their agents again, because their terms have
+    /// changed.
     pub(super) fn revise_attempts(&mut self, job: &Job) {
-        BTreeSet::from_iter(job.live_attempts().map(|(_, attempt)| attempt.node))
-            .into_iter()
-            .for_each(|node| self.nodes.revise(node));
+        for node in BTreeSet::from_iter(job.live_attempts().map(|(_, attempt)| attempt.node)) {
+            self.nodes.revise(node);
+        }
+    }
+
+    /// Checks that the group at position `at` may be resized to `count` tasks.
+    fn check_count(&self, job: &Job, at: usize, count: u32) -> Result<(), UpdateError> {
+        let spec = &job.spec;
+        let group = &spec.groups[at];
+        let position = at as u32;
+        let is_fixed = group.sweep().is_some()
+            || group.indexes.is_some()
+            || group.after_each.is_some()
+            || job.follows.is_some()
+            || spec.gang_of(position).is_some()
+            || spec.groups.iter().any(|other| other.after_each == Some(position))
+            || spec.groups.iter().any(|other| other.outputs_of.contains(&position))
+            || self.jobs.all().range(job.id..).any(|(_, other)| other.follows == Some(job.id));
+        ensure!(!is_fixed, UpdateError::CountIsFixed);
+        let least = job.groups[at].least_count().max(1);
+        ensure!(count >= least, UpdateError::Started(least));
+        let total = spec.task_count() - u64::from(group.count) + u64::from(count);
+        ensure!(total <= self.limits().tasks_per_job.into(), UpdateError::TooManyTasks);
+        Ok(())
     }
 }
 
-impl Step<'_> {
+impl Applier<'_> {
     pub(super) fn change_job(
         &mut self,
         author: &Identity,
         job: &JobRef,
         change: Arc<JobChange>,
     ) -> CommandResult {
-        let job = self.state.jobs.find(job, &author.user)?.clone();
-        if !self.state.may_manage(author, &job) {
-            return Err(Rejection::NotOwner { job: job.id, owner: job.user.clone() });
-        }
+        let job = self.state.find_to_manage(author, job)?.clone();
         let mut changed = JobChanged { id: job.id, tasks: 0, revived: Vec::new() };
         let first_event = self.events.len();
         match &*change {
-            _ if job.spec.driven => return Err(job.hindered(UpdateError::Driven)),
-            _ if job.is_live() && job.cancelled => return Err(job.hindered(UpdateError::Stopping)),
+            _ if job.spec.driven => return Err(job.refusal(UpdateError::Driven)),
+            _ if job.is_live() && job.cancelled => return Err(job.refusal(UpdateError::Stopping)),
             JobChange::Retry { tasks, memory, time_limit } => {
                 changed = self.retry(&job, tasks, *memory, *time_limit)?
             }
-            _ if !job.is_live() => return Err(job.hindered(UpdateError::Finished)),
+            _ if !job.is_live() => return Err(job.refusal(UpdateError::Finished)),
             JobChange::Update(update) => self.update(author, &job, update)?,
-            JobChange::Hold(is_held) => self.hold(&job, *is_held),
+            JobChange::Hold(is_held) => self.set_held(&job, *is_held),
             JobChange::CancelTasks { tasks, grace } => {
-                changed.tasks = self.cancel_some(&job, tasks, *grace)?
+                changed.tasks = self.cancel_chosen_tasks(&job, tasks, *grace)?
             }
         }
-        self.events.insert(
-            first_event,
-            Event::JobChanged { job: job.id, by: author.user.clone(), change, tasks: changed.tasks },
-        );
+        let event = Event::JobChanged { job: job.id, by: author.user.clone(), change, tasks: changed.tasks };
+        self.events.insert(first_event, event);
         self.next_generation();
         Ok(Reply::JobChanged(changed.into()))
     }
 
-    /// One that has not started gives up its place among the running jobs.
-    fn hold(&mut self, job: &Job, is_held: bool) {
+    /// A job that is put on hold before it has started loses its admission, so it does not count against a
+    /// limit on running jobs.
+    fn set_held(&mut self, job: &Job, is_held: bool) {
         let state = &mut *self.state;
-        state.release_holds_of(job.id);
+        state.release_nominations_of(job.id);
         for group in state.jobs.get_mut(job.id).into_iter().flat_map(|job| &mut job.groups) {
             if std::mem::replace(&mut group.is_held, is_held) {
                 group.waiting_since = state.clock;
             }
         }
-        let is_limited = state.queues.job_limits(job.queue, &job.user).next().is_some();
+        let is_limited = state.queues.limits_jobs(job.queue, &job.user);
         self.set_admitted(job.id, job.admitted && !(is_held && is_limited && job.started_at.is_none()));
     }
 
-    fn cancel_some(
+    fn cancel_chosen_tasks(
         &mut self,
         job: &Job,
         choices: &[TaskChoice],
         grace: Option<Duration>,
     ) -> Result<u32, Rejection> {
-        let chosen = job.find_tasks(choices)?;
         let state = &mut *self.state;
+        let chosen = job.find_tasks(choices, state.limits())?;
+        let has_gang = chosen.iter().any(|(group, _)| job.spec.gang_of(*group as u32).is_some());
+        ensure!(!has_gang, job.refusal(UpdateError::Gang));
+        state.release_nominations_of(job.id);
         let mut count = 0;
-        if chosen.iter().any(|(group, _)| job.spec.gang_of(*group as u32).is_some()) {
-            return Err(job.hindered(UpdateError::Gang));
-        }
-        state.release_holds_of(job.id);
-        for (group, index) in chosen
-            .into_iter()
-            .flat_map(|(group, indexes)| indexes.starting_at(0).map(move |index| (group, index)))
-        {
+        let tasks =
+            chosen.into_iter().flat_map(|(at, indexes)| indexes.starting_at(0).map(move |index| (at, index)));
+        for (group, index) in tasks {
             let task = TaskId { job: job.id, group: group as u32, index };
             if let Some(attempt) = job.groups[group].live(index) {
                 let stop = Stop { end: End::Cancelled, grace: grace.unwrap_or(job.spec.groups[group].grace) };
@@ -138,11 +151,15 @@ impl Step<'_> {
             } else if let Some(backoff) =
                 state.jobs.get_mut(job.id).and_then(|job| job.groups[group].cancel_task(index))
             {
-                backoff.into_iter().for_each(|until| _ = state.jobs.backoffs.remove(&(until, task)));
+                if let Some(until) = backoff {
+                    state.jobs.backoffs.remove(&(until, task));
+                }
                 count += 1;
             }
         }
-        state.jobs.get_mut(job.id).into_iter().for_each(|job| job.review_groups(state.clock));
+        if let Some(job) = state.jobs.get_mut(job.id) {
+            job.update_group_dependencies(state.clock);
+        }
         self.recount(job.id, job.counts());
         Ok(count)
     }
@@ -150,25 +167,22 @@ impl Step<'_> {
     fn update(&mut self, author: &Identity, job: &Job, update: &JobUpdate) -> Result<(), Rejection> {
         let state = &mut *self.state;
         let mut spec = JobSpec::clone(&job.spec);
-        let only = (update.group.is_some() || update.count.is_some())
-            .then(|| job.group_named(update.group.as_ref()))
-            .transpose()?;
+        let names_group = update.group.is_some() || update.count.is_some();
+        let only = if names_group { Some(job.group_named(update.group.as_ref())?) } else { None };
         spec.priority = update.priority.unwrap_or(spec.priority);
-        for (_, group) in
-            spec.groups.iter_mut().enumerate().filter(|(at, _)| only.is_none_or(|only| only == *at))
-        {
+        for group in &mut spec.groups[only.map_or(0..job.groups.len(), |at| at..at + 1)] {
             group.time_limit = update.time_limit.or(group.time_limit);
         }
         if let Some((at, count)) = only.zip(update.count) {
-            state.check_count(job, at, count).map_err(|why| job.hindered(why))?;
+            state.check_count(job, at, count).map_err(|why| job.refusal(why))?;
             spec.groups[at].count = count;
         }
-        // A queue's admin must not be a way into a queue that is closed to the owner.
-        let mover = if author.is_admin() { author } else { &job.owner };
         let destination = match update.queue.as_ref().filter(|queue| **queue != job.queue_path) {
-            Some(_) if job.counts().running > 0 => return Err(job.hindered(UpdateError::Running)),
-            Some(queue) if author.is_admin() => state.queues.enter(queue.clone(), false, author)?,
-            Some(queue) => state.queues.place(Some(queue), &spec.labels, mover)?,
+            Some(_) if job.counts().running > 0 => return Err(job.refusal(UpdateError::Running)),
+            Some(queue) if author.is_admin() => state.queues.enter(queue.clone(), author)?,
+            // The owner's rights apply, so that a queue's admin cannot move the job to a queue closed to its
+            // owner.
+            Some(queue) => state.queues.place(Some(queue), &spec.labels, &job.owner, state.limits())?,
             None => Destination::Existing(state.queues.get(job.queue).cloned().ok_or(Rejection::Malformed)?),
         };
         if update.priority.is_some() || update.queue.is_some() {
@@ -176,67 +190,33 @@ impl Step<'_> {
         }
         spec.queue = update.queue.clone().or(spec.queue);
 
-        state.release_holds_of(job.id);
+        state.release_nominations_of(job.id);
         state.admission.remove(job, &state.queues);
-        let queue = self.settle_in(destination);
+        let queue = self.get_or_create_queue(destination);
         let state = &mut *self.state;
         let has_moved = queue.id != job.queue;
-        state.jobs.respecify(job.id, spec, |groups, spec| {
-            only.into_iter().for_each(|at| groups[at].rebuild_indexes(spec.groups[at].count, false));
+        state.jobs.replace_spec(job.id, spec, |groups, spec| {
+            if let Some(at) = only {
+                groups[at].rebuild_indexes(spec.groups[at].count, false);
+            }
         });
-        let Some(now) = state.jobs.get_mut(job.id) else { return Ok(()) };
-        now.review_groups(state.clock);
+        let Some(updated) = state.jobs.get_mut(job.id) else { return Ok(()) };
+        updated.update_group_dependencies(state.clock);
         if has_moved {
-            now.queue = queue.id;
-            now.queue_path = queue.path.clone();
-            now.admitted =
-                now.awaits.is_empty() && state.queues.job_limits(queue.id, &now.user).next().is_none();
+            updated.queue = queue.id;
+            updated.queue_path = queue.path.clone();
+            updated.admitted = updated.awaits.is_empty() && !state.queues.limits_jobs(queue.id, &job.user);
             state.queues.recount(queue.id, None, Some(job.counts()));
             state.queues.recount(job.queue, Some(job.counts()), None);
-            self.events.extend(
-                state
-                    .queues
-                    .vacate(job.queue, state.clock)
-                    .into_iter()
-                    .map(|queue| Event::QueueDrained { queue }),
-            );
         }
-        state.admission.add(now, &state.queues);
+        state.admission.add(updated, &state.queues);
+        if has_moved {
+            self.remove_drained_queues(job.queue);
+        }
         if update.time_limit.is_some() {
-            state.revise_attempts(job);
+            self.state.revise_attempts(job);
         }
         self.recount(job.id, job.counts());
         Ok(())
-    }
-}
-
-impl State {
-    fn check_count(&self, job: &Job, at: usize, count: u32) -> Result<(), UpdateError> {
-        let spec = &job.spec;
-        let own = &job.spec.groups[at];
-        let is_linked = spec
-            .groups
-            .iter()
-            .any(|other| other.after_each == Some(at as u32) || other.outputs_of.contains(&(at as u32)));
-        let follows = job.follows.is_some()
-            || own.after_each.is_some()
-            || self.jobs.all().range(job.id..).any(|(_, other)| other.follows == Some(job.id));
-        match job.groups[at].least_count().max(1) {
-            _ if own.sweep().is_some()
-                || own.indexes.is_some()
-                || spec.gang_of(at as u32).is_some()
-                || is_linked
-                || follows =>
-            {
-                Err(UpdateError::CountIsFixed)
-            }
-            least if count < least => Err(UpdateError::Started(least)),
-            _ if spec.task_count() - u64::from(own.count) + u64::from(count)
-                > limits::TASKS_PER_JOB.into() =>
-            {
-                Err(UpdateError::TooManyTasks)
-            }
-            _ => Ok(()),
-        }
     }
 }

@@ -1,11 +1,12 @@
-//! A persistent map for ids that are given out in order: a trie of their bits, in which a search compares nothing.
+//! A persistent map for ids that are allocated in order. It is a trie of the ids' bits, so a search makes no
+//! comparisons.
 
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
 use allot_model::{JobId, NodeId, QueueId};
 
-/// A leaf is narrow, since to copy it is to touch the reference count of each value.
+/// Leaves are narrow, because copying a leaf updates the reference count of each of its values.
 const LEAF_BITS: u32 = 3;
 const BRANCH_BITS: u32 = 4;
 
@@ -34,12 +35,12 @@ impl Id for QueueId {
 #[derive(Clone)]
 pub struct IdMap<K, V> {
     root: Link<K, V>,
-    /// Of the root. A leaf's is 0.
+    /// The height of the root. A leaf has height 0.
     height: u32,
     len: usize,
 }
 
-/// Never leads to an empty node.
+/// A link never leads to an empty node.
 type Link<K, V> = Option<Arc<Node<K, V>>>;
 
 #[derive(Clone)]
@@ -55,7 +56,7 @@ fn slot(id: u64, height: u32) -> usize {
     }
 }
 
-super::as_any_map!(IdMap, Id);
+super::impl_map_traits!(IdMap, Id);
 
 impl<K, V> Default for IdMap<K, V> {
     fn default() -> Self {
@@ -68,7 +69,7 @@ impl<K: Id, V: Clone> IdMap<K, V> {
         self.len
     }
 
-    /// Whether this is the very same version.
+    /// Whether both are copies of the same data. This takes constant time.
     pub fn ptr_eq(&self, other: &Self) -> bool {
         self.root.as_ref().map(Arc::as_ptr) == other.root.as_ref().map(Arc::as_ptr)
     }
@@ -79,7 +80,10 @@ impl<K: Id, V: Clone> IdMap<K, V> {
         loop {
             let at = slot(key.bits(), height);
             match node {
-                Node::Branch(links) => (node, height) = (links[at].as_deref()?, height - 1),
+                Node::Branch(links) => {
+                    node = links[at].as_deref()?;
+                    height -= 1;
+                }
                 Node::Leaf(entries) => {
                     return entries[at].as_ref().filter(|(own, _)| own == key).map(|(_, value)| value);
                 }
@@ -101,16 +105,16 @@ impl<K: Id, V: Clone> IdMap<K, V> {
 
     pub(crate) fn get_mut(&mut self, key: &K) -> Option<&mut V> {
         self.get(key)?;
-        self.place_of(*key).as_mut().map(|(_, value)| value)
+        self.slot_mut(*key).as_mut().map(|(_, value)| value)
     }
 
     pub(crate) fn or_insert_with(&mut self, key: K, value: impl FnOnce() -> V) -> &mut V {
         self.len += usize::from(self.get(&key).is_none());
-        &mut self.place_of(key).get_or_insert_with(|| (key, value())).1
+        &mut self.slot_mut(key).get_or_insert_with(|| (key, value())).1
     }
 
     pub(crate) fn insert(&mut self, key: K, value: V) {
-        self.len += usize::from(self.place_of(key).replace((key, value)).is_none());
+        self.len += usize::from(self.slot_mut(key).replace((key, value)).is_none());
     }
 
     pub(crate) fn remove(&mut self, key: &K) -> Option<V> {
@@ -130,8 +134,9 @@ impl<K: Id, V: Clone> IdMap<K, V> {
         self.height += 1;
     }
 
-    /// The caller must leave an entry there.
-    fn place_of(&mut self, key: K) -> &mut Option<(K, V)> {
+    /// Returns the slot for the key, creating nodes as needed. The caller must leave an entry in it, so that
+    /// no node is empty.
+    fn slot_mut(&mut self, key: K) -> &mut Option<(K, V)> {
         while !self.covers(key.bits()) {
             self.grow();
         }
@@ -144,7 +149,10 @@ impl<K: Id, V: Clone> IdMap<K, V> {
             });
             let at = slot(key.bits(), height);
             match Arc::make_mut(node) {
-                Node::Branch(links) => (link, height) = (&mut links[at], height - 1),
+                Node::Branch(links) => {
+                    link = &mut links[at];
+                    height -= 1;
+                }
                 Node::Leaf(entries) => return &mut entries[at],
             }
         }
@@ -152,7 +160,8 @@ impl<K: Id, V: Clone> IdMap<K, V> {
 }
 
 impl<K: Id, T> IdMap<K, Arc<T>> {
-    /// In order, the keys that have come, gone, or been written to. It costs what has changed.
+    /// The keys that have been added, removed or written to since `old`, in order. It takes time proportional
+    /// to the changes.
     pub fn changed_since(&self, old: &Self) -> Vec<K> {
         let mut both = [self.clone(), old.clone()];
         let mut changed = Vec::new();
@@ -188,7 +197,7 @@ impl<K: Id, V: Clone> Node<K, V> {
         if let Self::Leaf(entries) = self { entries[at].as_ref() } else { None }
     }
 
-    /// The first entry at `id` or beyond it.
+    /// The entry at `id`, or else the nearest one above it (if `upwards`) or below it.
     fn nearest(&self, height: u32, id: u64, upwards: bool) -> Option<&(K, V)> {
         fn beyond<T>(slots: &[Option<T>], at: usize, upwards: bool) -> Option<&T> {
             if upwards {
@@ -201,13 +210,9 @@ impl<K: Id, V: Clone> Node<K, V> {
         match self {
             Self::Leaf(entries) => entries[at].as_ref().or_else(|| beyond(entries, at, upwards)),
             Self::Branch(links) => {
-                links[at].as_ref().and_then(|own| own.nearest(height - 1, id, upwards)).or_else(|| {
-                    beyond(links, at, upwards)?.nearest(
-                        height - 1,
-                        if upwards { 0 } else { u64::MAX },
-                        upwards,
-                    )
-                })
+                let start = if upwards { 0 } else { u64::MAX };
+                let in_child = links[at].as_ref().and_then(|child| child.nearest(height - 1, id, upwards));
+                in_child.or_else(|| beyond(links, at, upwards)?.nearest(height - 1, start, upwards))
             }
         }
     }
@@ -229,7 +234,7 @@ impl<K: Id, V: Clone> Node<K, V> {
 
 struct Range<'a, K, V> {
     map: &'a IdMap<K, V>,
-    /// Both are included.
+    /// The lowest and highest ids that remain to be visited, inclusive.
     ends: Option<(u64, u64)>,
 }
 

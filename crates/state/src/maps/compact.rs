@@ -7,10 +7,12 @@ use either::Either::{Left, Right};
 use imbl::OrdMap;
 use imbl::ordmap::DiffItem;
 
-const MOST_IN_A_VECTOR: usize = 48;
+const MAX_VECTOR_LEN: usize = 48;
 
+#[derive(Clone)]
 pub struct CompactMap<K, V>(Form<K, V>);
 
+#[derive(Clone)]
 enum Form<K, V> {
     Few(Vec<(K, V)>),
     Many(OrdMap<K, V>),
@@ -18,20 +20,11 @@ enum Form<K, V> {
 
 use Form::{Few, Many};
 
-super::as_any_map!(CompactMap, Ord + Clone);
+super::impl_map_traits!(CompactMap, Ord + Clone);
 
 impl<K, V> Default for CompactMap<K, V> {
     fn default() -> Self {
         Self(Few(Vec::new()))
-    }
-}
-
-impl<K: Clone, V: Clone> Clone for CompactMap<K, V> {
-    fn clone(&self) -> Self {
-        Self(match &self.0 {
-            Few(entries) => Few(entries.clone()),
-            Many(map) => Many(map.clone()),
-        })
     }
 }
 
@@ -72,7 +65,7 @@ impl<K: Ord + Clone, V: Clone> CompactMap<K, V> {
         Left(rest[..count].iter().map(|(key, value)| (key, value)))
     }
 
-    /// In order, the keys whose values differ, each with its present one.
+    /// The keys whose values differ from those in `old`, in order, each with its current value.
     pub fn changed_since<'a>(&'a self, old: &'a Self) -> Vec<(&'a K, Option<&'a V>)>
     where
         V: PartialEq,
@@ -124,7 +117,7 @@ impl<K: Ord + Clone, V: Clone> CompactMap<K, V> {
             Few(entries) => search(entries, key).ok().map(|at| entries.remove(at).1),
             Many(map) => map.remove(key),
         };
-        // A finished job would carry the room for days.
+        // Free the allocation, which a finished job would otherwise keep for days.
         if self.is_empty() {
             *self = Self::default();
         }
@@ -133,7 +126,7 @@ impl<K: Ord + Clone, V: Clone> CompactMap<K, V> {
 
     fn or_insert_with(&mut self, key: &K, value: impl FnOnce() -> V) -> &mut V {
         if let Few(entries) = &mut self.0
-            && entries.len() > MOST_IN_A_VECTOR
+            && entries.len() > MAX_VECTOR_LEN
         {
             self.0 = Many(std::mem::take(entries).into_iter().collect());
         }

@@ -1,6 +1,7 @@
-//! Maps for the paths that every task takes. All else uses `imbl`'s.
+//! Maps for the code paths that every task takes. All other code uses the maps of `imbl`.
 //!
-//! The state is copied after each entry, so a change pays for a search and for a copy of what it passes through.
+//! The state is copied after each log entry, so each change pays for a search and for a copy of the nodes on
+//! its path.
 
 mod by_id;
 mod compact;
@@ -8,8 +9,9 @@ mod compact;
 pub use by_id::{Id, IdMap};
 pub use compact::CompactMap;
 
-/// Gives a map the equality, the text and the stored form of any other with the same entries.
-macro_rules! as_any_map {
+/// Implements equality, `Debug`, serde and the common accessors, so that a map behaves and is stored like any
+/// other with the same entries.
+macro_rules! impl_map_traits {
     ($map:ident, $($key:tt)+) => {
         impl<K: $($key)+, V: Clone + PartialEq> PartialEq for $map<K, V> {
             fn eq(&self, other: &Self) -> bool {
@@ -71,7 +73,7 @@ macro_rules! as_any_map {
         }
     };
 }
-use as_any_map;
+use impl_map_traits;
 
 #[cfg(test)]
 mod tests {
@@ -85,21 +87,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn both_do_as_a_btree_does_and_leave_their_copies_alone() {
+    fn both_maps_behave_like_a_btree_and_leave_their_copies_unchanged() {
         for seed in 0..60 {
-            let mut dice = StdRng::seed_from_u64(seed);
+            let mut rng = StdRng::seed_from_u64(seed);
             let mut by_id = IdMap::default();
             let mut compact = CompactMap::default();
             let mut model = BTreeMap::new();
             let mut before = (by_id.clone(), compact.clone(), model.clone());
             for step in 0..400_u32 {
-                let mut id = || match dice.random_range(0..20) {
-                    0 if seed % 2 == 0 => JobId(u64::MAX >> dice.random_range(0..64)),
-                    _ => JobId(dice.random_range(..=seed * u64::from(step) / 50)),
+                let mut id = || match rng.random_range(0..20) {
+                    0 if seed % 2 == 0 => JobId(u64::MAX >> rng.random_range(0..64)),
+                    _ => JobId(rng.random_range(..=seed * u64::from(step) / 50)),
                 };
                 let key = id();
                 let [low, high] = [id(), id()];
-                if dice.random_bool(if step < 250 { 0.7 } else { 0.1 }) {
+                if rng.random_bool(if step < 250 { 0.7 } else { 0.1 }) {
                     let value = Arc::new(step);
                     by_id.insert(key, value.clone());
                     compact.insert(key, value.clone());

@@ -1,7 +1,7 @@
 //! The tree of queues.
 
 mod placement;
-mod reshape;
+mod reconfigure;
 mod totals;
 
 use std::sync::Arc;
@@ -14,10 +14,10 @@ use allot_model::{
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
-use crate::{IdMap, JobLimit};
+use crate::IdMap;
 pub(crate) use placement::Destination;
-pub(crate) use totals::Occupant;
 pub use totals::QueueTotals;
+pub(crate) use totals::UserAndPool;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Queue {
@@ -25,12 +25,21 @@ pub struct Queue {
     pub path: QueuePath,
     pub parent: Option<QueueId>,
     pub leaf: bool,
-    /// Left out of the queue file while it had jobs. It takes no more, and goes with the last.
+    /// Whether the queue was left out of the queue file while it had jobs. It accepts no new job, and is
+    /// removed when its last job ends.
     pub draining: bool,
-    /// Made by a placement rule, from its parent's template.
+    /// Whether a placement rule created the queue, from its parent's template.
     pub created: bool,
     pub settings: QueueSettings,
     pub template: Option<Template>,
+}
+
+/// A limit on running jobs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct JobLimit {
+    pub queue: QueueId,
+    pub per_user: bool,
+    pub limit: u32,
 }
 
 /// One starvation clock of one queue in one pool.
@@ -49,18 +58,18 @@ pub struct Queues {
     source: Arc<str>,
     /// The log time at which each running clock started.
     clocks: OrdMap<ClockId, Timestamp>,
-    /// The log time since which each created queue that has no job has had none.
+    /// For each created queue that has no job, the log time at which it became empty.
     empty_since: OrdMap<QueueId, Timestamp>,
     #[serde(skip)]
     by_path: OrdMap<QueuePath, QueueId>,
     #[serde(skip)]
     children: OrdSet<(QueueId, QueueId)>,
-    /// Only of queues with a live job below them.
+    /// Only queues with a live job in their subtree have totals.
     #[serde(skip)]
-    tallies: IdMap<QueueId, Arc<QueueTotals>>,
-    /// The leaves in which each user has a footprint.
+    totals: IdMap<QueueId, Arc<QueueTotals>>,
+    /// The leaves in which each user has usage, for each pool.
     #[serde(skip)]
-    leaves_of: OrdSet<(Occupant, QueueId)>,
+    leaves_of: OrdSet<(UserAndPool, QueueId)>,
 }
 
 impl Default for Queues {
@@ -74,7 +83,7 @@ impl Default for Queues {
             empty_since: OrdMap::new(),
             by_path: OrdMap::new(),
             children: OrdSet::new(),
-            tallies: IdMap::default(),
+            totals: IdMap::default(),
             leaves_of: OrdSet::new(),
         };
         queues.declare(&QueueTree::default(), &mut QueueChanges::default());
@@ -83,7 +92,7 @@ impl Default for Queues {
 }
 
 impl Queues {
-    /// The first queue made, and never removed.
+    /// The root is the first queue to be created, and is never removed.
     pub const ROOT: QueueId = QueueId(1);
 
     pub fn get(&self, id: QueueId) -> Option<&Arc<Queue>> {
@@ -98,7 +107,7 @@ impl Queues {
         &self.by_id
     }
 
-    /// Each parent just before its subtree.
+    /// Each parent comes just before its subtree.
     pub fn in_tree_order(&self) -> impl Iterator<Item = &Arc<Queue>> {
         self.by_path.values().filter_map(|id| self.get(*id))
     }
@@ -128,7 +137,7 @@ impl Queues {
         &self.clocks
     }
 
-    /// The created queues that have no job, each with the log time at which it is due to go.
+    /// The created queues that have no job, each with the log time at which it is due to be removed.
     pub fn expiries(&self) -> impl Iterator<Item = (QueueId, Timestamp)> {
         self.empty_since.iter().filter_map(|(id, since)| {
             let template = self.get(self.get(*id)?.parent?)?.template.as_ref();
@@ -136,7 +145,7 @@ impl Queues {
         })
     }
 
-    /// Every limit on running jobs that binds the user in `leaf`.
+    /// Every limit on running jobs that applies to the user in `leaf`.
     pub fn job_limits(&self, leaf: QueueId, user: &Name) -> impl Iterator<Item = JobLimit> {
         self.ancestors(leaf).flat_map(move |queue| {
             let own = self.rules.max_running_jobs.get(user).copied().filter(|_| queue.parent.is_none());
@@ -150,7 +159,11 @@ impl Queues {
         })
     }
 
-    /// Starting a clock that runs already leaves it as it is.
+    pub(crate) fn limits_jobs(&self, leaf: QueueId, user: &Name) -> bool {
+        self.job_limits(leaf, user).next().is_some()
+    }
+
+    /// Starting a clock that is already running does not reset it.
     pub(crate) fn set_clock(&mut self, id: ClockId, running: bool, now: Timestamp) {
         if !running {
             self.clocks.remove(&id);

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use allot_model::{Access, Identity, Labels, PlacementRule, QueueId, QueuePath, QueueSettings, limits};
+use allot_model::limits::Limits;
+use allot_model::{Access, Identity, Labels, PlacementRule, QueueId, QueuePath, QueueSettings};
 
 use super::{Queue, Queues};
 use crate::Rejection;
@@ -14,8 +15,8 @@ pub(crate) enum Destination {
 }
 
 impl Destination {
-    /// The nearest queue that exists, and the settings of the one that is to be made below it.
-    pub(crate) fn lineage(&self) -> (QueueId, Option<&QueueSettings>) {
+    /// The nearest queue that exists and, if a queue is to be created below it, the template's settings.
+    pub(crate) fn nearest_and_template(&self) -> (QueueId, Option<&QueueSettings>) {
         match self {
             Self::Existing(queue) => (queue.id, None),
             Self::New { parent, .. } => {
@@ -28,40 +29,33 @@ impl Destination {
 impl Queues {
     /// A cluster's admins administer every queue.
     pub fn is_admin(&self, queue: QueueId, identity: &Identity) -> bool {
-        identity.is_admin() || self.lists(queue, None, |own| &own.admin, identity).unwrap_or(false)
+        identity.is_admin() || self.is_listed(queue, None, |own| &own.admin, identity).unwrap_or(false)
     }
 
-    /// The first rule that answers wins. Only `requested` answers with a refusal: a job that
-    /// names a queue wrongly must not land in another unnoticed.
+    /// Applies the placement rules. The first rule that gives a queue wins. Only the rule `requested` can end
+    /// the search with a refusal, so that a job that names a wrong queue does not land in another unnoticed.
     pub(crate) fn place(
         &self,
         requested: Option<&QueuePath>,
         labels: &Labels,
         owner: &Identity,
+        limits: &Limits,
     ) -> Result<Destination, Rejection> {
         if self.rules.placement.is_empty() {
-            return self.enter(requested.cloned().unwrap_or_else(QueuePath::default_leaf), false, owner);
+            return self.enter(requested.cloned().unwrap_or_else(QueuePath::default_leaf), owner);
         }
         let mut refusal = None;
-        for placement in self
-            .rules
-            .placement
-            .iter()
-            .filter(|placement| placement.holds_for(owner))
-            .take_while(|placement| placement.rule != PlacementRule::Reject)
-        {
+        let rules = self.rules.placement.iter().filter(|placement| placement.holds_for(owner));
+        for placement in rules.take_while(|placement| placement.rule != PlacementRule::Reject) {
+            let is_strict = placement.rule == PlacementRule::Requested && !placement.lenient;
             let paths = placement.candidates(requested, labels, owner);
-            // Of a user's groups, one whose queue exists comes first.
+            // Among a user's groups, one whose queue exists is preferred to one whose queue must be created.
             for create in [false, true].into_iter().filter(|create| placement.create || !create) {
                 for path in &paths {
-                    match self.enter(path.clone(), create, owner) {
+                    match self.enter_or_create(path.clone(), create.then_some(limits), owner) {
                         Ok(destination) => return Ok(destination),
                         Err(Rejection::NoSuchQueue(_)) if create != placement.create => {}
-                        Err(rejection)
-                            if placement.rule == PlacementRule::Requested && !placement.lenient =>
-                        {
-                            return Err(rejection);
-                        }
+                        Err(rejection) if is_strict => return Err(rejection),
                         Err(Rejection::NoSuchQueue(_)) => {}
                         Err(rejection) => refusal = refusal.or(Some(rejection)),
                     }
@@ -71,51 +65,58 @@ impl Queues {
         Err(refusal.unwrap_or_else(|| Rejection::Unplaced(owner.user.clone())))
     }
 
-    /// The lowest ceiling on the way to the root holds, for all but the admins of the queue that sets it.
+    /// The lowest `max_priority` on the path to the root applies, except to the admins of the queue that sets
+    /// it.
     pub(crate) fn check_priority(
         &self,
         destination: &Destination,
         asked: i32,
         owner: &Identity,
     ) -> Result<(), Rejection> {
-        let (queue, template) = destination.lineage();
-        let made = self.get(queue).zip(template.and_then(|settings| settings.max_priority));
-        let ceilings =
-            self.ancestors(queue).filter_map(|queue| Some((queue, queue.settings.max_priority?))).chain(made);
-        let passed = ceilings.filter(|(queue, most)| asked > *most && !self.is_admin(queue.id, owner));
-        passed.min_by_key(|(_, most)| *most).map_or(Ok(()), |(queue, most)| {
-            Err(Rejection::PriorityTooHigh { queue: queue.path.clone(), asked, most })
-        })
+        let (queue, template) = destination.nearest_and_template();
+        let of_template = self.get(queue).zip(template.and_then(|settings| settings.max_priority));
+        let ceilings = self.ancestors(queue).filter_map(|queue| Some((queue, queue.settings.max_priority?)));
+        let exceeded = ceilings
+            .chain(of_template)
+            .filter(|(queue, most)| asked > *most && !self.is_admin(queue.id, owner));
+        let Some((queue, most)) = exceeded.min_by_key(|(_, most)| *most) else { return Ok(()) };
+        Err(Rejection::PriorityTooHigh { queue: queue.path.clone(), asked, most })
     }
 
-    pub(crate) fn enter(
+    /// Checks that `owner` may submit to an existing queue.
+    pub(crate) fn enter(&self, path: QueuePath, owner: &Identity) -> Result<Destination, Rejection> {
+        self.enter_or_create(path, None, owner)
+    }
+
+    /// With `create`, a missing queue may be created within those limits.
+    fn enter_or_create(
         &self,
         path: QueuePath,
-        create: bool,
+        create: Option<&Limits>,
         owner: &Identity,
     ) -> Result<Destination, Rejection> {
-        let parent = || self.at(&path.parent()?).filter(|parent| create && !parent.leaf && !parent.draining);
-        let destination = match (self.at(&path), parent()) {
-            (Some(queue), _) if !queue.leaf => return Err(Rejection::NotALeaf(path)),
-            (Some(queue), _) if queue.draining => return Err(Rejection::Draining(path)),
-            (Some(queue), _) => Destination::Existing(queue.clone()),
-            (None, None) => return Err(Rejection::NoSuchQueue(path)),
-            (None, Some(_)) if self.by_id.len() >= limits::QUEUES => return Err(Rejection::TooManyQueues),
-            (None, Some(parent)) => Destination::New { path: path.clone(), parent: parent.clone() },
-        };
-        let (queue, template) = destination.lineage();
-        let may_submit = owner.is_admin()
-            || self.lists(queue, template, |own| &own.submit, owner).unwrap_or(true)
-            || self.lists(queue, template, |own| &own.admin, owner).unwrap_or(false);
-        if may_submit {
-            Ok(destination)
+        let destination = if let Some(queue) = self.at(&path) {
+            ensure!(queue.leaf, Rejection::NotALeaf(path));
+            ensure!(!queue.draining, Rejection::Draining(path));
+            Destination::Existing(queue.clone())
         } else {
-            Err(Rejection::MayNotSubmit { user: owner.user.clone(), queue: path })
-        }
+            let parent = path.parent().and_then(|parent| self.at(&parent));
+            let parent = parent.filter(|parent| !parent.leaf && !parent.draining);
+            let Some((parent, limits)) = parent.zip(create) else { return Err(Rejection::NoSuchQueue(path)) };
+            ensure!(self.by_id.len() < limits.queues, Rejection::TooManyQueues);
+            Destination::New { path: path.clone(), parent: parent.clone() }
+        };
+        let (queue, template) = destination.nearest_and_template();
+        let may_submit = owner.is_admin()
+            || self.is_listed(queue, template, |own| &own.submit, owner).unwrap_or(true)
+            || self.is_listed(queue, template, |own| &own.admin, owner).unwrap_or(false);
+        ensure!(may_submit, Rejection::MayNotSubmit { user: owner.user.clone(), queue: path });
+        Ok(destination)
     }
 
-    /// Whether the nearest list, from `below` and then `queue` upward, has `identity`. `None` if there is no list.
-    fn lists(
+    /// Whether `identity` is in the nearest access list, looking at `below` and then from `queue` up to the
+    /// root. Returns None if there is no list.
+    fn is_listed(
         &self,
         queue: QueueId,
         below: Option<&QueueSettings>,

@@ -5,29 +5,38 @@ use std::sync::Arc;
 use allot_model::{Name, QueueId, Resource, Resources, TaskCounts};
 
 use super::{Queues, ancestors};
-use crate::resource_usage::Entry;
-use crate::{CompactMap, Job, ResourceUsage};
+use crate::resource_usage::UsageChange;
+use crate::{CompactMap, Job, ResourceUsage, Stale};
 
-/// A user and a pool.
-pub(crate) type Occupant = (Name, Name);
+pub(crate) type UserAndPool = (Name, Name);
 
 /// Sums over a queue's whole subtree.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct QueueTotals {
-    /// One in which it has nothing is left out.
+    /// The usage in each pool. Pools with no usage are left out.
     pub pools: CompactMap<Name, ResourceUsage>,
-    /// In a leaf, by user and pool.
-    pub users: CompactMap<Occupant, ResourceUsage>,
+    /// The usage of each user in each pool. Only leaves have it.
+    pub users: CompactMap<UserAndPool, ResourceUsage>,
     pub running: u64,
     pub waiting: u64,
     pub running_jobs: u64,
     pub waiting_jobs: u64,
 }
 
+impl QueueTotals {
+    /// Adds or subtracts one job, according to `operation`.
+    fn count(&mut self, job: TaskCounts, operation: fn(u64, u64) -> u64) {
+        self.running = operation(self.running, job.running.into());
+        self.waiting = operation(self.waiting, job.waiting.into());
+        let jobs = if job.running > 0 { &mut self.running_jobs } else { &mut self.waiting_jobs };
+        *jobs = operation(*jobs, 1);
+    }
+}
+
 impl Queues {
-    /// `None` if it has no live job.
+    /// Returns None if the queue's subtree has no live job.
     pub fn totals(&self, id: QueueId) -> Option<&QueueTotals> {
-        self.tallies.get(&id).map(Arc::as_ref)
+        self.totals.get(&id).map(Arc::as_ref)
     }
 
     pub fn pool_usage(&self, id: QueueId, pool: &str) -> Option<&ResourceUsage> {
@@ -35,106 +44,102 @@ impl Queues {
     }
 
     pub fn usage(&self, id: QueueId, pool: &str) -> Option<&Resources> {
-        self.pool_usage(id, pool).map(|footprint| &footprint.live)
+        self.pool_usage(id, pool).map(|usage| &usage.live)
     }
 
-    /// Moves a job's tasks in the tallies. `None` stands for a job that is not live.
+    /// Updates the totals for a change in a job's task counts. None stands for a job that is not live.
     pub(crate) fn recount(&mut self, leaf: QueueId, before: Option<TaskCounts>, after: Option<TaskCounts>) {
         if before.is_none() {
             self.empty_since.remove(&leaf);
         }
-        let parts = |counts: Option<TaskCounts>| {
-            counts.map_or([0; 4], |counts| {
-                [
-                    counts.running.into(),
-                    counts.waiting.into(),
-                    (counts.running > 0).into(),
-                    (counts.running == 0).into(),
-                ]
-            })
-        };
-        let (before, after): ([u64; 4], [u64; 4]) = (parts(before), parts(after));
         for queue in ancestors(&self.by_id, leaf) {
-            let tally = Arc::make_mut(self.tallies.or_insert_with(queue.id, Arc::default));
-            let sums =
-                [&mut tally.running, &mut tally.waiting, &mut tally.running_jobs, &mut tally.waiting_jobs];
-            for ((sum, before), after) in sums.into_iter().zip(before).zip(after) {
-                *sum = (*sum + after).saturating_sub(before);
+            let totals = Arc::make_mut(self.totals.or_insert_with(queue.id, Arc::default));
+            if let Some(counts) = after {
+                totals.count(counts, u64::saturating_add);
             }
-            if tally.running_jobs + tally.waiting_jobs == 0 {
-                self.tallies.remove(&queue.id);
+            if let Some(counts) = before {
+                totals.count(counts, u64::saturating_sub);
+            }
+            if totals.running_jobs + totals.waiting_jobs == 0 {
+                self.totals.remove(&queue.id);
             }
         }
     }
 
-    pub(crate) fn book(&mut self, leaf: QueueId, occupant: &Occupant, entry: Entry, request: &Resources) {
+    pub(crate) fn update_usage(
+        &mut self,
+        leaf: QueueId,
+        user_pool: &UserAndPool,
+        change: UsageChange,
+        request: &Resources,
+    ) {
         for queue in ancestors(&self.by_id, leaf) {
-            let Some(tally) = self.tallies.get_mut(&queue.id).map(Arc::make_mut) else { continue };
-            book(&mut tally.pools, &occupant.1, entry, request);
+            let Some(totals) = self.totals.get_mut(&queue.id).map(Arc::make_mut) else { continue };
+            update_entry(&mut totals.pools, &user_pool.1, change, request);
             if queue.id == leaf {
-                let before = tally.users.len();
-                book(&mut tally.users, occupant, entry, request);
-                if tally.users.len() > before {
-                    self.leaves_of.insert((occupant.clone(), leaf));
-                } else if tally.users.len() < before {
-                    self.leaves_of.remove(&(occupant.clone(), leaf));
+                let before = totals.users.len();
+                update_entry(&mut totals.users, user_pool, change, request);
+                if totals.users.len() > before {
+                    self.leaves_of.insert((user_pool.clone(), leaf));
+                } else if totals.users.len() < before {
+                    self.leaves_of.remove(&(user_pool.clone(), leaf));
                 }
             }
         }
     }
 
-    /// The first queue above the job whose `max` or `user_max` `amount` more would pass, on top of what `counted` makes of each footprint.
-    pub(crate) fn cap_passed(
+    /// Checks that adding `amount` exceeds no `max` or `user_max` of the job's queue or its ancestors.
+    /// `counted` selects the part of the existing usage that counts.
+    pub(crate) fn check_caps(
         &self,
         job: &Job,
         (pool, capacity): (&Name, &Resources),
         amount: &Resources,
         counted: impl Fn(&ResourceUsage) -> Resources,
-    ) -> Option<QueueId> {
+    ) -> Result<(), Stale> {
         let capacity = &*self.rules().largest(pool, capacity);
-        let passes = |footprint: &dyn Fn() -> ResourceUsage, cap: &dyn Fn(&Resource) -> Option<u64>| {
+        let exceeds = |usage: &dyn Fn() -> ResourceUsage, cap: &dyn Fn(&Resource) -> Option<u64>| {
             amount.iter().any(|(resource, more)| {
-                cap(&resource)
-                    .is_some_and(|cap| counted(&footprint()).get(&resource).saturating_add(more) > cap)
+                cap(&resource).is_some_and(|cap| counted(&usage()).get(&resource).saturating_add(more) > cap)
             })
         };
-        let queue = self.ancestors(job.queue).find(|queue| {
-            let settings = &queue.settings;
-            let all = || self.pool_usage(queue.id, pool).cloned().unwrap_or_default();
-            passes(&all, &|resource| settings.cap(pool, capacity, resource))
-                || passes(&|| self.of_user(&job.user, pool, queue.id), &|resource| {
-                    settings.user_cap(capacity, resource)
-                })
-        });
-        queue.map(|queue| queue.id)
+        for queue in self.ancestors(job.queue) {
+            let by_all = || self.pool_usage(queue.id, pool).cloned().unwrap_or_default();
+            let by_user = || self.of_user(&job.user, pool, queue.id);
+            let is_over = exceeds(&by_all, &|resource| queue.settings.cap(pool, capacity, resource))
+                || exceeds(&by_user, &|resource| queue.settings.user_cap(capacity, resource));
+            ensure!(!is_over, Stale::OverCap(queue.id));
+        }
+        Ok(())
     }
 
-    /// Summed over the subtree of `queue`.
+    /// A user's usage in a pool, summed over the subtree of `queue`.
+    // RENAME: user_usage
     pub fn of_user(&self, user: &Name, pool: &Name, queue: QueueId) -> ResourceUsage {
-        let occupant = (user.clone(), pool.clone());
-        let key = |leaf| (occupant.clone(), QueueId(leaf));
+        let user_pool = (user.clone(), pool.clone());
+        let key = |leaf| (user_pool.clone(), QueueId(leaf));
         let mut sum = ResourceUsage::default();
         for (_, leaf) in self.leaves_of.range(key(0)..=key(u64::MAX)) {
             if self.ancestors(*leaf).any(|above| above.id == queue)
-                && let Some(footprint) = self.totals(*leaf).and_then(|tally| tally.users.get(&occupant))
+                && let Some(usage) = self.totals(*leaf).and_then(|totals| totals.users.get(&user_pool))
             {
-                sum.add(footprint);
+                sum.add(usage);
             }
         }
         sum
     }
 }
 
-/// Keeps no zeros, so that a rebuilt index equals one that was kept up.
-fn book<K: Ord + Clone>(
-    footprints: &mut CompactMap<K, ResourceUsage>,
+/// Removes an entry that becomes zero, so that a rebuilt index equals one that was kept up to date.
+fn update_entry<K: Ord + Clone>(
+    map: &mut CompactMap<K, ResourceUsage>,
     key: &K,
-    entry: Entry,
+    change: UsageChange,
     request: &Resources,
 ) {
-    let footprint = footprints.or_default(key);
-    footprint.book(entry, request);
-    if footprint.is_empty() {
-        footprints.remove(key);
+    let usage = map.or_default(key);
+    usage.update(change, request);
+    if usage.is_empty() {
+        map.remove(key);
     }
 }

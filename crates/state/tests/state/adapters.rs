@@ -1,4 +1,4 @@
-//! Adapters' tenures, their mirrored nodes, and the jobs that they drive.
+//! Adapter leases, mirrored nodes and driven jobs.
 
 use allot_model::{
     Application, AttemptId, Demand, DrivenGroup, End, Identity, JobId, MirroredNode, Move, NodeId, Progress,
@@ -44,29 +44,30 @@ pub fn mirrored(name: &str, cpus: u32) -> MirroredNode {
     }
 }
 
-fn adapt(log: &mut Log, holder: u64, change: AdapterChange) -> CommandResult {
+fn change_adapter(log: &mut Log, holder: u64, change: AdapterChange) -> CommandResult {
     log.request(ADMIN, Change::Adapter { holder, change })
 }
 
 fn refusals(log: &mut Log, moves: Vec<Move>) -> Vec<(u32, Rejection)> {
-    match adapt(log, HOLDER, AdapterChange::Operations(moves)) {
+    match change_adapter(log, HOLDER, AdapterChange::Operations(moves)) {
         Ok(Reply::OperationsApplied { refused }) => refused,
         other => panic!("{other:?}"),
     }
 }
 
-fn steer(log: &mut Log, step: Move) {
-    assert_eq!(refusals(log, vec![step]), []);
+fn operate(log: &mut Log, operation: Move) {
+    assert_eq!(refusals(log, vec![operation]), []);
 }
 
-/// A node of two CPUs, and a job that wants `count` of them.
-fn driving(count: u32) -> (Log, NodeId, JobId) {
+/// A mirrored node with two CPUs, and a driven job that wants `count` of them.
+fn driven_cluster(count: u32) -> (Log, NodeId, JobId) {
     let mut log = Log::new();
-    adapt(&mut log, HOLDER, AdapterChange::Attach).unwrap();
-    steer(&mut log, Move::Mirror(mirrored("k1", 2)));
-    steer(&mut log, Move::Open(application("ns/app"), demand(count)));
-    let ids = (log.state.nodes().named("k1").unwrap().id, log.state.jobs().live().next().unwrap().id);
-    (log, ids.0, ids.1)
+    change_adapter(&mut log, HOLDER, AdapterChange::Attach).unwrap();
+    operate(&mut log, Move::Mirror(mirrored("k1", 2)));
+    operate(&mut log, Move::Open(application("ns/app"), demand(count)));
+    let node = log.state.nodes().named("k1").unwrap().id;
+    let job = log.state.jobs().live().next().unwrap().id;
+    (log, node, job)
 }
 
 fn grant(job: JobId, index: u32) -> AttemptId {
@@ -74,23 +75,26 @@ fn grant(job: JobId, index: u32) -> AttemptId {
 }
 
 #[test]
-fn one_process_holds_a_tenure_and_a_deposed_one_changes_nothing() {
-    let (mut log, k1, job) = driving(2);
+fn only_one_process_has_the_adapter_lease_and_a_former_holder_is_fenced() {
+    let (mut log, k1, job) = driven_cluster(2);
     log.start(job, k1, 1).unwrap();
-    assert_eq!(adapt(&mut log, 8, AdapterChange::Attach), Err(Rejection::AdapterBusy("kube".into())));
+    assert_eq!(
+        change_adapter(&mut log, 8, AdapterChange::Attach),
+        Err(Rejection::AdapterBusy("kube".into()))
+    );
 
-    let spell = log.state.adapter_lease("kube").unwrap().ready_period;
-    log.decide_one(Decision::MarkLost(vec![spell])).unwrap();
+    let ready_period = log.state.adapter_lease("kube").unwrap().ready_period;
+    log.decide_one(Decision::MarkLost(vec![ready_period])).unwrap();
     assert!(log.start(job, k1, 1).is_err());
-    adapt(&mut log, 8, AdapterChange::Attach).unwrap();
-    let late = adapt(&mut log, HOLDER, AdapterChange::Operations(vec![Move::Close(job)]));
+    change_adapter(&mut log, 8, AdapterChange::Attach).unwrap();
+    let late = change_adapter(&mut log, HOLDER, AdapterChange::Operations(vec![Move::Close(job)]));
     assert_eq!((late, log.counts(job)), (Err(Rejection::AdapterFenced("kube".into())), [1, 1, 0, 0, 0]));
     log.start(job, k1, 1).unwrap();
 }
 
 #[test]
 fn driven_jobs_and_others_keep_to_their_own_nodes() {
-    let (mut log, k1, driven) = driving(1);
+    let (mut log, k1, driven) = driven_cluster(1);
     let n1 = log.join("n1", "cpu=2");
     let plain = log.submit("");
     assert!(log.start(driven, n1, 1).is_err() && log.start(plain, k1, 1).is_err());
@@ -106,52 +110,54 @@ fn driven_jobs_and_others_keep_to_their_own_nodes() {
 
 #[test]
 fn an_ended_task_is_not_replaced_and_the_job_lives_until_it_is_closed() {
-    let (mut log, k1, job) = driving(2);
+    let (mut log, k1, job) = driven_cluster(2);
     log.start(job, k1, 2).unwrap();
-    steer(&mut log, Move::End(grant(job, 0), End::Exited(0)));
-    steer(&mut log, Move::Unmirror("k1".into()));
+    operate(&mut log, Move::End(grant(job, 0), End::Exited(0)));
+    operate(&mut log, Move::Unmirror("k1".into()));
     let progress = |log: &Log| log.state.jobs().get(job).unwrap().progress();
     assert_eq!((&log.counts(job)[..3], progress(&log)), (&[0, 0, 1][..], Progress::Running));
 
     let again = refusals(&mut log, vec![Move::Open(application("ns/app"), demand(1))]);
     assert_eq!(again, [(0, Rejection::KeyInUse { key: "ns/app".into(), job })]);
-    steer(&mut log, Move::Resize(job, demand(5)));
+    operate(&mut log, Move::Resize(job, demand(5)));
     assert_eq!(log.counts(job)[0], 3);
-    steer(&mut log, Move::Close(job));
+    operate(&mut log, Move::Close(job));
     assert!(progress(&log).is_finished() && log.counts(job)[0] == 0);
 }
 
 #[test]
-fn a_grant_that_crosses_a_smaller_count_stands() {
-    let (mut log, k1, job) = driving(3);
+fn a_resize_below_the_started_tasks_keeps_them() {
+    let (mut log, k1, job) = driven_cluster(3);
     log.start(job, k1, 2).unwrap();
-    steer(&mut log, Move::Resize(job, demand(1)));
+    operate(&mut log, Move::Resize(job, demand(1)));
     assert_eq!(log.counts(job), [0, 2, 0, 0, 0]);
 }
 
 #[test]
-fn what_runs_already_is_adopted_though_there_is_no_room() {
-    let (mut log, k1, job) = driving(1);
-    (0..3).for_each(|_| steer(&mut log, Move::Adopt { job, group: 0, node: "k1".into() }));
+fn a_running_task_is_adopted_even_if_it_does_not_fit() {
+    let (mut log, k1, job) = driven_cluster(1);
+    for _ in 0..3 {
+        operate(&mut log, Move::Adopt { job, group: 0, node: "k1".into() });
+    }
     assert_eq!(log.counts(job), [1, 3, 0, 0, 0]);
     assert_eq!(log.state.nodes().get(k1).unwrap().usage.live, "cpu=3".parse().unwrap());
     assert!(log.start(job, k1, 1).is_err());
 }
 
 #[test]
-fn news_holds_only_what_changed() {
-    let (mut log, k1, job) = driving(1);
-    steer(&mut log, Move::Open(application("ns/other"), demand(1)));
-    steer(&mut log, Move::Mirror(mirrored("k2", 1)));
+fn an_adapter_delta_contains_only_what_changed() {
+    let (mut log, k1, job) = driven_cluster(1);
+    operate(&mut log, Move::Open(application("ns/other"), demand(1)));
+    operate(&mut log, Move::Mirror(mirrored("k2", 1)));
     let adapter = "kube".into();
     let known = log.state.clone();
     let whole = known.adapter_delta(&adapter, None);
     assert_eq!((whole.whole, whole.nodes.len(), whole.jobs.len()), (true, 2, 2));
 
     log.start(job, k1, 1).unwrap();
-    steer(&mut log, Move::Unmirror("k2".into()));
-    let news = log.state.adapter_delta(&adapter, Some(&known));
-    assert_eq!((news.nodes, news.gone_nodes), (vec![], vec!["k2".into()]));
-    let grants = news.jobs.iter().map(|job| Vec::from_iter(job.grants.iter().map(|it| (it.id, &*it.node))));
+    operate(&mut log, Move::Unmirror("k2".into()));
+    let delta = log.state.adapter_delta(&adapter, Some(&known));
+    assert_eq!((delta.nodes, delta.gone_nodes), (vec![], vec!["k2".into()]));
+    let grants = delta.jobs.iter().map(|job| Vec::from_iter(job.grants.iter().map(|it| (it.id, &*it.node))));
     assert_eq!(Vec::from_iter(grants), [[(grant(job, 0), "k1")]]);
 }

@@ -5,8 +5,7 @@ use std::time::Duration;
 use allot_model::{AttemptId, End, JobId, TaskId};
 use allot_state::{Change, Decision, Rejection};
 
-use crate::log::{ADMIN, Log, blob, submission_with, upload};
-use crate::rules::add_user;
+use crate::log::{ADMIN, Log, add_user, blob, submission_with, upload};
 
 fn idle_after_an_hour(log: &mut Log) -> Vec<u8> {
     log.now = log.now + Duration::from_secs(3600);
@@ -40,7 +39,9 @@ fn a_checksum_grants_nothing_until_its_bytes_are_sent_or_made_public() {
 #[test]
 fn an_eviction_misses_a_blob_that_was_submitted_or_uploaded_since_it_was_chosen() {
     let mut log = Log::new();
-    (1..=3).for_each(|byte| drop(log.request(ADMIN, upload(byte, None)).unwrap()));
+    for byte in 1..=3 {
+        log.request(ADMIN, upload(byte, None)).unwrap();
+    }
     assert_eq!(log.state.blobs().evictable().count(), 0, "an upload waits for its submission");
     assert_eq!(idle_after_an_hour(&mut log), [1, 2, 3]);
     let eviction = Decision::Evict(log.state.blobs().evictable().collect());

@@ -1,22 +1,24 @@
-//! The stored formats are pinned by golden files. `ALLOT_BLESS=1` writes them afresh, which is
-//! right only for a version that has not been released.
+//! The stored formats, checked against samples from released versions. `golden/README.md` describes the
+//! files.
 
-use std::path::Path;
+use std::fmt::Debug;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use allot_model::{
-    Act, AttemptId, Clock, End, Identity, JobChange, JobId, JobRef, JobUpdate, Move, NodeId, NominationId,
-    Overlap, QueueId, Recurrence, RequestId, Role, Spent, StartFailure, TaskId, Timestamp, TokenHash,
-    TokenTerms,
+    Act, AttemptId, Clock, Digest, End, Identity, JobChange, JobId, JobRef, JobUpdate, Move, NodeId,
+    NominationId, Overlap, QueueId, Recurrence, RequestId, Role, Spent, StartFailure, TaskId, Timestamp,
+    TokenHash, TokenTerms, format,
 };
 use allot_state::{
     AdapterChange, Change, ClockId, Command, Decision, Exit, Firing, LeaderEpoch, NodeChange, NodeSpec,
-    ReadyPeriod, Request, Reservation, Restore, Scale, TaskPlacement, TokenChoice, codec,
+    ReadyPeriod, Request, Reservation, Restore, Scale, State, TaskPlacement, TokenChoice, codec,
 };
 
 use crate::adapters::{application, demand, mirrored};
 use crate::log::{
-    ADMIN, Log, blob, node, preemption, queues, submission, submission_with, upload, upload_logs,
+    ADMIN, Log, blob, node, placement, preemption, queues, snapshot, submission, submission_with, upload,
+    upload_logs,
 };
 
 const QUEUES: &str = r#"
@@ -86,7 +88,7 @@ const JOB: &str = r#"
     tolerations = "team=ml"
 "#;
 
-/// One of every command, leaving tasks in every phase.
+/// The commands in `commands.v1.hex`: one of every kind in version 1, leaving tasks in every phase.
 fn commands() -> Vec<Command> {
     let job = JobId(1);
     let gang = JobId(106);
@@ -94,16 +96,7 @@ fn commands() -> Vec<Command> {
     let request = |id, change| Command::Request(Request { id: RequestId(id), author: ADMIN, change });
     let decide = |decision| Command::Decide { leader_epoch: LeaderEpoch(2), decision };
     let recovered = |decision| Command::Decide { leader_epoch: LeaderEpoch::default(), decision };
-    let plan = |job, count| {
-        decide(Decision::Plan(vec![TaskPlacement {
-            job,
-            group: 0,
-            node: n1,
-            count,
-            devices: 0,
-            nomination: None,
-        }]))
-    };
+    let plan = |job, count| decide(Decision::Plan(vec![placement(job, n1, count)]));
     let ends = [
         End::Exited(0),
         End::Exited(3),
@@ -125,7 +118,7 @@ fn commands() -> Vec<Command> {
     let identity = Identity { user: "ana".into(), groups: vec!["ml".into()], role: Role::User };
     let terms = TokenTerms { lifetime: Some(Duration::from_secs(60)), pools: vec!["gpu".into()] };
     let Change::Submit(spec) = submission("priority = 1") else { unreachable!() };
-    let adapt = |id, change| request(id, Change::Adapter { holder: 7, change });
+    let change_adapter = |id, change| request(id, Change::Adapter { holder: 7, change });
     let driven = JobId(110);
     let granted = |index| AttemptId { task: TaskId { job: JobId(110), group: 0, index }, number: 1 };
     let change_sweep =
@@ -149,17 +142,7 @@ fn commands() -> Vec<Command> {
         plan(JobId(2), 1),
         Command::Exits {
             exits: ends.into_iter().zip(0..).map(|end| (n1, exit(end))).collect(),
-            refill: Some((
-                LeaderEpoch(1),
-                vec![TaskPlacement {
-                    job: JobId(99),
-                    group: 0,
-                    node: n1,
-                    count: 1,
-                    devices: 0,
-                    nomination: None,
-                }],
-            )),
+            refill: Some((LeaderEpoch(1), vec![placement(JobId(99), n1, 1)])),
         },
         plan(job, 1),
         request(4, Change::Cancel { job: JobRef::Id(JobId(2)), grace: Some(Duration::from_secs(5)) }),
@@ -203,17 +186,7 @@ fn commands() -> Vec<Command> {
         Command::Drained { node: NodeId(3), drain: 1, unsaved: Some("full cache".into()) },
         request(20, change_node("n3", NodeChange::Remove)),
         request(21, submission("gang = true\ncount = 2\ngpu = 0.5")),
-        recovered(Decision::Plan(vec![
-            TaskPlacement {
-                job: gang,
-                group: 0,
-                node: n1,
-                count: 1,
-                devices: 2,
-                nomination: None
-            };
-            2
-        ])),
+        recovered(Decision::Plan(vec![TaskPlacement { devices: 2, ..placement(gang, n1, 1) }; 2])),
         Command::exits(
             n1,
             [Exit {
@@ -239,8 +212,8 @@ fn commands() -> Vec<Command> {
         request(24, Change::SubmitFor { owner: identity, spec: spec.clone() }),
         Command::Record { act: Act::AddedServer("s4".into()), by: "eve".into() },
         Command::Join(NodeSpec { unenforced: vec!["cpu".into()], ..node("n4", "cpu=1") }),
-        adapt(28, AdapterChange::Attach),
-        adapt(
+        change_adapter(28, AdapterChange::Attach),
+        change_adapter(
             29,
             AdapterChange::Operations(vec![
                 Move::Mirror(mirrored("k1", 2)),
@@ -253,7 +226,7 @@ fn commands() -> Vec<Command> {
                 Move::Unmirror("k2".into()),
             ]),
         ),
-        adapt(30, AdapterChange::Detach),
+        change_adapter(30, AdapterChange::Detach),
         request(31, Change::SignIn { hash: TokenHash([6; 32]), is_link: true }),
         request(
             32,
@@ -274,63 +247,177 @@ fn commands() -> Vec<Command> {
     ]
 }
 
-/// Checks `records` against a golden file, and returns what that holds.
-fn golden(name: &str, records: &[Vec<u8>]) -> Vec<Vec<u8>> {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("golden").join(name);
+fn golden(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("golden").join(name)
+}
+
+/// The records in a released sample, which has one on each line.
+fn samples(name: &str) -> Vec<Vec<u8>> {
+    let text = std::fs::read_to_string(golden(&format!("{name}.hex"))).unwrap();
+    text.lines().map(|line| hex::decode(line).unwrap()).collect()
+}
+
+/// Compares `value` with the readable file beside a sample. `ALLOT_BLESS=1` rewrites that file, and no other.
+fn assert_meaning(name: &str, value: &impl Debug) {
+    let path = golden(&format!("{name}.txt"));
+    let actual = readable(value);
     if std::env::var_os("ALLOT_BLESS").is_some() {
-        std::fs::write(&path, records.iter().map(|record| hex::encode(record) + "\n").collect::<String>())
-            .unwrap();
+        std::fs::write(&path, &actual).unwrap();
     }
-    let stored: Vec<_> =
-        std::fs::read_to_string(path).unwrap().lines().map(|line| hex::decode(line).unwrap()).collect();
-    assert!(stored == records, "the encoding differs from golden/{name}");
-    stored
+    assert!(
+        std::fs::read_to_string(path).unwrap() == actual,
+        "golden/{name}.txt is out of date. Run this test with ALLOT_BLESS=1, and check that only names or \
+         new fields with default values have changed."
+    );
+}
+
+/// Pretty `Debug` output, in which each bracketed block that fits on one line is joined into one.
+fn readable(value: &impl Debug) -> String {
+    let mut lines: Vec<String> = Vec::new();
+    let mut block_starts: Vec<usize> = Vec::new();
+    for line in format!("{value:#?}").lines() {
+        lines.push(line.to_owned());
+        if line.trim_start().starts_with(['}', ']', ')']) {
+            let start = block_starts.pop().unwrap();
+            let rest = lines[start + 1..].iter().map(|line| line.trim_start());
+            let joined = Vec::from_iter([lines[start].as_str()].into_iter().chain(rest)).join(" ");
+            let joined = [("( ", "("), ("[ ", "["), (", )", ")"), (", ]", "]"), (", }", " }")]
+                .iter()
+                .fold(joined, |text, (from, to)| text.replace(from, to));
+            if joined.len() <= 200 {
+                lines.splice(start.., [joined]);
+            }
+        }
+        if line.ends_with(['{', '[', '(']) {
+            block_starts.push(lines.len() - 1);
+        }
+    }
+    lines.join("\n") + "\n"
+}
+
+fn released_state() -> State {
+    codec::read_snapshot(&mut &samples("snapshot.v1")[0][..]).unwrap()
 }
 
 #[test]
-fn version_1_is_written_and_read_as_its_golden_files_have_it() {
-    let commands = commands();
-    let mut log = Log::new();
-    let encoded: Vec<_> = commands.iter().map(|command| codec::encode_command(1, command).unwrap()).collect();
-    let decoded: Vec<_> = golden("commands.v1.hex", &encoded)
-        .iter()
-        .map(|bytes| codec::decode_command(bytes).unwrap())
-        .collect();
-    assert_eq!(decoded, commands);
+fn released_samples_are_never_edited() {
+    let checksums = [
+        ("commands.v1.hex", "1f5c4b1f2aaf156ab6114f2427014c0ea2a7fd3c30e9c05b8f8fd5424011a47f"),
+        ("answers.v1.hex", "dea5e1e7cbdf449ee7d0244286ec7d132a5dc6a068ea5d340dcd6457f034c606"),
+        ("snapshot.v1.hex", "3289978dad7e3eb7c905e36352546dbe07a4d70f7dd4caadb89c6a9dd34fc90b"),
+    ];
+    for (name, checksum) in checksums {
+        assert_eq!(hex::encode(Digest::of(&std::fs::read(golden(name)).unwrap()).0), checksum, "{name}");
+    }
+}
 
-    let answers: Vec<_> = decoded.into_iter().map(|command| log.apply(command)).collect();
-    let encoded: Vec<_> = answers.iter().map(|answer| codec::encode_result(1, answer).unwrap()).collect();
-    assert!(
-        golden("answers.v1.hex", &encoded)
-            .iter()
-            .map(|bytes| codec::decode_result(bytes).unwrap())
-            .eq(answers)
-    );
+#[test]
+fn version_1_commands_decode_and_encode_to_the_same_bytes() {
+    let samples = samples("commands.v1");
+    let decoded = Vec::from_iter(samples.iter().map(|bytes| codec::decode_command(bytes).unwrap()));
+    assert_eq!(decoded, commands());
+    assert_meaning("commands.v1", &decoded);
+    for (command, bytes) in decoded.iter().zip(samples) {
+        assert_eq!(codec::encode_command(1, command).unwrap(), bytes, "{command:?}");
+    }
+}
+
+#[test]
+fn version_1_results_decode_and_encode_to_the_same_bytes() {
+    let samples = samples("answers.v1");
+    let decoded = Vec::from_iter(samples.iter().map(|bytes| codec::decode_result(bytes).unwrap()));
+    assert_meaning("answers.v1", &decoded);
+    for (result, bytes) in decoded.iter().zip(samples) {
+        assert_eq!(codec::encode_result(1, result).unwrap(), bytes, "{result:?}");
+    }
+}
+
+#[test]
+fn a_version_1_snapshot_decodes_and_encodes_to_the_same_bytes() {
+    let state = released_state();
+    assert_meaning("snapshot.v1", &state);
+    assert!(snapshot(&state) == samples("snapshot.v1")[0]);
+}
+
+#[test]
+fn a_version_1_snapshot_survives_raising_the_version() {
+    let mut log = Log::new();
+    log.state = released_state();
+    for version in 2..=format::LATEST {
+        log.apply(Command::RaiseVersion(version)).unwrap();
+        let bytes = snapshot(&log.state);
+        assert_eq!(u32::from(bytes[1]), version);
+        assert!(codec::read_snapshot(&mut &bytes[..]).unwrap() == log.state);
+        assert!(log.state.jobs() == released_state().jobs() && log.state.nodes() == released_state().nodes());
+    }
+}
+
+#[test]
+fn version_1_commands_give_the_released_results_and_snapshot() {
+    let mut log = Log::new();
+    for (bytes, expected) in samples("commands.v1").iter().zip(samples("answers.v1")) {
+        let result = log.apply(codec::decode_command(bytes).unwrap());
+        assert_eq!(codec::encode_result(1, &result).unwrap(), expected, "{result:?}");
+    }
+    assert!(snapshot(&log.state) == samples("snapshot.v1")[0]);
+    assert!(log.state == released_state(), "rebuilt indexes must equal those that were kept up to date");
+
     assert_eq!(log.counts(JobId(1)), [14, 3, 2, 0, 1]);
     assert_eq!(log.state.nodes().nominations_of(JobId(3)).count(), 1);
     assert_eq!(log.state.jobs().get(JobId(106)).unwrap().live_attempts().count(), 1);
     assert_eq!((log.state.provisioning().nodes.len(), log.state.provisioning().failures.len()), (2, 1));
+    assert!(log.state.jobs().get(JobId(111)).unwrap().is_held());
+    assert_eq!(log.state.schedules().get(1).unwrap().runs, 1);
+}
 
-    assert!(
-        log.state.jobs().get(JobId(111)).unwrap().is_held()
-            && log.state.schedules().get(1).unwrap().runs == 1
+/// A server that replays the log from its start builds on this state, which includes the default queue file.
+#[test]
+fn the_initial_state_never_changes() {
+    assert_eq!(
+        hex::encode(codec::digest(&State::default()).unwrap().0),
+        "9d54885ffd4d096859acd48822729749f166cd0395fe44a9af9ef53ae25f6858"
     );
+}
 
-    let mut snapshot = Vec::new();
-    codec::write_snapshot(&log.state, &mut snapshot).unwrap();
-    assert!(codec::read_snapshot(&mut &golden("snapshot.v1.hex", &[snapshot])[0][..]).unwrap() == log.state);
+/// The constants in `limits` follow the latest version, so `apply` must use `State::limits` instead.
+#[test]
+fn apply_reads_no_limit_that_a_release_may_change() {
+    let allowed = ["AMOUNT", "GPUS_PER_NODE", "QUEUE_DEPTH", "Limits"];
+    // `rejection.rs` only formats messages, and `apply` never builds a node from a template.
+    let exempt = |file: &Path, name: &str| {
+        file.ends_with("rejection.rs") || file.ends_with("node.rs") && name == "TASKS_PER_NODE"
+    };
+    let mut paths = vec![Path::new(env!("CARGO_MANIFEST_DIR")).join("src")];
+    while let Some(path) = paths.pop() {
+        if path.is_dir() {
+            paths.extend(path.read_dir().unwrap().map(|entry| entry.unwrap().path()));
+            continue;
+        }
+        for rest in std::fs::read_to_string(&path).unwrap().split("limits::").skip(1) {
+            let words =
+                rest.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty());
+            let count =
+                rest.strip_prefix('{').map_or(1, |list| list.split('}').next().unwrap().split(',').count());
+            for name in words.take(count) {
+                assert!(allowed.contains(&name) || exempt(&path, name), "{} reads {name}", path.display());
+            }
+        }
+    }
 }
 
 #[test]
 fn an_unknown_version_is_refused_by_name() {
-    let error = codec::decode_command(b"C\x09anything").unwrap_err().to_string();
-    assert_eq!(error, "a command is in format version 2, and this release reads only version 1");
-    assert!(
-        codec::read_snapshot(&mut &b"S\x09"[..])
-            .unwrap_err()
-            .to_string()
-            .contains("snapshot is in format version 9")
-    );
+    let errors = [
+        ("command", codec::decode_command(b"C\x63anything").unwrap_err()),
+        ("result", codec::decode_result(b"A\x63anything").unwrap_err()),
+        ("snapshot", codec::read_snapshot(&mut &b"S\x63"[..]).unwrap_err()),
+    ];
+    for (kind, error) in errors {
+        let latest = format::LATEST;
+        let expected =
+            format!("a {kind} is in format version 99, and this release reads up to version {latest}");
+        assert_eq!(error.to_string(), expected);
+    }
 }
 
 #[test]

@@ -1,4 +1,5 @@
-//! Random sequences of commands, sensible or not. A failure names its seed.
+//! Random sequences of commands, both sensible and not. Each runs at the first and at the latest cluster
+//! version. A failure names its seed and version.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -6,6 +7,7 @@ use std::time::Duration;
 use allot_model::{
     AttemptId, Clock, Demand, End, Identity, JobChange, JobId, JobUpdate, MirroredNode, Move, Name, NodeId,
     Progress, QueueId, RequestId, Resources, Role, StartFailure, TaskId, Timestamp, TokenHash, TokenId,
+    format,
 };
 use allot_state::{
     AdapterChange, Change, ClockId, Command, Decision, Exit, Incarnation, LeaderEpoch, NodeChange, NodeSpec,
@@ -16,27 +18,33 @@ use rand::seq::{IndexedRandom, IteratorRandom};
 use rand::{RngExt, SeedableRng};
 
 use crate::adapters::{HOLDER, application, demand, mirrored};
-use crate::log::{Log, blob, node, preemption, queues, submission, submission_with, upload, upload_logs};
+use crate::log::{
+    Log, blob, node, placement, preemption, queues, snapshot, submission, submission_with, upload,
+    upload_logs,
+};
 
 const HISTORIES: u64 = 150;
 const COMMANDS: usize = 300;
+const VERSIONS: [u32; 2] = [format::FIRST, format::LATEST];
 
-/// The second says whether an adapter takes part.
-struct Dice(SmallRng, bool);
+struct Generator {
+    rng: SmallRng,
+    has_adapter: bool,
+}
 
-impl Dice {
+impl Generator {
     fn new(seed: u64) -> Self {
-        Self(SmallRng::seed_from_u64(seed), seed.is_multiple_of(5))
+        Self { rng: SmallRng::seed_from_u64(seed), has_adapter: seed.is_multiple_of(5) }
     }
 
     fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
-        *choices.choose(&mut self.0).unwrap()
+        *choices.choose(&mut self.rng).unwrap()
     }
 
-    /// Mostly a live one.
+    /// Picks a job, usually a live one.
     fn job(&mut self, state: &State) -> JobId {
-        let live = state.jobs().live().choose(&mut self.0).filter(|_| self.0.random_bool(0.9));
-        live.map_or_else(|| JobId(self.0.random_range(0..12)), |job| job.id)
+        let live = state.jobs().live().choose(&mut self.rng).filter(|_| self.rng.random_bool(0.9));
+        live.map_or_else(|| JobId(self.rng.random_range(0..12)), |job| job.id)
     }
 
     fn node(&mut self) -> NodeId {
@@ -44,18 +52,25 @@ impl Dice {
     }
 
     fn command(&mut self, state: &State) -> Command {
-        if self.1 && self.0.random_bool(0.3) {
-            let change = match self.0.random_range(0..30) {
+        if self.has_adapter && self.rng.random_bool(0.3) {
+            let change = match self.rng.random_range(0..30) {
                 0 => AdapterChange::Detach,
                 1..6 => AdapterChange::Attach,
-                _ => AdapterChange::Operations(vec![self.steer(state), self.steer(state)]),
+                _ => AdapterChange::Operations(vec![
+                    self.adapter_operation(state),
+                    self.adapter_operation(state),
+                ]),
             };
             let change = Change::Adapter { holder: HOLDER, change };
-            return Command::Request(Request { id: RequestId(self.0.random()), author: TokenId(1), change });
+            return Command::Request(Request {
+                id: RequestId(self.rng.random()),
+                author: TokenId(1),
+                change,
+            });
         }
-        match self.0.random_range(0..23) {
+        match self.rng.random_range(0..23) {
             0..4 | 20..23 => {
-                let id = RequestId(self.0.random_range(0..200));
+                let id = RequestId(self.rng.random_range(0..200));
                 Command::Request(Request {
                     id,
                     author: TokenId(self.pick(&[1, 1, 1, 2, 3])),
@@ -80,7 +95,7 @@ impl Dice {
             7..11 => self.exit(state),
             11 => Command::NodeRejoined {
                 node: self.node(),
-                settled: self.0.random_range(0..2 * COMMANDS as u64),
+                settled: self.rng.random_range(0..2 * COMMANDS as u64),
             },
             12 => Command::BeginLeaderEpoch { leader: "s1".into() },
             _ => Command::Decide {
@@ -95,13 +110,13 @@ impl Dice {
         }
     }
 
-    fn steer(&mut self, state: &State) -> Move {
+    fn adapter_operation(&mut self, state: &State) -> Move {
         let job = self.job(state);
         let node = self.pick(&["k1", "k1", "k2", "n1"]);
         let attempt =
-            state.jobs().live().flat_map(|job| job.live_attempts()).map(|(id, _)| id).choose(&mut self.0);
-        let demand = Demand { gang: self.0.random_bool(0.2), ..demand(self.pick(&[0, 1, 3, 9])) };
-        match (self.0.random_range(0..16), attempt) {
+            state.jobs().live().flat_map(|job| job.live_attempts()).map(|(id, _)| id).choose(&mut self.rng);
+        let demand = Demand { gang: self.rng.random_bool(0.2), ..demand(self.pick(&[0, 1, 3, 9])) };
+        match (self.rng.random_range(0..16), attempt) {
             (0, _) => Move::Unmirror(node.into()),
             (1, _) => Move::Close(job),
             (2..5, _) => Move::Mirror(MirroredNode {
@@ -113,14 +128,14 @@ impl Dice {
             (10, Some(attempt)) => {
                 Move::End(attempt, self.pick(&[End::Exited(0), End::Preempted, End::Released]))
             }
-            (11, Some(attempt)) => Move::Protect(attempt, self.0.random()),
+            (11, Some(attempt)) => Move::Protect(attempt, self.rng.random()),
             _ => Move::Resize(job, demand),
         }
     }
 
     fn change(&mut self, state: &State) -> Change {
         let byte = self.pick(&[0, 20, 30, 60]);
-        match self.0.random_range(0..30) {
+        match self.rng.random_range(0..30) {
             22..28 => self.job_change(state),
             20 => {
                 let deadline = self.pick(&[None, Some(Duration::ZERO), Some(Duration::from_secs(2))]);
@@ -136,7 +151,12 @@ impl Dice {
             12 | 13 => upload(byte, None),
             14 | 15 => upload(
                 byte,
-                state.jobs().live().flat_map(|job| job.live_attempts()).map(|(id, _)| id).choose(&mut self.0),
+                state
+                    .jobs()
+                    .live()
+                    .flat_map(|job| job.live_attempts())
+                    .map(|(id, _)| id)
+                    .choose(&mut self.rng),
             ),
             16 => submission_with(byte),
             17 => Change::PinBlob { digest: blob(byte), public: true },
@@ -162,11 +182,11 @@ impl Dice {
                     Identity { user: self.pick(&["ana", "bo"]).into(), groups: Vec::new(), role: Role::User };
                 Change::CreateToken {
                     identity,
-                    hash: TokenHash([self.0.random_range(0..4); 32]),
+                    hash: TokenHash([self.rng.random_range(0..4); 32]),
                     terms: Default::default(),
                 }
             }
-            4 => Change::RevokeTokens(TokenChoice::Id(TokenId(self.0.random_range(0..4)))),
+            4 => Change::RevokeTokens(TokenChoice::Id(TokenId(self.rng.random_range(0..4)))),
             _ => submission(&format!(
                 "queue = '{}'\ncount = {}\nretries = {}\n{}\n{}\n{}",
                 self.pick(&["default", "default", "p.a", "p.b", "p"]),
@@ -205,8 +225,8 @@ impl Dice {
         let some = self.pick(&["0", "1-2", "4", "group1.1", "group2.0", "group2.4-5"]).parse().unwrap();
         let mut job = self.job(state);
         let time_limit = self.pick(&[None, Some(Duration::from_secs(5))]);
-        let change = match self.0.random_range(0..10) {
-            0 => JobChange::Hold(self.0.random_bool(0.3)),
+        let change = match self.rng.random_range(0..10) {
+            0 => JobChange::Hold(self.rng.random_bool(0.3)),
             1..4 => JobChange::CancelTasks { tasks: vec![some], grace: None },
             4..6 => JobChange::Update(JobUpdate {
                 priority: self.pick(&[None, Some(3)]),
@@ -221,10 +241,10 @@ impl Dice {
                     .all()
                     .values()
                     .filter(|job| job.counts().failed + job.counts().cancelled > 0)
-                    .choose(&mut self.0)
+                    .choose(&mut self.rng)
                     .map_or(job, |job| job.id);
                 JobChange::Retry {
-                    tasks: Vec::from_iter(self.0.random_bool(0.3).then_some(some)),
+                    tasks: Vec::from_iter(self.rng.random_bool(0.3).then_some(some)),
                     memory: self.pick(&[None, Some(1)]),
                     time_limit,
                 }
@@ -234,25 +254,28 @@ impl Dice {
     }
 
     fn decision(&mut self, state: &State) -> Decision {
-        let holds =
-            state.nodes().all().values().flat_map(|node| node.nominations.iter().map(|hold| (node.id, hold)));
-        let hold = holds.choose(&mut self.0);
-        let queue = QueueId(self.0.random_range(0..8));
-        match self.0.random_range(0..30) {
+        let nominations = state
+            .nodes()
+            .all()
+            .values()
+            .flat_map(|node| node.nominations.iter().map(|nomination| (node.id, nomination)));
+        let nomination = nominations.choose(&mut self.rng);
+        let queue = QueueId(self.rng.random_range(0..8));
+        match self.rng.random_range(0..30) {
             3..11 => Decision::Preempt((0..3).map(|_| self.preemption(state)).collect()),
-            11..13 if let Some((node, hold)) = hold => {
+            11..13 if let Some((node, nomination)) = nomination => {
                 let node = self.pick(&[node, NodeId(2)]);
-                let id = Some(hold.id);
+                let id = Some(nomination.id);
                 Decision::Plan(vec![TaskPlacement {
-                    job: hold.job,
-                    group: hold.group,
-                    node,
-                    count: 1,
-                    devices: hold.devices,
+                    group: nomination.group,
+                    devices: nomination.devices,
                     nomination: id,
+                    ..placement(nomination.job, node, 1)
                 }])
             }
-            13 => Decision::ReleaseNominations(Vec::from_iter(hold.map(|(_, hold)| (hold.job, hold.id)))),
+            13 => Decision::ReleaseNominations(Vec::from_iter(
+                nomination.map(|(_, nomination)| (nomination.job, nomination.id)),
+            )),
             14 => Decision::Admit(vec![self.job(state), self.job(state)]),
             17 => Decision::Evict(
                 state.blobs().all().iter().map(|(digest, blob)| (blob.used_at, *digest)).collect(),
@@ -265,13 +288,13 @@ impl Dice {
             0 => Decision::MarkLost(Vec::from_iter(
                 state.nodes().get(self.node()).and_then(|node| node.ready_period()),
             )),
-            1 => Decision::PurgeJobs(vec![JobId(self.0.random_range(0..12))]),
+            1 => Decision::PurgeJobs(vec![JobId(self.rng.random_range(0..12))]),
             2 => Decision::Tick,
             18 => Decision::Expire(
                 state.nodes().all().values().flat_map(|node| node.attempts.keys().copied()).collect(),
             ),
             _ => {
-                let mut run = || {
+                let mut next = || {
                     let job = self.job(state);
                     let spec = state.jobs().get(job).map(|job| &job.spec);
                     let devices = if spec.is_some_and(|spec| {
@@ -284,16 +307,10 @@ impl Dice {
                     let whole =
                         spec.filter(|spec| spec.gang_of(0).is_some()).map_or(1, |spec| spec.groups[0].count);
                     let count = self.pick(&[whole, whole, whole, 1, 2, 3, 0, u32::MAX]);
-                    TaskPlacement {
-                        job,
-                        group: self.pick(&[0, 0, 0, 0, 1, 7]),
-                        node: self.node(),
-                        count,
-                        devices,
-                        nomination: None,
-                    }
+                    let group = self.pick(&[0, 0, 0, 0, 1, 7]);
+                    TaskPlacement { group, devices, ..placement(job, self.node(), count) }
                 };
-                Decision::Plan(vec![run(), run(), run()])
+                Decision::Plan(vec![next(), next(), next()])
             }
         }
     }
@@ -302,31 +319,32 @@ impl Dice {
         let node = self.node();
         let mut preemption = Preemption {
             group: self.pick(&[0, 0, 0, 1]),
-            observed: self.0.random_bool(0.1),
+            observed: self.rng.random_bool(0.1),
             ..preemption(self.job(state), node, &[])
         };
         for from in [node, node, self.node()] {
-            let live = state.nodes().get(from).and_then(|node| node.attempts.keys().choose(&mut self.0));
-            preemption.victims[0].attempts.extend(live.filter(|_| self.0.random_bool(0.6)));
+            let live = state.nodes().get(from).and_then(|node| node.attempts.keys().choose(&mut self.rng));
+            preemption.victims[0].attempts.extend(live.filter(|_| self.rng.random_bool(0.6)));
         }
         preemption
     }
 
     fn exit(&mut self, state: &State) -> Command {
         let node = self.node();
-        let live = state.nodes().get(node).and_then(|node| node.attempts.keys().copied().choose(&mut self.0));
-        let stray = AttemptId {
+        let live =
+            state.nodes().get(node).and_then(|node| node.attempts.keys().copied().choose(&mut self.rng));
+        let unknown = AttemptId {
             task: TaskId { job: self.job(state), group: self.pick(&[0, 7]), index: 0 },
             number: 1,
         };
         let ends =
             [End::Exited(0), End::Exited(0), End::Exited(1), End::Cancelled, End::NodeLost, End::Preempted];
         let exits =
-            [(live.unwrap_or(stray), self.pick(&ends)), (stray, End::CouldNotStart(StartFailure::Other))];
+            [(live.unwrap_or(unknown), self.pick(&ends)), (unknown, End::CouldNotStart(StartFailure::Other))];
         Command::exits(node, exits.map(|(attempt, end)| Exit::unmeasured(attempt, end)))
     }
 
-    /// Also steps back now and then.
+    /// Moves the clock, sometimes backwards, and returns the next command.
     fn step(&mut self, log: &mut Log) -> Command {
         log.now = Timestamp(log.now.0.saturating_add_signed(self.pick(&[0, 1, 300, 2000, 90_000, -5000])));
         self.command(&log.state)
@@ -335,119 +353,124 @@ impl Dice {
 
 #[test]
 fn usage_is_always_the_sum_of_live_attempts() {
+    VERSIONS.into_iter().for_each(check_usage_of_histories);
+}
+
+fn check_usage_of_histories(version: u32) {
     let mut busy_states = 0;
-    let mut holding_states = 0;
+    let mut nominated_states = 0;
     for seed in 0..HISTORIES {
-        let mut dice = Dice::new(seed);
-        let mut log = Log::new();
+        let mut generator = Generator::new(seed);
+        let mut log = Log::at_version(version);
+        let case = &format!("seed {seed} at version {version}");
         for _ in 0..COMMANDS {
-            let command = dice.step(&mut log);
+            let command = generator.step(&mut log);
             let _ = log.apply(command);
-            check_usage(&log.state, seed);
+            check_usage(&log.state, case);
             let mut needed = log.state.jobs().live().flat_map(|job| job.spec.blobs());
             assert!(
                 needed.all(|digest| log.state.blobs().get(digest).is_some()),
-                "seed {seed}: a blob went while in use"
+                "{case}: a blob went while in use"
             );
             busy_states += usize::from(log.state.nodes().all().values().any(|node| !node.usage.is_empty()));
-            holding_states +=
+            nominated_states +=
                 usize::from(log.state.nodes().all().values().any(|node| !node.nominations.is_empty()));
         }
-        check_counts(&log.state, seed);
+        check_counts(&log.state, case);
     }
     assert!(
         busy_states > HISTORIES as usize * COMMANDS / 5,
         "only {busy_states} states had anything running"
     );
-    assert!(holding_states > HISTORIES as usize, "only {holding_states} states had a hold");
+    assert!(nominated_states > HISTORIES as usize, "only {nominated_states} states had a nomination");
 }
 
 #[test]
 fn a_snapshot_and_the_log_after_it_give_the_same_state() {
-    for seed in 0..HISTORIES {
-        let mut dice = Dice::new(seed);
-        let mut log = Log::new();
+    for (version, seed) in
+        VERSIONS.into_iter().flat_map(|version| (0..HISTORIES).map(move |seed| (version, seed)))
+    {
+        let case = &format!("seed {seed} at version {version}");
+        let mut generator = Generator::new(seed);
+        let mut log = Log::at_version(version);
         let mut replica = log.clone();
         for at in 0..COMMANDS {
             if at % 30 == seed as usize % 30 {
-                let mut snapshot = Vec::new();
-                codec::write_snapshot(&log.state, &mut snapshot).unwrap();
-                replica.state = codec::read_snapshot(&mut &snapshot[..]).unwrap();
-                assert!(replica.state == log.state, "seed {seed}: the snapshot at {at} differs");
+                replica.state = codec::read_snapshot(&mut &snapshot(&log.state)[..]).unwrap();
+                assert!(replica.state == log.state, "{case}: the snapshot at {at} differs");
             }
-            let command = dice.step(&mut log);
+            let command = generator.step(&mut log);
             replica.now = log.now;
-            let stored =
-                codec::decode_command(&codec::encode_command(allot_model::format::LATEST, &command).unwrap())
-                    .unwrap();
-            assert_eq!(replica.apply(stored), log.apply(command), "seed {seed}");
+            let stored = codec::decode_command(&codec::encode_command(version, &command).unwrap()).unwrap();
+            assert_eq!(replica.apply(stored), log.apply(command), "{case}");
         }
-        assert!(replica.state == log.state && replica.events == log.events, "seed {seed}");
+        assert!(replica.state == log.state && replica.events == log.events, "{case}");
     }
 }
 
-fn check_usage(state: &State, seed: u64) {
+fn check_usage(state: &State, case: &str) {
     let mut by_node = BTreeMap::<_, (ResourceUsage, Vec<AttemptId>)>::new();
     let mut by_queue = BTreeMap::<_, ResourceUsage>::new();
     let mut by_user = BTreeMap::<_, ResourceUsage>::new();
     for job in state.jobs().all().values() {
         let attempts = job.live_attempts().map(|(id, attempt)| {
             let live = job.spec.groups[id.task.group as usize].request.clone();
-            let leaving = if attempt.stop_cause.is_some() { live.clone() } else { Resources::ZERO };
-            (attempt.node, Some(id), ResourceUsage { live, stopping: leaving, ..ResourceUsage::default() })
+            let stopping = if attempt.stop_cause.is_some() { live.clone() } else { Resources::ZERO };
+            (attempt.node, Some(id), ResourceUsage { live, stopping, ..ResourceUsage::default() })
         });
-        let holds = state.nodes().nominations_of(job.id);
-        let holds = holds.map(|(node, hold)| {
-            (node.id, None, ResourceUsage { nominated: hold.request.clone(), ..ResourceUsage::default() })
+        let nominations = state.nodes().nominations_of(job.id);
+        let nominations = nominations.map(|(node, nomination)| {
+            (
+                node.id,
+                None,
+                ResourceUsage { nominated: nomination.request.clone(), ..ResourceUsage::default() },
+            )
         });
-        for (node, attempt, stake) in attempts.chain(holds) {
+        for (node, attempt, part) in attempts.chain(nominations) {
             let node = state.nodes().get(node).unwrap();
             let is_leased = attempt.is_some_and(|id| job.spec.groups[id.task.group as usize].lease.is_some());
-            assert!((node.is_ready() || is_leased) && job.is_live(), "seed {seed}");
-            let (footprint, attempts) = by_node.entry(node.id).or_default();
-            footprint.add(&stake);
+            assert!((node.is_ready() || is_leased) && job.is_live(), "{case}");
+            let (usage, attempts) = by_node.entry(node.id).or_default();
+            usage.add(&part);
             attempts.extend(attempt);
-            by_user.entry((job.user.clone(), node.spec.pool.clone(), job.queue)).or_default().add(&stake);
+            by_user.entry((job.user.clone(), node.spec.pool.clone(), job.queue)).or_default().add(&part);
             for queue in state.queues().ancestors(job.queue) {
-                by_queue.entry((queue.id, node.spec.pool.clone())).or_default().add(&stake);
+                by_queue.entry((queue.id, node.spec.pool.clone())).or_default().add(&part);
             }
         }
     }
     for node in state.nodes().all().values() {
         let recorded = (node.usage.clone(), node.attempts.keys().copied().collect());
-        assert_eq!(recorded, by_node.remove(&node.id).unwrap_or_default(), "seed {seed}");
+        assert_eq!(recorded, by_node.remove(&node.id).unwrap_or_default(), "{case}");
     }
-    let tallies = state.queues().all().keys().filter_map(|id| Some((*id, state.queues().totals(*id)?)));
-    let recorded = tallies.flat_map(|(id, tally)| {
-        tally.pools.iter().map(move |(pool, footprint)| ((id, Name::clone(pool)), footprint.clone()))
+    let totals = state.queues().all().keys().filter_map(|id| Some((*id, state.queues().totals(*id)?)));
+    let recorded = totals.flat_map(|(id, totals)| {
+        totals.pools.iter().map(move |(pool, usage)| ((id, Name::clone(pool)), usage.clone()))
     });
-    assert_eq!(BTreeMap::from_iter(recorded), by_queue, "seed {seed}");
+    assert_eq!(BTreeMap::from_iter(recorded), by_queue, "{case}");
     let leaves = state.queues().all().keys().filter_map(|id| Some((*id, &state.queues().totals(*id)?.users)));
     let recorded = leaves.flat_map(|(id, users)| {
         users.keys().map(move |(user, pool)| {
             ((user.clone(), pool.clone(), id), state.queues().of_user(user, pool, id))
         })
     });
-    assert_eq!(BTreeMap::from_iter(recorded), by_user, "seed {seed}");
+    assert_eq!(BTreeMap::from_iter(recorded), by_user, "{case}");
 }
 
-/// The counts, the whole list of tasks and the lists by state all tell one story.
-fn check_counts(state: &State, seed: u64) {
+/// Checks that a job's counts, its whole list of tasks and its lists by state all agree.
+fn check_counts(state: &State, case: &str) {
     for job in state.jobs().all().values() {
         let counts = job.counts();
         assert!(
             !job.spec.gang || [0, counts.total()].contains(&counts.running),
-            "seed {seed}: part of a gang runs"
+            "{case}: part of a gang runs"
         );
         let counts = [counts.waiting, counts.running, counts.succeeded, counts.failed, counts.cancelled];
         for (progress, count) in Progress::ALL.iter().zip(counts) {
             let all = job.tasks(state.nodes(), (0, 0), None).filter(|(_, task)| task.state == *progress);
             let only: Vec<_> = job.tasks(state.nodes(), (0, 0), Some(*progress)).collect();
-            assert!(only.len() == count as usize && all.eq(only), "seed {seed}: job {} {progress}", job.id);
+            assert!(only.len() == count as usize && all.eq(only), "{case}: job {} {progress}", job.id);
         }
-        assert!(
-            !job.is_live() || state.queues().get(job.queue).is_some_and(|queue| queue.leaf),
-            "seed {seed}"
-        );
+        assert!(!job.is_live() || state.queues().get(job.queue).is_some_and(|queue| queue.leaf), "{case}");
     }
 }

@@ -1,4 +1,5 @@
-//! A state with a log in front of it.
+//! A state with a simulated log, and builders for commands. Jobs and queues are built from file text, so that
+//! a new field needs no change here.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -7,12 +8,13 @@ use std::time::Duration;
 
 use allot_model::file::{JobDraft, QueueFile};
 use allot_model::{
-    AttemptId, Digest, End, Event, Grounds, Input, InputKind, JobId, NodeId, RequestId, Rule, Side,
-    TaskCounts, TaskId, Timestamp, TokenHash, TokenId,
+    AttemptId, Digest, End, Event, Grounds, Identity, Input, InputKind, JobId, NodeId, RequestId, Role, Rule,
+    Side, TaskCounts, TaskId, Timestamp, TokenHash, TokenId,
 };
 use allot_state::{
     Change, Command, CommandResult, Decision, EntryHeader, Exit, Incarnation, NodeChange, NodeSpec,
     Preemption, Purpose, ReadyPeriod, Reply, Request, Stale, State, StoredBlob, TaskPlacement, Victims,
+    codec,
 };
 
 pub const ADMIN: TokenId = TokenId(1);
@@ -26,10 +28,17 @@ pub struct Log {
 }
 
 impl Log {
+    /// A bootstrapped cluster at version 1.
     pub fn new() -> Self {
         let mut log =
             Self { state: State::default(), now: Timestamp(1_000_000), events: Vec::new(), entries: 0 };
         log.apply(Command::Bootstrap { admin: "admin".into(), token: TokenHash::of("admin") }).unwrap();
+        log
+    }
+
+    pub fn at_version(version: u32) -> Self {
+        let mut log = Self::new();
+        log.apply(Command::RaiseVersion(version)).unwrap();
         log
     }
 
@@ -65,29 +74,22 @@ impl Log {
     }
 
     pub fn start(&mut self, job: JobId, node: NodeId, count: u32) -> Result<(), Stale> {
-        self.decide_one(Decision::Plan(vec![TaskPlacement {
-            job,
-            group: 0,
-            node,
-            count,
-            devices: 0,
-            nomination: None,
-        }]))
+        self.decide_one(Decision::Plan(vec![placement(job, node, count)]))
     }
 
-    pub fn spell(&self, node: NodeId) -> ReadyPeriod {
+    pub fn ready_period(&self, node: NodeId) -> ReadyPeriod {
         self.state.nodes().get(node).unwrap().ready_period().unwrap()
     }
 
     pub fn lose(&mut self, node: NodeId) {
-        self.decide_one(Decision::MarkLost(vec![self.spell(node)])).unwrap();
+        self.decide_one(Decision::MarkLost(vec![self.ready_period(node)])).unwrap();
     }
 
     pub fn change_node(&mut self, name: &str, change: NodeChange) -> CommandResult {
         self.request(ADMIN, Change::Node { reason: None, name: name.into(), change })
     }
 
-    /// For a decision of one part.
+    /// Applies a decision that has one part, and returns that part's outcome.
     pub fn decide_one(&mut self, decision: Decision) -> Result<(), Stale> {
         match self.decide(decision) {
             Ok(Reply::Decided { stale }) => stale.first().map_or(Ok(()), |(_, why)| Err(*why)),
@@ -100,12 +102,32 @@ impl Log {
         self.apply(Command::exits(node, [Exit::unmeasured(attempt, end)])).unwrap();
     }
 
-    /// Waiting, running, succeeded, failed and cancelled.
+    /// The numbers of waiting, running, succeeded, failed and cancelled tasks.
     pub fn counts(&self, job: JobId) -> [u32; 5] {
         let TaskCounts { waiting, running, succeeded, failed, cancelled } =
             self.state.jobs().get(job).unwrap().counts();
         [waiting, running, succeeded, failed, cancelled]
     }
+}
+
+pub fn add_user(log: &mut Log, user: &str) -> TokenId {
+    let identity = Identity { user: user.into(), groups: Vec::new(), role: Role::User };
+    let change = Change::CreateToken { identity, hash: TokenHash::of(user), terms: Default::default() };
+    match log.request(ADMIN, change) {
+        Ok(Reply::TokenCreated(token)) => token,
+        other => panic!("{other:?}"),
+    }
+}
+
+pub fn snapshot(state: &State) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    codec::write_snapshot(state, &mut bytes).unwrap();
+    bytes
+}
+
+/// Starts tasks of the job's first group, with no GPU.
+pub fn placement(job: JobId, node: NodeId, count: u32) -> TaskPlacement {
+    TaskPlacement { job, group: 0, node, count, devices: 0, nomination: None }
 }
 
 pub fn node(name: &str, capacity: &str) -> NodeSpec {
@@ -123,7 +145,7 @@ pub fn node(name: &str, capacity: &str) -> NodeSpec {
     }
 }
 
-/// A job file, but for its command. Tasks ask for no memory.
+/// Submits a job file, after adding a command to it. Its tasks ask for no memory.
 pub fn submission(file: &str) -> Change {
     let file = format!("command = ['true']\nmemory = 0\n{file}");
     Change::Submit(JobDraft::parse(&file, Path::new("/")).unwrap().resolve().unwrap().into())
@@ -154,7 +176,7 @@ pub fn blob(byte: u8) -> Digest {
     Digest([byte; 32])
 }
 
-/// The blob's size is its byte.
+/// Uploads `blob(byte)`, whose size is `byte`.
 pub fn upload(byte: u8, outputs_of: Option<AttemptId>) -> Change {
     let purpose = outputs_of
         .map_or(Purpose::Input { label: "a.jar".into() }, |attempt| Purpose::Outputs { attempt, missing: 2 });

@@ -7,8 +7,7 @@ use allot_state::{
     Change, Command, Decision, Incarnation, NodeChange, NodeSpec, Rejection, Reply, Stale, Stop,
 };
 
-use crate::log::{ADMIN, Log, blob, node, preemption, upload_logs};
-use crate::rules::add_user;
+use crate::log::{ADMIN, Log, add_user, blob, node, preemption, upload_logs};
 
 const DRAIN: NodeChange = NodeChange::Drain { deadline: None };
 
@@ -31,7 +30,9 @@ fn no_path_replaces_a_leased_attempt_before_it_is_expired_or_reported_gone() {
     let node = log.join("n1", "cpu=2");
     let ordinary = log.submit("");
     let leased = log.submit("on_disconnect = 'stop'");
-    [ordinary, leased].into_iter().for_each(|job| log.start(job, node, 1).unwrap());
+    for job in [ordinary, leased] {
+        log.start(job, node, 1).unwrap();
+    }
     let expiry = Decision::Expire(vec![first_attempt(leased)]);
     log.decide(expiry.clone()).unwrap();
     log.lose(node);
@@ -53,7 +54,7 @@ fn no_path_replaces_a_leased_attempt_before_it_is_expired_or_reported_gone() {
 }
 
 #[test]
-fn a_deadline_stops_what_still_runs_with_its_grace_and_spends_no_retry() {
+fn a_drain_deadline_stops_tasks_with_their_grace_and_does_not_count_as_a_retry() {
     let mut log = Log::new();
     let node = log.join("n1", "cpu=2");
     let job = log.submit("count = 2\ngrace = '7s'");
@@ -77,7 +78,7 @@ fn a_deadline_stops_what_still_runs_with_its_grace_and_spends_no_retry() {
 }
 
 #[test]
-fn a_drain_releases_holds_outlasts_a_reboot_and_ends_only_on_word_of_itself() {
+fn a_drain_releases_nominations_outlasts_a_reboot_and_ignores_reports_of_other_drains() {
     let mut log = Log::new();
     let node = log.join("n1", "cpu=2");
     let victim = log.submit("cpu = 2");
@@ -116,7 +117,9 @@ fn a_removed_node_leaves_its_name_and_its_logs_for_as_long_as_the_job_is_kept() 
         Err(Rejection::NotAdmin)
     );
     assert_eq!(log.request(user, upload_logs(1, job, node)), Err(Rejection::WrongRole));
-    [1, 2].into_iter().for_each(|byte| drop(log.request(ADMIN, upload_logs(byte, job, node)).unwrap()));
+    for byte in [1, 2] {
+        log.request(ADMIN, upload_logs(byte, job, node)).unwrap();
+    }
     log.change_node("n1", NodeChange::Remove).unwrap();
     assert!(log.state.nodes().pools().is_empty());
     assert_ne!(log.join("n1", "cpu=2"), node);

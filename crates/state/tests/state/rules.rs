@@ -1,33 +1,20 @@
-//! One rule at a time.
+//! Each test checks one rule of `apply`.
 
 use std::time::Duration;
 
-use allot_model::{
-    End, Identity, JobId, JobRef, NominationId, Progress, RequestId, Resource, Role, Timestamp, TokenHash,
-    TokenId,
-};
+use allot_model::{End, JobId, JobRef, NominationId, Progress, RequestId, Resource, Timestamp, TokenHash};
 use allot_state::{
     Change, Command, CommandResult, Decision, Incarnation, NodeSpec, Rejection, Reply, Request, Stale,
     TaskPlacement, TokenChoice,
 };
 
-use crate::log::{ADMIN, Log, node, preemption, queues, submission};
+use crate::log::{ADMIN, Log, add_user, node, placement, preemption, queues, submission};
 
 const FAILURE: End = End::Exited(1);
 const SUCCESS: End = End::Exited(0);
 
 fn submitted(job: u64) -> CommandResult {
     Ok(Reply::Submitted { job: JobId(job), queue: "default".parse().unwrap() })
-}
-
-pub fn add_user(log: &mut Log, user: &str) -> TokenId {
-    let identity = Identity { user: user.into(), groups: Vec::new(), role: Role::User };
-    let answer = log.request(
-        ADMIN,
-        Change::CreateToken { identity, hash: TokenHash::of(user), terms: Default::default() },
-    );
-    let Ok(Reply::TokenCreated(token)) = answer else { panic!("{answer:?}") };
-    token
 }
 
 #[test]
@@ -64,57 +51,57 @@ fn every_part_of_a_plan_is_checked_again() {
 }
 
 #[test]
-fn exits_are_foreseen_as_they_are_applied_and_stand_even_if_their_refill_does_not() {
+fn speculative_exits_match_real_ones_and_exits_apply_even_if_their_refill_is_stale() {
     let mut log = Log::new();
     let node = log.join("n1", "cpu=1,memory=1Gi");
     let job = log.submit("count = 3");
-    let old_reign = log.state.leader_epoch();
+    let old_epoch = log.state.leader_epoch();
     log.start(job, node, 1).unwrap();
     let exits = |index| {
         let attempt =
             allot_model::AttemptId { task: allot_model::TaskId { job, group: 0, index }, number: 1 };
         vec![(node, allot_state::Exit::unmeasured(attempt, End::Exited(0)))]
     };
-    let refill = Some((
-        old_reign,
-        vec![TaskPlacement { job, group: 0, node, count: 1, devices: 0, nomination: None }],
-    ));
+    let refill = Some((old_epoch, vec![placement(job, node, 1)]));
     log.apply(Command::Exits { exits: exits(0), refill: refill.clone() }).unwrap();
     assert_eq!(log.counts(job), [1, 1, 1, 0, 0]);
 
     log.apply(Command::BeginLeaderEpoch { leader: "s2".into() }).unwrap();
-    let foreseen = log.state.apply_speculatively(&exits(1), log.now);
+    let speculated = log.state.apply_speculatively(&exits(1), log.now);
     assert_eq!(log.apply(Command::Exits { exits: exits(1), refill }), Err(Rejection::StaleLeaderEpoch));
     assert_eq!(log.counts(job), [1, 0, 2, 0, 0]);
-    assert_eq!((foreseen.jobs(), foreseen.nodes()), (log.state.jobs(), log.state.nodes()));
+    assert_eq!((speculated.jobs(), speculated.nodes()), (log.state.jobs(), log.state.nodes()));
 }
 
 #[test]
-fn a_decision_of_an_earlier_reign_is_rejected() {
+fn a_decision_from_an_earlier_leader_epoch_is_rejected() {
     let mut log = Log::new();
     let node = log.join("n1", "cpu=1");
     let leader_epoch = log.state.leader_epoch();
     log.apply(Command::BeginLeaderEpoch { leader: "s2".into() }).unwrap();
     assert_eq!(
-        log.apply(Command::Decide { leader_epoch, decision: Decision::MarkLost(vec![log.spell(node)]) }),
+        log.apply(Command::Decide {
+            leader_epoch,
+            decision: Decision::MarkLost(vec![log.ready_period(node)])
+        }),
         Err(Rejection::StaleLeaderEpoch)
     );
     assert!(log.state.nodes().get(node).unwrap().is_ready());
 }
 
 #[test]
-fn a_loss_that_judged_an_earlier_spell_is_rejected() {
+fn a_loss_from_an_earlier_ready_period_is_rejected() {
     let mut log = Log::new();
     let node = log.join("n1", "cpu=1");
-    let judged = log.spell(node);
+    let earlier_period = log.ready_period(node);
     log.lose(node);
     log.apply(Command::NodeRejoined { node, settled: u64::MAX }).unwrap();
-    assert_eq!(log.decide_one(Decision::MarkLost(vec![judged])), Err(Stale::ReadyPeriodOver));
+    assert_eq!(log.decide_one(Decision::MarkLost(vec![earlier_period])), Err(Stale::ReadyPeriodOver));
     assert!(log.state.nodes().get(node).unwrap().is_ready());
 }
 
 #[test]
-fn a_failure_backs_off_and_spends_a_retry_and_a_loss_does_neither() {
+fn a_failure_backs_off_and_counts_as_a_retry_and_a_loss_does_neither() {
     let mut log = Log::new();
     let first = log.join("n1", "cpu=1");
     let second = log.join("n2", "cpu=1");
@@ -169,22 +156,25 @@ fn another_boot_or_directory_gets_the_name_only_once_the_node_is_lost() {
     let id = log.join("n1", "cpu=1");
     let job = log.submit("");
     log.start(job, id, 1).unwrap();
-    let reborn = |directory| NodeSpec {
+    let new_incarnation = |directory| NodeSpec {
         incarnation: Incarnation { directory, boot: "second".into() },
         ..node("n1", "cpu=1")
     };
     for directory in [1, 2] {
-        assert_eq!(log.apply(Command::Join(reborn(directory))), Err(Rejection::NameInUse("n1".into())));
+        assert_eq!(
+            log.apply(Command::Join(new_incarnation(directory))),
+            Err(Rejection::NameInUse("n1".into()))
+        );
     }
     log.lose(id);
     assert_eq!(
-        (log.apply(Command::Join(reborn(1))), log.counts(job)),
+        (log.apply(Command::Join(new_incarnation(1))), log.counts(job)),
         (Ok(Reply::Joined(id)), [1, 0, 0, 0, 0])
     );
 }
 
 #[test]
-fn a_cancelled_task_keeps_its_room_until_it_is_gone_and_is_never_retried() {
+fn a_cancelled_task_keeps_its_resources_until_it_exits_and_is_never_retried() {
     let mut log = Log::new();
     let node = log.join("n1", "cpu=3");
     let job = log.submit("count = 5\nretries = 3");
@@ -213,8 +203,8 @@ fn a_queue_that_is_removed_in_use_drains() {
     log.request(ADMIN, queues("[queue.b]")).unwrap();
     log.cancel(jobs[4]);
     let queue = log.state.queues().at(&"team.a".parse().unwrap()).unwrap().clone();
-    let tally = log.state.queues().totals(queue.id).unwrap();
-    assert_eq!((queue.draining, tally.running_jobs, tally.waiting_jobs), (true, 2, 2));
+    let totals = log.state.queues().totals(queue.id).unwrap();
+    assert_eq!((queue.draining, totals.running_jobs, totals.waiting_jobs), (true, 2, 2));
     assert_eq!(
         log.request(ADMIN, submission("queue = 'team.a'")),
         Err(Rejection::Draining(queue.path.clone()))
@@ -230,9 +220,9 @@ fn a_leaf_with_jobs_cannot_become_a_parent() {
     let mut log = Log::new();
     log.submit("");
     let before = log.state.queues().clone();
-    let answer = log.request(ADMIN, queues("[queue.new]\n[queue.'default.child']"));
+    let result = log.request(ADMIN, queues("[queue.new]\n[queue.'default.child']"));
     assert_eq!(
-        (answer, log.state.queues()),
+        (result, log.state.queues()),
         (Err(Rejection::LeafInUse("default".parse().unwrap())), &before)
     );
 }
@@ -275,7 +265,7 @@ fn a_key_is_unique_among_its_owners_live_jobs_and_names_the_newest() {
 }
 
 #[test]
-fn only_finished_jobs_are_forgotten_and_their_ids_are_not_used_again() {
+fn only_finished_jobs_are_purged_and_their_ids_are_not_reused() {
     let mut log = Log::new();
     let live = log.submit("");
     let finished = log.submit("");
@@ -298,8 +288,8 @@ fn users_manage_only_their_own_and_an_admin_always_remains() {
     assert_eq!(log.request(ADMIN, revoke(ADMIN)), Err(Rejection::LastAdmin));
     assert_eq!(log.request(ana, revoke(ana)), Ok(Reply::TokensRevoked(vec![ana])));
     assert_eq!(log.request(ana, submission("")), Err(Rejection::UnknownAuthor));
-    let second_founding = Command::Bootstrap { admin: "eve".into(), token: TokenHash::of("eve") };
-    assert_eq!(log.apply(second_founding), Err(Rejection::AlreadyBootstrapped));
+    let second_bootstrap = Command::Bootstrap { admin: "eve".into(), token: TokenHash::of("eve") };
+    assert_eq!(log.apply(second_bootstrap), Err(Rejection::AlreadyBootstrapped));
 }
 
 #[test]
@@ -322,25 +312,22 @@ fn a_preemption_is_checked_again_and_happens_whole_or_not_at_all() {
     assert_eq!(preempt(&mut log, &[(small, 0), (safe, 0)]), Err(Stale::Protected));
     let mut meanwhile = log.clone();
     (0..2).for_each(|index| meanwhile.exit(n1, (small, index, 1), End::Exited(0)));
-    assert_eq!(preempt(&mut meanwhile, &[(small, 2)]), Err(Stale::Needless));
+    assert_eq!(preempt(&mut meanwhile, &[(small, 2)]), Err(Stale::Unnecessary));
 
     assert_eq!(preempt(&mut log, &[(small, 0), (small, 1)]), Ok(()));
     assert_eq!(preempt(&mut log, &[(small, 2)]), Err(Stale::NotWaiting));
-    let held = Decision::Plan(vec![TaskPlacement {
-        job: large,
-        group: 0,
-        node: n1,
-        count: 1,
-        devices: 0,
-        nomination: Some(NominationId(1)),
-    }]);
+    let nominated =
+        Decision::Plan(vec![TaskPlacement { nomination: Some(NominationId(1)), ..placement(large, n1, 1) }]);
     log.exit(n1, (small, 0, 1), End::Preempted);
     assert_eq!(
-        (log.start(small, n1, 1), log.decide_one(held.clone())),
+        (log.start(small, n1, 1), log.decide_one(nominated.clone())),
         (Err(Stale::InsufficientResources), Err(Stale::InsufficientResources))
     );
     log.exit(n1, (small, 1, 1), End::Preempted);
-    assert_eq!((log.decide_one(held.clone()), log.decide_one(held)), (Ok(()), Err(Stale::NominationGone)));
+    assert_eq!(
+        (log.decide_one(nominated.clone()), log.decide_one(nominated)),
+        (Ok(()), Err(Stale::NominationGone))
+    );
     assert_eq!(log.counts(small), [8, 1, 0, 0, 0]);
 }
 

@@ -37,8 +37,10 @@ fn a_link_works_once_and_its_session_ends_with_the_token_that_it_came_from() {
 }
 
 #[test]
-fn signing_in_over_and_over_fills_nothing() {
+fn repeated_sign_ins_keep_a_bounded_number_of_tokens() {
     let mut log = Log::new();
-    (0..200).for_each(|n| _ = sign_in(&mut log, ADMIN, &n.to_string(), n % 2 == 0).unwrap());
+    for n in 0..200 {
+        sign_in(&mut log, ADMIN, &n.to_string(), n % 2 == 0).unwrap();
+    }
     assert_eq!(log.state.tokens().starting_at(TokenId(0)).count(), 1 + 2 * 32);
 }

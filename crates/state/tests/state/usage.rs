@@ -7,7 +7,7 @@ use allot_state::{Decision, codec};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use crate::log::{ADMIN, Log, queues};
+use crate::log::{ADMIN, Log, queues, snapshot};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -33,9 +33,7 @@ fn hours_and_cost_outlast_the_job_and_a_snapshot() {
     log.now = log.now + 2 * HOUR;
     log.exit(node, (job, 0, 1), End::Exited(0));
 
-    let mut bytes = Vec::new();
-    codec::write_snapshot(&log.state, &mut bytes).unwrap();
-    log.state = codec::read_snapshot(&mut &bytes[..]).unwrap();
+    log.state = codec::read_snapshot(&mut &snapshot(&log.state)[..]).unwrap();
     log.now = log.now + HOUR;
     assert_eq!(total(&log, 24 * HOUR).0.cpu_hours, 7.5, "what still runs is counted");
     log.exit(node, (job, 1, 1), End::Exited(1));
@@ -54,17 +52,17 @@ fn hours_and_cost_outlast_the_job_and_a_snapshot() {
 #[test]
 fn any_span_of_a_steady_load_is_exact_however_the_log_has_paused() {
     let mut log = at_midnight();
-    let mut dice = StdRng::seed_from_u64(1);
+    let mut rng = StdRng::seed_from_u64(1);
     let node = log.join("n1", "cpu=8");
     let job = log.submit("");
     let began = log.now;
     log.start(job, node, 1).unwrap();
-    let mut spell =
-        || Duration::from_millis(1 << dice.random_range(10..30)).mul_f64(dice.random_range(0.5..1.0));
+    let mut random_span =
+        || Duration::from_millis(1 << rng.random_range(10..30)).mul_f64(rng.random_range(0.5..1.0));
     for _ in 0..300 {
         log.decide_one(Decision::Tick).unwrap();
-        log.now = log.now + spell();
-        for asked in [HOUR, 48 * HOUR, spell()] {
+        log.now = log.now + random_span();
+        for asked in [HOUR, 48 * HOUR, random_span()] {
             let (row, covered) = total(&log, asked);
             let hours = covered.min(log.now.since(began)).as_secs_f64() / 3600.0;
             assert!(covered >= asked && covered < asked + 24 * HOUR);

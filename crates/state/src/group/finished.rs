@@ -1,14 +1,13 @@
-//! The results of a group's finished tasks, folded into ranges.
+//! The outcomes of a group's finished tasks, stored as ranges of indexes.
 
 use std::sync::Arc;
 
 use allot_model::{End, NodeId, Progress};
-
 use serde::{Deserialize, Serialize};
 
 use crate::CompactMap;
 
-/// How one attempt went. That of number 0 stands for a task that was cancelled before its first.
+/// How one attempt ended. Attempt number 0 stands for a task that was cancelled before its first attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AttemptOutcome {
     pub attempt: u32,
@@ -27,7 +26,7 @@ impl AttemptOutcome {
     }
 }
 
-/// Neighbours in one page with the same outcome.
+/// Consecutive tasks within one page that have the same outcome.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Range {
     first: u8,
@@ -35,8 +34,8 @@ struct Range {
     outcome: AttemptOutcome,
 }
 
-/// In pages of 256 indexes. A task costs 20 bytes if it differs from both its neighbours and
-/// nothing otherwise, and a change copies one page.
+/// Outcomes are kept in pages of 256 indexes, so a change copies one page. A task costs 20 bytes if its
+/// outcome differs from those of both its neighbours, and nothing otherwise.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Finished {
     pages: CompactMap<u32, Arc<Vec<Range>>>,
@@ -101,7 +100,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn alike_neighbours_fold_whatever_order_they_finish_in() {
+    fn equal_neighbours_merge_whatever_order_they_finish_in() {
         let outcome = |index: u32| AttemptOutcome {
             attempt: 1,
             node: NodeId(1),

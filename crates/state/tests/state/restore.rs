@@ -1,14 +1,12 @@
-//! Restores, and the cluster version.
+//! Restoring a backup.
 
 use allot_model::{Digest, End, JobId, TokenHash, TokenId};
 use allot_state::{AttemptLocation, Change, Command, CommandResult, Decision, Rejection, Restore, codec};
 
-use crate::log::{ADMIN, Log, blob, upload};
+use crate::log::{ADMIN, Log, blob, snapshot, upload};
 
 fn backup(log: &Log) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    codec::write_snapshot(&log.state, &mut bytes).unwrap();
-    bytes
+    snapshot(&log.state)
 }
 
 fn send(log: &mut Log, offset: usize, data: &[u8]) -> CommandResult {
@@ -35,7 +33,9 @@ fn a_restore_reuses_no_id_no_attempt_and_no_index() {
     let node = old.join("n1", "cpu=2");
     let job = old.submit("count = 2");
     old.start(job, node, 1).unwrap();
-    (0..100).for_each(|_| drop(old.decide(Decision::Tick)));
+    for _ in 0..100 {
+        let _ = old.decide(Decision::Tick);
+    }
 
     let mut new = Log::new();
     new.apply(Command::BeginLeaderEpoch { leader: "s1".into() }).unwrap();
@@ -97,17 +97,30 @@ fn a_restore_keeps_the_tokens_of_both_and_only_the_blobs_that_arrived() {
 
 #[test]
 fn only_a_whole_and_readable_backup_is_restored_and_only_into_a_new_cluster() {
-    let mut old = Log::new();
+    let old = Log::new();
     let mut new = Log::new();
     let bytes = backup(&old);
     send(&mut new, 0, &bytes[..10]).unwrap();
     assert_eq!(send(&mut new, 20, &bytes[20..]), Err(Rejection::BackupIncomplete));
     assert_eq!(finish(&mut new, &bytes), Err(Rejection::BackupIncomplete));
-    assert_eq!(restore(&mut new, b"S\x09"), Err(Rejection::BackupUnreadable));
+    assert_eq!(restore(&mut new, b"S\x01"), Err(Rejection::BackupUnreadable));
 
-    old.apply(Command::RaiseVersion(3)).unwrap();
-    old.apply(Command::RaiseVersion(2)).unwrap();
-    assert_eq!(restore(&mut new, &backup(&old)), Err(Rejection::BackupTooNew { backup: 3, cluster: 1 }));
     restore(&mut new, &bytes).unwrap();
     assert_eq!(restore(&mut new, &bytes), Err(Rejection::NotNew));
+}
+
+#[test]
+fn a_backup_from_a_later_version_is_refused_as_the_oldest_server_would_refuse_it() {
+    let mut version_1 = Log::new();
+    let mut version_2 = Log::at_version(2);
+    assert_eq!(restore(&mut version_1, &backup(&version_2)), Err(Rejection::BackupUnreadable));
+    assert_eq!(restore(&mut version_2, b"S\x09"), Err(Rejection::BackupTooNew { backup: 9, cluster: 2 }));
+}
+
+#[test]
+fn the_cluster_version_never_falls_not_even_at_a_restore() {
+    let mut log = Log::at_version(2);
+    log.apply(Command::RaiseVersion(1)).unwrap();
+    restore(&mut log, &backup(&Log::new())).unwrap();
+    assert_eq!(log.state.version(), 2);
 }

@@ -1,4 +1,4 @@
-//! Queues coming and going.
+//! Creates, changes and removes queues.
 
 use std::sync::Arc;
 
@@ -9,8 +9,8 @@ use allot_model::{
 use super::{ClockId, Queue, Queues};
 use crate::Rejection;
 
-/// The settings of a queue that is made under `parent`.
-fn offspring(parent: &QueueSettings, template: Option<&Template>) -> QueueSettings {
+/// The settings of a queue that a placement rule creates under `parent`.
+fn child_settings(parent: &QueueSettings, template: Option<&Template>) -> QueueSettings {
     template.map_or_else(|| parent.plain_child(), |template| template.settings.clone())
 }
 
@@ -18,28 +18,25 @@ impl Queues {
     /// Makes the tree match a queue file, or changes nothing.
     pub(crate) fn apply(&mut self, tree: &QueueTree, source: Arc<str>) -> Result<QueueChanges, Rejection> {
         for path in tree.queues.keys() {
-            match self.at(path).filter(|queue| self.tallies.contains_key(&queue.id)) {
-                Some(queue) if queue.leaf && !tree.is_leaf(path) => {
-                    return Err(Rejection::LeafInUse(path.clone()));
-                }
-                Some(queue) if !queue.leaf && tree.is_leaf(path) => {
-                    return Err(Rejection::ParentInUse(path.clone()));
-                }
-                _ => {}
+            if let Some(queue) = self.at(path).filter(|queue| self.totals.contains_key(&queue.id))
+                && queue.leaf != tree.is_leaf(path)
+            {
+                let in_use = if queue.leaf { Rejection::LeafInUse } else { Rejection::ParentInUse };
+                return Err(in_use(path.clone()));
             }
         }
         let mut changes =
             QueueChanges { other: self.rules.differences(&tree.rules), ..QueueChanges::default() };
-        let left_out: Vec<_> =
+        let omitted: Vec<_> =
             self.in_tree_order().filter(|queue| !tree.queues.contains_key(&queue.path)).cloned().collect();
-        left_out.iter().for_each(|queue| self.leave_out(queue, tree, &mut changes));
+        omitted.iter().for_each(|queue| self.handle_omitted(queue, tree, &mut changes));
         self.declare(tree, &mut changes);
         self.source = source;
         self.rules = Arc::new(tree.rules.clone());
         Ok(changes)
     }
 
-    /// Makes a leaf on the fly.
+    /// Creates a leaf for a placement rule.
     pub(crate) fn create(&mut self, path: QueuePath, parent: &Queue) -> Arc<Queue> {
         self.insert(Queue {
             id: QueueId(self.last_id.0 + 1),
@@ -48,14 +45,15 @@ impl Queues {
             leaf: true,
             draining: false,
             created: true,
-            settings: offspring(&parent.settings, parent.template.as_ref()),
+            settings: child_settings(&parent.settings, parent.template.as_ref()),
             template: None,
         })
     }
 
-    /// After a job in `leaf` has finished: removes the draining queues, from there up, that have none left.
-    pub(crate) fn vacate(&mut self, leaf: QueueId, now: Timestamp) -> Vec<QueuePath> {
-        let is_empty = |queue: &&Arc<Queue>| !self.tallies.contains_key(&queue.id);
+    /// Call this after a job has left `leaf`. Removes the draining queues, from `leaf` upwards, that now have
+    /// no job, and returns their paths.
+    pub(crate) fn remove_drained(&mut self, leaf: QueueId, now: Timestamp) -> Vec<QueuePath> {
+        let is_empty = |queue: &&Arc<Queue>| !self.totals.contains_key(&queue.id);
         let drained: Vec<_> =
             self.ancestors(leaf).take_while(|queue| queue.draining && is_empty(queue)).cloned().collect();
         if self.get(leaf).filter(is_empty).is_some_and(|queue| queue.created) {
@@ -65,28 +63,30 @@ impl Queues {
         drained.iter().map(|queue| queue.path.clone()).collect()
     }
 
-    /// Removes the queue if it was made on the fly and has no job.
+    /// Removes the queue, if a placement rule created it and it has no job.
     pub(crate) fn retire(&mut self, id: QueueId) -> Option<QueuePath> {
         let queue = self.get(id).filter(|_| self.empty_since.contains_key(&id))?.clone();
         self.remove(&queue);
         Some(queue.path.clone())
     }
 
-    /// A created queue stays while its parent does, and takes the new template. Any other goes, or drains.
-    fn leave_out(&mut self, queue: &Queue, tree: &QueueTree, changes: &mut QueueChanges) {
+    /// Handles a queue that the new queue file does not mention. A created queue stays as long as its parent
+    /// does, and takes the new template. Any other queue is removed, or drains if it has jobs.
+    fn handle_omitted(&mut self, queue: &Queue, tree: &QueueTree, changes: &mut QueueChanges) {
         let parent = queue.path.parent().filter(|parent| !tree.is_leaf(parent));
         let parent = parent.and_then(|parent| Some((tree.queues.get(&parent)?, tree.templates.get(&parent))));
         if let Some((parent, template)) = parent.filter(|_| queue.created) {
-            let kept = Queue { draining: false, settings: offspring(parent, template), ..queue.clone() };
+            let kept = Queue { draining: false, settings: child_settings(parent, template), ..queue.clone() };
             if kept != *queue {
                 changes.changed.push(queue.path.clone());
                 self.insert(kept);
             }
-        } else if self.tallies.contains_key(&queue.id) {
+        } else if self.totals.contains_key(&queue.id) {
             changes.draining.push(queue.path.clone());
             let mut queue = Queue { draining: true, ..queue.clone() };
             let mut above = std::iter::successors(queue.path.parent(), QueuePath::parent);
-            // The file no longer speaks of it, so it inherits like any queue that has no settings of its own.
+            // The file no longer mentions the queue, so it inherits like any queue that has no settings of
+            // its own.
             if let Some(kept) = above.find_map(|path| tree.queues.get(&path)) {
                 queue.settings.preemption = kept.preemption;
             }

@@ -1,0 +1,158 @@
+//! Submits jobs, and admits them past the limits on running jobs.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use allot_model::limits::Limits;
+use allot_model::{Event, GroupSpec, Identity, JobId, JobSpec, Role};
+
+use super::Applier;
+use crate::queues::Destination;
+use crate::{CommandResult, Group, Job, Queue, Rejection, Reply, Stale, State};
+
+impl Applier<'_> {
+    pub(super) fn submit(
+        &mut self,
+        author: &Identity,
+        owner: &Identity,
+        spec: Arc<JobSpec>,
+    ) -> CommandResult {
+        let state = &mut *self.state;
+        let limits = state.limits();
+        ensure!(is_valid_job(&spec, limits), Rejection::Malformed);
+        state.jobs.check_limits(&owner.user, &spec, limits)?;
+        let destination = state.queues.place(spec.queue.as_ref(), &spec.labels, owner, limits)?;
+        state.queues.check_priority(&destination, spec.priority, owner)?;
+        if let Some(key) = &spec.key
+            && let Some(holder) = state.jobs.newest_with_key(key, &owner.user).filter(|job| job.is_live())
+        {
+            return Err(Rejection::KeyInUse { key: key.clone(), job: holder.id });
+        }
+        if let Some(pool) = &spec.pool {
+            let is_open = owner.is_admin() || state.queues.rules().allows(pool, owner);
+            ensure!(is_open, Rejection::PoolClosed { pool: pool.clone(), user: owner.user.clone() });
+        }
+        let awaits = state.resolve_after(&spec, &owner.user)?;
+        let follows = state.resolve_after_each(&spec, &owner.user)?;
+        for digest in spec.blobs() {
+            state.blobs.open_to(digest, if author.is_admin() { author } else { owner })?;
+        }
+        state.blobs.retain_inputs(&spec, Some(state.clock));
+        let queue = self.get_or_create_queue(destination);
+        let state = &mut *self.state;
+        let id = state.jobs.next_id();
+        let user = owner.user.clone();
+        let tasks = spec.task_count();
+        self.events.push(Event::JobSubmitted {
+            job: id,
+            user: user.clone(),
+            by: author.user.clone(),
+            queue: queue.path.clone(),
+            tasks,
+        });
+        let mut job = Job {
+            after: awaits.clone(),
+            follows,
+            gave_up: false,
+            id,
+            groups: spec.groups.iter().map(|group| Group::new(group, state.clock)).collect(),
+            open: spec.driven,
+            adapter: author.adapter().filter(|_| spec.driven || author.role == Role::Adapter),
+            spec,
+            // Where a limit on running jobs applies, the policy chooses which waiting job to admit.
+            admitted: awaits.is_empty() && !state.queues.limits_jobs(queue.id, &user),
+            awaits,
+            unmet: None,
+            owner: owner.clone().into(),
+            user: user.clone(),
+            queue: queue.id,
+            queue_path: queue.path.clone(),
+            submitted_at: state.stamp,
+            started_at: None,
+            finished_at: None,
+            cancelled: false,
+            preemptions: 0,
+            preempted: Vec::new(),
+            logs: BTreeMap::new(),
+        };
+        if follows.is_some() {
+            job.groups.iter_mut().for_each(Group::wait_per_index);
+        }
+        let counts = job.counts();
+        let has_links = follows.is_some() || !job.awaits.is_empty();
+        state.queues.recount(queue.id, None, Some(counts));
+        state.admission.add(&job, &state.queues);
+        state.jobs.insert(job);
+        if has_links {
+            self.catch_up(id, counts);
+        }
+        self.next_generation();
+        Ok(Reply::Submitted { job: id, queue: queue.path.clone() })
+    }
+
+    /// Returns the destination queue, after creating it if it is new.
+    pub(super) fn get_or_create_queue(&mut self, destination: Destination) -> Arc<Queue> {
+        match destination {
+            Destination::Existing(queue) => queue,
+            Destination::New { path, parent } => {
+                self.events.push(Event::QueueCreated { queue: path.clone() });
+                self.state.queues.create(path, &parent)
+            }
+        }
+    }
+
+    pub(super) fn admit(&mut self, id: JobId) -> Result<(), Stale> {
+        let state = &mut *self.state;
+        let job = state.jobs.get(id).ok_or(Stale::NotWaiting)?;
+        ensure!(job.is_live() && !job.admitted && job.awaits.is_empty(), Stale::NotWaiting);
+        let reached = state.admission.limit_reached(&state.queues, job.queue, &job.user);
+        ensure!(reached.is_none(), Stale::JobLimit);
+        self.set_admitted(id, true);
+        self.next_generation();
+        Ok(())
+    }
+
+    /// Withdraws admission from unstarted jobs, so that a new limit on running jobs also applies to them.
+    pub(super) fn reapply_job_limits(&mut self) {
+        let State { jobs, queues, nodes, .. } = &*self.state;
+        let unstarted = jobs.live().filter(|job| job.admitted && job.started_at.is_none());
+        let limited = unstarted.filter(|job| {
+            queues.limits_jobs(job.queue, &job.user) && nodes.nominations_of(job.id).next().is_none()
+        });
+        for id in Vec::from_iter(limited.map(|job| job.id)) {
+            self.set_admitted(id, false);
+        }
+    }
+
+    pub(super) fn set_admitted(&mut self, id: JobId, admitted: bool) {
+        let state = &mut *self.state;
+        let Some(job) = state.jobs.get_mut(id) else { return };
+        state.admission.remove(job, &state.queues);
+        job.admitted = admitted;
+        state.admission.add(job, &state.queues);
+    }
+}
+
+pub(super) fn is_valid_job(spec: &JobSpec, limits: &Limits) -> bool {
+    (1..=limits.groups_per_job).contains(&spec.groups.len())
+        && spec.task_count() <= limits.tasks_per_job.into()
+        && spec.largest_gang() <= limits.gang
+        && spec.after.len() <= limits.dependencies
+        && spec.groups.iter().zip(0..).all(|(group, at)| is_valid_group(spec, group, at, limits))
+}
+
+fn is_valid_group(job: &JobSpec, group: &GroupSpec, at: u32, limits: &Limits) -> bool {
+    let other = |at: u32| job.groups.get(at as usize);
+    let has_same_indexes = |at| other(at).is_some_and(|other| other.all_indexes() == group.all_indexes());
+    let may_be_in_gang = group.indexes.is_none() && group.after_each.is_none() && job.after_each.is_none();
+    group.after.iter().all(|dependency| other(dependency.on).is_some())
+        && group.outputs_of.iter().all(|at| other(*at).is_some())
+        && group.indexes.as_ref().is_none_or(|indexes| indexes.is_sound() && indexes.count() == group.count)
+        && group.after_each.is_none_or(has_same_indexes)
+        && (may_be_in_gang || job.gang_of(at).is_none())
+        && (group.count > 0 || job.driven && !job.gang)
+        && group.request.has_sound_gpus()
+        && group.request.is_sound()
+        && !group.request.is_zero()
+        && group.retry.limit <= limits.retries
+}

@@ -1,0 +1,98 @@
+//! The numbers that determine what `apply` does, apart from those in [`allot_model::limits`].
+//!
+//! They are the same at every cluster version, and a test pins them. Editing one would make servers of two
+//! releases build different states from the same log. To change one, move it into `Limits`, where each
+//! version has its own value.
+
+use std::time::Duration;
+
+// These bound the work that a single command does when many timers expire together.
+pub(crate) const BACKOFFS_PER_COMMAND: usize = 4096;
+pub(crate) const BLOBS_EXPIRED_PER_COMMAND: usize = 4096;
+pub(crate) const DEADLINES_PER_COMMAND: usize = 16;
+
+/// How long an upload is kept from eviction, for the submission that should follow it.
+pub(crate) const UPLOAD_FRESH_FOR: Duration = Duration::from_secs(600);
+pub(crate) const CACHED_BLOBS_PER_NODE: usize = 64;
+pub(crate) const PREEMPTIONS_KEPT: usize = 1000;
+pub(crate) const PREEMPTIONS_KEPT_PER_JOB: usize = 10;
+/// How many jobs the rejection of an ambiguous key lists.
+pub(crate) const AMBIGUOUS_JOBS_NAMED: usize = 8;
+/// How many of a task's attempts before its latest are recorded.
+pub(crate) const EARLIER_ATTEMPTS_KEPT: usize = 16;
+/// For how many of a group's tasks the earlier attempts are recorded.
+pub(crate) const TASKS_WITH_EARLIER_ATTEMPTS: usize = 10_000;
+
+/// A restore skips this many attempt numbers, which is more than any task may use.
+pub(crate) const ATTEMPTS_SKIPPED: u32 = 100_000;
+// More is skipped for an older backup, so that a second restore of it passes the numbers that the first gave
+// out.
+pub(crate) const ATTEMPTS_SKIPPED_PER_SECOND: u64 = 10;
+pub(crate) const IDS_SKIPPED_PER_SECOND: u64 = 1000;
+
+/// A pool's back-off after a failure to grow. It doubles with each consecutive failure, up to the longest.
+pub(crate) const FIRST_POOL_BACKOFF: Duration = Duration::from_secs(10);
+pub(crate) const LONGEST_POOL_BACKOFF: Duration = Duration::from_secs(600);
+
+pub(crate) const LINK_LIFETIME: Duration = Duration::from_secs(3600);
+pub(crate) const SESSION_LIFETIME: Duration = Duration::from_secs(7 * 86_400);
+/// The most links, and the most sessions, that one token may have. A new one replaces the oldest.
+pub(crate) const SIGN_INS_PER_TOKEN: usize = 32;
+
+pub(crate) const RESULTS_CAPACITY: usize = 1 << 20;
+/// The most request results that one author may have, so that a flood from one token leaves space for others.
+pub(crate) const RESULTS_PER_AUTHOR: usize = RESULTS_CAPACITY / 4 * 3;
+pub(crate) const RESULTS_KEPT_FOR: Duration = Duration::from_secs(600);
+/// Results expire early when the table is nearly full, but never while their client may still be retrying.
+pub(crate) const RESULTS_KEPT_AT_LEAST: Duration = Duration::from_secs(60);
+/// The most that one entry ages the results, so that a jump in the leader's clock cannot repeat a request.
+pub(crate) const RESULTS_LONGEST_STEP: Duration = Duration::from_secs(5);
+pub(crate) const RESULTS_EXPIRED_PER_COMMAND: usize = 256;
+
+// The usage history counts in milliseconds.
+pub(crate) const MINUTE: u64 = 60_000;
+pub(crate) const HOUR: u64 = 60 * MINUTE;
+pub(crate) const DAY: u64 = 24 * HOUR;
+/// For each tier of the usage history, the length of its periods and how long it keeps them.
+pub(crate) const TIERS: [(u64, u64); 3] = [(MINUTE, HOUR), (HOUR, 2 * DAY), (DAY, 400 * DAY)];
+/// The most readings in each tier. Beyond this, the tier's oldest periods move to the next tier early.
+pub(crate) const READINGS: [usize; 3] = [25_000, 50_000, 250_000];
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// If this fails, undo the edit: see the comment at the top of this file.
+    #[test]
+    fn released_constants_never_change() {
+        assert_eq!(
+            [BACKOFFS_PER_COMMAND, BLOBS_EXPIRED_PER_COMMAND, DEADLINES_PER_COMMAND],
+            [4096, 4096, 16]
+        );
+        assert_eq!([CACHED_BLOBS_PER_NODE, PREEMPTIONS_KEPT, PREEMPTIONS_KEPT_PER_JOB], [64, 1000, 10]);
+        assert_eq!(
+            [AMBIGUOUS_JOBS_NAMED, EARLIER_ATTEMPTS_KEPT, TASKS_WITH_EARLIER_ATTEMPTS],
+            [8, 16, 10_000]
+        );
+        assert_eq!(
+            (ATTEMPTS_SKIPPED, ATTEMPTS_SKIPPED_PER_SECOND, IDS_SKIPPED_PER_SECOND),
+            (100_000, 10, 1000)
+        );
+        assert_eq!([FIRST_POOL_BACKOFF, LONGEST_POOL_BACKOFF], [10, 600].map(Duration::from_secs));
+        assert_eq!(
+            [UPLOAD_FRESH_FOR, LINK_LIFETIME, SESSION_LIFETIME],
+            [600, 3600, 604_800].map(Duration::from_secs)
+        );
+        assert_eq!(SIGN_INS_PER_TOKEN, 32);
+        assert_eq!(
+            [RESULTS_CAPACITY, RESULTS_PER_AUTHOR, RESULTS_EXPIRED_PER_COMMAND],
+            [1_048_576, 786_432, 256]
+        );
+        assert_eq!(
+            [RESULTS_KEPT_FOR, RESULTS_KEPT_AT_LEAST, RESULTS_LONGEST_STEP],
+            [600, 60, 5].map(Duration::from_secs)
+        );
+        assert_eq!(TIERS, [(60_000, 3_600_000), (3_600_000, 172_800_000), (86_400_000, 34_560_000_000)]);
+        assert_eq!(READINGS, [25_000, 50_000, 250_000]);
+    }
+}

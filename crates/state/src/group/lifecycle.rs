@@ -1,0 +1,215 @@
+//! Starts a group's tasks, ends them, and keeps the group's counts.
+
+use allot_model::limits::Limits;
+use allot_model::{End, NodeId, Progress, Retry, TaskCounts, Timestamp};
+use imbl::OrdSet;
+
+use super::task::{Attempt, NextState, Phase, RetryCounters, Task};
+use super::{AttemptOutcome, DependencyState, Group};
+use crate::Claim;
+use crate::constants::{ATTEMPTS_SKIPPED, EARLIER_ATTEMPTS_KEPT, TASKS_WITH_EARLIER_ATTEMPTS};
+
+impl Group {
+    /// Starts the startable task with the lowest index, and returns that index and the attempt's number.
+    pub(crate) fn start(
+        &mut self,
+        node: NodeId,
+        devices: u64,
+        claim: Option<Claim>,
+        clock: Timestamp,
+    ) -> Option<(u32, u32)> {
+        let (index, number, retries) = if let Some(index) = self.ready.remove_min() {
+            let Task { phase: Phase::Waiting { last, .. }, retries } = *self.active.get(&index)? else {
+                return None;
+            };
+            self.record_earlier(index, last);
+            (index, last.attempt + 1, retries)
+        } else {
+            let left = self.unstarted.checked_sub(1)?;
+            let index = self.next_unstarted()?;
+            self.unstarted = left;
+            (index, 1, RetryCounters::default())
+        };
+        self.started =
+            self.started.max(self.indexes.as_ref().map_or(index, |indexes| indexes.position(index)) + 1);
+        let number = number.max(self.pre_restore_attempts + 1);
+        let claim = claim.map(|claim| claim.after_lost_claims(retries.claims_lost));
+        let attempt = Attempt { number, node, started_at: clock, claim, devices, ..Attempt::default() };
+        self.active.insert(index, Task { phase: Phase::Live(attempt), retries });
+        self.counts.waiting -= 1;
+        self.counts.running += 1;
+        Some((index, number))
+    }
+
+    fn next_unstarted(&mut self) -> Option<u32> {
+        if let Some(after_each) = &mut self.after_each {
+            return after_each.released.remove_min();
+        }
+        loop {
+            let position = self.next_position;
+            let index = self.indexes.as_ref().map_or(Some(position), |indexes| indexes.nth(position))?;
+            self.next_position += 1;
+            if !self.has_cancelled_ahead || self.is_untouched(index) {
+                return Some(index);
+            }
+        }
+    }
+
+    pub(super) fn is_untouched(&self, index: u32) -> bool {
+        !self.active.contains_key(&index) && self.finished.get(index).is_none()
+    }
+
+    /// Records that the process of the task's live attempt has exited.
+    pub(crate) fn mark_exited(&mut self, index: u32, end: End) {
+        if let Some(task) = self.active.get_mut(&index)
+            && let Phase::Live(attempt) = &task.phase
+        {
+            task.retries.claims_lost += u32::from(end == End::Preempted && attempt.claim.is_some());
+            task.phase = Phase::Exited(AttemptOutcome { attempt: attempt.number, node: attempt.node, end });
+        }
+    }
+
+    /// Finishes an exited task, or puts it back to waiting. `cause` is the task's own exit reason, or its
+    /// gang's. Without `retry`, the task never runs again.
+    pub(crate) fn resolve_exit(
+        &mut self,
+        index: u32,
+        cause: End,
+        retry: Option<(Retry, &Limits)>,
+        cancelled: bool,
+        clock: Timestamp,
+    ) -> Option<(AttemptOutcome, NextState)> {
+        let task = self.active.get_mut(&index)?;
+        let Phase::Exited(exited) = task.phase else { return None };
+        let mut last = exited;
+        let mut next = retry
+            .map_or(NextState::Finished, |(retry, limits)| task.retries.after(cause, retry, limits, clock));
+        if cancelled && (next != NextState::Finished || cause.is_loss()) {
+            last.end = End::Cancelled;
+            next = NextState::Finished;
+        }
+        match next {
+            NextState::Finished => self.finish(index, last),
+            NextState::Waiting { until } => {
+                task.phase = Phase::Waiting { last, until };
+                self.counts.waiting += 1;
+                if until.is_none() {
+                    self.make_ready(index, clock);
+                }
+            }
+        }
+        if self.max_running == Some(self.counts.running) {
+            self.waiting_since = clock;
+        }
+        self.counts.running -= 1;
+        Some((exited, next))
+    }
+
+    pub(crate) fn end_backoff(&mut self, index: u32, clock: Timestamp) {
+        if let Some(Task { phase: Phase::Waiting { until, .. }, .. }) = self.active.get_mut(&index) {
+            *until = None;
+            self.make_ready(index, clock);
+        }
+    }
+
+    /// Resizes a group of a driven job, whose tasks are never retried.
+    pub(crate) fn resize(&mut self, count: u32, clock: Timestamp) {
+        self.restart_wait_if_idle(clock);
+        self.unstarted = count.saturating_sub(self.started);
+        self.counts.waiting = self.unstarted;
+    }
+
+    /// Skips the attempt numbers that a lost stretch of history may have used.
+    pub(crate) fn skip_attempts(&mut self, more: u32) {
+        let skipped = ATTEMPTS_SKIPPED.saturating_add(more);
+        self.pre_restore_attempts =
+            self.pre_restore_attempts.saturating_add(skipped).min(u32::MAX - ATTEMPTS_SKIPPED);
+    }
+
+    pub(crate) fn cancel_waiting(&mut self) {
+        for (&index, task) in self.active.clone().iter() {
+            if let Phase::Waiting { last, .. } = task.phase {
+                self.finish(index, AttemptOutcome { end: End::Cancelled, ..last });
+            }
+        }
+        self.counts.cancelled += std::mem::take(&mut self.unstarted);
+        self.counts.waiting = 0;
+        self.ready.clear();
+        if self.is_blocked() {
+            self.dependencies = DependencyState::Met;
+        }
+    }
+
+    pub(crate) fn rebuild_indexes(&mut self, count: u32, cancelled: bool) {
+        self.counts = TaskCounts::default();
+        self.ready = OrdSet::new();
+        for (indexes, outcome) in self.finished.clone().ranges(0) {
+            self.count_finished(outcome, indexes.end - indexes.start);
+        }
+        for (&index, task) in self.active.clone().iter() {
+            match task.phase {
+                Phase::Live(_) | Phase::Exited(_) => self.counts.running += 1,
+                Phase::Waiting { until, .. } => {
+                    self.counts.waiting += 1;
+                    self.ready.extend(until.is_none().then_some(index));
+                }
+            }
+        }
+        let untouched = count.saturating_sub(self.counts.total());
+        self.unstarted = match &self.after_each {
+            _ if cancelled || self.is_skipped() => 0,
+            Some(after_each) if after_each.is_over => after_each.released.len() as u32,
+            _ => untouched,
+        };
+        self.counts.waiting += self.unstarted;
+        self.counts.cancelled += untouched - self.unstarted;
+    }
+
+    pub(super) fn finish(&mut self, index: u32, outcome: AttemptOutcome) {
+        self.active.remove(&index);
+        if self.active.is_empty() {
+            // An emptied set keeps its last tree node allocated, and a finished job would keep that memory
+            // for days.
+            self.ready = OrdSet::new();
+        }
+        self.finished.insert(index, outcome);
+        self.count_finished(outcome, 1);
+    }
+
+    fn count_finished(&mut self, outcome: AttemptOutcome, tasks: u32) {
+        match outcome.progress() {
+            Progress::Succeeded => self.counts.succeeded += tasks,
+            Progress::Cancelled => self.counts.cancelled += tasks,
+            _ => self.counts.failed += tasks,
+        }
+    }
+
+    fn make_ready(&mut self, index: u32, clock: Timestamp) {
+        self.restart_wait_if_idle(clock);
+        self.ready.insert(index);
+    }
+
+    /// Call this before a task becomes startable. If no task could start until now, the group's wait begins
+    /// now.
+    pub(super) fn restart_wait_if_idle(&mut self, clock: Timestamp) {
+        if self.startable() == 0 {
+            self.waiting_since = clock;
+        }
+    }
+
+    fn record_earlier(&mut self, index: u32, outcome: AttemptOutcome) {
+        if outcome.attempt == 0 {
+            return;
+        }
+        let outcomes = self.earlier.entry(index).or_default();
+        if outcomes.len() == EARLIER_ATTEMPTS_KEPT {
+            outcomes.remove(0);
+        }
+        outcomes.push(outcome);
+        if self.earlier.len() > TASKS_WITH_EARLIER_ATTEMPTS
+            && let Some(&(lowest, _)) = self.earlier.get_min()
+        {
+            self.earlier.remove(&lowest);
+        }
+    }
+}
