@@ -12,20 +12,20 @@ use futures_util::future::try_join_all;
 use serde::Serialize;
 use tokio::time::{Instant, sleep};
 
-use crate::fleet::{self, Tally};
-use crate::site::{Cost, SERVERS, Site};
-use crate::spread::Spread;
+use crate::percentiles::Percentiles;
+use crate::simulated_agents::{self, Counters};
+use crate::target::{ProcessUsage, SERVERS, Target};
 
 const SUBMITTERS: usize = 192;
-const PAUSE: Duration = Duration::from_millis(20);
+const POLL_PERIOD: Duration = Duration::from_millis(20);
 
-/// The longest wait for the first tasks to start and for their rush to pass.
+/// The upper limit on the warm-up, in which the first tasks start and the initial burst passes.
 const WARM_UP: Duration = Duration::from_secs(10);
 
 pub struct ClusterLoad {
     pub workload: Workload,
     pub agents_per_connection: u32,
-    /// How many tasks are kept live, as a part of those that would fill the nodes.
+    /// How many tasks are kept live, as a fraction of the number that would fill the nodes.
     pub load: f64,
     pub mean_run: Duration,
     pub duration: Duration,
@@ -34,82 +34,89 @@ pub struct ClusterLoad {
 #[derive(Serialize)]
 pub struct ClusterResult {
     placements_per_s: f64,
-    /// What the load would give if no task ever waited.
+    /// The placement rate that the load would give if no task ever waited.
     offered_per_s: f64,
     placements: u64,
     seconds: f64,
-    /// At the end, as the agents know.
+    /// The number of tasks that the agents are running at the end.
     running: u64,
     jobs_submitted: u64,
     elections: usize,
-    /// Until a job is acknowledged, and until an agent hears of its first task or the time is up.
-    submission: Option<Spread>,
-    start: Option<Spread>,
-    server: Option<Cost>,
+    /// The time until a job is acknowledged.
+    submission: Option<Percentiles>,
+    /// The time until an agent receives a job's first task, or until the measurement ends if none has.
+    start: Option<Percentiles>,
+    server: Option<ProcessUsage>,
 }
 
-struct Sent {
+struct Submission {
     job: JobId,
     at: Instant,
     took: Duration,
 }
 
 impl ClusterLoad {
-    /// The cluster must be empty. `tell` hears of each stage.
-    pub async fn run(self, site: &Site<'_>, tell: impl Fn(&str)) -> Result<ClusterResult> {
-        let tally = Arc::<Tally>::default();
+    /// Runs the benchmark on an empty cluster, and calls `report_stage` as each stage begins.
+    pub async fn run(self, target: &Target<'_>, report_stage: impl Fn(&str)) -> Result<ClusterResult> {
+        let counters = Arc::<Counters>::default();
         let wanted = (self.workload.room() as f64 * self.load) as u64;
-        site.client.apply_queues(&self.workload.queue_file(), false).await?;
-        let mut agents =
-            fleet::start(site, (self.workload.nodes, self.agents_per_connection), self.mean_run, &tally)
-                .await?;
-        tell("The nodes have joined");
+        target.client.apply_queues(&self.workload.queue_file(), false).await?;
+        let mut agents = simulated_agents::start(
+            target,
+            self.workload.nodes,
+            self.agents_per_connection,
+            self.mean_run,
+            &counters,
+        )
+        .await?;
+        report_stage("The nodes have joined");
 
         let workload = RefCell::new(self.workload);
         let tasks = Cell::new(0);
         let sent = RefCell::new(Vec::new());
-        let turn = tokio::sync::Mutex::new(());
+        let submit_lock = tokio::sync::Mutex::new(());
         let submit = async || -> Result<()> {
             loop {
-                let own_turn = turn.lock().await;
-                while tasks.get() >= wanted + tally.finished.load(Relaxed) {
-                    sleep(PAUSE).await;
+                let guard = submit_lock.lock().await;
+                while tasks.get() >= wanted + counters.finished.load(Relaxed) {
+                    sleep(POLL_PERIOD).await;
                 }
                 let (owner, spec) = workload.borrow_mut().job()?;
                 let at = Instant::now();
                 tasks.set(tasks.get() + spec.task_count());
-                drop(own_turn);
-                let job = site.client.submit_for(Some(&owner), &spec).await?.id;
-                sent.borrow_mut().push(Sent { job, at, took: at.elapsed() });
+                drop(guard);
+                let job = target.client.submit_for(Some(&owner), &spec).await?.id;
+                sent.borrow_mut().push(Submission { job, at, took: at.elapsed() });
             }
         };
         let measure = async {
             while tasks.get() < wanted || wanted > 0 && sent.borrow().is_empty() {
-                sleep(PAUSE).await;
+                sleep(POLL_PERIOD).await;
             }
             sleep(WARM_UP.min(self.duration / 4)).await;
-            tell("The jobs are submitted; measuring");
+            report_stage("The jobs are submitted; measuring");
             let began = Instant::now();
-            let before = tally.placements.load(Relaxed);
-            let meter = site.meter(&SERVERS)?;
-            let terms = site.terms()?;
+            let before = counters.placements.load(Relaxed);
+            let meter = target.meter(&SERVERS)?;
+            let elections_before = target.count_elections()?;
             sleep(self.duration).await;
             let seconds = began.elapsed().as_secs_f64();
-            let placements = tally.placements.load(Relaxed) - before;
+            let placements = counters.placements.load(Relaxed) - before;
             let sent = sent.borrow();
-            let starts = tally.first_starts();
+            let starts = counters.first_starts.lock();
             let recent = || sent.iter().filter(|job| job.at >= began);
-            let wait = |job: &Sent| starts.get(&job.job).map_or(job.at.elapsed(), |start| *start - job.at);
+            let wait =
+                |job: &Submission| starts.get(&job.job).map_or(job.at.elapsed(), |start| *start - job.at);
             Ok(ClusterResult {
                 placements_per_s: placements as f64 / seconds,
                 offered_per_s: wanted as f64 / self.mean_run.as_secs_f64(),
                 placements,
                 seconds,
-                running: tally.running.load(Relaxed),
+                running: counters.running.load(Relaxed),
                 jobs_submitted: sent.len() as u64,
-                elections: site.terms()? - terms,
-                submission: Spread::of(recent().map(|job| job.took).collect()),
-                start: Spread::of(recent().map(wait).collect()),
+                elections: target.count_elections()? - elections_before,
+                submission: Percentiles::of(recent().map(|job| job.took).collect()),
+                start: Percentiles::of(recent().map(wait).collect()),
                 server: meter.read(),
             })
         };

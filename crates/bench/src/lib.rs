@@ -1,15 +1,15 @@
-//! Loads that measure Allot. They use what any client or agent may, and nothing else.
+//! The benchmarks behind `allot bench`. They use only the interfaces that any client or agent has.
 
 mod cluster;
 mod failover;
-mod fleet;
-mod site;
-mod spread;
+mod percentiles;
+mod simulated_agents;
 mod submit;
+mod target;
 mod tasks;
 
 pub use cluster::ClusterLoad;
 pub use failover::measure_failover;
-pub use site::Site;
 pub use submit::measure_submit;
+pub use target::Target;
 pub use tasks::measure_tasks;

@@ -1,4 +1,4 @@
-//! How soon a job starts on an idle cluster, and how many jobs can be submitted in a second.
+//! Measures how soon a job starts on an idle cluster, and how many jobs can be submitted in a second.
 
 use std::cell::Cell;
 use std::time::{Instant, SystemTime};
@@ -9,21 +9,21 @@ use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;
 use serde::Serialize;
 
-use crate::site::{Site, job};
-use crate::spread::Spread;
+use crate::percentiles::Percentiles;
+use crate::target::{Target, job};
 
 #[derive(Serialize)]
 pub struct SubmitResult {
-    /// Each acknowledged, and so on a majority's disks.
+    /// Counts acknowledged submissions, each of which is on the disks of a majority of the servers.
     submissions_per_s: f64,
     submissions: u32,
-    start_by_api: Option<Spread>,
-    start_by_cli: Option<Spread>,
+    start_by_api: Option<Percentiles>,
+    start_by_cli: Option<Percentiles>,
 }
 
-/// The agent must have `cores`.
+/// `cores` must be the number of cores that the cluster's one agent offers.
 pub async fn measure_submit(
-    site: &Site<'_>,
+    target: &Target<'_>,
     starts: u32,
     submissions: u32,
     clients: u32,
@@ -32,17 +32,17 @@ pub async fn measure_submit(
     let mut by_api = Vec::new();
     let mut by_cli = Vec::new();
     for _ in 0..starts {
-        let call = async |command: &[&str]| Ok(site.client.submit(&job(command, 1, 1)?).await?.id);
-        by_api.push(site.time_to_start(SystemTime::now(), call).await?);
-        by_cli
-            .push(site.time_to_start(SystemTime::now(), async |command| run_cli(site, command).await).await?);
+        let call = async |command: &[&str]| Ok(target.client.submit(&job(command, 1, 1)?).await?.id);
+        by_api.push(target.time_to_start(SystemTime::now(), call).await?);
+        let run = async |command: &[&str]| run_cli(target, command).await;
+        by_cli.push(target.time_to_start(SystemTime::now(), run).await?);
     }
 
-    // The first takes the whole node, so the others wait.
+    // The first job takes the whole node, so all the others wait.
     let spec = job(&["sleep", "86400"], 1, cores)?;
     let left = Cell::new(submissions);
-    let connect = |url| Client::new([url])?.with_token(site.token);
-    let connections = site.client.servers().map(connect).collect::<Result<Vec<_>, _>>()?;
+    let connect = |url| Client::new([url])?.with_token(target.token);
+    let connections = target.client.servers().map(connect).collect::<Result<Vec<_>, _>>()?;
     let submit = async |client: &Client| {
         while let Some(rest) = left.get().checked_sub(1) {
             left.set(rest);
@@ -55,15 +55,15 @@ pub async fn measure_submit(
     Ok(SubmitResult {
         submissions_per_s: f64::from(submissions) / began.elapsed().as_secs_f64(),
         submissions,
-        start_by_api: Spread::of(by_api),
-        start_by_cli: Spread::of(by_cli),
+        start_by_api: Percentiles::of(by_api),
+        start_by_cli: Percentiles::of(by_cli),
     })
 }
 
-async fn run_cli(site: &Site<'_>, command: &[&str]) -> Result<JobId> {
+async fn run_cli(target: &Target<'_>, command: &[&str]) -> Result<JobId> {
     let output = tokio::process::Command::new(std::env::current_exe()?)
         .env_clear()
-        .env("ALLOT_CONFIG", site.dir.join("client.toml"))
+        .env("ALLOT_CONFIG", target.dir.join("client.toml"))
         .args(["submit", "--"])
         .args(command)
         .output()

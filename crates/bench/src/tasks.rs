@@ -1,4 +1,4 @@
-//! How fast one real agent gets through tasks that do nothing, and what a cluster costs that has nothing to do.
+//! Measures how fast one real agent runs tasks that do nothing, and then the resource use of an idle cluster.
 
 use std::time::{Duration, Instant};
 
@@ -6,27 +6,27 @@ use allot_model::limits;
 use anyhow::Result;
 use serde::Serialize;
 
-use crate::site::{Cost, SERVERS, Site, job};
+use crate::target::{ProcessUsage, SERVERS, Target, job};
 
 #[derive(Serialize)]
 pub struct TasksResult {
     tasks_per_s: f64,
     tasks: u32,
     seconds: f64,
-    /// Afterwards, with every slot taken and a million tasks waiting.
-    idle_server: Option<Cost>,
-    idle_agent: Option<Cost>,
+    /// This and the next field are measured afterwards, with every slot taken and a million tasks waiting.
+    idle_server: Option<ProcessUsage>,
+    idle_agent: Option<ProcessUsage>,
 }
 
-pub async fn measure_tasks(site: &Site<'_>, tasks: u32, rest: Duration) -> Result<TasksResult> {
+pub async fn measure_tasks(target: &Target<'_>, tasks: u32, idle_time: Duration) -> Result<TasksResult> {
     let began = Instant::now();
-    site.finish(site.client.submit(&job(&["/bin/true"], tasks, 1)?).await?.id).await?;
+    target.wait_for_success(target.client.submit(&job(&["/bin/true"], tasks, 1)?).await?.id).await?;
     let seconds = began.elapsed().as_secs_f64();
 
-    site.client.submit(&job(&["sleep", "86400"], limits::TASKS_PER_JOB.min(1_000_000), 1)?).await?;
-    let servers = site.meter(&SERVERS)?;
-    let agent = site.meter(&["n1"])?;
-    tokio::time::sleep(rest).await;
+    target.client.submit(&job(&["sleep", "86400"], limits::TASKS_PER_JOB.min(1_000_000), 1)?).await?;
+    let servers = target.meter(&SERVERS)?;
+    let agent = target.meter(&["n1"])?;
+    tokio::time::sleep(idle_time).await;
     let idle_server = servers.read();
     let idle_agent = agent.read();
     Ok(TasksResult { tasks_per_s: f64::from(tasks) / seconds, tasks, seconds, idle_server, idle_agent })

@@ -2,7 +2,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use allot_bench::{ClusterLoad, Site, measure_failover, measure_submit, measure_tasks};
+use allot_bench::{ClusterLoad, Target, measure_failover, measure_submit, measure_tasks};
 use allot_model::{limits, parse_duration};
 use allot_sim::{Workload, measure_core};
 use anyhow::{Result, ensure};
@@ -140,26 +140,26 @@ impl Bench {
                     mean_run: task_time,
                     duration,
                 };
-                on_a_cluster(dir, None, async |site| {
-                    print(load.run(site, |stage| note!("{stage}")).await?, format)
+                on_a_cluster(dir, None, async |target| {
+                    print(load.run(target, |stage| note!("{stage}")).await?, format)
                 })
                 .await
             }
             Kind::Tasks { count, slots, idle } => {
-                on_a_cluster(None, Some(slots), async |site| {
-                    print(measure_tasks(site, count, idle).await?, format)
+                on_a_cluster(None, Some(slots), async |target| {
+                    print(measure_tasks(target, count, idle).await?, format)
                 })
                 .await
             }
             Kind::Submit { starts, count, clients } => {
-                let measure = async |site: &Site| {
-                    print(measure_submit(site, starts, count, clients, CORES).await?, format)
+                let measure = async |target: &Target| {
+                    print(measure_submit(target, starts, count, clients, CORES).await?, format)
                 };
                 on_a_cluster(None, Some(CORES), measure).await
             }
             Kind::Failover { kills } => {
-                on_a_cluster(None, Some(CORES), async |site| {
-                    print(measure_failover(site, kills).await?, format)
+                on_a_cluster(None, Some(CORES), async |target| {
+                    print(measure_failover(target, kills).await?, format)
                 })
                 .await
             }
@@ -170,13 +170,13 @@ impl Bench {
 async fn on_a_cluster(
     dir: Option<PathBuf>,
     cores: Option<u64>,
-    measure: impl AsyncFnOnce(&Site) -> Result<()>,
+    measure: impl AsyncFnOnce(&Target) -> Result<()>,
 ) -> Result<ExitCode> {
     let mut signals = StopSignals::catch_with_hangup()?;
     let mut cluster = Cluster::plan(dir.as_deref(), &Shape::for_a_benchmark(cores))?;
     let work = async {
         let client = cluster.start_unannounced(None).await?;
-        measure(&Site { client, token: cluster.token(), dir: cluster.dir() }).await
+        measure(&Target { client, token: cluster.token(), dir: cluster.dir() }).await
     };
     let outcome = tokio::select! {
         outcome = work => outcome.map(|()| ExitCode::SUCCESS),

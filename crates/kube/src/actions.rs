@@ -1,4 +1,4 @@
-//! What is written to Kubernetes.
+//! The writes to the Kubernetes API server: bindings, evictions, pod status and events.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -16,19 +16,20 @@ use tokio::sync::{RwLock, Semaphore, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::cluster::PodId;
-use crate::pod::{Pod, wire};
-use crate::rules::{Cause, Preparation, SELECTED_NODE};
+use crate::filters::{Cause, SELECTED_NODE, VolumeBinding};
+use crate::pod::Pod;
+use crate::wire;
 
 const WRITES_AT_ONCE: usize = 64;
-/// Explanations have their own few connections, so that they hold no binding up.
+/// Updates of pods' conditions have a separate limit, so that they never delay a binding.
 const EXPLANATIONS_AT_ONCE: usize = 4;
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 const SOURCE: &str = "allot";
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Deed {
-    Prepare(Name, Vec<Preparation>),
+pub enum PodWrite {
+    BindVolumes(Name, Vec<VolumeBinding>),
     Bind {
         node: Name,
         job: JobId,
@@ -36,7 +37,8 @@ pub enum Deed {
     },
     Evict(End),
     Fail(String),
-    /// Only of that `version` of the pod, since it may have been bound meanwhile.
+    /// Sets the pod's `PodScheduled` condition to say why it is pending. The write applies only to resource
+    /// version `version`, because the pod may have been bound since.
     Explain {
         cause: Cause,
         version: String,
@@ -47,34 +49,34 @@ pub enum Deed {
 pub struct Action {
     pub id: PodId,
     pub pod: Arc<Pod>,
-    pub deed: Deed,
+    pub write: PodWrite,
 }
 
 pub struct Outcome {
     pub id: PodId,
-    pub deed: Deed,
+    pub write: PodWrite,
     pub failure: Option<String>,
 }
 
 pub struct Writer {
     client: Client,
-    /// Until when no other process can be the adapter.
-    lease: watch::Receiver<Instant>,
+    /// When the adapter lease expires. Until then, no other process can become the adapter.
+    lease_expiry: watch::Receiver<Instant>,
     writes: Semaphore,
     explanations: Semaphore,
     writing: RwLock<()>,
     is_stopping: AtomicBool,
 }
 
-/// What the API server said or, with no code, why it said nothing.
+/// A failed call. `code` is the HTTP status, or `None` if the API server did not answer.
 struct Failure {
     code: Option<u16>,
     message: String,
 }
 
-type Done<T = ()> = Result<T, Failure>;
+type CallResult<T = ()> = Result<T, Failure>;
 
-async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Done<T> {
+async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> CallResult<T> {
     match timeout(CALL_TIMEOUT, request).await {
         Ok(Ok(reply)) => Ok(reply),
         Ok(Err(Error::Api(status))) => Err(Failure { code: Some(status.code), message: status.message }),
@@ -84,10 +86,10 @@ async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Done<T> {
 }
 
 impl Writer {
-    pub fn new(client: Client, lease: watch::Receiver<Instant>) -> Self {
+    pub fn new(client: Client, lease_expiry: watch::Receiver<Instant>) -> Self {
         Self {
             client,
-            lease,
+            lease_expiry,
             writes: Semaphore::new(WRITES_AT_ONCE),
             explanations: Semaphore::new(EXPLANATIONS_AT_ONCE),
             writing: RwLock::new(()),
@@ -95,31 +97,31 @@ impl Writer {
         }
     }
 
-    pub async fn carry_out(self: Arc<Self>, Action { id, pod, deed }: Action) -> Outcome {
-        let _turn = if matches!(deed, Deed::Explain { .. }) { &self.explanations } else { &self.writes }
-            .acquire()
-            .await;
+    pub async fn perform(self: Arc<Self>, Action { id, pod, write }: Action) -> Outcome {
+        let permits =
+            if matches!(write, PodWrite::Explain { .. }) { &self.explanations } else { &self.writes };
+        let _permit = permits.acquire().await;
         self.await_lease().await;
         let _writing = self.writing.read().await;
         if self.is_stopping.load(Relaxed) {
-            return Outcome { id, deed, failure: Some("the adapter is stopping".into()) };
+            return Outcome { id, write, failure: Some("the adapter is stopping".into()) };
         }
-        // Boxed, since thousands may wait for their turn.
-        let failure = Box::pin(self.write(&pod, &deed)).await.err();
+        // The future is boxed to keep this one small, because thousands may be waiting for a permit.
+        let failure = Box::pin(self.write(&pod, &write)).await.err();
         if let Some(failure) = failure.as_ref().filter(|failure| !matches!(failure.code, Some(404 | 409))) {
-            tracing::warn!("cannot {} {}/{}: {}", deed.verb(), pod.namespace, pod.name, failure.message);
+            tracing::warn!("cannot {} {}/{}: {}", write.verb(), pod.namespace, pod.name, failure.message);
         }
-        Outcome { id, deed, failure: failure.map(|failure| failure.message) }
+        Outcome { id, write, failure: failure.map(|failure| failure.message) }
     }
 
-    /// Returns once no write is on its way, and none can start.
+    /// Waits for the writes in flight to finish, and prevents any more from starting.
     pub async fn stop(&self) {
         self.is_stopping.store(true, Relaxed);
         let _ = self.writing.write().await;
     }
 
     async fn await_lease(&self) {
-        if self.lease.clone().wait_for(|until| Instant::now() < *until).await.is_err() {
+        if self.lease_expiry.clone().wait_for(|until| Instant::now() < *until).await.is_err() {
             std::future::pending().await
         }
     }
@@ -128,84 +130,76 @@ impl Writer {
         Api::namespaced(self.client.clone(), &pod.namespace)
     }
 
-    async fn write(&self, pod: &Pod, deed: &Deed) -> Done {
+    async fn write(&self, pod: &Pod, write: &PodWrite) -> CallResult {
         let now = jiff::Timestamp::now().strftime("%FT%TZ").to_string();
-        match deed {
-            Deed::Prepare(node, steps) => self.prepare(pod, node, steps).await,
-            Deed::Bind { node, job, queue } => {
-                self.bind(pod, node, json!({ "allot.io/job": job.to_string(), "allot.io/queue": queue }))
-                    .await
+        match write {
+            PodWrite::BindVolumes(node, steps) => self.bind_volumes(pod, node, steps).await,
+            PodWrite::Bind { node, job, queue } => {
+                let annotations = json!({ "allot.io/job": job.to_string(), "allot.io/queue": queue });
+                self.bind(pod, node, annotations).await
             }
-            Deed::Evict(end) => {
-                let options = json!({ "preconditions": { "uid": pod.uid } });
-                self.post(pod, "eviction", json!({ "apiVersion": "policy/v1", "kind": "Eviction", "metadata": { "name": pod.name }, "deleteOptions": options })).await?;
+            PodWrite::Evict(end) => {
+                let eviction = json!({
+                    "apiVersion": "policy/v1", "kind": "Eviction", "metadata": { "name": pod.name },
+                    "deleteOptions": { "preconditions": { "uid": pod.uid } },
+                });
+                self.post(pod, "eviction", eviction).await?;
                 let (reason, message) = match end {
                     End::Preempted => {
-                        ("Preempted", "Allot took its room for other work; `allot why` on its job says whose")
+                        ("Preempted", "Allot preempted it for other work; `allot why` on its job says whose")
                     }
                     _ => ("Cancelled", "its job in Allot was cancelled"),
                 };
-                self.record(pod, reason, message, &now).await;
+                self.record_event(pod, reason, message, &now).await;
                 Ok(())
             }
-            Deed::Fail(message) => {
+            PodWrite::Fail(message) => {
                 const REASON: &str = "ResourceReservationTimeout";
-                self.patch_status(
-                    pod,
-                    json!({ "uid": pod.uid }),
-                    json!({ "phase": "Failed", "reason": REASON, "message": message }),
-                )
-                .await?;
-                self.record(pod, REASON, message, &now).await;
+                let status = json!({ "phase": "Failed", "reason": REASON, "message": message });
+                self.patch_status(pod, json!({ "uid": pod.uid }), status).await?;
+                self.record_event(pod, REASON, message, &now).await;
                 Ok(())
             }
-            Deed::Explain { cause: Cause { reason, message }, version, is_first } => {
+            PodWrite::Explain { cause: Cause { reason, message }, version, is_first } => {
                 let mut condition = json!({ "type": "PodScheduled", "status": "False", "reason": reason, "message": message });
                 if *is_first {
                     condition["lastTransitionTime"] = json!(now);
                 }
-                self.patch_status(
-                    pod,
-                    json!({ "resourceVersion": version }),
-                    json!({ "conditions": [condition] }),
-                )
-                .await?;
-                self.record(pod, "FailedScheduling", message, &now).await;
+                let status = json!({ "conditions": [condition] });
+                self.patch_status(pod, json!({ "resourceVersion": version }), status).await?;
+                self.record_event(pod, "FailedScheduling", message, &now).await;
                 Ok(())
             }
         }
     }
 
-    async fn post(&self, pod: &Pod, subresource: &str, body: Value) -> Done {
-        call(self.pods(pod).create_subresource::<_, IgnoredAny>(
-            subresource,
-            &pod.name,
-            &PostParams::default(),
-            &body,
-        ))
-        .await
-        .map(drop)
+    async fn post(&self, pod: &Pod, subresource: &str, body: Value) -> CallResult {
+        let pods = self.pods(pod);
+        let parameters = PostParams::default();
+        call(pods.create_subresource::<_, IgnoredAny>(subresource, &pod.name, &parameters, &body))
+            .await
+            .map(drop)
     }
 
-    async fn patch_status(&self, pod: &Pod, precondition: Value, status: Value) -> Done {
+    async fn patch_status(&self, pod: &Pod, precondition: Value, status: Value) -> CallResult {
         let patch = Patch::Strategic(json!({ "metadata": precondition, "status": status }));
         call(self.pods(pod).patch_status(&pod.name, &PatchParams::default(), &patch)).await.map(drop)
     }
 
-    /// Fails only once it is certain that the pod is not there, since its room is then given to another.
-    async fn bind(&self, pod: &Pod, node: &str, annotations: Value) -> Done {
+    /// Returns an error only once it is certain that the pod was not bound, because the pod's resources are
+    /// then given to another pod.
+    async fn bind(&self, pod: &Pod, node: &str, annotations: Value) -> CallResult {
         let metadata = json!({ "name": pod.name, "uid": pod.uid, "annotations": annotations });
         let binding = json!({ "apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": { "kind": "Node", "name": node } });
         loop {
             let Err(failure) = self.post(pod, "binding", binding.clone()).await else { return Ok(()) };
-            // A binding that is repeated is refused too.
+            let is_bound = |found: &wire::Pod| {
+                found.metadata.uid.as_deref() == Some(&pod.uid)
+                    && found.spec.node_name.as_deref() == Some(node)
+            };
+            // An earlier try may have succeeded, in which case the API server refuses this one too.
             match call(self.pods(pod).get_opt(&pod.name)).await {
-                Ok(Some(found))
-                    if found.metadata.uid.as_deref() == Some(&pod.uid)
-                        && found.spec.node_name.as_deref() == Some(node) =>
-                {
-                    return Ok(());
-                }
+                Ok(Some(found)) if is_bound(&found) => return Ok(()),
                 Ok(_) if failure.code.is_some_and(|code| ![429, 502, 503, 504].contains(&code)) => {
                     return Err(failure);
                 }
@@ -215,40 +209,30 @@ impl Writer {
         }
     }
 
-    async fn prepare(&self, pod: &Pod, node: &str, steps: &[Preparation]) -> Done {
+    async fn bind_volumes(&self, pod: &Pod, node: &str, steps: &[VolumeBinding]) -> CallResult {
         let parameters = PatchParams::default();
+        let claims = Api::<PersistentVolumeClaim>::namespaced(self.client.clone(), &pod.namespace);
+        let volumes = Api::<PersistentVolume>::all(self.client.clone());
         for step in steps {
             match step {
-                Preparation::Provision { claim, version } => {
-                    let patch = Patch::Merge(
-                        json!({ "metadata": { "resourceVersion": version, "annotations": { SELECTED_NODE: node } } }),
-                    );
-                    call(
-                        Api::<PersistentVolumeClaim>::namespaced(self.client.clone(), &pod.namespace).patch(
-                            claim,
-                            &parameters,
-                            &patch,
-                        ),
-                    )
-                    .await?;
+                VolumeBinding::Provision { claim, version } => {
+                    let metadata =
+                        json!({ "resourceVersion": version, "annotations": { SELECTED_NODE: node } });
+                    let patch = Patch::Merge(json!({ "metadata": metadata }));
+                    call(claims.patch(claim, &parameters, &patch)).await?;
                 }
-                Preparation::Reserve { volume, version, claim } => {
+                VolumeBinding::Reserve { volume, version, claim } => {
                     let metadata = json!({ "resourceVersion": version, "annotations": { "pv.kubernetes.io/bound-by-controller": "yes" } });
                     let patch = Patch::Merge(json!({ "metadata": metadata, "spec": { "claimRef": claim } }));
-                    call(Api::<PersistentVolume>::all(self.client.clone()).patch(
-                        volume,
-                        &parameters,
-                        &patch,
-                    ))
-                    .await?;
+                    call(volumes.patch(volume, &parameters, &patch)).await?;
                 }
             }
         }
         Ok(())
     }
 
-    /// An event that is lost is not worth a second try.
-    async fn record(&self, pod: &Pod, reason: &str, message: &str, now: &str) {
+    /// Events are best effort, so a failure is logged and not retried.
+    async fn record_event(&self, pod: &Pod, reason: &str, message: &str, now: &str) {
         let prefix = pod.name[..pod.name.floor_char_boundary(200)].trim_end_matches(['-', '.']);
         let event = serde_json::from_value(json!({
             "metadata": { "name": format!("{prefix}.{:x}", jiff::Timestamp::now().as_nanosecond()) },
@@ -265,10 +249,10 @@ impl Writer {
     }
 }
 
-impl Deed {
+impl PodWrite {
     fn verb(&self) -> &'static str {
         match self {
-            Self::Prepare(..) => "prepare the volumes of",
+            Self::BindVolumes(..) => "prepare the volumes of",
             Self::Bind { .. } => "bind",
             Self::Evict(_) => "evict",
             Self::Fail(_) | Self::Explain { .. } => "set the status of",

@@ -1,4 +1,5 @@
-//! What Kubernetes has, together with the bindings that are on their way to it.
+//! The scheduler's cache of the Kubernetes cluster. It includes assumed pods, whose bindings are still in
+//! flight.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -12,9 +13,9 @@ use kube::ResourceExt;
 
 use crate::node::Node;
 use crate::pod::{ALLOW_PREEMPTION, Membership, Pod};
-use crate::watch::Update;
+use crate::store::Store;
 
-/// In the order in which they came.
+/// Pods are numbered in the order in which they were first seen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PodId(pub u64);
 
@@ -22,136 +23,87 @@ pub struct Entry {
     pub pod: Arc<Pod>,
     pub version: String,
     pub reason: Option<String>,
-    /// Where it is bound, or about to be.
-    pub place: Option<Name>,
-    /// Allot counts it. Any other is taken off its node's capacity.
+    /// The node to which the pod is bound, or on which it is assumed.
+    pub assigned_node: Option<Name>,
+    /// Whether Allot counts the pod as a task. If not, its request is subtracted from its node's capacity.
     pub is_counted: bool,
 }
-
-/// Objects of one kind, by namespace and name.
-pub struct Shelf<K>(BTreeMap<(String, String), K>);
 
 #[derive(Default)]
 pub struct Cluster {
     pub nodes: BTreeMap<Name, Node>,
     pub pods: HashMap<PodId, Entry>,
     placed: HashMap<Name, BTreeSet<PodId>>,
-    /// The placed pods that have an anti-affinity.
-    repellers: BTreeSet<PodId>,
-    /// Those of which Allot may have to be told again.
-    pub stale_nodes: BTreeSet<Name>,
-    pub namespaces: Shelf<Namespace>,
-    pub claims: Shelf<PersistentVolumeClaim>,
-    pub volumes: Shelf<PersistentVolume>,
-    pub storage_classes: Shelf<StorageClass>,
-    pub csi_nodes: Shelf<CSINode>,
-    pub budgets: Shelf<PodDisruptionBudget>,
-    pub priority_classes: Shelf<PriorityClass>,
-}
-
-impl<K> Default for Shelf<K> {
-    fn default() -> Self {
-        Self(BTreeMap::new())
-    }
-}
-
-impl<K: ResourceExt> Shelf<K> {
-    pub fn apply(&mut self, update: Update<K>) {
-        let key = |object: &K| (object.namespace().unwrap_or_default(), object.name_any());
-        match update {
-            Update::All(all) => self.0 = all.into_iter().map(|object| (key(&object), object)).collect(),
-            Update::Put(object) => drop(self.0.insert(key(&object), object)),
-            Update::Delete(object) => drop(self.0.remove(&key(&object))),
-        }
-    }
-
-    pub fn get(&self, namespace: &str, name: &str) -> Option<&K> {
-        self.0.get(&(namespace.into(), name.into()))
-    }
-
-    /// Of a kind that is in no namespace.
-    pub fn named(&self, name: &str) -> Option<&K> {
-        self.get("", name)
-    }
-
-    pub fn within<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = &'a K> {
-        self.0
-            .range((namespace.into(), String::new())..)
-            .take_while(move |((own, _), _)| own == namespace)
-            .map(|(_, object)| object)
-    }
-
-    pub fn all(&self) -> impl Iterator<Item = &K> {
-        self.0.values()
-    }
+    /// The assigned pods that have a pod anti-affinity.
+    anti_affinity_pods: BTreeSet<PodId>,
+    /// The nodes whose mirrors in Allot may be out of date.
+    pub dirty_nodes: BTreeSet<Name>,
+    pub namespaces: Store<Namespace>,
+    pub claims: Store<PersistentVolumeClaim>,
+    pub volumes: Store<PersistentVolume>,
+    pub storage_classes: Store<StorageClass>,
+    pub csi_nodes: Store<CSINode>,
+    pub budgets: Store<PodDisruptionBudget>,
+    pub priority_classes: Store<PriorityClass>,
 }
 
 impl Cluster {
     pub fn insert(&mut self, id: PodId, entry: Entry) {
         self.remove(id);
-        if let Some(node) = &entry.place {
+        if let Some(node) = &entry.assigned_node {
             self.placed.entry(node.clone()).or_default().insert(id);
-            self.repellers.extend(entry.pod.rules.neighbours.repels().then_some(id));
-            self.stale_nodes.extend((!entry.is_counted).then(|| node.clone()));
+            self.anti_affinity_pods.extend(entry.pod.constraints.inter_pod.has_anti_affinity().then_some(id));
+            self.dirty_nodes.extend((!entry.is_counted).then(|| node.clone()));
         }
         self.pods.insert(id, entry);
     }
 
     pub fn remove(&mut self, id: PodId) -> Option<Entry> {
         let entry = self.pods.remove(&id)?;
-        if let Some(node) = &entry.place {
+        if let Some(node) = &entry.assigned_node {
             self.placed.entry(node.clone()).or_default().remove(&id);
             if self.placed[node].is_empty() {
                 self.placed.remove(node);
             }
-            self.repellers.remove(&id);
-            self.stale_nodes.extend((!entry.is_counted).then(|| node.clone()));
+            self.anti_affinity_pods.remove(&id);
+            self.dirty_nodes.extend((!entry.is_counted).then(|| node.clone()));
         }
         Some(entry)
     }
 
-    /// Has Allot count it on a node. Or, with none, has it go back to where Kubernetes says that it is.
-    pub fn seat(&mut self, id: PodId, node: Option<&Name>) {
+    /// Assumes the pod on `node`, where Allot counts it as a task. With `None`, Allot no longer counts it,
+    /// and it goes back to the node that Kubernetes has for it, if any.
+    pub fn assume(&mut self, id: PodId, node: Option<&Name>) {
         if let Some(entry) = self.remove(id) {
-            self.insert(
-                id,
-                Entry {
-                    place: entry.pod.node.clone().or(node.cloned()),
-                    is_counted: node.is_some(),
-                    ..entry
-                },
-            );
+            let assigned_node = entry.pod.node.clone().or(node.cloned());
+            self.insert(id, Entry { assigned_node, is_counted: node.is_some(), ..entry });
         }
     }
 
-    pub fn on(&self, node: &str) -> impl Iterator<Item = &Entry> {
+    pub fn pods_on(&self, node: &str) -> impl Iterator<Item = &Entry> {
         self.placed.get(node).into_iter().flatten().map(|id| &self.pods[id])
     }
 
-    /// Every pod that has a node, with that node.
-    pub fn residents(&self) -> impl Iterator<Item = (&Pod, &Node)> {
-        self.nodes.values().flat_map(|node| self.on(&node.name).map(move |entry| (&*entry.pod, node)))
+    /// Returns every pod that is bound or assumed, with its node.
+    pub fn assigned_pods(&self) -> impl Iterator<Item = (&Pod, &Node)> {
+        self.nodes.values().flat_map(|node| self.pods_on(&node.name).map(move |entry| (&*entry.pod, node)))
     }
 
-    pub fn repellers(&self) -> impl Iterator<Item = (&Pod, &Node)> {
-        self.repellers
-            .iter()
-            .map(|id| &self.pods[id])
-            .filter_map(|entry| Some((&*entry.pod, self.nodes.get(entry.place.as_ref()?)?)))
+    pub fn anti_affinity_pods(&self) -> impl Iterator<Item = (&Pod, &Node)> {
+        let entries = self.anti_affinity_pods.iter().map(|id| &self.pods[id]);
+        entries.filter_map(|entry| Some((&*entry.pod, self.nodes.get(entry.assigned_node.as_ref()?)?)))
     }
 
-    pub fn has_room(&self, node: &Node, request: &Resources) -> bool {
+    pub fn fits(&self, node: &Node, request: &Resources) -> bool {
         let mut free = node.allocatable.clone();
-        let count = self.on(&node.name).inspect(|entry| free.subtract(&entry.pod.request)).count();
+        let count = self.pods_on(&node.name).inspect(|entry| free.subtract(&entry.pod.request)).count();
         count < node.max_pods && request.fits_in(&free)
     }
 
-    /// Whether it is preempted last.
-    pub fn spares(&self, member: &Membership) -> bool {
+    /// Whether the pod is preempted only as a last resort, because of its role, its annotation or its class.
+    pub fn is_preempted_last(&self, member: &Membership) -> bool {
         let class = member.priority_class.as_ref().and_then(|name| self.priority_classes.named(name));
-        member.is_spared
-            || class.is_some_and(|class| {
-                class.annotations().get(ALLOW_PREEMPTION).is_some_and(|allow| allow == "false")
-            })
+        let allows_preemption = class.and_then(|class| class.annotations().get(ALLOW_PREEMPTION));
+        member.preempt_last || allows_preemption.is_some_and(|allow| allow == "false")
     }
 }

@@ -40,7 +40,7 @@ impl Config {
         }
     }
 
-    pub(crate) fn answers_to(&self, scheduler: &str) -> bool {
+    pub(crate) fn has_scheduler_name(&self, scheduler: &str) -> bool {
         self.scheduler_names.iter().any(|name| name == scheduler)
     }
 }

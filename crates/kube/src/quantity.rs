@@ -1,4 +1,4 @@
-//! Kubernetes' resources as ours.
+//! Converts Kubernetes quantities and resource names to Allot's.
 
 use std::collections::BTreeMap;
 
@@ -7,8 +7,8 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 pub type ResourceList = BTreeMap<String, Quantity>;
 
-/// Times `scale`, and rounded up as Kubernetes rounds. The API server has checked the spelling, so anything else
-/// is taken to be too large.
+/// Returns the quantity times `scale`, rounded up as Kubernetes rounds. The API server has validated the
+/// syntax, so a quantity that cannot be parsed is taken to be too large.
 pub fn parse(Quantity(text): &Quantity, scale: u64) -> u64 {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
@@ -30,17 +30,13 @@ pub fn parse(Quantity(text): &Quantity, scale: u64) -> u64 {
     exact().unwrap_or(u64::MAX)
 }
 
-/// Less `pods`, and less any whose name cannot be a resource's here.
+/// Converts a resource list, without `pods` and without any name that is not valid in Allot.
 pub fn resources(list: &ResourceList) -> Resources {
-    let entry = |(name, quantity)| {
+    let entry = |(name, quantity): (&String, _)| {
         let resource = resource(name)?;
         Some((resource.clone(), parse(quantity, resource.scale())))
     };
-    list.iter()
-        .map(|(name, quantity)| (name.as_str(), quantity))
-        .filter(|(name, _)| *name != "pods")
-        .filter_map(entry)
-        .collect()
+    list.iter().filter(|(name, _)| *name != "pods").filter_map(entry).collect()
 }
 
 pub fn resource(name: &str) -> Option<Resource> {

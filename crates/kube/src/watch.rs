@@ -1,4 +1,4 @@
-//! Follows everything in Kubernetes that bears on where a pod may go.
+//! Watches every kind of Kubernetes object that affects where a pod may run.
 
 use std::fmt::Debug;
 use std::sync::Arc;
@@ -17,18 +17,12 @@ use tokio::task::JoinSet;
 
 use crate::config::Config;
 use crate::node::Node;
-use crate::pod::Sighting;
+use crate::pod::WatchedPod;
+use crate::store::Update;
 
-pub enum Update<T> {
-    /// Whatever is not among them is gone. Each watch starts with this, and sends it again if it loses its place.
-    All(Vec<T>),
-    Put(T),
-    Delete(T),
-}
-
-#[expect(clippy::large_enum_variant, reason = "it travels in a box")]
+#[expect(clippy::large_enum_variant, reason = "it is always sent in a box")]
 pub enum Change {
-    Pods(Update<Sighting>),
+    Pods(Update<WatchedPod>),
     Nodes(Update<Node>),
     Namespaces(Update<Namespace>),
     Claims(Update<PersistentVolumeClaim>),
@@ -39,23 +33,23 @@ pub enum Change {
     PriorityClasses(Update<PriorityClass>),
 }
 
-/// One task for each kind of change.
+/// Starts one task for each kind of object.
 pub fn start(client: &Client, config: &Arc<Config>, changes: &Sender<Box<Change>>) -> JoinSet<()> {
     let mut watches = Watches { client, changes, tasks: JoinSet::new() };
     let config = config.clone();
-    watches.add(Change::Pods, move |pod| Sighting::of(pod, &config));
+    watches.add(Change::Pods, move |pod| WatchedPod::of(pod, &config));
     watches.add(Change::Nodes, |node: v1::Node| node.into());
-    watches.add(Change::Namespaces, slim);
-    watches.add(Change::Claims, slim);
-    watches.add(Change::Volumes, slim);
-    watches.add(Change::StorageClasses, slim);
-    watches.add(Change::CsiNodes, slim);
-    watches.add(Change::Budgets, slim);
-    watches.add(Change::PriorityClasses, slim);
+    watches.add(Change::Namespaces, without_managed_fields);
+    watches.add(Change::Claims, without_managed_fields);
+    watches.add(Change::Volumes, without_managed_fields);
+    watches.add(Change::StorageClasses, without_managed_fields);
+    watches.add(Change::CsiNodes, without_managed_fields);
+    watches.add(Change::Budgets, without_managed_fields);
+    watches.add(Change::PriorityClasses, without_managed_fields);
     watches.tasks
 }
 
-fn slim<K: Resource>(mut object: K) -> K {
+fn without_managed_fields<K: Resource>(mut object: K) -> K {
     object.meta_mut().managed_fields = None;
     object
 }
@@ -67,29 +61,27 @@ struct Watches<'a> {
 }
 
 impl Watches<'_> {
-    fn add<K, T>(&mut self, change: fn(Update<T>) -> Change, digest: impl Fn(K) -> T + Send + 'static)
+    fn add<K, T>(&mut self, change: fn(Update<T>) -> Change, convert: impl Fn(K) -> T + Send + 'static)
     where
         K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
         T: Send + 'static,
     {
-        let mut events = Box::pin(
-            watcher::watcher(Api::<K>::all(self.client.clone()), watcher::Config::default())
-                .default_backoff(),
-        );
+        let api = Api::<K>::all(self.client.clone());
+        let mut events = Box::pin(watcher::watcher(api, watcher::Config::default()).default_backoff());
         let changes = self.changes.clone();
         let mut listed = Vec::new();
         self.tasks.spawn(async move {
             while let Some(event) = events.next().await {
                 let update = match event {
                     Ok(Event::InitDone) => Some(Update::All(std::mem::take(&mut listed))),
-                    Ok(Event::Apply(object)) => Some(Update::Put(digest(object))),
-                    Ok(Event::Delete(object)) => Some(Update::Delete(digest(object))),
+                    Ok(Event::Apply(object)) => Some(Update::Put(convert(object))),
+                    Ok(Event::Delete(object)) => Some(Update::Delete(convert(object))),
                     Ok(Event::Init) => {
                         listed.clear();
                         None
                     }
                     Ok(Event::InitApply(object)) => {
-                        listed.push(digest(object));
+                        listed.push(convert(object));
                         None
                     }
                     Err(error) => {

@@ -1,41 +1,40 @@
-//! Task groups: room for all is found at once, and kept for the members that do not exist yet.
+//! Gang scheduling of YuniKorn's task groups. Resources for all members are granted at once, and a grant is
+//! kept as a placeholder for each member that does not exist yet.
 
 use std::collections::HashMap;
 
 use allot_model::{Demand, DrivenJob, Grant, format_duration};
 
-use super::app::Pass;
-use super::asks::{Ask, Wait};
-use crate::actions::Deed;
+use super::app::Wait;
+use super::demand::Shape;
+use super::reconciler::Reconciler;
+use crate::actions::PodWrite;
 use crate::cluster::PodId;
+use crate::filters::Cause;
 use crate::pod::{Gang, TaskGroup};
-use crate::rules::Cause;
 
-impl Pass<'_> {
+impl Reconciler<'_> {
     fn gang(&self) -> Option<&Gang> {
-        self.app.founder.as_ref()?.gang.as_ref()
+        self.app.first_membership.as_ref()?.gang.as_ref()
     }
 
     pub fn awaits_gang(&mut self, job: &DrivenJob) -> bool {
-        job.demand.gang
-            && self
-                .gang()
-                .map(|gang| gang.timeout)
-                .is_some_and(|timeout| !self.is_past(job.submitted_at + timeout))
+        let deadline = self.gang().map(|gang| job.submitted_at + gang.timeout);
+        job.demand.gang && deadline.is_some_and(|deadline| !self.is_past(deadline))
     }
 
-    pub fn give_up_on_gang(&mut self, job: Option<&DrivenJob>) {
+    pub fn fail_gang_after_timeout(&mut self, job: Option<&DrivenJob>) {
         let Some((job, gang)) = job.zip(self.gang().filter(|gang| gang.is_hard)) else { return };
         let message =
             format!("there was no room for its whole gang within {}", format_duration(gang.timeout));
         if job.demand.gang && !self.awaits_gang(job) {
-            self.unseated(false)
-                .into_iter()
-                .for_each(|id| self.member(id).doom = Some(Deed::Fail(message.clone())));
+            for id in self.without_grants(false) {
+                self.member(id).termination = Some(PodWrite::Fail(message.clone()));
+            }
         }
     }
 
-    /// What to ask for until the gang has its room.
+    /// Returns the demand to use until the gang has been granted its resources.
     pub fn gang_demand(&mut self, pending: &[PodId]) -> Option<Demand> {
         let declared = self.gang()?.groups.clone();
         let mut members = HashMap::<_, Vec<_>>::new();
@@ -45,65 +44,49 @@ impl Pass<'_> {
         let mut groups = Vec::new();
         for (group, at) in declared.into_iter().zip(0..) {
             let pods = members.remove(&Some(group.name.clone())).unwrap_or_default();
-            let (ask, verdict) = self.placeholder(&group, pods.first());
-            groups.push(ask.group(group.name.into(), group.count));
-            self.app.waits.push(Wait {
-                pods,
-                group: Some(at),
-                cause: verdict.map(|message| Cause { reason: "Unschedulable", message }),
-            });
+            let (shape, unschedulable) = self.placeholder(&group, pods.first());
+            groups.push(shape.group(group.name.into(), group.count));
+            let cause = unschedulable.map(|message| Cause { reason: "Unschedulable", message });
+            self.app.waits.push(Wait { pods, group: Some(at), cause });
         }
-        let cause = Cause {
-            reason: "Waiting",
-            message: "it is in no task group, and waits until those have their room".into(),
-        };
-        self.app.waits.push(Wait::held(members.into_values().flatten().collect(), cause));
+        let message = "it is in no task group, and waits until those have their resources".into();
+        let cause = Cause { reason: "Waiting", message };
+        self.app.waits.push(Wait::blocked(members.into_values().flatten().collect(), cause));
         Some(Demand { gang: true, groups })
     }
 
-    /// A member that exists knows better than the declaration what it needs.
-    fn placeholder(&mut self, group: &TaskGroup, member: Option<&PodId>) -> (Ask, Option<String>) {
+    /// Returns the shape of a task group's placeholders, and why no node is feasible if none is. A member
+    /// that already exists describes its needs better than the group's declaration does.
+    fn placeholder(&mut self, group: &TaskGroup, member: Option<&PodId>) -> (Shape, Option<String>) {
         let Some(pod) = member.map(|id| self.pod(*id)) else {
+            let driver = group.name == "spark-driver";
             return (
-                Ask {
-                    request: group.request.clone(),
-                    driver: group.name == "spark-driver",
-                    filter: group.rules.filter.clone(),
-                },
+                Shape { request: group.request.clone(), driver, filter: group.constraints.filter.clone() },
                 None,
             );
         };
-        let mut ask = Ask::of(&pod, self.cluster);
-        ask.request.raise_to(&group.request);
-        self.is_watchful |= !pod.rules.are_plain();
-        let verdict = if pod.rules.are_plain() { None } else { ask.list_nodes(&pod, self.cluster) };
-        (ask, verdict)
+        let mut shape = Shape::of(&pod, self.cluster);
+        shape.request.raise_to(&group.request);
+        self.depends_on_cluster |= !pod.constraints.fit_in_filter();
+        let unschedulable =
+            if pod.constraints.fit_in_filter() { None } else { shape.list_nodes(&pod, self.cluster) };
+        (shape, unschedulable)
     }
 
-    /// Of grants that no pod can use, those that are not kept for a member to come.
-    pub fn beyond_placeholders<'g>(&mut self, job: &DrivenJob, mut free: Vec<&'g Grant>) -> Vec<&'g Grant> {
-        let until = self
-            .gang()
-            .zip(job.started_at)
-            .map(|(gang, start)| start + gang.timeout)
-            .filter(|_| !free.is_empty());
-        if until.is_none_or(|until| self.is_past(until)) {
+    /// Returns the free grants that are not needed as placeholders for members that have yet to arrive.
+    pub fn surplus_grants<'g>(&mut self, job: &DrivenJob, mut free: Vec<&'g Grant>) -> Vec<&'g Grant> {
+        let until = self.gang().zip(job.started_at).map(|(gang, start)| start + gang.timeout);
+        if free.is_empty() || until.is_none_or(|until| self.is_past(until)) {
             return free;
         }
         let to_come = |group: &TaskGroup| {
             group.count.saturating_sub(self.app.arrivals.get(&group.name).copied().unwrap_or(0))
         };
-        let mut kept: HashMap<_, _> = self
-            .gang()
-            .iter()
-            .flat_map(|gang| &gang.groups)
-            .map(|group| (&*group.name, to_come(group)))
-            .collect();
+        let groups = self.gang().into_iter().flat_map(|gang| &gang.groups);
+        let mut kept: HashMap<_, _> = groups.map(|group| (&*group.name, to_come(group))).collect();
         free.retain(|grant| {
-            let left = kept
-                .get_mut(&*job.demand.groups[grant.id.task.group as usize].name)
-                .filter(|left| **left > 0);
-            left.map(|left| *left -= 1).is_none()
+            let name = &*job.demand.groups[grant.id.task.group as usize].name;
+            kept.get_mut(name).filter(|left| **left > 0).map(|left| *left -= 1).is_none()
         });
         free
     }

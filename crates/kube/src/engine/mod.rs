@@ -1,44 +1,37 @@
-//! Compares what Kubernetes has with what Allot has, and says what each must be told. It does no I/O.
+//! Reconciles Kubernetes with Allot: compares the two, and returns the updates that each needs. It does no
+//! I/O.
+//!
+//! Each application is reconciled separately. `sync` drives that, `grants` matches the job's grants with
+//! pods, and `demand` works out what the job must request for the pods that are left.
 
 mod app;
-mod asks;
 mod budgets;
+mod conditions;
+mod demand;
 mod gang;
-mod reports;
-mod seats;
+mod grants;
+mod reconciler;
+mod sync;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_model::{AdapterNews, End, MirroredNode, Move, Name, Timestamp};
-use app::{App, Pass};
+use allot_model::{AdapterNews, End, MirroredNode, Move, Name, Obstacle, Timestamp};
+use app::App;
 use kube::ResourceExt;
+use reconciler::{Reconciler, Updates};
 
 use crate::actions::{Action, Outcome};
 use crate::cluster::{Cluster, Entry, PodId};
 use crate::config::Config;
 use crate::node::Node;
-use crate::pod::Sighting;
-use crate::watch::{Change, Update};
+use crate::pod::WatchedPod;
+use crate::store::Update;
+use crate::watch::Change;
 
-/// Lists of nodes cost much to make, so a change that may outdate them is acted on only so often.
+/// Listing a pod's feasible nodes is expensive, so it is redone at most this often when the cluster changes.
 const RELIST_AFTER: Duration = Duration::from_millis(250);
-
-#[derive(Default)]
-pub struct Orders {
-    pub moves: Vec<Move>,
-    /// For each move, the key of its job or the name of its node.
-    pub subjects: Vec<Name>,
-    pub actions: Vec<Action>,
-}
-
-impl Orders {
-    fn make(&mut self, subject: &Name, step: Move) {
-        self.moves.push(step);
-        self.subjects.push(subject.clone());
-    }
-}
 
 #[derive(Default)]
 pub struct Engine {
@@ -48,14 +41,17 @@ pub struct Engine {
     pods_seen: u64,
     mirrored: HashMap<Name, MirroredNode>,
     apps: HashMap<Name, App>,
-    /// By key, the applications that need a pass: now, at some time, and when anything around them has changed.
-    stale: BTreeSet<Name>,
-    alarms: BTreeSet<(Timestamp, Name)>,
-    watchful: BTreeSet<Name>,
-    has_changed: bool,
+    /// The keys of the applications to reconcile now.
+    dirty: BTreeSet<Name>,
+    /// The applications to reconcile at a later time.
+    requeued: BTreeSet<(Timestamp, Name)>,
+    /// The applications to reconcile whenever other pods, nodes or volumes change.
+    cluster_dependent: BTreeSet<Name>,
+    cluster_has_changed: bool,
     next_relist: Timestamp,
-    /// By namespace.
-    stale_budgets: BTreeSet<String>,
+    /// The namespaces in which the protected pods must be recomputed.
+    dirty_budgets: BTreeSet<String>,
+    /// For each namespace, the pods that a disruption budget protects from preemption.
     protected: HashMap<String, HashSet<PodId>>,
 }
 
@@ -79,202 +75,222 @@ impl Engine {
                     Update::All(all) => all.iter().chain(self.cluster.budgets.all()).collect(),
                     Update::Put(budget) | Update::Delete(budget) => vec![budget],
                 };
-                self.stale_budgets.extend(budgets.into_iter().filter_map(ResourceExt::namespace));
+                self.dirty_budgets.extend(budgets.into_iter().filter_map(ResourceExt::namespace));
                 return self.cluster.budgets.apply(update);
             }
         }
-        self.has_changed = true;
+        self.cluster_has_changed = true;
     }
 
     fn observe_nodes(&mut self, update: Update<Node>) {
         let nodes = &mut self.cluster.nodes;
-        let stale = &mut self.cluster.stale_nodes;
+        let dirty = &mut self.cluster.dirty_nodes;
         match update {
             Update::Put(node) if nodes.get(&node.name) == Some(&node) => return,
             Update::Put(node) => {
-                stale.insert(node.name.clone());
+                dirty.insert(node.name.clone());
                 nodes.insert(node.name.clone(), node);
             }
-            Update::Delete(node) => stale.extend(nodes.remove(&node.name).map(|node| node.name)),
+            Update::Delete(node) => dirty.extend(nodes.remove(&node.name).map(|node| node.name)),
             Update::All(all) => {
                 *nodes = all.into_iter().map(|node| (node.name.clone(), node)).collect();
-                stale.extend(nodes.keys().chain(self.mirrored.keys()).cloned());
+                dirty.extend(nodes.keys().chain(self.mirrored.keys()).cloned());
             }
         }
-        self.has_changed = true;
+        self.cluster_has_changed = true;
     }
 
-    fn observe_pods(&mut self, update: Update<Sighting>) {
+    fn observe_pods(&mut self, update: Update<WatchedPod>) {
         match update {
-            Update::Put(seen) => self.put_pod(seen),
-            Update::Delete(seen) => self.drop_pod(&seen.pod.uid, seen.end),
+            Update::Put(watched) => self.put_pod(watched),
+            Update::Delete(watched) => self.drop_pod(&watched.pod.uid, watched.end),
             Update::All(mut all) => {
-                let present: HashSet<_> = all.iter().map(|seen| &seen.pod.uid).collect();
+                let present: HashSet<_> = all.iter().map(|watched| &watched.pod.uid).collect();
                 let gone = Vec::from_iter(self.ids.keys().filter(|uid| !present.contains(uid)).cloned());
                 gone.iter().for_each(|uid| self.drop_pod(uid, None));
-                // Times are in seconds, so within one a driver goes first, and then the one that was written first.
-                let is_follower =
-                    |seen: &Sighting| seen.pod.membership.as_ref().is_none_or(|member| !member.is_last);
-                all.sort_by_cached_key(|seen| {
-                    (seen.created, is_follower(seen), seen.version.len(), seen.version.clone())
+                // Creation times have a resolution of one second. Within a second, a driver goes first, and
+                // then the pod with the lowest resource version.
+                let is_follower = |watched: &WatchedPod| {
+                    watched.pod.membership.as_ref().is_none_or(|member| !member.is_last)
+                };
+                all.sort_by_cached_key(|watched| {
+                    (watched.created, is_follower(watched), watched.version.len(), watched.version.clone())
                 });
-                all.into_iter().for_each(|seen| self.put_pod(seen));
+                all.into_iter().for_each(|watched| self.put_pod(watched));
             }
         }
     }
 
-    fn put_pod(&mut self, seen: Sighting) {
-        if !seen.matters() {
-            return self.drop_pod(&seen.pod.uid, seen.end);
+    fn put_pod(&mut self, watched: WatchedPod) {
+        if !watched.is_relevant() {
+            return self.drop_pod(&watched.pod.uid, watched.end);
         }
-        let Sighting { mut pod, version, reason, .. } = seen;
+        let WatchedPod { mut pod, version, reason, .. } = watched;
         self.pods_seen += 1;
         let id = *self.ids.entry(pod.uid.clone()).or_insert(PodId(self.pods_seen));
-        let mut place = None;
+        let mut assigned_node = None;
         let mut is_counted = false;
         if let Some(known) = self.cluster.pods.get_mut(&id) {
-            // Labels can be edited, and a pod must not change queues that way.
+            // A pod keeps its first membership, or a user could move it to another queue by editing its
+            // labels.
             pod.membership = known.pod.membership.clone().or(pod.membership);
             if *known.pod == pod {
                 known.version = version;
                 known.reason = reason;
                 return;
             }
-            place = known.place.clone();
+            assigned_node = known.assigned_node.clone();
             is_counted = known.is_counted;
         }
         if let Some(member) = &pod.membership {
             self.apps.entry(member.application.key.clone()).or_default().join(id, member);
-            self.stale.insert(member.application.key.clone());
-            self.stale_budgets.insert(pod.namespace.clone());
+            self.dirty.insert(member.application.key.clone());
+            self.dirty_budgets.insert(pod.namespace.clone());
         }
-        self.has_changed |= pod.node.is_some();
-        self.cluster.insert(
-            id,
-            Entry { place: pod.node.clone().or(place), pod: Arc::new(pod), version, reason, is_counted },
-        );
+        self.cluster_has_changed |= pod.node.is_some();
+        let assigned_node = pod.node.clone().or(assigned_node);
+        self.cluster.insert(id, Entry { assigned_node, pod: Arc::new(pod), version, reason, is_counted });
     }
 
     fn drop_pod(&mut self, uid: &Name, end: Option<End>) {
         let Some(id) = self.ids.remove(uid) else { return };
-        let Some(Entry { pod, place, .. }) = self.cluster.remove(id) else { return };
-        self.has_changed |= place.is_some();
+        let Some(Entry { pod, assigned_node, .. }) = self.cluster.remove(id) else { return };
+        self.cluster_has_changed |= assigned_node.is_some();
         if let Some(member) = &pod.membership {
             self.apps.entry(member.application.key.clone()).or_default().leave(id, member, end);
-            self.stale.insert(member.application.key.clone());
-            self.stale_budgets.insert(pod.namespace.clone());
+            self.dirty.insert(member.application.key.clone());
+            self.dirty_budgets.insert(pod.namespace.clone());
         }
     }
 
     pub fn learn(&mut self, news: AdapterNews) {
         if news.whole {
-            self.cluster.stale_nodes.extend(
-                self.mirrored.drain().map(|(name, _)| name).chain(self.cluster.nodes.keys().cloned()),
-            );
+            self.cluster.dirty_nodes.extend(std::mem::take(&mut self.mirrored).into_keys());
+            self.cluster.dirty_nodes.extend(self.cluster.nodes.keys().cloned());
             self.apps.values_mut().for_each(|app| app.job = None);
-            self.stale.extend(self.apps.keys().cloned());
+            self.dirty.extend(self.apps.keys().cloned());
         }
         for name in news.gone_nodes {
             self.mirrored.remove(&name);
-            self.cluster.stale_nodes.insert(name);
+            self.cluster.dirty_nodes.insert(name);
         }
         for node in news.nodes {
             let name = node.name.clone();
             if self.mirrored.insert(name.clone(), node).is_none() {
-                // Its pods can now be adopted.
-                let members = self.cluster.on(&name).filter_map(|entry| entry.pod.membership.as_ref());
-                self.stale.extend(members.map(|member| member.application.key.clone()));
+                // The pods that are already on the node can now be adopted.
+                let members = self.cluster.pods_on(&name).filter_map(|entry| entry.pod.membership.as_ref());
+                self.dirty.extend(members.map(|member| member.application.key.clone()));
             }
-            self.cluster.stale_nodes.insert(name);
+            self.cluster.dirty_nodes.insert(name);
         }
         for job in news.jobs {
-            self.stale.insert(job.key.clone());
+            self.dirty.insert(job.key.clone());
             self.apps.entry(job.key.clone()).or_default().learn(job);
         }
     }
 
-    /// Allot has refused a move.
+    /// Records that Allot refused an adapter operation on the job or node `subject`.
     pub fn refused(&mut self, subject: &Name, cause: String, now: Timestamp) {
         match self.apps.get_mut(subject) {
             Some(app) => {
                 if app.refusal.cause.as_ref().is_none_or(|known| known.message != cause) {
                     tracing::warn!("the job {subject} is refused, so no queue counts its pods: {cause}");
                 }
-                self.alarms.insert((app.refuse(cause, now), subject.clone()));
+                self.requeued.insert((app.refuse(cause, now), subject.clone()));
             }
             None => tracing::warn!("cannot mirror the node {subject}: {cause}"),
         }
     }
 
-    pub fn settle(&mut self, outcome: Outcome, now: Timestamp) {
-        let Some(member) = self.cluster.pods.get(&outcome.id).and_then(|entry| entry.pod.membership.clone())
-        else {
-            return;
-        };
+    pub fn record_outcome(&mut self, outcome: Outcome, now: Timestamp) {
+        let Some(entry) = self.cluster.pods.get(&outcome.id) else { return };
+        let Some(member) = &entry.pod.membership else { return };
         let key = &member.application.key;
-        if self.apps.get_mut(key).is_some_and(|app| app.settle(outcome, now)) {
-            self.stale.insert(key.clone());
+        if self.apps.get_mut(key).is_some_and(|app| app.record_outcome(outcome, now)) {
+            self.dirty.insert(key.clone());
         }
     }
 
-    /// What Allot was last seen to have must include every move that an earlier call returned.
-    pub fn reconcile(&mut self, now: Timestamp) -> Orders {
-        let later = self.alarms.split_off(&(now, Name::default()));
-        self.stale.extend(std::mem::replace(&mut self.alarms, later).into_iter().map(|(_, key)| key));
-        if self.has_changed && now >= self.next_relist {
-            self.stale.extend(self.watchful.iter().cloned());
-            self.has_changed = false;
+    /// Returns the updates that are needed now. Before calling it again, `learn` must be given news that
+    /// reflects every adapter operation that it returned.
+    pub fn reconcile(&mut self, now: Timestamp) -> Updates {
+        let later = self.requeued.split_off(&(now, Name::default()));
+        self.dirty.extend(std::mem::replace(&mut self.requeued, later).into_iter().map(|(_, key)| key));
+        if self.cluster_has_changed && now >= self.next_relist {
+            self.dirty.extend(self.cluster_dependent.iter().cloned());
+            self.cluster_has_changed = false;
             self.next_relist = now + RELIST_AFTER;
         }
-        self.review_budgets();
-        // The oldest first, since Allot takes jobs in the order in which they are opened.
-        let stale = std::mem::take(&mut self.stale).into_iter();
-        let stale = BTreeSet::from_iter(stale.filter_map(|key| Some((self.apps.get(&key)?.first(), key))));
-        let mut jobs = Orders::default();
-        for (_, key) in stale {
+        self.update_protected_pods();
+        // The oldest application goes first, because Allot orders jobs by when they were opened.
+        let dirty = std::mem::take(&mut self.dirty).into_iter();
+        let dirty = BTreeSet::from_iter(dirty.filter_map(|key| Some((self.apps.get(&key)?.first(), key))));
+        let mut jobs = Updates::default();
+        for (_, key) in dirty {
             let Some(app) = self.apps.get_mut(&key) else { continue };
-            let cluster = &mut self.cluster;
-            let orders = &mut jobs;
-            let mut pass = Pass {
+
+            let mut reconciler = Reconciler {
                 key: &key,
                 app,
-                cluster,
+                cluster: &mut self.cluster,
                 mirrored: &self.mirrored,
                 protected: &self.protected,
-                orders,
+                updates: &mut jobs,
                 now,
-                alarm: None,
-                is_watchful: false,
+                requeue_at: None,
+                depends_on_cluster: false,
             };
-            pass.run();
-            self.alarms.extend(pass.alarm.map(|time| (time, key.clone())));
-            match pass.is_watchful {
-                true => self.watchful.insert(key.clone()),
-                false => self.watchful.remove(&key),
-            };
+            reconciler.run();
+            self.requeued.extend(reconciler.requeue_at.map(|time| (time, key.clone())));
+            if reconciler.depends_on_cluster {
+                self.cluster_dependent.insert(key.clone());
+            } else {
+                self.cluster_dependent.remove(&key);
+            }
             if app.is_over() {
                 self.apps.remove(&key);
             }
         }
-        self.has_changed |= !jobs.actions.is_empty();
-        // Nodes go first, so that no job is given room that is not there.
-        let mut orders = self.mirror();
-        orders.moves.extend(jobs.moves);
-        orders.subjects.extend(jobs.subjects);
-        Orders { actions: jobs.actions, ..orders }
+        self.cluster_has_changed |= !jobs.actions.is_empty();
+        // Node updates go first, so that no job is granted capacity that is no longer there.
+        let mut updates = self.mirror();
+        updates.moves.extend(jobs.moves);
+        updates.subjects.extend(jobs.subjects);
+        Updates { actions: jobs.actions, ..updates }
     }
 
-    fn mirror(&mut self) -> Orders {
-        let mut orders = Orders::default();
-        for name in std::mem::take(&mut self.cluster.stale_nodes) {
+    pub fn has_waiting_pods(&self) -> bool {
+        self.apps.values().any(|app| !app.waits.is_empty())
+    }
+
+    /// Returns at most `limit` writes that explain why pods are pending.
+    pub fn explain(&mut self, obstacles: Vec<Obstacle>, limit: usize, now: Timestamp) -> Vec<Action> {
+        conditions::explain(self.apps.values_mut(), &self.cluster, obstacles, limit, now)
+    }
+
+    fn update_protected_pods(&mut self) {
+        for namespace in std::mem::take(&mut self.dirty_budgets) {
+            let new = budgets::protected_pods(&self.cluster, &namespace);
+            let old = self.protected.remove(&namespace).unwrap_or_default();
+            let changed = new
+                .symmetric_difference(&old)
+                .filter_map(|id| self.cluster.pods.get(id)?.pod.membership.as_ref());
+            self.dirty.extend(changed.map(|member| member.application.key.clone()));
+            self.protected.extend((!new.is_empty()).then_some((namespace, new)));
+        }
+    }
+
+    fn mirror(&mut self) -> Updates {
+        let mut updates = Updates::default();
+        for name in std::mem::take(&mut self.cluster.dirty_nodes) {
             let others =
-                self.cluster.on(&name).filter(|entry| !entry.is_counted).map(|entry| &entry.pod.request);
+                self.cluster.pods_on(&name).filter(|entry| !entry.is_counted).map(|entry| &entry.pod.request);
             let wanted =
                 self.cluster.nodes.get(&name).map(|node| node.mirrored(&self.config.pool_label, others));
             if wanted.as_ref() != self.mirrored.get(&name) {
-                orders.make(&name, wanted.map_or(Move::Unmirror(name.clone()), Move::Mirror));
+                updates.push_move(&name, wanted.map_or(Move::Unmirror(name.clone()), Move::Mirror));
             }
         }
-        orders
+        updates
     }
 }

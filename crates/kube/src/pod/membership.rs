@@ -1,4 +1,4 @@
-//! Which application a pod belongs to, whose that is, and which gang it declares.
+//! Reads from a pod's metadata its application, that application's owner, and the gang that it declares.
 
 use std::time::Duration;
 
@@ -6,10 +6,10 @@ use allot_model::{Application, Identity, NAMESPACE, Resources, Role, TokenHash, 
 use k8s_openapi::api::core::v1::Toleration;
 use serde::Deserialize;
 
-use super::request::at_least_a_little;
-use super::wire::{self, Affinity};
+use super::request::nonzero;
+use crate::constraints::nodes::NodeConstraints;
 use crate::quantity::{ResourceList, resources};
-use crate::rules::NodeRules;
+use crate::wire::{self, Affinity};
 
 pub const USER_INFO: &str = "yunikorn.apache.org/user.info";
 pub const ALLOW_PREEMPTION: &str = "yunikorn.apache.org/allow-preemption";
@@ -20,25 +20,25 @@ const GANG_TIMEOUT: Duration = Duration::from_secs(900);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Membership {
-    /// As it is if this pod is the first.
+    /// The application as it would be defined if this pod were its first.
     pub application: Application,
-    /// Why it could not be the first.
-    pub fault: Option<String>,
+    /// Why this pod's metadata cannot define an application, if it is invalid.
+    pub error: Option<String>,
     pub gang: Option<Gang>,
     pub task_group: Option<String>,
     pub role: Option<String>,
-    /// No pod follows it: it is a driver, or an application of its own.
+    /// Whether the application ends with this pod, because it is a driver or is an application by itself.
     pub is_last: bool,
-    pub is_spared: bool,
+    pub preempt_last: bool,
     pub priority_class: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gang {
     pub groups: Vec<TaskGroup>,
-    /// For room to be found, and then again for the members to come.
+    /// How long to wait for the gang's resources, and then how long to wait for its members to arrive.
     pub timeout: Duration,
-    /// Without room by then it fails, rather than going on as no gang.
+    /// Whether the application fails at the timeout. Otherwise its pods are then scheduled one by one.
     pub is_hard: bool,
 }
 
@@ -47,7 +47,7 @@ pub struct TaskGroup {
     pub name: String,
     pub count: u32,
     pub request: Resources,
-    pub rules: NodeRules,
+    pub constraints: NodeConstraints,
 }
 
 impl Membership {
@@ -58,65 +58,56 @@ impl Membership {
         let annotation =
             |key: &str| meta.annotations.as_ref()?.get(key).map(|value| value.trim()).filter(given);
         let owners = || meta.owner_references.iter().flatten();
-        let operators = || {
+        let spark_app = || {
             label("sparkoperator.k8s.io/app-name")
                 .or_else(|| owners().find(|owner| owner.kind == "SparkApplication").map(|owner| &*owner.name))
         };
         let id = annotation(APP_ID)
             .or(label(APP_ID))
             .or(label("applicationId"))
-            .or_else(operators)
+            .or_else(spark_app)
             .or(label("spark-app-selector"));
         let id =
             id.or_else(|| owners().find(|owner| owner.controller == Some(true)).map(|owner| &*owner.name));
-        let own_name = [&meta.name, &meta.generate_name]
-            .into_iter()
-            .flatten()
-            .find(|name| !name.is_empty())
-            .map_or("pod", String::as_str);
+        let mut names = [&meta.name, &meta.generate_name].into_iter().flatten();
+        let pod_name = names.find(|name| !name.is_empty()).map_or("pod", String::as_str);
         let namespace = meta.namespace.as_deref().unwrap_or_default();
 
-        let mut fault = None;
+        let mut error = None;
         let queue = label(QUEUE).or(annotation(QUEUE)).or(label("queue"));
         let queue = queue.and_then(|queue| {
-            queue.parse().inspect_err(|error| fault = Some(format!("its queue: {error}"))).ok()
+            queue.parse().inspect_err(|cause| error = Some(format!("its queue: {cause}"))).ok()
         });
-        let gang = annotation(TASK_GROUPS).map(|groups| {
-            Gang::read(
-                groups,
-                annotation("yunikorn.apache.org/schedulingPolicyParameters").unwrap_or_default(),
-            )
-        });
+        let parameters = annotation("yunikorn.apache.org/schedulingPolicyParameters").unwrap_or_default();
+        let gang = annotation(TASK_GROUPS).map(|groups| Gang::read(groups, parameters));
         let gang = gang
-            .and_then(|gang| gang.inspect_err(|error| fault = Some(format!("{TASK_GROUPS}: {error}"))).ok());
+            .and_then(|gang| gang.inspect_err(|cause| error = Some(format!("{TASK_GROUPS}: {cause}"))).ok());
         let labels =
             [(NAMESPACE, Some(namespace)), ("schedule", label("sparkoperator.k8s.io/scheduled-app-name"))];
+        let labels = labels.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?.to_owned())));
         let role = label("spark-role");
         Self {
             application: Application {
                 owner: owner(annotation(USER_INFO)),
-                name: fitted(operators().or(label("spark-app-name")).or(id).unwrap_or(own_name)).into(),
-                key: fitted(&format!("{namespace}/{}", id.unwrap_or(own_name))).into(),
+                name: valid_name(spark_app().or(label("spark-app-name")).or(id).unwrap_or(pod_name)).into(),
+                key: valid_name(&format!("{namespace}/{}", id.unwrap_or(pod_name))).into(),
                 queue,
                 priority: pod.spec.priority,
-                labels: labels
-                    .into_iter()
-                    .filter_map(|(key, value)| Some((key.to_owned(), value?.to_owned())))
-                    .collect(),
+                labels: labels.collect(),
             },
-            fault,
+            error,
             gang: gang.filter(|gang| !gang.groups.is_empty()),
             task_group: annotation("yunikorn.apache.org/task-group-name").map(group_name),
             is_last: id.is_none() || role == Some("driver"),
-            is_spared: role == Some("driver") || annotation(ALLOW_PREEMPTION) == Some("false"),
+            preempt_last: role == Some("driver") || annotation(ALLOW_PREEMPTION) == Some("false"),
             role: role.map(Into::into),
             priority_class: pod.spec.priority_class_name.clone(),
         }
     }
 }
 
-/// Text that is too long, or not printable, is cut and told from others by its hash.
-fn fitted(text: &str) -> String {
+/// Makes a valid name. Text that is too long or not printable is truncated, and its hash keeps it unique.
+fn valid_name(text: &str) -> String {
     if allot_model::check_text("", text).is_ok() {
         return text.to_owned();
     }
@@ -125,15 +116,14 @@ fn fitted(text: &str) -> String {
     format!("{}~{}", &printable[..printable.floor_char_boundary(limits::NAME_BYTES - 17)], &hash[..16])
 }
 
-/// A task group's name is free text, and a group's is not.
+/// Makes a valid name for a job's group from a task group's name, which may be any text.
 fn group_name(text: &str) -> String {
     let text = text.trim();
     if allot_model::check_identifier("", text).is_ok() {
         return text.to_owned();
     }
-    let words = Vec::from_iter(
-        text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).take(8),
-    );
+    let words = text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+    let words = Vec::from_iter(words.take(8));
     let hash = allot_model::Digest(TokenHash::of(text).0).to_string();
     format!("{:.64}-{hash:.8}", words.join("-")).trim_start_matches('-').to_owned()
 }
@@ -162,7 +152,7 @@ impl Gang {
         struct Declared {
             name: String,
             min_member: u32,
-            /// People write `"cpu": 1` as well as `"cpu": "1"`, and this takes both.
+            /// This accepts both `"cpu": 1` and `"cpu": "1"`.
             min_resource: Option<ResourceList>,
             node_selector: Option<allot_model::Labels>,
             tolerations: Option<Vec<Toleration>>,
@@ -170,12 +160,13 @@ impl Gang {
         }
         let group = |group: Declared| {
             let affinity = group.affinity.unwrap_or_default().node_affinity;
+            let selector = group.node_selector.unwrap_or_default();
             TaskGroup {
                 name: group_name(&group.name),
                 count: group.min_member,
-                request: at_least_a_little(resources(&group.min_resource.unwrap_or_default())),
-                rules: NodeRules::new(
-                    &group.node_selector.unwrap_or_default(),
+                request: nonzero(resources(&group.min_resource.unwrap_or_default())),
+                constraints: NodeConstraints::new(
+                    &selector,
                     &affinity,
                     group.tolerations.unwrap_or_default(),
                 ),
@@ -183,11 +174,8 @@ impl Gang {
         };
         let declared: Vec<Declared> = serde_json::from_str(groups).map_err(|error| error.to_string())?;
         let parameter = |name: &str| {
-            parameters
-                .split_whitespace()
-                .filter_map(|pair| pair.split_once('='))
-                .find(|(key, _)| key.eq_ignore_ascii_case(name))
-                .map(|(_, value)| value)
+            let mut pairs = parameters.split_whitespace().filter_map(|pair| pair.split_once('='));
+            pairs.find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
         };
         let seconds = parameter("placeholderTimeoutInSeconds")
             .and_then(|seconds| seconds.parse::<u32>().ok())

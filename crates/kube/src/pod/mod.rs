@@ -1,10 +1,9 @@
-//! A pod, as far as scheduling goes.
+//! The parts of a pod that matter for scheduling.
 
 mod membership;
 mod request;
 #[cfg(test)]
 mod tests;
-pub mod wire;
 
 use std::sync::Arc;
 
@@ -12,7 +11,8 @@ use allot_model::{End, Labels, Name, Resources};
 pub use membership::{ALLOW_PREEMPTION, Gang, Membership, TaskGroup, USER_INFO};
 
 use crate::config::Config;
-use crate::rules::Rules;
+use crate::constraints::Constraints;
+use crate::wire;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pod {
@@ -23,49 +23,42 @@ pub struct Pod {
     pub node: Option<Name>,
     pub is_terminating: bool,
     pub request: Resources,
-    pub rules: Rules,
-    /// Of one that is ours to schedule, or was.
+    pub constraints: Constraints,
+    /// Present if the pod names this scheduler, whether it is pending or bound.
     pub membership: Option<Arc<Membership>>,
 }
 
-/// A pod as a watch shows it, with what changes more often than matters.
-pub struct Sighting {
+/// A pod as a watch reports it. The fields beside `pod` change often, without affecting scheduling.
+pub struct WatchedPod {
     pub pod: Pod,
     pub version: String,
-    /// In seconds.
+    /// The creation time, in seconds since the Unix epoch.
     pub created: i64,
     pub end: Option<End>,
-    /// The reason of its condition `PodScheduled`.
+    /// The reason in the pod's `PodScheduled` condition.
     pub reason: Option<String>,
 }
 
-impl Sighting {
+impl WatchedPod {
     pub fn of(pod: wire::Pod, config: &Config) -> Self {
-        let is_ours = config.answers_to(&pod.spec.scheduler_name) && pod.spec.scheduling_gates.is_empty();
+        let is_ours =
+            config.has_scheduler_name(&pod.spec.scheduler_name) && pod.spec.scheduling_gates.is_empty();
         let membership = is_ours.then(|| Arc::new(Membership::of(&pod)));
         let request = request::effective(&pod);
-        let rules = Rules::of(&pod);
+        let constraints = Constraints::of(&pod);
         let wire::Pod { metadata, spec, status } = pod;
-        let codes = status
-            .container_statuses
-            .iter()
-            .chain(&status.init_container_statuses)
-            .filter_map(|it| it.state.terminated.as_ref());
+        let containers = status.container_statuses.iter().chain(&status.init_container_statuses);
+        let mut exit_codes = containers.filter_map(|it| Some(it.state.terminated.as_ref()?.exit_code as u8));
+        let scheduled = status.conditions.iter().find(|it| it.type_ == "PodScheduled");
         Self {
             version: metadata.resource_version.unwrap_or_default(),
             created: metadata.creation_timestamp.map_or(0, |time| time.0.as_second()),
             end: match &*status.phase {
                 "Succeeded" => Some(End::Exited(0)),
-                "Failed" => {
-                    Some(End::Exited(codes.map(|it| it.exit_code as u8).find(|code| *code != 0).unwrap_or(1)))
-                }
+                "Failed" => Some(End::Exited(exit_codes.find(|code| *code != 0).unwrap_or(1))),
                 _ => None,
             },
-            reason: status
-                .conditions
-                .into_iter()
-                .find(|it| it.type_ == "PodScheduled")
-                .and_then(|it| it.reason),
+            reason: scheduled.and_then(|condition| condition.reason.clone()),
             pod: Pod {
                 uid: metadata.uid.unwrap_or_default().into(),
                 namespace: metadata.namespace.unwrap_or_default(),
@@ -73,15 +66,15 @@ impl Sighting {
                 labels: metadata.labels.unwrap_or_default(),
                 node: spec.node_name.filter(|name| !name.is_empty()).map(Into::into),
                 is_terminating: metadata.deletion_timestamp.is_some(),
-                request: if is_ours { request::at_least_a_little(request) } else { request },
-                rules,
+                request: if is_ours { request::nonzero(request) } else { request },
+                constraints,
                 membership,
             },
         }
     }
 
-    /// Whether it has room on a node, or waits for us to find some.
-    pub fn matters(&self) -> bool {
+    /// Whether the pod uses resources on a node, or is waiting for this scheduler.
+    pub fn is_relevant(&self) -> bool {
         self.end.is_none()
             && (self.pod.node.is_some() || self.pod.membership.is_some() && !self.pod.is_terminating)
     }

@@ -10,7 +10,7 @@ fn member(metadata: Value) -> Membership {
 }
 
 #[test]
-fn each_source_of_an_id_outranks_the_next() {
+fn each_source_of_an_application_id_overrides_the_previous() {
     let owner = |kind, name| json!([{ "apiVersion": "v1", "kind": kind, "name": name, "uid": "1", "controller": true }]);
     let sources = [
         ("ns/p", json!({})),
@@ -31,7 +31,7 @@ fn each_source_of_an_id_outranks_the_next() {
 }
 
 #[test]
-fn unlike_applications_never_share_a_key() {
+fn different_applications_never_share_a_key() {
     let key = |namespace: &str, id: &str| {
         let application =
             member(json!({ "namespace": namespace, "annotations": { "yunikorn.apache.org/app-id": id } }))
@@ -53,10 +53,10 @@ fn the_queue_and_the_user_are_read_as_yunikorn_reads_them() {
         queue(json!({ "labels": { "yunikorn.apache.org/queue": "root.a" }, "annotations": annotated })),
         "root.a"
     );
-    assert!(member(json!({ "labels": { "queue": "a..b" } })).fault.unwrap().contains("its queue"));
+    assert!(member(json!({ "labels": { "queue": "a..b" } })).error.unwrap().contains("its queue"));
     assert!(
         member(json!({ "annotations": { "yunikorn.apache.org/task-groups": "[{}]" } }))
-            .fault
+            .error
             .unwrap()
             .contains("task-groups")
     );

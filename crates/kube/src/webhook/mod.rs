@@ -1,8 +1,8 @@
-//! The admission webhook. Only admission sees who made a pod, and Kubernetes' autoscaler sees only the pod, so both
-//! the user and the nodes that are open to them are written into it here.
+//! The mutating admission webhook. It writes a pod's owner into the pod, because only admission sees who created
+//! it. It also writes the nodes that the owner may use, because the Kubernetes autoscaler sees only the pod.
 
-mod fence;
-mod stamp;
+mod node_affinity;
+mod owner;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use allot_model::Access;
 use allot_tls::{Acceptor, Credentials};
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use axum::extract::{DefaultBodyLimit, State};
 use axum::routing::{get, post};
 use axum::{Json, Router};
@@ -19,20 +19,21 @@ use hyper_util::server::conn::auto::Builder;
 use hyper_util::service::TowerToHyperService;
 use kube::core::DynamicObject;
 use kube::core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview, Operation};
+use owner::Requester;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use stamp::Author;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use crate::config::Config;
-use crate::pod::{Membership, wire};
+use crate::pod::Membership;
+use crate::wire;
 
-/// Within the ten seconds that the API server waits.
-const PATIENCE: Duration = Duration::from_secs(8);
+/// This must be less than the ten seconds that the API server waits.
+const TIMEOUT: Duration = Duration::from_secs(8);
 const CONNECTIONS: usize = 512;
-/// An object and its last version, each as large as the API server takes.
+/// A review may contain an object and its previous version, each as large as the API server accepts.
 const REVIEW_BYTES: usize = 8 << 20;
 const DEFAULT_SCHEDULER: &str = "default-scheduler";
 
@@ -44,7 +45,7 @@ struct Admission {
     allot: allot_api::Client,
 }
 
-/// Returns what serves.
+/// Binds the address, and returns the future that serves the webhook.
 pub async fn listen(
     address: SocketAddr,
     credentials: &Credentials,
@@ -65,9 +66,9 @@ pub async fn listen(
         .route("/healthz", get(async || "ok"))
         .layer(DefaultBodyLimit::max(REVIEW_BYTES))
         .with_state(Arc::new(Admission { trusted: Access(config.trusted.clone()), config, allot }));
-    let room = Arc::new(Semaphore::new(CONNECTIONS));
+    let permits = Arc::new(Semaphore::new(CONNECTIONS));
     Ok(async move {
-        while let Ok(place) = room.clone().acquire_owned().await {
+        while let Ok(permit) = permits.clone().acquire_owned().await {
             let Ok((connection, _)) = listener.accept().await else {
                 sleep(Duration::from_millis(50)).await;
                 continue;
@@ -75,9 +76,9 @@ pub async fn listen(
             let tls = tls.clone();
             let service = TowerToHyperService::new(router.clone());
             tokio::spawn(async move {
-                let _place = place;
+                let _permit = permit;
                 connection.set_nodelay(true).ok()?;
-                let stream = timeout(PATIENCE, tls.accept(connection)).await.ok()?.ok()?;
+                let stream = timeout(TIMEOUT, tls.accept(connection)).await.ok()?.ok()?;
                 let mut builder = Builder::new(TokioExecutor::new());
                 builder.http1().timer(TokioTimer::new());
                 builder.http2().timer(TokioTimer::new()).keep_alive_interval(Duration::from_secs(30));
@@ -94,7 +95,7 @@ impl Admission {
         };
         let mut allowed = AdmissionResponse::from(&request);
         allowed.types = review.types;
-        let patch = timeout(PATIENCE, self.patch(&request, adopts))
+        let patch = timeout(TIMEOUT, self.patch(&request, adopts))
             .await
             .unwrap_or_else(|_| Err(anyhow!("Allot's servers do not answer")));
         let response = patch.and_then(|patch| {
@@ -103,7 +104,8 @@ impl Admission {
         Json(response.unwrap_or_else(|error| allowed.deny(error)).into_review())
     }
 
-    /// If it `adopts`, every pod is stamped, and one that names no scheduler becomes ours.
+    /// Returns the changes to an object. With `adopts`, every pod gets an owner, and a pod that names the default
+    /// scheduler is moved to this one.
     async fn patch(
         &self,
         request: &AdmissionRequest<DynamicObject>,
@@ -119,34 +121,32 @@ impl Admission {
         let mut after = before.clone();
         let scheduler =
             |pod: &Value| pod["spec"]["schedulerName"].as_str().unwrap_or(DEFAULT_SCHEDULER).to_owned();
-        let pod = after
-            .pointer_mut(path)
-            .filter(|pod| pod["spec"].is_object() && (adopts || self.config.answers_to(&scheduler(pod))));
+        let pod = after.pointer_mut(path).filter(|pod| {
+            pod["spec"].is_object() && (adopts || self.config.has_scheduler_name(&scheduler(pod)))
+        });
         if let Some(pod) = pod {
-            let author = Author::of(&request.user_info, &self.trusted);
-            author.stamp(pod, old.as_ref().and_then(|old| old.pointer(path)), path.is_empty());
+            let requester = Requester::of(&request.user_info, &self.trusted);
+            requester.set_owner(pod, old.as_ref().and_then(|old| old.pointer(path)), path.is_empty());
             if path.is_empty() && request.operation == Operation::Create {
-                let mut seen = wire::Pod::deserialize(&*pod)?;
-                seen.metadata.namespace = request.namespace.clone();
-                // It belongs on its node, whoever may use that.
-                let is_a_daemon =
-                    seen.metadata.owner_references.iter().flatten().any(|owner| owner.kind == "DaemonSet")
-                        && author.is_controller();
-                if let Some(ours) = self
-                    .config
-                    .scheduler_names
-                    .first()
-                    .filter(|_| scheduler(pod) == DEFAULT_SCHEDULER && !is_a_daemon)
-                {
+                let mut decoded = wire::Pod::deserialize(&*pod)?;
+                decoded.metadata.namespace = request.namespace.clone();
+                // A DaemonSet's pod belongs on its node, regardless of who may use that node.
+                let is_daemon_pod =
+                    decoded.metadata.owner_references.iter().flatten().any(|owner| owner.kind == "DaemonSet")
+                        && requester.is_controller();
+                let is_adopted = scheduler(pod) == DEFAULT_SCHEDULER && !is_daemon_pod;
+                if is_adopted && let Some(ours) = self.config.scheduler_names.first() {
                     pod["spec"]["schedulerName"] = json!(ours);
                 }
-                if !self.config.answers_to(&scheduler(pod)) {
+                if !self.config.has_scheduler_name(&scheduler(pod)) {
                     return Ok(json_patch::diff(&before, &after));
                 }
-                let member = Membership::of(&seen);
-                member.fault.map_or(Ok(()), |fault| Err(anyhow!(fault)))?;
-                let preview = self.allot.preview(&member.application, author.is_a_program()).await?;
-                fence::build(&mut pod["spec"], &preview, &self.config.pool_label)?;
+                let member = Membership::of(&decoded);
+                if let Some(error) = member.error {
+                    bail!(error);
+                }
+                let preview = self.allot.preview(&member.application, requester.is_workload()).await?;
+                node_affinity::restrict(&mut pod["spec"], &preview, &self.config.pool_label)?;
             }
         }
         Ok(json_patch::diff(&before, &after))

@@ -1,9 +1,9 @@
-//! Simulated agents. Each has a real stream and heartbeats on it, but runs nothing: a task only waits for its time.
+//! Simulated agents. Each sends heartbeats on a real stream, but starts no process: a task is only a timer.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use allot_api::proto::agents_client::AgentsClient;
@@ -13,6 +13,7 @@ use allot_sim::Workload;
 use allot_tls::{Connector, Trust};
 use anyhow::{Result, bail};
 use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -22,35 +23,30 @@ use tonic::Streaming;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::{Channel, Endpoint};
 
-use crate::Site;
+use crate::target::Target;
 
 const JOINING_AT_ONCE: usize = 100;
 const REDIAL_AFTER: Duration = Duration::from_millis(500);
 const DIAL_FOR: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub struct Tally {
-    /// Attempts whose exit a view has shown to be committed.
+pub struct Counters {
+    /// Attempts whose exit is committed, as shown by their removal from the agent's desired state.
     pub placements: AtomicU64,
-    /// Those of them whose tasks will not run again.
+    /// The attempts in `placements` whose tasks will not run again.
     pub finished: AtomicU64,
     pub running: AtomicU64,
-    first_starts: Mutex<HashMap<JobId, Instant>>,
+    /// When an agent received each job's first task.
+    pub first_starts: Mutex<HashMap<JobId, Instant>>,
 }
 
-impl Tally {
-    /// When an agent heard of each job's first task.
-    pub fn first_starts(&self) -> MutexGuard<'_, HashMap<JobId, Instant>> {
-        self.first_starts.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-/// Returns once all have joined. An agent ends only with an error.
+/// Starts the agents, and returns once all have joined. An agent's task ends only if the agent fails.
 pub async fn start(
-    site: &Site<'_>,
-    (nodes, per_connection): (u32, u32),
+    target: &Target<'_>,
+    nodes: u32,
+    per_connection: u32,
     mean_run: Duration,
-    tally: &Arc<Tally>,
+    counters: &Arc<Counters>,
 ) -> Result<JoinSet<Result<()>>> {
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
@@ -58,16 +54,25 @@ pub async fn start(
         let connector = Connector { trust: Trust::default(), timeout: Duration::from_secs(10) };
         Ok(Endpoint::from_shared(url.to_owned())?.connect_with_connector_lazy(connector))
     };
-    let channels = (0..nodes.div_ceil(per_connection)).map(|_| site.client.servers().map(connect).collect());
+    let channels =
+        (0..nodes.div_ceil(per_connection)).map(|_| target.client.servers().map(connect).collect());
     let channels = channels.collect::<Result<Vec<Arc<[_]>>>>()?;
     let join = async |number: u32| {
-        let turn = (number / per_connection) as usize;
-        let authorization = format!("Bearer {}", site.token).parse()?;
-        let mut dialer = Dialer { servers: channels[turn].clone(), turn, authorization, number };
-        let line = dialer.dial().await?;
-        let tally = tally.clone();
-        let (attempts, due) = Default::default();
-        anyhow::Ok(Agent { dialer, line, mean_run, attempts, due, settled: 0, tally })
+        let server_index = (number / per_connection) as usize;
+        let authorization = format!("Bearer {}", target.token).parse()?;
+        let mut dialer =
+            Dialer { servers: channels[server_index].clone(), server_index, authorization, number };
+        let connection = dialer.dial().await?;
+        let counters = counters.clone();
+        anyhow::Ok(Agent {
+            dialer,
+            connection,
+            mean_run,
+            attempts: BTreeMap::new(),
+            due: BTreeSet::new(),
+            log_index: 0,
+            counters,
+        })
     };
     let mut agents = JoinSet::new();
     let mut joining = stream::iter(0..nodes).map(join).buffered(JOINING_AT_ONCE);
@@ -79,31 +84,31 @@ pub async fn start(
 
 struct Dialer {
     servers: Arc<[Channel]>,
-    turn: usize,
+    server_index: usize,
     authorization: AsciiMetadataValue,
     number: u32,
 }
 
-struct Line {
+struct AgentStream {
     outbound: mpsc::Sender<AgentMessage>,
     inbound: Streaming<proto::ServerMessage>,
     heartbeat: Duration,
 }
 
 impl Dialer {
-    /// Tries one server after another.
-    async fn dial(&mut self) -> Result<Line> {
+    /// Tries the servers in turn until one accepts the stream.
+    async fn dial(&mut self) -> Result<AgentStream> {
         let deadline = Instant::now() + DIAL_FOR;
         loop {
-            self.turn += 1;
-            match self.open(self.servers[self.turn % self.servers.len()].clone()).await {
+            self.server_index += 1;
+            match self.open(self.servers[self.server_index % self.servers.len()].clone()).await {
                 Err(_) if Instant::now() < deadline => sleep(REDIAL_AFTER.mul_f64(rand::random())).await,
                 outcome => return outcome,
             }
         }
     }
 
-    async fn open(&self, server: Channel) -> Result<Line> {
+    async fn open(&self, server: Channel) -> Result<AgentStream> {
         let hello = proto::Hello {
             name: format!("n{:05}", self.number),
             pool: DEFAULT_POOL.into(),
@@ -118,55 +123,54 @@ impl Dialer {
         let mut request = tonic::Request::new(ReceiverStream::new(messages));
         request.metadata_mut().insert("authorization", self.authorization.clone());
         let mut inbound = AgentsClient::new(server).attend(request).await?.into_inner();
-        let Some(server_message::Message::Welcome(welcome)) =
-            inbound.message().await?.and_then(|first| first.message)
-        else {
+        let first = inbound.message().await?.and_then(|first| first.message);
+        let Some(server_message::Message::Welcome(welcome)) = first else {
             bail!("a server sent no welcome");
         };
-        Ok(Line { outbound, inbound, heartbeat: Duration::from_millis(welcome.heartbeat_ms.into()) })
+        Ok(AgentStream { outbound, inbound, heartbeat: Duration::from_millis(welcome.heartbeat_ms.into()) })
     }
 }
 
 struct Agent {
     dialer: Dialer,
-    line: Line,
+    connection: AgentStream,
     mean_run: Duration,
-    /// Every attempt in the view, with when and how it ends.
+    /// Every attempt in the desired state, with its end time and exit reason.
     attempts: BTreeMap<AttemptId, (Instant, End)>,
     due: BTreeSet<(Instant, AttemptId)>,
-    /// The index of its view.
-    settled: u64,
-    tally: Arc<Tally>,
+    /// The log index of the latest desired state.
+    log_index: u64,
+    counters: Arc<Counters>,
 }
 
 impl Agent {
     async fn run(mut self) -> Result<()> {
-        let mut next_beat = Instant::now() + self.line.heartbeat.mul_f64(rand::random());
+        let mut next_heartbeat = Instant::now() + self.connection.heartbeat.mul_f64(rand::random());
         loop {
-            let wake = self.due.first().map_or(next_beat, |(time, _)| next_beat.min(*time));
+            let wake = self.due.first().map_or(next_heartbeat, |(time, _)| next_heartbeat.min(*time));
             tokio::select! {
                 biased;
-                message = self.line.inbound.message() => match message.ok().flatten().map(|it| it.message) {
-                    Some(Some(server_message::Message::View(view))) => self.follow(view)?,
+                message = self.connection.inbound.message() => match message.ok().flatten().map(|it| it.message) {
+                    Some(Some(server_message::Message::View(view))) => self.apply_desired_state(view)?,
                     Some(_) => {}
                     None => {
                         sleep(REDIAL_AFTER.mul_f64(rand::random())).await;
-                        self.line = self.dialer.dial().await?;
+                        self.connection = self.dialer.dial().await?;
                     }
                 },
                 () = sleep_until(wake) => {
-                    let is_beat = Instant::now() >= next_beat;
-                    if is_beat {
-                        next_beat = Instant::now() + self.line.heartbeat;
+                    let is_periodic = Instant::now() >= next_heartbeat;
+                    if is_periodic {
+                        next_heartbeat = Instant::now() + self.connection.heartbeat;
                     }
-                    self.report(is_beat).await;
+                    self.report(is_periodic).await;
                 }
             }
         }
     }
 
-    fn follow(&mut self, view: proto::View) -> Result<()> {
-        self.settled = view.index;
+    fn apply_desired_state(&mut self, view: proto::View) -> Result<()> {
+        self.log_index = view.index;
         let mut removed = Vec::from_iter(view.removed.into_iter().map(AttemptId::from));
         if view.base.is_none() {
             let kept =
@@ -176,39 +180,39 @@ impl Agent {
         for id in removed {
             let Some((time, end)) = self.attempts.remove(&id) else { continue };
             let was_reported = !self.due.remove(&(time, id));
-            self.tally.placements.fetch_add(was_reported.into(), Relaxed);
-            self.tally.finished.fetch_add((was_reported && end.is_success()).into(), Relaxed);
-            self.tally.running.fetch_sub(1, Relaxed);
+            self.counters.placements.fetch_add(was_reported.into(), Relaxed);
+            self.counters.finished.fetch_add((was_reported && end.is_success()).into(), Relaxed);
+            self.counters.running.fetch_sub(1, Relaxed);
         }
         for assignment in view.assigned {
             let id: AttemptId = allot_api::required(assignment.attempt, "attempt")?;
             if id.task.index == 0 {
-                self.tally.first_starts().entry(id.task.job).or_insert_with(Instant::now);
+                self.counters.first_starts.lock().entry(id.task.job).or_insert_with(Instant::now);
             }
-            let fate = match assignment.stop {
-                Some(stop) => (Instant::now(), allot_api::required(stop.end, "end")?),
+            let now = Instant::now();
+            let (end_time, end) = match assignment.stop {
+                Some(stop) => (now, allot_api::required(stop.end, "end")?),
                 None if self.attempts.contains_key(&id) => continue,
-                None => {
-                    (Instant::now() + self.mean_run.mul_f64(rand::random_range(0.0..2.0)), End::Exited(0))
-                }
+                None => (now + self.mean_run.mul_f64(rand::random_range(0.0..2.0)), End::Exited(0)),
             };
-            match self.attempts.insert(id, fate) {
+            match self.attempts.insert(id, (end_time, end)) {
                 Some((time, _)) => _ = self.due.remove(&(time, id)),
-                None => _ = self.tally.running.fetch_add(1, Relaxed),
+                None => _ = self.counters.running.fetch_add(1, Relaxed),
             }
-            self.due.insert((fate.0, id));
+            self.due.insert((end_time, id));
         }
         Ok(())
     }
 
-    /// As a real agent does: each exit at once, and with each beat all that no view has shown yet.
-    async fn report(&mut self, is_beat: bool) {
+    /// Reports exits as a real agent does. Each exit is sent at once, and each periodic heartbeat repeats the
+    /// exits that the desired state does not reflect yet.
+    async fn report(&mut self, is_periodic: bool) {
         let now = Instant::now();
         let mut ended = Vec::new();
         while self.due.first().is_some_and(|(time, _)| *time <= now) {
             ended.extend(self.due.pop_first().map(|(_, id)| id));
         }
-        if is_beat {
+        if is_periodic {
             ended = self.attempts.iter().filter(|(_, (time, _))| *time <= now).map(|(id, _)| *id).collect();
         }
         let exit = |id: AttemptId| proto::Exit {
@@ -218,11 +222,11 @@ impl Agent {
         };
         let heartbeat = proto::Heartbeat {
             exits: ended.into_iter().map(exit).collect(),
-            settled: self.settled,
+            settled: self.log_index,
             ..Default::default()
         };
         let message = Some(agent_message::Message::Heartbeat(heartbeat));
-        // If the stream has closed, its other half says so.
-        let _ = self.line.outbound.send(AgentMessage { message }).await;
+        // If the stream has closed, `run` finds that out when it next reads from it.
+        let _ = self.connection.outbound.send(AgentMessage { message }).await;
     }
 }

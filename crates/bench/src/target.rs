@@ -1,4 +1,4 @@
-//! The cluster that is measured: real processes on this machine.
+//! The cluster under test, which consists of real processes on this machine.
 
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
@@ -12,23 +12,23 @@ use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 
 pub const SERVERS: [&str; 3] = ["s1", "s2", "s3"];
 
-pub struct Site<'a> {
+pub struct Target<'a> {
     pub client: Client,
-    /// An admin's.
+    /// An admin's token.
     pub token: &'a str,
-    /// As `allot dev` lays it out.
+    /// The cluster's directory, in the layout of `allot dev`.
     pub dir: &'a Path,
 }
 
-/// Of the process that took most.
+/// The highest memory and CPU use among some processes.
 #[derive(Serialize)]
-pub struct Cost {
+pub struct ProcessUsage {
     memory_mib: f64,
     percent_of_a_core: f64,
 }
 
-/// The CPU time that some members have had so far.
-pub struct Meter {
+/// Records the CPU time that some processes have used so far, so that their later use can be measured.
+pub struct UsageMeter {
     began: Instant,
     members: Vec<(Pid, u64)>,
 }
@@ -43,65 +43,68 @@ pub fn job(command: &[&str], count: u32, cores: u64) -> Result<JobSpec> {
     Ok(JobDraft { common, ..JobDraft::default() }.resolve()?)
 }
 
-impl Site<'_> {
+impl Target<'_> {
     pub(crate) fn pid(&self, member: &str) -> Result<u32> {
         Ok(std::fs::read_to_string(self.dir.join(member).join("pid"))?.trim().parse()?)
     }
 
-    /// How many leaders the first server has logged.
-    pub(crate) fn terms(&self) -> Result<usize> {
+    /// Counts the elections that the first server has logged.
+    pub(crate) fn count_elections(&self) -> Result<usize> {
         let log = std::fs::read_to_string(self.dir.join(SERVERS[0]).join("log"))?;
-        let terms = log.matches("is the leader").count();
-        ensure!(terms > 0, "elections are counted from the servers' log, which ALLOT_LOG has silenced");
-        Ok(terms)
+        let elections = log.matches("is the leader").count();
+        ensure!(elections > 0, "elections are counted from the servers' log, which ALLOT_LOG has silenced");
+        Ok(elections)
     }
 
-    pub(crate) fn meter(&self, members: &[&str]) -> Result<Meter> {
+    pub(crate) fn meter(&self, members: &[&str]) -> Result<UsageMeter> {
         let read = |member: &&str| {
             let pid = Pid::from_u32(self.pid(member)?);
             Ok((pid, usage_of(pid).with_context(|| format!("{member} is not running"))?.0))
         };
-        Ok(Meter { began: Instant::now(), members: members.iter().map(read).collect::<Result<_>>()? })
+        Ok(UsageMeter { began: Instant::now(), members: members.iter().map(read).collect::<Result<_>>()? })
     }
 
-    pub(crate) async fn finish(&self, id: JobId) -> Result<()> {
+    pub(crate) async fn wait_for_success(&self, id: JobId) -> Result<()> {
         let state = self.client.wait(id).await?.state;
         ensure!(state == Progress::Succeeded, "job {id} {state}");
         Ok(())
     }
 
-    /// From `began` until a task that `submit` is given has read the clock.
+    /// Measures the time from `began` until a task starts. `submit` is given the task's command, which writes
+    /// the time to a file.
     pub(crate) async fn time_to_start(
         &self,
         began: SystemTime,
         submit: impl AsyncFnOnce(&[&str]) -> Result<JobId>,
     ) -> Result<Duration> {
         let file = self.dir.join("started");
-        self.finish(submit(&["/bin/sh", "-c", r#"exec date +%s%N >"$0""#, &file.to_string_lossy()]).await?)
-            .await?;
+        self.wait_for_success(
+            submit(&["/bin/sh", "-c", r#"exec date +%s%N >"$0""#, &file.to_string_lossy()]).await?,
+        )
+        .await?;
         let nanos = std::fs::read_to_string(&file)?.trim().parse()?;
         Ok((SystemTime::UNIX_EPOCH + Duration::from_nanos(nanos)).duration_since(began)?)
     }
 }
 
-impl Meter {
-    /// `None` if one has died.
-    pub fn read(&self) -> Option<Cost> {
-        let mut most_ms = 0;
-        let mut most_bytes = 0;
+impl UsageMeter {
+    /// Returns `None` if any of the processes has died.
+    pub fn read(&self) -> Option<ProcessUsage> {
+        let mut max_ms = 0;
+        let mut max_bytes = 0;
         for (pid, before) in &self.members {
             let (ms, bytes) = usage_of(*pid)?;
-            most_ms = most_ms.max(ms.saturating_sub(*before));
-            most_bytes = most_bytes.max(bytes);
+            max_ms = max_ms.max(ms.saturating_sub(*before));
+            max_bytes = max_bytes.max(bytes);
         }
-        Some(Cost {
-            memory_mib: most_bytes as f64 / f64::from(1 << 20),
-            percent_of_a_core: most_ms as f64 / 10.0 / self.began.elapsed().as_secs_f64(),
+        Some(ProcessUsage {
+            memory_mib: max_bytes as f64 / f64::from(1 << 20),
+            percent_of_a_core: max_ms as f64 / 10.0 / self.began.elapsed().as_secs_f64(),
         })
     }
 }
 
-/// Milliseconds of CPU, and resident bytes.
+/// Returns a process's CPU time in milliseconds and its resident memory in bytes.
 fn usage_of(pid: Pid) -> Option<(u64, u64)> {
     let mut system = System::new().ok()?;
     let wanted = ProcessRefreshKind::nothing().with_cpu().with_memory();

@@ -1,4 +1,4 @@
-//! Writes on a pod, or on the template of one, whose it is.
+//! Records the owner of a pod, or of a pod template, in its annotations.
 
 use allot_model::{Access, Identity, Role};
 use k8s_openapi::api::authentication::v1::UserInfo;
@@ -8,53 +8,62 @@ use crate::pod::USER_INFO;
 
 const RESTARTED_AT: &str = "kubectl.kubernetes.io/restartedAt";
 
-pub struct Author {
-    who: Identity,
+pub struct Requester {
+    identity: Identity,
     is_trusted: bool,
 }
 
-impl Author {
+impl Requester {
     pub fn of(user: &UserInfo, trusted: &Access) -> Self {
         let groups = user.groups.iter().flatten().map(|group| group.as_str().into()).collect();
-        let who =
+        let identity =
             Identity { user: user.username.as_deref().unwrap_or_default().into(), groups, role: Role::User };
-        Self { is_trusted: trusted.admits(&who), who }
+        Self { is_trusted: trusted.admits(&identity), identity }
     }
 
-    /// Such as a driver, whose executors belong to its job, whoever owns that.
-    pub fn is_a_program(&self) -> bool {
-        self.is_controller() || self.who.user.starts_with("system:serviceaccount:")
+    /// Whether this is a controller or a service account. A Spark driver is one: the executors that it
+    /// creates belong to its job, whoever owns that job.
+    pub fn is_workload(&self) -> bool {
+        self.is_controller() || self.identity.user.starts_with("system:serviceaccount:")
     }
 
     pub fn is_controller(&self) -> bool {
-        &*self.who.user == "system:kube-controller-manager"
-            || self.who.user.starts_with("system:serviceaccount:kube-system:")
+        &*self.identity.user == "system:kube-controller-manager"
+            || self.identity.user.starts_with("system:serviceaccount:kube-system:")
     }
 
-    pub fn stamp(&self, new: &mut Value, old: Option<&Value>, is_pod: bool) {
-        // Controllers copy templates, and would never find their copies equal if those were changed.
+    pub fn set_owner(&self, new: &mut Value, old: Option<&Value>, is_pod: bool) {
+        // A controller copies a template, and would never find its copy equal to the original if it were
+        // changed.
         if self.is_controller() {
             return;
         }
         let given = replace(new, USER_INFO, None);
         let mut old = old.cloned();
         let former = old.as_mut().map(|old| replace(old, USER_INFO, None));
-        let unrestarted = |template: &Value| {
+        let without_restart_time = |template: &Value| {
             let mut template = template.clone();
             replace(&mut template, RESTARTED_AT, None);
             template
         };
-        let stamp = match former {
+        let owner = match former {
             _ if self.is_trusted && given.is_some() => given,
-            // So that scaling or restarting a workload, or applying it again, does not take it over.
-            Some(former) if is_pod || old.as_ref().map(unrestarted) == Some(unrestarted(new)) => former,
-            _ => Some(json!({ "user": self.who.user, "groups": self.who.groups }).to_string().into()),
+            // Scaling, restarting or reapplying a workload must not change its owner.
+            Some(former)
+                if is_pod || old.as_ref().map(without_restart_time) == Some(without_restart_time(new)) =>
+            {
+                former
+            }
+            _ => {
+                Some(json!({ "user": self.identity.user, "groups": self.identity.groups }).to_string().into())
+            }
         };
-        replace(new, USER_INFO, stamp);
+        replace(new, USER_INFO, owner);
     }
 }
 
-/// Sets an annotation, and returns what it was. Leaves no empty map behind, so that what is left can be compared.
+/// Sets or removes an annotation, and returns its old value. An empty map is removed, so that templates can
+/// be compared.
 fn replace(pod: &mut Value, key: &str, value: Option<Value>) -> Option<Value> {
     let pod = pod.as_object_mut()?;
     let metadata = pod.entry("metadata").or_insert(json!({})).as_object_mut()?;

@@ -4,12 +4,12 @@ use k8s_openapi::api::core::v1;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::Judge;
+use super::NodeFilter;
 use crate::cluster::{Cluster, Entry, PodId};
 use crate::config::Config;
 use crate::node::Node;
-use crate::pod::{Pod, Sighting};
-use crate::watch::Update;
+use crate::pod::{Pod, WatchedPod};
+use crate::store::Update;
 
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 
@@ -19,11 +19,11 @@ fn typed<T: DeserializeOwned>(value: Value) -> T {
 
 fn pod(namespace: &str, spec: Value) -> Pod {
     let metadata = json!({ "namespace": namespace, "uid": spec.to_string(), "labels": { "app": "web" } });
-    Sighting::of(typed(json!({ "metadata": metadata, "spec": spec })), &Config::default()).pod
+    WatchedPod::of(typed(json!({ "metadata": metadata, "spec": spec })), &Config::default()).pod
 }
 
-/// `a1` and `a2` are in one zone, `b1` in another, and `x` in none. `b1` has a taint.
-fn cluster(residents: impl IntoIterator<Item = Pod>) -> Cluster {
+/// `a1` and `a2` are in one zone, `b1` is in another, and `x` is in none. `b1` has a taint.
+fn cluster(assigned_pods: impl IntoIterator<Item = Pod>) -> Cluster {
     let mut cluster = Cluster::default();
     for (name, labels) in [
         ("a1", json!({ "zone": "a", "rank": "1" })),
@@ -41,11 +41,11 @@ fn cluster(residents: impl IntoIterator<Item = Pod>) -> Cluster {
         ));
         cluster.nodes.insert(name.into(), node);
     }
-    for (pod, id) in residents.into_iter().zip(0..) {
+    for (pod, id) in assigned_pods.into_iter().zip(0..) {
         cluster.insert(
             PodId(id),
             Entry {
-                place: pod.node.clone(),
+                assigned_node: pod.node.clone(),
                 pod: Arc::new(pod),
                 version: String::new(),
                 reason: None,
@@ -56,13 +56,13 @@ fn cluster(residents: impl IntoIterator<Item = Pod>) -> Cluster {
     cluster
 }
 
-/// Also checks that what Allot is told shuts out none of them.
+/// Returns the feasible nodes, and checks that the filter which Allot is given admits all of them.
 fn allowed(cluster: &Cluster, spec: Value) -> String {
     let pod = pod("ns", spec);
-    let judge = Judge::new(cluster, &pod);
-    let nodes = Vec::from_iter(cluster.nodes.values().filter(|node| judge.check(node).is_ok()));
+    let node_filter = NodeFilter::new(cluster, &pod);
+    let nodes = Vec::from_iter(cluster.nodes.values().filter(|node| node_filter.check(node).is_ok()));
     for mirrored in nodes.iter().map(|node| node.mirrored("pool", [].iter())) {
-        assert!(pod.rules.nodes.filter.admits(&mirrored.labels, &mirrored.taints), "{}", mirrored.name);
+        assert!(pod.constraints.nodes.filter.admits(&mirrored.labels, &mirrored.taints), "{}", mirrored.name);
     }
     Vec::from_iter(nodes.iter().map(|node| &*node.name)).join(" ")
 }
@@ -81,9 +81,9 @@ fn node_affinity_and_tolerations_have_every_operator() {
         (json!({ "tolerations": [{ "key": "spot", "value": "3" }] }), "a1 a2 b1 x"),
         (json!({ "tolerations": [{ "key": "spot", "operator": "Gt", "value": "2" }] }), "a1 a2 b1 x"),
     ];
-    cases
-        .into_iter()
-        .for_each(|(spec, nodes)| assert_eq!(allowed(&cluster([]), spec.clone()), nodes, "{spec}"));
+    for (spec, nodes) in cases {
+        assert_eq!(allowed(&cluster([]), spec.clone()), nodes, "{spec}");
+    }
 }
 
 #[test]
@@ -116,7 +116,7 @@ fn a_spread_counts_the_domains_that_its_policies_say() {
 }
 
 #[test]
-fn ports_clash_only_on_one_protocol_and_address() {
+fn host_ports_conflict_only_with_the_same_protocol_and_address() {
     let port = |protocol, address| json!({ "nodeName": "a1", "containers": [{ "ports": [{ "containerPort": 1, "hostPort": 53, "protocol": protocol, "hostIP": address }] }] });
     let cluster = cluster([pod("ns", port("TCP", "10.0.0.1"))]);
     let is_free = |protocol, address| allowed(&cluster, port(protocol, address)).contains("a1");
@@ -127,7 +127,7 @@ fn ports_clash_only_on_one_protocol_and_address() {
 }
 
 #[test]
-fn volumes_keep_to_their_zones_their_one_pod_and_the_limit_of_a_node() {
+fn volumes_respect_zones_access_modes_and_attach_limits() {
     let using = |claim: &str, node: &str| json!({ "nodeName": node, "volumes": [{ "name": "v", "persistentVolumeClaim": { "claimName": claim } }] });
     let mut cluster = cluster([pod("ns", using("ReadWriteOncePod", "a1"))]);
     for mode in ["ReadWriteOnce", "ReadWriteOncePod"] {

@@ -1,4 +1,4 @@
-//! The rules that look at a node alone: selectors, node affinity and taints.
+//! The constraints that involve only the node: node selectors, node affinity and taints.
 
 use std::collections::BTreeSet;
 
@@ -7,66 +7,53 @@ use k8s_openapi::api::core::v1::{
     NodeAffinity, NodeSelectorRequirement, NodeSelectorTerm, Taint, Toleration,
 };
 
-use crate::node::{NAME_LABEL, Node, spell_taint};
+use crate::node::{NAME_LABEL, Node, convert_taint};
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct NodeRules {
+pub struct NodeConstraints {
     selector: Labels,
-    /// One must match.
+    /// The terms of the required node affinity, of which at least one must match.
     terms: Option<Vec<NodeSelectorTerm>>,
     tolerations: Vec<Toleration>,
-    /// It passes every node that the rules do.
+    /// The filter that Allot is given. It admits every node that these constraints admit.
     pub filter: Filter,
-    /// And, but for oddities, no other.
-    pub is_plain: bool,
+    /// Whether `filter` also admits no other node, apart from rare corner cases.
+    pub is_exact: bool,
 }
 
-impl NodeRules {
+impl NodeConstraints {
     pub fn new(selector: &Labels, affinity: &NodeAffinity, tolerations: Vec<Toleration>) -> Self {
-        let terms = affinity
-            .required_during_scheduling_ignored_during_execution
-            .clone()
-            .map(|it| it.node_selector_terms);
-        let in_ours = |term: &NodeSelectorTerm| {
+        let required = affinity.required_during_scheduling_ignored_during_execution.clone();
+        let terms = required.map(|selector| selector.node_selector_terms);
+        let requirements = |term: &NodeSelectorTerm| {
             let labels = term.match_expressions.iter().flatten().map(|it| requirement(&it.key, it));
-            BTreeSet::from_iter(
-                labels.chain(term.match_fields.iter().flatten().map(|it| requirement(NAME_LABEL, it))),
-            )
+            let fields = term.match_fields.iter().flatten().map(|it| requirement(NAME_LABEL, it));
+            BTreeSet::from_iter(labels.chain(fields))
         };
-        let common = terms.iter().flatten().map(in_ours).reduce(|a, b| &a & &b).unwrap_or_default();
+        let common = terms.iter().flatten().map(requirements).reduce(|a, b| &a & &b).unwrap_or_default();
         let is_one_term = terms.as_ref().is_none_or(|terms| terms.len() == 1 && !common.is_empty());
-        let all = Vec::from_iter(
-            common
-                .into_iter()
-                .chain(selector.iter().map(|(key, value)| Requirement::one_of(key, [value]).ok())),
-        );
-        let ours = Selector(all.iter().flatten().cloned().collect());
+        let selected = selector.iter().map(|(key, value)| Requirement::one_of(key, [value]).ok());
+        let all = Vec::from_iter(common.into_iter().chain(selected));
+        let converted = Selector(all.iter().flatten().cloned().collect());
         let tolerated: Taints = tolerations.iter().flat_map(tolerated).collect();
-        let is_small = ours.check().is_ok();
-        let are_few = tolerated.len() <= limits::LABELS;
+        let selector_fits = converted.check().is_ok();
+        let tolerations_fit = tolerated.len() <= limits::LABELS;
         let filter = Filter {
-            selector: if is_small { ours } else { Selector::default() },
-            tolerations: if are_few { tolerated } else { "*".parse().into_iter().collect() },
+            selector: if selector_fits { converted } else { Selector::default() },
+            tolerations: if tolerations_fit { tolerated } else { "*".parse().into_iter().collect() },
             adapter: None,
         };
-        let is_plain = is_one_term && all.iter().all(Option::is_some) && is_small && are_few;
-        Self { selector: selector.clone(), terms, tolerations, filter, is_plain }
+        let is_exact = is_one_term && all.iter().all(Option::is_some) && selector_fits && tolerations_fit;
+        Self { selector: selector.clone(), terms, tolerations, filter, is_exact }
     }
 
-    pub fn unknown(&self) -> Option<String> {
-        let tests = self
-            .terms
-            .iter()
-            .flatten()
-            .flat_map(|term| term.match_expressions.iter().chain(&term.match_fields).flatten());
-        let operators = tests
-            .map(|test| &test.operator)
-            .chain(self.tolerations.iter().filter_map(|it| it.operator.as_ref()));
-        let known = ["", "In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt", "Equal"];
-        operators
-            .into_iter()
-            .find(|it| !known.contains(&it.as_str()))
-            .map(|operator| format!("the operator {operator}"))
+    pub fn unsupported(&self) -> Option<String> {
+        const SUPPORTED: [&str; 8] = ["", "In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt", "Equal"];
+        let terms = self.terms.iter().flatten();
+        let tests = terms.flat_map(|term| term.match_expressions.iter().chain(&term.match_fields).flatten());
+        let of_tolerations = self.tolerations.iter().filter_map(|toleration| toleration.operator.as_deref());
+        let mut operators = tests.map(|test| &*test.operator).chain(of_tolerations);
+        operators.find(|it| !SUPPORTED.contains(it)).map(|operator| format!("the operator {operator}"))
     }
 
     pub fn selects(&self, node: &Node) -> bool {
@@ -75,7 +62,7 @@ impl NodeRules {
     }
 
     pub fn tolerates(&self, node: &Node) -> bool {
-        node.taints.iter().all(|taint| self.tolerations.iter().any(|toleration| covers(toleration, taint)))
+        node.taints.iter().all(|taint| self.tolerations.iter().any(|toleration| tolerates(toleration, taint)))
     }
 
     pub fn check(&self, node: &Node) -> Result<(), &'static str> {
@@ -87,20 +74,18 @@ impl NodeRules {
     }
 }
 
-/// A term that tests nothing matches nothing.
+/// A term with no requirements matches no node.
 pub fn matches_any(terms: &[NodeSelectorTerm], node: &Node) -> bool {
     terms.iter().any(|term| {
-        let labels = term
-            .match_expressions
-            .iter()
-            .flatten()
-            .map(|test| holds(test, node.labels.get(&test.key).map(String::as_str)));
-        let fields = term.match_fields.iter().flatten().map(|test| holds(test, Some(&node.name)));
+        let expressions = term.match_expressions.iter().flatten();
+        let labels =
+            expressions.map(|test| is_satisfied(test, node.labels.get(&test.key).map(String::as_str)));
+        let fields = term.match_fields.iter().flatten().map(|test| is_satisfied(test, Some(&node.name)));
         labels.chain(fields).reduce(|a, b| a && b).unwrap_or(false)
     })
 }
 
-fn holds(test: &NodeSelectorRequirement, value: Option<&str>) -> bool {
+fn is_satisfied(test: &NodeSelectorRequirement, value: Option<&str>) -> bool {
     let mut values = test.values.iter().flatten().map(String::as_str);
     match &*test.operator {
         "In" => values.any(|listed| Some(listed) == value),
@@ -118,12 +103,12 @@ fn compares(value: Option<&str>, operator: &str, bound: Option<&str>) -> bool {
         .is_some_and(|(value, bound)| operator == "Gt" && value > bound || operator == "Lt" && value < bound)
 }
 
-fn covers(toleration: &Toleration, taint: &Taint) -> bool {
+fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
     let text = |text: &Option<String>| text.clone().unwrap_or_default();
-    let is_about_it = [(&toleration.effect, &taint.effect), (&toleration.key, &taint.key)]
+    let applies = [(&toleration.effect, &taint.effect), (&toleration.key, &taint.key)]
         .iter()
-        .all(|(own, its)| own.as_ref().is_none_or(|own| own.is_empty() || own == *its));
-    is_about_it
+        .all(|(wanted, actual)| wanted.as_ref().is_none_or(|it| it.is_empty() || it == *actual));
+    applies
         && match toleration.operator.as_deref().unwrap_or_default() {
             "Exists" => true,
             "Equal" | "" => text(&toleration.value) == text(&taint.value),
@@ -146,12 +131,10 @@ fn tolerated(toleration: &Toleration) -> Vec<allot_model::Taint> {
     let Some(key) = toleration.key.as_deref().filter(|key| !key.is_empty()) else {
         return "*".parse().into_iter().collect();
     };
-    let value = toleration
-        .value
-        .as_deref()
-        .filter(|_| matches!(toleration.operator.as_deref(), None | Some("" | "Equal")));
+    let needs_value = matches!(toleration.operator.as_deref(), None | Some("" | "Equal"));
+    let value = toleration.value.as_deref().filter(|_| needs_value);
     let effects = ["NoSchedule", "NoExecute"]
         .into_iter()
         .filter(|effect| toleration.effect.as_ref().is_none_or(|own| own.is_empty() || own == effect));
-    effects.filter_map(|effect| spell_taint(key, value, effect)).collect()
+    effects.filter_map(|effect| convert_taint(key, value, effect)).collect()
 }

@@ -2,15 +2,15 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-/// Of some times.
+/// A summary of a set of latencies.
 #[derive(Serialize)]
-pub struct Spread {
+pub struct Percentiles {
     median_ms: f64,
     p99_ms: f64,
     worst_ms: f64,
 }
 
-impl Spread {
+impl Percentiles {
     pub fn of(mut times: Vec<Duration>) -> Option<Self> {
         times.sort_unstable();
         let at = |percent: usize| {

@@ -1,4 +1,4 @@
-//! The rules that follow from a pod's claims to volumes.
+//! Filters nodes by a pod's PersistentVolumeClaims, and chooses the volumes to bind.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,33 +7,33 @@ use k8s_openapi::api::storage::v1::StorageClass;
 use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 
-use super::neighbours::selects;
-use super::nodes::matches_any;
 use crate::cluster::Cluster;
+use crate::constraints::inter_pod::selects;
+use crate::constraints::nodes::matches_any;
 use crate::node::Node;
 use crate::pod::Pod;
 use crate::quantity::{self, ResourceList};
 
-/// On a claim, it tells the provisioner where to make the volume.
+/// This annotation on a claim tells the provisioner for which node to create the volume.
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 
-/// What a claim that waits for its first consumer needs. Each holds only for the version that was seen.
+/// A write that an unbound `WaitForFirstConsumer` claim needs. It applies only to the given resource version.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Preparation {
+pub enum VolumeBinding {
     Provision { claim: String, version: String },
     Reserve { volume: String, version: String, claim: Value },
 }
 
-/// How far a pod's claims have come.
+/// The progress of a pod's least advanced claim.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Readiness {
-    /// Nothing says that a volume is coming. A provisioner that gives up takes the selected node off the claim.
+pub enum VolumeStatus {
+    /// Nothing shows that a volume is coming. A provisioner that gives up removes the claim's selected node.
     Abandoned,
-    Coming,
+    Provisioning,
     Bound,
 }
 
-impl Readiness {
+impl VolumeStatus {
     pub fn of(cluster: &Cluster, pod: &Pod) -> Self {
         let of = |name: &String| match cluster.claims.get(&pod.namespace, name) {
             Some(claim) if volume_name(claim).is_some_and(|name| cluster.volumes.named(name).is_some()) => {
@@ -43,123 +43,114 @@ impl Readiness {
                 if claim.annotations().contains_key(SELECTED_NODE)
                     || cluster.volumes.all().any(|volume| is_reserved(volume, claim)) =>
             {
-                Self::Coming
+                Self::Provisioning
             }
             _ => Self::Abandoned,
         };
-        pod.rules.claims.iter().map(of).min().unwrap_or(Self::Bound)
+        pod.constraints.claims.iter().map(of).min().unwrap_or(Self::Bound)
     }
 }
 
-enum Need<'a> {
+enum ClaimState<'a> {
     Bound(&'a PersistentVolume),
-    /// With the volumes that would do, smallest first.
-    Open(&'a PersistentVolumeClaim, &'a StorageClass, Vec<&'a PersistentVolume>),
+    /// The last field has the existing volumes that match the claim, smallest first.
+    Unbound(&'a PersistentVolumeClaim, &'a StorageClass, Vec<&'a PersistentVolume>),
 }
 
-pub struct Needs<'a> {
+pub struct VolumeFilter<'a> {
     cluster: &'a Cluster,
     pod: &'a Pod,
-    needs: Vec<Need<'a>>,
-    /// A claim that only one pod may have is another's.
-    is_taken: bool,
+    claims: Vec<ClaimState<'a>>,
+    /// Whether another pod is using one of this pod's `ReadWriteOncePod` claims.
+    has_claim_in_use: bool,
 }
 
-impl<'a> Needs<'a> {
-    /// Fails if no node could help.
+impl<'a> VolumeFilter<'a> {
+    /// Fails if the claims prevent the pod from running on any node.
     pub fn of(cluster: &'a Cluster, pod: &'a Pod) -> Result<Self, String> {
-        let mut all = Self { cluster, pod, needs: Vec::new(), is_taken: false };
-        for name in &pod.rules.claims {
-            let claim = cluster
-                .claims
-                .get(&pod.namespace, name)
-                .filter(|claim| claim.meta().deletion_timestamp.is_none());
+        let mut all = Self { cluster, pod, claims: Vec::new(), has_claim_in_use: false };
+        for name in &pod.constraints.claims {
+            let exists = |claim: &&PersistentVolumeClaim| claim.meta().deletion_timestamp.is_none();
+            let claim = cluster.claims.get(&pod.namespace, name).filter(exists);
             let claim =
                 claim.ok_or_else(|| format!("the claim {name} does not exist, or is being deleted"))?;
             let is_user = |(other, _): (&Pod, _)| {
-                other.uid != pod.uid && other.namespace == pod.namespace && other.rules.claims.contains(name)
+                other.uid != pod.uid
+                    && other.namespace == pod.namespace
+                    && other.constraints.claims.contains(name)
             };
-            all.is_taken |= access_modes(claim).any(|mode| mode == "ReadWriteOncePod")
-                && cluster.residents().any(is_user);
-            all.needs.push(match volume_name(claim) {
-                Some(volume) => Need::Bound(
-                    cluster
-                        .volumes
-                        .named(volume)
-                        .ok_or_else(|| format!("the volume {volume} of the claim {name} does not exist"))?,
-                ),
+            all.has_claim_in_use |= access_modes(claim).any(|mode| mode == "ReadWriteOncePod")
+                && cluster.assigned_pods().any(is_user);
+            all.claims.push(match volume_name(claim) {
+                Some(volume) => {
+                    let missing = || format!("the volume {volume} of the claim {name} does not exist");
+                    ClaimState::Bound(cluster.volumes.named(volume).ok_or_else(missing)?)
+                }
                 None => {
                     let class = class_of(cluster, claim)
                         .filter(|class| class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer"));
                     let class = class.ok_or_else(|| format!("the claim {name} has no volume yet"))?;
-                    Need::Open(claim, class, candidates(cluster, claim, class))
+                    ClaimState::Unbound(claim, class, candidates(cluster, claim, class))
                 }
             });
         }
         Ok(all)
     }
 
-    pub fn check(&self, node: &Node) -> Result<Vec<Preparation>, &'static str> {
-        if self.is_taken {
+    pub fn check(&self, node: &Node) -> Result<Vec<VolumeBinding>, &'static str> {
+        if self.has_claim_in_use {
             return Err("a ReadWriteOncePod claim that is in use");
         }
         let mut steps = Vec::new();
         let mut chosen = BTreeSet::new();
-        for need in &self.needs {
-            let (claim, class, volumes) = match need {
-                Need::Bound(volume) if is_reachable(volume, node) => continue,
-                Need::Bound(_) => return Err("the node affinity of a volume"),
-                Need::Open(claim, class, volumes) => (*claim, *class, volumes),
+        for state in &self.claims {
+            let (claim, class, volumes) = match state {
+                ClaimState::Bound(volume) if is_reachable(volume, node) => continue,
+                ClaimState::Bound(_) => return Err("the node affinity of a volume"),
+                ClaimState::Unbound(claim, class, volumes) => (*claim, *class, volumes),
             };
             let selected = claim.annotations().get(SELECTED_NODE);
             let volume = volumes
                 .iter()
                 .filter(|_| selected.is_none())
                 .find(|volume| is_reachable(volume, node) && chosen.insert(volume.name_any()));
-            let is_promised = volumes.iter().any(|volume| is_reserved(volume, claim));
+            let can_provision = !volumes.iter().any(|volume| is_reserved(volume, claim))
+                && selected.is_none_or(|selected| *selected == *node.name)
+                && provisions_on(class, node);
             steps.push(match volume {
-                Some(volume) => Preparation::Reserve {
+                Some(volume) => VolumeBinding::Reserve {
                     volume: volume.name_any(),
                     version: volume.resource_version().unwrap_or_default(),
                     claim: json!(claim.object_ref(&())),
                 },
-                None if !is_promised
-                    && selected.is_none_or(|selected| *selected == *node.name)
-                    && provisions_on(class, node) =>
-                {
-                    Preparation::Provision {
-                        claim: claim.name_any(),
-                        version: claim.resource_version().unwrap_or_default(),
-                    }
-                }
+                None if can_provision => VolumeBinding::Provision {
+                    claim: claim.name_any(),
+                    version: claim.resource_version().unwrap_or_default(),
+                },
                 None => return Err("a claim for which there can be no volume there"),
             });
         }
-        if self.needs.is_empty() || self.can_attach(node) {
-            Ok(steps)
-        } else {
-            Err("the limit on attached volumes")
+        if !self.claims.is_empty() && !self.can_attach(node) {
+            return Err("the limit on attached volumes");
         }
+        Ok(steps)
     }
 
     fn can_attach(&self, node: &Node) -> bool {
         let cluster = self.cluster;
         let Some(csi_node) = cluster.csi_nodes.named(&node.name) else { return true };
         let claims = |pod: &'a Pod| {
-            pod.rules.claims.iter().filter_map(move |name| {
+            pod.constraints.claims.iter().filter_map(move |name| {
                 Some(((&pod.namespace, name), driver_of(cluster, cluster.claims.get(&pod.namespace, name)?)?))
             })
         };
-        let attached = BTreeMap::from_iter(cluster.on(&node.name).flat_map(|entry| claims(&entry.pod)));
+        let attached = BTreeMap::from_iter(cluster.pods_on(&node.name).flat_map(|entry| claims(&entry.pod)));
+        let new = Vec::from_iter(claims(self.pod).filter(|(claim, _)| !attached.contains_key(claim)));
         csi_node.spec.drivers.iter().all(|driver| {
-            let new = claims(self.pod)
-                .filter(|(claim, own)| **own == driver.name && !attached.contains_key(claim))
-                .count();
-            let most = driver.allocatable.as_ref().and_then(|it| it.count);
-            new == 0
-                || most.is_none_or(|most| {
-                    new + attached.values().filter(|own| ***own == driver.name).count() <= most as usize
-                })
+            let adding = new.iter().filter(|(_, name)| **name == driver.name).count();
+            let existing = attached.values().filter(|name| ***name == driver.name).count();
+            let limit = driver.allocatable.as_ref().and_then(|it| it.count);
+            adding == 0 || limit.is_none_or(|limit| adding + existing <= limit as usize)
         })
     }
 }
@@ -184,11 +175,10 @@ fn driver_of<'a>(cluster: &'a Cluster, claim: &PersistentVolumeClaim) -> Option<
 }
 
 fn is_reserved(volume: &PersistentVolume, claim: &PersistentVolumeClaim) -> bool {
-    let holder = volume.spec.as_ref().and_then(|spec| spec.claim_ref.as_ref());
-    let own = claim.meta();
-    holder.is_some_and(|holder| {
-        (&holder.namespace, &holder.name) == (&own.namespace, &own.name)
-            && (holder.uid.is_none() || holder.uid == own.uid)
+    let claim_ref = volume.spec.as_ref().and_then(|spec| spec.claim_ref.as_ref());
+    let meta = claim.meta();
+    claim_ref.is_some_and(|it| {
+        (&it.namespace, &it.name) == (&meta.namespace, &meta.name) && (it.uid.is_none() || it.uid == meta.uid)
     })
 }
 
@@ -204,37 +194,39 @@ fn candidates<'a>(
     let size = |list: Option<&ResourceList>| {
         list.and_then(|list| list.get("storage")).map_or(0, |size| quantity::parse(size, 1))
     };
-    let least = size(wanted.resources.as_ref().and_then(|it| it.requests.as_ref()));
+    let min_size = size(wanted.resources.as_ref().and_then(|it| it.requests.as_ref()));
     let is_selected = selects(&wanted.selector);
-    let suiting = |volume: &'a PersistentVolume| {
+    let matching = |volume: &'a PersistentVolume| {
         let spec = volume.spec.as_ref()?;
-        let suits = spec.claim_ref.is_none()
+        let is_match = spec.claim_ref.is_none()
             && volume.meta().deletion_timestamp.is_none()
             && spec.storage_class_name == class.metadata.name
             && spec.volume_mode == wanted.volume_mode
             && spec.volume_attributes_class_name == wanted.volume_attributes_class_name
             && access_modes(claim).all(|mode| spec.access_modes.iter().flatten().any(|own| own == mode))
             && (wanted.selector.is_none() || is_selected(volume.labels()));
-        Some((size(spec.capacity.as_ref()), volume)).filter(|(size, _)| suits && *size >= least)
+        Some((size(spec.capacity.as_ref()), volume)).filter(|(size, _)| is_match && *size >= min_size)
     };
-    let mut volumes = Vec::from_iter(cluster.volumes.all().filter_map(suiting));
+    let mut volumes = Vec::from_iter(cluster.volumes.all().filter_map(matching));
     volumes.sort_by_key(|(size, _)| *size);
     volumes.into_iter().map(|(_, volume)| volume).collect()
 }
 
 fn is_reachable(volume: &PersistentVolume, node: &Node) -> bool {
-    // Older volumes say where they are with a label, which may list several places.
-    let is_near = |level: &str| {
+    // Older volumes give their zone and region in labels, each of which may list several values.
+    let is_in = |level: &str| {
         let keys = ["topology.kubernetes.io", "failure-domain.beta.kubernetes.io"]
             .map(|prefix| format!("{prefix}/{level}"));
-        let [places, place] =
+        let [places, assigned_node] =
             [volume.labels(), &node.labels].map(|labels| keys.iter().find_map(|key| labels.get(key)));
-        places.zip(place).is_none_or(|(places, place)| places.split("__").any(|listed| listed == place))
+        places
+            .zip(assigned_node)
+            .is_none_or(|(places, assigned_node)| places.split("__").any(|listed| listed == assigned_node))
     };
     let required = volume.spec.as_ref().and_then(|spec| spec.node_affinity.as_ref()?.required.as_ref());
     required.is_none_or(|required| matches_any(&required.node_selector_terms, node))
-        && is_near("zone")
-        && is_near("region")
+        && is_in("zone")
+        && is_in("region")
 }
 
 fn provisions_on(class: &StorageClass, node: &Node) -> bool {

@@ -1,4 +1,5 @@
-//! What is decoded of a pod. Most of one is environment and `managedFields`, which are passed over.
+//! The fields of a pod that are decoded. Most of a pod's bytes are its environment and `managedFields`, which
+//! are skipped.
 
 use std::collections::BTreeMap;
 
@@ -67,7 +68,7 @@ pub struct Container {
 pub struct Volume {
     pub name: String,
     pub persistent_volume_claim: Option<ClaimSource>,
-    /// Its source, of whatever kind.
+    /// The volume's other fields, of which one names its source.
     #[serde(flatten)]
     pub other: BTreeMap<String, IgnoredAny>,
 }
@@ -109,7 +110,7 @@ pub struct Termination {
 }
 
 impl Container {
-    /// An init container that runs on beside the others.
+    /// Whether this init container keeps running beside the main containers.
     pub fn is_sidecar(&self) -> bool {
         self.restart_policy.as_deref() == Some("Always")
     }
