@@ -13,55 +13,56 @@ use crate::commands::{
     bench, cache, cancel, changes, cluster, events, fetch, jobs, logs, nodes, pools, queues, run, schedule,
     simulate, tasks, token, ui, usage, wait, why,
 };
-use crate::{daemon, dev, show};
+use crate::show::{self, Format};
+use crate::{daemon, dev};
 
 const DASHES_HINT: &str = "to run a command, put -- before it, as in `allot run -- ls -l`";
 
-/// Shares a cluster of machines between teams
+/// A cluster scheduler that shares machines fairly between teams
 #[derive(Parser)]
 #[command(name = "allot", version, max_term_width = 110)]
 #[command(after_help = "Examples:
   allot dev                                     Start a cluster on this machine
   allot run -- echo hello                       Run a command on it, from another terminal
-  allot run -p lr=0.1,0.01 -- ./train.sh {lr}   Ship a script, and run it once for each value
+  allot run -p lr=0.1,0.01 -- ./train.sh {lr}   Upload a script, and run it once for each value
   allot queues                                  See who is using what")]
 pub enum Command {
     Run(run::Run),
     Submit(run::Submit),
-    Wait(wait::Wait),
-    Cancel(cancel::Cancel),
-    Retry(changes::Retry),
-    Update(changes::Update),
-    /// Start no more of these jobs' tasks until they are released; those that run go on
+    Wait(WithFormat<wait::Wait>),
+    Cancel(WithFormat<cancel::Cancel>),
+    Retry(WithFormat<changes::Retry>),
+    Update(WithFormat<changes::Update>),
+    /// Put jobs on hold: none of their tasks starts until they are released, but running tasks continue
     #[command(after_help = "Example:\n  allot hold 12 nightly")]
-    Hold(changes::Hold),
-    /// Let held jobs start tasks again
+    Hold(WithFormat<changes::Hold>),
+    /// Release jobs that are on hold, so that their tasks can start again
     #[command(after_help = "Example:\n  allot release 12 nightly")]
-    Release(changes::Hold),
-    Status(jobs::Status),
-    Why(why::Why),
-    Tasks(tasks::Tasks),
-    Logs(logs::Logs),
-    Fetch(fetch::Fetch),
-    Jobs(jobs::Jobs),
-    Schedule(schedule::Schedule),
-    Queues(queues::Queues),
-    Nodes(nodes::Nodes),
-    Pools(pools::Pools),
-    Events(events::Events),
-    Usage(usage::Usage),
-    Ui(ui::Ui),
-    Cache(cache::Cache),
-    Token(token::Token),
-    Cluster(cluster::Cluster),
-    Simulate(simulate::Simulate),
-    Bench(bench::Bench),
-    Dev(dev::Dev),
+    Release(WithFormat<changes::Hold>),
+    Status(WithFormat<jobs::Status>),
+    Why(WithFormat<why::Why>),
+    Tasks(WithFormat<tasks::Tasks>),
+    Logs(WithFormat<logs::Logs>),
+    Fetch(WithFormat<fetch::Fetch>),
+    Jobs(WithFormat<jobs::Jobs>),
+    Schedule(WithFormat<schedule::Schedule>),
+    Queues(WithFormat<queues::Queues>),
+    Nodes(WithFormat<nodes::Nodes>),
+    Pools(WithFormat<pools::Pools>),
+    Events(WithFormat<events::Events>),
+    Usage(WithFormat<usage::Usage>),
+    Ui(WithFormat<ui::Ui>),
+    Cache(WithFormat<cache::Cache>),
+    Token(WithFormat<token::Token>),
+    Cluster(WithFormat<cluster::Cluster>),
+    Simulate(WithFormat<simulate::Simulate>),
+    Bench(WithFormat<bench::Bench>),
+    Dev(WithFormat<dev::Dev>),
     Server(daemon::Server),
     Agent(daemon::Agent),
     Kube(daemon::Kube),
     Provider(daemon::Provider),
-    /// Print a script that makes a shell complete these commands
+    /// Print a script that gives a shell tab completion for these commands
     #[command(after_help = "Examples:
   source <(allot completions bash)
   allot completions fish > ~/.config/fish/completions/allot.fish")]
@@ -69,22 +70,31 @@ pub enum Command {
         #[arg(ignore_case = true)]
         shell: Shell,
     },
-    /// Write a manual page for each command into a folder
+    /// Write a man page for each command into a directory
     #[command(hide = true)]
     Manual {
         dir: PathBuf,
     },
-    /// Hold an agent's tasks, so that they outlive it
+    /// Run the keeper: the parent process of an agent's tasks, which lets them outlive the agent
     #[command(hide = true)]
     Keeper {
         dir: PathBuf,
     },
 }
 
-/// Reads the arguments, or exits saying what is wrong with them.
+// A command that has the flag --json. clap would show a doc comment here in place of the command's own.
+#[derive(clap::Args)]
+pub struct WithFormat<C: clap::Args> {
+    #[command(flatten)]
+    command: C,
+    #[command(flatten)]
+    format: Format,
+}
+
+/// Parses the arguments, or prints what is wrong with them and exits.
 pub fn parse() -> Command {
     Command::try_parse().unwrap_or_else(|mut error| {
-        // In `allot run ls -l`, clap would advise `-- -l`.
+        // For `allot run ls -l`, clap's own hint would be to write `-- -l`, which is wrong.
         let takes_command = std::env::args_os().nth(1).is_some_and(|name| name == "run" || name == "submit");
         if takes_command && error.kind() == ErrorKind::UnknownArgument {
             let hint = error.get(ContextKind::SuggestedArg).is_none().then(|| DASHES_HINT.into());
@@ -100,32 +110,32 @@ impl Command {
         match self {
             Self::Run(command) => on_one_thread(command.run()),
             Self::Submit(command) => on_one_thread(command.run()).map(done),
-            Self::Wait(command) => on_one_thread(command.run()),
-            Self::Cancel(command) => on_one_thread(command.run()),
-            Self::Retry(command) => on_one_thread(command.run()),
-            Self::Update(command) => on_one_thread(command.run()).map(done),
-            Self::Hold(command) => on_one_thread(command.run(true)),
-            Self::Release(command) => on_one_thread(command.run(false)),
-            Self::Schedule(command) => on_one_thread(command.run()).map(done),
+            Self::Wait(WithFormat { command, format }) => on_one_thread(command.run(format)),
+            Self::Cancel(WithFormat { command, format }) => on_one_thread(command.run(format)),
+            Self::Retry(WithFormat { command, format }) => on_one_thread(command.run(format)),
+            Self::Update(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
+            Self::Hold(WithFormat { command, format }) => on_one_thread(command.run(true, format)),
+            Self::Release(WithFormat { command, format }) => on_one_thread(command.run(false, format)),
+            Self::Schedule(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
             Self::Manual { dir } => Ok(clap_mangen::generate_to(Self::command(), dir).map(done)?),
-            Self::Status(command) => on_one_thread(command.run()).map(done),
-            Self::Why(command) => on_one_thread(command.run()).map(done),
-            Self::Tasks(command) => on_one_thread(command.run()).map(done),
-            Self::Logs(command) => on_one_thread(command.run()),
-            Self::Fetch(command) => on_one_thread(command.run()),
-            Self::Jobs(command) => on_one_thread(command.run()).map(done),
-            Self::Queues(command) => on_one_thread(command.run()).map(done),
-            Self::Nodes(command) => on_one_thread(command.run()).map(done),
-            Self::Pools(command) => on_one_thread(command.run()).map(done),
-            Self::Events(command) => on_one_thread(command.run()).map(done),
-            Self::Usage(command) => on_one_thread(command.run()).map(done),
-            Self::Ui(command) => on_one_thread(command.run()).map(done),
-            Self::Bench(command) => on_one_thread(command.run()),
-            Self::Cache(command) => on_one_thread(command.run()),
-            Self::Token(command) => on_one_thread(command.run()).map(done),
-            Self::Cluster(command) => on_one_thread(command.run()),
-            Self::Simulate(command) => command.run().map(done),
-            Self::Dev(command) => on_one_thread(command.run()),
+            Self::Status(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
+            Self::Why(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
+            Self::Tasks(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
+            Self::Logs(WithFormat { command, format }) => on_one_thread(command.run(format)),
+            Self::Fetch(WithFormat { command, format }) => on_one_thread(command.run(format)),
+            Self::Jobs(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
+            Self::Queues(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
+            Self::Nodes(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
+            Self::Pools(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
+            Self::Events(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
+            Self::Usage(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
+            Self::Ui(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
+            Self::Bench(WithFormat { command, format }) => on_one_thread(command.run(format)),
+            Self::Cache(WithFormat { command, format }) => on_one_thread(command.run(format)),
+            Self::Token(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
+            Self::Cluster(WithFormat { command, format }) => on_one_thread(command.run(format)),
+            Self::Simulate(WithFormat { command, format }) => command.run(format).map(done),
+            Self::Dev(WithFormat { command, format }) => on_one_thread(command.run(format)),
             Self::Server(command) => block_on(Builder::new_multi_thread(), command.run()).map(done),
             Self::Agent(command) => on_one_thread(command.run()).map(done),
             Self::Kube(command) => block_on(Builder::new_multi_thread(), command.run()).map(done),
@@ -143,13 +153,13 @@ fn on_one_thread<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
 fn block_on<T>(mut builder: Builder, work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = builder.enable_all().build().context("cannot start the runtime")?;
     let result = runtime.block_on(work);
-    // A write to a full pipe or a name lookup must not hold up the exit.
+    // A blocked write to a full pipe, or a DNS lookup, must not delay the exit.
     runtime.shutdown_background();
     result
 }
 
 fn print_completions(shell: Shell) -> Result<()> {
-    // Through a buffer, since the generator panics when a write fails.
+    // The generator panics if a write fails, so it writes to a buffer.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Command::command(), "allot", &mut script);
     show::write_stdout(&script)

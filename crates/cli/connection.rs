@@ -10,20 +10,20 @@ use allot_model::file::{self, ParseError, Table, Value};
 use allot_model::{Invalid, parse_duration};
 use anyhow::{Context, Result, bail};
 
-use crate::show::{note, printable};
-use crate::{dev, files};
+use crate::show::{Table, note, printable};
+use crate::{dev_registry, files};
 
-/// What one source says of the cluster.
+/// What one source (flags, environment variables or a file) says about how to reach the cluster.
 #[derive(Clone, Default, PartialEq)]
 pub struct Connection {
     pub servers: Option<Vec<String>>,
     pub token: Option<String>,
-    /// The authorities that may vouch for the servers, if not the system's.
+    /// A file of CA certificates with which to verify the servers. None means the system's.
     pub ca: Option<PathBuf>,
     pub retry_for: Option<Duration>,
 }
 
-/// The client that the environment and the user's files describe.
+/// Returns a client that is configured by the environment and the user's configuration file.
 pub fn connect() -> Result<Client> {
     Connection::find()?.client()
 }
@@ -34,9 +34,12 @@ impl Connection {
         Ok(Self::from_variables()?.or(written.unwrap_or_default()))
     }
 
-    /// The client's file that is in use.
+    /// Returns the client configuration file in use: ALLOT_CONFIG, else the user's, else a running `allot
+    /// dev`'s.
     pub fn file() -> Option<PathBuf> {
-        named_file().or_else(|| user_file().filter(|path| path.exists())).or_else(dev::running_client_file)
+        named_file()
+            .or_else(|| user_file().filter(|path| path.exists()))
+            .or_else(dev_registry::running_client_file)
     }
 
     pub fn load(path: &Path) -> Result<Self> {
@@ -79,7 +82,7 @@ impl Connection {
             format!(
                 "no cluster is configured. Start one here with `allot dev`, or set ALLOT_SERVERS and \
                  ALLOT_TOKEN, or put `servers` and `token` in {}",
-                user_file_in_words()
+                describe_user_file()
             )
         })
     }
@@ -89,9 +92,18 @@ impl Connection {
             format!(
                 "no token is configured. Set ALLOT_TOKEN, or put `token` in {}; an admin makes one with \
                  `allot token create USER`",
-                user_file_in_words()
+                describe_user_file()
             )
         })
+    }
+
+    /// Returns the text of a client configuration file for this cluster, with the given token.
+    pub fn to_file(&self, token: &str) -> Result<String> {
+        let mut text = client_file(self.servers()?, token);
+        if let Some(ca) = &self.ca {
+            text += &format!("ca = {}\n", toml::Value::from(&*files::absolute(ca)?.to_string_lossy()));
+        }
+        Ok(text)
     }
 
     pub fn trust(&self) -> Result<Trust> {
@@ -114,15 +126,9 @@ impl Connection {
     }
 }
 
-/// The text of a client's file.
+/// Returns the text of a client configuration file.
 pub fn client_file(servers: &[String], token: &str) -> String {
     format!("servers = {}\ntoken = {}\n", toml::Value::from(servers.to_vec()), toml::Value::from(token))
-}
-
-/// The line of a client's file that names its authorities, if it has any.
-pub fn ca_line(ca: Option<&Path>) -> Result<String> {
-    let line = |path: PathBuf| format!("ca = {}\n", toml::Value::from(&*path.to_string_lossy()));
-    Ok(ca.map(files::absolute).transpose()?.map(line).unwrap_or_default())
 }
 
 fn named_file() -> Option<PathBuf> {
@@ -133,14 +139,14 @@ fn user_file() -> Option<PathBuf> {
     Some(dirs::config_dir()?.join("allot/client.toml"))
 }
 
-/// The file in which a setting would take effect.
-pub fn user_file_in_words() -> String {
+/// Names the file in which the user should put a setting, for use in messages.
+pub fn describe_user_file() -> String {
     named_file()
         .or_else(user_file)
         .map_or("the file named by ALLOT_CONFIG".into(), |path| path.display().to_string())
 }
 
-/// The name for a new cluster's first admin.
+/// Returns the default name for a new cluster's first admin.
 pub fn login_name() -> String {
     let name = env::var("USER").ok().filter(|name| allot_model::check_identifier("user", name).is_ok());
     name.unwrap_or_else(|| "admin".into())
@@ -179,9 +185,14 @@ mod tests {
     }
 
     #[test]
-    fn a_mistake_has_its_line() {
-        let flaw = |text| Connection::parse(text, Path::new("")).err().unwrap().to_string();
-        assert_eq!(flaw("\nserver = []"), "line 2: unknown key `server`; the nearest known key is `servers`");
-        assert!(flaw("servers = [\n'a:1',\n'a:b']").starts_with("line 3: \"a:b\" is not a server's address"));
+    fn an_error_has_its_line_number() {
+        let error = |text| Connection::parse(text, Path::new("")).err().unwrap().to_string();
+        assert_eq!(
+            error("\nserver = []"),
+            "line 2: unknown key `server`; the nearest known key is `servers`"
+        );
+        assert!(
+            error("servers = [\n'a:1',\n'a:b']").starts_with("line 3: \"a:b\" is not a server's address")
+        );
     }
 }

@@ -1,4 +1,4 @@
-//! Reading the files that people write, and writing ours.
+//! Reads the files that users write, with a limit on size, and writes private files.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -8,17 +8,12 @@ use allot_model::file::ParseError;
 use allot_model::limits::FILE_BYTES;
 use anyhow::{Context, Result, anyhow, ensure};
 
-pub fn read(path: &Path, most_bytes: usize) -> Result<Vec<u8>> {
+pub fn read(path: &Path, max_bytes: usize) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     File::open(path)
-        .and_then(|file| file.take(most_bytes as u64 + 1).read_to_end(&mut bytes))
+        .and_then(|file| file.take(max_bytes as u64 + 1).read_to_end(&mut bytes))
         .with_context(|| format!("cannot read {}", path.display()))?;
-    ensure!(
-        bytes.len() <= most_bytes,
-        "{}: larger than the limit of {} KiB",
-        path.display(),
-        most_bytes >> 10
-    );
+    ensure!(bytes.len() <= max_bytes, "{}: larger than the limit of {} KiB", path.display(), max_bytes >> 10);
     Ok(bytes)
 }
 
@@ -26,8 +21,8 @@ pub fn read_text(path: &Path) -> Result<String> {
     read_text_up_to(path, FILE_BYTES)
 }
 
-pub fn read_text_up_to(path: &Path, most_bytes: usize) -> Result<String> {
-    let bytes = read(path, most_bytes)?;
+pub fn read_text_up_to(path: &Path, max_bytes: usize) -> Result<String> {
+    let bytes = read(path, max_bytes)?;
     String::from_utf8(bytes).map_err(|error| {
         let valid = error.as_bytes().iter().take(error.utf8_error().valid_up_to());
         let line = 1 + valid.filter(|byte| **byte == b'\n').count();
@@ -35,18 +30,18 @@ pub fn read_text_up_to(path: &Path, most_bytes: usize) -> Result<String> {
     })
 }
 
-/// Hands `parse` the file's text and the folder from which its relative paths start.
+/// Reads a file, and calls `parse` with its text and the directory from which its relative paths start.
 pub fn load<T>(path: &Path, parse: impl FnOnce(&str, &Path) -> Result<T, ParseError>) -> Result<T> {
     let text = read_text(path)?;
     let file = absolute(path)?;
-    Ok(parse(&text, file.parent().unwrap_or(&file)).map_err(|flaw| flaw.in_file(path.display()))?)
+    Ok(parse(&text, file.parent().unwrap_or(&file)).map_err(|error| error.in_file(path.display()))?)
 }
 
 pub fn absolute(path: &Path) -> Result<PathBuf> {
     std::path::absolute(path).with_context(|| format!("cannot make {path:?} an absolute path"))
 }
 
-/// Replaces the file in one step, with one that only its owner can read.
+/// Replaces the file atomically with one that only its owner can read.
 pub fn write_private(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
     let write = || {
         let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;

@@ -1,4 +1,4 @@
-//! The flags that choose jobs, for `jobs` and `cancel`.
+//! The flags that select jobs, for `allot jobs` and `allot cancel`.
 
 use allot_model::{JobFilter, Progress, QueuePath, SCHEDULE, parse_label};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -7,22 +7,22 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 #[group(id = "filters", multiple = true)]
 #[command(next_help_heading = "Filters")]
 pub struct JobFilters {
-    /// With this name, in which * stands for any text
+    /// Only jobs with this name, in which * matches any text
     #[arg(long)]
     name: Option<String>,
-    /// In this queue, or one below it
+    /// Only jobs in this queue or a queue below it
     #[arg(long, short)]
     queue: Option<QueuePath>,
-    /// Of this user
+    /// Only this user's jobs
     #[arg(long, short)]
     user: Option<String>,
-    /// In any of these states
+    /// Only jobs in any of these states
     #[arg(long = "state", value_name = "STATE", value_delimiter = ',', ignore_case = true, value_parser = state_parser())]
     states: Vec<Progress>,
-    /// The runs of this schedule
+    /// Only jobs that this schedule submitted
     #[arg(long, value_name = "NAME")]
     schedule: Option<String>,
-    /// With this label, as in namespace=etl (repeatable)
+    /// Only jobs with this label, as in namespace=etl (repeatable)
     #[arg(long = "label", short, value_name = "K=V", value_parser = parse_label)]
     labels: Vec<(String, String)>,
 }

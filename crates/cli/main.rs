@@ -1,33 +1,41 @@
-//! The `allot` binary: the commands, and how their results and errors reach people.
+//! The `allot` binary: its commands, and how their results and errors are shown.
 
 mod cli;
 mod commands;
 mod connection;
 mod daemon;
 mod dev;
+mod dev_registry;
 mod files;
 mod job_filters;
 mod job_flags;
-mod ship;
+mod queue_file;
 mod show;
 mod signals;
+mod upload;
 mod watch;
+
+// TEMPORARY: delete this once job_flags.rs imports `crate::upload::Uploader`.
+mod ship {
+    pub use crate::upload::Uploader as Shipper;
+}
 
 use std::process::ExitCode;
 
 use show::PipeClosed;
 
-/// The state's versions are made on one thread and freed on others, which the system's allocator does slowly.
+/// Versions of the replicated state are allocated on one thread and freed on others, which is slow with the
+/// system allocator.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
     match cli::parse().run() {
         Ok(code) => code,
-        // The reader has all that it wants.
+        // The reader, such as `head`, has read all that it wants.
         Err(error) if error.is::<PipeClosed>() => ExitCode::SUCCESS,
         Err(error) => {
-            show::complain(&error);
+            show::print_error(&error);
             ExitCode::FAILURE
         }
     }

@@ -8,16 +8,16 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 /// The code that a shell reports for a process that died writing to a closed pipe.
 pub const PIPE_CLOSED_CODE: u8 = 128 + 13;
 
-/// Catches the signals from the moment that it is made.
+/// Catches the signals from the moment that it is created.
 pub struct StopSignals(Vec<(SignalKind, Signal)>);
 
 impl StopSignals {
-    /// SIGINT and SIGTERM.
+    /// Catches SIGINT and SIGTERM.
     pub fn catch() -> Result<Self> {
         Self::of([SignalKind::interrupt(), SignalKind::terminate()])
     }
 
-    /// SIGHUP too, unless `nohup` has asked for it to be ignored.
+    /// Also catches SIGHUP, unless `nohup` has set it to be ignored.
     pub fn catch_with_hangup() -> Result<Self> {
         let hangup = (!ignores_hangup()).then(SignalKind::hangup);
         Self::of([SignalKind::interrupt(), SignalKind::terminate()].into_iter().chain(hangup))
@@ -28,7 +28,8 @@ impl StopSignals {
         signals.collect::<Result<_>>().map(Self)
     }
 
-    /// Waits for one, and returns the code that a shell reports for a process that died of it.
+    /// Waits for a signal, and returns the exit code that a shell reports for a process which that signal
+    /// killed.
     pub async fn next(&mut self) -> ExitCode {
         let arrivals = self.0.iter_mut().map(|(kind, signal)| {
             Box::pin(async move {

@@ -1,7 +1,7 @@
 //! Keeps real servers busy with simulated agents, and counts the placements.
 
 use std::cell::{Cell, RefCell};
-use std::sync::Arc;
+
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use serde::Serialize;
 use tokio::time::{Instant, sleep};
 
 use crate::percentiles::Percentiles;
-use crate::simulated_agents::{self, Counters};
+use crate::simulated_agents;
 use crate::target::{ProcessUsage, SERVERS, Target};
 
 const SUBMITTERS: usize = 192;
@@ -49,7 +49,7 @@ pub struct ClusterResult {
     server: Option<ProcessUsage>,
 }
 
-struct Submission {
+struct Submitted {
     job: JobId,
     at: Instant,
     took: Duration,
@@ -58,17 +58,11 @@ struct Submission {
 impl ClusterLoad {
     /// Runs the benchmark on an empty cluster, and calls `report_stage` as each stage begins.
     pub async fn run(self, target: &Target<'_>, report_stage: impl Fn(&str)) -> Result<ClusterResult> {
-        let counters = Arc::<Counters>::default();
         let wanted = (self.workload.room() as f64 * self.load) as u64;
         target.client.apply_queues(&self.workload.queue_file(), false).await?;
-        let mut agents = simulated_agents::start(
-            target,
-            self.workload.nodes,
-            self.agents_per_connection,
-            self.mean_run,
-            &counters,
-        )
-        .await?;
+        let nodes = self.workload.nodes;
+        let (mut agents, counters) =
+            simulated_agents::start(target, nodes, self.agents_per_connection, self.mean_run).await?;
         report_stage("The nodes have joined");
 
         let workload = RefCell::new(self.workload);
@@ -86,7 +80,7 @@ impl ClusterLoad {
                 tasks.set(tasks.get() + spec.task_count());
                 drop(guard);
                 let job = target.client.submit_for(Some(&owner), &spec).await?.id;
-                sent.borrow_mut().push(Submission { job, at, took: at.elapsed() });
+                sent.borrow_mut().push(Submitted { job, at, took: at.elapsed() });
             }
         };
         let measure = async {
@@ -106,7 +100,7 @@ impl ClusterLoad {
             let starts = counters.first_starts.lock();
             let recent = || sent.iter().filter(|job| job.at >= began);
             let wait =
-                |job: &Submission| starts.get(&job.job).map_or(job.at.elapsed(), |start| *start - job.at);
+                |job: &Submitted| starts.get(&job.job).map_or(job.at.elapsed(), |start| *start - job.at);
             Ok(ClusterResult {
                 placements_per_s: placements as f64 / seconds,
                 offered_per_s: wanted as f64 / self.mean_run.as_secs_f64(),

@@ -35,11 +35,8 @@ pub async fn measure_failover(target: &Target<'_>, kills: u32) -> Result<Failove
         };
         starts.push(target.time_to_start(killed_at, submit).await?);
     }
-    Ok(FailoverResult {
-        kills,
-        next_submission: Percentiles::of(submissions),
-        next_start: Percentiles::of(starts),
-    })
+    let [next_submission, next_start] = [submissions, starts].map(Percentiles::of);
+    Ok(FailoverResult { kills, next_submission, next_start })
 }
 
 async fn leader_once_all_have_caught_up(target: &Target<'_>) -> Result<String> {

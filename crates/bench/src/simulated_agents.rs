@@ -46,8 +46,8 @@ pub async fn start(
     nodes: u32,
     per_connection: u32,
     mean_run: Duration,
-    counters: &Arc<Counters>,
-) -> Result<JoinSet<Result<()>>> {
+) -> Result<(JoinSet<Result<()>>, Arc<Counters>)> {
+    let counters = Arc::<Counters>::default();
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
     let connect = |url: &str| {
@@ -58,33 +58,27 @@ pub async fn start(
         (0..nodes.div_ceil(per_connection)).map(|_| target.client.servers().map(connect).collect());
     let channels = channels.collect::<Result<Vec<Arc<[_]>>>>()?;
     let join = async |number: u32| {
-        let server_index = (number / per_connection) as usize;
+        let next_server = (number / per_connection) as usize;
         let authorization = format!("Bearer {}", target.token).parse()?;
         let mut dialer =
-            Dialer { servers: channels[server_index].clone(), server_index, authorization, number };
+            Dialer { servers: channels[next_server].clone(), next_server, authorization, number };
         let connection = dialer.dial().await?;
         let counters = counters.clone();
-        anyhow::Ok(Agent {
-            dialer,
-            connection,
-            mean_run,
-            attempts: BTreeMap::new(),
-            due: BTreeSet::new(),
-            log_index: 0,
-            counters,
-        })
+        let attempts = BTreeMap::new();
+        let due = BTreeSet::new();
+        anyhow::Ok(Agent { dialer, connection, mean_run, attempts, due, log_index: 0, counters })
     };
     let mut agents = JoinSet::new();
     let mut joining = stream::iter(0..nodes).map(join).buffered(JOINING_AT_ONCE);
     while let Some(agent) = joining.next().await {
         agents.spawn(agent?.run());
     }
-    Ok(agents)
+    Ok((agents, counters.clone()))
 }
 
 struct Dialer {
     servers: Arc<[Channel]>,
-    server_index: usize,
+    next_server: usize,
     authorization: AsciiMetadataValue,
     number: u32,
 }
@@ -100,8 +94,8 @@ impl Dialer {
     async fn dial(&mut self) -> Result<AgentStream> {
         let deadline = Instant::now() + DIAL_FOR;
         loop {
-            self.server_index += 1;
-            match self.open(self.servers[self.server_index % self.servers.len()].clone()).await {
+            self.next_server += 1;
+            match self.open(self.servers[self.next_server % self.servers.len()].clone()).await {
                 Err(_) if Instant::now() < deadline => sleep(REDIAL_AFTER.mul_f64(rand::random())).await,
                 outcome => return outcome,
             }

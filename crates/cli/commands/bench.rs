@@ -10,15 +10,16 @@ use clap::value_parser;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::dev::{Cluster, Shape};
+use crate::dev::{Cluster, ClusterOptions};
 use crate::show::{self, Format, note, say};
 use crate::signals::StopSignals;
 
 const CORES: u64 = 8;
 
-/// Measure Allot on this machine
+/// Benchmark Allot on this machine
 ///
-/// It needs no cluster. All but `core` start three real servers on loopback, which sync to the disk under TMPDIR.
+/// No existing cluster is needed. Every benchmark except `core` starts three real servers on loopback, which
+/// sync their data to the disk under TMPDIR.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot bench tasks
@@ -26,13 +27,11 @@ const CORES: u64 = 8;
 pub struct Bench {
     #[command(subcommand)]
     kind: Kind,
-    #[command(flatten)]
-    format: Format,
 }
 
 #[derive(clap::Subcommand)]
 enum Kind {
-    /// The state and the policy alone, on one thread
+    /// Measure the state machine and the scheduling policy alone, on one thread
     ///
     /// The nodes are kept 90% full, and tasks end at random. A placement counts when it is applied.
     #[command(after_help = "Example:\n  allot bench core --nodes 1000 --queues 100")]
@@ -43,10 +42,10 @@ enum Kind {
         #[arg(long, value_name = "TIME", default_value = "10s", value_parser = parse_duration)]
         duration: Duration,
     },
-    /// Real servers, and simulated agents on real streams
+    /// Measure real servers with simulated agents, connected by real streams
     ///
-    /// A placement counts when its agent has heard of it, and then that its exit is committed. The rate cannot pass
-    /// `offered_per_s`; a shorter --task-time raises that.
+    /// A placement counts once its agent has received it and its exit has been committed. The rate cannot
+    /// exceed `offered_per_s`; a shorter --task-time raises that limit.
     #[command(after_help = "Examples:
   allot bench cluster --nodes 1000 --queues 100 --duration 20s
   allot bench cluster --load 0 --sharing 1           # what idle nodes cost
@@ -54,7 +53,7 @@ enum Kind {
     Cluster {
         #[command(flatten)]
         size: Size,
-        /// The tasks that are kept live, in percent of what would fill the nodes
+        /// How many tasks to keep live, as a percentage of the number that would fill the nodes
         #[arg(long, value_name = "PERCENT", default_value_t = 90, value_parser = value_parser!(u32).range(..=10_000))]
         load: u32,
         /// How long a task runs, on average
@@ -63,43 +62,43 @@ enum Kind {
         /// How long to measure
         #[arg(long, value_name = "TIME", default_value = "20s", value_parser = parse_duration)]
         duration: Duration,
-        /// How many agents' streams share a connection; a real agent has its own
+        /// How many simulated agents share one connection; a real agent has a connection to itself
         #[arg(long, value_name = "N", default_value_t = 100, value_parser = value_parser!(u32).range(1..=limits::CALLS_PER_CONNECTION.into()))]
         sharing: u32,
         /// A new directory in which to keep the cluster [default: a temporary one]
         #[arg(long)]
         dir: Option<PathBuf>,
     },
-    /// Runs of /bin/true on a real agent, and then what the idle cluster costs
+    /// Measure runs of /bin/true on a real agent, and then the CPU and memory of the idle cluster
     #[command(after_help = "Example:\n  allot bench tasks --count 1000")]
     Tasks {
-        /// How many runs
+        /// How many tasks to run
         #[arg(long, value_name = "N", default_value_t = 5000, value_parser = value_parser!(u32).range(1..=limits::TASKS_PER_JOB.into()))]
         count: u32,
-        /// How many at once
+        /// How many tasks run at once
         #[arg(long, value_name = "N", default_value_t = CORES, value_parser = value_parser!(u64).range(1..=1024))]
         slots: u64,
-        /// How long to watch the idle cluster
+        /// How long to measure the idle cluster
         #[arg(long, value_name = "TIME", default_value = "5s", value_parser = parse_duration)]
         idle: Duration,
     },
-    /// The time from a submission to its process, and then submissions a second
+    /// Measure the latency from a submission to its process, and then submissions per second
     #[command(after_help = "Example:\n  allot bench submit --count 2000 --clients 8")]
     Submit {
-        /// How many starts to time by the API, and as many by the command line
+        /// How many starts to time through the API, and again through the command line
         #[arg(long, value_name = "N", default_value_t = 101, value_parser = value_parser!(u32).range(1..=10_000))]
         starts: u32,
         /// How many jobs to submit
         #[arg(long, value_name = "N", default_value_t = 50_000, value_parser = value_parser!(u32).range(1..=limits::JOBS_PER_USER as i64))]
         count: u32,
-        /// How many submissions are under way at once
+        /// How many submissions are in flight at once
         #[arg(long, value_name = "N", default_value_t = 600, value_parser = value_parser!(u32).range(1..=4096))]
         clients: u32,
     },
-    /// The time from the leader's death to the next submission, and to the next process
+    /// Measure the time from killing the leader to the next submission, and to the next process
     #[command(after_help = "Example:\n  allot bench failover --kills 20")]
     Failover {
-        /// How often to kill the leader
+        /// How many times to kill the leader
         #[arg(long, value_name = "N", default_value_t = 7, value_parser = value_parser!(u32).range(1..=1000))]
         kills: u32,
     },
@@ -125,8 +124,7 @@ impl Size {
 }
 
 impl Bench {
-    pub async fn run(self) -> Result<ExitCode> {
-        let format = self.format;
+    pub async fn run(self, format: Format) -> Result<ExitCode> {
         match self.kind {
             Kind::Core { size, duration } => {
                 print(measure_core(size.workload(), duration)?, format).map(|()| ExitCode::SUCCESS)
@@ -140,43 +138,38 @@ impl Bench {
                     mean_run: task_time,
                     duration,
                 };
-                on_a_cluster(dir, None, async |target| {
-                    print(load.run(target, |stage| note!("{stage}")).await?, format)
-                })
-                .await
+                on_cluster(dir, None, format, async |target| load.run(target, |stage| note!("{stage}")).await)
+                    .await
             }
             Kind::Tasks { count, slots, idle } => {
-                on_a_cluster(None, Some(slots), async |target| {
-                    print(measure_tasks(target, count, idle).await?, format)
-                })
-                .await
+                on_cluster(None, Some(slots), format, async |target| measure_tasks(target, count, idle).await)
+                    .await
             }
             Kind::Submit { starts, count, clients } => {
-                let measure = async |target: &Target| {
-                    print(measure_submit(target, starts, count, clients, CORES).await?, format)
-                };
-                on_a_cluster(None, Some(CORES), measure).await
+                let measure =
+                    async |target: &Target| measure_submit(target, starts, count, clients, CORES).await;
+                on_cluster(None, Some(CORES), format, measure).await
             }
             Kind::Failover { kills } => {
-                on_a_cluster(None, Some(CORES), async |target| {
-                    print(measure_failover(target, kills).await?, format)
-                })
-                .await
+                on_cluster(None, Some(CORES), format, async |target| measure_failover(target, kills).await)
+                    .await
             }
         }
     }
 }
 
-async fn on_a_cluster(
+/// Runs a benchmark on a new development cluster, and prints its result.
+async fn on_cluster<T: Serialize>(
     dir: Option<PathBuf>,
     cores: Option<u64>,
-    measure: impl AsyncFnOnce(&Target) -> Result<()>,
+    format: Format,
+    measure: impl AsyncFnOnce(&Target) -> Result<T>,
 ) -> Result<ExitCode> {
     let mut signals = StopSignals::catch_with_hangup()?;
-    let mut cluster = Cluster::plan(dir.as_deref(), &Shape::for_a_benchmark(cores))?;
+    let mut cluster = Cluster::open(dir.as_deref(), &ClusterOptions::for_a_benchmark(cores))?;
     let work = async {
-        let client = cluster.start_unannounced(None).await?;
-        measure(&Target { client, token: cluster.token(), dir: cluster.dir() }).await
+        let client = cluster.start_unregistered(None).await?;
+        print(measure(&Target { client, token: cluster.token(), dir: cluster.dir() }).await?, format)
     };
     let outcome = tokio::select! {
         outcome = work => outcome.map(|()| ExitCode::SUCCESS),
@@ -189,7 +182,7 @@ fn print(result: impl Serialize, format: Format) -> Result<()> {
     if format.json { show::json(&result) } else { print_figures("", &serde_json::to_value(result)?) }
 }
 
-/// A line for each, named as in the JSON, and the rates first.
+/// Prints a line for each figure, under its name in the JSON. Rates come first.
 fn print_figures(name: &str, value: &Value) -> Result<()> {
     match value {
         Value::Object(parts) => {

@@ -7,9 +7,8 @@ use anyhow::{Context, Result};
 use serde_json::json;
 
 use crate::connection::connect;
-use crate::ship::Shipper;
-use crate::show::Column::{Left, Right};
-use crate::show::{self, Cell, Column, Format, Listing, Row, ago, note, say, size};
+use crate::show::{self, Cell, Format, Listing, Row, ago, left, note, optional, right, say, size};
+use crate::upload::Uploader;
 
 /// List, add and remove files in the cluster's cache
 #[derive(clap::Args)]
@@ -19,63 +18,61 @@ use crate::show::{self, Cell, Column, Format, Listing, Row, ago, note, say, size
 pub struct Cache {
     #[command(subcommand)]
     action: Action,
-    #[command(flatten)]
-    format: Format,
 }
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// List blobs: all of them for an admin, else your own and the public ones
+    /// List blobs: all of them for an admin, otherwise your own and the public ones
     #[command(
         visible_alias = "list",
         after_help = "Example:\n  allot cache ls --json | jq 'map(.size) | add'"
     )]
     Ls,
-    /// Upload files, keep them until they are removed, and print their checksums
+    /// Upload files, pin them until they are removed, and print their checksums
     #[command(after_help = "Examples:
   allot cache put model.bin
   allot cache put --public jdk.tar.gz     # anyone may then write --archive sha256:HEX#jdk")]
     Put {
-        /// A file, or a folder, which becomes an archive
+        /// A file, or a directory to upload as an archive
         #[arg(value_name = "PATH", required = true)]
         paths: Vec<PathBuf>,
-        /// Let every user read and use them
+        /// Let every user read and use these files
         #[arg(long)]
         public: bool,
     },
-    /// Give up your right to blobs. An admin removes them for everyone
+    /// Remove your access to blobs; for an admin, remove the blobs for everyone
     #[command(
         visible_alias = "remove",
         after_help = "Example:\n  allot cache rm $(sha256sum < model.bin | cut -c -64)"
     )]
     Rm {
-        /// As `allot cache ls` or `put` shows it
+        /// A checksum, as `allot cache ls` or `allot cache put` shows it
         #[arg(value_name = "SHA256", required = true)]
         digests: Vec<Digest>,
     },
 }
 
 impl Cache {
-    pub async fn run(self) -> Result<ExitCode> {
+    pub async fn run(self, format: Format) -> Result<ExitCode> {
         let client = connect()?;
         match self.action {
-            Action::Ls => Listing::print_pages(client.blobs(), self.format, "no blobs").await?,
-            Action::Put { paths, public } => put(&client, &paths, public, self.format).await?,
-            Action::Rm { digests } => return remove(&client, &digests, self.format).await,
+            Action::Ls => Listing::print_pages(client.blobs(), format, "no blobs").await?,
+            Action::Put { paths, public } => put(&client, &paths, public, format).await?,
+            Action::Rm { digests } => return remove(&client, &digests, format).await,
         }
         Ok(ExitCode::SUCCESS)
     }
 }
 
 async fn put(client: &Client, paths: &[PathBuf], public: bool, format: Format) -> Result<()> {
-    let mut shipper = Shipper::default();
-    let digests: Vec<_> = paths.iter().map(|path| Ok(shipper.add(path, false)?.0)).collect::<Result<_>>()?;
-    shipper.upload_missing(client, digests.iter().copied().collect()).await?;
+    let mut uploader = Uploader::default();
+    let digests: Vec<_> = paths.iter().map(|path| Ok(uploader.add(path, false)?.0)).collect::<Result<_>>()?;
+    uploader.upload_missing(client, digests.iter().copied().collect()).await?;
     for (path, &digest) in paths.iter().zip(&digests) {
         let pinned = match client.pin_blob(digest, public).await {
-            // To be able to use a blob is not enough: only one who has sent its bytes may pin it.
+            // Permission to use a blob is not enough. Only a user who has uploaded its bytes may pin it.
             Err(Error::Refused { code: Code::PermissionDenied, .. }) => {
-                shipper.upload(client, &[digest]).await?;
+                uploader.upload(client, &[digest]).await?;
                 client.pin_blob(digest, public).await
             }
             other => other,
@@ -90,7 +87,6 @@ async fn put(client: &Client, paths: &[PathBuf], public: bool, format: Format) -
     digests.iter().try_for_each(|digest| say!("{}{digest}", Digest::PREFIX))
 }
 
-/// One refusal does not spare the rest.
 async fn remove(client: &Client, digests: &[Digest], format: Format) -> Result<ExitCode> {
     let mut removed = Vec::new();
     let mut code = ExitCode::SUCCESS;
@@ -98,13 +94,9 @@ async fn remove(client: &Client, digests: &[Digest], format: Format) -> Result<E
         if removed.contains(digest) {
             continue;
         }
-        match client.remove_blob(*digest).await {
-            Ok(()) => removed.push(*digest),
-            Err(error @ Error::Refused { .. }) => {
-                show::complain(&error.into());
-                code = ExitCode::FAILURE;
-            }
-            Err(error) => return Err(error.into()),
+        match show::unless_refused(client.remove_blob(*digest).await)? {
+            Some(()) => removed.push(*digest),
+            None => code = ExitCode::FAILURE,
         }
     }
     if format.json {
@@ -116,17 +108,15 @@ async fn remove(client: &Client, digests: &[Digest], format: Format) -> Result<E
 }
 
 impl Row for BlobView {
-    const COLUMNS: &[Column] =
-        &[Left("SHA256"), Right("SIZE"), Right("REFS"), Left("KEPT"), Right("USED"), Left("LABEL")];
-
     fn cells(&self) -> Vec<Cell> {
+        let kept = if self.public { Some("public") } else { self.pinned.then_some("pinned") };
         vec![
-            Cell::new(self.sha256),
-            Cell::new(size(self.size)),
-            Cell::new(self.references),
-            Cell::optional(if self.public { Some("public") } else { self.pinned.then_some("pinned") }),
-            Cell::new(ago(self.used_at)),
-            Cell::optional(self.label.as_ref()),
+            left("SHA256", self.sha256),
+            right("SIZE", size(self.size)),
+            right("REFS", self.references),
+            left("KEPT", optional(kept)),
+            right("USED", ago(self.used_at)),
+            left("LABEL", optional(self.label.as_ref())),
         ]
     }
 }

@@ -2,7 +2,7 @@ use std::io::{IsTerminal, stderr, stdin};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use allot_api::{Client, Error};
+use allot_api::Client;
 use allot_model::{JobChange, JobFilter, JobRef, JobView, Progress, TaskChoice, parse_duration};
 use anyhow::{Result, bail, ensure};
 use serde_json::json;
@@ -16,7 +16,8 @@ const SHOWN_BEFORE_ASKING: usize = 20;
 
 /// Cancel jobs or tasks: they get SIGTERM, and SIGKILL after a grace period
 ///
-/// Filters choose among the live jobs that you may cancel. On a terminal, it asks before it cancels several that way.
+/// Filters select among the unfinished jobs that you may cancel. On a terminal, you are asked to confirm if
+/// they select more than one.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot cancel 12 13
@@ -24,31 +25,29 @@ const SHOWN_BEFORE_ASKING: usize = 20;
   allot cancel sweep --task 3,10-19
   allot cancel --name 'train-*' --state waiting")]
 pub struct Cancel {
-    /// Ids or keys
+    /// Job ids or keys
     #[arg(value_name = "JOB", required_unless_present = "filters", conflicts_with = "filters")]
     jobs: Vec<JobRef>,
-    /// Only these tasks of one job, such as 3, 3-5,9 or GROUP.3 (repeatable)
+    /// Cancel only these tasks of one job, such as 3, 3-5,9 or GROUP.3 (repeatable)
     #[arg(long = "task", short, value_name = "N", conflicts_with = "filters")]
     tasks: Vec<TaskChoice>,
-    /// From SIGTERM to SIGKILL [default: the job's own]
+    /// The time between SIGTERM and SIGKILL [default: the job's grace period]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     grace: Option<Duration>,
-    /// Do not ask
+    /// Do not ask for confirmation
     #[arg(long, short)]
     yes: bool,
-    #[command(flatten)]
-    format: Format,
     #[command(flatten)]
     filters: JobFilters,
 }
 
 impl Cancel {
-    pub async fn run(self) -> Result<ExitCode> {
+    pub async fn run(self, format: Format) -> Result<ExitCode> {
         let client = connect()?;
         if !self.tasks.is_empty() {
             let [job] = &self.jobs[..] else { bail!("--task takes one job") };
             let change = JobChange::CancelTasks { tasks: self.tasks, grace: self.grace };
-            return changes::make(&client, job, change, self.format).await.map(|_| ExitCode::SUCCESS);
+            return changes::change_job(&client, job, change, format).await.map(|_| ExitCode::SUCCESS);
         }
         let matched = if self.jobs.is_empty() {
             choose(&client, self.filters.into(), self.yes).await?
@@ -60,28 +59,23 @@ impl Cancel {
         let mut results = Vec::new();
         let mut code = ExitCode::SUCCESS;
         for (job, detail) in self.jobs.into_iter().map(|job| (job, String::new())).chain(matched) {
-            match client.cancel(&job, self.grace).await {
-                Ok(job) if self.format.json => {
+            match show::unless_refused(client.cancel(&job, self.grace).await)? {
+                Some(job) if format.json => {
                     results.push(json!({ "id": job.id, "already_finished": job.already_finished }));
                 }
-                Ok(job) if job.already_finished => note!("job {} had already finished", job.id),
-                Ok(job) => note!("cancelled job {}{detail}", job.id),
-                // Like `kill`, it goes on to the others.
-                Err(error @ Error::Refused { .. }) => {
-                    show::complain(&error.into());
-                    code = ExitCode::FAILURE;
-                }
-                Err(error) => return Err(error.into()),
+                Some(job) if job.already_finished => note!("job {} had already finished", job.id),
+                Some(job) => note!("cancelled job {}{detail}", job.id),
+                None => code = ExitCode::FAILURE,
             }
         }
-        if self.format.json {
+        if format.json {
             show::json(&results)?;
         }
         Ok(code)
     }
 }
 
-async fn choose(client: &Client, mut filter: JobFilter, is_sure: bool) -> Result<Vec<JobView>> {
+async fn choose(client: &Client, mut filter: JobFilter, is_confirmed: bool) -> Result<Vec<JobView>> {
     ensure!(
         !filter.states.iter().any(|state| state.is_finished()),
         "only waiting and running jobs can be cancelled"
@@ -92,14 +86,13 @@ async fn choose(client: &Client, mut filter: JobFilter, is_sure: bool) -> Result
     let mut jobs = client.managed_jobs(filter).all().await?;
     if jobs.is_empty() {
         note!("no live job that you may cancel passes those filters");
-    } else if jobs.len() > 1 && !is_sure && stdin().is_terminal() && stderr().is_terminal() {
-        let table =
-            Table::new(JobView::COLUMNS).render(jobs.iter().take(SHOWN_BEFORE_ASKING).map(Row::cells));
+    } else if jobs.len() > 1 && !is_confirmed && stdin().is_terminal() && stderr().is_terminal() {
+        let table = Table::default().render(jobs.iter().take(SHOWN_BEFORE_ASKING).map(Row::cells));
         show::write_note(format!("{table}Cancel {}? [y/N] ", plural(jobs.len() as u64, "job")).as_bytes());
         let answer = stdin().lines().next().transpose()?.unwrap_or_default();
         ensure!(["y", "yes"].contains(&&*answer.trim().to_lowercase()), "nothing was cancelled");
     }
-    // Newest first, or the end of one could start another that waits for it.
+    // Cancel the newest first. Otherwise the end of one job could start a later job that depends on it.
     jobs.reverse();
     Ok(jobs)
 }

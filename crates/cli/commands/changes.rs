@@ -14,82 +14,81 @@ use crate::connection::connect;
 use crate::job_flags::parse_count;
 use crate::show::{self, Format, note, printable};
 
-/// Run a job's failed tasks again, and revive the jobs that waited for it
+/// Run a job's failed tasks again, and revive the jobs that depended on it
 ///
-/// What succeeded is kept. In a job that was cancelled or reached its max_failures, all the rest runs.
+/// Tasks that succeeded are kept. If the job was cancelled or reached its max_failures, all its other tasks
+/// run.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot retry sweep --wait
   allot retry 12 --task 3,7 --memory 8Gi")]
 pub struct Retry {
-    /// An id or a key
+    /// A job id or key
     job: JobRef,
-    /// Only these, such as 3, 3-5,9 or GROUP.3; a cancelled one runs again too (repeatable)
+    /// Retry only these tasks, even if they were cancelled, such as 3, 3-5,9 or GROUP.3 (repeatable)
     #[arg(long = "task", short, value_name = "N")]
     tasks: Vec<TaskChoice>,
-    /// For each task of their groups from now on
+    /// A new memory request for every task in the retried tasks' groups
     #[arg(long, value_name = "SIZE", value_parser = |text: &str| parse_amount(&Resource::Memory, text))]
     memory: Option<u64>,
-    /// The same
+    /// A new time limit for every task in the retried tasks' groups
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     time_limit: Option<Duration>,
-    /// Then do as `allot wait` does
+    /// Then wait for the job, as `allot wait` does
     #[arg(long)]
     wait: bool,
-    #[command(flatten)]
-    format: Format,
 }
 
-/// Change a live job
+/// Change a job that has not finished
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot update 12 --priority 10 --time-limit 4h
   allot update etl --group load --count 200")]
 pub struct Update {
-    /// An id or a key
+    /// A job id or key
     job: JobRef,
-    /// Higher goes first within the queue
+    /// The job's priority; a higher one goes first within the queue
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     priority: Option<i32>,
-    /// Move it there, while none of its tasks runs
+    /// Move the job to this queue, which is possible only while none of its tasks is running
     #[arg(long, short)]
     queue: Option<QueuePath>,
-    /// For each attempt, running ones too, from its start
+    /// The time limit of each attempt, counted from its start; it also applies to running attempts
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     time_limit: Option<Duration>,
-    /// How many tasks; no fewer than have started
+    /// The number of tasks, which cannot be less than the number that have started
     #[arg(long, short = 'n', value_name = "N", value_parser = parse_count)]
     count: Option<u32>,
-    /// The group whose count or time limit it is
+    /// The group that --count and --time-limit apply to
     #[arg(long)]
     group: Option<String>,
-    #[command(flatten)]
-    format: Format,
 }
 
 #[derive(clap::Args)]
 pub struct Hold {
-    /// Ids or keys
+    /// Job ids or keys
     #[arg(required = true, value_name = "JOB")]
     jobs: Vec<JobRef>,
-    #[command(flatten)]
-    format: Format,
 }
 
-pub(super) async fn make(
+pub async fn change_job(
     client: &Client,
     job: &JobRef,
     change: JobChange,
     format: Format,
 ) -> Result<JobChanged> {
-    let changed = tell(client, job, change).await?;
+    let changed = change_and_describe(client, job, change).await?;
     if format.json {
         show::json(&changed)?;
     }
     Ok(changed)
 }
 
-async fn tell(client: &Client, job: &JobRef, change: JobChange) -> Result<JobChanged> {
+async fn change_and_describe(
+    client: &Client,
+    job: &JobRef,
+    change: JobChange,
+) -> allot_api::Result<JobChanged> {
     let changed = client.change_job(job, change.clone()).await?;
     note!("{}", printable(&change.describe(changed.job.id, changed.job.tasks)));
     changed.job.revived.iter().for_each(|job| note!("job {job} had given up, and waits again"));
@@ -98,41 +97,36 @@ async fn tell(client: &Client, job: &JobRef, change: JobChange) -> Result<JobCha
 }
 
 impl Retry {
-    pub async fn run(self) -> Result<ExitCode> {
+    pub async fn run(self, format: Format) -> Result<ExitCode> {
         let client = connect()?;
         let change = JobChange::Retry { tasks: self.tasks, memory: self.memory, time_limit: self.time_limit };
-        let changed = make(&client, &self.job, change, self.format).await?;
-        if self.wait {
-            wait_for(&client, &[changed.id.into()], Format { json: false }).await
-        } else {
-            Ok(ExitCode::SUCCESS)
+        let changed = change_job(&client, &self.job, change, format).await?;
+        if !self.wait {
+            return Ok(ExitCode::SUCCESS);
         }
+        wait_for(&client, &[changed.id.into()], Format { json: false }).await
     }
 }
 
 impl Update {
-    pub async fn run(self) -> Result<()> {
-        let Self { job, priority, queue, time_limit, count, group, format } = self;
+    pub async fn run(self, format: Format) -> Result<()> {
+        let Self { job, priority, queue, time_limit, count, group } = self;
         let change =
             JobChange::Update(JobUpdate { priority, queue, time_limit, count, group: group.map(Into::into) });
-        make(&connect()?, &job, change, format).await.map(drop)
+        change_job(&connect()?, &job, change, format).await.map(drop)
     }
 }
 
 impl Hold {
-    pub async fn run(self, is_held: bool) -> Result<ExitCode> {
+    pub async fn run(self, is_held: bool, format: Format) -> Result<ExitCode> {
         let client = connect()?;
         let mut results = Vec::new();
         for job in &self.jobs {
-            match tell(&client, job, JobChange::Hold(is_held)).await {
-                Ok(changed) => results.push(changed),
-                Err(error) if matches!(error.downcast_ref(), Some(allot_api::Error::Refused { .. })) => {
-                    show::complain(&error)
-                }
-                Err(error) => return Err(error),
-            }
+            results.extend(show::unless_refused(
+                change_and_describe(&client, job, JobChange::Hold(is_held)).await,
+            )?);
         }
-        if self.format.json {
+        if format.json {
             show::json(&results)?;
         }
         Ok(u8::from(results.len() < self.jobs.len()).into())

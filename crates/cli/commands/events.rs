@@ -1,34 +1,33 @@
+use std::fmt::Display;
+
 use allot_api::{Code, Error};
 use allot_model::{EventView, JobRef};
 use anyhow::Result;
 
 use crate::connection::connect;
-use crate::show::Column::Left;
-use crate::show::{self, Cell, Column, Format, Listing, Row, Table};
+use crate::show::{self, Cell, Format, Listing, Row, Table, left, say};
 
-/// Show what has happened lately
+/// Show the cluster's recent events
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot events
   allot events --job nightly -f
   allot events -f --json | jq 'select(.kind == \"node_lost\")'")]
 pub struct Events {
-    /// Only this job's events: an id or a key
+    /// Only the events of the job with this id or key
     #[arg(long)]
     job: Option<JobRef>,
-    /// How many of the newest to show
+    /// How many of the newest events to show
     #[arg(long, short = 'n', value_name = "N", default_value_t = 2000)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=2000))]
     limit: u32,
-    /// Go on printing new ones; with --json, an object on each line
+    /// Keep printing new events; with --json, print one object per line
     #[arg(long, short)]
     follow: bool,
-    #[command(flatten)]
-    format: Format,
 }
 
 impl Events {
-    pub async fn run(self) -> Result<()> {
+    pub async fn run(self, format: Format) -> Result<()> {
         let client = connect()?;
         let job = match &self.job {
             Some(job) => Some(client.job(job).await?.id),
@@ -36,23 +35,22 @@ impl Events {
         };
         let mut page = client.recent_events(job, self.limit).await?;
         if !self.follow {
-            return Listing::print(&page.events, self.format, "no recent events");
+            return Listing::print(&page.events, format, "no recent events");
         }
-        let mut table = Table::new(EventView::COLUMNS);
+        let mut table = Table::default();
+        if page.events.is_empty() && !format.json {
+            show::write_stdout(table.render_heading(&cells("", "", "")).as_bytes())?;
+        }
         loop {
-            let text: String = if self.format.json {
-                page.events
-                    .iter()
-                    .map(|event| Ok(serde_json::to_string(event)? + "\n"))
-                    .collect::<Result<_>>()?
+            if format.json {
+                page.events.iter().try_for_each(|event| say!("{}", serde_json::to_string(event)?))?;
             } else {
-                table.render(page.events.iter().map(Row::cells))
-            };
-            show::write_stdout(text.as_bytes())?;
+                show::write_stdout(table.render(page.events.iter().map(Row::cells)).as_bytes())?;
+            }
             let seen = page.cursor;
             page = match client.events_after(job, seen).await {
                 Err(Error::Refused { code: Code::OutOfRange, .. }) => {
-                    show::warn(&["some events may have been missed: the server no longer has them".into()]);
+                    show::warn(["some events may have been missed: the server no longer has them"]);
                     let mut page = client.recent_events(job, 0).await?;
                     page.events.retain(|event| event.cursor > seen);
                     page
@@ -64,9 +62,11 @@ impl Events {
 }
 
 impl Row for EventView {
-    const COLUMNS: &[Column] = &[Left("TIME"), Left("KIND"), Left("WHAT HAPPENED")];
-
     fn cells(&self) -> Vec<Cell> {
-        vec![Cell::new(self.time), Cell::new(&self.kind), Cell::new(&self.message)]
+        cells(self.time, &self.kind, &self.message)
     }
+}
+
+fn cells(time: impl Display, kind: &str, message: &str) -> Vec<Cell> {
+    vec![left("TIME", time), left("KIND", kind), left("WHAT HAPPENED", message)]
 }

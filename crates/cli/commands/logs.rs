@@ -6,13 +6,13 @@ use anyhow::{Context, Result, bail};
 
 use crate::connection::connect;
 use crate::show::{Format, note};
-use crate::watch::{INCOMPLETE_CODE, Layout, Meter, Printer, print_logs};
+use crate::watch::{INCOMPLETE_CODE, Layout, Printer, ProgressMeter, print_logs};
 
 /// Print a job's output
 ///
-/// One task's output is printed as it is, and many tasks' with a label on each line, in order of index. Standard
-/// output goes to standard output, and standard error to standard error. Retries follow the first attempt.
-/// The exit code is 125 if some output could not be had.
+/// The output of one task is printed unchanged. The output of several is printed in order of index, with a
+/// label on each line. Tasks' standard output goes to standard output, and their standard error to standard
+/// error. Retries are printed after the first attempt. The exit code is 125 if some output was unavailable.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot logs 12
@@ -21,7 +21,7 @@ use crate::watch::{INCOMPLETE_CODE, Layout, Meter, Printer, print_logs};
   allot logs sweep --failed --stderr --tail 20
   allot logs etl --task executor.0")]
 pub struct Logs {
-    /// An id or a key
+    /// A job id or key
     job: JobRef,
     /// Only these tasks, such as 3, 3-5,9 or GROUP.3
     #[arg(long, short, value_name = "N")]
@@ -29,27 +29,25 @@ pub struct Logs {
     /// Only this group's tasks
     #[arg(long, short)]
     group: Option<String>,
-    /// Only the tasks that have failed, and of each its last attempt
+    /// Only the last attempt of each task that has failed
     #[arg(long, conflicts_with_all = ["follow", "task"])]
     failed: bool,
-    /// Only this attempt of each task, from 1
+    /// Only this attempt of each task; the first is 1
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     attempt: Option<u32>,
-    /// Only standard error, which then goes to standard output
+    /// Print only standard error, and print it to standard output
     #[arg(long)]
     stderr: bool,
-    /// Only the last lines of each stream of each task's latest attempt
+    /// Only the last N lines of each stream of each task's latest attempt
     #[arg(long, short = 'n', value_name = "N")]
     tail: Option<u32>,
-    /// Go on printing until the job ends
+    /// Keep printing until the job ends
     #[arg(long, short)]
     follow: bool,
-    #[command(flatten)]
-    format: Format,
 }
 
 impl Logs {
-    pub async fn run(self) -> Result<ExitCode> {
+    pub async fn run(self, format: Format) -> Result<ExitCode> {
         let client = connect()?;
         let job = client.job(&self.job).await?;
         let tasks = self.choose(&client, &job).await?;
@@ -57,17 +55,17 @@ impl Logs {
             note!("no task of job {} has started", job.id);
         }
         let count = match &tasks {
-            // Which one failed is part of the answer.
+            // With --failed, even a single task is labelled, because the user wants to know which one failed.
             LogTasks::These(tasks) if !self.failed => tasks.len() as u32,
             LogTasks::Group(at) => job.groups[*at as usize].tasks.total(),
             _ => job.tasks.total(),
         };
         let attempts =
             self.attempt.map_or(if self.failed { Attempts::Latest } else { Attempts::All }, Attempts::Only);
-        let printer = Printer::new(&job, Layout::of(count, self.format)).with_only_errors(self.stderr);
+        let printer = Printer::new(&job, Layout::of(count, format)).with_only_errors(self.stderr);
         let mut reader = client
             .logs(job, LogOptions { follow: self.follow, tasks, attempts, tail: self.tail, attached: false });
-        let meter = Meter::new(&client, 0);
+        let meter = ProgressMeter::new(&client, 0);
         let has_any = print_logs(&mut reader, printer, |job| meter.update(job)).await?;
         if let Some(number) = self.attempt.filter(|_| !has_any) {
             bail!("no such task has had an attempt {number}");
@@ -79,19 +77,15 @@ impl Logs {
         let names = Vec::from_iter(job.groups.iter().map(|group| &*group.name));
         let position = |name: &str| names.iter().position(|own| *own == name).map(|at| at as u32);
         let named = self.task.as_ref().and_then(|task| task.group.as_deref()).or(self.group.as_deref());
+        let listed = names.join(", ");
         let find = |name| {
-            position(name).with_context(|| {
-                format!("job {} has no group {name}; its groups are {}", job.id, names.join(", "))
-            })
+            position(name)
+                .with_context(|| format!("job {} has no group {name}; its groups are {listed}", job.id))
         };
         let group = named.map(find).transpose()?;
         if let Some(TaskChoice { indexes, .. }) = &self.task {
             let group = group.or((names.len() == 1).then_some(0)).with_context(|| {
-                format!(
-                    "name the task as GROUP.{indexes}, where the groups of job {} are {}",
-                    job.id,
-                    names.join(", ")
-                )
+                format!("name the task as GROUP.{indexes}, where the groups of job {} are {listed}", job.id)
             })?;
             let all = job.groups[group as usize].all_indexes();
             if let Some(index) = all.first_missing(indexes) {
@@ -105,11 +99,8 @@ impl Logs {
         let mut pages = client.tasks(job.id, Some(Progress::Failed));
         let mut failed = Vec::new();
         while let Some(page) = pages.next().await? {
-            failed.extend(
-                page.iter()
-                    .filter_map(|task| Some((position(&task.group)?, task.index)))
-                    .filter(|(at, _)| group.is_none_or(|only| only == *at)),
-            );
+            let tasks = page.iter().filter_map(|task| Some((position(&task.group)?, task.index)));
+            failed.extend(tasks.filter(|(at, _)| group.is_none_or(|only| only == *at)));
         }
         if failed.is_empty() {
             note!("no such task of job {} has failed", job.id);

@@ -1,4 +1,4 @@
-//! The commands that are clients of a cluster, and the one that simulates it.
+//! The commands that act as clients of a cluster, and those that simulate or benchmark one.
 
 pub mod bench;
 pub mod cache;

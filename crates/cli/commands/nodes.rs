@@ -6,12 +6,13 @@ use anyhow::{Context, Result, bail};
 use serde_json::json;
 
 use crate::connection::connect;
-use crate::show::Column::{Left, Right};
-use crate::show::{self, Cell, Column, Format, Listing, Row, from_now, note, plural, printable, size};
+use crate::show::{
+    self, Cell, Format, Listing, Row, from_now, join, left, optional, pairs, plural, right, size,
+};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// List the nodes, with how much of each is in use; or drain, resume or remove one
+/// List the nodes and their usage, or drain, resume or remove a node
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot nodes
@@ -20,43 +21,43 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 pub struct Nodes {
     #[command(subcommand)]
     action: Option<Action>,
-    #[command(flatten)]
-    format: Format,
 }
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Give a node no new task. Once it has none, it saves their output in the cache and is drained
+    /// Stop placing tasks on a node. When its last task ends, it saves its tasks' output in the cache and is
+    /// drained
     #[command(after_help = "Examples:
   allot nodes drain n7 --reason 'new disk'
   allot nodes drain n7 --deadline 1h --wait && ssh n7 reboot")]
     Drain {
         node: String,
-        /// Stop what still runs after this long. It runs again elsewhere, and spends no retry
+        /// Stop the tasks that are still running after this long. They run again elsewhere, which does not
+        /// count as a retry
         #[arg(long, value_name = "TIME", value_parser = parse_duration)]
         deadline: Option<Duration>,
-        /// For others to see in `allot nodes` and `allot events`
+        /// A reason, which others see in `allot nodes` and `allot events`
         #[arg(long, value_name = "TEXT")]
         reason: Option<String>,
-        /// Return only once it is drained
+        /// Wait until the node is drained
         #[arg(long)]
         wait: bool,
     },
-    /// Let a draining or drained node take tasks again
+    /// Let a draining or drained node accept tasks again
     #[command(after_help = "Example:\n  allot nodes resume n7")]
     Resume { node: String },
-    /// Forget a node that has no live task. If its agent still runs, it exits
+    /// Remove a node that has no running task. If its agent is still running, the agent exits
     #[command(after_help = "Example:\n  allot nodes drain n7 --wait && allot nodes remove n7")]
     Remove { node: String },
 }
 
 impl Nodes {
-    pub async fn run(self) -> Result<()> {
+    pub async fn run(self, format: Format) -> Result<()> {
         let client = connect()?;
         let node = match self.action {
             None => {
                 let if_empty = "no nodes; run `allot agent` on a machine to add it";
-                return Listing::print_pages(client.nodes(), self.format, if_empty).await;
+                return Listing::print_pages(client.nodes(), format, if_empty).await;
             }
             Some(Action::Drain { node, deadline, reason, wait }) => {
                 client.drain_node(&node, deadline, reason).await?;
@@ -66,18 +67,10 @@ impl Nodes {
                 client.resume_node(&node).await?;
                 find(&client, &node).await?
             }
-            Some(Action::Remove { node }) => return remove(&client, &node, self.format).await,
+            Some(Action::Remove { node }) => return remove(&client, &node, format).await,
         };
-        if self.format.json {
-            return show::json(&node);
-        }
-        let tasks = if node.running > 0 {
-            format!("; it has {}", plural(node.running, "task"))
-        } else {
-            String::new()
-        };
-        note!("node {} is {}{tasks}", node.name, printable(&state(&node)));
-        Ok(())
+        let tasks = (node.running > 0).then(|| format!("; it has {}", plural(node.running, "task")));
+        format.report(&node, format!("node {} is {}{}", node.name, state(&node), optional(tasks)))
     }
 }
 
@@ -101,22 +94,17 @@ async fn until_drained(client: &Client, name: &str) -> Result<NodeView> {
 
 async fn remove(client: &Client, name: &str, format: Format) -> Result<()> {
     let mut node = client.node(name).await?;
-    // It is saving its tasks' output, which the removal would cut short.
+    // The node is saving its tasks' output, and removing it now would interrupt that.
     while node.as_ref().is_some_and(|node| node.state == NodeState::Draining && node.running == 0) {
         tokio::time::sleep(POLL_INTERVAL).await;
         node = client.node(name).await?;
     }
     client.remove_node(name).await?;
     if !node.and_then(|node| node.drain).is_some_and(|drain| drain.done) {
-        show::warn(&[format!("node {name} was not drained, so `allot logs` cannot show what ran there")]);
+        show::warn([format!("node {name} was not drained, so `allot logs` cannot show what ran there")]);
     }
-    if format.json {
-        return show::json(&json!({ "removed": name }));
-    }
-    note!(
-        "removed node {name}; if its agent still runs it exits, and if it is started again it joins as a new node"
-    );
-    Ok(())
+    let effect = "if its agent still runs it exits, and if it is started again it joins as a new node";
+    format.report(json!({ "removed": name }), format!("removed node {name}; {effect}"))
 }
 
 fn state(node: &NodeView) -> String {
@@ -135,18 +123,6 @@ fn state(node: &NodeView) -> String {
 }
 
 impl Row for NodeView {
-    const COLUMNS: &[Column] = &[
-        Left("NAME"),
-        Left("POOL"),
-        Left("STATE"),
-        Right("TASKS"),
-        Right("CPU"),
-        Right("MEMORY"),
-        Left("OTHER"),
-        Left("UNENFORCED"),
-        Left("LABELS"),
-    ];
-
     fn cells(&self) -> Vec<Cell> {
         let used = |resource: &Resource| {
             let amounts = [&self.usage, &self.capacity].map(|amounts| match resource {
@@ -156,27 +132,18 @@ impl Row for NodeView {
             amounts.join("/")
         };
         let others = self.capacity.iter().filter(|(resource, _)| *resource > Resource::Memory);
-        let others: Vec<_> = others.map(|(resource, _)| format!("{resource}={}", used(&resource))).collect();
-        let labels: Vec<_> = self.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
-        let taints = if self.taints.is_empty() {
-            String::new()
-        } else {
-            format!(" (tainted: {})", Taint::list(&self.taints))
-        };
-        let tasks = match self.max_tasks {
-            most if self.running >= most => format!("{}/{most}", self.running),
-            _ => self.running.to_string(),
-        };
+        let taints = (!self.taints.is_empty()).then(|| format!(" (tainted: {})", Taint::list(&self.taints)));
+        let task_limit = (self.running >= self.max_tasks).then(|| format!("/{}", self.max_tasks));
         vec![
-            Cell::new(&self.name),
-            Cell::new(&self.pool),
-            Cell::alarming_if(state(self), self.state != NodeState::Ready),
-            Cell::new(tasks),
-            Cell::new(used(&Resource::Cpu)),
-            Cell::new(used(&Resource::Memory)),
-            Cell::new(others.join(",")),
-            Cell::new(self.unenforced.join(",")),
-            Cell::new((labels.join(",") + &taints).trim_start()),
+            left("NAME", &self.name),
+            left("POOL", &self.pool),
+            left("STATE", state(self)).red_if(self.state != NodeState::Ready),
+            right("TASKS", format_args!("{}{}", self.running, optional(task_limit))),
+            right("CPU", used(&Resource::Cpu)),
+            right("MEMORY", used(&Resource::Memory)),
+            left("OTHER", join(others.map(|(resource, _)| format!("{resource}={}", used(&resource))), ",")),
+            left("UNENFORCED", self.unenforced.join(",")),
+            left("LABELS", (pairs(&self.labels, ",") + &optional(taints)).trim_start()),
         ]
     }
 }

@@ -1,53 +1,38 @@
-use allot_model::{PoolView, Resources};
+use allot_model::PoolView;
 use anyhow::Result;
 
 use crate::connection::connect;
-use crate::show::Column::{Left, Right};
-use crate::show::{Cell, Column, Format, Listing, Row, amounts};
+use crate::show::{Cell, Format, Listing, Row, amounts, left, optional, right};
 
-/// List the pools, cheapest first: which are open to you, and how they are growing
+/// List the pools, cheapest first, with whether you may use each and how it is autoscaling
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot pools
   allot pools --json | jq -r '.[] | select(.open) | .name'")]
-pub struct Pools {
-    #[command(flatten)]
-    format: Format,
-}
+pub struct Pools;
 
 impl Pools {
-    pub async fn run(self) -> Result<()> {
-        Listing::print(&connect()?.pools().await?, self.format, "")
+    pub async fn run(self, format: Format) -> Result<()> {
+        Listing::print(&connect()?.pools().await?, format, "")
     }
 }
 
 impl Row for PoolView {
-    const COLUMNS: &[Column] = &[
-        Left("POOL"),
-        Right("COST"),
-        Left("OPEN"),
-        Right("NODES"),
-        Left("IN USE"),
-        Left("CAPACITY"),
-        Left("PROVIDER"),
-    ];
-
     fn cells(&self) -> Vec<Cell> {
-        let limit = self.max_nodes.map(|most| format!("/{most}")).unwrap_or_default();
-        let moves =
+        let limit = optional(self.max_nodes.map(|max| format!("/{max}")));
+        let changes =
             [(self.coming, "coming"), (self.going, "going")].into_iter().filter(|(nodes, _)| *nodes > 0);
-        let news =
-            moves.map(|(nodes, way)| format!("{nodes} {way}")).chain(self.failure.as_deref().map(Into::into));
-        let provider: Vec<_> = self.provider.as_deref().map(String::from).into_iter().chain(news).collect();
-        let some = |resources: &Resources| Cell::optional((!resources.is_zero()).then(|| amounts(resources)));
+        let mut provider = Vec::from_iter(self.provider.as_deref().map(String::from));
+        provider.extend(changes.map(|(nodes, direction)| format!("{nodes} {direction}")));
+        provider.extend(self.failure.as_deref().map(String::from));
         vec![
-            Cell::new(&self.name),
-            Cell::new(self.cost),
-            Cell::new(if self.open { "yes" } else { "no" }),
-            Cell::new(format_args!("{}{limit}", self.nodes)),
-            some(&self.usage),
-            some(&self.capacity),
-            Cell::alarming_if(provider.join(", "), self.failure.is_some()),
+            left("POOL", &self.name),
+            right("COST", self.cost),
+            left("OPEN", if self.open { "yes" } else { "no" }),
+            right("NODES", format_args!("{}{limit}", self.nodes)),
+            left("IN USE", amounts(&self.usage)),
+            left("CAPACITY", amounts(&self.capacity)),
+            left("PROVIDER", provider.join(", ")).red_if(self.failure.is_some()),
         ]
     }
 }

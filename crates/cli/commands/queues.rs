@@ -2,7 +2,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use allot_import::Import;
-use allot_model::file::QueueFile;
+
 use allot_model::{
     DEFAULT_POOL, Forecast, Preempted, QueueChanges, QueuePoolView, QueueView, Resources, ShareMove,
 };
@@ -10,11 +10,13 @@ use anyhow::Result;
 use serde_json::json;
 
 use crate::connection::connect;
-use crate::files;
-use crate::show::Column::{Left, Right};
-use crate::show::{self, Cell, Column, Format, Listing, Row, amounts, from_now, note, plural, say, span};
+use crate::queue_file;
+use crate::show::{
+    self, Cell, Format, Listing, Row, amounts, from_now, join, left, note, optional, pairs, plural, right,
+    say, span,
+};
 
-/// Show the tree of queues, or change it
+/// Show or change the tree of queues
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot queues
@@ -24,82 +26,58 @@ use crate::show::{self, Cell, Column, Format, Listing, Row, amounts, from_now, n
 pub struct Queues {
     #[command(subcommand)]
     action: Option<Action>,
-    #[command(flatten)]
-    format: Format,
 }
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Replace the queues with those of a file, while jobs run
+    /// Replace the queues with those in a file, while jobs keep running
     #[command(after_help = "Examples:
   allot queues apply queues.toml --dry-run
   allot queues apply queues.toml")]
     Apply {
-        /// A queue file, or one that `import` takes
+        /// A queue file, or any file that `allot queues import` accepts
         file: PathBuf,
-        /// Only say what would change: the queues, their shares, and the tasks that would be preempted
+        /// Only show what would change: the queues, their fair shares, and the tasks that would be preempted
         #[arg(long)]
         dry_run: bool,
     },
-    /// Print the queue file that is in force
+    /// Print the queue file that is in effect
     #[command(after_help = "Example:\n  allot queues export > queues.toml")]
     Export,
-    /// Print the queue file that matches YARN's or YuniKorn's, and say what differs; it needs no cluster
+    /// Convert YARN's or YuniKorn's configuration to a queue file, and report the differences; no cluster is
+    /// needed
     #[command(after_help = "Example:\n  allot queues import fair-scheduler.xml > queues.toml")]
     Import {
-        /// A fair-scheduler.xml, a capacity-scheduler.xml, or a queues.yaml, bare or in its ConfigMap
+        /// A fair-scheduler.xml, a capacity-scheduler.xml, or a queues.yaml (alone or in its ConfigMap)
         file: PathBuf,
     },
 }
 
 impl Queues {
-    pub async fn run(self) -> Result<()> {
+    pub async fn run(self, format: Format) -> Result<()> {
         match self.action {
-            None => Listing::print(&branches(&connect()?.queues().await?), self.format, "no queues"),
-            Some(Action::Apply { file, dry_run }) => apply(&file, dry_run, self.format).await,
-            Some(Action::Import { file }) => import(&file, self.format),
+            None => Listing::print(&branches(&connect()?.queues().await?), format, "no queues"),
+            Some(Action::Apply { file, dry_run }) => apply(&file, dry_run, format).await,
+            Some(Action::Import { file }) => import(&file, format),
             Some(Action::Export) => {
                 let file = connect()?.export_queues().await?;
-                if self.format.json {
-                    show::json(&json!({ "file": file }))
-                } else {
-                    show::write_stdout(file.as_bytes())
-                }
+                format.print(json!({ "file": file }), &file)
             }
         }
     }
 }
 
-/// A queue file's text and meaning. It is checked here, where a mistake can be given its file's name.
-pub fn load_queues(path: &Path) -> Result<(String, QueueFile)> {
-    load(path).map(|import| (import.text, import.file))
-}
-
-/// Ours as it is, and another scheduler's translated.
-fn load(path: &Path) -> Result<Import> {
-    let import = files::load(path, |text, _| match allot_import::is_foreign(text) {
-        true => allot_import::import(text),
-        false => Ok(Import { text: text.to_owned(), file: QueueFile::parse(text)?, remarks: Vec::new() }),
-    })?;
-    show::warn(&Vec::from_iter(import.remarks.iter().map(|remark| remark.in_file(path.display()).0)));
-    Ok(import)
-}
-
 fn import(path: &Path, format: Format) -> Result<()> {
-    let Import { text, file, remarks } = load(path)?;
+    let Import { text, file, remarks } = queue_file::load(path)?;
     show::warn(&file.warnings);
-    if !format.json {
-        return show::write_stdout(text.as_bytes());
-    }
     let remarks = remarks.into_iter().map(|remark| (remark.line, remark.message));
     let all = remarks.chain(file.warnings.into_iter().map(|warning| (None, warning)));
-    show::json(
-        &json!({ "file": text, "warnings": Vec::from_iter(all.map(|(line, message)| json!({ "line": line, "message": message }))) }),
-    )
+    let warnings = Vec::from_iter(all.map(|(line, message)| json!({ "line": line, "message": message })));
+    format.print(json!({ "file": text, "warnings": warnings }), &text)
 }
 
 async fn apply(path: &Path, dry_run: bool, format: Format) -> Result<()> {
-    let (text, _) = load_queues(path)?;
+    let text = queue_file::load(path)?.text;
     let applied = connect()?.apply_queues(&text, dry_run).await?;
     show::warn(&applied.warnings);
     let changes = applied.changes;
@@ -134,10 +112,8 @@ async fn apply(path: &Path, dry_run: bool, format: Format) -> Result<()> {
     Ok(())
 }
 
-fn print_forecast(
-    Forecast { shares, preemptions, victims, partial }: &Forecast,
-    format: Format,
-) -> Result<()> {
+fn print_forecast(forecast: &Forecast, format: Format) -> Result<()> {
+    let Forecast { shares, preemptions, victims, partial } = forecast;
     say!("")?;
     Listing::print(shares, format, "no share would move")?;
     let count = match (preemptions, partial) {
@@ -153,43 +129,34 @@ fn print_forecast(
 }
 
 impl Row for ShareMove {
-    const COLUMNS: &[Column] =
-        &[Left("QUEUE"), Left("POOL"), Left("USAGE"), Left("SHARE NOW"), Left("SHARE THEN")];
-
-    fn cells(&self) -> Vec<Cell> {
-        let figures = [&self.usage, &self.before, &self.after].map(|figure| Cell::new(amounts(figure)));
-        [Cell::new(&self.queue), Cell::new(&self.pool)].into_iter().chain(figures).collect()
-    }
-}
-
-/// As a forecast has it.
-impl Row for Preempted {
-    const COLUMNS: &[Column] = &[
-        Right("JOB"),
-        Left("TASK"),
-        Left("NODE"),
-        Left("FROM"),
-        Left("TO"),
-        Right("FOR JOB"),
-        Left("RULE"),
-        Left("WHEN"),
-    ];
-
     fn cells(&self) -> Vec<Cell> {
         vec![
-            Cell::new(self.job),
-            Cell::new(format_args!("{}.{}", self.group, self.index)),
-            Cell::new(&self.node),
-            Cell::new(&self.grounds.victim.name),
-            Cell::new(&self.grounds.claimant.name),
-            Cell::new(self.by_job),
-            Cell::new(self.grounds.rule),
-            Cell::new(if self.observed { "only observed".into() } else { from_now(self.time) }),
+            left("QUEUE", &self.queue),
+            left("POOL", &self.pool),
+            left("USAGE", amounts(&self.usage)),
+            left("SHARE NOW", amounts(&self.before)),
+            left("SHARE THEN", amounts(&self.after)),
         ]
     }
 }
 
-/// A queue with the lines that join it to the tree.
+/// A preemption that a dry run predicts.
+impl Row for Preempted {
+    fn cells(&self) -> Vec<Cell> {
+        vec![
+            right("JOB", self.job),
+            left("TASK", format_args!("{}.{}", self.group, self.index)),
+            left("NODE", &self.node),
+            left("FROM", &self.grounds.victim.name),
+            left("TO", &self.grounds.claimant.name),
+            right("FOR JOB", self.by_job),
+            left("RULE", self.grounds.rule),
+            left("WHEN", if self.observed { "only observed".into() } else { from_now(self.time) }),
+        ]
+    }
+}
+
+/// A queue, with the lines that draw its place in the tree.
 #[derive(serde::Serialize)]
 #[serde(transparent)]
 struct Branch<'a> {
@@ -199,7 +166,8 @@ struct Branch<'a> {
 }
 
 fn branches(queues: &[QueueView]) -> Vec<Branch<'_>> {
-    // From the bottom up: the depths at which a line comes up from a later sibling.
+    // The rows are drawn from the bottom up. `open` has the depths at which a line leads down to a later
+    // sibling.
     let mut open = BTreeSet::new();
     let mut branches = Vec::new();
     for queue in queues.iter().rev() {
@@ -219,39 +187,25 @@ fn branches(queues: &[QueueView]) -> Vec<Branch<'_>> {
 }
 
 impl Row for Branch<'_> {
-    const COLUMNS: &'static [Column] = &[
-        Left("QUEUE"),
-        Right("WEIGHT"),
-        Right("JOBS"),
-        Right("RUNNING"),
-        Right("WAITING"),
-        Left("USAGE"),
-        Left("SHARE"),
-        Left("OF SHARE"),
-        Left("GUARANTEED"),
-        Left("MAX"),
-        Left("STATE"),
-    ];
-
     fn cells(&self) -> Vec<Cell> {
         let Self { queue, lines } = self;
         vec![
-            Cell::new(format_args!("{lines}{}", queue.path)),
-            Cell::optional((queue.path.depth() > 0).then_some(queue.weight)),
-            Cell::new(queue.running_jobs + queue.waiting_jobs),
-            Cell::new(queue.running),
-            Cell::new(queue.waiting),
-            Cell::new(amounts(&queue.usage)),
-            Cell::new(amounts(&queue.share)),
-            Cell::new(gauge(&queue.usage, &queue.share)),
-            Cell::new(bounds(queue, |pool| &pool.guaranteed)),
-            Cell::new(bounds(queue, |pool| &pool.max)),
-            Cell::alarming_if(state(queue), queue.starved),
+            left("QUEUE", format_args!("{lines}{}", queue.path)),
+            right("WEIGHT", optional((queue.path.depth() > 0).then_some(queue.weight))),
+            right("JOBS", queue.running_jobs + queue.waiting_jobs),
+            right("RUNNING", queue.running),
+            right("WAITING", queue.waiting),
+            left("USAGE", amounts(&queue.usage)),
+            left("SHARE", amounts(&queue.share)),
+            left("OF SHARE", gauge(&queue.usage, &queue.share)),
+            left("GUARANTEED", bounds(queue, |pool| &pool.guaranteed)),
+            left("MAX", bounds(queue, |pool| &pool.max)),
+            left("STATE", state(queue)).red_if(queue.starved),
         ]
     }
 }
 
-/// Usage against share, in the resource where that is highest.
+/// Draws usage as a percentage of the fair share, for the resource where that percentage is highest.
 fn gauge(usage: &Resources, share: &Resources) -> String {
     const CELLS: usize = 10;
     let part = |(resource, share)| usage.get(&resource) as f64 / share as f64;
@@ -264,17 +218,17 @@ fn state(queue: &QueueView) -> String {
     let soonest = queue.pools.values().flat_map(|pool| &pool.clocks).map(|clock| clock.left).min();
     let starving = soonest
         .map(|left| if left.is_zero() { "starved".into() } else { format!("clock fires in {}", span(left)) });
-    Vec::from_iter(starving.into_iter().chain(queue.draining.then(|| "draining".into()))).join(", ")
+    join(starving.into_iter().chain(queue.draining.then(|| "draining".into())), ", ")
 }
 
-/// As in `cpu=8 gpu:gpu=4`, where only the default pool goes unnamed.
+/// Formats a queue's guarantees or maximums, as in `cpu=8 gpu:gpu=4`. Only the default pool's name is
+/// omitted.
 fn bounds(queue: &QueueView, which: impl Fn(&QueuePoolView) -> &BTreeMap<String, String>) -> String {
     let pools = queue.pools.iter().filter(|(_, pool)| !which(pool).is_empty()).map(|(name, pool)| {
-        let bounds: Vec<_> =
-            which(pool).iter().map(|(resource, bound)| format!("{resource}={bound}")).collect();
-        if &**name == DEFAULT_POOL { bounds.join(",") } else { format!("{name}:{}", bounds.join(",")) }
+        let bounds = pairs(which(pool), ",");
+        if &**name == DEFAULT_POOL { bounds } else { format!("{name}:{bounds}") }
     });
-    pools.collect::<Vec<_>>().join(" ")
+    join(pools, " ")
 }
 
 #[cfg(test)]

@@ -5,10 +5,13 @@ use anyhow::Result;
 use serde_json::json;
 
 use crate::connection::connect;
-use crate::show::Column::{Left, Right};
-use crate::show::{self, Cell, Column, Format, Listing, Row, ago, from_now, note, printable, say};
+use crate::show::{self, Cell, Format, Listing, Row, ago, from_now, left, note, optional, printable, right};
 
-/// Create, list and revoke the tokens with which people and agents sign in
+/// Create, list and revoke the tokens with which users, agents and adapters authenticate
+///
+/// To rotate a token, create a new one with the same name and flags, switch the client, agent or adapter to
+/// it, and then revoke the old one by its id, which `allot token ls` shows. Both tokens work until then. Do
+/// not revoke with --user, which would revoke the new token too.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot token create ana --group data-eng
@@ -17,56 +20,54 @@ use crate::show::{self, Cell, Column, Format, Listing, Row, ago, from_now, note,
 pub struct Token {
     #[command(subcommand)]
     action: Action,
-    #[command(flatten)]
-    format: Format,
 }
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Print a new token. The cluster keeps only its hash, so it is shown this once
+    /// Create a token and print it. The cluster keeps only its hash, so it is shown only once
     #[command(after_help = "Examples:
   allot token create ana --group data-eng --group ml
   allot token create ops --admin --expires 8h
   allot token create n7 --node --pool gpu")]
     Create {
-        /// Whom the token speaks for: a user, or else the node or the adapter
+        /// The name of the user, node or adapter that the token identifies
         user: String,
         /// A group that the user is in (repeatable)
         #[arg(long, value_delimiter = ',')]
         group: Vec<String>,
-        /// May change queues and tokens, and manage anyone's jobs
+        /// An admin's token, which may change queues and tokens and manage anyone's jobs
         #[arg(long, group = "role")]
         admin: bool,
-        /// For the agent of the node with this name, and for nothing else
+        /// A token for the agent of the node with this name, and for nothing else
         #[arg(long, group = "role")]
         node: bool,
-        /// For a program that submits jobs in users' names, and manages those
+        /// A token for a program that submits jobs on behalf of users, and manages those jobs
         #[arg(long, group = "role")]
         adapter: bool,
         /// A pool that the node may join (repeatable) [default: default]
         #[arg(long, value_delimiter = ',')]
         pool: Vec<String>,
-        /// How long it holds, as in 90d [default: until it is revoked]
+        /// How long the token is valid, as in 90d [default: until it is revoked]
         #[arg(long, value_name = "TIME", value_parser = parse_duration)]
         expires: Option<Duration>,
     },
-    /// List tokens: all of them for an admin, else your own
+    /// List tokens: all of them for an admin, otherwise your own
     #[command(visible_alias = "list", after_help = "Example:\n  allot token ls")]
     Ls,
-    /// Revoke one token, or all of a user's
+    /// Revoke one token, or all of a user's tokens
     #[command(after_help = "Examples:\n  allot token revoke 7\n  allot token revoke --user ana")]
     Revoke {
-        /// As `allot token ls` shows it
+        /// The token's id, as `allot token ls` shows it
         #[arg(required_unless_present = "user")]
         id: Option<u64>,
-        /// Every token that has this name, a node's or an adapter's too
+        /// Revoke every token that has this name, including a node's or an adapter's
         #[arg(long, conflicts_with = "id")]
         user: Option<String>,
     },
 }
 
 impl Token {
-    pub async fn run(self) -> Result<()> {
+    pub async fn run(self, format: Format) -> Result<()> {
         let client = connect()?;
         match self.action {
             Action::Create { user, group, admin, node, adapter, mut pool, expires } => {
@@ -76,24 +77,22 @@ impl Token {
                     groups: group.into_iter().map(Into::into).collect(),
                     role: roles.into_iter().find(|(chosen, _)| *chosen).map_or(Role::User, |(_, role)| role),
                 };
-                pool.extend((node && pool.is_empty()).then(|| DEFAULT_POOL.to_owned()));
+                if node && pool.is_empty() {
+                    pool.push(DEFAULT_POOL.to_owned());
+                }
                 let terms =
                     TokenTerms { lifetime: expires, pools: pool.into_iter().map(Into::into).collect() };
                 let (id, token) = client.create_token(&identity, &terms).await?;
-                if self.format.json {
-                    show::json(&json!({ "id": id, "token": token }))
-                } else {
-                    say!("{token}")
-                }
+                format.print(json!({ "id": id, "token": token }), format_args!("{token}\n"))
             }
-            Action::Ls => Listing::print_pages(client.tokens(), self.format, "no tokens").await,
+            Action::Ls => Listing::print_pages(client.tokens(), format, "no tokens").await,
             Action::Revoke { id, user } => {
                 let user = user.unwrap_or_default();
                 let ids = match id {
                     Some(id) => client.revoke_token(TokenId(id)).await?,
                     None => client.revoke_tokens_of(&user).await?,
                 };
-                if self.format.json {
+                if format.json {
                     return show::json(&json!({ "revoked": ids }));
                 }
                 ids.iter().for_each(|id| note!("revoked token {id}"));
@@ -107,31 +106,18 @@ impl Token {
 }
 
 impl Row for TokenView {
-    const COLUMNS: &[Column] = &[
-        Right("ID"),
-        Left("USER"),
-        Left("ROLE"),
-        Left("GROUPS"),
-        Left("POOLS"),
-        Right("CREATED"),
-        Right("EXPIRES"),
-    ];
-
     fn cells(&self) -> Vec<Cell> {
+        let session = self.session_of.map(|parent| format!("session of {parent}"));
+        let has_expired = self.expires_at.is_some_and(|end| end <= SystemTime::now().into());
         vec![
-            Cell::new(self.id),
-            Cell::new(&self.identity.user),
-            match self.session_of {
-                Some(parent) => Cell::new(format_args!("session of {parent}")),
-                None => Cell::new(self.identity.role.as_str()),
-            },
-            Cell::new(self.identity.groups.join(",")),
-            Cell::new(self.pools.join(",")),
-            Cell::new(ago(self.created_at)),
-            match self.expires_at {
-                Some(end) if end <= SystemTime::now().into() => Cell::alarming_if(ago(end), true),
-                end => Cell::optional(end.map(from_now)),
-            },
+            right("ID", self.id),
+            left("USER", &self.identity.user),
+            left("ROLE", session.as_deref().unwrap_or(self.identity.role.as_str())),
+            left("GROUPS", self.identity.groups.join(",")),
+            left("POOLS", self.pools.join(",")),
+            right("CREATED", ago(self.created_at)),
+            right("EXPIRES", optional(self.expires_at.map(if has_expired { ago } else { from_now })))
+                .red_if(has_expired),
         ]
     }
 }

@@ -4,13 +4,13 @@ use allot_model::{Dimension, Timestamp, UsageReport, UsageRow, parse_duration};
 use anyhow::Result;
 
 use crate::connection::connect;
-use crate::show::Column::{Left, Right};
-use crate::show::{self, Cell, Column, Format, Listing, Row, note, spreadsheet_text};
+use crate::show::{self, Cell, Format, Listing, Row, left, note, optional, pairs, right, spreadsheet_text};
 
 /// Show resource-hours and cost by queue, user and pool
 ///
-/// It counts what tasks asked for, for as long as they ran, and goes back 400 days however soon jobs are forgotten.
-/// Cost is a pool's `cost` for each hour of a node, by the resource of which they took the greatest part.
+/// Usage is what tasks requested, multiplied by how long they ran. It is kept for 400 days, even after the
+/// jobs are deleted. A task's cost is its pool's `cost` per node-hour, multiplied by the largest fraction of
+/// any of the node's resources that it requested.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot usage
@@ -20,17 +20,15 @@ pub struct Usage {
     /// How far back to go
     #[arg(long, value_name = "TIME", default_value = "7d", value_parser = parse_duration)]
     since: Duration,
-    /// What to sum by
+    /// The dimensions to group by
     #[arg(long, value_name = "WHAT,...", value_delimiter = ',', default_value = "queue,user,pool")]
     by: Vec<Dimension>,
     /// Print CSV
     #[arg(long, conflicts_with = "json")]
     csv: bool,
-    #[command(flatten)]
-    format: Format,
 }
 
-/// The period is rounded outwards, so an export must say what it covers.
+/// A row with its period. The requested period is rounded outwards, so an export must say what it covers.
 #[derive(serde::Serialize)]
 struct Dated {
     #[serde(flatten)]
@@ -40,28 +38,20 @@ struct Dated {
 }
 
 impl Usage {
-    pub async fn run(self) -> Result<()> {
+    pub async fn run(self, format: Format) -> Result<()> {
         let report = connect()?.usage(self.since, &self.by).await?;
         if self.csv {
             return show::write_stdout(&as_csv(&report)?);
         }
-        if self.format.json {
+        if format.json {
             let UsageReport { since, until, rows } = report;
             return show::json(&Vec::from_iter(rows.into_iter().map(|row| Dated { row, since, until })));
         }
         if !report.rows.is_empty() {
             note!("From {} to {}", report.since, report.until);
         }
-        Listing::print(&report.rows, self.format, "nothing has run in that time")
+        Listing::print(&report.rows, format, "nothing has run in that time")
     }
-}
-
-fn names(row: &UsageRow) -> [Option<&str>; 3] {
-    [row.queue.as_ref().map(|queue| queue.as_str()), row.user.as_deref(), row.pool.as_deref()]
-}
-
-fn figures(row: &UsageRow) -> [f64; 4] {
-    [row.cpu_hours, row.memory_gib_hours, row.gpu_hours, row.cost]
 }
 
 fn as_csv(UsageReport { since, until, rows }: &UsageReport) -> Result<Vec<u8>> {
@@ -69,45 +59,37 @@ fn as_csv(UsageReport { since, until, rows }: &UsageReport) -> Result<Vec<u8>> {
     let fixed =
         ["queue", "user", "pool", "since", "until", "cpu_hours", "memory_gib_hours", "gpu_hours", "cost"];
     let mut file = csv::Writer::from_writer(Vec::new());
-    file.write_record(
-        fixed.map(String::from).into_iter().chain(others.iter().map(|name| format!("{name}_hours"))),
-    )?;
+    let other_titles = others.iter().map(|name| format!("{name}_hours"));
+    file.write_record(fixed.map(String::from).into_iter().chain(other_titles))?;
     for row in rows {
-        let figures = figures(row)
-            .into_iter()
-            .chain(others.iter().map(|name| row.other_hours.get(*name).copied().unwrap_or(0.0)));
-        let names = names(row).map(|name| spreadsheet_text(name.unwrap_or_default()).into_owned());
-        file.write_record(
-            names
-                .into_iter()
-                .chain([since, until].map(ToString::to_string))
-                .chain(figures.map(|figure| format!("{figure:.6}"))),
-        )?;
+        let names =
+            [row.queue.as_ref().map(|queue| queue.as_str()), row.user.as_deref(), row.pool.as_deref()];
+        let mut record = Vec::from(names.map(|name| spreadsheet_text(name.unwrap_or_default()).into_owned()));
+        record.extend([since, until].map(ToString::to_string));
+        let other_hours = others.iter().map(|name| row.other_hours.get(*name).copied().unwrap_or(0.0));
+        let figures = [row.cpu_hours, row.memory_gib_hours, row.gpu_hours, row.cost];
+        record.extend(figures.into_iter().chain(other_hours).map(|figure| format!("{figure:.6}")));
+        file.write_record(record)?;
     }
     Ok(file.into_inner()?)
 }
 
 impl Row for UsageRow {
-    const COLUMNS: &[Column] = &[
-        Left("QUEUE"),
-        Left("USER"),
-        Left("POOL"),
-        Right("CPU HOURS"),
-        Right("GiB HOURS"),
-        Right("GPU HOURS"),
-        Right("COST"),
-        Left("OTHER HOURS"),
-    ];
-
     fn cells(&self) -> Vec<Cell> {
         let round = |figure: f64| format!("{figure:.*}", if 0.0 < figure && figure < 0.1 { 4 } else { 2 });
-        let others =
-            Vec::from_iter(self.other_hours.iter().map(|(name, hours)| format!("{name}={}", round(*hours))));
-        let cells = names(self)
-            .map(Cell::optional)
-            .into_iter()
-            .chain(figures(self).map(|figure| Cell::new(round(figure))));
-        cells.chain([Cell::new(others.join(","))]).collect()
+        vec![
+            left("QUEUE", optional(self.queue.as_ref())),
+            left("USER", optional(self.user.as_ref())),
+            left("POOL", optional(self.pool.as_ref())),
+            right("CPU HOURS", round(self.cpu_hours)),
+            right("GiB HOURS", round(self.memory_gib_hours)),
+            right("GPU HOURS", round(self.gpu_hours)),
+            right("COST", round(self.cost)),
+            left(
+                "OTHER HOURS",
+                pairs(self.other_hours.iter().map(|(name, hours)| (name, round(*hours))), ","),
+            ),
+        ]
     }
 }
 

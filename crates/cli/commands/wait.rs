@@ -9,45 +9,43 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use crate::connection::connect;
 use crate::show::{self, Format, PipeClosed};
-use crate::watch::{Meter, report_failures};
+use crate::watch::{ProgressMeter, report_failures};
 
 const CALLS_AT_ONCE: usize = 16;
 const REDRAW_PERIOD: Duration = Duration::from_millis(100);
 
-/// Wait for jobs to end; exit 0 only if all succeeded
+/// Wait for jobs to finish; the exit code is 0 only if all of them succeeded
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot wait 12 13 nightly
   allot wait $(allot submit etl.toml) && echo done")]
 pub struct Wait {
-    /// Ids or keys
+    /// Job ids or keys
     #[arg(required = true, value_name = "JOB")]
     jobs: Vec<JobRef>,
-    #[command(flatten)]
-    format: Format,
 }
 
 impl Wait {
-    pub async fn run(self) -> Result<ExitCode> {
-        wait_for(&connect()?, &self.jobs, self.format).await
+    pub async fn run(self, format: Format) -> Result<ExitCode> {
+        wait_for(&connect()?, &self.jobs, format).await
     }
 }
 
 pub(super) async fn wait_for(client: &Client, jobs: &[JobRef], format: Format) -> Result<ExitCode> {
-    // All are looked up first, so that a mistyped one is not found out hours later.
+    // All the jobs are looked up first, so that a mistyped one is not reported hours later.
     let lookups = stream::iter(jobs).map(|job| client.job(job));
     let mut jobs: Vec<_> = lookups.buffered(CALLS_AT_ONCE).try_collect().await?;
     let mut seen = BTreeSet::new();
     jobs.retain(|job| seen.insert(job.id));
 
-    let meter = Meter::new(client, jobs.iter().map(|job| u64::from(job.tasks.total())).sum());
+    let meter = ProgressMeter::new(client, jobs.iter().map(|job| u64::from(job.tasks.total())).sum());
     jobs.iter().for_each(|job| meter.update(job));
     let waits = stream::iter(jobs).map(|job| finish(client, job, &meter));
     let jobs: Vec<_> = waits.buffered(CALLS_AT_ONCE).try_collect().await?;
     drop(meter);
 
     if format.json {
-        // The exit code is the result, whether or not this is read.
+        // A closed pipe is ignored, so that the exit code still says whether the jobs succeeded.
         show::json(&jobs).or_else(|error| error.downcast::<PipeClosed>().map(drop))?;
     }
     for job in &jobs {
@@ -56,7 +54,7 @@ pub(super) async fn wait_for(client: &Client, jobs: &[JobRef], format: Format) -
     Ok(u8::from(jobs.iter().any(|job| job.state != Progress::Succeeded)).into())
 }
 
-async fn finish(client: &Client, mut job: JobView, meter: &Meter) -> Result<JobView> {
+async fn finish(client: &Client, mut job: JobView, meter: &ProgressMeter) -> Result<JobView> {
     while !job.state.is_finished() {
         job = match (job.started_at, meter.has_bar()) {
             (None, _) => client.job_changed(&job).await?,

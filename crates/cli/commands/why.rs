@@ -4,22 +4,20 @@ use anyhow::Result;
 use crate::connection::connect;
 use crate::show::{self, Format, ago, printable, say, task_counts};
 
-/// Say why a job waits, what would change that, and who preempted its tasks
+/// Explain why a job is waiting, what would change that, and who preempted its tasks
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot why 12
   allot why nightly --json | jq -r '.reasons[].kind'")]
 pub struct Why {
-    /// An id or a key
+    /// A job id or key
     job: JobRef,
-    #[command(flatten)]
-    format: Format,
 }
 
 impl Why {
-    pub async fn run(self) -> Result<()> {
+    pub async fn run(self, format: Format) -> Result<()> {
         let explanation = connect()?.explain(&self.job).await?;
-        if self.format.json {
+        if format.json {
             return show::json(&explanation);
         }
         let Explanation { job, reasons, preemptions } = explanation;
@@ -36,7 +34,9 @@ impl Why {
         }
         let mut remedies = Vec::new();
         for remedy in reasons.iter().filter_map(|reason| reason.remedy.as_ref()) {
-            remedies.extend((!remedies.contains(&remedy)).then_some(remedy));
+            if !remedies.contains(&remedy) {
+                remedies.push(remedy);
+            }
         }
         if !remedies.is_empty() {
             say!("\nwhat would change it:")?;
@@ -44,15 +44,15 @@ impl Why {
         }
         if !preemptions.is_empty() {
             say!("\nits latest preemptions:")?;
-            preemptions
-                .iter()
-                .try_for_each(|record| say!("  {}: {}", ago(record.time), printable(&record.to_string())))?;
+            for record in &preemptions {
+                say!("  {}: {}", ago(record.time), printable(&record.to_string()))?;
+            }
         }
         Ok(())
     }
 }
 
-/// The reason's group or pool, if `all` speak of more than one.
+/// Names the reason's group or pool, but only if the reasons in `all` concern more than one.
 fn named(
     reason: &ReasonView,
     all: &[ReasonView],

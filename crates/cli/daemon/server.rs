@@ -48,7 +48,7 @@ fn exit_on_storage_panic(dir: PathBuf) {
     let default_hook = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| match allot_server::explain_storage_panic(&dir, panic) {
         Some(cause) => {
-            crate::show::complain(&anyhow::Error::msg(cause));
+            crate::show::print_error(&anyhow::Error::msg(cause));
             std::process::exit(1);
         }
         None => default_hook(panic),

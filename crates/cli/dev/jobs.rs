@@ -1,4 +1,4 @@
-//! Runs the job files given to `dev`.
+//! Runs the job files that were given to `allot dev`.
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -9,13 +9,13 @@ use anyhow::{Context, Result, ensure};
 use futures_util::future::{join_all, try_join_all};
 use tokio::select;
 
-use super::summary::{self, Contest};
-use crate::commands::run::exit_code;
-use crate::ship::Shipper;
-use crate::show::Format;
-use crate::watch::{self, Meter};
+use super::summary::{self, Contention};
 
-/// Refuses a job that the cluster would, while there is still no cluster to start.
+use crate::show::Format;
+use crate::upload::Uploader;
+use crate::watch::{self, ProgressMeter};
+
+/// Refuses a job whose queue the cluster would refuse, before any time is spent on starting the cluster.
 pub fn check_queue(path: &Path, spec: &JobSpec, tree: &QueueTree) -> Result<()> {
     if !tree.rules.placement.is_empty() {
         return Ok(());
@@ -31,34 +31,40 @@ pub fn check_queue(path: &Path, spec: &JobSpec, tree: &QueueTree) -> Result<()> 
     Ok(())
 }
 
-pub async fn run(client: &Client, shipper: &Shipper, specs: &[JobSpec], format: Format) -> Result<ExitCode> {
-    let ids = submit_all(client, shipper, specs).await?;
-    let meter = Meter::new(client, specs.iter().map(JobSpec::task_count).sum());
+pub async fn run(
+    client: &Client,
+    uploader: &Uploader,
+    specs: &[JobSpec],
+    format: Format,
+) -> Result<ExitCode> {
+    let ids = submit_all(client, uploader, specs).await?;
+    let meter = ProgressMeter::new(client, specs.iter().map(JobSpec::task_count).sum());
     let follow = |id: &JobId| watch::follow(client, *id, specs.len() > 1, format, &meter);
-    let mut contest = Contest::default();
+    let mut contention = Contention::default();
     let followed = select! {
         followed = try_join_all(ids.iter().map(follow)) => followed?,
-        Err(error) = contest.measure(client), if specs.len() > 1 => return Err(error),
+        Err(error) = contention.measure(client), if specs.len() > 1 => return Err(error),
     };
     drop(meter);
 
     let mut codes = Vec::new();
     for followed in &followed {
-        codes.push(exit_code(followed, watch::report_failures(client, &followed.job, true).await?));
+        codes.push(followed.exit_code(watch::report_failures(client, &followed.job, true).await?));
     }
     let jobs: Vec<_> = followed.into_iter().map(|followed| followed.job).collect();
-    summary::print(&jobs, &client.queues().await?, &contest, format)?;
+    summary::print(&jobs, &client.queues().await?, &contention, format)?;
     Ok(match codes[..] {
         [code] => code.into(),
         _ => u8::from(codes.iter().any(|code| *code != 0)).into(),
     })
 }
 
-/// All at once, so that none has a head start; or in order, if one may wait for another. If one is refused, the others are cancelled.
-async fn submit_all(client: &Client, shipper: &Shipper, specs: &[JobSpec]) -> Result<Vec<JobId>> {
-    shipper.upload_missing(client, specs.iter().flat_map(JobSpec::blobs).collect()).await?;
+/// Submits the jobs concurrently, so that none has a head start, or in order if any depends on another. If
+/// one is refused, the others are cancelled.
+async fn submit_all(client: &Client, uploader: &Uploader, specs: &[JobSpec]) -> Result<Vec<JobId>> {
+    uploader.upload_missing(client, specs.iter().flat_map(JobSpec::blobs).collect()).await?;
     let submit = async |spec: &JobSpec| {
-        shipper.submit(client, &spec.clone().attached()).await.with_context(|| format!("job {}", spec.name))
+        uploader.submit(client, &spec.clone().attached()).await.with_context(|| format!("job {}", spec.name))
     };
     let mut results = Vec::new();
     for together in specs.chunk_by(|_, _| specs.iter().all(|spec| spec.after.is_empty())) {

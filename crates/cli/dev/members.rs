@@ -1,4 +1,4 @@
-//! The processes of a development cluster: started, restarted and stopped.
+//! Starts, restarts and stops the servers and agents of a development cluster, which are called its members.
 
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
@@ -19,11 +19,12 @@ use crate::files;
 use crate::show::{note, printable};
 
 const RESTART_DELAY: Duration = Duration::from_secs(1);
-/// From SIGTERM to SIGKILL, for members and for tasks.
+/// The times from SIGTERM to SIGKILL, for members and for tasks.
 const MEMBER_GRACE: Duration = Duration::from_secs(2);
 const TASK_GRACE: Duration = Duration::from_secs(1);
-/// These would point a member at another cluster. Other variables, such as `ALLOT_NODE_TIMEOUT`, pass.
-const FOREIGN_VARIABLES: [&str; 15] = [
+/// These variables would point a member at another cluster. Others, such as `ALLOT_NODE_TIMEOUT`, are
+/// inherited.
+const REMOVED_VARIABLES: [&str; 15] = [
     "ALLOT_CONFIG",
     "ALLOT_SERVERS",
     "ALLOT_SERVER_CONFIG",
@@ -45,12 +46,12 @@ pub struct Member {
     pub name: String,
     pub dir: PathBuf,
     pub flags: Vec<String>,
-    /// None for a server.
+    /// This is `None` for a server.
     pub agent_token: Option<String>,
 }
 
 impl Member {
-    /// Its own `--dir`, apart from the `pid` and `log` that are kept for it.
+    /// Returns the member's `--dir`. Its `pid` and `log` files are beside that directory.
     fn data(&self) -> PathBuf {
         self.dir.join("data")
     }
@@ -58,7 +59,7 @@ impl Member {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
-    /// A member's death is an error.
+    /// In this phase, a member that exits makes the whole start fail.
     Starting,
     Running,
     Stopping,
@@ -73,13 +74,13 @@ pub struct Members {
 
 struct Launcher {
     program: PathBuf,
-    /// Members hold it as their standard input, so that the directory stays locked until the last has gone.
+    /// Each member has this as its standard input, so the directory stays locked until the last has exited.
     lock: File,
 }
 
 struct Process {
     child: Child,
-    /// Where its own part of the log starts.
+    /// The offset in the log file at which this process's output starts.
     log_start: u64,
 }
 
@@ -107,7 +108,7 @@ impl Members {
         Ok(())
     }
 
-    /// Does `work`, or fails with the message of a member that dies first.
+    /// Runs `work`, or fails with a member's error message if that member exits first.
     pub async fn unless_one_dies<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
         select! {
             biased;
@@ -116,12 +117,12 @@ impl Members {
         }
     }
 
-    /// From now on a member that dies is restarted.
+    /// From now on, a member that exits is restarted.
     pub fn keep_alive(&self) {
         self.phase.send_replace(Phase::Running);
     }
 
-    /// Returns once every member, keeper and task has gone.
+    /// Returns once every member, keeper and task has exited.
     pub async fn stop(self) -> Result<()> {
         self.phase.send_replace(Phase::Stopping);
         self.supervisors.join_all().await.into_iter().collect()
@@ -137,7 +138,7 @@ impl Launcher {
         let log_start = log.metadata()?.len();
 
         let mut command = Command::new(&self.program);
-        for name in FOREIGN_VARIABLES {
+        for name in REMOVED_VARIABLES {
             command.env_remove(name);
         }
         let child = command
@@ -149,7 +150,7 @@ impl Launcher {
             .stdin(self.lock.try_clone()?)
             .stdout(log.try_clone()?)
             .stderr(log)
-            // So that Ctrl-C reaches only `dev`.
+            // A separate process group means that Ctrl-C reaches only `allot dev`.
             .process_group(0)
             .kill_on_drop(true)
             .spawn()?;
@@ -205,7 +206,7 @@ impl Supervisor {
         }
     }
 
-    /// The member's own message, if it left one.
+    /// Returns the last error message in the member's log, or else its exit status.
     fn cause_of_death(&self, status: Option<ExitStatus>, log_start: u64) -> String {
         const TAIL_BYTES: u64 = 8 << 10;
         let mut tail = Vec::new();
@@ -220,9 +221,10 @@ impl Supervisor {
 }
 
 async fn terminate(mut child: Child) {
-    // The child is not reaped yet, so its pid is still its own.
+    // The child has not been reaped, so its pid cannot have been reused.
     if let Some(pid) = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
-        // A second signal spares a server its drain. One that is stopped takes no signal until it is continued.
+        // The second signal makes a server skip its graceful shutdown. SIGCONT wakes a member that is
+        // suspended.
         let _ = [Signal::TERM, Signal::INT, Signal::CONT].map(|signal| kill_process(pid, signal));
     }
     if timeout(MEMBER_GRACE, child.wait()).await.is_err() {

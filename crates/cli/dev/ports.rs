@@ -13,8 +13,9 @@ const TRIES: usize = 1000;
 pub struct Ports {
     pub client: Vec<u16>,
     pub peer: Vec<u16>,
-    /// The UDP ports of the same numbers. While a server restarts, these keep other `dev`s off its TCP ports.
-    claims: Vec<UdpSocket>,
+    /// UDP sockets with the same port numbers. They keep another `allot dev` from choosing a server's TCP
+    /// ports while that server restarts.
+    reservations: Vec<UdpSocket>,
 }
 
 impl Ports {
@@ -22,10 +23,10 @@ impl Ports {
         if client.is_empty() || client.len() != peer.len() {
             return Err(Invalid("each server needs a port and a peer port".into()));
         }
-        Ok(Self { client, peer, claims: Vec::new() })
+        Ok(Self { client, peer, reservations: Vec::new() })
     }
 
-    /// Two free ports for each server: consecutive from `first`, or with 0, at random.
+    /// Chooses two free ports for each server: consecutive ones from `first`, or random ones if `first` is 0.
     pub fn choose(first: u16, servers: u16) -> Result<Self> {
         if first == 0 {
             return Self::at_random(servers.into());
@@ -35,24 +36,25 @@ impl Ports {
         })?;
         let mut ports = Self::new((first..first + servers).collect(), (first + servers..=last).collect())?;
         ports
-            .claim()
+            .reserve()
             .map_err(|error| anyhow::anyhow!("{error:#}; give another --port, or --port 0 for any"))?;
         Ok(ports)
     }
 
-    /// Checks that every port is free.
-    pub fn claim(&mut self) -> Result<()> {
+    /// Checks that every port is free, and reserves it.
+    pub fn reserve(&mut self) -> Result<()> {
         for &port in self.client.iter().chain(&self.peer) {
             match probe(port) {
                 Err(error) if error.kind() == ErrorKind::AddrInUse => bail!("port {port} is already in use"),
                 other => other.with_context(|| format!("cannot listen on port {port}"))?,
             }
-            self.claims.extend(UdpSocket::bind((Ipv4Addr::LOCALHOST, port)));
+            self.reservations.extend(UdpSocket::bind((Ipv4Addr::LOCALHOST, port)));
         }
         Ok(())
     }
 
-    /// Below the ephemeral range, or an outgoing connection might take a port while its server restarts.
+    /// Chooses ports below the ephemeral range, so that no outgoing connection takes one while its server
+    /// restarts.
     fn at_random(servers: usize) -> Result<Self> {
         let range = std::fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").unwrap_or_default();
         let first_ephemeral = range.split_whitespace().next().and_then(|port| port.parse().ok());
@@ -62,12 +64,12 @@ impl Ports {
             _ => LOWEST_RANDOM..USUAL_FIRST_EPHEMERAL,
         };
         let free = (0..TRIES).map(|_| rand::random_range(range.clone())).filter_map(|port| {
-            let claim = UdpSocket::bind((Ipv4Addr::LOCALHOST, port)).ok()?;
-            probe(port).is_ok().then_some((port, claim))
+            let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, port)).ok()?;
+            probe(port).is_ok().then_some((port, socket))
         });
-        let (mut client, claims): (Vec<_>, Vec<_>) = free.take(2 * servers).unzip();
+        let (mut client, reservations): (Vec<_>, Vec<_>) = free.take(2 * servers).unzip();
         ensure!(client.len() == 2 * servers, "cannot find free ports on 127.0.0.1");
-        Ok(Self { peer: client.split_off(servers), client, claims })
+        Ok(Self { peer: client.split_off(servers), client, reservations })
     }
 }
 

@@ -1,4 +1,4 @@
-//! Who got what, measured while the jobs ran.
+//! The summary of how the cluster was shared between the jobs of `allot dev`, sampled while they ran.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -9,21 +9,21 @@ use allot_model::{JobView, QueuePath, QueueView, Resource};
 use anyhow::Result;
 use serde_json::json;
 
-use crate::show::Column::{Left, Right};
-use crate::show::{self, Cell, Format, Table, elapsed, say};
+use crate::show::{Format, Table, elapsed, left, optional, right, say};
 
 const SAMPLE_PERIOD: Duration = Duration::from_millis(40);
 
-/// The CPU that each queue held while queues competed, which is while two or more had tasks waiting.
+/// The CPU that each queue used while there was contention, which is while two or more had waiting tasks.
 #[derive(Default)]
-pub struct Contest {
+pub struct Contention {
     seconds: f64,
-    /// The part of the cluster's CPU, times the seconds for which it was held.
-    held: BTreeMap<QueuePath, f64>,
+    /// For each queue, its fraction of the cluster's CPU multiplied by the seconds for which it had that
+    /// fraction.
+    cpu_seconds: BTreeMap<QueuePath, f64>,
 }
 
-impl Contest {
-    /// Samples the queues for as long as it is polled.
+impl Contention {
+    /// Samples the queues until the future is dropped.
     pub async fn measure(&mut self, client: &Client) -> Result<Infallible> {
         let nodes = client.nodes().all().await?;
         let cluster_cpu = nodes.iter().map(|node| node.capacity.get(&Resource::Cpu)).sum();
@@ -42,54 +42,50 @@ impl Contest {
         }
         self.seconds += span.as_secs_f64();
         for queue in leaves {
-            let part = queue.usage.get(&Resource::Cpu) as f64 / cluster_cpu as f64;
-            *self.held.entry(queue.path.clone()).or_default() += part * span.as_secs_f64();
+            let fraction = queue.usage.get(&Resource::Cpu) as f64 / cluster_cpu as f64;
+            *self.cpu_seconds.entry(queue.path.clone()).or_default() += fraction * span.as_secs_f64();
         }
     }
 
-    fn average_part(&self, queue: &QueuePath) -> Option<f64> {
-        Some(self.held.get(queue)? / self.seconds)
+    fn average_fraction(&self, queue: &QueuePath) -> Option<f64> {
+        Some(self.cpu_seconds.get(queue)? / self.seconds)
     }
 }
 
-pub fn print(jobs: &[JobView], queues: &[QueueView], contest: &Contest, format: Format) -> Result<()> {
+pub fn print(jobs: &[JobView], queues: &[QueueView], contention: &Contention, format: Format) -> Result<()> {
     let weight =
         |job: &JobView| queues.iter().find(|queue| queue.path == job.queue).map(|queue| queue.weight);
     if format.json {
-        let entry = |job| json!({ "job": job, "weight": weight(job), "queue_cpu_part": contest.average_part(&job.queue) });
+        let entry = |job| json!({ "job": job, "weight": weight(job), "queue_cpu_part": contention.average_fraction(&job.queue) });
         let summary: Vec<_> = jobs.iter().map(entry).collect();
-        return say!("{}", json!({ "summary": summary, "competed_s": contest.seconds }));
+        return say!("{}", json!({ "summary": summary, "competed_s": contention.seconds }));
     }
     let row = |job: &JobView| {
-        let part = contest.average_part(&job.queue);
-        let bar = |part: f64| "█".repeat((part.min(1.0) * 20.0).round() as usize);
-        vec![
-            Cell::new(&job.name),
-            Cell::new(&job.queue),
-            Cell::optional(weight(job)),
-            Cell::new(format_args!("{}/{}", job.tasks.succeeded, job.tasks.total())),
-            Cell::state(job.state),
-            Cell::optional(elapsed(job)),
-            Cell::optional(part.map(|part| format!("{:3.0}% {}", part * 100.0, bar(part)))),
-        ]
+        let fraction = contention.average_fraction(&job.queue);
+        let bar = |fraction: f64| "█".repeat((fraction.min(1.0) * 20.0).round() as usize);
+        let mut cells = vec![
+            left("JOB", &job.name),
+            left("QUEUE", &job.queue),
+            right("WEIGHT", optional(weight(job))),
+            right("TASKS", format_args!("{}/{}", job.tasks.succeeded, job.tasks.total())),
+            left("RESULT", job.state).coloured_by(job.state),
+            right("TIME", optional(elapsed(job))),
+        ];
+        if !contention.cpu_seconds.is_empty() {
+            cells.push(left(
+                "CPU HELD",
+                optional(fraction.map(|fraction| format!("{:3.0}% {}", fraction * 100.0, bar(fraction)))),
+            ));
+        }
+        cells
     };
-    const COLUMNS: &[show::Column] = &[
-        Left("JOB"),
-        Left("QUEUE"),
-        Right("WEIGHT"),
-        Right("TASKS"),
-        Left("RESULT"),
-        Right("TIME"),
-        Left("CPU HELD"),
-    ];
-    if contest.held.is_empty() {
-        let table = Table::new(&COLUMNS[..COLUMNS.len() - 1]).render(jobs.iter().map(row));
+    let table = Table::default().render(jobs.iter().map(row));
+    if contention.cpu_seconds.is_empty() {
         return say!("\n{}", table.trim_end());
     }
     say!(
-        "\n{}\nCPU held: the queue's average part of the cluster in the {:.1}s when several queues had tasks waiting.",
-        Table::new(COLUMNS).render(jobs.iter().map(row)),
-        contest.seconds
+        "\n{table}\nCPU held: the queue's average part of the cluster in the {:.1}s when several queues had tasks waiting.",
+        contention.seconds
     )
 }
 
@@ -120,11 +116,11 @@ mod tests {
 
     #[test]
     fn only_the_time_when_queues_compete_is_averaged() {
-        let mut contest = Contest::default();
-        contest.record(&[queue("a", 8, 5), queue("b", 0, 5)], 8000, Duration::from_secs(1));
-        contest.record(&[queue("a", 4, 5), queue("b", 4, 5)], 8000, Duration::from_secs(3));
-        contest.record(&[queue("a", 0, 0), queue("b", 8, 5)], 8000, Duration::from_secs(60));
-        let parts = ["a", "b"].map(|path| contest.average_part(&path.parse().unwrap()));
+        let mut contention = Contention::default();
+        contention.record(&[queue("a", 8, 5), queue("b", 0, 5)], 8000, Duration::from_secs(1));
+        contention.record(&[queue("a", 4, 5), queue("b", 4, 5)], 8000, Duration::from_secs(3));
+        contention.record(&[queue("a", 0, 0), queue("b", 8, 5)], 8000, Duration::from_secs(60));
+        let parts = ["a", "b"].map(|path| contention.average_fraction(&path.parse().unwrap()));
         assert_eq!(parts, [Some(0.625), Some(0.375)]);
     }
 }

@@ -2,9 +2,10 @@
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
-use super::{BARS, printable};
+use super::output::BARS;
+use super::values::printable;
 
-/// Fewer bytes pass too fast to be seen.
+/// A transfer of fewer bytes than this ends too quickly to need a bar.
 const NOTABLE_BYTES: u64 = 1 << 20;
 
 pub fn bytes_bar(doing: String, total: Option<u64>) -> ProgressBar {

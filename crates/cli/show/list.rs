@@ -1,31 +1,30 @@
-//! A list as a table or as a JSON array, printed as its pages arrive.
+//! Prints a list as a table or as a JSON array, a page at a time.
 
 use allot_api::Pages;
 use anyhow::Result;
 use serde::Serialize;
 
-use super::{Cell, Column, Format, Table, note, write_stdout};
+use super::output::{Format, note, write_stdout};
+use super::table::{Cell, Table};
 
 pub trait Row: Serialize {
-    const COLUMNS: &[Column];
-
     fn cells(&self) -> Vec<Cell>;
 }
 
 pub struct Listing {
-    /// None for JSON.
+    /// This is `None` for JSON.
     table: Option<Table>,
     empty: bool,
 }
 
 impl Listing {
-    /// `if_empty` is said on standard error in place of a table with no rows.
+    /// If the table would have no rows, `if_empty` is printed on standard error instead.
     pub async fn print_pages<T: Row + Send + 'static>(
         mut pages: Pages<T>,
         format: Format,
         if_empty: &str,
     ) -> Result<()> {
-        let mut listing = Self::of::<T>(format);
+        let mut listing = Self::new(format);
         while let Some(page) = pages.next().await? {
             listing.add(&page)?;
         }
@@ -33,13 +32,13 @@ impl Listing {
     }
 
     pub fn print<T: Row>(items: &[T], format: Format, if_empty: &str) -> Result<()> {
-        let mut listing = Self::of::<T>(format);
+        let mut listing = Self::new(format);
         listing.add(items)?;
         listing.finish(if_empty)
     }
 
-    fn of<T: Row>(format: Format) -> Self {
-        Self { table: (!format.json).then(|| Table::new(T::COLUMNS)), empty: true }
+    fn new(format: Format) -> Self {
+        Self { table: (!format.json).then(Table::default), empty: true }
     }
 
     fn add<T: Row>(&mut self, items: &[T]) -> Result<()> {

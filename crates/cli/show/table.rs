@@ -1,38 +1,33 @@
-//! Aligned columns, printed a batch of rows at a time so that a list of any length fits in memory.
+//! Aligned columns. Rows are rendered in batches, so that a list of any length fits in memory.
 
 use std::fmt::Display;
 
 use allot_model::Progress;
 use console::{Alignment, Style, measure_text_width, pad_str};
 
-use super::printable;
+use super::values::printable;
 
-#[derive(Clone, Copy)]
-pub enum Column {
-    Left(&'static str),
-    Right(&'static str),
-}
-
+/// A value in a row, with the title and alignment of its column.
 pub struct Cell {
+    title: &'static str,
+    alignment: Alignment,
     text: String,
     style: Style,
 }
 
+/// Returns a left-aligned cell of the column `title`. Empty text is shown as `-`.
+pub fn left(title: &'static str, text: impl Display) -> Cell {
+    let text = printable(&text.to_string());
+    let text = if text.is_empty() { "-".into() } else { text };
+    Cell { title, alignment: Alignment::Left, text, style: Style::new() }
+}
+
+pub fn right(title: &'static str, text: impl Display) -> Cell {
+    Cell { alignment: Alignment::Right, ..left(title, text) }
+}
+
 impl Cell {
-    pub fn new(text: impl Display) -> Self {
-        Self::styled(text, Style::new())
-    }
-
-    pub fn styled(text: impl Display, style: Style) -> Self {
-        let text = printable(&text.to_string());
-        Self { text: if text.is_empty() { "-".into() } else { text }, style }
-    }
-
-    pub fn optional(text: Option<impl Display>) -> Self {
-        text.map_or_else(|| Self::new(""), Self::new)
-    }
-
-    pub fn state(state: Progress) -> Self {
+    pub fn coloured_by(self, state: Progress) -> Self {
         let style = match state {
             Progress::Waiting => Style::new().yellow(),
             Progress::Running => Style::new().cyan(),
@@ -40,42 +35,52 @@ impl Cell {
             Progress::Failed => Style::new().red(),
             Progress::Cancelled => Style::new().dim(),
         };
-        Self::styled(state, style)
+        Self { style, ..self }
     }
 
-    pub fn alarming_if(text: impl Display, alarming: bool) -> Self {
-        Self::styled(text, if alarming { Style::new().red() } else { Style::new() })
+    pub fn red_if(self, condition: bool) -> Self {
+        if condition { Self { style: Style::new().red(), ..self } } else { self }
+    }
+
+    fn heading(&self) -> Self {
+        Self { text: self.title.into(), style: Style::new().bold(), ..*self }
     }
 }
 
+#[derive(Default)]
 pub struct Table {
-    columns: &'static [Column],
-    /// They only grow. Empty until the heading is out.
+    /// The columns' widths, which only grow. This is empty until the heading has been rendered.
     widths: Vec<usize>,
 }
 
 impl Table {
-    pub fn new(columns: &'static [Column]) -> Self {
-        Self { columns, widths: Vec::new() }
+    /// Renders a batch of rows. The table's first row is preceded by the heading.
+    pub fn render(&mut self, rows: impl IntoIterator<Item = Vec<Cell>>) -> String {
+        let mut rows = Vec::from_iter(rows);
+        if self.widths.is_empty()
+            && let Some(first) = rows.first()
+        {
+            rows.insert(0, first.iter().map(Cell::heading).collect());
+        }
+        self.align(rows)
     }
 
-    /// The lines for these rows, after the heading if they are the first.
-    pub fn render(&mut self, rows: impl IntoIterator<Item = Vec<Cell>>) -> String {
-        let title =
-            |(Column::Left(title) | Column::Right(title)): &Column| Cell::styled(title, Style::new().bold());
-        let heading = self.widths.is_empty().then(|| self.columns.iter().map(title).collect());
-        let rows: Vec<Vec<Cell>> = heading.into_iter().chain(rows).collect();
-        self.widths.resize(self.columns.len(), 0);
+    /// Renders only the heading, for a table whose rows will be like `example` but have yet to arrive.
+    pub fn render_heading(&mut self, example: &[Cell]) -> String {
+        self.align(vec![example.iter().map(Cell::heading).collect()])
+    }
+
+    fn align(&mut self, rows: Vec<Vec<Cell>>) -> String {
         for row in &rows {
+            self.widths.resize(row.len(), 0);
             for (width, cell) in self.widths.iter_mut().zip(row) {
                 *width = measure_text_width(&cell.text).max(*width);
             }
         }
         let mut text = String::new();
         for row in rows {
-            for ((cell, column), width) in row.into_iter().zip(self.columns).zip(&self.widths) {
-                let side = if matches!(column, Column::Left(_)) { Alignment::Left } else { Alignment::Right };
-                text += &pad_str(&cell.style.apply_to(cell.text).to_string(), *width, side, None);
+            for (cell, width) in row.into_iter().zip(&self.widths) {
+                text += &pad_str(&cell.style.apply_to(cell.text).to_string(), *width, cell.alignment, None);
                 text += "  ";
             }
             text.truncate(text.trim_end_matches(' ').len());
@@ -90,10 +95,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn columns_line_up_across_batches_and_hold_no_control_characters() {
-        let mut table = Table::new(&[Column::Left("NAME"), Column::Right("N")]);
-        let first = table.render([vec![Cell::new("日本語"), Cell::new(10)]]);
-        let second = table.render([vec![Cell::new("a\nb"), Cell::new("")]]);
+    fn columns_line_up_across_batches_and_control_characters_are_escaped() {
+        let mut table = Table::default();
+        let first = table.render([vec![left("NAME", "日本語"), right("N", 10)]]);
+        let second = table.render([vec![left("NAME", "a\nb"), right("N", "")]]);
         assert_eq!(console::strip_ansi_codes(&(first + &second)), "NAME     N\n日本語  10\na\\nb     -\n");
     }
 }

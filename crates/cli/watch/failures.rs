@@ -1,18 +1,17 @@
-//! Says why a job did not succeed.
+//! Reports why a job did not succeed.
 
 use allot_api::Client;
 use allot_model::{End, JobView, Progress, StartFailure, TaskId, TaskView};
 use anyhow::Result;
 
-use super::task_name;
-use crate::show::{note, plural, printable, shell_words, task_counts, values};
+use crate::show::{note, plural, printable, shell_words, task_counts, task_name, values};
 
 const FAILURES_SHOWN: usize = 3;
 const LINES_SHOWN: usize = 5;
 const TAIL_BYTES: u32 = 2048;
 
-/// Names a finished job's first failures on standard error, and returns how the first of them
-/// ended. `quote` adds each one's last lines of standard error.
+/// Prints a finished job's first failures on standard error, and returns the exit reason of the first. With
+/// `quote`, it also prints the last lines of each failed task's standard error.
 pub async fn report_failures(client: &Client, job: &JobView, quote: bool) -> Result<Option<End>> {
     if job.state == Progress::Succeeded {
         return Ok(None);
@@ -22,7 +21,7 @@ pub async fn report_failures(client: &Client, job: &JobView, quote: bool) -> Res
     while failed.len() < FAILURES_SHOWN.min(job.tasks.failed as usize)
         && let Some(page) = pages.next().await?
     {
-        // The member that brought a gang down is the one to show.
+        // Show the member that made a gang fail, and not the members that were stopped because of it.
         failed.extend(page.into_iter().filter(|task| task.end != Some(End::GangFailed)));
     }
     failed.truncate(FAILURES_SHOWN);
@@ -37,11 +36,15 @@ pub async fn report_failures(client: &Client, job: &JobView, quote: bool) -> Res
         _ => note!("{heading}: {}", task_counts(&job.tasks)),
     }
     for task in &failed {
-        let own =
+        let sweep_values =
             if task.values.is_empty() { String::new() } else { format!(" ({})", values(&task.values, 400)) };
         match job.tasks.total() {
-            1 => note!("{heading}{own}: {}", reason(job, task)),
-            _ => note!("  task {}{own}: {}", task_name(job, &task.group, task.index), reason(job, task)),
+            1 => note!("{heading}{sweep_values}: {}", reason(job, task)),
+            _ => note!(
+                "  task {}{sweep_values}: {}",
+                task_name(job, &task.group, task.index),
+                reason(job, task)
+            ),
         }
         if quote {
             quote_stderr(client, job, task).await;
@@ -78,7 +81,7 @@ fn reason(job: &JobView, task: &TaskView) -> String {
 
 async fn quote_stderr(client: &Client, job: &JobView, task: &TaskView) {
     let group = job.groups.iter().position(|group| group.name == task.group).unwrap_or_default() as u32;
-    // Another user's output is not ours to read, and the reason stands without it.
+    // Reading another user's output is refused. The failure is still worth reporting without it.
     let tail = client.stderr_tail(TaskId { job: job.id, group, index: task.index }, TAIL_BYTES).await;
     let tail = tail.unwrap_or_default();
     let text = String::from_utf8_lossy(&tail);

@@ -1,25 +1,43 @@
-//! What a person sees of jobs while they run, and when they have ended.
+//! Shows jobs' output and progress while they run, and their failures when they end.
 
 mod failures;
 mod printer;
 mod progress;
 
 use allot_api::{Client, LogOptions, LogReader};
-use allot_model::{JobId, JobView};
+use allot_model::{End, JobId, JobView, Progress, StartFailure};
 use anyhow::Result;
 pub use failures::report_failures;
 pub use printer::{Layout, Printer};
-pub use progress::Meter;
+pub use progress::ProgressMeter;
 
 use crate::show::Format;
 
-/// The exit code when nothing went wrong but that some output could not be had.
+/// The exit code when the only problem is that some output was unavailable.
 pub const INCOMPLETE_CODE: u8 = 125;
 
 pub struct Followed {
     pub job: JobView,
-    /// Some of its output could not be had.
+    /// Whether some of the job's output was unavailable.
     pub incomplete: bool,
+}
+
+impl Followed {
+    /// Returns a finished job's exit code. For a single task, it is the code that a shell or `timeout` would
+    /// give.
+    pub fn exit_code(&self, failure: Option<End>) -> u8 {
+        let job = &self.job;
+        match failure {
+            _ if job.state == Progress::Succeeded && self.incomplete => INCOMPLETE_CODE,
+            _ if job.state == Progress::Succeeded => 0,
+            _ if job.tasks.total() > 1 => 1,
+            Some(End::CouldNotStart(StartFailure::ProgramNotFound)) => 127,
+            Some(End::CouldNotStart(StartFailure::NotExecutable)) => 126,
+            Some(End::TimedOut) => 124,
+            Some(End::OutOfMemory { .. }) => 128 + 9,
+            other => other.and_then(End::exit_code).unwrap_or(1).max(1),
+        }
+    }
 }
 
 /// Prints a job's output until it ends, as its attached reader. With `name_job`, each line's label
@@ -29,7 +47,7 @@ pub async fn follow(
     id: JobId,
     name_job: bool,
     format: Format,
-    meter: &Meter,
+    meter: &ProgressMeter,
 ) -> Result<Followed> {
     let job = client.job(&id.into()).await?;
     let layout =
@@ -43,28 +61,23 @@ pub async fn follow(
     Ok(Followed { job: reader.job().clone(), incomplete: reader.is_incomplete() })
 }
 
-/// Returns whether there was any attempt to read.
+/// Prints the logs, and returns whether there was any attempt to read.
 pub async fn print_logs(
     reader: &mut LogReader,
     mut printer: Printer,
-    on_news: impl Fn(&JobView),
+    on_update: impl Fn(&JobView),
 ) -> Result<bool> {
     let mut has_any = false;
     while let Some(items) = reader.next().await? {
-        on_news(reader.job());
+        on_update(reader.job());
         has_any |= !items.is_empty();
         let pieces = printer.render(items)?;
         if pieces.is_empty() {
             continue;
         }
-        // On another thread, so that a slow reader holds up no signal.
+        // The write is on another thread, so that a slow reader does not delay the handling of signals.
         let write = move || pieces.iter().try_for_each(|(sink, bytes)| sink.write(bytes));
         tokio::task::spawn_blocking(write).await??;
     }
     Ok(has_any)
-}
-
-/// A task's name as `logs --task` takes it: `3`, or `GROUP.3` in a job of several groups.
-pub fn task_name(job: &JobView, group: &str, index: u32) -> String {
-    if job.groups.len() > 1 { format!("{group}.{index}") } else { index.to_string() }
 }

@@ -8,24 +8,23 @@ use anyhow::Result;
 use console::{Color, Style};
 use serde_json::json;
 
-use super::task_name;
-use crate::show::{self, Format, printable};
+use crate::show::{self, Format, printable, task_name};
 
-/// A longer line is broken, since it cannot be labelled and printed until it is whole.
+/// A longer line is split, because a line is buffered until it can be printed whole with its label.
 const LINE_BYTES: usize = 1 << 20;
-/// The same, for the unfinished lines of all tasks together.
-const HELD_BYTES: usize = 16 << 20;
-/// Of a task's values in its label.
+/// The limit on the buffered, unfinished lines of all tasks together.
+const BUFFERED_BYTES: usize = 16 << 20;
+/// The maximum width of a task's sweep values in its label.
 const VALUES_WIDTH: usize = 60;
 const COLOURS: [Color; 5] = [Color::Cyan, Color::Magenta, Color::Green, Color::Yellow, Color::Blue];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Layout {
-    /// The bytes as they were written.
+    /// The bytes exactly as the task wrote them.
     Raw,
     Labelled,
     LabelledByJob,
-    /// An object for each line, all on standard output.
+    /// One JSON object for each line, all on standard output.
     Json,
 }
 
@@ -42,7 +41,7 @@ impl Layout {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Sink {
     Task(Stream),
-    /// Our own remarks.
+    /// This program's own remarks.
     Note,
 }
 
@@ -63,7 +62,7 @@ pub struct Printer {
     unfinished: BTreeMap<(AttemptId, Stream), Vec<u8>>,
     only_errors: bool,
     values: BTreeMap<AttemptId, Values>,
-    held_bytes: usize,
+    buffered_bytes: usize,
     pieces: Vec<(Sink, Vec<u8>)>,
 }
 
@@ -73,19 +72,19 @@ impl Printer {
             job: job.clone(),
             layout,
             unfinished: BTreeMap::new(),
-            held_bytes: 0,
+            buffered_bytes: 0,
             pieces: Vec::new(),
             only_errors: false,
             values: BTreeMap::new(),
         }
     }
 
-    /// Leaves standard output out, and prints standard error in its place.
+    /// Omits tasks' standard output, and prints their standard error in its place.
     pub fn with_only_errors(self, only_errors: bool) -> Self {
         Self { only_errors, ..self }
     }
 
-    /// What to write where, in order.
+    /// Returns the bytes to write to each sink, in order.
     pub fn render(&mut self, items: Vec<LogItem>) -> Result<Vec<(Sink, Vec<u8>)>> {
         for LogItem { attempt, event } in items {
             match event {
@@ -100,10 +99,8 @@ impl Printer {
                 LogEvent::Output(stream, bytes) => self.add(attempt, stream, &bytes)?,
                 LogEvent::Dropped(stream, bytes) => {
                     self.flush(attempt, stream)?;
-                    self.remark(
-                        attempt,
-                        &format!("{bytes} bytes of {} are no longer kept", stream_name(stream)),
-                    );
+                    let text = format!("{bytes} bytes of {} are no longer kept", stream_name(stream));
+                    self.remark(attempt, &text);
                 }
                 LogEvent::Missing(cause) => self.remark(attempt, &format!("output is missing: {cause}")),
                 LogEvent::Done => {
@@ -113,7 +110,7 @@ impl Printer {
                 }
             }
         }
-        while self.held_bytes > HELD_BYTES
+        while self.buffered_bytes > BUFFERED_BYTES
             && let Some(&(attempt, stream)) = self.unfinished.keys().next()
         {
             self.flush(attempt, stream)?;
@@ -133,7 +130,7 @@ impl Printer {
         }
         if !line.is_empty() {
             line.shrink_to_fit();
-            self.held_bytes += line.len();
+            self.buffered_bytes += line.len();
             self.unfinished.insert((attempt, stream), line);
         }
         Ok(())
@@ -147,7 +144,7 @@ impl Printer {
     }
 
     fn take_unfinished(&mut self, attempt: AttemptId, stream: Stream) -> Option<Vec<u8>> {
-        self.unfinished.remove(&(attempt, stream)).inspect(|line| self.held_bytes -= line.len())
+        self.unfinished.remove(&(attempt, stream)).inspect(|line| self.buffered_bytes -= line.len())
     }
 
     fn print_line(&mut self, attempt: AttemptId, stream: Stream, label: &str, line: &[u8]) -> Result<()> {
@@ -180,9 +177,9 @@ impl Printer {
 
     fn label(&self, attempt: AttemptId, stream: Stream) -> String {
         let mut task = task_name(&self.job, self.group(attempt), attempt.task.index);
-        task.extend(
-            self.values.get(&attempt).map(|values| format!(" {}", show::values(values, VALUES_WIDTH))),
-        );
+        if let Some(values) = self.values.get(&attempt) {
+            task += &format!(" {}", show::values(values, VALUES_WIDTH));
+        }
         let (label, colour) = match self.layout {
             Layout::LabelledByJob => (format!("[{} {task}]", self.job.name), self.job.id.0),
             _ => (format!("[{task}]"), attempt.task.index.into()),
@@ -265,13 +262,13 @@ mod tests {
     }
 
     #[test]
-    fn tasks_that_never_end_a_line_hold_bounded_memory() {
+    fn tasks_that_never_end_a_line_use_bounded_memory() {
         let mut printer = printer(Layout::Labelled);
         let block = vec![b'x'; LINE_BYTES / 2];
         for index in (0..40).chain([0; 5]) {
             printer.render(vec![wrote(index, &block)]).unwrap();
             assert!(printer.unfinished.values().all(|line| line.len() <= LINE_BYTES));
-            assert!(printer.unfinished.values().map(Vec::len).sum::<usize>() <= HELD_BYTES);
+            assert!(printer.unfinished.values().map(Vec::len).sum::<usize>() <= BUFFERED_BYTES);
         }
     }
 }

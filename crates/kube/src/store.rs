@@ -13,13 +13,8 @@ pub enum Update<T> {
 }
 
 /// A cache of the objects of one kind, by namespace and name.
+#[derive(Default)]
 pub struct Store<K>(BTreeMap<(String, String), K>);
-
-impl<K> Default for Store<K> {
-    fn default() -> Self {
-        Self(BTreeMap::new())
-    }
-}
 
 impl<K: ResourceExt> Store<K> {
     pub fn apply(&mut self, update: Update<K>) {

@@ -73,25 +73,23 @@ impl Watches<'_> {
         self.tasks.spawn(async move {
             while let Some(event) = events.next().await {
                 let update = match event {
-                    Ok(Event::InitDone) => Some(Update::All(std::mem::take(&mut listed))),
-                    Ok(Event::Apply(object)) => Some(Update::Put(convert(object))),
-                    Ok(Event::Delete(object)) => Some(Update::Delete(convert(object))),
                     Ok(Event::Init) => {
                         listed.clear();
-                        None
+                        continue;
                     }
                     Ok(Event::InitApply(object)) => {
                         listed.push(convert(object));
-                        None
+                        continue;
                     }
+                    Ok(Event::InitDone) => Update::All(std::mem::take(&mut listed)),
+                    Ok(Event::Apply(object)) => Update::Put(convert(object)),
+                    Ok(Event::Delete(object)) => Update::Delete(convert(object)),
                     Err(error) => {
                         tracing::warn!("cannot watch {}, and will try again: {error}", K::plural(&()));
-                        None
+                        continue;
                     }
                 };
-                if let Some(update) = update
-                    && changes.send(Box::new(change(update))).await.is_err()
-                {
+                if changes.send(Box::new(change(update))).await.is_err() {
                     return;
                 }
             }

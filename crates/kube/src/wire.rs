@@ -4,8 +4,8 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{
-    ContainerPort, NodeAffinity, PodAffinity, PodAntiAffinity, PodCondition, ResourceRequirements,
-    Toleration, TopologySpreadConstraint,
+    ContainerPort, ContainerState, NodeAffinity, PersistentVolumeClaimVolumeSource, PodAffinity,
+    PodAntiAffinity, PodCondition, ResourceRequirements, Toleration, TopologySpreadConstraint,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference, Time};
 use serde::de::IgnoredAny;
@@ -67,16 +67,10 @@ pub struct Container {
 #[serde(default, rename_all = "camelCase")]
 pub struct Volume {
     pub name: String,
-    pub persistent_volume_claim: Option<ClaimSource>,
+    pub persistent_volume_claim: Option<PersistentVolumeClaimVolumeSource>,
     /// The volume's other fields, of which one names its source.
     #[serde(flatten)]
     pub other: BTreeMap<String, IgnoredAny>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct ClaimSource {
-    pub claim_name: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -97,18 +91,6 @@ pub struct ContainerStatus {
     pub state: ContainerState,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct ContainerState {
-    pub terminated: Option<Termination>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Termination {
-    pub exit_code: i32,
-}
-
 impl Container {
     /// Whether this init container keeps running beside the main containers.
     pub fn is_sidecar(&self) -> bool {
@@ -116,7 +98,9 @@ impl Container {
     }
 }
 
-fn slim_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
+fn metadata_without_managed_fields<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<ObjectMeta, D::Error> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct Slim {

@@ -78,6 +78,7 @@ impl Config {
     }
 
     pub(crate) fn check(&self) -> anyhow::Result<()> {
+        check_identifier("the server's name", &self.name)?;
         ensure!(self.heartbeat >= Duration::from_millis(10), "heartbeat must be at least 10ms");
         ensure!(
             self.node_timeout >= self.heartbeat * 3,

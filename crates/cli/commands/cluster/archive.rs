@@ -4,7 +4,7 @@
 //! manifest.toml   the format's version, the cluster, the time, and the state's checksum
 //! state           a snapshot, in its own versioned envelope
 //! blobs/SHA256    one for each blob
-//! end             empty; its absence shows that the file is cut short
+//! end             empty; if it is absent, the file was truncated
 //! ```
 
 use std::fs::File;
@@ -88,7 +88,7 @@ impl<'a> Writer<'a> {
     }
 }
 
-/// A whole backup, with a good state. Its blobs are not checked yet.
+/// A complete backup whose state matches its checksum. Its blobs have not been verified yet.
 pub struct Contents {
     pub file: Arc<File>,
     pub manifest: Manifest,
@@ -141,7 +141,7 @@ impl Contents {
         bail!("it is cut short")
     }
 
-    /// Reads every blob back.
+    /// Verifies the checksum of every blob.
     pub fn check_blobs(&self) -> Result<()> {
         for &BlobEntry { digest, offset, size } in &self.blobs {
             let mut file = &*self.file;

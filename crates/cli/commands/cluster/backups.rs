@@ -1,4 +1,4 @@
-//! Taking a backup, and the two ways back from a disaster.
+//! Backup, and the two kinds of disaster recovery: restoring a backup, and recovering from one server's disk.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -11,7 +11,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 use tempfile::NamedTempFile;
 
-use super::archive::{BlobEntry, Contents, Writer};
+use super::archive::{BlobEntry, Contents, Manifest, Writer};
 use crate::connection::connect;
 use crate::files;
 use crate::show::{self, Format, bytes_bar, note, plural, printable, size};
@@ -19,21 +19,21 @@ use crate::signals::StopSignals;
 
 const BLOBS_AT_ONCE: usize = 8;
 
-/// Save the cluster's state, and the blobs that it needs, while it runs
+/// Back up a running cluster's state, and the blobs that it needs
 ///
-/// The file holds every change acknowledged before the command began, jobs' commands and environments among them.
-/// It takes its name only once it is whole and has been read back. If the cluster has lost a blob, that is named,
-/// the rest is saved, and the exit code is 1.
+/// The file contains every change that was acknowledged before the command began, including jobs' commands
+/// and environments. It gets its final name only after it has been completed and verified. If the cluster has
+/// lost a blob, the blob is named, everything else is saved, and the exit code is 1.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  allot cluster backup /backups/allot-$(date +%F).tar")]
 pub struct Backup {
     file: PathBuf,
 }
 
-/// Put a backup into new servers, just after `allot cluster init`
+/// Restore a backup to new servers, just after `allot cluster init`
 ///
-/// The backup's tokens work again, beside those of the new cluster. Agents carry on with the tasks that they still
-/// run. Stop the old servers first.
+/// Stop the old servers first. The backup's tokens work again, as well as those of the new cluster. Agents
+/// continue with the tasks that they are still running.
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   export ALLOT_SERVERS=s1:7340,s2:7340,s3:7340
@@ -42,27 +42,28 @@ pub struct Backup {
 pub struct Restore {
     file: PathBuf,
     #[command(flatten)]
-    gap: Gap,
+    gap: IdGap,
 }
 
-/// Make a cluster of one from a stopped server, when the majority is lost for good
+/// Recover a one-server cluster from a stopped server, when a majority is permanently lost
 ///
-/// Stop every server, and run it on that one's machine, as its user.
-/// Changes that only the lost servers had are gone. Make sure that
-/// none of them comes back with its directory, start this one, and then `allot cluster add` empty ones.
+/// Stop every server. Run this command on the surviving server's machine, as the user that runs that server.
+/// Changes that only the lost servers had are gone. Make sure that none of those servers comes back with its
+/// old directory. Then start the survivor, and add empty servers with `allot cluster add`.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  allot cluster recover --dir /var/lib/allot/server")]
 pub struct Recover {
-    /// The server's directory
+    /// The surviving server's directory
     #[arg(long)]
     dir: PathBuf,
     #[command(flatten)]
-    gap: Gap,
+    gap: IdGap,
 }
 
 #[derive(clap::Args)]
-struct Gap {
-    /// How many job ids to skip at least, so that none that was given out meanwhile is used again
+struct IdGap {
+    /// The minimum number of job ids to skip, so that ids which were assigned in the lost changes are not
+    /// reused
     #[arg(long, value_name = "N", default_value_t = 1_000_000)]
     skip_ids: u32,
 }
@@ -74,7 +75,7 @@ impl Backup {
         ensure!(!path.is_dir(), "{} is a folder; name a file", path.display());
         let cannot_write = || format!("cannot write {}", path.display());
         let folder = path.parent().unwrap_or(Path::new("/"));
-        // Caught, so that no half-written file stays.
+        // Signals are caught so that a half-written file is removed.
         let mut signals = StopSignals::catch_with_hangup()?;
         let staged = NamedTempFile::with_prefix_in(".allot-backup-", folder).with_context(cannot_write)?;
         let lost = tokio::select! {
@@ -88,28 +89,18 @@ impl Backup {
         File::open(folder).and_then(|folder| folder.sync_all()).with_context(cannot_write)?;
 
         let bytes = file.metadata()?.len();
-        if format.json {
-            show::json(&json!({
-                "file": path, "cluster": manifest.cluster, "taken_at": manifest.taken_at,
-                "jobs": manifest.jobs, "blobs": blobs.len(), "size": bytes, "lost_blobs": lost,
-            }))?;
-        } else {
-            let jobs = plural(manifest.jobs, "job");
-            let blobs = plural(blobs.len() as u64, "blob");
-            note!(
-                "Saved {jobs} and {blobs} in {} ({}).",
-                printable(&path.display().to_string()),
-                size(bytes)
-            );
-        }
-        show::warn(&Vec::from_iter(
-            lost.iter().map(|digest| format!("the cluster no longer has blob {digest}")),
-        ));
+        let summary = json!({
+            "file": path.to_string_lossy(), "cluster": manifest.cluster, "taken_at": manifest.taken_at,
+            "jobs": manifest.jobs, "blobs": blobs.len(), "size": bytes, "lost_blobs": lost,
+        });
+        let saved = describe(&manifest, &blobs);
+        format.report(summary, format!("Saved {saved} in {} ({}).", path.display(), size(bytes)))?;
+        show::warn(lost.iter().map(|digest| format!("the cluster no longer has blob {digest}")));
         Ok(if lost.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 }
 
-/// Returns the blobs that could not be had.
+/// Writes the backup, and returns the digests of the blobs that the cluster has lost.
 async fn save(client: &Client, file: &File) -> Result<Vec<Digest>> {
     let backup = client.backup().await?;
     let cannot_write = "cannot save the backup";
@@ -133,11 +124,12 @@ async fn save(client: &Client, file: &File) -> Result<Vec<Digest>> {
 impl Restore {
     pub async fn run(self, format: Format) -> Result<()> {
         let client = connect()?;
-        let unfit = || format!("cannot restore {}", self.file.display());
-        let Contents { file, manifest, state, blobs } = Contents::read(&self.file).with_context(unfit)?;
+        let cannot_restore = || format!("cannot restore {}", self.file.display());
+        let Contents { file, manifest, state, blobs } =
+            Contents::read(&self.file).with_context(cannot_restore)?;
         client.begin_restore().await?;
 
-        // Those of an earlier try are there already.
+        // An earlier try may already have uploaded some blobs.
         let missing = client.missing_blobs(&Vec::from_iter(blobs.iter().map(|blob| blob.digest))).await?;
         let missing = std::collections::BTreeSet::from_iter(missing);
         let wanted = || blobs.iter().filter(|blob| missing.contains(&blob.digest));
@@ -153,15 +145,11 @@ impl Restore {
         drop(bar);
 
         client.restore(&manifest.cluster, state.into(), self.gap.skip_ids).await?;
-        if format.json {
-            return show::json(&json!({
-                "cluster": manifest.cluster, "taken_at": manifest.taken_at, "jobs": manifest.jobs, "blobs": blobs.len(),
-            }));
-        }
-        let jobs = plural(manifest.jobs, "job");
-        let blobs = plural(blobs.len() as u64, "blob");
-        note!("Restored {jobs} and {blobs}, as they were at {}.", printable(&manifest.taken_at));
-        Ok(())
+        let summary = json!({
+            "cluster": manifest.cluster, "taken_at": manifest.taken_at, "jobs": manifest.jobs, "blobs": blobs.len(),
+        });
+        let restored = describe(&manifest, &blobs);
+        format.report(summary, format!("Restored {restored}, as they were at {}.", manifest.taken_at))
     }
 }
 
@@ -170,22 +158,17 @@ impl Recover {
         let recovery = allot_server::recover(&self.dir, self.gap.skip_ids)?;
         let name = recovery.survivor.name;
         let dropped = Vec::from_iter(recovery.others.into_iter().map(|it| it.name));
-        if format.json {
-            return show::json(
-                &json!({ "name": name, "dropped": dropped, "last_index": recovery.last_index }),
-            );
-        }
-        note!(
-            "{} is now the only member, with its log up to entry {}. Start it.",
-            printable(&name),
-            recovery.last_index
-        );
-        if !dropped.is_empty() {
-            note!(
-                "Empty the directories of {} before they run again, and add them.",
-                printable(&dropped.join(", "))
-            );
+        let index = recovery.last_index;
+        let message = format!("{name} is now the only member, with its log up to entry {index}. Start it.");
+        format.report(json!({ "name": name, "dropped": dropped, "last_index": index }), message)?;
+        if !format.json && !dropped.is_empty() {
+            let dropped = printable(&dropped.join(", "));
+            note!("Empty the directories of {dropped} before they run again, and add them.");
         }
         Ok(())
     }
+}
+
+fn describe(manifest: &Manifest, blobs: &[BlobEntry]) -> String {
+    format!("{} and {}", plural(manifest.jobs, "job"), plural(blobs.len() as u64, "blob"))
 }

@@ -1,4 +1,4 @@
-//! Making a cluster's certificates.
+//! Creates a cluster's TLS certificates.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -13,27 +13,29 @@ use serde_json::json;
 use crate::files;
 use crate::show::{self, Format, note, printable};
 
-const AUTHORITY: &str = "ca";
+const CA_NAME: &str = "ca";
 
-/// Make an authority, and a certificate for each server. It needs no cluster
+/// Create a CA, and a TLS certificate for each server; no cluster is needed
 ///
-/// An authority that is in the folder is used again, so the same command renews certificates or adds a server's.
-/// Servers take up new files without a restart. Keep ca.key off the servers: whoever has it can join as one.
+/// If the directory already has a CA, it is reused, so the same command renews certificates or adds one for a
+/// new server. Servers load changed files without a restart. Keep ca.key off the servers: anyone who has it
+/// can join the cluster as a server.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot cluster certs s1.example.com s2.example.com s3.example.com --also allot.example.com
   allot cluster certs --dir tls s4,10.0.0.4")]
 pub struct Certs {
-    /// For each server, the names and IP addresses at which it is dialled. The first names its files
+    /// For each server, the host names and IP addresses at which it is reached. Its files are named after the
+    /// first
     #[arg(required = true, value_name = "HOST[,HOST]")]
     servers: Vec<String>,
-    /// A name that every certificate has too, such as the load balancer's (repeatable)
+    /// An extra name for every certificate, such as the load balancer's (repeatable)
     #[arg(long, value_name = "HOST", value_delimiter = ',')]
     also: Vec<String>,
-    /// Where the files go
+    /// The directory for the files
     #[arg(long, default_value = "certs")]
     dir: PathBuf,
-    /// How long the servers' certificates hold
+    /// How long the servers' certificates are valid
     #[arg(long, value_name = "TIME", default_value = "1825d", value_parser = parse_duration)]
     expires: Duration,
 }
@@ -41,20 +43,21 @@ pub struct Certs {
 impl Certs {
     pub fn run(self, format: Format) -> Result<()> {
         ensure!(!self.expires.is_zero(), "--expires is zero");
-        let (ca, ca_key) = self.files_of(AUTHORITY);
+        let (ca, ca_key) = self.files_of(CA_NAME);
         let is_new = !ca.exists() && !ca_key.exists();
-        let own = match is_new {
-            true => Authority::create()?,
-            false => Issued { cert: files::read_text(&ca)?, key: files::read_text(&ca_key)? },
+        let ca_files = if is_new {
+            Authority::create()?
+        } else {
+            Issued { cert: files::read_text(&ca)?, key: files::read_text(&ca_key)? }
         };
         let authority =
-            Authority::open(&own).with_context(|| format!("cannot sign with {}", ca_key.display()))?;
+            Authority::open(&ca_files).with_context(|| format!("cannot sign with {}", ca_key.display()))?;
         let issue = |server: &String| {
             let hosts = server.split(',').chain(self.also.iter().map(String::as_str));
             let hosts =
                 Vec::from_iter(hosts.map(|host| host.trim().trim_matches(['[', ']']).to_ascii_lowercase()));
             ensure!(
-                hosts[0] != AUTHORITY && !hosts[0].starts_with('*'),
+                hosts[0] != CA_NAME && !hosts[0].starts_with('*'),
                 "a server's files cannot be named {}; put another of its names first",
                 hosts[0]
             );
@@ -69,12 +72,12 @@ impl Certs {
             );
             Ok((hosts[0].clone(), authority.issue(&hosts, self.expires)?))
         };
-        // All are made before any is written, so that a mistake leaves nothing behind.
+        // All certificates are issued before any is written, so that a mistake leaves no files behind.
         let issued = self.servers.iter().map(issue).collect::<Result<Vec<_>>>()?;
 
         fs::create_dir_all(&self.dir).with_context(|| format!("cannot make {}", self.dir.display()))?;
         if is_new {
-            write(&own, &ca, &ca_key)?;
+            write(&ca_files, &ca, &ca_key)?;
         }
         let mut servers = Vec::new();
         for (name, issued) in &issued {

@@ -1,4 +1,4 @@
-//! `cluster`: founding one, seeing how it is, and the list of what else an operator does to it.
+//! `allot cluster`: initialising a cluster, showing its status, and the list of the other operator commands.
 
 mod archive;
 mod backups;
@@ -15,10 +15,9 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::connection::{self, Connection, connect};
-use crate::show::Column::{Left, Right};
-use crate::show::{self, Cell, Column, Format, Listing, Row, note, say};
+use crate::show::{self, Cell, Format, Listing, Row, left, note, optional, printable, right, say};
 
-/// Found a cluster, change its servers, or back it up
+/// Initialise a cluster, change its servers, or back it up
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot cluster certs s1 s2 s3
@@ -29,14 +28,12 @@ use crate::show::{self, Cell, Column, Format, Listing, Row, note, say};
 pub struct Cluster {
     #[command(subcommand)]
     action: Action,
-    #[command(flatten)]
-    format: Format,
 }
 
 #[derive(clap::Subcommand)]
 enum Action {
     Certs(certs::Certs),
-    /// Join new servers into a cluster, and print its first admin's token
+    /// Initialise a cluster from new servers, and print its first admin's token
     #[command(
         after_help = "Example:\n  export ALLOT_TOKEN=$(allot cluster init --ca certs/ca.pem s1:7340 s2:7340 s3:7340)"
     )]
@@ -47,19 +44,19 @@ enum Action {
         /// The first admin's name [default: your login]
         #[arg(long)]
         user: Option<String>,
-        /// The authorities that may vouch for the servers [env: ALLOT_CA] [default: the system's]
+        /// The CA certificates with which to verify the servers [env: ALLOT_CA] [default: the system's]
         #[arg(long, value_name = "FILE")]
         ca: Option<PathBuf>,
     },
-    /// Show the servers, and which of them leads
+    /// Show the servers, and which of them is the leader
     #[command(after_help = "Example:\n  allot cluster status --json | jq -r .leader")]
     Status,
     Add(servers::Add),
     Remove(servers::Remove),
     Transfer(servers::Transfer),
-    /// Check that every server holds the same state
+    /// Check that every server has the same state
     ///
-    /// The exit code is 1 if one differs or does not answer.
+    /// The exit code is 1 if a server's state differs, or if a server does not answer.
     #[command(after_help = "Example:\n  allot cluster verify")]
     Verify,
     Backup(backups::Backup),
@@ -68,8 +65,7 @@ enum Action {
 }
 
 impl Cluster {
-    pub async fn run(self) -> Result<ExitCode> {
-        let format = self.format;
+    pub async fn run(self, format: Format) -> Result<ExitCode> {
         match self.action {
             Action::Certs(command) => command.run(format),
             Action::Init { servers, user, ca } => {
@@ -89,39 +85,34 @@ impl Cluster {
 }
 
 async fn init(servers: Vec<String>, ca: Option<PathBuf>, user: &str, format: Format) -> Result<()> {
-    let given = Connection {
-        servers: Some(servers).filter(|servers| !servers.is_empty()),
-        ca,
-        ..Connection::default()
-    };
+    let servers = Some(servers).filter(|servers| !servers.is_empty());
+    let given = Connection { servers, ca, ..Connection::default() };
     let known = match Connection::find() {
-        // The file may be the one that is about to be written.
+        // ALLOT_CONFIG may name a file that the user has yet to write.
         Err(_) if given.servers.is_some() => Connection::from_variables(),
         found => found,
     };
     let connection = given.or(known?);
-    connection
-        .servers()
-        .ok()
-        .context("name the new servers, as in `allot cluster init s1:7340 s2:7340 s3:7340`")?;
+    let hint = "name the new servers, as in `allot cluster init s1:7340 s2:7340 s3:7340`";
+    connection.servers().ok().context(hint)?;
     let client = connection.anonymous_client()?;
     let token = new_token();
     let cluster = client.init(user, &token).await.inspect_err(|error| {
-        // Otherwise there might be a cluster that nobody can sign in to.
+        // Without the token, there might be a cluster that nobody can sign in to.
         if error.outcome_unknown() {
-            note!("if the cluster was founded after all, its admin's token is {token}");
+            note!("if the cluster was initialised after all, its admin's token is {token}");
         }
     })?;
     if format.json {
         return show::json(&json!({ "cluster": cluster, "token": token }));
     }
     say!("{token}")?;
-    let servers: Vec<_> = client.servers().map(str::to_owned).collect();
+    let servers = Some(client.servers().map(str::to_owned).collect());
     note!(
-        "Founded cluster {cluster}. The token is that of its admin, {user}, and is shown only this once.\n\
+        "Initialised cluster {cluster}. The token is that of its admin, {user}, and is shown only this once.\n\
          To use it, put this in {}:\n\n{}",
-        connection::user_file_in_words(),
-        connection::client_file(&servers, "THE TOKEN") + &connection::ca_line(connection.ca.as_deref())?
+        connection::describe_user_file(),
+        Connection { servers, ..connection }.to_file("THE TOKEN")?
     );
     Ok(())
 }
@@ -131,42 +122,29 @@ async fn status(format: Format) -> Result<()> {
     if format.json {
         return show::json(&cluster);
     }
-    match &cluster.leader {
-        Some(leader) => say!(
-            "Cluster {}, at version {}, led by {}\n",
-            cluster.id,
-            cluster.version,
-            show::printable(leader)
-        )?,
-        None => say!("Cluster {} has no leader: it needs a majority of its servers\n", cluster.id)?,
+    let id = &cluster.id;
+    match cluster.leader.as_deref().map(printable) {
+        Some(leader) => say!("Cluster {id}, at version {}, led by {leader}\n", cluster.version)?,
+        None => say!("Cluster {id} has no leader: it needs a majority of its servers\n")?,
     }
     Listing::print(&cluster.servers, format, "no servers")
 }
 
 impl Row for ServerView {
-    const COLUMNS: &[Column] = &[
-        Left("NAME"),
-        Left("ROLE"),
-        Left("ADDRESS"),
-        Left("PEER ADDRESS"),
-        Right("APPLIED"),
-        Left("RELEASE"),
-    ];
-
     fn cells(&self) -> Vec<Cell> {
         vec![
-            Cell::new(&self.name),
-            Cell::alarming_if(self.role, self.role == ServerRole::Unreachable),
-            Cell::new(&self.address),
-            Cell::new(&self.peer_address),
-            Cell::optional(self.applied),
-            Cell::optional(self.release.as_ref()),
+            left("NAME", &self.name),
+            left("ROLE", self.role).red_if(self.role == ServerRole::Unreachable),
+            left("ADDRESS", &self.address),
+            left("PEER ADDRESS", &self.peer_address),
+            right("APPLIED", optional(self.applied)),
+            left("RELEASE", optional(self.release.as_ref())),
         ]
     }
 }
 
 #[derive(Serialize)]
-struct Verified {
+struct ServerDigest {
     name: String,
     digest: Option<Digest>,
 }
@@ -174,12 +152,12 @@ struct Verified {
 async fn verify(format: Format) -> Result<()> {
     let verification = connect()?.verify().await?;
     let servers =
-        Vec::from_iter(verification.servers.into_iter().map(|(name, digest)| Verified { name, digest }));
+        Vec::from_iter(verification.servers.into_iter().map(|(name, digest)| ServerDigest { name, digest }));
     let digests = std::collections::BTreeSet::from_iter(servers.iter().flat_map(|server| server.digest));
-    let silent =
+    let unreachable =
         Vec::from_iter(servers.iter().filter(|server| server.digest.is_none()).map(|server| &*server.name));
     if format.json {
-        let agree = digests.len() == 1 && silent.is_empty();
+        let agree = digests.len() == 1 && unreachable.is_empty();
         show::json(&json!({ "index": verification.index, "agree": agree, "servers": servers }))?;
     } else {
         Listing::print(&servers, format, "no servers")?;
@@ -187,8 +165,8 @@ async fn verify(format: Format) -> Result<()> {
     if digests.len() > 1 {
         bail!("the servers' states differ at entry {}", verification.index);
     }
-    if !silent.is_empty() {
-        bail!("no digest came from {}", silent.join(", "));
+    if !unreachable.is_empty() {
+        bail!("no digest came from {}", unreachable.join(", "));
     }
     if !format.json {
         note!("The servers agree at entry {}.", verification.index);
@@ -196,10 +174,8 @@ async fn verify(format: Format) -> Result<()> {
     Ok(())
 }
 
-impl Row for Verified {
-    const COLUMNS: &[Column] = &[Left("NAME"), Left("DIGEST")];
-
+impl Row for ServerDigest {
     fn cells(&self) -> Vec<Cell> {
-        vec![Cell::new(&self.name), Cell::optional(self.digest)]
+        vec![left("NAME", &self.name), left("DIGEST", optional(self.digest))]
     }
 }

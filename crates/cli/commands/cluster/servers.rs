@@ -1,4 +1,4 @@
-//! Adding and removing servers, and choosing which leads.
+//! Membership changes (adding and removing servers) and leadership transfer.
 
 use std::time::Duration;
 
@@ -10,14 +10,14 @@ use serde_json::json;
 use crate::connection::{Connection, connect};
 use crate::show::{self, Format, note, plural, printable};
 
-/// For a server that has only just been started.
-const NEWCOMER_WAIT: Duration = Duration::from_secs(10);
+/// How long to wait for the new server, which may only just have been started.
+const NEW_SERVER_WAIT: Duration = Duration::from_secs(10);
 
 /// Add a server, or replace one that has lost its disk
 ///
-/// Start it with an empty directory first. It gets the log and the blobs as a learner, and only then a vote. A member
-/// that has its name or its peer address, and no longer answers, is removed. For a member that has moved with its
-/// directory, this records the new addresses. It is safe to repeat.
+/// Start the server with an empty directory first. It receives the log and the blobs as a learner, and only
+/// then becomes a voter. A member that has the same name or peer address, and no longer answers, is removed.
+/// If a member has moved with its directory, this command records its new addresses. It is safe to repeat.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  allot cluster add s4:7340")]
 pub struct Add {
@@ -26,20 +26,20 @@ pub struct Add {
     server: String,
 }
 
-/// Remove a server, unless the rest would have no quorum
+/// Remove a server, unless the others would then have no quorum
 ///
-/// If it leads, it hands over first. If it is running, it stops.
+/// If the server is the leader, it transfers its leadership first. If it is running, it stops.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  allot cluster remove s2")]
 pub struct Remove {
     name: String,
 }
 
-/// Hand the leadership to another server, without the wait of a failover
+/// Transfer the leadership to another server, without the delay of a failover
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  allot cluster transfer\n  allot cluster transfer s2")]
 pub struct Transfer {
-    /// [default: any that is fit]
+    /// The new leader [default: any suitable server]
     name: Option<String>,
 }
 
@@ -47,18 +47,16 @@ impl Add {
     pub async fn run(self, format: Format) -> Result<()> {
         let connection = Connection::find()?;
         let client = connection.client()?;
-        let newcomer = Client::new([&self.server])?.trusting(&connection.trust()?);
-        let identity = newcomer.retrying_for(NEWCOMER_WAIT).identify().await;
+        let new_server = Client::new([&self.server])?.trusting(&connection.trust()?);
+        let identity = new_server.retrying_for(NEW_SERVER_WAIT).identify().await;
         let identity =
             identity.context("cannot reach the new server")?.pop().context("no server answered")?;
         let name = identity.name.clone();
         let change = client.add_server(identity, progress()).await?;
-        if format.json {
-            return show::json(&json!({ "name": name, "replaced": change.replaced }));
-        }
-        let instead = change.replaced.map(|old| format!(", in place of the {old} that was there"));
-        note!("{}", printable(&format!("{name} is a member, and votes{}.", instead.unwrap_or_default())));
-        advise_on_size(&client).await
+        let instead = change.replaced.as_ref().map(|old| format!(", in place of the {old} that was there"));
+        let message = format!("{name} is a member, and votes{}.", instead.unwrap_or_default());
+        format.report(json!({ "name": name, "replaced": change.replaced }), message)?;
+        warn_if_even(&client, format).await
     }
 }
 
@@ -66,29 +64,18 @@ impl Remove {
     pub async fn run(self, format: Format) -> Result<()> {
         let client = connect()?;
         let members = Vec::from_iter(client.cluster().await?.servers.into_iter().map(|server| server.name));
-        ensure!(
-            members.contains(&self.name),
-            "there is no server {}; there are {}",
-            self.name,
-            members.join(", ")
-        );
-        client.remove_server(&self.name, progress()).await?;
-        if format.json {
-            return show::json(&json!({ "removed": self.name }));
-        }
-        note!("{} is no longer a member.", printable(&self.name));
-        advise_on_size(&client).await
+        let name = &self.name;
+        ensure!(members.contains(name), "there is no server {name}; there are {}", members.join(", "));
+        client.remove_server(name, progress()).await?;
+        format.report(json!({ "removed": name }), format!("{name} is no longer a member."))?;
+        warn_if_even(&client, format).await
     }
 }
 
 impl Transfer {
     pub async fn run(self, format: Format) -> Result<()> {
         let leader = connect()?.transfer_leadership(self.name.as_deref()).await?.leader;
-        if format.json {
-            return show::json(&json!({ "leader": leader }));
-        }
-        note!("{} leads.", printable(&leader));
-        Ok(())
+        format.report(json!({ "leader": leader }), format!("{leader} leads."))
     }
 }
 
@@ -102,12 +89,15 @@ fn progress() -> impl FnMut(&str) {
     }
 }
 
-async fn advise_on_size(client: &Client) -> Result<()> {
+async fn warn_if_even(client: &Client, format: Format) -> Result<()> {
+    if format.json {
+        return Ok(());
+    }
     let voters =
         client.cluster().await?.servers.iter().filter(|server| server.role != ServerRole::Learner).count();
     if voters % 2 == 0 {
         let fewer = plural(voters as u64 - 1, "server");
-        show::warn(&[format!("{voters} servers survive no more failures than {fewer} would")]);
+        show::warn([format!("{voters} servers survive no more failures than {fewer} would")]);
     }
     Ok(())
 }

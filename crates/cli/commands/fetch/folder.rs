@@ -1,4 +1,4 @@
-//! The local folder into which a job's outputs go.
+//! The local directory into which a job's outputs are fetched.
 
 use std::fs;
 use std::io;
@@ -12,7 +12,7 @@ use futures_util::TryStreamExt;
 use tempfile::{NamedTempFile, TempDir};
 
 pub struct Destination {
-    /// Inside the folder, so that a task's outputs can take their place whole.
+    /// This is inside the destination, so that a task's outputs can be renamed into place atomically.
     staging: TempDir,
 }
 
@@ -22,7 +22,8 @@ impl Destination {
         Ok(Self { staging: staging.with_context(|| format!("cannot write in {}", dir.display()))? })
     }
 
-    /// Replaces `folder` with an attempt's outputs, or on an error leaves it as it was.
+    /// Replaces `folder` with an attempt's outputs. If the download or unpacking fails, `folder` is
+    /// unchanged.
     pub async fn fetch(&self, client: &Client, digest: Digest, of: AttemptId, folder: PathBuf) -> Result<()> {
         let work = TempDir::new_in(&self.staging)?;
         let mut incoming = Incoming::create(work.path(), digest, false)?;
@@ -39,7 +40,7 @@ fn install(packed: NamedTempFile, work: &Path, folder: &Path) -> Result<()> {
     let new = work.join("new");
     let old = work.join("old");
     archive::unpack(packed.as_file(), &new)?;
-    // Neither a rename nor the removal of `work` follows a link.
+    // Neither a rename nor the removal of `work` follows a symbolic link.
     let replaced = match fs::rename(folder, old) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
         _ => fs::rename(new, folder),

@@ -1,4 +1,4 @@
-//! `allot simulate`. A scenario ends in a [`Report`], which `table` and `plot` show.
+//! `allot simulate`. Running a scenario produces a report, which `table` and `plot` show.
 
 mod plot;
 mod schedule;
@@ -8,15 +8,14 @@ mod traces;
 use std::path::{Path, PathBuf};
 
 use allot_model::{Invalid, Resource};
-use allot_sim::{Report, Scenario};
+use allot_sim::Scenario;
 use anyhow::{Context, Result, ensure};
 
 use self::schedule::Schedule;
-use super::queues::load_queues;
-use crate::files;
 use crate::show::{self, Format};
+use crate::{files, queue_file};
 
-/// Try queues and jobs out, or replay a trace, under a virtual clock, with no cluster
+/// Simulate queues and jobs, or replay a trace, with a virtual clock and no cluster
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot simulate config/scenarios/lending.toml
@@ -29,17 +28,15 @@ pub struct Simulate {
     input: Input,
     #[command(flatten)]
     traces: traces::Options,
-    /// Write when and where each job started
+    /// Write when and where each job started to this file
     #[arg(long, value_name = "FILE.csv")]
     schedule: Option<PathBuf>,
-    /// Draw each queue's usage against its share over time
+    /// Plot each queue's usage against its fair share over time
     #[arg(long, value_name = "FILE.svg", value_parser = svg_path, conflicts_with_all = ["swf", "openb_nodes"])]
     plot: Option<PathBuf>,
     /// The resource that the table and the plot show [default: the one most in demand]
     #[arg(long, value_name = "NAME", conflicts_with_all = ["swf", "openb_nodes"])]
     resource: Option<Resource>,
-    #[command(flatten)]
-    format: Format,
 }
 
 /// What to simulate.
@@ -52,43 +49,28 @@ struct Input {
     /// Replay a log in the Standard Workload Format, in one queue and as one user
     #[arg(long, value_name = "LOG", help_heading = "Traces")]
     swf: Option<PathBuf>,
-    /// Pack the tasks of --openb-tasks on these nodes, as in Alibaba's GPU trace
+    /// Pack the tasks of --openb-tasks onto these nodes, in the format of Alibaba's GPU trace
     #[arg(long, value_name = "CSV", requires = "openb_tasks", help_heading = "Traces")]
     openb_nodes: Option<PathBuf>,
 }
 
-/// A report, and how to show it.
-struct Outcome {
-    report: Report,
-    resource: Resource,
-    title: Option<String>,
-}
-
 impl Simulate {
-    pub fn run(self) -> Result<()> {
+    pub fn run(self, format: Format) -> Result<()> {
         let Input { scenario, swf, openb_nodes } = &self.input;
         let read = [scenario, swf, openb_nodes, &self.traces.openb_tasks];
         let schedule = Schedule::to(self.schedule.as_deref(), read.into_iter().flatten())?;
         match (scenario, swf, openb_nodes) {
-            (Some(path), ..) => self.show(self.play(path)?, schedule),
-            (_, Some(log), _) => self.traces.replay(log, schedule, self.format),
-            (.., nodes) => self.traces.pack(nodes.as_deref(), schedule, self.format),
+            (Some(path), ..) => self.play(path, schedule, format),
+            (_, Some(log), _) => self.traces.replay(log, schedule, format),
+            (.., nodes) => self.traces.pack(nodes.as_deref(), schedule, format),
         }
     }
 
-    fn show(&self, outcome: Outcome, schedule: Schedule) -> Result<()> {
-        show::warn(&outcome.report.warnings);
-        // The figures may have been long in the making, so a plot that fails does not cost them.
-        let drawn = self.draw(&outcome).and(schedule.write(&outcome.report.schedule));
-        let printed = if self.format.json { show::json(&outcome.report) } else { table::print(&outcome) };
-        drawn.and(printed)
-    }
-
-    fn play(&self, path: &Path) -> Result<Outcome> {
+    fn play(&self, path: &Path, schedule: Schedule, format: Format) -> Result<()> {
         let scenario = files::load(path, |text, _| {
-            // From the scenario's folder as it was typed, so that a complaint names a short path.
-            Scenario::parse(text, |queues| match load_queues(&path.with_file_name(queues)) {
-                Ok((_, file)) => Ok(file),
+            // The path starts from the scenario's path as it was typed, so that an error names a short path.
+            Scenario::parse(text, |queues| match queue_file::load(&path.with_file_name(queues)) {
+                Ok(import) => Ok(import.file),
                 Err(error) => Err(Invalid(format!("{error:#}"))),
             })
         })?;
@@ -96,17 +78,19 @@ impl Simulate {
         ensure!(scenario.capacity().get(&resource) > 0, "no node in {} has any {resource}", path.display());
         let traced = self.plot.is_some().then(|| resource.clone());
         let report =
-            scenario.play(traced, self.schedule.is_some()).map_err(|flaw| flaw.in_file(path.display()))?;
-        Ok(Outcome { report, resource, title: scenario.title })
-    }
-
-    fn draw(&self, outcome: &Outcome) -> Result<()> {
-        let Some(path) = &self.plot else { return Ok(()) };
-        std::fs::write(path, plot::draw(outcome)?).with_context(|| format!("cannot write {}", path.display()))
+            scenario.play(traced, self.schedule.is_some()).map_err(|error| error.in_file(path.display()))?;
+        show::warn(&report.warnings);
+        // The simulation may have taken a long time, so its figures are printed even if a file cannot be written.
+        let drawn = self.plot.as_ref().map_or(Ok(()), |file| {
+            let svg = plot::draw(&report, &resource, scenario.title.as_deref())?;
+            std::fs::write(file, svg).with_context(|| format!("cannot write {}", file.display()))
+        });
+        let written = drawn.and(schedule.write(&report.schedule));
+        written.and(if format.json { show::json(&report) } else { table::print(&report, &resource) })
     }
 }
 
-/// The check also keeps a slip of the hand from writing over the scenario.
+/// Requiring `.svg` also prevents a typing mistake from overwriting the scenario.
 fn svg_path(text: &str) -> Result<PathBuf, &'static str> {
     let is_svg = Path::new(text).extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg"));
     is_svg.then(|| text.into()).ok_or("the plot is SVG, so its name must end in .svg")

@@ -1,72 +1,72 @@
-//! Usage against share over time, a panel for each queue.
+//! Plots usage against fair share over time, with a panel for each queue.
 //!
-//! It has no background, and only middle tones, so that one file suits a white page and a dark one.
+//! The plot has no background and uses only mid-tones, so that one file suits both light and dark pages.
 
 use std::cmp::Reverse;
 use std::time::Duration;
 
 use allot_model::{Resource, round_amount};
-use allot_sim::{QueueReport, Stretch};
+use allot_sim::{QueueReport, Report, Stretch};
 use anyhow::Result;
 use plotters::coord::Shift;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::Outcome;
 use crate::show::{note, printable};
 
-const INK: RGBColor = RGBColor(0x73, 0x7c, 0x87);
+const TEXT: RGBColor = RGBColor(0x73, 0x7c, 0x87);
 const USAGE: RGBColor = RGBColor(0x38, 0x8b, 0xfd);
 const SHARE: RGBColor = RGBColor(0xd9, 0x7b, 0x06);
 const PREEMPTED: RGBColor = RGBColor(0xe5, 0x48, 0x4d);
 
-const MOST_PANELS: usize = 16;
+const MAX_PANELS: usize = 16;
 const WIDTH: i32 = 860;
 const LEFT: i32 = 62;
 const RIGHT: i32 = 24;
 const HEADER: i32 = 34;
-/// A panel is a line for its name, and then its chart.
+/// The heights of a panel's two parts: the line with the queue's name, and the chart.
 const NAME: i32 = 44;
 const CHART: i32 = 84;
 const FOOTER: i32 = 32;
-/// The widths of a mark of preemptions, and of a digit beside it.
+/// The widths of a preemption marker, and of each digit beside it.
 const MARK: i32 = 10;
 const DIGIT: i32 = 8;
 
 type Canvas<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 
-pub fn draw(Outcome { report, resource, title }: &Outcome) -> Result<String> {
+pub fn draw(report: &Report, resource: &Resource, title: Option<&str>) -> Result<String> {
     let queues = choose(&report.queues, resource);
     let tallest = queues.iter().map(|queue| peak(queue)).fold(0.0, f64::max);
     let bottom = HEADER + queues.len() as i32 * (NAME + CHART);
-    // A simulation that is at rest from the start still has an instant to show.
+    // A simulation in which nothing happens still needs a time axis.
     let duration = report.duration.max(Duration::from_secs(1));
     let mut svg = String::new();
     let canvas =
         SVGBackend::with_string(&mut svg, (WIDTH as u32, (bottom + FOOTER) as u32)).into_drawing_area();
-    header(&canvas, title.as_deref().unwrap_or("Usage against share"), resource)?;
+    header(&canvas, title.unwrap_or("Usage against share"), resource)?;
     for (queue, at) in queues.into_iter().zip(1..) {
-        // One scale lets the eye compare queues, unless it would flatten this one.
+        // A common scale makes queues easy to compare, but a queue that it would flatten gets a scale to
+        // itself.
         let height = if peak(queue) * 5.0 < tallest { peak(queue) } else { tallest };
         let floor = HEADER + at * (NAME + CHART);
         Panel { canvas: &canvas, resource, floor, duration, ceiling: ceiling(height, resource) }
             .draw(queue)?;
     }
     for (time, label) in time_ticks(duration) {
-        write(&canvas, &label, (x_of(time, duration), bottom + 16), font(12, INK, HPos::Center))?;
+        write(&canvas, &label, (x_of(time, duration), bottom + 16), font(12, TEXT, HPos::Center))?;
     }
     canvas.present()?;
     drop(canvas);
     Ok(svg)
 }
 
-/// The queues that had a job, in the tree's order. The root is only their sum.
+/// Chooses the queues that had a job, in tree order. The root is omitted, because it is only their sum.
 fn choose<'a>(queues: &'a [QueueReport], resource: &Resource) -> Vec<&'a QueueReport> {
     let mut chosen: Vec<_> = queues.iter().filter(|queue| queue.jobs > 0 && queue.path.depth() > 0).collect();
-    if chosen.len() > MOST_PANELS {
-        note!("the plot shows the {MOST_PANELS} busiest of {} queues", chosen.len());
+    if chosen.len() > MAX_PANELS {
+        note!("the plot shows the {MAX_PANELS} busiest of {} queues", chosen.len());
         chosen.sort_by_key(|queue| Reverse(queue.usage.get(resource).max(queue.share.get(resource))));
-        chosen.truncate(MOST_PANELS);
+        chosen.truncate(MAX_PANELS);
         chosen.sort_by_key(|queue| &queue.path);
     }
     chosen
@@ -78,7 +78,7 @@ fn peak(queue: &QueueReport) -> f64 {
 
 fn header(canvas: &Canvas, title: &str, resource: &Resource) -> Result<()> {
     let y = 20;
-    let label = || font(13, INK, HPos::Left);
+    let label = || font(13, TEXT, HPos::Left);
     write(canvas, &shortened(title, 48), (LEFT, y), bold(16))?;
     let [usage, share, preempted] = [316, 212, 128].map(|from_right| WIDTH - RIGHT - from_right);
     canvas.draw(&Rectangle::new([(usage, y - 6), (usage + 18, y + 6)], USAGE.mix(0.45).filled()))?;
@@ -96,7 +96,7 @@ struct Panel<'a, 'b> {
     /// The pixel row of the amount zero.
     floor: i32,
     duration: Duration,
-    /// The amount at its top.
+    /// The amount at the top of the chart.
     ceiling: f64,
 }
 
@@ -108,18 +108,14 @@ impl Panel<'_, '_> {
         write(canvas, &shortened(name, 90), (LEFT, top - 23), bold(13))?;
         for (time, _) in time_ticks(self.duration) {
             let x = x_of(time, self.duration);
-            canvas.draw(&PathElement::new([(x, top), (x, self.floor)], INK.mix(0.15)))?;
+            canvas.draw(&PathElement::new([(x, top), (x, self.floor)], TEXT.mix(0.15)))?;
         }
         for amount in [0.0, self.ceiling / 2.0, self.ceiling] {
             let y = self.y_of(amount);
             let strength = if amount == 0.0 { 0.7 } else { 0.15 };
-            canvas.draw(&PathElement::new([(LEFT, y), (WIDTH - RIGHT, y)], INK.mix(strength)))?;
-            write(
-                canvas,
-                &round_amount(self.resource, amount as u64),
-                (LEFT - 8, y),
-                font(12, INK, HPos::Right),
-            )?;
+            canvas.draw(&PathElement::new([(LEFT, y), (WIDTH - RIGHT, y)], TEXT.mix(strength)))?;
+            let label = round_amount(self.resource, amount as u64);
+            write(canvas, &label, (LEFT - 8, y), font(12, TEXT, HPos::Right))?;
         }
         let mut usage = self.steps(&queue.history, |stretch| stretch.usage);
         usage.extend([(WIDTH - RIGHT, self.floor), (LEFT, self.floor)]);
@@ -138,7 +134,7 @@ impl Panel<'_, '_> {
         Ok(())
     }
 
-    /// The outline of an amount over time, with at most one level for each column of pixels.
+    /// Returns the outline of an amount over time, with at most one level for each column of pixels.
     fn steps(&self, history: &[Stretch], amount: impl Fn(&Stretch) -> f64) -> Vec<(i32, i32)> {
         let mut points = vec![(LEFT, self.floor)];
         for (at, stretch) in history.iter().enumerate() {
@@ -157,7 +153,7 @@ impl Panel<'_, '_> {
         points
     }
 
-    /// Where to put each mark, and for how many. Those that would overlap are counted in the first.
+    /// Returns each marker's position and number of preemptions. Markers that would overlap are merged.
     fn preemptions(&self, history: &[Stretch]) -> Vec<(i32, u64)> {
         let mut marks = Vec::<(i32, u64)>::new();
         for stretch in history.iter().filter(|stretch| stretch.preemptions > 0) {
@@ -179,7 +175,7 @@ fn x_of(time: Duration, duration: Duration) -> i32 {
     LEFT + (time.div_duration_f64(duration) * f64::from(WIDTH - LEFT - RIGHT)).round() as i32
 }
 
-/// The least round amount that is at least `amount`, and has a round half.
+/// Returns the smallest round amount that is at least `amount` and whose half is also round.
 fn ceiling(amount: f64, resource: &Resource) -> f64 {
     let unit = match resource {
         Resource::Memory => {
@@ -196,7 +192,7 @@ fn ceiling(amount: f64, resource: &Resource) -> f64 {
     rounds.find(|round| *round >= amount).unwrap_or(amount)
 }
 
-/// Times that a clock would call round, at most thirteen of them.
+/// Returns at most thirteen round times for the time axis, with their labels.
 fn time_ticks(duration: Duration) -> impl Iterator<Item = (Duration, String)> {
     const UNITS: [(u64, &str, &[u64]); 4] = [
         (1, "s", &[1, 2, 5, 10, 15, 30]),
@@ -213,29 +209,29 @@ fn time_ticks(duration: Duration) -> impl Iterator<Item = (Duration, String)> {
         .map(move |at| (Duration::from_secs(at * step * size), format!("{}{unit}", at * step)))
 }
 
-/// A triangle that points down at `tip`.
+/// Returns a triangle that points down at the given point.
 fn mark((x, y): (i32, i32)) -> Polygon<(i32, i32)> {
     Polygon::new([(x - 5, y - 9), (x + 5, y - 9), (x, y)], PREEMPTED)
 }
 
 fn font(pixels: u32, colour: RGBColor, side: HPos) -> TextStyle<'static> {
-    // Plotters divides a font's size by this.
+    // The plotters crate divides every font size by 1.24.
     let font = FontDesc::new(FontFamily::SansSerif, f64::from(pixels) * 1.24, FontStyle::Normal);
     font.color(&colour).pos(Pos::new(side, VPos::Center))
 }
 
 fn bold(pixels: u32) -> TextStyle<'static> {
-    let plain = font(pixels, INK, HPos::Left);
+    let plain = font(pixels, TEXT, HPos::Left);
     TextStyle { font: plain.font.style(FontStyle::Bold), ..plain }
 }
 
-/// Plotters escapes markup. What is left to do is the characters that XML cannot hold at all.
+/// The plotters crate escapes markup, but not the characters that XML forbids altogether.
 fn write(canvas: &Canvas, text: &str, at: (i32, i32), style: TextStyle) -> Result<()> {
     Ok(canvas.draw_text(&printable(text).replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}"), &style, at)?)
 }
 
-fn shortened(text: &str, most: usize) -> String {
-    console::truncate_str(text, most, "…").into_owned()
+fn shortened(text: &str, width: usize) -> String {
+    console::truncate_str(text, width, "…").into_owned()
 }
 
 #[cfg(test)]

@@ -1,31 +1,15 @@
-//! A simulation's figures, a row for each queue.
+//! Prints a simulation's figures, with a row for each queue.
 
 use std::time::Duration;
 
 use allot_model::{Resource, Resources, round_amount};
-use allot_sim::QueueReport;
+use allot_sim::{QueueReport, Report};
 use anyhow::Result;
 
-use super::Outcome;
-use crate::show::Column::{Left, Right};
-use crate::show::{Cell, Column, Table, plural, say, span};
+use crate::show::{Cell, Table, left, optional, plural, right, say, span};
 
-const COLUMNS: &[Column] = &[
-    Left("QUEUE"),
-    Right("TASKS"),
-    Right("MEAN WAIT"),
-    Right("P95"),
-    Right("LONGEST"),
-    Right("USAGE"),
-    Right("SHARE"),
-    Right("SHORT"),
-    Right("STARVED"),
-    Right("PREEMPTED"),
-    Right("LOST CPU"),
-];
-
-pub fn print(Outcome { report, resource, .. }: &Outcome) -> Result<()> {
-    let table = Table::new(COLUMNS).render(report.queues.iter().map(|queue| row(queue, resource)));
+pub fn print(report: &Report, resource: &Resource) -> Result<()> {
+    let table = Table::default().render(report.queues.iter().map(|queue| row(queue, resource)));
     let tasks = report.queues.first().map(|root| root.tasks).unwrap_or_default();
     let counts = [
         (tasks.succeeded, "succeeded"),
@@ -34,14 +18,14 @@ pub fn print(Outcome { report, resource, .. }: &Outcome) -> Result<()> {
         (tasks.running, "still running"),
         (tasks.waiting, "still waiting"),
     ];
-    let fates =
-        counts.iter().filter(|(count, _)| *count > 0).map(|(count, fate)| format!(", {count} {fate}"));
+    let states =
+        counts.iter().filter(|(count, _)| *count > 0).map(|(count, state)| format!(", {count} {state}"));
     say!(
         "{table}\n{} after {}: {}{}.\nUsage and share are means of {resource}, of which the cluster had {}.",
         if report.at_rest { "At rest" } else { "Stopped" },
         time(report.duration),
         plural(tasks.total(), "task"),
-        String::from_iter(fates),
+        String::from_iter(states),
         amount(&report.capacity, resource),
     )
 }
@@ -49,17 +33,17 @@ pub fn print(Outcome { report, resource, .. }: &Outcome) -> Result<()> {
 fn row(queue: &QueueReport, resource: &Resource) -> Vec<Cell> {
     let unless_zero = |duration: Duration| if duration.is_zero() { String::new() } else { span(duration) };
     vec![
-        Cell::new(format_args!("{}{}", "  ".repeat(queue.path.depth()), queue.path.name())),
-        Cell::new(queue.tasks.total()),
-        Cell::optional(queue.waiting.map(|waiting| time(waiting.mean))),
-        Cell::optional(queue.waiting.map(|waiting| time(waiting.p95))),
-        Cell::optional(queue.waiting.map(|waiting| time(waiting.longest))),
-        Cell::new(amount(&queue.usage, resource)),
-        Cell::new(amount(&queue.share, resource)),
-        Cell::new(unless_zero(queue.short)),
-        Cell::alarming_if(unless_zero(queue.starved), !queue.starved.is_zero()),
-        Cell::optional(Some(queue.preemptions).filter(|count| *count > 0)),
-        Cell::new(unless_zero(queue.lost_cpu)),
+        left("QUEUE", format_args!("{}{}", "  ".repeat(queue.path.depth()), queue.path.name())),
+        right("TASKS", queue.tasks.total()),
+        right("MEAN WAIT", optional(queue.waiting.map(|waiting| time(waiting.mean)))),
+        right("P95", optional(queue.waiting.map(|waiting| time(waiting.p95)))),
+        right("LONGEST", optional(queue.waiting.map(|waiting| time(waiting.longest)))),
+        right("USAGE", amount(&queue.usage, resource)),
+        right("SHARE", amount(&queue.share, resource)),
+        right("SHORT", unless_zero(queue.short)),
+        right("STARVED", unless_zero(queue.starved)).red_if(!queue.starved.is_zero()),
+        right("PREEMPTED", optional(Some(queue.preemptions).filter(|count| *count > 0))),
+        right("LOST CPU", unless_zero(queue.lost_cpu)),
     ]
 }
 

@@ -1,4 +1,4 @@
-//! Replaying the traces of real clusters.
+//! Replays traces of real clusters.
 
 use std::path::{Path, PathBuf};
 
@@ -8,23 +8,23 @@ use allot_sim::limits::TRACE_BYTES;
 use allot_sim::traces::{self, Log, Nodes, Tasks};
 use anyhow::{Context, Result};
 
-use super::Schedule;
+use super::schedule::Schedule;
 use crate::files;
 use crate::show::{self, Format, say};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Traces")]
 pub struct Options {
-    /// The size of the machine in a log [default: the MaxProcs of its header]
+    /// The number of processors of the machine in an SWF log [default: the MaxProcs in its header]
     #[arg(long, value_name = "N", conflicts_with_all = ["scenario", "openb_nodes"])]
     processors: Option<u64>,
-    /// The order of the log's queue: shortest_first, fifo or fair [default: shortest_first]
+    /// The order of the queue for an SWF log: shortest_first, fifo or fair [default: shortest_first]
     #[arg(long, conflicts_with_all = ["scenario", "openb_nodes"])]
     order: Option<Order>,
     /// The tasks to pack
     #[arg(long, value_name = "CSV", conflicts_with_all = ["scenario", "swf"])]
     pub openb_tasks: Option<PathBuf>,
-    /// Chooses their order, and their copies [default: 0]
+    /// The random seed that chooses the tasks' order and which tasks are duplicated [default: 0]
     #[arg(long, value_name = "N", conflicts_with_all = ["scenario", "swf"])]
     seed: Option<u64>,
 }
@@ -74,9 +74,9 @@ impl Options {
 }
 
 fn load<T>(path: &Path, parse: fn(&str) -> Result<T, ParseError>) -> Result<T> {
-    // The comments of old logs are not all UTF-8.
+    // The comments in old logs are not always UTF-8.
     let bytes = files::read(path, TRACE_BYTES)?;
-    Ok(parse(&String::from_utf8_lossy(&bytes)).map_err(|flaw| flaw.in_file(path.display()))?)
+    Ok(parse(&String::from_utf8_lossy(&bytes)).map_err(|error| error.in_file(path.display()))?)
 }
 
 fn print(figures: &[(&str, String)]) -> Result<()> {

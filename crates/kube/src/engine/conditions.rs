@@ -59,7 +59,7 @@ fn explanation(obstacle: &mut Obstacle, known: Option<&Cause>) -> Option<(String
     obstacle.headroom = obstacle.headroom.saturating_sub(1);
     let message = match known {
         Some(known) => &known.message,
-        None if obstacle.message.is_empty() => "it waits for room; `allot why` says more",
+        None if obstacle.message.is_empty() => "it waits for free resources; `allot why` says more",
         None => &obstacle.message,
     };
     let (reason, message) = match &*obstacle.kind {

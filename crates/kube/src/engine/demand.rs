@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use allot_model::{
-    Demand, DrivenGroup, DrivenJob, Filter, Name, Requirement, Resource, Resources, check_identifier, limits,
-    plural,
+    Demand, DrivenGroup, DrivenJob, Filter, Name, Requirement, Resources, check_identifier, limits, plural,
 };
 
 use super::app::Wait;
@@ -13,7 +12,7 @@ use super::reconciler::Reconciler;
 use crate::cluster::{Cluster, PodId};
 use crate::filters::{Cause, NodeFilter, pre_filter};
 use crate::node::{NAME_LABEL, Node};
-use crate::pod::Pod;
+use crate::pod::{Pod, nonzero};
 
 /// The most distinct pods with inter-pod constraints that are tried in one reconciliation.
 const TRIED_AT_ONCE: usize = 8;
@@ -37,7 +36,7 @@ struct ShapePods {
 
 impl Shape {
     pub fn empty_group() -> DrivenGroup {
-        Self { request: Resources::from_iter([(Resource::Cpu, 1)]), driver: false, filter: Filter::default() }
+        Self { request: nonzero(Resources::ZERO), driver: false, filter: Filter::default() }
             .group("pods".into(), 0)
     }
 
@@ -115,9 +114,8 @@ impl Reconciler<'_> {
         shapes.sort_by_key(|(_, pending)| pending.pods[0]);
         // A shape that already has a group keeps it.
         let known = Vec::from_iter(shapes.iter().map(|(shape, _)| table.take(|group| shape.matches(group))));
-        for ((shape, ShapePods { pods, one_at_a_time, unschedulable }), known) in
-            shapes.into_iter().zip(known)
-        {
+        for ((shape, pending), known) in shapes.into_iter().zip(known) {
+            let ShapePods { pods, one_at_a_time, unschedulable } = pending;
             let Some(at) = known.or_else(|| table.assign(shape, &self.pod(pods[0]))) else {
                 let limit = limits::GROUPS_PER_JOB;
                 let message =
@@ -181,11 +179,8 @@ impl Reconciler<'_> {
                     }
                 }
             }
-            shapes
-                .entry(shape)
-                .or_insert(ShapePods { pods: Vec::new(), one_at_a_time, unschedulable })
-                .pods
-                .push(id);
+            let empty = ShapePods { pods: Vec::new(), one_at_a_time, unschedulable };
+            shapes.entry(shape).or_insert(empty).pods.push(id);
         }
         shapes
     }

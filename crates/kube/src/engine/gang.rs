@@ -26,7 +26,7 @@ impl Reconciler<'_> {
     pub fn fail_gang_after_timeout(&mut self, job: Option<&DrivenJob>) {
         let Some((job, gang)) = job.zip(self.gang().filter(|gang| gang.is_hard)) else { return };
         let message =
-            format!("there was no room for its whole gang within {}", format_duration(gang.timeout));
+            format!("its whole gang did not get resources within {}", format_duration(gang.timeout));
         if job.demand.gang && !self.awaits_gang(job) {
             for id in self.without_grants(false) {
                 self.member(id).termination = Some(PodWrite::Fail(message.clone()));

@@ -41,11 +41,9 @@ impl Reconciler<'_> {
         // and must not take another pod's placeholder.
         let mut unassigned = Vec::new();
         for (id, assignment) in assignments {
-            match job
-                .zip(assignment)
-                .and_then(|(job, (grant, stage))| Some((job, free.remove(&grant)?, stage)))
-            {
-                Some((job, grant, stage)) => self.check_assignment(id, job, grant, stage),
+            let granted = assignment.and_then(|(grant, stage)| Some((free.remove(&grant)?, stage)));
+            match job.zip(granted) {
+                Some((job, (grant, stage))) => self.check_assignment(id, job, grant, stage),
                 None => {
                     self.unassign(id);
                     unassigned.push(id);
@@ -131,15 +129,10 @@ impl Reconciler<'_> {
     }
 
     /// Assigns grants to pods that are already bound, and returns the grants that are left.
-    fn assign_bound<'g>(
-        &mut self,
-        job: &DrivenJob,
-        pods: Vec<PodId>,
-        free: Vec<&'g Grant>,
-    ) -> Vec<&'g Grant> {
+    fn assign_bound<'g>(&mut self, job: &DrivenJob, ids: Vec<PodId>, free: Vec<&'g Grant>) -> Vec<&'g Grant> {
         let mut by_node = BTreeMap::<&Name, Vec<&Grant>>::new();
         free.into_iter().for_each(|grant| by_node.entry(&grant.node).or_default().push(grant));
-        let mut bound = Vec::from_iter(pods.into_iter().map(|id| (id, self.pod(id))));
+        let mut bound = Vec::from_iter(ids.into_iter().map(|id| (id, self.pod(id))));
         // A grant that must stop goes to a terminating pod. Otherwise a second pod would be evicted for it.
         bound.sort_by_key(|(_, pod)| !pod.is_terminating);
         for (id, pod) in bound {
@@ -163,18 +156,14 @@ impl Reconciler<'_> {
         if free.is_empty() {
             return free;
         }
-        let pending = self
-            .without_grants(false)
-            .into_iter()
-            .filter(|id| self.app.members[id].backoff.until <= self.now);
-        let pending = pending.map(|id| (id, self.pod(id)));
+        let mut pending = self.without_grants(false);
+        pending.retain(|id| self.app.members[id].backoff.until <= self.now);
+        let pending = pending.into_iter().map(|id| (id, self.pod(id)));
         let pending = Vec::from_iter(pending.filter(|(_, pod)| pre_filter(self.cluster, pod).is_none()));
         let mut kinds = BTreeMap::<_, VecDeque<&(PodId, Arc<Pod>)>>::new();
         for entry @ (_, pod) in &pending {
-            let role = pod
-                .membership
-                .as_ref()
-                .map(|member| (&member.task_group, self.cluster.is_preempted_last(member)));
+            let member = pod.membership.as_ref();
+            let role = member.map(|member| (&member.task_group, self.cluster.is_preempted_last(member)));
             let kind = (&pod.request, &pod.constraints.nodes.filter, pod.constraints.fit_in_filter(), role);
             kinds.entry(kind).or_default().push_back(entry);
         }
@@ -183,22 +172,23 @@ impl Reconciler<'_> {
         for only_requested in [true, false] {
             free.retain(|grant| {
                 let group = group_of(job, grant);
-                !kinds.iter_mut().any(|((_, filter, fit_in_filter, _), pods)| {
-                    let was_requested = if *fit_in_filter {
+                !kinds.iter_mut().any(|((_, filter, is_exact, _), pods)| {
+                    // Unless its filter is exact, a pod's group also has a requirement that lists nodes.
+                    let has_selector = if *is_exact {
                         filter.selector == group.selector
                     } else {
                         filter.selector.0.is_subset(&group.selector.0)
-                    } && filter.tolerations == group.tolerations;
-                    if only_requested && !was_requested
-                        || pods.front().is_none_or(|(_, pod)| !self.suits(pod, group))
-                    {
+                    };
+                    let was_requested = has_selector && filter.tolerations == group.tolerations;
+                    let is_suitable = pods.front().is_some_and(|(_, pod)| self.suits(pod, group));
+                    if !is_suitable || only_requested && !was_requested {
                         return false;
                     }
-                    let tries = if *fit_in_filter && !self.app.lists_nodes { 1 } else { pods.len() };
+                    let tries = if *is_exact && !self.app.lists_nodes { 1 } else { pods.len() };
                     let assigned =
                         pods.iter().take(tries).position(|(id, _)| self.try_assign(*id, job, grant));
                     self.app.lists_nodes |=
-                        assigned.is_none() && was_requested && *fit_in_filter && self.fits(&pods[0].1, grant);
+                        assigned.is_none() && was_requested && *is_exact && self.fits(&pods[0].1, grant);
                     assigned.and_then(|at| pods.remove(at)).is_some()
                 })
             });

@@ -56,8 +56,8 @@ impl Reconciler<'_> {
         // The oldest remaining pod defines the job, because an earlier pod may have been refused and deleted.
         self.app.first_membership =
             bound.iter().chain(&pending).min().and_then(|id| self.pod(*id).membership.clone());
-        let Some(first_membership) = self.app.first_membership.clone() else { return };
-        if let Some(message) = first_membership.error.clone() {
+        let Some(first) = self.app.first_membership.clone() else { return };
+        if let Some(message) = first.error.clone() {
             return self.app.waits.push(Wait::blocked(pending, Cause { reason: "Rejected", message }));
         }
         if self.is_past(self.app.refusal.until) {
@@ -67,7 +67,7 @@ impl Reconciler<'_> {
                 // An empty group lets the job be opened, and so be visible, while all its pods are blocked.
                 demand.groups.push(Shape::empty_group());
             }
-            self.push_move(Move::Open(first_membership.application.clone(), demand));
+            self.push_move(Move::Open(first.application.clone(), demand));
         }
         self.app.waits =
             Vec::from_iter(self.app.refusal.cause.clone().map(|cause| Wait::blocked(pending, cause)));

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use allot_model::{End, Labels, Name, Resources};
 pub use membership::{ALLOW_PREEMPTION, Gang, Membership, TaskGroup, USER_INFO};
+pub use request::nonzero;
 
 use crate::config::Config;
 use crate::constraints::Constraints;
@@ -66,7 +67,7 @@ impl WatchedPod {
                 labels: metadata.labels.unwrap_or_default(),
                 node: spec.node_name.filter(|name| !name.is_empty()).map(Into::into),
                 is_terminating: metadata.deletion_timestamp.is_some(),
-                request: if is_ours { request::nonzero(request) } else { request },
+                request: if is_ours { nonzero(request) } else { request },
                 constraints,
                 membership,
             },

@@ -1,4 +1,4 @@
-//! What `PATH`, `PATH#NAME` and `sha256:HEX#NAME` mean.
+//! Parses the forms of an input: `PATH`, `PATH#NAME` and `sha256:HEX#NAME`.
 
 use std::path::{Path, PathBuf};
 
@@ -12,7 +12,7 @@ pub enum Source {
     Cached(Digest),
 }
 
-/// Where the bytes are, and the name under which a task is to see them.
+/// Returns where the input's bytes are, and the name under which a task sees them.
 pub fn locate(Shipment { text, folder, .. }: &Shipment) -> Result<(Source, String)> {
     ensure!(!text.is_empty(), "the path of a file or archive is empty");
     let whole = folder.join(text);
@@ -20,7 +20,7 @@ pub fn locate(Shipment { text, folder, .. }: &Shipment) -> Result<(Source, Strin
         Ok(_) => return last_part(&whole).map(|name| (Source::Local(whole), name)),
         Err(error) => error,
     };
-    // The longest path first, as with the whole text.
+    // A path may itself contain `#`, so the longest path that exists wins.
     for (at, _) in text.rmatch_indices('#').filter(|(at, _)| *at > 0) {
         let path = folder.join(&text[..at]);
         if path.symlink_metadata().is_ok() {
@@ -37,7 +37,7 @@ pub fn locate(Shipment { text, folder, .. }: &Shipment) -> Result<(Source, Strin
 }
 
 fn last_part(path: &Path) -> Result<String> {
-    // A path that ends in `..` has none until it is resolved.
+    // A path that ends in `..` has no file name until it is resolved.
     let resolved = if path.file_name().is_some() { path.into() } else { path.canonicalize()? };
     let name = resolved.file_name().and_then(|name| name.to_str());
     let name = name.with_context(|| format!("{} needs a name, as in PATH#NAME", path.display()))?;

@@ -1,11 +1,12 @@
-//! Values in few words. These round; JSON has the exact figures.
+//! Short, rounded forms of values for people to read. JSON output has the exact figures.
 
+use std::fmt::Display;
 use std::time::{Duration, SystemTime};
 
 pub use allot_model::plural;
 use allot_model::{JobView, Resource, Resources, TaskCounts, Timestamp, Values, round_amount};
 
-/// Escapes whatever could drive a terminal or reorder its text.
+/// Escapes the characters that could control a terminal or reorder its text.
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
@@ -18,19 +19,32 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
-/// A command as one would type it.
+/// Formats an optional value. `None` gives an empty string.
+pub fn optional(value: Option<impl Display>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}
+
+pub fn join(items: impl IntoIterator<Item = impl Display>, separator: &str) -> String {
+    Vec::from_iter(items.into_iter().map(|item| item.to_string())).join(separator)
+}
+
+/// Formats pairs as in `rack=r7,role=worker`.
+pub fn pairs(pairs: impl IntoIterator<Item = (impl Display, impl Display)>, separator: &str) -> String {
+    join(pairs.into_iter().map(|(key, value)| format!("{key}={value}")), separator)
+}
+
+/// Quotes a command as a user would type it in a shell.
 pub fn shell_words(words: &[impl AsRef<str>]) -> String {
     let quote = |word: &str| {
         let plain = !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_./:=@%+,".contains(c));
         if plain { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
     };
-    printable(&words.iter().map(|word| quote(word.as_ref())).collect::<Vec<_>>().join(" "))
+    printable(&join(words.iter().map(|word| quote(word.as_ref())), " "))
 }
 
-/// A task's in its sweep, as in `lr=0.1 seed=3`, cut to a width.
+/// Formats a task's sweep values, as in `lr=0.1 seed=3`, truncated to `width`.
 pub fn values(values: &Values, width: usize) -> String {
-    let all = Vec::from_iter(values.iter().map(|(name, value)| format!("{name}={}", shell_words(&[value]))))
-        .join(" ");
+    let all = pairs(values.iter().map(|(name, value)| (name, shell_words(&[value]))), " ");
     console::truncate_str(&all, width, "...").into()
 }
 
@@ -38,12 +52,12 @@ pub fn size(bytes: u64) -> String {
     round_amount(&Resource::Memory, bytes)
 }
 
-/// As in `cpu=1.5,memory=2.3Gi`; empty for nothing.
+/// Formats resources as in `cpu=1.5,memory=2.3Gi`. Zero resources give an empty string.
 pub fn amounts(resources: &Resources) -> String {
     if resources.is_zero() { String::new() } else { resources.rounded() }
 }
 
-/// As in `3 running, 5 succeeded`.
+/// Formats counts as in `3 running, 5 succeeded`.
 pub fn task_counts(tasks: &TaskCounts) -> String {
     let counts = [
         (tasks.waiting, "waiting"),
@@ -52,9 +66,8 @@ pub fn task_counts(tasks: &TaskCounts) -> String {
         (tasks.failed, "failed"),
         (tasks.cancelled, "cancelled"),
     ];
-    let parts =
-        counts.iter().filter(|(count, _)| *count > 0).map(|(count, state)| format!("{count} {state}"));
-    parts.collect::<Vec<_>>().join(", ")
+    let nonzero = counts.iter().filter(|(count, _)| *count > 0);
+    join(nonzero.map(|(count, state)| format!("{count} {state}")), ", ")
 }
 
 pub fn ago(time: Timestamp) -> String {
@@ -66,7 +79,7 @@ pub fn from_now(time: Timestamp) -> String {
     if left.is_zero() { "at once".into() } else { format!("in {}", span(left)) }
 }
 
-/// From the job's first start to its end, or until now.
+/// Formats the time from the job's first start to its end, or until now if it has not ended.
 pub fn elapsed(job: &JobView) -> Option<String> {
     Some(span(job.finished_at.unwrap_or_else(now).since(job.started_at?)))
 }
@@ -86,9 +99,14 @@ pub fn span(duration: Duration) -> String {
     }
 }
 
-/// So that a spreadsheet takes no name for a formula.
+/// Escapes a name that a spreadsheet would treat as a formula.
 pub fn spreadsheet_text(name: &str) -> std::borrow::Cow<'_, str> {
     if name.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{name}").into() } else { name.into() }
+}
+
+/// Returns a task's name as `logs --task` accepts it: `3`, or `GROUP.3` in a job with several groups.
+pub fn task_name(job: &JobView, group: &str, index: u32) -> String {
+    if job.groups.len() > 1 { format!("{group}.{index}") } else { index.to_string() }
 }
 
 #[cfg(test)]

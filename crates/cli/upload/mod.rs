@@ -1,7 +1,7 @@
-//! Getting a job's files into the cache: each is hashed once, and sent only if the cluster lacks it.
+//! Uploads a job's files to the cache. Each is hashed once, and sent only if the cluster does not have it.
 
 mod list;
-mod parcel;
+mod local_blob;
 mod source;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -17,49 +17,51 @@ use allot_model::{Digest, Input, InputKind, JobId, JobSpec, Launch, Rows, inner_
 use anyhow::{Context, Result, ensure};
 use futures_util::{TryStreamExt, stream};
 
-use self::parcel::{Parcel, inspect};
+use self::local_blob::{LocalBlob, inspect};
 use self::source::{Source, locate};
 use crate::show::{self, bytes_bar, plural};
 
-/// A small upload mostly waits for the servers' disks, which can flush several together.
+/// A small upload mostly waits for the servers' disks, which can flush several uploads together.
 const SMALL_UPLOADS_AT_ONCE: usize = 8;
 
 /// The local files of one command.
 #[derive(Default)]
-pub struct Shipper {
-    parcels: BTreeMap<Digest, Parcel>,
-    /// By device and inode.
+pub struct Uploader {
+    blobs: BTreeMap<Digest, LocalBlob>,
+    /// The digests of the files that have been hashed, by device and inode.
     hashed: HashMap<(u64, u64), Digest>,
-    /// What was given as `sha256:HEX#NAME`, and so has no executable bit to keep.
+    /// The inputs that were given as `sha256:HEX#NAME`, and so have no executable bit to copy.
     by_checksum: BTreeSet<(Digest, String)>,
 }
 
-impl Shipper {
-    /// The job that `flags` make of `file`, which is in `folder`. It reads the files that they name, and sends nothing.
+impl Uploader {
+    /// Resolves a job from its file, which is in `folder`, and its flags. It hashes the files that they name,
+    /// but uploads nothing.
     pub fn resolve(&mut self, mut file: JobDraft, folder: &Path, mut flags: JobDraft) -> Result<JobSpec> {
-        // A list that the flags replace need not exist.
-        let replaced = [&mut file.common]
-            .into_iter()
-            .chain(&mut file.groups)
-            .filter(|group| flags.common.list_file.is_some() && group.list_file.is_some());
-        replaced.for_each(|group| (group.list_file, group.fills_in) = (None, true));
-        let mut located = Vec::new();
-        // A mistake in the last path should not wait for the first file to be hashed.
-        for group in [&mut file.common, &mut flags.common].into_iter().chain(&mut file.groups) {
-            let shipments = std::mem::take(&mut group.shipments);
-            let found: Vec<_> = shipments.iter().map(locate).collect::<Result<_>>()?;
-            located.push((group, shipments.into_iter().zip(found)));
+        // A list file that the flags replace need not exist.
+        for group in [&mut file.common].into_iter().chain(&mut file.groups) {
+            if flags.common.list_file.is_some() && group.list_file.take().is_some() {
+                group.fills_in = true;
+            }
         }
-        for (group, shipments) in located {
+        let mut located = Vec::new();
+        // All paths are checked first, so that a mistake in the last is reported without waiting for any
+        // hashing.
+        for group in [&mut file.common, &mut flags.common].into_iter().chain(&mut file.groups) {
+            let inputs = std::mem::take(&mut group.shipments);
+            let found: Vec<_> = inputs.iter().map(locate).collect::<Result<_>>()?;
+            located.push((group, inputs.into_iter().zip(found)));
+        }
+        for (group, inputs) in located {
             if let Some(file) = group.list_file.take() {
                 let (list, bytes) = list::read(&file)?;
                 if let (Rows::Cached { digest, .. }, Some(bytes)) = (&list.rows, bytes) {
-                    self.parcels.insert(*digest, Parcel::of_bytes(&file.path, *digest, &bytes)?);
+                    self.blobs.insert(*digest, LocalBlob::of_bytes(&file.path, *digest, &bytes)?);
                 }
                 group.list = Some(list);
             }
-            for (shipment, (source, name)) in shipments {
-                group.inputs.push(self.input(&shipment, source, name)?);
+            for (input, (source, name)) in inputs {
+                group.inputs.push(self.input(&input, source, name)?);
             }
         }
         let mut spec = file.overridden_by(flags).resolve()?;
@@ -76,7 +78,8 @@ impl Shipper {
         Ok(spec)
     }
 
-    /// A program that is named by a relative path could not be in a new directory unless it is shipped.
+    /// Adds the program as an input if it is named by a relative path, which would not exist in the task's
+    /// new directory otherwise.
     fn add_program(&mut self, launch: &mut Launch, folder: &Path) -> Result<()> {
         let Some(program) =
             launch.command.first_mut().filter(|word| word.contains('/') && !word.starts_with('/'))
@@ -112,62 +115,61 @@ impl Shipper {
         Ok(())
     }
 
-    fn input(&mut self, shipment: &Shipment, source: Source, name: String) -> Result<Input> {
+    fn input(&mut self, input: &Shipment, source: Source, name: String) -> Result<Input> {
         let (digest, kind) = match source {
-            Source::Local(path) => self.add(&path, shipment.is_archive)?,
+            Source::Local(path) => self.add(&path, input.is_archive)?,
             Source::Cached(digest) => {
                 self.by_checksum.insert((digest, name.clone()));
-                (digest, if shipment.is_archive { InputKind::Archive } else { InputKind::File })
+                (digest, if input.is_archive { InputKind::Archive } else { InputKind::File })
             }
         };
         Ok(Input { digest, name, kind })
     }
 
-    /// Hashes a file, or packs and hashes a folder.
+    /// Hashes a file, or packs and hashes a directory.
     pub fn add(&mut self, path: &Path, is_archive: bool) -> Result<(Digest, InputKind)> {
         let metadata = inspect(path)?;
         let identity = (metadata.dev(), metadata.ino());
         let digest = match self.hashed.get(&identity) {
             Some(digest) => *digest,
             None => {
-                let parcel = Parcel::read(path, metadata.is_dir())?;
-                self.hashed.insert(identity, parcel.digest);
-                self.parcels.entry(parcel.digest).or_insert(parcel).digest
+                let blob = LocalBlob::read(path, metadata.is_dir())?;
+                self.hashed.insert(identity, blob.digest);
+                self.blobs.entry(blob.digest).or_insert(blob).digest
             }
         };
         if is_archive || metadata.is_dir() {
-            self.parcels.entry(digest).and_modify(|parcel| parcel.is_archive = true);
+            self.blobs.entry(digest).and_modify(|blob| blob.is_archive = true);
             return Ok((digest, InputKind::Archive));
         }
         Ok((digest, if metadata.mode() & 0o111 == 0 { InputKind::File } else { InputKind::Executable }))
     }
 
-    /// Sends those that the cluster lacks.
+    /// Uploads the blobs that the cluster does not have.
     pub async fn upload_missing(&self, client: &Client, digests: BTreeSet<Digest>) -> Result<()> {
         self.upload(client, &client.missing_blobs(&Vec::from_iter(digests)).await?).await
     }
 
-    /// Sends nothing unless all can be sent.
+    /// Checks every blob first, and uploads none unless all pass.
     pub async fn upload(&self, client: &Client, digests: &[Digest]) -> Result<()> {
         if digests.is_empty() {
             return Ok(());
         }
-        let mut parcels = Vec::new();
+        let mut blobs = Vec::new();
         for digest in digests {
             let absent =
                 || format!("the cache has no blob {digest} that you may use; upload the file itself");
-            parcels.push(self.parcels.get(digest).with_context(absent)?);
+            blobs.push(self.blobs.get(digest).with_context(absent)?);
         }
-        for parcel in &parcels {
-            parcel.check().await?;
+        for blob in &blobs {
+            blob.check().await?;
         }
-        let total = parcels.iter().map(|parcel| parcel.size).sum();
-        let bar = bytes_bar(format!("uploading {}", plural(parcels.len() as u64, "file")), Some(total));
-        let (small, large): (Vec<_>, _) =
-            parcels.into_iter().partition(|parcel| parcel.size <= BLOB_PIECE as u64);
-        for (parcels, at_once) in [(large, 1), (small, SMALL_UPLOADS_AT_ONCE)] {
-            stream::iter(parcels.into_iter().map(Ok))
-                .try_for_each_concurrent(at_once, |parcel| parcel.upload(client, &bar))
+        let total = blobs.iter().map(|blob| blob.size).sum();
+        let bar = bytes_bar(format!("uploading {}", plural(blobs.len() as u64, "file")), Some(total));
+        let (small, large): (Vec<_>, _) = blobs.into_iter().partition(|blob| blob.size <= BLOB_PIECE as u64);
+        for (blobs, at_once) in [(large, 1), (small, SMALL_UPLOADS_AT_ONCE)] {
+            stream::iter(blobs.into_iter().map(Ok))
+                .try_for_each_concurrent(at_once, |blob| blob.upload(client, &bar))
                 .await?;
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! A development cluster's directory, and what it remembers between runs.
+//! A development cluster's directory, and the configuration that is saved there between runs.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
@@ -9,38 +9,39 @@ use allot_model::file::{self, ParseError, Value};
 use allot_model::{Invalid, Resources};
 use anyhow::{Context, Result, bail, ensure};
 
-use super::Shape;
+use super::options::ClusterOptions;
 use super::ports::Ports;
 use crate::files;
 
-const PLAN_FILE: &str = "dev.toml";
+const CONFIG_FILE: &str = "dev.toml";
 const DEFAULT_PORT: u16 = 7340;
 const DEFAULT_SERVERS: u16 = 3;
 const DEFAULT_AGENTS: u16 = 2;
 const DEFAULT_RESOURCES: &str = "cpu=8,memory=16Gi";
-/// The members of a `dev` that was just killed hold the lock a moment longer.
-const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+/// The processes of an `allot dev` that was just killed keep the lock for a moment longer.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// What runs in the directory. The servers' addresses are in the Raft log, so they cannot change.
-pub struct Plan {
+/// What runs in the directory. The servers' addresses are in the Raft log, so the ports cannot change.
+pub struct DevConfig {
     pub ports: Ports,
     pub agents: u16,
     pub resources: Resources,
     pub token: String,
-    /// Its id, once it is founded.
+    /// The cluster's id, once it has been bootstrapped.
     pub cluster: Option<String>,
 }
 
-/// The locked directory. Dropping it removes all that was made for a cluster that is not to be kept.
-pub struct Home {
+/// The locked directory. Unless the cluster is to be kept, dropping this removes the files that were made for
+/// it.
+pub struct ClusterDir {
     path: PathBuf,
     /// The directory itself, open and locked.
     lock: File,
     temporary: bool,
-    litter: Vec<PathBuf>,
+    remove_on_drop: Vec<PathBuf>,
 }
 
-impl Home {
+impl ClusterDir {
     pub fn open(dir: Option<&Path>) -> Result<Self> {
         let (path, is_new) = match dir {
             Some(dir) => (files::absolute(dir)?, !dir.exists()),
@@ -53,7 +54,7 @@ impl Home {
         let unusable = || format!("cannot use {} as a directory", path.display());
         DirBuilder::new().recursive(true).mode(0o700).create(&path).with_context(unusable)?;
         let lock = File::open(&path).with_context(unusable)?;
-        let deadline = Instant::now() + LOCK_PATIENCE;
+        let deadline = Instant::now() + LOCK_TIMEOUT;
         loop {
             match lock.try_lock() {
                 Ok(()) => break,
@@ -62,77 +63,69 @@ impl Home {
                 Err(_) => bail!("{} is locked: it is in use by another `allot dev`", path.display()),
             }
         }
-        Ok(Self {
-            litter: Vec::from_iter(is_new.then(|| path.clone())),
-            path,
-            lock,
-            temporary: dir.is_none(),
-        })
+        let remove_on_drop = Vec::from_iter(is_new.then(|| path.clone()));
+        Ok(Self { path, lock, temporary: dir.is_none(), remove_on_drop })
     }
 
-    pub fn holds_cluster(dir: &Path) -> bool {
-        dir.join(PLAN_FILE).exists()
+    pub fn has_cluster(dir: &Path) -> bool {
+        dir.join(CONFIG_FILE).exists()
     }
 
-    /// Resumes the plan that is here, or makes a new one.
-    pub fn plan(&mut self, shape: &Shape) -> Result<Plan> {
-        let mut plan = if Self::holds_cluster(&self.path) { self.resume(shape)? } else { self.begin(shape)? };
-        plan.agents = shape.agents.unwrap_or(plan.agents);
-        plan.resources = shape.resources.clone().unwrap_or(plan.resources);
-        self.save(&plan)?;
-        Ok(plan)
+    /// Loads the saved configuration, or makes a new one, and applies `options` to it.
+    pub fn configure(&mut self, options: &ClusterOptions) -> Result<DevConfig> {
+        let mut config =
+            if Self::has_cluster(&self.path) { self.resume(options)? } else { self.create(options)? };
+        config.agents = options.agents.unwrap_or(config.agents);
+        config.resources = options.resources.clone().unwrap_or(config.resources);
+        self.save(&config)?;
+        Ok(config)
     }
 
-    fn resume(&self, shape: &Shape) -> Result<Plan> {
+    fn resume(&self, options: &ClusterOptions) -> Result<DevConfig> {
         let _ = fs::remove_file(self.client_file());
-        let mut plan = files::load(&self.plan_file(), |text, _| Plan::parse(text))?;
+        let mut config = files::load(&self.config_file(), |text, _| DevConfig::parse(text))?;
         let dir = self.path.display();
-        let ports = &plan.ports.client;
-        if let Some(servers) = shape.servers {
-            let has = ports.len();
-            ensure!(
-                has == usize::from(servers),
-                "the cluster in {dir} has --servers {has}, not {servers}; use another --dir"
-            );
+        let ports = &config.ports.client;
+        let has = ports.len();
+        if let Some(servers) = options.servers.filter(|servers| usize::from(*servers) != has) {
+            bail!("the cluster in {dir} has --servers {has}, not {servers}; use another --dir");
         }
-        if let Some((&has, port)) = ports.first().zip(shape.port.filter(|port| *port != 0)) {
+        if let Some((&has, port)) = ports.first().zip(options.port.filter(|port| *port != 0)) {
             ensure!(has == port, "the cluster in {dir} has --port {has}, not {port}; use another --dir");
         }
-        plan.ports.claim().with_context(|| format!("the cluster in {dir} needs its old ports"))?;
-        Ok(plan)
+        config.ports.reserve().with_context(|| format!("the cluster in {dir} needs its old ports"))?;
+        Ok(config)
     }
 
-    fn begin(&mut self, shape: &Shape) -> Result<Plan> {
-        let plan = Plan {
-            ports: Ports::choose(
-                shape.port.unwrap_or(DEFAULT_PORT),
-                shape.servers.unwrap_or(DEFAULT_SERVERS),
-            )?,
-            agents: shape.agents.unwrap_or(DEFAULT_AGENTS),
+    fn create(&mut self, options: &ClusterOptions) -> Result<DevConfig> {
+        let servers = options.servers.unwrap_or(DEFAULT_SERVERS);
+        let config = DevConfig {
+            ports: Ports::choose(options.port.unwrap_or(DEFAULT_PORT), servers)?,
+            agents: options.agents.unwrap_or(DEFAULT_AGENTS),
             resources: DEFAULT_RESOURCES.parse()?,
             token: allot_api::new_token(),
             cluster: None,
         };
-        let members = plan.server_names().chain(plan.agent_names()).map(|name| self.path.join(name));
+        let members = config.server_names().chain(config.agent_names()).map(|name| self.path.join(name));
         let absent: Vec<_> = members.filter(|dir| fs::symlink_metadata(dir).is_err()).collect();
-        self.litter.extend(absent.into_iter().chain([self.plan_file()]));
+        self.remove_on_drop.extend(absent.into_iter().chain([self.config_file()]));
         let _ = fs::remove_file(self.client_file());
-        Ok(plan)
+        Ok(config)
     }
 
-    pub fn save(&self, plan: &Plan) -> Result<()> {
-        files::write_private(&self.plan_file(), plan.to_toml())
+    pub fn save(&self, config: &DevConfig) -> Result<()> {
+        files::write_private(&self.config_file(), config.to_toml())
     }
 
-    /// The cluster works, so a directory that was asked for by name now stays.
+    /// Records that the cluster has started, so that a directory which the user named is no longer removed.
     pub fn keep(&mut self) {
         if !self.temporary {
-            self.litter.clear();
+            self.remove_on_drop.clear();
         }
     }
 
     pub fn is_kept(&self) -> bool {
-        self.litter.is_empty()
+        self.remove_on_drop.is_empty()
     }
 
     pub fn path(&self) -> &Path {
@@ -147,20 +140,20 @@ impl Home {
         self.path.join("client.toml")
     }
 
-    fn plan_file(&self) -> PathBuf {
-        self.path.join(PLAN_FILE)
+    fn config_file(&self) -> PathBuf {
+        self.path.join(CONFIG_FILE)
     }
 }
 
-impl Drop for Home {
+impl Drop for ClusterDir {
     fn drop(&mut self) {
-        for path in &self.litter {
+        for path in &self.remove_on_drop {
             let _ = fs::remove_dir_all(path).or_else(|_| fs::remove_file(path));
         }
     }
 }
 
-impl Plan {
+impl DevConfig {
     pub fn server_names(&self) -> impl Iterator<Item = String> + use<> {
         (1..=self.ports.client.len()).map(|number| format!("s{number}"))
     }
@@ -204,22 +197,24 @@ impl Plan {
 mod tests {
     use super::*;
 
-    fn free_ports() -> Shape {
-        Shape { port: Some(0), ..Shape::default() }
+    fn free_ports() -> ClusterOptions {
+        ClusterOptions { port: Some(0), ..ClusterOptions::default() }
     }
 
     #[test]
-    fn a_kept_directory_resumes_its_plan_but_not_with_other_servers() {
+    fn a_kept_directory_resumes_its_cluster_but_not_with_other_servers() {
         let dir = tempfile::tempdir().unwrap();
-        let mut home = Home::open(Some(dir.path())).unwrap();
-        let first = home.plan(&Shape { agents: Some(5), ..free_ports() }).unwrap().to_toml();
-        home.keep();
-        assert!(Home::open(Some(dir.path())).err().unwrap().to_string().contains("is locked"));
-        drop(home);
+        let mut cluster_dir = ClusterDir::open(Some(dir.path())).unwrap();
+        let first =
+            cluster_dir.configure(&ClusterOptions { agents: Some(5), ..free_ports() }).unwrap().to_toml();
+        cluster_dir.keep();
+        assert!(ClusterDir::open(Some(dir.path())).err().unwrap().to_string().contains("is locked"));
+        drop(cluster_dir);
 
-        let mut home = Home::open(Some(dir.path())).unwrap();
-        assert_eq!(home.plan(&Shape::default()).unwrap().to_toml(), first);
-        let error = home.plan(&Shape { servers: Some(5), ..free_ports() }).err().unwrap();
+        let mut cluster_dir = ClusterDir::open(Some(dir.path())).unwrap();
+        assert_eq!(cluster_dir.configure(&ClusterOptions::default()).unwrap().to_toml(), first);
+        let error =
+            cluster_dir.configure(&ClusterOptions { servers: Some(5), ..free_ports() }).err().unwrap();
         assert!(error.to_string().contains("has --servers 3, not 5"), "{error}");
     }
 
@@ -227,10 +222,10 @@ mod tests {
     fn a_cluster_that_never_worked_leaves_only_what_was_there() {
         let dir = tempfile::tempdir().unwrap();
         fs::create_dir(dir.path().join("s1")).unwrap();
-        let mut home = Home::open(Some(dir.path())).unwrap();
-        home.plan(&free_ports()).unwrap();
+        let mut cluster_dir = ClusterDir::open(Some(dir.path())).unwrap();
+        cluster_dir.configure(&free_ports()).unwrap();
         fs::create_dir(dir.path().join("s2")).unwrap();
-        drop(home);
+        drop(cluster_dir);
         let left: Vec<_> =
             fs::read_dir(dir.path()).unwrap().map(|entry| entry.unwrap().file_name()).collect();
         assert_eq!(left, ["s1"]);

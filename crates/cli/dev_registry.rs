@@ -1,5 +1,5 @@
-//! How clients find a running `dev`: each one keeps a file that names its `client.toml`, and holds a
-//! lock on it. A file whose lock is free is stale, however its writer ended.
+//! How clients find a running `allot dev`. Each one registers by writing a file that names its `client.toml`,
+//! and keeps that file locked. An unlocked file is stale, even if its writer was killed.
 
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File, TryLockError};
@@ -11,12 +11,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use tempfile::NamedTempFile;
 
-/// Removed when it is dropped.
-pub struct Pointer {
+/// The file is removed when this is dropped.
+pub struct Registration {
     _file: NamedTempFile,
 }
 
-impl Pointer {
+impl Registration {
     pub fn publish(client_file: &Path) -> Result<Self> {
         let folder = folder().context("there is no home directory")?;
         Self::publish_in(&folder, client_file)
@@ -25,7 +25,7 @@ impl Pointer {
 
     fn publish_in(folder: &Path, client_file: &Path) -> Result<Self> {
         DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-        for stale in pointers(folder).filter(|pointer| !is_held(pointer)) {
+        for stale in registrations(folder).filter(|registration| !is_locked(registration)) {
             let _ = fs::remove_file(stale);
         }
         let mut file = NamedTempFile::with_prefix_in("dev-", folder)?;
@@ -35,31 +35,35 @@ impl Pointer {
     }
 }
 
-/// The `client.toml` of this user's newest running `dev`.
+/// Returns the `client.toml` of this user's newest running `allot dev`.
 pub fn running_client_file() -> Option<PathBuf> {
     newest_in(&folder()?)
 }
 
 fn newest_in(folder: &Path) -> Option<PathBuf> {
-    let read = |pointer: PathBuf| {
-        let target = PathBuf::from(OsString::from_vec(fs::read(pointer).ok()?));
+    let read = |registration: PathBuf| {
+        let target = PathBuf::from(OsString::from_vec(fs::read(registration).ok()?));
         Some((target.metadata().ok()?.modified().ok()?, target))
     };
-    pointers(folder).filter(|pointer| is_held(pointer)).filter_map(read).max().map(|(_, target)| target)
+    registrations(folder)
+        .filter(|registration| is_locked(registration))
+        .filter_map(read)
+        .max()
+        .map(|(_, target)| target)
 }
 
 fn folder() -> Option<PathBuf> {
     Some(dirs::state_dir()?.join("allot/dev"))
 }
 
-/// Leaves out an empty file, which is about to be locked.
-fn pointers(folder: &Path) -> impl Iterator<Item = PathBuf> {
+/// Omits empty files, because their writers have not locked them yet.
+fn registrations(folder: &Path) -> impl Iterator<Item = PathBuf> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.filter(|entry| entry.metadata().is_ok_and(|file| file.len() > 0)).map(|entry| entry.path())
 }
 
-fn is_held(pointer: &Path) -> bool {
-    File::open(pointer).is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+fn is_locked(registration: &Path) -> bool {
+    File::open(registration).is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }
 
 #[cfg(test)]
@@ -67,18 +71,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_pointer_whose_writer_lives_is_followed() {
+    fn only_a_registration_whose_writer_is_running_is_used() {
         let dir = tempfile::tempdir().unwrap();
         let folder = dir.path().join("dev");
         let client_file = dir.path().join("client.toml");
         fs::write(&client_file, "").unwrap();
-        let Pointer { _file: file } = Pointer::publish_in(&folder, &client_file).unwrap();
+        let Registration { _file: file } = Registration::publish_in(&folder, &client_file).unwrap();
         assert_eq!(newest_in(&folder), Some(client_file.clone()));
 
         let (lock, left_behind) = file.keep().unwrap();
         drop(lock);
         assert_eq!(newest_in(&folder), None);
-        let _next = Pointer::publish_in(&folder, &client_file).unwrap();
+        let _next = Registration::publish_in(&folder, &client_file).unwrap();
         assert!(!left_behind.exists());
     }
 }

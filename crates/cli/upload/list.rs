@@ -1,4 +1,5 @@
-//! A sweep's list, from a file of lines or a CSV, as editors and spreadsheets save them.
+//! Reads the list of a parameter sweep (a job array) from a file of lines or a CSV file. It accepts the
+//! variations that editors and spreadsheets produce.
 
 use allot_model::file::{LINE, ListFile};
 use allot_model::{List, ListWriter, limits};
@@ -6,53 +7,38 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::files;
 
-/// Also returns its blob, if it is long enough to take one.
+/// Returns the list, and its blob if the list is too long to be stored inline.
 pub fn read(ListFile { path, is_csv }: &ListFile) -> Result<(List, Option<Vec<u8>>)> {
-    let text = files::read_text_up_to(
-        if path.as_os_str() == "-" { "/dev/stdin".as_ref() } else { path },
-        limits::LIST_BYTES,
-    )?;
+    let source = if path.as_os_str() == "-" { "/dev/stdin".as_ref() } else { path.as_path() };
+    let text = files::read_text_up_to(source, limits::LIST_BYTES)?;
     let text = text.trim_start_matches('\u{feff}');
     let mut writer = ListWriter::default();
     let names = if *is_csv { read_rows(text, &mut writer) } else { read_lines(text, &mut writer) };
     let (list, blob) = writer.finish(names.with_context(|| path.display().to_string())?);
-    ensure!(
-        list.row_count() > 0,
-        "{} has no {}",
-        path.display(),
-        if *is_csv { "row below its header" } else { "line" }
-    );
+    let item = if *is_csv { "row below its header" } else { "line" };
+    ensure!(list.row_count() > 0, "{} has no {item}", path.display());
     Ok((list, blob))
 }
 
 fn read_lines(text: &str, writer: &mut ListWriter) -> Result<Vec<String>> {
-    for (line, number) in text
-        .lines()
-        .flat_map(|line| line.split('\r'))
-        .map(str::trim)
-        .zip(1..)
-        .filter(|(line, _)| !line.is_empty())
-    {
+    let lines = text.lines().flat_map(|line| line.split('\r')).map(str::trim);
+    for (line, number) in lines.zip(1..).filter(|(line, _)| !line.is_empty()) {
         writer.add([line].into_iter()).with_context(|| format!("line {number}"))?;
     }
     Ok(vec![LINE.into()])
 }
 
 fn read_rows(text: &str, writer: &mut ListWriter) -> Result<Vec<String>> {
-    let reader = csv::ReaderBuilder::new()
-        .has_headers(false)
-        .flexible(true)
-        .trim(csv::Trim::All)
-        .from_reader(text.as_bytes());
-    let mut rows = reader
-        .into_records()
-        .filter(|row| row.as_ref().map_or(true, |row| row.iter().any(|value| !value.is_empty())));
+    let mut builder = csv::ReaderBuilder::new();
+    let reader = builder.has_headers(false).flexible(true).trim(csv::Trim::All).from_reader(text.as_bytes());
+    let is_blank = |row: &csv::StringRecord| row.iter().all(str::is_empty);
+    let mut rows = reader.into_records().filter(|row| !row.as_ref().is_ok_and(is_blank));
     let header = rows.next().transpose()?.unwrap_or_default();
     ensure!(
         !header.as_slice().contains([';', '\t']),
         "its header is split by semicolons or tabs; save it with commas"
     );
-    // A spreadsheet saves the empty columns that were once touched.
+    // A spreadsheet also saves empty trailing columns if they were ever edited.
     let width =
         |row: &csv::StringRecord| (0..row.len()).rfind(|at| !row[*at].is_empty()).map_or(0, |last| last + 1);
     let names = Vec::from_iter(header.iter().take(width(&header)).map(|name| name.replace([' ', '-'], "_")));
@@ -71,7 +57,7 @@ fn read_rows(text: &str, writer: &mut ListWriter) -> Result<Vec<String>> {
         );
         writer.add(row.iter().take(names.len())).with_context(|| format!("row {number}"))?;
     }
-    // The reader takes the rest of the file for one value.
+    // After an unclosed quote, the CSV reader silently takes the rest of the file as one value.
     ensure!(
         text.matches('"').count().is_multiple_of(2),
         "a quote is never closed, in row {last} or before it"
