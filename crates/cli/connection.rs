@@ -10,7 +10,7 @@ use allot_model::file::{self, ParseError, Table, Value};
 use allot_model::{Invalid, parse_duration};
 use anyhow::{Context, Result, bail};
 
-use crate::show::{Table, note, printable};
+use crate::show::{note, printable};
 use crate::{dev_registry, files};
 
 /// What one source (flags, environment variables or a file) says about how to reach the cluster.

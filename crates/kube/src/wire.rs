@@ -16,7 +16,7 @@ use crate::quantity::ResourceList;
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Pod {
-    #[serde(deserialize_with = "slim_metadata")]
+    #[serde(deserialize_with = "metadata_without_managed_fields")]
     pub metadata: ObjectMeta,
     pub spec: Spec,
     pub status: Status,
