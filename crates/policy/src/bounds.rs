@@ -1,51 +1,47 @@
-//! Caps and guarantees, as amounts in one pool.
+//! A queue's caps, guarantee and fair share, as amounts in one pool.
 
-use allot_model::{Bounds, ClusterRules, QueueSettings, Resource, Resources};
+use allot_model::{Bounds, ClusterRules, Resource, Resources};
+use allot_state::Queue;
 
-/// Binds only the resources that it names, and judges a task only on those that it asks for.
+/// A cap or a guarantee. It applies only to the resources that it names, and checks a task only on the
+/// resources that the task requests.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Limit(Vec<(Resource, u64)>);
 
 impl Limit {
     pub(crate) fn resolve(bounds: &Bounds, capacity: &Resources) -> Self {
-        Self(
-            bounds
-                .iter()
-                .map(|(resource, bound)| (resource.clone(), bound.of(capacity.get(resource))))
-                .collect(),
-        )
+        Self(bounds.iter().map(|(name, bound)| (name.clone(), bound.of(capacity.get(name)))).collect())
     }
 
     pub(crate) fn get(&self, resource: &Resource) -> Option<u64> {
         self.0.iter().find(|(named, _)| named == resource).map(|(_, amount)| *amount)
     }
 
-    /// The resources that are named here and asked for, each with its limit and the amount asked.
-    pub(crate) fn binding<'a>(
-        &'a self,
-        request: &'a Resources,
-    ) -> impl Iterator<Item = (&'a Resource, u64, u64)> {
-        self.0
-            .iter()
-            .map(|(resource, limit)| (resource, *limit, request.get(resource)))
-            .filter(|(.., asked)| *asked > 0)
+    /// Each resource that is both limited and requested, with the limit and the requested amount.
+    pub(crate) fn binding(&self, request: &Resources) -> impl Iterator<Item = (&Resource, u64, u64)> {
+        let limits = self.0.iter().map(|(resource, limit)| (resource, *limit, request.get(resource)));
+        limits.filter(|(.., asked)| *asked > 0)
     }
 
-    /// How many tasks of size `request` it allows on top of `usage`.
+    /// How many tasks of size `request` the limit allows on top of `usage`.
     pub(crate) fn admits(&self, usage: &Resources, request: &Resources) -> u64 {
-        let counts = self
-            .binding(request)
-            .map(|(resource, limit, asked)| limit.saturating_sub(usage.get(resource)) / asked);
-        counts.min().unwrap_or(u64::MAX)
+        let count = |(resource, limit, asked)| u64::saturating_sub(limit, usage.get(resource)) / asked;
+        self.binding(request).map(count).min().unwrap_or(u64::MAX)
     }
 
-    /// Whether a task that is part of `usage` asks for something named here, and `usage` passes none of that.
+    /// Whether one task of size `request` exceeds the limit by itself.
+    pub(crate) fn forbids(&self, request: &Resources) -> bool {
+        self.admits(&Resources::ZERO, request) == 0
+    }
+
+    /// Whether a task that is part of `usage` is within the limit: the task requests a limited resource, and
+    /// `usage` exceeds the limit in none that the task requests.
     pub(crate) fn covers(&self, usage: &Resources, request: &Resources) -> bool {
         let mut binding = self.binding(request).peekable();
         binding.peek().is_some() && binding.all(|(resource, limit, _)| usage.get(resource) <= limit)
     }
 
-    /// How much must be given back before a task of size `request` is allowed on top of `usage`.
+    /// How much must be freed before a task of size `request` is allowed on top of `usage`.
     pub(crate) fn lack(&self, usage: &Resources, request: &Resources) -> Resources {
         let lack = |(resource, limit, asked): (&Resource, u64, u64)| {
             (resource.clone(), usage.get(resource).saturating_add(asked).saturating_sub(limit))
@@ -53,18 +49,14 @@ impl Limit {
         self.binding(request).map(lack).collect()
     }
 
-    /// The limits on what `request` asks for.
+    /// The limits on the resources in `request`.
     pub(crate) fn amounts(&self, request: &Resources) -> Resources {
         self.binding(request).map(|(resource, limit, _)| (resource.clone(), limit)).collect()
     }
 
+    /// This limit, lowered to at most `most`.
     pub(crate) fn up_to(&self, most: &Resources) -> Self {
-        Self(
-            self.0
-                .iter()
-                .map(|(resource, limit)| (resource.clone(), most.get(resource).min(*limit)))
-                .collect(),
-        )
+        Self(self.0.iter().map(|(name, limit)| (name.clone(), most.get(name).min(*limit))).collect())
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -78,7 +70,7 @@ impl Limit {
     }
 }
 
-/// What binds one queue in one pool.
+/// The limits of one queue in one pool.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct QueueLimits {
     pub(crate) guarantee: Limit,
@@ -87,25 +79,26 @@ pub(crate) struct QueueLimits {
 }
 
 impl QueueLimits {
-    pub(crate) fn new(
-        settings: &QueueSettings,
-        rules: &ClusterRules,
-        pool: &str,
-        capacity: &Resources,
-    ) -> Self {
-        let bounds = settings.bounds_in(pool);
+    pub(crate) fn new(queue: &Queue, rules: &ClusterRules, pool: &str, capacity: &Resources) -> Self {
+        let bounds = queue.settings.bounds_in(pool);
         let largest = rules.largest(pool, capacity);
         Self {
             guarantee: Limit::resolve(&bounds.guaranteed, capacity),
             cap: Limit::resolve(&bounds.max, &largest),
-            user_cap: Limit::resolve(&settings.user_max, &largest),
+            user_cap: Limit::resolve(&queue.settings.user_max, &largest),
         }
     }
 
-    /// The cap that such a task would pass on its own, and whether it is that of each user.
+    /// The cap that one task of size `request` would exceed by itself, and whether that is the cap on each
+    /// user.
     pub(crate) fn forbids(&self, request: &Resources) -> Option<(bool, &Limit)> {
-        [(false, &self.cap), (true, &self.user_cap)]
-            .into_iter()
-            .find(|(_, cap)| cap.admits(&Resources::ZERO, request) == 0)
+        [(false, &self.cap), (true, &self.user_cap)].into_iter().find(|(_, cap)| cap.forbids(request))
     }
+}
+
+/// A queue's demand in one pool, and the fair share that results.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Entitlement {
+    pub(crate) demand: Resources,
+    pub(crate) share: Resources,
 }

@@ -1,23 +1,23 @@
-//! Which blobs leave the shared cache.
+//! Chooses the blobs to evict from the shared cache.
 
 use std::time::Duration;
 
 use allot_model::{Timestamp, limits};
 use allot_state::{Decision, State};
 
-use crate::ledger::some;
+use crate::ledger::non_empty;
 
 const EVICTED_AT_ONCE: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CacheLimits {
     pub bytes: u64,
-    /// Since a blob was last used.
+    /// How long a blob is kept after its last use.
     pub age: Duration,
 }
 
 impl CacheLimits {
-    /// Some of what must go at log time `now`, least recently used first.
+    /// The next batch of blobs to evict at log time `now`, least recently used first.
     pub fn evict(&self, state: &State, now: Timestamp) -> Option<Decision> {
         let blobs = state.blobs().at(now);
         let mut bytes = blobs.bytes();
@@ -28,6 +28,6 @@ impl CacheLimits {
             count -= 1;
             must_go
         });
-        some(due.take(EVICTED_AT_ONCE).collect(), Decision::Evict)
+        non_empty(due.take(EVICTED_AT_ONCE).collect(), Decision::Evict)
     }
 }

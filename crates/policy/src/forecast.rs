@@ -1,17 +1,17 @@
-//! What a queue file would do, found by running the scheduler on a copy of the state.
+//! Predicts the effect of a queue file, by running the scheduler on a copy of the state.
 
 use std::sync::Arc;
 
-use allot_model::{End, Event, Forecast, QueueView, ShareMove, Timestamp};
-use allot_state::{Command, Decision, EntryHeader, Exit, State};
+use allot_model::{End, Event, Forecast, QueuePoolView, QueueView, ShareMove, Timestamp};
+use allot_state::{Command, Decision, EntryHeader, Exit, Preemption, State};
 
-use crate::Planner;
+use crate::planner::Planner;
 
 const ROUNDS: usize = 500;
 const VICTIMS_LISTED: usize = 200;
 
-/// `before` is the queues as they are, `state` has the file applied, and `stamp` is the wall clock.
-/// It supposes that nothing arrives or ends, and that victims stop at once.
+/// `before` is the queues as they are now, `state` has the file applied, and `stamp` is the wall clock. The
+/// forecast assumes that no job arrives or ends, and that victims stop at once.
 pub fn forecast(before: &[QueueView], mut state: State, mut stamp: Timestamp) -> Forecast {
     let mut planner = Planner::default();
     let shares = share_moves(before, &planner.queue_views(&state, state.clock_at(stamp)));
@@ -26,28 +26,26 @@ pub fn forecast(before: &[QueueView], mut state: State, mut stamp: Timestamp) ->
             None => return Forecast { partial: false, ..forecast },
         }
         for decision in round.decisions {
-            forecast_of(decision, &mut state, stamp, &mut forecast);
+            apply_and_record(decision, &mut state, stamp, &mut forecast);
         }
     }
     forecast
 }
 
-fn forecast_of(decision: Decision, state: &mut State, stamp: Timestamp, forecast: &mut Forecast) {
+/// Applies the decision, stops its victims at once, and adds them to the forecast.
+fn apply_and_record(decision: Decision, state: &mut State, stamp: Timestamp, forecast: &mut Forecast) {
     let mut commands = Vec::new();
     if let Decision::Preempt(preemptions) = &decision {
-        for attempt in
-            preemptions.iter().filter(|preemption| !preemption.observed).flat_map(|real| real.attempts())
+        for id in preemptions.iter().filter(|preemption| !preemption.observed).flat_map(Preemption::attempts)
         {
-            let live = state.jobs().get(attempt.task.job).and_then(|job| job.attempt(attempt));
-            commands.extend(
-                live.map(|live| Command::exits(live.node, [Exit::unmeasured(attempt, End::Preempted)])),
-            );
+            let live = state.jobs().get(id.task.job).and_then(|job| job.attempt(id));
+            commands
+                .extend(live.map(|live| Command::exits(live.node, [Exit::unmeasured(id, End::Preempted)])));
         }
     }
+    commands.insert(0, Command::Decide { leader_epoch: state.leader_epoch(), decision });
     let mut events = Vec::new();
-    for command in
-        [Command::Decide { leader_epoch: state.leader_epoch(), decision }].into_iter().chain(commands)
-    {
+    for command in commands {
         let _ = state.apply(EntryHeader { index: state.index() + 1, stamp }, command, &mut events);
     }
     for event in events {
@@ -60,26 +58,16 @@ fn forecast_of(decision: Decision, state: &mut State, stamp: Timestamp, forecast
     }
 }
 
-/// Both lists are in the order of their paths.
+/// Both lists must be sorted by queue path.
 fn share_moves(before: &[QueueView], after: &[QueueView]) -> Vec<ShareMove> {
     let mut moves = Vec::new();
     for queue in after {
         let earlier = before.binary_search_by(|other| other.path.cmp(&queue.path)).ok().map(|at| &before[at]);
-        for (pool, now) in &queue.pools {
-            let before = earlier
-                .and_then(|queue| queue.pools.get(pool))
-                .map(|pool| pool.share.clone())
-                .unwrap_or_default();
-            if before != now.share {
-                let queue = queue.path.clone();
-                let pool = pool.clone();
-                moves.push(ShareMove {
-                    queue,
-                    pool,
-                    usage: now.usage.clone(),
-                    before,
-                    after: now.share.clone(),
-                });
+        for (pool, QueuePoolView { usage, share: after, .. }) in queue.pools.clone() {
+            let earlier = earlier.and_then(|queue| queue.pools.get(&pool));
+            let before = earlier.map(|pool| pool.share.clone()).unwrap_or_default();
+            if before != after {
+                moves.push(ShareMove { queue: queue.path.clone(), pool, usage, before, after });
             }
         }
     }

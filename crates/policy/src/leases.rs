@@ -1,4 +1,4 @@
-//! When the attempts that a lost node ran under a lease are certainly gone.
+//! Decides when the leased attempts on a lost node have certainly stopped.
 
 use std::time::Duration;
 
@@ -8,22 +8,24 @@ use rustc_hash::FxHashMap;
 
 const EXPIRED_AT_ONCE: usize = 8192;
 
-/// One reign's record of renewals. It takes every lease to have been renewed as the reign began, since
-/// an earlier leader may have done so. Time is told in steps, and so never runs ahead of a real clock.
+/// The lease renewals of one leader epoch. Every lease counts as renewed when the epoch began, since an
+/// earlier leader may have renewed it just before. The caller advances time in steps, so this clock never
+/// runs ahead of a real one.
 #[derive(Default)]
 pub struct Leases {
-    /// What the next step will find to have passed since the first.
+    /// The time from the first step to the next step.
     clock: Duration,
     renewed_at: FxHashMap<NodeId, Duration>,
 }
 
 impl Leases {
-    /// Must come before the nodes are told. It counts as at the next step.
+    /// Records a renewal, dated at the next step. Call this before the nodes are told of the renewal.
     pub fn renew(&mut self, nodes: &[NodeId]) {
         self.renewed_at.extend(nodes.iter().map(|node| (*node, self.clock)));
     }
 
-    /// The next call must come no sooner than `step` after this one.
+    /// Takes one step, and returns the attempts whose leases have expired. The next call must come no sooner
+    /// than `step` after this one.
     pub fn expired(&mut self, state: &State, step: Duration) -> Vec<AttemptId> {
         self.renewed_at.retain(|node, _| state.nodes().get(*node).is_some());
         let lost = state.nodes().all().values().filter(|node| !node.is_ready());

@@ -1,16 +1,17 @@
-//! What must find room at once: one task, or a whole gang.
+//! The unit of scheduling: one task, or a whole gang.
 
 use std::cmp::Reverse;
 use std::time::Duration;
 
 use allot_model::{Filter, JobSpec, Resource, Resources};
-use allot_state::{Job, State, WHOLE_GPU, device_count};
+use allot_state::{Job, NodeSpec, State, WHOLE_GPU, device_count};
 
-/// To shares, caps and turns, a gang is one task that asks for the `total`.
+/// The resources that must be found all at once. For fair shares, caps and ordering, a gang counts as one
+/// task that requests `total`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Need {
     pub(crate) total: Resources,
-    /// Largest first.
+    /// One part for each group, largest request first.
     pub(crate) parts: Vec<Part>,
     pub(crate) time_limit: Option<Duration>,
 }
@@ -18,11 +19,18 @@ pub(crate) struct Need {
 /// The tasks of one group.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Part {
-    /// Of its group, from the gang's first.
+    /// The index of the group, counted from the gang's first group.
     pub(crate) offset: u32,
     pub(crate) count: u32,
     pub(crate) request: Resources,
     pub(crate) filter: Filter,
+}
+
+impl Part {
+    /// Whether one task of this part could run on the node if the node were empty.
+    pub(crate) fn could_run_on(&self, node: &NodeSpec) -> bool {
+        self.request.fits_in(&node.capacity) && node.passes(&self.filter)
+    }
 }
 
 impl Need {
@@ -45,7 +53,7 @@ impl Need {
         need
     }
 
-    /// Unless it is a gang of several.
+    /// The only task, or `None` for a gang of several tasks.
     pub(crate) fn one_task(&self) -> Option<&Part> {
         self.parts.first().filter(|part| self.parts.len() == 1 && part.count == 1)
     }
@@ -55,11 +63,16 @@ impl Need {
     }
 }
 
-/// How many such tasks an empty node runs at once.
+/// How many tasks of size `request` an empty node can run at once.
 pub(crate) fn copies_in(size: &Resources, max_tasks: u32, request: &Resources) -> u64 {
     let on_gpus = match request.get(&Resource::Gpu) {
         part @ 1..WHOLE_GPU => device_count(size) as u64 * (WHOLE_GPU / part),
         _ => u64::MAX,
     };
     size.holds(request).min(on_gpus).min(max_tasks.into())
+}
+
+/// The groups at which the job's needs start: each group that is in no gang, and the first group of each gang.
+pub(crate) fn first_groups(job: &Job) -> impl Iterator<Item = u32> {
+    (0..job.groups.len() as u32).filter(|&group| job.spec.unit_of(group).start == group)
 }

@@ -1,43 +1,43 @@
-//! Why an adapter's tasks wait, and how many of them more nodes would help. Another system's autoscaler knows
-//! nothing of queues, so it must be shown only those.
+//! Explains why an adapter's tasks wait, and counts the tasks that more nodes would help.
+//!
+//! Another system's autoscaler knows nothing of queues, so it must be shown only those tasks.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use allot_model::{DEFAULT_POOL, Filter, Name, Obstacle, QueueId, Resources, Timestamp};
+use allot_model::{DEFAULT_POOL, Filter, Name, Obstacle, QueueId, ReasonView, Resources, Timestamp};
 use allot_state::{Admission, Job, State};
 use rustc_hash::FxHashMap;
 
-use crate::Planner;
 use crate::bounds::QueueLimits;
+use crate::feasibility::exceeded_cap;
+use crate::planner::Planner;
 
-/// Jobs that are alike share one explanation. Past so many, the rest get none.
+/// Similar jobs share one explanation. After this many explanations, further jobs get none.
 const EXPLANATIONS: usize = 256;
 
 impl Planner {
     pub fn obstacles(&mut self, state: &State, adapter: &Name, now: Timestamp) -> Vec<Obstacle> {
-        let mut jobs = Vec::from_iter(
-            state.jobs().live().filter(|job| job.is_driven_by(adapter) && job.counts().waiting > 0),
-        );
+        let driven = state.jobs().live().filter(|job| job.is_driven_by(adapter));
+        let mut jobs = Vec::from_iter(driven.filter(|job| job.counts().waiting > 0));
         jobs.sort_by_key(|job| (Reverse(job.spec.priority), job.id));
         let mut headroom = Headroom::default();
         let mut explained = FxHashMap::default();
         let mut obstacles = Vec::new();
         for job in jobs {
-            let waiting = || (0..job.groups.len()).filter(|at| job.groups[*at].counts().waiting > 0);
-            let asks = Vec::from_iter(
-                waiting().map(|at| &job.spec.groups[at]).map(|it| (&it.name, &it.request, &it.filter)),
-            );
-            let kind = (job.queue, &job.user, job.admitted, job.spec.gang.then_some(job.id), asks);
-            let is_affordable = explained.len() < EXPLANATIONS;
+            let waiting =
+                Vec::from_iter((0..job.groups.len()).filter(|at| job.groups[*at].counts().waiting > 0));
+            let specs = waiting.iter().map(|at| &job.spec.groups[*at]);
+            let requests = Vec::from_iter(specs.map(|group| (&group.name, &group.request, &group.filter)));
+            let kind = (job.queue, &job.user, job.admitted, job.spec.gang.then_some(job.id), requests);
+            let may_explain = explained.len() < EXPLANATIONS;
             let reasons = explained.entry(kind).or_insert_with(|| {
-                if is_affordable { self.explain(state, job, now).reasons } else { Vec::new() }
+                if may_explain { self.explain(state, job, now).reasons } else { Vec::new() }
             });
-            for (group, headroom) in waiting().zip(headroom.take(state, job, waiting())) {
+            for (&group, headroom) in waiting.iter().zip(headroom.take(state, job, &waiting)) {
                 let name = &job.spec.groups[job.spec.unit_of(group as u32).start as usize].name;
-                let own = Vec::from_iter(
-                    reasons.iter().filter(|reason| reason.group.as_ref().is_none_or(|about| about == name)),
-                );
+                let is_own = |reason: &&ReasonView| reason.group.as_ref().is_none_or(|about| about == name);
+                let own = Vec::from_iter(reasons.iter().filter(is_own));
                 obstacles.push(Obstacle {
                     job: job.id,
                     group: group as u32,
@@ -53,30 +53,30 @@ impl Planner {
 
 #[derive(Default)]
 struct Headroom {
-    /// To the waiting tasks that have been counted: by queue and pool, and for one user or for all.
+    /// The resources promised to the waiting tasks counted so far, by queue, pool and user. No user means the
+    /// whole queue.
     promised: FxHashMap<(QueueId, Name, Option<Name>), Resources>,
     matching_pools: FxHashMap<Filter, BTreeSet<Name>>,
-    /// With the jobs let in that wait only for a node that could hold them.
-    gate: Option<Admission>,
+    /// A copy of the admission state. It also admits the jobs that wait only for a node large enough for
+    /// them.
+    admission: Option<Admission>,
 }
 
 impl Headroom {
-    /// For each of these groups.
-    fn take(&mut self, state: &State, job: &Job, groups: impl Iterator<Item = usize>) -> Vec<u64> {
-        let groups = Vec::from_iter(groups);
+    /// For each of `groups`, how many of its waiting tasks the limits would let start.
+    fn take(&mut self, state: &State, job: &Job, groups: &[usize]) -> Vec<u64> {
         let waiting = |at: usize| u64::from(job.groups[at].counts().waiting);
         if !job.admitted {
-            let gate = self.gate.get_or_insert_with(|| state.admission().clone());
-            if gate.limit_reached(state.queues(), job.queue, &job.user).is_some() {
+            let admission = self.admission.get_or_insert_with(|| state.admission().clone());
+            if admission.limit_reached(state.queues(), job.queue, &job.user).is_some() {
                 return vec![0; groups.len()];
             }
-            gate.admit(job, state.queues());
+            admission.admit(job, state.queues());
         }
         if !job.spec.gang {
-            return groups
-                .iter()
-                .map(|&at| self.promise(state, job, at, &job.spec.groups[at].request, waiting(at)))
-                .collect();
+            let promise =
+                |&at: &usize| self.promise(state, job, at, &job.spec.groups[at].request, waiting(at));
+            return groups.iter().map(promise).collect();
         }
         let mut total = Resources::ZERO;
         groups.iter().for_each(|&at| total.add_times(&job.spec.groups[at].request, waiting(at)));
@@ -84,27 +84,19 @@ impl Headroom {
         groups.iter().map(|&at| if fits { waiting(at) } else { 0 }).collect()
     }
 
-    /// How many such tasks the caps allow, in the cheapest pool that could run one. Counts `wanted` of them.
+    /// How many tasks of size `request` the caps allow, in the cheapest pool that could run one. Up to
+    /// `wanted` of them are added to `promised`.
     fn promise(&mut self, state: &State, job: &Job, group: usize, request: &Resources, wanted: u64) -> u64 {
         let queues = state.queues();
-        let caps_in =
-            |pool: &Name| {
-                // A percentage cannot bind a pool that has yet to get its first node.
-                let vast = request.iter().map(|(resource, _)| (resource, u64::MAX)).collect();
-                let capacity = state.nodes().pools().get(pool).unwrap_or(&vast);
-                Vec::from_iter(queues.ancestors(job.queue).map(|queue| {
-                    (queue.id, QueueLimits::new(&queue.settings, queues.rules(), pool, capacity))
-                }))
-            };
-        let pools = self.pools_for(state, job, group).into_iter();
-        let Some((caps, pool)) = pools
-            .map(|pool| (caps_in(&pool), pool))
-            .find(|(caps, _)| caps.iter().all(|(_, limits)| limits.forbids(request).is_none()))
-        else {
-            return 0;
-        };
+        // A percentage cap cannot limit a pool that has no node yet.
+        let unlimited = request.iter().map(|(resource, _)| (resource, u64::MAX)).collect();
+        let capacity = |pool: &Name| state.nodes().pools().get(pool).unwrap_or(&unlimited);
+        let is_allowed = |pool: &Name| exceeded_cap(state, job, request, pool, capacity(pool)).is_none();
+        let Some(pool) = self.pools_for(state, job, group).into_iter().find(is_allowed) else { return 0 };
         let mut binding = Vec::new();
-        for (queue, limits) in caps {
+        for queue in queues.ancestors(job.queue) {
+            let limits = QueueLimits::new(queue, queues.rules(), &pool, capacity(&pool));
+            let queue = queue.id;
             if !limits.cap.is_empty() {
                 let used = queues.usage(queue, &pool).cloned().unwrap_or_default();
                 binding.push(((queue, pool.clone(), None), limits.cap, used));
@@ -118,13 +110,14 @@ impl Headroom {
             cap.admits(&used.plus(self.promised.get(key).unwrap_or(&Resources::ZERO)), request)
         });
         let allowed = allowed.min().unwrap_or(u64::MAX);
-        binding.into_iter().for_each(|(key, ..)| {
-            self.promised.entry(key).or_default().add_times(request, allowed.min(wanted))
-        });
+        for (key, ..) in binding {
+            self.promised.entry(key).or_default().add_times(request, allowed.min(wanted));
+        }
         allowed
     }
 
-    /// Cheapest first: the open ones that have a node which it may use or, if none has, all that are open.
+    /// The pools that are open to the job and have a node that matches the group, cheapest first. If no node
+    /// matches in any pool, every open pool is returned.
     fn pools_for(&mut self, state: &State, job: &Job, group: usize) -> Vec<Name> {
         let matching =
             self.matching_pools.entry(state.filter(job, group as u32)).or_insert_with_key(|filter| {

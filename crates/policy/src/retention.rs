@@ -1,31 +1,33 @@
-//! How long finished jobs and empty queues are kept.
+//! Decides when finished jobs and empty queues are removed.
 
 use std::time::Duration;
 
 use allot_model::{JobId, Timestamp};
 use allot_state::{Decision, State};
 
-use crate::ledger::some;
+use crate::ledger::non_empty;
 
-const FORGOTTEN_AT_ONCE: usize = 4096;
-/// Of finished jobs' commands and environments. Past it, too, the oldest go early.
+const PURGED_AT_ONCE: usize = 4096;
+/// The limit on the size of finished jobs' commands and environments. Above it, the oldest jobs are removed
+/// early.
 const KEPT_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Retention {
     pub age: Duration,
-    /// Past this many, the oldest go early.
+    /// With more finished jobs than this, the oldest are removed early.
     pub count: usize,
 }
 
 impl Retention {
     pub const DEFAULT_COUNT: usize = 100_000;
 
-    /// Some of what is due to go at wall time `now`.
+    /// The next batch of jobs or queues to remove at wall time `now`.
     pub fn sweep(&self, state: &State, now: Timestamp) -> Option<Decision> {
         let empty = state.queues().expiries().filter(|(_, due)| *due <= state.clock_at(now));
         let queues = empty.map(|(queue, _)| queue).collect();
-        some(self.expired(state, now), Decision::PurgeJobs).or_else(|| some(queues, Decision::Retire))
+        non_empty(self.expired(state, now), Decision::PurgeJobs)
+            .or_else(|| non_empty(queues, Decision::Retire))
     }
 
     fn expired(&self, state: &State, now: Timestamp) -> Vec<JobId> {
@@ -37,6 +39,6 @@ impl Retention {
             bytes -= state.jobs().get(*job).map_or(0, |job| job.spec.launch_bytes());
             is_due
         });
-        due.take(FORGOTTEN_AT_ONCE).map(|(_, (_, job))| *job).collect()
+        due.take(PURGED_AT_ONCE).map(|(_, (_, job))| *job).collect()
     }
 }

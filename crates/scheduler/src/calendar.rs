@@ -1,4 +1,4 @@
-//! When schedules fire.
+//! Computes when schedules fire.
 
 use std::time::Duration;
 
@@ -6,15 +6,13 @@ use allot_model::{Invalid, Recurrence, Timestamp};
 use allot_state::{Decision, Firing, State};
 use croner::parser::{CronParser, FixedTimeRule};
 
-/// Firings that were missed by more than this, as while the cluster was down, give one run between them.
+/// All the firings that were missed by more than this, as when the cluster was down, result in a single run.
 const CATCH_UP: Duration = Duration::from_secs(3600);
 const FIRINGS_AT_ONCE: usize = 256;
 
-/// The first after `time`, if there is one.
-pub fn next_firing(
-    Recurrence { cron, time_zone, .. }: &Recurrence,
-    time: Timestamp,
-) -> Result<Option<Timestamp>, Invalid> {
+/// The first firing after `time`, if there is one.
+pub fn next_firing(recurrence: &Recurrence, time: Timestamp) -> Result<Option<Timestamp>, Invalid> {
+    let Recurrence { cron, time_zone, .. } = recurrence;
     let parser = CronParser::builder().fixed_time_rule(FixedTimeRule::NoWildcard).build();
     let pattern = parser.parse(cron).map_err(|error| {
         Invalid(format!("{cron:?} is not a cron expression, such as \"30 2 * * MON-FRI\": {error}"))

@@ -11,7 +11,7 @@ use futures_util::future::BoxFuture;
 use tokio::sync::watch;
 
 use crate::inbox::Inbox;
-use crate::liveness::Ear;
+use crate::liveness_handle::LivenessHandle;
 
 /// The pause after a proposal or an actor has failed.
 pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(50);
@@ -43,7 +43,7 @@ pub(crate) struct Context {
     pub(crate) states: watch::Receiver<Arc<State>>,
     pub(crate) settings: Settings,
     pub(crate) leader_epoch: LeaderEpoch,
-    pub(crate) ear: Ear,
+    pub(crate) liveness: LivenessHandle,
     pub(crate) inbox: Arc<Inbox>,
 }
 

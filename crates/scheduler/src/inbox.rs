@@ -1,31 +1,33 @@
-//! Exits on their way to the log. They pass through the allocator, so that they share an entry with its next plan.
+//! Exits that wait to be written to the log. They pass through the allocator, so that they share an entry
+//! with its next plan.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use allot_model::NodeId;
 use allot_state::Exit;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, oneshot};
 
-/// With the largest plan, they stay well inside one command.
+/// This many exits and the largest plan together stay well inside one command.
 pub const EXITS_AT_ONCE: usize = 8192;
 
 pub(crate) type Exits = Vec<(NodeId, Exit)>;
 
-/// It needs no bound, since each server hands in one batch at a time.
+/// The inbox needs no bound, since each server submits one batch at a time.
 #[derive(Default)]
 pub(crate) struct Inbox {
     batches: Mutex<VecDeque<(Exits, oneshot::Sender<()>)>>,
-    bell: Notify,
+    notify: Notify,
 }
 
 impl Inbox {
-    /// Returns once they have been taken. If it is dropped before, so are they.
-    pub(crate) async fn hand_in(&self, mut exits: Exits) {
+    /// Returns once the allocator has taken the exits. If the future is dropped before that, the exits are
+    /// discarded.
+    pub(crate) async fn submit(&self, mut exits: Exits) {
         exits.truncate(EXITS_AT_ONCE);
         let (receipt, taken) = oneshot::channel();
         self.batches().push_back((exits, receipt));
-        self.bell.notify_one();
+        self.notify.notify_one();
         let _ = taken.await;
     }
 
@@ -40,14 +42,14 @@ impl Inbox {
         exits
     }
 
-    pub(crate) async fn has_some(&self) {
+    pub(crate) async fn wait_for_exits(&self) {
         while self.batches().is_empty() {
-            self.bell.notified().await;
+            self.notify.notified().await;
         }
     }
 
     fn batches(&self) -> MutexGuard<'_, VecDeque<(Exits, oneshot::Sender<()>)>> {
-        let mut batches = self.batches.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut batches = self.batches.lock();
         batches.retain(|(_, receipt)| !receipt.is_closed());
         batches
     }

@@ -6,12 +6,14 @@
 //! ractor's mailboxes are unbounded, so senders limit themselves: an actor that loops sends itself one
 //! message at a time, queue actors are called and awaited, and a report of heartbeats needs a permit.
 
+mod actor;
 mod allocator;
 mod autoscaler;
 mod calendar;
 mod context;
 mod inbox;
 mod liveness;
+mod liveness_handle;
 mod preemption;
 pub mod provider;
 mod queue;
@@ -24,12 +26,13 @@ use allot_model::NodeId;
 use allot_state::{Command, Exit, LeaderEpoch, Reply, State};
 use tokio::sync::watch;
 
+use actor::repeating;
 pub use calendar::next_firing;
 use context::Context;
 pub use context::{Propose, Settings};
 pub use inbox::EXITS_AT_ONCE;
 use inbox::Inbox;
-use liveness::Ear;
+use liveness_handle::LivenessHandle;
 pub use supervisor::supervise;
 
 /// Runs the actors while this server leads, and passes agents' reports to them.
@@ -37,29 +40,29 @@ pub struct Scheduler {
     log: Arc<dyn Propose>,
     states: watch::Receiver<Arc<State>>,
     settings: Settings,
-    ear: Ear,
+    liveness: LivenessHandle,
     inbox: Arc<Inbox>,
 }
 
 impl Scheduler {
     pub fn new(log: Arc<dyn Propose>, states: watch::Receiver<Arc<State>>, settings: Settings) -> Self {
-        Self { log, states, settings, ear: Ear::default(), inbox: Arc::default() }
+        Self { log, states, settings, liveness: LivenessHandle::default(), inbox: Arc::default() }
     }
 
     /// Reports that these nodes' agents are alive. Does nothing unless this server leads.
     pub async fn report_heartbeats(&self, nodes: Vec<NodeId>) {
-        self.ear.report(nodes).await;
+        self.liveness.report(nodes).await;
     }
 
     /// Returns once the allocator has taken the exits, which happens only on the leader. They may still fail
     /// to commit.
     pub async fn report_exits(&self, exits: Vec<(NodeId, Exit)>) {
-        self.inbox.hand_in(exits).await;
+        self.inbox.submit(exits).await;
     }
 
     /// Restarts the timers of these nodes' leases, and returns the leader epoch in which that was done.
     pub async fn note_renewals(&self, nodes: Vec<NodeId>) -> Option<LeaderEpoch> {
-        self.ear.renew(nodes).await
+        self.liveness.renew(nodes).await
     }
 
     /// Runs the actors until the future is dropped, which the caller does as soon as this server stops
@@ -87,13 +90,19 @@ impl Scheduler {
         let log = self.log.clone();
         let states = self.states.clone();
         let settings = self.settings.clone();
-        let context =
-            Context { log, states, settings, leader_epoch, ear: self.ear.clone(), inbox: self.inbox.clone() };
+        let context = Context {
+            log,
+            states,
+            settings,
+            leader_epoch,
+            liveness: self.liveness.clone(),
+            inbox: self.inbox.clone(),
+        };
         tokio::join!(
-            supervise(|| allocator::Allocator, context.clone()),
-            supervise(|| autoscaler::Autoscaler, context.clone()),
+            supervise(repeating::<allocator::Allocator>, context.clone()),
+            supervise(repeating::<autoscaler::Autoscaler>, context.clone()),
             supervise(|| liveness::Liveness, context.clone()),
-            supervise(|| timekeeper::Timekeeper, context),
+            supervise(repeating::<timekeeper::Timekeeper>, context),
         );
     }
 }

@@ -1,76 +1,40 @@
-//! Hears of heartbeats from every server, declares silent nodes lost, and waits out their leases.
+//! The liveness actor. It receives heartbeats from every server, declares silent nodes lost, and waits for
+//! their leases to expire.
+//!
+//! [`FailureDetector`] has the rules, including those for a network partition.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use allot_model::NodeId;
-use allot_policy::{Leases, Silence, Verdict};
-use allot_state::{Decision, LeaderEpoch};
-use ractor::{Actor, ActorProcessingErr, ActorRef};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
+use allot_policy::{FailureDetector, Leases, Losses};
+use allot_state::Decision;
+use ractor::{Actor, ActorRef};
 
+use crate::actor::ActorResult;
 use crate::context::Context;
+use crate::liveness_handle::Message;
 
-const REPORTS_IN_MAILBOX: usize = 64;
-/// A loss is noticed within this part of the timeout.
+/// A loss is noticed within one step, which is this fraction of the node timeout.
 const STEPS_PER_TIMEOUT: u32 = 30;
-
-pub(crate) enum Message {
-    Heard { nodes: Vec<NodeId>, _permit: OwnedSemaphorePermit },
-    Renew { nodes: Vec<NodeId>, noted: oneshot::Sender<LeaderEpoch>, _permit: OwnedSemaphorePermit },
-    Step,
-}
-
-/// Leads to the present liveness actor, across its restarts.
-#[derive(Clone)]
-pub(crate) struct Ear {
-    actor: watch::Sender<Option<ActorRef<Message>>>,
-    permits: Arc<Semaphore>,
-}
-
-impl Default for Ear {
-    fn default() -> Self {
-        Self { actor: watch::Sender::new(None), permits: Arc::new(Semaphore::new(REPORTS_IN_MAILBOX)) }
-    }
-}
-
-impl Ear {
-    pub(crate) async fn report(&self, nodes: Vec<NodeId>) {
-        let Ok(_permit) = self.permits.clone().acquire_owned().await else { return };
-        if let Some(actor) = &*self.actor.borrow() {
-            // If it has stopped, its successor starts every node afresh.
-            let _ = actor.cast(Message::Heard { nodes, _permit });
-        }
-    }
-
-    pub(crate) async fn renew(&self, nodes: Vec<NodeId>) -> Option<LeaderEpoch> {
-        let _permit = self.permits.clone().acquire_owned().await.ok()?;
-        let (noted, leader_epoch) = oneshot::channel();
-        self.actor.borrow().as_ref()?.cast(Message::Renew { nodes, noted, _permit }).ok()?;
-        leader_epoch.await.ok()
-    }
-}
 
 pub(crate) struct Liveness;
 
-pub(crate) struct Listening {
+pub(crate) struct Monitor {
     context: Context,
-    silence: Silence,
+    detector: FailureDetector,
     leases: Leases,
-    /// How many losses a mass silence holds back.
+    /// How many losses are deferred because a partition is suspected.
     deferred: usize,
 }
 
-impl Listening {
+impl Monitor {
     fn step(&self) -> Duration {
         self.context.settings.node_timeout / STEPS_PER_TIMEOUT
     }
 
-    async fn judge(&mut self) {
+    async fn check_nodes(&mut self) {
         let state = self.context.state();
         let step = self.step();
-        let Verdict { lost, deferred } =
-            self.silence.listen(&state, step, self.context.settings.node_timeout);
+        let Losses { lost, deferred } = self.detector.step(&state, step, self.context.settings.node_timeout);
         let expired = self.leases.expired(&state, step);
         drop(state);
         match (self.deferred, deferred) {
@@ -96,7 +60,7 @@ impl Listening {
     }
 }
 
-impl Drop for Listening {
+impl Drop for Monitor {
     fn drop(&mut self) {
         self.set_deferred(0);
     }
@@ -104,34 +68,30 @@ impl Drop for Listening {
 
 impl Actor for Liveness {
     type Msg = Message;
-    type State = Listening;
+    type State = Monitor;
     type Arguments = Context;
 
-    async fn pre_start(
-        &self,
-        myself: ActorRef<Message>,
-        context: Context,
-    ) -> Result<Listening, ActorProcessingErr> {
+    async fn pre_start(&self, myself: ActorRef<Message>, context: Context) -> ActorResult<Monitor> {
         myself.cast(Message::Step)?;
-        context.ear.actor.send_replace(Some(myself));
-        Ok(Listening { context, silence: Silence::default(), leases: Leases::default(), deferred: 0 })
+        context.liveness.actor.send_replace(Some(myself));
+        Ok(Monitor { context, detector: FailureDetector::default(), leases: Leases::default(), deferred: 0 })
     }
 
     async fn handle(
         &self,
         myself: ActorRef<Message>,
         message: Message,
-        this: &mut Listening,
-    ) -> Result<(), ActorProcessingErr> {
+        monitor: &mut Monitor,
+    ) -> ActorResult {
         match message {
-            Message::Heard { nodes, .. } => this.silence.heard(&nodes),
+            Message::Heartbeats { nodes, .. } => monitor.detector.record_heartbeats(&nodes),
             Message::Renew { nodes, noted, .. } => {
-                this.leases.renew(&nodes);
-                let _ = noted.send(this.context.leader_epoch);
+                monitor.leases.renew(&nodes);
+                let _ = noted.send(monitor.context.leader_epoch);
             }
             Message::Step => {
-                this.judge().await;
-                myself.send_after(this.step(), || Message::Step);
+                monitor.check_nodes().await;
+                myself.send_after(monitor.step(), || Message::Step);
             }
         }
         Ok(())

@@ -1,7 +1,7 @@
-//! The protocol between the leader and a provider: a command that creates and deletes nodes.
+//! The protocol between the leader and a provider, which is a command that creates and deletes nodes.
 //!
-//! It is given one [`Request`] as JSON on standard input, and exits with 0 once that is under way. Otherwise
-//! its last line of standard error is the cause. It may be given the same request again.
+//! The command reads one [`Request`] as JSON from standard input, and exits with 0 once the work is under
+//! way. If it fails, its last line of standard error is the cause. It may be given the same request again.
 
 use std::collections::BTreeMap;
 use std::process::Stdio;
@@ -15,8 +15,9 @@ use tokio::process::Command;
 pub const VERSION: u32 = 1;
 const STDERR_KEPT: usize = 4096;
 const CAUSE_CHARS: usize = 200;
-/// For the last of its standard error, which a process that it leaves running may keep open.
-const LAST_WORDS: Duration = Duration::from_millis(100);
+/// How long to wait for the rest of standard error after the provider exits. A process that the provider
+/// leaves running may keep the pipe open.
+const STDERR_WAIT: Duration = Duration::from_millis(100);
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Request {
@@ -25,7 +26,7 @@ pub struct Request {
     pub pool: Name,
     /// Each agent must join under one of these names.
     pub nodes: Vec<Name>,
-    /// For each node that is to be created. Those of an earlier request for it hold too.
+    /// A token for each node to create. The tokens of earlier requests for the same node stay valid.
     pub tokens: BTreeMap<Name, String>,
     pub node: Template,
 }
@@ -39,7 +40,7 @@ pub enum Action {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Template {
-    /// As an agent's `--resources` takes them.
+    /// The resources, in the format of an agent's `--resources`.
     pub resources: String,
     pub labels: Labels,
     pub taints: Vec<String>,
@@ -52,53 +53,44 @@ impl From<&NodeTemplate> for Template {
     }
 }
 
-/// Returns the cause of a failure, in one line.
+/// Runs the provider. An error is the cause of the failure, in one line.
 pub(crate) async fn call(command: &[String], request: &Request, timeout: Duration) -> Result<(), String> {
     let (program, arguments) = command.split_first().ok_or("is not in the leader's configuration")?;
     let mut command = Command::new(program);
-    command
-        .args(arguments)
-        .stdin(Stdio::piped())
-        .stdout(Stdio::null())
-        .stderr(Stdio::piped())
-        .kill_on_drop(true);
+    command.args(arguments).kill_on_drop(true);
+    command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
     let mut child = command.spawn().map_err(|error| format!("cannot be run: {error}"))?;
     let (mut stdin, mut stderr) = child.stdin.take().zip(child.stderr.take()).ok_or("has no pipes")?;
     let json = serde_json::to_string(request).map_err(|error| error.to_string())? + "\n";
-    let mut said = Vec::new();
+    let mut output = Vec::new();
     let status = {
-        let mut listen = std::pin::pin!(async {
-            while stderr.read_buf(&mut said).await.is_ok_and(|read| read > 0) {
-                said.drain(..said.len().saturating_sub(STDERR_KEPT));
+        let mut read_stderr = std::pin::pin!(async {
+            while stderr.read_buf(&mut output).await.is_ok_and(|read| read > 0) {
+                output.drain(..output.len().saturating_sub(STDERR_KEPT));
             }
         });
         let mut run = std::pin::pin!(tokio::time::timeout(timeout, async {
-            // One that does not read its request is judged by its exit all the same.
+            // A provider need not read its request. Only its exit status counts.
             let _ = stdin.write_all(json.as_bytes()).await;
             drop(stdin);
             child.wait().await
         }));
         tokio::select! {
-            () = &mut listen => run.await,
+            () = &mut read_stderr => run.await,
             status = &mut run => {
-                let _ = tokio::time::timeout(LAST_WORDS, listen).await;
+                let _ = tokio::time::timeout(STDERR_WAIT, read_stderr).await;
                 status
             }
         }
     };
     let status = status.map_err(|_| format!("did not finish within {}", format_duration(timeout)))?;
     let status = status.map_err(|error| format!("cannot be waited for: {error}"))?;
-    // The cause goes to the log and to every user, and a provider may well quote its request.
-    let hide = |said: String, token: &String| said.replace(token, "TOKEN");
-    let said = request.tokens.values().fold(String::from_utf8_lossy(&said).into_owned(), hide);
-    let last = said
-        .trim_end()
-        .lines()
-        .last()
-        .unwrap_or_default()
-        .chars()
-        .filter(|c| !c.is_control())
-        .take(CAUSE_CHARS);
+    // The cause goes in the log and is shown to every user, and a provider may quote its request, so the
+    // tokens are hidden.
+    let hide = |output: String, token: &String| output.replace(token, "TOKEN");
+    let output = request.tokens.values().fold(String::from_utf8_lossy(&output).into_owned(), hide);
+    let line = output.trim_end().lines().last().unwrap_or_default();
+    let last = line.chars().filter(|c| !c.is_control()).take(CAUSE_CHARS);
     if status.success() { Ok(()) } else { Err(format!("failed ({status}): {}", String::from_iter(last))) }
 }
 

@@ -1,101 +1,94 @@
-//! One actor for each parent queue, each supervising those below it.
+//! The queue actors. Each parent queue has one, which supervises the actors of the parent queues below it.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 
 use allot_model::QueueId;
-use allot_policy::{ByPool, ClockChanges, Division, News, Subtree, Watch};
+use allot_policy::{ByPool, ClockChanges, DemandDelta, ShareAllocation, StarvationInput, Subtree};
 use futures_util::future::try_join_all;
-use ractor::{Actor, ActorCell, ActorProcessingErr, ActorRef, RpcReplyPort, SupervisionEvent};
+use ractor::{Actor, ActorCell, ActorRef, RpcReplyPort, SupervisionEvent};
+
+use crate::actor::{ActorResult, escalate};
 
 pub(crate) enum Message {
-    /// Demand up.
-    Gather(Box<News>, RpcReplyPort<ByPool>),
-    /// Shares down.
-    Divide(ByPool, RpcReplyPort<Vec<Division>>),
-    /// Starvation clocks.
-    Watch(Box<Watch>, RpcReplyPort<ClockChanges>),
+    /// Sums demand up the tree.
+    Gather(Box<DemandDelta>, RpcReplyPort<ByPool>),
+    /// Divides shares down the tree.
+    Divide(ByPool, RpcReplyPort<Vec<ShareAllocation>>),
+    /// Finds the starvation clocks that must start or stop.
+    CheckStarvation(Box<StarvationInput>, RpcReplyPort<ClockChanges>),
 }
 
-/// The way to a queue's actor.
+/// A handle to a queue's actor.
 #[derive(Clone)]
 pub(crate) struct QueueRef(ActorRef<Message>);
 
 impl QueueRef {
-    pub(crate) async fn spawn(id: QueueId, supervisor: ActorCell) -> Result<Self, ActorProcessingErr> {
+    pub(crate) async fn spawn(id: QueueId, supervisor: ActorCell) -> ActorResult<Self> {
         Ok(Self(Actor::spawn_linked(None, QueueActor, id, supervisor).await?.0))
     }
 
-    pub(crate) async fn gather(&self, news: News) -> Result<ByPool, ActorProcessingErr> {
-        self.ask(|reply| Message::Gather(news.into(), reply)).await
+    pub(crate) async fn gather(&self, delta: DemandDelta) -> ActorResult<ByPool> {
+        self.call(|reply| Message::Gather(delta.into(), reply)).await
     }
 
-    pub(crate) async fn divide(&self, share: ByPool) -> Result<Vec<Division>, ActorProcessingErr> {
-        self.ask(|reply| Message::Divide(share, reply)).await
+    pub(crate) async fn divide(&self, share: ByPool) -> ActorResult<Vec<ShareAllocation>> {
+        self.call(|reply| Message::Divide(share, reply)).await
     }
 
-    pub(crate) async fn watch(&self, watch: Watch) -> Result<ClockChanges, ActorProcessingErr> {
-        self.ask(|reply| Message::Watch(watch.into(), reply)).await
+    pub(crate) async fn check_starvation(&self, input: StarvationInput) -> ActorResult<ClockChanges> {
+        self.call(|reply| Message::CheckStarvation(input.into(), reply)).await
     }
 
-    async fn ask<T: Send + 'static>(
+    async fn call<T: Send + 'static>(
         &self,
         message: impl FnOnce(RpcReplyPort<T>) -> Message,
-    ) -> Result<T, ActorProcessingErr> {
+    ) -> ActorResult<T> {
         let answer = self.0.call(message, None).await.map_err(|_| "a queue's actor has stopped")?;
         Ok(answer.success_or("a queue's actor failed")?)
     }
 }
 
-/// A subtree that lost its actor has lost its sums, so the failure goes up and the round starts afresh.
-pub(crate) fn escalate(event: SupervisionEvent) -> Result<(), ActorProcessingErr> {
-    match event {
-        SupervisionEvent::ActorFailed(_, error) => Err(error),
-        _ => Ok(()),
-    }
-}
-
 struct QueueActor;
 
-struct Branch {
+struct QueueState {
     subtree: Subtree,
     children: BTreeMap<QueueId, QueueRef>,
 }
 
-impl Branch {
-    async fn gather(&mut self, news: News, myself: ActorCell) -> Result<ByPool, ActorProcessingErr> {
-        let routed = self.subtree.hear(news);
+impl QueueState {
+    async fn gather(&mut self, delta: DemandDelta, myself: ActorCell) -> ActorResult<ByPool> {
+        let routed = self.subtree.apply_delta(delta);
         for (_, removed) in self.children.extract_if(.., |id, _| !self.subtree.has_subtree(*id)) {
             removed.0.stop(None);
         }
         let mut asked = Vec::new();
-        for (id, news) in routed {
-            let child = match self.children.get(&id) {
-                Some(child) => child.clone(),
-                None => QueueRef::spawn(id, myself.clone()).await?,
+        for (id, delta) in routed {
+            let child = match self.children.entry(id) {
+                Entry::Occupied(entry) => entry.get().clone(),
+                Entry::Vacant(entry) => entry.insert(QueueRef::spawn(id, myself.clone()).await?).clone(),
             };
-            self.children.insert(id, child.clone());
-            asked.push(async move { child.gather(news).await.map(|demand| (id, demand)) });
+            asked.push(async move { child.gather(delta).await.map(|demand| (id, demand)) });
         }
         for (id, demand) in try_join_all(asked).await? {
-            self.subtree.hear_from(id, demand);
+            self.subtree.set_child_demand(id, demand);
         }
         Ok(self.subtree.demand())
     }
 
-    async fn divide(&mut self, share: ByPool) -> Result<Vec<Division>, ActorProcessingErr> {
-        let mut divisions = Vec::new();
-        let shares = self.subtree.divide(&share, &mut divisions).into_iter();
+    async fn divide(&mut self, share: ByPool) -> ActorResult<Vec<ShareAllocation>> {
+        let mut allocations = Vec::new();
+        let shares = self.subtree.divide(&share, &mut allocations).into_iter();
         let asked: Vec<_> =
             shares.filter_map(|(id, share)| Some(self.children.get(&id)?.divide(share))).collect();
-        divisions.extend(try_join_all(asked).await?.into_iter().flatten());
-        Ok(divisions)
+        allocations.extend(try_join_all(asked).await?.into_iter().flatten());
+        Ok(allocations)
     }
 
-    async fn watch(&self, watch: Watch) -> Result<ClockChanges, ActorProcessingErr> {
+    async fn check_starvation(&self, input: StarvationInput) -> ActorResult<ClockChanges> {
         let mut changes = ClockChanges::new();
-        let routed = self.subtree.watch(watch, &mut changes).into_iter();
+        let routed = self.subtree.check_starvation(input, &mut changes).into_iter();
         let asked: Vec<_> =
-            routed.filter_map(|(id, watch)| Some(self.children.get(&id)?.watch(watch))).collect();
+            routed.filter_map(|(id, input)| Some(self.children.get(&id)?.check_starvation(input))).collect();
         changes.extend(try_join_all(asked).await?.into_iter().flatten());
         Ok(changes)
     }
@@ -103,24 +96,24 @@ impl Branch {
 
 impl Actor for QueueActor {
     type Msg = Message;
-    type State = Branch;
+    type State = QueueState;
     type Arguments = QueueId;
 
-    async fn pre_start(&self, _: ActorRef<Message>, id: QueueId) -> Result<Branch, ActorProcessingErr> {
-        Ok(Branch { subtree: Subtree::new(id), children: BTreeMap::new() })
+    async fn pre_start(&self, _: ActorRef<Message>, id: QueueId) -> ActorResult<QueueState> {
+        Ok(QueueState { subtree: Subtree::new(id), children: BTreeMap::new() })
     }
 
     async fn handle(
         &self,
         myself: ActorRef<Message>,
         message: Message,
-        branch: &mut Branch,
-    ) -> Result<(), ActorProcessingErr> {
-        // An asker that has gone is being stopped, and this actor with it.
+        queue: &mut QueueState,
+    ) -> ActorResult {
+        // If the caller is gone, it is being stopped, and so is this actor.
         match message {
-            Message::Gather(news, reply) => drop(reply.send(branch.gather(*news, myself.get_cell()).await?)),
-            Message::Divide(share, reply) => drop(reply.send(branch.divide(share).await?)),
-            Message::Watch(watch, reply) => drop(reply.send(branch.watch(*watch).await?)),
+            Message::Gather(delta, reply) => drop(reply.send(queue.gather(*delta, myself.get_cell()).await?)),
+            Message::Divide(share, reply) => drop(reply.send(queue.divide(share).await?)),
+            Message::CheckStarvation(input, reply) => drop(reply.send(queue.check_starvation(*input).await?)),
         }
         Ok(())
     }
@@ -129,8 +122,8 @@ impl Actor for QueueActor {
         &self,
         _: ActorRef<Message>,
         event: SupervisionEvent,
-        _: &mut Branch,
-    ) -> Result<(), ActorProcessingErr> {
+        _: &mut QueueState,
+    ) -> ActorResult {
         escalate(event)
     }
 }

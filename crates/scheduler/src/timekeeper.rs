@@ -1,25 +1,35 @@
-//! Does what only the passing of time calls for: it ends back-offs, enforces the deadlines of drains,
-//! fires schedules, and forgets old jobs and empty queues.
+//! The timekeeper actor, which acts when time passes. It ends back-offs, enforces the deadlines of drains,
+//! fires schedules, and removes old jobs and empty queues.
 
 use std::time::Duration;
 
 use allot_state::Decision;
-use ractor::{Actor, ActorProcessingErr, ActorRef};
+use ractor::ActorCell;
 use tokio::time::Instant;
 
+use crate::actor::{ActorResult, Repeat};
 use crate::context::{Context, wall_clock};
 
-/// Between looks for old jobs, so that they go in batches.
+/// The pause between checks for old jobs, so that they are removed in batches.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
-pub(crate) struct Timekeeper;
-
-pub(crate) struct Timers {
+pub(crate) struct Timekeeper {
     context: Context,
     next_sweep: Instant,
 }
 
-impl Timers {
+impl Repeat for Timekeeper {
+    async fn start(context: Context, _: ActorCell) -> ActorResult<Self> {
+        Ok(Self { context, next_sweep: Instant::now() })
+    }
+
+    async fn step(&mut self) -> ActorResult {
+        self.wait_and_act().await;
+        Ok(())
+    }
+}
+
+impl Timekeeper {
     async fn wait_and_act(&mut self) {
         let state = self.context.state();
         let now = wall_clock();
@@ -33,37 +43,15 @@ impl Timers {
             }
         }
         let timer = state.next_timer().map(|until| until.since(state.clock_at(now)));
-        // Log time stands still from a step back of the wall clock until the next entry.
+        // After the wall clock steps back, log time stands still until the next entry.
         if timer.is_some_and(|left| left.is_zero()) || now < state.stamp() {
             return self.context.decide(Decision::Tick).await;
         }
         let timer =
             timer.into_iter().chain(state.schedules().due().next().map(|(at, _)| at.since(now))).min();
         drop(state);
-        let wake = timer
-            .map(|left| left.min(SWEEP_INTERVAL))
-            .map_or(self.next_sweep, |left| self.next_sweep.min(Instant::now() + left));
+        let left = timer.unwrap_or(SWEEP_INTERVAL).min(SWEEP_INTERVAL);
+        let wake = self.next_sweep.min(Instant::now() + left);
         let _ = tokio::time::timeout_at(wake, self.context.changed()).await;
-    }
-}
-
-impl Actor for Timekeeper {
-    type Msg = ();
-    type State = Timers;
-    type Arguments = Context;
-
-    async fn pre_start(&self, myself: ActorRef<()>, context: Context) -> Result<Timers, ActorProcessingErr> {
-        myself.cast(())?;
-        Ok(Timers { context, next_sweep: Instant::now() })
-    }
-
-    async fn handle(
-        &self,
-        myself: ActorRef<()>,
-        (): (),
-        timers: &mut Timers,
-    ) -> Result<(), ActorProcessingErr> {
-        timers.wait_and_act().await;
-        Ok(myself.cast(())?)
     }
 }

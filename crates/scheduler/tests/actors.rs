@@ -1,4 +1,4 @@
-//! The actors, over a log that is only a mutex.
+//! Tests the actors against a log that is only a mutex around the state.
 
 #![allow(clippy::unwrap_used)]
 
@@ -21,9 +21,9 @@ use tokio::sync::watch;
 struct Log {
     state: Mutex<State>,
     published: watch::Sender<Arc<State>>,
-    /// So many plans make their proposer panic.
+    /// This many plans make their proposer panic.
     fatal_plans: AtomicU32,
-    /// Of each command that has exits, how many tasks it starts.
+    /// For each command that has exits, the number of tasks that it starts.
     refills: Mutex<Vec<u32>>,
 }
 
@@ -35,17 +35,16 @@ impl Propose for Log {
             assert!(left.is_err(), "a fault, put here by the test");
         }
         if let Command::Exits { refill, .. } = &command {
-            self.refills
-                .lock()
-                .unwrap()
-                .push(refill.iter().flat_map(|(_, runs)| runs).map(|run| run.count).sum());
+            self.refills.lock().unwrap().push(
+                refill.iter().flat_map(|(_, placements)| placements).map(|placement| placement.count).sum(),
+            );
         }
         Box::pin(std::future::ready(Some(self.apply(command))))
     }
 }
 
 impl Log {
-    /// One node of eight cores, and two teams under different parents.
+    /// A cluster with one node of eight cores, and two leaves under different parents.
     fn with_a_cluster() -> Arc<Self> {
         let log = Arc::new(Self::default());
         log.apply(Command::Bootstrap { admin: "admin".into(), token: TokenHash([0; 32]) }).unwrap();
@@ -76,8 +75,8 @@ impl Log {
 
     fn apply(&self, command: Command) -> CommandResult {
         let mut state = self.state.lock().unwrap();
-        let moment = EntryHeader { index: state.index() + 1, stamp: SystemTime::now().into() };
-        let answer = state.apply(moment, command, &mut Vec::new());
+        let header = EntryHeader { index: state.index() + 1, stamp: SystemTime::now().into() };
+        let answer = state.apply(header, command, &mut Vec::new());
         self.published.send_replace(Arc::new(state.clone()));
         answer
     }
@@ -99,8 +98,8 @@ impl Log {
         Scheduler::new(self.clone(), self.published.subscribe(), settings)
     }
 
-    /// LeaderEpochBegan until the state is as wanted.
-    async fn reign_until(self: &Arc<Self>, node_timeout: Duration, wanted: impl Fn(&State) -> bool) {
+    /// Leads until `wanted` is true of the state.
+    async fn lead_until(self: &Arc<Self>, node_timeout: Duration, wanted: impl Fn(&State) -> bool) {
         let scheduler = self.scheduler(node_timeout);
         let mut states = self.published.subscribe();
         tokio::select! {
@@ -111,34 +110,34 @@ impl Log {
     }
 }
 
-const PATIENT: Duration = Duration::from_secs(3600);
+const LONG_TIMEOUT: Duration = Duration::from_secs(3600);
 
 fn running(state: &State) -> Vec<u32> {
     state.jobs().live().map(|job| job.counts().running).collect()
 }
 
 #[tokio::test]
-async fn an_actor_that_panics_is_replaced_and_the_room_is_still_shared_by_weight() {
+async fn an_actor_that_panics_is_replaced_and_resources_are_still_shared_by_weight() {
     let log = Log::with_a_cluster();
     log.fatal_plans.store(2, Ordering::SeqCst);
     log.submit("a.x.y");
     log.submit("b.z");
-    log.reign_until(PATIENT, |state| running(state) == [6, 2]).await;
+    log.lead_until(LONG_TIMEOUT, |state| running(state) == [6, 2]).await;
     assert_eq!(log.fatal_plans.load(Ordering::SeqCst), 0);
 }
 
 #[tokio::test]
 async fn a_node_that_is_never_heard_from_is_lost() {
     let log = Log::with_a_cluster();
-    log.reign_until(Duration::from_millis(60), |state| state.nodes().pools().is_empty()).await;
+    log.lead_until(Duration::from_millis(60), |state| state.nodes().pools().is_empty()).await;
     assert!(!log.published.borrow().nodes().named("n1").unwrap().is_ready());
 }
 
 #[tokio::test]
-async fn exits_share_one_command_with_the_plan_that_refills_their_room() {
+async fn exits_share_one_command_with_the_plan_that_reuses_their_resources() {
     let log = Log::with_a_cluster();
     log.submit("b.z");
-    let scheduler = log.scheduler(PATIENT);
+    let scheduler = log.scheduler(LONG_TIMEOUT);
     let mut states = log.published.subscribe();
     let work = async {
         let state = states.wait_for(|state| running(state) == [8]).await.unwrap().clone();

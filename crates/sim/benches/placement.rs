@@ -48,7 +48,7 @@ fn cluster(nodes: u64) -> Result<World> {
     Ok(world)
 }
 
-/// With `batch` jobs in each round.
+/// The mean time of one placement, with `batch` jobs in each round.
 fn cost(nodes: u64, batch: u64) -> Result<Duration> {
     let mut world = cluster(nodes)?;
     let mut running = VecDeque::new();

@@ -16,7 +16,7 @@ const CPUS_PER_NODE: u32 = 16;
 const LEAVES: u32 = 1_000;
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Twenty parents, each with fifty leaves. `Apart`, the odd leaves are under parents of their own.
+/// There are twenty parents, each with fifty leaves. With `Apart`, the odd leaves have separate parents.
 #[derive(Clone, Copy)]
 enum Tree {
     Apart,
@@ -88,7 +88,7 @@ fn claims(name: &str, tree: Tree, sizes: &[u32], first_leaf: u32, cpus: u32) {
         for decision in round.decisions {
             if let Decision::Preempt(all) = &decision {
                 claims += all.len();
-                victims += all.iter().flat_map(|one| one.attempts()).count();
+                victims += all.iter().flat_map(|preemption| preemption.attempts()).count();
             }
             world.decide(decision);
         }
@@ -102,7 +102,7 @@ fn claims(name: &str, tree: Tree, sizes: &[u32], first_leaf: u32, cpus: u32) {
     );
 }
 
-/// One task ends, and the round refills its room.
+/// In each round one task has ended, and the round reuses its resources.
 fn quiet_rounds(mut world: World) {
     let mut planner = Planner::default();
     planner.round(world.state(), world.now());

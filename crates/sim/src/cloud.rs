@@ -1,4 +1,4 @@
-//! Stands in for every provider, and for the agents on its nodes.
+//! Simulates every provider, and the agents on provisioned nodes.
 
 use std::time::Duration;
 
@@ -19,15 +19,19 @@ impl Default for Cloud {
 }
 
 impl Cloud {
-    /// What agents have to say by now.
+    /// The commands that agents would have sent by `now`.
     pub(crate) fn reports(&self, state: &State, now: Timestamp) -> Vec<Command> {
-        let reports = state.provisioning().nodes.iter().filter_map(|(name, machine)| match machine.stage {
-            ProvisionStage::Requested if machine.since + self.boot_time <= now => {
-                Some(Command::Join(NodeSpec::like(&machine.template, name.clone(), machine.pool.clone())))
+        let reports = state.provisioning().nodes.iter().filter_map(|(name, node)| match node.stage {
+            ProvisionStage::Requested if node.since + self.boot_time <= now => {
+                Some(Command::Join(NodeSpec::like(&node.template, name.clone(), node.pool.clone())))
             }
             ProvisionStage::Retiring => {
-                let node = state.nodes().named(name)?;
-                Some(Command::Drained { node: node.id, drain: node.drain_awaiting_logs()?, unsaved: None })
+                let joined = state.nodes().named(name)?;
+                Some(Command::Drained {
+                    node: joined.id,
+                    drain: joined.drain_awaiting_logs()?,
+                    unsaved: None,
+                })
             }
             _ => None,
         });
@@ -35,9 +39,8 @@ impl Cloud {
     }
 
     pub(crate) fn decide(&mut self, state: &State, now: Timestamp) -> Option<Decision> {
-        let at = |stage| state.provisioning().nodes.iter().filter(move |(_, machine)| machine.stage == stage);
-        self.next_arrival =
-            at(ProvisionStage::Requested).map(|(_, machine)| machine.since + self.boot_time).min();
+        let at = |stage| state.provisioning().nodes.iter().filter(move |(_, node)| node.stage == stage);
+        self.next_arrival = at(ProvisionStage::Requested).map(|(_, node)| node.since + self.boot_time).min();
         let mut steps: Vec<_> =
             at(ProvisionStage::Unwanted).map(|(name, _)| Scale::Deleted(name.clone())).collect();
         if !Autoscaler::is_needed(state) {

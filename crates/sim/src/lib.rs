@@ -1,7 +1,7 @@
-//! The production state and policy under a virtual clock, with tasks that only pretend to run.
+//! The simulator: the production state and policy under a virtual clock, with simulated tasks.
 //!
-//! A [`World`] is the cluster. A [`Scenario`] says what happens to it, and a [`Recorder`] watches it
-//! and makes the [`Report`]. The recorder knows nothing of scenarios, so anything may drive the world.
+//! A [`World`] is the cluster. A [`Scenario`] says what happens to it, and a [`Recorder`] observes it and
+//! makes the [`Report`]. The recorder knows nothing of scenarios, so any code may drive the world.
 
 mod cloud;
 pub mod limits;

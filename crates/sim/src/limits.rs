@@ -1,14 +1,14 @@
-//! The most that one simulation may have, so that each ends. The cluster's own limits hold too.
+//! The limits on one simulation, which ensure that it ends. The cluster's own limits also apply.
 
-/// Submissions, with every repeat counted.
+/// The most submissions, with every repeat counted.
 pub const JOBS: u64 = 1_000_000;
-/// Attempts that start.
+/// The most attempts that may start.
 pub const STARTS: u64 = 10_000_000;
-/// Tasks that run at one time, which is what takes memory.
+/// The most tasks that may run at one time, which is what uses memory.
 pub const RUNNING: u64 = 2_000_000;
-/// Each may read a queue file, or name every node.
+/// The most changes. Each one may read a queue file, or name every node.
 pub const CHANGES: usize = 256;
-/// Of the machine in a log of jobs.
+/// The most processors in the machine of a job log.
 pub const PROCESSORS: u64 = 100_000;
-/// In a trace file.
+/// The largest trace file.
 pub const TRACE_BYTES: usize = 256 << 20;

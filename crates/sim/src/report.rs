@@ -1,4 +1,4 @@
-//! What a simulation found. Its JSON is what `allot simulate --json` prints.
+//! The results of a simulation. `allot simulate --json` prints them as JSON.
 
 use std::time::Duration;
 
@@ -9,19 +9,19 @@ use serde::{Serialize, Serializer};
 pub struct Report {
     #[serde(rename = "duration_s", serialize_with = "seconds")]
     pub duration: Duration,
-    /// Nothing more would have happened, had it gone on.
+    /// Nothing more would have happened if the simulation had continued.
     pub at_rest: bool,
-    /// The mean, of the nodes that were ready.
+    /// The mean capacity of the ready nodes.
     pub capacity: Resources,
-    /// Every queue that there ever was, each parent just before its subtree.
+    /// Every queue that ever existed, with each parent just before its subtree.
     pub queues: Vec<QueueReport>,
     pub warnings: Vec<String>,
-    /// Empty unless it was asked for.
+    /// This is empty unless a schedule was requested.
     #[serde(skip)]
     pub schedule: Vec<Start>,
 }
 
-/// A row of a schedule. What was dropped has no time and no node.
+/// One row of a schedule. A task that was dropped has no time and no node.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Start {
     pub job: String,
@@ -30,31 +30,31 @@ pub struct Start {
     pub gpus: Vec<usize>,
 }
 
-/// A queue with all that is below it, summed over the pools.
+/// The statistics of a queue and all the queues below it, summed over the pools.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct QueueReport {
     pub path: QueuePath,
     pub jobs: u64,
-    /// At the end.
+    /// The task counts at the end of the simulation.
     pub tasks: Tasks,
-    /// None if it never had a task.
+    /// This is `None` if the queue never had a task.
     pub waiting: Option<Waiting>,
-    /// The mean over the whole simulation.
+    /// The mean usage over the whole simulation.
     pub usage: Resources,
-    /// The mean over the whole simulation.
+    /// The mean fair share over the whole simulation.
     pub share: Resources,
-    /// How long one of its own starvation clocks ran.
+    /// How long at least one of the queue's own starvation clocks was running.
     #[serde(rename = "short_s", serialize_with = "seconds")]
     pub short: Duration,
     /// The part of `short` in which a clock had fired.
     #[serde(rename = "starved_s", serialize_with = "seconds")]
     pub starved: Duration,
-    /// Attempts that it lost.
+    /// How many of the queue's attempts were preempted.
     pub preemptions: u64,
-    /// The CPU time of those attempts.
+    /// The CPU time of the preempted attempts.
     #[serde(rename = "lost_cpu_s", serialize_with = "seconds")]
     pub lost_cpu: Duration,
-    /// Empty unless a resource was traced.
+    /// This is empty unless a resource was traced.
     #[serde(skip)]
     pub history: Vec<Stretch>,
 }
@@ -83,7 +83,8 @@ impl Tasks {
     }
 }
 
-/// Of each wait for a start. One that was cut short, by a cancellation or by the end, counts as far as it got.
+/// Statistics of the waits for a start. A wait that a cancellation or the end of the simulation cut short
+/// counts up to that moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Waiting {
     pub count: u64,
@@ -102,11 +103,11 @@ pub struct Stretch {
     pub to: Duration,
     pub usage: f64,
     pub share: f64,
-    /// Attempts that it lost as the stretch began.
+    /// How many attempts were preempted at the start of the stretch.
     pub preemptions: u64,
 }
 
 pub(crate) fn seconds<S: Serializer>(duration: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
-    // From whole milliseconds, so that 1.1 s is printed as that.
+    // Converting from whole milliseconds makes 1.1 s print exactly as 1.1.
     serializer.serialize_f64(duration.as_millis() as f64 / 1e3)
 }

@@ -1,5 +1,6 @@
-//! How fast the state and the policy place tasks, with no log and no network.
+//! Measures how fast the state and the policy place tasks, with no log and no network.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -18,10 +19,10 @@ use serde::Serialize;
 
 use crate::Workload;
 
-/// A task runs for up to so many steps, so each step ends a fiftieth of them.
+/// A task runs for up to this many steps, so each step ends about a fiftieth of the tasks.
 const LONGEST_RUN: usize = 100;
 const STEP: Duration = Duration::from_secs(1);
-const FULLNESS: f64 = 0.9;
+const TARGET_UTILISATION: f64 = 0.9;
 const RETENTION: Retention = Retention { age: Duration::MAX, count: Retention::DEFAULT_COUNT };
 
 #[derive(Serialize)]
@@ -29,12 +30,12 @@ pub struct CoreResult {
     pub placements_per_s: f64,
     pub placements: u64,
     pub seconds: f64,
-    /// Since the start, with the warm-up.
+    /// The preemptions since the start, including the warm-up.
     pub preemptions: u64,
-    /// These three are at the end.
+    /// This field and the next two are measured at the end.
     pub live_jobs: usize,
     pub running: u64,
-    /// The part of the CPUs that is in use.
+    /// The fraction of the CPUs that is in use.
     pub fullness: f64,
 }
 
@@ -44,16 +45,16 @@ struct Core {
     planner: Planner,
     now: Timestamp,
     events: Vec<Event>,
-    dice: StdRng,
-    /// By the step in which they end, from the present one on.
-    endings: std::collections::VecDeque<Vec<(NodeId, Exit)>>,
+    rng: StdRng,
+    /// The coming exits, grouped by step, starting with the present step.
+    endings: VecDeque<Vec<(NodeId, Exit)>>,
     wanted: u64,
     placements: u64,
     preemptions: u64,
 }
 
-/// Fills the cluster, lets the first tasks all end, and then measures. The time is that of everything: submissions,
-/// exits, rounds, plans, and forgetting old jobs.
+/// Fills the cluster, lets all the first tasks end, and then measures. The time includes everything:
+/// submissions, exits, rounds, plans, and purging old jobs.
 pub fn measure_core(workload: Workload, duration: Duration) -> Result<CoreResult, Invalid> {
     let mut core = Core::new(workload)?;
     (0..LONGEST_RUN).try_for_each(|_| core.step())?;
@@ -75,7 +76,7 @@ pub fn measure_core(workload: Workload, duration: Duration) -> Result<CoreResult
         seconds,
         preemptions: core.preemptions,
         live_jobs: state.jobs().live_count(),
-        running: state.queues().totals(Queues::ROOT).map_or(0, |tally| tally.running),
+        running: state.queues().totals(Queues::ROOT).map_or(0, |totals| totals.running),
         fullness: used / all,
     })
 }
@@ -83,28 +84,25 @@ pub fn measure_core(workload: Workload, duration: Duration) -> Result<CoreResult
 impl Core {
     fn new(workload: Workload) -> Result<Self, Invalid> {
         let mut core = Self {
-            wanted: (workload.room() as f64 * FULLNESS) as u64,
+            wanted: (workload.room() as f64 * TARGET_UTILISATION) as u64,
             workload,
             state: State::default(),
             planner: Planner::default(),
             now: Timestamp(0),
             events: Vec::new(),
-            dice: StdRng::seed_from_u64(2),
+            rng: StdRng::seed_from_u64(2),
             endings: vec![Vec::new(); LONGEST_RUN].into(),
             placements: 0,
             preemptions: 0,
         };
         core.apply(Command::Bootstrap { admin: "admin".into(), token: TokenHash([1; 32]) })?;
         let source = core.workload.queue_file();
-        let tree = QueueFile::parse(&source).map_err(|flaw| Invalid(flaw.to_string()))?.tree;
+        let tree = QueueFile::parse(&source).map_err(|error| Invalid(error.to_string()))?.tree;
         core.request(Change::ApplyQueues { tree, source: source.into() })?;
         for number in 0..core.workload.nodes {
             let node = NodeTemplate { resources: Workload::node(number), ..NodeTemplate::default() };
-            core.apply(Command::Join(NodeSpec::like(
-                &node,
-                format!("n{number}").into(),
-                DEFAULT_POOL.into(),
-            )))?;
+            let spec = NodeSpec::like(&node, format!("n{number}").into(), DEFAULT_POOL.into());
+            core.apply(Command::Join(spec))?;
         }
         Ok(core)
     }
@@ -115,7 +113,7 @@ impl Core {
         ending.sort_unstable_by_key(|(_, exit)| exit.attempt);
         self.apply(Command::Exits { exits: ending, refill: None })?;
         self.endings.push_back(Vec::new());
-        while self.state.queues().totals(Queues::ROOT).map_or(0, |tally| tally.running + tally.waiting)
+        while self.state.queues().totals(Queues::ROOT).map_or(0, |totals| totals.running + totals.waiting)
             < self.wanted
         {
             let (owner, spec) = self.workload.job()?;
@@ -126,9 +124,8 @@ impl Core {
             let round = self.planner.round(&self.state, self.now);
             round.decisions.into_iter().try_for_each(|decision| self.decide(decision))?;
             if self.placements - before < PLACEMENTS_PER_PLAN as u64 {
-                return RETENTION
-                    .sweep(&self.state, self.now)
-                    .map_or(Ok(()), |decision| self.decide(decision));
+                let purge = RETENTION.sweep(&self.state, self.now);
+                return purge.map_or(Ok(()), |decision| self.decide(decision));
             }
         }
     }
@@ -143,11 +140,8 @@ impl Core {
         self.apply(Command::Decide { leader_epoch: self.state.leader_epoch(), decision })?;
         for event in &self.events {
             if let Event::TaskStarted { attempt, .. } = event {
-                self.endings[self.dice.random_range(..LONGEST_RUN)].extend(exit(
-                    &self.state,
-                    *attempt,
-                    End::Exited(0),
-                ));
+                let steps = self.rng.random_range(..LONGEST_RUN);
+                self.endings[steps].extend(exit(&self.state, *attempt, End::Exited(0)));
                 self.placements += 1;
             }
         }
@@ -155,17 +149,15 @@ impl Core {
     }
 
     fn request(&mut self, change: Change) -> Result<(), Invalid> {
-        let id = RequestId(self.dice.random());
+        let id = RequestId(self.rng.random());
         self.apply(Command::Request(Request { id, author: TokenId(1), change }))
     }
 
     fn apply(&mut self, command: Command) -> Result<(), Invalid> {
         self.events.clear();
-        let moment = EntryHeader { index: self.state.index() + 1, stamp: self.now };
-        self.state
-            .apply(moment, command, &mut self.events)
-            .map(drop)
-            .map_err(|rejection| Invalid(rejection.to_string()))
+        let header = EntryHeader { index: self.state.index() + 1, stamp: self.now };
+        let result = self.state.apply(header, command, &mut self.events);
+        result.map(drop).map_err(|rejection| Invalid(rejection.to_string()))
     }
 }
 

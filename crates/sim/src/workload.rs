@@ -1,4 +1,4 @@
-//! The make-up of a large cluster: its queues, nodes and jobs. It is the same in every run.
+//! The queues, nodes and jobs of a large synthetic cluster. They are the same in every run.
 
 use std::fmt::Write;
 
@@ -7,9 +7,9 @@ use allot_model::{Identity, Invalid, JobSpec, Resource, Resources, Role};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-/// Cores and GiB.
+/// Each node size is in cores and GiB.
 const NODE_SIZES: [(u64, u64); 4] = [(16, 64), (32, 128), (32, 256), (64, 256)];
-/// Thousandths of a core, and MiB.
+/// Each task size is in thousandths of a core and MiB.
 const TASK_SIZES: [(u64, u64); 8] = [
     (500, 1024),
     (500, 4096),
@@ -27,7 +27,7 @@ pub struct Workload {
     pub nodes: u32,
     mean_tasks: u32,
     leaves: Vec<String>,
-    dice: StdRng,
+    rng: StdRng,
 }
 
 impl Workload {
@@ -35,10 +35,10 @@ impl Workload {
         let leaf = |n: u32| {
             format!("root.d{}.t{}.q{}", n / CHILDREN / CHILDREN, n / CHILDREN % CHILDREN, n % CHILDREN)
         };
-        Self { nodes, mean_tasks, leaves: (0..queues).map(leaf).collect(), dice: StdRng::seed_from_u64(1) }
+        Self { nodes, mean_tasks, leaves: (0..queues).map(leaf).collect(), rng: StdRng::seed_from_u64(1) }
     }
 
-    /// Three levels, with unequal weights and every kind of preemption.
+    /// A queue file of three levels, with unequal weights and every kind of preemption.
     pub fn queue_file(&self) -> String {
         let mut file =
             String::from("[queue.root.preemption]\nfair_share_timeout = '30s'\nwithin_queue = true\n");
@@ -53,22 +53,23 @@ impl Workload {
         [(Resource::Cpu, cores * 1000), (Resource::Memory, gib << 30)].into_iter().collect()
     }
 
-    /// How many tasks fill the nodes' CPUs.
+    /// How many tasks it takes to fill the nodes' CPUs.
+    // RENAME: capacity_in_tasks
     pub fn room(&self) -> u64 {
         let cpu: u64 = (0..self.nodes).map(|number| Self::node(number).get(&Resource::Cpu)).sum();
         cpu * TASK_SIZES.len() as u64 / TASK_SIZES.iter().map(|(cpu, _)| cpu).sum::<u64>()
     }
 
-    /// The next job, and whose it is.
+    /// The next job and its owner.
     pub fn job(&mut self) -> Result<(Identity, JobSpec), Invalid> {
-        let (cpu, mib) = TASK_SIZES[self.dice.random_range(..TASK_SIZES.len())];
+        let (cpu, mib) = TASK_SIZES[self.rng.random_range(..TASK_SIZES.len())];
         let common = GroupDraft {
             command: Some(vec!["work".into()]),
-            count: Some(self.dice.random_range(1..2 * self.mean_tasks)),
+            count: Some(self.rng.random_range(1..2 * self.mean_tasks)),
             resources: [(Resource::Cpu, cpu), (Resource::Memory, mib << 20)].into(),
             ..GroupDraft::default()
         };
-        let user = self.dice.random_range(..self.leaves.len() * USERS_IN_A_LEAF);
+        let user = self.rng.random_range(..self.leaves.len() * USERS_IN_A_LEAF);
         let queue = Some(self.leaves[user / USERS_IN_A_LEAF].parse()?);
         let owner = Identity { user: format!("u{user}").into(), groups: Vec::new(), role: Role::User };
         Ok((owner, JobDraft { queue, common, ..JobDraft::default() }.resolve()?))

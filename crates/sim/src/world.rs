@@ -1,4 +1,4 @@
-//! A whole cluster on one thread. It stands in for the log, the actors and the agents.
+//! A whole cluster on one thread. It takes the place of the log, the actors and the agents.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -21,21 +21,21 @@ use crate::cloud::Cloud;
 const ADMIN: TokenId = TokenId(1);
 const KEEP_JOBS: Retention = Retention { age: Duration::MAX, count: usize::MAX };
 
-/// How a job's tasks act. The scheduler never sees this.
+/// How a job's tasks behave. The scheduler never sees this.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Behaviour {
-    /// For ever, if `None`.
+    /// With `None`, the task runs for ever.
     pub runs_for: Option<Duration>,
-    /// Ignores SIGTERM, and so takes its whole grace period to stop.
-    pub stubborn: bool,
-    /// Once preempted, it does not ask to run again.
+    /// The task ignores SIGTERM, and so takes its whole grace period to stop.
+    pub ignores_sigterm: bool,
+    /// Once preempted, the task does not ask to run again.
     pub gives_up: bool,
 }
 
 pub struct World {
     state: State,
     planner: Planner,
-    /// Answers questions, as on a server, so that asking changes nothing.
+    /// A second planner answers questions, as on a server, so that asking changes no decision.
     observer: Planner,
     now: Timestamp,
     /// When the planner wants its next round.
@@ -44,11 +44,12 @@ pub struct World {
     behaviours: BTreeMap<JobId, Behaviour>,
     /// The most by which each job's tasks run longer than its behaviour says.
     spreads: BTreeMap<JobId, Duration>,
-    /// When attempts will end. One that has ended by then is ignored, as a late report would be.
+    /// When each attempt will end. An attempt that has already ended by then is ignored, as a late report
+    /// would be.
     endings: BTreeMap<(Timestamp, AttemptId), (NodeId, End)>,
     events: Vec<(Timestamp, Event)>,
     cloud: Cloud,
-    /// Every start, once it has been asked to keep them.
+    /// Every start since [`Self::take_schedule`] was last called, or `None` if it never was.
     schedule: Option<Vec<Start>>,
 }
 
@@ -90,32 +91,33 @@ impl World {
         Some(self.observer.explain(&self.state, self.state.jobs().get(job)?, self.now))
     }
 
-    /// As of the last round, summed over the pools. Unlike [`Self::queues`], it costs next to nothing.
+    /// The queue's fair share as of the last round, summed over the pools. It is much cheaper than
+    /// [`Self::queues`].
     pub fn share(&self, queue: QueueId) -> Resources {
         self.planner.share(queue)
     }
 
-    /// How long a provider's nodes take to join.
+    /// Sets how long a provisioned node takes to join.
     pub fn set_boot_time(&mut self, time: Duration) {
         self.cloud.boot_time = time;
     }
 
-    /// The starts since the last call. None are kept before the first.
+    /// Returns the starts since the last call. None are recorded before the first call.
     pub fn take_schedule(&mut self) -> Vec<Start> {
         self.schedule.replace(Vec::new()).unwrap_or_default()
     }
 
-    /// What has happened since the last call.
+    /// Returns the events since the last call.
     pub fn take_events(&mut self) -> Vec<(Timestamp, Event)> {
         std::mem::take(&mut self.events)
     }
 
     pub fn apply_queues(&mut self, file: &str) -> Result<QueueChanges, Invalid> {
-        let tree = QueueFile::parse(file).map_err(|flaw| Invalid(flaw.to_string()))?.tree;
+        let tree = QueueFile::parse(file).map_err(|error| Invalid(error.to_string()))?.tree;
         self.apply_tree(tree, file)
     }
 
-    /// `source` is only kept, as the text that the tree came from.
+    /// `source` is the text that the tree came from. It is stored but not parsed.
     pub fn apply_tree(&mut self, tree: QueueTree, source: &str) -> Result<QueueChanges, Invalid> {
         match self.request(ADMIN, Change::ApplyQueues { tree, source: source.into() })? {
             Reply::QueuesApplied(changes) => Ok(*changes),
@@ -147,7 +149,7 @@ impl World {
         }
     }
 
-    /// Makes each of the job's tasks run longer, by an amount of its own that is at most `spread`.
+    /// Makes each of the job's tasks run longer, each by a different amount of at most `spread`.
     pub fn spread(&mut self, job: JobId, spread: Duration) {
         self.spreads.insert(job, spread);
     }
@@ -158,11 +160,11 @@ impl World {
         Ok(())
     }
 
-    /// Declares these nodes lost, unless they are already.
+    /// Declares these nodes lost, unless they already are.
     pub fn lose(&mut self, nodes: &[NodeId]) {
         let ready = self.state.nodes().all().values().filter(|node| nodes.contains(&node.id));
         self.decide(Decision::MarkLost(ready.filter_map(|node| node.ready_period()).collect()));
-        // Simulated tasks die with their nodes, so no lease need be waited out.
+        // Simulated tasks die with their nodes, so there is no need to wait for their leases.
         let leased =
             nodes.iter().filter_map(|id| self.state.nodes().get(*id)).flat_map(|node| node.attempts.keys());
         self.decide(Decision::Expire(leased.copied().collect()));
@@ -177,12 +179,9 @@ impl World {
     /// Applies a command as the next log entry.
     pub fn apply(&mut self, command: Command) -> CommandResult {
         let mut events = Vec::new();
-        let gangs = self.gangs_struck_by(&command);
-        let answer = self.state.apply(
-            EntryHeader { index: self.state.index() + 1, stamp: self.now },
-            command,
-            &mut events,
-        );
+        let gangs = self.gangs_stopped_by(&command);
+        let header = EntryHeader { index: self.state.index() + 1, stamp: self.now };
+        let answer = self.state.apply(header, command, &mut events);
         for event in events {
             match event {
                 Event::TaskStarted { attempt, .. } => self.launch(attempt),
@@ -204,15 +203,18 @@ impl World {
             _ => Vec::new(),
         };
         let answer = self.apply(Command::Decide { leader_epoch: self.state.leader_epoch(), decision });
-        // Nothing happens here between a decision and its entry, so the policy and `apply` disagree.
+        // Nothing happens here between a decision and its entry, so a stale decision means that the policy
+        // and `apply` disagree.
         assert_eq!(answer, Ok(Reply::Decided { stale: Vec::new() }), "a decision was stale when it was made");
         victims.into_iter().for_each(|victim| self.signal(victim));
     }
 
-    /// Reports the endings that are due, and takes one round. Returns what it decided.
+    /// Reports the exits that are due, runs one round, and returns its decisions.
     pub fn step(&mut self) -> Vec<Decision> {
         self.report_endings();
-        self.cloud.reports(&self.state, self.now).into_iter().for_each(|report| _ = self.apply(report));
+        for report in self.cloud.reports(&self.state, self.now) {
+            let _ = self.apply(report);
+        }
         let Round { mut decisions, wake } = self.planner.round(&self.state, self.now);
         self.wake = wake;
         decisions.extend(KEEP_JOBS.sweep(&self.state, self.now));
@@ -228,7 +230,7 @@ impl World {
         while !self.step().is_empty() || self.next_event().is_some_and(|next| next <= self.now) {}
     }
 
-    /// Lets time pass until `time`, in which nothing may be due, and takes no round.
+    /// Advances the clock to `time` without running a round. Nothing may be due before that time.
     pub fn skip_to(&mut self, time: Timestamp) {
         self.now = self.now.max(time);
         let is_due = self.state.nodes().next_deadline().is_some_and(|(deadline, _)| deadline <= self.now);
@@ -238,7 +240,7 @@ impl World {
         }
     }
 
-    /// Puts a new scheduler in charge, as an election does.
+    /// Replaces the scheduler with a new one, as an election does.
     pub fn change_leader(&mut self) {
         let _ = self.apply(Command::BeginLeaderEpoch { leader: "simulator".into() });
         self.planner = Planner::default();
@@ -249,13 +251,11 @@ impl World {
     pub fn next_event(&self) -> Option<Timestamp> {
         let ending = self.endings.first_key_value().map(|((time, _), _)| *time);
         let expiry = self.state.queues().expiries().map(|(_, due)| due).min();
-        [ending, expiry, self.wake, self.cloud.next_event(), self.state.next_timer()]
-            .into_iter()
-            .flatten()
-            .min()
+        let times = [ending, expiry, self.wake, self.cloud.next_event(), self.state.next_timer()];
+        times.into_iter().flatten().min()
     }
 
-    /// Whether no task will ever start or end by itself. An empty queue may still be due to go.
+    /// Whether no task will ever start or end by itself. An empty queue may still be due for removal.
     pub fn is_at_rest(&mut self) -> bool {
         let is_live =
             |id: AttemptId| self.state.jobs().get(id.task.job).is_some_and(|job| job.attempt(id).is_some());
@@ -282,7 +282,7 @@ impl World {
         self.apply(Command::Request(request)).map_err(|rejection| Invalid(rejection.to_string()))
     }
 
-    /// Puts a user in groups. It must come before their first job.
+    /// Puts a user in groups. Call it before the user's first job.
     pub fn add_user(&mut self, user: &str, groups: &[&str]) -> Result<(), Invalid> {
         self.token_of(user, groups).map(drop)
     }
@@ -291,15 +291,10 @@ impl World {
         if let Some(token) = self.users.get(user) {
             return Ok(*token);
         }
-        let identity = Identity {
-            user: user.into(),
-            groups: groups.iter().map(|group| (*group).into()).collect(),
-            role: Role::User,
-        };
-        match self.request(
-            ADMIN,
-            Change::CreateToken { identity, hash: TokenHash::of(user), terms: Default::default() },
-        )? {
+        let groups = groups.iter().map(|group| (*group).into()).collect();
+        let identity = Identity { user: user.into(), groups, role: Role::User };
+        let change = Change::CreateToken { identity, hash: TokenHash::of(user), terms: Default::default() };
+        match self.request(ADMIN, change)? {
             Reply::TokenCreated(token) => Ok(*self.users.entry(user.into()).or_insert(token)),
             other => Err(unexpected(&other)),
         }
@@ -314,11 +309,8 @@ impl World {
             let gpus = device_indexes(live.devices).collect();
             schedule.push(Start { job: job.id.to_string(), time: Some(self.now), node, gpus });
         }
-        let done = self
-            .behaviours
-            .get(&job.id)
-            .and_then(|behaviour| behaviour.runs_for)
-            .map(|time| (time + self.overrun(attempt.task), End::Exited(0)));
+        let run_time = self.behaviours.get(&job.id).and_then(|behaviour| behaviour.runs_for);
+        let done = run_time.map(|time| (time + self.overrun(attempt.task), End::Exited(0)));
         let out_of_time = job.spec.groups[group].time_limit.map(|limit| (limit, End::TimedOut));
         if let Some((after, end)) = done.into_iter().chain(out_of_time).min_by_key(|(after, _)| *after) {
             self.endings.insert((self.now + after, attempt), (live.node, end));
@@ -341,7 +333,7 @@ impl World {
         if let Some(attempt) = self.state.jobs().get(id.task.job).and_then(|job| job.attempt(id))
             && let Some(stop) = attempt.stop
         {
-            let after = if behaviour.stubborn { stop.grace } else { Duration::ZERO };
+            let after = if behaviour.ignores_sigterm { stop.grace } else { Duration::ZERO };
             let end = if behaviour.gives_up && stop.end == End::Preempted { End::Released } else { stop.end };
             self.endings.entry((self.now + after, id)).or_insert((attempt.node, end));
         }
@@ -352,21 +344,20 @@ impl World {
         live.map(|(id, _)| id).collect::<Vec<_>>().into_iter().for_each(|id| self.signal(id));
     }
 
-    /// The jobs in which the command may order a gang's other members to stop.
-    fn gangs_struck_by(&self, command: &Command) -> BTreeSet<JobId> {
-        let is_a_blow = |exit: &&Exit| {
+    /// The jobs in which the command may cause the other members of a gang to be stopped.
+    fn gangs_stopped_by(&self, command: &Command) -> BTreeSet<JobId> {
+        let is_failure = |exit: &&Exit| {
             !exit.end.is_success() && !matches!(exit.end, End::GangFailed | End::Preempted | End::Cancelled)
         };
         let attempts: Vec<_> = match command {
             Command::Exits { exits, .. } => {
-                exits.iter().map(|(_, exit)| exit).filter(is_a_blow).map(|exit| exit.attempt).collect()
+                exits.iter().map(|(_, exit)| exit).filter(is_failure).map(|exit| exit.attempt).collect()
             }
             Command::Decide { decision: Decision::Expire(attempts), .. } => attempts.clone(),
-            Command::Decide { decision: Decision::MarkLost(spells), .. } => spells
-                .iter()
-                .filter_map(|spell| self.state.nodes().get(spell.node))
-                .flat_map(|node| node.attempts.keys().copied())
-                .collect(),
+            Command::Decide { decision: Decision::MarkLost(periods), .. } => {
+                let nodes = periods.iter().filter_map(|period| self.state.nodes().get(period.node));
+                nodes.flat_map(|node| node.attempts.keys().copied()).collect()
+            }
             _ => Vec::new(),
         };
         let is_member = |task: &TaskId| {
@@ -378,9 +369,9 @@ impl World {
     fn signal_drained(&mut self) {
         let nodes = self.state.nodes().all().clone();
         let attempts = nodes.values().flat_map(|node| node.attempts.iter());
-        attempts
-            .filter(|(_, stop)| stop.is_some_and(|stop| stop.end == End::Drained))
-            .for_each(|(id, _)| self.signal(*id));
+        for (id, _) in attempts.filter(|(_, stop)| stop.is_some_and(|stop| stop.end == End::Drained)) {
+            self.signal(*id);
+        }
     }
 
     fn report_endings(&mut self) {

@@ -1,4 +1,4 @@
-//! Growing pools for work that waits, and giving back the nodes that idle.
+//! Autoscaling: grows pools for waiting work, and removes nodes that stay idle.
 
 mod sizing;
 
@@ -11,82 +11,74 @@ use allot_state::{
     DrainStage, Generation, Node, ProvisionStage, ProvisionedNode, Provisioning, Scale, State,
 };
 
-use crate::Planner;
+use crate::planner::Planner;
 
-/// A lost node takes a place under `max_nodes`, and its tasks have gone elsewhere.
+/// A lost node is removed after this time. It counts towards `max_nodes`, and its tasks have moved elsewhere.
 const LOST_TIMEOUT: Duration = Duration::from_secs(60);
-/// For a node to save its tasks' output.
+/// How long a retiring node has to save its tasks' output.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// A new one only starts the idle nodes' timeouts afresh.
+/// Replacing an autoscaler with a new one only restarts the idle nodes' timeouts.
 #[derive(Default)]
 pub struct Autoscaler {
-    /// Each as it has been since that log time. A task that came and went between two looks has changed it too.
+    /// Each idle node, with the log time since which it has been unchanged. A task that started and ended
+    /// between two checks also counts as a change.
     idle: BTreeMap<Name, (Arc<Node>, Timestamp)>,
-    /// The circumstances in which no pool had to grow.
-    content_with: Option<Circumstances>,
+    /// The inputs of the last check that found that no pool had to grow.
+    unchanged_inputs: Option<Inputs>,
     wake: Option<Timestamp>,
 }
 
 #[derive(PartialEq)]
-struct Circumstances {
-    era: Generation,
+struct Inputs {
+    generation: Generation,
     waiting: u64,
-    fleet: Provisioning,
+    provisioning: Provisioning,
     backing_off: usize,
 }
 
 impl Autoscaler {
-    /// Whether there is anything to look after.
+    /// Whether the cluster has any autoscaled pool or provisioned node.
     pub fn is_needed(state: &State) -> bool {
         !state.provisioning().nodes.is_empty()
             || state.queues().rules().pools.values().any(|pool| pool.scaling.is_some())
     }
 
-    /// The log time at which another look is due, even if nothing changes.
+    /// The log time at which another check is due, even if nothing changes.
     pub fn wake(&self) -> Option<Timestamp> {
         self.wake
     }
 
-    /// `now` is log time.
+    /// Returns the next scaling steps at log time `now`.
     pub fn decide(&mut self, state: &State, now: Timestamp) -> Vec<Scale> {
         self.wake = None;
         let steps = [self.give_up(state, now), self.shrink(state, now)].concat();
-        // Those may change what there is room to buy.
+        // These steps may change how many nodes can be provisioned, so growth waits for the next check.
         if steps.is_empty() { self.grow(state, now) } else { steps }
     }
 
     fn grow(&mut self, state: &State, now: Timestamp) -> Vec<Scale> {
-        let backing_off = state
-            .provisioning()
-            .failures
-            .values()
-            .filter(|failure| !self.has_come(failure.until, now))
-            .count();
-        let era = state.generation();
+        let failures = state.provisioning().failures.values();
+        let backing_off = failures.filter(|failure| !self.has_come(failure.until, now)).count();
+        let generation = state.generation();
         let waiting = sizing::waiting(state);
-        let fleet = state.provisioning().clone();
-        let circumstances = Some(Circumstances { era, waiting, fleet, backing_off });
-        if circumstances == self.content_with {
+        let provisioning = state.provisioning().clone();
+        let inputs = Some(Inputs { generation, waiting, provisioning, backing_off });
+        if inputs == self.unchanged_inputs {
             return Vec::new();
         }
         let orders = sizing::orders(state, now);
-        self.content_with = circumstances.filter(|_| orders.is_empty());
+        self.unchanged_inputs = inputs.filter(|_| orders.is_empty());
         orders
     }
 
     fn give_up(&mut self, state: &State, now: Timestamp) -> Vec<Scale> {
         let mut late = BTreeMap::<(&Name, Duration), Vec<Name>>::new();
-        for (name, machine) in state
-            .provisioning()
-            .nodes
-            .iter()
-            .filter(|(_, machine)| machine.stage == ProvisionStage::Requested)
-        {
-            let scaling = state.queues().rules().scaling(&machine.pool);
+        for (name, provisioned) in sizing::booting(state) {
+            let scaling = state.queues().rules().scaling(&provisioned.pool);
             let timeout = scaling.map_or(Scaling::DEFAULT_BOOT_TIMEOUT, |scaling| scaling.boot_timeout);
-            if self.has_come(machine.since + timeout, now) {
-                late.entry((&machine.pool, timeout)).or_default().push(name.clone());
+            if self.has_come(provisioned.since + timeout, now) {
+                late.entry((&provisioned.pool, timeout)).or_default().push(name.clone());
             }
         }
         let give_up = |((pool, timeout), nodes): ((&Name, _), Vec<Name>)| {
@@ -100,36 +92,32 @@ impl Autoscaler {
         let mut steps = Vec::new();
         let mut was_idle = std::mem::take(&mut self.idle);
         let mut surplus = BTreeMap::<&Name, u32>::new();
-        let mut kept = BTreeMap::new();
-        for (name, machine) in &state.provisioning().nodes {
+        let mut reserved = BTreeMap::new();
+        for (name, provisioned) in &state.provisioning().nodes {
             let Some(node) = state.nodes().named(name).filter(|node| node.usage.is_empty()) else {
                 continue;
             };
-            if machine.stage == ProvisionStage::Retiring {
+            if provisioned.stage == ProvisionStage::Retiring {
                 let is_drained =
                     node.drain.as_ref().is_some_and(|drain| matches!(drain.stage, DrainStage::Done { .. }));
                 let is_over =
-                    is_drained || !node.is_ready() || self.has_come(machine.since + DRAIN_TIMEOUT, now);
+                    is_drained || !node.is_ready() || self.has_come(provisioned.since + DRAIN_TIMEOUT, now);
                 steps.extend(is_over.then(|| Scale::Deprovision(name.clone())));
-            } else if let Some(timeout) = idle_timeout(state, machine, node) {
-                let since = was_idle
-                    .remove(name)
-                    .filter(|(was, _)| Arc::ptr_eq(was, node))
-                    .map_or(now, |(_, since)| since);
+            } else if let Some(timeout) = idle_timeout(state, provisioned, node) {
+                let unchanged = was_idle.remove(name).filter(|(was, _)| Arc::ptr_eq(was, node));
+                let since = unchanged.map_or(now, |(_, since)| since);
                 self.idle.insert(name.clone(), (node.clone(), since));
-                let surplus =
-                    surplus.entry(&machine.pool).or_insert_with(|| surplus_of(state, &machine.pool));
+                let pool = &provisioned.pool;
+                let surplus = surplus.entry(pool).or_insert_with(|| surplus_of(state, pool));
                 if *surplus == 0 && node.is_schedulable() || !self.has_come(since + timeout, now) {
                     continue;
                 }
-                // A reservation is looked at only when another task wants its room, so the log's may be long out of date.
-                let is_kept =
-                    state.reservations_in(&machine.pool).iter().any(|kept| kept.nodes.contains(&node.id))
-                        && kept
-                            .entry(&machine.pool)
-                            .or_insert_with(|| Planner::for_sizing().kept_nodes(state, &machine.pool, now))
-                            .contains(&node.id);
-                if is_kept {
+                // A reservation is reviewed only when another task wants its resources, so the one in the log
+                // may be long out of date.
+                let is_in_log =
+                    state.reservations_in(pool).iter().any(|logged| logged.nodes.contains(&node.id));
+                let review = || Planner::for_sizing().reserved_nodes(state, pool, now);
+                if is_in_log && reserved.entry(pool).or_insert_with(review).contains(&node.id) {
                     self.idle.insert(name.clone(), (node.clone(), now));
                     self.has_come(now + timeout, now);
                 } else {
@@ -141,7 +129,7 @@ impl Autoscaler {
         steps
     }
 
-    /// If it has not, it will wake for it.
+    /// Whether `time` has come. If it has not, the autoscaler asks to be woken then.
     fn has_come(&mut self, time: Timestamp, now: Timestamp) -> bool {
         if time > now {
             self.wake = Some(self.wake.map_or(time, |wake| wake.min(time)));
@@ -156,23 +144,21 @@ pub(crate) fn would_grow(state: &State, pool: &Name, now: Timestamp) -> bool {
         .any(|order| matches!(order, Scale::Provision { pool: growing, .. } if growing == pool))
 }
 
-/// `None` for a node that is empty and yet wanted.
-fn idle_timeout(state: &State, machine: &ProvisionedNode, node: &Node) -> Option<Duration> {
-    let scaling = state.queues().rules().scaling(&machine.pool);
+/// How long an empty node may stay idle. Returns `None` if it must be kept.
+fn idle_timeout(state: &State, provisioned: &ProvisionedNode, node: &Node) -> Option<Duration> {
+    let scaling = state.queues().rules().scaling(&provisioned.pool);
     let timeout = scaling.map_or(Scaling::DEFAULT_IDLE_TIMEOUT, |scaling| scaling.idle_timeout);
     if !node.is_ready() {
         return Some(timeout.min(LOST_TIMEOUT));
     }
-    // An admin who drains a node wants to look at it.
+    // An admin who drains a node wants to inspect it.
     node.drain.is_none().then_some(timeout)
 }
 
-/// How many nodes the pool may give back. None while others are coming, since a gang may need them all.
+/// How many nodes the pool may remove. That is zero while other nodes are booting, since a gang may need them
+/// all.
 fn surplus_of(state: &State, pool: &str) -> u32 {
-    let fleet = state.provisioning();
     let least = state.queues().rules().scaling(pool).map_or(0, |scaling| scaling.min_nodes);
-    let staying = state.pool_size(pool)
-        - fleet.count(pool, ProvisionStage::Retiring)
-        - fleet.count(pool, ProvisionStage::Unwanted);
-    if fleet.count(pool, ProvisionStage::Requested) > 0 { 0 } else { staying.saturating_sub(least) }
+    let is_growing = state.provisioning().count(pool, ProvisionStage::Requested) > 0;
+    if is_growing { 0 } else { sizing::staying(state, pool).saturating_sub(least) }
 }

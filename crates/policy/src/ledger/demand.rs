@@ -1,4 +1,4 @@
-//! A leaf's demand: what it runs and what waits in it, less what limits forbid or no node could hold.
+//! A leaf's demand: its running and waiting tasks, without those that caps forbid or that fit on no node.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,15 +6,15 @@ use allot_model::{QueueId, Resources};
 use rustc_hash::FxHashMap;
 
 use super::accounts::{Accounts, QueueAccount, UserAccount};
-use super::room::Room;
+use crate::nodes::PoolNodes;
 
-pub(super) fn of_leaf(leaf: QueueId, accounts: &Accounts, room: &Room) -> Resources {
+pub(super) fn of_leaf(leaf: QueueId, accounts: &Accounts, nodes: &PoolNodes) -> Resources {
     let Some(account) = accounts.queues.get(&leaf) else { return Resources::ZERO };
-    if !account.has_waiting() && !accounts.lineage(leaf).any(QueueAccount::is_capped) {
-        return account.stakes.committed();
+    if !account.has_waiting() && !accounts.ancestors(leaf).any(QueueAccount::is_capped) {
+        return account.usage.committed();
     }
-    let (waiting, users_want) = wanted(leaf, accounts, room);
-    let mut demand = account.stakes.committed();
+    let (waiting, users_want) = wanted(leaf, accounts, nodes);
+    let mut demand = account.usage.committed();
     for (request, count) in waiting {
         demand.add_times(request, count);
     }
@@ -23,50 +23,50 @@ pub(super) fn of_leaf(leaf: QueueId, accounts: &Accounts, room: &Room) -> Resour
     demand
 }
 
-/// The distinct sets of resources that the waiting part of the demand asks for.
-pub(super) fn asks(leaf: QueueId, accounts: &Accounts, room: &Room) -> BTreeSet<Resources> {
+/// The distinct sets of resources that the waiting part of the demand requests.
+pub(super) fn request_kinds(leaf: QueueId, accounts: &Accounts, nodes: &PoolNodes) -> BTreeSet<Resources> {
     if !accounts.queues.get(&leaf).is_some_and(QueueAccount::has_waiting) {
         return BTreeSet::new();
     }
-    let ask = |request: &Resources| request.iter().map(|(resource, _)| (resource, 1)).collect();
-    wanted(leaf, accounts, room).0.into_keys().map(ask).collect()
+    let kind = |request: &Resources| request.iter().map(|(resource, _)| (resource, 1)).collect();
+    wanted(leaf, accounts, nodes).0.into_keys().map(kind).collect()
 }
 
-/// The waiting tasks that count, by size; and the sum of what each user may have.
+/// Returns the number of waiting tasks of each size that count as demand, and the sum of what each user may
+/// have.
 ///
-/// In whole tasks, so that a cap on CPU also limits the memory that they would ask for. Against
-/// the leaf's own usage, since what its siblings use under a shared cap can be won back.
+/// Demand is counted in whole tasks, so a cap on CPU also limits the memory demanded. Caps are checked
+/// against the leaf's own usage, since what its siblings use under a shared cap can be preempted.
 fn wanted<'a>(
     leaf: QueueId,
     accounts: &'a Accounts,
-    room: &Room,
+    nodes: &PoolNodes,
 ) -> (BTreeMap<&'a Resources, u64>, Resources) {
     let mut waiting = BTreeMap::<_, u64>::new();
     let mut users_want = Resources::ZERO;
-    let limits: Vec<_> = accounts.lineage(leaf).map(|queue| &queue.limits).collect();
+    let limits: Vec<_> = accounts.ancestors(leaf).map(|queue| &queue.limits).collect();
     let Some(account) = accounts.queues.get(&leaf) else { return (waiting, users_want) };
     for user in account.users.values() {
-        users_want.add(&of_user(&accounts.users[*user], accounts, room, |request, count| {
+        users_want.add(&of_user(&accounts.users[*user], accounts, nodes, |request, count| {
             *waiting.entry(request).or_default() += count
         }));
     }
     waiting.retain(|request, count| {
-        *count = limits
-            .iter()
-            .map(|limits| limits.cap.admits(&account.stakes.usage, request))
-            .fold(*count, u64::min);
+        let allowed = limits.iter().map(|limits| limits.cap.admits(&account.usage.projected, request));
+        *count = allowed.fold(*count, u64::min);
         *count > 0
     });
     (waiting, users_want)
 }
 
-/// The most that a parent with a `user_max` can want, since one user may be in several of its leaves.
-pub(super) fn ceiling(parent: &QueueAccount, accounts: &Accounts, room: &Room) -> Resources {
+/// The highest demand that a parent with a `user_max` can have. The sum of its leaves may be more, since one
+/// user may be in several leaves.
+pub(super) fn ceiling(parent: &QueueAccount, accounts: &Accounts, nodes: &PoolNodes) -> Resources {
     let mut by_name = FxHashMap::<&str, (Resources, Resources)>::default();
     for (_, user) in accounts.users.iter().filter(|(_, user)| accounts.is_below(user.leaf, parent.queue.id)) {
         let (want, usage) = by_name.entry(&user.name).or_default();
-        want.add(&of_user(user, accounts, room, |_, _| {}));
-        usage.add(&user.stakes.usage);
+        want.add(&of_user(user, accounts, nodes, |_, _| {}));
+        usage.add(&user.usage.projected);
     }
     by_name.into_values().fold(Resources::ZERO, |ceiling, (mut want, usage)| {
         parent.limits.user_cap.clip(&mut want);
@@ -75,30 +75,28 @@ pub(super) fn ceiling(parent: &QueueAccount, accounts: &Accounts, room: &Room) -
     })
 }
 
-/// What one user may have in one leaf. `waits` is told how many tasks of each size count.
+/// What one user may have in one leaf. `waits` is called with the number of waiting tasks of each size that
+/// count.
 fn of_user<'a>(
     user: &UserAccount,
     accounts: &'a Accounts,
-    room: &Room,
+    nodes: &PoolNodes,
     mut waits: impl FnMut(&'a Resources, u64),
 ) -> Resources {
-    let caps: Vec<_> = accounts
-        .lineage(user.leaf)
-        .map(|queue| &queue.limits.user_cap)
-        .filter(|cap| !cap.is_empty())
-        .collect();
-    let mut want = user.stakes.committed();
+    let caps = accounts.ancestors(user.leaf).map(|queue| &queue.limits.user_cap);
+    let caps = Vec::from_iter(caps.filter(|cap| !cap.is_empty()));
+    let mut want = user.usage.committed();
     let lines = user.lines.iter().map(|(shape, line)| (accounts.shapes.need(*shape), line.waiting));
     let mut sizes = BTreeMap::<_, u64>::new();
-    lines
-        .filter(|(need, _)| room.could_hold(need))
-        .for_each(|(need, waiting)| *sizes.entry(&need.total).or_default() += waiting);
+    for (need, waiting) in lines.filter(|(need, _)| nodes.could_fit(need)) {
+        *sizes.entry(&need.total).or_default() += waiting;
+    }
     for (request, waiting) in sizes {
-        let count = caps.iter().map(|cap| cap.admits(&user.stakes.usage, request)).fold(waiting, u64::min);
+        let count = caps.iter().map(|cap| cap.admits(&user.usage.projected, request)).fold(waiting, u64::min);
         waits(request, count);
         want.add_times(request, count);
     }
     caps.iter().for_each(|cap| cap.clip(&mut want));
-    want.raise_to(&user.stakes.usage);
+    want.raise_to(&user.usage.projected);
     want
 }

@@ -1,15 +1,55 @@
-//! The scheduler's working copy of the state, indexed for placing tasks.
+//! The ledger: the scheduler's working copy of the state, indexed for placing tasks.
+//!
+//! # Vocabulary
+//!
+//! - A **need** is what must start at once: one task, or a whole gang. A **shape** is a distinct need.
+//! - An **entity** is a queue, a user in a leaf queue, or a job. Each has an **account** in each pool.
+//! - A **line** is one user's waiting tasks of one shape in one leaf. A line is *active*, *blocked* (it found
+//!   no free resources) or *parked* (it is skipped for another reason, such as a cap).
+//! - An **ask** is the best waiting task of an entity. Siblings are ordered by weighted dominant share.
+//! - A **reservation** keeps nodes for the first blocked ask, the *reserver*. Tasks that end in time may
+//!   backfill.
+//! - A **nomination** keeps resources for a task that has preempted, while its victims stop.
+//!
+//! # What is kept
+//!
+//! Each [`Pool`] has its nodes' free resources ([`crate::nodes`]), its accounts with their sorted asks, its
+//! shapes and its nominations. All of it can be rebuilt from the state, so a new leader starts with nothing.
+//!
+//! # A round
+//!
+//! 1. [`Ledger::sync`] re-reads the jobs and nodes that changed, unblocks the lines that may fit now, and
+//!    returns the leaves' demands. [`Ledger::set_shares`] records the fair shares that result.
+//! 2. [`Ledger::allocate`] goes through the pools, cheapest first. In each, it starts the nominated tasks, and
+//!    then places the root's best ask again and again. An ask that cannot start has its line parked.
+//! 3. [`Ledger::starvation_input`] and [`Ledger::set_clocks`] start and stop the starvation clocks.
+//! 4. [`Ledger::preempt`] chooses victims. See [`crate::preempt`].
+//!
+//! # Files
+//!
+//! - `pool` reads the state into one pool, `accounts` tracks usage and order, and `ask` has the sort keys.
+//! - `allocation` is the placement loop. It uses `shapes`, `reservation`, `nominations` and `locality`.
+//! - `demand` computes a leaf's demand, and `admission` applies the limits on running jobs.
+//! - `pending_claims` is what preemption remembers between passes.
+//!
+//! # Invariants
+//!
+//! - A round costs what changed. It does not visit every node or every waiting task.
+//! - A decision is recorded in the ledger as it is made. Whatever it touched is read again from the next state,
+//!   so a placement that was rejected, or never proposed, needs no undoing.
+//! - A line that cannot start stays parked until an event that could let it start.
 
 pub(crate) mod accounts;
+mod admission;
 mod allocation;
-pub(crate) mod booking;
+pub(crate) mod ask;
 mod demand;
-mod holds;
-pub(crate) mod offer;
+mod locality;
+mod nominations;
+pub(crate) mod pending_claims;
 pub(crate) mod pool;
-pub(crate) mod room;
+pub(crate) mod reservation;
 mod shapes;
-mod warmth;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -17,47 +57,46 @@ use std::time::Duration;
 
 use allot_model::{JobId, Name, NodeId, QueueId, Resources, Timestamp};
 use allot_state::{Admission, ClockId, Decision, State, TaskPlacement};
-use imbl::OrdMap;
 use imbl::ordmap::DiffItem;
 
-use crate::preempt::{self, Mode, Preemptions};
-use crate::shares::{ClockChanges, Division, Entitlement, LeafNews, News, Standing, Watch};
-use crate::{admission, starvation};
+use crate::bounds::Entitlement;
+use crate::shares::{ClockChanges, DemandDelta, LeafDemand, QueueStatus, ShareAllocation, StarvationInput};
+use crate::starvation::{self, clocks};
 use allocation::Allocation;
 use pool::Pool;
 
-/// Keeps one plan well inside one log entry. What is left over goes in the next round.
+/// This keeps one plan well inside one log entry. The remaining tasks are placed in the next round.
 pub const PLACEMENTS_PER_PLAN: usize = 8192;
 const CLOCKS_AT_ONCE: usize = 2048;
 
-/// A round may change what claims see in a way that only the next state shows. They wait for that
-/// state, but never twice running, so that a busy cluster still serves them.
+/// A round can affect claims in a way that only the next state shows. Preemption is then deferred until that
+/// state, but never twice in a row, so that a busy cluster still preempts.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Claims {
     #[default]
-    Heard,
-    PutOff,
+    Ready,
+    Deferred,
     Overdue,
 }
 
-/// Follows the state by comparing its versions, so keeping up costs what changed and no more.
-///
-/// A plan is written into the ledger as it is made. Whatever it touched is read again from the
-/// next state, so a run that was rejected, or never proposed, needs no undoing.
+/// The scheduler's working copy of the state. The module's documentation describes it.
 #[derive(Default)]
 pub struct Ledger {
-    seen: Option<State>,
+    /// The state as of the last call of `sync`.
+    pub(crate) seen: Option<State>,
     pub(crate) pools: BTreeMap<Name, Pool>,
-    touched_jobs: Vec<JobId>,
-    touched_nodes: Vec<NodeId>,
-    /// The queues, each in a pool, whose clocks in the log may be wrong.
-    doubted: BTreeSet<(QueueId, Name)>,
-    /// The version in which no job could be admitted.
-    shut_gate: Option<Admission>,
-    /// The last plan left room that waiting tasks could use.
+    /// The jobs and nodes that this round's decisions changed, which must be read again.
+    pub(crate) touched_jobs: Vec<JobId>,
+    pub(crate) touched_nodes: Vec<NodeId>,
+    /// The queues, each with a pool, whose starvation clocks in the log may be wrong.
+    dirty_clocks: BTreeSet<(QueueId, Name)>,
+    /// The last version of the admission state in which no job could be admitted.
+    exhausted_admission: Option<Admission>,
+    /// The last plan reached its size limit, so waiting tasks may still fit in free resources.
     plan_was_full: bool,
     claims: Claims,
-    /// It only finds how few nodes would do, and leaves out the work that none should be bought for.
+    /// This ledger only finds how few nodes are enough. It leaves out work for which no node should be
+    /// provisioned.
     is_sizing: bool,
 }
 
@@ -66,53 +105,53 @@ impl Ledger {
         Self { is_sizing: true, ..Self::default() }
     }
 
-    /// Catches up with `state`, and returns what the queues must hear of.
-    pub fn follow(&mut self, state: &State) -> News {
+    /// Catches up with `state`, and returns the changes in demand.
+    pub fn sync(&mut self, state: &State) -> DemandDelta {
         let mut jobs = std::mem::take(&mut self.touched_jobs);
         let mut nodes = std::mem::take(&mut self.touched_nodes);
-        let mut afresh = true;
+        let mut is_reset = true;
         if let Some(seen) = self.seen.replace(state.clone()) {
             jobs.extend(state.jobs().all().changed_since(seen.jobs().all()));
             nodes.extend(state.nodes().all().changed_since(seen.nodes().all()));
-            self.doubt(changed_keys(seen.queues().clocks(), state.queues().clocks()));
-            afresh = self.discard_outdated(&seen, state);
+            self.mark_clocks_dirty(seen.queues().clocks().diff(state.queues().clocks()).map(changed_clock));
+            is_reset = self.discard_outdated(&seen, state);
         }
-        put_in_order(&mut jobs);
-        put_in_order(&mut nodes);
+        sort_and_dedup(&mut jobs);
+        sort_and_dedup(&mut nodes);
         for pool in self.pools.values_mut() {
             nodes.iter().for_each(|id| pool.read_node(*id, state.nodes().get(*id)));
             jobs.iter().for_each(|id| pool.read_job(*id, state));
-            afresh |= pool.reopen();
+            is_reset |= pool.unblock();
         }
         for (name, capacity) in state.nodes().pools() {
             if !self.pools.contains_key(name) {
                 self.pools.insert(name.clone(), Pool::build(name, capacity, state, self.is_sizing));
-                afresh = true;
+                is_reset = true;
             }
         }
-        if afresh {
-            self.doubt(state.queues().clocks().keys().cloned());
-            self.shut_gate = None;
+        if is_reset {
+            self.mark_clocks_dirty(state.queues().clocks().keys().cloned());
+            self.exhausted_admission = None;
         }
         let mut leaves = Vec::new();
         for (name, pool) in &mut self.pools {
-            let demands = pool.take_demands(afresh).into_iter();
-            leaves.extend(demands.map(|(queue, demand)| LeafNews { queue, pool: name.clone(), demand }));
+            let demands = pool.take_demands(is_reset).into_iter();
+            leaves.extend(demands.map(|(queue, demand)| LeafDemand { queue, pool: name.clone(), demand }));
         }
-        News { queues: state.queues().clone(), pools: state.nodes().pools().clone(), afresh, leaves }
+        DemandDelta { queues: state.queues().clone(), pools: state.nodes().pools().clone(), is_reset, leaves }
     }
 
-    /// Takes in what the queues made of the news.
-    pub fn adopt(&mut self, divisions: Vec<Division>) {
-        for division in divisions {
-            if let Some(pool) = self.pools.get_mut(&division.pool) {
-                pool.adopt(division);
+    /// Records the fair shares that the queues computed from the demand.
+    pub fn set_shares(&mut self, allocations: Vec<ShareAllocation>) {
+        for allocation in allocations {
+            if let Some(pool) = self.pools.get_mut(&allocation.pool) {
+                pool.set_shares(allocation);
             }
         }
     }
 
-    /// Gives out free room until no waiting task fits or the plan is full, gives up holds that are
-    /// of no more use, and admits jobs. The decisions do not depend on each other.
+    /// Places tasks until none fits or the plan is full, releases useless nominations, and admits jobs. The
+    /// returned decisions do not depend on each other.
     pub fn allocate(&mut self, now: Timestamp) -> Vec<Decision> {
         let mut plan = Vec::new();
         let mut released = Vec::new();
@@ -121,151 +160,136 @@ impl Ledger {
         let gone = state.reservations().keys().filter(|pool| !self.pools.contains_key(*pool));
         let mut reserved: Vec<_> = gone.map(|pool| (pool.clone(), Vec::new())).collect();
         let is_sizing = self.is_sizing;
-        let mut held_back = Vec::new();
+        let mut capped_groups = Vec::new();
         self.in_each_pool(|pool| {
-            held_back
-                .iter()
-                .for_each(|&(job, group)| pool.accounts.amend(job, group, |tasks| tasks.waiting = 0));
-            let (runs, reservations) = Allocation::new(pool, &state, now).run(&mut budget);
+            for &(job, group) in &capped_groups {
+                pool.accounts.update(job, group, |tasks| tasks.waiting = 0);
+            }
+            let (placements, reservations) = Allocation::new(pool, &state, now).allocate(&mut budget);
             if reservations != state.reservations_in(&pool.name) {
                 reserved.push((pool.name.clone(), reservations));
             }
             if is_sizing {
-                held_back.extend(pool.held_back());
+                capped_groups.extend(pool.capped_groups());
             }
-            released.extend(pool.holds.release(&mut pool.accounts, &mut pool.room));
-            pool.docket.drop_idle(&pool.accounts);
-            plan.extend(&runs);
-            runs
+            released.extend(pool.release_nominations());
+            pool.pending_claims.drop_idle(&pool.accounts);
+            plan.extend(&placements);
+            placements
         });
-        self.touched_jobs.extend(held_back.into_iter().map(|(job, _)| job));
+        self.touched_jobs.extend(capped_groups.into_iter().map(|(job, _)| job));
         self.plan_was_full = budget == 0;
-        self.claims = if self.claims == Claims::PutOff { Claims::Overdue } else { Claims::Heard };
-        // A hold that is spent elsewhere leaves its own node.
-        let homes = plan.iter().filter_map(|run: &TaskPlacement| {
-            Some(state.nodes().nomination(run.job, run.nomination?)?.0.id).filter(|home| *home != run.node)
+        self.claims = if self.claims == Claims::Deferred { Claims::Overdue } else { Claims::Ready };
+        // A nominated task that starts on another node frees its nominated node.
+        let nominated_nodes = plan.iter().filter_map(|placement: &TaskPlacement| {
+            Some(state.nodes().nomination(placement.job, placement.nomination?)?.0.id)
+                .filter(|node| *node != placement.node)
         });
-        let vacated: Vec<_> = homes.chain(released.iter().map(|(node, ..)| *node)).collect();
-        self.put_claims_off(!vacated.is_empty());
+        let vacated: Vec<_> = nominated_nodes.chain(released.iter().map(|(node, ..)| *node)).collect();
+        self.defer_claims_if(!vacated.is_empty());
         self.touched_nodes.extend(vacated);
         self.touched_jobs.extend(released.iter().map(|(_, job, _)| *job));
-        let released: Vec<_> =
-            released.into_iter().map(|(_, job, hold)| (job, hold)).take(PLACEMENTS_PER_PLAN).collect();
+        let released = released.into_iter().take(PLACEMENTS_PER_PLAN).map(|(_, job, id)| (job, id)).collect();
         let decisions = [
-            some(plan, Decision::Plan),
-            some(released, Decision::ReleaseNominations),
-            some(self.admit(), Decision::Admit),
-            some(reserved, Decision::Reserve),
+            non_empty(plan, Decision::Plan),
+            non_empty(released, Decision::ReleaseNominations),
+            non_empty(self.admit(), Decision::Admit),
+            non_empty(reserved, Decision::Reserve),
         ];
         decisions.into_iter().flatten().collect()
     }
 
-    /// After [`Self::allocate`]: what the queues must see to run their clocks. A queue that is
-    /// short only between one task's exit and the next one's start does not starve.
-    pub fn watch(&mut self) -> Watch {
-        let mut restless = std::mem::take(&mut self.doubted);
-        self.pools.values_mut().for_each(|pool| pool.take_restless(&mut restless));
-        let standing = |(queue, pool): (QueueId, Name)| {
-            let known = self.pools.get(&pool).and_then(|pool| pool.standing(queue));
-            known.unwrap_or(Standing { queue, pool, usage: Resources::ZERO, asks: Vec::new() })
+    /// Returns what the queues need to run their starvation clocks. Call it after [`Self::allocate`], so that
+    /// a queue does not starve between one task's exit and the next task's start.
+    pub fn starvation_input(&mut self) -> StarvationInput {
+        let mut dirty = std::mem::take(&mut self.dirty_clocks);
+        self.pools.values_mut().for_each(|pool| pool.take_dirty_clocks(&mut dirty));
+        let status = |(queue, pool): (QueueId, Name)| {
+            let known = self.pools.get(&pool).and_then(|pool| pool.status(queue));
+            known.unwrap_or(QueueStatus { queue, pool, usage: Resources::ZERO, request_kinds: Vec::new() })
         };
         let queues = self.seen.as_ref().map(|state| state.queues().clone()).unwrap_or_default();
-        Watch { queues, standings: restless.into_iter().map(standing).collect() }
+        StarvationInput { queues, statuses: dirty.into_iter().map(status).collect() }
     }
 
-    /// Takes in what the queues made of the watch. They are asked again until the log agrees.
+    /// Turns the queues' clock changes into a decision. Those queues are checked again until the log has the
+    /// changes.
     pub fn set_clocks(&mut self, mut changes: ClockChanges) -> Option<Decision> {
-        self.doubt(changes.iter().map(|(id, _)| id.clone()));
-        // A clock with no timeout has fired already, and its claim comes before any within a queue.
+        self.mark_clocks_dirty(changes.iter().map(|(id, _)| id.clone()));
+        // A clock with a timeout of zero fires at once, and its claim must come before any claim within a
+        // queue.
         let settings = |id: &ClockId| Some(self.seen.as_ref()?.queues().get(id.queue)?.settings.preemption);
         let is_instant = |id: &ClockId| {
             settings(id).is_some_and(|own| starvation::timeout(&own, id.clock).0 == Some(Duration::ZERO))
         };
-        self.put_claims_off(changes.iter().any(|(id, starts)| *starts && is_instant(id)));
+        self.defer_claims_if(changes.iter().any(|(id, starts)| *starts && is_instant(id)));
         changes.truncate(CLOCKS_AT_ONCE);
-        some(changes, Decision::Clocks)
+        non_empty(changes, Decision::Clocks)
     }
 
-    /// Whether [`Self::preempt`] has anything to look at.
+    /// Whether [`Self::preempt`] has any claim to consider.
     pub fn has_claims(&self, now: Timestamp) -> bool {
-        !self.plan_was_full
-            && self.claims != Claims::PutOff
-            && self.deadlines().any(|deadline| deadline <= now)
+        let may_preempt = !self.plan_was_full && self.claims != Claims::Deferred;
+        may_preempt && self.deadlines().any(|deadline| deadline <= now)
     }
 
-    /// The log time, after `now`, at which a claim will next fall due.
+    /// The first log time after `now` at which a claim falls due.
     pub fn next_deadline(&self, now: Timestamp) -> Option<Timestamp> {
         self.deadlines().filter(|deadline| *deadline > now).min()
     }
 
-    /// After [`Self::watch`]: serves the claims that are due at log time `now`.
-    pub fn preempt(&mut self, now: Timestamp) -> Preemptions {
-        let mut found = Preemptions::default();
-        let Some(state) = self.seen.clone().filter(|_| self.has_claims(now)) else { return found };
-        for mode in [Mode::Real, Mode::Observing] {
-            if mode == Mode::Real || found.met_observers {
-                self.in_each_pool(|pool| preempt::serve(pool, &state, now, mode, &mut found));
-            }
-        }
-        for (victim, node) in std::mem::take(&mut found.taken) {
-            self.touched_jobs.push(victim.task.job);
-            self.touched_nodes.push(node);
-        }
-        found
-    }
-
-    fn put_claims_off(&mut self, is_wise: bool) {
-        if is_wise && self.claims == Claims::Heard {
-            self.claims = Claims::PutOff;
+    fn defer_claims_if(&mut self, condition: bool) {
+        if condition && self.claims == Claims::Ready {
+            self.claims = Claims::Deferred;
         }
     }
 
     fn deadlines(&self) -> impl Iterator<Item = Timestamp> {
-        let across =
-            self.seen.iter().flat_map(|state| preempt::clocks(state.queues()).map(|(_, fires)| fires));
-        across.chain(self.pools.values().flat_map(|pool| pool.docket.deadlines()))
+        let across = self.seen.iter().flat_map(|state| clocks(state.queues()).map(|(_, fires)| fires));
+        across.chain(self.pools.values().flat_map(|pool| pool.pending_claims.deadlines()))
     }
 
-    /// A task that is open to several pools waits in each, until `place` gives it room in one. The cheapest goes first.
-    fn in_each_pool(&mut self, mut place: impl FnMut(&mut Pool) -> Vec<TaskPlacement>) {
+    /// Calls `place` on each pool, cheapest first. A task that may use several pools waits in all of them
+    /// until it is placed in one.
+    pub(crate) fn in_each_pool(&mut self, mut place: impl FnMut(&mut Pool) -> Vec<TaskPlacement>) {
         let mut pools: Vec<_> = self.pools.values_mut().collect();
         if let Some(rules) = self.seen.as_ref().map(|state| state.queues().rules()) {
             pools.sort_by(|a, b| rules.rank(&a.name).cmp(&rules.rank(&b.name)));
         }
         for at in 0..pools.len() {
-            for run in place(pools[at]) {
+            for placement in place(pools[at]) {
                 let others = pools.iter_mut().enumerate().filter(|(other, _)| *other != at);
-                others.for_each(|(_, pool)| pool.withdraw(&run));
-                self.touched_jobs.push(run.job);
-                self.touched_nodes.push(run.node);
+                others.for_each(|(_, pool)| pool.withdraw(&placement));
+                self.touched_jobs.push(placement.job);
+                self.touched_nodes.push(placement.node);
             }
         }
     }
 
     fn admit(&mut self) -> Vec<JobId> {
         let Some(state) = self.seen.as_ref() else { return Vec::new() };
-        if self.shut_gate.as_ref().is_some_and(|gate| gate.ptr_eq(state.admission())) {
+        if self.exhausted_admission.as_ref().is_some_and(|admission| admission.ptr_eq(state.admission())) {
             return Vec::new();
         }
         let admitted = admission::choose(state, &self.pools, PLACEMENTS_PER_PLAN);
-        self.shut_gate = admitted.is_empty().then(|| state.admission().clone());
+        self.exhausted_admission = admitted.is_empty().then(|| state.admission().clone());
         admitted
     }
 
-    fn doubt(&mut self, clocks: impl Iterator<Item = ClockId>) {
-        self.doubted.extend(clocks.map(|id| (id.queue, id.pool)));
+    fn mark_clocks_dirty(&mut self, clocks: impl Iterator<Item = ClockId>) {
+        self.dirty_clocks.extend(clocks.map(|id| (id.queue, id.pool)));
     }
 
     pub(crate) fn entitlement(&self, queue: QueueId, pool: &str) -> Option<&Entitlement> {
-        self.pools.get(pool)?.accounts.entitlement(queue)
+        Some(&self.pools.get(pool)?.accounts.queues.get(&queue)?.entitlement)
     }
 
-    /// Drops the pools in which every load is out of date, because their capacity, their settings or some
-    /// queue's changed. Returns whether the tree or the pools differ at all.
+    /// Drops the pools whose dominant shares are all out of date, because their capacity, their settings or a
+    /// queue's settings changed. Returns whether the queue tree or the pools changed at all.
     fn discard_outdated(&mut self, seen: &State, state: &State) -> bool {
-        let mut reshaped = !Arc::ptr_eq(seen.queues().rules(), state.queues().rules());
+        let mut changed = !Arc::ptr_eq(seen.queues().rules(), state.queues().rules());
         let pools_before = self.pools.len();
-        if reshaped && seen.queues().rules().pools != state.queues().rules().pools {
+        if changed && seen.queues().rules().pools != state.queues().rules().pools {
             self.pools.clear();
         }
         for id in state.queues().all().changed_since(seen.queues().all()) {
@@ -275,30 +299,24 @@ impl Ledger {
                 (_, Some(_)) => self.pools.clear(),
                 (_, None) => self.pools.values_mut().for_each(|pool| pool.accounts.retire(id)),
             }
-            reshaped = true;
+            changed = true;
         }
-        self.pools.retain(|name, pool| state.nodes().pools().get(name) == Some(pool.accounts.capacity()));
-        reshaped || self.pools.len() != pools_before
+        self.pools.retain(|name, pool| state.nodes().pools().get(name) == Some(&pool.accounts.capacity));
+        changed || self.pools.len() != pools_before
     }
 }
 
-/// No decision is made of no parts.
-pub(crate) fn some<T>(parts: Vec<T>, decision: impl Fn(Vec<T>) -> Decision) -> Option<Decision> {
+/// Makes a decision from `parts`, unless there are none.
+pub(crate) fn non_empty<T>(parts: Vec<T>, decision: impl Fn(Vec<T>) -> Decision) -> Option<Decision> {
     (!parts.is_empty()).then(|| decision(parts))
 }
 
-fn put_in_order<T: Ord>(ids: &mut Vec<T>) {
+fn sort_and_dedup<T: Ord>(ids: &mut Vec<T>) {
     ids.sort_unstable();
     ids.dedup();
 }
 
-fn changed_keys<'a, K: Ord + Clone, V: PartialEq>(
-    old: &'a OrdMap<K, V>,
-    new: &'a OrdMap<K, V>,
-) -> impl Iterator<Item = K> {
-    old.diff(new).map(|change| match change {
-        DiffItem::Add(key, _) | DiffItem::Remove(key, _) | DiffItem::Update { new: (key, _), .. } => {
-            key.clone()
-        }
-    })
+fn changed_clock(change: DiffItem<ClockId, Timestamp>) -> ClockId {
+    let (DiffItem::Add(id, _) | DiffItem::Remove(id, _) | DiffItem::Update { new: (id, _), .. }) = change;
+    id.clone()
 }

@@ -1,245 +1,236 @@
-//! One pool: its free room, and the accounts of those who want it.
+//! One pool in the ledger: its nodes' free resources, and the accounts of the queues, users and jobs that use
+//! it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use allot_model::{Clock, JobId, Name, NodeId, Packing, QueueId, Resources, Timestamp};
-use allot_state::{ClockId, Job, Node, Reservation, State, TaskPlacement};
+use allot_model::{Clock, JobId, Name, NodeId, NominationId, Packing, QueueId, Resources, Timestamp};
+use allot_state::{ClockId, Job, Node, Nomination, Reservation, State, TaskPlacement};
+use rustc_hash::FxHashMap;
 
-use super::accounts::{Accounts, QueueAccount, Stakes};
-use super::booking::{Booking, Outlook};
+use super::accounts::{Accounts, QueueAccount, Usage};
+use super::ask::{Ask, ShapeId, UserId};
 use super::demand;
-use super::holds::Holds;
-use super::offer::{Offer, UserId};
-use super::room::Room;
-use super::warmth::Warmth;
+use super::locality::Locality;
+use super::pending_claims::PendingClaims;
+use crate::feasibility::is_suitable;
 use crate::need::Need;
-use crate::preempt::{Docket, clocks};
-use crate::prospects::suits;
-use crate::shares::{Division, Standing};
+use crate::nodes::PoolNodes;
+use crate::shares::{QueueStatus, ShareAllocation};
+use crate::starvation::clocks;
 
+#[derive(Default)]
 pub(crate) struct Pool {
     pub(crate) name: Name,
-    pub(crate) room: Room,
+    pub(crate) nodes: PoolNodes,
     pub(crate) accounts: Accounts,
-    pub(super) holds: Holds,
-    pub(super) warmth: Warmth,
-    /// Whether tasks go where they spoil the fewest GPUs, rather than on the fewest nodes.
-    pub(super) weighs_gpus: bool,
-    pub(crate) docket: Docket,
-    /// The nodes with more room than when they were last read.
+    pub(super) nominations: Nominations,
+    pub(super) locality: Locality,
+    /// Whether tasks go where they fragment GPUs least, rather than on the fewest nodes.
+    pub(super) packs_gpus: bool,
+    pub(crate) pending_claims: PendingClaims,
+    /// The nodes that have more free resources than when they were last read.
     gained: Vec<NodeId>,
-    reshaped: bool,
-    /// The queues whose demand or share has moved since their clocks were last seen to.
-    restless: BTreeSet<QueueId>,
+    specs_changed: bool,
+    /// The queues whose demand or share has changed since their starvation clocks were last checked.
+    dirty_clocks: BTreeSet<QueueId>,
 }
 
 impl Pool {
     pub(crate) fn build(name: &Name, capacity: &Resources, state: &State, is_sizing: bool) -> Self {
-        let packing = state
-            .queues()
-            .rules()
-            .pools
-            .get(name)
-            .filter(|_| !is_sizing)
-            .map_or(Packing::Pack, |pool| pool.packing);
+        let settings = state.queues().rules().pools.get(name).filter(|_| !is_sizing);
+        let packing = settings.map_or(Packing::Pack, |settings| settings.packing);
         let mut pool = Self {
             name: name.clone(),
-            room: Room::new(capacity.clone(), packing),
-            weighs_gpus: !is_sizing,
+            nodes: PoolNodes::new(capacity.clone(), packing),
+            packs_gpus: !is_sizing,
             accounts: Accounts::new(name.clone(), capacity.clone()),
-            holds: Holds::default(),
-            warmth: Warmth::default(),
-            docket: Docket::default(),
-            gained: Vec::new(),
-            reshaped: false,
-            restless: BTreeSet::new(),
+            ..Self::default()
         };
         state.nodes().all().values().for_each(|node| pool.read_node(node.id, Some(node)));
         state.jobs().live().for_each(|job| pool.read_job(job.id, state));
-        pool.reopen();
+        pool.unblock();
         pool
     }
 
     pub(crate) fn read_node(&mut self, id: NodeId, node: Option<&Arc<Node>>) {
         let node = node.filter(|node| node.is_schedulable() && node.spec.pool == self.name);
-        let change = self.room.set(id, node.map(AsRef::as_ref));
-        self.holds.read_node(id, node);
-        self.warmth.read_node(id, node.map(|node| &node.cached_blobs));
-        self.gained.extend(change.gained_room.then_some(id));
-        self.reshaped |= change.reshaped;
+        let change = self.nodes.set(id, node.map(AsRef::as_ref));
+        self.nominations.read_node(id, node);
+        self.locality.read_node(id, node.map(|node| &node.cached_blobs));
+        self.gained.extend(change.gained_free.then_some(id));
+        self.specs_changed |= change.specs_changed;
     }
 
     pub(crate) fn read_job(&mut self, id: JobId, state: &State) {
         let job = state.jobs().get(id).filter(|job| job.is_live() && job.admitted);
         let is_open = job.is_some_and(|job| state.is_open(&self.name, job));
-        // What runs in a pool that has since been closed to it still counts there.
+        // A job's running tasks still count in a pool that has since been closed to the job.
         let job = job.filter(|job| {
             is_open || job.groups.iter().any(|group| group.task_usage(&self.name) != Default::default())
         });
-        let may_start = |job: &Job, group| is_open && suits(state, job, group, &self.name);
+        let may_start = |job: &Job, group| is_open && is_suitable(state, job, group, &self.name);
         self.accounts.read_job(id, job.map(AsRef::as_ref), may_start, state.queues());
     }
 
-    /// After reading: brings back the work that may fit now. Returns whether the sizes or labels of
-    /// the nodes have changed, and so perhaps any leaf's demand.
-    pub(crate) fn reopen(&mut self) -> bool {
-        let lines = self.accounts.shapes.reopen(&std::mem::take(&mut self.gained), self.reshaped, &self.room);
-        self.room.tidy(self.accounts.shapes.filters());
+    /// Unparks the lines that may fit now that nodes and jobs have been read. Returns whether the nodes'
+    /// sizes or labels changed, in which case any leaf's demand may have changed.
+    pub(crate) fn unblock(&mut self) -> bool {
+        let lines =
+            self.accounts.shapes.unblock(&std::mem::take(&mut self.gained), self.specs_changed, &self.nodes);
+        self.nodes.evict_unused(self.accounts.shapes.filters());
         self.accounts.unpark(lines);
         self.accounts.close_retired();
-        std::mem::take(&mut self.reshaped)
+        std::mem::take(&mut self.specs_changed)
     }
 
-    /// The demand of each leaf that has changed, or of all if the queues start `afresh`; and the
-    /// most that each parent above them can want, if it has a `user_max`.
-    pub(crate) fn take_demands(&mut self, afresh: bool) -> Vec<(QueueId, Resources)> {
-        let mut leaves = std::mem::take(&mut self.accounts.stirred);
-        if afresh {
-            self.accounts.forget_entitlements();
-            leaves.extend(
-                self.accounts
-                    .queues
-                    .values()
-                    .filter(|account| account.queue.leaf)
-                    .map(|account| account.queue.id),
-            );
+    /// Returns the demand of each leaf that changed, or of every leaf after a reset. For each parent above
+    /// them that has a `user_max`, it also returns the ceiling on that parent's demand.
+    pub(crate) fn take_demands(&mut self, is_reset: bool) -> Vec<(QueueId, Resources)> {
+        let mut leaves = std::mem::take(&mut self.accounts.dirty_leaves);
+        if is_reset {
+            self.accounts.clear_entitlements();
+            let all = self.accounts.queues.values().map(|account| &account.queue);
+            leaves.extend(all.filter(|queue| queue.leaf).map(|queue| queue.id));
         }
-        self.restless.extend(&leaves);
-        self.docket.stir(leaves.iter().filter_map(|leaf| self.accounts.queues.get(leaf)));
-        let above = leaves.iter().flat_map(|leaf| self.accounts.lineage(*leaf).skip(1));
-        let capped: BTreeMap<_, _> = above
-            .filter(|parent| !parent.limits.user_cap.is_empty())
-            .map(|parent| (parent.queue.id, parent))
-            .collect();
-        let ceilings =
-            capped.into_iter().map(|(id, parent)| (id, demand::ceiling(parent, &self.accounts, &self.room)));
-        leaves
-            .iter()
-            .map(|&leaf| (leaf, demand::of_leaf(leaf, &self.accounts, &self.room)))
-            .chain(ceilings)
-            .collect()
+        self.dirty_clocks.extend(&leaves);
+        self.pending_claims.mark_dirty(leaves.iter().filter_map(|leaf| self.accounts.queues.get(leaf)));
+        let above = leaves.iter().flat_map(|leaf| self.accounts.ancestors(*leaf).skip(1));
+        let capped = above.filter(|parent| !parent.limits.user_cap.is_empty());
+        let capped = BTreeMap::from_iter(capped.map(|parent| (parent.queue.id, parent)));
+        let Self { accounts, nodes, .. } = &*self;
+        let ceilings = capped.into_iter().map(|(id, parent)| (id, demand::ceiling(parent, accounts, nodes)));
+        leaves.iter().map(|&leaf| (leaf, demand::of_leaf(leaf, accounts, nodes))).chain(ceilings).collect()
     }
 
-    pub(super) fn adopt(&mut self, division: Division) {
-        self.restless.extend(division.entitlements.iter().map(|(queue, _)| *queue));
-        self.accounts.adopt(division);
+    pub(super) fn set_shares(&mut self, allocation: ShareAllocation) {
+        self.dirty_clocks.extend(allocation.entitlements.iter().map(|(queue, _)| *queue));
+        self.accounts.set_shares(allocation);
     }
 
-    /// Adds the queues that have a clock and may have come to need it started or stopped.
-    pub(super) fn take_restless(&mut self, queues: &mut BTreeSet<(QueueId, Name)>) {
-        self.restless.extend(&self.accounts.stirred);
-        for id in std::mem::take(&mut self.restless) {
+    /// Adds to `queues` each queue with a starvation clock that may need to start or stop.
+    pub(super) fn take_dirty_clocks(&mut self, queues: &mut BTreeSet<(QueueId, Name)>) {
+        self.dirty_clocks.extend(&self.accounts.dirty_leaves);
+        for id in std::mem::take(&mut self.dirty_clocks) {
             let has_clock =
-                |account: &&QueueAccount| Clock::ALL.iter().any(|clock| account.floors().has(*clock));
-            let mut watched = self.accounts.lineage(id).filter(has_clock).peekable();
-            if watched.peek().is_some() {
-                queues.extend(watched.map(|account| (account.queue.id, self.name.clone())));
-                self.accounts.set_asks(id, demand::asks(id, &self.accounts, &self.room));
+                |account: &&QueueAccount| Clock::ALL.iter().any(|clock| account.thresholds().has(*clock));
+            let mut with_clocks = self.accounts.ancestors(id).filter(has_clock).peekable();
+            if with_clocks.peek().is_some() {
+                queues.extend(with_clocks.map(|account| (account.queue.id, self.name.clone())));
+                self.accounts.set_request_kinds(id, demand::request_kinds(id, &self.accounts, &self.nodes));
             }
         }
     }
 
-    pub(super) fn standing(&self, queue: QueueId) -> Option<Standing> {
+    pub(super) fn status(&self, queue: QueueId) -> Option<QueueStatus> {
         let account = self.accounts.queues.get(&queue)?;
-        let usage = account.stakes.usage.clone();
-        let asks = account.asks.keys().cloned().collect();
-        Some(Standing { queue, pool: self.name.clone(), usage, asks })
+        let usage = account.usage.projected.clone();
+        let request_kinds = account.request_kinds.keys().cloned().collect();
+        Some(QueueStatus { queue, pool: self.name.clone(), usage, request_kinds })
     }
 
-    /// Takes tasks that another pool has placed out of those that wait here.
-    pub(super) fn withdraw(&mut self, run: &TaskPlacement) {
-        if run.nomination.is_none() {
-            self.accounts
-                .amend(run.job, run.group, |tasks| tasks.waiting = tasks.waiting.saturating_sub(run.count));
+    /// Removes tasks that another pool has placed from those that wait here.
+    pub(super) fn withdraw(&mut self, placement: &TaskPlacement) {
+        if placement.nomination.is_none() {
+            self.accounts.update(placement.job, placement.group, |tasks| {
+                tasks.waiting = tasks.waiting.saturating_sub(placement.count)
+            });
         }
     }
 
-    /// The first in turn of those that have been parked for want of room, and want nothing else.
-    pub(super) fn first_stuck(&mut self) -> Option<Offer> {
+    /// The first in order of the asks that wait only for free resources. Blocked lines that a cap also stops
+    /// are parked on the way.
+    pub(super) fn first_blocked(&mut self) -> Option<Ask> {
         loop {
-            let offer = self.accounts.first_stuck()?;
-            let need = self.accounts.shapes.need(offer.line.shape);
-            match self
-                .accounts
-                .capped_by(offer.line.user, &need.total, Stakes::committed)
-                .map(|cap| cap.queue)
-            {
-                Some(queue) => self.accounts.park(offer.line, Some(queue)),
-                None => return Some(offer),
+            let ask = self.accounts.first_blocked()?;
+            match self.accounts.blocking_cap(ask.line).map(|cap| cap.queue) {
+                Some(queue) => self.accounts.park(ask.line, Some(queue)),
+                None => return Some(ask),
             }
         }
     }
 
-    /// `None` unless the holder still waits, and only for room.
-    pub(crate) fn holders_offer(&self, reservation: &Reservation) -> Option<Offer> {
-        self.accounts
-            .offer_of(reservation.job, reservation.group)
-            .filter(|offer| self.waits_only_for_room(*offer))
+    /// The ask of a reservation's task. Returns `None` unless the task still waits, and only for free
+    /// resources.
+    pub(crate) fn reserver_ask(&self, reservation: &Reservation) -> Option<Ask> {
+        let ask = self.accounts.ask_of(reservation.job, reservation.group);
+        ask.filter(|ask| self.waits_only_for_resources(*ask))
     }
 
-    pub(super) fn waits_only_for_room(&self, offer: Offer) -> bool {
-        let need = self.accounts.shapes.need(offer.line.shape);
-        self.accounts.capped_by(offer.line.user, &need.total, Stakes::committed).is_none()
-            && self.room.could_hold(need)
+    pub(super) fn waits_only_for_resources(&self, ask: Ask) -> bool {
+        let need = self.accounts.shapes.need(ask.line.shape);
+        self.accounts.blocking_cap(ask.line).is_none() && self.nodes.could_fit(need)
     }
 
-    /// Those for which room is kept, as of `now`.
-    pub(crate) fn bookings(&self, state: &State, now: Timestamp) -> Vec<(Offer, Booking)> {
-        let mut bookings = Vec::<(Offer, Booking)>::new();
-        for reservation in state.reservations_in(&self.name) {
-            let first = bookings.first().map(|(_, booking)| booking);
-            let book = |holder| {
-                Outlook::new(state, (&self.accounts, &self.room), &[], holder, now)
-                    .book(&reservation.nodes, first)
-            };
-            let booked = self.holders_offer(reservation).and_then(|holder| Some((holder, book(holder)?)));
-            bookings.extend(booked);
-        }
-        bookings
-    }
-
-    /// Whether it could run here but for a cap that is written for every pool. No dearer pool should grow for it then.
-    pub(crate) fn holds_back(&self, user: UserId, need: &Need) -> bool {
-        let Some(cap) = self.accounts.capped_by(user, &need.total, Stakes::committed) else { return false };
+    /// Whether only a cap that applies to every pool keeps the need from running here. If so, no more
+    /// expensive pool should grow for it.
+    pub(crate) fn is_capped_everywhere(&self, user: UserId, need: &Need) -> bool {
+        let Some(cap) = self.accounts.capped_by(user, &need.total, Usage::committed) else { return false };
         let own = self.accounts.queues[&cap.queue].queue.settings.pools.get(&self.name);
         (cap.per_user || own.is_none_or(|own| own.max.is_empty()))
-            && cap.limit.admits(&Resources::ZERO, &need.total) > 0
-            && self.room.could_hold(need)
+            && !cap.limit.forbids(&need.total)
+            && self.nodes.could_fit(need)
     }
 
-    /// The groups that it holds back.
-    pub(super) fn held_back(&self) -> impl Iterator<Item = (JobId, u32)> {
+    /// The groups for which [`Self::is_capped_everywhere`] is true.
+    pub(super) fn capped_groups(&self) -> impl Iterator<Item = (JobId, u32)> {
         let lines = self.accounts.users.iter().flat_map(move |(id, user)| {
-            user.lines
-                .iter()
-                .filter(move |(shape, _)| self.holds_back(id, self.accounts.shapes.need(**shape)))
+            let need = |shape: &ShapeId| self.accounts.shapes.need(*shape);
+            user.lines.iter().filter(move |(shape, _)| self.is_capped_everywhere(id, need(shape)))
         });
-        lines.flat_map(|(_, line)| line.offers.iter()).map(|offer| (offer.job, offer.group))
+        lines.flat_map(|(_, line)| line.asks.iter()).map(|ask| (ask.job, ask.group))
     }
 
-    /// Whether `offer` may take the room that is kept for `holder`: it outranks it, or could preempt it.
-    pub(crate) fn overtakes(&self, offer: Offer, holder: Offer, state: &State, now: Timestamp) -> bool {
-        let is_below =
-            |of: Offer, queue| self.accounts.is_below(self.accounts.users[of.line.user].leaf, queue);
-        let is_short = |id: &ClockId| {
-            let account = &self.accounts.queues[&id.queue];
-            account.floors().is_under(
-                id.clock,
-                &account.stakes.usage,
-                self.accounts.shapes.request(offer.line.shape),
-            )
+    /// Whether `ask` may take the resources reserved for `reserver`, because it outranks the reserver or
+    /// could preempt it.
+    pub(crate) fn overtakes(&self, ask: Ask, reserver: Ask, state: &State, now: Timestamp) -> bool {
+        let is_below = |ask, queue| self.accounts.is_below(self.accounts.leaf_of(ask), queue);
+        let request = self.accounts.shapes.request(ask.line.shape);
+        let could_preempt = |&ClockId { queue, clock, .. }: &ClockId| {
+            is_below(ask, queue)
+                && !is_below(reserver, queue)
+                && self.accounts.queues[&queue].is_under(clock, request)
         };
-        self.accounts.compare(offer, holder).outranks()
-            || self
-                .starved(state, now)
-                .any(|id| is_below(offer, id.queue) && !is_below(holder, id.queue) && is_short(id))
+        self.accounts.compare(ask, reserver).outranks() || self.starved(state, now).any(could_preempt)
     }
 
-    /// The clocks that have fired here.
+    /// The starvation clocks that have fired in this pool.
     pub(crate) fn starved<'a>(&self, state: &'a State, now: Timestamp) -> impl Iterator<Item = &'a ClockId> {
-        clocks(state.queues())
-            .filter(move |(id, fires)| *fires <= now && id.pool == self.name)
-            .map(|(id, _)| id)
+        let fired = clocks(state.queues()).filter(move |(_, fires)| *fires <= now);
+        fired.map(|(id, _)| id).filter(|id| id.pool == self.name)
+    }
+}
+
+/// An index of the nominations on a pool's nodes.
+#[derive(Default)]
+pub(super) struct Nominations {
+    /// The nodes that have a nomination.
+    pub(super) nodes: FxHashMap<NodeId, Arc<Node>>,
+    /// The nominations by request, each with its group.
+    pub(super) by_request: BTreeMap<Resources, BTreeMap<(JobId, NominationId), u32>>,
+    /// The nodes to check: those that changed, and those with a nomination that waits for something other
+    /// than its victims.
+    pub(super) due: BTreeSet<NodeId>,
+}
+
+impl Nominations {
+    fn read_node(&mut self, id: NodeId, node: Option<&Arc<Node>>) {
+        if let Some(old) = self.nodes.remove(&id) {
+            old.nominations.iter().for_each(|nomination| self.forget(nomination));
+        }
+        if let Some(node) = node.filter(|node| !node.nominations.is_empty()) {
+            for nomination in &node.nominations {
+                let alike = self.by_request.entry(nomination.request.clone()).or_default();
+                alike.insert((nomination.job, nomination.id), nomination.group);
+            }
+            self.nodes.insert(id, node.clone());
+            self.due.insert(id);
+        }
+    }
+
+    pub(super) fn forget(&mut self, nomination: &Nomination) {
+        if let Some(nominations) = self.by_request.get_mut(&nomination.request) {
+            nominations.remove(&(nomination.job, nomination.id));
+        }
     }
 }

@@ -1,6 +1,6 @@
-//! The distinct needs of the tasks that wait in one pool.
+//! The shapes of one pool: the distinct needs of its waiting tasks.
 //!
-//! Whether a task fits depends on its need alone, so a backlog of any length asks few questions.
+//! Whether a task fits depends only on its need, so a backlog of any length takes few checks.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -9,42 +9,38 @@ use allot_model::{Filter, NodeId, Resources};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use super::offer::{LineId, ShapeId};
-use super::room::Room;
+use super::ask::{LineId, ShapeId};
 use crate::need::Need;
+use crate::nodes::PoolNodes;
 
 #[derive(Default)]
 pub(crate) struct Shapes {
     shapes: Slab<Shape>,
     by_need: FxHashMap<Arc<Need>, ShapeId>,
-    /// Those not known to fit nowhere.
-    open: BTreeSet<ShapeId>,
-    /// Those that fitted nowhere, and have seen no room for them since.
-    roomless: BTreeSet<ShapeId>,
+    /// The shapes that may fit somewhere.
+    active: BTreeSet<ShapeId>,
+    /// The shapes that fitted nowhere, and for which no node has gained enough since.
+    blocked: BTreeSet<ShapeId>,
 }
 
 struct Shape {
     need: Arc<Need>,
-    /// The groups that wait in this shape.
+    /// How many groups with this shape are waiting.
     groups: usize,
-    /// The lines set aside until there is room.
+    /// The lines that are parked until the shape fits.
     parked: BTreeSet<LineId>,
-    /// A node that had much room for it, and so probably has some still.
-    roomy: Option<NodeId>,
+    /// A node that had plenty free for this shape, and so is checked first.
+    hint: Option<NodeId>,
 }
 
 impl Shapes {
     pub(crate) fn acquire(&mut self, need: Need) -> ShapeId {
         let id = self.by_need.get(&need).copied().unwrap_or_else(|| {
             let need = Arc::new(need);
-            let id = self.shapes.insert(Shape {
-                need: need.clone(),
-                groups: 0,
-                parked: BTreeSet::new(),
-                roomy: None,
-            });
+            let shape = Shape { need: need.clone(), groups: 0, parked: BTreeSet::new(), hint: None };
+            let id = self.shapes.insert(shape);
             self.by_need.insert(need, id);
-            self.open.insert(id);
+            self.active.insert(id);
             id
         });
         self.shapes[id].groups += 1;
@@ -55,8 +51,8 @@ impl Shapes {
         self.shapes[id].groups -= 1;
         if self.shapes[id].groups == 0 {
             self.by_need.remove(&self.shapes.remove(id).need);
-            self.open.remove(&id);
-            self.roomless.remove(&id);
+            self.active.remove(&id);
+            self.blocked.remove(&id);
         }
     }
 
@@ -72,63 +68,58 @@ impl Shapes {
         self.by_need.keys().flat_map(|need| &need.parts).map(|part| &part.filter)
     }
 
-    /// Whether there is room for the shape. If there is none, that is remembered.
-    pub(crate) fn fits(&mut self, id: ShapeId, room: &Room) -> bool {
-        if self.roomless.contains(&id) {
+    /// Whether the shape fits now. If it does not, it is marked as blocked.
+    pub(crate) fn fits(&mut self, id: ShapeId, nodes: &PoolNodes) -> bool {
+        if self.blocked.contains(&id) {
             return false;
         }
-        let Shape { need, roomy, .. } = &mut self.shapes[id];
+        let Shape { need, hint, .. } = &mut self.shapes[id];
         let fits = match need.one_task() {
             Some(part) => {
-                let seat =
-                    roomy.and_then(|node| room.all().at(node, part)).or_else(|| room.all().loosest(part));
-                *roomy = seat.map(|seat| seat.node);
-                roomy.is_some()
+                let on_hint = hint.and_then(|node| nodes.picker().at(node, part));
+                *hint = on_hint.or_else(|| nodes.picker().worst_fit(part)).map(|fit| fit.node);
+                hint.is_some()
             }
-            None => room.all().fits(need),
+            None => nodes.picker().fits(need),
         };
         if !fits {
-            self.open.remove(&id);
-            self.roomless.insert(id);
+            self.active.remove(&id);
+            self.blocked.insert(id);
         }
         fits
     }
 
-    pub(crate) fn any_fits(&mut self, room: &Room) -> bool {
-        while let Some(&id) = self.open.first() {
-            if self.fits(id, room) {
+    pub(crate) fn any_fits(&mut self, nodes: &PoolNodes) -> bool {
+        while let Some(&id) = self.active.first() {
+            if self.fits(id, nodes) {
                 return true;
             }
         }
         false
     }
 
-    /// Those that may fit.
-    pub(crate) fn open(&self) -> impl Iterator<Item = (ShapeId, &Need)> {
-        self.open.iter().map(|id| (*id, &**self.need(*id)))
+    /// The shapes that may fit.
+    pub(crate) fn active(&self) -> impl Iterator<Item = (ShapeId, &Need)> {
+        self.active.iter().map(|id| (*id, &**self.need(*id)))
     }
 
     pub(crate) fn park(&mut self, line: LineId) {
         self.shapes[line.shape].parked.insert(line);
     }
 
-    /// Opens the shapes that have a task which fits on one of the nodes that `gained` room, or `all`, and
-    /// returns their parked lines.
-    pub(crate) fn reopen(&mut self, gained: &[NodeId], all: bool, room: &Room) -> Vec<LineId> {
+    /// Unblocks the shapes that have a task which fits on one of the `gained` nodes, or every shape if `all`
+    /// is set. Returns their parked lines.
+    pub(crate) fn unblock(&mut self, gained: &[NodeId], all: bool, nodes: &PoolNodes) -> Vec<LineId> {
         let mut lines = Vec::new();
         if gained.is_empty() && !all {
             return lines;
         }
-        self.roomless.retain(|&id| {
+        self.blocked.retain(|&id| {
             let shape = &mut self.shapes[id];
-            let fits = all
-                || shape
-                    .need
-                    .parts
-                    .iter()
-                    .any(|part| gained.iter().any(|node| room.all().at(*node, part).is_some()));
+            let has_gained = |part| gained.iter().any(|node| nodes.picker().at(*node, part).is_some());
+            let fits = all || shape.need.parts.iter().any(has_gained);
             if fits {
-                self.open.insert(id);
+                self.active.insert(id);
                 lines.extend(std::mem::take(&mut shape.parked));
             }
             !fits

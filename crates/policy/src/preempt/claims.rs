@@ -1,22 +1,76 @@
-//! Whose claim comes next: across queues first, then within them.
+//! One preemption pass over a pool. It decides whose claim is served next: first the claims across queues,
+//! and then those within a queue.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use allot_model::{Clock, QueueId, Resources, Timestamp, Weight};
-use allot_state::{Preemption, State, TaskPlacement};
+use allot_model::{AttemptId, Clock, NodeId, QueueId, Timestamp};
+use allot_state::{Decision, Preemption, State, TaskPlacement, codec};
 
-use super::rules::Scope;
-use super::search::{Scratch, Survey};
-use super::suit::Court;
-use super::{Case, Mode, Preemptions};
-use crate::ledger::accounts::Stakes;
-use crate::ledger::offer::{LineId, Offer, ShapeId};
+use super::plan::{Claim, Preemptor};
+use super::rules::{Mode, Scope};
+use super::search::Scratch;
+use crate::dominant_share::{Ratio, dominant_share};
+use crate::ledger::Ledger;
+use crate::ledger::accounts::QueueAccount;
+use crate::ledger::ask::{Ask, LineId, ShapeId};
+use crate::ledger::pending_claims::Shortlists;
 use crate::ledger::pool::Pool;
-use crate::load::{Ratio, load};
 
-/// The allocator waits for a pass, so one is cut short after this many claims or steps of search.
+/// The allocator waits while a pass runs, so a pass is cut short after this many claims or steps of search.
 const CLAIMS_PER_PASS: usize = 16_384;
 const EFFORT_PER_PASS: u64 = 4_000_000;
+
+/// The outcome of one pass over the claims.
+#[derive(Default)]
+pub struct Preemptions {
+    /// Each entry has the preemptions for one task, or for one whole gang.
+    pub chosen: Vec<Vec<Preemption>>,
+    /// The pass was cut short so that the allocator can run, and another pass must follow.
+    pub unfinished: bool,
+    cut_short: bool,
+    saw_observe_only: bool,
+    taken: Vec<(AttemptId, NodeId)>,
+    effort: u64,
+}
+
+impl Preemptions {
+    /// Returns decisions that each fit in one command, in the order in which they must be applied.
+    pub fn into_decisions(self) -> Vec<Decision> {
+        let mut batches = Vec::<Vec<_>>::new();
+        let mut left = 0usize;
+        for claim in self.chosen {
+            let bytes = codec::encoded_len(&claim);
+            match batches.last_mut().filter(|_| bytes <= left) {
+                Some(batch) => batch.extend(claim),
+                None => {
+                    left = codec::MAX_COMMAND_BYTES / 4;
+                    batches.push(claim);
+                }
+            }
+            left = left.saturating_sub(bytes);
+        }
+        batches.into_iter().map(Decision::Preempt).collect()
+    }
+}
+
+impl Ledger {
+    /// Chooses victims for the claims that are due at log time `now`. Call it after
+    /// [`Self::starvation_input`].
+    pub fn preempt(&mut self, now: Timestamp) -> Preemptions {
+        let mut found = Preemptions::default();
+        let Some(state) = self.seen.clone().filter(|_| self.has_claims(now)) else { return found };
+        for mode in [Mode::Real, Mode::Observing] {
+            if mode == Mode::Real || found.saw_observe_only {
+                self.in_each_pool(|pool| serve(pool, &state, now, mode, &mut found));
+            }
+        }
+        for (victim, node) in std::mem::take(&mut found.taken) {
+            self.touched_jobs.push(victim.task.job);
+            self.touched_nodes.push(node);
+        }
+        found
+    }
+}
 
 struct Pass<'a, 'b> {
     state: &'a State,
@@ -25,17 +79,17 @@ struct Pass<'a, 'b> {
     mode: Mode,
     found: &'b mut Preemptions,
     scratch: Scratch<'a>,
-    surveys: BTreeMap<Case, Survey>,
-    /// Those for which there was room when the pass began.
+    shortlists: Shortlists,
+    /// The shapes that fitted when the pass began.
     fitting: BTreeSet<ShapeId>,
-    /// The lines that have had their last turn.
-    aside: Vec<LineId>,
-    /// The claimants that have room coming.
+    /// The lines that are parked because no more of their claims can be met.
+    parked: Vec<LineId>,
+    /// The claimants for which resources have been found.
     served: Vec<TaskPlacement>,
 }
 
-/// Serves one pool's claims, and writes the outcome into it. Returns the tasks that no longer wait.
-pub(crate) fn serve(
+/// Serves one pool's claims, and records the outcome in the pool. Returns the tasks that no longer wait.
+fn serve(
     pool: &mut Pool,
     state: &State,
     now: Timestamp,
@@ -43,46 +97,31 @@ pub(crate) fn serve(
     found: &mut Preemptions,
 ) -> Vec<TaskPlacement> {
     let mut scratch = Scratch::default();
-    found.taken.iter().for_each(|(victim, _)| scratch.tenants.take(*victim));
-    let surveys = if mode == Mode::Real { std::mem::take(&mut pool.docket.surveys) } else { BTreeMap::new() };
-    let fitting = pool
-        .accounts
-        .shapes
-        .open()
-        .filter(|(_, need)| pool.room.all().fits(need))
-        .map(|(shape, _)| shape)
-        .collect();
-    let mut pass = Pass {
-        state,
-        pool,
-        now,
-        mode,
-        found,
-        scratch,
-        surveys,
-        fitting,
-        aside: Vec::new(),
-        served: Vec::new(),
-    };
+    found.taken.iter().for_each(|(victim, _)| scratch.candidates.take(*victim));
+    let is_real = mode == Mode::Real;
+    let shortlists =
+        if is_real { std::mem::take(&mut pool.pending_claims.shortlists) } else { BTreeMap::new() };
+    let fitting = pool.accounts.shapes.active().filter(|(_, need)| pool.nodes.picker().fits(need));
+    let fitting = fitting.map(|(shape, _)| shape).collect();
+    let parked = Vec::new();
+    let served = Vec::new();
+    let mut pass = Pass { state, pool, now, mode, found, scratch, shortlists, fitting, parked, served };
     pass.across_queues();
-    pass.end_turn();
-    let due = pass.pool.docket.leaves.iter().filter(|(_, from)| **from <= now);
+    pass.unpark_all();
+    let due = pass.pool.pending_claims.leaves.iter().filter(|(_, from)| **from <= now);
     for leaf in due.map(|(leaf, _)| *leaf).collect::<Vec<_>>() {
         pass.within_queue(leaf);
-        pass.end_turn();
+        pass.unpark_all();
     }
     pass.finish()
 }
 
 impl<'a> Pass<'a, '_> {
-    /// The starved queues take turns, task by task, so that scarce victims are shared between them.
+    /// The starved queues take turns, one task at a time, so that scarce victims are shared between them.
     fn across_queues(&mut self) {
         let mut fired = BTreeMap::<QueueId, Vec<Clock>>::new();
-        for id in self
-            .pool
-            .starved(self.state, self.now)
-            .filter(|id| self.pool.accounts.queues.contains_key(&id.queue))
-        {
+        let starved = self.pool.starved(self.state, self.now);
+        for id in starved.filter(|id| self.pool.accounts.queues.contains_key(&id.queue)) {
             fired.entry(id.queue).or_default().push(id.clock);
         }
         let mut turns =
@@ -91,33 +130,30 @@ impl<'a> Pass<'a, '_> {
         while !self.is_cut_short()
             && let Some((.., queue)) = turns.pop_first()
         {
-            let Some(offer) = self.pool.accounts.next_offer(queue) else { continue };
+            let Some(ask) = self.pool.accounts.next_ask(queue) else { continue };
             let accounts = &self.pool.accounts;
-            let request = accounts.shapes.request(offer.line.shape);
-            let starved = accounts
-                .lineage(accounts.users[offer.line.user].leaf)
-                .map(|account| account.queue.id)
-                .find(|above| {
-                    fired.get(above).is_some_and(|clocks| self.short_of(*above, clocks, request).is_some())
-                });
-            if starved.is_none_or(|starved| self.claim(offer, Scope::Across(starved)).is_err()) {
-                self.set_aside(offer.line);
+            let request = accounts.shapes.request(ask.line.shape);
+            let is_starved = |account: &&QueueAccount| {
+                let clocks = fired.get(&account.queue.id);
+                clocks.is_some_and(|clocks| clocks.iter().any(|clock| account.is_under(*clock, request)))
+            };
+            let starved =
+                accounts.ancestors(accounts.leaf_of(ask)).find(is_starved).map(|above| above.queue.id);
+            if starved.is_none_or(|starved| self.claim(ask, Scope::Across(starved)).is_err()) {
+                self.park(ask.line);
             }
             turns.extend(self.turn(queue, &fired[&queue]));
         }
     }
 
-    /// Least first: those under a guarantee, then by usage over share. `None` once it has what it is owed.
+    /// The queue's place in the order, least first: queues under their guarantee, and then by usage over fair
+    /// share. Returns `None` once the queue is no longer starved.
     fn turn(&self, queue: QueueId, clocks: &[Clock]) -> Option<(Clock, Ratio, QueueId)> {
         let account = &self.pool.accounts.queues[&queue];
-        let clock = account.asks.keys().filter_map(|ask| self.short_of(queue, clocks, ask)).min()?;
+        let starved_by = |request| clocks.iter().copied().find(|clock| account.is_under(*clock, request));
+        let clock = account.request_kinds.keys().filter_map(starved_by).min()?;
         let share = &account.entitlement.share;
-        Some((clock, load(&account.stakes.usage, share, share, Weight::ONE), queue))
-    }
-
-    fn short_of(&self, queue: QueueId, clocks: &[Clock], ask: &Resources) -> Option<Clock> {
-        let account = &self.pool.accounts.queues[&queue];
-        clocks.iter().copied().find(|clock| account.floors().is_under(*clock, &account.stakes.usage, ask))
+        Some((clock, dominant_share(&account.usage.projected, share, share), queue))
     }
 
     fn within_queue(&mut self, leaf: QueueId) {
@@ -125,68 +161,66 @@ impl<'a> Pass<'a, '_> {
             self.state.queues().get(leaf).map(|queue| queue.settings.preemption.within_queue_timeout);
         let mut again = None::<Timestamp>;
         self.pool.accounts.unpark_below(leaf, self.state.queues());
-        while let Some(offer) = self.pool.accounts.next_offer(leaf) {
+        while let Some(ask) = self.pool.accounts.next_ask(leaf) {
             if self.is_cut_short() {
                 return;
             }
             let since =
-                self.state.jobs().get(offer.job).map(|job| job.groups[offer.group as usize].waiting_since());
+                self.state.jobs().get(ask.job).map(|job| job.groups[ask.group as usize].waiting_since());
             let due = timeout.zip(since).and_then(|(timeout, since)| timeout.after(since));
-            let retry = match due.filter(|due| *due <= self.now).map(|_| self.claim(offer, Scope::Within)) {
+            let retry = match due.filter(|due| *due <= self.now).map(|_| self.claim(ask, Scope::Within)) {
                 Some(Ok(())) => continue,
                 Some(Err(Unmet::NoClaim)) => None,
                 Some(Err(Unmet::NoVictims)) | None => due,
             };
             again = again.into_iter().chain(retry).min();
-            self.set_aside(offer.line);
+            self.park(ask.line);
         }
         match again {
-            Some(from) => self.pool.docket.leaves.insert(leaf, from),
-            None => self.pool.docket.leaves.remove(&leaf),
+            Some(from) => self.pool.pending_claims.leaves.insert(leaf, from),
+            None => self.pool.pending_claims.leaves.remove(&leaf),
         };
     }
 
-    fn claim(&mut self, offer: Offer, scope: Scope) -> Result<(), Unmet> {
-        let job = self.state.jobs().get(offer.job).ok_or(Unmet::NoClaim)?;
-        if self.mode == Mode::Real
-            && self.pool.accounts.queues[&job.queue].queue.settings.preemption.observe_only
-        {
-            self.scratch.met_observers = true;
+    fn claim(&mut self, ask: Ask, scope: Scope) -> Result<(), Unmet> {
+        let job = self.state.jobs().get(ask.job).ok_or(Unmet::NoClaim)?;
+        let settings = self.pool.accounts.queues[&job.queue].queue.settings.preemption;
+        if self.mode == Mode::Real && settings.observe_only {
+            self.scratch.saw_observe_only = true;
             return Err(Unmet::NoVictims);
         }
-        let need = self.pool.accounts.shapes.need(offer.line.shape).clone();
-        let claimant = (&**job, offer.group);
-        // What fits and yet waits is leaving that room to another, and must not kill for it.
-        let fits = self.fitting.contains(&offer.line.shape);
-        if fits && self.pool.accounts.capped_by(offer.line.user, &need.total, Stakes::committed).is_none() {
+        let need = self.pool.accounts.shapes.need(ask.line.shape).clone();
+        let claim = Claim { job, group: ask.group, need: &need, scope };
+        // A task that fits and still waits is yielding to a reservation, and must not preempt instead.
+        let fits = self.fitting.contains(&ask.line.shape);
+        if fits && self.pool.accounts.blocking_cap(ask.line).is_none() {
             return Err(Unmet::NoVictims);
         }
-        let survey = self.surveys.entry((offer.line, scope == Scope::Within)).or_default();
-        let mut court =
-            Court { state: self.state, pool: self.pool, mode: self.mode, scratch: &mut self.scratch };
-        if scope == Scope::Within
-            && court.search(claimant, &need, scope, |search| search.outranks_any()) != Some(true)
-        {
+        let shortlist = self.shortlists.entry((ask.line, scope == Scope::Within)).or_default();
+        let mut preemptor =
+            Preemptor { state: self.state, pool: self.pool, mode: self.mode, scratch: &mut self.scratch };
+        if scope == Scope::Within && !preemptor.outranks_any(claim) {
             return Err(Unmet::NoClaim);
         }
-        let suit = court.hear(claimant, &need, scope, survey).ok_or(Unmet::NoVictims)?;
-        let runs: Vec<_> = suit.preemptions.iter().map(Preemption::as_placement).collect();
-        if fits && self.state.check_start(&runs).is_ok() {
-            court.take_back(suit);
+        let plan = preemptor.plan(claim, shortlist).ok_or(Unmet::NoVictims)?;
+        let placements: Vec<_> = plan.preemptions.iter().map(Preemption::as_placement).collect();
+        if fits && self.state.check_start(&placements).is_ok() {
+            preemptor.roll_back(plan);
             return Err(Unmet::NoVictims);
         }
-        self.pool.accounts.amend(offer.job, offer.group, |tasks| tasks.waiting -= 1);
-        self.served.extend(runs);
-        self.found.taken.extend(suit.victims);
-        if suit.preemptions.iter().any(|preemption| self.is_news(preemption)) {
-            self.found.chosen.push(suit.preemptions);
+        self.pool.accounts.update(ask.job, ask.group, |tasks| tasks.waiting -= 1);
+        self.served.extend(placements);
+        self.found.taken.extend(plan.victims);
+        if plan.preemptions.iter().any(|preemption| self.must_be_logged(preemption)) {
+            self.found.chosen.push(plan.preemptions);
         }
         Ok(())
     }
 
-    /// A claimant that needs no victim just waits, since the allocator will give that room to
-    /// whoever deserves it most. And what was only observed is recorded once.
-    fn is_news(&self, preemption: &Preemption) -> bool {
+    /// Whether the preemption must go in the log. A claimant that needs no victim just waits, since the
+    /// allocator will give the freed resources to the best ask. A preemption that is only observed is logged
+    /// once.
+    fn must_be_logged(&self, preemption: &Preemption) -> bool {
         preemption.attempts().any(|id| {
             let attempt = self.state.jobs().get(id.task.job).and_then(|job| job.attempt(id));
             attempt.is_some_and(|attempt| !(preemption.observed && attempt.observed))
@@ -200,28 +234,30 @@ impl<'a> Pass<'a, '_> {
         is_spent
     }
 
-    fn set_aside(&mut self, line: LineId) {
+    fn park(&mut self, line: LineId) {
         self.pool.accounts.set_parked(line, true);
-        self.aside.push(line);
+        self.parked.push(line);
     }
 
-    fn end_turn(&mut self) {
-        self.aside.drain(..).for_each(|line| self.pool.accounts.set_parked(line, false));
+    fn unpark_all(&mut self) {
+        self.parked.drain(..).for_each(|line| self.pool.accounts.set_parked(line, false));
     }
 
     fn finish(self) -> Vec<TaskPlacement> {
         if self.mode == Mode::Real {
+            let pending = &mut self.pool.pending_claims;
             self.found.unfinished |=
-                self.pool.docket.close_pass(self.found.cut_short, self.surveys, self.state.index());
+                pending.close_pass(self.found.cut_short, self.shortlists, self.state.index());
         }
         self.found.effort += self.scratch.effort;
-        self.found.met_observers |= self.scratch.met_observers;
+        self.found.saw_observe_only |= self.scratch.saw_observe_only;
         self.served
     }
 }
 
+/// Why a claim was not met.
 enum Unmet {
-    /// Only a change in its own queue could give it one.
+    /// The task outranks no running task, and only a change in its own queue can alter that.
     NoClaim,
     NoVictims,
 }

@@ -1,75 +1,75 @@
-//! Where to look for victims first: at each level, the child that has most.
+//! Says where to look for victims first: below each entity, in the child with the highest dominant share.
 //!
-//! It goes by all that each child uses, whatever the claim, so one order serves a whole pass. It
-//! only proposes nodes; on each, the rules choose exactly.
+//! The ranking uses all of a child's usage, whatever the claim requests, so one ranking serves a whole pass.
+//! It only proposes nodes. On each node, the rules make the exact choice.
 
 use std::collections::BTreeSet;
 
-use allot_model::{Order, Precedence, Weight};
+use allot_model::Precedence;
 use allot_state::Queues;
 use rustc_hash::FxHashMap;
 
-use super::tenants::Member;
+use super::candidates::Owner;
+use crate::dominant_share::{Ratio, dominant_share};
 use crate::ledger::accounts::Accounts;
-use crate::ledger::offer::Party;
-use crate::load::{Ratio, load};
+use crate::ledger::ask::Entity;
+use crate::order::balances_jobs;
 
-/// The greatest is looked at first.
+/// The greatest rank is searched first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Rank {
-    /// Among queues, 1 past a guarantee. Where priority comes first, the lowest that runs, negated.
+    /// Among queues, this is 1 for a queue above its guarantee. Where priority comes first, it is the lowest
+    /// running priority, negated.
     pub(super) class: i64,
-    pub(super) load: Ratio,
-    /// The newer loses a tie.
+    pub(super) score: Ratio,
+    /// In a tie, the newer entity is searched first.
     newest: u64,
-    pub(super) party: Party,
+    pub(super) entity: Entity,
 }
 
 #[derive(Default)]
 pub(super) struct Ranking {
-    children: FxHashMap<Party, BTreeSet<Rank>>,
-    filed: FxHashMap<Party, Rank>,
+    children: FxHashMap<Entity, BTreeSet<Rank>>,
+    indexed: FxHashMap<Entity, Rank>,
 }
 
 impl Ranking {
-    /// The child of `parent` that comes after `last`.
+    /// The child of `parent` to search after `last`.
     pub(super) fn next(
         &mut self,
-        parent: Party,
+        parent: Entity,
         last: Option<Rank>,
         accounts: &Accounts,
         queues: &Queues,
     ) -> Option<Rank> {
         if !self.children.contains_key(&parent) {
             let children: Vec<_> = match parent {
-                Party::Queue(id) => {
-                    let open = queues.children(id).filter(|child| {
+                Entity::Queue(id) => {
+                    let preemptable = queues.children(id).filter(|child| {
                         child.settings.preemption.preemptable && accounts.queues.contains_key(&child.id)
                     });
-                    let users =
-                        accounts.queues.get(&id).into_iter().flat_map(|account| account.users.values());
-                    open.map(|child| Party::Queue(child.id))
-                        .chain(users.map(|user| Party::User(*user)))
-                        .collect()
+                    let users = accounts.queues.get(&id).into_iter().flat_map(|leaf| leaf.users.values());
+                    let users = users.map(|user| Entity::User(*user));
+                    preemptable.map(|child| Entity::Queue(child.id)).chain(users).collect()
                 }
-                Party::User(id) => accounts.users[id].running.iter().map(|job| Party::Job(*job)).collect(),
-                Party::Job(_) => Vec::new(),
+                Entity::User(id) => accounts.users[id].running.iter().map(|job| Entity::Job(*job)).collect(),
+                Entity::Job(_) => Vec::new(),
             };
             let ranks: BTreeSet<_> =
                 children.into_iter().filter_map(|child| self.rank(child, accounts, queues)).collect();
-            self.filed.extend(ranks.iter().map(|rank| (rank.party, *rank)));
+            self.indexed.extend(ranks.iter().map(|rank| (rank.entity, *rank)));
             self.children.insert(parent, ranks);
         }
         let ranks = self.children.get(&parent)?;
         last.map_or(ranks.last(), |last| ranks.range(..last).next_back()).copied()
     }
 
-    /// Ranks a group's levels again, after their usage has changed.
-    pub(super) fn refile(&mut self, of: Member, accounts: &Accounts, queues: &Queues) {
-        for (party, parent) in of.path(accounts).rev().zip(of.path(accounts).rev().skip(1)) {
-            let Some(old) = self.filed.remove(&party) else { continue };
-            let new = self.rank(party, accounts, queues);
-            self.filed.extend(new.map(|new| (party, new)));
+    /// Ranks the entities on a group's path again, after their usage has changed.
+    pub(super) fn reindex(&mut self, owner: Owner, accounts: &Accounts, queues: &Queues) {
+        for (entity, parent) in owner.path(accounts).rev().zip(owner.path(accounts).rev().skip(1)) {
+            let Some(old) = self.indexed.remove(&entity) else { continue };
+            let new = self.rank(entity, accounts, queues);
+            self.indexed.extend(new.map(|new| (entity, new)));
             if let Some(ranks) = self.children.get_mut(&parent) {
                 ranks.remove(&old);
                 ranks.extend(new);
@@ -77,29 +77,30 @@ impl Ranking {
         }
     }
 
-    fn rank(&mut self, party: Party, accounts: &Accounts, queues: &Queues) -> Option<Rank> {
-        let usage = Some(party.usage(accounts)).filter(|usage| !usage.is_zero())?;
-        let plain_load = || load(usage, usage, accounts.capacity(), Weight::ONE);
+    fn rank(&mut self, entity: Entity, accounts: &Accounts, queues: &Queues) -> Option<Rank> {
+        let usage = Some(entity.usage(accounts)).filter(|usage| !usage.is_zero())?;
+        let unweighted = || dominant_share(usage, usage, &accounts.capacity);
         let settings_of = |user: usize| &accounts.queues[&accounts.users[user].leaf].queue.settings;
-        let (class, load, newest) = match party {
-            Party::Queue(id) => {
+        let (class, score, newest) = match entity {
+            Entity::Queue(id) => {
                 let account = &accounts.queues[&id];
-                (i64::from(!account.owed.covers(usage, usage)), accounts.load_of(account, usage, usage), id.0)
+                let is_above_guarantee = !account.protected.covers(usage, usage);
+                (i64::from(is_above_guarantee), accounts.weighted_share(account, usage, usage), id.0)
             }
-            Party::User(id) => {
+            Entity::User(id) => {
                 let class = match settings_of(id).precedence {
-                    Precedence::PriorityFirst => self.next(party, None, accounts, queues)?.class,
+                    Precedence::PriorityFirst => self.next(entity, None, accounts, queues)?.class,
                     Precedence::UserLimitFirst => 0,
                 };
-                (class, plain_load(), accounts.users[id].running.last()?.0)
+                (class, unweighted(), accounts.users[id].running.last()?.0)
             }
-            Party::Job(id) => {
+            Entity::Job(id) => {
                 let job = &accounts.jobs[&id];
-                let load =
-                    if settings_of(job.user).order == Order::Fair { plain_load() } else { Ratio::ZERO };
-                (-i64::from(job.spec.priority), load, id.0)
+                let score =
+                    if balances_jobs(settings_of(job.user).order) { unweighted() } else { Ratio::ZERO };
+                (-i64::from(job.spec.priority), score, id.0)
             }
         };
-        Some(Rank { class, load, newest, party })
+        Some(Rank { class, score, newest, entity })
     }
 }

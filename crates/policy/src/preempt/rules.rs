@@ -1,62 +1,75 @@
-//! Which tasks a claimant may take, and which of two goes first.
+//! The rules of preemption: which running tasks are eligible as victims of a claimant, and which of two
+//! victims goes first.
 
 use std::cmp::Ordering;
 
-use allot_model::{Clock, Grounds, Order, Precedence, QueueId, Resources, Rule, Side, Spared, Weight};
+use allot_model::{Clock, Grounds, Precedence, QueueId, Resources, Rule, Side, Spared};
 use allot_state::State;
 use rustc_hash::FxHashMap;
 
-use super::Mode;
-use super::tenants::{Member, Tenant};
+use super::candidates::{Candidate, Owner};
+use crate::dominant_share::{Ratio, dominant_share};
 use crate::ledger::accounts::{Accounts, QueueAccount};
-use crate::ledger::offer::Party;
-use crate::load::{Ratio, load};
+use crate::ledger::ask::Entity;
 use crate::need::Part;
+use crate::order::balances_jobs;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Mode {
+    /// Leaves out the queues under `observe_only`, both as claimants and as victims.
+    Real,
+    /// Includes those queues, to record what more would be preempted.
+    Observing,
+}
+
+/// Where a claim may take victims from.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Scope {
-    /// From outside the deepest starved queue above the claimant.
+    /// Victims come from outside this queue, which is the deepest starved queue above the claimant.
     Across(QueueId),
+    /// Victims come from the claimant's own leaf.
     Within,
 }
 
+/// One waiting task that needs a node, which may be a member of a gang.
 #[derive(Clone, Copy)]
 pub(crate) struct Claimant<'a> {
-    pub(crate) of: Member<'a>,
+    pub(crate) owner: Owner<'a>,
     pub(crate) scope: Scope,
     /// The task that needs a node.
     pub(crate) part: &'a Part,
-    /// What it is judged by: its own request, with those of the rest of its gang.
+    /// The request that the rules apply to: the task's own, plus those of its gang's members that have no
+    /// node yet.
     pub(crate) request: &'a Resources,
 }
 
-/// What the victims chosen so far would give back, at each level.
+/// The resources that the victims chosen so far would free, for each queue, user and job.
 #[derive(Clone, Default)]
-pub(super) struct Freed(FxHashMap<Party, Resources>);
+pub(super) struct Freed(FxHashMap<Entity, Resources>);
 
 impl Freed {
-    pub(super) fn add(&mut self, victim: Member, accounts: &Accounts) {
-        let (_, weight) = victim.weight(accounts);
-        victim.path(accounts).for_each(|party| self.0.entry(party).or_default().add(&weight));
+    pub(super) fn add(&mut self, victim: Owner, accounts: &Accounts) {
+        let (_, resources) = victim.preempted_with(accounts);
+        victim.path(accounts).for_each(|entity| self.0.entry(entity).or_default().add(&resources));
     }
 
-    pub(super) fn undo(&mut self, victim: Member, accounts: &Accounts) {
-        let (_, weight) = victim.weight(accounts);
-        victim.path(accounts).for_each(|party| self.0.entry(party).or_default().subtract(&weight));
+    pub(super) fn undo(&mut self, victim: Owner, accounts: &Accounts) {
+        let (_, resources) = victim.preempted_with(accounts);
+        victim.path(accounts).for_each(|entity| self.0.entry(entity).or_default().subtract(&resources));
     }
 }
 
-/// The rules for one claim.
+/// The rules as they apply to one claim.
 #[derive(Clone, Copy)]
-pub(super) struct Judge<'a> {
+pub(super) struct VictimRules<'a> {
     pub(super) state: &'a State,
     pub(super) accounts: &'a Accounts,
     pub(super) claimant: Claimant<'a>,
     pub(super) mode: Mode,
-    pub(super) heeds_protection: bool,
+    pub(super) checks_protection: bool,
 }
 
-impl<'a> Judge<'a> {
+impl<'a> VictimRules<'a> {
     pub(super) fn request(&self) -> &'a Resources {
         self.claimant.request
     }
@@ -65,76 +78,70 @@ impl<'a> Judge<'a> {
         &self.accounts.queues[&id]
     }
 
-    /// Whether only `observe_only` keeps this group's tasks from being looked at.
-    pub(super) fn is_observer(&self, victim: Member) -> bool {
+    /// Whether the group's tasks are skipped only because their queue is under `observe_only`.
+    pub(super) fn is_observe_only(&self, victim: Owner) -> bool {
         self.mode == Mode::Real && self.queue(victim.leaf).queue.settings.preemption.observe_only
     }
 
-    /// The rule by which one more task may be taken, after those that are `freed`.
-    pub(super) fn lawful(&self, victim: &Tenant, freed: &Freed) -> Result<Rule, Spared> {
-        let rule = self.lawful_of(victim.of, freed)?;
-        if victim.shield.is_some_and(|shield| shield >= rule.strength()) {
-            Err(Spared::JustClaimed)
-        } else {
-            Ok(rule)
-        }
+    /// The rule under which `victim` may be preempted after the victims in `freed`, or why it is spared.
+    pub(super) fn eligible(&self, victim: &Candidate, freed: &Freed) -> Result<Rule, Spared> {
+        let rule = self.group_eligible(victim.owner, freed)?;
+        let is_protected = victim.protection.is_some_and(|protection| protection >= rule.strength());
+        if is_protected { Err(Spared::JustClaimed) } else { Ok(rule) }
     }
 
-    /// As [`Self::lawful`], for any of a group's tasks that no claim started.
-    pub(super) fn lawful_of(&self, victim: Member, freed: &Freed) -> Result<Rule, Spared> {
+    /// As [`Self::eligible`], for any task of the group that was not itself started by a claim.
+    pub(super) fn group_eligible(&self, victim: Owner, freed: &Freed) -> Result<Rule, Spared> {
         let is_protected =
-            !self.queue(victim.leaf).queue.settings.preemption.preemptable || self.is_observer(victim);
-        if is_protected && self.heeds_protection {
+            !self.queue(victim.leaf).queue.settings.preemption.preemptable || self.is_observe_only(victim);
+        if is_protected && self.checks_protection {
             return Err(Spared::Protected);
         }
         let rule = match self.claimant.scope {
             Scope::Across(starved) => self.across(victim, starved, freed)?,
             Scope::Within => self.within(victim)?,
         };
-        if self.stays_ahead(victim, rule, freed, &victim.weight(self.accounts).1) {
-            Ok(rule)
-        } else {
-            Err(Spared::WouldBeWorseOff)
-        }
+        let (_, lost) = victim.preempted_with(self.accounts);
+        if self.stays_ahead(victim, rule, freed, &lost) { Ok(rule) } else { Err(Spared::WouldBeWorseOff) }
     }
 
-    /// Whether the victim's side, less what is `freed` and `more`, keeps its guarantees and has no lower a load
-    /// than the claimant's after the swap.
-    pub(super) fn stays_ahead(&self, victim: Member, rule: Rule, freed: &Freed, more: &Resources) -> bool {
+    /// Whether the victim's side, after losing `freed` and `more`, keeps its guarantees and has a dominant
+    /// share no lower than the claimant's side will have.
+    pub(super) fn stays_ahead(&self, victim: Owner, rule: Rule, freed: &Freed, more: &Resources) -> bool {
         if matches!(rule, Rule::Guarantee | Rule::Priority) {
             return true;
         }
-        let (theirs, ours) = self.sides(victim, self.claimant.of);
-        // A queue that was pushed under its guarantee would take the room straight back, and so on for ever.
-        let would_starve = |party| match party {
-            Party::Queue(id) => self.queue(id).floors().is_under(
-                Clock::Guarantee,
-                &self.usage(party, freed).minus(more),
-                &victim.spec.request,
-            ),
+        let (theirs, ours) = self.sides(victim, self.claimant.owner);
+        let request = &victim.spec.request;
+        let left = |entity| self.usage(entity, freed).minus(more);
+        // A queue that was pushed under its guarantee would preempt in return, and so on for ever.
+        let would_starve = |entity| match entity {
+            Entity::Queue(id) => {
+                self.queue(id).thresholds().is_under(Clock::Guarantee, &left(entity), request)
+            }
             _ => false,
         };
-        let mut their_side = victim.path(self.accounts).skip_while(|party| *party != theirs);
+        let mut their_side = victim.path(self.accounts).skip_while(|entity| *entity != theirs);
         !their_side.any(would_starve)
-            && self.load(theirs, &self.usage(theirs, freed).minus(more), &victim.spec.request)
-                >= self.load_after(ours, freed)
+            && self.dominant_share(theirs, &left(theirs), request) >= self.dominant_share_after(ours, freed)
     }
 
-    /// The load of one of the claimant's own levels, once it has started.
-    pub(super) fn load_after(&self, party: Party, freed: &Freed) -> Ratio {
-        self.load(party, &self.usage(party, freed).plus(self.request()), self.request())
+    /// The dominant share that one of the claimant's own entities will have once the claimant has started.
+    pub(super) fn dominant_share_after(&self, entity: Entity, freed: &Freed) -> Ratio {
+        self.dominant_share(entity, &self.usage(entity, freed).plus(self.request()), self.request())
     }
 
-    /// Whether the claimant is within the guarantee of this queue above it.
-    pub(super) fn is_owed(&self, side: QueueId, freed: &Freed) -> bool {
-        self.queue(side)
-            .owed
-            .covers(&self.usage(Party::Queue(side), freed).plus(self.request()), self.request())
+    /// Whether the claimant fits within the guarantee of `side`, a queue above it.
+    pub(super) fn is_guaranteed(&self, side: QueueId, freed: &Freed) -> bool {
+        let usage = self.usage(Entity::Queue(side), freed).plus(self.request());
+        self.queue(side).protected.covers(&usage, self.request())
     }
 
-    fn across(&self, victim: Member, starved: QueueId, freed: &Freed) -> Result<Rule, Spared> {
+    /// The rule for a claim across queues. No queue on the victim's side may be within its guarantee. Unless a
+    /// guarantee backs the claim, all of them must also be above their fair share.
+    fn across(&self, victim: Owner, starved: QueueId, freed: &Freed) -> Result<Rule, Spared> {
         let theirs = &self.queue(victim.leaf).path;
-        let ours = &self.queue(self.claimant.of.leaf).path;
+        let ours = &self.queue(self.claimant.owner.leaf).path;
         if theirs.contains(&starved) {
             return Err(Spared::SameSide);
         }
@@ -143,32 +150,32 @@ impl<'a> Judge<'a> {
         let mut over_share = true;
         for &id in &theirs[fork..] {
             let account = self.queue(id);
-            let usage = self.usage(Party::Queue(id), freed);
-            if account.owed.covers(&usage, request) {
+            let usage = self.usage(Entity::Queue(id), freed);
+            if account.protected.covers(&usage, request) {
                 return Err(Spared::WithinGuarantee);
             }
             over_share &= request.overlaps(&usage.minus(&account.entitlement.share));
         }
-        match (self.is_owed(ours[fork], freed), over_share) {
+        match (self.is_guaranteed(ours[fork], freed), over_share) {
             (true, _) => Ok(Rule::Guarantee),
             (false, true) => Ok(Rule::FairShare),
             (false, false) => Err(Spared::WithinShare),
         }
     }
 
-    fn within(&self, victim: Member) -> Result<Rule, Spared> {
-        let claimant = self.claimant.of;
+    /// The rule for a claim within a leaf. A driver is never a victim of such a claim.
+    fn within(&self, victim: Owner) -> Result<Rule, Spared> {
+        let claimant = self.claimant.owner;
         let settings = &self.queue(claimant.leaf).queue.settings;
         let same_user = victim.user == claimant.user;
-        let by_priority = match same_user || settings.precedence == Precedence::PriorityFirst {
-            true => claimant.priority.cmp(&victim.priority),
-            false => Ordering::Equal,
-        };
+        let uses_priority = same_user || settings.precedence == Precedence::PriorityFirst;
+        let by_priority =
+            if uses_priority { claimant.priority.cmp(&victim.priority) } else { Ordering::Equal };
         let rule = match by_priority {
             _ if victim.leaf != claimant.leaf => return Err(Spared::NotOutranked),
             Ordering::Greater => Rule::Priority,
             Ordering::Equal if !same_user => Rule::BetweenUsers,
-            Ordering::Equal if victim.job != claimant.job && settings.order == Order::Fair => {
+            Ordering::Equal if victim.job != claimant.job && balances_jobs(settings.order) => {
                 Rule::BetweenJobs
             }
             _ => return Err(Spared::NotOutranked),
@@ -176,73 +183,73 @@ impl<'a> Judge<'a> {
         if victim.spec.driver { Err(Spared::Driver) } else { Ok(rule) }
     }
 
-    /// `Greater` if `a` should be taken before `b`: drivers last, then in the reverse of the order of offers, youngest first.
-    pub(super) fn order(&self, a: &Tenant, b: &Tenant, freed: &Freed) -> Ordering {
-        let by_offers = || {
-            let (side_a, side_b) = self.sides(a.of, b.of);
-            let load = |party, of: Member| self.load(party, &self.usage(party, freed), &of.spec.request);
-            let by_load = || load(side_a, a.of).cmp(&load(side_b, b.of));
-            let by_priority = b.of.priority.cmp(&a.of.priority);
-            let settings = &self.queue(a.of.leaf).queue.settings;
-            match (side_a, side_b) {
-                (Party::Queue(queue_a), Party::Queue(queue_b)) => {
-                    let is_owed = |id, of: Member| {
-                        self.queue(id).owed.covers(&self.usage(Party::Queue(id), freed), &of.spec.request)
-                    };
-                    is_owed(queue_b, b.of).cmp(&is_owed(queue_a, a.of)).then_with(by_load)
-                }
-                (Party::User(_), _) if settings.precedence == Precedence::UserLimitFirst => {
-                    by_load().then(by_priority)
-                }
-                (Party::User(_), _) => by_priority.then_with(by_load),
-                _ if a.of.job == b.of.job => Ordering::Equal,
-                _ if settings.order == Order::Fair => {
-                    by_priority.then_with(by_load).then(a.of.job.cmp(&b.of.job))
-                }
-                _ => by_priority.then(a.of.job.cmp(&b.of.job)),
-            }
-        };
-        let class = |tenant: &Tenant| (tenant.doomed, !tenant.of.spec.driver);
-        class(a).cmp(&class(b)).then_with(by_offers).then_with(|| a.youth().cmp(&b.youth()))
+    /// The order of victims. Returns `Greater` if `a` should be preempted before `b`. Cancelled tasks go
+    /// first and drivers last. Otherwise the order is the reverse of the order of allocation, and then
+    /// youngest first.
+    pub(super) fn order(&self, a: &Candidate, b: &Candidate, freed: &Freed) -> Ordering {
+        let class = |task: &Candidate| (task.is_cancelled, !task.owner.spec.driver);
+        let by_owner = || self.order_owners(a.owner, b.owner, freed);
+        class(a).cmp(&class(b)).then_with(by_owner).then_with(|| a.start_order().cmp(&b.start_order()))
     }
 
-    /// Both sides as they stand before the swap.
-    pub(super) fn grounds(&self, victim: Member, rule: Rule) -> Grounds {
-        let (theirs, ours) = self.sides(victim, self.claimant.of);
-        let side = |party, of: Member| {
-            let (name, queue) = match party {
-                Party::Queue(id) => (self.queue(id).queue.path.as_str().into(), id),
-                Party::User(id) => (self.accounts.users[id].name.clone(), of.leaf),
-                Party::Job(id) => (format!("job {id}").into(), of.leaf),
+    /// The reverse of the order of allocation, at the point where the two paths diverge.
+    fn order_owners(&self, a: Owner, b: Owner, freed: &Freed) -> Ordering {
+        let (side_a, side_b) = self.sides(a, b);
+        let score =
+            |side, owner: Owner| self.dominant_share(side, &self.usage(side, freed), &owner.spec.request);
+        let by_score = || score(side_a, a).cmp(&score(side_b, b));
+        let by_priority = b.priority.cmp(&a.priority);
+        let settings = &self.queue(a.leaf).queue.settings;
+        match (side_a, side_b) {
+            (Entity::Queue(queue_a), Entity::Queue(queue_b)) => {
+                let is_guaranteed = |id, owner: Owner| {
+                    self.queue(id)
+                        .protected
+                        .covers(&self.usage(Entity::Queue(id), freed), &owner.spec.request)
+                };
+                is_guaranteed(queue_b, b).cmp(&is_guaranteed(queue_a, a)).then_with(by_score)
+            }
+            (Entity::User(_), _) => match settings.precedence {
+                Precedence::UserLimitFirst => by_score().then(by_priority),
+                Precedence::PriorityFirst => by_priority.then_with(by_score),
+            },
+            _ if a.job == b.job => Ordering::Equal,
+            _ if balances_jobs(settings.order) => by_priority.then_with(by_score).then(a.job.cmp(&b.job)),
+            _ => by_priority.then(a.job.cmp(&b.job)),
+        }
+    }
+
+    /// Describes the victim's side and the claimant's side as they are before the preemption.
+    pub(super) fn grounds(&self, victim: Owner, rule: Rule) -> Grounds {
+        let (theirs, ours) = self.sides(victim, self.claimant.owner);
+        let side = |entity, owner: Owner| {
+            let (name, queue) = match entity {
+                Entity::Queue(id) => (self.queue(id).queue.path.as_str().into(), id),
+                Entity::User(id) => (self.accounts.users[id].name.clone(), owner.leaf),
+                Entity::Job(id) => (format!("job {id}").into(), owner.leaf),
             };
-            let usage = party.usage(self.accounts);
-            let share = &self.queue(queue).entitlement.share;
-            let request = &of.spec.request;
-            Side {
-                name,
-                usage: usage.of_those_in(request),
-                share: share.of_those_in(request),
-                priority: of.priority,
-            }
+            let usage = entity.usage(self.accounts).of_those_in(&owner.spec.request);
+            let share = self.queue(queue).entitlement.share.of_those_in(&owner.spec.request);
+            Side { name, usage, share, priority: owner.priority }
         };
-        Grounds { rule, victim: side(theirs, victim), claimant: side(ours, self.claimant.of) }
+        Grounds { rule, victim: side(theirs, victim), claimant: side(ours, self.claimant.owner) }
     }
 
-    /// The two levels at which their paths part.
-    fn sides(&self, a: Member, b: Member) -> (Party, Party) {
+    /// The two entities at which the paths of `a` and `b` from the root diverge.
+    fn sides(&self, a: Owner, b: Owner) -> (Entity, Entity) {
         let parted = a.path(self.accounts).zip(b.path(self.accounts)).find(|(a, b)| a != b);
-        parted.unwrap_or((Party::Job(a.job), Party::Job(b.job)))
+        parted.unwrap_or((Entity::Job(a.job), Entity::Job(b.job)))
     }
 
-    fn usage(&self, party: Party, freed: &Freed) -> Resources {
-        let usage = party.usage(self.accounts);
-        freed.0.get(&party).map_or_else(|| usage.clone(), |freed| usage.minus(freed))
+    fn usage(&self, entity: Entity, freed: &Freed) -> Resources {
+        let usage = entity.usage(self.accounts);
+        freed.0.get(&entity).map_or_else(|| usage.clone(), |freed| usage.minus(freed))
     }
 
-    fn load(&self, party: Party, usage: &Resources, request: &Resources) -> Ratio {
-        match party {
-            Party::Queue(id) => self.accounts.load_of(self.queue(id), usage, request),
-            _ => load(usage, request, self.accounts.capacity(), Weight::ONE),
+    fn dominant_share(&self, entity: Entity, usage: &Resources, request: &Resources) -> Ratio {
+        match entity {
+            Entity::Queue(id) => self.accounts.weighted_share(self.queue(id), usage, request),
+            _ => dominant_share(usage, request, &self.accounts.capacity),
         }
     }
 }

@@ -1,70 +1,69 @@
-//! Divides an amount of one resource between siblings.
+//! Divides an amount of one resource between sibling queues, by weighted max-min fairness (water-filling).
 
-use crate::load::Ratio;
+use crate::dominant_share::Ratio;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Sibling {
     pub(super) weight: u64,
     pub(super) guarantee: u64,
-    /// Its demand, within its cap.
-    pub(super) want: u64,
+    /// The sibling's demand, limited by its cap.
+    pub(super) demand: u64,
 }
 
-/// A share that is `weight × level`, held between two amounts.
+/// A share that equals `weight × level`, clamped between `floor` and `ceiling`.
 #[derive(Clone, Copy)]
-struct Vessel {
+struct Bucket {
     weight: u64,
     floor: u64,
     ceiling: u64,
 }
 
-/// Each sibling's share of `total`, and the amount that a unit of weight gets, unless all have what they want.
+/// Returns each sibling's share of `total`, and the level: the amount that one unit of weight gets. There is
+/// no level if every sibling's demand is met.
 pub(super) fn divide(total: u64, siblings: &[Sibling]) -> (Vec<u64>, Option<Ratio>) {
-    let vessels = |shape: &dyn Fn(&Sibling, u64) -> Vessel| -> Vec<_> {
-        siblings.iter().map(|sibling| shape(sibling, sibling.guarantee.min(sibling.want))).collect()
-    };
-    let by_weight =
-        vessels(&|sibling, floor| Vessel { weight: sibling.weight, floor, ceiling: sibling.want });
-    if by_weight.iter().map(|vessel| u128::from(vessel.floor)).sum::<u128>() > total.into() {
-        // Narrowed so that their sum, times an amount, stays within 128 bits.
+    let mut buckets = Vec::new();
+    for &Sibling { weight, guarantee, demand } in siblings {
+        buckets.push(Bucket { weight, floor: guarantee.min(demand), ceiling: demand });
+    }
+    if buckets.iter().map(|bucket| u128::from(bucket.floor)).sum::<u128>() > total.into() {
+        // The guarantees do not all fit, so they serve as weights. They are scaled down so that their sum
+        // times an amount fits in 128 bits.
         let widest = siblings.iter().map(|sibling| sibling.guarantee).max().unwrap_or(0);
         let excess = (u64::BITS - widest.leading_zeros()).saturating_sub(48);
-        let by_guarantee = vessels(&|sibling, floor| Vessel {
-            weight: (sibling.guarantee >> excess).max(1),
-            floor: 0,
-            ceiling: floor,
-        });
-        return (shares(&by_guarantee, level(total, &by_guarantee)), Some(Ratio::ZERO));
+        for (bucket, sibling) in buckets.iter_mut().zip(siblings) {
+            *bucket =
+                Bucket { weight: (sibling.guarantee >> excess).max(1), floor: 0, ceiling: bucket.floor };
+        }
+        return (shares(&buckets, level(total, &buckets)), Some(Ratio::ZERO));
     }
-    let level = level(total, &by_weight);
-    (shares(&by_weight, level), level)
+    let level = level(total, &buckets);
+    (shares(&buckets, level), level)
 }
 
-/// With no `level` all have what they want, but weight zero is owed no more than its guarantee.
-fn shares(vessels: &[Vessel], level: Option<Ratio>) -> Vec<u64> {
-    let share = |vessel: &Vessel| {
-        let unbounded = if vessel.weight > 0 { u64::MAX } else { 0 };
-        level.map_or(unbounded, |level| level.times(vessel.weight)).clamp(vessel.floor, vessel.ceiling)
+/// With no `level`, every demand is met, except that a sibling of weight zero gets only its guarantee.
+fn shares(buckets: &[Bucket], level: Option<Ratio>) -> Vec<u64> {
+    let share = |bucket: &Bucket| {
+        let unbounded = if bucket.weight > 0 { u64::MAX } else { 0 };
+        level.map_or(unbounded, |level| level.times(bucket.weight)).clamp(bucket.floor, bucket.ceiling)
     };
-    vessels.iter().map(share).collect()
+    buckets.iter().map(share).collect()
 }
 
-/// The highest level at which the vessels hold no more than `total`, which must cover their floors.
+/// The highest level at which the buckets contain no more than `total`, which must cover their floors.
 ///
-/// What they hold grows in straight lines between the levels at which one starts or stops
-/// filling, so one pass over those levels finds the answer exactly.
-fn level(total: u64, vessels: &[Vessel]) -> Option<Ratio> {
-    let filling = vessels.iter().filter(|vessel| vessel.weight > 0 && vessel.floor < vessel.ceiling);
-    let mut bends: Vec<_> = filling
-        .flat_map(|vessel| [(vessel.floor, vessel.weight, true), (vessel.ceiling, vessel.weight, false)])
-        .collect();
-    bends.sort_unstable_by(|a, b| {
+/// The sum grows linearly between the levels at which a bucket starts or stops filling, so one pass over
+/// those levels finds the exact answer.
+fn level(total: u64, buckets: &[Bucket]) -> Option<Ratio> {
+    let filling = buckets.iter().filter(|bucket| bucket.weight > 0 && bucket.floor < bucket.ceiling);
+    let points = |&Bucket { weight, floor, ceiling }| [(floor, weight, true), (ceiling, weight, false)];
+    let mut breakpoints = Vec::from_iter(filling.flat_map(points));
+    breakpoints.sort_unstable_by(|a, b| {
         (u128::from(a.0) * u128::from(b.1)).cmp(&(u128::from(b.0) * u128::from(a.1)))
     });
-    // `left` is for the vessels that are filling, whose weights add up to `slope`.
-    let mut left = u128::from(total) - vessels.iter().map(|vessel| u128::from(vessel.floor)).sum::<u128>();
+    // `left` is the amount available to the buckets that are filling, whose weights add up to `slope`.
+    let mut left = u128::from(total) - buckets.iter().map(|bucket| u128::from(bucket.floor)).sum::<u128>();
     let mut slope = 0;
-    for (amount, weight, starts) in bends {
+    for (amount, weight, starts) in breakpoints {
         let amount = u128::from(amount);
         let weight = u128::from(weight);
         if slope * amount > left * weight {
@@ -80,9 +79,9 @@ fn level(total: u64, vessels: &[Vessel]) -> Option<Ratio> {
 mod tests {
     use super::*;
 
-    /// Each sibling is a weight, a guarantee and a want.
+    /// Each sibling is given as its weight, its guarantee and its demand.
     fn shares_of<const N: usize>(total: u64, siblings: [(u64, u64, u64); N]) -> Vec<u64> {
-        divide(total, &siblings.map(|(weight, guarantee, want)| Sibling { weight, guarantee, want })).0
+        divide(total, &siblings.map(|(weight, guarantee, demand)| Sibling { weight, guarantee, demand })).0
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! One parent queue's part in a round.
+//! The work of one parent queue in a scheduling round.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -7,54 +7,52 @@ use allot_model::{Clock, ClusterRules, Name, QueueId, Resource, Resources};
 use allot_state::{ClockId, Queue};
 
 use super::fill::{self, Sibling};
-use super::{ByPool, ClockChanges, Division, Entitlement, LeafNews, News, Standing, Watch};
-use crate::bounds::QueueLimits;
-use crate::load::Level;
-use crate::starvation::Floors;
+use super::messages::{
+    ByPool, ClockChanges, DemandDelta, LeafDemand, QueueStatus, ShareAllocation, StarvationInput,
+};
+use crate::bounds::{Entitlement, QueueLimits};
+use crate::dominant_share::Contention;
+use crate::starvation::Thresholds;
 
-/// A parent queue and its children. It does the work of those that are leaves, and says which of
-/// the others must be woken; a subtree in which nothing changed is never asked.
+/// A parent queue and its children. It does the work of the children that are leaves, and says which of the
+/// other children must be called. A subtree in which nothing changed is never called.
 ///
-/// In a round: [`Self::hear`], [`Self::hear_from`] each child that it names, [`Self::demand`], and
-/// later [`Self::divide`] and [`Self::watch`].
+/// The calls in a round are [`Self::apply_delta`], [`Self::set_child_demand`] for each child that it
+/// returned, [`Self::demand`], and later [`Self::divide`] and [`Self::check_starvation`].
+#[derive(Default)]
 pub struct Subtree {
     id: QueueId,
     children: BTreeMap<QueueId, Arc<Queue>>,
     rules: Arc<ClusterRules>,
-    pools: BTreeMap<Name, Contest>,
-    /// The child subtrees that have heard news in this round.
-    awake: BTreeSet<QueueId>,
+    pools: BTreeMap<Name, PoolShares>,
+    /// The child subtrees that have a change to handle in this round.
+    dirty: BTreeSet<QueueId>,
 }
 
-/// The children's claims on one pool.
-struct Contest {
+/// The children's demands and shares in one pool.
+#[derive(Default)]
+struct PoolShares {
     capacity: Resources,
     limits: QueueLimits,
-    /// What its `user_max` lets its users have.
+    /// The most that the parent's `user_max` lets its users have in total.
     ceiling: Option<Resources>,
-    own: Entitlement,
-    /// The children that have demand, or had it at the last division.
-    members: BTreeMap<QueueId, Member>,
+    entitlement: Entitlement,
+    /// The children that have demand, or had some when shares were last divided.
+    active: BTreeMap<QueueId, Child>,
     changed: bool,
 }
 
-struct Member {
+struct Child {
     queue: Arc<Queue>,
     limits: QueueLimits,
     demand: Resources,
-    /// As of the last division.
+    /// The entitlement as of when shares were last divided.
     entitlement: Entitlement,
 }
 
 impl Subtree {
     pub fn new(id: QueueId) -> Self {
-        Self {
-            id,
-            children: BTreeMap::new(),
-            rules: Arc::default(),
-            pools: BTreeMap::new(),
-            awake: BTreeSet::new(),
-        }
+        Self { id, ..Self::default() }
     }
 
     /// Whether `id` is a child that is itself a parent.
@@ -62,183 +60,176 @@ impl Subtree {
         self.children.get(&id).is_some_and(|child| !child.leaf)
     }
 
-    /// Takes in the news of its own leaves, and returns that for each child subtree.
-    pub fn hear(&mut self, mut news: News) -> Vec<(QueueId, News)> {
-        let mut routed = BTreeMap::<QueueId, Vec<LeafNews>>::new();
-        if news.afresh {
-            self.start_afresh(&news);
-            routed.extend(
-                self.children.values().filter(|child| !child.leaf).map(|child| (child.id, Vec::new())),
-            );
+    /// Records the demands of this queue's leaves, and returns the rest of the delta split by child subtree.
+    pub fn apply_delta(&mut self, mut delta: DemandDelta) -> Vec<(QueueId, DemandDelta)> {
+        let mut routed = BTreeMap::<QueueId, Vec<LeafDemand>>::new();
+        if delta.is_reset {
+            self.reset(&delta);
+            let parents = self.children.values().filter(|child| !child.leaf);
+            routed.extend(parents.map(|child| (child.id, Vec::new())));
         }
-        for leaf in std::mem::take(&mut news.leaves) {
-            match news.queues.ancestors(leaf.queue).find(|queue| queue.parent == Some(self.id)) {
+        for leaf in std::mem::take(&mut delta.leaves) {
+            match delta.queues.ancestors(leaf.queue).find(|queue| queue.parent == Some(self.id)) {
                 Some(child) if child.leaf => self.set_demand(child.id, &leaf.pool, leaf.demand),
                 Some(child) => routed.entry(child.id).or_default().push(leaf),
                 None if leaf.queue == self.id => {
-                    self.pools.entry(leaf.pool).and_modify(|contest| contest.ceiling = Some(leaf.demand));
+                    self.pools.entry(leaf.pool).and_modify(|shares| shares.ceiling = Some(leaf.demand));
                 }
                 None => {}
             }
         }
-        self.awake.extend(routed.keys());
-        routed.into_iter().map(|(child, leaves)| (child, News { leaves, ..news.clone() })).collect()
+        self.dirty.extend(routed.keys());
+        routed.into_iter().map(|(child, leaves)| (child, DemandDelta { leaves, ..delta.clone() })).collect()
     }
 
-    /// Takes in the demand of a child subtree.
-    pub fn hear_from(&mut self, child: QueueId, demand: ByPool) {
+    /// Records the demand of a child subtree.
+    pub fn set_child_demand(&mut self, child: QueueId, demand: ByPool) {
         for (pool, demand) in demand {
             self.set_demand(child, &pool, demand);
         }
     }
 
     pub fn demand(&self) -> ByPool {
-        self.pools.iter().map(|(pool, contest)| (pool.clone(), contest.demand())).collect()
+        self.pools.iter().map(|(pool, shares)| (pool.clone(), shares.demand())).collect()
     }
 
-    /// Divides `share` among the children, and returns the shares of the child subtrees that must do likewise.
-    pub fn divide(&mut self, share: &ByPool, divisions: &mut Vec<Division>) -> Vec<(QueueId, ByPool)> {
-        for (pool, contest) in &mut self.pools {
-            let demand = contest.demand();
-            let offered = share.get(pool).cloned().unwrap_or_default();
-            let share = demand
-                .iter()
-                .map(|(resource, amount)| (resource.clone(), amount.min(offered.get(&resource))))
-                .collect();
-            let own = Entitlement { demand, share };
-            if !std::mem::take(&mut contest.changed) && own == contest.own {
+    /// Divides `share` among the children, adds the result to `out`, and returns the shares of the child
+    /// subtrees that must divide theirs in turn.
+    pub fn divide(&mut self, share: &ByPool, out: &mut Vec<ShareAllocation>) -> Vec<(QueueId, ByPool)> {
+        for (pool, shares) in &mut self.pools {
+            let demand = shares.demand();
+            let mut share = share.get(pool).cloned().unwrap_or_default();
+            share.lower_to(&demand);
+            let entitlement = Entitlement { demand, share };
+            if !std::mem::take(&mut shares.changed) && entitlement == shares.entitlement {
                 continue;
             }
-            contest.own = own.clone();
-            let (level, moved) = contest.divide();
-            let (mut entitlements, parents): (Vec<_>, Vec<_>) = moved
-                .into_iter()
-                .partition(|(child, _)| self.children.get(child).is_some_and(|child| child.leaf));
-            self.awake.extend(parents.into_iter().map(|(child, _)| child));
-            entitlements.push((self.id, own));
-            divisions.push(Division { parent: self.id, pool: pool.clone(), level, entitlements });
+            shares.entitlement = entitlement.clone();
+            let (contention, moved) = shares.divide();
+            let is_leaf = |(id, _): &(QueueId, _)| self.children.get(id).is_some_and(|child| child.leaf);
+            let (mut entitlements, parents): (Vec<_>, Vec<_>) = moved.into_iter().partition(is_leaf);
+            self.dirty.extend(parents.into_iter().map(|(child, _)| child));
+            entitlements.push((self.id, entitlement));
+            out.push(ShareAllocation { parent: self.id, pool: pool.clone(), contention, entitlements });
         }
-        std::mem::take(&mut self.awake).into_iter().map(|child| (child, self.share_of(child))).collect()
+        std::mem::take(&mut self.dirty).into_iter().map(|child| (child, self.share_of(child))).collect()
     }
 
-    /// Says which of its children's clocks must start or stop, and returns what each child subtree must see.
-    pub fn watch(
+    /// Adds to `changes` the children's clocks that must start or stop, and returns the rest of the input
+    /// split by child subtree.
+    pub fn check_starvation(
         &self,
-        Watch { queues, standings }: Watch,
+        StarvationInput { queues, statuses }: StarvationInput,
         changes: &mut ClockChanges,
-    ) -> Vec<(QueueId, Watch)> {
-        let mut routed = BTreeMap::<QueueId, Vec<Standing>>::new();
-        for standing in standings {
-            match queues.ancestors(standing.queue).find(|queue| queue.parent == Some(self.id)) {
-                Some(child) if child.id == standing.queue => {
-                    let member =
-                        self.pools.get(&standing.pool).and_then(|contest| contest.members.get(&child.id));
+    ) -> Vec<(QueueId, StarvationInput)> {
+        let mut routed = BTreeMap::<QueueId, Vec<QueueStatus>>::new();
+        for status in statuses {
+            match queues.ancestors(status.queue).find(|queue| queue.parent == Some(self.id)) {
+                Some(child) if child.id == status.queue => {
+                    let active = self.pools.get(&status.pool).and_then(|shares| shares.active.get(&child.id));
                     for &clock in Clock::ALL {
-                        let runs = member.is_some_and(|member| member.is_starving(clock, &standing));
-                        let id = ClockId { queue: child.id, pool: standing.pool.clone(), clock };
-                        changes.extend((runs != queues.clocks().contains_key(&id)).then_some((id, runs)));
+                        let is_running = active.is_some_and(|active| active.is_starved(clock, &status));
+                        let id = ClockId { queue: child.id, pool: status.pool.clone(), clock };
+                        changes.extend(
+                            (is_running != queues.clocks().contains_key(&id)).then_some((id, is_running)),
+                        );
                     }
                 }
-                Some(child) => routed.entry(child.id).or_default().push(standing),
+                Some(child) => routed.entry(child.id).or_default().push(status),
                 None => {}
             }
         }
-        routed
-            .into_iter()
-            .map(|(child, standings)| (child, Watch { queues: queues.clone(), standings }))
-            .collect()
+        let input = |statuses| StarvationInput { queues: queues.clone(), statuses };
+        routed.into_iter().map(|(child, statuses)| (child, input(statuses))).collect()
     }
 
     fn share_of(&self, child: QueueId) -> ByPool {
-        let share = |(pool, contest): (&Name, &Contest)| {
-            Some((pool.clone(), contest.members.get(&child)?.entitlement.share.clone()))
+        let share = |(pool, shares): (&Name, &PoolShares)| {
+            Some((pool.clone(), shares.active.get(&child)?.entitlement.share.clone()))
         };
         self.pools.iter().filter_map(share).collect()
     }
 
-    fn start_afresh(&mut self, news: &News) {
-        self.children = news.queues.children(self.id).map(|child| (child.id, child.clone())).collect();
-        self.rules = news.queues.rules().clone();
-        self.awake.clear();
+    fn reset(&mut self, delta: &DemandDelta) {
+        self.children = delta.queues.children(self.id).map(|child| (child.id, child.clone())).collect();
+        self.rules = delta.queues.rules().clone();
+        self.dirty.clear();
         self.pools.clear();
-        let Some(queue) = news.queues.get(self.id) else { return };
-        for (pool, capacity) in &news.pools {
-            let contest = Contest {
-                capacity: capacity.clone(),
-                limits: QueueLimits::new(&queue.settings, &self.rules, pool, capacity),
-                ceiling: None,
-                own: Entitlement::default(),
-                members: BTreeMap::new(),
-                changed: true,
-            };
-            self.pools.insert(pool.clone(), contest);
+        let Some(queue) = delta.queues.get(self.id) else { return };
+        for (pool, capacity) in &delta.pools {
+            let limits = QueueLimits::new(queue, &self.rules, pool, capacity);
+            let shares =
+                PoolShares { capacity: capacity.clone(), limits, changed: true, ..Default::default() };
+            self.pools.insert(pool.clone(), shares);
         }
     }
 
     fn set_demand(&mut self, child: QueueId, pool: &Name, demand: Resources) {
-        let (Some(queue), Some(contest)) = (self.children.get(&child), self.pools.get_mut(pool)) else {
+        let (Some(queue), Some(shares)) = (self.children.get(&child), self.pools.get_mut(pool)) else {
             return;
         };
-        if contest.members.get(&child).map_or(&Resources::ZERO, |member| &member.demand) == &demand {
+        if shares.active.get(&child).map_or(&Resources::ZERO, |active| &active.demand) == &demand {
             return;
         }
-        contest.changed = true;
-        let member = contest.members.entry(child).or_insert_with(|| Member {
+        shares.changed = true;
+        let entry = shares.active.entry(child).or_insert_with(|| Child {
             queue: queue.clone(),
-            limits: QueueLimits::new(&queue.settings, &self.rules, pool, &contest.capacity),
+            limits: QueueLimits::new(queue, &self.rules, pool, &shares.capacity),
             demand: Resources::ZERO,
             entitlement: Entitlement::default(),
         });
-        member.demand = demand;
+        entry.demand = demand;
     }
 }
 
-impl Contest {
+impl PoolShares {
     fn demand(&self) -> Resources {
         let mut demand = Resources::ZERO;
-        self.members.values().for_each(|member| demand.add(&member.demand));
+        self.active.values().for_each(|child| demand.add(&child.demand));
         self.limits.cap.clip(&mut demand);
-        self.ceiling.iter().for_each(|ceiling| demand.lower_to(ceiling));
+        if let Some(ceiling) = &self.ceiling {
+            demand.lower_to(ceiling);
+        }
         demand
     }
 
-    /// Returns the level, and the entitlements that moved.
-    fn divide(&mut self) -> (Level, Vec<(QueueId, Entitlement)>) {
+    /// Returns the contention among the children, and the entitlements that changed.
+    fn divide(&mut self) -> (Contention, Vec<(QueueId, Entitlement)>) {
         let mut wanted = Resources::ZERO;
-        self.members.values().for_each(|member| wanted.add(&member.demand));
-        let mut level = Level::default();
-        let mut shares = vec![Resources::ZERO; self.members.len()];
+        self.active.values().for_each(|child| wanted.add(&child.demand));
+        let mut contention = Contention::default();
+        let mut shares = vec![Resources::ZERO; self.active.len()];
         for (resource, _) in wanted.iter() {
-            let siblings: Vec<_> = self.members.values().map(|member| member.as_sibling(&resource)).collect();
-            let (amounts, per_weight) = fill::divide(self.own.share.get(&resource), &siblings);
+            let siblings: Vec<_> = self.active.values().map(|child| child.as_sibling(&resource)).collect();
+            let (amounts, per_weight) = fill::divide(self.entitlement.share.get(&resource), &siblings);
             shares.iter_mut().zip(amounts).for_each(|(share, amount)| share.set(&resource, amount));
-            level.0.extend(
-                per_weight.map(|amount| (resource.clone(), amount.divided_by(self.capacity.get(&resource)))),
-            );
+            let fraction = per_weight.map(|amount| amount.divided_by(self.capacity.get(&resource)));
+            contention.0.extend(fraction.map(|fraction| (resource, fraction)));
         }
         let mut moved = Vec::new();
-        for (member, share) in self.members.values_mut().zip(shares) {
-            if member.entitlement.share != share || member.entitlement.demand != member.demand {
-                member.entitlement = Entitlement { demand: member.demand.clone(), share };
-                moved.push((member.queue.id, member.entitlement.clone()));
+        for (child, share) in self.active.values_mut().zip(shares) {
+            if child.entitlement.share != share || child.entitlement.demand != child.demand {
+                child.entitlement = Entitlement { demand: child.demand.clone(), share };
+                moved.push((child.queue.id, child.entitlement.clone()));
             }
         }
-        self.members.retain(|_, member| !member.demand.is_zero());
-        (level, moved)
+        self.active.retain(|_, child| !child.demand.is_zero());
+        (contention, moved)
     }
 }
 
-impl Member {
-    fn is_starving(&self, clock: Clock, standing: &Standing) -> bool {
-        let floors = Floors::new(&self.queue, &self.limits, &self.entitlement);
-        floors.has(clock) && standing.asks.iter().any(|ask| floors.is_under(clock, &standing.usage, ask))
+impl Child {
+    fn is_starved(&self, clock: Clock, status: &QueueStatus) -> bool {
+        let thresholds = Thresholds::new(&self.queue, &self.limits, &self.entitlement);
+        thresholds.has(clock)
+            && status.request_kinds.iter().any(|request| thresholds.is_under(clock, &status.usage, request))
     }
 
     fn as_sibling(&self, resource: &Resource) -> Sibling {
         Sibling {
             weight: self.queue.settings.weight.0,
             guarantee: self.limits.guarantee.get(resource).unwrap_or(0),
-            want: self.demand.get(resource),
+            demand: self.demand.get(resource),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Amounts that hold from one instant to the next, and their means over time.
+//! Values that stay constant between instants, and their sums and means over time.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use allot_model::{Resource, Resources, Timestamp};
 pub(super) struct Gauge {
     value: Resources,
     since: Timestamp,
-    /// Amount times milliseconds, until `since`.
+    /// The sum of amount times milliseconds, up to `since`.
     sums: BTreeMap<Resource, u128>,
 }
 
@@ -21,15 +21,13 @@ impl Gauge {
         }
     }
 
-    /// From time zero. If no time has passed, it is the present value.
+    /// The mean since time zero. If no time has passed, it is the present value.
     pub(super) fn mean(&mut self, now: Timestamp) -> Resources {
         self.advance(now);
-        match now.0 {
-            0 => self.value.clone(),
-            span => {
-                self.sums.iter().map(|(resource, sum)| (resource.clone(), super::mean(*sum, span))).collect()
-            }
+        if now.0 == 0 {
+            return self.value.clone();
         }
+        self.sums.iter().map(|(resource, sum)| (resource.clone(), mean(*sum, now.0))).collect()
     }
 
     fn advance(&mut self, now: Timestamp) {
@@ -40,17 +38,17 @@ impl Gauge {
     }
 }
 
-/// How long a queue's starvation clocks have run, and how long after firing.
+/// How long a queue's starvation clocks have run, and how much of that was after one had fired.
 #[derive(Default)]
-pub(super) struct Hunger {
-    /// When the first of those that are running fires.
+pub(super) struct Starvation {
+    /// When the first of the running clocks fires.
     fires: Option<Timestamp>,
     since: Timestamp,
     pub(super) short: Duration,
     pub(super) starved: Duration,
 }
 
-impl Hunger {
+impl Starvation {
     pub(super) fn set(&mut self, now: Timestamp, fires: Option<Timestamp>) {
         if let Some(fired) = self.fires {
             self.short += now.since(self.since);
@@ -59,4 +57,9 @@ impl Hunger {
         self.fires = fires;
         self.since = now;
     }
+}
+
+/// Divides and rounds to the nearest integer.
+pub(super) fn mean(sum: u128, count: u64) -> u64 {
+    ((sum + u128::from(count / 2)) / u128::from(count.max(1))) as u64
 }

@@ -1,10 +1,11 @@
-//! One queue's usage and share over time: exact while it is short, and bounded however long it grows.
+//! One queue's usage and share over time. A short history is exact, and a long one is coarsened to a bounded
+//! size.
 
 use std::time::Duration;
 
 use crate::Stretch;
 
-/// Coarsening leaves at most two stretches for each of these parts of the time so far.
+/// Coarsening divides the time so far into this many parts, and leaves at most two stretches in each.
 const PARTS: u32 = 400;
 const MOST_STRETCHES: usize = 4 * PARTS as usize;
 
@@ -27,11 +28,14 @@ impl History {
     }
 
     pub(super) fn close(mut self, now: Duration) -> Vec<Stretch> {
-        self.0.last_mut().into_iter().for_each(|last| last.to = now);
+        if let Some(last) = self.0.last_mut() {
+            last.to = now;
+        }
         self.0
     }
 
-    /// Joins neighbours that fit in `span` together, so a long plateau keeps its level and its edges.
+    /// Merges neighbours that together last no more than `span`, so a long plateau keeps its level and its
+    /// edges.
     fn coarsen(&mut self, span: Duration) {
         self.0.dedup_by(|next, kept| {
             let whole = next.to - kept.from;
@@ -55,7 +59,7 @@ mod tests {
     #[test]
     fn a_long_history_stays_small_and_keeps_its_area_and_its_preemptions() {
         let mut history = History::default();
-        // 0 and 10 by turns for 100,000 s, and then 3 for as long again.
+        // Usage alternates between 0 and 10 for 100,000 s, and is then 3 for another 100,000 s.
         for second in 0..100_000 {
             history.set(Duration::from_secs(second), (second % 2 * 10) as f64, 1.0, 1);
         }

@@ -1,4 +1,4 @@
-//! Watches a world, and keeps each queue's figures.
+//! Observes a world, and records each queue's statistics.
 
 mod gauge;
 mod history;
@@ -13,11 +13,12 @@ use allot_model::{
 use allot_state::{Decision, Job, Queues};
 
 use crate::{QueueReport, Report, Tasks, World};
-use gauge::{Gauge, Hunger};
+use gauge::{Gauge, Starvation};
 use history::History;
 use waits::Waits;
 
-/// An account is known by its position, which outlives the queue: one that is made again carries on.
+/// An account's index. An account outlives its queue, so a queue that is created again continues in the same
+/// account.
 type AccountId = usize;
 
 #[derive(Default)]
@@ -25,18 +26,19 @@ struct Account {
     parent: Option<AccountId>,
     jobs: u64,
     tasks: Tasks,
-    /// Of its own jobs only, since a copy for each queue above would cost too much.
+    /// Only the waits of this queue's own jobs, since a copy in each queue above would cost too much.
     waits: Waits,
     usage: Gauge,
     share: Gauge,
-    hunger: Hunger,
+    starvation: Starvation,
     preemptions: u64,
-    /// Those that `history` has been told of.
-    preemptions_traced: u64,
+    /// How many of `preemptions` are not in `history` yet.
+    untraced_preemptions: u64,
     lost_cpu: Duration,
     history: History,
 }
 
+#[derive(Default)]
 struct LiveJob {
     account: AccountId,
     submitted: Timestamp,
@@ -50,7 +52,7 @@ pub struct Recorder {
     traced: Option<Resource>,
     accounts: Vec<Account>,
     by_path: BTreeMap<QueuePath, AccountId>,
-    /// The queues with a job, or that had one at the last sample. Only these can change.
+    /// The queues that have a job, or had one at the last sample. Only these can change.
     active: BTreeMap<QueueId, AccountId>,
     jobs: HashMap<JobId, LiveJob>,
     capacity: Gauge,
@@ -58,7 +60,7 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    /// Also keeps each queue's history in the `traced` resource.
+    /// If `traced` names a resource, the recorder also keeps each queue's history of that resource.
     pub fn new(traced: Option<Resource>) -> Self {
         Self { traced, ..Self::default() }
     }
@@ -68,13 +70,13 @@ impl Recorder {
         self.starts
     }
 
-    /// Takes the world's events, and has it forget the jobs that have finished.
-    pub fn listen(&mut self, world: &mut World) {
+    /// Takes the world's events, and purges the jobs that have finished.
+    pub fn record_events(&mut self, world: &mut World) {
         let mut finished = Vec::new();
         for (now, event) in world.take_events() {
             let job = event.job().and_then(|job| world.state().jobs().get(job));
             match (job, &event) {
-                (Some(job), _) => self.hear(now, &event, job, world.state().queues()),
+                (Some(job), _) => self.record_event(now, &event, job, world.state().queues()),
                 (None, Event::QueuesApplied { .. }) => self.open_all(world.state().queues()),
                 _ => {}
             }
@@ -87,7 +89,8 @@ impl Recorder {
         }
     }
 
-    /// Reads where the queues stand. Call it once at each instant, when the world has settled and been listened to.
+    /// Samples every active queue. Call it once at each instant, after the world has settled and its events
+    /// have been recorded.
     pub fn sample(&mut self, world: &World) {
         let now = world.now();
         let queues = world.state().queues();
@@ -98,23 +101,22 @@ impl Recorder {
         }
         self.active.retain(|id, account| {
             let account = &mut self.accounts[*account];
-            let tally = queues.totals(*id);
-            let usage = sum(tally.iter().flat_map(|tally| tally.pools.values()).map(|pool| &pool.live));
-            let share = tally.map(|_| world.share(*id)).unwrap_or_default();
+            let totals = queues.totals(*id);
+            let usage = sum(totals.iter().flat_map(|totals| totals.pools.values()).map(|pool| &pool.live));
+            let share = totals.map(|_| world.share(*id)).unwrap_or_default();
             if let Some(resource) = &self.traced {
-                let news = account.preemptions - account.preemptions_traced;
+                let [usage, share] = [&usage, &share].map(|amounts| amounts.get(resource) as f64);
                 account.history.set(
                     elapsed(now),
-                    usage.get(resource) as f64,
-                    share.get(resource) as f64,
-                    news,
+                    usage,
+                    share,
+                    std::mem::take(&mut account.untraced_preemptions),
                 );
-                account.preemptions_traced = account.preemptions;
             }
             account.usage.set(now, usage);
             account.share.set(now, share);
-            account.hunger.set(now, clocks.get(id).copied());
-            tally.is_some()
+            account.starvation.set(now, clocks.get(id).copied());
+            totals.is_some()
         });
     }
 
@@ -129,7 +131,7 @@ impl Recorder {
             let subtree = paths[at..].iter().take_while(|(other, _)| other == path || other.is_below(path));
             let waiting = Waits::summary(subtree.map(|(_, id)| &self.accounts[*id].waits));
             let mut account = std::mem::take(&mut self.accounts[*id]);
-            account.hunger.set(now, None);
+            account.starvation.set(now, None);
             QueueReport {
                 path: path.clone(),
                 jobs: account.jobs,
@@ -137,8 +139,8 @@ impl Recorder {
                 waiting,
                 usage: account.usage.mean(now),
                 share: account.share.mean(now),
-                short: account.hunger.short,
-                starved: account.hunger.starved,
+                short: account.starvation.short,
+                starved: account.starvation.starved,
                 preemptions: account.preemptions,
                 lost_cpu: account.lost_cpu,
                 history: account.history.close(elapsed(now)),
@@ -154,9 +156,9 @@ impl Recorder {
         }
     }
 
-    fn hear(&mut self, now: Timestamp, event: &Event, job: &Job, queues: &Queues) {
+    fn record_event(&mut self, now: Timestamp, event: &Event, job: &Job, queues: &Queues) {
         match (event, self.jobs.get_mut(&job.id)) {
-            (Event::JobSubmitted { tasks, .. }, _) => self.welcome(now, job, *tasks, queues),
+            (Event::JobSubmitted { tasks, .. }, _) => self.open_job(now, job, *tasks, queues),
             (Event::TaskStarted { attempt, .. }, Some(live)) => {
                 let since = live.waiting_again.remove(&attempt.task).unwrap_or_else(|| {
                     live.never_started -= 1;
@@ -176,6 +178,7 @@ impl Recorder {
                     let leaf = live.account;
                     self.up_from(leaf, |account| {
                         account.preemptions += 1;
+                        account.untraced_preemptions += 1;
                         account.lost_cpu = account.lost_cpu.saturating_add(lost);
                     });
                 }
@@ -186,7 +189,7 @@ impl Recorder {
         }
     }
 
-    fn welcome(&mut self, now: Timestamp, job: &Job, tasks: u64, queues: &Queues) {
+    fn open_job(&mut self, now: Timestamp, job: &Job, tasks: u64, queues: &Queues) {
         for queue in queues.ancestors(job.queue) {
             if !self.active.contains_key(&queue.id) {
                 let account = self.open(&queue.path);
@@ -195,11 +198,8 @@ impl Recorder {
         }
         let account = self.open(&job.queue_path);
         self.up_from(account, |account| account.jobs += 1);
-        let (started, waiting_again) = Default::default();
-        self.jobs.insert(
-            job.id,
-            LiveJob { account, submitted: now, never_started: tasks, started, waiting_again },
-        );
+        self.jobs
+            .insert(job.id, LiveJob { account, submitted: now, never_started: tasks, ..Default::default() });
     }
 
     fn close(&mut self, now: Timestamp, job: JobId, counts: TaskCounts) {
@@ -234,13 +234,14 @@ impl Recorder {
 }
 
 impl LiveJob {
-    /// Leaving these waits out would flatter the queue that is served worst.
+    /// Counts unfinished waits up to `now`. Leaving them out would make the worst-served queue look better
+    /// than it is.
     fn cut_short(&mut self, now: Timestamp, accounts: &mut [Account]) {
         let waits = &mut accounts[self.account].waits;
         waits.add(now.since(self.submitted), std::mem::take(&mut self.never_started));
-        std::mem::take(&mut self.waiting_again)
-            .into_values()
-            .for_each(|since| waits.add(now.since(since), 1));
+        for since in std::mem::take(&mut self.waiting_again).into_values() {
+            waits.add(now.since(since), 1);
+        }
     }
 }
 
@@ -250,9 +251,4 @@ fn elapsed(now: Timestamp) -> Duration {
 
 fn sum<'a>(parts: impl Iterator<Item = &'a Resources>) -> Resources {
     parts.fold(Resources::ZERO, |sum, part| sum.plus(part))
-}
-
-/// To the nearest whole.
-fn mean(sum: u128, count: u64) -> u64 {
-    ((sum + u128::from(count / 2)) / u128::from(count.max(1))) as u64
 }

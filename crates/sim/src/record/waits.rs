@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use super::gauge::mean;
 use crate::Waiting;
 
-/// Milliseconds, each with the number of tasks that waited that long.
+/// Each wait in milliseconds, with the number of tasks that waited that long.
 #[derive(Default)]
 pub(super) struct Waits(Vec<(u64, u64)>);
 
@@ -22,7 +23,7 @@ impl Waits {
         waits.sort_unstable();
         let count: u64 = waits.iter().map(|(_, tasks)| tasks).sum();
         let sum: u128 = waits.iter().map(|(wait, tasks)| u128::from(*wait) * u128::from(*tasks)).sum();
-        // The least wait that no more than one in twenty passes.
+        // The 95th percentile is the least wait that at most one task in twenty exceeds.
         let mut longer = 0;
         let (p95, _) = waits.iter().rev().find(|(_, tasks)| {
             longer += tasks;
@@ -30,7 +31,7 @@ impl Waits {
         })?;
         Some(Waiting {
             count,
-            mean: Duration::from_millis(super::mean(sum, count)),
+            mean: Duration::from_millis(mean(sum, count)),
             p95: Duration::from_millis(*p95),
             longest: Duration::from_millis(waits.last()?.0),
         })

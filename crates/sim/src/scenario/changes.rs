@@ -4,9 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use allot_model::file::{ParseError, QueueFile, Table, Value};
-use allot_model::{Name, QueueTree};
+use allot_model::limits::NAME_BYTES;
+use allot_model::{Name, QueueTree, nearest};
 
-use super::{Arrivals, Fleet, Load, duration, not_found, one_or_more, read_queues};
+use super::jobs::Arrivals;
+use super::nodes::Fleet;
+use super::values::{Load, duration, one_or_more, read_queues};
 use crate::limits;
 
 const KEYS: &[&str] = &["at", "queues", "lose", "restore", "cancel"];
@@ -17,11 +20,11 @@ pub(super) struct Change {
     pub queues: Option<QueueTree>,
     pub lose: Vec<Name>,
     pub restore: Vec<Name>,
-    /// Names of jobs.
+    /// The names of the jobs to cancel.
     pub cancel: Vec<Name>,
 }
 
-/// What each name that a change may use stands for.
+/// Maps each name that a change may use to the nodes or jobs that it means.
 struct Index<'a> {
     what: &'static str,
     names: BTreeMap<&'a str, Vec<&'a Name>>,
@@ -59,12 +62,10 @@ pub(super) fn read(
             restore: nodes.resolve(&table, "restore")?,
             cancel: jobs.resolve(&table, "cancel")?,
         };
-        if change.queues.is_none()
-            && [&change.lose, &change.restore, &change.cancel].iter().all(|names| names.is_empty())
-        {
-            return Err(
-                value.error("the change does nothing; give it `queues`, `lose`, `restore` or `cancel`")
-            );
+        let has_no_names = change.lose.is_empty() && change.restore.is_empty() && change.cancel.is_empty();
+        if change.queues.is_none() && has_no_names {
+            let message = "the change does nothing; give it `queues`, `lose`, `restore` or `cancel`";
+            return Err(value.error(message));
         }
         Ok(change)
     };
@@ -72,15 +73,19 @@ pub(super) fn read(
 }
 
 impl Index<'_> {
+    fn not_found(&self, value: Value) -> ParseError {
+        let name = String::from_iter(value.text().unwrap_or_default().chars().take(NAME_BYTES));
+        let hint =
+            nearest(&name, self.names.keys().copied()).map(|name| format!("; the nearest is {name:?}"));
+        value.error(format!("there is no {} named {name:?}{}", self.what, hint.unwrap_or_default()))
+    }
+
     fn resolve(&self, table: &Table, key: &str) -> Result<Vec<Name>, ParseError> {
         let mut seen = BTreeSet::new();
         let mut found = Vec::new();
         for value in table.read(key, one_or_more)?.unwrap_or_default() {
             let name = value.text()?;
-            let meant = self
-                .names
-                .get(name)
-                .ok_or_else(|| not_found(value, self.what, self.names.keys().copied()))?;
+            let meant = self.names.get(name).ok_or_else(|| self.not_found(value))?;
             if seen.insert(name) {
                 found.extend(meant.iter().copied().cloned());
             }

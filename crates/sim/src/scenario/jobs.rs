@@ -1,4 +1,4 @@
-//! The `[[job]]` tables of a scenario: a job file's keys, when it arrives, and how its tasks act.
+//! The `[[job]]` tables of a scenario: a job file's keys, when the job arrives, and how its tasks behave.
 
 use std::path::Path;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use allot_model::JobSpec;
 use allot_model::file::{JobDraft, ParseError, Table, Value};
 
-use super::{duration, identifier, positive_count, positive_duration};
+use super::values::{duration, identifier, one_or_more, positive_count, positive_duration};
 use crate::{Behaviour, limits};
 
 const KEYS: &[&str] = &["at", "user", "runs_for", "ignores_sigterm", "every", "times"];
@@ -36,15 +36,14 @@ pub(super) fn read(jobs: Value, until: Option<Duration>) -> Result<Vec<Arrivals>
         if submissions > limits::JOBS {
             return Err(value.error(format!("the scenario passes the limit of {} jobs", limits::JOBS)));
         }
-        // With an end, or tasks that never end, a backlog of any size may stay a backlog.
+        // If the scenario has an end, or the tasks never end, most of a large backlog may never start.
         if until.is_none() && arrivals.behaviour.runs_for.is_some() {
             starts += arrivals.times * arrivals.spec.task_count();
         }
         if starts > limits::STARTS {
-            let limit = limits::STARTS;
-            return Err(
-                value.error(format!("the scenario passes the limit of {limit} tasks started; set `until`"))
-            );
+            let message =
+                format!("the scenario passes the limit of {} tasks started; set `until`", limits::STARTS);
+            return Err(value.error(message));
         }
         all.push(arrivals);
     }
@@ -57,7 +56,7 @@ fn read_one(
     table: &Table,
     until: Option<Duration>,
 ) -> Result<Arrivals, ParseError> {
-    // Nothing is launched, so any folder and any command will do.
+    // Nothing is launched, so the directory and the command do not matter.
     let mut draft = JobDraft::read(table, Path::new("/"))?;
     draft.common.command.get_or_insert_with(|| vec!["job".into()]);
     let at = table.read("at", duration)?.unwrap_or_default();
@@ -82,17 +81,16 @@ fn read_one(
         spec: value.blame(draft.resolve())?,
         behaviour: Behaviour {
             runs_for: run_time.map(|(least, _)| least),
-            stubborn: table.read("ignores_sigterm", Value::boolean)?.unwrap_or(false),
+            ignores_sigterm: table.read("ignores_sigterm", Value::boolean)?.unwrap_or(false),
             gives_up: false,
         },
         spread: run_time.map(|(least, most)| most - least).unwrap_or_default(),
     })
 }
 
-/// The least and the most.
+/// Returns the shortest and the longest run time.
 fn read_run_time(value: Value) -> Result<(Duration, Duration), ParseError> {
-    let times =
-        super::one_or_more(value)?.into_iter().map(positive_duration).collect::<Result<Vec<_>, _>>()?;
+    let times = one_or_more(value)?.into_iter().map(positive_duration).collect::<Result<Vec<_>, _>>()?;
     match times[..] {
         [time] => Ok((time, time)),
         [least, most] if least <= most => Ok((least, most)),

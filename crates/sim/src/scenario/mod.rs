@@ -3,28 +3,27 @@
 mod changes;
 mod jobs;
 mod nodes;
-mod play;
+mod run;
+mod values;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use allot_model::file::{ParseError, QueueFile, Table, Value, read};
-use allot_model::{Invalid, QueueTree, Resource, Resources, check_identifier, check_text, limits, nearest};
+use allot_model::file::{ParseError, QueueFile, Value, read};
+use allot_model::{Invalid, QueueTree, Resource, Resources, check_identifier, check_text, limits};
 
 use changes::Change;
 use jobs::Arrivals;
 use nodes::Fleet;
+use values::{duration, identifier, one_or_more, positive_duration, read_queues};
 
 const KEYS: &[&str] = &["title", "until", "boot_time", "queues", "groups", "node", "job", "change"];
 
-/// Reads the queue file that a scenario names.
-type Load<'a> = &'a dyn Fn(&str) -> Result<QueueFile, Invalid>;
-
 pub struct Scenario {
     pub title: Option<String>,
-    /// With none, it runs until it comes to rest.
+    /// When the simulation ends. With `None`, it runs until nothing more happens.
     until: Option<Duration>,
-    /// Of the nodes that pools buy.
+    /// How long a provisioned node takes to join.
     boot_time: Option<Duration>,
     queues: QueueTree,
     /// Each user's groups.
@@ -36,7 +35,7 @@ pub struct Scenario {
 }
 
 impl Scenario {
-    /// `load` is given each path that `queues` names, as it is written.
+    /// `load` is called with each path that `queues` names, exactly as written.
     pub fn parse(text: &str, load: impl Fn(&str) -> Result<QueueFile, Invalid>) -> Result<Self, ParseError> {
         read(text, &[KEYS, QueueFile::KEYS].concat(), |file| {
             let title = file.read("title", |title| {
@@ -49,15 +48,12 @@ impl Scenario {
             let fleets = file.read("node", nodes::read)?.unwrap_or_default();
             let jobs = file.read("job", |jobs| jobs::read(jobs, until))?.unwrap_or_default();
             if fleets.is_empty() && queues.rules.scaled().is_empty() {
-                return Err(Invalid(
-                    "there is no node; add [[node]] with, say, cpu = 8 and memory = \"32Gi\"".into(),
-                )
-                .into());
+                let message = "there is no node; add [[node]] with, say, cpu = 8 and memory = \"32Gi\"";
+                return Err(Invalid(message.into()).into());
             }
             if jobs.is_empty() {
-                return Err(
-                    Invalid("there is no job; add [[job]] with, say, runs_for = \"5m\"".into()).into()
-                );
+                let message = "there is no job; add [[job]] with, say, runs_for = \"5m\"";
+                return Err(Invalid(message.into()).into());
             }
             let changes =
                 file.read("change", |changes| changes::read(changes, &fleets, &jobs, &load, &mut warnings))?;
@@ -75,21 +71,19 @@ impl Scenario {
         })
     }
 
-    /// Of all the nodes, whenever they join, and all that pools may buy.
+    /// The capacity of all the nodes, whenever they join, and of all the nodes that pools may provision.
     pub fn capacity(&self) -> Resources {
         let mut capacity = Resources::ZERO;
-        self.fleets
-            .iter()
-            .for_each(|fleet| capacity.add_times(&fleet.node.resources, fleet.names.len() as u64));
-        self.queues
-            .rules
-            .scaled()
-            .iter()
-            .for_each(|(_, pool)| capacity.add_times(&pool.node.resources, pool.max_nodes.into()));
+        for fleet in &self.fleets {
+            capacity.add_times(&fleet.node.resources, fleet.names.len() as u64);
+        }
+        for (_, pool) in self.queues.rules.scaled() {
+            capacity.add_times(&pool.node.resources, pool.max_nodes.into());
+        }
         capacity
     }
 
-    /// The resource of which the tasks together ask for the most, against what the nodes have.
+    /// The resource with the highest ratio of total requests to capacity.
     pub fn scarcest(&self) -> Resource {
         let pressure = |resource: &Resource, capacity: u64| {
             let groups =
@@ -101,31 +95,9 @@ impl Scenario {
         };
         let capacity = self.capacity();
         let pressures = capacity.iter().map(|(resource, amount)| (pressure(&resource, amount), resource));
-        // Of equals, `min_by` gives the first, which is CPU.
+        // Among equals `min_by` returns the first, which is CPU.
         pressures.min_by(|a, b| b.0.total_cmp(&a.0)).map_or(Resource::Cpu, |(_, resource)| resource)
     }
-}
-
-/// Those that a table names in `queues`, or has written in it.
-fn read_queues(
-    table: &Table,
-    load: Load,
-    warnings: &mut Vec<String>,
-) -> Result<Option<QueueTree>, ParseError> {
-    let file = match (table.get("queues"), QueueFile::KEYS.iter().find_map(|key| table.get(key))) {
-        (None, None) => return Ok(None),
-        (None, Some(_)) => QueueFile::read(table)?,
-        (Some(path), _) if path.is_table() => {
-            return Err(path
-                .error("`queues` is the path of a queue file; to set up a queue here, write [queue.NAME]"));
-        }
-        (Some(path), None) => path.blame(load(path.text()?))?,
-        (Some(_), Some(inline)) => {
-            return Err(inline.error(format!("`{}` belongs in the file that `queues` names", inline.key())));
-        }
-    };
-    warnings.extend(file.warnings);
-    Ok(Some(file.tree))
 }
 
 /// Turns the groups' lists of members into the members' lists of groups.
@@ -136,46 +108,11 @@ fn read_groups(groups: Value) -> Result<BTreeMap<String, Vec<String>>, ParseErro
         for member in one_or_more(group)? {
             let groups = users.entry(identifier("user")(member)?).or_default();
             if groups.len() == limits::GROUPS_PER_USER {
-                return Err(
-                    member.error(format!("a user is in more than {} groups", limits::GROUPS_PER_USER))
-                );
+                let message = format!("a user is in more than {} groups", limits::GROUPS_PER_USER);
+                return Err(member.error(message));
             }
             groups.push(group.key().to_owned());
         }
     }
     Ok(users)
-}
-
-fn one_or_more(value: Value<'_>) -> Result<Vec<Value<'_>>, ParseError> {
-    if value.text().is_ok() { Ok(vec![value]) } else { value.list(r#"["one", "another"]"#) }
-}
-
-fn identifier(what: &str) -> impl Fn(Value) -> Result<String, ParseError> {
-    move |value| value.blame(check_identifier(what, value.text()?)).and_then(|()| value.string())
-}
-
-/// In whole milliseconds, which is how the clock ticks.
-fn duration(value: Value) -> Result<Duration, ParseError> {
-    let duration = value.duration()?;
-    let is_whole = duration.subsec_nanos().is_multiple_of(1_000_000);
-    is_whole.then_some(duration).ok_or_else(|| value.error(format!("`{}` is finer than 1ms", value.key())))
-}
-
-fn positive_duration(value: Value) -> Result<Duration, ParseError> {
-    Some(duration(value)?)
-        .filter(|duration| !duration.is_zero())
-        .ok_or_else(|| value.error(format!("`{}` must be at least 1ms", value.key())))
-}
-
-fn positive_count(value: Value) -> Result<u64, ParseError> {
-    Some(value.integer()?)
-        .filter(|count| *count > 0)
-        .ok_or_else(|| value.error(format!("`{}` must be at least 1", value.key())))
-}
-
-/// The complaint that `value` names no `what`.
-fn not_found<'a>(value: Value, what: &str, known: impl IntoIterator<Item = &'a str>) -> ParseError {
-    let name: String = value.text().unwrap_or_default().chars().take(limits::NAME_BYTES).collect();
-    let hint = nearest(&name, known).map(|name| format!("; the nearest is {name:?}")).unwrap_or_default();
-    value.error(format!("there is no {what} named {name:?}{hint}"))
 }

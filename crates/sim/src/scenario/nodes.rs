@@ -6,16 +6,16 @@ use std::time::Duration;
 use allot_model::file::{ParseError, Value};
 use allot_model::{DEFAULT_POOL, Name, NodeTemplate, limits};
 
-use super::{duration, identifier, positive_count};
+use super::values::{duration, identifier, positive_count};
 
 const KEYS: &[&str] = &["name", "count", "pool", "at"];
 const DEFAULT_NAME: &str = "n";
 
-/// Nodes that are alike, and join together.
+/// A set of identical nodes that join together.
 pub(super) struct Fleet {
     pub line: usize,
     pub at: Duration,
-    /// As it is written, which stands for them all.
+    /// The name as written in the scenario, which refers to all these nodes.
     pub name: Option<String>,
     pub names: Vec<Name>,
     pub pool: String,
@@ -48,14 +48,8 @@ pub(super) fn read(nodes: Value) -> Result<Vec<Fleet>, ParseError> {
         }
         let node = NodeTemplate::read(value, &table)?;
         let pool = table.read("pool", identifier("pool"))?.unwrap_or(DEFAULT_POOL.into());
-        fleets.push(Fleet {
-            line,
-            at: table.read("at", duration)?.unwrap_or_default(),
-            name,
-            names,
-            pool,
-            node,
-        });
+        let at = table.read("at", duration)?.unwrap_or_default();
+        fleets.push(Fleet { line, at, name, names, pool, node });
     }
     Ok(fleets)
 }

@@ -1,4 +1,4 @@
-//! Real workloads, replayed through the production policy. It sees each task only once that has arrived.
+//! Replays real workloads through the production policy. The policy sees a task only once it has arrived.
 
 mod openb;
 mod swf;
@@ -9,7 +9,7 @@ use allot_model::{Invalid, JobSpec};
 pub use openb::{Nodes, PackingReport, Tasks, pack};
 pub use swf::{Log, LogReport};
 
-/// One task, whose request and limit the caller fills in.
+/// A job of one task, whose request and time limit the caller fills in.
 fn plain_job() -> Result<JobSpec, Invalid> {
     let common = GroupDraft { command: Some(vec!["job".into()]), ..GroupDraft::default() };
     JobDraft { common, ..JobDraft::default() }.resolve()

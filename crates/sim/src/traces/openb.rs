@@ -1,4 +1,5 @@
-//! The packing experiment on Alibaba's GPU trace: tasks come one by one and never end, and one that does not fit is dropped.
+//! The packing experiment on Alibaba's GPU trace. Tasks arrive one by one and never end, and a task that does
+//! not fit is dropped.
 
 use std::collections::BTreeSet;
 
@@ -17,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use super::{parse_error, plain_job};
 use crate::{Behaviour, Start, World, limits};
 
-/// Copies of tasks are added until they ask for this much of the GPUs, in per cent.
+/// Copies of tasks are added until together they request this percentage of the GPUs.
 const PRESSURE: u64 = 130;
 
 pub struct Nodes(Vec<NodeSpec>);
@@ -51,7 +52,7 @@ struct TaskRow {
     gpu_spec: String,
 }
 
-/// The ratios are per cent of the cluster's GPUs.
+/// The percentages are of the cluster's GPUs.
 #[derive(Debug, Serialize)]
 pub struct PackingReport {
     pub seed: u64,
@@ -60,9 +61,9 @@ pub struct PackingReport {
     pub placed: usize,
     pub dropped: usize,
     pub requested_percent: f64,
-    /// At the end.
+    /// The allocation at the end.
     pub allocated_percent: f64,
-    /// When the requests had reached 100%, and 130%.
+    /// The allocation when the requests had reached 100%. The next field is for 130%.
     pub allocated_percent_at_100: f64,
     pub allocated_percent_at_130: f64,
     #[serde(skip)]
@@ -102,10 +103,8 @@ fn rows<R: DeserializeOwned, T>(
         let row = record.deserialize(Some(&header)).map_err(|error| match error.kind() {
             csv::ErrorKind::Deserialize { err, .. } => {
                 let column = err.field().and_then(|at| header.get(at as usize));
-                parse_error(
-                    line,
-                    format!("{}{}", column.map(|name| format!("`{name}`: ")).unwrap_or_default(), err.kind()),
-                )
+                let prefix = column.map(|name| format!("`{name}`: ")).unwrap_or_default();
+                parse_error(line, format!("{prefix}{}", err.kind()))
             }
             _ => parse_error(line, &error),
         })?;
@@ -126,11 +125,8 @@ impl Nodes {
             resources.check_node()?;
             let labels =
                 Labels::from_iter((!row.model.is_empty()).then(|| (GPU_MODEL.to_owned(), row.model)));
-            Ok(NodeSpec::like(
-                &NodeTemplate { resources, labels, ..NodeTemplate::default() },
-                row.sn.into(),
-                DEFAULT_POOL.into(),
-            ))
+            let template = NodeTemplate { resources, labels, ..NodeTemplate::default() };
+            Ok(NodeSpec::like(&template, row.sn.into(), DEFAULT_POOL.into()))
         };
         rows(text, allot_model::limits::NODES, node).map(Self)
     }
@@ -142,9 +138,8 @@ impl Tasks {
             check_text("a task's name", &row.name)?;
             let share = u64::from(row.gpu_milli);
             if share > WHOLE_GPU || row.num_gpu > 1 && share != WHOLE_GPU {
-                return Err(Invalid(
-                    "`gpu_milli` is at most 1000, and less only where `num_gpu` is 1".into(),
-                ));
+                let message = "`gpu_milli` is at most 1000, and less only where `num_gpu` is 1";
+                return Err(Invalid(message.into()));
             }
             let request = amounts(row.cpu_milli, row.memory_mib, u64::from(row.num_gpu) * share);
             request.check()?;
@@ -153,16 +148,13 @@ impl Tasks {
             }
             let models =
                 (!row.gpu_spec.is_empty()).then(|| Requirement::one_of(GPU_MODEL, row.gpu_spec.split('|')));
-            Ok(Task {
-                name: row.name,
-                request,
-                selector: models.transpose()?.map(Into::into).unwrap_or_default(),
-            })
+            let selector = models.transpose()?.map(Into::into).unwrap_or_default();
+            Ok(Task { name: row.name, request, selector })
         };
         rows(text, limits::JOBS as usize, task).map(Self)
     }
 
-    /// Shuffled, and then copies until they ask for `gpus`.
+    /// The tasks in random order, followed by random copies until they request `gpus` in total.
     fn arrivals(&self, gpus: u64, seed: u64) -> Result<Vec<&Task>, Invalid> {
         let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
         let mut arrivals = Vec::from_iter(&self.0);
@@ -176,10 +168,8 @@ impl Tasks {
             && let Some(copy) = self.0.choose(&mut random)
         {
             if arrivals.len() as u64 == limits::JOBS {
-                return Err(Invalid(format!(
-                    "with their copies, the tasks pass the limit of {}",
-                    limits::JOBS
-                )));
+                let message = format!("with their copies, the tasks pass the limit of {}", limits::JOBS);
+                return Err(Invalid(message));
             }
             asked += copy.request.get(&Resource::Gpu);
             arrivals.push(copy);
@@ -207,7 +197,7 @@ pub fn pack(Nodes(nodes): &Nodes, tasks: &Tasks, seed: u64) -> Result<PackingRep
         let mut spec = plain.clone();
         spec.groups[0].request = task.request.clone();
         spec.groups[0].filter.selector = task.selector.clone();
-        // Time means nothing here, but lets the log forget its requests.
+        // Time does not affect packing, but advancing it lets the state forget old requests.
         world.skip_to(world.now() + std::time::Duration::from_secs(1));
         let job = world.submit("user", spec, Behaviour::default())?;
         world.settle();

@@ -15,21 +15,21 @@ use crate::report::seconds;
 use crate::{Behaviour, Start, World, limits};
 
 const FIELDS: usize = 18;
-/// A shorter job counts as this long in its slowdown.
+/// A shorter job counts as this long when its slowdown is computed.
 const SLOWDOWN_BOUND: Duration = Duration::from_secs(10);
-/// Any processor is as good as another, so the machine is one node.
+/// All processors are interchangeable, so the machine is simulated as one node.
 const MACHINE: &str = "machine";
 
 pub struct Log {
-    /// As its header has it.
+    /// The number of processors according to the log's header.
     pub processors: Option<u64>,
-    /// By time of submission.
+    /// The jobs, sorted by time of submission.
     jobs: Vec<Job>,
 }
 
 struct Job {
     number: u64,
-    /// `None` if the log lacks something that a replay needs.
+    /// This is `None` if the log lacks something that a replay needs.
     facts: Option<Facts>,
 }
 
@@ -45,11 +45,11 @@ struct Facts {
 pub struct LogReport {
     pub order: Order,
     pub processors: u64,
-    /// That ran.
+    /// How many jobs ran.
     pub jobs: u64,
-    /// Wider than the machine, or with no submission time, run time or width in the log.
+    /// How many jobs were wider than the machine, or had no submission time, run time or width in the log.
     pub dropped: u64,
-    /// From the first submission to the last end.
+    /// The utilisation from the first submission to the last job's end.
     pub utilisation: f64,
     #[serde(rename = "mean_wait_s", serialize_with = "seconds")]
     pub mean_wait: Duration,
@@ -68,13 +68,12 @@ impl Log {
             if let Some(comment) = line.strip_prefix(';') {
                 let (key, value) = comment.split_once(':').unwrap_or_default();
                 let count = value.split_whitespace().next().and_then(|count| count.parse::<u64>().ok());
-                header
-                    .extend(count.filter(|count| *count > 0).map(|count| (key.trim().to_lowercase(), count)));
+                if let Some(count @ 1..) = count {
+                    header.insert(key.trim().to_lowercase(), count);
+                }
             } else if jobs.len() as u64 == limits::JOBS && !line.is_empty() {
-                return Err(parse_error(
-                    number,
-                    format!("the log passes the limit of {} jobs", limits::JOBS),
-                ));
+                let message = format!("the log passes the limit of {} jobs", limits::JOBS);
+                return Err(parse_error(number, message));
             } else if !line.is_empty() {
                 jobs.push(Job::parse(line).map_err(|message| parse_error(number, message))?);
             }
@@ -86,13 +85,11 @@ impl Log {
         Ok(Self { processors: header.get("maxprocs").or(header.get("maxnodes")).copied(), jobs })
     }
 
-    /// In one queue, as one user.
+    /// Replays the log in one queue, as one user.
     pub fn replay(&self, processors: u64, order: Order) -> Result<LogReport, Invalid> {
         if !(1..=limits::PROCESSORS).contains(&processors) {
-            return Err(Invalid(format!(
-                "{processors} processors are not from 1 to the limit of {}",
-                limits::PROCESSORS
-            )));
+            let limit = limits::PROCESSORS;
+            return Err(Invalid(format!("{processors} processors are not from 1 to the limit of {limit}")));
         }
         let runnable = |job: &Job| job.facts.filter(|facts| facts.processors <= processors);
         let facts: Vec<_> = self.jobs.iter().filter_map(runnable).collect();
@@ -133,7 +130,7 @@ impl Job {
         if fields.len() < FIELDS {
             return Err(format!("a job has {FIELDS} fields, and this line has {}", fields.len()));
         }
-        // Counted from 1, as the format's description does. Less than zero is unknown.
+        // Fields are counted from 1, as in the format's description. A negative value means unknown.
         let field = |at: usize| match fields[at - 1].parse::<f64>() {
             Ok(value) if value < 0.0 => Ok(None),
             Ok(value) if value < 1e11 => Ok(Some(value)),
@@ -145,15 +142,11 @@ impl Job {
         let count =
             |at| Ok::<_, String>(field(at)?.map(|count| count.ceil() as u64).filter(|count| *count > 0));
         let limit = time(9)?.filter(|limit| !limit.is_zero());
-        let facts =
-            time(2)?.zip(time(4)?).zip(count(8)?.or(count(5)?)).map(|((submitted, run_time), processors)| {
-                Facts {
-                    submitted: Timestamp(0) + submitted,
-                    processors,
-                    run_time: run_time.min(limit.unwrap_or(run_time)),
-                    limit,
-                }
-            });
+        let known = time(2)?.zip(time(4)?).zip(count(8)?.or(count(5)?));
+        let facts = known.map(|((submitted, run_time), processors)| {
+            let run_time = run_time.min(limit.unwrap_or(run_time));
+            Facts { submitted: Timestamp(0) + submitted, processors, run_time, limit }
+        });
         Ok(Self { number: fields[0].parse().map_err(|_| "field 1 is not a job's number")?, facts })
     }
 }
@@ -167,10 +160,8 @@ fn run(jobs: &[Facts], processors: u64, order: Order) -> Result<Vec<Timestamp>, 
     tree.queues.values_mut().for_each(|queue| queue.order = order);
     world.apply_tree(tree, "")?;
     let template = NodeTemplate { resources: cores(processors), ..NodeTemplate::default() };
-    world.join(NodeSpec {
-        max_tasks: u32::MAX,
-        ..NodeSpec::like(&template, MACHINE.into(), DEFAULT_POOL.into())
-    })?;
+    let machine = NodeSpec::like(&template, MACHINE.into(), DEFAULT_POOL.into());
+    world.join(NodeSpec { max_tasks: u32::MAX, ..machine })?;
 
     let mut starts = vec![Timestamp(0); jobs.len()];
     let mut coming = jobs.iter().peekable();
@@ -187,7 +178,7 @@ fn run(jobs: &[Facts], processors: u64, order: Order) -> Result<Vec<Timestamp>, 
         let mut finished = Vec::<JobId>::new();
         for (time, event) in world.take_events() {
             match event {
-                // Ids are given out in order, from 1.
+                // Job ids are assigned in order, from 1.
                 Event::TaskStarted { attempt, .. } => starts[attempt.task.job.0 as usize - 1] = time,
                 Event::JobFinished { job, .. } => finished.push(job),
                 _ => {}

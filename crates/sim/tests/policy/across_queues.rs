@@ -5,7 +5,7 @@ use allot_state::Decision;
 
 use crate::script::Cluster;
 
-/// Every clock fires at once, and every queue is owed its whole share.
+/// Every clock fires at once, and every queue may preempt for its whole fair share.
 pub fn eager(queues: &str) -> String {
     format!(
         "{queues}\n[queue.root.preemption]\nguarantee_timeout = '0s'\nfair_share_timeout = '0s'\nfair_share_threshold = 1.0\n"
@@ -16,7 +16,7 @@ pub fn eager(queues: &str) -> String {
 pub fn in_turn(queues: &str, nodes: &[&str], jobs: &[&str]) -> Cluster {
     let mut cluster = Cluster::new(queues, nodes);
     for job in jobs {
-        cluster.queue_up(job);
+        cluster.enqueue(job);
         cluster.run_for("10m");
     }
     cluster
@@ -61,7 +61,7 @@ fn nobody_is_killed_for_a_task_that_would_still_not_fit() {
     cluster.submit(["a 2x cpu=1", "safe 1x cpu=2"]);
     cluster.add_node("cpu=4");
     cluster.submit(["a 2x cpu=1", "safe 1x cpu=2"]);
-    // Here the room could be freed, but the job may not use it.
+    // Here the resources could be freed, but the job may not use them.
     cluster.add_node("other:cpu=4");
     cluster.submit(["a 1x cpu=4 pool=other"]);
     let [job] = cluster.submit(["b 2x cpu=4 pool=default"]);
@@ -96,7 +96,7 @@ fn tasks_larger_than_their_shares_take_turns_and_not_each_other() {
 }
 
 #[test]
-fn freed_room_is_held_while_the_other_victims_stop() {
+fn freed_resources_are_nominated_while_the_other_victims_stop() {
     let mut cluster = Cluster::new(&eager("[queue.a]\n[queue.b]\nguaranteed.cpu = 4"), &["cpu=4"]);
     cluster.submit(["a 1x cpu=1 stubborn", "a 9x cpu=1"]);
     cluster.submit(["b 1x cpu=4"]);
@@ -106,7 +106,7 @@ fn freed_room_is_held_while_the_other_victims_stop() {
 }
 
 #[test]
-fn a_slow_victim_holds_up_no_other() {
+fn a_slow_victim_delays_no_other_claimant() {
     let mut cluster = Cluster::new(&eager("[queue.a]\n[queue.b]\nguaranteed.cpu = 4"), &["cpu=4"]);
     cluster.submit(["a 1x cpu=2 stubborn", "a 2x cpu=1"]);
     cluster.submit(["b 4x cpu=1"]);
@@ -114,7 +114,7 @@ fn a_slow_victim_holds_up_no_other() {
 }
 
 #[test]
-fn a_held_task_takes_room_that_falls_idle_elsewhere_and_a_cancelled_one_gives_its_hold_up() {
+fn a_nominated_task_takes_idle_resources_elsewhere_and_a_cancelled_one_loses_its_nomination() {
     let mut cluster = Cluster::new(&eager("[queue.a]\n[queue.b]\nguaranteed.cpu = 4"), &["cpu=2"]);
     cluster.submit(["a 2x cpu=1 stubborn"]);
     let [_, second] = cluster.submit(["b 1x cpu=1", "b 1x cpu=1"]);
@@ -128,7 +128,7 @@ fn a_held_task_takes_room_that_falls_idle_elsewhere_and_a_cancelled_one_gives_it
 }
 
 #[test]
-fn a_hold_that_a_lowered_cap_makes_useless_is_given_up() {
+fn a_nomination_that_a_lowered_cap_makes_useless_is_released() {
     let mut cluster = Cluster::new(&eager("[queue.a]\n[queue.b]\nguaranteed.cpu = 2"), &["cpu=2"]);
     cluster.submit(["a 2x cpu=1 stubborn"]);
     cluster.submit(["b 2x cpu=1"]);
@@ -162,8 +162,9 @@ fn a_victim_that_a_later_one_makes_needless_is_spared() {
 }
 
 #[test]
-fn a_small_victim_does_not_shield_the_large_one_that_would_have_done() {
-    // Only the task of 1, then that of 3, leaves `a` over its guarantee before each.
+fn a_small_victim_does_not_protect_the_large_one_that_would_have_done() {
+    // Only taking the task of 1 CPU and then the task of 3 leaves `a` over its guarantee before each
+    // preemption.
     let queues = "[queue.a]\norder = 'fifo'\nguaranteed.cpu = 4\n[queue.b]\nguaranteed.cpu = 4\n[queue.c]\nguaranteed.cpu = 2";
     let mut cluster = in_turn(queues, &["cpu=6"], &["a 1x cpu=3", "a 1x cpu=1", "a 1x cpu=2"]);
     cluster.add_node("cpu=2");
@@ -182,14 +183,14 @@ fn nothing_is_killed_for_demand_that_a_limit_forbids() {
 }
 
 #[test]
-fn nothing_is_killed_while_any_open_pool_has_room() {
+fn nothing_is_killed_while_any_open_pool_has_resources() {
     let queues = eager("[queue.a]\n[queue.b]\nguaranteed.cpu = 4");
     let cluster = in_turn(&queues, &["cpu=4", "spare:cpu=3"], &["a 4x cpu=1 pool=default", "b 4x cpu=1"]);
     assert_eq!((cluster.running(), cluster.preempted()), (vec![3, 4], vec![1, 0]));
 }
 
 #[test]
-fn room_that_a_cancelled_job_is_giving_back_is_waited_for_unless_its_grace_is_long() {
+fn resources_that_a_cancelled_job_is_freeing_are_waited_for_unless_its_grace_is_long() {
     for (grace, running) in [("15s", [2, 2, 0]), ("1s", [0, 2, 2])] {
         let queues =
             eager(&format!("[queue.a]\npreemption.grace = '{grace}'\n[queue.b]\nguaranteed.cpu = 2"));
@@ -218,7 +219,7 @@ fn a_batch_of_victims_never_pushes_its_queue_under_its_guarantee() {
 fn a_badly_starved_queue_is_made_whole_in_one_round() {
     let mut cluster = Cluster::new(&eager("[queue.a]\n[queue.b]"), &["cpu=100"; 10]);
     cluster.submit(["a 1000x cpu=1"]);
-    cluster.queue_up("b 1000x cpu=1");
+    cluster.enqueue("b 1000x cpu=1");
     cluster.0.step();
     assert!(matches!(&cluster.0.step()[..], [Decision::Preempt(all)] if all.len() == 500));
 }
@@ -241,7 +242,7 @@ fn queues_that_lean_on_different_resources_do_not_thrash() {
         &["a 9x cpu=1,memory=4", "b 9x cpu=3,memory=1"],
     );
     let at_rest = cluster.preempted();
-    // Each arrival opens every claim to dispute again.
+    // Each arrival ends the protection of the tasks that earlier claims started.
     (0..5).for_each(|_| cluster.add_node("elsewhere:fpga=1"));
     cluster.run_for("1h");
     assert_eq!(cluster.preempted(), at_rest);
@@ -274,7 +275,7 @@ fn protection_covers_a_subtree_on_every_path_and_still_lets_it_claim() {
 }
 
 #[test]
-fn priority_is_no_shield_against_another_queue_but_says_who_pays() {
+fn priority_is_no_protection_against_another_queue_but_says_who_pays() {
     let jobs = ["a 3x cpu=1 priority=1", "a 5x cpu=1 priority=99", "b 9x cpu=1"];
     assert_eq!(in_turn(&eager("[queue.a]\n[queue.b]"), &["cpu=8"], &jobs).running(), [0, 4, 4]);
 }
@@ -292,7 +293,7 @@ fn drivers_go_last_even_at_the_cost_of_more_victims() {
 }
 
 #[test]
-fn a_victim_spends_no_retry_and_knows_who_took_its_room() {
+fn a_victim_uses_no_retry_and_knows_who_took_its_resources() {
     let mut cluster = Cluster::new(&eager("[queue.a]\n[queue.b]"), &["cpu=2"]);
     let [victim] = cluster.submit(["a 2x cpu=1 for=1h"]);
     cluster.submit(["b 1x cpu=1 for=1s user=bo"]);
@@ -325,7 +326,7 @@ fn weight_zero_and_huge_guarantees_upset_nothing() {
 }
 
 #[test]
-fn a_clock_starts_afresh_after_a_quiet_spell_and_outlives_a_leader() {
+fn a_clock_restarts_after_a_quiet_period_and_outlives_a_leader() {
     let mut cluster = Cluster::new("[queue.a]\n[queue.b]\nguaranteed.cpu = 1", &["cpu=2"]);
     cluster.submit(["a 2x cpu=1"]);
     let [early] = cluster.submit(["b 1x cpu=1"]);
@@ -351,7 +352,7 @@ fn a_queue_whose_tasks_turn_over_at_its_share_never_starves() {
 }
 
 #[test]
-fn a_draining_queue_gives_room_back_and_then_goes() {
+fn a_draining_queue_gives_resources_back_and_then_goes() {
     let mut cluster = Cluster::new(&eager("[queue.a]\n[queue.b]"), &["cpu=4"]);
     let [old] = cluster.submit(["a 4x cpu=1 stubborn"]);
     cluster.0.apply_queues(&eager("[queue.b]")).unwrap();
@@ -400,7 +401,8 @@ fn new_protection_covers_a_queue_that_drains_below_it() {
 
 #[test]
 fn the_one_node_that_will_do_is_found_behind_hundreds_that_will_not() {
-    // On the others the victims add up, but the second would pass into its queue's guarantee.
+    // On the other nodes the victims add up to enough, but the second victim would be within its queue's
+    // guarantee.
     let queues = "queue.old.weight = 1000\nqueue.a.guaranteed.cpu = 599\nqueue.b.guaranteed.cpu = 2";
     let mut cluster = Cluster::new(queues, &["cpu=2"]);
     cluster.submit(["old 2x cpu=1"]);

@@ -1,11 +1,11 @@
-//! Who gets free room.
+//! Which tasks get free resources.
 
 use crate::script::Cluster;
 
 const TWO_QUEUES: &str = "[queue.a]\n[queue.b]";
 
 #[test]
-fn weights_hold_as_tasks_turn_over() {
+fn weights_are_respected_as_tasks_turn_over() {
     let mut cluster = Cluster::new("queue.a.weight = 3\n[queue.b]", &["cpu=8", "cpu=8"]);
     cluster.submit(["a 1000x cpu=1 for=3s", "b 1000x cpu=1 for=7s"]);
     for _ in 0..30 {
@@ -41,7 +41,7 @@ fn a_cap_binds_its_whole_subtree_and_only_what_it_names() {
 }
 
 #[test]
-fn demand_leaves_out_what_a_cap_forbids_or_no_node_holds() {
+fn demand_leaves_out_what_a_cap_forbids_or_fits_on_no_node() {
     let mut cluster = Cluster::new("queue.a.max.cpu = 2\n[queue.b]", &["cpu=8,memory=8Gi"]);
     cluster.submit(["a 100x cpu=1,memory=1Gi", "b 100x cpu=9"]);
     assert_eq!((cluster.share("a"), cluster.share("b")), ("cpu=2,memory=2Gi".into(), "cpu=0".into()));
@@ -93,7 +93,7 @@ fn users_are_evened_out_before_priority_unless_the_queue_says_otherwise() {
 }
 
 #[test]
-fn priority_wins_no_room_from_another_queue() {
+fn priority_wins_no_resources_from_another_queue() {
     let mut cluster = Cluster::new(TWO_QUEUES, &["cpu=7"]);
     cluster.submit(["a 9x cpu=1", "b 9x cpu=1 priority=100"]);
     assert_eq!(cluster.running(), [4, 3]);
@@ -171,7 +171,7 @@ fn a_lost_nodes_tasks_start_elsewhere() {
 }
 
 #[test]
-fn a_changed_weight_holds_from_the_next_free_slot() {
+fn a_changed_weight_applies_from_the_next_free_slot() {
     let mut cluster = Cluster::new(TWO_QUEUES, &["cpu=8"]);
     cluster.submit(["a 99x cpu=1 for=1s", "b 99x cpu=1 for=1s"]);
     cluster.0.apply_queues("[queue.a]\nweight = 0.25\n[queue.b]\nweight = 0.75").unwrap();
@@ -181,7 +181,7 @@ fn a_changed_weight_holds_from_the_next_free_slot() {
 
 #[test]
 fn a_task_that_cannot_start_does_not_rank_its_queue() {
-    // By its waiting GPU task `a` has a load of 1, and by its CPU tasks next to none.
+    // Queue `a` has a dominant share of 1 for its waiting GPU task, and of almost 0 for its CPU tasks.
     let mut cluster = Cluster::new("[queue.a]\n[queue.b]", &["cpu=1,gpu=1"]);
     cluster.submit(["a 2x cpu=1,gpu=1 priority=1"]);
     cluster.0.change_leader();

@@ -1,4 +1,4 @@
-//! Pools that grow and shrink. Nodes take a minute to come.
+//! Pools that grow and shrink. A new node takes a minute to join.
 
 use std::time::Duration;
 
@@ -20,7 +20,7 @@ fn cloud(queues: &str) -> Cluster {
     cluster
 }
 
-/// Of small, large and gpu.
+/// The sizes of the pools small, large and gpu.
 fn sizes(cluster: &Cluster) -> [u32; 3] {
     ["small", "large", "gpu"].map(|pool| cluster.0.state().pool_size(pool))
 }
@@ -71,7 +71,7 @@ fn only_work_that_may_run_grows_a_pool() {
 }
 
 #[test]
-fn only_a_cap_for_one_pool_sends_work_to_a_dearer_one() {
+fn only_a_cap_for_one_pool_sends_work_to_a_more_expensive_one() {
     let mut cluster = cloud("queue.default.max.cpu = 8");
     let [job] = cluster.submit(["- 100x cpu=1 user=insider"]);
     cluster.run_for("1h");
@@ -83,7 +83,7 @@ fn only_a_cap_for_one_pool_sends_work_to_a_dearer_one() {
 }
 
 #[test]
-fn a_group_with_no_gpu_buys_no_gpu_node_though_another_has_one() {
+fn a_group_with_no_gpu_provisions_no_gpu_node_though_another_has_one() {
     let mut cluster = Cluster::new(
         &POOLS
             .replace(", allow = ['@ml']", "")
@@ -98,7 +98,7 @@ fn a_group_with_no_gpu_buys_no_gpu_node_though_another_has_one() {
 const FOUR: &str = "pool.small = { provider = 'p', max_nodes = 4, node.cpu = 8 }";
 
 #[test]
-fn no_node_is_bought_or_kept_for_a_gang_that_waits_for_an_endless_task() {
+fn no_node_is_provisioned_or_reserved_for_a_gang_that_waits_for_an_endless_task() {
     let mut cluster = Cluster::new(FOUR, &[]);
     cluster.submit(["- 1x cpu=1"]);
     cluster.run_for("2m");
@@ -113,7 +113,7 @@ fn no_node_is_bought_or_kept_for_a_gang_that_waits_for_an_endless_task() {
 }
 
 #[test]
-fn nodes_are_kept_for_a_gang_only_while_its_start_is_near() {
+fn nodes_are_reserved_for_a_gang_only_while_its_start_is_near() {
     let mut cluster = Cluster::new(FOUR, &[]);
     cluster.submit(["- 1x cpu=7 limit=1h for=1h"]);
     cluster.run_for("2m");

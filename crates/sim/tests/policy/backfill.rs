@@ -1,4 +1,4 @@
-//! Room kept for large tasks, and who may use it meanwhile.
+//! Reservations for large tasks, and which tasks may backfill meanwhile.
 
 use allot_model::JobId;
 
@@ -15,7 +15,7 @@ fn stream(cluster: &mut Cluster, job: &str, every: &str, times: usize) {
 fn a_large_task_does_not_starve_behind_small_ones() {
     let mut cluster = Cluster::new("", &["cpu=8"]);
     stream(&mut cluster, "- 1x cpu=1 limit=60s for=60s", "5s", 8);
-    cluster.queue_up("- 100x cpu=1 limit=60s for=60s");
+    cluster.enqueue("- 100x cpu=1 limit=60s for=60s");
     let [large] = cluster.submit(["- 1x cpu=8 priority=1 for=10s"]);
     assert!(cluster.says(large, "reserved").ends_with("on n1, and it is expected to start within 55s"));
 
@@ -38,7 +38,7 @@ fn what_the_large_task_will_not_need_is_free_for_any() {
 }
 
 #[test]
-fn a_gang_has_room_kept_on_all_its_nodes() {
+fn a_gang_has_a_reservation_on_all_its_nodes() {
     let mut cluster = Cluster::new("", &["cpu=2"; 4]);
     stream(&mut cluster, "- 1x cpu=1 limit=60s for=60s", "5s", 8);
     let [gang, _] = cluster.submit(["- 3x cpu=2 gang", "- 100x cpu=1 limit=60s for=60s"]);
@@ -47,7 +47,7 @@ fn a_gang_has_room_kept_on_all_its_nodes() {
 }
 
 #[test]
-fn with_no_limits_room_is_kept_after_a_while_unless_the_queue_says_never() {
+fn with_no_limits_a_reservation_is_made_after_a_while_unless_the_queue_says_never() {
     let start = |queues| {
         let mut cluster = Cluster::new(queues, &["cpu=4"]);
         stream(&mut cluster, "- 1x cpu=1 for=8s", "2s", 4);
@@ -92,7 +92,7 @@ fn a_gang_does_not_starve_because_its_own_driver_runs() {
 }
 
 #[test]
-fn the_holder_keeps_its_room_when_another_user_comes_to_use_less() {
+fn the_reserver_keeps_its_reservation_when_another_user_comes_to_use_less() {
     let mut cluster = Cluster::new("", &["cpu=8"]);
     cluster.submit(["- 1x cpu=2 user=ana"]);
     stream(&mut cluster, "- 1x cpu=1 user=bo limit=60s for=60s", "10s", 6);
@@ -102,7 +102,7 @@ fn the_holder_keeps_its_room_when_another_user_comes_to_use_less() {
 }
 
 #[test]
-fn a_guarantee_goes_before_kept_room() {
+fn a_guarantee_goes_before_a_reservation() {
     let mut cluster = Cluster::new("[queue.a]\n[queue.b]\nguaranteed.cpu = 2", &["cpu=8"]);
     cluster.submit(["a 1x cpu=4 limit=1h"]);
     cluster.submit(["a 1x cpu=8", "a 1x cpu=1"]);
@@ -123,7 +123,7 @@ fn a_large_task_does_not_starve_under_a_cap_either() {
 }
 
 #[test]
-fn whole_gpus_are_kept_from_parts() {
+fn whole_gpus_are_reserved_against_fractional_tasks() {
     let mut cluster = Cluster::new("", &["gpu=2"]);
     stream(&mut cluster, "- 1x gpu=0.5 limit=60s for=60s", "10s", 4);
     let [whole, _] = cluster.submit(["- 1x gpu=1 priority=1", "- 100x gpu=0.5 limit=60s for=60s"]);

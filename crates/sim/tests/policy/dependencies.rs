@@ -31,7 +31,7 @@ fn each_condition_is_met_or_ends_the_job_whether_it_is_set_before_or_after() {
 fn a_failure_ends_a_long_chain_with_the_reason() {
     let mut cluster = Cluster::new("", &["cpu=1"]);
     let [first] = cluster.submit(["- 1x cpu=1"]);
-    (1..5000).for_each(|before| _ = cluster.queue_up(&format!("- 1x cpu=1 after={before}")));
+    (1..5000).for_each(|before| _ = cluster.enqueue(&format!("- 1x cpu=1 after={before}")));
     cluster.end(first, 0, End::Exited(1));
     assert_eq!(cluster.0.state().jobs().live_count(), 0);
     assert!(cluster.job(JobId(2)).summary().reason.unwrap().ends_with("job 1 to succeed, and that failed"));
@@ -66,7 +66,7 @@ fn groups_follow_each_other_and_one_that_is_skipped_does_not_spoil_the_job() {
 }
 
 #[test]
-fn a_cycle_or_a_stranger_is_refused() {
+fn a_cycle_or_an_unknown_group_is_refused() {
     let mut cluster = Cluster::new("", &[]);
     let mut refusal = |file| cluster.submit_file(file, None).unwrap_err().0;
     let cycle = "[[group]]\nname = 'z'\nafter = 'a'\n[[group]]\nname = 'a'\nafter = 'b'\n[[group]]\nname = 'b'\nafter_any = 'a'";

@@ -4,14 +4,14 @@ use allot_model::{End, NodeId, Progress};
 
 use crate::script::Cluster;
 
-fn owed(cpus: u32) -> String {
+fn guaranteeing(cpus: u32) -> String {
     format!(
         "[queue.a]\n[queue.safe]\npreemption.preemptable = false\n[queue.b]\nguaranteed.cpu = {cpus}\npreemption.guarantee_timeout = '0s'"
     )
 }
 
 #[test]
-fn two_gangs_never_hold_half_the_cluster_each() {
+fn two_gangs_never_occupy_half_the_cluster_each() {
     let mut cluster = Cluster::new("[queue.a]\n[queue.b]", &["cpu=4"; 4]);
     let [first, second] = cluster.submit(["a 4x cpu=4 gang for=60s", "b 4x cpu=4 gang for=60s"]);
     assert_eq!(cluster.running(), [4, 0]);
@@ -22,7 +22,7 @@ fn two_gangs_never_hold_half_the_cluster_each() {
 
 #[test]
 fn nothing_is_evicted_for_a_gang_that_would_still_not_fit() {
-    let mut cluster = Cluster::new(&owed(8), &["cpu=4"; 2]);
+    let mut cluster = Cluster::new(&guaranteeing(8), &["cpu=4"; 2]);
     cluster.submit(["a 1x cpu=4", "safe 1x cpu=4"]);
     let [gang] = cluster.submit(["b 2x cpu=4 gang"]);
     cluster.run_for("10m");
@@ -32,7 +32,8 @@ fn nothing_is_evicted_for_a_gang_that_would_still_not_fit() {
 
 #[test]
 fn nothing_is_evicted_from_a_node_that_fails_the_selector() {
-    let mut cluster = Cluster::new(&owed(8), &["cpu=4 role=worker", "cpu=4 role=worker", "cpu=4 role=gpu"]);
+    let mut cluster =
+        Cluster::new(&guaranteeing(8), &["cpu=4 role=worker", "cpu=4 role=worker", "cpu=4 role=gpu"]);
     cluster.submit(["a 1x cpu=4 on=role=gpu", "a 1x cpu=4 on=role=worker", "safe 1x cpu=4 on=role=worker"]);
     let [gang] = cluster.submit(["b 2x cpu=4 gang on=role=worker"]);
     cluster.run_for("10m");
@@ -41,8 +42,8 @@ fn nothing_is_evicted_from_a_node_that_fails_the_selector() {
 }
 
 #[test]
-fn a_gang_claims_all_its_room_and_starts_when_the_last_victim_has_gone() {
-    let mut cluster = Cluster::new(&owed(12), &["cpu=4"; 3]);
+fn a_gang_claims_all_its_resources_and_starts_when_the_last_victim_has_gone() {
+    let mut cluster = Cluster::new(&guaranteeing(12), &["cpu=4"; 3]);
     cluster.submit(["a 1x cpu=4", "a 1x cpu=4 stubborn"]);
     let [gang] = cluster.submit(["b 3x cpu=4 gang"]);
     cluster.run_for("14s");
@@ -52,8 +53,8 @@ fn a_gang_claims_all_its_room_and_starts_when_the_last_victim_has_gone() {
 }
 
 #[test]
-fn a_gang_gives_up_all_its_holds_with_one_node() {
-    let mut cluster = Cluster::new(&owed(8), &["cpu=4"; 2]);
+fn a_gang_gives_up_all_its_nominations_with_one_node() {
+    let mut cluster = Cluster::new(&guaranteeing(8), &["cpu=4"; 2]);
     cluster.submit(["a 2x cpu=4 stubborn"]);
     let [gang] = cluster.submit(["b 2x cpu=4 gang"]);
     assert_eq!(cluster.0.state().nodes().nominations_of(gang).count(), 2);
@@ -62,8 +63,8 @@ fn a_gang_gives_up_all_its_holds_with_one_node() {
 }
 
 #[test]
-fn a_gang_is_preempted_whole_and_last_and_spends_no_retry() {
-    let mut cluster = Cluster::new(&owed(8), &["cpu=4"; 4]);
+fn a_gang_is_preempted_whole_and_last_and_uses_no_retry() {
+    let mut cluster = Cluster::new(&guaranteeing(8), &["cpu=4"; 4]);
     let [_, gang] = cluster.submit(["a 1x cpu=4", "a 3x cpu=4 gang"]);
     cluster.submit(["b 1x cpu=4"]);
     assert_eq!(cluster.preempted(), [1, 0, 0]);

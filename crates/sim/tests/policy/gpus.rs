@@ -4,7 +4,8 @@ use allot_model::End;
 
 use crate::script::Cluster;
 
-const OWED: &str = "[queue.a]\n[queue.b]\nguaranteed = { gpu = 2 }\npreemption.guarantee_timeout = '0s'";
+const GUARANTEED: &str =
+    "[queue.a]\n[queue.b]\nguaranteed = { gpu = 2 }\npreemption.guarantee_timeout = '0s'";
 
 #[test]
 fn a_part_must_fit_on_one_gpu() {
@@ -25,7 +26,7 @@ fn parts_share_a_gpu_and_leave_whole_ones_whole() {
 }
 
 #[test]
-fn room_that_moves_between_gpus_is_noticed() {
+fn free_capacity_that_moves_between_gpus_is_noticed() {
     let mut cluster = Cluster::new("", &["gpu=2"]);
     let [parts] = cluster.submit(["- 3x gpu=0.5"]);
     let [whole] = cluster.submit(["- 1x gpu=1"]);
@@ -45,7 +46,7 @@ fn work_with_no_gpu_does_not_strand_one() {
 
 #[test]
 fn a_claim_clears_one_gpu_and_not_parts_of_several() {
-    let mut cluster = Cluster::new(OWED, &["gpu=2"]);
+    let mut cluster = Cluster::new(GUARANTEED, &["gpu=2"]);
     let [parts] = cluster.submit(["a 8x gpu=0.25"]);
     for position in [7, 6, 0] {
         cluster.end(parts, position, End::Exited(0));

@@ -1,4 +1,5 @@
-//! Whether some guarantee could still be met, found by trying every order of victims on every node.
+//! Checks by brute force whether some guarantee could still be met, trying every order of victims on every
+//! node.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +8,8 @@ use allot_state::{Job, Node, State};
 
 use crate::reference::Reference;
 
-/// A waiting task with no gang and no GPU, and a node on which claims of the strongest kind would make room for it. The cluster must be at rest.
+/// Finds a waiting task with no gang and no GPU, and a node on which preemption for a guarantee would make it
+/// fit. The cluster must be at rest.
 pub fn unmet_guarantee(state: &State, views: &[QueueView]) -> Option<(JobId, NodeId)> {
     for node in state.nodes().all().values().filter(|node| node.is_schedulable()) {
         let pool = &*node.spec.pool;
@@ -15,14 +17,14 @@ pub fn unmet_guarantee(state: &State, views: &[QueueView]) -> Option<(JobId, Nod
         let is_plain =
             |job: &Job| !job.spec.gang && job.spec.groups[0].request.get(&allot_model::Resource::Gpu) == 0;
         for claimant in reference.jobs().filter(|job| job.groups[0].startable() > 0 && is_plain(job)) {
-            // One that fits is leaving that room to another.
+            // A task that already fits is yielding to a reservation.
             if reference.nodes_for(claimant).all(|open| open.id != node.id)
                 || reference.fits(claimant, false) && reference.caps_allow(claimant)
             {
                 continue;
             }
-            let trial = Trial { reference: &reference, views, node, claimant };
-            if trial.succeeds(&mut Vec::new(), &mut BTreeSet::new()) {
+            let search = Search { reference: &reference, views, node, claimant };
+            if search.succeeds(&mut Vec::new(), &mut BTreeSet::new()) {
                 return Some((claimant.id, node.id));
             }
         }
@@ -30,7 +32,7 @@ pub fn unmet_guarantee(state: &State, views: &[QueueView]) -> Option<(JobId, Nod
     None
 }
 
-struct Trial<'a> {
+struct Search<'a> {
     reference: &'a Reference<'a>,
     views: &'a [QueueView],
     node: &'a Node,
@@ -41,7 +43,7 @@ fn request(job: &Job) -> &Resources {
     &job.spec.groups[0].request
 }
 
-impl<'a> Trial<'a> {
+impl<'a> Search<'a> {
     fn succeeds(&self, victims: &mut Vec<&'a Job>, seen: &mut BTreeSet<Vec<JobId>>) -> bool {
         let mut ids: Vec<_> = victims.iter().map(|job| job.id).collect();
         ids.sort();
@@ -61,7 +63,7 @@ impl<'a> Trial<'a> {
             };
             let open = job.live_attempts().filter(|(_, attempt)| is_open(attempt)).count();
             if victims.iter().filter(|victim| victim.id == job.id).count() >= open
-                || !self.is_lawful(job, victims)
+                || !self.is_eligible(job, victims)
             {
                 return false;
             }
@@ -88,7 +90,7 @@ impl<'a> Trial<'a> {
             && reference.allowed_a_user(claimant.queue, asked, of_user) > 0
     }
 
-    fn is_lawful(&self, victim: &Job, earlier: &[&Job]) -> bool {
+    fn is_eligible(&self, victim: &Job, earlier: &[&Job]) -> bool {
         let reference = self.reference;
         let queues = self.reference.state.queues();
         let Some(own_side) = queues

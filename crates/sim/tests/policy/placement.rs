@@ -4,7 +4,7 @@ use crate::script::Cluster;
 
 /// The queue of a new job, or why it is refused.
 fn placed(cluster: &mut Cluster, queue: &str, user: &str) -> String {
-    match cluster.try_queue_up(&format!("{queue} 1x cpu=1 for=1s user={user}")) {
+    match cluster.try_enqueue(&format!("{queue} 1x cpu=1 for=1s user={user}")) {
         Ok(job) => cluster.0.state().jobs().get(job).unwrap().queue_path.to_string(),
         Err(error) => error.0,
     }
@@ -63,7 +63,7 @@ fn hundreds_of_created_queues_take_the_template_and_go_when_long_empty() {
     };
     let mut cluster = Cluster::new(&file(0.5), &["cpu=1000"]);
     (0..300).for_each(|at| _ = placed(&mut cluster, "-", &format!("u{at}")));
-    cluster.queue_up("- 1x cpu=1 user=busy");
+    cluster.enqueue("- 1x cpu=1 user=busy");
     let threshold =
         |cluster: &mut Cluster, path| cluster.queue(path).preemption.fair_share_threshold.0.as_f64();
     assert_eq!([threshold(&mut cluster, "users"), threshold(&mut cluster, "users.u7")], [1.0, 0.5]);
@@ -89,7 +89,7 @@ fn a_queues_own_list_replaces_its_parents() {
 }
 
 #[test]
-fn a_users_cap_holds_across_the_subtree() {
+fn a_users_cap_applies_across_the_subtree() {
     let mut cluster = Cluster::new("queue.p.user_max.cpu = 4\n[queue.p.a]\n[queue.p.b]", &["cpu=20"]);
     cluster.submit(["p.a 9x cpu=1", "p.b 9x cpu=1", "p.a 9x cpu=1 user=bo"]);
     let running = cluster.running();

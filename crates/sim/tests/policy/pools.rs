@@ -5,7 +5,7 @@ use crate::script::Cluster;
 const PRICED: &str = "[queue.default]\n[pool.dear]\ncost = 9\nallow = ['@ml']\n[pool.middling]\ncost = 2.5";
 
 #[test]
-fn a_selector_holds_for_every_group_and_a_groups_own_adds_to_it() {
+fn a_selector_applies_to_every_group_and_a_groups_own_adds_to_it() {
     let nodes = ["cpu=1 role=gpu zone=a", "cpu=2 role=worker zone=a", "cpu=3 role=worker zone=b"];
     let mut cluster = Cluster::new("", &nodes);
     let file = "selector = { role = 'worker' }\n[[group]]\n[[group]]\nselector = 'zone notin (a)'\ncount = 4";
@@ -42,7 +42,7 @@ fn a_job_uses_the_pools_that_are_open_to_it_cheapest_first() {
     assert_eq!(cluster.places(insider), "n1");
     assert!(
         cluster
-            .try_queue_up("- 1x cpu=1 user=outsider pool=dear")
+            .try_enqueue("- 1x cpu=1 user=outsider pool=dear")
             .unwrap_err()
             .0
             .contains("pool dear is not open")

@@ -1,4 +1,4 @@
-//! Properties of random clusters. A failure names its seed. `ALLOT_SEEDS=FROM..TO` runs others.
+//! Properties of random clusters. A failure prints its seed. Set `ALLOT_SEEDS=FROM..TO` to run other seeds.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -7,15 +7,15 @@ use allot_model::{Event, JobId, QueuePoolView, QueueView, Resource, Resources, W
 use allot_policy::Planner;
 use allot_state::{Decision, State, device_indexes};
 
-use crate::dice::Dice;
+use crate::generator::Generator;
 use crate::oracle::unmet_guarantee;
 use crate::reference::Reference;
 use crate::script::Cluster;
 
 const DISTURBANCES: usize = 8;
-const STIRS: usize = 12;
-/// Rare clusters in which three lawful claims go round in a circle.
-const CIRCLES: [u64; 3] = [14_271, 23_405, 26_609];
+const ARRIVALS: usize = 12;
+/// The seeds of rare clusters in which three valid claims form a cycle.
+const CYCLES: [u64; 3] = [14_271, 23_405, 26_609];
 /// Far more than these clusters need, and far fewer than a loop would take.
 const MOST_PREEMPTIONS: usize = 150;
 const MOST_ROUNDS: usize = 5000;
@@ -26,7 +26,7 @@ fn seeds() -> Range<u64> {
     from.parse().unwrap()..to.parse().unwrap()
 }
 
-/// Names the seed whatever fails.
+/// Prints the seed if anything panics.
 struct Seed(u64);
 
 impl Drop for Seed {
@@ -39,7 +39,7 @@ impl Drop for Seed {
 
 #[test]
 fn random_clusters_come_to_a_fair_rest_and_kill_nothing_in_vain() {
-    let (preemptions, _) = come_to_a_fair_rest(seeds().chain(CIRCLES), Dice::new);
+    let (preemptions, _) = come_to_a_fair_rest(seeds().chain(CYCLES), Generator::new);
     assert!(
         preemptions > seeds().count() / 2,
         "only {preemptions} preemptions: the clusters are too peaceful"
@@ -48,33 +48,36 @@ fn random_clusters_come_to_a_fair_rest_and_kill_nothing_in_vain() {
 
 #[test]
 fn so_do_those_with_pools_gpus_gangs_and_dependencies() {
-    let (_, gangs) = come_to_a_fair_rest(seeds(), Dice::rich);
+    let (_, gangs) = come_to_a_fair_rest(seeds(), Generator::rich);
     assert!(
         gangs.iter().all(|tasks| *tasks > seeds().count() / 50),
         "gangs lost and won only {gangs:?} tasks"
     );
 }
 
-/// Returns the number of preemptions, and how many tasks gangs lost and took.
-fn come_to_a_fair_rest(chosen: impl Iterator<Item = u64>, dice: fn(u64) -> Dice) -> (usize, [usize; 2]) {
+/// Returns the number of preemptions, and how many of them had a gang as victim and as claimant.
+fn come_to_a_fair_rest(
+    chosen: impl Iterator<Item = u64>,
+    generator: fn(u64) -> Generator,
+) -> (usize, [usize; 2]) {
     let mut preemptions = 0;
     let mut gangs = [0; 2];
-    for (seed, mut dice) in chosen.map(|seed| (seed, dice(seed))) {
+    for (seed, mut generator) in chosen.map(|seed| (seed, generator(seed))) {
         let _seed = Seed(seed);
-        let mut cluster = dice.cluster();
+        let mut cluster = generator.cluster();
         for _ in 0..DISTURBANCES {
-            dice.disturb(&mut cluster);
-            // Not in all, so that the circles stay what they are.
-            if seed % 5 == 2 && dice.pick(&[true, false]) {
-                dice.maintain(&mut cluster);
+            generator.disturb(&mut cluster);
+            // Only some seeds do this, so that the clusters of `CYCLES` stay unchanged.
+            if seed % 5 == 2 && generator.pick(&[true, false]) {
+                generator.maintain(&mut cluster);
             }
             // Every other time, the next disturbance comes while victims may still be stopping.
-            if let Some(time) = dice.pick(&[None, None, Some("0s"), Some("2s")]) {
+            if let Some(time) = generator.pick(&[None, None, Some("0s"), Some("2s")]) {
                 cluster.run_for(time);
                 continue;
             }
             preemptions += come_to_rest(&mut cluster);
-            check_no_room_idles(&mut cluster);
+            check_no_resources_idle(&mut cluster);
             let views = cluster.0.queues();
             let state = cluster.0.state();
             check_shares(state, &views);
@@ -86,31 +89,39 @@ fn come_to_a_fair_rest(chosen: impl Iterator<Item = u64>, dice: fn(u64) -> Dice)
                 describe(state, &views)
             );
         }
-        // In a busy cluster something always arrives, so a loop must not hide behind what claims have just won.
-        let mut stirs = (0..STIRS).map(|_| {
-            cluster.queue_up("q1 1x cpu=999");
+        // In a busy cluster jobs keep arriving, and each arrival ends the protection of recent claimants.
+        // That must not restart a loop.
+        let mut arrivals = (0..ARRIVALS).map(|_| {
+            cluster.enqueue("q1 1x cpu=999");
             come_to_rest(&mut cluster)
         });
-        assert!(stirs.any(|preemptions| preemptions == 0), "each arrival sets preemption off again");
+        assert!(arrivals.any(|preemptions| preemptions == 0), "each arrival sets preemption off again");
         for (_, event) in cluster.0.take_events() {
             if let Event::TaskPreempted(record) = event
                 && !record.observed
             {
-                gangs
-                    .iter_mut()
-                    .zip([record.job, record.by_job])
-                    .for_each(|(tasks, job)| *tasks += usize::from(cluster.job(job).spec.gang));
+                for (tasks, job) in gangs.iter_mut().zip([record.job, record.by_job]) {
+                    *tasks += usize::from(cluster.job(job).spec.gang);
+                }
             }
         }
     }
     (preemptions, gangs)
 }
 
-/// Runs until nothing more happens. Returns the number of preemptions, each of whose claimants has then started.
+/// Runs until nothing more happens, checks that every claimant started, and returns the number of
+/// preemptions.
 fn come_to_rest(cluster: &mut Cluster) -> usize {
-    // A hold from before the disturbance may rightly have been given up.
-    let earlier =
-        cluster.0.state().nodes().all().values().flat_map(|node| &node.nominations).map(|hold| hold.id).max();
+    // A nomination from before the disturbance may rightly have been released.
+    let earlier = cluster
+        .0
+        .state()
+        .nodes()
+        .all()
+        .values()
+        .flat_map(|node| &node.nominations)
+        .map(|nomination| nomination.id)
+        .max();
     let mut claims = BTreeMap::<JobId, usize>::new();
     let mut starts = BTreeMap::<JobId, usize>::new();
     for round in 0.. {
@@ -123,14 +134,16 @@ fn come_to_rest(cluster: &mut Cluster) -> usize {
         check_what_runs(cluster.0.state());
         for decision in &decisions {
             match decision {
-                Decision::Preempt(preemptions) => preemptions
-                    .iter()
-                    .filter(|one| !one.observed)
-                    .for_each(|one| *claims.entry(one.job).or_default() += 1),
-                Decision::Plan(runs) => runs
-                    .iter()
-                    .filter(|run| run.nomination > earlier)
-                    .for_each(|run| *starts.entry(run.job).or_default() += 1),
+                Decision::Preempt(preemptions) => {
+                    for preemption in preemptions.iter().filter(|preemption| !preemption.observed) {
+                        *claims.entry(preemption.job).or_default() += 1;
+                    }
+                }
+                Decision::Plan(placements) => {
+                    for placement in placements.iter().filter(|placement| placement.nomination > earlier) {
+                        *starts.entry(placement.job).or_default() += 1;
+                    }
+                }
                 _ => {}
             }
         }
@@ -144,7 +157,7 @@ fn come_to_rest(cluster: &mut Cluster) -> usize {
     assert_eq!(claims, starts, "victims were killed for a task that did not start");
     assert!(
         cluster.0.state().nodes().all().values().all(|node| node.nominations.is_empty()),
-        "a hold is left"
+        "a nomination is left"
     );
     claims.values().sum()
 }
@@ -171,8 +184,8 @@ fn describe(state: &State, views: &[QueueView]) -> String {
     queues.chain(jobs).chain(nodes).collect()
 }
 
-/// But for room that `why` says is kept for another.
-fn check_no_room_idles(cluster: &mut Cluster) {
+/// Checks that no task waits although it fits, unless `why` says that the resources are reserved for another.
+fn check_no_resources_idle(cluster: &mut Cluster) {
     let state = &cluster.0.state().clone();
     let views = cluster.0.queues();
     for (pool, capacity) in state.nodes().pools() {
@@ -183,10 +196,10 @@ fn check_no_room_idles(cluster: &mut Cluster) {
                     && state.admission().limit_reached(state.queues(), job.queue, &job.user).is_some();
             if !is_stopped && reference.fits(job, false) {
                 let reasons = cluster.0.explain(job.id).unwrap().reasons;
-                let is_kept = reasons
+                let is_reserved = reasons
                     .iter()
                     .any(|reason| reason.kind == "kept_for_another" && reason.pool.as_ref() == Some(pool));
-                assert!(is_kept, "job {} could start\n{}{reasons:#?}", job.id, describe(state, &views));
+                assert!(is_reserved, "job {} could start\n{}{reasons:#?}", job.id, describe(state, &views));
             }
         }
     }
@@ -208,14 +221,15 @@ fn check_what_runs(state: &State) {
         }
         for (_, attempt) in job.live_attempts() {
             assert_eq!(u64::from(attempt.devices.count_ones()), asked.div_ceil(1000));
-            device_indexes(attempt.devices)
-                .for_each(|gpu| *gpus.entry((attempt.node, gpu)).or_default() += asked.min(1000));
+            for gpu in device_indexes(attempt.devices) {
+                *gpus.entry((attempt.node, gpu)).or_default() += asked.min(1000);
+            }
         }
     }
     assert!(gpus.values().all(|used| *used <= 1000), "a GPU is overfull: {gpus:?}");
 }
 
-/// Those kept up round by round equal those worked out from scratch.
+/// Checks that the shares maintained round by round equal those computed from scratch.
 fn check_shares(state: &State, views: &[QueueView]) {
     for (pool, capacity) in state.nodes().pools() {
         for (resource, _) in capacity.iter() {
@@ -236,39 +250,39 @@ fn check_shares(state: &State, views: &[QueueView]) {
 #[test]
 fn a_planner_whose_decisions_are_all_lost_decides_as_a_new_one_does() {
     let outline = |decisions: Vec<Decision>| {
-        // After these, claims wait for a round unless they have just done so.
+        // After these decisions, claims are deferred for a round, unless they were just deferred.
         let is_unsettled = decisions.iter().any(|decision| match decision {
-            Decision::Plan(runs) => runs.iter().any(|run| run.nomination.is_some()),
+            Decision::Plan(placements) => placements.iter().any(|placement| placement.nomination.is_some()),
             other => matches!(other, Decision::Clocks(_) | Decision::ReleaseNominations(_)),
         });
         let mut outline = BTreeMap::<_, usize>::new();
         for decision in decisions {
             match decision {
-                Decision::Plan(runs) => runs.iter().for_each(|run| {
-                    *outline.entry(format!("run {}", run.job)).or_default() += run.count as usize
+                Decision::Plan(placements) => placements.iter().for_each(|placement| {
+                    *outline.entry(format!("run {}", placement.job)).or_default() += placement.count as usize
                 }),
                 Decision::Preempt(_) if is_unsettled => {}
-                Decision::Preempt(all) => {
-                    all.iter().for_each(|one| *outline.entry(format!("claim {}", one.job)).or_default() += 1)
-                }
+                Decision::Preempt(all) => all.iter().for_each(|preemption| {
+                    *outline.entry(format!("claim {}", preemption.job)).or_default() += 1
+                }),
                 other => drop(outline.insert(format!("{other:?}"), 1)),
             }
         }
         outline
     };
-    for (seed, mut dice) in
-        seeds().step_by(4).flat_map(|seed| [(seed, Dice::new(seed)), (seed, Dice::rich(seed))])
+    for (seed, mut generator) in
+        seeds().step_by(4).flat_map(|seed| [(seed, Generator::new(seed)), (seed, Generator::rich(seed))])
     {
         let _seed = Seed(seed);
-        let mut veteran = Planner::default();
-        let mut cluster = dice.cluster();
+        let mut long_lived = Planner::default();
+        let mut cluster = generator.cluster();
         for _ in 0..DISTURBANCES {
-            dice.disturb(&mut cluster);
+            generator.disturb(&mut cluster);
             for _ in 0..3 {
                 let views = cluster.0.queues();
                 let state = cluster.0.state();
                 let now = cluster.0.now();
-                let [old, new] = [&mut veteran, &mut Planner::default()]
+                let [old, new] = [&mut long_lived, &mut Planner::default()]
                     .map(|planner| outline(planner.round(state, now).decisions));
                 assert_eq!(old, new, "{}", describe(state, &views));
                 if cluster.0.step().is_empty()
@@ -285,12 +299,13 @@ fn a_planner_whose_decisions_are_all_lost_decides_as_a_new_one_does() {
 fn leaves_under_one_parent_get_dominant_resource_fairness() {
     for seed in seeds() {
         let _seed = Seed(seed);
-        let mut dice = Dice::new(seed);
-        let node = format!("cpu={},memory={}", dice.pick(&[9, 24, 50]), dice.pick(&[18, 40, 100]));
-        let leaves: Vec<(Weight, Resources)> = (0..dice.pick(&[2, 3, 5]))
+        let mut generator = Generator::new(seed);
+        let node = format!("cpu={},memory={}", generator.pick(&[9, 24, 50]), generator.pick(&[18, 40, 100]));
+        let leaves: Vec<(Weight, Resources)> = (0..generator.pick(&[2, 3, 5]))
             .map(|_| {
-                let request = format!("cpu={},memory={}", dice.pick(&[1, 2, 3]), dice.pick(&[1, 2, 4, 7]));
-                (dice.pick(&["1", "1", "2", "0.5"]).parse().unwrap(), request.parse().unwrap())
+                let request =
+                    format!("cpu={},memory={}", generator.pick(&[1, 2, 3]), generator.pick(&[1, 2, 4, 7]));
+                (generator.pick(&["1", "1", "2", "0.5"]).parse().unwrap(), request.parse().unwrap())
             })
             .collect();
         let file: String = leaves
@@ -299,29 +314,30 @@ fn leaves_under_one_parent_get_dominant_resource_fairness() {
             .map(|((weight, _), at)| format!("queue.p.q{at}.weight = {weight}\n"))
             .collect();
         let mut cluster = Cluster::new(&file, &[&node]);
-        leaves
-            .iter()
-            .zip(0..)
-            .for_each(|((_, request), at)| _ = cluster.queue_up(&format!("p.q{at} 100x {request}")));
+        for (at, (_, request)) in leaves.iter().enumerate() {
+            cluster.enqueue(&format!("p.q{at} 100x {request}"));
+        }
         cluster.0.settle();
         assert_eq!(cluster.running(), progressive_filling(&node.parse().unwrap(), &leaves));
     }
 }
 
-/// One task at a time, to the leaf with the least dominant share for its weight whose task still fits.
+/// Gives one task at a time to the leaf with the least weighted dominant share whose task still fits.
 fn progressive_filling(capacity: &Resources, leaves: &[(Weight, Resources)]) -> Vec<u32> {
     let mut counts = vec![0u32; leaves.len()];
     let mut free = capacity.clone();
     let whole: u128 = capacity.iter().map(|(_, amount)| u128::from(amount)).product();
     loop {
-        let load = |at: &usize| {
+        let dominant_share = |at: &usize| {
             let (weight, request) = &leaves[*at];
             let part = |(resource, amount)| u128::from(amount) * whole / u128::from(capacity.get(&resource));
             request.iter().map(part).max().unwrap()
                 * u128::from(counts[*at])
                 * u128::from(2 * Weight::ONE.0 / weight.0)
         };
-        let Some(next) = (0..leaves.len()).filter(|at| leaves[*at].1.fits_in(&free)).min_by_key(load) else {
+        let Some(next) =
+            (0..leaves.len()).filter(|at| leaves[*at].1.fits_in(&free)).min_by_key(dominant_share)
+        else {
             return counts;
         };
         counts[next] += 1;

@@ -1,4 +1,4 @@
-//! Shares worked out the slow and obvious way: from scratch, in floats, by bisection.
+//! Fair shares computed the slow and obvious way: from scratch, in floats, by bisection.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -37,7 +37,7 @@ impl Reference<'_> {
         })
     }
 
-    /// The same of the caps on each user.
+    /// As [`Self::allowed`], for the caps on each user.
     pub fn allowed_a_user(
         &self,
         leaf: QueueId,
@@ -83,12 +83,12 @@ impl Reference<'_> {
         self.state.queues().ancestors(leaf).any(|above| above.id == queue)
     }
 
-    /// Each has one group.
+    /// The admitted jobs. Each has one group.
     pub fn jobs(&self) -> impl Iterator<Item = &Arc<Job>> {
         self.state.jobs().live().filter(|job| job.admitted)
     }
 
-    /// The nodes here that the job may use.
+    /// The nodes in this pool that the job may use.
     pub fn nodes_for(&self, job: &Job) -> impl Iterator<Item = &Arc<Node>> {
         let nodes = self
             .state
@@ -101,7 +101,7 @@ impl Reference<'_> {
         })
     }
 
-    /// What must start at once, and how many of those wait.
+    /// The request that must be met at once, and how many such requests wait.
     pub fn waiting(&self, job: &Job) -> (Resources, u64) {
         let mut request = Resources::ZERO;
         let startable = job.groups[0].startable();
@@ -115,10 +115,10 @@ impl Reference<'_> {
             && self.allowed_a_user(job.queue, &request, |queue| self.usage_of(&job.user, queue)) > 0
     }
 
-    /// Whether that fits now, or would on `empty` nodes.
+    /// Whether the job's next task or gang fits now, or would fit on `empty` nodes.
     pub fn fits(&self, job: &Job, empty: bool) -> bool {
         let request = &job.spec.groups[0].request;
-        let seats = self.nodes_for(job).map(|node| {
+        let copies = self.nodes_for(job).map(|node| {
             let gpus = node.gpus.of(&node.spec.capacity).map(|gpu| if empty { 1000 } else { gpu.free() });
             let on_gpus = match request.get(&Resource::Gpu) {
                 0 => u64::MAX,
@@ -127,14 +127,14 @@ impl Reference<'_> {
             };
             on_gpus.min(if empty { node.spec.capacity.holds(request) } else { node.free().holds(request) })
         });
-        seats.sum::<u64>() >= members(job)
+        copies.sum::<u64>() >= members(job)
     }
 
     pub fn usage(&self, queue: QueueId) -> Resources {
         self.state.queues().usage(queue, self.pool).cloned().unwrap_or_default()
     }
 
-    /// What `user_max` lets one user have in a leaf. `waits` is told of the tasks that count.
+    /// What `user_max` lets one user have in a leaf. `waits` is called with the waiting tasks that count.
     fn want(
         &self,
         user: &str,
@@ -211,9 +211,12 @@ impl Reference<'_> {
         let overcommitted =
             children.iter().map(|(_, guarantee, demand)| guarantee.min(*demand)).sum::<f64>() > share;
         let at = |level: f64| -> Vec<f64> {
-            let share = |(child, guarantee, demand): &(&Arc<Queue>, f64, f64)| match overcommitted {
-                true => (guarantee * level).min(*demand),
-                false => (child.settings.weight.as_f64() * level).max(*guarantee).min(*demand),
+            let share = |(child, guarantee, demand): &(&Arc<Queue>, f64, f64)| {
+                if overcommitted {
+                    (guarantee * level).min(*demand)
+                } else {
+                    (child.settings.weight.as_f64() * level).max(*guarantee).min(*demand)
+                }
             };
             children.iter().map(share).collect()
         };
@@ -224,7 +227,8 @@ impl Reference<'_> {
             *(if at(middle).iter().sum::<f64>() <= share { &mut low } else { &mut high }) = middle;
         }
         for ((child, ..), share) in children.iter().zip(at(low)) {
-            // Whole units, as the real ones are, so that both agree on whether guarantees fit below.
+            // Shares are rounded to whole units like the real ones, so that both agree on whether the
+            // guarantees below fit.
             self.divide(child, (share + 1e-4).floor(), resource, shares);
         }
     }

@@ -13,7 +13,8 @@ use allot_state::{Command, Exit, Job, NodeSpec};
 pub struct Cluster(pub World);
 
 impl Cluster {
-    /// Each node is its resources, after `POOL:` if it has one; then any labels, and taints marked `~`.
+    /// Each node is written as an optional `POOL:`, its resources, and then any labels and taints. A taint
+    /// starts with `~`.
     pub fn new(queues: &str, nodes: &[&str]) -> Self {
         let mut cluster = Self(World::default());
         if !queues.is_empty() {
@@ -40,12 +41,12 @@ impl Cluster {
     /// Submits `QUEUE COUNTx RESOURCES`, followed by any of `user=`, `priority=`, `pool=`, `for=`, `blob=`, `limit=`,
     /// `retries=`, `on=` (a selector), `tolerate=`, `after=`, `after_failure=`, `after_any=`, `gang`, `driver`, `leased` and
     /// `stubborn`. Nothing is placed until the cluster settles.
-    pub fn queue_up(&mut self, job: &str) -> JobId {
-        self.try_queue_up(job).unwrap()
+    pub fn enqueue(&mut self, job: &str) -> JobId {
+        self.try_enqueue(job).unwrap()
     }
 
-    /// The queue `-` is none.
-    pub fn try_queue_up(&mut self, job: &str) -> Result<JobId, Invalid> {
+    /// The queue `-` means that the job names no queue.
+    pub fn try_enqueue(&mut self, job: &str) -> Result<JobId, Invalid> {
         let words: Vec<_> = job.split_whitespace().collect();
         let option =
             |name: &str| words[3..].iter().find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
@@ -87,13 +88,13 @@ impl Cluster {
         spec.groups[0].lease = words.contains(&"leased").then_some(GroupSpec::DEFAULT_LEASE);
         let behaviour = Behaviour {
             runs_for: option("for").map(duration),
-            stubborn: words.contains(&"stubborn"),
+            ignores_sigterm: words.contains(&"stubborn"),
             gives_up: false,
         };
         self.0.submit(option("user").unwrap_or("ana"), spec, behaviour)
     }
 
-    /// Submits a job file but for its command and memory, and settles.
+    /// Submits a job file, with the command and memory filled in, and settles.
     pub fn submit_file(&mut self, file: &str, runs_for: Option<&str>) -> Result<JobId, Invalid> {
         let draft =
             JobDraft::parse(&format!("command = ['true']\nmemory = 0\n{file}"), "/".as_ref()).unwrap();
@@ -114,7 +115,7 @@ impl Cluster {
         self.job(job).progress()
     }
 
-    /// In seconds.
+    /// When the job started, in seconds.
     pub fn start_of(&self, job: JobId) -> Option<u64> {
         self.job(job).started_at.map(|time| time.0 / 1000)
     }
@@ -144,7 +145,7 @@ impl Cluster {
         allot_policy::submission_warnings(self.0.state(), self.job(job)).join("\n")
     }
 
-    /// The words of the reason of that kind.
+    /// The message of the job's reason of that kind.
     pub fn says(&mut self, job: JobId, kind: &str) -> String {
         let reasons = self.0.explain(job).unwrap().reasons;
         reasons
@@ -157,7 +158,7 @@ impl Cluster {
 
     /// Submits the jobs at one instant, and settles.
     pub fn submit<const N: usize>(&mut self, jobs: [&str; N]) -> [JobId; N] {
-        let ids = jobs.map(|job| self.queue_up(job));
+        let ids = jobs.map(|job| self.enqueue(job));
         self.0.settle();
         ids
     }

@@ -7,8 +7,8 @@ use allot_state::Change;
 use crate::across_queues::in_turn;
 use crate::script::Cluster;
 
-/// About the newest job.
-fn told(cluster: &mut Cluster) -> Vec<String> {
+/// The reasons why the newest job waits.
+fn reasons(cluster: &mut Cluster) -> Vec<String> {
     let job = cluster.0.state().jobs().all().keys().next_back().copied().unwrap();
     cluster.0.explain(job).unwrap().reasons.into_iter().map(|reason| reason.message).collect()
 }
@@ -41,18 +41,18 @@ fn each_limit_is_named_with_its_figures() {
             &["cpu=8,memory=8"],
             &["q 2x cpu=1", job],
         );
-        assert_eq!(told(&mut cluster), [reason]);
+        assert_eq!(reasons(&mut cluster), [reason]);
     }
 }
 
 #[test]
-fn a_starving_job_is_told_its_share_its_clock_and_then_its_hold() {
+fn a_starving_job_is_told_its_share_its_clock_and_then_its_nomination() {
     let mut cluster = Cluster::new("[queue.a]\n[queue.b]\nguaranteed.cpu = 2", &["cpu=8"]);
     cluster.submit(["a 8x cpu=1 stubborn"]);
     cluster.submit(["b 1x cpu=1 priority=1 user=bo", "b 1x cpu=1"]);
     cluster.run_for("10s");
     assert_eq!(
-        told(&mut cluster),
+        reasons(&mut cluster),
         [
             "no node has room: a task asks for cpu=1, and the most that is free on any is cpu=0",
             "root.b uses cpu=0, and its share is cpu=2",
@@ -62,7 +62,7 @@ fn a_starving_job_is_told_its_share_its_clock_and_then_its_hold() {
     );
     assert!(!cluster.queue("b").starved);
     cluster.run_for("20s");
-    assert_eq!(told(&mut cluster), ["room for 1 task is held on n1, until 1 preempted task has stopped"]);
+    assert_eq!(reasons(&mut cluster), ["room for 1 task is held on n1, until 1 preempted task has stopped"]);
 }
 
 #[test]
@@ -71,7 +71,7 @@ fn a_job_that_cannot_preempt_is_told_what_spares_the_others() {
         "queue.safe.preemption.preemptable = false\nqueue.a.guaranteed.cpu = 3\nqueue.b.guaranteed.cpu = 2";
     let mut cluster = in_turn(queues, &["cpu=8"], &["safe 5x cpu=1", "a 3x cpu=1", "b 1x cpu=1"]);
     assert_eq!(
-        told(&mut cluster).last().unwrap(),
+        reasons(&mut cluster).last().unwrap(),
         "preempting cannot make room; of the running tasks, 5 cannot be preempted (preemptable = false); 3 lie within a guarantee"
     );
     assert!(cluster.queue("b").starved);
@@ -85,7 +85,7 @@ fn a_job_with_no_clock_is_told_so() {
         &["a 2x cpu=1", "c 1x cpu=1", "b 1x cpu=1", "a 1x cpu=1"],
     );
     assert_eq!(
-        told(&mut cluster)[2..],
+        reasons(&mut cluster)[2..],
         [
             "it is behind job 3 of ana in root.b, which is in a queue that uses less for its weight",
             "it will not preempt: root.a is not starved"

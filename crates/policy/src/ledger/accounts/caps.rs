@@ -1,59 +1,65 @@
-//! The caps above a user in a leaf: each queue's `max` and `user_max`.
+//! The caps that apply to a user in a leaf: the `max` and `user_max` of the leaf and of each queue above it.
 
 use std::borrow::Cow;
 
 use allot_model::{QueueId, Resources};
-
 use allot_state::Queues;
 
-use super::{Accounts, Stakes, UserAccount};
+use super::Accounts;
+use super::records::{Usage, UserAccount};
 use crate::bounds::Limit;
-use crate::ledger::offer::{Offer, UserId};
+use crate::ledger::ask::{Ask, LineId, UserId};
 
 pub(crate) struct Cap<'a> {
     pub(crate) queue: QueueId,
     pub(crate) per_user: bool,
     pub(crate) limit: &'a Limit,
-    /// Of those that it binds.
-    pub(crate) stakes: Cow<'a, Stakes>,
+    /// The usage that counts against the cap.
+    pub(crate) usage: Cow<'a, Usage>,
 }
 
 impl Accounts {
-    /// From the leaf up.
+    /// The caps on the user, from the leaf up to the root.
     pub(crate) fn caps(&self, user: UserId) -> impl Iterator<Item = Cap<'_>> {
-        self.lineage(self.users[user].leaf).flat_map(move |account| {
+        self.ancestors(self.users[user].leaf).flat_map(move |account| {
             let queue = account.queue.id;
             let limits = &account.limits;
             let limits = [(true, &limits.user_cap), (false, &limits.cap)].into_iter();
             limits.filter(|(_, limit)| !limit.is_empty()).map(move |(per_user, limit)| {
-                let stakes = if per_user {
-                    Cow::Owned(self.stakes_below(user, queue))
+                let usage = if per_user {
+                    Cow::Owned(self.usage_below(user, queue))
                 } else {
-                    Cow::Borrowed(&account.stakes)
+                    Cow::Borrowed(&account.usage)
                 };
-                Cap { queue, per_user, limit, stakes }
+                Cap { queue, per_user, limit, usage }
             })
         })
     }
 
-    /// The first cap that does not allow `request` on top of what `counted` makes of its stakes.
+    /// The first cap that does not allow `request`. `counted` says which part of the usage counts against a
+    /// cap.
     pub(crate) fn capped_by(
         &self,
         user: UserId,
         request: &Resources,
-        counted: impl Fn(&Stakes) -> Resources,
+        counted: impl Fn(&Usage) -> Resources,
     ) -> Option<Cap<'_>> {
-        self.caps(user).find(|cap| cap.limit.admits(&counted(&cap.stakes), request) == 0)
+        self.caps(user).find(|cap| cap.limit.admits(&counted(&cap.usage), request) == 0)
     }
 
-    /// Whether starting `offer` would leave a cap too little for `other`.
-    pub(crate) fn would_cap(&self, offer: Offer, other: Offer) -> bool {
-        let [(own, more), (theirs, wanted)] =
-            [offer, other].map(|of| (&self.users[of.line.user], self.shapes.request(of.line.shape)));
+    /// The first cap that stops a task of the line from starting now.
+    pub(crate) fn blocking_cap(&self, line: LineId) -> Option<Cap<'_>> {
+        self.capped_by(line.user, self.shapes.request(line.shape), Usage::committed)
+    }
+
+    /// Whether starting `ask` would leave too little under some cap for `other`.
+    pub(crate) fn would_cap(&self, ask: Ask, other: Ask) -> bool {
+        let user = &self.users[ask.line.user];
+        let [more, wanted] = [ask, other].map(|ask| self.shapes.request(ask.line.shape));
         self.caps(other.line.user).any(|cap| {
-            self.is_below(own.leaf, cap.queue)
-                && (!cap.per_user || own.name == theirs.name)
-                && cap.limit.admits(&cap.stakes.committed().plus(more), wanted) == 0
+            self.is_below(user.leaf, cap.queue)
+                && (!cap.per_user || user.name == self.users[other.line.user].name)
+                && cap.limit.admits(&cap.usage.committed().plus(more), wanted) == 0
         })
     }
 
@@ -68,16 +74,12 @@ impl Accounts {
         accounts.flat_map(|account| account.users.values()).map(|id| &self.users[*id])
     }
 
-    pub(crate) fn is_below(&self, leaf: QueueId, queue: QueueId) -> bool {
-        self.queues[&leaf].path.contains(&queue)
-    }
-
-    /// What the same person has in all the leaves below `queue`.
-    fn stakes_below(&self, user: UserId, queue: QueueId) -> Stakes {
-        let mut sum = Stakes::default();
-        for account in self.namesakes[&self.users[user].name].iter().map(|id| &self.users[*id]) {
+    /// The usage of the same user name, summed over all the leaves below `queue`.
+    fn usage_below(&self, user: UserId, queue: QueueId) -> Usage {
+        let mut sum = Usage::default();
+        for account in self.users_by_name[&self.users[user].name].iter().map(|id| &self.users[*id]) {
             if self.is_below(account.leaf, queue) {
-                sum.shift(&Stakes::default(), &account.stakes);
+                sum.replace(&Usage::default(), &account.usage);
             }
         }
         sum

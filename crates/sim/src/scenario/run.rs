@@ -1,4 +1,4 @@
-//! Plays a scenario on a world, from one instant at which something happens to the next.
+//! Runs a scenario on a world, jumping from each instant at which something happens to the next.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -13,96 +13,97 @@ use crate::{Recorder, Report, World, limits};
 
 const START: Timestamp = Timestamp(0);
 const LATEST: Timestamp = Timestamp(allot_model::limits::DURATION_SECS * 1000);
-/// Each job that is looked into may cost a pass over the nodes.
+/// Examining a job may cost a pass over the nodes, so only this many are examined.
 const STUCK_JOBS_EXAMINED: usize = 100;
 
-/// A table of the scenario, by position. Those that are due together go in this order.
+/// A table of the scenario, by index. Actions that are due at the same time run in this order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Cue {
+enum Action {
     Join(usize),
     Change(usize),
     Submit(usize),
 }
 
-struct Play<'a> {
+struct Run<'a> {
     scenario: &'a Scenario,
     world: World,
     recorder: Recorder,
-    agenda: BTreeSet<(Timestamp, Cue)>,
+    timeline: BTreeSet<(Timestamp, Action)>,
     /// For each `[[job]]`, the jobs that it has submitted.
     submitted: Vec<Vec<JobId>>,
 }
 
 impl Scenario {
-    /// The report has each queue's history in the `traced` resource.
+    /// Runs the scenario. If `traced` names a resource, the report has each queue's history of that resource.
+    // RENAME: run
     pub fn play(&self, traced: Option<Resource>, with_schedule: bool) -> Result<Report, ParseError> {
-        let mut play = Play::new(self, traced)?;
+        let mut run = Run::new(self, traced)?;
         if with_schedule {
-            play.world.take_schedule();
+            run.world.take_schedule();
         }
         let end = self.until.map(|until| START + until);
         loop {
-            let is_over = end == Some(play.world.now());
+            let is_over = end == Some(run.world.now());
             if !is_over {
-                play.take_cues()?;
+                run.run_due_actions()?;
             }
-            play.settle()?;
-            let at_rest = play.world.is_at_rest() && play.agenda.is_empty();
+            run.settle()?;
+            let at_rest = run.world.is_at_rest() && run.timeline.is_empty();
             if is_over || at_rest && end.is_none() {
-                let warnings = [self.warnings.clone(), play.warnings()].concat();
-                return Ok(Report {
-                    at_rest,
-                    warnings,
-                    schedule: play.world.take_schedule(),
-                    ..play.recorder.report(&play.world)
-                });
+                let warnings = [self.warnings.clone(), run.warnings()].concat();
+                let schedule = run.world.take_schedule();
+                return Ok(Report { at_rest, warnings, schedule, ..run.recorder.report(&run.world) });
             }
-            let cue = play.agenda.first().map(|(time, _)| *time);
-            let next = [cue, play.world.next_event(), end].into_iter().flatten().min();
+            let action = run.timeline.first().map(|(time, _)| *time);
+            let next = [action, run.world.next_event(), end].into_iter().flatten().min();
             let too_late =
                 || Invalid("the scenario has not come to rest after ten years; set `until`".into());
-            play.world.skip_to(next.filter(|next| *next <= LATEST).ok_or_else(too_late)?);
+            run.world.skip_to(next.filter(|next| *next <= LATEST).ok_or_else(too_late)?);
         }
     }
 }
 
-impl<'a> Play<'a> {
+impl<'a> Run<'a> {
     fn new(scenario: &'a Scenario, traced: Option<Resource>) -> Result<Self, Invalid> {
         let mut world = World::default();
         let mut recorder = Recorder::new(traced);
-        scenario.boot_time.inspect(|time| world.set_boot_time(*time));
+        if let Some(time) = scenario.boot_time {
+            world.set_boot_time(time);
+        }
         world.apply_tree(scenario.queues.clone(), "")?;
-        recorder.listen(&mut world);
+        recorder.record_events(&mut world);
         for (user, groups) in &scenario.users {
             world.add_user(user, &Vec::from_iter(groups.iter().map(String::as_str)))?;
         }
-        let joins = scenario.fleets.iter().zip(0..).map(|(fleet, at)| (fleet.at, Cue::Join(at)));
-        let changes = scenario.changes.iter().zip(0..).map(|(change, at)| (change.at, Cue::Change(at)));
-        let jobs = scenario.jobs.iter().zip(0..).map(|(jobs, at)| (jobs.at, Cue::Submit(at)));
-        let agenda = joins.chain(changes).chain(jobs).map(|(after, cue)| (START + after, cue)).collect();
-        Ok(Self { scenario, world, recorder, agenda, submitted: vec![Vec::new(); scenario.jobs.len()] })
+        let joins = scenario.fleets.iter().zip(0..).map(|(fleet, at)| (fleet.at, Action::Join(at)));
+        let changes = scenario.changes.iter().zip(0..).map(|(change, at)| (change.at, Action::Change(at)));
+        let jobs = scenario.jobs.iter().zip(0..).map(|(jobs, at)| (jobs.at, Action::Submit(at)));
+        let timeline =
+            joins.chain(changes).chain(jobs).map(|(after, action)| (START + after, action)).collect();
+        Ok(Self { scenario, world, recorder, timeline, submitted: vec![Vec::new(); scenario.jobs.len()] })
     }
 
-    fn take_cues(&mut self) -> Result<(), ParseError> {
-        while let Some(&(_, cue)) = self.agenda.first().filter(|(time, _)| *time <= self.world.now()) {
-            self.agenda.pop_first();
-            let outcome = match cue {
-                Cue::Join(at) => self.join(&self.scenario.fleets[at]),
-                Cue::Change(at) => self.change(&self.scenario.changes[at]),
-                Cue::Submit(at) => self.submit(at),
+    fn run_due_actions(&mut self) -> Result<(), ParseError> {
+        while let Some(&(_, action)) = self.timeline.first().filter(|(time, _)| *time <= self.world.now()) {
+            self.timeline.pop_first();
+            let outcome = match action {
+                Action::Join(at) => self.join(&self.scenario.fleets[at]),
+                Action::Change(at) => self.change(&self.scenario.changes[at]),
+                Action::Submit(at) => self.submit(at),
             };
             let message = |error| format!("at {}: {error}", self.clock());
-            outcome.map_err(|error| ParseError { line: Some(self.line(cue)), message: message(error) })?;
-            self.recorder.listen(&mut self.world);
+            outcome.map_err(|error| ParseError { line: Some(self.line(action)), message: message(error) })?;
+            self.recorder.record_events(&mut self.world);
         }
         Ok(())
     }
 
-    /// As [`World::settle`], but a round at a time, so that the limits stop even one crowded instant.
+    /// As [`World::settle`], but checks the limits after each round, so that they also stop a single busy
+    /// instant.
     fn settle(&mut self) -> Result<(), Invalid> {
         loop {
             let decided = !self.world.step().is_empty();
-            self.recorder.listen(&mut self.world);
+            self.recorder.record_events(&mut self.world);
             self.check_limits()?;
             if !decided && self.world.next_event().is_none_or(|next| next > self.world.now()) {
                 self.recorder.sample(&self.world);
@@ -112,11 +113,13 @@ impl<'a> Play<'a> {
     }
 
     fn check_limits(&self) -> Result<(), Invalid> {
-        let running = self.world.state().queues().totals(Queues::ROOT).map_or(0, |tally| tally.running);
-        let limit = match () {
-            () if running > limits::RUNNING => format!("{} tasks running at once", limits::RUNNING),
-            () if self.recorder.starts() > limits::STARTS => format!("{} tasks started", limits::STARTS),
-            () => return Ok(()),
+        let running = self.world.state().queues().totals(Queues::ROOT).map_or(0, |totals| totals.running);
+        let limit = if running > limits::RUNNING {
+            format!("{} tasks running at once", limits::RUNNING)
+        } else if self.recorder.starts() > limits::STARTS {
+            format!("{} tasks started", limits::STARTS)
+        } else {
+            return Ok(());
         };
         Err(Invalid(format!("at {}: the scenario passes the limit of {limit}", self.clock())))
     }
@@ -144,10 +147,8 @@ impl<'a> Play<'a> {
 
     fn nodes(&self, names: &[Name]) -> Result<Vec<NodeId>, Invalid> {
         let find = |name: &Name| self.world.state().nodes().named(name).map(|node| node.id);
-        names
-            .iter()
-            .map(|name| find(name).ok_or_else(|| Invalid(format!("node {name} has not joined yet"))))
-            .collect()
+        let unknown = |name| Invalid(format!("node {name} has not joined yet"));
+        names.iter().map(|name| find(name).ok_or_else(|| unknown(name))).collect()
     }
 
     fn submit(&mut self, at: usize) -> Result<(), Invalid> {
@@ -158,12 +159,12 @@ impl<'a> Play<'a> {
         }
         self.submitted[at].push(job);
         if (self.submitted[at].len() as u64) < *times {
-            self.agenda.insert((self.world.now() + *every, Cue::Submit(at)));
+            self.timeline.insert((self.world.now() + *every, Action::Submit(at)));
         }
         Ok(())
     }
 
-    /// At the end: the jobs that wait for what cannot come, and the tables whose time never came.
+    /// Warns, at the end, of jobs that can never start and of tables whose time never came.
     fn warnings(&self) -> Vec<String> {
         let state = self.world.state();
         let mut warnings = BTreeMap::<usize, Vec<String>>::new();
@@ -174,10 +175,11 @@ impl<'a> Play<'a> {
         for (line, job) in stuck.take(STUCK_JOBS_EXAMINED) {
             warnings.entry(line).or_default().extend(submission_warnings(state, job));
         }
-        let is_unused = |cue: &Cue| !matches!(cue, Cue::Submit(at) if !self.submitted[*at].is_empty());
-        for cue in self.agenda.iter().map(|(_, cue)| *cue).filter(is_unused) {
+        let is_unused =
+            |action: &Action| !matches!(action, Action::Submit(at) if !self.submitted[*at].is_empty());
+        for action in self.timeline.iter().map(|(_, action)| *action).filter(is_unused) {
             let warning = "its `at` is not before `until`, so it has no effect";
-            warnings.entry(self.line(cue)).or_default().push(warning.into());
+            warnings.entry(self.line(action)).or_default().push(warning.into());
         }
         let with_line = |(line, texts): (usize, Vec<String>)| {
             texts.into_iter().map(move |text| format!("line {line}: {text}"))
@@ -185,11 +187,11 @@ impl<'a> Play<'a> {
         warnings.into_iter().flat_map(with_line).collect()
     }
 
-    fn line(&self, cue: Cue) -> usize {
-        match cue {
-            Cue::Join(at) => self.scenario.fleets[at].line,
-            Cue::Change(at) => self.scenario.changes[at].line,
-            Cue::Submit(at) => self.scenario.jobs[at].line,
+    fn line(&self, action: Action) -> usize {
+        match action {
+            Action::Join(at) => self.scenario.fleets[at].line,
+            Action::Change(at) => self.scenario.changes[at].line,
+            Action::Submit(at) => self.scenario.jobs[at].line,
         }
     }
 

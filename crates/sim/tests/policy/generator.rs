@@ -1,4 +1,4 @@
-//! Random clusters, and random things that happen to them.
+//! Generates random clusters, and random events in them.
 
 use std::fmt::Write;
 use std::time::Duration;
@@ -11,42 +11,45 @@ use rand::{RngExt, SeedableRng};
 
 use crate::script::Cluster;
 
-/// The flag adds closed and growing pools, selectors, GPUs, gangs, time limits and dependencies.
-pub struct Dice(SmallRng, bool);
+/// With `is_rich`, it adds closed and growing pools, selectors, GPUs, gangs, time limits and dependencies.
+pub struct Generator {
+    rng: SmallRng,
+    is_rich: bool,
+}
 
-impl Dice {
+impl Generator {
     pub fn new(seed: u64) -> Self {
-        Self(SmallRng::seed_from_u64(seed), false)
+        Self { rng: SmallRng::seed_from_u64(seed), is_rich: false }
     }
 
     pub fn rich(seed: u64) -> Self {
-        Self(SmallRng::seed_from_u64(seed), true)
+        Self { rng: SmallRng::seed_from_u64(seed), is_rich: true }
     }
 
     fn extra(&mut self, choices: &[&'static str]) -> &'static str {
-        if self.1 { self.pick(choices) } else { "" }
+        if self.is_rich { self.pick(choices) } else { "" }
     }
 
     pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
-        *choices.choose(&mut self.0).unwrap()
+        *choices.choose(&mut self.rng).unwrap()
     }
 
     pub fn cluster(&mut self) -> Cluster {
         let mut cluster = Cluster::new(&self.queue_file(), &[self.node(), self.node()]);
-        (0..2 * usize::from(self.1)).for_each(|_| cluster.add_node(self.node()));
-        // Many of their jobs can use only some nodes, so it takes more to fill them.
-        for _ in 0..if self.1 { 4 } else { 0 } {
-            let _ = cluster.try_queue_up(&self.job(&cluster));
+        (0..2 * usize::from(self.is_rich)).for_each(|_| cluster.add_node(self.node()));
+        // Many of these jobs can use only some nodes, so it takes more jobs to fill the cluster.
+        for _ in 0..if self.is_rich { 4 } else { 0 } {
+            let _ = cluster.try_enqueue(&self.job(&cluster));
             cluster.0.settle();
         }
         cluster
     }
 
-    /// Changes the cluster, and takes no round.
+    /// Makes one random change to the cluster, and runs no round.
     pub fn disturb(&mut self, cluster: &mut Cluster) {
-        let node = cluster.0.state().nodes().all().values().cloned().choose(&mut self.0);
+        let node = cluster.0.state().nodes().all().values().cloned().choose(&mut self.rng);
         let Some(node) = node else { return cluster.add_node(self.node()) };
-        match self.0.random_range(0..16) {
+        match self.rng.random_range(0..16) {
             0 => cluster.add_node(self.node()),
             1 => cluster.0.lose(&[node.id]),
             2 => drop(cluster.0.apply(Command::NodeRejoined { node: node.id, settled: u64::MAX })),
@@ -55,20 +58,20 @@ impl Dice {
                 cluster.0.add_node(&node.spec.name, &node.spec.pool, size).unwrap();
             }
             4 => drop(cluster.0.apply_queues(&self.queue_file()).unwrap()),
-            5 => drop(cluster.0.cancel(JobId(self.0.random_range(1..8)))),
+            5 => drop(cluster.0.cancel(JobId(self.rng.random_range(1..8)))),
             6 => cluster.0.change_leader(),
             7 => {
                 let fault = node.fault.is_none().then(|| "a full disk".into());
                 cluster.0.apply(Command::Health { node: node.id, fault }).unwrap();
             }
-            _ => (0..self.pick(&[1, 2, 3])).for_each(|_| _ = cluster.try_queue_up(&self.job(cluster))),
+            _ => (0..self.pick(&[1, 2, 3])).for_each(|_| _ = cluster.try_enqueue(&self.job(cluster))),
         }
     }
 
-    /// Drains, resumes or removes a node, and takes no round.
+    /// Drains, resumes or removes a node, and runs no round.
     pub fn maintain(&mut self, cluster: &mut Cluster) {
         let nodes = cluster.0.state().nodes().all();
-        let Some(node) = nodes.values().cloned().choose(&mut self.0) else { return };
+        let Some(node) = nodes.values().cloned().choose(&mut self.rng) else { return };
         let change = match node.drain {
             None => {
                 NodeChange::Drain { deadline: self.pick(&[None, Some(0), Some(3)]).map(Duration::from_secs) }
@@ -81,7 +84,8 @@ impl Dice {
         cluster.0.change_node(&node.spec.name, change).unwrap();
     }
 
-    /// A tree three deep at most. Names ending in a digit are leaves, so that a later file never turns one into a parent.
+    /// A tree at most three deep. Names that end in a digit are leaves, so that a later file never turns a
+    /// leaf into a parent.
     fn queue_file(&mut self) -> String {
         let mut file = format!(
             "[queue.q1]\n[queue.root.preemption]\nguarantee_timeout = '{}'\nfair_share_timeout = '{}'\n\
@@ -92,7 +96,7 @@ impl Dice {
             self.pick(&[true, true, false]),
         );
         for path in ["q2", "p", "p.q1", "p.q2", "p.p", "p.p.q1", "p.p.q2", "r", "r.q1"] {
-            if path.ends_with('2') && self.0.random_bool(0.3) {
+            if path.ends_with('2') && self.rng.random_bool(0.3) {
                 continue;
             }
             let weight = self.pick(&["1", "1", "2", "3", "0.5", "0"]);
@@ -100,7 +104,7 @@ impl Dice {
                 self.pick(&["", "cpu = 2", "cpu = '25%', memory = '25%'", "cpu = 4, memory = '4k'"]);
             let max = self.pick(&["", "", "", "", "cpu = 6", "cpu = '50%'", "memory = '9k'", "fpga = 1"]);
             let order =
-                self.pick(if self.1 { &["fair", "fifo", "shortest_first"] } else { &["fair", "fifo"] });
+                self.pick(if self.is_rich { &["fair", "fifo", "shortest_first"] } else { &["fair", "fifo"] });
             let precedence = self.pick(&["user_limit_first", "priority_first"]);
             let rare = [
                 "user_max.cpu = 4",
@@ -109,7 +113,7 @@ impl Dice {
                 "preemption.preemptable = false",
                 "preemption.observe_only = true",
             ];
-            let rare = rare.get(self.0.random_range(0..20)).unwrap_or(&"");
+            let rare = rare.get(self.rng.random_range(0..20)).unwrap_or(&"");
             writeln!(
                 file,
                 "[queue.'{path}']\nweight = {weight}\nguaranteed = {{ {guarantee} }}\nmax = {{ {max} }}\n\
@@ -148,9 +152,9 @@ impl Dice {
         ];
         format!(
             "{} {}x {}{} user={} priority={} {} {} {} {} {} {}",
-            leaves.choose(&mut self.0).unwrap().path,
-            self.pick(if self.1 { &[1, 2, 2, 3, 5, 12] } else { &[1, 2, 5, 12] }),
-            self.pick(&sizes[..if self.1 { 6 } else { sizes.len() }]),
+            leaves.choose(&mut self.rng).unwrap().path,
+            self.pick(if self.is_rich { &[1, 2, 2, 3, 5, 12] } else { &[1, 2, 5, 12] }),
+            self.pick(&sizes[..if self.is_rich { 6 } else { sizes.len() }]),
             self.extra(&["", "", "", "", "", "", ",gpu=1", ",gpu=2", ",gpu=0.5", ",gpu=0.3"]),
             self.pick(&["ana", "bo", "cy"]),
             self.pick(&[0, 0, 1]),

@@ -1,9 +1,9 @@
-//! When silent nodes are declared lost, and when their leases have run out.
+//! When silent nodes are declared lost, as in a network partition, and when their leases expire.
 
 use std::time::Duration;
 
 use allot_model::NodeId;
-use allot_policy::{Leases, Silence};
+use allot_policy::{FailureDetector, Leases};
 use allot_state::{Command, Decision, NodeChange};
 
 use crate::script::Cluster;
@@ -15,14 +15,14 @@ fn cluster_of(nodes: usize) -> Cluster {
     Cluster::new("[queue.a]", &vec!["cpu=1"; nodes])
 }
 
-/// Each step at which nodes are lost, with how many. `is_silent` is asked of a step and a node's id.
+/// Each step at which nodes are lost, with their number. `is_silent` is called with a step and a node's id.
 fn losses(mut cluster: Cluster, is_silent: impl Fn(u32, u32) -> bool) -> Vec<(u32, usize)> {
-    let mut silence = Silence::default();
+    let mut detector = FailureDetector::default();
     let mut losses = Vec::new();
     for step in 0..500 {
         let nodes = cluster.0.state().nodes().all().keys().copied();
-        silence.heard(&Vec::from_iter(nodes.filter(|node| !is_silent(step, node.0))));
-        let lost = silence.listen(cluster.0.state(), STEP, TIMEOUT).lost;
+        detector.record_heartbeats(&Vec::from_iter(nodes.filter(|node| !is_silent(step, node.0))));
+        let lost = detector.step(cluster.0.state(), STEP, TIMEOUT).lost;
         losses.extend((!lost.is_empty()).then_some((step, lost.len())));
         cluster.0.decide(Decision::MarkLost(lost));
     }
@@ -32,10 +32,10 @@ fn losses(mut cluster: Cluster, is_silent: impl Fn(u32, u32) -> bool) -> Vec<(u3
 #[test]
 fn a_node_that_is_lost_and_back_between_two_steps_has_a_whole_timeout_again() {
     let mut cluster = cluster_of(1);
-    let mut silence = Silence::default();
+    let mut detector = FailureDetector::default();
     let node = NodeId(1);
     for _ in 0..2 {
-        let steps = (0..99).position(|_| !silence.listen(cluster.0.state(), STEP, TIMEOUT).lost.is_empty());
+        let steps = (0..99).position(|_| !detector.step(cluster.0.state(), STEP, TIMEOUT).lost.is_empty());
         assert_eq!(steps, Some(30));
         cluster.0.lose(&[node]);
         cluster.0.apply(Command::NodeRejoined { node, settled: u64::MAX }).unwrap();
@@ -50,7 +50,7 @@ fn one_node_or_up_to_a_third_is_lost_on_time() {
 }
 
 #[test]
-fn more_than_a_third_wait_four_timeouts_and_then_go_in_tenths() {
+fn in_a_partition_of_more_than_a_third_nodes_wait_four_timeouts_and_then_go_in_tenths() {
     assert_eq!(
         losses(cluster_of(30), |_, _| true),
         Vec::from_iter((0..10).map(|batch| (120 + 30 * batch, 3)))
@@ -76,7 +76,7 @@ fn emptied_nodes_that_are_switched_off_together_delay_no_loss() {
 }
 
 #[test]
-fn a_lease_is_waited_out_from_its_last_renewal_and_afresh_in_each_reign() {
+fn a_lease_is_waited_out_from_its_last_renewal_and_again_in_each_leader_epoch() {
     let mut cluster = cluster_of(1);
     let node = NodeId(1);
     cluster.submit(["a 1x cpu=1 leased"]);
@@ -86,8 +86,8 @@ fn a_lease_is_waited_out_from_its_last_renewal_and_afresh_in_each_reign() {
     let mut leases = Leases::default();
     assert_eq!(steps_until_expiry(&mut leases, &cluster), None, "the node is not lost");
     leases.renew(&[node]);
-    let spell = cluster.0.state().nodes().get(node).unwrap().ready_period().unwrap();
-    cluster.0.decide(Decision::MarkLost(vec![spell]));
+    let period = cluster.0.state().nodes().get(node).unwrap().ready_period().unwrap();
+    cluster.0.decide(Decision::MarkLost(vec![period]));
     // 15 s of lease, 15 s of grace, and a margin of 3.33 s.
     assert_eq!(steps_until_expiry(&mut leases, &cluster), Some(34));
     assert_eq!(steps_until_expiry(&mut Leases::default(), &cluster), Some(34));

@@ -1,0 +1,148 @@
+//! The free resources of one node, now and once its stopping tasks are gone.
+
+use std::sync::Arc;
+
+use allot_model::Resources;
+use allot_state::{Device, Gpus, Node, NodeSpec, WHOLE_GPU, device_count, per_device};
+
+#[derive(Clone, PartialEq)]
+pub(crate) struct NodeInfo {
+    pub(crate) spec: Arc<NodeSpec>,
+    /// The resources that are neither in use nor needed by a nomination.
+    pub(crate) free: Resources,
+    pub(crate) slots: usize,
+    pub(crate) gpus: Gpus,
+    /// The node's usage once its stopping tasks are gone and its nominated tasks have started.
+    pub(crate) projected: Resources,
+    projected_tasks: usize,
+    pub(crate) has_stopping: bool,
+}
+
+impl NodeInfo {
+    pub(super) fn of(node: &Node) -> Self {
+        Self {
+            spec: node.spec.clone(),
+            free: node.free(),
+            slots: node.free_slots(),
+            gpus: node.gpus.clone(),
+            projected: node.usage.projected(),
+            projected_tasks: node.projected_tasks(),
+            has_stopping: !node.usage.stopping.is_zero(),
+        }
+    }
+
+    pub(super) fn empty(spec: Arc<NodeSpec>) -> Self {
+        Self {
+            free: spec.capacity.clone(),
+            slots: spec.max_tasks as usize,
+            gpus: Gpus::default(),
+            projected: Resources::ZERO,
+            projected_tasks: 0,
+            has_stopping: false,
+            spec,
+        }
+    }
+
+    pub(crate) fn size(&self) -> &Resources {
+        &self.spec.capacity
+    }
+
+    pub(crate) fn projected_free(&self) -> Resources {
+        self.size().minus(&self.projected)
+    }
+
+    /// The GPUs that a task of size `request` would get, as a bit mask, if it can start here now.
+    pub(crate) fn fit(&self, request: &Resources) -> Option<u64> {
+        self.fit_on(request, 0)
+    }
+
+    /// As [`Self::fit`], using only GPUs that have `at_least` this much free.
+    pub(super) fn fit_on(&self, request: &Resources, at_least: u64) -> Option<u64> {
+        let fits = self.slots > 0 && request.fits_in(&self.free);
+        if fits { self.devices(request, Device::free, at_least) } else { None }
+    }
+
+    /// As [`Self::fit`], against the projected usage.
+    pub(crate) fn projected_fit(&self, request: &Resources) -> Option<u64> {
+        let fits = self.slots_lacking() == 0 && request.fits_in(&self.projected_free());
+        if fits { self.projected_devices(request) } else { None }
+    }
+
+    pub(crate) fn projected_devices(&self, request: &Resources) -> Option<u64> {
+        self.devices(request, Device::free_after_stops, 0)
+    }
+
+    /// Chooses the fullest GPUs that have enough `available`. Among equals, the GPUs with the least live
+    /// usage win, since they are free soonest.
+    fn devices(&self, request: &Resources, available: fn(Device) -> u64, at_least: u64) -> Option<u64> {
+        let count = device_count(request);
+        if count == 0 {
+            return Some(0);
+        }
+        let devices =
+            self.gpus.of(self.size()).enumerate().map(|(at, device)| (available(device), device.live, at));
+        let mut usable: Vec<_> =
+            devices.filter(|(available, ..)| *available >= per_device(request).max(at_least)).collect();
+        usable.sort_unstable();
+        Some(usable.get(..count)?.iter().map(|(.., at)| 1 << at).sum())
+    }
+
+    pub(super) fn free_gpus(&self) -> impl Iterator<Item = u64> + Clone {
+        self.gpus.of(self.size()).map(Device::free)
+    }
+
+    /// The node's GPU grants, which are the largest GPU requests that it could satisfy: the free part of each
+    /// shared GPU, and all the whole GPUs together.
+    pub(super) fn gpu_grants(&self) -> impl Iterator<Item = u64> {
+        let whole: u64 = self.free_gpus().filter(|free| *free == WHOLE_GPU).sum();
+        let parts = self.free_gpus().filter(|free| (1..WHOLE_GPU).contains(free));
+        let has_parts = parts.clone().next().is_some();
+        parts.chain((whole > 0 || !has_parts).then_some(whole))
+    }
+
+    /// What victims must free here for a task of size `request`. On an overfull node, that is more than the
+    /// request.
+    pub(crate) fn lack(&self, request: &Resources) -> Resources {
+        self.projected.of_those_in(request).plus(request).minus(self.size())
+    }
+
+    /// How many tasks must end before another may start.
+    pub(crate) fn slots_lacking(&self) -> usize {
+        (self.projected_tasks + 1).saturating_sub(self.spec.max_tasks as usize)
+    }
+
+    /// Allocates resources to a task that is neither running nor nominated here yet.
+    pub(crate) fn take(&mut self, request: &Resources, devices: u64) {
+        self.free.subtract(request);
+        self.slots = self.slots.saturating_sub(1);
+        self.gpus.update(devices, request, |device, amount| device.live += amount);
+        self.add_projected(request, devices);
+    }
+
+    /// Adds a task to the projected usage.
+    pub(crate) fn add_projected(&mut self, request: &Resources, devices: u64) {
+        self.projected.add(request);
+        self.projected_tasks += 1;
+        self.gpus.update(devices, request, |device, amount| device.projected += amount);
+    }
+
+    /// Removes a task from the projected usage.
+    pub(crate) fn remove_projected(&mut self, request: &Resources, devices: u64) {
+        self.projected.subtract(request);
+        self.projected_tasks = self.projected_tasks.saturating_sub(1);
+        self.gpus.update(devices, request, |device, amount| {
+            device.projected = device.projected.saturating_sub(amount)
+        });
+        self.has_stopping = true;
+    }
+
+    /// This node, with only those free resources that will also be spare when the node is as `later`
+    /// describes.
+    pub(super) fn excluding(&self, later: &Self) -> Self {
+        let mut info = self.clone();
+        info.free.lower_to(&later.projected_free());
+        info.slots = info.slots.min((self.spec.max_tasks as usize).saturating_sub(later.projected_tasks));
+        info.gpus.raise_to(&later.gpus);
+        info
+    }
+}
