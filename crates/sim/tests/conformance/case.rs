@@ -1,4 +1,4 @@
-//! A case as it is written. An unknown key is refused, since ignoring one could feign agreement.
+//! The file format of a case. An unknown key is refused, since ignoring it could make a case agree falsely.
 
 use std::collections::BTreeMap;
 
@@ -123,7 +123,7 @@ impl TryFrom<Vec<u64>> for Size {
     }
 }
 
-/// A partition is a pool.
+/// A YARN partition corresponds to a pool.
 #[derive(Default, Deserialize)]
 pub struct Partition(String);
 
@@ -193,7 +193,7 @@ pub struct App {
     pub ask: Option<Size>,
     #[serde(default)]
     pub partition: Partition,
-    /// A pool lends no room, so these are tasks of that pool like the rest.
+    /// A pool lends no resources, so these are ordinary tasks of that pool.
     #[serde(rename = "borrowed")]
     _borrowed: Untranslated,
 }

@@ -1,8 +1,8 @@
 //! Tiny cases, with figures worked out from the rules, that test the runner itself.
 
-use crate::verdict::{Verdict, judge_file};
+use crate::verdict::{Verdict, run_file};
 
-/// Six units: `left` holds them all, one as its master, and `right` wants four and is guaranteed two.
+/// A node of six units. `left` uses all six, one for its master. `right` wants four and is guaranteed two.
 const BORROWED: &str = r#"
     scheduler = "capacity"
     nodes = [{ name = "n", size = [6] }]
@@ -17,12 +17,12 @@ fn case(id: &str, body: &str, measure: &str, values: &str) -> String {
 }
 
 fn lines(file: String) -> Vec<String> {
-    judge_file("own.toml", Ok(file)).iter().map(|(id, verdict)| format!("{id}: {verdict}")).collect()
+    run_file("own.toml", Ok(file)).iter().map(|(id, verdict)| format!("{id}: {verdict}")).collect()
 }
 
-/// The case agrees with `right`, and runs but differs with `wrong`.
+/// Checks that the case agrees with the values `right`, and runs but differs with the values `wrong`.
 #[track_caller]
-fn tells(body: &str, measure: &str, right: &str, wrong: &str) {
+fn check_measure(body: &str, measure: &str, right: &str, wrong: &str) {
     let lines = lines(case("right", body, measure, right) + &case("wrong", body, measure, wrong));
     assert_eq!(lines[0], "right: agrees");
     assert!(lines[1].starts_with(&format!("wrong: differs in {measure}: expected ")), "{}", lines[1]);
@@ -55,16 +55,16 @@ fn a_bad_case_hides_no_other_and_is_never_excused() {
         assert!(line.contains(": differs since it cannot be run") && line.contains(cause), "{line}");
     }
     assert_eq!(lines[3], "good: agrees");
-    assert!(matches!(&judge_file("x.toml", Ok("[[case".into()))[..], [(_, Verdict::Differs(_))]));
+    assert!(matches!(&run_file("x.toml", Ok("[[case".into()))[..], [(_, Verdict::Differs(_))]));
 }
 
 #[test]
 fn each_measure_of_apps_tells_right_from_wrong() {
-    tells(BORROWED, "running", "{ l = 4, r = 2 }", "{ l = 4, r = 4 }");
-    tells(BORROWED, "running_on", "{ r = { n = 2 } }", "{ r = { n = 1 } }");
-    tells(BORROWED, "starved", "['r']", "[]");
+    check_measure(BORROWED, "running", "{ l = 4, r = 2 }", "{ l = 4, r = 4 }");
+    check_measure(BORROWED, "running_on", "{ r = { n = 2 } }", "{ r = { n = 1 } }");
+    check_measure(BORROWED, "starved", "['r']", "[]");
     let both_wait = BORROWED.replace("masters", "pending = 1, masters");
-    tells(&both_wait, "order", "['root.right', 'root.left']", "['root.left', 'root.right']");
+    check_measure(&both_wait, "order", "['root.right', 'root.left']", "['root.left', 'root.right']");
 }
 
 #[test]
@@ -81,37 +81,37 @@ fn each_measure_of_queues_tells_right_from_wrong() {
           { id = "a", queue = "root.busy.made", size = [1, 1], pending = 80000000 },
           { id = "b", queue = "root.also", size = [1, 1], pending = 80000000 },
         ]"#;
-    let tells = |measure, queue, right, wrong| {
-        tells(
+    let check_measure = |measure, queue, right, wrong| {
+        check_measure(
             body,
             measure,
             &format!("{{ 'root.{queue}' = {right} }}"),
             &format!("{{ 'root.{queue}' = {wrong} }}"),
         )
     };
-    tells("share", "busy", "[60000000, 7.5]", "[60000001]");
-    tells("share_fraction", "also", "[0.25]", "[0.125]");
-    tells("steady_fraction", "also", "[0.125, 0.125]", "[0.25]");
-    tells("balanced_share", "also", "[60000000]", "[20000000]");
-    tells("min_timeout_s", "also", "2", "'never'");
-    tells("min_timeout_s", "busy", "'never'", "30");
-    tells("fair_timeout_s", "busy.made", "7", "0");
-    tells("fair_threshold", "busy.made", "0.25", "0.5");
+    check_measure("share", "busy", "[60000000, 7.5]", "[60000001]");
+    check_measure("share_fraction", "also", "[0.25]", "[0.125]");
+    check_measure("steady_fraction", "also", "[0.125, 0.125]", "[0.25]");
+    check_measure("balanced_share", "also", "[60000000]", "[20000000]");
+    check_measure("min_timeout_s", "also", "2", "'never'");
+    check_measure("min_timeout_s", "busy", "'never'", "30");
+    check_measure("fair_timeout_s", "busy.made", "7", "0");
+    check_measure("fair_threshold", "busy.made", "0.25", "0.5");
 }
 
 #[test]
-fn idle_room_stays_unused_only_where_the_case_says_so() {
-    // `r` wants only the two units that are idle, and `l` holds two more than it is guaranteed.
+fn idle_resources_stay_unused_only_where_the_case_says_so() {
+    // `r` wants only the two idle units, and `l` uses two more than it is guaranteed.
     let roomy = BORROWED.replace("size = [6]", "size = [8]").replace("pending = 4", "pending = 2");
-    tells(&roomy, "victims", "{ l = 0 }", "{ l = 2 }");
-    tells(&format!("quirks = ['idle-room']\n{roomy}"), "victims", "{ l = 2 }", "{ l = 0 }");
-    tells(&roomy, "settled_victims", "{ l = 2 }", "{ l = 0 }");
+    check_measure(&roomy, "victims", "{ l = 0 }", "{ l = 2 }");
+    check_measure(&format!("quirks = ['idle-room']\n{roomy}"), "victims", "{ l = 2 }", "{ l = 0 }");
+    check_measure(&roomy, "settled_victims", "{ l = 2 }", "{ l = 0 }");
 }
 
 #[test]
 fn a_starting_state_may_pass_a_cap_and_overfill_a_node() {
     let body = BORROWED.replace("size = [6]", "size = [5]").replace("min = [4]", "max = [3]");
-    tells(&body, "running", "{ l = 3, r = 2 }", "{ l = 6 }");
+    check_measure(&body, "running", "{ l = 3, r = 2 }", "{ l = 6 }");
 }
 
 #[test]
@@ -127,5 +127,5 @@ fn a_partition_is_shared_on_its_own() {
           { id = "l", queue = "root.left", size = [1], running = { n = 2, g = 4 }, borrowed = { g = 4 } },
           { id = "r", queue = "root.right", size = [1], ask = [3], pending = 2, partition = "gpu" },
         ]"#;
-    tells(body, "running_on", "{ l = { n = 2, g = 1 }, r = { n = 0, g = 1 } }", "{ r = { g = 0 } }");
+    check_measure(body, "running_on", "{ l = { n = 2, g = 1 }, r = { n = 0, g = 1 } }", "{ r = { g = 0 } }");
 }

@@ -1,4 +1,4 @@
-//! A case's queues as a queue file. It is text, so that Allot's own reader does the inheriting.
+//! Writes a case's queues as a queue file. It is text, so that Allot's own parser applies inheritance.
 
 use std::collections::BTreeMap;
 
@@ -6,14 +6,14 @@ use allot_model::{DEFAULT_POOL, QueuePath, Resource, Resources, Weight, format_a
 use toml::{Table, Value};
 
 use crate::case::{Case, IntraOrder, Policy, Queue, Scheduler, Size};
-use crate::stage::Setting;
+use crate::setup::Options;
 
-/// Holds the room that must stay unused.
-pub const BALLAST: &str = "root.conformance-ballast";
+/// The queue that occupies the resources which must stay unused.
+pub const FILLER_QUEUE: &str = "root.conformance-ballast";
 
-/// Without `caps` it has no `max`, so that a starting state may pass one.
-pub fn write(case: &Case, setting: Setting, caps: bool) -> String {
-    let by_guarantee = setting.weigh_by_guarantee || case.scheduler == Scheduler::Capacity;
+/// Without `caps` the file has no `max`, so that a starting state may exceed one.
+pub fn write(case: &Case, options: Options, caps: bool) -> String {
+    let by_guarantee = options.weigh_by_guarantee || case.scheduler == Scheduler::Capacity;
     let mut queues = BTreeMap::from([(QueuePath::root(), plain(case, None))]);
     for queue in &case.queues {
         let mut table = plain(case, queue.policy);
@@ -31,7 +31,7 @@ pub fn write(case: &Case, setting: Setting, caps: bool) -> String {
         let parent = queues.entry(app.queue.parent().unwrap_or_else(QueuePath::root)).or_default();
         set(parent, &["template"], template);
     }
-    set_defaults(queues.entry(QueuePath::root()).or_default(), case, setting);
+    set_defaults(queues.entry(QueuePath::root()).or_default(), case, options);
     for queue in &case.queues {
         set_preemption(queues.entry(queue.path.clone()).or_default(), queue);
     }
@@ -43,9 +43,9 @@ pub fn write(case: &Case, setting: Setting, caps: bool) -> String {
     for (path, table) in queues {
         set(&mut file, &["queue", path.as_str()], table);
     }
-    if setting.fill_idle_room {
-        set(&mut file, &["queue", BALLAST, "weight"], 0);
-        set(&mut file, &["queue", BALLAST, "preemption", "preemptable"], false);
+    if options.fill_idle_resources {
+        set(&mut file, &["queue", FILLER_QUEUE, "weight"], 0);
+        set(&mut file, &["queue", FILLER_QUEUE, "preemption", "preemptable"], false);
     }
     file.to_string()
 }
@@ -62,12 +62,12 @@ fn plain(case: &Case, policy: Option<Policy>) -> Table {
     table
 }
 
-fn set_defaults(root: &mut Table, case: &Case, setting: Setting) {
+fn set_defaults(root: &mut Table, case: &Case, options: Options) {
     let mut put = |key, value: Value| set(root, &["preemption", key], value);
     put("guarantee_timeout", if case.scheduler == Scheduler::Fair { "never" } else { "0s" }.into());
     put("within_queue", case.config.intra.into());
     put("within_queue_timeout", "0s".into());
-    put("observe_only", setting.observe_only.into());
+    put("observe_only", options.observe_only.into());
     if let Some(seconds) = case.config.kill_wait_s {
         put("grace", timeout(seconds));
     }
@@ -84,7 +84,9 @@ fn set_preemption(table: &mut Table, queue: &Queue) {
         ("within_queue_timeout", queue.fair_timeout_s.map(timeout)),
     ];
     for (key, value) in settings {
-        value.into_iter().for_each(|value| set(table, &["preemption", key], value));
+        if let Some(value) = value {
+            set(table, &["preemption", key], value);
+        }
     }
 }
 
@@ -122,7 +124,8 @@ fn weight(case: &Case, queue: &Queue, by_guarantee: bool) -> Weight {
         (false, true) => own * (most / largest),
         (false, false) => own,
     };
-    // Weight zero is owed only its guarantee, whereas YARN lets a queue with no guarantee have what is spare.
+    // A queue of weight zero gets only its guarantee, whereas YARN lets a queue with no guarantee use what is
+    // spare.
     let may_borrow = by_guarantee || queue.weight.is_none_or(|weight| weight > 0.0);
     Weight((scaled as u64).max(may_borrow.into()))
 }

@@ -1,4 +1,4 @@
-//! Runs cases, and holds what Allot does against what they expect.
+//! Runs cases, and compares what Allot does with what they expect.
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -9,7 +9,7 @@ use toml::{Table, Value};
 use crate::case::{Case, Expectation, Measure};
 use crate::measure;
 
-/// What the arithmetic of floats may add to a tolerance.
+/// The error that floating-point arithmetic may add to a tolerance.
 const ROUNDING: f64 = 1e-9;
 
 #[derive(Debug, PartialEq)]
@@ -30,18 +30,19 @@ impl fmt::Display for Verdict {
 }
 
 /// Each case's id and verdict. A file that cannot be read has one verdict, under its own `name`.
-pub fn judge_file(name: &str, text: Result<String>) -> Vec<(String, Verdict)> {
+pub fn run_file(name: &str, text: Result<String>) -> Vec<(String, Verdict)> {
     let cases = text.and_then(|text| match text.parse::<Table>()?.remove("case") {
         Some(Value::Array(cases)) => Ok(cases),
         _ => Err(anyhow!("it has no [[case]]")),
     });
-    let judge = |(case, number): (Value, u32)| {
+    let run_case = |(case, number): (Value, u32)| {
         let id = case.get("id").and_then(Value::as_str).map_or(format!("{name}#{number}"), str::to_owned);
-        let verdict = catch_unwind(AssertUnwindSafe(|| judge(case))).unwrap_or(Err(anyhow!("it panicked")));
+        let verdict =
+            catch_unwind(AssertUnwindSafe(|| run_case(case))).unwrap_or(Err(anyhow!("it panicked")));
         (id, verdict.unwrap_or_else(unusable))
     };
     match cases {
-        Ok(cases) => cases.into_iter().zip(1..).map(judge).collect(),
+        Ok(cases) => cases.into_iter().zip(1..).map(run_case).collect(),
         Err(error) => vec![(name.to_owned(), unusable(error))],
     }
 }
@@ -52,12 +53,12 @@ fn unusable(error: anyhow::Error) -> Verdict {
     Verdict::Differs(format!("since it cannot be run: {}", words.join(" ")))
 }
 
-fn judge(case: Value) -> Result<Verdict> {
+fn run_case(case: Value) -> Result<Verdict> {
     let case: Case = case.try_into()?;
     ensure!(!case.expect.is_empty(), "it expects nothing");
     let mut differences = Vec::new();
     for expectation in &case.expect {
-        // Allot has no throttle on a round, so it is held to the figures at rest.
+        // Allot does not limit the victims in one round, so only the figures at rest are checked.
         if expectation.measure != Measure::Victims || !case.has(Measure::SettledVictims) {
             differences.extend(check(&case, expectation)?);
         }

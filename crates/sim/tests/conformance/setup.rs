@@ -1,4 +1,4 @@
-//! A case's starting state, built with no help from the policy that is to be judged.
+//! Builds a case's starting state, without using the policy that is being tested.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -18,16 +18,16 @@ const SHARED_USER: &str = "shared-user";
 const MOST_ROUNDS: usize = 100_000;
 const MOST_JOBS_PER_APP: u64 = 10_000;
 
-/// How a measure wants its case staged.
+/// How a measure needs its case to be set up.
 #[derive(Clone, Copy, Default)]
-pub struct Setting {
+pub struct Options {
     pub victims_give_up: bool,
-    pub fill_idle_room: bool,
+    pub fill_idle_resources: bool,
     pub observe_only: bool,
     pub weigh_by_guarantee: bool,
 }
 
-pub struct Stage<'a> {
+pub struct Setup<'a> {
     pub world: World,
     /// The app that each job stands for.
     pub apps: BTreeMap<JobId, &'a App>,
@@ -35,12 +35,12 @@ pub struct Stage<'a> {
     behaviour: Behaviour,
 }
 
-impl<'a> Stage<'a> {
-    /// No round has been taken when this returns.
-    pub fn new(case: &'a Case, setting: Setting) -> Result<Self> {
-        let behaviour = Behaviour { gives_up: setting.victims_give_up, ..Behaviour::default() };
-        let mut stage = Self { world: World::default(), apps: BTreeMap::new(), case, behaviour };
-        stage.world.apply_queues(&queue_file::write(case, setting, false))?;
+impl<'a> Setup<'a> {
+    /// Builds the starting state, and runs no round.
+    pub fn new(case: &'a Case, options: Options) -> Result<Self> {
+        let behaviour = Behaviour { gives_up: options.victims_give_up, ..Behaviour::default() };
+        let mut setup = Self { world: World::default(), apps: BTreeMap::new(), case, behaviour };
+        setup.world.apply_queues(&queue_file::write(case, options, false))?;
         // Each node is first made large enough for what it runs, since a case may overfill it.
         for node in &case.nodes {
             let mut size = Resources::ZERO;
@@ -48,29 +48,31 @@ impl<'a> Stage<'a> {
                 size.add_times(&case.resources(&app.size), on(&app.running, &node.name).into());
             }
             size.raise_to(&case.resources(&node.size));
-            stage.world.add_node(&node.name, node.partition.pool(), size)?;
+            setup.world.add_node(&node.name, node.partition.pool(), size)?;
         }
         for app in &case.apps {
-            stage.add_app(app).with_context(|| format!("app {}", app.id))?;
+            setup.add_app(app).with_context(|| format!("app {}", app.id))?;
         }
         for node in &case.nodes {
-            let id = stage.world.add_node(&node.name, node.partition.pool(), case.resources(&node.size))?;
-            if setting.fill_idle_room {
-                stage.fill(id)?;
+            let id = setup.world.add_node(&node.name, node.partition.pool(), case.resources(&node.size))?;
+            if options.fill_idle_resources {
+                setup.fill(id)?;
             }
         }
-        stage.world.apply_queues(&queue_file::write(case, setting, true))?;
-        Ok(stage)
+        setup.world.apply_queues(&queue_file::write(case, options, true))?;
+        Ok(setup)
     }
 
-    /// Takes rounds until nothing more happens, or until the time `end`.
+    /// Runs rounds until nothing more happens, or until the time `end`.
     pub fn run(&mut self, end: Option<Timestamp>) -> Result<()> {
         for _ in 0..MOST_ROUNDS {
             if !self.world.step().is_empty() {
                 continue;
             }
             let Some(next) = self.world.next_event().filter(|next| end.is_none_or(|end| *next <= end)) else {
-                end.into_iter().for_each(|end| self.world.skip_to(end));
+                if let Some(end) = end {
+                    self.world.skip_to(end);
+                }
                 return Ok(());
             };
             self.world.skip_to(next);
@@ -78,8 +80,8 @@ impl<'a> Stage<'a> {
         bail!("it had not come to rest after {MOST_ROUNDS} rounds")
     }
 
-    /// Gives every leaf more demand than the cluster can meet, in each resource on its own.
-    pub fn make_every_leaf_hungry(&mut self) -> Result<()> {
+    /// Gives every leaf more demand than the cluster can meet, separately in each resource.
+    pub fn saturate_every_leaf(&mut self) -> Result<()> {
         let state = self.world.state().clone();
         let count = limits::TASKS_PER_JOB;
         for leaf in state.queues().in_tree_order().filter(|queue| queue.leaf) {
@@ -94,7 +96,8 @@ impl<'a> Stage<'a> {
         Ok(())
     }
 
-    /// An app is one job in each pool that it is in. Each pool is shared on its own, so that changes nothing.
+    /// An app becomes one job in each pool that it uses. Each pool is shared separately, so the result is the
+    /// same.
     fn add_app(&mut self, app: &'a App) -> Result<()> {
         let case = self.case;
         for name in app.running.keys().chain(app.masters.keys()) {
@@ -125,8 +128,8 @@ impl<'a> Stage<'a> {
             pending = 0;
         }
         ensure!(pending / u64::from(most) < MOST_JOBS_PER_APP, "too many containers are pending");
-        let mut take = |room: u32| {
-            let taken = pending.min(room.into());
+        let mut take = |most_tasks: u32| {
+            let taken = pending.min(most_tasks.into());
             pending -= taken;
             taken as u32
         };
@@ -139,14 +142,14 @@ impl<'a> Stage<'a> {
         ];
         parts.retain(|(group, _)| group.count > 0);
         if parts.is_empty() {
-            // It holds and wants nothing, but its submission may make a queue.
+            // The app uses and requests nothing, but its submission may create a queue.
             let job = self.submit(app, pool, vec![group("none", 1, GroupSpec::default_request())])?;
             return Ok(self.world.cancel(job)?);
         }
         let (groups, places): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
         let job = self.submit(app, pool, groups)?;
         places.iter().zip(0..).try_for_each(|(places, group)| self.start(job, group, places))?;
-        // What one job cannot hold still counts as demand.
+        // Containers that do not fit in one job still count as demand.
         while let count @ 1.. = take(most) {
             self.submit(app, pool, vec![group("ask", count, ask.clone())])?;
         }
@@ -154,7 +157,7 @@ impl<'a> Stage<'a> {
     }
 
     fn submit(&mut self, app: &'a App, pool: &str, groups: Vec<GroupSpec>) -> Result<JobId> {
-        // The Fair Scheduler looks at neither.
+        // YARN's Fair Scheduler ignores users and priorities.
         let (user, priority) = match self.case.scheduler {
             Scheduler::Fair => (None, 0),
             Scheduler::Capacity => (app.user.as_deref(), app.priority),
@@ -169,7 +172,7 @@ impl<'a> Stage<'a> {
     fn start(&mut self, job: JobId, group: u32, places: &[(NodeId, u32)]) -> Result<()> {
         self.world.skip_to(self.world.now() + Duration::from_millis(1));
         let places = places.iter().filter(|(_, count)| *count > 0);
-        let runs = places.map(|&(node, count)| TaskPlacement {
+        let placements = places.map(|&(node, count)| TaskPlacement {
             job,
             group,
             node,
@@ -178,7 +181,7 @@ impl<'a> Stage<'a> {
             nomination: None,
         });
         let leader_epoch = self.world.state().leader_epoch();
-        let decision = Decision::Plan(runs.collect());
+        let decision = Decision::Plan(placements.collect());
         match self.world.apply(Command::Decide { leader_epoch, decision })? {
             Reply::Decided { stale } if stale.is_empty() => Ok(()),
             refusal => bail!("its running containers were refused: {refusal:?}"),
@@ -191,7 +194,7 @@ impl<'a> Stage<'a> {
             return Ok(());
         }
         let spec =
-            job(&queue_file::BALLAST.parse()?, &node.spec.pool, vec![group("ballast", 1, node.free())]);
+            job(&queue_file::FILLER_QUEUE.parse()?, &node.spec.pool, vec![group("ballast", 1, node.free())]);
         let job = self.world.submit(SHARED_USER, spec, Behaviour::default())?;
         self.start(job, 0, &[(id, 1)])
     }
