@@ -2,15 +2,8 @@
 
 use allot_model::{Access, Grantee};
 
-use crate::plan::Plan;
+use crate::plan::{Acl, Plan};
 use crate::tree::Node;
-
-/// An access list. Its grants add to those of the queue's ancestors.
-#[derive(Clone)]
-pub struct Acl {
-    pub line: usize,
-    pub grantees: Vec<Grantee>,
-}
 
 impl Acl {
     /// Reads `user,user group,group`. A space at the start means that there is no user.
@@ -46,20 +39,19 @@ pub fn grantees<'a>(
     let grantee = |(name, is_group): (&str, bool)| {
         let name = Some(name.trim()).filter(|name| !name.is_empty())?;
         let grantee = if is_group && name != "*" { format!("@{name}").parse() } else { name.parse() };
-        grantee
-            .inspect_err(|_| {
-                plan.remark(
-                    node,
-                    format!("{name:?} is left out, since it cannot be the name of a user or a group"),
-                )
-            })
-            .ok()
+        if grantee.is_err() {
+            plan.remark(
+                node,
+                format!("{name:?} is left out, since it cannot be the name of a user or a group"),
+            );
+        }
+        grantee.ok()
     };
     Access(names.into_iter().filter_map(grantee).collect())
 }
 
 /// Formats a grantee as a queue file writes it.
-pub fn spell(grantee: &Grantee) -> String {
+pub fn format_grantee(grantee: &Grantee) -> String {
     match grantee {
         Grantee::Everyone => "*".into(),
         Grantee::User(user) => user.to_string(),

@@ -43,10 +43,9 @@ pub fn import(text: &str) -> Result<Import, ParseError> {
                 capacity::read(&top, &mut plan).map(|()| "YARN's Capacity Scheduler")?
             }
             top => {
-                return Err(top.error(format!(
-                    "the top element is <{}>, not <allocations> or <configuration>",
-                    top.name
-                )));
+                let message =
+                    format!("the top element is <{}>, not <allocations> or <configuration>", top.name);
+                return Err(top.error(message));
             }
         }
     } else {
@@ -54,6 +53,6 @@ pub fn import(text: &str) -> Result<Import, ParseError> {
     };
     let text = render::render(&mut plan, origin)?;
     // The line is dropped, because it refers to the result and would be mistaken for a line of the original.
-    let file = QueueFile::parse(&text).map_err(|flaw| ParseError { line: None, ..flaw })?;
+    let file = QueueFile::parse(&text).map_err(|error| ParseError { line: None, ..error })?;
     Ok(Import { text, file, remarks: plan.into_remarks() })
 }

@@ -5,18 +5,24 @@ use std::time::Duration;
 
 use allot_model::file::ParseError;
 use allot_model::{
-    Bounds, Name, Order, Packing, PlacementRule, PoolBounds, QueuePath, QueuePlacement, Timeout,
+    Bounds, Grantee, Name, Order, Packing, PlacementRule, PoolBounds, QueuePath, QueuePlacement, Timeout,
     check_principal, limits,
 };
 
-use crate::access::Acl;
-use crate::resources::{exceeds, is_zero};
+use crate::resources::{CPU_AND_MEMORY, exceeds, is_zero};
 use crate::tree::Node;
+
+/// An access list. Its grants add to those of the queue's ancestors.
+#[derive(Clone)]
+pub struct Acl {
+    pub line: usize,
+    pub grantees: Vec<Grantee>,
+}
 
 #[derive(Clone, Default)]
 pub struct Settings {
     pub weight: Option<f64>,
-    pub bare: PoolBounds,
+    pub unqualified: PoolBounds,
     pub pools: BTreeMap<Name, PoolBounds>,
     pub user_max: Bounds,
     pub order: Order,
@@ -32,6 +38,10 @@ pub struct Settings {
 }
 
 impl Settings {
+    pub fn protect_from_preemption(&mut self) {
+        self.preemption.insert("preemptable", false.into());
+    }
+
     pub fn set_timeout(&mut self, key: &'static str, timeout: Option<Duration>) {
         self.preemption.insert(key, Timeout(timeout).to_string().into());
     }
@@ -55,7 +65,8 @@ pub struct Plan {
     pub packing: Packing,
     /// Whether a user may submit only where an access list allows it.
     pub is_closed: bool,
-    remarks: BTreeSet<(Option<usize>, String)>,
+    /// Each remark follows its line in the original file.
+    pub remarks: BTreeSet<(Option<usize>, String)>,
 }
 
 impl Plan {
@@ -75,10 +86,8 @@ impl Plan {
 
     pub fn leave_out_unread(&mut self, top: &Node) {
         for (node, is_repeated) in top.unread() {
-            self.leave_out(
-                node,
-                if is_repeated { "it is given again further on" } else { "Allot has no equivalent" },
-            );
+            let cause = if is_repeated { "it is given again further on" } else { "Allot has no equivalent" };
+            self.leave_out(node, cause);
         }
     }
 
@@ -94,7 +103,7 @@ impl Plan {
         if self.queues.len() >= limits::QUEUES {
             return Err(node.error(format!("more than {} queues", limits::QUEUES)));
         }
-        let path = node.blame(parent.join(name.trim()))?;
+        let path = node.locate(parent.join(name.trim()))?;
         match self.queues.insert(path.clone(), Queue::default()) {
             Some(_) => Err(node.error(format!("queue {path} is declared twice"))),
             None => Ok(path),
@@ -112,7 +121,7 @@ impl Plan {
 
     pub fn limit_user(&mut self, user: &str, jobs: u32, node: &Node) {
         match check_principal("user", user) {
-            Ok(()) => drop(self.max_running_jobs.insert(user.into(), jobs)),
+            Ok(()) => _ = self.max_running_jobs.insert(user.into(), jobs),
             Err(invalid) => self.leave_out(node, &invalid.0),
         }
     }
@@ -132,7 +141,7 @@ impl Plan {
                     ),
                 );
                 *max = guaranteed;
-            } else if is_zero(*max) && crate::resources::CPU_AND_MEMORY.contains(resource) {
+            } else if is_zero(*max) && CPU_AND_MEMORY.contains(resource) {
                 self.remark(node, format!("{path} may use no {resource}, so nothing can run there"));
             }
         }
@@ -142,13 +151,14 @@ impl Plan {
     pub fn place(&mut self, placement: QueuePlacement, node: &Node) -> Result<(), ParseError> {
         let parent = &placement.parent;
         let queue = placement.fixed_queue();
-        let nursery = placement.nursery();
+        let auto_parent = placement.creates_under();
         let cause = match queue.as_ref().map(|queue| (queue, self.is_parent(queue))) {
             Some((queue, Some(true))) => Some(format!("{queue} is not a leaf")),
             Some((queue, None)) if !placement.create => Some(format!("there is no queue {queue}")),
             _ if self.is_parent(parent).is_none() => Some(format!("there is no queue {parent}")),
             _ => {
-                let mut above = std::iter::successors(nursery.or(Some(parent.clone())), QueuePath::parent);
+                let mut above =
+                    std::iter::successors(auto_parent.or(Some(parent.clone())), QueuePath::parent);
                 above.find(|path| self.is_parent(path) == Some(false)).map(|leaf| format!("{leaf} is a leaf"))
             }
         };

@@ -5,13 +5,13 @@ use std::fmt::Display;
 
 use allot_model::file::ParseError;
 use allot_model::{
-    Access, Bound, Bounds, Invalid, Order, Packing, PlacementRule, PoolBounds, QueuePath, QueuePlacement,
-    Resource, limits,
+    Access, Bound, Bounds, Grantee, Invalid, Order, Packing, PlacementRule, PoolBounds, QueuePath,
+    QueuePlacement, Resource, limits,
 };
 use toml::Value;
 
-use crate::access::{Acl, spell};
-use crate::plan::{Plan, Settings};
+use crate::access::format_grantee;
+use crate::plan::{Acl, Plan, Settings};
 
 /// Who may submit to and administer a queue. In Allot a queue's list replaces its parent's, so each list is
 /// written with everything that is granted above it.
@@ -32,7 +32,7 @@ pub fn render(plan: &mut Plan, origin: &str) -> Result<String, ParseError> {
     let mut out = Writer { text: format!("# Imported from {origin}.\n"), prefix: "", remarks: Vec::new() };
     let root = plan.queues.entry(QueuePath::root()).or_default();
     if !plan.is_closed && root.settings.submit.is_none() {
-        root.settings.submit = Some(Acl { line: 0, grantees: vec![allot_model::Grantee::Everyone] });
+        root.settings.submit = Some(Acl { line: 0, grantees: vec![Grantee::Everyone] });
     }
     root.settings.submit.get_or_insert(Acl { line: 0, grantees: Vec::new() });
     // The rights of each ancestor of the current queue that has an access list.
@@ -45,13 +45,11 @@ pub fn render(plan: &mut Plan, origin: &str) -> Result<String, ParseError> {
         let own = out.settings(&queue.settings, inherited, path);
         let rights = own.as_ref().unwrap_or(inherited);
         if queue.template.is_none() && rights.submit.is_empty() && rights.admin.is_empty() {
-            out.remarks.push((
-                queue.line,
-                format!("no list lets anybody submit to {path}, so only the cluster's admins may"),
-            ));
+            let message = format!("no list lets anybody submit to {path}, so only the cluster's admins may");
+            out.remarks.push((queue.line, message));
         }
-        let is_nursery = plan.placement.iter().any(|placement| placement.makes_below(path));
-        if let Some(template) = queue.template.as_ref().filter(|_| is_nursery || !plan.has_child(path)) {
+        let is_auto_parent = plan.placement.iter().any(|placement| placement.may_create_under(path));
+        if let Some(template) = queue.template.as_ref().filter(|_| is_auto_parent || !plan.has_child(path)) {
             let before = out.text.len();
             out.prefix = "template.";
             out.settings(template, rights, path);
@@ -62,14 +60,13 @@ pub fn render(plan: &mut Plan, origin: &str) -> Result<String, ParseError> {
         }
         above.extend(own.map(|own| (path, own)));
         if out.text.len() > limits::FILE_BYTES {
-            return Err(Invalid(format!(
-                "the result is larger than the limit of {} KiB",
-                limits::FILE_BYTES >> 10
-            ))
-            .into());
+            let kib = limits::FILE_BYTES >> 10;
+            return Err(Invalid(format!("the result is larger than the limit of {kib} KiB")).into());
         }
     }
-    plan.placement.iter().for_each(|placement| out.placement(placement));
+    for placement in &plan.placement {
+        out.placement(placement);
+    }
     for (user, jobs) in &plan.max_running_jobs {
         out.text += &format!("\n[user.{}]\nmax_running_jobs = {jobs}\n", key(user));
     }
@@ -79,7 +76,7 @@ pub fn render(plan: &mut Plan, origin: &str) -> Result<String, ParseError> {
     for pool in &plan.pools {
         out.text += &format!("\n[pool.{}]\ncost = 1\n", key(pool));
     }
-    out.remarks.into_iter().for_each(|(line, message)| plan.remark_at(line, message));
+    plan.remarks.extend(out.remarks);
     Ok(out.text)
 }
 
@@ -89,7 +86,9 @@ impl Writer {
     }
 
     fn optional(&mut self, key: &str, value: Option<impl Display>) {
-        value.into_iter().for_each(|value| self.key(key, value));
+        if let Some(value) = value {
+            self.key(key, value);
+        }
     }
 
     fn bounds(&mut self, name: &str, bounds: &Bounds) {
@@ -109,40 +108,41 @@ impl Writer {
 
     /// Writes a queue's settings. Returns the queue's rights, unless it just inherits those above.
     fn settings(&mut self, own: &Settings, above: &Rights, path: &QueuePath) -> Option<Rights> {
-        self.optional(
-            "weight",
-            own.weight.map(|weight| (weight * 1e6).round() / 1e6).filter(|weight| *weight != 1.0),
-        );
-        self.pool("", &own.bare);
-        own.pools.iter().for_each(|(pool, bounds)| self.pool(&format!("pool.{}.", key(pool)), bounds));
+        let weight = own.weight.map(|weight| (weight * 1e6).round() / 1e6);
+        self.optional("weight", weight.filter(|weight| *weight != 1.0));
+        self.pool("", &own.unqualified);
+        for (pool, bounds) in &own.pools {
+            self.pool(&format!("pool.{}.", key(pool)), bounds);
+        }
         self.bounds("user_max", &own.user_max);
         self.optional("order", (own.order != Order::default()).then(|| Value::from(own.order.as_str())));
         self.optional("precedence", own.priority_first.then_some("\"priority_first\""));
         self.optional("max_running_jobs", own.max_running_jobs);
         self.optional("user_max_running_jobs", own.user_max_running_jobs);
-        own.preemption.iter().for_each(|(key, value)| self.key(format_args!("preemption.{key}"), value));
+        for (key, value) in &own.preemption {
+            self.key(format_args!("preemption.{key}"), value);
+        }
         if own.submit.is_none() && own.admin.is_none() && !own.stopped {
             return None;
         }
         let rights =
             Rights { submit: merged(&above.submit, &own.submit), admin: merged(&above.admin, &own.admin) };
         let is_open = above.submit.contains("*") || above.admin.contains("*");
-        if let Some(acl) = own.submit.as_ref().filter(|acl| {
-            is_open && !acl.grantees.is_empty() && !acl.grantees.contains(&allot_model::Grantee::Everyone)
-        }) {
-            self.remarks.push((
-                Some(acl.line),
-                format!("this list restricts nobody, since a queue above {path} lets everyone submit"),
-            ));
+        if let Some(acl) = own
+            .submit
+            .as_ref()
+            .filter(|acl| is_open && !acl.grantees.is_empty() && !acl.grantees.contains(&Grantee::Everyone))
+        {
+            let message =
+                format!("this list restricts nobody, since a queue above {path} lets everyone submit");
+            self.remarks.push((Some(acl.line), message));
         }
         let is_root = path.depth() == 0 && self.prefix.is_empty();
-        match own.stopped {
-            true => self.key("submit", "[]"),
-            false => self.optional(
-                "submit",
-                (if is_root { !rights.submit.contains("*") } else { rights.submit != above.submit })
-                    .then(|| list(&rights.submit)),
-            ),
+        let differs = if is_root { !rights.submit.contains("*") } else { rights.submit != above.submit };
+        if own.stopped {
+            self.key("submit", "[]");
+        } else if differs {
+            self.key("submit", list(&rights.submit));
         }
         self.optional("admin", (rights.admin != above.admin).then(|| list(&rights.admin)));
         Some(rights)
@@ -153,16 +153,15 @@ impl Writer {
         let word = |rule: &PlacementRule| {
             Value::from(words.iter().find(|(_, known)| *known == rule).map_or("fixed", |(word, _)| word))
         };
-        let names = |access: &Access| list(&access.0.iter().map(spell).collect());
+        let names = |access: &Access| list(&access.0.iter().map(format_grantee).collect());
         self.text += "\n[[placement]]\n";
         self.key("rule", word(&placement.rule));
         if let PlacementRule::Fixed(queue) = &placement.rule {
             self.key("queue", Value::from(queue.as_str()));
         }
-        self.optional(
-            "parent",
-            (placement.parent.depth() > 0).then(|| Value::from(placement.parent.as_str())),
-        );
+        if placement.parent.depth() > 0 {
+            self.key("parent", Value::from(placement.parent.as_str()));
+        }
         self.optional("under", placement.under.as_ref().map(word));
         self.optional("create", placement.create.then_some(true));
         self.optional("lenient", placement.lenient.then_some(true));
@@ -173,7 +172,7 @@ impl Writer {
 
 fn merged(above: &BTreeSet<String>, own: &Option<Acl>) -> BTreeSet<String> {
     let all: BTreeSet<_> =
-        above.iter().cloned().chain(own.iter().flat_map(|acl| &acl.grantees).map(spell)).collect();
+        above.iter().cloned().chain(own.iter().flat_map(|acl| &acl.grantees).map(format_grantee)).collect();
     if all.contains("*") { ["*".to_owned()].into() } else { all }
 }
 

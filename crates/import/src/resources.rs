@@ -12,7 +12,7 @@ pub fn resource(name: &str, node: &Node) -> Result<Resource, ParseError> {
         "vcore" | "vcores" => Ok(Resource::Cpu),
         "memory-mb" | "mb" => Ok(Resource::Memory),
         "yarn.io/gpu" | "nvidia.com/gpu" => Ok(Resource::Gpu),
-        name => node.blame(name.parse()),
+        name => node.locate(name.parse()),
     }
 }
 
@@ -20,15 +20,12 @@ pub fn resource(name: &str, node: &Node) -> Result<Resource, ParseError> {
 /// dropped.
 pub fn yarn_bound(resource: &Resource, text: &str, node: &Node) -> Result<Bound, ParseError> {
     let text = text.trim();
-    let text = match text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') {
-        true => format!(
-            "{}{}",
-            text.split_once('.').map_or(text, |(whole, _)| whole),
-            if *resource == Resource::Memory { "Mi" } else { "" }
-        ),
-        false => text.to_owned(),
-    };
-    node.blame(Bound::parse(resource, &text))
+    if !text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') {
+        return node.locate(Bound::parse(resource, text));
+    }
+    let whole = text.split_once('.').map_or(text, |(whole, _)| whole);
+    let unit = if *resource == Resource::Memory { "Mi" } else { "" };
+    node.locate(Bound::parse(resource, &format!("{whole}{unit}")))
 }
 
 /// A bound that is a fraction of the pool, from 0 to 1.
@@ -57,7 +54,7 @@ pub fn exceeds(a: Bound, b: Bound) -> Option<bool> {
 }
 
 /// Drops the caps of 100%, which limit nothing.
-pub fn binding(mut caps: Bounds) -> Bounds {
+pub fn without_full_caps(mut caps: Bounds) -> Bounds {
     caps.retain(|_, cap| *cap != part(1.0));
     caps
 }
@@ -70,9 +67,6 @@ pub fn proportions(all: &[Bounds], resource: &Resource) -> Option<Vec<f64>> {
     given().try_for_each(|bound| exceeds(bound, first).map(drop))?;
     let size = |bound: Bound| bound.of(1_000_000) as f64;
     let sum = Some(given().map(size).sum::<f64>()).filter(|sum| *sum > 0.0)?;
-    Some(
-        all.iter()
-            .map(|bounds| bounds.get(resource).map_or(0.0, |bound| 100.0 * size(*bound) / sum))
-            .collect(),
-    )
+    let percent = |bounds: &Bounds| bounds.get(resource).map_or(0.0, |bound| 100.0 * size(*bound) / sum);
+    Some(all.iter().map(percent).collect())
 }

@@ -12,9 +12,9 @@ use xml::common::Position;
 use xml::reader::{ParserConfig, XmlEvent};
 
 /// The deepest nesting allowed. One level of queues takes two levels in YAML.
-const DEPTH: usize = 4 * limits::QUEUE_DEPTH;
+const MAX_DEPTH: usize = 4 * limits::QUEUE_DEPTH;
 /// The most memory, in bytes, that YAML aliases or XML entities may expand to.
-const COPIES: usize = 32 << 20;
+const MAX_EXPANDED_BYTES: usize = 32 << 20;
 
 /// An element, an attribute, a key with its value, or an item of a list, which has no name.
 #[derive(Clone, Debug, Default)]
@@ -35,23 +35,23 @@ impl Node {
         self.name.eq_ignore_ascii_case(name)
     }
 
-    pub fn mark(&self) -> &Self {
+    pub fn mark_read(&self) -> &Self {
         self.read.set(true);
         self
     }
 
     /// Marks this node and everything below it as read.
     pub fn skip(&self) {
-        self.mark().children.iter().for_each(Self::skip);
+        self.mark_read().children.iter().for_each(Self::skip);
     }
 
     /// The child with this name, marked as read. If there are several, the last one counts.
     pub fn get(&self, name: &str) -> Option<&Self> {
-        self.children.iter().rfind(|child| child.is(name)).map(Self::mark)
+        self.children.iter().rfind(|child| child.is(name)).map(Self::mark_read)
     }
 
     pub fn all<'a>(&'a self, names: &'a [&str]) -> impl Iterator<Item = &'a Self> {
-        self.children.iter().filter(|child| names.iter().any(|name| child.is(name))).map(Self::mark)
+        self.children.iter().filter(|child| names.iter().any(|name| child.is(name))).map(Self::mark_read)
     }
 
     /// The items of the list under `name`. A single value counts as a list of one.
@@ -60,7 +60,7 @@ impl Node {
             Some(list)
                 if list.children.iter().all(|item| item.name.is_empty()) && list.value().is_empty() =>
             {
-                list.children.iter().map(Self::mark).collect()
+                list.children.iter().map(Self::mark_read).collect()
             }
             lone => Vec::from_iter(lone),
         }
@@ -70,13 +70,18 @@ impl Node {
         self.text.trim()
     }
 
-    pub fn says(&self, word: &str) -> bool {
+    pub fn value_is(&self, word: &str) -> bool {
         self.value().eq_ignore_ascii_case(word)
     }
 
     /// Whether the child `name` exists and is true.
     pub fn flag(&self, name: &str) -> bool {
-        self.get(name).is_some_and(|flag| flag.says("true"))
+        self.get(name).is_some_and(|flag| flag.value_is("true"))
+    }
+
+    /// The number under `name`, if there is such a child.
+    pub fn get_number<T: FromStr>(&self, name: &str) -> Result<Option<T>, ParseError> {
+        self.get(name).map(Self::number).transpose()
     }
 
     pub fn number<T: FromStr>(&self) -> Result<T, ParseError> {
@@ -91,7 +96,8 @@ impl Node {
         ParseError { line: Some(self.line), message: message.to_string() }
     }
 
-    pub fn blame<T>(&self, result: Result<T, Invalid>) -> Result<T, ParseError> {
+    /// Adds this node's line to the error of another check.
+    pub fn locate<T>(&self, result: Result<T, Invalid>) -> Result<T, ParseError> {
         result.map_err(|invalid| self.error(invalid))
     }
 
@@ -99,15 +105,15 @@ impl Node {
     pub fn unread(&self) -> Vec<(&Self, bool)> {
         let names = |child: &Self| child.read.get().then(|| child.name.to_lowercase());
         let read: HashSet<_> = self.children.iter().filter_map(names).collect();
-        let below = |child| match Self::is_read(child) {
-            true => child.unread(),
-            false => vec![(child, read.contains(&child.name.to_lowercase()))],
-        };
-        self.children.iter().flat_map(below).collect()
-    }
-
-    fn is_read(&self) -> bool {
-        self.read.get()
+        let mut unread = Vec::new();
+        for child in &self.children {
+            if child.read.get() {
+                unread.extend(child.unread());
+            } else {
+                unread.push((child, read.contains(&child.name.to_lowercase())));
+            }
+        }
+        unread
     }
 
     fn size(&self) -> usize {
@@ -122,8 +128,8 @@ impl Node {
     }
 
     fn check_depth(&self, depth: usize) -> Result<(), ParseError> {
-        if depth > DEPTH {
-            Err(self.error(format!("the file is nested more than {DEPTH} levels deep")))
+        if depth > MAX_DEPTH {
+            Err(self.error(format!("the file is nested more than {MAX_DEPTH} levels deep")))
         } else {
             Ok(())
         }
@@ -163,7 +169,9 @@ pub fn from_xml(text: &str) -> Result<Node, ParseError> {
             }
             XmlEvent::Characters(text) => {
                 bytes += text.len();
-                open.last_mut().into_iter().for_each(|node| node.text += &text);
+                if let Some(node) = open.last_mut() {
+                    node.text += &text;
+                }
             }
             XmlEvent::EndElement { .. } => match (open.pop(), open.last_mut()) {
                 (Some(node), Some(parent)) => parent.children.push(node),
@@ -172,7 +180,7 @@ pub fn from_xml(text: &str) -> Result<Node, ParseError> {
             XmlEvent::EndDocument => return Err(here.error("the file has no element")),
             _ => {}
         }
-        if bytes > COPIES {
+        if bytes > MAX_EXPANDED_BYTES {
             return Err(Invalid("the file's entities stand for too much text".into()).into());
         }
     }
@@ -202,12 +210,8 @@ pub fn from_yaml(text: &str, lines_before: usize) -> Result<Node, ParseError> {
         let (mut node, anchor) = match event {
             Event::MappingStart(anchor, ..) | Event::SequenceStart(anchor, ..) => {
                 here.check_depth(open.len())?;
-                open.push(Open {
-                    node: here,
-                    anchor,
-                    is_mapping: matches!(event, Event::MappingStart(..)),
-                    key: None,
-                });
+                let is_mapping = matches!(event, Event::MappingStart(..));
+                open.push(Open { node: here, anchor, is_mapping, key: None });
                 continue;
             }
             Event::MappingEnd | Event::SequenceEnd => {
@@ -229,7 +233,7 @@ pub fn from_yaml(text: &str, lines_before: usize) -> Result<Node, ParseError> {
             copied += node.size();
             anchors.insert(anchor, node.clone());
         }
-        if copied > COPIES {
+        if copied > MAX_EXPANDED_BYTES {
             return Err(node.error("the file's aliases stand for too much text"));
         }
         match open.last_mut() {

@@ -5,9 +5,10 @@ use std::fmt;
 use std::str::FromStr;
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
-use crate::name::require;
+use crate::name::{at_most, require};
+use crate::text::serialize_as_text;
 use crate::{Invalid, Name, Timestamp, limits};
 
 /// The SHA-256 of a blob's bytes. In text and JSON, 64 hexadecimal digits.
@@ -42,15 +43,7 @@ impl fmt::Display for Digest {
     }
 }
 
-impl Serialize for Digest {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        if serializer.is_human_readable() {
-            serializer.collect_str(self)
-        } else {
-            self.0.serialize(serializer)
-        }
-    }
-}
+serialize_as_text!(Digest);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum InputKind {
@@ -86,8 +79,8 @@ pub fn inner_path(what: &str, path: &str) -> Result<String, Invalid> {
 }
 
 /// Sorts the inputs by name and drops duplicates. Refuses two inputs whose names conflict.
-pub(crate) fn settle_inputs(inputs: Vec<Input>) -> Result<Vec<Input>, Invalid> {
-    require!(inputs.len() <= limits::INPUTS, "more than {} files and archives for a task", limits::INPUTS);
+pub(crate) fn normalize_inputs(inputs: Vec<Input>) -> Result<Vec<Input>, Invalid> {
+    at_most(inputs.len(), limits::INPUTS, "files and archives for a task")?;
     let mut by_name = BTreeMap::new();
     for input in inputs {
         let input = Input { name: inner_path("the name", &input.name)?, ..input };
@@ -146,8 +139,8 @@ mod tests {
             name: (*name).into(),
             kind: InputKind::File,
         };
-        let settled = settle_inputs(inputs.iter().map(input).collect()).map_err(|error| error.0)?;
-        Ok(settled.into_iter().map(|input| input.name).collect())
+        let normalized = normalize_inputs(inputs.iter().map(input).collect()).map_err(|error| error.0)?;
+        Ok(normalized.into_iter().map(|input| input.name).collect())
     }
 
     #[test]

@@ -1,11 +1,9 @@
 //! What a job or a group waits for.
 
-use std::fmt;
-
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
-use crate::name::require;
-use crate::{GroupSpec, Invalid, Progress};
+use crate::Progress;
 
 /// A dependency on another job, or on another group of the same job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -14,11 +12,15 @@ pub struct Dependency<T> {
     pub condition: Condition,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// It is displayed as a verb, as in "waits for job 7 to succeed".
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
 pub enum Condition {
+    #[display("succeed")]
     Succeeded,
     /// A cancelled job or group has not failed.
+    #[display("fail")]
     Failed,
+    #[display("end")]
     Ended,
 }
 
@@ -35,48 +37,4 @@ impl Condition {
             Self::Ended => true,
         })
     }
-}
-
-impl fmt::Display for Condition {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Succeeded => "succeed",
-            Self::Failed => "fail",
-            Self::Ended => "end",
-        })
-    }
-}
-
-/// Refuses a dependency on a group that does not exist, and names any cycle of dependencies.
-pub(crate) fn check_order(groups: &[GroupSpec]) -> Result<(), Invalid> {
-    let before = |at: usize| {
-        groups[at]
-            .after
-            .iter()
-            .map(|dependency| dependency.on)
-            .chain(groups[at].after_each)
-            .map(|on| on as usize)
-    };
-    require!(
-        (0..groups.len()).flat_map(before).all(|on| on < groups.len()),
-        "a group waits for one that is not there"
-    );
-    let mut stuck = vec![true; groups.len()];
-    while let Some(free) = (0..groups.len()).find(|&at| stuck[at] && !before(at).any(|on| stuck[on])) {
-        stuck[free] = false;
-    }
-    let mut path = Vec::new();
-    for at in
-        std::iter::successors(stuck.iter().position(|stuck| *stuck), |&at| before(at).find(|on| stuck[*on]))
-    {
-        if let Some(start) = path.iter().position(|earlier| *earlier == at) {
-            let names: Vec<_> = path[start..].iter().chain([&at]).map(|at| &*groups[*at].name).collect();
-            return Err(Invalid(format!(
-                "the groups wait for each other in a cycle: {}",
-                names.join(" after ")
-            )));
-        }
-        path.push(at);
-    }
-    Ok(())
 }

@@ -1,20 +1,16 @@
 //! What an adapter and the servers exchange. An adapter, such as `allot kube`, mirrors another system's nodes
 //! and drives jobs on them: it sizes the groups, and starts and stops the work that is granted resources.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::job::check_key;
-use crate::name::require;
+use crate::job_check::{check_group_names, check_key};
+use crate::name::{at_most, require};
 use crate::{
     AttemptId, End, Filter, GroupSpec, Identity, Invalid, JobId, JobSpec, Labels, Name, QueuePath, Resources,
     Retry, Role, Selector, Taints, Timestamp, check_identifier, check_text, limits,
 };
-
-/// The label that has the Kubernetes namespace of a job.
-pub const NAMESPACE: &str = "namespace";
 
 /// A node of another system. Only its adapter's jobs run there, and those jobs run nowhere else.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -163,12 +159,14 @@ impl Move {
 
 /// Unlike the labels of an agent, these may have empty values.
 fn check_labels(labels: &Labels, most: usize) -> Result<(), Invalid> {
-    require!(labels.len() <= most, "more than {most} labels");
-    labels.keys().try_for_each(|key| check_text("a label's key", key))?;
-    labels
-        .values()
-        .filter(|value| !value.is_empty())
-        .try_for_each(|value| check_text("a label's value", value))
+    at_most(labels.len(), most, "labels")?;
+    for (key, value) in labels {
+        check_text("a label's key", key)?;
+        if !value.is_empty() {
+            check_text("a label's value", value)?;
+        }
+    }
+    Ok(())
 }
 
 impl MirroredNode {
@@ -176,11 +174,7 @@ impl MirroredNode {
         check_identifier("node", &self.name)?;
         check_identifier("pool", &self.pool)?;
         check_labels(&self.labels, limits::MIRRORED_LABELS)?;
-        require!(
-            self.max_tasks as usize <= limits::TASKS_PER_NODE,
-            "more than {} tasks",
-            limits::TASKS_PER_NODE
-        );
+        at_most(self.max_tasks as usize, limits::TASKS_PER_NODE, "tasks")?;
         self.capacity.check_node()
     }
 }
@@ -223,17 +217,13 @@ impl Demand {
     }
 
     fn check(&self) -> Result<(), Invalid> {
-        require!(!self.groups.is_empty(), "the job has no group of tasks");
-        require!(self.groups.len() <= limits::GROUPS_PER_JOB, "more than {} groups", limits::GROUPS_PER_JOB);
+        check_group_names(self.groups.iter().map(|group| &group.name))?;
         let tasks: u64 = self.groups.iter().map(|group| u64::from(group.count)).sum();
-        require!(tasks <= limits::TASKS_PER_JOB.into(), "more than {} tasks", limits::TASKS_PER_JOB);
+        at_most(tasks, limits::TASKS_PER_JOB.into(), "tasks")?;
         require!(!self.gang || tasks <= limits::GANG, "a gang has more than {} tasks", limits::GANG);
-        let mut names = BTreeSet::new();
         for group in &self.groups {
-            check_identifier("group", &group.name)?;
-            require!(names.insert(&group.name), "two groups are named `{}`", group.name);
             require!(!self.gang || group.count > 0, "group `{}` of the gang has no task", group.name);
-            group.spec(&Name::default()).check_asks()?;
+            group.spec(&Name::default()).check_requirements()?;
         }
         Ok(())
     }

@@ -1,12 +1,17 @@
+//! Why an attempt ended, and what it used.
+
 use std::fmt;
 
+use derive_more::Display;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
 
 use crate::{Resource, round_amount};
 
 /// The exit reason: why an attempt ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum End {
     /// The process exited by itself, with this code.
     Exited(u8),
@@ -35,18 +40,25 @@ pub enum End {
     DependencyNotMet,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
 pub enum StartFailure {
+    #[display("program not found")]
     ProgramNotFound,
+    #[display("program not executable")]
     NotExecutable,
+    #[display("working directory not found")]
     NoWorkdir,
     /// Another fault of the task, such as an argument that is too long. Standard error has the details.
+    #[display("refused by the system")]
     Other,
     /// A fault that has nothing to do with the task, such as a full disk.
+    #[display("fault on the node")]
     NodeFault,
     /// An input could not be fetched or unpacked. Standard error says why.
+    #[display("its files could not be made ready")]
     BadInput,
     /// The node runs tasks as their owners, and has no account for this task's owner.
+    #[display("its owner has no account on the node")]
     NoAccount,
 }
 
@@ -68,24 +80,9 @@ impl Spent {
 }
 
 impl End {
-    /// The name of this exit reason in JSON.
+    /// The name of this exit reason in JSON, which is the variant's name in snake case.
     pub fn reason(self) -> &'static str {
-        match self {
-            Self::Exited(_) => "exited",
-            Self::Signalled(_) => "signalled",
-            Self::TimedOut => "timed_out",
-            Self::OutOfMemory { .. } => "out_of_memory",
-            Self::CouldNotStart(_) => "could_not_start",
-            Self::NodeLost => "node_lost",
-            Self::Cancelled => "cancelled",
-            Self::Preempted => "preempted",
-            Self::Released => "released",
-            Self::OutputsNotSaved => "outputs_not_saved",
-            Self::LeaseExpired => "lease_expired",
-            Self::Drained => "drained",
-            Self::GangFailed => "gang_failed",
-            Self::DependencyNotMet => "dependency_not_met",
-        }
+        self.into()
     }
 
     pub fn is_success(self) -> bool {
@@ -119,11 +116,8 @@ impl fmt::Display for End {
             Self::Exited(code) => write!(f, "exited with code {code}"),
             Self::Signalled(signal) => write!(f, "killed by signal {signal}"),
             Self::OutOfMemory { peak_mib } => {
-                write!(
-                    f,
-                    "out of memory, at a peak of {}",
-                    round_amount(&Resource::Memory, u64::from(*peak_mib) << 20)
-                )
+                let peak = round_amount(&Resource::Memory, u64::from(*peak_mib) << 20);
+                write!(f, "out of memory, at a peak of {peak}")
             }
             Self::CouldNotStart(failure) => write!(f, "could not start: {failure}"),
             Self::LeaseExpired => f.write_str("stopped, since its node was cut off"),
@@ -131,19 +125,5 @@ impl fmt::Display for End {
             Self::GangFailed => f.write_str("stopped with the rest of its gang"),
             other => f.write_str(&other.reason().replace('_', " ")),
         }
-    }
-}
-
-impl fmt::Display for StartFailure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::ProgramNotFound => "program not found",
-            Self::NotExecutable => "program not executable",
-            Self::NoWorkdir => "working directory not found",
-            Self::Other => "refused by the system",
-            Self::BadInput => "its files could not be made ready",
-            Self::NoAccount => "its owner has no account on the node",
-            Self::NodeFault => "fault on the node",
-        })
     }
 }

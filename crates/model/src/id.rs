@@ -1,22 +1,17 @@
 //! Identifiers. Numeric ids are assigned in order and never reused.
 
 use std::convert::Infallible;
-use std::fmt;
 use std::str::FromStr;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 macro_rules! numeric_ids {
     ($($(#[$doc:meta])* $name:ident($width:ty);)+) => {$(
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[derive(Display)]
         pub struct $name(pub $width);
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                self.0.fmt(f)
-            }
-        }
     )+};
 }
 
@@ -40,17 +35,12 @@ pub struct TaskId {
 }
 
 /// One attempt to run a task.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display)]
+#[display("{}.{}.{}.{number}", task.job, task.group, task.index)]
 pub struct AttemptId {
     pub task: TaskId,
     /// Attempts are numbered from 1.
     pub number: u32,
-}
-
-impl fmt::Display for AttemptId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}.{}.{}", self.task.job, self.task.group, self.task.index, self.number)
-    }
 }
 
 impl RequestId {
@@ -61,9 +51,10 @@ impl RequestId {
 }
 
 /// How a person names a job. A key is never all digits, so the two cannot be confused.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
 pub enum JobRef {
     Id(JobId),
+    #[display("{_0:?}")]
     Key(String),
 }
 
@@ -81,14 +72,5 @@ impl FromStr for JobRef {
 impl From<JobId> for JobRef {
     fn from(id: JobId) -> Self {
         Self::Id(id)
-    }
-}
-
-impl fmt::Display for JobRef {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Id(id) => id.fmt(f),
-            Self::Key(key) => write!(f, "{key:?}"),
-        }
     }
 }

@@ -5,9 +5,10 @@ use std::ops::Range;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
-use crate::name::require;
+use crate::name::at_most;
+use crate::text::serialize_as_text;
 use crate::{Invalid, Name, check_identifier, limits};
 
 const HIGHEST: u32 = i32::MAX as u32;
@@ -91,34 +92,22 @@ impl FromStr for Indexes {
             earlier.end = if joins { earlier.end.max(later.end) } else { earlier.end };
             joins
         });
-        require!(
-            ranges.len() <= limits::INDEX_RANGES,
-            "more than {} ranges of indexes",
-            limits::INDEX_RANGES
-        );
+        at_most(ranges.len(), limits::INDEX_RANGES, "ranges of indexes")?;
         Ok(Self(ranges.into()))
     }
 }
 
 impl fmt::Display for Indexes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let spell = |range: &Range<u32>| match range.len() {
+        let format = |range: &Range<u32>| match range.len() {
             0 | 1 => range.start.to_string(),
             _ => format!("{}-{}", range.start, range.end - 1),
         };
-        f.pad(&Vec::from_iter(self.0.iter().map(spell)).join(","))
+        f.pad(&Vec::from_iter(self.0.iter().map(format)).join(","))
     }
 }
 
-impl Serialize for Indexes {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        if serializer.is_human_readable() {
-            serializer.collect_str(self)
-        } else {
-            self.0.serialize(serializer)
-        }
-    }
-}
+serialize_as_text!(Indexes);
 
 /// A selection of a job's tasks: `3` or `3-5,9`, optionally after `GROUP.`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -141,7 +130,9 @@ impl FromStr for TaskChoice {
 
 impl fmt::Display for TaskChoice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.group.iter().try_for_each(|group| write!(f, "{group}."))?;
+        if let Some(group) = &self.group {
+            write!(f, "{group}.")?;
+        }
         self.indexes.fmt(f)
     }
 }

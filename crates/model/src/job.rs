@@ -1,18 +1,15 @@
 //! A job as it is stored. Every default is resolved, so that the job means the same to every release.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::dependency::check_order;
-use crate::name::require;
-use crate::quantity::check_duration;
-use crate::words::words;
+use crate::text::string_enum;
 use crate::{
-    Dependency, Digest, Filter, Indexes, Input, Invalid, JobRef, Labels, Name, QueuePath, QueueSettings,
-    Resource, Resources, Sweep, check_identifier, check_text, limits,
+    Dependency, Digest, Filter, Indexes, Input, JobRef, Labels, Launch, Name, QueuePath, QueueSettings,
+    Resource, Resources, Sweep,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,30 +81,13 @@ pub struct GroupSpec {
     pub driver: bool,
 }
 
-words! {
+string_enum! {
     /// What a task does when a network partition disconnects its node from the servers.
     OnDisconnect {
         /// The task keeps running, and may overlap with the attempt that replaces it.
         Continue = "continue",
         Stop = "stop",
     }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Launch {
-    /// The program and its arguments, passed through no shell.
-    pub command: Vec<String>,
-    pub env: BTreeMap<String, String>,
-    /// An absolute path. None gives each attempt a new directory.
-    pub workdir: Option<String>,
-    /// Whether the submitter reads the output live. If so, a task that gets ahead of the reader waits for it.
-    pub attached: bool,
-    /// The inputs, sorted by name. They go in the attempt's own directory, even if there is a `workdir`.
-    pub inputs: Vec<Input>,
-    /// Paths or globs, relative to the directory in which the task runs. The files that they match are kept.
-    pub outputs: Vec<String>,
-    /// In a sweep, `command` and `outputs` are templates.
-    pub sweep: Option<Sweep>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -147,13 +127,17 @@ impl JobSpec {
 
     /// Marks the job as one whose submitter will read all of its output.
     pub fn attached(mut self) -> Self {
-        self.groups.iter_mut().flat_map(|group| &mut group.launch).for_each(|launch| launch.attached = true);
+        for launch in self.groups.iter_mut().flat_map(|group| &mut group.launch) {
+            launch.attached = true;
+        }
         self
     }
 
     /// Sets the length of the lease of every group that has one.
     pub fn with_leases_of(mut self, length: Duration) -> Self {
-        self.groups.iter_mut().flat_map(|group| &mut group.lease).for_each(|lease| *lease = length);
+        for lease in self.groups.iter_mut().flat_map(|group| &mut group.lease) {
+            *lease = length;
+        }
         self
     }
 
@@ -197,92 +181,6 @@ impl JobSpec {
     pub fn largest_gang(&self) -> u64 {
         let gangs = self.groups.iter().filter(|group| group.gang).map(|group| group.count.into());
         if self.gang { self.task_count() } else { gangs.max().unwrap_or(0) }
-    }
-
-    pub fn check(&self) -> Result<(), Invalid> {
-        check_text("the job's name", &self.name)?;
-        self.key.as_deref().map_or(Ok(()), check_key)?;
-        self.pool.as_deref().map_or(Ok(()), |pool| check_identifier("pool", pool))?;
-        require!(
-            self.after.len() <= limits::DEPENDENCIES,
-            "the job waits for more than {} others",
-            limits::DEPENDENCIES
-        );
-
-        require!(!self.groups.is_empty(), "the job has no group of tasks");
-        require!(self.groups.len() <= limits::GROUPS_PER_JOB, "more than {} groups", limits::GROUPS_PER_JOB);
-        let mut names = BTreeSet::new();
-        for group in &self.groups {
-            check_identifier("group", &group.name)?;
-            require!(names.insert(&group.name), "two groups are named `{}`", group.name);
-            group.check().map_err(|error| match self.groups.len() {
-                1 => error,
-                _ => Invalid(format!("group `{}`: {error}", group.name)),
-            })?;
-        }
-        check_count(self.task_count())?;
-        check_order(&self.groups)?;
-        (0..self.groups.len()).try_for_each(|at| self.check_links(at))?;
-        require!(self.largest_gang() <= limits::GANG, "a gang has more than {} tasks", limits::GANG);
-        require!(
-            !self.gang || self.groups.iter().all(|group| group.after.is_empty()),
-            "the job is one gang, so none of its groups can wait for another; put `gang` in a [[group]] instead"
-        );
-        require!(
-            self.launch_bytes() <= limits::LAUNCH_BYTES,
-            "the job's commands, environments, selectors and names of files pass the limit of {} KiB",
-            limits::LAUNCH_BYTES >> 10
-        );
-        Ok(())
-    }
-
-    /// Checks a group's references to other groups. `check_order` has already found those in `after_each`.
-    fn check_links(&self, at: usize) -> Result<(), Invalid> {
-        let group = &self.groups[at];
-        let name = &self.groups[at].name;
-        let follows = group.after_each.is_some() || self.after_each.is_some();
-        require!(
-            self.gang_of(at as u32).is_none()
-                || !follows && group.max_running.is_none() && group.indexes.is_none(),
-            "a gang's tasks all start together, so it takes no `max_running`, `after_each` or `indexes`"
-        );
-        require!(
-            !follows || group.count <= limits::FOLLOWING_TASKS,
-            "more than {} tasks wait index by index",
-            limits::FOLLOWING_TASKS
-        );
-        if let Some(leader) = group.after_each.map(|on| &self.groups[on as usize]) {
-            require!(
-                leader.all_indexes() == group.all_indexes(),
-                "group `{name}` goes index by index with `{}`, so they must have the same count and indexes",
-                leader.name
-            );
-        }
-        let mut inputs = group.inputs().len();
-        for &on in &group.outputs_of {
-            let source = self
-                .groups
-                .get(on as usize)
-                .ok_or_else(|| Invalid("a group takes the outputs of one that is not there".into()))?;
-            require!(
-                !source.outputs().is_empty(),
-                "group `{name}` takes the outputs of `{}`, which has no `outputs`",
-                source.name
-            );
-            let clashes = |input: &Input| input.name.split('/').next() == Some(&source.name);
-            require!(
-                !group.inputs().iter().any(clashes),
-                "group `{name}` has a file named `{}`, where that group's outputs go",
-                source.name
-            );
-            inputs += if group.after_each == Some(on) { 1 } else { source.count as usize };
-        }
-        require!(
-            inputs <= limits::INPUTS,
-            "a task of `{name}` would get more than {} files and other tasks' outputs",
-            limits::INPUTS
-        );
-        Ok(())
     }
 }
 
@@ -338,96 +236,10 @@ impl GroupSpec {
     }
 
     fn filter_bytes(&self) -> usize {
-        let texts = self.filter.selector.0.iter().flat_map(|test| test.values.iter().chain([&test.key]));
-        texts
-            .map(String::as_str)
-            .chain(self.filter.tolerations.iter().map(crate::Taint::as_str))
-            .map(|text| text.len() + 8)
-            .sum()
+        let tests = self.filter.selector.0.iter().flat_map(|test| test.values.iter().chain([&test.key]));
+        let tolerations = self.filter.tolerations.iter().map(|taint| taint.as_str().len());
+        tests.map(String::len).chain(tolerations).map(|bytes| bytes + 8).sum()
     }
-
-    pub(crate) fn check_asks(&self) -> Result<(), Invalid> {
-        self.request.check()?;
-        require!(!self.request.is_zero(), "a task must ask for some resource");
-        require!(self.request.has_sound_gpus(), "a task may have whole GPUs, or part of one, but not both");
-        self.filter.selector.check()?;
-        require!(self.filter.tolerations.len() <= limits::LABELS, "more than {} tolerations", limits::LABELS);
-        Ok(())
-    }
-
-    fn check(&self) -> Result<(), Invalid> {
-        check_count(self.count.into())?;
-        self.check_asks()?;
-        check_retries(self.retry.limit)?;
-        require!(self.max_running != Some(0), "max_running is zero; to start no task, hold the job");
-        check_duration("the back-off", self.retry.backoff)?;
-        check_duration("the grace period", self.grace)?;
-        self.time_limit.map_or(Ok(()), check_time_limit)?;
-        self.launch.as_ref().ok_or_else(|| Invalid("there is no command to run".into()))?.check()
-    }
-}
-
-impl Launch {
-    fn texts(&self) -> impl Iterator<Item = &String> {
-        self.command
-            .iter()
-            .chain(self.env.keys())
-            .chain(self.env.values())
-            .chain(&self.workdir)
-            .chain(self.sweep.iter().flat_map(Sweep::texts))
-    }
-
-    /// The size as `execve` counts it, with a pointer for each string, so that empty strings are not free.
-    fn bytes(&self) -> usize {
-        let inputs = self.inputs.iter().map(|input| input.name.len() + size_of::<Digest>());
-        self.texts().chain(&self.outputs).map(String::len).chain(inputs).map(|bytes| bytes + 8).sum()
-    }
-
-    fn check(&self) -> Result<(), Invalid> {
-        require!(self.command.first().is_some_and(|program| !program.is_empty()), "the command is empty");
-        require!(
-            !self.texts().any(|text| text.contains('\0')),
-            "the command or environment has a NUL character"
-        );
-        self.env.keys().try_for_each(|name| check_variable(name))?;
-        self.sweep.iter().try_for_each(|sweep| sweep.check(self.command.iter().chain(&self.outputs)))?;
-        if let Some(workdir) = &self.workdir {
-            require!(workdir.starts_with('/'), "workdir {workdir:?} is not an absolute path");
-        }
-        Ok(())
-    }
-}
-
-pub(crate) fn check_key(key: &str) -> Result<(), Invalid> {
-    check_text("the key", key)?;
-    require!(!key.bytes().all(|byte| byte.is_ascii_digit()), "key {key:?} is all digits, like a job's id");
-    Ok(())
-}
-
-pub(crate) fn check_count(count: u64) -> Result<(), Invalid> {
-    require!(count > 0, "the count must be at least 1");
-    require!(
-        count <= limits::TASKS_PER_JOB.into(),
-        "{count} tasks pass the limit of {} in a job",
-        limits::TASKS_PER_JOB
-    );
-    Ok(())
-}
-
-pub(crate) fn check_retries(retries: u32) -> Result<(), Invalid> {
-    require!(retries <= limits::RETRIES, "{retries} retries pass the limit of {}", limits::RETRIES);
-    Ok(())
-}
-
-pub(crate) fn check_time_limit(limit: Duration) -> Result<(), Invalid> {
-    require!(limit >= Duration::from_millis(1), "the time limit is zero; for no limit, leave it out");
-    check_duration("the time limit", limit)
-}
-
-pub(crate) fn check_variable(name: &str) -> Result<(), Invalid> {
-    check_text("a variable's name", name)?;
-    require!(!name.contains('='), "variable {name:?} has = in its name");
-    Ok(())
 }
 
 #[cfg(test)]

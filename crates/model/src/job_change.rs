@@ -1,12 +1,12 @@
 //! Changes to a job after its submission. These types are stored.
 
-use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::job::{check_count, check_time_limit};
-use crate::name::require;
+use crate::job_check::{check_count, check_time_limit};
+use crate::name::{at_most, require};
+use crate::text::clause;
 use crate::{Invalid, JobId, Name, QueuePath, Resource, TaskChoice, format_amount, format_duration, limits};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,7 +61,7 @@ impl JobChange {
                     JobUpdate { group: None, ..update.clone() } != JobUpdate::default(),
                     "there is nothing to change"
                 );
-                update.group.iter().try_for_each(|group| crate::check_identifier("group", group))?;
+                update.group.as_ref().map_or(Ok(()), |group| crate::check_identifier("group", group))?;
                 update.count.map_or(Ok(()), |count| check_count(count.into()))?;
                 (&[][..], update.time_limit)
             }
@@ -71,7 +71,7 @@ impl JobChange {
                 (&tasks[..], None)
             }
         };
-        require!(tasks.len() <= limits::INDEX_RANGES, "more than {} choices of tasks", limits::INDEX_RANGES);
+        at_most(tasks.len(), limits::INDEX_RANGES, "choices of tasks")?;
         time_limit.map_or(Ok(()), check_time_limit)
     }
 
@@ -87,37 +87,30 @@ impl JobChange {
 
     /// Describes the change, as in `retried 2 tasks of job 7, with memory 4Gi`.
     pub fn describe(&self, job: JobId, tasks: u32) -> String {
-        let some = crate::plural(tasks, "task");
+        let tasks = crate::plural(tasks, "task");
         let list = |lead: &str, parts: &[(&str, Option<String>)]| {
-            let parts = Vec::from_iter(
-                parts.iter().filter_map(|(name, value)| Some(format!("{name} {}", value.as_ref()?))),
-            );
-            if parts.is_empty() { String::new() } else { format!("{lead}{}", parts.join(", ")) }
+            let parts = parts.iter().filter_map(|(name, value)| Some(format!("{name} {}", value.as_ref()?)));
+            clause(lead, parts.reduce(|list, part| format!("{list}, {part}")))
         };
-        fn word(value: &Option<impl fmt::Display>) -> Option<String> {
-            value.as_ref().map(ToString::to_string)
-        }
         match self {
             Self::Retry { memory, time_limit, .. } => {
                 let memory = memory.map(|bytes| format_amount(&Resource::Memory, bytes));
-                format!(
-                    "retried {some} of job {job}{}",
-                    list(", with ", &[("memory", memory), ("time limit", time_limit.map(format_duration))])
-                )
+                let parts = [("memory", memory), ("time limit", time_limit.map(format_duration))];
+                format!("retried {tasks} of job {job}{}", list(", with ", &parts))
             }
             Self::Update(JobUpdate { priority, queue, group, time_limit, count }) => {
                 let parts = [
-                    ("priority", word(priority)),
-                    ("queue", word(queue)),
-                    ("group", word(group)),
+                    ("priority", priority.map(|priority| priority.to_string())),
+                    ("queue", queue.as_ref().map(QueuePath::to_string)),
+                    ("group", group.as_ref().map(Name::to_string)),
                     ("time limit", time_limit.map(format_duration)),
-                    ("count", word(count)),
+                    ("count", count.map(|count| count.to_string())),
                 ];
                 format!("updated job {job}{}", list(": ", &parts))
             }
             Self::Hold(true) => format!("held job {job}"),
             Self::Hold(false) => format!("released job {job}"),
-            Self::CancelTasks { .. } => format!("cancelled {some} of job {job}"),
+            Self::CancelTasks { .. } => format!("cancelled {tasks} of job {job}"),
         }
     }
 }
@@ -140,6 +133,7 @@ pub enum UpdateError {
     #[error("none of those tasks has failed; one that was cancelled runs again if it is named, with --task")]
     NothingToRetry,
     #[error("some of its tasks never started, so retry it whole")]
+    // RENAME: StoppedEarly
     CutShort,
     #[error("it waited for job {0}, which did not end as it should; retry that one")]
     Unmet(JobId),

@@ -45,7 +45,7 @@ impl JobFilter {
         };
         self.user.as_ref().is_none_or(|wanted| wanted == user)
             && self.queue.as_ref().is_none_or(|wanted| queue == wanted || queue.is_below(wanted))
-            && self.name.as_ref().is_none_or(|pattern| fits(pattern, &spec.name))
+            && self.name.as_ref().is_none_or(|pattern| matches_pattern(pattern, &spec.name))
             && self.labels.iter().all(|(key, value)| spec.labels.get(key) == Some(value))
             && self.search.as_ref().is_none_or(is_found)
             && (self.states.is_empty() || self.states.contains(&state()))
@@ -54,16 +54,14 @@ impl JobFilter {
 
 /// Whether `text` contains `word`, in any letter case.
 pub fn contains(text: &str, word: &str) -> bool {
-    match word.is_ascii() {
-        true => {
-            word.is_empty()
-                || text.as_bytes().windows(word.len()).any(|part| part.eq_ignore_ascii_case(word.as_bytes()))
-        }
-        false => text.to_lowercase().contains(&word.to_lowercase()),
+    if !word.is_ascii() {
+        return text.to_lowercase().contains(&word.to_lowercase());
     }
+    word.is_empty()
+        || text.as_bytes().windows(word.len()).any(|part| part.eq_ignore_ascii_case(word.as_bytes()))
 }
 
-fn fits(pattern: &str, name: &str) -> bool {
+fn matches_pattern(pattern: &str, name: &str) -> bool {
     let mut parts = pattern.split('*');
     let first = parts.next().unwrap_or_default();
     let last = parts.next_back();
@@ -79,8 +77,9 @@ mod tests {
 
     #[test]
     fn only_a_star_is_special_in_a_name() {
-        let matching =
-            |pattern| ["etl", "etl-1", "my-etl", "e[t]l"].map(|name| u8::from(fits(pattern, name)));
+        let matching = |pattern| {
+            ["etl", "etl-1", "my-etl", "e[t]l"].map(|name| u8::from(matches_pattern(pattern, name)))
+        };
         assert_eq!(
             ["etl", "etl*", "*tl", "e*l*1", "e[t]l", "etl*l"].map(matching),
             [[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [0, 1, 0, 0], [0, 0, 0, 1], [0; 4]]

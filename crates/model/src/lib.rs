@@ -12,11 +12,14 @@ mod id;
 mod indexes;
 mod job;
 mod job_change;
+mod job_check;
 mod job_filter;
+mod launch;
 pub mod lease;
 pub mod limits;
 mod name;
 mod preemption;
+mod progress;
 mod quantity;
 mod queue;
 mod resources;
@@ -24,48 +27,49 @@ mod schedule;
 mod schema;
 mod selector;
 mod sweep;
+mod text;
 mod time;
 mod token;
 mod usage;
 mod view;
 mod why;
-mod words;
 
 pub use blob::{BlobView, Digest, Input, InputKind, OutputView, inner_path};
 pub use dependency::{Condition, Dependency};
 pub use driven::{
-    AdapterNews, Application, Demand, DrivenGroup, DrivenJob, Grant, MirroredNode, Move, NAMESPACE, Obstacle,
-    Preview,
+    AdapterNews, Application, Demand, DrivenGroup, DrivenJob, Grant, MirroredNode, Move, Obstacle, Preview,
 };
 pub use end::{End, Spent, StartFailure};
 pub use event::{Act, Cursor, Event, EventView};
 pub use id::{AttemptId, JobId, JobRef, NodeId, NominationId, QueueId, RequestId, TaskId, TokenId};
 pub use indexes::{Indexes, TaskChoice};
-pub use job::{GroupSpec, JobSpec, Launch, OnDisconnect, Provenance, Retry};
+pub use job::{GroupSpec, JobSpec, OnDisconnect, Provenance, Retry};
 pub use job_change::{JobChange, JobChanged, JobUpdate, UpdateError};
 pub use job_filter::{JobFilter, contains};
+pub use launch::Launch;
 pub use name::{
     DEFAULT_POOL, Invalid, Name, check_address, check_identifier, check_principal, check_text, nearest,
     parse_label,
 };
-pub use preemption::{Grounds, Preempted, PreemptionView, Rule, Side};
-pub use quantity::{format_amount, format_duration, parse_amount, parse_duration, round_amount};
+pub use preemption::{Clock, Grounds, Preempted, PreemptionView, Rule, Side};
+pub use progress::{Progress, TaskCounts};
+pub use quantity::{Resource, format_amount, format_duration, parse_amount, parse_duration, round_amount};
 pub use queue::{
     Access, Bound, Bounds, ClusterRules, Grantee, NodeTemplate, Order, Packing, PlacementRule, PoolBounds,
     PoolSettings, Precedence, PreemptionSettings, QueuePath, QueuePlacement, QueueSettings, QueueTree,
     Scaling, Template, Threshold, Timeout, Weight,
 };
-pub use resources::{Resource, Resources};
+pub use resources::Resources;
 pub use schedule::{Overlap, Recurrence, SCHEDULE, ScheduleView};
-pub use selector::{Filter, GPU_MODEL, Labels, Requirement, Selector, Taint, Taints};
+pub use selector::{Filter, GPU_MODEL, Labels, NAMESPACE, Requirement, Selector, Taint, Taints};
 pub use sweep::{List, ListWriter, Rows, Sweep, Values};
+pub use text::plural;
 pub use time::Timestamp;
 pub use token::{Identity, Role, TokenHash, TokenTerms};
 pub use usage::{Dimension, UsageReport, UsageRow};
 pub use view::{
     ClockView, ClusterView, DrainView, Forecast, GroupView, HistoryView, JobView, NodeState, NodeView,
-    PoolView, Progress, QueueChanges, QueuePoolView, QueueView, Sample, ServerIdentity, ServerRole,
-    ServerView, ShareMove, TaskCounts, TaskView, TokenView,
+    PoolView, QueueChanges, QueuePoolView, QueueView, Sample, ServerIdentity, ServerRole, ServerView,
+    ShareMove, TaskView, TokenView,
 };
-pub use why::{Ahead, Clock, Explanation, Facts, Reason, ReasonView, Rehearsal, Spared, Start};
-pub use words::plural;
+pub use why::{Ahead, Explanation, Facts, Reason, ReasonView, Rehearsal, Spared, Start};

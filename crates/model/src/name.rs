@@ -1,5 +1,6 @@
 //! Rules for the names that people choose.
 
+use std::fmt::Display;
 use std::sync::Arc;
 
 use crate::limits;
@@ -24,6 +25,12 @@ macro_rules! require {
     };
 }
 pub(crate) use require;
+
+/// Refuses a count above its limit, as in "more than 64 groups".
+pub(crate) fn at_most<N: Ord + Display>(count: N, limit: N, noun: &str) -> Result<(), Invalid> {
+    require!(count <= limit, "more than {limit} {noun}");
+    Ok(())
+}
 
 /// Checks free text, such as a job's name. It must be short, and have no characters that control a terminal.
 pub fn check_text(what: &str, text: &str) -> Result<(), Invalid> {

@@ -5,10 +5,19 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::words::words;
+use crate::text::string_enum;
 use crate::{JobId, Name, QueuePath, Resources, Timestamp};
 
-words! {
+string_enum! {
+    /// The two starvation clocks: a queue can be under its guarantee, or under its fair share.
+    #[derive(Deserialize, PartialOrd, Ord)]
+    Clock {
+        Guarantee = "guarantee",
+        FairShare = "fair_share",
+    }
+}
+
+string_enum! {
     /// The rule that entitles a claimant to preempt a victim.
     #[derive(Deserialize)]
     Rule {
@@ -99,10 +108,10 @@ impl fmt::Display for Grounds {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { rule, victim, claimant } = self;
         let uses = |side: &Side| format!("{} used {}", side.name, side.usage.rounded());
-        let stands = |side: &Side| format!("{} against a share of {}", uses(side), side.share.rounded());
+        let compare = |side: &Side| format!("{} against a share of {}", uses(side), side.share.rounded());
         match rule {
-            Rule::Guarantee => write!(f, "by guarantee: {}, and {}", stands(claimant), stands(victim))?,
-            Rule::FairShare => write!(f, "by fair share: {}, and {}", stands(claimant), stands(victim))?,
+            Rule::Guarantee => write!(f, "by guarantee: {}, and {}", compare(claimant), compare(victim))?,
+            Rule::FairShare => write!(f, "by fair share: {}, and {}", compare(claimant), compare(victim))?,
             Rule::Priority => write!(f, "by priority, {} over {}", claimant.priority, victim.priority)?,
             Rule::BetweenUsers => f.write_str("to even out the queue's users")?,
             Rule::BetweenJobs => f.write_str("to even out one user's jobs")?,

@@ -1,12 +1,83 @@
 //! Resource names, and quantities and durations as people write them. The arithmetic is exact, with no
 //! floats.
 
+use std::fmt;
+use std::str::FromStr;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::name::require;
-use crate::{Invalid, Resource, limits};
+use crate::{Invalid, Name, limits};
 
 const PREFIXES: &str = "kmgtpe";
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Resource {
+    /// Counted in thousandths of a core.
+    Cpu,
+    /// Counted in bytes.
+    Memory,
+    /// Counted in thousandths of a device.
+    Gpu,
+    /// Counted in whole units.
+    Named(Name),
+}
+
+impl Resource {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Cpu => "cpu",
+            Self::Memory => "memory",
+            Self::Gpu => "gpu",
+            Self::Named(name) => name,
+        }
+    }
+
+    /// How many stored units make one core, byte or device.
+    pub fn scale(&self) -> u64 {
+        match self {
+            Self::Cpu | Self::Gpu => 1000,
+            Self::Memory | Self::Named(_) => 1,
+        }
+    }
+}
+
+impl FromStr for Resource {
+    type Err = Invalid;
+
+    fn from_str(name: &str) -> Result<Self, Invalid> {
+        let name = name.trim().to_ascii_lowercase();
+        // Any name can be a resource, so a job with a misspelt name would otherwise wait for ever for a node.
+        let meant = match name.as_str() {
+            "cpu" => return Ok(Self::Cpu),
+            "memory" => return Ok(Self::Memory),
+            "gpu" => return Ok(Self::Gpu),
+            "cpus" | "core" | "cores" | "vcores" | "vcpu" | "vcpus" | "cup" => Some("cpu"),
+            "mem" | "ram" => Some("memory"),
+            "gpus" => Some("gpu"),
+            other => {
+                (other.len() < 9 && strsim::damerau_levenshtein(other, "memory") == 1).then_some("memory")
+            }
+        };
+        if let Some(meant) = meant {
+            return Err(Invalid(format!("unknown resource `{name}`; did you mean `{meant}`?")));
+        }
+        crate::check_text("a resource's name", &name)?;
+        require!(
+            name.starts_with(|c: char| c.is_ascii_alphabetic())
+                && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c)),
+            "resource {name:?} must start with a letter, and hold only letters, digits and - _ . /"
+        );
+        Ok(Self::Named(name.into()))
+    }
+}
+
+impl fmt::Display for Resource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
 
 /// A decimal number, as `digits / 10^places`.
 pub(crate) struct Decimal {

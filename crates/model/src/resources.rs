@@ -7,75 +7,8 @@ use std::sync::Arc;
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::name::require;
-use crate::{Invalid, Name, format_amount, limits, parse_amount, round_amount};
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub enum Resource {
-    /// Counted in thousandths of a core.
-    Cpu,
-    /// Counted in bytes.
-    Memory,
-    /// Counted in thousandths of a device.
-    Gpu,
-    /// Counted in whole units.
-    Named(Name),
-}
-
-impl Resource {
-    pub fn name(&self) -> &str {
-        match self {
-            Self::Cpu => "cpu",
-            Self::Memory => "memory",
-            Self::Gpu => "gpu",
-            Self::Named(name) => name,
-        }
-    }
-
-    /// How many stored units make one core, byte or device.
-    pub fn scale(&self) -> u64 {
-        match self {
-            Self::Cpu | Self::Gpu => 1000,
-            Self::Memory | Self::Named(_) => 1,
-        }
-    }
-}
-
-impl FromStr for Resource {
-    type Err = Invalid;
-
-    fn from_str(name: &str) -> Result<Self, Invalid> {
-        let name = name.trim().to_ascii_lowercase();
-        // Any name can be a resource, so a job with a misspelt name would otherwise wait for ever for a node.
-        let meant = match name.as_str() {
-            "cpu" => return Ok(Self::Cpu),
-            "memory" => return Ok(Self::Memory),
-            "gpu" => return Ok(Self::Gpu),
-            "cpus" | "core" | "cores" | "vcores" | "vcpu" | "vcpus" | "cup" => Some("cpu"),
-            "mem" | "ram" => Some("memory"),
-            "gpus" => Some("gpu"),
-            other => {
-                (other.len() < 9 && strsim::damerau_levenshtein(other, "memory") == 1).then_some("memory")
-            }
-        };
-        if let Some(meant) = meant {
-            return Err(Invalid(format!("unknown resource `{name}`; did you mean `{meant}`?")));
-        }
-        crate::check_text("a resource's name", &name)?;
-        require!(
-            name.starts_with(|c: char| c.is_ascii_alphabetic())
-                && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c)),
-            "resource {name:?} must start with a letter, and hold only letters, digits and - _ . /"
-        );
-        Ok(Self::Named(name.into()))
-    }
-}
-
-impl fmt::Display for Resource {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
-}
+use crate::name::{at_most, require};
+use crate::{Invalid, Name, Resource, format_amount, limits, parse_amount, round_amount};
 
 /// An amount of each resource. A resource that is not named is zero. CPU, memory and GPUs need no allocation.
 ///
@@ -146,11 +79,11 @@ impl Resources {
     }
 
     #[inline]
-    pub fn fits_in(&self, room: &Self) -> bool {
-        self.cpu <= room.cpu
-            && self.memory <= room.memory
-            && self.gpu <= room.gpu
-            && self.named.iter().all(|(name, amount)| *amount <= room.named(name))
+    pub fn fits_in(&self, available: &Self) -> bool {
+        self.cpu <= available.cpu
+            && self.memory <= available.memory
+            && self.gpu <= available.gpu
+            && self.named.iter().all(|(name, amount)| *amount <= available.named(name))
     }
 
     /// The sum saturates. Only a sum of demand can be that large: see [`limits::AMOUNT`].
@@ -237,11 +170,7 @@ impl Resources {
 
     /// Checks the size of one node or one task.
     pub fn check(&self) -> Result<(), Invalid> {
-        require!(
-            self.named.len() <= limits::NAMED_RESOURCES,
-            "more than {} named resources",
-            limits::NAMED_RESOURCES
-        );
+        at_most(self.named.len(), limits::NAMED_RESOURCES, "named resources")?;
         for (resource, amount) in self.iter() {
             require!(
                 amount <= limits::AMOUNT,
@@ -255,11 +184,7 @@ impl Resources {
 
     pub fn check_node(&self) -> Result<(), Invalid> {
         require!(self.gpu.is_multiple_of(1000), "a node's GPUs must be a whole number");
-        require!(
-            self.gpu / 1000 <= limits::GPUS_PER_NODE,
-            "more than {} GPUs on a node",
-            limits::GPUS_PER_NODE
-        );
+        at_most(self.gpu / 1000, limits::GPUS_PER_NODE, "GPUs on a node")?;
         self.check()
     }
 
@@ -336,11 +261,8 @@ impl FromStr for Resources {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        let resources: Self = text
-            .split(',')
-            .filter(|part| !part.trim().is_empty())
-            .map(Self::parse_one)
-            .collect::<Result<_, _>>()?;
+        let parts = text.split(',').filter(|part| !part.trim().is_empty());
+        let resources: Self = parts.map(Self::parse_one).collect::<Result<_, _>>()?;
         resources.check()?;
         Ok(resources)
     }
@@ -349,10 +271,8 @@ impl FromStr for Resources {
 /// Writes `cpu=8,memory=16Gi`, which reads back exactly.
 impl fmt::Display for Resources {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let parts: Vec<_> = self
-            .iter()
-            .map(|(resource, amount)| format!("{resource}={}", format_amount(&resource, amount)))
-            .collect();
+        let part = |(resource, amount)| format!("{resource}={}", format_amount(&resource, amount));
+        let parts: Vec<_> = self.iter().map(part).collect();
         f.pad(&if parts.is_empty() { "cpu=0".to_owned() } else { parts.join(",") })
     }
 }

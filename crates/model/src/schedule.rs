@@ -3,13 +3,13 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::words::words;
+use crate::text::string_enum;
 use crate::{Invalid, JobId, Name, Timestamp, check_identifier, check_text};
 
 /// The label that names a run's schedule.
 pub const SCHEDULE: &str = "schedule";
 
-words! {
+string_enum! {
     /// What a schedule does when it fires while its previous run is unfinished.
     #[derive(Deserialize)]
     Overlap {

@@ -6,13 +6,16 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::name::require;
+use crate::name::{at_most, require};
 use crate::{Invalid, Name, check_text, limits};
 
 pub type Labels = BTreeMap<String, String>;
 
 /// The label that names the model of a node's GPUs.
 pub const GPU_MODEL: &str = "gpu_model";
+
+/// The label that has the Kubernetes namespace of a job.
+pub const NAMESPACE: &str = "namespace";
 
 /// A test of one label.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -193,7 +196,7 @@ impl Taint {
 
     pub fn parse_all(texts: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Taints, Invalid> {
         let taints: Taints = texts.into_iter().map(|text| text.as_ref().parse()).collect::<Result<_, _>>()?;
-        require!(taints.len() <= limits::LABELS, "more than {} taints", limits::LABELS);
+        at_most(taints.len(), limits::LABELS, "taints")?;
         Ok(taints)
     }
 }

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::limits::{SWEEP_NAMES, TASKS_PER_JOB};
 use crate::name::require;
-use crate::{Digest, Invalid, Launch, inner_path, limits, nearest};
+use crate::{Digest, Invalid, limits, nearest};
 
-const INDEX: &str = "index";
+pub(crate) const INDEX: &str = "index";
 /// A list of at most this size is stored in its job. A larger list is a blob.
 const INLINE_BYTES: usize = 4 << 10;
 /// The most bytes that values may add to a command.
@@ -66,27 +67,23 @@ impl ListWriter {
             "it has a NUL character; save the file as UTF-8"
         );
         self.rows += 1;
-        require!(
-            self.rows <= limits::TASKS_PER_JOB,
-            "the list passes the limit of {} tasks",
-            limits::TASKS_PER_JOB
-        );
+        require!(self.rows <= TASKS_PER_JOB, "the list passes the limit of {TASKS_PER_JOB} tasks");
         if self.bytes.len() + size > self.pieces.len() * limits::BLOB_PIECE {
             self.bytes.resize(self.pieces.len() * limits::BLOB_PIECE, 0);
             self.pieces.push(0);
         }
-        row.for_each(|value| self.bytes.extend(value.bytes().chain([0])));
-        self.pieces.last_mut().into_iter().for_each(|rows| *rows += 1);
+        self.bytes.extend(row.flat_map(|value| value.bytes().chain([0])));
+        if let Some(rows) = self.pieces.last_mut() {
+            *rows += 1;
+        }
         Ok(())
     }
 
     /// Also returns the bytes of the blob, if the list is too large to be inline.
     pub fn finish(self, names: Vec<String>) -> (List, Option<Vec<u8>>) {
         if self.bytes.len() > INLINE_BYTES {
-            return (
-                List { names, rows: Rows::Cached { digest: Digest::of(&self.bytes), pieces: self.pieces } },
-                Some(self.bytes),
-            );
+            let rows = Rows::Cached { digest: Digest::of(&self.bytes), pieces: self.pieces };
+            return (List { names, rows }, Some(self.bytes));
         }
         let values = String::from_utf8_lossy(&self.bytes).split_terminator('\0').map(Into::into).collect();
         (List { names, rows: Rows::Inline(values) }, None)
@@ -133,14 +130,11 @@ impl Sweep {
     }
 
     pub(crate) fn check<'a>(&self, templates: impl Iterator<Item = &'a String>) -> Result<(), Invalid> {
-        require!(
-            self.names().count() <= limits::SWEEP_NAMES,
-            "the sweep has more than {} names",
-            limits::SWEEP_NAMES
-        );
+        require!(self.names().count() <= SWEEP_NAMES, "the sweep has more than {SWEEP_NAMES} names");
         require!(self.size() != Some(0), "the sweep has no values");
         if let Some(List { names, rows }) = &self.list {
-            let fits = !matches!(rows, Rows::Cached { pieces, .. } if pieces.len() > 2 * limits::LIST_BYTES / limits::BLOB_PIECE);
+            let most_pieces = 2 * limits::LIST_BYTES / limits::BLOB_PIECE;
+            let fits = !matches!(rows, Rows::Cached { pieces, .. } if pieces.len() > most_pieces);
             require!(fits && !names.is_empty(), "the sweep's list is malformed");
         }
         // Maps each name to the length of its longest value.
@@ -207,7 +201,7 @@ fn is_in_a_name(c: char) -> bool {
 
 /// `{name}` becomes its value, and `{{name}}` becomes `{name}`. Other braces are kept, as is a shell's
 /// `${name}`.
-fn fill<'a>(template: &'a str, mut value_of: impl FnMut(&'a str) -> Option<String>) -> String {
+pub(crate) fn fill<'a>(template: &'a str, mut value_of: impl FnMut(&'a str) -> Option<String>) -> String {
     let mut filled = String::new();
     let mut rest = template;
     while let Some((before, after)) = rest.split_once('{') {
@@ -233,63 +227,9 @@ fn fill<'a>(template: &'a str, mut value_of: impl FnMut(&'a str) -> Option<Strin
     filled + rest
 }
 
-impl Launch {
-    /// What one task of a sweep runs. A value is inserted literally: it is not a template, a shell word or a
-    /// glob.
-    pub fn for_task(&self, index: u32, values: &Values) -> Self {
-        let value_of = |name: &str| match name.eq_ignore_ascii_case(INDEX) {
-            true => Some(index.to_string()),
-            false => {
-                values.iter().find(|(own, _)| own.eq_ignore_ascii_case(name)).map(|(_, value)| value.clone())
-            }
-        };
-        let literally = |value: String| {
-            value.chars().map(|c| if "*?[]".contains(c) { format!("[{c}]") } else { c.into() }).collect()
-        };
-        // A path that would leave the task's directory is not filled in, and so matches nothing.
-        let output = |path: &String| {
-            inner_path("", &fill(path, |name| value_of(name).map(literally))).unwrap_or_else(|_| path.clone())
-        };
-        let variables = values
-            .iter()
-            .map(|(name, value)| (format!("ALLOT_PARAM_{}", name.to_ascii_uppercase()), value.clone()));
-        Self {
-            command: self.command.iter().map(|word| fill(word, value_of)).collect(),
-            outputs: self.outputs.iter().map(output).collect(),
-            env: self.env.clone().into_iter().chain(variables).collect(),
-            workdir: self.workdir.clone(),
-            attached: self.attached,
-            inputs: self.inputs.clone(),
-            sweep: None,
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn only_a_name_in_braces_is_filled() {
-        let cases = [
-            ("--lr={lr},{LR}{index}", "--lr={index} *,{index} *7"),
-            ("{{lr}} {{print}} {{{lr}}}", "{lr} {print} {{lr}}"),
-            ("${lr} {print $1} {} {a,b} {1} {", "${lr} {print $1} {} {a,b} {1} {"),
-            (r#"{"a":{"b":{index}}}"#, r#"{"a":{"b":7}}"#),
-        ];
-        let outputs = ["m-{lr}", "{up}/x"].map(String::from).into();
-        let launch = Launch {
-            command: cases.iter().map(|(template, _)| (*template).into()).collect(),
-            outputs,
-            ..Launch::default()
-        };
-        let own = launch.for_task(7, &[("lr".into(), "{index} *".into()), ("up".into(), "..".into())].into());
-        assert_eq!(own.command, cases.map(|(_, filled)| filled));
-        assert_eq!(
-            (own.outputs, own.env["ALLOT_PARAM_UP"].as_str()),
-            (vec!["m-{index} [*]".into(), "{up}/x".into()], "..")
-        );
-    }
 
     #[test]
     fn no_row_crosses_a_piece() {

@@ -4,6 +4,8 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize, Serializer};
 
+use crate::text::serialize_as_text;
+
 /// Milliseconds since the Unix epoch. RFC 3339 in text and JSON.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(transparent)]
@@ -28,9 +30,10 @@ pub(crate) fn serialize_duration<S: Serializer>(
     duration: &Duration,
     serializer: S,
 ) -> Result<S::Ok, S::Error> {
-    match serializer.is_human_readable() {
-        true => serializer.serialize_str(&crate::format_duration(*duration)),
-        false => duration.serialize(serializer),
+    if serializer.is_human_readable() {
+        serializer.serialize_str(&crate::format_duration(*duration))
+    } else {
+        duration.serialize(serializer)
     }
 }
 
@@ -55,12 +58,4 @@ impl fmt::Display for Timestamp {
     }
 }
 
-impl Serialize for Timestamp {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        if serializer.is_human_readable() {
-            serializer.collect_str(self)
-        } else {
-            self.0.serialize(serializer)
-        }
-    }
-}
+serialize_as_text!(Timestamp);

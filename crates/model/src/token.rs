@@ -1,10 +1,12 @@
+//! Tokens, and the identities and roles that they authenticate.
+
 use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::name::require;
+use crate::name::{at_most, require};
 use crate::quantity::check_duration;
 use crate::{Invalid, Name, check_identifier, check_principal, limits};
 
@@ -17,6 +19,7 @@ impl TokenHash {
     pub const PREFIX: &str = "allot_";
 
     /// Formats 256 random bits as a token.
+    // RENAME: format_token
     pub fn spell(random: [u8; 32]) -> String {
         format!("{}{}", Self::PREFIX, crate::Digest(random))
     }
@@ -26,8 +29,9 @@ impl TokenHash {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Role {
     User,
     /// An admin may do everything that the other roles may.
@@ -40,12 +44,7 @@ pub enum Role {
 
 impl Role {
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::User => "user",
-            Self::Admin => "admin",
-            Self::Node => "node",
-            Self::Adapter => "adapter",
-        }
+        self.into()
     }
 }
 
@@ -62,7 +61,7 @@ impl TokenTerms {
     pub fn check(&self, role: Role) -> Result<(), Invalid> {
         self.lifetime.map_or(Ok(()), |lifetime| check_duration("the token's lifetime", lifetime))?;
         require!(self.lifetime != Some(Duration::ZERO), "the token's lifetime is zero");
-        require!(self.pools.len() <= limits::POOLS, "more than {} pools", limits::POOLS);
+        at_most(self.pools.len(), limits::POOLS, "pools")?;
         require!(role == Role::Node || self.pools.is_empty(), "only a node's token names pools");
         require!(role != Role::Node || !self.pools.is_empty(), "a node's token must name a pool");
         self.pools.iter().try_for_each(|pool| check_identifier("pool", pool))
@@ -107,11 +106,7 @@ impl Identity {
 
     pub fn check(&self) -> Result<(), Invalid> {
         check_principal("user", &self.user)?;
-        require!(
-            self.groups.len() <= limits::GROUPS_PER_USER,
-            "more than {} groups",
-            limits::GROUPS_PER_USER
-        );
+        at_most(self.groups.len(), limits::GROUPS_PER_USER, "groups")?;
         require!(self.person().is_some() || self.groups.is_empty(), "only a user is in groups");
         self.groups.iter().try_for_each(|group| check_principal("group", group))
     }

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::words::words;
+use crate::text::string_enum;
 use crate::{Name, QueuePath, Timestamp};
 
-words! {
+string_enum! {
     /// What a usage report can be grouped by.
     Dimension {
         Queue = "queue",

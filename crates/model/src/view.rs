@@ -4,28 +4,15 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use schemars::JsonSchema;
-
 use serde::{Serialize, Serializer};
 
-use crate::words::words;
+use crate::text::string_enum;
 use crate::{
-    Clock, End, Identity, Indexes, JobId, Labels, Name, Packing, Preempted, PreemptionSettings, QueuePath,
-    Resources, Spent, Taints, Timestamp, TokenId, Weight,
+    Clock, End, Identity, Indexes, JobId, Labels, Name, Packing, Preempted, PreemptionSettings, Progress,
+    QueuePath, Resources, Spent, Taints, TaskCounts, Timestamp, TokenId, Weight,
 };
 
-words! {
-    /// The state of a job or a task.
-    #[derive(serde::Deserialize)]
-    Progress {
-        Waiting = "waiting",
-        Running = "running",
-        Succeeded = "succeeded",
-        Failed = "failed",
-        Cancelled = "cancelled",
-    }
-}
-
-words! {
+string_enum! {
     #[derive(serde::Deserialize)]
     NodeState {
         Ready = "ready",
@@ -41,60 +28,13 @@ words! {
     }
 }
 
-words! {
+string_enum! {
     ServerRole {
         Leader = "leader",
         Follower = "follower",
         Candidate = "candidate",
         Learner = "learner",
         Unreachable = "unreachable",
-    }
-}
-
-impl Progress {
-    pub fn is_finished(self) -> bool {
-        !matches!(self, Self::Waiting | Self::Running)
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, JsonSchema)]
-pub struct TaskCounts {
-    pub waiting: u32,
-    pub running: u32,
-    pub succeeded: u32,
-    pub failed: u32,
-    pub cancelled: u32,
-}
-
-impl TaskCounts {
-    pub fn finished(&self) -> u32 {
-        self.succeeded + self.failed + self.cancelled
-    }
-
-    pub fn progress(&self) -> Progress {
-        match self {
-            Self { running: 1.., .. } => Progress::Running,
-            Self { waiting: 1.., .. } => Progress::Waiting,
-            Self { cancelled: 1.., .. } => Progress::Cancelled,
-            Self { failed: 1.., .. } => Progress::Failed,
-            _ => Progress::Succeeded,
-        }
-    }
-
-    pub fn total(&self) -> u32 {
-        self.waiting + self.running + self.finished()
-    }
-}
-
-impl std::iter::Sum for TaskCounts {
-    fn sum<I: Iterator<Item = Self>>(counts: I) -> Self {
-        counts.fold(Self::default(), |a, b| Self {
-            waiting: a.waiting + b.waiting,
-            running: a.running + b.running,
-            succeeded: a.succeeded + b.succeeded,
-            failed: a.failed + b.failed,
-            cancelled: a.cancelled + b.cancelled,
-        })
     }
 }
 

@@ -122,7 +122,7 @@ fn files_saved_or_typed_another_way_mean_the_same() {
 }
 
 #[test]
-fn a_flaw_in_a_job_file_is_named_with_its_line() {
+fn an_error_in_a_job_file_is_named_with_its_line() {
     let cases = [
         ("name = 'a'\ncomand = ['x']", "line 2: unknown key `comand`; the nearest known key is `command`"),
         ("[[group]]\ncount = 1\nqueue = 'a'", "line 3: `queue` is for the whole job"),
@@ -138,13 +138,13 @@ fn a_flaw_in_a_job_file_is_named_with_its_line() {
         ("\nname = \"open", "line 2: "),
     ];
     for (text, start) in cases {
-        let flaw = JobDraft::parse(text, Path::new("/")).unwrap_err().to_string();
-        assert!(flaw.starts_with(start), "{text:?}: {flaw}");
+        let error = JobDraft::parse(text, Path::new("/")).unwrap_err().to_string();
+        assert!(error.starts_with(start), "{text:?}: {error}");
     }
 }
 
 #[test]
-fn a_flaw_in_a_queue_file_is_named_with_its_line() {
+fn an_error_in_a_queue_file_is_named_with_its_line() {
     let cases = [
         ("[queue.a]\nwieght = 3", "line 2: unknown key `wieght`; the nearest known key is `weight`"),
         (
@@ -168,8 +168,8 @@ fn a_flaw_in_a_queue_file_is_named_with_its_line() {
         ("# nothing", "there is no queue under root"),
     ];
     for (text, start) in cases {
-        let flaw = QueueFile::parse(text).unwrap_err().to_string();
-        assert!(flaw.starts_with(start), "{text:?}: {flaw}");
+        let error = QueueFile::parse(text).unwrap_err().to_string();
+        assert!(error.starts_with(start), "{text:?}: {error}");
     }
 }
 
@@ -201,7 +201,7 @@ fn preemption_settings_are_inherited_one_by_one() {
 }
 
 #[test]
-fn a_flaw_in_a_rule_or_a_preemption_setting_is_named_with_its_line() {
+fn an_error_in_a_rule_or_a_preemption_setting_is_named_with_its_line() {
     let cases = [
         ("preemption.fair_share_threshold = 600", "from 0 to 1"),
         ("preemption.guarantee_timeout = 30", "with a unit, as in 30s, 5m or 2h, or never"),
@@ -218,8 +218,8 @@ fn a_flaw_in_a_rule_or_a_preemption_setting_is_named_with_its_line() {
         ("[[placement]]\nrule = 'user'\nparent = 'a'", "add `create = true`"),
     ];
     for (text, cause) in cases {
-        let flaw = QueueFile::parse(&format!("[queue.a]\n{text}")).unwrap_err();
-        assert!(flaw.message.contains(cause) && flaw.line == Some(2), "{text}: {flaw}");
+        let error = QueueFile::parse(&format!("[queue.a]\n{text}")).unwrap_err();
+        assert!(error.message.contains(cause) && error.line == Some(2), "{text}: {error}");
     }
 }
 

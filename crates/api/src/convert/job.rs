@@ -429,9 +429,9 @@ gang = true
     fn resolve(file: &str) -> JobSpec {
         let mut draft = JobDraft::parse(file, Path::new("/")).unwrap();
         for group in &mut draft.groups {
-            for shipment in std::mem::take(&mut group.shipments) {
-                let (digest, name) = shipment.text.split_once('#').unwrap();
-                let kind = if shipment.is_archive { InputKind::Archive } else { InputKind::File };
+            for file_ref in std::mem::take(&mut group.shipments) {
+                let (digest, name) = file_ref.text.split_once('#').unwrap();
+                let kind = if file_ref.is_archive { InputKind::Archive } else { InputKind::File };
                 group.inputs.push(Input { digest: digest.parse().unwrap(), name: name.into(), kind });
             }
         }

@@ -21,18 +21,19 @@ struct Mapping {
 
 struct Mapper<'a> {
     node: &'a Node,
-    nurseries: &'a BTreeSet<QueuePath>,
+    auto_parents: &'a BTreeSet<QueuePath>,
     /// The queues by the last part of their paths. YARN accepts that short name if only one queue has it.
     short: HashMap<String, Option<QueuePath>>,
 }
 
 pub fn read(
     properties: &Properties,
-    nurseries: &BTreeSet<QueuePath>,
+    auto_parents: &BTreeSet<QueuePath>,
     plan: &mut Plan,
 ) -> Result<(), ParseError> {
-    let is_json = properties.global("mapping-rule-format").is_some_and(|format| format.says("json"));
-    let overrides = properties.global("queue-mappings-override.enable").is_some_and(|flag| flag.says("true"));
+    let is_json = properties.global("mapping-rule-format").is_some_and(|format| format.value_is("json"));
+    let overrides =
+        properties.global("queue-mappings-override.enable").is_some_and(|flag| flag.value_is("true"));
     let mut short = HashMap::new();
     for path in plan.queues.keys() {
         short.entry(path.name().to_owned()).and_modify(|only| *only = None).or_insert(Some(path.clone()));
@@ -43,7 +44,7 @@ pub fn read(
     }
     if let Some(node) = properties.global(if is_json { "mapping-rule-json" } else { "queue-mappings" }) {
         let mappings = if is_json { from_json(node, plan)? } else { from_list(node)? };
-        Mapper { node, nurseries, short }.add(mappings, plan)?;
+        Mapper { node, auto_parents, short }.add(mappings, plan)?;
     }
     if overrides {
         plan.placement.extend(requests);
@@ -63,12 +64,8 @@ fn requested(plan: &mut Plan, short: &HashMap<String, Option<QueuePath>>) -> Vec
         parents.clear();
     }
     parents.extend((!parents.is_empty()).then(QueuePath::root));
-    let lenient = Vec::from_iter(parents.into_iter().map(|parent| QueuePlacement {
-        parent,
-        lenient: true,
-        ..strict.clone()
-    }));
-    [lenient, vec![strict]].concat()
+    let lenient = |parent| QueuePlacement { parent, lenient: true, ..strict.clone() };
+    parents.into_iter().map(lenient).chain([strict.clone()]).collect()
 }
 
 fn from_list(node: &Node) -> Result<Vec<Mapping>, ParseError> {
@@ -116,19 +113,15 @@ fn from_json(node: &Node, plan: &mut Plan) -> Result<Vec<Mapping>, ParseError> {
             may_create: rule["create"].as_bool().unwrap_or(true),
         }
     };
-    Ok(json["rules"]
-        .as_array()
-        .ok_or_else(|| node.error("the JSON has no list of `rules`"))?
-        .iter()
-        .map(mapping)
-        .collect())
+    let rules = json["rules"].as_array().ok_or_else(|| node.error("the JSON has no list of `rules`"))?;
+    Ok(rules.iter().map(mapping).collect())
 }
 
 impl Mapper<'_> {
     fn add(&self, mappings: Vec<Mapping>, plan: &mut Plan) -> Result<(), ParseError> {
         // The order of consecutive rules for named users does not matter, so those with the same target
         // merge.
-        let mut stretch = plan.placement.len();
+        let mut mergeable_from = plan.placement.len();
         let mut seen = BTreeSet::new();
         for mapping in mappings {
             let placement = self.placement(&mapping, plan).filter(|_| ["u", "g"].contains(&&*mapping.kind));
@@ -137,23 +130,20 @@ impl Mapper<'_> {
                 plan.remark(self.node, format!("the mapping {kind}:{name}:{target} is left out: it names no queue that Allot can find"));
                 continue;
             };
-            let whom = grantees([(&*mapping.name, mapping.kind == "g")], self.node, plan).0;
-            let is_new_user = matches!(whom[..], [Grantee::User(_)]) && seen.insert(mapping.name);
-            let alike = plan.placement[stretch..]
+            let users = grantees([(&*mapping.name, mapping.kind == "g")], self.node, plan).0;
+            let is_new_user = matches!(users[..], [Grantee::User(_)]) && seen.insert(mapping.name);
+            let alike = plan.placement[mergeable_from..]
                 .iter_mut()
                 .find(|other| QueuePlacement { only: None, ..QueuePlacement::clone(other) } == placement);
             match alike.and_then(|other| other.only.as_mut()).filter(|_| is_new_user) {
-                Some(only) => only.0.extend(whom),
-                None => plan.place(
-                    QueuePlacement {
-                        only: (whom != [Grantee::Everyone]).then_some(Access(whom)),
-                        ..placement
-                    },
-                    self.node,
-                )?,
+                Some(only) => only.0.extend(users),
+                None => {
+                    let only = (users != [Grantee::Everyone]).then_some(Access(users));
+                    plan.place(QueuePlacement { only, ..placement }, self.node)?;
+                }
             }
             if !is_new_user {
-                stretch = plan.placement.len();
+                mergeable_from = plan.placement.len();
             }
         }
         Ok(())
@@ -189,7 +179,7 @@ impl Mapper<'_> {
             _ => return None,
         };
         let create =
-            mapping.may_create && self.nurseries.iter().any(|nursery| placement.makes_below(nursery));
+            mapping.may_create && self.auto_parents.iter().any(|parent| placement.may_create_under(parent));
         Some(QueuePlacement { create, lenient: placement.rule == PlacementRule::Requested, ..placement })
     }
 }

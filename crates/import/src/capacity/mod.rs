@@ -12,9 +12,8 @@ use allot_model::{
     Bound, Bounds, DEFAULT_POOL, Name, Order, PoolBounds, QueuePath, Resource, check_identifier, limits,
 };
 
-use crate::access::Acl;
-use crate::plan::{Plan, Queue, Settings};
-use crate::resources::{CPU_AND_MEMORY, binding, exceeds, is_zero, part, scaled};
+use crate::plan::{Acl, Plan, Queue, Settings};
+use crate::resources::{CPU_AND_MEMORY, exceeds, is_zero, part, scaled, without_full_caps};
 use crate::tree::Node;
 use properties::{Properties, items};
 use shares::{Capacity, divide, weights};
@@ -24,7 +23,7 @@ const MONITOR: &str = "yarn.resourcemanager.monitor.capacity.preemption";
 
 /// A queue's effective settings, from which those of its children are derived.
 #[derive(Clone, Default)]
-struct Standing {
+struct Effective {
     weight: Option<f64>,
     /// For each partition that the queue may use, its guarantee, and its maximum combined with its
     /// ancestors'.
@@ -38,7 +37,7 @@ struct Reader<'a> {
     properties: &'a Properties,
     plan: &'a mut Plan,
     /// The queues under which YARN creates queues automatically.
-    nurseries: BTreeSet<QueuePath>,
+    auto_parents: BTreeSet<QueuePath>,
 }
 
 pub fn read(top: &Node, plan: &mut Plan) -> Result<(), ParseError> {
@@ -48,36 +47,35 @@ pub fn read(top: &Node, plan: &mut Plan) -> Result<(), ParseError> {
             "there is no `yarn.scheduler.capacity.root.queues`, so this is not a capacity-scheduler.xml",
         ));
     }
-    for (_, node) in properties.like("", LABELS).chain(properties.like("", "default-node-label-expression")) {
+    for (_, node) in
+        properties.matching("", LABELS).chain(properties.matching("", "default-node-label-expression"))
+    {
         items(node).filter(|label| *label != "*").try_for_each(|label| add_pool(plan, label, node))?;
     }
-    for (name, node) in properties.like("root.", ".capacity") {
+    for (name, node) in properties.matching("root.", ".capacity") {
         name.split_once(&format!("{LABELS}.")).map_or(Ok(()), |(_, label)| add_pool(plan, label, node))?;
     }
     let whole = Bounds::from([Resource::Cpu, Resource::Memory].map(|resource| (resource, part(1.0))));
     let partitions = plan.pools.iter().cloned().chain([DEFAULT_POOL.into()]);
     let partitions =
         partitions.map(|pool| (pool, PoolBounds { guaranteed: whole.clone(), max: whole.clone() })).collect();
-    let mut reader = Reader { properties, plan, nurseries: BTreeSet::new() };
-    reader.queue(QueuePath::root(), Standing { partitions, ..Standing::default() }, top)?;
+    let mut reader = Reader { properties, plan, auto_parents: BTreeSet::new() };
+    reader.queue(QueuePath::root(), Effective { partitions, ..Effective::default() }, top)?;
     reader.cluster()?;
-    mappings::read(properties, &reader.nurseries, reader.plan)?;
+    mappings::read(properties, &reader.auto_parents, reader.plan)?;
 
-    for (_, node) in properties
-        .like("root.", "capacity")
-        .filter(|(name, _)| name.is_empty() || name.starts_with(LABELS) || *name == "maximum-")
-    {
-        node.mark();
+    // The root always has the whole cluster, so its own capacities are ignored without a remark.
+    for (name, node) in properties.matching("root.", "capacity") {
+        if name.is_empty() || name.starts_with(LABELS) || name == "maximum-" {
+            node.mark_read();
+        }
     }
     for (node, _) in properties.list.unread().into_iter().filter(|(_, is_repeated)| !is_repeated) {
-        let queue = node
-            .name
-            .strip_suffix(".capacity")
-            .and_then(|path| path.parse().ok())
-            .filter(|path| plan.is_parent(path).is_none());
-        if let Some(queue) = queue.filter(|queue: &QueuePath| {
-            !queue.as_str().contains(LABELS) && !queue.as_str().contains("template")
-        }) {
+        if let Some(Ok(queue)) = node.name.strip_suffix(".capacity").map(str::parse::<QueuePath>)
+            && plan.is_parent(&queue).is_none()
+            && !queue.as_str().contains(LABELS)
+            && !queue.as_str().contains("template")
+        {
             plan.leave_out(node, &format!("no `queues` list has {queue}"));
         }
     }
@@ -86,7 +84,7 @@ pub fn read(top: &Node, plan: &mut Plan) -> Result<(), ParseError> {
 }
 
 fn add_pool(plan: &mut Plan, label: &str, node: &Node) -> Result<(), ParseError> {
-    node.blame(check_identifier("node label", label))?;
+    node.locate(check_identifier("node label", label))?;
     if label == DEFAULT_POOL {
         return Err(node.error("the node label `default` has the name of the pool for nodes with no label"));
     }
@@ -109,13 +107,13 @@ fn in_partition(partition: &str, key: &str) -> String {
 
 impl Reader<'_> {
     /// Reads a queue and its subtree. Returns whether the whole subtree is protected from preemption.
-    fn queue(&mut self, path: QueuePath, mut own: Standing, declared: &Node) -> Result<bool, ParseError> {
+    fn queue(&mut self, path: QueuePath, mut own: Effective, declared: &Node) -> Result<bool, ParseError> {
         let properties = self.properties;
         let keys = [path.to_string()];
         let list = properties.get(&keys, "queues");
-        let makes_queues = ["auto-create-child-queue.enabled", "auto-queue-creation-v2.enabled"]
-            .map(|key| properties.get(&keys, key).is_some_and(|flag| flag.says("true")));
-        let is_parent = list.is_some() || makes_queues.contains(&true);
+        let auto_creates = ["auto-create-child-queue.enabled", "auto-queue-creation-v2.enabled"]
+            .map(|key| properties.get(&keys, key).is_some_and(|flag| flag.value_is("true")));
+        let is_parent = list.is_some() || auto_creates.contains(&true);
         let line = properties.get(&keys, "capacity").unwrap_or(declared);
         let mut settings = self.settings(&keys, &mut own, is_parent, &path, line)?;
 
@@ -125,49 +123,53 @@ impl Reader<'_> {
         }
         let child_keys = Vec::from_iter(children.iter().map(|child| vec![child.to_string()]));
         let mut is_protected = own.protected || !children.is_empty();
-        for (child, standing) in children.iter().zip(self.hand_down(&own, &child_keys, list)?) {
-            is_protected &= self.queue(child.clone(), standing, list.unwrap_or(declared))?;
+        for (child, effective) in children.iter().zip(self.derive_children(&own, &child_keys, list)?) {
+            is_protected &= self.queue(child.clone(), effective, list.unwrap_or(declared))?;
         }
         let mut template = is_parent.then(Settings::default);
-        if makes_queues.contains(&true) {
+        if auto_creates.contains(&true) {
             let keys = [
                 "leaf-queue-template",
                 "auto-queue-creation-v2.leaf-template",
                 "auto-queue-creation-v2.template",
             ];
             let keys = keys.map(|key| format!("{path}.{key}")).to_vec();
-            let mut made = self.hand_down(&own, std::slice::from_ref(&keys), None)?.remove(0);
-            if makes_queues[1] {
+            let mut created = self.derive_children(&own, std::slice::from_ref(&keys), None)?.remove(0);
+            if auto_creates[1] {
                 // The weight is relative to an unknown number of siblings, so it implies no guarantee.
-                made.partitions.values_mut().for_each(|bounds| bounds.guaranteed.clear());
-                made.weight = made.weight.filter(|weight| *weight > 0.0);
+                created.partitions.values_mut().for_each(|bounds| bounds.guaranteed.clear());
+                created.weight = created.weight.filter(|weight| *weight > 0.0);
             }
-            let mut settings = self.settings(&keys, &mut made, false, &path, line)?;
-            settings.preemption.extend(made.protected.then(|| ("preemptable", false.into())));
-            is_protected &= made.protected;
+            let mut settings = self.settings(&keys, &mut created, false, &path, line)?;
+            if created.protected {
+                settings.protect_from_preemption();
+            }
+            is_protected &= created.protected;
             template = Some(settings);
-            self.nurseries.insert(path.clone());
+            self.auto_parents.insert(path.clone());
         }
         // In Allot a child cannot undo protection, so it is set only if every queue below is protected.
-        settings.preemption.extend(is_protected.then(|| ("preemptable", false.into())));
+        if is_protected {
+            settings.protect_from_preemption();
+        }
         self.plan.queues.insert(path, Queue { line: Some(line.line), settings, template });
         Ok(is_protected)
     }
 
     /// Derives the effective settings of each child. A child is given by the prefixes of its keys.
-    fn hand_down(
+    fn derive_children(
         &mut self,
-        parent: &Standing,
+        parent: &Effective,
         children: &[Vec<String>],
         list: Option<&Node>,
-    ) -> Result<Vec<Standing>, ParseError> {
-        let inherited = Standing {
+    ) -> Result<Vec<Effective>, ParseError> {
+        let inherited = Effective {
             weight: None,
             partitions: BTreeMap::new(),
             default_label: parent.default_label.clone(),
             ..*parent
         };
-        let mut standings = vec![inherited; children.len()];
+        let mut derived = vec![inherited; children.len()];
         for (partition, above) in &parent.partitions {
             let read = |keys: &Vec<String>, key| {
                 self.properties.get(keys, &in_partition(partition, key)).map(Capacity::read).transpose()
@@ -185,18 +187,15 @@ impl Reader<'_> {
                 if let Some((list, sum)) =
                     list.zip(sum).filter(|(_, sum)| (sum - 100.0).abs() > 0.1 && *sum > 0.0)
                 {
-                    self.plan.remark(
-                        list,
-                        format!("the capacities of these queues add up to {sum:.1}, not to 100"),
-                    );
+                    let message = format!("the capacities of these queues add up to {sum:.1}, not to 100");
+                    self.plan.remark(list, message);
                 }
                 let weights = weights(&capacities, &guarantees).unwrap_or_default();
-                standings
-                    .iter_mut()
-                    .zip(weights)
-                    .for_each(|(standing, weight)| standing.weight = Some(weight));
+                for (effective, weight) in derived.iter_mut().zip(weights) {
+                    effective.weight = Some(weight);
+                }
             }
-            for ((standing, keys), guaranteed) in standings.iter_mut().zip(children).zip(guarantees) {
+            for ((effective, keys), guaranteed) in derived.iter_mut().zip(children).zip(guarantees) {
                 let own_max = read(keys, "maximum-capacity")?.map(|max| max.of(&above.max));
                 let is_listed = self
                     .properties
@@ -206,25 +205,25 @@ impl Reader<'_> {
                 let has_part = guaranteed.values().any(|bound| !is_zero(*bound)) || own_max.is_some();
                 if **partition == *DEFAULT_POOL || is_listed && has_part {
                     let max = above.max.clone().into_iter().chain(own_max.unwrap_or_default()).collect();
-                    standing.partitions.insert(partition.clone(), PoolBounds { guaranteed, max });
+                    effective.partitions.insert(partition.clone(), PoolBounds { guaranteed, max });
                 }
             }
         }
-        Ok(standings)
+        Ok(derived)
     }
 
     fn settings(
         &mut self,
         keys: &[String],
-        own: &mut Standing,
+        own: &mut Effective,
         is_parent: bool,
         path: &QueuePath,
         node: &Node,
     ) -> Result<Settings, ParseError> {
         let properties = self.properties;
         let get = |key| properties.get(keys, key);
-        own.protected = get("disable_preemption").map_or(own.protected, |flag| flag.says("true"));
-        own.stopped |= get("state").is_some_and(|state| state.says("stopped"));
+        own.protected = get("disable_preemption").map_or(own.protected, |flag| flag.value_is("true"));
+        own.stopped |= get("state").is_some_and(|state| state.value_is("stopped"));
         own.default_label = get("default-node-label-expression")
             .map(|label| label.value().into())
             .or(own.default_label.take());
@@ -242,7 +241,7 @@ impl Reader<'_> {
             admin: get("acl_administer_queue").map(|acl| Acl::read(acl, self.plan)),
             ..Settings::default()
         };
-        if let Some(state) = get("state").filter(|state| state.says("stopped")) {
+        if let Some(state) = get("state").filter(|state| state.value_is("stopped")) {
             self.plan.remark(
                 state,
                 format!(
@@ -254,23 +253,19 @@ impl Reader<'_> {
             self.bounds(&mut settings, own, is_parent, path, node);
         }
         if !is_parent {
-            if get("ordering-policy").is_none_or(|policy| !policy.says("fair")) {
+            if get("ordering-policy").is_none_or(|policy| !policy.value_is("fair")) {
                 settings.order = Order::Fifo;
                 settings.priority_first = true;
             }
             if let Some(policy) =
-                get("ordering-policy").filter(|policy| !policy.says("fair") && !policy.says("fifo"))
+                get("ordering-policy").filter(|policy| !policy.value_is("fair") && !policy.value_is("fifo"))
             {
                 self.plan.leave_out(policy, "it is neither fifo nor fair");
             }
-            settings.user_max = self.user_max(
-                get("user-limit-factor").or_else(|| properties.global("user-limit-factor")),
-                own,
-                path,
-                node,
-            )?;
+            let factor = get("user-limit-factor").or_else(|| properties.global("user-limit-factor"));
+            settings.user_max = self.user_max(factor, own, path, node)?;
         }
-        if get("intra-queue-preemption.disable_preemption").is_some_and(|flag| flag.says("true")) {
+        if get("intra-queue-preemption.disable_preemption").is_some_and(|flag| flag.value_is("true")) {
             settings.preemption.insert("within_queue", false.into());
         }
         Ok(settings)
@@ -279,38 +274,37 @@ impl Reader<'_> {
     fn bounds(
         &mut self,
         settings: &mut Settings,
-        own: &Standing,
+        own: &Effective,
         is_parent: bool,
         path: &QueuePath,
         node: &Node,
     ) {
         let closed = PoolBounds { max: [(Resource::Cpu, Bound::Amount(0))].into(), ..PoolBounds::default() };
-        let home =
+        let default_label =
             own.default_label.as_ref().filter(|label| !is_parent && own.partitions.contains_key(*label));
-        if let Some(label) = home {
+        if let Some(label) = default_label {
             self.plan.remark(node, format!("jobs in {path} go to {label} unless they say otherwise; here they cannot use the pool `default`"));
         }
         for pool in Vec::from_iter(self.plan.pools.iter().cloned().chain([DEFAULT_POOL.into()])) {
-            let bounds = match own.partitions.get(&pool).filter(|_| home.is_none() || *pool != *DEFAULT_POOL)
-            {
-                None => closed.clone(),
-                Some(bounds) => {
-                    let mut bounds = PoolBounds {
-                        guaranteed: bounds.guaranteed.clone(),
-                        max: binding(bounds.max.clone()),
-                    };
-                    self.plan.reconcile(&mut bounds, path, node);
-                    bounds
-                }
-            };
-            match *pool == *DEFAULT_POOL {
+            let bounds =
+                match own.partitions.get(&pool).filter(|_| default_label.is_none() || *pool != *DEFAULT_POOL)
+                {
+                    None => closed.clone(),
+                    Some(bounds) => {
+                        let mut bounds =
+                            PoolBounds { max: without_full_caps(bounds.max.clone()), ..bounds.clone() };
+                        self.plan.reconcile(&mut bounds, path, node);
+                        bounds
+                    }
+                };
+            if *pool != *DEFAULT_POOL {
+                settings.pools.insert(pool, bounds);
+            } else if self.plan.pools.is_empty() {
+                settings.unqualified = bounds;
+            } else {
                 // A cap that names no pool would apply in every pool.
-                true if self.plan.pools.is_empty() => settings.bare = bounds,
-                true => {
-                    settings.bare.guaranteed = bounds.guaranteed;
-                    settings.pools.insert(pool, PoolBounds { max: bounds.max, ..PoolBounds::default() });
-                }
-                false => drop(settings.pools.insert(pool, bounds)),
+                settings.unqualified.guaranteed = bounds.guaranteed;
+                settings.pools.insert(pool, PoolBounds { max: bounds.max, ..PoolBounds::default() });
             }
         }
     }
@@ -320,7 +314,7 @@ impl Reader<'_> {
     fn user_max(
         &mut self,
         given: Option<&Node>,
-        own: &Standing,
+        own: &Effective,
         path: &QueuePath,
         node: &Node,
     ) -> Result<Bounds, ParseError> {
@@ -341,24 +335,24 @@ impl Reader<'_> {
                 .map(Some)
                 .reduce(|a, b| Some(if exceeds(a?, b?)? { a? } else { b? }))
                 .flatten();
-            let is_moot = |cap: &Bound| {
+            let is_redundant = |cap: &Bound| {
                 own.partitions.values().all(|bounds| {
                     bounds.max.get(&resource).and_then(|max| exceeds(*max, *cap)) == Some(false)
                 })
             };
-            caps.extend(largest.filter(|cap| !is_moot(cap)).map(|cap| (resource.clone(), cap)));
+            caps.extend(largest.filter(|cap| !is_redundant(cap)).map(|cap| (resource.clone(), cap)));
         }
         if given.is_none() && !caps.is_empty() {
             self.plan.remark_at(None, "where there is no `user-limit-factor`, one user cannot pass the queue's capacity, as in YARN; remove `user_max` to lift that");
         }
-        Ok(binding(caps))
+        Ok(without_full_caps(caps))
     }
 
     /// Reads the cluster-wide settings. Sites keep the keys for preemption in this file or in yarn-site.xml.
     fn cluster(&mut self) -> Result<(), ParseError> {
         let properties = self.properties;
-        for (user, node) in properties.like("user.", ".max-parallel-apps") {
-            self.plan.limit_user(user, node.mark().number()?, node);
+        for (user, node) in properties.matching("user.", ".max-parallel-apps") {
+            self.plan.limit_user(user, node.mark_read().number()?, node);
         }
         if let Some(calculator) =
             properties.global("resource-calculator").filter(|it| !it.value().contains("Dominant"))
@@ -367,14 +361,17 @@ impl Reader<'_> {
         }
         let switch = properties.global("yarn.resourcemanager.scheduler.monitor.enable");
         let is_on = switch.map_or_else(
-            || properties.like("", ".disable_preemption").next().is_some(),
-            |switch| switch.says("true"),
+            || properties.matching("", ".disable_preemption").next().is_some(),
+            |switch| switch.value_is("true"),
         );
         if switch.is_none() {
-            self.plan.remark_at(None, match is_on {
-                true => "preemption is set in yarn-site.xml, which is not read; since this file exempts queues from it, it is taken to be on",
-                false => "preemption is set in yarn-site.xml, which is not read, so it is taken to be off; to take guarantees back, set root's `preemption.guarantee_timeout`",
-            });
+            let outcome = if is_on {
+                "; since this file exempts queues from it, it is taken to be on"
+            } else {
+                ", so it is taken to be off; to take guarantees back, set root's `preemption.guarantee_timeout`"
+            };
+            self.plan
+                .remark_at(None, format!("preemption is set in yarn-site.xml, which is not read{outcome}"));
         }
         let root = &mut self.plan.queues.entry(QueuePath::root()).or_default().settings;
         root.user_max_running_jobs =
@@ -390,7 +387,7 @@ impl Reader<'_> {
         {
             if properties
                 .global(&format!("{MONITOR}.{theirs}"))
-                .is_some_and(|flag| is_on && flag.says("true"))
+                .is_some_and(|flag| is_on && flag.value_is("true"))
             {
                 root.preemption.entry(ours).or_insert(true.into());
             }

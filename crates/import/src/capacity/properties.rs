@@ -43,7 +43,7 @@ impl Properties {
 
     pub fn global(&self, name: &str) -> Option<&Node> {
         let at = self.exact.get(name).or_else(|| self.folded.get(&name.to_lowercase()))?;
-        Some(self.list.children[*at].mark())
+        Some(self.list.children[*at].mark_read())
     }
 
     /// The property `PREFIX.KEY` for the first prefix that has it.
@@ -52,7 +52,11 @@ impl Properties {
     }
 
     /// The properties named `BEFORE*AFTER`, each with the text that the star matches.
-    pub fn like<'a>(&'a self, before: &'a str, after: &'a str) -> impl Iterator<Item = (&'a str, &'a Node)> {
+    pub fn matching<'a>(
+        &'a self,
+        before: &'a str,
+        after: &'a str,
+    ) -> impl Iterator<Item = (&'a str, &'a Node)> {
         self.list
             .children
             .iter()

@@ -9,7 +9,7 @@ use crate::resources::{CPU_AND_MEMORY, resource, scaled, yarn_bound};
 use crate::tree::Node;
 
 #[derive(Clone, Copy)]
-pub enum Slice {
+pub enum Portion {
     Amount(u64),
     /// A fraction of the parent's capacity, from 0 to 1.
     Part(f64),
@@ -17,55 +17,53 @@ pub enum Slice {
 }
 
 #[derive(Clone, Default)]
-pub struct Capacity(pub BTreeMap<Resource, Slice>);
+pub struct Capacity(pub BTreeMap<Resource, Portion>);
 
 impl Capacity {
     /// Reads `35`, `2w`, `[memory=10240,vcores=12]` or `[memory=50%,vcores=2w]`.
     pub fn read(node: &Node) -> Result<Self, ParseError> {
         let text = node.value();
-        let relative = |text: &str, of_one: f64| {
+        let relative = |text: &str| {
             let number = |text: &str| text.trim().parse::<f64>().ok();
-            let slice = match text.strip_suffix(['w', 'W']) {
+            let portion = match text.strip_suffix(['w', 'W']) {
                 Some(weight) => {
-                    number(weight).filter(|weight| (0.0..=1e6).contains(weight)).map(Slice::Weight)
+                    number(weight).filter(|weight| (0.0..=1e6).contains(weight)).map(Portion::Weight)
                 }
                 // A maximum of -1 means 100%.
                 None => number(text.trim_end_matches('%'))
-                    .map(|it| if it == -1.0 { of_one } else { it })
-                    .filter(|it| (0.0..=of_one).contains(it))
-                    .map(|it| Slice::Part(it / of_one)),
+                    .map(|it| if it == -1.0 { 100.0 } else { it })
+                    .filter(|it| (0.0..=100.0).contains(it))
+                    .map(|it| Portion::Part(it / 100.0)),
             };
-            slice.ok_or_else(|| node.expected("a percentage, a weight such as 2w, or [memory=1024,vcores=2]"))
+            portion
+                .ok_or_else(|| node.expected("a percentage, a weight such as 2w, or [memory=1024,vcores=2]"))
         };
         let Some(vector) = text.strip_prefix('[').and_then(|text| text.strip_suffix(']')) else {
-            return relative(text, 100.0)
-                .map(|slice| Self(CPU_AND_MEMORY.map(|resource| (resource, slice)).into()));
+            return relative(text)
+                .map(|portion| Self(CPU_AND_MEMORY.map(|resource| (resource, portion)).into()));
         };
         let entry = |entry: &str| {
             let (name, amount) =
                 entry.split_once('=').ok_or_else(|| node.expected("written like [memory=1024,vcores=2]"))?;
             let resource = resource(name, node)?;
             let amount = amount.trim();
-            let slice = match amount.ends_with(['%', 'w', 'W']) {
-                true => relative(amount, 100.0)?,
-                false => Slice::Amount(yarn_bound(&resource, amount, node)?.of(0)),
+            let portion = if amount.ends_with(['%', 'w', 'W']) {
+                relative(amount)?
+            } else {
+                Portion::Amount(yarn_bound(&resource, amount, node)?.of(0))
             };
-            Ok((resource, slice))
+            Ok((resource, portion))
         };
-        vector
-            .split(',')
-            .filter(|entry| !entry.trim().is_empty())
-            .map(entry)
-            .collect::<Result<_, _>>()
-            .map(Self)
+        let entries = vector.split(',').filter(|entry| !entry.trim().is_empty());
+        entries.map(entry).collect::<Result<_, _>>().map(Self)
     }
 
     /// The bounds that this capacity gives as a maximum, which is relative to the parent's maximum.
     pub fn of(&self, parent: &Bounds) -> Bounds {
-        let bound = |(resource, slice): (&Resource, &Slice)| match *slice {
-            Slice::Amount(amount) => Some((resource.clone(), Bound::Amount(amount))),
-            Slice::Part(part) => Some((resource.clone(), scaled(*parent.get(resource)?, part))),
-            Slice::Weight(_) => None,
+        let bound = |(resource, portion): (&Resource, &Portion)| match *portion {
+            Portion::Amount(amount) => Some((resource.clone(), Bound::Amount(amount))),
+            Portion::Part(part) => Some((resource.clone(), scaled(*parent.get(resource)?, part))),
+            Portion::Weight(_) => None,
         };
         self.0.iter().filter_map(bound).collect()
     }
@@ -73,7 +71,7 @@ impl Capacity {
     /// The percentage of memory, if it is given as one.
     pub fn percent(&self) -> Option<f64> {
         match self.0.get(&Resource::Memory) {
-            Some(Slice::Part(part)) => Some(part * 100.0),
+            Some(Portion::Part(part)) => Some(part * 100.0),
             _ => None,
         }
     }
@@ -86,15 +84,17 @@ pub fn divide(parent: &Bounds, siblings: &[Capacity]) -> (Vec<Bounds>, bool) {
     let mut shares = vec![Bounds::new(); siblings.len()];
     let mut is_exact = true;
     for resource in BTreeSet::from_iter(siblings.iter().flat_map(|capacity| capacity.0.keys())) {
-        let slices = || siblings.iter().map(|capacity| capacity.0.get(resource).copied());
+        let portions = || siblings.iter().map(|capacity| capacity.0.get(resource).copied());
         let mut amounts = 0u64;
         let mut parts = 0.0;
         let mut weights = 0.0;
-        slices().flatten().for_each(|slice| match slice {
-            Slice::Amount(amount) => amounts = amounts.saturating_add(amount),
-            Slice::Part(part) => parts += part,
-            Slice::Weight(weight) => weights += weight,
-        });
+        for portion in portions().flatten() {
+            match portion {
+                Portion::Amount(amount) => amounts = amounts.saturating_add(amount),
+                Portion::Part(part) => parts += part,
+                Portion::Weight(weight) => weights += weight,
+            }
+        }
         let rest = match parent.get(resource) {
             Some(Bound::Amount(whole)) => Some(Bound::Amount(whole.saturating_sub(amounts))),
             part => {
@@ -102,11 +102,11 @@ pub fn divide(parent: &Bounds, siblings: &[Capacity]) -> (Vec<Bounds>, bool) {
                 part.copied()
             }
         };
-        for (share, slice) in shares.iter_mut().zip(slices()) {
-            let bound = match slice {
-                Some(Slice::Amount(amount)) => Some(Bound::Amount(amount)),
-                Some(Slice::Part(part)) => rest.map(|rest| scaled(rest, part)),
-                Some(Slice::Weight(weight)) if weight > 0.0 => {
+        for (share, portion) in shares.iter_mut().zip(portions()) {
+            let bound = match portion {
+                Some(Portion::Amount(amount)) => Some(Bound::Amount(amount)),
+                Some(Portion::Part(part)) => rest.map(|rest| scaled(rest, part)),
+                Some(Portion::Weight(weight)) if weight > 0.0 => {
                     rest.map(|rest| scaled(rest, f64::max(1.0 - parts, 0.0) * weight / weights))
                 }
                 _ => None,
@@ -120,9 +120,9 @@ pub fn divide(parent: &Bounds, siblings: &[Capacity]) -> (Vec<Bounds>, bool) {
 /// Each sibling's weight. YARN divides spare capacity in proportion to the guarantees. Returns `None` if the
 /// guarantees are not all of one kind.
 pub fn weights(siblings: &[Capacity], shares: &[Bounds]) -> Option<Vec<f64>> {
-    let slices = || siblings.iter().map(|capacity| capacity.0.get(&Resource::Memory).copied());
-    let as_weights = slices().map(|slice| match slice {
-        Some(Slice::Weight(weight)) => Some(weight),
+    let portions = || siblings.iter().map(|capacity| capacity.0.get(&Resource::Memory).copied());
+    let as_weights = portions().map(|portion| match portion {
+        Some(Portion::Weight(weight)) => Some(weight),
         None => Some(0.0),
         _ => None,
     });

@@ -27,7 +27,7 @@ pub fn read(top: &Node, plan: &mut Plan) -> Result<(), ParseError> {
 
 fn rule(node: &Node, plan: &mut Plan, is_nested: bool) -> Result<Option<QueuePlacement>, ParseError> {
     let name = node.get("name").ok_or_else(|| node.error("a rule has no `name`"))?;
-    let create = node.get("create").is_none_or(|create| create.says("true"));
+    let create = node.get("create").is_none_or(|create| create.value_is("true"));
     let plain = |rule| QueuePlacement::new(rule, create);
     Ok(Some(match &*name.value().to_lowercase() {
         "specified" => QueuePlacement { lenient: !create, ..plain(PlacementRule::Requested) },
@@ -37,10 +37,10 @@ fn rule(node: &Node, plan: &mut Plan, is_nested: bool) -> Result<Option<QueuePla
                 node,
                 "Allot has no primary group: the rule takes the first of a user's groups that has a queue",
             );
-            QueuePlacement::new(PlacementRule::Group, create && name.says("primaryGroup"))
+            QueuePlacement::new(PlacementRule::Group, create && name.value_is("primaryGroup"))
         }
         "default" => {
-            let queue = node.get("queue").map(|queue| queue.blame(queue.value().parse())).transpose()?;
+            let queue = node.get("queue").map(|queue| queue.locate(queue.value().parse())).transpose()?;
             plain(PlacementRule::Fixed(queue.unwrap_or_else(QueuePath::default_leaf)))
         }
         "reject" => QueuePlacement::new(PlacementRule::Reject, false),

@@ -5,14 +5,13 @@ mod placement;
 use allot_model::file::ParseError;
 use allot_model::{Bound, Bounds, Order, Packing, PoolBounds, QueuePath, parse_duration};
 
-use crate::access::Acl;
-use crate::plan::{Plan, Queue, Settings};
+use crate::plan::{Acl, Plan, Queue, Settings};
 use crate::resources::{CPU_AND_MEMORY, is_zero, proportions, resource};
 use crate::tree::{Node, from_yaml};
 
 /// The settings that a queue's children inherit.
 #[derive(Clone)]
-struct Heritage<'a> {
+struct Inherited<'a> {
     order: Order,
     priority_first: bool,
     template: Option<&'a Node>,
@@ -24,73 +23,70 @@ struct Reader<'a> {
 }
 
 pub fn read(documents: &Node, plan: &mut Plan) -> Result<(), ParseError> {
-    let holders = holders(documents);
+    let config_maps = config_maps(documents);
     // `yunikorn-configs` overrides `yunikorn-defaults`.
     let is_defaults = |owner: &Node| {
-        owner.get("metadata").and_then(|it| it.get("name")).is_some_and(|name| name.says("yunikorn-defaults"))
+        owner
+            .get("metadata")
+            .and_then(|it| it.get("name"))
+            .is_some_and(|name| name.value_is("yunikorn-defaults"))
     };
-    let chosen = holders
+    let chosen = config_maps
         .iter()
         .min_by_key(|(owner, _)| is_defaults(owner))
         .and_then(|(_, data)| data.get("queues.yaml"));
-    let Some(file) = chosen else { return read_bare(documents, plan) };
-    for key in holders.iter().flat_map(|(_, data)| &data.children).filter(|key| !std::ptr::eq(*key, file)) {
-        plan.leave_out(
-            key,
-            if key.is("queues.yaml") { "another is in force" } else { "it is no setting of queues" },
-        );
+    let Some(file) = chosen else { return read_queues_file(documents, plan) };
+    for key in config_maps.iter().flat_map(|(_, data)| &data.children).filter(|key| !std::ptr::eq(*key, file))
+    {
+        let cause = if key.is("queues.yaml") { "another is in force" } else { "it is no setting of queues" };
+        plan.leave_out(key, cause);
     }
-    read_bare(&from_yaml(&file.text, file.line)?, plan)
+    read_queues_file(&from_yaml(&file.text, file.line)?, plan)
 }
 
 /// Finds each mapping that has a `queues.yaml`, and returns it after its parent.
-fn holders(node: &Node) -> Vec<(&Node, &Node)> {
-    let within =
-        |child| if Node::get(child, "queues.yaml").is_some() { vec![(node, child)] } else { holders(child) };
+fn config_maps(node: &Node) -> Vec<(&Node, &Node)> {
+    let within = |child| {
+        if Node::get(child, "queues.yaml").is_some() { vec![(node, child)] } else { config_maps(child) }
+    };
     node.children.iter().flat_map(within).collect()
 }
 
-fn read_bare(documents: &Node, plan: &mut Plan) -> Result<(), ParseError> {
-    let top = documents.children.iter().find(|document| document.get("partitions").is_some()).map(Node::mark);
+fn read_queues_file(documents: &Node, plan: &mut Plan) -> Result<(), ParseError> {
+    let top =
+        documents.children.iter().find(|document| document.get("partitions").is_some()).map(Node::mark_read);
     let partitions = top.map(|top| top.list("partitions")).unwrap_or_default();
-    let default =
-        partitions.iter().find(|partition| partition.get("name").is_some_and(|name| name.says("default")));
+    let default = partitions
+        .iter()
+        .find(|partition| partition.get("name").is_some_and(|name| name.value_is("default")));
     let Some(&partition) = default.or(partitions.first()) else {
         return Err(documents.error("this is no fair-scheduler.xml or capacity-scheduler.xml, and it has none of the `partitions` of a queues.yaml"));
     };
+    // Reading the checksum keeps it from being reported as left out.
     top.and_then(|top| top.get("checksum"));
     for other in partitions.iter().filter(|other| !std::ptr::eq(**other, partition)) {
         other.skip();
-        plan.remark(
-            other,
-            format!(
-                "the partition {:?} is left out: Kubernetes uses only one",
-                other.get("name").map_or("", Node::value)
-            ),
-        );
+        let name = other.get("name").map_or("", Node::value);
+        plan.remark(other, format!("the partition {name:?} is left out: Kubernetes uses only one"));
     }
     plan.is_closed = true;
     let sorting = partition.get("nodesortpolicy").and_then(|policy| policy.get("type"));
     plan.packing =
-        if sorting.is_some_and(|kind| kind.says("binpacking")) { Packing::Pack } else { Packing::Spread };
+        if sorting.is_some_and(|kind| kind.value_is("binpacking")) { Packing::Pack } else { Packing::Spread };
     let preempts = partition
         .get("preemption")
         .and_then(|it| it.get("enabled"))
-        .is_none_or(|enabled| enabled.says("true"));
+        .is_none_or(|enabled| enabled.value_is("true"));
 
     let queues = partition.list("queues");
     let implied = Node::new("", partition.line, "");
     let (root, children) = match queues[..] {
-        [root] if root.get("name").is_some_and(|name| name.says("root")) => (root, root.list("queues")),
+        [root] if root.get("name").is_some_and(|name| name.value_is("root")) => (root, root.list("queues")),
         _ => (&implied, queues),
     };
     let mut reader = Reader { plan, preempts };
-    reader.queue(
-        root,
-        &children,
-        QueuePath::root(),
-        Heritage { order: Order::Fifo, priority_first: true, template: None },
-    )?;
+    let defaults = Inherited { order: Order::Fifo, priority_first: true, template: None };
+    reader.queue(root, &children, QueuePath::root(), defaults)?;
     let mut own = reader.plan.queues.remove(&QueuePath::root()).unwrap_or_default();
     reader.limits(partition, &mut own.settings, true)?;
     if !preempts {
@@ -98,11 +94,11 @@ fn read_bare(documents: &Node, plan: &mut Plan) -> Result<(), ParseError> {
     }
     plan.queues.insert(QueuePath::root(), own);
     placement::read(partition, plan)?;
-    documents
-        .children
-        .iter()
-        .filter(|document| document.children.is_empty() && document.value().is_empty())
-        .for_each(Node::skip);
+    for document in &documents.children {
+        if document.children.is_empty() && document.value().is_empty() {
+            document.skip();
+        }
+    }
     plan.leave_out_unread(documents);
     Ok(())
 }
@@ -113,23 +109,20 @@ impl Reader<'_> {
         node: &'a Node,
         children: &[&'a Node],
         path: QueuePath,
-        mut heritage: Heritage<'a>,
+        mut inherited: Inherited<'a>,
     ) -> Result<(), ParseError> {
         let is_root = path.depth() == 0;
         let is_parent = is_root | node.flag("parent") | !children.is_empty();
-        let mut settings = self.settings(node, &mut heritage, is_parent, &path)?;
+        let mut settings = self.settings(node, &mut inherited, is_parent, &path)?;
         settings.submit = node.get("submitacl").map(|acl| Acl::read(acl, self.plan));
         settings.admin = node.get("adminacl").map(|acl| Acl::read(acl, self.plan));
         self.limits(node, &mut settings, is_root)?;
         let mut template = None;
         if is_parent {
-            heritage.template = node.get("childtemplate").or(heritage.template);
-            template = Some(self.settings(
-                heritage.template.unwrap_or(&Node::default()),
-                &mut heritage.clone(),
-                false,
-                &path,
-            )?);
+            inherited.template = node.get("childtemplate").or(inherited.template);
+            let empty = Node::default();
+            let source = inherited.template.unwrap_or(&empty);
+            template = Some(self.settings(source, &mut inherited.clone(), false, &path)?);
         }
         self.plan.queues.insert(path.clone(), Queue { line: Some(node.line), settings, template });
         let mut paths = Vec::new();
@@ -137,17 +130,17 @@ impl Reader<'_> {
             let name = child.get("name").ok_or_else(|| child.error("a queue has no `name`"))?;
             let path = self.plan.declare(&path, name.value(), child)?;
             paths.push(path.clone());
-            self.queue(child, &child.list("queues"), path, heritage.clone())?;
+            self.queue(child, &child.list("queues"), path, inherited.clone())?;
         }
-        self.weigh(&paths);
+        self.set_weights(&paths);
         Ok(())
     }
 
     /// Sets weights in proportion to guarantees, because YuniKorn serves the sibling with the least of its
     /// guarantee.
-    fn weigh(&mut self, siblings: &[QueuePath]) {
+    fn set_weights(&mut self, siblings: &[QueuePath]) {
         let guarantees = Vec::from_iter(
-            siblings.iter().map(|path| self.plan.queues[path].settings.bare.guaranteed.clone()),
+            siblings.iter().map(|path| self.plan.queues[path].settings.unqualified.guaranteed.clone()),
         );
         let common = CPU_AND_MEMORY
             .into_iter()
@@ -164,45 +157,43 @@ impl Reader<'_> {
     fn settings(
         &mut self,
         node: &Node,
-        heritage: &mut Heritage,
+        inherited: &mut Inherited,
         is_parent: bool,
         path: &QueuePath,
     ) -> Result<Settings, ParseError> {
         let mut settings = Settings { max_running_jobs: applications(node)?, ..Settings::default() };
         if let Some(resources) = node.get("resources") {
-            settings.bare = PoolBounds {
+            settings.unqualified = PoolBounds {
                 guaranteed: self.amounts(resources.get("guaranteed"))?,
                 max: self.amounts(resources.get("max"))?,
             };
-            self.plan.reconcile(&mut settings.bare, path, resources);
+            self.plan.reconcile(&mut settings.unqualified, path, resources);
         }
         let property = |name| node.get("properties").and_then(|properties| properties.get(name));
         if let Some(policy) = property("application.sort.policy") {
-            heritage.order = if policy.says("fair") { Order::Fair } else { Order::Fifo };
-            if !["fair", "fifo", "stateaware"].iter().any(|known| policy.says(known)) {
+            inherited.order = if policy.value_is("fair") { Order::Fair } else { Order::Fifo };
+            if !["fair", "fifo", "stateaware"].iter().any(|known| policy.value_is(known)) {
                 self.plan.leave_out(policy, "it is neither fifo nor fair");
             }
         }
-        heritage.priority_first =
-            property("application.sort.priority").map_or(heritage.priority_first, |it| !it.says("disabled"));
+        inherited.priority_first = property("application.sort.priority")
+            .map_or(inherited.priority_first, |it| !it.value_is("disabled"));
         if !is_parent {
-            settings.order = heritage.order;
-            settings.priority_first = heritage.priority_first;
+            settings.order = inherited.order;
+            settings.priority_first = inherited.priority_first;
         }
         if let Some(delay) = property("preemption.delay").filter(|_| self.preempts) {
-            settings.set_timeout("guarantee_timeout", Some(delay.blame(parse_duration(delay.value()))?));
+            settings.set_timeout("guarantee_timeout", Some(delay.locate(parse_duration(delay.value()))?));
         }
-        match property("preemption.policy").filter(|policy| !policy.says("default")) {
-            Some(policy) if policy.says("disabled") => {
-                drop(settings.preemption.insert("preemptable", false.into()))
-            }
+        match property("preemption.policy").filter(|policy| !policy.value_is("default")) {
+            Some(policy) if policy.value_is("disabled") => settings.protect_from_preemption(),
             Some(policy) => self
                 .plan
                 .leave_out(policy, "Allot has no fence: a starved queue takes from any that has borrowed"),
             None => {}
         }
         for (name, neutral) in [("priority.offset", "0"), ("priority.policy", "default")] {
-            if let Some(given) = property(name).filter(|given| !given.says(neutral)) {
+            if let Some(given) = property(name).filter(|given| !given.value_is(neutral)) {
                 self.plan.leave_out(
                     given,
                     "priorities order the jobs of one queue, and weights and guarantees order queues",
@@ -214,13 +205,13 @@ impl Reader<'_> {
 
     fn amounts(&mut self, node: Option<&Node>) -> Result<Bounds, ParseError> {
         let mut bounds = Bounds::new();
-        for entry in node.iter().flat_map(|node| &node.children).map(Node::mark) {
+        for entry in node.iter().flat_map(|node| &node.children).map(Node::mark_read) {
             if entry.is("pods") {
                 self.plan.leave_out(entry, "Allot has no limit on the number of tasks in a queue");
                 continue;
             }
             let resource = resource(&entry.name, entry)?;
-            let bound = entry.blame(Bound::parse(&resource, entry.value()))?;
+            let bound = entry.locate(Bound::parse(&resource, entry.value()))?;
             if entry.is("memory")
                 && !is_zero(bound)
                 && entry.value().bytes().all(|byte| byte.is_ascii_digit())
@@ -235,6 +226,7 @@ impl Reader<'_> {
 
     fn limits(&mut self, node: &Node, settings: &mut Settings, is_root: bool) -> Result<(), ParseError> {
         for limit in node.list("limits") {
+            // The limit's description is marked as read, and ignored.
             limit.get("limit");
             let jobs = applications(limit)?;
             let resources = limit.get("maxresources");
@@ -265,5 +257,5 @@ impl Reader<'_> {
 
 /// Reads `maxapplications`, in which zero means no limit.
 fn applications(node: &Node) -> Result<Option<u32>, ParseError> {
-    Ok(node.get("maxapplications").map(Node::number).transpose()?.filter(|most| *most > 0))
+    Ok(node.get_number("maxapplications")?.filter(|most| *most > 0))
 }

@@ -36,7 +36,7 @@ fn rule(node: &Node, plan: &mut Plan) -> Result<Result<QueuePlacement, String>, 
     let kind = match &*name.value().to_lowercase() {
         "provided" => PlacementRule::Requested,
         "user" => PlacementRule::User,
-        "fixed" => PlacementRule::Fixed(as_declared(node.blame(value.parse())?, plan)),
+        "fixed" => PlacementRule::Fixed(as_declared(node.locate(value.parse())?, plan)),
         "tag" if value.eq_ignore_ascii_case(NAMESPACE) => PlacementRule::Label(NAMESPACE.into()),
         "tag" => return Ok(Err(format!("of the tags, Allot has only `namespace`, not {value:?}"))),
         other => return Ok(Err(format!("Allot has no rule like {other:?}"))),
@@ -54,18 +54,19 @@ fn rule(node: &Node, plan: &mut Plan) -> Result<Result<QueuePlacement, String>, 
         {
             return Ok(Err(format!("its filter has the pattern {pattern:?}, and Allot takes only names")));
         }
-        let whom =
+        let users =
             if names.is_empty() { Access(vec![Grantee::Everyone]) } else { grantees(names, filter, plan) };
-        match filter.get("type").is_some_and(|kind| kind.says("deny")) {
-            true => placement.except = Some(whom),
-            false => placement.only = Some(whom),
+        if filter.get("type").is_some_and(|kind| kind.value_is("deny")) {
+            placement.except = Some(users);
+        } else {
+            placement.only = Some(users);
         }
     }
     let Some(parent) = node.get("parent") else { return Ok(Ok(placement)) };
     Ok(match rule(parent, plan)? {
         // This tag is a namespace's annotation, which Allot does not read. YuniKorn also ignores the parent
         // rule when the annotation is missing.
-        Err(_) if parent.get("value").is_some_and(|tag| tag.says("namespace.parentqueue")) => {
+        Err(_) if parent.get("value").is_some_and(|tag| tag.value_is("namespace.parentqueue")) => {
             plan.leave_out(parent, "the annotations of namespaces are not read");
             Ok(placement)
         }
@@ -87,9 +88,6 @@ fn rule(node: &Node, plan: &mut Plan) -> Result<Result<QueuePlacement, String>, 
 
 /// Spells a path as it was declared, because YuniKorn ignores letter case.
 fn as_declared(path: QueuePath, plan: &Plan) -> QueuePath {
-    plan.queues
-        .keys()
-        .find(|declared| declared.as_str().eq_ignore_ascii_case(path.as_str()))
-        .cloned()
-        .unwrap_or(path)
+    let declared = plan.queues.keys().find(|known| known.as_str().eq_ignore_ascii_case(path.as_str()));
+    declared.cloned().unwrap_or(path)
 }

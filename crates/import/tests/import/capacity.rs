@@ -1,4 +1,4 @@
-use crate::{import, refusal, spelled};
+use crate::{format_bounds, import, refusal};
 
 /// One property to a line, from `KEY=VALUE` lines.
 fn file(properties: &str) -> String {
@@ -30,7 +30,7 @@ fn percentages_multiply_down_the_tree() {
     ));
     let etl = imported.queue("prod.etl");
     assert_eq!(
-        [&etl.bare.guaranteed, &etl.bare.max, &etl.user_max].map(spelled),
+        [&etl.unqualified.guaranteed, &etl.unqualified.max, &etl.user_max].map(format_bounds),
         ["cpu=15%,memory=15%", "cpu=40%,memory=40%", "cpu=30%,memory=30%"]
     );
     assert_eq!((etl.weight.as_f64(), etl.order.as_str()), (25.0, "fifo"));
@@ -39,7 +39,7 @@ fn percentages_multiply_down_the_tree() {
         [true, false, true]
     );
     assert_eq!(
-        ["prod.web", "dev"].map(|path| spelled(&imported.queue(path).user_max)),
+        ["prod.web", "dev"].map(|path| format_bounds(&imported.queue(path).user_max)),
         ["", "cpu=30%,memory=30%"]
     );
     assert_eq!(imported.queue("dev").submit.as_ref().unwrap().0, []);
@@ -66,7 +66,8 @@ fn amounts_and_weights_are_shares_too() {
         root.a.x.capacity=3w
         root.a.y.capacity=[memory=1w,vcores=1w]",
     ));
-    let guarantees = ["a", "a.half", "a.x", "a.y"].map(|path| spelled(&imported.queue(path).bare.guaranteed));
+    let guarantees =
+        ["a", "a.half", "a.x", "a.y"].map(|path| format_bounds(&imported.queue(path).unqualified.guaranteed));
     assert_eq!(
         guarantees,
         ["cpu=12,memory=30Gi,gpu=2", "cpu=4,memory=10Gi", "cpu=3,memory=7680Mi", "cpu=1,memory=2560Mi"]
@@ -89,7 +90,7 @@ fn node_labels_are_pools_that_only_some_queues_may_use() {
     ));
     let bounds = |queue, pool| {
         let bounds = imported.queue(queue).bounds_in(pool);
-        [bounds.guaranteed, bounds.max].each_ref().map(spelled)
+        [bounds.guaranteed, bounds.max].each_ref().map(format_bounds)
     };
     assert_eq!(bounds("default", "default"), ["cpu=90%,memory=90%", "cpu=95%,memory=95%"]);
     assert_eq!(bounds("default", "gpu"), ["", "cpu=0"]);
@@ -118,7 +119,7 @@ fn mappings_become_rules() {
     ];
     assert_eq!(imported.rules(), expected);
     imported.remarks(1, "no queue root.nowhere");
-    assert_eq!(spelled(&imported.template("users").bare.guaranteed), "cpu=5%,memory=5%");
+    assert_eq!(format_bounds(&imported.template("users").unqualified.guaranteed), "cpu=5%,memory=5%");
 
     let json = r#"{"rules":[{"type":"group","matches":"ml","policy":"user","parentQueue":"root.users"}]}"#;
     let imported = import(&file(&format!(

@@ -1,4 +1,4 @@
-use crate::{import, refusal, spelled};
+use crate::{format_bounds, import, refusal};
 
 #[test]
 fn every_spelling_of_resources_is_read() {
@@ -15,7 +15,7 @@ fn every_spelling_of_resources_is_read() {
         ("memory-mb=50.0%, vcores=100%", "memory=50%"),
     ];
     for (text, expected) in cases {
-        assert_eq!(spelled(&import(&file(text)).queue("a").bare.max), expected, "{text}");
+        assert_eq!(format_bounds(&import(&file(text)).queue("a").unqualified.max), expected, "{text}");
     }
     for text in ["", "4 gb, 2 vcores", "-1 mb, 1 vcores", "many", "1024", "150%"] {
         assert!(refusal(&file(text)).starts_with("line 2: "), "{text}");
@@ -23,7 +23,7 @@ fn every_spelling_of_resources_is_read() {
 }
 
 #[test]
-fn clocks_are_inherited_one_by_one_and_defaults_are_not() {
+fn timeouts_are_inherited_separately_and_defaults_are_not() {
     let imported = import(
         "<allocations>
         <defaultFairSharePreemptionTimeout>60</defaultFairSharePreemptionTimeout>
@@ -47,8 +47,11 @@ fn clocks_are_inherited_one_by_one_and_defaults_are_not() {
     );
     assert!(!imported.queue("p.d").preemption.within_queue);
     assert_eq!(imported.queue("root").preemption.guarantee_timeout.to_string(), "never");
-    assert_eq!((child.max_running_jobs, child.order.as_str(), child.bare.max.len()), (Some(9), "fifo", 0));
-    assert_eq!(spelled(&imported.template("p").bare.max), "cpu=1,memory=1Gi");
+    assert_eq!(
+        (child.max_running_jobs, child.order.as_str(), child.unqualified.max.len()),
+        (Some(9), "fifo", 0)
+    );
+    assert_eq!(format_bounds(&imported.template("p").unqualified.max), "cpu=1,memory=1Gi");
     imported.has("[user.ana]\nmax_running_jobs = 3");
     imported.remarks(6, "If seconds were meant");
     imported.remarks(3, "for the whole cluster");

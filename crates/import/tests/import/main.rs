@@ -21,7 +21,7 @@ fn refusal(text: &str) -> String {
     allot_import::import(text).err().unwrap().to_string()
 }
 
-fn spelled(bounds: &Bounds) -> String {
+fn format_bounds(bounds: &Bounds) -> String {
     Vec::from_iter(bounds.iter().map(|(resource, bound)| format!("{resource}={}", bound.format(resource))))
         .join(",")
 }

@@ -1,4 +1,4 @@
-use crate::{import, spelled};
+use crate::{format_bounds, import};
 
 pub const FILE: &str = r#"partitions:
 - name: default
@@ -32,7 +32,7 @@ fn queues_limits_and_rules_are_carried_over() {
     let teams = imported.queue("teams");
     let batch = imported.queue("batch");
     assert_eq!(
-        [&teams.bare.guaranteed, &teams.bare.max, &root.user_max].map(spelled),
+        [&teams.unqualified.guaranteed, &teams.unqualified.max, &root.user_max].map(format_bounds),
         ["cpu=0.5,memory=10G", "cpu=8,memory=10G,gpu=0", "cpu=2"]
     );
     assert_eq!([teams, batch].map(|queue| queue.weight.as_f64()), [0.5, 1.5]);

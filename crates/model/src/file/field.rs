@@ -10,7 +10,7 @@ use super::sweep::read_indexes;
 use super::write::{Lines, job_ref_text};
 use crate::{Indexes, Invalid, JobRef, JobSpec, Name, QueuePath, format_duration};
 
-/// How one field of a draft is given, merged and printed. `Spec` is the stored type that the draft resolves into.
+/// How one field of a draft is given, merged and printed. `Spec` is the type that the draft resolves into.
 pub(super) struct Field<Flags, Spec, T> {
     /// The keys of a job file that set the field.
     pub keys: &'static [(&'static str, Shape)],

@@ -11,6 +11,7 @@ const EXAMPLE: &str = r#"["a.txt", "lib"]"#;
 /// `PATH`, `PATH#NAME` or `sha256:HEX#NAME`, as it was written. Only the disk can tell whether a `#` is part of
 /// the path.
 #[derive(Clone, Debug, PartialEq)]
+// RENAME: FileRef
 pub struct Shipment {
     pub text: String,
     /// The folder from which a relative path starts. Empty means the current directory.
@@ -18,14 +19,14 @@ pub struct Shipment {
     pub is_archive: bool,
 }
 
-pub(super) fn shipments(files: Vec<String>, archives: Vec<String>, folder: &Path) -> Vec<Shipment> {
-    let shipment = |is_archive| move |text| Shipment { text, folder: folder.into(), is_archive };
-    files.into_iter().map(shipment(false)).chain(archives.into_iter().map(shipment(true))).collect()
+pub(super) fn file_refs(files: Vec<String>, archives: Vec<String>, folder: &Path) -> Vec<Shipment> {
+    let file_ref = |is_archive| move |text| Shipment { text, folder: folder.into(), is_archive };
+    files.into_iter().map(file_ref(false)).chain(archives.into_iter().map(file_ref(true))).collect()
 }
 
-pub(super) fn read_shipments(table: &Table, folder: &Path) -> Result<Vec<Shipment>, ParseError> {
+pub(super) fn read_file_refs(table: &Table, folder: &Path) -> Result<Vec<Shipment>, ParseError> {
     let texts = |key| table.read_or_default(key, |value| value.texts(EXAMPLE));
-    Ok(shipments(texts("files")?, texts("archives")?, folder))
+    Ok(file_refs(texts("files")?, texts("archives")?, folder))
 }
 
 /// Reads paths that must stay below the task's directory. `what` names such a path in an error.

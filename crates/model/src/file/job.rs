@@ -6,9 +6,9 @@ use std::path::Path;
 
 use super::job_fields::{GroupDraft, JobDraft, key_names};
 use super::reader::{ParseError, read, read_json};
-use crate::blob::settle_inputs;
-use crate::job::check_count;
-use crate::name::require;
+use crate::blob::normalize_inputs;
+use crate::job_check::check_count;
+use crate::name::{at_most, require};
 use crate::{
     Condition, Dependency, Filter, GroupSpec, Indexes, InputKind, Invalid, JobSpec, Launch, OnDisconnect,
     Sweep, check_text, inner_path, limits, nearest,
@@ -52,8 +52,8 @@ impl JobDraft {
 
     /// Merges in `flags`, which take precedence. Their group settings apply to every group.
     pub fn overridden_by(mut self, mut flags: Self) -> Self {
-        let is_wide = |group: &GroupDraft| group.is_sweep() || group.count > Some(1);
-        if !is_wide(&self.common) && self.groups.iter().any(is_wide) {
+        let has_many_tasks = |group: &GroupDraft| group.is_sweep() || group.count > Some(1);
+        if !has_many_tasks(&self.common) && self.groups.iter().any(has_many_tasks) {
             // Sweep flags apply only to groups with several tasks. Single tasks before and after them stay
             // single.
             let sweep = GroupDraft {
@@ -62,7 +62,7 @@ impl JobDraft {
                 indexes: flags.common.indexes.take(),
                 ..GroupDraft::default()
             };
-            for group in self.groups.iter_mut().filter(|group| is_wide(group)) {
+            for group in self.groups.iter_mut().filter(|group| has_many_tasks(group)) {
                 *group = sweep.clone().over(take(group));
             }
         }
@@ -86,7 +86,7 @@ impl JobDraft {
                 if alone { GroupSpec::DEFAULT_NAME.to_owned() } else { format!("group{number}") }
             })
         };
-        require!(self.groups.len() <= limits::GROUPS_PER_JOB, "more than {} groups", limits::GROUPS_PER_JOB);
+        at_most(self.groups.len(), limits::GROUPS_PER_JOB, "groups")?;
         let names: Vec<_> = self.groups.iter().zip(1..).map(name).collect();
         self.groups = self.groups.into_iter().map(|group| group.over(self.common.clone())).collect();
         self.inherit_sweeps(&names);
@@ -99,16 +99,16 @@ impl JobDraft {
         Ok(spec)
     }
 
-    /// A group whose `after_each` names an earlier group takes that group's count and sweep, unless it has its own.
+    /// A group with no count or sweep takes those of the earlier group that its `after_each` names.
     fn inherit_sweeps(&mut self, names: &[String]) {
         for at in 0..self.groups.len() {
             let (earlier, [own, ..]) = self.groups.split_at_mut(at) else { break };
-            let leader = earlier.iter().zip(names).find(|(_, name)| own.after_each.as_ref() == Some(name));
-            if let Some((leader, _)) = leader.filter(|_| own.count.is_none() && !own.is_sweep()) {
-                own.count = leader.count;
-                own.indexes = leader.indexes.clone();
-                own.list = leader.list.clone();
-                own.params = leader.params.clone();
+            let source = earlier.iter().zip(names).find(|(_, name)| own.after_each.as_ref() == Some(name));
+            if let Some((source, _)) = source.filter(|_| own.count.is_none() && !own.is_sweep()) {
+                own.count = source.count;
+                own.indexes = source.indexes.clone();
+                own.list = source.list.clone();
+                own.params = source.params.clone();
             }
         }
     }
@@ -141,10 +141,10 @@ impl GroupDraft {
         }
         let own = self.indexes.as_ref().map(|indexes| indexes.count().into()).or(size);
         if let Some((own, count)) = own.zip(self.count) {
-            let chooses =
+            let selects_indexes =
                 size.is_none() && self.indexes.as_ref().is_some_and(|indexes| indexes.last() < count);
             require!(
-                own == u64::from(count) || chooses,
+                own == u64::from(count) || selects_indexes,
                 "the sweep has {own} tasks, so leave the count of {count} out"
             );
         }
@@ -172,37 +172,30 @@ impl GroupDraft {
         let (sweep, count) = self.take_sweep()?;
         let after_each = self.after_each.as_ref().map(position).transpose()?;
         let outputs_of: BTreeSet<_> = self.outputs_of.iter().map(position).collect::<Result<_, _>>()?;
-        let mut after: Vec<_> = self
-            .after
-            .iter()
-            .map(|it| Ok(Dependency { on: position(&it.on)?, condition: it.condition }))
-            .collect::<Result<_, Invalid>>()?;
+        let mut after = Vec::new();
+        for Dependency { on, condition } in &self.after {
+            after.push(Dependency { on: position(on)?, condition: *condition });
+        }
         for &on in &outputs_of {
             if after_each != Some(on) && after.iter().all(|it| it.on != on) {
                 after.push(Dependency { on, condition: Condition::Succeeded });
             }
         }
         let executables = BTreeSet::from_iter(&self.executables);
-        for input in self
-            .inputs
-            .iter_mut()
-            .filter(|input| input.kind == InputKind::File && executables.contains(&input.name))
-        {
-            input.kind = InputKind::Executable;
+        for input in &mut self.inputs {
+            if input.kind == InputKind::File && executables.contains(&input.name) {
+                input.kind = InputKind::Executable;
+            }
         }
         let workdir = self.workdir.map(|path| path.into_os_string().into_string()).transpose();
         let workdir = workdir.map_err(|path| Invalid(format!("workdir {path:?} is not UTF-8")))?;
-        if let Some(shipment) = self.shipments.first() {
-            return Err(Invalid(format!("{:?}: files cannot be shipped here", shipment.text)));
+        if let Some(file_ref) = self.shipments.first() {
+            return Err(Invalid(format!("{:?}: files cannot be shipped here", file_ref.text)));
         }
         let outputs: BTreeSet<_> =
             self.outputs.iter().map(|path| inner_path("the output", path)).collect::<Result<_, _>>()?;
-        require!(
-            outputs.len() <= limits::OUTPUTS,
-            "more than {} outputs for a task; a folder or a glob is one",
-            limits::OUTPUTS
-        );
-        let inputs = settle_inputs(self.inputs)?;
+        at_most(outputs.len(), limits::OUTPUTS, "outputs for a task; a folder or a glob is one")?;
+        let inputs = normalize_inputs(self.inputs)?;
         let outputs = outputs.into_iter().collect();
         Ok(GroupSpec {
             name: name.into(),

@@ -22,7 +22,8 @@ use super::inputs::{self, Shipment};
 use super::reader::{ParseError, Table, Value};
 use super::sweep::{self, ListFile, Param, parse_param};
 use super::write::{Lines, job_ref_text};
-use crate::job::{check_count, check_key, check_retries, check_time_limit, check_variable};
+use crate::job_check::{check_count, check_key, check_retries, check_time_limit};
+use crate::launch::check_variable;
 use crate::{
     Condition, Dependency, Filter, GPU_MODEL, GroupSpec, Indexes, Input, Invalid, JobRef, JobSpec, Launch,
     List, OnDisconnect, QueuePath, Requirement, Resource, Resources, Retry, Selector, Taint, Taints,
@@ -298,10 +299,11 @@ job_fields! {
     #[arg(long, value_name = "PATH[#NAME]", help_heading = "Files")]
     flag(archive: Vec<String>);
     // The caller, who can read files, must turn these into `inputs` before the draft is merged or resolved.
+    // RENAME: file_refs
     custom_group(shipments: Vec<Shipment> = Field {
         keys: &[("files", Any), ("archives", Any)],
-        from_flags: |flags| Ok(inputs::shipments(flags.file.clone(), flags.archive.clone(), Path::new(""))),
-        read: inputs::read_shipments,
+        from_flags: |flags| Ok(inputs::file_refs(flags.file.clone(), flags.archive.clone(), Path::new(""))),
+        read: inputs::read_file_refs,
         merge: union,
         print: not_printed,
     });
@@ -401,9 +403,7 @@ fn read_common(file: &Table, folder: &Path) -> Result<GroupDraft, ParseError> {
 
 fn read_groups(value: Value, folder: &Path) -> Result<Vec<GroupDraft>, ParseError> {
     let tables = if value.is_table() { vec![value] } else { value.list("[[group]]")? };
-    if tables.len() > limits::GROUPS_PER_JOB {
-        return Err(value.error(format!("more than {} groups", limits::GROUPS_PER_JOB)));
-    }
+    value.at_most(tables.len(), limits::GROUPS_PER_JOB, "groups")?;
     let keys = key_names(GroupDraft::own_keys());
     let read_group = |group: Value| {
         let (table, others) = group.partition(&keys)?;

@@ -7,9 +7,7 @@ use crate::{PlacementRule, QueuePath, QueuePlacement, QueueTree, limits};
 /// Returns each rule with the value that it was read from, for the lines of errors.
 pub(super) fn read(value: Value<'_>) -> Result<Vec<(Value<'_>, QueuePlacement)>, ParseError> {
     let tables = if value.is_table() { vec![value] } else { value.list("[[placement]]")? };
-    if tables.len() > limits::PLACEMENT_RULES {
-        return Err(value.error(format!("more than {} placement rules", limits::PLACEMENT_RULES)));
-    }
+    value.at_most(tables.len(), limits::PLACEMENT_RULES, "placement rules")?;
     tables.into_iter().map(|table| Ok((table, read_rule(table)?))).collect()
 }
 
@@ -36,10 +34,10 @@ fn read_rule(value: Value) -> Result<QueuePlacement, ParseError> {
         rule,
         parent: table.read("parent", Value::parse)?.unwrap_or_else(QueuePath::root),
         under: table.read("under", |value| value.choice(&naming))?.flatten().cloned(),
-        create: table.read("create", Value::boolean)?.unwrap_or(false),
+        create: table.read_or_default("create", Value::boolean)?,
         only: table.read("only", read_access)?,
         except: table.read("except", read_access)?,
-        lenient: table.read("lenient", Value::boolean)?.unwrap_or(false),
+        lenient: table.read_or_default("lenient", Value::boolean)?,
     })
 }
 
@@ -73,7 +71,7 @@ pub(super) fn check(
         warnings.push("the placement rules after `reject` are never reached".into());
     }
     let idle =
-        tree.templates.keys().filter(|path| !rules.iter().any(|placement| placement.makes_below(path)));
+        tree.templates.keys().filter(|path| !rules.iter().any(|placement| placement.may_create_under(path)));
     warnings.extend(
         idle.map(|path| format!("{path} has a template, but no placement rule creates queues there")),
     );

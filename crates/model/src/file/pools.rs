@@ -14,9 +14,7 @@ pub(super) fn read(
     warnings: &mut Vec<String>,
 ) -> Result<BTreeMap<Name, PoolSettings>, ParseError> {
     let entries = pools.entries()?;
-    if entries.len() > limits::POOLS {
-        return Err(pools.error(format!("more than {} pools", limits::POOLS)));
-    }
+    pools.at_most(entries.len(), limits::POOLS, "pools")?;
     entries.into_iter().map(|pool| Ok((pool.key().into(), read_pool(pool, warnings)?))).collect()
 }
 
@@ -39,8 +37,8 @@ fn read_pool(pool: Value, warnings: &mut Vec<String>) -> Result<PoolSettings, Pa
     }
     Ok(PoolSettings {
         allow: table.read("allow", read_access)?,
-        cost: table.read("cost", cost)?.unwrap_or_default(),
-        packing: table.read("packing", Value::parse)?.unwrap_or_default(),
+        cost: table.read_or_default("cost", cost)?,
+        packing: table.read_or_default("packing", Value::parse)?,
         scaling,
     })
 }
@@ -90,8 +88,8 @@ impl NodeTemplate {
         }
         Ok(Self {
             resources,
-            labels: table.read("labels", Value::labels)?.unwrap_or_default(),
-            taints: table.read("taints", Value::taints)?.unwrap_or_default(),
+            labels: table.read_or_default("labels", Value::labels)?,
+            taints: table.read_or_default("taints", Value::taints)?,
         })
     }
 }

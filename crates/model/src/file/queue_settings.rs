@@ -39,13 +39,13 @@ pub(super) const PREEMPTION_KEYS: &[&str] = &[
 ];
 
 /// The table that was written for one queue, if there is one.
-pub(super) struct Draft<'a>(pub(super) Option<Table<'a>>);
+pub(super) struct QueueDraft<'a>(pub(super) Option<Table<'a>>);
 
-impl Draft<'_> {
+impl QueueDraft<'_> {
     pub(super) fn settings(
         &self,
         parent: &QueueSettings,
-        remarks: &mut Vec<String>,
+        warnings: &mut Vec<String>,
     ) -> Result<QueueSettings, ParseError> {
         let plain = parent.plain_child();
         let inherited = parent.preemption;
@@ -57,27 +57,25 @@ impl Draft<'_> {
         let orders = Vec::from_iter(Order::ALL.iter().map(|order| (order.as_str(), *order)));
         let precedences =
             [("user_limit_first", Precedence::UserLimitFirst), ("priority_first", Precedence::PriorityFirst)];
-        let user_max = table.read("user_max", |value| value.by_resource(Bound::parse))?;
         Ok(QueueSettings {
             weight: table.read("weight", Value::parse)?.unwrap_or(Weight::ONE),
-            bare: read_bounds(table)?,
+            unqualified: read_bounds(table)?,
             pools: table
-                .read("pool", |pools| pools.entries()?.into_iter().map(read_pool).collect())?
-                .unwrap_or_default(),
-            order: table.read("order", |value| value.choice(&orders))?.unwrap_or_default(),
+                .read_or_default("pool", |pools| pools.entries()?.into_iter().map(read_pool).collect())?,
+            order: table.read_or_default("order", |value| value.choice(&orders))?,
             ageing: table.read("ageing", Value::duration)?.unwrap_or(plain.ageing),
             reserve_after: table.read("reserve_after", read_timeout)?.unwrap_or(plain.reserve_after),
-            default_selector: table.read("default_selector", Value::selector)?.unwrap_or_default(),
-            required_selector: table.read("required_selector", Value::selector)?.unwrap_or_default(),
-            precedence: table.read("precedence", |value| value.choice(&precedences))?.unwrap_or_default(),
+            default_selector: table.read_or_default("default_selector", Value::selector)?,
+            required_selector: table.read_or_default("required_selector", Value::selector)?,
+            precedence: table.read_or_default("precedence", |value| value.choice(&precedences))?,
             max_priority: table.read("max_priority", Value::integer)?,
-            user_max: Bounds::from_iter(user_max.unwrap_or_default()),
+            user_max: table.read_or_default("user_max", read_bound_table)?,
             max_running_jobs: table.read("max_running_jobs", Value::integer)?,
             user_max_running_jobs: table.read("user_max_running_jobs", Value::integer)?,
             submit: table.read("submit", read_access)?,
             admin: table.read("admin", read_access)?,
             preemption: table
-                .read("preemption", |value| read_preemption(value, inherited, remarks))?
+                .read("preemption", |value| read_preemption(value, inherited, warnings))?
                 .unwrap_or(inherited),
         })
     }
@@ -87,7 +85,7 @@ impl Draft<'_> {
         &self,
         parent: &QueueSettings,
         needed: bool,
-        remarks: &mut Vec<String>,
+        warnings: &mut Vec<String>,
     ) -> Result<Option<Template>, ParseError> {
         let keys = [&KEYS[..KEYS.len() - 1], &["keep_for"]].concat();
         let written = self.0.as_ref().and_then(|table| table.get("template"));
@@ -97,7 +95,7 @@ impl Draft<'_> {
         }
         let keep_for =
             table.as_ref().and_then(|table| table.get("keep_for")).map(Value::duration).transpose()?;
-        let settings = Draft(table).settings(parent, remarks)?;
+        let settings = QueueDraft(table).settings(parent, warnings)?;
         Ok(Some(Template { settings, keep_for: keep_for.unwrap_or(Template::DEFAULT_KEEP_FOR) }))
     }
 }
@@ -106,13 +104,13 @@ impl Draft<'_> {
 fn read_preemption(
     value: Value,
     parent: PreemptionSettings,
-    remarks: &mut Vec<String>,
+    warnings: &mut Vec<String>,
 ) -> Result<PreemptionSettings, ParseError> {
     let table = value.table(PREEMPTION_KEYS)?;
     let timeout = |key, inherited| Ok::<_, ParseError>(table.read(key, read_timeout)?.unwrap_or(inherited));
     let preemptable = table.read("preemptable", Value::boolean)?;
     if preemptable == Some(true) && !parent.preemptable {
-        remarks.push(
+        warnings.push(
             "preemptable = true has no effect, since a queue above it protects its whole subtree".into(),
         );
     }
@@ -139,13 +137,13 @@ pub(super) fn read_access(value: Value) -> Result<Access, ParseError> {
     names.into_iter().map(Value::parse).collect::<Result<_, _>>().map(Access)
 }
 
+fn read_bound_table(value: Value) -> Result<Bounds, ParseError> {
+    value.by_resource(Bound::parse).map(Bounds::from_iter)
+}
+
 fn read_bounds(table: &Table) -> Result<PoolBounds, ParseError> {
-    let read = |key| {
-        Ok::<_, ParseError>(Bounds::from_iter(
-            table.read(key, |value| value.by_resource(Bound::parse))?.unwrap_or_default(),
-        ))
-    };
-    let bounds = PoolBounds { guaranteed: read("guaranteed")?, max: read("max")? };
+    let bounds = |key| table.read_or_default(key, read_bound_table);
+    let bounds = PoolBounds { guaranteed: bounds("guaranteed")?, max: bounds("max")? };
     for (resource, guaranteed) in &bounds.guaranteed {
         let contradicts = match (guaranteed, bounds.max.get(resource)) {
             (Bound::Amount(guaranteed), Some(Bound::Amount(max))) => guaranteed > max,

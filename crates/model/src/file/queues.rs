@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::queue_settings::{Draft, KEYS};
+use super::queue_settings::{KEYS, PREEMPTION_KEYS, QueueDraft};
 use super::{ParseError, Table, Value, placement, pools, read};
 use crate::{
     ClusterRules, DEFAULT_POOL, Name, QueuePath, QueueSettings, QueueTree, Resource, check_principal, limits,
@@ -31,12 +31,12 @@ impl QueueFile {
     /// Reads the queue file's keys out of a table that may have others.
     pub fn read(file: &Table) -> Result<Self, ParseError> {
         let mut declared = Declared::new();
-        for entry in file.read("queue", Value::entries)?.unwrap_or_default() {
+        for entry in file.read_or_default("queue", Value::entries)? {
             declare(entry, entry.blame(entry.key().parse())?, &mut declared)?;
         }
-        let rules = file.read("placement", placement::read)?.unwrap_or_default();
-        let nurseries: Vec<_> = rules.iter().filter_map(|(_, rule)| rule.nursery()).collect();
-        let named: Vec<_> = declared.keys().chain(&nurseries).cloned().collect();
+        let rules = file.read_or_default("placement", placement::read)?;
+        let auto_parents: Vec<_> = rules.iter().filter_map(|(_, rule)| rule.creates_under()).collect();
+        let named: Vec<_> = declared.keys().chain(&auto_parents).cloned().collect();
         for path in named.into_iter().flat_map(|path| std::iter::successors(Some(path), QueuePath::parent)) {
             declared.entry(path).or_default();
         }
@@ -44,49 +44,47 @@ impl QueueFile {
             declared.entry(QueuePath::root()).or_default();
         }
         // A file that only sets up the root or pools keeps the leaf that a cluster starts with.
-        if declared.len() == 1 && nurseries.is_empty() {
+        if declared.len() == 1 && auto_parents.is_empty() {
             declared.insert(QueuePath::default_leaf(), None);
         }
         let tree =
             QueueTree { queues: BTreeMap::new(), templates: BTreeMap::new(), rules: ClusterRules::default() };
         let mut parsed = Self { tree, warnings: Vec::new() };
         for (path, table) in declared {
-            let is_nursery = nurseries.contains(&path);
-            parsed.add(path, Draft(table), is_nursery)?;
+            let is_auto_parent = auto_parents.contains(&path);
+            parsed.add(path, QueueDraft(table), is_auto_parent)?;
         }
         parsed.tree.check()?;
         parsed.tree.rules = ClusterRules {
             placement: placement::check(rules, &parsed.tree, &mut parsed.warnings)?,
-            max_running_jobs: file.read("user", read_users)?.unwrap_or_default(),
-            pools: file.read("pool", |pools| pools::read(pools, &mut parsed.warnings))?.unwrap_or_default(),
+            max_running_jobs: file.read_or_default("user", read_users)?,
+            pools: file.read_or_default("pool", |pools| pools::read(pools, &mut parsed.warnings))?,
         };
         Ok(parsed)
     }
 
     /// Parents come before their children, so what a queue inherits is known by now.
-    fn add(&mut self, path: QueuePath, draft: Draft, is_nursery: bool) -> Result<(), ParseError> {
+    fn add(&mut self, path: QueuePath, draft: QueueDraft, is_auto_parent: bool) -> Result<(), ParseError> {
         let inherited = path
             .parent()
             .map_or_else(QueueSettings::default, |parent| self.tree.queues[&parent].plain_child());
-        let mut remarks = Vec::new();
-        let settings = draft.settings(&inherited, &mut remarks)?;
-        if let Some(template) = draft.template(&settings, is_nursery, &mut remarks)? {
+        let mut warnings = Vec::new();
+        let settings = draft.settings(&inherited, &mut warnings)?;
+        if let Some(template) = draft.template(&settings, is_auto_parent, &mut warnings)? {
             self.tree.templates.insert(path.clone(), template);
         }
         let template = self.tree.templates.get(&path).map(|template| &template.settings);
-        for guaranteed in
-            template.into_iter().chain([&settings]).map(|own| own.bounds_in(DEFAULT_POOL).guaranteed)
-        {
-            let omitted = [Resource::Cpu, Resource::Memory]
-                .into_iter()
-                .find(|resource| !guaranteed.contains_key(resource));
+        for own in template.into_iter().chain([&settings]) {
+            let guaranteed = own.bounds_in(DEFAULT_POOL).guaranteed;
+            let omitted =
+                [Resource::Cpu, Resource::Memory].into_iter().find(|it| !guaranteed.contains_key(it));
             if let Some(resource) = omitted.filter(|_| !guaranteed.is_empty()) {
                 self.warnings.push(format!(
                     "the guarantee of {path} does not name {resource}, so a task within it may take any amount of that"
                 ));
             }
         }
-        self.warnings.extend(remarks.into_iter().map(|remark| format!("{path}: {remark}")));
+        self.warnings.extend(warnings.into_iter().map(|warning| format!("{path}: {warning}")));
         self.tree.queues.insert(path, settings);
         Ok(())
     }
@@ -104,14 +102,14 @@ fn declare<'a>(value: Value<'a>, path: QueuePath, declared: &mut Declared<'a>) -
     }
     for child in children {
         if !is_queue(child) {
-            let mut flaw = child.unknown(KEYS);
+            let mut error = child.unknown(KEYS);
             if child.is_table() {
-                flaw.message += " (if it is a queue, put its whole path in quotes)";
-            } else if super::queue_settings::PREEMPTION_KEYS.contains(&&*child.key().to_lowercase()) {
-                flaw = child
+                error.message += " (if it is a queue, put its whole path in quotes)";
+            } else if PREEMPTION_KEYS.contains(&&*child.key().to_lowercase()) {
+                error = child
                     .error(format!("`{0}` is a preemption setting; write `preemption.{0}`", child.key()));
             }
-            return Err(flaw);
+            return Err(error);
         }
         declare(child, child.blame(path.join(child.key()))?, declared)?;
     }

@@ -1,17 +1,20 @@
 //! Walks a parsed TOML file. Every error has a line, and keys match in any letter case.
 
 use std::collections::BTreeMap;
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::str::FromStr;
 use std::time::Duration;
 
 use toml::Spanned;
 use toml::de::{DeArray, DeTable, DeValue};
 
+use crate::name::at_most;
+use crate::text::clause;
 use crate::{Invalid, Resource, limits, nearest, parse_amount, parse_duration};
 
 /// An error in a file, with its line if that is known.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{}{message}", line.map(|line| format!("line {line}: ")).unwrap_or_default())]
 pub struct ParseError {
     pub line: Option<usize>,
     pub message: String,
@@ -20,17 +23,7 @@ pub struct ParseError {
 impl ParseError {
     /// Formats the error as compilers do: `queues.toml:12: ...`.
     pub fn in_file(&self, file: impl Display) -> Invalid {
-        let line = self.line.map(|line| format!(":{line}")).unwrap_or_default();
-        Invalid(format!("{file}{line}: {}", self.message))
-    }
-}
-
-impl Display for ParseError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.line {
-            Some(line) => write!(f, "line {line}: {}", self.message),
-            None => f.write_str(&self.message),
-        }
+        Invalid(format!("{file}{}: {}", clause(":", self.line), self.message))
     }
 }
 
@@ -51,11 +44,8 @@ pub fn read<T>(
     interpret: impl FnOnce(Table) -> Result<T, ParseError>,
 ) -> Result<T, ParseError> {
     if text.len() > limits::FILE_BYTES {
-        return Err(Invalid(format!(
-            "the file is larger than the limit of {} KiB",
-            limits::FILE_BYTES >> 10
-        ))
-        .into());
+        let kib = limits::FILE_BYTES >> 10;
+        return Err(Invalid(format!("the file is larger than the limit of {kib} KiB")).into());
     }
     let document = DeTable::parse(text).map_err(|error| ParseError {
         line: error.span().map(|span| line_at(text, span.start)),
@@ -137,7 +127,7 @@ impl<'a> Table<'a> {
 
     /// Reads `resources`, together with its short forms `cpu`, `memory` and `gpu`.
     pub fn resources(&self) -> Result<BTreeMap<Resource, u64>, ParseError> {
-        let mut resources = BTreeMap::from_iter(self.read("resources", Value::amounts)?.unwrap_or_default());
+        let mut resources = BTreeMap::from_iter(self.read_or_default("resources", Value::amounts)?);
         for resource in [Resource::Cpu, Resource::Memory, Resource::Gpu] {
             if let Some(value) = self.get(resource.name())
                 && resources.insert(resource.clone(), value.amount(&resource)?).is_some()
@@ -173,8 +163,14 @@ impl<'a> Value<'a> {
     }
 
     /// Adds this value's line to the error of another check.
+    // RENAME: locate
     pub fn blame<T>(self, result: Result<T, impl Display>) -> Result<T, ParseError> {
         result.map_err(|error| self.error(error))
+    }
+
+    /// Refuses a value that has more than `limit` of something.
+    pub(super) fn at_most(self, count: usize, limit: usize, noun: &str) -> Result<(), ParseError> {
+        self.blame(at_most(count, limit, noun))
     }
 
     fn expected(self, what: &str) -> ParseError {
@@ -225,9 +221,8 @@ impl<'a> Value<'a> {
     /// The error for a key that is not one of `known`.
     pub fn unknown(self, known: &[&str]) -> ParseError {
         let key: String = self.key.escape_debug().take(limits::NAME_BYTES).collect();
-        let hint =
-            nearest(self.key, known.iter().copied()).map(|key| format!("; the nearest known key is `{key}`"));
-        self.error(format!("unknown key `{key}`{}", hint.unwrap_or_default()))
+        let nearest = nearest(self.key, known.iter().copied()).map(|key| format!("`{key}`"));
+        self.error(format!("unknown key `{key}`{}", clause("; the nearest known key is ", nearest)))
     }
 
     /// The items of a list; `example` shows what one looks like.
@@ -307,9 +302,8 @@ impl<'a> Value<'a> {
         parse: impl Fn(&Resource, &str) -> Result<T, Invalid>,
     ) -> Result<Vec<(Resource, T)>, ParseError> {
         let entries = self.entries()?;
-        if entries.len() > limits::NAMED_RESOURCES + 3 {
-            return Err(self.error(format!("more than {} named resources", limits::NAMED_RESOURCES)));
-        }
+        // Three of the entries may be `cpu`, `memory` and `gpu`.
+        self.at_most(entries.len().saturating_sub(3), limits::NAMED_RESOURCES, "named resources")?;
         let mut amounts: Vec<(Resource, T)> = Vec::new();
         for entry in entries {
             let resource = entry.blame(entry.key.parse())?;

@@ -6,20 +6,17 @@ use crate::{Labels, Requirement, Selector, Taint, Taints, limits, parse_label};
 impl Value<'_> {
     pub fn labels(self) -> Result<Labels, ParseError> {
         let entries = self.entries()?;
-        if entries.len() > limits::LABELS {
-            return Err(self.error(format!("more than {} labels", limits::LABELS)));
-        }
+        self.at_most(entries.len(), limits::LABELS, "labels")?;
         let label = |entry: Value| entry.blame(parse_label(&format!("{}={}", entry.key(), entry.text()?)));
         entries.into_iter().map(label).collect()
     }
 
     /// Reads `{ role = "worker", zone = ["a", "b"] }`, or strings in the syntax of `--selector`.
     pub fn selector(self) -> Result<Selector, ParseError> {
-        let selector: Selector = match self.is_table() {
-            true => {
-                self.entries()?.into_iter().map(|entry| entry.one_of(entry.key())).collect::<Result<_, _>>()
-            }
-            false => self.one_or_more(r#"["role=worker", "!spot"]"#)?.into_iter().map(Self::parse).collect(),
+        let selector: Selector = if self.is_table() {
+            self.entries()?.into_iter().map(|entry| entry.one_of(entry.key())).collect::<Result<_, _>>()
+        } else {
+            self.one_or_more(r#"["role=worker", "!spot"]"#)?.into_iter().map(Self::parse).collect()
         }?;
         self.blame(selector.check()).map(|()| selector)
     }

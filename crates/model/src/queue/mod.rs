@@ -13,8 +13,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::name::require;
-use crate::words::words;
+use crate::name::{at_most, require};
+use crate::text::string_enum;
 use crate::{DEFAULT_POOL, Invalid, Name, Resource, Resources, Selector, limits};
 pub use access::{Access, Grantee};
 pub use amounts::{Bound, Bounds, PoolBounds, Threshold, Weight};
@@ -23,7 +23,7 @@ pub use placement::{PlacementRule, QueuePlacement};
 pub use pool::{NodeTemplate, Packing, PoolSettings, Scaling};
 pub use preemption::{PreemptionSettings, Timeout};
 
-words! {
+string_enum! {
     /// The order of one user's jobs of equal priority in a leaf queue.
     #[derive(Default, Deserialize)]
     Order {
@@ -50,7 +50,7 @@ pub struct QueueSettings {
     pub weight: Weight,
     /// The bounds that name no pool. The guarantee applies to the default pool, and the cap applies in every
     /// pool.
-    pub bare: PoolBounds,
+    pub unqualified: PoolBounds,
     /// The bounds for particular pools. They override the field above, resource by resource.
     pub pools: BTreeMap<Name, PoolBounds>,
     pub order: Order,
@@ -92,7 +92,7 @@ impl Default for QueueSettings {
     fn default() -> Self {
         Self {
             weight: Weight::ONE,
-            bare: PoolBounds::default(),
+            unqualified: PoolBounds::default(),
             pools: BTreeMap::new(),
             order: Order::default(),
             ageing: Duration::from_secs(7 * 86_400),
@@ -113,6 +113,7 @@ impl Default for QueueSettings {
 
 impl QueueSettings {
     /// The settings of a child that sets nothing itself.
+    // RENAME: inherited
     pub fn plain_child(&self) -> Self {
         Self {
             preemption: self.preemption,
@@ -125,7 +126,7 @@ impl QueueSettings {
     /// The cap on `resource` in a pool that has `capacity` at its largest.
     pub fn cap(&self, pool: &str, capacity: &Resources, resource: &Resource) -> Option<u64> {
         let own = self.pools.get(pool).and_then(|bounds| bounds.max.get(resource));
-        own.or_else(|| self.bare.max.get(resource)).map(|bound| bound.of(capacity.get(resource)))
+        own.or_else(|| self.unqualified.max.get(resource)).map(|bound| bound.of(capacity.get(resource)))
     }
 
     /// The cap on one user's `resource` in a pool that has `capacity` at its largest.
@@ -135,7 +136,7 @@ impl QueueSettings {
 
     /// The queue's guarantee and cap in a pool.
     pub fn bounds_in(&self, pool: &str) -> PoolBounds {
-        let mut bounds = self.bare.clone();
+        let mut bounds = self.unqualified.clone();
         if pool != DEFAULT_POOL {
             bounds.guaranteed.clear();
         }
@@ -202,13 +203,12 @@ impl ClusterRules {
             let names = std::collections::BTreeSet::from_iter(a.keys().chain(b.keys())).into_iter();
             names.filter(|name| a.get(*name) != b.get(*name)).map(|name| format!("{kind} {name}")).collect()
         }
-        let placement = Vec::from_iter((self.placement != other.placement).then(|| "placement".to_owned()));
-        [
-            among("pool", &self.pools, &other.pools),
-            among("user", &self.max_running_jobs, &other.max_running_jobs),
-            placement,
-        ]
-        .concat()
+        let mut sections = among("pool", &self.pools, &other.pools);
+        sections.extend(among("user", &self.max_running_jobs, &other.max_running_jobs));
+        if self.placement != other.placement {
+            sections.push("placement".into());
+        }
+        sections
     }
 
     pub fn allows(&self, pool: &str, owner: &crate::Identity) -> bool {
@@ -236,7 +236,7 @@ impl QueueTree {
             !self.queues.is_empty() && !self.is_leaf(&QueuePath::root()),
             "there is no queue under root; add one, such as [queue.default]"
         );
-        require!(self.queues.len() <= limits::QUEUES, "more than {} queues", limits::QUEUES);
+        at_most(self.queues.len(), limits::QUEUES, "queues")?;
         for path in self.queues.keys() {
             require!(path.as_str().parse::<QueuePath>()? == *path, "queue {path} is not under root");
             require!(

@@ -1,13 +1,15 @@
-use std::fmt;
+//! The names of queues.
+
 use std::str::FromStr;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 use crate::name::require;
 use crate::{Invalid, Name, check_text, limits};
 
 /// A queue's full name, such as `root.prod.etl`. Each parent sorts just before its subtree.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, Display)]
 #[serde(transparent)]
 pub struct QueuePath(Name);
 
@@ -82,11 +84,5 @@ impl FromStr for QueuePath {
             path.push_str(part);
         }
         Ok(Self(path.into()))
-    }
-}
-
-impl fmt::Display for QueuePath {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.0)
     }
 }

@@ -89,6 +89,7 @@ impl QueuePlacement {
         }
     }
 
+    // RENAME: applies_to
     pub fn holds_for(&self, owner: &Identity) -> bool {
         self.only.as_ref().is_none_or(|only| only.admits(owner))
             && self.except.as_ref().is_none_or(|except| !except.admits(owner))
@@ -119,7 +120,7 @@ impl QueuePlacement {
     }
 
     /// The queue under which the rule creates queues.
-    pub fn nursery(&self) -> Option<QueuePath> {
+    pub fn creates_under(&self) -> Option<QueuePath> {
         match &self.rule {
             _ if !self.create || self.under.is_some() => None,
             PlacementRule::Reject => None,
@@ -129,8 +130,9 @@ impl QueuePlacement {
     }
 
     /// Whether the rule may create a child of `path`.
-    pub fn makes_below(&self, path: &QueuePath) -> bool {
+    pub fn may_create_under(&self, path: &QueuePath) -> bool {
         let reaches_down = self.rule == PlacementRule::Requested || self.under.is_some();
-        self.nursery().as_ref() == Some(path) || self.create && reaches_down && path.is_below(&self.parent)
+        self.creates_under().as_ref() == Some(path)
+            || self.create && reaches_down && path.is_below(&self.parent)
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::words::words;
+use crate::text::string_enum;
 use crate::{Access, Labels, Name, Resources, Taints, Weight};
 
 /// A pool that the file does not mention has the defaults: it is open to all, and costs nothing.
@@ -18,7 +18,7 @@ pub struct PoolSettings {
     pub scaling: Option<Scaling>,
 }
 
-words! {
+string_enum! {
     #[derive(Default, Deserialize)]
     Packing {
         /// A task goes to the fullest node that fits it, so that large gaps and whole GPUs stay free.

@@ -5,8 +5,9 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
+use crate::text::serialize_as_text;
 use crate::{Invalid, Threshold, Timestamp, Weight, format_duration, parse_duration};
 
 /// A duration, or `never`.
@@ -40,15 +41,7 @@ impl fmt::Display for Timeout {
     }
 }
 
-impl Serialize for Timeout {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        if serializer.is_human_readable() {
-            serializer.collect_str(self)
-        } else {
-            self.0.serialize(serializer)
-        }
-    }
-}
+serialize_as_text!(Timeout);
 
 /// The preemption settings in effect, after inheritance. Values are written as in a queue file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -4,51 +4,60 @@ mod wording;
 
 use std::time::Duration;
 
+use derive_more::Display;
 use schemars::JsonSchema;
-
 use serde::{Serialize, Serializer};
 
-use crate::words::words;
+use crate::text::string_enum;
 use crate::{
-    Condition, JobId, JobView, Name, Preempted, PreemptionView, QueuePath, Resources, Selector, Taints,
-    Timestamp,
+    Clock, Condition, JobId, JobView, Name, Preempted, PreemptionView, QueuePath, Resources, Selector,
+    Taints, Timestamp,
 };
 
-words! {
-    /// What a queue may be starved of.
-    #[derive(serde::Deserialize, PartialOrd, Ord)]
-    Clock {
-        Guarantee = "guarantee",
-        FairShare = "fair_share",
-    }
+/// Why a running task is not eligible as a preemption victim.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display)]
+// RENAME: Exemption
+pub enum Spared {
+    #[display("cannot be preempted (preemptable = false)")]
+    Protected,
+    #[display("belong to the starved queue itself")]
+    SameSide,
+    #[display("lie within a guarantee")]
+    WithinGuarantee,
+    #[display("lie within their queue's share")]
+    WithinShare,
+    #[display("would leave their side under a guarantee, or with less than this one")]
+    WouldBeWorseOff,
+    #[display("rank no lower")]
+    NotOutranked,
+    #[display("drive their jobs")]
+    Driver,
+    #[display("were themselves just started by preemption")]
+    // RENAME: StartedByPreemption
+    JustClaimed,
 }
 
-words! {
-    /// Why a running task may not be a victim.
-    #[derive(PartialOrd, Ord)]
-    Spared {
-        Protected = "protected",
-        SameSide = "same_side",
-        WithinGuarantee = "within_guarantee",
-        WithinShare = "within_share",
-        WouldBeWorseOff = "would_be_worse_off",
-        NotOutranked = "not_outranked",
-        Driver = "driver",
-        JustClaimed = "just_claimed",
-    }
-}
-
-words! {
-    /// Why one job's task goes before another's.
-    Ahead {
-        Guarantee = "guarantee",
-        QueueLoad = "queue_load",
-        UserLoad = "user_load",
-        Priority = "priority",
-        JobLoad = "job_load",
-        TimeLimit = "time_limit",
-        Age = "age",
-    }
+/// Why one job's task is scheduled before another's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
+// RENAME: OrderingCause
+pub enum Ahead {
+    #[display("is within a guarantee")]
+    Guarantee,
+    #[display("is in a queue that uses less for its weight")]
+    // RENAME: QueueDominantShare
+    QueueLoad,
+    #[display("belongs to a user who uses less")]
+    // RENAME: UserDominantShare
+    UserLoad,
+    #[display("has a higher priority")]
+    Priority,
+    #[display("uses less")]
+    // RENAME: JobDominantShare
+    JobLoad,
+    #[display("has a shorter time limit, for its age")]
+    TimeLimit,
+    #[display("is older")]
+    Age,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
@@ -61,7 +70,7 @@ pub struct Explanation {
     pub preemptions: Vec<Preempted>,
 }
 
-words! {
+string_enum! {
     Start {
         Now = "now",
         Later = "later",
@@ -86,171 +95,84 @@ fn with_messages<S: Serializer>(records: &[Preempted], serializer: S) -> Result<
     serializer.collect_seq(records.iter().cloned().map(PreemptionView::from))
 }
 
+/// Why tasks wait. `left` is always the time that remains until the wait should end.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Reason {
+    /// The job is on hold.
     OnHold,
-    MaxRunning {
-        limit: u32,
-    },
-    /// These tasks wait for those of their indexes in that job, or else in that group.
-    AfterEach {
-        tasks: u32,
-        job: Option<JobId>,
-        group: Name,
-    },
-    /// `user` is set if the limit is on that user's jobs.
-    JobLimit {
-        queue: QueuePath,
-        user: Option<Name>,
-        limit: u32,
-    },
-    BackingOff {
-        tasks: u32,
-        left: Duration,
-    },
-    /// Room is held for these tasks until their victims are gone.
-    Held {
-        tasks: u32,
-        node: Name,
-        victims: u32,
-    },
-    NoNodes {
-        pool: Option<Name>,
-    },
-    /// So many nodes that could hold the task are draining or drained, `node` among them.
-    Draining {
-        node: Name,
-        nodes: u64,
-    },
-    /// These tasks' nodes are lost, and their leases may not have run out.
-    Leased {
-        tasks: u32,
-        node: Name,
-    },
-    TooLarge {
-        request: Resources,
-        largest: Resources,
-    },
-    /// `taints` are those of the nodes that the selector matches.
-    Unmatched {
-        selector: Selector,
-        taints: Taints,
-    },
-    /// Empty nodes would hold only `most` of them.
-    GangTooLarge {
-        tasks: u64,
-        request: Resources,
-        most: u64,
-    },
-    /// It could hold the task, but the job may not use it. `by_name` if it could by naming it.
-    PoolClosed {
-        pool: Name,
-        by_name: bool,
-    },
-    AfterJob {
-        job: JobId,
-        condition: Condition,
-        others: u64,
-    },
-    AfterGroup {
-        group: Name,
-        condition: Condition,
-    },
-    /// Room is kept for it on so many nodes, `node` among them. `left` is unknown if a task there has no time limit.
-    Reserved {
-        node: Name,
-        nodes: u64,
-        left: Option<Duration>,
-    },
-    /// It would fit, but for the room that is kept for another.
-    KeptFor {
-        job: JobId,
-        left: Option<Duration>,
-    },
-    GangNoRoom {
-        tasks: u64,
-        request: Resources,
-    },
-    /// So many nodes are on their way, or none if they have yet to be asked for.
-    Growing {
-        pool: Name,
-        nodes: u32,
-    },
-    PoolAtLimit {
-        pool: Name,
-        limit: u32,
-    },
-    PoolTooBusy {
-        pool: Name,
-        limit: u32,
-    },
-    PoolBackingOff {
-        pool: Name,
-        cause: Name,
-        left: Duration,
-    },
-    /// `user` is set for `user_max`. The amounts are of the resources that bind.
-    Capped {
-        queue: QueuePath,
-        user: Option<Name>,
-        request: Resources,
-        usage: Resources,
-        limit: Resources,
-    },
-    /// Nothing stops it.
+    /// The group is at its `max_running`.
+    MaxRunning { limit: u32 },
+    /// The tasks wait for the tasks with the same indexes in `job`, or if there is none, in `group`.
+    AfterEach { tasks: u32, job: Option<JobId>, group: Name },
+    /// The queue is at a limit on running jobs. `user` is set if the limit is on that user's jobs.
+    JobLimit { queue: QueuePath, user: Option<Name>, limit: u32 },
+    /// The tasks have failed, and wait to be retried.
+    BackingOff { tasks: u32, left: Duration },
+    /// The tasks are nominated to a node, and start when their victims have stopped.
+    // RENAME: Nominated
+    Held { tasks: u32, node: Name, victims: u32 },
+    /// The pool, or the whole cluster, has no ready node.
+    NoNodes { pool: Option<Name> },
+    /// The `nodes` that a task would fit on are draining or drained. `node` is one of them.
+    Draining { node: Name, nodes: u64 },
+    /// The tasks' nodes are lost, and their leases may not have expired yet.
+    // RENAME: LeaseNotExpired
+    Leased { tasks: u32, node: Name },
+    /// A task is larger than every node.
+    TooLarge { request: Resources, largest: Resources },
+    /// No node passes the job's filter. `taints` are those of the nodes that the selector matches.
+    Unmatched { selector: Selector, taints: Taints },
+    /// Even on empty nodes, only `most` of the gang's tasks would fit.
+    GangTooLarge { tasks: u64, request: Resources, most: u64 },
+    /// A task would fit in a pool that the job may not use. `by_name` means that naming the pool would allow it.
+    PoolClosed { pool: Name, by_name: bool },
+    /// The job depends on `job`, and on a number of `others`.
+    AfterJob { job: JobId, condition: Condition, others: u64 },
+    /// The group depends on another group.
+    AfterGroup { group: Name, condition: Condition },
+    /// The job has a reservation on `nodes`, of which `node` is one. `left` is unknown if a task there has no
+    /// time limit.
+    Reserved { node: Name, nodes: u64, left: Option<Duration> },
+    /// A task would fit, but the free resources are reserved for another job.
+    // RENAME: ReservedForOther
+    KeptFor { job: JobId, left: Option<Duration> },
+    /// Too little is free for the whole gang.
+    // RENAME: GangInsufficientResources
+    GangNoRoom { tasks: u64, request: Resources },
+    /// The autoscaler is adding `nodes`. The number is zero if they have not been requested yet.
+    Growing { pool: Name, nodes: u32 },
+    /// The pool is at its `max_nodes`.
+    PoolAtLimit { pool: Name, limit: u32 },
+    /// The pool would have too little free even at its `max_nodes`.
+    PoolTooBusy { pool: Name, limit: u32 },
+    /// The pool failed to grow, and will try again.
+    PoolBackingOff { pool: Name, cause: Name, left: Duration },
+    /// A task would exceed `max`, or `user_max` if `user` is set. The amounts cover only the limiting resources.
+    Capped { queue: QueuePath, user: Option<Name>, request: Resources, usage: Resources, limit: Resources },
+    /// Nothing prevents a task from starting.
     Starting,
-    NoRoom {
-        request: Resources,
-        most_free: Resources,
-    },
-    /// Where its queue stands.
-    Share {
-        queue: QueuePath,
-        usage: Resources,
-        share: Resources,
-        /// Some of `usage` is room that is held.
-        holds: bool,
-    },
-    Behind {
-        job: JobId,
-        user: Name,
-        queue: QueuePath,
-        because: Ahead,
-    },
-    /// `left` is zero once the clock has fired.
-    Starving {
-        queue: QueuePath,
-        clock: Clock,
-        usage: Resources,
-        owed: Resources,
-        left: Duration,
-    },
-    /// It outranks something that runs in its own queue.
-    WithinQueue {
-        queue: QueuePath,
-        left: Duration,
-    },
-    /// It outranks something that runs in its own queue, but may not take from it.
-    WithinQueueOff {
-        queue: QueuePath,
-        protected: bool,
-    },
-    /// No clock runs for it. `under_share` if one would, were there a `fair_share_timeout`.
-    NoClaim {
-        queue: QueuePath,
-        under_share: bool,
-    },
-    /// Its claim is due, but no node has enough lawful victims.
-    NoVictims {
-        lawful: u64,
-        spared: Vec<(Spared, u64)>,
-    },
-    /// Its claim is due and can be met.
-    Preempting {
-        victims: u32,
-        observed: bool,
-    },
-    /// Tasks that are already stopping will free enough.
+    /// No node has enough free resources.
+    // RENAME: InsufficientResources
+    NoRoom { request: Resources, most_free: Resources },
+    /// Compares the queue's usage with its fair share. The flag says that `usage` includes nominations.
+    Share { queue: QueuePath, usage: Resources, share: Resources, holds: bool },
+    /// Another job is scheduled first.
+    Behind { job: JobId, user: Name, queue: QueuePath, because: Ahead },
+    /// A starvation clock of the queue is running. `left` is zero once the clock has fired.
+    Starving { queue: QueuePath, clock: Clock, usage: Resources, owed: Resources, left: Duration },
+    /// The job outranks a task that runs in its own queue.
+    WithinQueue { queue: QueuePath, left: Duration },
+    /// The job outranks a task that runs in its own queue, but may not preempt that task.
+    WithinQueueOff { queue: QueuePath, protected: bool },
+    /// No starvation clock is running. `under_share` means that one would be, with a `fair_share_timeout`.
+    NoClaim { queue: QueuePath, under_share: bool },
+    /// The job may preempt, but no node has enough eligible victims. The fields count the running tasks that are
+    /// eligible, and those that are exempt for each reason.
+    NoVictims { lawful: u64, spared: Vec<(Spared, u64)> },
+    /// The job may preempt, and has enough victims.
+    Preempting { victims: u32, observed: bool },
+    /// Tasks that are already stopping will free enough resources.
+    // RENAME: AwaitingExits
     RoomComing,
 }
 
@@ -295,10 +217,15 @@ pub struct Facts {
 
 impl Reason {
     pub fn view(&self, group: Option<Name>, pool: Option<Name>, now: Timestamp) -> ReasonView {
-        let kind = self.kind().to_owned();
-        let message = self.message();
-        let remedy = self.remedy();
-        ReasonView { kind, message, remedy, group, pool, facts: self.clone().facts(now) }
+        let facts = self.clone().facts(now);
+        ReasonView {
+            kind: self.kind().into(),
+            message: self.message(),
+            remedy: self.remedy(),
+            group,
+            pool,
+            facts,
+        }
     }
 
     fn kind(&self) -> &'static str {
@@ -307,7 +234,6 @@ impl Reason {
             Self::JobLimit { .. } => "user_max_running_jobs",
             Self::OnHold => "on_hold",
             Self::MaxRunning { .. } => "max_running",
-            Self::AfterEach { .. } => "dependency",
             Self::BackingOff { .. } => "backing_off",
             Self::Held { .. } => "held",
             Self::NoNodes { .. } => "no_nodes",
@@ -317,17 +243,16 @@ impl Reason {
             Self::Unmatched { .. } => "unmatched",
             Self::GangTooLarge { .. } => "gang_too_large",
             Self::PoolClosed { .. } => "pool_closed",
-            Self::AfterJob { .. } | Self::AfterGroup { .. } => "dependency",
+            Self::AfterJob { .. } | Self::AfterGroup { .. } | Self::AfterEach { .. } => "dependency",
             Self::Reserved { .. } => "reserved",
             Self::KeptFor { .. } => "kept_for_another",
-            Self::GangNoRoom { .. } => "no_room",
             Self::Growing { .. } => "pool_growing",
             Self::PoolAtLimit { .. } | Self::PoolTooBusy { .. } => "max_nodes",
             Self::PoolBackingOff { .. } => "pool_backing_off",
             Self::Capped { user: None, .. } => "queue_max",
             Self::Capped { .. } => "user_max",
             Self::Starting => "starting",
-            Self::NoRoom { .. } => "no_room",
+            Self::NoRoom { .. } | Self::GangNoRoom { .. } => "no_room",
             Self::Share { .. } => "share",
             Self::Behind { .. } => "behind",
             Self::Starving { clock: Clock::Guarantee, .. } => "under_guarantee",
@@ -359,9 +284,7 @@ impl Reason {
                 Facts { request: Some(request), limit: Some(limit), ..none }
             }
             Self::Capped { queue, user, request, usage, limit } => {
-                let request = Some(request);
-                let usage = Some(usage);
-                let limit = Some(limit);
+                let [request, usage, limit] = [request, usage, limit].map(Some);
                 Facts { queue: Some(queue), user, request, usage, limit, ..none }
             }
             Self::Share { queue, usage, share, .. } => {

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::{Ahead, Clock, Reason, Spared};
-use crate::{Taint, format_duration, plural};
+use super::{Ahead, Reason};
+use crate::{Clock, Taint, format_duration, plural};
 
 /// Rounds up to a second, so that a wait is never shown as over before it is.
 fn countdown(left: Duration) -> String {
@@ -129,15 +129,6 @@ impl Reason {
                 format!("{queue} {has} {}, and its share is {}", usage.rounded_for(share), share.rounded())
             }
             Self::Behind { job, user, queue, because } => {
-                let because = match because {
-                    Ahead::Guarantee => "is within a guarantee",
-                    Ahead::QueueLoad => "is in a queue that uses less for its weight",
-                    Ahead::UserLoad => "belongs to a user who uses less",
-                    Ahead::Priority => "has a higher priority",
-                    Ahead::JobLoad => "uses less",
-                    Ahead::TimeLimit => "has a shorter time limit, for its age",
-                    Ahead::Age => "is older",
-                };
                 format!("it is behind job {job} of {user} in {queue}, which {because}")
             }
             Self::Starving { queue, clock, usage, owed, left } => {
@@ -145,17 +136,17 @@ impl Reason {
                     Clock::Guarantee => ("guarantee", "guarantee_timeout"),
                     Clock::FairShare => ("fair-share threshold", "fair_share_timeout"),
                 };
-                let stands = format!("{} against {}", usage.rounded_for(owed), owed.rounded());
-                match left.is_zero() {
-                    true => {
-                        format!("{queue} is starved: it has been under its {what} ({stands}) past {timeout}")
-                    }
-                    false => format!(
-                        "{queue} is under its {what} ({stands}); its starvation clock fires in {}, and it may \
-                         then preempt",
-                        countdown(*left)
-                    ),
+                let comparison = format!("{} against {}", usage.rounded_for(owed), owed.rounded());
+                if left.is_zero() {
+                    return format!(
+                        "{queue} is starved: it has been under its {what} ({comparison}) past {timeout}"
+                    );
                 }
+                let left = countdown(*left);
+                format!(
+                    "{queue} is under its {what} ({comparison}); its starvation clock fires in {left}, and it may \
+                     then preempt"
+                )
             }
             Self::WithinQueue { queue, left } if left.is_zero() => {
                 format!("it outranks tasks that run in {queue}, and has waited past within_queue_timeout")
@@ -169,19 +160,17 @@ impl Reason {
                 )
             }
             Self::NoClaim { queue, .. } => format!("it will not preempt: {queue} is not starved"),
-            Self::WithinQueueOff { queue, protected } => {
-                let because = if *protected {
-                    "that queue has preemptable = false"
-                } else {
-                    "preemption within that queue is off"
-                };
-                format!("it outranks tasks that run in {queue}, but {because}")
+            Self::WithinQueueOff { queue, protected: true } => {
+                format!("it outranks tasks that run in {queue}, but that queue has preemptable = false")
+            }
+            Self::WithinQueueOff { queue, .. } => {
+                format!("it outranks tasks that run in {queue}, but preemption within that queue is off")
             }
             Self::NoVictims { lawful, spared } => {
-                let lawful =
+                let eligible =
                     (*lawful > 0).then(|| format!("{lawful} could be taken, but not enough on one node"));
-                let spared = spared.iter().map(|(why, tasks)| format!("{tasks} {}", why.phrase()));
-                let parts: Vec<_> = lawful.into_iter().chain(spared).collect();
+                let exempt = spared.iter().map(|(why, tasks)| format!("{tasks} {why}"));
+                let parts: Vec<_> = eligible.into_iter().chain(exempt).collect();
                 format!("preempting cannot make room; of the running tasks, {}", parts.join("; "))
             }
             Self::Preempting { victims, observed: true } => {
@@ -245,20 +234,5 @@ impl Reason {
             }
             _ => return None,
         })
-    }
-}
-
-impl Spared {
-    fn phrase(self) -> &'static str {
-        match self {
-            Self::Protected => "cannot be preempted (preemptable = false)",
-            Self::SameSide => "belong to the starved queue itself",
-            Self::WithinGuarantee => "lie within a guarantee",
-            Self::WithinShare => "lie within their queue's share",
-            Self::WouldBeWorseOff => "would leave their side under a guarantee, or with less than this one",
-            Self::NotOutranked => "rank no lower",
-            Self::Driver => "drive their jobs",
-            Self::JustClaimed => "were themselves just started by preemption",
-        }
     }
 }

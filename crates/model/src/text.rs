@@ -6,8 +6,29 @@ pub fn plural(count: impl Into<u64>, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// Declares an enum whose variants are shown as lower-case words.
-macro_rules! words {
+/// `lead` followed by the value, or nothing if there is no value.
+pub(crate) fn clause(lead: &str, value: Option<impl std::fmt::Display>) -> String {
+    value.map(|value| format!("{lead}{value}")).unwrap_or_default()
+}
+
+/// Implements `Serialize` for a newtype that JSON shows as text, and that is stored as its field.
+macro_rules! serialize_as_text {
+    ($name:ident) => {
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                if serializer.is_human_readable() {
+                    serializer.collect_str(self)
+                } else {
+                    serde::Serialize::serialize(&self.0, serializer)
+                }
+            }
+        }
+    };
+}
+pub(crate) use serialize_as_text;
+
+/// Declares an enum in which each variant has a fixed name in text and JSON. Parsing ignores letter case.
+macro_rules! string_enum {
     ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident = $word:literal,)+ }) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, schemars::JsonSchema)]
         $(#[$doc])*
@@ -38,4 +59,4 @@ macro_rules! words {
         }
     };
 }
-pub(crate) use words;
+pub(crate) use string_enum;

@@ -1,0 +1,169 @@
+//! Checks a job against the limits, and checks that its groups fit together.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use crate::limits::{DEPENDENCIES, TASKS_PER_JOB};
+use crate::name::{at_most, require};
+use crate::quantity::check_duration;
+use crate::{GroupSpec, Input, Invalid, JobSpec, Name, check_identifier, check_text, limits};
+
+impl JobSpec {
+    pub fn check(&self) -> Result<(), Invalid> {
+        check_text("the job's name", &self.name)?;
+        self.key.as_deref().map_or(Ok(()), check_key)?;
+        self.pool.as_deref().map_or(Ok(()), |pool| check_identifier("pool", pool))?;
+        require!(self.after.len() <= DEPENDENCIES, "the job waits for more than {DEPENDENCIES} others");
+
+        check_group_names(self.groups.iter().map(|group| &group.name))?;
+        for group in &self.groups {
+            group.check().map_err(|error| match self.groups.len() {
+                1 => error,
+                _ => Invalid(format!("group `{}`: {error}", group.name)),
+            })?;
+        }
+        check_count(self.task_count())?;
+        check_order(&self.groups)?;
+        (0..self.groups.len()).try_for_each(|at| self.check_links(at))?;
+        require!(self.largest_gang() <= limits::GANG, "a gang has more than {} tasks", limits::GANG);
+        require!(
+            !self.gang || self.groups.iter().all(|group| group.after.is_empty()),
+            "the job is one gang, so none of its groups can wait for another; put `gang` in a [[group]] instead"
+        );
+        require!(
+            self.launch_bytes() <= limits::LAUNCH_BYTES,
+            "the job's commands, environments, selectors and names of files pass the limit of {} KiB",
+            limits::LAUNCH_BYTES >> 10
+        );
+        Ok(())
+    }
+
+    /// Checks a group's references to other groups. `check_order` has already found those in `after_each`.
+    fn check_links(&self, at: usize) -> Result<(), Invalid> {
+        let group = &self.groups[at];
+        let name = &group.name;
+        let follows = group.after_each.is_some() || self.after_each.is_some();
+        require!(
+            self.gang_of(at as u32).is_none()
+                || !follows && group.max_running.is_none() && group.indexes.is_none(),
+            "a gang's tasks all start together, so it takes no `max_running`, `after_each` or `indexes`"
+        );
+        if follows {
+            at_most(group.count, limits::FOLLOWING_TASKS, "tasks wait index by index")?;
+        }
+        if let Some(source) = group.after_each.map(|on| &self.groups[on as usize]) {
+            require!(
+                source.all_indexes() == group.all_indexes(),
+                "group `{name}` goes index by index with `{}`, so they must have the same count and indexes",
+                source.name
+            );
+        }
+        let mut inputs = group.inputs().len();
+        for &on in &group.outputs_of {
+            let Some(source) = self.groups.get(on as usize) else {
+                return Err(Invalid("a group takes the outputs of one that is not there".into()));
+            };
+            require!(
+                !source.outputs().is_empty(),
+                "group `{name}` takes the outputs of `{}`, which has no `outputs`",
+                source.name
+            );
+            let clashes = |input: &Input| input.name.split('/').next() == Some(&source.name);
+            require!(
+                !group.inputs().iter().any(clashes),
+                "group `{name}` has a file named `{}`, where that group's outputs go",
+                source.name
+            );
+            inputs += if group.after_each == Some(on) { 1 } else { source.count as usize };
+        }
+        require!(
+            inputs <= limits::INPUTS,
+            "a task of `{name}` would get more than {} files and other tasks' outputs",
+            limits::INPUTS
+        );
+        Ok(())
+    }
+}
+
+impl GroupSpec {
+    /// Checks what a task requires of a node.
+    pub(crate) fn check_requirements(&self) -> Result<(), Invalid> {
+        self.request.check()?;
+        require!(!self.request.is_zero(), "a task must ask for some resource");
+        require!(self.request.has_sound_gpus(), "a task may have whole GPUs, or part of one, but not both");
+        self.filter.selector.check()?;
+        at_most(self.filter.tolerations.len(), limits::LABELS, "tolerations")
+    }
+
+    fn check(&self) -> Result<(), Invalid> {
+        check_count(self.count.into())?;
+        self.check_requirements()?;
+        check_retries(self.retry.limit)?;
+        require!(self.max_running != Some(0), "max_running is zero; to start no task, hold the job");
+        check_duration("the back-off", self.retry.backoff)?;
+        check_duration("the grace period", self.grace)?;
+        self.time_limit.map_or(Ok(()), check_time_limit)?;
+        self.launch.as_ref().ok_or_else(|| Invalid("there is no command to run".into()))?.check()
+    }
+}
+
+pub(crate) fn check_group_names<'a>(names: impl ExactSizeIterator<Item = &'a Name>) -> Result<(), Invalid> {
+    require!(names.len() > 0, "the job has no group of tasks");
+    at_most(names.len(), limits::GROUPS_PER_JOB, "groups")?;
+    let mut seen = BTreeSet::new();
+    for name in names {
+        check_identifier("group", name)?;
+        require!(seen.insert(name), "two groups are named `{name}`");
+    }
+    Ok(())
+}
+
+pub(crate) fn check_key(key: &str) -> Result<(), Invalid> {
+    check_text("the key", key)?;
+    require!(!key.bytes().all(|byte| byte.is_ascii_digit()), "key {key:?} is all digits, like a job's id");
+    Ok(())
+}
+
+pub(crate) fn check_count(count: u64) -> Result<(), Invalid> {
+    require!(count > 0, "the count must be at least 1");
+    require!(count <= TASKS_PER_JOB.into(), "{count} tasks pass the limit of {TASKS_PER_JOB} in a job");
+    Ok(())
+}
+
+pub(crate) fn check_retries(retries: u32) -> Result<(), Invalid> {
+    require!(retries <= limits::RETRIES, "{retries} retries pass the limit of {}", limits::RETRIES);
+    Ok(())
+}
+
+pub(crate) fn check_time_limit(limit: Duration) -> Result<(), Invalid> {
+    require!(limit >= Duration::from_millis(1), "the time limit is zero; for no limit, leave it out");
+    check_duration("the time limit", limit)
+}
+
+/// Refuses a dependency on a group that does not exist, and names any cycle of dependencies.
+fn check_order(groups: &[GroupSpec]) -> Result<(), Invalid> {
+    let dependencies = |at: usize| {
+        let after = groups[at].after.iter().map(|dependency| dependency.on);
+        after.chain(groups[at].after_each).map(|on| on as usize)
+    };
+    require!(
+        (0..groups.len()).flat_map(dependencies).all(|on| on < groups.len()),
+        "a group waits for one that is not there"
+    );
+    // Groups that can start are removed until none can. Each group that is left waits for another that is left.
+    let mut blocked = BTreeSet::from_iter(0..groups.len());
+    let blocker = |at: usize, blocked: &BTreeSet<usize>| dependencies(at).find(|on| blocked.contains(on));
+    while let Some(&free) = blocked.iter().find(|at| blocker(**at, &blocked).is_none()) {
+        blocked.remove(&free);
+    }
+    let mut path = Vec::new();
+    for at in std::iter::successors(blocked.first().copied(), |at| blocker(*at, &blocked)) {
+        if let Some(start) = path.iter().position(|earlier| *earlier == at) {
+            let names: Vec<_> = path[start..].iter().chain([&at]).map(|at| &*groups[*at].name).collect();
+            let cycle = names.join(" after ");
+            return Err(Invalid(format!("the groups wait for each other in a cycle: {cycle}")));
+        }
+        path.push(at);
+    }
+    Ok(())
+}
