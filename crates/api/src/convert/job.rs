@@ -1,5 +1,5 @@
-//! Jobs and tasks. The conversions of specs name every field, with no `..`, so that a new field does not compile
-//! until it is converted in both directions.
+//! Converts jobs and tasks. The conversions of specs name every field, with no `..`, so that a new field does
+//! not compile until it is converted in both directions.
 
 use std::time::Duration;
 

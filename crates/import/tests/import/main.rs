@@ -35,7 +35,7 @@ impl Imported {
         &self.0.file.tree.templates[&path.parse().unwrap()].settings
     }
 
-    /// Asserts that the result has these lines, in a row.
+    /// Asserts that the result has these lines consecutively.
     #[track_caller]
     fn has(&self, lines: &str) {
         let lines: String = lines.lines().map(|line| format!("{}\n", line.trim())).collect();
@@ -48,7 +48,7 @@ impl Imported {
         assert!(remarks.iter().any(|it| it.line == Some(line) && it.message.contains(words)), "{remarks:#?}");
     }
 
-    /// Each as its keys and values, on one line.
+    /// Each placement rule as its keys and values, on one line.
     fn rules(&self) -> Vec<String> {
         let rule = |text: &str| {
             Vec::from_iter(text.lines().take_while(|line| !line.is_empty()))
