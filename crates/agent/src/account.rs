@@ -1,4 +1,4 @@
-//! The accounts that tasks run as, and acting as one.
+//! The Unix accounts that tasks run as, and how the agent impersonates them.
 
 use std::io;
 use std::marker::PhantomData;
@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use crate::procfs::OpenDir;
 
 const DEFAULT_TASK_USER: &str = "nobody";
-/// Those below are the system's, which a token of the same name must not open.
-const FIRST_PERSON: u32 = 1000;
+/// Lower uids belong to system accounts, which a token with the same name must not give access to.
+const FIRST_USER_UID: u32 = 1000;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Account {
@@ -23,12 +23,12 @@ pub struct Account {
     pub uid: u32,
     pub gid: u32,
     groups: Vec<u32>,
-    /// If it exists.
+    /// The home directory, if it exists.
     pub home: Option<PathBuf>,
 }
 
 impl Account {
-    /// `None` if tasks run as the agent does. Blocks.
+    /// Returns the account of tasks, or `None` if they run as the agent does. Blocks.
     pub fn for_tasks(task_user: Option<&str>, run_as_owner: bool) -> anyhow::Result<Option<Self>> {
         let own = geteuid();
         ensure!(own.is_root() || !run_as_owner, "run_as_owner needs an agent that runs as root");
@@ -38,14 +38,14 @@ impl Account {
             return Ok(None);
         }
         ensure!(own.is_root(), "task_user: only an agent that runs as root can run tasks as {name}");
-        account.assume().with_context(|| format!("task_user: cannot act as {name}"))?;
+        account.impersonate().with_context(|| format!("task_user: cannot act as {name}"))?;
         Ok(Some(account))
     }
 
-    /// That of a job's owner. Blocks.
+    /// Looks up the account with the name of a job's owner. Blocks.
     pub fn of_job_owner(name: &str) -> anyhow::Result<Self> {
         let account = Self::named(name)?;
-        ensure!(account.uid >= FIRST_PERSON, "{name} is one of the system's accounts on this machine");
+        ensure!(account.uid >= FIRST_USER_UID, "{name} is one of the system's accounts on this machine");
         Ok(account)
     }
 
@@ -63,58 +63,53 @@ impl Account {
     }
 
     pub fn ids(&self) -> (Uid, Gid, Vec<Gid>) {
-        (
-            Uid::from_raw(self.uid),
-            Gid::from_raw(self.gid),
-            self.groups.iter().copied().map(Gid::from_raw).collect(),
-        )
+        let groups = self.groups.iter().copied().map(Gid::from_raw).collect();
+        (Uid::from_raw(self.uid), Gid::from_raw(self.gid), groups)
     }
 
-    /// This thread has the account's rights and no others, until the result is dropped. Its real id stays, so the
-    /// account's processes can neither signal nor trace it.
-    pub fn assume(&self) -> io::Result<Assumed> {
-        let assumed =
-            Assumed { uid: geteuid(), gid: getegid(), groups: getgroups()?, _this_thread: PhantomData };
+    /// Gives this thread the account's rights and no others, until the result is dropped. The thread keeps its real
+    /// uid, so the account's processes can neither signal nor trace it.
+    pub fn impersonate(&self) -> io::Result<Impersonation> {
+        let own_groups = getgroups()?;
         let (uid, gid, groups) = self.ids();
-        // If this is refused, so would the way back be.
-        if let Err(refusal) = set_thread_groups(&groups) {
-            std::mem::forget(assumed);
-            return Err(refusal.into());
-        }
+        // This comes before the guard exists. If it is refused, the guard could not restore the groups, and would abort.
+        set_thread_groups(&groups)?;
+        let impersonation =
+            Impersonation { uid: geteuid(), gid: getegid(), groups: own_groups, _this_thread: PhantomData };
         set_thread_res_gid(None, gid, None)?;
         set_thread_res_uid(None, uid, None)?;
-        Ok(assumed)
+        Ok(impersonation)
     }
 
-    pub fn give(&self, path: &Path) -> io::Result<()> {
+    pub fn chown(&self, path: &Path) -> io::Result<()> {
         std::os::unix::fs::lchown(path, Some(self.uid), Some(self.gid))
     }
 }
 
-pub struct Assumed {
+pub struct Impersonation {
     uid: Uid,
     gid: Gid,
     groups: Vec<Gid>,
     _this_thread: PhantomData<*const ()>,
 }
 
-impl Drop for Assumed {
+impl Drop for Impersonation {
     fn drop(&mut self) {
         let restored = set_thread_res_uid(None, self.uid, None)
             .and_then(|()| set_thread_res_gid(None, self.gid, None))
             .and_then(|()| set_thread_groups(&self.groups));
-        // The thread would go on to do the agent's work with a task's rights.
+        // Otherwise the thread would go on to do the agent's work with a task's rights.
         if restored.is_err() {
             std::process::abort();
         }
     }
 }
 
-/// Acts as the account, if there is one, in a folder of the agent's that the account could not reach by its name.
-/// `act` gets a path that does lead there.
-pub fn act_in<T>(account: Option<&Account>, folder: &Path, act: impl FnOnce(&Path) -> T) -> io::Result<T> {
-    let Some(account) = account else { return Ok(act(folder)) };
-    let opened = OpenDir::open(folder)?;
-    let _assumed = account.assume()?;
+/// Calls `act` as the account, if there is one. The account may be unable to reach `dir` by name, so `act` gets a
+/// path that leads there through an open descriptor.
+pub fn act_in<T>(account: Option<&Account>, dir: &Path, act: impl FnOnce(&Path) -> T) -> io::Result<T> {
+    let Some(account) = account else { return Ok(act(dir)) };
+    let opened = OpenDir::open(dir)?;
+    let _impersonation = account.impersonate()?;
     Ok(act(&opened.join(".")))
 }

@@ -1,10 +1,8 @@
 //! Removes the directories of attempts that ended long enough ago.
 //!
-//! It works from the disk alone, so restarts change nothing: a directory's age says when its attempt
-//! ended, and the journal says which attempts are live or have an end that the servers still need.
+//! The cleaner works from the disk alone, so restarts do not affect it. A directory's modification time says when
+//! its attempt ended, and the journal says which attempts are live or have an exit that the servers still need.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::convert::Infallible;
 use std::fs;
 use std::sync::{Arc, Weak};
@@ -19,23 +17,19 @@ use crate::remove;
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(300);
-/// Directories checked against one reading of the journal.
+/// How many directories are checked against one reading of the journal.
 const BATCH: usize = 4096;
 
 #[derive(Clone)]
 pub struct Cleaner {
-    directory: Directory,
-    keep_for: Duration,
-    keep_at_most: usize,
+    pub directory: Directory,
+    pub keep_for: Duration,
+    pub keep_at_most: usize,
 }
 
 impl Cleaner {
-    pub fn new(directory: Directory, keep_for: Duration, keep_at_most: usize) -> Self {
-        Self { directory, keep_for, keep_at_most }
-    }
-
     pub async fn run(self) -> Infallible {
-        // Dropped with this future, which tells a sweep on its own thread to give up.
+        // This is dropped with the future, which tells a sweep on a blocking thread to give up.
         let running = Arc::new(());
         loop {
             let cleaner = self.clone();
@@ -60,33 +54,26 @@ impl Cleaner {
             if batch.is_empty() {
                 return outcome;
             }
-            // Read after the listing: an attempt is in the journal before it has a directory.
-            let ledger =
+            // The journal is read after the listing, because an attempt is in the journal before it has a directory.
+            let journal =
                 JournalState::read(&self.directory.journal())?.context("the keeper has no journal")?;
-            // Its age is asked again, in case it ended in between.
-            for id in
-                batch.into_iter().filter(|id| wanted() && !ledger.attempts.contains_key(id) && expired(id))
-            {
+            // The age is checked again, in case the attempt ended in between.
+            let is_removable = |id: &AttemptId| wanted() && !journal.attempts.contains_key(id) && expired(id);
+            for id in batch.into_iter().filter(is_removable) {
                 let removed = remove::tree(&self.directory.attempt(id), &wanted);
                 outcome = outcome.and(removed.with_context(|| format!("attempt {id}")));
             }
         }
     }
 
-    /// When the newest attempt that there is no room for ended.
+    /// Returns when the newest attempt beyond `keep_at_most` ended.
     fn newest_in_excess(&self) -> anyhow::Result<Option<SystemTime>> {
         if self.directory.attempts()?.count() <= self.keep_at_most {
             return Ok(None);
         }
-        let mut kept = BinaryHeap::new();
-        let mut newest = None;
-        for time in self.directory.attempts()?.filter_map(|id| self.modified(id)) {
-            kept.push(Reverse(time));
-            if kept.len() > self.keep_at_most {
-                newest = newest.max(kept.pop().map(|Reverse(time)| time));
-            }
-        }
-        Ok(newest)
+        let mut times = Vec::from_iter(self.directory.attempts()?.filter_map(|id| self.modified(id)));
+        times.sort_unstable();
+        Ok(times.into_iter().nth_back(self.keep_at_most))
     }
 
     fn modified(&self, id: AttemptId) -> Option<SystemTime> {
@@ -104,7 +91,7 @@ mod tests {
 
     const HOUR: Duration = Duration::from_secs(3600);
 
-    /// Attempt N was last modified N hours ago. Number 8 is live, and the end of 9 is unreported.
+    /// Attempt N was last modified N hours ago. Attempt 8 is live, and the exit of attempt 9 is unreported.
     fn survivors(keep_for: Duration, keep_at_most: usize) -> Vec<u32> {
         let temp = tempfile::tempdir().unwrap();
         let directory = Directory::at(temp.path()).unwrap();
@@ -112,8 +99,8 @@ mod tests {
         let id = |number| AttemptId { task: TaskId { job: JobId(1), group: 0, index: 0 }, number };
         for number in 1..10 {
             fs::create_dir_all(directory.work(id(number))).unwrap();
-            let trace = fs::File::open(directory.attempt(id(number))).unwrap();
-            trace.set_modified(SystemTime::now() - HOUR * number).unwrap();
+            let attempt_dir = fs::File::open(directory.attempt(id(number))).unwrap();
+            attempt_dir.set_modified(SystemTime::now() - HOUR * number).unwrap();
         }
         let mut journal = Journal::new(directory.journal(), JournalState::default());
         journal.record(Record::Starting(id(8), Tag(1)));
@@ -121,19 +108,21 @@ mod tests {
         journal.flush().unwrap();
 
         let running = Arc::new(());
-        Cleaner::new(directory.clone(), keep_for, keep_at_most).sweep(&Arc::downgrade(&running)).unwrap();
+        Cleaner { directory: directory.clone(), keep_for, keep_at_most }
+            .sweep(&Arc::downgrade(&running))
+            .unwrap();
         let mut numbers: Vec<_> = directory.attempts().unwrap().map(|id| id.number).collect();
         numbers.sort_unstable();
         numbers
     }
 
     #[test]
-    fn old_attempts_go_unless_the_keeper_holds_them() {
+    fn old_attempts_are_removed_unless_the_journal_lists_them() {
         assert_eq!(survivors(HOUR * 7 / 2, 100), [1, 2, 3, 8, 9]);
     }
 
     #[test]
-    fn the_oldest_go_early_when_there_are_too_many() {
+    fn the_oldest_are_removed_early_when_there_are_too_many() {
         assert_eq!(survivors(Duration::MAX, 2), [1, 2, 8, 9]);
     }
 }

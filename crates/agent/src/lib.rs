@@ -42,6 +42,7 @@
 
 mod account;
 mod agent;
+mod blocking;
 mod cache;
 mod cleanup;
 mod config;

@@ -33,7 +33,8 @@ mod tests {
 
     use super::*;
     use crate::protocol::{
-        Codec, Inputs, KeeperEvent, KeeperRequest, KeeperState, Limits, ProcessSpec, Revision, Unenforced,
+        Codec, Inputs, KeeperEvent, KeeperRequest, KeeperState, Limits, ProcessSpec, Revision, Stop,
+        Unenforced,
     };
     use crate::uptime::Uptime;
 
@@ -77,7 +78,7 @@ mod tests {
                 KeeperRequest::Start(ID, spec(Inputs::Failed(StartFailure::BadInput, "x".into()))),
                 start("02 05 0178"),
             ),
-            (KeeperRequest::Stop { id: ID, end: End::Cancelled, grace }, "02 01020304 06 0500".into()),
+            (KeeperRequest::Stop(ID, Stop { end: End::Cancelled, grace }), "02 01020304 06 0500".into()),
             (KeeperRequest::StopSuperseded(ID), "03 01020304".into()),
             (KeeperRequest::Forget(ID), "04 01020304".into()),
             (

@@ -29,11 +29,11 @@ impl OpenDir {
     }
 }
 
-/// One process, and never a later one with the same pid.
+/// Identifies one process, and never a later process that reuses its pid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Process {
     pub pid: i32,
-    /// In clock ticks since boot.
+    /// The start time, in clock ticks since boot.
     pub started: u64,
 }
 
@@ -45,7 +45,7 @@ impl Process {
     /// Does nothing if the process is gone.
     pub fn signal(self, signal: Signal) -> io::Result<()> {
         let Some(pid) = Pid::from_raw(self.pid) else { return Ok(()) };
-        // Opened before the check, so that the signal goes to the process that was checked.
+        // The pidfd is opened before the check, so that the signal goes to the process that was checked.
         let handle = pidfd_open(pid, PidfdFlags::empty());
         let sent = match handle {
             _ if !self.is_running() => Ok(()),
@@ -66,7 +66,7 @@ pub struct Status {
     pub parent: i32,
     pub group: i32,
     pub session: i32,
-    /// False of a zombie.
+    /// False for a zombie.
     pub running: bool,
 }
 
@@ -76,7 +76,7 @@ impl Status {
     }
 
     fn parse(pid: i32, stat: &[u8]) -> Option<Self> {
-        // The name before the last parenthesis may hold any bytes.
+        // The process's name, before the last parenthesis, may contain any bytes.
         let rest = stat.rsplit(|byte| *byte == b')').next()?;
         let fields: Vec<&str> = str::from_utf8(rest).ok()?.split_ascii_whitespace().take(20).collect();
         let [state, parent, group, session, .., threads, _, started] = <[&str; 20]>::try_from(fields).ok()?;
@@ -91,7 +91,7 @@ impl Status {
     }
 }
 
-/// Every process, at about one moment. Costly, so an attempt that leaves nothing behind never needs one.
+/// A snapshot of every process. It is expensive, so it is not taken for an attempt that leaves no process behind.
 #[derive(Default)]
 pub struct ProcessTable {
     by_pid: HashMap<i32, Status>,
@@ -99,16 +99,16 @@ pub struct ProcessTable {
 }
 
 impl ProcessTable {
-    pub fn take() -> io::Result<Self> {
-        let mut census = Self::default();
+    pub fn read() -> io::Result<Self> {
+        let mut table = Self::default();
         for entry in fs::read_dir("/proc")? {
             let pid = entry?.file_name().to_str().and_then(|name| name.parse().ok());
             if let Some(status) = pid.and_then(Status::of) {
-                census.children.entry(status.parent).or_default().push(status.process.pid);
-                census.by_pid.insert(status.process.pid, status);
+                table.children.entry(status.parent).or_default().push(status.process.pid);
+                table.by_pid.insert(status.process.pid, status);
             }
         }
-        Ok(census)
+        Ok(table)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Status> {
@@ -123,8 +123,8 @@ impl ProcessTable {
         self.process(process.pid) == Some(process)
     }
 
-    /// The roots and all their descendants.
-    pub fn families(&self, roots: impl IntoIterator<Item = i32>) -> Vec<Status> {
+    /// Returns the roots and all their descendants.
+    pub fn with_descendants(&self, roots: impl IntoIterator<Item = i32>) -> Vec<Status> {
         let mut found = Vec::new();
         let mut visited = HashSet::new();
         let mut pending: Vec<Status> =
@@ -132,7 +132,7 @@ impl ProcessTable {
         while let Some(status) = pending.pop() {
             if visited.insert(status.process.pid) {
                 let children = self.children.get(&status.process.pid).into_iter().flatten();
-                // One older than its parent was the child of an earlier holder of that pid.
+                // A child that is older than its parent was the child of an earlier process with the same pid.
                 let children = children.filter_map(|pid| self.by_pid.get(pid));
                 pending.extend(children.filter(|child| child.process.started >= status.process.started));
                 found.push(status);
@@ -142,7 +142,7 @@ impl ProcessTable {
     }
 }
 
-/// The children of this process, zombies too.
+/// Lists the children of this process, including zombies.
 pub fn own_children() -> io::Result<Vec<i32>> {
     let mut children = Vec::new();
     for thread in fs::read_dir("/proc/self/task")? {
@@ -153,7 +153,7 @@ pub fn own_children() -> io::Result<Vec<i32>> {
             // The kernel was built without these lists.
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 let own = rustix::process::getpid().as_raw_pid();
-                return Ok(ProcessTable::take()?.children.remove(&own).unwrap_or_default());
+                return Ok(ProcessTable::read()?.children.remove(&own).unwrap_or_default());
             }
             Err(error) => return Err(error),
         }

@@ -39,11 +39,7 @@ pub enum KeeperRequest {
     Observed(Revision),
     Start(AttemptId, Box<ProcessSpec>),
     /// Stops an attempt. An attempt that has not started ends at once, and never starts.
-    Stop {
-        id: AttemptId,
-        end: End,
-        grace: Duration,
-    },
+    Stop(AttemptId, Stop),
     /// Stops an attempt that is no longer in the desired state, with the grace period that it was started with.
     StopSuperseded(AttemptId),
     /// Drops the exit of an attempt, which the servers no longer need.
@@ -62,6 +58,14 @@ pub enum KeeperRequest {
     RenewLeases(Uptime),
     /// Replaces an attempt's time limit, which still counts from the attempt's start.
     SetTimeLimit(AttemptId, Duration),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stop {
+    /// The exit reason to report, unless the attempt has already ended by itself.
+    pub end: End,
+    /// The time from SIGTERM to SIGKILL.
+    pub grace: Duration,
 }
 
 /// Everything that the keeper needs to run one attempt.
@@ -94,7 +98,7 @@ pub struct Limits {
 }
 
 /// The limits that this node cannot enforce.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Unenforced {
     /// Each is `memory`, `cpu` or `processes`.
     pub limits: Vec<String>,
@@ -140,6 +144,12 @@ pub struct KeeperState {
     pub fault: Option<String>,
     /// Whether tasks see the cache through a read-only mount.
     pub cache_is_read_only: bool,
+}
+
+/// Shortens the text to a single line that a heartbeat may carry.
+pub fn one_line(text: &str) -> String {
+    let line = text.replace(char::is_control, " ");
+    line[..line.floor_char_boundary(allot_model::limits::NAME_BYTES)].trim().to_owned()
 }
 
 /// Frames and encodes the messages of one connection.

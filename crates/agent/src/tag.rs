@@ -1,8 +1,9 @@
-//! A mark that every process of an attempt inherits, by which its orphans are known.
+//! A mark that every process of an attempt inherits, which identifies the attempt's orphans.
 //!
-//! It is in the name of the attempt's cgroup, which a task under another account cannot leave. For machines without
-//! cgroups it is also the soft `RLIMIT_LOCKS`, which Linux has not enforced since 2.4. That survives all that a
-//! daemon does to detach itself, but a process can change it, so it catches accidents and not escapes.
+//! The tag is in the name of the attempt's cgroup, which a task under another account cannot leave. For machines
+//! without cgroups, the tag is also the soft `RLIMIT_LOCKS`, which Linux has not enforced since 2.4. That limit
+//! survives everything that a daemon does to detach itself. But a process can change it, so it catches accidents and
+//! not deliberate escapes.
 
 use std::fs;
 
@@ -14,7 +15,8 @@ const CGROUP_PREFIX: &str = "task-";
 pub struct Tag(pub u64);
 
 impl Tag {
-    /// Far above any limit that a person would set, and unlike those of other keepers on the machine.
+    /// The value is far above any limit that a person would set, and differs from those of other keepers on the
+    /// machine.
     pub fn random() -> Self {
         Self(rand::random_range(1 << 61..1 << 62))
     }
@@ -23,7 +25,7 @@ impl Tag {
         format!("{CGROUP_PREFIX}{}", self.0)
     }
 
-    /// The surest first. A task that runs an agent has tasks with several.
+    /// Returns a process's tags, the most reliable first. A process has several if its agent itself runs as a task.
     pub fn all_of(pid: i32) -> Vec<Self> {
         let read = |file| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
         let cgroups = read("cgroup");

@@ -6,8 +6,8 @@ use std::time::Duration;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-/// Milliseconds since the machine booted. It is the same for the agent and the keeper, nobody sets it, and
-/// unlike `Instant` it runs on while the machine is suspended.
+/// Milliseconds since the machine booted. This clock is the same for the agent and the keeper, and cannot be set.
+/// Unlike `Instant`, it keeps counting while the machine is suspended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Uptime(pub u64);
 
@@ -16,7 +16,7 @@ impl Uptime {
         Self(0) + Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default()
     }
 
-    /// Zero if `earlier` is in fact later.
+    /// Returns zero if `earlier` is in fact later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
     }

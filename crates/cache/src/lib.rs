@@ -1,11 +1,11 @@
-//! Blobs and archives on disk, for servers, agents and clients. Every call blocks, and none knows the network.
+//! Blobs and archives on disk, for servers, agents and clients. Every call blocks, and none uses the network.
 
 pub mod archive;
 mod incoming;
 mod store;
 
 pub use incoming::{Incoming, checksum};
-pub use store::Store;
+pub use store::{Stamp, Store, stamp};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -1,29 +1,31 @@
-//! A server's copies. Each is a plain file named by its checksum, and no piece leaves here unchecked.
+//! A server's copies of blobs. Each is a plain file named by its checksum, and every piece is verified when it is
+//! read.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, DirBuilder, File, Metadata};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use allot_model::Digest;
 use allot_model::limits::BLOB_PIECE;
+use parking_lot::Mutex;
 
-use crate::incoming::Sums;
+use crate::incoming::Checksums;
 use crate::{Error, Incoming};
 
 pub struct Store {
-    folder: PathBuf,
+    dir: PathBuf,
     incoming: PathBuf,
-    /// Files are named and unlinked only under this lock, so a bad copy's removal cannot take a good one.
+    /// Files are renamed and unlinked only under this lock, so that removing a bad copy cannot remove a good one.
     index: Mutex<Index>,
 }
 
 #[derive(Default)]
 struct Index {
-    /// Those that have been read whole since the store was opened.
+    /// The blobs that have been verified completely since the store was opened.
     checked: HashMap<Digest, Arc<Checked>>,
     checking: HashSet<Digest>,
 }
@@ -34,43 +36,32 @@ struct Checked {
     at: Instant,
 }
 
-/// Any write to a file changes this.
-#[derive(Clone, Copy, PartialEq)]
-struct Stamp {
-    inode: u64,
-    size: u64,
-    changed: (i64, i64),
-}
+/// A file's inode, size, mode, and change time in seconds and nanoseconds. Any write to the file changes its stamp.
+pub type Stamp = [u64; 5];
 
-impl From<Metadata> for Stamp {
-    fn from(metadata: Metadata) -> Self {
-        Self {
-            inode: metadata.ino(),
-            size: metadata.len(),
-            changed: (metadata.ctime(), metadata.ctime_nsec()),
-        }
-    }
+pub fn stamp(file: &Metadata) -> Stamp {
+    [file.ino(), file.len(), file.mode().into(), file.ctime() as u64, file.ctime_nsec() as u64]
 }
 
 impl Store {
-    /// Drops what was half received. The caller must have the folder to itself.
-    pub fn open(folder: &Path) -> io::Result<Self> {
-        let incoming = folder.join("incoming");
+    /// Removes partly received blobs. No other process may be using the directory.
+    pub fn open(dir: &Path) -> io::Result<Self> {
+        let incoming = dir.join("incoming");
         if incoming.exists() {
             fs::remove_dir_all(&incoming)?;
         }
         DirBuilder::new().recursive(true).mode(0o700).create(&incoming)?;
-        File::open(folder.parent().unwrap_or(folder))?.sync_all()?;
-        Ok(Self { folder: folder.to_owned(), incoming, index: Mutex::default() })
+        File::open(dir.parent().unwrap_or(dir))?.sync_all()?;
+        Ok(Self { dir: dir.to_owned(), incoming, index: Mutex::default() })
     }
 
     pub fn list(&self) -> io::Result<Vec<Digest>> {
-        let names = fs::read_dir(&self.folder)?
+        let names = fs::read_dir(&self.dir)?
             .map(|entry| Ok(entry?.file_name().to_str().and_then(|name| name.parse().ok())));
         names.filter_map(Result::transpose).collect()
     }
 
-    /// Whether there is a file, which may yet prove damaged.
+    /// Whether the blob has a file, which may still turn out to be damaged.
     pub fn has(&self, digest: Digest) -> bool {
         self.path(digest).exists()
     }
@@ -79,81 +70,79 @@ impl Store {
         Incoming::create(&self.incoming, digest, true)
     }
 
-    /// On return the blob will outlast a loss of power.
+    /// Once this returns, the blob survives a loss of power.
     pub fn commit(&self, incoming: Incoming) -> Result<(), Error> {
         let (file, digest, pieces) = incoming.into_parts()?;
         {
-            let mut index = self.index();
-            let stamp = file.persist(self.path(digest)).map_err(|error| error.error)?.metadata()?.into();
+            let mut index = self.index.lock();
+            let stamp = stamp(&file.persist(self.path(digest)).map_err(|error| error.error)?.metadata()?);
             index.checked.insert(digest, Arc::new(Checked { pieces, stamp, at: Instant::now() }));
         }
-        Ok(File::open(&self.folder)?.sync_all()?)
+        Ok(File::open(&self.dir)?.sync_all()?)
     }
 
-    /// The piece that starts at `offset`, or nothing past the end. A copy that proves damaged is dropped.
+    /// Returns the piece that starts at `offset`, or no bytes past the end. A damaged copy is removed.
     pub fn read(&self, digest: Digest, offset: u64) -> Result<Vec<u8>, Error> {
         let (file, checked) = self.open_checked(digest, Duration::MAX)?;
         let at = offset / BLOB_PIECE as u64;
         let Some(crc) = checked.pieces.get(at as usize) else { return Ok(Vec::new()) };
         let start = at * BLOB_PIECE as u64;
-        let mut piece = vec![0; (checked.stamp.size - start).min(BLOB_PIECE as u64) as usize];
+        let [_, size, ..] = checked.stamp;
+        let mut piece = vec![0; (size - start).min(BLOB_PIECE as u64) as usize];
         if file.read_exact_at(&mut piece, start).is_err() || crc32fast::hash(&piece) != *crc {
             return Err(self.discard(digest, checked.stamp));
         }
         Ok(piece)
     }
 
-    /// Reads the copy whole if it has been written to, or was last read longer ago than `trust`. Drops it if it is damaged.
-    pub fn check(&self, digest: Digest, trust: Duration) -> Result<(), Error> {
-        self.open_checked(digest, trust).map(drop)
+    /// Verifies the whole copy if it has changed, or was last verified more than `max_age` ago. A damaged copy is
+    /// removed.
+    pub fn check(&self, digest: Digest, max_age: Duration) -> Result<(), Error> {
+        self.open_checked(digest, max_age).map(drop)
     }
 
     pub fn remove(&self, digest: Digest) -> io::Result<()> {
-        let mut index = self.index();
+        let mut index = self.index.lock();
         index.checked.remove(&digest);
         fs::remove_file(self.path(digest))
             .or_else(|error| if is_absent(&error) { Ok(()) } else { Err(error) })
     }
 
-    fn open_checked(&self, digest: Digest, trust: Duration) -> Result<(File, Arc<Checked>), Error> {
+    fn open_checked(&self, digest: Digest, max_age: Duration) -> Result<(File, Arc<Checked>), Error> {
         let file = File::open(self.path(digest))
             .map_err(|error| if is_absent(&error) { Error::Absent } else { error.into() })?;
-        let stamp = Stamp::from(file.metadata()?);
+        let stamp = stamp(&file.metadata()?);
         {
-            let mut index = self.index();
+            let mut index = self.index.lock();
             match index.checked.get(&digest).filter(|checked| checked.stamp == stamp).cloned() {
-                Some(checked) if checked.at.elapsed() < trust => return Ok((file, checked)),
+                Some(checked) if checked.at.elapsed() < max_age => return Ok((file, checked)),
                 _ if !index.checking.insert(digest) => return Err(Error::Busy),
                 _ => {}
             }
         }
-        let sums = Sums::of(&file, drop).ok().filter(|sums| sums.digest() == digest);
+        let sums = Checksums::of(&file, drop).ok().filter(|sums| sums.digest() == digest);
         let checked = sums.map(|sums| Arc::new(Checked { pieces: sums.pieces, stamp, at: Instant::now() }));
         {
-            let mut index = self.index();
+            let mut index = self.index.lock();
             index.checking.remove(&digest);
             index.checked.extend(checked.clone().map(|checked| (digest, checked)));
         }
         checked.map(|checked| (file, checked)).ok_or_else(|| self.discard(digest, stamp))
     }
 
-    fn discard(&self, digest: Digest, damaged: Stamp) -> Error {
-        let mut index = self.index();
+    fn discard(&self, digest: Digest, [damaged_inode, ..]: Stamp) -> Error {
+        let mut index = self.index.lock();
         let path = self.path(digest);
-        if fs::metadata(&path).is_ok_and(|now| now.ino() == damaged.inode) {
+        if fs::metadata(&path).is_ok_and(|now| now.ino() == damaged_inode) {
             index.checked.remove(&digest);
-            // If it cannot be removed, it is found damaged again, and a good copy is renamed over it.
+            // If the removal fails, the copy is found damaged again, and a good copy is renamed over it.
             let _ = fs::remove_file(path);
         }
         Error::Mismatch
     }
 
     fn path(&self, digest: Digest) -> PathBuf {
-        self.folder.join(digest.to_string())
-    }
-
-    fn index(&self) -> MutexGuard<'_, Index> {
-        self.index.lock().unwrap_or_else(PoisonError::into_inner)
+        self.dir.join(digest.to_string())
     }
 }
 
@@ -208,8 +197,8 @@ mod tests {
             let digest = put(&store, b"right");
             fs::write(store.path(digest), "wrong").unwrap();
             if is_silent {
-                let stamp = fs::metadata(store.path(digest)).unwrap().into();
-                Arc::get_mut(store.index().checked.get_mut(&digest).unwrap()).unwrap().stamp = stamp;
+                let stamp = stamp(&fs::metadata(store.path(digest)).unwrap());
+                Arc::get_mut(store.index.lock().checked.get_mut(&digest).unwrap()).unwrap().stamp = stamp;
             }
             assert!(matches!(store.read(digest, 0), Err(Error::Mismatch)));
             assert!(matches!(store.read(digest, 0), Err(Error::Absent)));

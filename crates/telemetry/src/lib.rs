@@ -1,9 +1,9 @@
-//! What Allot's long-running processes tell of themselves: logs, traces and metrics.
+//! Logs, traces and metrics for Allot's long-running processes.
 
 mod logging;
-mod measures;
+mod prometheus;
 mod traces;
 
 pub use logging::{Logging, Options};
-pub use measures::{Kind, Measure, declare, describe, recorder, serve};
+pub use prometheus::{Kind, Measure, declare, describe, recorder, serve};
 pub use traces::{continue_trace, trace_of};

@@ -1,4 +1,4 @@
-//! Where a process's events and spans go.
+//! Sets up where a process's log events and spans go.
 
 use std::io::IsTerminal;
 use std::time::Duration;
@@ -9,12 +9,12 @@ use opentelemetry_sdk::trace::SdkTracerProvider;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{EnvFilter, fmt};
 
-/// Raft's library reports every unanswered heartbeat as an error; what matters is said once, by our own code.
+/// The Raft library is silenced, since it logs every unanswered heartbeat as an error. Allot logs what matters once.
 const DEFAULT_FILTER: &str = "warn,allot=info,openraft=off";
-const LAST_EXPORT: Duration = Duration::from_secs(2);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Options {
-    /// As in `allot-server`.
+    /// The service's name in traces, such as `allot-server`.
     pub service: &'static str,
     pub json: bool,
     /// The URL of a collector that takes OTLP over gRPC.
@@ -26,22 +26,22 @@ pub struct Options {
 pub struct Logging(Option<SdkTracerProvider>);
 
 impl Logging {
-    /// Logs to standard error, filtered by `ALLOT_LOG`. It must be called inside a runtime of several threads.
+    /// Logs to standard error, filtered by `ALLOT_LOG`. It must be called inside a multi-threaded runtime.
     pub fn start(options: &Options) -> Result<Self> {
         let directives = std::env::var("ALLOT_LOG").ok().filter(|text| !text.is_empty());
         let filter = EnvFilter::try_new(directives.as_deref().unwrap_or(DEFAULT_FILTER))
             .map_err(|error| anyhow!("ALLOT_LOG: {error}"))?;
-        // It would report a closed standard error on standard error, and panic.
+        // Otherwise the layer would report a closed standard error on standard error, and panic.
         let lines = fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
-        let lines = match options.json {
-            true => lines.json().flatten_event(true).with_span_list(false).boxed(),
-            false => lines.with_ansi(std::io::stderr().is_terminal()).boxed(),
+        let lines = if options.json {
+            lines.json().flatten_event(true).with_span_list(false).boxed()
+        } else {
+            lines.with_ansi(std::io::stderr().is_terminal()).boxed()
         };
         let provider =
             options.otlp.as_deref().map(|url| crate::traces::provider(options.service, url)).transpose()?;
-        let spans = provider
-            .as_ref()
-            .map(|provider| tracing_opentelemetry::layer().with_tracer(provider.tracer("allot")));
+        let tracer = provider.as_ref().map(|provider| provider.tracer("allot"));
+        let spans = tracer.map(|tracer| tracing_opentelemetry::layer().with_tracer(tracer));
         tracing_subscriber::registry().with(lines).with(spans).with(filter).try_init()?;
         Ok(Self(provider))
     }
@@ -49,8 +49,8 @@ impl Logging {
 
 impl Drop for Logging {
     fn drop(&mut self) {
-        if let Some(Err(error)) = self.0.as_ref().map(|provider| provider.shutdown_with_timeout(LAST_EXPORT))
-        {
+        let Some(provider) = &self.0 else { return };
+        if let Err(error) = provider.shutdown_with_timeout(SHUTDOWN_TIMEOUT) {
             tracing::warn!("the last spans were not exported: {error}");
         }
     }

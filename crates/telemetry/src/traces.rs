@@ -1,4 +1,4 @@
-//! Exporting spans, and joining those of different processes by W3C's `traceparent`.
+//! Exports spans, and links the spans of different processes by the W3C `traceparent` header.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -26,11 +26,11 @@ pub(crate) fn provider(service: &'static str, url: &str) -> Result<SdkTracerProv
     Ok(SdkTracerProvider::builder().with_resource(resource).with_batch_exporter(exporter).build())
 }
 
-/// Makes a span that has not been entered the child of another process's.
+/// Makes a span the child of another process's span. The span must not have been entered yet.
 pub fn continue_trace(span: &Span, traceparent: Option<&str>) {
     if let Some(parent) = traceparent {
         let headers = HashMap::from([(HEADER.to_owned(), parent.to_owned())]);
-        // It fails where spans are not exported.
+        // This fails harmlessly when spans are not exported.
         let _ = span.set_parent(TraceContextPropagator::new().extract(&headers));
     }
 }

@@ -1,4 +1,4 @@
-//! The end that listens.
+//! The server's end of a connection.
 
 use std::io;
 use std::path::Path;
@@ -18,7 +18,7 @@ use crate::{Credentials, Error, Stream, provider};
 pub struct Acceptor(Arc<Reloading<ServerConfig>>);
 
 impl Acceptor {
-    /// Takes any client.
+    /// Accepts any client, without asking for a certificate.
     pub fn load(own: &Credentials) -> Result<Self, Error> {
         let build = |files: &[Pem]| configure(files, WebPkiClientVerifier::no_client_auth());
         Reloading::new(&[&own.cert, &own.key], build).map(Self)
@@ -33,7 +33,7 @@ impl Acceptor {
         Reloading::new(&[&own.cert, &own.key, ca], build).map(Self)
     }
 
-    /// Waits as long as the other end does, so the caller sets the time limit.
+    /// Waits for as long as the client does, so the caller must set a timeout.
     pub async fn accept(&self, connection: TcpStream) -> io::Result<Stream> {
         TlsAcceptor::from(self.0.current()).accept(connection).await.map(Stream::new)
     }

@@ -1,4 +1,4 @@
-//! The end that dials.
+//! The client's end of a connection.
 
 use std::io::{self, ErrorKind};
 use std::path::Path;
@@ -19,12 +19,12 @@ use crate::pem::Pem;
 use crate::reload::Reloading;
 use crate::{Credentials, Error, Stream, provider};
 
-/// Whose word is taken for who a server is. By default, that of the system's authorities.
+/// The CAs that a client trusts to identify a server. The default is the system's CAs.
 #[derive(Clone, Debug, Default)]
 pub struct Trust(Option<Arc<Reloading<ClientConfig>>>);
 
 impl Trust {
-    /// Only the authorities in this PEM file.
+    /// Trusts only the CAs in this PEM file.
     pub fn of(ca: &Path) -> Result<Self, Error> {
         Reloading::new(&[ca], |files| anonymous(files[0].roots()?)).map(|config| Self(Some(config)))
     }
@@ -60,8 +60,8 @@ fn for_grpc(mut config: ClientConfig) -> ClientConfig {
     config
 }
 
-/// Dials for a tonic `Endpoint`: over TLS if its URL says `https`. The time limit is here and not on the endpoint,
-/// so that tonic reports it as a failure to connect.
+/// Connects for a tonic `Endpoint`, over TLS if its URL starts with `https`. The timeout is here and not on the
+/// endpoint, so that tonic reports it as a failure to connect.
 #[derive(Clone, Debug)]
 pub struct Connector {
     pub trust: Trust,
@@ -78,13 +78,13 @@ impl tower_service::Service<Uri> for Connector {
     }
 
     fn call(&mut self, url: Uri) -> Self::Future {
-        let dialling = tokio::time::timeout(self.timeout, dial(self.trust.clone(), url));
-        let late = |_| io::Error::new(ErrorKind::TimedOut, "connection timed out");
-        Box::pin(async move { dialling.await.map_err(late)?.map(TokioIo::new) })
+        let connecting = tokio::time::timeout(self.timeout, connect(self.trust.clone(), url));
+        let timed_out = |_| io::Error::new(ErrorKind::TimedOut, "connection timed out");
+        Box::pin(async move { connecting.await.map_err(timed_out)?.map(TokioIo::new) })
     }
 }
 
-async fn dial(trust: Trust, url: Uri) -> io::Result<Stream> {
+async fn connect(trust: Trust, url: Uri) -> io::Result<Stream> {
     let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
     let is_tls = url.scheme_str() == Some("https");
     let connection =
@@ -100,21 +100,19 @@ async fn dial(trust: Trust, url: Uri) -> io::Result<Stream> {
 
 fn explain(error: io::Error) -> io::Error {
     use CertificateError::{BadSignature, UnknownIssuer};
-    let words = match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+    let message = match error.get_ref().and_then(|cause| cause.downcast_ref()) {
         Some(rustls::Error::InvalidCertificate(UnknownIssuer | BadSignature)) => {
             "its certificate is not from a trusted authority; `ca` names the file of those that are"
-                .to_owned()
         }
-        Some(rustls::Error::InvalidCertificate(flaw)) => format!("its certificate is refused: {flaw}"),
-        Some(rustls::Error::InvalidMessage(_)) => {
-            "it does not speak TLS; plain text is written http://".to_owned()
-        }
+        Some(rustls::Error::InvalidCertificate(reason)) => &format!("its certificate is refused: {reason}"),
+        Some(rustls::Error::InvalidMessage(_)) => "it does not speak TLS; plain text is written http://",
         _ => return error,
     };
-    io::Error::new(ErrorKind::InvalidData, Error(words))
+    io::Error::new(ErrorKind::InvalidData, Error(message.to_owned()))
 }
 
-/// Whether dialling again would fail in the same way until somebody changes a setting or a certificate.
+/// Whether connecting again would fail in the same way until somebody changes a setting or a certificate.
+// RENAME: is_permanent
 pub fn is_lasting(error: &(dyn std::error::Error + 'static)) -> bool {
     std::iter::successors(Some(error), |&error| error.source())
         .filter_map(|cause| cause.downcast_ref::<io::Error>()?.get_ref())

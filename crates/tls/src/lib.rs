@@ -1,8 +1,9 @@
 //! Connections over TLS, with certificates that are made offline and reloaded while in use.
 
 mod accept;
-mod authority;
+mod ca;
 mod connect;
+mod mutual;
 mod pem;
 mod reload;
 mod stream;
@@ -13,12 +14,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use accept::Acceptor;
-pub use authority::{Authority, Issued};
+pub use ca::{Authority, Issued};
 pub use connect::{Connector, Trust, is_lasting};
+pub use mutual::Mutual;
+pub use pem::hosts_in;
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 pub use stream::Stream;
 
-/// Is written for the operator, and never quotes a key.
+/// The message is written for the operator, and never quotes a key.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Error(String);
@@ -35,29 +38,11 @@ impl From<rustls::Error> for Error {
     }
 }
 
-/// PEM files: a certificate with any intermediates after it, and its key.
+/// The paths of two PEM files: a certificate followed by any intermediates, and its key.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Credentials {
     pub cert: PathBuf,
     pub key: PathBuf,
-}
-
-/// Both ends of connections between equals, each of which shows a certificate from one authority.
-#[derive(Clone, Debug)]
-pub struct Mutual {
-    pub acceptor: Acceptor,
-    pub trust: Trust,
-}
-
-impl Mutual {
-    pub fn load(own: &Credentials, ca: &Path) -> Result<Self, Error> {
-        Ok(Self { acceptor: Acceptor::for_peers(own, ca)?, trust: Trust::as_peer(own, ca)? })
-    }
-}
-
-/// The names and addresses in the certificate at `path`. None if there is no such certificate.
-pub fn hosts_in(path: &Path) -> Vec<String> {
-    pem::Pem::read(path).map(|file| file.hosts()).unwrap_or_default()
 }
 
 fn provider() -> Arc<CryptoProvider> {

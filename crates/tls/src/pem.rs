@@ -1,4 +1,4 @@
-//! Certificates and keys as their files hold them.
+//! Reads certificates and keys from PEM files.
 
 use std::fs::File;
 use std::io::Read;
@@ -15,7 +15,7 @@ use x509_parser::prelude::{GeneralName, X509Certificate};
 
 use crate::Error;
 
-/// Several times a system's whole bundle of authorities.
+/// This is several times the size of a system's whole CA bundle.
 const FILE_BYTES: u64 = 2 << 20;
 
 #[derive(PartialEq)]
@@ -31,10 +31,7 @@ impl Pem {
             .and_then(|file| file.take(FILE_BYTES + 1).read_to_end(&mut bytes))
             .map_err(|error| Error(format!("cannot read {}: {error}", path.display())))?;
         if bytes.len() as u64 > FILE_BYTES {
-            return Err(Error::in_file(
-                path,
-                format_args!("larger than the limit of {} MiB", FILE_BYTES >> 20),
-            ));
+            return Err(Error::in_file(path, format!("larger than the limit of {} MiB", FILE_BYTES >> 20)));
         }
         Ok(Self { path: path.into(), bytes })
     }
@@ -69,37 +66,36 @@ impl Pem {
         }
     }
 
-    /// When the first of its certificates stops holding.
+    /// Returns when the file's first certificate expires.
     pub fn expiry(&self) -> Option<SystemTime> {
         let seconds = self.read_first(|first| first.validity().not_after.timestamp())?;
         SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds.try_into().ok()?))
     }
 
-    /// Whether it starts with a server's certificate that has expired, or does not hold yet.
+    /// Whether the file starts with a server's certificate that has expired or is not valid yet.
     pub fn is_out_of_date(&self) -> bool {
         self.read_first(|first| !first.is_ca() && !first.validity().is_valid()).unwrap_or(false)
-    }
-
-    /// The names and addresses for which its first certificate holds.
-    pub fn hosts(&self) -> Vec<String> {
-        let host = |name: &GeneralName| match name {
-            GeneralName::DNSName(name) => Some((*name).to_owned()),
-            GeneralName::IPAddress(bytes) => {
-                let address = <[u8; 4]>::try_from(*bytes).map(IpAddr::from);
-                Some(address.or_else(|_| <[u8; 16]>::try_from(*bytes).map(IpAddr::from)).ok()?.to_string())
-            }
-            _ => None,
-        };
-        let hosts = self.read_first(|first| {
-            Some(
-                first.subject_alternative_name().ok()??.value.general_names.iter().filter_map(host).collect(),
-            )
-        });
-        hosts.flatten().unwrap_or_default()
     }
 
     fn read_first<T>(&self, read: impl FnOnce(&X509Certificate) -> T) -> Option<T> {
         let all = self.certificates().ok()?;
         Some(read(&x509_parser::parse_x509_certificate(all.first()?).ok()?.1))
     }
+}
+
+/// Returns the host names and addresses that the first certificate at `path` is valid for. The list is empty if there
+/// is no such certificate.
+pub fn hosts_in(path: &Path) -> Vec<String> {
+    let host = |name: &GeneralName| match name {
+        GeneralName::DNSName(name) => Some((*name).to_owned()),
+        GeneralName::IPAddress(bytes) => {
+            let address = <[u8; 4]>::try_from(*bytes).map(IpAddr::from);
+            Some(address.or_else(|_| <[u8; 16]>::try_from(*bytes).map(IpAddr::from)).ok()?.to_string())
+        }
+        _ => None,
+    };
+    let hosts = |first: &X509Certificate| {
+        Some(first.subject_alternative_name().ok()??.value.general_names.iter().filter_map(host).collect())
+    };
+    Pem::read(path).ok().and_then(|file| file.read_first(hosts)?).unwrap_or_default()
 }

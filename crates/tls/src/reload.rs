@@ -1,21 +1,23 @@
-//! Settings that follow their files.
+//! Reloads TLS settings when their files change.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
+
+use parking_lot::Mutex;
 
 use crate::Error;
 use crate::pem::Pem;
 
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const DAY: Duration = Duration::from_secs(86_400);
 const NOTICE_DAYS: u64 = 30;
 
 type Build<T> = Box<dyn Fn(&[Pem]) -> Result<T, Error> + Send + Sync>;
 
-/// A `T` that is made again when its files change. Files that are unsound, as they are halfway through a renewal,
-/// leave the last one in use.
+/// A `T` that is rebuilt when its files change. If the files are invalid, as they are halfway through a renewal, the
+/// last good value stays in use.
 pub struct Reloading<T> {
     paths: Vec<PathBuf>,
     build: Build<T>,
@@ -25,10 +27,10 @@ pub struct Reloading<T> {
 struct Loaded<T> {
     value: Arc<T>,
     files: Vec<Pem>,
-    looked_at: Instant,
+    checked_at: Instant,
     warned_at: Option<Instant>,
-    /// So that it is logged once.
-    complaint: Option<String>,
+    /// The last error is kept so that it is logged only once.
+    last_error: Option<String>,
 }
 
 impl<T> Reloading<T> {
@@ -40,19 +42,19 @@ impl<T> Reloading<T> {
         let paths = Vec::from_iter(paths.iter().map(PathBuf::from));
         let files = read(&paths)?;
         let value = Arc::new(build(&files)?);
-        let loaded = Loaded { value, files, looked_at: Instant::now(), warned_at: None, complaint: None };
+        let loaded = Loaded { value, files, checked_at: Instant::now(), warned_at: None, last_error: None };
         Ok(Arc::new(Self { paths, build: Box::new(build), loaded: Mutex::new(loaded) }))
     }
 
     pub fn current(&self) -> Arc<T> {
-        let mut loaded = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
-        if loaded.looked_at.elapsed() >= LOOK_EVERY {
-            loaded.looked_at = Instant::now();
-            let complaint = self.reload(&mut loaded).err().map(|Error(cause)| cause);
-            if let Some(cause) = complaint.as_ref().filter(|_| complaint != loaded.complaint) {
+        let mut loaded = self.loaded.lock();
+        if loaded.checked_at.elapsed() >= CHECK_INTERVAL {
+            loaded.checked_at = Instant::now();
+            let last_error = self.reload(&mut loaded).err().map(|Error(cause)| cause);
+            if let Some(cause) = last_error.as_ref().filter(|_| last_error != loaded.last_error) {
                 tracing::warn!("{cause}; the certificates from before stay in use");
             }
-            loaded.complaint = complaint;
+            loaded.last_error = last_error;
         }
         if loaded.warned_at.is_none_or(|time| time.elapsed() >= DAY) {
             loaded.warned_at = Some(Instant::now());
@@ -115,8 +117,6 @@ mod tests {
         while !Pem::read(file.path()).unwrap().is_out_of_date() {
             std::thread::sleep(Duration::from_millis(50));
         }
-        assert!(
-            reloading.reload(&mut reloading.loaded.lock().unwrap()).unwrap_err().0.contains("has expired")
-        );
+        assert!(reloading.reload(&mut reloading.loaded.lock()).unwrap_err().0.contains("has expired"));
     }
 }

@@ -10,7 +10,7 @@ use crate::pem::Pem;
 
 const YEAR: Duration = Duration::from_secs(365 * 86_400);
 
-/// A new authority, and a certificate of its for `host`.
+/// Creates a CA, and a certificate from it for `host`.
 struct Files {
     _dir: TempDir,
     ca: PathBuf,
@@ -29,8 +29,8 @@ fn files(host: &str) -> Files {
     Files { ca: write("ca.pem", &ca.cert), own, _dir: dir }
 }
 
-/// What the listening end and the dialling end each make of a handshake.
-async fn shake(acceptor: &Acceptor, trust: &Trust) -> (Result<(), String>, Result<(), String>) {
+/// Returns the outcome of a handshake for the server and for the client.
+async fn handshake(acceptor: &Acceptor, trust: &Trust) -> (Result<(), String>, Result<(), String>) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("https://{}", listener.local_addr().unwrap()).parse().unwrap();
     let dialling = Connector { trust: trust.clone(), timeout: Duration::from_secs(60) }.call(url);
@@ -44,30 +44,30 @@ async fn shake(acceptor: &Acceptor, trust: &Trust) -> (Result<(), String>, Resul
 }
 
 #[tokio::test]
-async fn peers_take_only_certificates_of_their_own_authority() {
+async fn peers_accept_only_certificates_of_their_own_ca() {
     let ours = files("127.0.0.1");
     let theirs = files("127.0.0.1");
     let member = Mutual::load(&ours.own, &ours.ca).unwrap();
-    assert_eq!(shake(&member.acceptor, &member.trust).await, (Ok(()), Ok(())));
+    assert_eq!(handshake(&member.acceptor, &member.trust).await, (Ok(()), Ok(())));
 
-    // It trusts our authority, so only our end can refuse.
+    // The other end trusts our CA, so only our end can refuse.
     let stranger = Mutual::load(&theirs.own, &ours.ca).unwrap();
-    assert!(shake(&member.acceptor, &stranger.trust).await.0.unwrap_err().contains("UnknownIssuer"));
+    assert!(handshake(&member.acceptor, &stranger.trust).await.0.unwrap_err().contains("UnknownIssuer"));
     assert!(
-        shake(&stranger.acceptor, &member.trust)
+        handshake(&stranger.acceptor, &member.trust)
             .await
             .1
             .unwrap_err()
             .contains("not from a trusted authority")
     );
     let without_any = Trust::of(&ours.ca).unwrap();
-    assert!(shake(&member.acceptor, &without_any).await.0.unwrap_err().contains("no certificates"));
+    assert!(handshake(&member.acceptor, &without_any).await.0.unwrap_err().contains("no certificates"));
 }
 
 #[tokio::test]
-async fn a_certificate_holds_only_for_its_hosts() {
+async fn a_certificate_is_valid_only_for_its_hosts() {
     let other = files("s2.example");
-    let (_, dialled) = shake(&Acceptor::load(&other.own).unwrap(), &Trust::of(&other.ca).unwrap()).await;
+    let (_, dialled) = handshake(&Acceptor::load(&other.own).unwrap(), &Trust::of(&other.ca).unwrap()).await;
     assert!(dialled.unwrap_err().contains("s2.example"));
 }
 
@@ -101,7 +101,7 @@ fn files_saved_on_windows_load_and_tell_their_expiry() {
 }
 
 #[test]
-fn an_authority_is_found_among_others_and_signs_wildcards() {
+fn a_ca_is_found_among_others_and_signs_wildcards() {
     let old = Authority::create().unwrap();
     let new = Authority::create().unwrap();
     let both = Authority::open(&Issued { cert: old.cert + &new.cert, key: new.key }).unwrap();

@@ -12,7 +12,7 @@ use tracing::field::Empty;
 use crate::protocol::KeeperState;
 
 #[rustfmt::skip]
-const MEASURES: &[Measure] = &[
+const METRICS: &[Measure] = &[
     Measure("allot_agent_connected", Gauge, "Whether the agent has a stream to a server."),
     Measure("allot_agent_faulty", Gauge, "Whether the node cannot start tasks."),
     Measure("allot_agent_heartbeats_total", Counter, "Heartbeats sent."),
@@ -30,7 +30,7 @@ pub struct AttemptMetrics {
 
 impl AttemptMetrics {
     pub fn new(node: String) -> Self {
-        allot_telemetry::declare(MEASURES);
+        allot_telemetry::declare(METRICS);
         Self { node, running: HashMap::new() }
     }
 

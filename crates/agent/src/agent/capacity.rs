@@ -1,4 +1,4 @@
-//! What the node has to offer.
+//! The resources that the node offers.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,7 @@ use anyhow::Context;
 use rustix::process::{Resource as Limit, getrlimit, setrlimit};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
-/// What is declared, with CPU and memory detected where they are not.
+/// Returns the declared resources, and detects CPU and memory if they are not declared.
 pub fn capacity(declared: &BTreeMap<Resource, u64>) -> anyhow::Result<Resources> {
     let mut capacity: Resources = declared.clone().into_iter().collect();
     if !declared.contains_key(&Resource::Cpu) {
@@ -25,7 +25,7 @@ pub fn capacity(declared: &BTreeMap<Resource, u64>) -> anyhow::Result<Resources>
     Ok(capacity)
 }
 
-/// The machine's, or the limit of this process's cgroup if that is less.
+/// Returns the machine's memory, or the limit of this process's cgroup if that is less.
 fn memory() -> Option<u64> {
     let mut system = System::new().ok()?;
     system.refresh_memory();

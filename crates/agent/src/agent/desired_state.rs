@@ -8,7 +8,7 @@ use std::time::Duration;
 use allot_api::{proto, required};
 use allot_model::{AttemptId, End, Invalid, Launch, Values};
 
-use crate::protocol::Revision;
+use crate::protocol::{Revision, Stop};
 
 pub struct DesiredState {
     pub revision: Revision,
@@ -57,12 +57,6 @@ impl Assignment {
         }
         group
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stop {
-    pub end: End,
-    pub grace: Duration,
 }
 
 impl TryFrom<proto::View> for DesiredState {

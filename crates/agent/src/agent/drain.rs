@@ -5,13 +5,14 @@ use std::io::{self, Seek};
 use std::time::Duration;
 
 use allot_api::{Client, Code, Error, Purpose, proto};
-use allot_model::{AttemptId, JobId, NodeId, limits, plural};
+use allot_model::{AttemptId, JobId, NodeId, plural};
 use futures_util::{StreamExt, stream};
 use tokio::task::JoinSet;
 
-use crate::cache::blocking;
+use crate::blocking::blocking;
 use crate::directory::Directory;
 use crate::output::{archive, kept_lengths, longest_within};
+use crate::protocol::one_line;
 
 /// Above these limits, the longest streams are truncated from the start.
 const MAX_BYTES_PER_NODE: u64 = 1 << 30;
@@ -60,7 +61,8 @@ impl LogSaver {
             Some(unsaved) => tracing::warn!("this node is drained, but {unsaved}"),
             None => tracing::info!("this node is drained, and its tasks' output is saved"),
         }
-        self.saved = self.drain.map(|drain| proto::LogsSaved { drain, unsaved: unsaved.map(one_line) });
+        self.saved =
+            self.drain.map(|drain| proto::LogsSaved { drain, unsaved: unsaved.as_deref().map(one_line) });
     }
 }
 
@@ -118,12 +120,8 @@ fn plan(directory: &Directory) -> io::Result<Vec<JobLogs>> {
         let max_length = longest_within(lengths(attempts), MAX_BYTES_PER_JOB).min(node_max_length);
         let excess = attempts.len().saturating_sub(MAX_ATTEMPTS_PER_JOB);
         let is_truncated = excess > 0 || lengths(attempts).iter().any(|length| *length > max_length);
-        JobLogs {
-            job: *job,
-            attempts: attempts.keys().copied().skip(excess).collect(),
-            max_length,
-            is_truncated,
-        }
+        let attempts = attempts.keys().copied().skip(excess).collect();
+        JobLogs { job: *job, attempts, max_length, is_truncated }
     });
     Ok(all_logs.collect())
 }
@@ -143,11 +141,4 @@ async fn upload(directory: Directory, client: Client, node: NodeId, logs: JobLog
         Err(Error::Refused { code: Code::NotFound, .. }) => Ok(false),
         uploaded => Ok(uploaded.map(|()| is_truncated)?),
     }
-}
-
-/// Shortens the text to what a heartbeat may carry.
-fn one_line(text: String) -> String {
-    let mut line = text.replace(char::is_control, " ");
-    line.truncate(line.floor_char_boundary(limits::NAME_BYTES));
-    line.trim().to_owned()
 }

@@ -7,26 +7,27 @@ use anyhow::{Context, ensure};
 use tokio::process::Command;
 
 pub const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
-/// It hangs when a driver does.
+/// `nvidia-smi` hangs when the driver does.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Gpus {
-    /// As CUDA knows them. The servers number them by their position here.
+    /// The ids that CUDA knows the GPUs by. The servers number the GPUs by their position in this list.
     pub ids: Vec<String>,
-    /// Unless it is unknown, or they differ.
+    /// None if the model is unknown, or if the GPUs are of different models.
     pub model: Option<String>,
 }
 
 /// A row of `nvidia-smi`.
-struct Found<'a> {
+struct ListedGpu<'a> {
     index: &'a str,
     uuid: &'a str,
     model: String,
 }
 
 impl Gpus {
-    /// So many as are `declared`, or else all that `nvidia-smi` lists. Either way, only those that the agent itself may see.
+    /// Returns the `declared` number of GPUs, or else all that `nvidia-smi` lists. In both cases, only the GPUs that
+    /// are visible to the agent count.
     pub async fn find(declared: Option<usize>) -> anyhow::Result<Self> {
         let listing = match declared {
             Some(0) => return Ok(Self::default()),
@@ -39,7 +40,7 @@ impl Gpus {
     }
 
     fn choose(listing: &str, visible: Option<&str>, declared: Option<usize>) -> anyhow::Result<Self> {
-        let found: Vec<_> = listing.lines().filter_map(Found::parse).collect();
+        let found: Vec<_> = listing.lines().filter_map(ListedGpu::parse).collect();
         let row =
             |id: &str| found.iter().find(|gpu| gpu.index == id || id.len() > 4 && gpu.uuid.starts_with(id));
         let listed = visible.map(|ids| ids.split(',').map(str::trim).filter(|id| !id.is_empty()));
@@ -65,7 +66,7 @@ impl Gpus {
     }
 }
 
-impl<'a> Found<'a> {
+impl<'a> ListedGpu<'a> {
     fn parse(line: &'a str) -> Option<Self> {
         let mut fields = line.splitn(3, ',').map(str::trim);
         let index = fields.next()?;

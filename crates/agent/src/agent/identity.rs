@@ -8,13 +8,20 @@ use serde::Deserialize;
 
 use crate::directory::Directory;
 
-const VERSION: u32 = 1;
+const VERSION: i64 = 1;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Identity {
     pub directory_id: u64,
     /// Empty until a server first welcomes the node.
     pub cluster: String,
+}
+
+/// The keys of the TOML file besides `version`. They are a stored format.
+#[derive(Deserialize)]
+struct Stored {
+    directory: String,
+    cluster: String,
 }
 
 impl Identity {
@@ -69,19 +76,12 @@ impl Identity {
     }
 
     fn parse(text: &str) -> anyhow::Result<Self> {
-        #[derive(Deserialize)]
-        struct Envelope {
-            version: u32,
-        }
-        #[derive(Deserialize)]
-        struct V1 {
-            directory: String,
-            cluster: String,
-        }
         let brief = |error: toml::de::Error| anyhow::anyhow!("{}", error.message());
-        let Envelope { version } = toml::from_str(text).map_err(brief)?;
+        let table: toml::Table = text.parse().map_err(brief)?;
+        let version =
+            table.get("version").and_then(toml::Value::as_integer).context("it has no `version`")?;
         ensure!(version == VERSION, "it is of version {version}, and this release reads version {VERSION}");
-        let V1 { directory, cluster } = toml::from_str(text).map_err(brief)?;
+        let Stored { directory, cluster } = table.try_into().map_err(brief)?;
         let directory_id =
             u64::from_str_radix(&directory, 16).context("`directory` is not a hexadecimal id")?;
         Ok(Self { directory_id, cluster })

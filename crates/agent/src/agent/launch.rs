@@ -31,13 +31,18 @@ pub fn clean_environment() -> BTreeMap<OsString, OsString> {
 /// What all attempts on this node have in common.
 pub struct Launcher {
     pub config: Config,
-    pub gpus: Vec<String>,
-    pub directory: Directory,
-    pub env: BTreeMap<OsString, OsString>,
-    pub task_user: Option<Account>,
+    gpus: Vec<String>,
+    directory: Directory,
+    env: BTreeMap<OsString, OsString>,
+    task_user: Option<Account>,
 }
 
 impl Launcher {
+    pub fn new(config: Config, gpus: Vec<String>, directory: Directory, task_user: Option<Account>) -> Self {
+        Self { config, gpus, directory, env: clean_environment(), task_user }
+    }
+
+    /// `devices` is the bit mask of the attempt's GPUs.
     pub fn spec(
         &self,
         id: AttemptId,

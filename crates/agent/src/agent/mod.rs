@@ -31,7 +31,7 @@ use self::drain::LogSaver;
 use self::exit_batch::ExitBatch;
 use self::identity::Identity;
 use self::keeper_client::KeeperClient;
-use self::launch::{Launcher, clean_environment};
+use self::launch::Launcher;
 use self::reconcile::Reconciler;
 use self::reconnect::{NodeRevoked, Reconnector};
 use self::session::{ServerEvent, Session};
@@ -88,22 +88,14 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> anyhow::
 
     // A shutdown does not cancel this, since `stop_tasks` could miss a keeper that is still starting.
     let (keeper, keeper_state) = KeeperClient::open(&directory, &config).await?;
-    let (transfers, recovered) =
-        Transfers::open(&config, &directory, &keeper_state, task_user.clone()).await?;
-    let cleaner = Cleaner::new(directory.clone(), config.keep_tasks_for, config.keep_tasks_at_most);
-    let env = clean_environment();
+    let (transfers, recovered) = Transfers::open(&config, &directory, task_user.clone()).await?;
+    let keep_at_most = config.keep_tasks_at_most;
+    let cleaner = Cleaner { directory: directory.clone(), keep_for: config.keep_tasks_for, keep_at_most };
     let mut agent = Agent {
-        launcher: Launcher {
-            config: config.clone(),
-            gpus: gpus.ids,
-            directory: directory.clone(),
-            env,
-            task_user,
-        },
+        launcher: Launcher::new(config.clone(), gpus.ids, directory.clone(), task_user),
         log_saver: LogSaver::new(directory.clone(), transfers.client()),
-        reconciler: Reconciler::new(recovered),
+        reconciler: Reconciler::new(recovered, &keeper_state),
         metrics: AttemptMetrics::new(config.name.clone()),
-        config: config.clone(),
         directory,
         identity,
         hello,
@@ -139,7 +131,6 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> anyhow::
 }
 
 struct Agent {
-    config: Config,
     directory: Directory,
     identity: Identity,
     hello: proto::Hello,
@@ -344,7 +335,7 @@ impl Agent {
     }
 
     async fn open_keeper(&mut self) -> anyhow::Result<()> {
-        let (keeper, state) = KeeperClient::open(&self.directory, &self.config).await?;
+        let (keeper, state) = KeeperClient::open(&self.directory, &self.launcher.config).await?;
         self.keeper = keeper;
         self.sync_with_keeper(state);
         Ok(())
@@ -355,14 +346,11 @@ impl Agent {
         self.hello.version = self.keeper.version();
         self.hello.max_tasks = Some(state.max_attempts);
         self.transfers.set_may_mount(state.cache_is_read_only);
-        match state.unenforced.take() {
-            Some(Unenforced { limits, .. }) if limits == self.hello.unenforced => {}
-            Some(Unenforced { limits, why }) => {
-                tracing::warn!("tasks run here without limits on {}: {why}", limits.join(", "));
-                self.hello.unenforced = limits;
-            }
-            None => self.hello.unenforced.clear(),
+        let Unenforced { limits, why } = state.unenforced.take().unwrap_or_default();
+        if !limits.is_empty() && limits != self.hello.unenforced {
+            tracing::warn!("tasks run here without limits on {}: {why}", limits.join(", "));
         }
+        self.hello.unenforced = limits;
         self.set_fault(state.fault.take());
         self.metrics.sync_with_keeper(&state);
         self.reconciler.sync_with_keeper(state);

@@ -10,9 +10,9 @@ use std::time::Duration;
 use allot_api::proto;
 use allot_model::{AttemptId, End, Spent, limits};
 
-use super::desired_state::{Desired, DesiredState, Stop};
+use super::desired_state::{Desired, DesiredState};
 use super::launch::Launcher;
-use crate::protocol::{Inputs, KeeperRequest, KeeperState, Revision};
+use crate::protocol::{Inputs, KeeperRequest, KeeperState, Revision, Stop};
 use crate::transfer::{Prepared, Progress, TransferStep};
 use crate::uptime::Uptime;
 
@@ -75,17 +75,19 @@ impl Actual {
 pub struct StaleRevision;
 
 impl Reconciler {
-    /// `transfers` lists the previous agent's transfers, each with whether it continues.
-    pub fn new(transfers: Vec<(AttemptId, bool)>) -> Self {
-        let stage = |continues| {
-            if continues {
-                Stage::Ready(Inputs::Staged { mounts: Vec::new() }.into())
+    /// `recovered` lists the attempts that have a transfer from the previous agent. A transfer continues only if the
+    /// keeper knows its attempt, since it may be half staged otherwise.
+    pub fn new(recovered: Vec<AttemptId>, keeper: &KeeperState) -> Self {
+        let mut this = Self::default();
+        for id in recovered {
+            if keeper.attempts.iter().any(|(known, _)| *known == id) {
+                this.stages.insert(id, Stage::Ready(Inputs::Staged { mounts: Vec::new() }.into()));
             } else {
-                Stage::Dropping
+                this.stages.insert(id, Stage::Dropping);
+                this.transfer_steps.push((id, TransferStep::Drop));
             }
-        };
-        let stages = transfers.into_iter().map(|(id, continues)| (id, stage(continues))).collect();
-        Self { stages, ..Self::default() }
+        }
+        this
     }
 
     /// Replaces the actual state with the keeper's report. Any request that the keeper never read is sent again.
@@ -93,11 +95,8 @@ impl Reconciler {
         self.observed = self.observed.max(state.observed);
         self.observed_by_keeper = state.observed;
         self.renewed_for_keeper = None;
-        let actual = state
-            .attempts
-            .into_iter()
-            .map(|(id, end)| (id, end.map_or(Actual::Running(None), Actual::Ended)));
-        self.actual = actual.collect();
+        let actual = |(id, end): (_, Option<End>)| (id, end.map_or(Actual::Running(None), Actual::Ended));
+        self.actual = state.attempts.into_iter().map(actual).collect();
         self.spent = state.spent;
         self.mark_all_dirty();
     }
@@ -235,6 +234,7 @@ impl Reconciler {
 
     /// Returns the request that an attempt needs, and its actual state after that request.
     fn decide(&self, id: AttemptId, launcher: &Launcher) -> Option<(KeeperRequest, Option<Actual>)> {
+        let stopping = |stop| (KeeperRequest::Stop(id, stop), Some(Actual::Stopping(stop)));
         match (self.desired.as_ref()?.get(&id), self.actual.get(&id).copied()) {
             (Some(Desired::Run(assignment)), None) => {
                 let group = &assignment.for_task(id.task.index);
@@ -253,22 +253,14 @@ impl Reconciler {
             }
             (Some(Desired::Run(assignment)), Some(Actual::Running(given))) => {
                 let limit = assignment.group.time_limit_ms.filter(|limit| Some(*limit) != given)?;
-                Some((
-                    KeeperRequest::SetTimeLimit(id, Duration::from_millis(limit)),
-                    Some(Actual::Running(Some(limit))),
-                ))
+                let request = KeeperRequest::SetTimeLimit(id, Duration::from_millis(limit));
+                Some((request, Some(Actual::Running(Some(limit)))))
             }
-            (Some(Desired::Keep), None) => {
-                let end = End::NodeLost;
-                let grace = Duration::ZERO;
-                Some((KeeperRequest::Stop { id, end, grace }, Some(Actual::Stopping(Stop { end, grace }))))
+            (Some(Desired::Keep), None) => Some(stopping(Stop { end: End::NodeLost, grace: Duration::ZERO })),
+            (Some(Desired::Run(..) | Desired::Keep), Some(_)) | (Some(_), Some(Actual::Ended(_))) => None,
+            (Some(&Desired::Stop(stop)), now) => {
+                (now != Some(Actual::Stopping(stop))).then(|| stopping(stop))
             }
-            (Some(Desired::Run(..) | Desired::Keep), Some(_))
-            | (Some(Desired::Stop(_)), Some(Actual::Ended(_))) => None,
-            (Some(&Desired::Stop(stop)), actual) => (actual != Some(Actual::Stopping(stop))).then_some((
-                KeeperRequest::Stop { id, end: stop.end, grace: stop.grace },
-                Some(Actual::Stopping(stop)),
-            )),
             (None, Some(Actual::Running(_) | Actual::Stopping(_))) => {
                 Some((KeeperRequest::StopSuperseded(id), Some(Actual::Superseded)))
             }

@@ -44,7 +44,7 @@ pub struct Reconnector {
     /// The number of failures since a stream last worked.
     failures: usize,
     connected: bool,
-    was_ever_connected: bool,
+    has_connected: bool,
     logged_waiting: bool,
 }
 
@@ -64,7 +64,7 @@ impl Reconnector {
             current: rand::random_range(0..servers.len()),
             failures: 0,
             connected: false,
-            was_ever_connected: false,
+            has_connected: false,
             logged_waiting: false,
         })
     }
@@ -97,31 +97,24 @@ impl Reconnector {
         self.failures = 0;
         self.connected = true;
         self.logged_waiting = false;
-        self.was_ever_connected = true;
+        self.has_connected = true;
     }
 
     /// Moves on to the next server, or returns an error if the refusal is permanent.
     pub fn failed(&mut self, status: &Status) -> anyhow::Result<()> {
         let server = &self.servers[self.current].0;
         let why = status.source().map_or_else(|| status.message().to_owned(), root_cause);
+        let refusal = format!("{server} refused this agent: {why}");
         match status.code() {
             // Servers that replace the old ones recognise this agent only after their backup has been restored.
-            Code::Unauthenticated | Code::FailedPrecondition
-                if self.was_ever_connected && !self.connected =>
-            {
+            Code::Unauthenticated | Code::FailedPrecondition if self.has_connected && !self.connected => {
                 if !std::mem::replace(&mut self.logged_waiting, true) {
-                    tracing::warn!("{server} refused this agent: {why}; trying again, in case of a restore");
+                    tracing::warn!("{refusal}; trying again, in case of a restore");
                 }
             }
-            Code::Unauthenticated
-            | Code::PermissionDenied
-            | Code::InvalidArgument
-            | Code::FailedPrecondition => {
-                bail!("{server} refused this agent: {why}")
-            }
-            Code::AlreadyExists => {
-                bail!(NodeRevoked::NameTaken(format!("{server} refused this agent: {why}")))
-            }
+            Code::Unauthenticated | Code::FailedPrecondition => bail!(refusal),
+            Code::PermissionDenied | Code::InvalidArgument => bail!(refusal),
+            Code::AlreadyExists => bail!(NodeRevoked::NameTaken(refusal)),
             Code::NotFound => bail!(NodeRevoked::Removed(why)),
             Code::ResourceExhausted => {
                 if !std::mem::replace(&mut self.logged_waiting, true) {
@@ -146,8 +139,6 @@ fn endpoint(url: &str) -> anyhow::Result<Endpoint> {
         .ok()
         .filter(|endpoint| matches!(endpoint.uri().scheme_str(), Some("http" | "https")))
         .with_context(|| format!("server {url:?} is not a URL like https://HOST:PORT"))?;
-    Ok(endpoint
-        .http2_keep_alive_interval(PING_INTERVAL)
-        .keep_alive_timeout(PING_TIMEOUT)
-        .keep_alive_while_idle(true))
+    let pinging = endpoint.http2_keep_alive_interval(PING_INTERVAL).keep_alive_timeout(PING_TIMEOUT);
+    Ok(pinging.keep_alive_while_idle(true))
 }

@@ -55,15 +55,12 @@ impl Session {
         hello: proto::Hello,
         directory: Directory,
     ) -> Result<Self, Status> {
-        let channel = server
-            .connect_with_connector(connector)
-            .await
-            .map_err(|error| Status::unavailable(root_cause(&error)))?;
+        let connected = server.connect_with_connector(connector).await;
+        let channel = connected.map_err(|error| Status::unavailable(root_cause(&error)))?;
 
-        let (heartbeats, outgoing_heartbeats) = mpsc::channel(1);
+        let (heartbeats, to_send) = mpsc::channel(1);
         let (reads, requests) = mpsc::channel(MAX_QUEUED_READS);
-        let outgoing_heartbeats =
-            ReceiverStream::new(outgoing_heartbeats).map(agent_message::Message::Heartbeat);
+        let to_send = ReceiverStream::new(to_send).map(agent_message::Message::Heartbeat);
         let replies = ReceiverStream::new(requests)
             .map(move |request| {
                 let directory = directory.clone();
@@ -71,8 +68,7 @@ impl Session {
             })
             .buffer_unordered(CONCURRENT_READS)
             .filter_map(|reply| std::future::ready(reply.ok().map(agent_message::Message::Output)));
-        let heartbeats_first =
-            stream::select_with_strategy(outgoing_heartbeats, replies, |(): &mut ()| PollNext::Left);
+        let heartbeats_first = stream::select_with_strategy(to_send, replies, |(): &mut ()| PollNext::Left);
         let outgoing = stream::iter([agent_message::Message::Hello(hello)])
             .chain(heartbeats_first)
             .map(|message| proto::AgentMessage { message: Some(message) });

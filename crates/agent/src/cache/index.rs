@@ -1,4 +1,4 @@
-//! What the cache holds, who needs it, and what goes next.
+//! Tracks which blobs are in the cache, which of them are pinned, and which to evict next.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -19,57 +19,57 @@ pub struct Index {
 }
 
 struct Slot {
-    /// Locked while it is checked or filled.
-    shelf: Arc<Mutex<CachedBlob>>,
-    leases: usize,
+    /// This is locked while the blob is verified or written.
+    blob: Arc<Mutex<CachedBlob>>,
+    pins: usize,
     bytes: u64,
     used_at: SystemTime,
 }
 
 impl Slot {
-    fn new(shelf: CachedBlob, bytes: u64, used_at: SystemTime) -> Self {
-        Self { shelf: Arc::new(Mutex::new(shelf)), leases: 0, bytes, used_at }
+    fn new(blob: CachedBlob, bytes: u64, used_at: SystemTime) -> Self {
+        Self { blob: Arc::new(Mutex::new(blob)), pins: 0, bytes, used_at }
     }
 
     fn is_idle(&self) -> bool {
-        self.leases == 0 && self.shelf.try_lock().is_ok()
+        self.pins == 0 && self.blob.try_lock().is_ok()
     }
 }
 
 impl Index {
-    pub fn load(folder: &Path) -> io::Result<Self> {
+    pub fn load(dir: &Path) -> io::Result<Self> {
         let mut index = Self::default();
-        for entry in fs::read_dir(folder)? {
+        for entry in fs::read_dir(dir)? {
             let entry = entry?;
             let Some(digest) = entry.file_name().to_str().and_then(|name| name.parse().ok()) else {
                 continue;
             };
-            let shelf = CachedBlob::new(folder, digest);
-            let bytes = shelf.bytes();
+            let blob = CachedBlob::new(dir, digest);
+            let bytes = blob.bytes();
             index.bytes += bytes;
-            index.slots.insert(digest, Slot::new(shelf, bytes, entry.metadata()?.modified()?));
+            index.slots.insert(digest, Slot::new(blob, bytes, entry.metadata()?.modified()?));
         }
         Ok(index)
     }
 
-    pub fn enter(&mut self, folder: &Path, digest: Digest) -> Arc<Mutex<CachedBlob>> {
-        let vacant = || Slot::new(CachedBlob::new(folder, digest), 0, SystemTime::now());
+    pub fn pin(&mut self, dir: &Path, digest: Digest) -> Arc<Mutex<CachedBlob>> {
+        let vacant = || Slot::new(CachedBlob::new(dir, digest), 0, SystemTime::now());
         let slot = self.slots.entry(digest).or_insert_with(vacant);
-        slot.leases += 1;
-        slot.shelf.clone()
+        slot.pins += 1;
+        slot.blob.clone()
     }
 
-    pub fn leave(&mut self, digest: Digest) {
+    pub fn unpin(&mut self, digest: Digest) {
         let Some(slot) = self.slots.get_mut(&digest) else { return };
-        slot.leases -= 1;
+        slot.pins -= 1;
         slot.used_at = SystemTime::now();
         if slot.bytes == 0 && slot.is_idle() {
             self.slots.remove(&digest);
         }
     }
 
-    pub fn is_leased(&self, digest: Digest) -> bool {
-        self.slots.get(&digest).is_some_and(|slot| slot.leases > 0)
+    pub fn is_pinned(&self, digest: Digest) -> bool {
+        self.slots.get(&digest).is_some_and(|slot| slot.pins > 0)
     }
 
     pub fn resize(&mut self, digest: Digest, to: impl FnOnce(u64) -> u64) {
@@ -79,8 +79,8 @@ impl Index {
         self.bytes += slot.bytes;
     }
 
-    /// Moves shelves to `scratch`, so that no lease finds one half removed. The caller removes them from there.
-    pub fn evict_to(&mut self, bytes: u64, folder: &Path, scratch: &Path) -> Vec<PathBuf> {
+    /// Moves blobs to `scratch`, so that no task finds one half removed. The caller removes them from there.
+    pub fn evict_to(&mut self, bytes: u64, dir: &Path, scratch: &Path) -> Vec<PathBuf> {
         let mut evicted = Vec::new();
         if !self.evicting || self.bytes <= bytes {
             return evicted;
@@ -92,12 +92,12 @@ impl Index {
             if self.bytes <= bytes {
                 break;
             }
-            let from = folder.join(digest.to_string());
+            let from = dir.join(digest.to_string());
             let to = scratch.join(rand::random::<u64>().to_string());
             match fs::rename(&from, &to) {
                 Ok(()) => evicted.push(to),
-                // A full disk may refuse even that.
-                Err(_) => super::discard(&from),
+                // A full disk may refuse even a rename.
+                Err(_) => crate::remove::discard(&from),
             }
             tracing::debug!("evicted blob {digest}");
             self.bytes -= self.slots.remove(&digest).map_or(0, |slot| slot.bytes);

@@ -1,5 +1,6 @@
 use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use allot_cache::archive;
 use allot_model::InputKind::{Archive, Executable, File};
@@ -33,7 +34,7 @@ impl Cluster {
     fn put(&self, bytes: impl Into<Bytes>) -> Digest {
         let bytes = bytes.into();
         let (digest, _) = allot_cache::checksum(&bytes[..], drop).unwrap();
-        self.blobs.lock().unwrap().insert(digest, bytes);
+        self.blobs.lock().insert(digest, bytes);
         digest
     }
 
@@ -45,13 +46,13 @@ impl Cluster {
         self.put(bytes)
     }
 
-    /// As an agent that has just started has it.
+    /// Opens the cache, as an agent does when it starts.
     fn cache(self: &Arc<Self>, limit: u64) -> Arc<Cache> {
         let cluster = self.clone();
         let source: Source = Box::new(move |digest| {
             cluster.downloads.send_modify(|count| *count += 1);
-            let fault = cluster.faults.lock().unwrap().pop();
-            let bytes = fault.unwrap_or_else(|| Ok(cluster.blobs.lock().unwrap()[&digest].clone()));
+            let fault = cluster.faults.lock().pop();
+            let bytes = fault.unwrap_or_else(|| Ok(cluster.blobs.lock()[&digest].clone()));
             let mut open = cluster.open.subscribe();
             let download = bytes.map(|bytes| {
                 let size = bytes.len() as u64;
@@ -75,20 +76,20 @@ impl Cluster {
         self.downloads.subscribe().wait_for(|now| *now >= count).await.unwrap();
     }
 
-    fn holds<const N: usize>(&self, digests: [Digest; N]) -> [bool; N] {
+    fn has_cached<const N: usize>(&self, digests: [Digest; N]) -> [bool; N] {
         digests.map(|digest| self.dir.path().join(digest.to_string()).exists())
     }
 }
 
 async fn get(cache: &Arc<Cache>, digest: Digest, kind: InputKind) -> PathBuf {
-    cache.lease(digest).get(kind).await.unwrap().path
+    cache.pin(digest).get(kind).await.unwrap().path
 }
 
 fn text(path: impl AsRef<Path>) -> String {
     fs::read_to_string(path).unwrap()
 }
 
-fn spoil(path: &Path) {
+fn corrupt(path: &Path) {
     fs::remove_file(path).unwrap();
     fs::write(path, "spoilt").unwrap();
 }
@@ -101,9 +102,9 @@ async fn racing_tasks_fetch_each_file_once_though_the_first_is_cancelled() {
     cache.set_evicting(true);
     cluster.open.send_replace(false);
     let start = || {
-        let leases = digests.map(|digest| cache.lease(digest));
+        let pins = digests.map(|digest| cache.pin(digest));
         tokio::spawn(async move {
-            let items = futures_util::future::try_join_all(leases.iter().map(|lease| lease.get(File))).await;
+            let items = futures_util::future::try_join_all(pins.iter().map(|pin| pin.get(File))).await;
             items.unwrap().into_iter().map(|item| text(item.path)).collect::<Vec<_>>()
         })
     };
@@ -111,7 +112,7 @@ async fn racing_tasks_fetch_each_file_once_though_the_first_is_cancelled() {
     cluster.until_downloads(3).await;
     let others = [(); 4].map(|()| start());
     first.abort();
-    assert!(first.await.is_err() && cluster.holds(digests) == [false; 3]);
+    assert!(first.await.is_err() && cluster.has_cached(digests) == [false; 3]);
     cluster.open.send_replace(true);
     for task in others {
         assert_eq!(task.await.unwrap(), ["one", "two", ""]);
@@ -125,35 +126,35 @@ async fn a_download_that_nobody_wants_stops_and_leaves_nothing() {
     let cache = cluster.cache(BLOCK);
     let digest = cluster.put("one");
     cluster.open.send_replace(false);
-    let lease = cache.lease(digest);
-    let shelf = lease.shelf.clone();
-    tokio::select! { _ = lease.get(File) => unreachable!(), () = cluster.until_downloads(1) => {} }
-    drop(lease);
-    drop(shelf.lock().await);
-    assert!(cluster.holds([digest]) == [false] && fs::read_dir(&cache.scratch).unwrap().count() == 0);
+    let pin = cache.pin(digest);
+    let entry = pin.entry.clone();
+    tokio::select! { _ = pin.get(File) => unreachable!(), () = cluster.until_downloads(1) => {} }
+    drop(pin);
+    drop(entry.lock().await);
+    assert!(cluster.has_cached([digest]) == [false] && fs::read_dir(&cache.scratch).unwrap().count() == 0);
 }
 
 #[tokio::test]
-async fn the_least_recently_used_go_first_and_the_leased_never() {
+async fn the_least_recently_used_are_evicted_first_and_the_pinned_never() {
     let cluster = Cluster::new();
     let digests @ [a, b, c, d] = [1, 2, 3, 4].map(|byte| cluster.put(vec![byte; BLOCK as usize]));
     let cache = cluster.cache(3 * BLOCK);
     cache.set_evicting(true);
-    let lease = cache.lease(a);
-    lease.get(File).await.unwrap();
+    let pin = cache.pin(a);
+    pin.get(File).await.unwrap();
     for digest in [b, c, b, d] {
         get(&cache, digest, File).await;
     }
-    assert_eq!(cluster.holds(digests), [true, true, false, true]);
+    assert_eq!(cluster.has_cached(digests), [true, true, false, true]);
 
     let cache = cluster.cache(0);
     cache.trim();
-    assert_eq!(cluster.holds(digests), [true, true, false, true]);
-    let _lease = cache.lease(b);
+    assert_eq!(cluster.has_cached(digests), [true, true, false, true]);
+    let _pin = cache.pin(b);
     cache.set_evicting(true);
     cache.trim();
-    assert_eq!(cluster.holds(digests), [false, true, false, false]);
-    assert!(matches!(cache.lease(a).get(File).await, Err(Error::Input(why)) if why.contains("cache_limit")));
+    assert_eq!(cluster.has_cached(digests), [false, true, false, false]);
+    assert!(matches!(cache.pin(a).get(File).await, Err(Error::Input(why)) if why.contains("cache_limit")));
 }
 
 #[tokio::test]
@@ -173,7 +174,7 @@ async fn one_download_serves_every_form_and_outlasts_a_restart() {
     let cache = cluster.cache(2 * BLOCK);
     cache.set_evicting(true);
     cache.trim();
-    assert_eq!(cluster.holds([digest]), [false], "the tree counts");
+    assert_eq!(cluster.has_cached([digest]), [false], "the tree counts");
 }
 
 #[tokio::test]
@@ -187,9 +188,9 @@ async fn what_could_never_fit_is_the_fault_of_the_input() {
     let cache = cluster.cache(u64::MAX);
     assert!(matches!(cache.admit(u64::MAX), Err(Error::Input(_))), "no disk is that large");
 
-    let lease = cache.lease(digest);
-    let blob = lease.get(File).await.unwrap();
-    let unpacked = lease.shelf.lock().await.unpack(&blob, &cache.scratch, "boot", 4999, None);
+    let pin = cache.pin(digest);
+    let blob = pin.get(File).await.unwrap();
+    let unpacked = pin.entry.lock().await.unpack(&blob, &cache.scratch, "boot", 4999, None);
     assert!(matches!(unpacked, Err(Error::Input(why)) if why.contains("more than 4999 bytes")));
     assert_eq!(fs::read_dir(&cache.scratch).unwrap().count(), 0);
 }
@@ -201,8 +202,8 @@ async fn a_copy_that_has_changed_is_replaced() {
     let packed = cluster.put_archive();
     let mut cache = cluster.cache(1 << 20);
     for restarts in [false, true] {
-        spoil(&get(&cache, plain, File).await);
-        spoil(&get(&cache, packed, Archive).await.join("inner"));
+        corrupt(&get(&cache, plain, File).await);
+        corrupt(&get(&cache, packed, Archive).await.join("inner"));
         if restarts {
             cache = cluster.cache(1 << 20);
         }
@@ -213,17 +214,17 @@ async fn a_copy_that_has_changed_is_replaced() {
 }
 
 #[tokio::test]
-async fn an_absent_cluster_is_waited_out_but_bad_bytes_are_not() {
+async fn an_unavailable_cluster_is_retried_for_ever_but_bad_bytes_are_not() {
     let cluster = Cluster::new();
     let cache = cluster.cache(1 << 20);
     let [a, b] = ["right", "other"].map(|bytes| cluster.put(bytes));
     let absent =
-        allot_api::Error::Unavailable { after: PAUSE, causes: String::new(), outcome_unknown: false };
-    *cluster.faults.lock().unwrap() = vec![Ok("wrong".into()), Err(absent)];
+        allot_api::Error::Unavailable { after: RETRY_DELAY, causes: String::new(), outcome_unknown: false };
+    *cluster.faults.lock() = vec![Ok("wrong".into()), Err(absent)];
     assert_eq!(text(get(&cache, a, File).await), "right");
 
-    *cluster.faults.lock().unwrap() = vec![Ok("wrong".into()); TRIES];
-    assert!(matches!(cache.lease(b).get(File).await, Err(Error::Input(why)) if why.contains("checksum")));
-    assert!(matches!(cache.lease(a).get(Archive).await, Err(Error::Input(why)) if why.contains("not a zip")));
-    assert!(cluster.holds([b]) == [false] && fs::read_dir(&cache.scratch).unwrap().count() == 0);
+    *cluster.faults.lock() = vec![Ok("wrong".into()); CHECKSUM_TRIES];
+    assert!(matches!(cache.pin(b).get(File).await, Err(Error::Input(why)) if why.contains("checksum")));
+    assert!(matches!(cache.pin(a).get(Archive).await, Err(Error::Input(why)) if why.contains("not a zip")));
+    assert!(cluster.has_cached([b]) == [false] && fs::read_dir(&cache.scratch).unwrap().count() == 0);
 }

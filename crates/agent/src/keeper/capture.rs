@@ -1,6 +1,6 @@
-//! Carries one of an attempt's streams from its pipe to the disk.
+//! Copies one of an attempt's streams from its pipe to the disk.
 //!
-//! When an attached reader is far behind, the pipe is left unread, so the task blocks as on any pipe.
+//! When an attached reader is far behind, the pipe is left unread, so the task blocks as it would on any full pipe.
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -16,45 +16,34 @@ pub struct Capture {
     /// `None` once every writer has closed it.
     pipe: Option<OwnedFd>,
     token: u64,
-    /// The pipe is out of the poll.
-    paused: bool,
-    writer: Writer,
-    /// The first reason for which output was lost.
-    loss: Option<io::Error>,
+    /// Whether the pipe has been taken out of the poll.
+    pub paused: bool,
+    pub writer: Writer,
+    /// The first error that lost output.
+    first_error: Option<io::Error>,
 }
 
 impl Capture {
-    /// Also returns the end that the task writes to. The poll reports `token` when there is output.
+    /// Also returns the end of the pipe that the task writes to. The poll reports `token` when there is output.
     pub fn open(writer: Writer, poll: BorrowedFd, token: u64) -> io::Result<(Self, OwnedFd)> {
-        let (ours, theirs) = pipe_with(PipeFlags::CLOEXEC)?;
-        fcntl_setfl(&ours, OFlags::NONBLOCK)?;
-        epoll::add(poll, &ours, epoll::EventData::new_u64(token), epoll::EventFlags::IN)?;
-        Ok((Self { pipe: Some(ours), token, paused: false, writer, loss: None }, theirs))
-    }
-
-    /// Says how far the attached reader has come, or that there is none any longer.
-    pub fn reader_at(&mut self, offset: Option<u64>) {
-        match offset {
-            Some(offset) => self.writer.keep_from(offset),
-            None => self.writer.stop_keeping(),
-        }
+        let (read_end, write_end) = pipe_with(PipeFlags::CLOEXEC)?;
+        fcntl_setfl(&read_end, OFlags::NONBLOCK)?;
+        epoll::add(poll, &read_end, epoll::EventData::new_u64(token), epoll::EventFlags::IN)?;
+        Ok((Self { pipe: Some(read_end), token, paused: false, writer, first_error: None }, write_end))
     }
 
     /// Takes the pipe out of the poll while the reader is far behind, and puts it back after.
-    pub fn pace(&mut self, poll: BorrowedFd) {
+    pub fn apply_backpressure(&mut self, poll: BorrowedFd) {
         let Some(pipe) = self.pipe.as_ref().filter(|_| self.paused != self.writer.is_full()) else { return };
-        let changed = match self.paused {
-            true => epoll::add(poll, pipe, epoll::EventData::new_u64(self.token), epoll::EventFlags::IN),
-            false => epoll::delete(poll, pipe),
+        let changed = if self.paused {
+            epoll::add(poll, pipe, epoll::EventData::new_u64(self.token), epoll::EventFlags::IN)
+        } else {
+            epoll::delete(poll, pipe)
         };
         self.paused ^= changed.is_ok();
     }
 
-    pub fn is_paused(&self) -> bool {
-        self.paused
-    }
-
-    /// Moves one buffer at most, so that a task that never stops printing only gets its turn.
+    /// Copies at most one buffer, so that a task that never stops printing cannot starve the others.
     pub fn pump(&mut self, buffer: &mut [u8]) -> usize {
         let Some(pipe) = &self.pipe else { return 0 };
         match rustix::io::read(pipe, &mut *buffer) {
@@ -65,15 +54,16 @@ impl Capture {
             }
             Ok(count) => {
                 if let Err(error) = self.writer.append(&buffer[..count]) {
-                    self.loss.get_or_insert(error);
+                    self.first_error.get_or_insert(error);
                 }
                 count
             }
         }
     }
 
-    /// Saves what is in the pipe now, and then `last_words`. Its end is not awaited: a stranger may have been handed the other.
-    pub fn finish(mut self, buffer: &mut [u8], last_words: Option<String>) -> io::Result<()> {
+    /// Saves what is in the pipe now, and then `last_line`. This does not wait for the pipe to close, since the task
+    /// may have passed its end to an unrelated process.
+    pub fn finish(mut self, buffer: &mut [u8], last_line: Option<String>) -> io::Result<()> {
         let mut waiting =
             self.pipe.as_ref().and_then(|pipe| rustix::io::ioctl_fionread(pipe).ok()).unwrap_or(0);
         while waiting > 0
@@ -81,8 +71,8 @@ impl Capture {
         {
             waiting = waiting.saturating_sub(moved as u64);
         }
-        let said = last_words.map_or(Ok(()), |words| self.writer.append(words.as_bytes()));
-        let finished = self.writer.finish().and(said);
-        self.loss.map_or(finished, Err)
+        let appended = last_line.map_or(Ok(()), |line| self.writer.append(line.as_bytes()));
+        let finished = self.writer.finish().and(appended);
+        self.first_error.map_or(finished, Err)
     }
 }

@@ -1,4 +1,4 @@
-//! The keeper's end of its connection to an agent. It never waits for the agent.
+//! The keeper's end of its connection to an agent. It never blocks on the agent.
 
 use std::io::{self, Read, Write};
 use std::os::fd::BorrowedFd;

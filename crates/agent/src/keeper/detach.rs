@@ -1,7 +1,7 @@
-//! Makes this process fit to outlive the agent that started it.
+//! Detaches the keeper so that it can outlive its agent, and handles its signals.
 
 use std::io::{self, Read};
-use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::os::fd::{BorrowedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -10,7 +10,7 @@ use rustix::io::FdFlags;
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 
 pub fn detach() -> io::Result<()> {
-    // This fails only for the leader of a group, as when it is started by hand from a shell.
+    // This fails only for a process group's leader, as when the keeper is started by hand from a shell.
     let _ = rustix::process::setsid();
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     // Our allocator turns huge pages off for the whole process, and tasks would inherit that.
@@ -18,7 +18,7 @@ pub fn detach() -> io::Result<()> {
     close_inherited()
 }
 
-/// Whatever the agent inherited would otherwise be held open by the keeper and by every task.
+/// Closes the descriptors that the agent inherited, which the keeper and every task would otherwise keep open.
 #[allow(unsafe_code)]
 fn close_inherited() -> io::Result<()> {
     for entry in std::fs::read_dir("/proc/self/fd")? {
@@ -36,9 +36,9 @@ fn close_inherited() -> io::Result<()> {
     Ok(())
 }
 
-/// Readable when a child has died, or the keeper has been asked to exit.
 pub struct Signals {
-    wakeups: UnixStream,
+    /// This becomes readable when a child has died, or when the keeper has been asked to exit.
+    pub wakeups: UnixStream,
     terminated: Arc<AtomicBool>,
 }
 
@@ -50,33 +50,21 @@ impl Signals {
         for signal in [SIGTERM, SIGINT] {
             signal_hook::flag::register(signal, terminated.clone())?;
         }
-        // The last two are caught only so that they do not kill.
+        // SIGHUP and SIGXFSZ are caught only so that they do not kill the keeper.
         for signal in [SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGXFSZ] {
             signal_hook::low_level::pipe::register(signal, waker.try_clone()?)?;
         }
-        unblock_signals();
+        // The signal mask is inherited, and a keeper that blocks SIGCHLD would never see an exit.
+        super::exec::set_signal_mask(0);
         Ok(Self { wakeups, terminated })
     }
 
     pub fn acknowledge(&mut self) {
-        // Whatever is left wakes the keeper again.
+        // Any bytes that remain wake the keeper again.
         let _ = self.wakeups.read(&mut [0; 512]);
     }
 
     pub fn take_termination(&self) -> bool {
         self.terminated.swap(false, Ordering::SeqCst)
     }
-}
-
-impl AsFd for Signals {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.wakeups.as_fd()
-    }
-}
-
-/// The mask is inherited, and a keeper deaf to SIGCHLD would never see an exit.
-#[allow(unsafe_code)]
-fn unblock_signals() {
-    // SAFETY: a zeroed set is a valid, empty one, and the old mask is not asked for.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &std::mem::zeroed(), std::ptr::null_mut()) };
 }

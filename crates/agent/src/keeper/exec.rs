@@ -1,5 +1,5 @@
-//! Makes a process as `posix_spawn` does, with the two steps that it lacks: entering cgroups, and changing accounts.
-//! A fork would cost several times more.
+//! Creates a process as `posix_spawn` does, with two steps that it lacks: entering cgroups and changing accounts. A
+//! fork would cost several times more.
 
 use std::convert::Infallible;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
@@ -7,6 +7,7 @@ use std::fs::File;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::{io, mem, ptr};
 
+use libc::{SIG_SETMASK, SYS_rt_sigaction, SYS_rt_sigprocmask, syscall};
 use rustix::io::Errno;
 use rustix::process::{
     Gid, Pid, Resource, Rlimit, Uid, WaitOptions, fchdir, getrlimit, setrlimit, setsid, waitpid,
@@ -14,7 +15,7 @@ use rustix::process::{
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
 const STACK_BYTES: usize = 64 << 10;
-/// The kernel's, which has the C library's own signals too.
+/// The size of the kernel's signal set, which also covers the signals that the C library reserves.
 const SIGNAL_SET_BYTES: usize = 8;
 
 pub struct Program<'a> {
@@ -22,16 +23,16 @@ pub struct Program<'a> {
     pub arguments: &'a [CString],
     pub env: &'a [CString],
     pub workdir: BorrowedFd<'a>,
-    /// Standard input, output and error. None may itself be below 3.
+    /// Standard input, output and error. None of these descriptors may be below 3.
     pub streams: [BorrowedFd<'a>; 3],
     pub cgroups: &'a [File],
-    /// Each is set where the hard limit allows it.
+    /// Each limit is set only if the hard limit allows it.
     pub soft_limits: [(Resource, Option<u64>); 2],
     pub account: Option<(Uid, Gid, Vec<Gid>)>,
 }
 
 pub enum Error {
-    /// Before the program had any part in it.
+    /// The failure came before `exec`, so the program is not to blame.
     Setup(&'static str, io::Error),
     Exec(io::Error),
 }
@@ -54,16 +55,16 @@ impl Program<'_> {
             Child { program: self, argv: pointers(self.arguments), envp: pointers(self.env), failure: None };
         let mut stack = Box::<[u128]>::new_uninit_slice(STACK_BYTES / size_of::<u128>());
         let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
-        // One of our handlers must not run in the child, on our memory.
+        // The child shares this process's memory, so none of this process's signal handlers may run in it.
         let mask = set_signal_mask(u64::MAX);
         // SAFETY: this thread sleeps until the child has called `exec` or exited, so the child has `child` and `stack`
         // to itself while both live. It neither allocates nor locks nor unwinds.
         let pid =
             unsafe { libc::clone(run, stack.as_mut_ptr_range().end.cast(), flags, (&raw mut child).cast()) };
-        let refusal = io::Error::last_os_error();
+        let clone_error = io::Error::last_os_error();
         set_signal_mask(mask);
         match (Pid::from_raw(pid.max(0)), child.failure) {
-            (None, _) => Err(Error::Setup("cannot start a process", refusal)),
+            (None, _) => Err(Error::Setup("cannot start a process", clone_error)),
             (Some(_), None) => Ok(pid),
             (child, Some(failure)) => {
                 let _ = rustix::io::retry_on_intr(|| waitpid(child, WaitOptions::empty()));
@@ -114,37 +115,23 @@ impl Child<'_> {
     }
 }
 
-/// Returns the mask before.
+/// Sets this thread's signal mask, and returns the previous mask.
 #[expect(unsafe_code)]
-fn set_signal_mask(mask: u64) -> u64 {
+pub fn set_signal_mask(mask: u64) -> u64 {
     let mut before = 0u64;
     // SAFETY: both point to sets of the size that is given.
-    unsafe {
-        libc::syscall(
-            libc::SYS_rt_sigprocmask,
-            libc::SIG_SETMASK,
-            &raw const mask,
-            &raw mut before,
-            SIGNAL_SET_BYTES,
-        )
-    };
+    unsafe { syscall(SYS_rt_sigprocmask, SIG_SETMASK, &raw const mask, &raw mut before, SIGNAL_SET_BYTES) };
     before
 }
 
-/// An ignored signal would stay ignored after `exec`.
+/// Restores every signal's default action, since an ignored signal would stay ignored after `exec`.
 #[expect(unsafe_code)]
 fn reset_signals() {
     // SAFETY: all zeros are the default action, in the C library's layout and in the kernel's smaller one.
     unsafe {
         let default: libc::sigaction = mem::zeroed();
         for signal in 1..=8 * SIGNAL_SET_BYTES {
-            libc::syscall(
-                libc::SYS_rt_sigaction,
-                signal,
-                &raw const default,
-                ptr::null::<c_void>(),
-                SIGNAL_SET_BYTES,
-            );
+            syscall(SYS_rt_sigaction, signal, &raw const default, ptr::null::<c_void>(), SIGNAL_SET_BYTES);
         }
     }
 }

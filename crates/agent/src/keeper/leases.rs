@@ -1,29 +1,37 @@
 //! The attempts that run under a lease, and when each must be stopped.
+//!
+//! During a network partition no renewal arrives, so the leases expire and the keeper stops these attempts.
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use allot_model::lease::KEEPER_ALLOWANCE;
+use nix::sys::signal::{SigEvent, SigevNotify, Signal};
+use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
+use nix::time::ClockId;
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create, timerfd_settime,
 };
 
-use super::kill_switch::{KillSwitch, Watchdog};
+use super::kill_switch::KillSwitch;
 use crate::tag::Tag;
 use crate::uptime::Uptime;
 
 pub struct Leases {
     renewed: Option<Uptime>,
     attempts: HashMap<Tag, Lease>,
-    /// What `alarm` is set for. Nothing is due before it.
+    /// The time that `alarm` is set for. Nothing is due before it.
     next: Option<Uptime>,
-    /// Whether the timers may be wrong.
+    /// Whether the timers may be out of date.
     changed: bool,
-    /// Unlike a poll's timeout, it counts the time for which the machine was suspended.
-    alarm: OwnedFd,
-    watchdog: Watchdog,
+    /// This becomes readable when something is due. Unlike a poll's timeout, it counts time while the machine is
+    /// suspended.
+    pub alarm: OwnedFd,
+    /// This timer sends SIGKILL to a keeper that is frozen or hung past a lease's end, which triggers the kill switches.
+    /// It stands still while the machine is suspended, so that after a resume the keeper gets to act first.
+    watchdog: Timer,
 }
 
 struct Lease {
@@ -31,13 +39,13 @@ struct Lease {
     grace: Duration,
     ends: Uptime,
     stage: Stage,
-    _tether: KillSwitch,
+    _kill_switch: KillSwitch,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
     Running,
-    /// No renewal brings it back.
+    /// The lease has expired, and no renewal can restore it.
     Stopping,
     Killed,
 }
@@ -55,7 +63,8 @@ impl Lease {
 impl Leases {
     pub fn new() -> io::Result<Self> {
         let alarm = timerfd_create(TimerfdClockId::Boottime, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?;
-        let watchdog = Watchdog::new()?;
+        let kill = SigEvent::new(SigevNotify::SigevSignal { signal: Signal::SIGKILL, si_value: 0 });
+        let watchdog = Timer::new(ClockId::CLOCK_MONOTONIC, kill)?;
         Ok(Self { renewed: None, attempts: HashMap::new(), next: None, changed: false, alarm, watchdog })
     }
 
@@ -63,7 +72,7 @@ impl Leases {
         self.attempts.len()
     }
 
-    /// When a lease of this length ends, unless it has.
+    /// Returns when a lease of this length ends, or `None` if it has already ended.
     pub fn end_of(&self, length: Duration) -> Option<Uptime> {
         Some(self.renewed? + length).filter(|ends| *ends > Uptime::now())
     }
@@ -76,10 +85,11 @@ impl Leases {
         self.changed = true;
     }
 
-    /// Sets the timers at once, since the keeper may hang on the very next order.
-    pub fn add(&mut self, tag: Tag, length: Duration, grace: Duration, tether: KillSwitch) {
+    /// Sets the timers at once, since the keeper may hang on the very next request.
+    pub fn add(&mut self, tag: Tag, length: Duration, grace: Duration, kill_switch: KillSwitch) {
         let ends = self.renewed.unwrap_or(Uptime(0)) + length;
-        self.attempts.insert(tag, Lease { length, grace, ends, stage: Stage::Running, _tether: tether });
+        self.attempts
+            .insert(tag, Lease { length, grace, ends, stage: Stage::Running, _kill_switch: kill_switch });
         self.set_timers();
     }
 
@@ -87,7 +97,8 @@ impl Leases {
         self.changed |= self.attempts.remove(&tag).is_some();
     }
 
-    /// The attempts to stop, each with what is left of its grace. One comes again when none is left.
+    /// Returns the attempts to stop, each with the rest of its grace period. An attempt is returned again when that
+    /// ends.
     pub fn take_due(&mut self) -> Vec<(Tag, Duration)> {
         let Some(now) = self.next.and_then(|next| Some(Uptime::now()).filter(|now| *now >= next)) else {
             return Vec::new();
@@ -102,8 +113,8 @@ impl Leases {
         .collect()
     }
 
-    /// Once the signals that were due have been sent.
-    pub fn settle(&mut self) {
+    /// Call this after sending the signals that were due.
+    pub fn update_timers(&mut self) {
         if self.changed {
             self.set_timers();
         }
@@ -113,20 +124,12 @@ impl Leases {
         self.changed = false;
         self.next = self.attempts.values().filter_map(Lease::due).min();
         let kill_at = self.attempts.values().filter_map(Lease::kill_at).min();
-        // Zero turns it off. Neither call fails on a timer that exists and a time that is well formed.
+        // Zero disarms a timer. Neither call can fail, since the timers exist and the times are well formed.
         let at = Duration::from_millis(self.next.map_or(0, |next| next.0.max(1)));
         let setting =
             Itimerspec { it_interval: Timespec::default(), it_value: at.try_into().unwrap_or_default() };
         let _ = timerfd_settime(&self.alarm, TimerfdTimerFlags::ABSTIME, &setting);
-        let _ = self
-            .watchdog
-            .set(kill_at.map_or(Duration::ZERO, |at| at.since(Uptime::now()) + KEEPER_ALLOWANCE));
-    }
-}
-
-/// Readable when something is due.
-impl AsFd for Leases {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.alarm.as_fd()
+        let after = kill_at.map_or(Duration::ZERO, |at| at.since(Uptime::now()) + KEEPER_ALLOWANCE);
+        let _ = self.watchdog.set(Expiration::OneShot(after.into()), TimerSetTimeFlags::empty());
     }
 }

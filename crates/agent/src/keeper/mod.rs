@@ -1,7 +1,7 @@
-//! The keeper: the parent of every task, which outlives its agent.
+//! The keeper is the parent of every task, and outlives its agent.
 //!
-//! It knows nothing of servers or views. It carries out orders, journals what it holds, and says what
-//! has ended. It is one thread around one `epoll`.
+//! It knows nothing of servers. It carries out the agent's requests, journals its attempts, and reports their exits.
+//! It is one thread around one `epoll`.
 
 mod capture;
 mod cgroups;
@@ -41,34 +41,34 @@ use self::health::Health;
 use self::leases::Leases;
 use self::orphans::Orphans;
 pub use self::shutdown::stop_tasks;
-use self::spawn::Failure;
+use self::spawn::StartError;
 use self::supervisor::Supervisor;
 use crate::directory::Directory;
 use crate::journal::{Entry, Journal, Record};
 use crate::output::{Stream, Writer};
-use crate::protocol::{self, KeeperEvent, KeeperRequest, KeeperState, ProcessSpec};
+use crate::protocol::{self, KeeperEvent, KeeperRequest, KeeperState, ProcessSpec, Stop};
 use crate::tag::Tag;
 
-/// How long a keeper with no agent and no task waits for one. The next keeper has its journal.
-const IDLE_LIFE: Duration = Duration::from_secs(5);
-/// How often it checks that it is still needed. Nothing on a task's way waits for this.
+/// How long a keeper with no agent and no task waits before it exits. The next keeper reads its journal.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
+/// The interval of the periodic checks. No step in starting or ending a task waits for them.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
-/// The grace of tasks whose directory has been deleted.
+/// The grace period of tasks when the agent's directory has been deleted.
 const DELETED_GRACE: Duration = Duration::from_secs(2);
 /// The first wait between searches for a dead keeper's tasks. It doubles up to [`CHECK_INTERVAL`].
 const SEARCH_INTERVAL: Duration = Duration::from_millis(5);
 const EVENTS_PER_TURN: usize = 64;
 
-/// Tokens in the poll. Any other is a task's pipe.
+/// The tokens in the poll. Any other token is a task's pipe.
 const SIGNALS: u64 = 0;
 const LISTENER: u64 = 1;
 const AGENT: u64 = 2;
 const LEASES: u64 = 3;
 
-/// The keeper's whole life. It takes over the process, which must have no other thread.
+/// Runs the keeper. This takes over the process, which must have no other thread.
 ///
-/// It returns once it has had no agent and no live task for a few seconds. On SIGTERM, or when the
-/// directory is deleted, it stops its tasks and returns.
+/// It returns once it has had no agent and no live task for a few seconds. On SIGTERM, or when the directory is
+/// deleted, it stops its tasks and returns.
 pub fn keep(dir: &Path) -> anyhow::Result<()> {
     let directory = Directory::at(dir)?;
     detach::detach().context("cannot detach the keeper")?;
@@ -83,14 +83,14 @@ struct Keeper {
     agent: Option<Connection>,
     journal: Journal,
     supervisor: Supervisor,
-    remains: Orphans,
+    orphans: Orphans,
     health: Health,
-    /// For the agent, once the journal has been flushed.
+    /// The events to send to the agent once the journal has been flushed.
     outbox: Vec<KeeperEvent>,
     /// Once set, nothing starts, and the keeper exits when its last task is gone.
-    leaving: bool,
+    shutting_down: bool,
     lock_path: PathBuf,
-    /// Last, so that it is released last.
+    /// This field is last, so that the lock is released last.
     lock: File,
 }
 
@@ -98,8 +98,8 @@ impl Keeper {
     fn open(named: &Directory) -> anyhow::Result<Self> {
         let directory = named.enter()?;
         let lock = named.lock_for_keeper()?;
-        let (mut journal, remains) = orphans::recover(&directory)?;
-        // Every turn tries again, and no attempt starts until it works.
+        let (mut journal, orphans) = orphans::recover(&directory)?;
+        // Every turn of the loop retries the flush, and no attempt starts until it succeeds.
         let _ = journal.flush();
         let signals = Signals::install().context("cannot catch signals")?;
         let listener = directory.socket_dir().and_then(|sockets| {
@@ -111,9 +111,8 @@ impl Keeper {
         listener.set_nonblocking(true)?;
         let poll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let leases = Leases::new().context("cannot make the timers for leases")?;
-        for (source, token) in
-            [(signals.as_fd(), SIGNALS), (listener.as_fd(), LISTENER), (leases.as_fd(), LEASES)]
-        {
+        let sources = [signals.wakeups.as_fd(), listener.as_fd(), leases.alarm.as_fd()];
+        for (source, token) in sources.into_iter().zip([SIGNALS, LISTENER, LEASES]) {
             epoll::add(&poll, source, epoll::EventData::new_u64(token), epoll::EventFlags::IN)?;
         }
         Ok(Self {
@@ -124,10 +123,10 @@ impl Keeper {
             listener,
             agent: None,
             journal,
-            remains,
-            health: Health::new(),
+            orphans,
+            health: Health::default(),
             outbox: Vec::new(),
-            leaving: false,
+            shutting_down: false,
             lock_path: named.keeper_lock(),
             lock,
         })
@@ -140,9 +139,9 @@ impl Keeper {
         let mut check_at = now;
         let mut search_at = now;
         let mut search_interval = SEARCH_INTERVAL;
-        self.examine();
+        self.check_health();
         loop {
-            let search = (!self.remains.is_empty()).then_some(search_at);
+            let search = (!self.orphans.is_empty()).then_some(search_at);
             let wake_at =
                 self.supervisor.next_deadline().into_iter().chain(search).fold(check_at, Instant::min);
             let timeout = wake_at.saturating_duration_since(Instant::now()).try_into().ok();
@@ -154,16 +153,18 @@ impl Keeper {
             now = Instant::now();
             if now >= check_at {
                 check_at = now + CHECK_INTERVAL;
-                self.supervisor.release_unread(self.poll.as_fd());
-                self.supervisor.mind_cgroups();
+                self.supervisor.resume_unread(self.poll.as_fd());
+                self.supervisor.check_cgroups();
                 if self.is_deleted() {
-                    self.leave(Some(DELETED_GRACE));
-                } else if self.health.wants_probe(now) {
-                    self.examine();
+                    self.shut_down(Some(DELETED_GRACE));
+                } else if self.health.is_probe_due(now) {
+                    self.check_health();
                 }
             }
             if search.is_some_and(|search| now >= search) {
-                self.remains.sweep(Signal::KILL).into_iter().for_each(|id| self.ended(id, End::NodeLost));
+                for id in self.orphans.sweep(Signal::KILL) {
+                    self.ended(id, End::NodeLost);
+                }
                 search_at = Instant::now() + search_interval;
                 search_interval = (search_interval * 2).min(CHECK_INTERVAL);
             }
@@ -174,60 +175,62 @@ impl Keeper {
                         self.journal.record(Record::Spent(id, spent));
                         self.outbox.push(event);
                     }
-                    // It may be of lost output, where a disk is full and yet has room for a directory.
+                    // The warning may be about lost output, on a disk that is full but still has space for a
+                    // directory.
                     warning => {
                         self.outbox.push(warning);
-                        if self.health.fault().is_none() {
-                            self.examine();
+                        if self.health.fault.is_none() {
+                            self.check_health();
                         }
                     }
                 }
             }
-            // On a full disk ends are reported all the same, and this keeper stays to remember them.
+            // On a full disk, exits are still reported, and this keeper stays alive to remember them.
             let journalled = self.journal.flush().is_ok();
             self.report();
 
-            let busy = !self.supervisor.is_empty() || !self.remains.is_empty();
+            let busy = !self.supervisor.is_empty() || !self.orphans.is_empty();
             if busy || self.agent.is_some() || !journalled {
                 needed_at = now;
             }
-            if !busy && (self.leaving || now >= needed_at + IDLE_LIFE) {
+            if !busy && (self.shutting_down || now >= needed_at + IDLE_TIMEOUT) {
                 return Ok(());
             }
         }
     }
 
     fn handle(&mut self, tokens: impl Iterator<Item = u64>) {
-        let mut called = false;
-        let mut ordered = false;
+        let mut has_connection = false;
+        let mut has_requests = false;
         for token in tokens {
             match token {
                 SIGNALS => self.signals.acknowledge(),
-                LISTENER => called = true,
-                AGENT => ordered = true,
+                LISTENER => has_connection = true,
+                AGENT => has_requests = true,
                 // Every turn looks at the leases.
                 LEASES => {}
                 pipe => self.supervisor.pump(pipe, self.poll.as_fd()),
             }
         }
-        // Before reaping: when the machine shuts down, tasks die of the same SIGTERM through no fault of theirs.
+        // This comes before reaping. When the machine shuts down, tasks die of the same SIGTERM, and must count as
+        // lost.
         if self.signals.take_termination() {
-            self.leave(None);
+            self.shut_down(None);
         }
-        // Before any order, so that a task that has exited is not taken for one that was stopped.
+        // This comes before any request, so that a task that has exited is not taken for one that was stopped.
         self.supervisor.reap();
-        if ordered {
+        if has_requests {
             match self.agent.as_mut().map(Connection::receive) {
-                Some(Ok(orders)) => orders.into_iter().for_each(|order| self.obey(order)),
+                Some(Ok(requests)) => requests.into_iter().for_each(|request| self.handle_request(request)),
                 _ => self.agent = None,
             }
         }
-        if called {
+        if has_connection {
             self.accept();
         }
     }
 
-    /// A new agent replaces the old one, whose unread orders are dropped with it.
+    /// A new agent replaces the old one, whose unread requests are dropped.
     fn accept(&mut self) {
         let accepted =
             self.listener.accept().and_then(|(stream, _)| Connection::new(stream, self.poll.as_fd(), AGENT));
@@ -241,10 +244,10 @@ impl Keeper {
             observed: state.observed,
             attempts: attempts.collect(),
             spent: state.spent.clone(),
-            unenforced: self.supervisor.unenforced(),
-            max_attempts: self.supervisor.max_attempts(),
-            fault: self.health.fault(),
-            cache_is_read_only: self.supervisor.cache_is_read_only(),
+            unenforced: self.supervisor.cgroups.unenforced.clone(),
+            max_attempts: self.supervisor.spawner.max_attempts,
+            fault: self.health.fault.clone(),
+            cache_is_read_only: self.supervisor.cache_is_read_only,
         })];
         self.agent = Some(connection);
     }
@@ -260,16 +263,16 @@ impl Keeper {
         self.journal.state().attempts.get(&id).copied()
     }
 
-    fn obey(&mut self, order: KeeperRequest) {
-        match order {
+    fn handle_request(&mut self, request: KeeperRequest) {
+        match request {
             KeeperRequest::Observed(revision) => self.journal.record(Record::Observed(revision)),
-            // A keeper that is leaving starts nothing. The agent orders it again from the next one.
+            // A keeper that is shutting down starts nothing. The agent repeats the request to the next keeper.
             KeeperRequest::Start(id, spec) => {
-                if self.entry(id).is_none() && !self.leaving {
+                if self.entry(id).is_none() && !self.shutting_down {
                     self.start(id, &spec);
                 }
             }
-            KeeperRequest::Stop { id, end, grace } => match self.entry(id) {
+            KeeperRequest::Stop(id, Stop { end, grace }) => match self.entry(id) {
                 Some(Entry::Live { tag, .. }) => self.supervisor.stop(tag, end, Some(grace)),
                 Some(Entry::Ended(_)) => {}
                 None => self.end_unstarted(id, end),
@@ -289,20 +292,19 @@ impl Keeper {
                     self.journal.record(Record::Forgotten(id));
                 }
             }
-            KeeperRequest::ReaderProgress { job, offsets } => self.attended(job, offsets),
+            KeeperRequest::ReaderProgress { job, offsets } => self.reader_progressed(job, offsets),
             KeeperRequest::RenewLeases(sent_at) => self.supervisor.leases.renew(sent_at),
-            KeeperRequest::Shutdown { grace } => self.leave(Some(grace)),
+            KeeperRequest::Shutdown { grace } => self.shut_down(Some(grace)),
         }
     }
 
-    fn attended(&mut self, job: JobId, offsets: Vec<(AttemptId, [u64; 2])>) {
+    fn reader_progressed(&mut self, job: JobId, offsets: Vec<(AttemptId, [u64; 2])>) {
         let offsets: HashMap<_, _> = offsets.into_iter().collect();
         let first = AttemptId { task: TaskId { job, group: 0, index: 0 }, number: 0 };
-        for (id, entry) in
-            self.journal.state().attempts.range(first..).take_while(|(id, _)| id.task.job == job)
-        {
+        let attempts = self.journal.state().attempts.range(first..);
+        for (id, entry) in attempts.take_while(|(id, _)| id.task.job == job) {
             if let Entry::Live { tag, .. } = entry {
-                self.supervisor.attended(
+                self.supervisor.reader_progressed(
                     *tag,
                     offsets.get(id).copied().unwrap_or_default(),
                     self.poll.as_fd(),
@@ -317,19 +319,20 @@ impl Keeper {
         }
         let tag = Tag::random();
         self.journal.record(Record::Starting(id, tag));
-        let trace = self.directory.attempt(id);
+        let attempt_dir = self.directory.attempt(id);
         let started = match self.journal.flush().and_then(|()| self.directory.create_attempt_dir(id)) {
             Ok(()) => self.supervisor.start(id, tag, spec, self.poll.as_fd()),
-            // It has been here before, though the journal has lost it.
+            // The attempt has been here before, although the journal no longer says so. It must not start twice.
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
                 return self.ended(id, End::NodeLost);
             }
-            Err(error) => Err(Failure::of_disk(error)),
+            Err(error) => Err(StartError::disk(error)),
         };
         match started {
-            Ok(main) => main.into_iter().for_each(|main| self.journal.record(Record::Started(id, main))),
-            Err(Failure { kind, explanation }) => {
-                let mut stderr = Writer::new(trace, Stream::Stderr, spec.output_limit);
+            Ok(Some(main)) => self.journal.record(Record::Started(id, main)),
+            Ok(None) => {}
+            Err(StartError { kind, explanation }) => {
+                let mut stderr = Writer::new(attempt_dir, Stream::Stderr, spec.output_limit);
                 let explained = stderr.append(format!("allot: {explanation}\n").as_bytes());
                 if kind == StartFailure::NodeFault {
                     self.fail(&explanation);
@@ -342,10 +345,10 @@ impl Keeper {
         }
     }
 
-    fn examine(&mut self) {
-        match self.journal.flush().map_err(Failure::of_disk).and_then(|()| health::probe(&self.directory)) {
+    fn check_health(&mut self) {
+        match self.journal.flush().map_err(StartError::disk).and_then(|()| health::probe(&self.directory)) {
             Err(failure) => self.fail(&failure.explanation),
-            Ok(()) if self.health.fault().is_some() => {
+            Ok(()) if self.health.fault.is_some() => {
                 self.health.recover(Instant::now());
                 self.outbox.push(KeeperEvent::Health(None));
             }
@@ -355,12 +358,12 @@ impl Keeper {
 
     fn fail(&mut self, cause: &str) {
         if self.health.fail(cause, Instant::now()) {
-            self.outbox.push(KeeperEvent::Health(self.health.fault()));
+            self.outbox.push(KeeperEvent::Health(self.health.fault.clone()));
         }
     }
 
     fn end_unstarted(&mut self, id: AttemptId, end: End) {
-        // Without the trace its output is called missing rather than empty, which is no worse.
+        // If this fails, the attempt's output is reported as missing rather than empty, which is harmless.
         let _ = self.directory.create_attempt_dir(id);
         self.ended(id, end);
     }
@@ -371,12 +374,12 @@ impl Keeper {
         self.outbox.push(KeeperEvent::Ended(id, end));
     }
 
-    fn leave(&mut self, grace: Option<Duration>) {
-        self.leaving = true;
+    fn shut_down(&mut self, grace: Option<Duration>) {
+        self.shutting_down = true;
         self.supervisor.stop_all(End::NodeLost, grace);
     }
 
-    /// Whether the lock that it holds has ceased to be the directory's.
+    /// Whether the lock file that this keeper has open is no longer the one in the directory.
     fn is_deleted(&self) -> bool {
         match (fs::metadata(&self.lock_path), self.lock.metadata()) {
             (Ok(named), Ok(held)) => (named.dev(), named.ino()) != (held.dev(), held.ino()),

@@ -1,4 +1,5 @@
-//! What a dead keeper left running. These processes are not our children, so they are found by search.
+//! Stops the processes that a dead keeper left running. They are not this keeper's children, so it searches for
+//! them.
 
 use std::collections::{HashMap, HashSet};
 
@@ -10,7 +11,8 @@ use crate::journal::{Entry, Journal, JournalState};
 use crate::procfs::{Process, ProcessTable};
 use crate::tag::Tag;
 
-/// One search can miss a process that forks and exits while it runs.
+/// An attempt is gone after this many empty searches in a row. One search can miss a process that forks and exits
+/// meanwhile.
 const EMPTY_SEARCHES: u8 = 2;
 
 pub struct Orphans(Vec<OrphanedAttempt>);
@@ -24,22 +26,22 @@ struct OrphanedAttempt {
     empty_searches: u8,
 }
 
-/// Opens the journal, and finds the attempts that it leaves unfinished. The caller holds the keeper's lock.
+/// Opens the journal, and finds the attempts that are live in it. The caller must have the keeper's lock.
 pub fn recover(directory: &Directory) -> anyhow::Result<(Journal, Orphans)> {
     let boot = directory.boot()?;
-    let mut ledger = JournalState::read(&directory.journal())?.unwrap_or_default();
-    let live = ledger.attempts.iter().filter_map(|(&id, entry)| match *entry {
+    let mut state = JournalState::read(&directory.journal())?.unwrap_or_default();
+    let live = state.attempts.iter().filter_map(|(&id, entry)| match *entry {
         Entry::Live { tag, main } => {
             Some(OrphanedAttempt { id, tag, main, known: HashSet::new(), empty_searches: 0 })
         }
         Entry::Ended(_) => None,
     });
-    let mut remnants: Vec<_> = live.collect();
-    if ledger.boot != boot {
-        remnants.drain(..).for_each(|remnant| directory.mark_ended(remnant.id));
-        ledger = JournalState { boot, ..JournalState::default() };
+    let mut attempts: Vec<_> = live.collect();
+    if state.boot != boot {
+        attempts.drain(..).for_each(|attempt| directory.mark_ended(attempt.id));
+        state = JournalState { boot, ..JournalState::default() };
     }
-    Ok((Journal::new(directory.journal(), ledger), Orphans(remnants)))
+    Ok((Journal::new(directory.journal(), state), Orphans(attempts)))
 }
 
 impl Orphans {
@@ -47,39 +49,38 @@ impl Orphans {
         self.0.is_empty()
     }
 
-    /// Sends SIGTERM (once) or SIGKILL to what it finds, and gives up the attempts that are gone.
+    /// Sends SIGTERM (once) or SIGKILL to the processes that it finds. Removes and returns the attempts that are
+    /// gone.
     pub fn sweep(&mut self, signal: Signal) -> Vec<AttemptId> {
-        let Ok(census) = ProcessTable::take() else { return Vec::new() };
+        let Ok(table) = ProcessTable::read() else { return Vec::new() };
         let mut tagged: HashMap<Tag, Vec<i32>> = HashMap::new();
-        for pid in census.iter().map(|status| status.process.pid) {
+        for pid in table.iter().map(|status| status.process.pid) {
             for tag in Tag::all_of(pid) {
                 tagged.entry(tag).or_default().push(pid);
             }
         }
-        for remnant in &mut self.0 {
-            let tagged = tagged.remove(&remnant.tag).unwrap_or_default();
-            remnant.sweep(&census, tagged, signal);
+        for attempt in &mut self.0 {
+            let tagged = tagged.remove(&attempt.tag).unwrap_or_default();
+            attempt.sweep(&table, tagged, signal);
         }
-        self.0
-            .extract_if(.., |remnant| remnant.empty_searches >= EMPTY_SEARCHES)
-            .map(|gone| gone.id)
-            .collect()
+        let gone = self.0.extract_if(.., |attempt| attempt.empty_searches >= EMPTY_SEARCHES);
+        gone.map(|attempt| attempt.id).collect()
     }
 }
 
 impl OrphanedAttempt {
-    fn sweep(&mut self, census: &ProcessTable, tagged: Vec<i32>, signal: Signal) {
-        // What a process starts after SIGTERM is part of its tidying up, and is left to finish.
+    fn sweep(&mut self, table: &ProcessTable, tagged: Vec<i32>, signal: Signal) {
+        // A process that starts after SIGTERM is part of the task's clean-up, and is left to finish.
         let due = signal == Signal::KILL || self.known.is_empty();
-        self.known.retain(|process| census.has(*process));
+        self.known.retain(|process| table.has(*process));
         let mut roots: HashSet<i32> = self.known.iter().map(|process| process.pid).chain(tagged).collect();
-        // Once the main process is gone, its number may name a stranger's session.
-        if let Some(main) = self.main.filter(|main| census.has(*main)) {
-            roots.extend(
-                census.iter().filter(|other| other.session == main.pid).map(|other| other.process.pid),
-            );
+        // Once the main process is gone, its pid may name an unrelated session.
+        if let Some(main) = self.main.filter(|main| table.has(*main)) {
+            let session = table.iter().filter(|other| other.session == main.pid);
+            roots.extend(session.map(|other| other.process.pid));
         }
-        let running: Vec<_> = census.families(roots).into_iter().filter(|member| member.running).collect();
+        let running: Vec<_> =
+            table.with_descendants(roots).into_iter().filter(|member| member.running).collect();
         self.empty_searches = if running.is_empty() { self.empty_searches + 1 } else { 0 };
         for member in running {
             self.known.insert(member.process);
@@ -99,20 +100,23 @@ mod tests {
     use crate::journal::Record;
 
     #[test]
-    fn a_journal_is_void_after_the_machine_restarts_and_in_a_copy() {
+    fn a_journal_is_discarded_after_a_reboot_and_in_a_copy() {
         let temp = tempfile::tempdir().unwrap();
         let [directory, original] = ["copy", "."].map(|name| Directory::at(&temp.path().join(name)).unwrap());
         directory.create().unwrap();
         let [own, originals] = [&directory, &original].map(|directory| directory.boot().unwrap());
-        for (boot, void) in [(own, false), (originals, true), ("an earlier boot".into(), true)] {
+        for (boot, is_discarded) in [(own, false), (originals, true), ("an earlier boot".into(), true)] {
             let mut journal =
                 Journal::new(directory.journal(), JournalState { boot, ..JournalState::default() });
             let id = AttemptId { task: TaskId { job: JobId(1), group: 0, index: 0 }, number: 1 };
             journal.record(Record::Starting(id, Tag::random()));
             journal.flush().unwrap();
 
-            let (journal, remains) = recover(&directory).unwrap();
-            assert_eq!((journal.state().attempts.is_empty(), remains.is_empty()), (void, void));
+            let (journal, orphans) = recover(&directory).unwrap();
+            assert_eq!(
+                (journal.state().attempts.is_empty(), orphans.is_empty()),
+                (is_discarded, is_discarded)
+            );
         }
     }
 }

@@ -14,75 +14,76 @@ use super::capture::Capture;
 use super::cgroups::Cgroups;
 use super::kill_switch::KillSwitch;
 use super::leases::Leases;
-use super::process_tree::Tree;
-use super::read_only_cache::Shield;
-use super::reaping::{self, Death};
-use super::spawn::{Failure, Spawner};
+use super::process_tree::ProcessTree;
+use super::read_only_cache;
+use super::reaping::{self, ChildExit};
+use super::spawn::{Spawner, StartError};
 use crate::directory::Directory;
 use crate::output::{Stream, Writer};
 use crate::procfs::{self, Process, ProcessTable, Status};
-use crate::protocol::{Inputs, KeeperEvent, ProcessSpec, Unenforced};
+use crate::protocol::{Inputs, KeeperEvent, ProcessSpec};
 use crate::tag::Tag;
 
 /// The size of a pipe.
 const BUFFER_BYTES: usize = 64 << 10;
-/// How long an attempt waits for an attached reader that is silent. It covers a change of server.
-const READER_PATIENCE: Duration = Duration::from_secs(10);
+/// How long an attempt waits for an attached reader that is silent. This is long enough for the reader to change
+/// servers.
+const READER_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Supervisor {
     directory: Directory,
-    spawner: Spawner,
-    shield: Option<Shield>,
-    cgroups: Cgroups,
+    pub spawner: Spawner,
+    pub cache_is_read_only: bool,
+    pub cgroups: Cgroups,
     pub leases: Leases,
     attempts: HashMap<Tag, Attempt>,
-    /// The keeper's children as far as they are known, with their owners as far as those are.
+    /// The keeper's known children, each with its attempt if that is known.
     children: HashMap<i32, Option<Tag>>,
-    /// The attempts whose end is decided.
+    /// The attempts whose exit reason is decided.
     ending: BTreeSet<Tag>,
     deadlines: BTreeSet<(Instant, Tag)>,
-    /// The attempts that wait for their readers.
-    held_up: BTreeSet<Tag>,
-    /// Whether a process has died or is owed a signal since the last sweep.
-    stirred: bool,
+    /// The attempts whose output is paused until their readers catch up.
+    paused: BTreeSet<Tag>,
+    /// Whether a process has died, or a signal has become due, since the last sweep.
+    needs_sweep: bool,
     buffer: Vec<u8>,
 }
 
 struct Attempt {
     id: AttemptId,
     grace: Duration,
-    tree: Tree,
+    tree: ProcessTree,
     output: [Capture; 2],
     end: Option<End>,
-    /// The time limit until the end is decided, and then the time for SIGKILL.
+    /// This is the time limit until the exit reason is decided, and after that the time for SIGKILL.
     deadline: Option<Instant>,
     warned: bool,
     started: Instant,
-    /// By the processes that the keeper has reaped, and those that they did.
+    /// The usage of the processes that the keeper has reaped, and of those that they reaped.
     spent: Spent,
-    /// If it is attached, when its reader counts as gone.
+    /// For an attached attempt, the time at which its reader counts as gone.
     reader_until: Option<Instant>,
 }
 
 impl Attempt {
-    /// Also forgets a reader that has gone. Returns whether the attempt is held up.
-    fn pace(&mut self, poll: BorrowedFd) -> bool {
+    /// Pauses or resumes the pipes, and forgets a reader that has gone. Returns whether a pipe is paused.
+    fn apply_backpressure(&mut self, poll: BorrowedFd) -> bool {
         let Some(until) = self.reader_until else { return false };
         let gone = Instant::now() >= until;
         for capture in &mut self.output {
             if gone {
-                capture.reader_at(None);
+                capture.writer.stop_keeping();
             }
-            capture.pace(poll);
+            capture.apply_backpressure(poll);
         }
-        self.output.iter().any(Capture::is_paused)
+        self.output.iter().any(|capture| capture.paused)
     }
 }
 
 impl Supervisor {
     pub fn new(directory: Directory, leases: Leases) -> Self {
         Self {
-            shield: Shield::raise(&directory.cache()),
+            cache_is_read_only: read_only_cache::enable(&directory.cache()).is_ok(),
             directory,
             spawner: Spawner::new(),
             cgroups: Cgroups::open(),
@@ -91,26 +92,14 @@ impl Supervisor {
             children: HashMap::new(),
             ending: BTreeSet::new(),
             deadlines: BTreeSet::new(),
-            held_up: BTreeSet::new(),
-            stirred: false,
+            paused: BTreeSet::new(),
+            needs_sweep: false,
             buffer: vec![0; BUFFER_BYTES],
         }
     }
 
     pub fn is_empty(&self) -> bool {
         self.attempts.is_empty()
-    }
-
-    pub fn max_attempts(&self) -> u32 {
-        self.spawner.max_attempts()
-    }
-
-    pub fn cache_is_read_only(&self) -> bool {
-        self.shield.is_some()
-    }
-
-    pub fn unenforced(&self) -> Option<Unenforced> {
-        self.cgroups.unenforced()
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -124,113 +113,117 @@ impl Supervisor {
         tag: Tag,
         spec: &ProcessSpec,
         poll: BorrowedFd,
-    ) -> Result<Option<Process>, Failure> {
-        // A tether takes half as many descriptors as the rest of an attempt.
+    ) -> Result<Option<Process>, StartError> {
+        // A kill switch takes half as many descriptors as the rest of an attempt.
         self.spawner.admit(self.attempts.len() + self.leases.len() / 2)?;
         self.make_directory(id, spec)?;
         let capture = |stream| {
             let writer = Writer::new(self.directory.attempt(id), stream, spec.output_limit);
             Capture::open(writer, poll, tag.0 << 1 | stream as u64)
-                .map_err(|error| Failure::on_node("cannot capture output", error))
+                .map_err(|error| StartError::node("cannot capture output", error))
         };
         let (stdout, stdout_pipe) = capture(Stream::Stdout)?;
         let (stderr, stderr_pipe) = capture(Stream::Stderr)?;
-        let tether = spec.lease.map(|_| KillSwitch::new()).transpose();
-        let tether = tether.map_err(|error| Failure::on_node("cannot tie a task to its keeper", error))?;
-        // Making the directory may have taken long.
+        let kill_switch = spec.lease.map(|_| KillSwitch::new()).transpose();
+        let kill_switch =
+            kill_switch.map_err(|error| StartError::node("cannot tie a task to its keeper", error))?;
+        // Creating the directory may have taken a long time.
         if spec.lease.is_some_and(|length| self.leases.end_of(length).is_none()) {
-            return Err(Failure::on_node("cannot start a task in time", "its lease ran out meanwhile"));
+            return Err(StartError::node("cannot start a task in time", "its lease ran out meanwhile"));
         }
         let pipes = [stdout_pipe.as_fd(), stderr_pipe.as_fd()];
         let started = Instant::now();
         let pid = (self.cgroups.create(tag, &spec.limits))
-            .map_err(|error| Failure::on_node("cannot make a cgroup", error))
+            .map_err(|error| StartError::node("cannot make a cgroup", error))
             .and_then(|cgroups| self.spawner.spawn(spec, &self.directory.work(id), tag, &cgroups, pipes))
             .inspect_err(|_| self.cgroups.remove(tag))?;
-        let mut is_loose = false;
-        if let Some((length, tether)) = spec.lease.zip(tether) {
-            is_loose = tether.tie(pid).is_err();
-            self.leases.add(tag, length, spec.grace, tether);
+        let mut is_unarmed = false;
+        if let Some((length, kill_switch)) = spec.lease.zip(kill_switch) {
+            is_unarmed = kill_switch.arm(pid).is_err();
+            self.leases.add(tag, length, spec.grace, kill_switch);
         }
 
         let deadline = spec.time_limit.map(after);
         self.deadlines.extend(deadline.map(|deadline| (deadline, tag)));
         self.children.insert(pid, Some(tag));
-        let tree = Tree::new(pid);
+        let tree = ProcessTree::new(pid);
         let output = [stdout, stderr];
-        // The wait begins now, since a task can pass the limit before the first read arrives.
-        let reader_until = spec.attached.then(|| after(READER_PATIENCE));
-        self.attempts.insert(
-            tag,
-            Attempt {
-                id,
-                grace: spec.grace,
-                tree,
-                output,
-                end: None,
-                deadline,
-                warned: false,
-                started,
-                spent: Spent::default(),
-                reader_until,
-            },
-        );
-        self.attended(tag, [0; 2], poll);
-        if is_loose {
+        // The timeout starts now, since a task can exceed the output limit before the first read arrives.
+        let reader_until = spec.attached.then(|| after(READER_TIMEOUT));
+        let attempt = Attempt {
+            id,
+            grace: spec.grace,
+            tree,
+            output,
+            end: None,
+            deadline,
+            warned: false,
+            started,
+            spent: Spent::default(),
+            reader_until,
+        };
+        self.attempts.insert(tag, attempt);
+        self.reader_progressed(tag, [0; 2], poll);
+        if is_unarmed {
             self.stop(tag, End::CouldNotStart(StartFailure::Other), Some(Duration::ZERO));
         }
         Ok(Status::of(pid).map(|status| status.process))
     }
 
-    fn make_directory(&self, id: AttemptId, spec: &ProcessSpec) -> Result<(), Failure> {
+    fn make_directory(&self, id: AttemptId, spec: &ProcessSpec) -> Result<(), StartError> {
         let work = self.directory.work(id);
         let made = match &spec.inputs {
             Inputs::None => DirBuilder::new().mode(0o700).create(&work),
             Inputs::Failed(kind, explanation) => {
-                return Err(Failure { kind: *kind, explanation: explanation.clone() });
+                return Err(StartError { kind: *kind, explanation: explanation.clone() });
             }
             Inputs::Staged { mounts } => {
                 let moved = fs::rename(self.directory.staged(id), &work);
                 for (item, name) in mounts.iter().filter(|_| moved.is_ok()) {
-                    let shield = self.shield.as_ref().ok_or(rustix::io::Errno::PERM);
-                    shield
-                        .and_then(|shield| shield.show(&self.directory.cache(), item, &work.join(name)))
-                        .map_err(|error| Failure::on_node("cannot mount an input read-only", error))?;
+                    let allowed = if self.cache_is_read_only { Ok(()) } else { Err(rustix::io::Errno::PERM) };
+                    allowed
+                        .and_then(|()| {
+                            read_only_cache::mount(&self.directory.cache(), item, &work.join(name))
+                        })
+                        .map_err(|error| StartError::node("cannot mount an input read-only", error))?;
                 }
                 moved
             }
         };
-        // Last, so that no process of the account can swap a mount point for a link.
-        let given = made.and_then(|()| spec.account.as_ref().map_or(Ok(()), |account| account.give(&work)));
-        given.map_err(|error| Failure::on_node("cannot make a working directory", error))
+        // The owner changes last, so that no process of the account can swap a mount point for a link.
+        let owned = made.and_then(|()| spec.account.as_ref().map_or(Ok(()), |account| account.chown(&work)));
+        owned.map_err(|error| StartError::node("cannot make a working directory", error))
     }
 
     pub fn pump(&mut self, token: u64, poll: BorrowedFd) {
         let tag = Tag(token >> 1);
         let Some(attempt) = self.attempts.get_mut(&tag) else { return };
         attempt.output[(token & 1) as usize].pump(&mut self.buffer);
-        if attempt.pace(poll) {
-            self.held_up.insert(tag);
+        if attempt.apply_backpressure(poll) {
+            self.paused.insert(tag);
         }
     }
 
-    /// An attached attempt's reader is there, and has had its streams at least up to `offsets`.
-    pub fn attended(&mut self, tag: Tag, offsets: [u64; 2], poll: BorrowedFd) {
+    /// Records that an attached attempt's reader is connected, and has read its streams at least up to `offsets`.
+    pub fn reader_progressed(&mut self, tag: Tag, offsets: [u64; 2], poll: BorrowedFd) {
         let Some(attempt) = self.attempts.get_mut(&tag) else { return };
         let Some(until) = &mut attempt.reader_until else { return };
-        *until = after(READER_PATIENCE);
-        attempt.output.iter_mut().zip(offsets).for_each(|(capture, offset)| capture.reader_at(Some(offset)));
-        if attempt.pace(poll) {
-            self.held_up.insert(tag);
+        *until = after(READER_TIMEOUT);
+        for (capture, offset) in attempt.output.iter_mut().zip(offsets) {
+            capture.writer.keep_from(offset);
+        }
+        if attempt.apply_backpressure(poll) {
+            self.paused.insert(tag);
         }
     }
 
-    /// Lets the attempts go on whose readers have gone.
-    pub fn release_unread(&mut self, poll: BorrowedFd) {
-        self.held_up.retain(|tag| self.attempts.get_mut(tag).is_some_and(|attempt| attempt.pace(poll)));
+    /// Resumes the paused attempts whose readers have gone.
+    pub fn resume_unread(&mut self, poll: BorrowedFd) {
+        self.paused
+            .retain(|tag| self.attempts.get_mut(tag).is_some_and(|attempt| attempt.apply_backpressure(poll)));
     }
 
-    /// With no `grace`, the attempt has its own. A second stop can only bring SIGKILL forward.
+    /// With no `grace`, the attempt's own grace period applies. A second stop can only bring SIGKILL forward.
     pub fn stop(&mut self, tag: Tag, end: End, grace: Option<Duration>) {
         let Some(attempt) = self.attempts.get_mut(&tag) else { return };
         let kill_at = after(grace.unwrap_or(attempt.grace));
@@ -242,13 +235,13 @@ impl Supervisor {
             self.deadlines.remove(&(old, tag));
         }
         self.deadlines.extend(deadline.map(|deadline| (deadline, tag)));
-        attempt.end = Some(attempt.end.map_or(end, |earlier| prevailing(earlier, end)));
-        attempt.tree.order(Signal::TERM);
+        attempt.end = Some(attempt.end.map_or(end, |earlier| merge_reasons(earlier, end)));
+        attempt.tree.set_signal(Signal::TERM);
         self.ending.insert(tag);
-        self.stirred = true;
+        self.needs_sweep = true;
     }
 
-    /// It comes too late for an attempt that is being stopped.
+    /// Replaces an attempt's time limit, unless the attempt is already being stopped.
     pub fn limit(&mut self, tag: Tag, limit: Duration) {
         let Some(attempt) = self.attempts.get_mut(&tag).filter(|attempt| attempt.end.is_none()) else {
             return;
@@ -267,8 +260,8 @@ impl Supervisor {
     }
 
     pub fn reap(&mut self) {
-        while let Some(Death { pid, end, spent }) = reaping::next() {
-            self.stirred = true;
+        while let Some(ChildExit { pid, end, spent }) = reaping::next() {
+            self.needs_sweep = true;
             let Some(Some(tag)) = self.children.remove(&pid) else { continue };
             let Some(attempt) = self.attempts.get_mut(&tag) else { continue };
             attempt.spent.add(spent);
@@ -278,10 +271,10 @@ impl Supervisor {
         }
     }
 
-    /// Ends the attempts that have lost a process for want of memory, and run on without it.
-    pub fn mind_cgroups(&mut self) {
+    /// Stops the attempts that are still running after the kernel's OOM killer took one of their processes.
+    pub fn check_cgroups(&mut self) {
         self.cgroups.retry_removals();
-        if self.cgroups.leaves_survivors() {
+        if self.cgroups.oom_kill_is_partial() {
             let tags = self.attempts.keys().copied().filter(|tag| self.cgroups.ran_out_of_memory(*tag));
             for tag in Vec::from_iter(tags) {
                 self.stop(tag, End::OutOfMemory { peak_mib: 0 }, Some(Duration::ZERO));
@@ -311,34 +304,32 @@ impl Supervisor {
         self.sweep(&mut events);
         for tag in overdue {
             if let Some(attempt) = self.attempts.get_mut(&tag) {
-                attempt.tree.order(Signal::KILL);
+                attempt.tree.set_signal(Signal::KILL);
                 self.cgroups.kill(tag);
-                self.stirred = true;
+                self.needs_sweep = true;
             }
         }
         self.sweep(&mut events);
-        self.leases.settle();
+        self.leases.update_timers();
         events
     }
 
     fn sweep(&mut self, events: &mut Vec<KeeperEvent>) {
-        if !std::mem::take(&mut self.stirred) || self.ending.is_empty() {
+        if !std::mem::take(&mut self.needs_sweep) || self.ending.is_empty() {
             return;
         }
-        // Without the list nothing is known to be gone, so the next turn tries again.
+        // Without the list of children, no attempt is known to be gone, so the next turn tries again.
         let listed = procfs::own_children().map(|children| self.adopt(children)).is_ok();
-        self.stirred = !listed;
+        self.needs_sweep = !listed;
 
-        let census: LazyCell<ProcessTable> = LazyCell::new(|| ProcessTable::take().unwrap_or_default());
+        let table: LazyCell<ProcessTable> = LazyCell::new(|| ProcessTable::read().unwrap_or_default());
         for tag in self.ending.clone() {
             let Some(attempt) = self.attempts.get_mut(&tag) else { continue };
-            if let Err(error) = attempt.tree.deliver(&census)
+            if let Err(error) = attempt.tree.deliver(&table)
                 && !std::mem::replace(&mut attempt.warned, true)
             {
-                events.push(KeeperEvent::Warning(format!(
-                    "cannot stop a process of attempt {}: {error}",
-                    attempt.id
-                )));
+                let warning = format!("cannot stop a process of attempt {}: {error}", attempt.id);
+                events.push(KeeperEvent::Warning(warning));
             }
             if listed && attempt.tree.is_gone() {
                 self.finish(tag, events);
@@ -348,13 +339,14 @@ impl Supervisor {
 
     /// Finds the owners of the orphans among the keeper's children.
     fn adopt(&mut self, children: Vec<i32>) {
-        // An orphan that nobody recognises is some attempt's, so it may go when all of them do.
-        let heir = self.ending.first().copied().filter(|_| self.ending.len() == self.attempts.len());
+        // An unidentified orphan belongs to some attempt, so it can be killed once every attempt is ending.
+        let fallback_owner =
+            self.ending.first().copied().filter(|_| self.ending.len() == self.attempts.len());
         for pid in children {
             let owner = match self.children.get(&pid) {
                 Some(Some(_)) => continue,
-                Some(None) => heir,
-                None => self.owner_of(pid).or(heir),
+                Some(None) => fallback_owner,
+                None => self.owner_of(pid).or(fallback_owner),
             };
             self.children.insert(pid, owner);
             if let Some(attempt) = owner.and_then(|tag| self.attempts.get_mut(&tag)) {
@@ -366,29 +358,29 @@ impl Supervisor {
     fn owner_of(&self, orphan: i32) -> Option<Tag> {
         Tag::all_of(orphan).into_iter().find(|tag| self.attempts.contains_key(tag)).or_else(|| {
             let orphan = Status::of(orphan)?;
-            self.attempts.iter().find(|(_, attempt)| attempt.tree.recognises(&orphan)).map(|(tag, _)| *tag)
+            self.attempts.iter().find(|(_, attempt)| attempt.tree.owns(&orphan)).map(|(tag, _)| *tag)
         })
     }
 
     fn finish(&mut self, tag: Tag, events: &mut Vec<KeeperEvent>) {
         self.ending.remove(&tag);
         self.leases.remove(tag);
-        let Some(Attempt { id, output, end: Some(mut end), deadline, started, mut spent, .. }) =
-            self.attempts.remove(&tag)
-        else {
+        let Some(attempt) = self.attempts.remove(&tag) else { return };
+        let Attempt { id, output, end: Some(mut end), deadline, started, mut spent, .. } = attempt else {
             return;
         };
         if let Some(deadline) = deadline {
             self.deadlines.remove(&(deadline, tag));
         }
         let limit = (!end.is_success()).then(|| self.cgroups.process_limit_met(tag)).flatten();
-        let last_words = limit.map(|most| {
-            format!("allot: the task met this node's limit of {most} processes and threads (max_processes)\n")
+        let last_line = limit.map(|limit| {
+            format!(
+                "allot: the task met this node's limit of {limit} processes and threads (max_processes)\n"
+            )
         });
         let [stdout, stderr] = output;
-        if let Err(error) =
-            stdout.finish(&mut self.buffer, None).and(stderr.finish(&mut self.buffer, last_words))
-        {
+        let saved = stdout.finish(&mut self.buffer, None).and(stderr.finish(&mut self.buffer, last_line));
+        if let Err(error) = saved {
             events.push(KeeperEvent::Warning(format!("some output of attempt {id} was lost: {error}")));
         }
         spent.run_time_us = started.elapsed().as_micros() as u64;
@@ -407,8 +399,8 @@ fn after(wait: Duration) -> Instant {
     Instant::now() + wait.min(Duration::from_secs(limits::DURATION_SECS))
 }
 
-/// The servers may change their reason, but what the attempt brought on itself stands.
-fn prevailing(earlier: End, later: End) -> End {
+/// The servers may change their reason for a stop, but a reason that the attempt caused itself is final.
+fn merge_reasons(earlier: End, later: End) -> End {
     match (earlier, later) {
         (End::Exited(_) | End::Signalled(_) | End::TimedOut | End::OutOfMemory { .. }, _)
         | (_, End::NodeLost | End::LeaseExpired | End::OutOfMemory { .. }) => earlier,

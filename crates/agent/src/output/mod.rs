@@ -1,7 +1,7 @@
-//! The output of attempts, on disk. The keeper writes it and the agent reads it, with no lock between.
+//! Attempts' standard output and error, on disk. The keeper writes them and the agent reads them, without a lock.
 //!
-//! A stream is a few files, each named by the offset of its first byte. Files are only appended to or
-//! removed, so whatever a reader finds at an offset is what the task wrote there.
+//! A stream consists of a few segment files, each named by the offset of its first byte. A file is only ever
+//! appended to or removed, so whatever a reader finds at an offset is what the task wrote there.
 
 mod archive;
 mod read;

@@ -1,3 +1,5 @@
+//! Serves the servers' requests for output.
+
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
@@ -8,10 +10,10 @@ use allot_api::proto::{AttemptOutput, Output, OutputRead, OutputReply, OutputReq
 use super::Stream;
 use crate::directory::Directory;
 
-/// Whatever is asked for. Heartbeats share the connection, and wait behind a reply that is being sent.
+/// This caps any request, since heartbeats share the connection and wait behind a reply that is being sent.
 const MAX_REPLY_BYTES: u32 = 2 << 20;
-/// A fast writer can remove every file of a listing before it is opened.
-const LISTINGS: usize = 16;
+/// A fast writer can remove every listed file before it is opened, so the listing is retried this many times.
+const MAX_LISTINGS: usize = 16;
 
 /// Blocks on the disk.
 pub fn serve(directory: &Directory, request: &OutputRequest) -> OutputReply {
@@ -25,11 +27,8 @@ pub fn serve(directory: &Directory, request: &OutputRequest) -> OutputReply {
             }
             let nothing =
                 |offset| (!missing).then(|| Output { offset, written: offset, ..Default::default() });
-            AttemptOutput {
-                missing,
-                stdout: nothing(read.stdout_offset),
-                stderr: nothing(read.stderr_offset),
-            }
+            let [stdout, stderr] = [read.stdout_offset, read.stderr_offset].map(nothing);
+            AttemptOutput { missing, stdout, stderr }
         })
     });
     OutputReply { id: request.id, outputs: outputs.collect() }
@@ -49,11 +48,11 @@ fn read_attempt(attempt: &Path, read: &OutputRead, budget: &mut u64) -> io::Resu
     Ok(AttemptOutput { missing: false, stdout: Some(stdout), stderr: Some(stderr) })
 }
 
-pub(super) fn open_streams(attempt: &Path) -> io::Result<(Kept, Kept)> {
-    for _ in 0..LISTINGS {
+pub(super) fn open_streams(attempt: &Path) -> io::Result<(Segments, Segments)> {
+    for _ in 0..MAX_LISTINGS {
         let names = fs::read_dir(attempt)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
         let names = names.collect::<io::Result<Vec<_>>>()?;
-        let open = |stream| Kept::open(attempt, stream, &names);
+        let open = |stream| Segments::open(attempt, stream, &names);
         if let (Some(stdout), Some(stderr)) = (open(Stream::Stdout)?, open(Stream::Stderr)?) {
             return Ok((stdout, stderr));
         }
@@ -61,8 +60,8 @@ pub(super) fn open_streams(attempt: &Path) -> io::Result<(Kept, Kept)> {
     Err(io::Error::other("it is replaced faster than it can be opened"))
 }
 
-/// What is kept of one stream, oldest first.
-pub(super) struct Kept(Vec<Segment>);
+/// The open segment files of one stream, oldest first.
+pub(super) struct Segments(Vec<Segment>);
 
 struct Segment {
     file: File,
@@ -70,13 +69,13 @@ struct Segment {
     end: u64,
 }
 
-impl Kept {
-    /// `None` if the listing is too old to be of use.
+impl Segments {
+    /// Returns `None` if the listing is out of date.
     fn open(attempt: &Path, stream: Stream, names: &[String]) -> io::Result<Option<Self>> {
         let mut starts: Vec<u64> = names.iter().filter_map(|name| stream.segment_start(name)).collect();
         starts.sort_unstable();
         let mut segments = Vec::new();
-        // Newest first: once a file has a successor, its length is final.
+        // The newest file is opened first, because a file's length is final once it has a successor.
         for start in starts.into_iter().rev() {
             // The task can reach this directory, so a name may be a link or a pipe.
             let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
@@ -98,8 +97,8 @@ impl Kept {
         self.0.last().map_or(0, |last| last.end)
     }
 
-    /// How many of the last bytes are here, with no gap.
-    pub(super) fn unbroken(&self) -> u64 {
+    /// Returns how many bytes at the end of the stream are present without a gap.
+    pub(super) fn contiguous_tail(&self) -> u64 {
         let join = |start, segment: &Segment| if segment.end == start { segment.start } else { start };
         self.written() - self.0.iter().rev().fold(self.written(), join)
     }
@@ -107,8 +106,8 @@ impl Kept {
     fn first_wanted(&self, offset: u64, tail: Option<u32>) -> u64 {
         let written = self.written();
         let offset = offset.max(tail.map_or(0, |tail| written.saturating_sub(tail.into())));
-        let holder = self.0.iter().find(|segment| segment.end > offset);
-        offset.max(holder.map_or(written, |segment| segment.start))
+        let containing = self.0.iter().find(|segment| segment.end > offset);
+        offset.max(containing.map_or(written, |segment| segment.start))
     }
 
     /// Stops at a gap, which the next read skips.

@@ -1,3 +1,5 @@
+//! Writes a task's stream to segment files, and drops the oldest bytes beyond the limit.
+
 use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -6,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use super::Stream;
 
-/// Other tasks can pass through the folder.
+/// The files are private, because other tasks can traverse the directory.
 const PRIVATE: u32 = 0o600;
 
 /// The limit is split into this many files, so dropping the oldest keeps three quarters of it.
@@ -34,14 +36,14 @@ pub struct Writer {
     attempt: PathBuf,
     stream: Stream,
     limit: u64,
-    /// Counts the bytes that were dropped too.
+    /// The stream's length so far, including dropped bytes.
     written: u64,
-    /// Oldest first.
+    /// The oldest segment is first.
     segments: VecDeque<Segment>,
-    /// The last segment, while the next byte belongs in it.
+    /// The last segment's file, for as long as the next byte belongs in it.
     open: Option<File>,
-    /// No byte from here on is dropped, even if that passes the limit.
-    awaited_from: Option<u64>,
+    /// The attached reader's offset. No byte from there on is dropped, even if that exceeds the limit.
+    unread_from: Option<u64>,
 }
 
 struct Segment {
@@ -51,27 +53,28 @@ struct Segment {
 
 impl Writer {
     pub fn new(attempt: PathBuf, stream: Stream, limit: u64) -> Self {
-        Self { attempt, stream, limit, written: 0, segments: VecDeque::new(), open: None, awaited_from: None }
+        Self { attempt, stream, limit, written: 0, segments: VecDeque::new(), open: None, unread_from: None }
     }
 
-    /// Keeps every byte from `offset` on for a reader. The caller must then heed [`Self::is_full`].
+    /// Keeps every byte from `offset` on for a reader. The caller must then stop appending while [`Self::is_full`].
     pub fn keep_from(&mut self, offset: u64) {
-        self.awaited_from = self.awaited_from.max(Some(offset));
+        self.unread_from = self.unread_from.max(Some(offset));
     }
 
     pub fn stop_keeping(&mut self) {
-        self.awaited_from = None;
+        self.unread_from = None;
     }
 
-    /// Whether the reader should catch up before more is appended. Half the limit leaves room for the
-    /// file that it is partway through, and for the append that passes the mark.
+    /// Whether the reader should catch up before more is appended. The threshold is half the limit, which leaves
+    /// space for the file that the reader is partway through, and for the append that crosses the threshold.
     pub fn is_full(&self) -> bool {
-        let unread = || self.segments.iter().map(|segment| self.awaited(segment)).filter(|bytes| *bytes > 0);
+        let unread =
+            || self.segments.iter().map(|segment| self.unread_bytes(segment)).filter(|bytes| *bytes > 0);
         unread().sum::<u64>() > self.limit / 2 || unread().count() >= MAX_SEGMENTS
     }
 
-    fn awaited(&self, segment: &Segment) -> u64 {
-        self.awaited_from.map_or(0, |from| segment.len.saturating_sub(from.saturating_sub(segment.start)))
+    fn unread_bytes(&self, segment: &Segment) -> u64 {
+        self.unread_from.map_or(0, |from| segment.len.saturating_sub(from.saturating_sub(segment.start)))
     }
 
     /// What cannot be written is lost and leaves a gap in the offsets. The writer remains usable.
@@ -92,11 +95,8 @@ impl Writer {
     }
 
     fn create_segment(&self) -> io::Result<File> {
-        File::options()
-            .write(true)
-            .create_new(true)
-            .mode(PRIVATE)
-            .open(self.stream.segment(&self.attempt, self.written))
+        let path = self.stream.segment(&self.attempt, self.written);
+        File::options().write(true).create_new(true).mode(PRIVATE).open(path)
     }
 
     /// If the last bytes were lost, leaves an empty file that tells readers how many there were.
@@ -118,14 +118,11 @@ impl Writer {
         let (mut file, mut segment) =
             match self.open.take().and_then(|file| Some((file, self.segments.pop_back()?))) {
                 Some(open) => open,
-                None => {
-                    let file = self.create_segment()?;
-                    (file, Segment { start: self.written, len: 0 })
-                }
+                None => (self.create_segment()?, Segment { start: self.written, len: 0 }),
             };
         let capacity = self.limit.div_ceil(SEGMENTS);
         let wanted = (capacity - segment.len).min(data.len() as u64);
-        self.make_room(segment.len + wanted);
+        self.drop_oldest_for(segment.len + wanted);
 
         let outcome = match file.write(&data[..wanted as usize]) {
             Ok(0) => Err(io::ErrorKind::WriteZero.into()),
@@ -144,10 +141,10 @@ impl Writer {
         outcome
     }
 
-    fn make_room(&mut self, bytes: u64) {
+    fn drop_oldest_for(&mut self, bytes: u64) {
         while (self.segments.len() >= MAX_SEGMENTS
             || self.segments.iter().map(|segment| segment.len).sum::<u64>() > self.limit - bytes)
-            && self.segments.front().is_some_and(|oldest| self.awaited(oldest) == 0)
+            && self.segments.front().is_some_and(|oldest| self.unread_bytes(oldest) == 0)
             && let Some(oldest) = self.segments.pop_front()
         {
             self.remove(&oldest);
@@ -155,7 +152,7 @@ impl Writer {
     }
 
     fn remove(&self, segment: &Segment) {
-        // A file that cannot be removed now goes with the attempt's directory.
+        // A file that cannot be removed now is removed later with the attempt's directory.
         let _ = fs::remove_file(self.stream.segment(&self.attempt, segment.start));
     }
 }

@@ -1,29 +1,31 @@
-//! Lays out an attempt's inputs in a folder, which the keeper makes its directory when it starts.
+//! Puts an attempt's inputs in a staging directory, which the keeper renames to the working directory at the start.
 
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use allot_model::StartFailure;
 use futures_util::future::try_join_all;
 use tokio::sync::Mutex;
+use walkdir::WalkDir;
 
-use super::{Leases, Prepared, Transfer};
+use super::{Pins, Prepared, Transfer};
 use crate::account::{Account, act_in};
-use crate::cache::{Error, Item, blocking, discard};
+use crate::blocking::blocking;
+use crate::cache::{Error, Item};
 use crate::protocol::Inputs;
-use crate::remove;
+use crate::remove::{self, discard};
 
-/// Up to these an input is always copied, which is quick and lets the task change or move it.
+/// An input within these limits is always copied, which is quick and lets the task change or move it.
 const SMALL_BYTES: u64 = 8 << 20;
 const SMALL_ENTRIES: u64 = 1000;
-/// Tells what a mount covers from a copy, since the agent does not see the keeper's mounts.
+/// This mode distinguishes a mount point from a copy, since the agent does not see the keeper's mounts.
 const MOUNT_POINT_MODE: u32 = 0;
-/// A copy that is no longer wanted stops within this.
+/// A copy that is no longer wanted stops within this many bytes.
 const COPY_STEP: u64 = 64 << 20;
 
 fn is_large(item: &Item) -> bool {
@@ -33,7 +35,7 @@ fn is_large(item: &Item) -> bool {
 fn failure(what: &str, error: Error) -> Inputs {
     match error {
         Error::Input(why) => Inputs::Failed(StartFailure::BadInput, format!("cannot use {what}: {why}")),
-        // No task must be able to pass its own fault off as the node's.
+        // An invalid name is the task's fault, and a task must not be able to make the node look faulty.
         Error::Disk(why) if why.kind() == io::ErrorKind::InvalidFilename => {
             failure(what, Error::Input(why.to_string()))
         }
@@ -43,26 +45,26 @@ fn failure(what: &str, error: Error) -> Inputs {
 
 impl Transfer {
     /// If this is cancelled, `writing` stays locked until nothing more is written.
-    pub(super) async fn prepare(self: &Arc<Self>, leases: &Leases, writing: &Arc<Mutex<()>>) -> Prepared {
+    pub(super) async fn prepare(self: &Arc<Self>, pins: &Pins, writing: &Arc<Mutex<()>>) -> Prepared {
         let this = self.clone();
         match blocking(move || this.plan.account()).await {
             Ok(owner) if self.plan.inputs.is_empty() && self.plan.outputs.is_empty() => {
                 Prepared { inputs: Inputs::None, owner }
             }
-            Ok(owner) => Prepared { inputs: self.stage(leases, writing, owner.clone()).await, owner },
+            Ok(owner) => Prepared { inputs: self.stage(pins, writing, owner.clone()).await, owner },
             Err(error) => Inputs::Failed(StartFailure::NoAccount, format!("{error:#}")).into(),
         }
     }
 
     async fn stage(
         self: &Arc<Self>,
-        leases: &Leases,
+        pins: &Pins,
         writing: &Arc<Mutex<()>>,
         account: Option<Account>,
     ) -> Inputs {
         const ALL: &str = "the task's files";
         let fetches = self.plan.inputs.iter().map(|input| async move {
-            let item = leases[&input.digest].get(input.kind).await;
+            let item = pins[&input.digest].get(input.kind).await;
             item.map_err(|error| failure(&format!("{:?}", input.name), error))
         });
         let items = match try_join_all(fetches).await {
@@ -76,11 +78,11 @@ impl Transfer {
 
         let has_large = items.iter().any(is_large);
         let may_mount = self.shared.may_mount.load(Ordering::Relaxed);
-        let _turn =
+        let _permit =
             if has_large && !may_mount { self.shared.large_copies.acquire().await.ok() } else { None };
         let guard = writing.clone().lock_owned().await;
-        let awaited = Arc::new(());
-        let wanted = Arc::downgrade(&awaited);
+        let still_wanted = Arc::new(());
+        let wanted = Arc::downgrade(&still_wanted);
         let staged = self.run_blocking(move |this| {
             let _guard = guard;
             let staged = this.shared.directory.staged(this.id);
@@ -92,7 +94,7 @@ impl Transfer {
                 let place = staged.join(&input.name);
                 place.parent().map_or(Ok(()), fs::create_dir_all)?;
                 if !may_mount || !is_large(&item) {
-                    copy(item.path, place, &|| wanted.strong_count() > 0)?;
+                    copy(&item.path, &place, &|| wanted.strong_count() > 0)?;
                     continue;
                 }
                 if item.path.is_dir() {
@@ -102,7 +104,12 @@ impl Transfer {
                 }
                 mounts.push((item.path, input.name.clone()));
             }
-            account.map_or(Ok(()), |account| give_contents(staged, &account))?;
+            if let Some(account) = account {
+                // The staging directory itself stays the agent's, so no process of the account can interfere here.
+                for entry in WalkDir::new(staged).min_depth(1) {
+                    account.chown(entry?.path())?;
+                }
+            }
             Ok(mounts)
         });
         match staged.await {
@@ -111,21 +118,21 @@ impl Transfer {
         }
     }
 
-    /// Takes the inputs out of the directory of an attempt that has ended. Blocks.
+    /// Removes the inputs from the working directory of an attempt that has ended. Blocks.
     pub(super) fn remove_inputs(&self, only_mounted: bool) {
         let remove = |work: &Path| {
             for name in self.plan.inputs.iter().map(|input| Path::new(&input.name)) {
-                let folders =
+                let parents =
                     || name.ancestors().skip(1).filter(|it| *it != Path::new("")).map(|it| work.join(it));
                 let path = work.join(name);
-                // The task may have put a link in place of a folder on the way.
-                let is_ours = !folders().chain([work.into()]).any(|folder| folder.is_symlink());
+                // The task may have replaced a parent directory with a link.
+                let is_safe = !parents().chain([work.into()]).any(|parent| parent.is_symlink());
                 let is_mount_point =
                     || path.symlink_metadata().is_ok_and(|found| found.mode() & 0o777 == MOUNT_POINT_MODE);
-                if is_ours && (!only_mounted || is_mount_point()) {
-                    // A mount point is empty, and may not be opened.
+                if is_safe && (!only_mounted || is_mount_point()) {
+                    // A mount point is empty, and its mode forbids opening it.
                     fs::remove_dir(&path).unwrap_or_else(|_| discard(&path));
-                    let _ = folders().try_for_each(fs::remove_dir);
+                    let _ = parents().try_for_each(fs::remove_dir);
                 }
             }
         };
@@ -138,38 +145,18 @@ impl Transfer {
     }
 }
 
-/// The folder itself stays the agent's, so nobody else can be at work in it.
-fn give_contents(top: PathBuf, account: &Account) -> io::Result<()> {
-    let mut folders = vec![top];
-    while let Some(folder) = folders.pop() {
-        for entry in fs::read_dir(folder)? {
-            let entry = entry?;
-            account.give(&entry.path())?;
-            folders.extend(entry.file_type()?.is_dir().then(|| entry.path()));
-        }
-    }
-    Ok(())
-}
-
-fn copy(from: PathBuf, to: PathBuf, wanted: &dyn Fn() -> bool) -> io::Result<()> {
-    if !from.is_dir() {
-        return copy_file(&from, &to, wanted);
-    }
-    let mut folders = vec![(from, to)];
-    while let Some((from, to)) = folders.pop() {
-        fs::create_dir(&to)?;
-        for entry in fs::read_dir(from)? {
-            let entry = entry?;
-            let from = entry.path();
-            let to = to.join(entry.file_name());
-            let kind = entry.file_type()?;
-            if kind.is_dir() {
-                folders.push((from, to));
-            } else if kind.is_symlink() {
-                symlink(fs::read_link(from)?, to)?;
-            } else {
-                copy_file(&from, &to, wanted)?;
-            }
+/// Copies a file or a tree.
+fn copy(from: &Path, to: &Path, wanted: &dyn Fn() -> bool) -> io::Result<()> {
+    for entry in WalkDir::new(from) {
+        let entry = entry?;
+        let mut target = to.to_owned();
+        target.extend(entry.path().strip_prefix(from).map_err(io::Error::other)?);
+        if entry.file_type().is_dir() {
+            fs::create_dir(target)?;
+        } else if entry.file_type().is_symlink() {
+            symlink(fs::read_link(entry.path())?, target)?;
+        } else {
+            copy_file(entry.path(), &target, wanted)?;
         }
     }
     Ok(())

@@ -24,10 +24,12 @@ use tokio::task::JoinSet;
 
 use self::plan::{Plan, RunsAs};
 use crate::account::Account;
-use crate::cache::{self, Cache, Lease, blocking, discard};
+use crate::blocking::blocking;
+use crate::cache::{self, Cache, Pin};
 use crate::config::Config;
 use crate::directory::Directory;
-use crate::protocol::{Inputs, KeeperState};
+use crate::protocol::Inputs;
+use crate::remove::discard;
 
 /// This file stores the exit reason once the outputs are dealt with, so that every agent reports the same result.
 const END: &str = "end";
@@ -89,18 +91,17 @@ pub struct Transfers {
 }
 
 impl Transfers {
-    /// Resumes the previous agent's transfers. Also returns their attempts, each with whether the keeper knows it.
+    /// Resumes the previous agent's transfers, and also returns their attempts.
     pub async fn open(
         config: &Config,
         directory: &Directory,
-        keeper_state: &KeeperState,
+
         task_user: Option<Account>,
-    ) -> anyhow::Result<(Self, Vec<(AttemptId, bool)>)> {
-        let client = Client::new(&config.servers)?
-            .trusting(&config.trust)
-            .with_token(&config.token)?
-            .retrying_for(RETRY_FOR);
-        let client = client.on_delay(|causes| tracing::warn!("a blob is waiting for the cluster: {causes}"));
+    ) -> anyhow::Result<(Self, Vec<AttemptId>)> {
+        let client = Client::new(&config.servers)?.trusting(&config.trust).with_token(&config.token)?;
+        let client = client
+            .retrying_for(RETRY_FOR)
+            .on_delay(|causes| tracing::warn!("a blob is waiting for the cluster: {causes}"));
         let reader = client.clone();
         let source: cache::Source = Box::new(move |digest| {
             let client = reader.clone();
@@ -131,14 +132,9 @@ impl Transfers {
             progress: sender,
         });
         let mut transfers = Self { shared, steps: HashMap::new(), tasks: JoinSet::new(), progress };
-        let mut recovered = Vec::new();
+        let recovered = plans.iter().map(|(id, _)| *id).collect();
         for (id, plan) in plans {
-            let is_known = keeper_state.attempts.iter().any(|(known, _)| *known == id);
             transfers.spawn_transfer(id, plan, false);
-            if !is_known {
-                transfers.submit(id, TransferStep::Drop);
-            }
-            recovered.push((id, is_known));
         }
         cache.set_evicting(true);
         transfers.tasks.spawn_blocking(move || cache.trim());
@@ -185,12 +181,12 @@ impl Transfers {
     }
 
     fn spawn_transfer(&mut self, id: AttemptId, plan: Plan, is_new: bool) {
-        let leases =
-            plan.inputs.iter().map(|input| (input.digest, self.shared.cache.lease(input.digest))).collect();
+        let pins =
+            plan.inputs.iter().map(|input| (input.digest, self.shared.cache.pin(input.digest))).collect();
         let (sender, steps) = mpsc::unbounded_channel();
         self.steps.insert(id, sender);
         let transfer = Transfer { shared: self.shared.clone(), id, plan };
-        self.tasks.spawn(Arc::new(transfer).run(leases, steps, is_new));
+        self.tasks.spawn(Arc::new(transfer).run(pins, steps, is_new));
     }
 }
 
@@ -201,7 +197,7 @@ impl Drop for Transfers {
     }
 }
 
-type Leases = BTreeMap<Digest, Lease>;
+type Pins = BTreeMap<Digest, Pin>;
 
 struct Transfer {
     shared: Arc<Shared>,
@@ -212,7 +208,7 @@ struct Transfer {
 impl Transfer {
     async fn run(
         self: Arc<Self>,
-        leases: Leases,
+        pins: Pins,
         mut steps: mpsc::UnboundedReceiver<TransferStep>,
         is_new: bool,
     ) {
@@ -221,24 +217,18 @@ impl Transfer {
         let writing = Arc::new(tokio::sync::Mutex::new(()));
         let preparing = async {
             if is_new {
-                self.report(Progress::Prepared(self.prepare(&leases, &writing).await));
+                self.report(Progress::Prepared(self.prepare(&pins, &writing).await));
             }
             std::future::pending().await
         };
         let mut step = tokio::select! { step = steps.recv() => step, never = preparing => never };
         drop(writing.lock().await);
-        drop(leases);
+        drop(pins);
 
         let mut keep_inputs = false;
         if let Some(TransferStep::Finish(end)) = step {
             step = None;
-            let recorded = if is_new {
-                None
-            } else {
-                self.run_blocking(|this| Ok(plan::read_file(&this.dir().join(END)).ok()))
-                    .await
-                    .unwrap_or(None)
-            };
+            let recorded = if is_new { None } else { self.recorded_end().await };
             let end = match recorded {
                 Some(recorded) => recorded,
                 None if self.must_save_outputs(end) => {
@@ -268,6 +258,12 @@ impl Transfer {
         }
         self.clean_up(keep_inputs, true).await;
         self.report(Progress::Dropped);
+    }
+
+    /// Returns the exit reason that an earlier agent recorded after dealing with the outputs.
+    async fn recorded_end(&self) -> Option<End> {
+        let path = self.dir().join(END);
+        blocking(move || plan::read_file(&path)).await.ok()
     }
 
     async fn clean_up(self: &Arc<Self>, keep_inputs: bool, is_last: bool) {

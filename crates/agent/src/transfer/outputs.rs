@@ -11,7 +11,7 @@ use allot_model::End;
 
 use super::Transfer;
 use crate::account::{Account, act_in};
-use crate::cache::PAUSE;
+use crate::cache::RETRY_DELAY;
 use crate::output;
 
 impl Transfer {
@@ -59,7 +59,7 @@ impl Transfer {
             let pack = |root: &Path| archive::pack_outputs(root, &this.plan.outputs, &file);
             let packed = match &this.plan.workdir {
                 Some(workdir) => {
-                    let _impersonation = account.as_ref().map(Account::assume).transpose()?;
+                    let _impersonation = account.as_ref().map(Account::impersonate).transpose()?;
                     pack(Path::new(workdir))
                 }
                 None => {
@@ -77,7 +77,7 @@ impl Transfer {
         loop {
             let purpose = Purpose::Outputs { attempt: self.id, missing };
             match self.shared.client.upload(file.try_clone()?, blob, purpose, drop).await {
-                Err(allot_api::Error::Unavailable { .. }) => tokio::time::sleep(PAUSE).await,
+                Err(allot_api::Error::Unavailable { .. }) => tokio::time::sleep(RETRY_DELAY).await,
                 uploaded => return Ok(uploaded.map(|()| missing)?),
             }
         }

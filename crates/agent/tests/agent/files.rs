@@ -9,14 +9,14 @@ use crate::node::Node;
 use crate::server::{Task, task};
 use crate::{FOREVER, until};
 
-fn shelf(node: &Node, digest: Digest) -> PathBuf {
+fn blob_dir(node: &Node, digest: Digest) -> PathBuf {
     node.config.dir.join("cache").join(digest.to_string())
 }
 
 fn seed(node: &Node, bytes: &[u8]) -> Digest {
     let (digest, _) = allot_cache::checksum(bytes, drop).unwrap();
-    fs::create_dir_all(shelf(node, digest)).unwrap();
-    fs::write(shelf(node, digest).join("file"), bytes).unwrap();
+    fs::create_dir_all(blob_dir(node, digest)).unwrap();
+    fs::write(blob_dir(node, digest).join("file"), bytes).unwrap();
     digest
 }
 
@@ -27,7 +27,7 @@ fn with(mut task: Task, inputs: &[(Digest, &str, InputKind)]) -> Task {
 }
 
 #[tokio::test]
-async fn no_task_spoils_the_inputs_of_the_next_and_none_are_left_behind() {
+async fn no_task_can_change_the_inputs_of_the_next_and_none_are_left_behind() {
     let mut node = Node::new().await;
     let script = "#!/bin/sh\nhead -c 1 large; cat 'a/é #1'; [ -x 'a/é #1' ] || echo plain
         echo x > large; echo x > 'a/é #1'; echo kept > result";
@@ -70,16 +70,16 @@ async fn a_live_attempt_keeps_its_blobs_across_a_restart() {
 
     node.config.cache_limit = 0;
     let mut peer = node.connect(2, &[&task.stopped(End::Cancelled, FOREVER)]).await;
-    until("the idle blob to go", || !shelf(&node, idle).exists()).await;
+    until("the idle blob to go", || !blob_dir(&node, idle).exists()).await;
     peer.catch_up().await;
-    assert!(shelf(&node, used).exists());
+    assert!(blob_dir(&node, used).exists());
     node.write("go");
     assert_eq!(peer.end_of(&task).await, End::Cancelled);
-    until("the other to go", || !shelf(&node, used).exists()).await;
+    until("the other to go", || !blob_dir(&node, used).exists()).await;
 }
 
 #[tokio::test]
-async fn outputs_are_owed_across_a_restart_and_settled_once() {
+async fn outputs_are_saved_after_a_restart_and_only_once() {
     let mut node = Node::new().await;
     let mut task = node.script(1, "echo $$ > pid; await go; printf last >&2; ln -s /dev/null out");
     task.launch.outputs = vec!["out".into()];

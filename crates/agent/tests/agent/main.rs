@@ -1,6 +1,6 @@
 //! The agent and a real keeper run real processes, for a scripted server on loopback.
 
-// Clippy knows the test functions, but not their helpers.
+// Clippy allows `unwrap` in test functions, but not in their helpers.
 #![allow(clippy::unwrap_used)]
 
 mod files;
@@ -16,12 +16,12 @@ mod upgrades;
 use std::time::Duration;
 
 /// How long any condition may take. A passing test never waits it out.
-const PATIENCE: Duration = Duration::from_secs(30);
-/// A grace that no test outlasts.
+const TIMEOUT: Duration = Duration::from_secs(30);
+/// A grace period longer than any test.
 const FOREVER: Duration = Duration::from_secs(3600);
 
 async fn soon<T>(what: &str, future: impl Future<Output = T>) -> T {
-    tokio::time::timeout(PATIENCE, future).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+    tokio::time::timeout(TIMEOUT, future).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
 }
 
 async fn until(what: &str, mut condition: impl FnMut() -> bool) {

@@ -22,11 +22,11 @@ pub struct Node {
 }
 
 impl Node {
-    /// Its agent is not started.
+    /// Creates a node without starting its agent.
     pub async fn new() -> Self {
         let temp = tempfile::tempdir().unwrap();
         let server = Server::start().await;
-        // Too long for a socket's address.
+        // This path is too long for a socket address.
         let dir = temp.path().join("long".repeat(40));
         let mut config = Config::new(dir, vec![server.url.clone()], TOKEN.into());
         config.name = "n1".into();
@@ -47,20 +47,20 @@ impl Node {
         self.agent = Some((stop, tokio::spawn(run)));
     }
 
-    /// Starts the agent and shows it a full view.
+    /// Starts the agent, and sends it a full desired state.
     pub async fn connect(&mut self, index: u64, tasks: &[&Task]) -> Peer {
         self.start();
         self.server.accept(full(index, tasks)).await
     }
 
-    /// The agent does nothing on its way out, so to the keeper this is its death.
+    /// The agent does nothing when it exits, so to the keeper this looks like a crash.
     pub async fn stop_agent(&mut self) {
         let (stop, agent) = self.agent.take().unwrap();
         drop(stop);
         soon("the agent to exit", agent).await.unwrap().unwrap();
     }
 
-    /// The message that the agent gives up with.
+    /// Waits for the agent to fail, and returns its error.
     pub async fn fault(&mut self) -> String {
         let (_stop, agent) = self.agent.take().unwrap();
         format!("{:#}", soon("the agent to give up", agent).await.unwrap().unwrap_err())
@@ -104,7 +104,7 @@ impl Node {
         Process(self.lines(name).await.trim().parse().unwrap())
     }
 
-    /// Runs a task to learn who its parent is.
+    /// Finds the keeper by running a task that prints its parent's pid.
     pub async fn keeper(&self, peer: &mut Peer) -> Process {
         peer.run(&self.script(999, "echo $PPID > keeper")).await;
         self.process("keeper").await

@@ -70,8 +70,8 @@ async fn a_dead_keepers_tasks_are_killed_and_lost_and_its_exits_kept() {
 #[tokio::test]
 async fn nothing_starts_twice_however_often_the_keeper_is_killed() {
     let (node, mut peer) = Node::connected().await;
-    // Every tenth kills its keeper, which is then in the middle of starting the others.
-    // The test of its directory makes sure that the parent is still this node's keeper.
+    // Every tenth task kills its keeper, which is then in the middle of starting the others. The check of the
+    // working directory makes sure that the parent is still this node's keeper.
     let dir = node.config.dir.display();
     let script = format!(
         "echo $ALLOT_JOB_ID >> ran
@@ -103,7 +103,7 @@ async fn nothing_starts_twice_even_without_the_journal() {
 }
 
 #[tokio::test]
-async fn stop_tasks_asks_first_and_leaves_nothing_with_or_without_a_keeper() {
+async fn stop_tasks_sends_sigterm_first_and_leaves_nothing_with_or_without_a_keeper() {
     for kill_keeper in [false, true] {
         let (mut node, mut peer) = Node::connected().await;
         let keeper = node.keeper(&mut peer).await;

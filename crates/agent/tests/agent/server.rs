@@ -1,4 +1,4 @@
-//! A server that says only what a test tells it to.
+//! A fake server that sends only what a test tells it to.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -119,16 +119,16 @@ impl Server {
         Self { url, peers }
     }
 
-    /// The next agent to say hello.
-    pub async fn caller(&mut self) -> Peer {
-        soon("the agent to dial", self.peers.recv()).await.unwrap()
+    /// Waits for the next agent to send a hello.
+    pub async fn next_connection(&mut self) -> Peer {
+        soon("the agent to connect", self.peers.recv()).await.unwrap()
     }
 
-    /// Welcomes the next agent and shows it a view.
+    /// Welcomes the next agent, and sends it a desired state.
     pub async fn accept(&mut self, view: proto::View) -> Peer {
-        let mut peer = self.caller().await;
+        let mut peer = self.next_connection().await;
         peer.welcome("c1", Duration::from_millis(20)).await;
-        peer.show(view).await;
+        peer.send_state(view).await;
         peer
     }
 }
@@ -140,9 +140,9 @@ pub struct Peer {
     incoming: Streaming<proto::AgentMessage>,
     outgoing: mpsc::Sender<Result<proto::ServerMessage, Status>>,
     index: u64,
-    /// All that have been heard.
+    /// Every exit that has been received.
     pub exits: BTreeMap<AttemptId, End>,
-    /// As of the last heartbeat.
+    /// The value in the last heartbeat.
     pub settled: u64,
 }
 
@@ -165,7 +165,7 @@ impl Peer {
         self.outgoing.send(Err(status)).await.unwrap();
     }
 
-    pub async fn show(&mut self, view: proto::View) {
+    pub async fn send_state(&mut self, view: proto::View) {
         self.index = view.index;
         self.send(server_message::Message::View(view)).await;
     }
@@ -173,11 +173,12 @@ impl Peer {
     /// Sends a delta, and returns its index.
     pub async fn change(&mut self, assigned: &[&Task], removed: &[AttemptId]) -> u64 {
         let removed = removed.iter().map(|id| (*id).into()).collect();
-        self.show(proto::View { base: Some(self.index), removed, ..full(self.index + 1, assigned) }).await;
+        self.send_state(proto::View { base: Some(self.index), removed, ..full(self.index + 1, assigned) })
+            .await;
         self.index
     }
 
-    async fn hear(&mut self) -> agent_message::Message {
+    async fn receive(&mut self) -> agent_message::Message {
         let message = self.incoming.message().await.unwrap().unwrap().message.unwrap();
         if let agent_message::Message::Heartbeat(heartbeat) = &message {
             self.settled = heartbeat.settled;
@@ -192,7 +193,7 @@ impl Peer {
 
     pub async fn heartbeat(&mut self) -> proto::Heartbeat {
         loop {
-            if let agent_message::Message::Heartbeat(heartbeat) = soon("a heartbeat", self.hear()).await {
+            if let agent_message::Message::Heartbeat(heartbeat) = soon("a heartbeat", self.receive()).await {
                 return heartbeat;
             }
         }
@@ -201,7 +202,7 @@ impl Peer {
     pub async fn until(&mut self, what: &str, condition: impl Fn(&Self) -> bool) {
         soon(what, async {
             while !condition(self) {
-                self.hear().await;
+                self.receive().await;
             }
         })
         .await;
@@ -217,7 +218,7 @@ impl Peer {
         self.end_of(task).await
     }
 
-    /// Runs a task from start to end, by when the agent and the keeper have acted on all that came before.
+    /// Runs a task to its end. By then, the agent and the keeper have acted on everything that was sent before.
     pub async fn catch_up(&mut self) {
         assert_eq!(self.run(&task(1000 + self.index, &["true"])).await, End::Exited(0));
     }
@@ -233,7 +234,7 @@ impl Peer {
         .await;
         soon("output", async {
             loop {
-                if let agent_message::Message::Output(mut reply) = self.hear().await {
+                if let agent_message::Message::Output(mut reply) = self.receive().await {
                     assert_eq!(reply.id, 7);
                     return reply.outputs.remove(0);
                 }

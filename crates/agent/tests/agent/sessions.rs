@@ -1,4 +1,4 @@
-//! What passes between the agent and its servers.
+//! The protocol between the agent and its servers.
 
 use std::time::Duration;
 
@@ -29,19 +29,19 @@ async fn the_hello_describes_the_node_and_the_first_welcome_binds_it() {
 
     node.stop_agent().await;
     node.start();
-    let stranger = node.server.caller().await;
-    assert_eq!(stranger.hello.cluster, "c1");
-    stranger.welcome("c2", FOREVER).await;
+    let other_cluster = node.server.next_connection().await;
+    assert_eq!(other_cluster.hello.cluster, "c1");
+    other_cluster.welcome("c2", FOREVER).await;
     assert!(node.fault().await.contains("belongs to cluster c1"));
 }
 
 #[tokio::test]
-async fn passing_refusals_are_retried_and_lasting_ones_end_the_agent() {
+async fn temporary_refusals_are_retried_and_permanent_ones_end_the_agent() {
     let mut node = Node::new().await;
     node.start();
-    node.server.caller().await.refuse(Status::unavailable("no leader")).await;
-    node.server.caller().await.refuse(Status::resource_exhausted("n1 is not lost yet")).await;
-    node.server.caller().await.refuse(Status::unauthenticated("unknown token")).await;
+    node.server.next_connection().await.refuse(Status::unavailable("no leader")).await;
+    node.server.next_connection().await.refuse(Status::resource_exhausted("n1 is not lost yet")).await;
+    node.server.next_connection().await.refuse(Status::unauthenticated("unknown token")).await;
     let fault = node.fault().await;
     assert!(fault.contains("unknown token") && !fault.contains(TOKEN), "{fault}");
 }
@@ -66,11 +66,11 @@ async fn a_bad_setup_is_named() {
 }
 
 #[tokio::test]
-async fn a_server_that_never_answers_is_passed_over() {
+async fn a_server_that_never_answers_is_skipped() {
     let mut node = Node::new().await;
-    let mute = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    node.config.servers.push(format!("http://{}", mute.local_addr().unwrap()));
-    // Whichever it began with, the mute one comes after this.
+    let silent = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    node.config.servers.push(format!("http://{}", silent.local_addr().unwrap()));
+    // Whichever server the agent tried first, it tries the silent one after this.
     drop(node.connect(1, &[]).await);
     node.server.accept(full(1, &[])).await.catch_up().await;
 }
@@ -103,17 +103,17 @@ async fn a_server_that_freezes_is_left() {
 async fn exits_and_settling_wait_for_no_heartbeat() {
     let mut node = Node::new().await;
     node.start();
-    let mut peer = node.server.caller().await;
+    let mut peer = node.server.next_connection().await;
     peer.welcome("c1", FOREVER).await;
     assert_eq!(peer.heartbeat().await.settled, 0);
-    peer.show(full(1, &[&task(1, &["sleep", "600"])])).await;
+    peer.send_state(full(1, &[&task(1, &["sleep", "600"])])).await;
     peer.catch_up().await;
-    peer.show(View { lost: true, ..full(9, &[]) }).await;
+    peer.send_state(View { lost: true, ..full(9, &[]) }).await;
     peer.until("the node to settle", |peer| peer.settled == 9).await;
 }
 
 #[tokio::test]
-async fn an_exit_is_repeated_until_a_view_shows_it() {
+async fn an_exit_is_repeated_until_the_desired_state_drops_it() {
     let (_node, mut peer) = Node::connected().await;
     let done = task(1, &["true"]);
     peer.run(&done).await;
@@ -126,18 +126,18 @@ async fn an_exit_is_repeated_until_a_view_shows_it() {
 }
 
 #[tokio::test]
-async fn an_older_view_neither_starts_nor_stops_anything_even_after_a_restart() {
+async fn an_older_revision_neither_starts_nor_stops_anything_even_after_a_restart() {
     let mut node = Node::new().await;
     let sleeper = node.script(1, "echo $$ > main; sleep 600");
-    let ghost = node.script(2, "echo > ran");
+    let unwanted = node.script(2, "echo > ran");
     let mut peer = node.connect(10, &[&sleeper]).await;
     let main = node.process("main").await;
-    peer.show(full(9, &[&ghost])).await;
-    let _older_epoch = node.server.accept(View { epoch: 0, ..full(99, &[&ghost]) }).await;
-    let _unanswered = node.server.caller().await;
+    peer.send_state(full(9, &[&unwanted])).await;
+    let _older_epoch = node.server.accept(View { epoch: 0, ..full(99, &[&unwanted]) }).await;
+    let _unanswered = node.server.next_connection().await;
 
     node.stop_agent().await;
-    let _lagging = node.connect(9, &[&ghost]).await;
+    let _lagging = node.connect(9, &[&unwanted]).await;
     node.server.accept(full(10, &[&sleeper])).await.catch_up().await;
     assert!(main.is_running() && !node.path("ran").exists());
 
@@ -148,9 +148,9 @@ async fn an_older_view_neither_starts_nor_stops_anything_even_after_a_restart() 
 #[tokio::test]
 async fn a_delta_with_the_wrong_base_or_no_group_ends_the_stream() {
     let (mut node, mut peer) = Node::connected().await;
-    let ghost = node.script(1, "echo > ran");
-    peer.show(View { base: Some(2), ..full(3, &[&ghost]) }).await;
-    let _malformed = node.server.accept(View { groups: Vec::new(), ..full(3, &[&ghost]) }).await;
+    let unwanted = node.script(1, "echo > ran");
+    peer.send_state(View { base: Some(2), ..full(3, &[&unwanted]) }).await;
+    let _malformed = node.server.accept(View { groups: Vec::new(), ..full(3, &[&unwanted]) }).await;
     node.server.accept(full(3, &[])).await.catch_up().await;
     assert!(!node.path("ran").exists());
 }
@@ -162,9 +162,9 @@ async fn a_superseded_attempt_is_gone_before_the_node_settles_or_the_task_starts
         trap 'echo > asked; await release; echo end 1 >> log; exit' TERM; echo > ready; await never";
     let old = node.script(1, script);
     let new = Task { id: AttemptId { number: 2, ..old.id }, ..old.clone() };
-    let cut_off = node.connect(1, &[&old]).await;
+    let partitioned = node.connect(1, &[&old]).await;
     node.lines("ready").await;
-    drop(cut_off);
+    drop(partitioned);
 
     let mut peer = node.server.accept(View { lost: true, ..full(10, &[]) }).await;
     node.lines("asked").await;
@@ -181,11 +181,11 @@ async fn a_superseded_attempt_is_gone_before_the_node_settles_or_the_task_starts
 #[tokio::test]
 async fn a_superseded_attempt_has_its_groups_grace_from_an_agent_that_never_saw_the_group() {
     let mut node = Node::new().await;
-    let deaf = Task {
+    let ignores_sigterm = Task {
         grace: Duration::from_millis(50),
         ..node.script(1, "trap '' TERM; echo $$ > main; sleep 600")
     };
-    let _first = node.connect(1, &[&deaf]).await;
+    let _first = node.connect(1, &[&ignores_sigterm]).await;
     let main = node.process("main").await;
     node.stop_agent().await;
 
@@ -196,10 +196,10 @@ async fn a_superseded_attempt_has_its_groups_grace_from_an_agent_that_never_saw_
 #[tokio::test]
 async fn an_agent_whose_node_another_has_taken_stops_its_tasks_and_ends() {
     let mut node = Node::new().await;
-    let cut_off = node.connect(1, &[&node.script(1, "echo $$ > main; exec sleep 600")]).await;
+    let partitioned = node.connect(1, &[&node.script(1, "echo $$ > main; exec sleep 600")]).await;
     let main = node.process("main").await;
-    drop(cut_off);
-    node.server.caller().await.refuse(Status::already_exists("n1 is taken")).await;
+    drop(partitioned);
+    node.server.next_connection().await.refuse(Status::already_exists("n1 is taken")).await;
     assert!(node.fault().await.contains("n1 is taken") && !main.is_running());
 }
 
@@ -211,7 +211,7 @@ async fn an_agent_whose_node_was_removed_while_it_was_away_stops_its_tasks_and_e
     assert_eq!(peer.hello.node, 0);
     peer.refuse(Status::unavailable("going away")).await;
 
-    let peer = node.server.caller().await;
+    let peer = node.server.next_connection().await;
     assert_eq!(peer.hello.node, 7);
     peer.refuse(Status::not_found("removed")).await;
     task.gone().await;
@@ -223,11 +223,11 @@ async fn an_attempt_from_before_a_restore_is_kept_but_never_started() {
     let (node, mut peer) = Node::connected().await;
     let running = task(1, &["sleep", "600"]);
     let forgotten = task(2, &["touch", node.path("ran").to_str().unwrap()]);
-    peer.show(full(2, &[&running])).await;
+    peer.send_state(full(2, &[&running])).await;
     peer.catch_up().await;
     let mut restored = View { epoch: 2, ..full(1, &[&running, &forgotten]) };
     restored.assigned.iter_mut().for_each(|assignment| assignment.inherited = true);
-    peer.show(restored).await;
+    peer.send_state(restored).await;
     peer.until("an exit", |peer| peer.exits.contains_key(&forgotten.id)).await;
     assert_eq!((peer.exits.get(&forgotten.id), peer.exits.get(&running.id)), (Some(&End::NodeLost), None));
     assert!(!node.path("ran").exists());

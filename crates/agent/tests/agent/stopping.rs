@@ -90,7 +90,7 @@ async fn what_a_task_leaves_behind_is_stopped_before_its_own_exit_is_reported() 
 }
 
 #[tokio::test]
-async fn an_orphan_that_nothing_identifies_goes_with_the_last_task() {
+async fn an_unidentified_orphan_is_killed_with_the_last_task() {
     let (node, mut peer) = Node::connected().await;
     let script = format!("prlimit --pid $$ --locks=1000:; {DAEMON}; await daemon");
     let hider = node.script(1, &script);

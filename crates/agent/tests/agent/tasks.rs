@@ -29,7 +29,7 @@ async fn arguments_pass_through_no_shell() {
 }
 
 #[tokio::test]
-async fn the_environment_is_clean_and_ours_has_the_last_word() {
+async fn the_environment_is_clean_and_allots_variables_take_precedence() {
     let (node, mut peer) = Node::connected().await;
     let mut env = task(5, &["env"]);
     env.id.task.index = 3;

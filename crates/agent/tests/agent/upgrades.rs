@@ -171,7 +171,7 @@ async fn unknown_enum_values_affect_only_their_own_attempts() {
     let ordinary = task(3, &["true"]);
     let mut state = full(2, &[&sleeper.stopped(End::Cancelled, Duration::ZERO), &with_input, &ordinary]);
     state.assigned[0].stop.as_mut().unwrap().end.as_mut().unwrap().reason = UNKNOWN;
-    peer.show(state).await;
+    peer.send_state(state).await;
 
     assert_eq!(peer.end_of(&sleeper).await, End::NodeLost);
     assert!(!main.is_running());

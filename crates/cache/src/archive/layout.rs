@@ -1,4 +1,4 @@
-//! The rules for an archive's entries. They are judged in memory, so checking and unpacking agree.
+//! The rules for an archive's entries. They are checked in memory, so that checking and unpacking always agree.
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, RandomState};
@@ -9,11 +9,11 @@ use allot_model::limits::NAME_BYTES;
 
 use super::{Error, MAX_ENTRIES, MAX_UNPACKED_BYTES};
 
-/// Leaves room, in the kernel's 4096, for the folder that is unpacked into.
+/// The kernel allows 4096 bytes, and the rest is left for the path of the destination folder.
 const PATH_BYTES: usize = 3072;
-/// Links are held in memory until all are known.
+/// Links stay in memory until all of them are known.
 const LINK_BYTES: usize = 32 << 20;
-/// As in the kernel.
+/// This is the kernel's limit.
 const LINK_HOPS: u32 = 40;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -23,10 +23,11 @@ pub(super) enum Kind {
     Link,
 }
 
+#[derive(Default)]
 pub(super) struct Layout {
     pub max_bytes: u64,
     pub max_entries: u64,
-    /// By a keyed hash of the path, so that a million long names take little memory.
+    /// The key is a keyed hash of the path, so that a million long names take little memory.
     kinds: HashMap<u64, Kind>,
     hasher: RandomState,
     links: BTreeMap<PathBuf, PathBuf>,
@@ -37,21 +38,13 @@ pub(super) struct Layout {
 
 impl Layout {
     pub fn new() -> Self {
-        Self {
-            max_bytes: MAX_UNPACKED_BYTES,
-            max_entries: MAX_ENTRIES,
-            kinds: HashMap::new(),
-            hasher: RandomState::new(),
-            links: BTreeMap::new(),
-            link_bytes: 0,
-            entries: 0,
-            bytes: 0,
-        }
+        Self { max_bytes: MAX_UNPACKED_BYTES, max_entries: MAX_ENTRIES, ..Self::default() }
     }
 
-    /// Returns the entry's plain path. A file may replace an earlier file, as in an archive that was added to.
+    /// Returns the entry's normalised path. A file may replace an earlier file, as it does in an archive that was
+    /// appended to.
     pub fn add(&mut self, entry: &Path, kind: Kind, size: u64) -> Result<PathBuf, Error> {
-        let path = plain(entry).map_err(|why| Error::refused(entry, why))?;
+        let path = normalize(entry).map_err(|why| Error::refused(entry, why))?;
         if path.as_os_str().is_empty() && kind != Kind::Folder {
             return Err(Error::refused(entry, "has no name"));
         }
@@ -60,10 +53,8 @@ impl Layout {
                 None => self.entries += 1,
                 Some(Kind::Folder) => break,
                 Some(_) => {
-                    return Err(Error::refused(
-                        entry,
-                        format!("lies inside {folder:?}, which is not a folder"),
-                    ));
+                    let why = format!("lies inside {folder:?}, which is not a folder");
+                    return Err(Error::refused(entry, why));
                 }
             }
         }
@@ -93,7 +84,7 @@ impl Layout {
             return Err(Error::refused(entry, "is a link to an impossible path"));
         }
         if target.has_root() {
-            return Err(leaves(entry, target));
+            return Err(escapes(entry, target));
         }
         let path = self.add(entry, Kind::Link, 0)?;
         self.link_bytes += path.as_os_str().len() + text.len();
@@ -104,31 +95,27 @@ impl Layout {
         Ok(path)
     }
 
-    /// The plain path of the file that a hard link names.
+    /// Returns the normalised path of the file that a hard link refers to.
     pub fn original(&self, entry: &Path, target: &Path) -> Result<PathBuf, Error> {
-        let path = plain(target).map_err(|_| leaves(entry, target))?;
+        let path = normalize(target).map_err(|_| escapes(entry, target))?;
         if self.kinds.get(&self.key(&path)) != Some(&Kind::File) {
-            return Err(Error::refused(
-                entry,
-                format!("is a hard link to {target:?}, which is no earlier file"),
-            ));
+            let why = format!("is a hard link to {target:?}, which is no earlier file");
+            return Err(Error::refused(entry, why));
         }
         Ok(path)
     }
 
-    /// Where a link leads depends on the others, so they are judged last. Returns each with its target.
+    /// Checks the links, which is done last because one link's destination depends on the others. Returns each link
+    /// with its target.
     pub fn finish(self) -> Result<BTreeMap<PathBuf, PathBuf>, Error> {
         for (link, target) in &self.links {
             let mut at = link.clone();
             let mut hops = 0;
             at.pop();
-            if self.follow(&mut at, target, &mut hops).is_none() {
-                let is_loop = hops > LINK_HOPS;
-                return Err(if is_loop {
-                    Error::refused(link, "is in a loop of links")
-                } else {
-                    leaves(link, target)
-                });
+            match self.follow(&mut at, target, &mut hops) {
+                Some(()) => {}
+                None if hops > LINK_HOPS => return Err(Error::refused(link, "is in a loop of links")),
+                None => return Err(escapes(link, target)),
             }
         }
         Ok(self.links)
@@ -159,11 +146,11 @@ impl Layout {
     }
 }
 
-fn leaves(link: &Path, target: &Path) -> Error {
+fn escapes(link: &Path, target: &Path) -> Error {
     Error::refused(link, format!("is a link to {target:?}, which leaves the folder"))
 }
 
-pub(super) fn plain(entry: &Path) -> Result<PathBuf, &'static str> {
+pub(super) fn normalize(entry: &Path) -> Result<PathBuf, &'static str> {
     if entry.as_os_str().len() > PATH_BYTES {
         return Err("has too long a path");
     }

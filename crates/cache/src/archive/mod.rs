@@ -1,4 +1,4 @@
-//! Packing and unpacking, streamed. Whatever is packed here also unpacks here.
+//! Packs and unpacks archives as streams. Every archive that is packed here can also be unpacked here.
 
 mod layout;
 mod pack;
@@ -14,7 +14,7 @@ pub use pack::{pack_folder, pack_outputs};
 pub use unpack::{check, unpack, unpack_at_most};
 
 pub const MAX_UNPACKED_BYTES: u64 = 64 << 30;
-/// Folders count, also those that an archive only implies.
+/// Folders count as entries, including those that an archive only implies.
 pub const MAX_ENTRIES: u64 = 1_000_000;
 
 #[derive(Debug, thiserror::Error)]
@@ -27,17 +27,12 @@ pub enum Error {
     Refused { entry: PathBuf, why: String },
     #[error("it holds more than {0}")]
     TooLarge(String),
-    /// The fault is this machine's, and not the archive's.
+    /// This machine is at fault, and not the archive.
     #[error("cannot {action}: {cause}")]
     Disk { action: String, cause: io::Error },
 }
 
 impl Error {
-    /// Whether the same archive might do well on another disk.
-    pub fn is_local(&self) -> bool {
-        matches!(self, Self::Disk { .. })
-    }
-
     fn refused(entry: &Path, why: impl Into<String>) -> Self {
         Self::Refused { entry: entry.to_owned(), why: why.into() }
     }

@@ -1,18 +1,19 @@
-//! Plain tar archives that depend on content alone, so that the same files are the same blob.
+//! Writes uncompressed tar archives that depend only on content, so that the same files give the same blob.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};
-use std::os::fd::AsRawFd;
+
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use tar::{EntryType, Header};
 
+use super::Error;
 use super::layout::{Kind, Layout};
-use super::{Error, select};
+use super::select::{self, real_path};
 
-/// What is in the folder, without the folder's own name.
+/// Packs the folder's contents, without the folder's own name.
 pub fn pack_folder(folder: &Path, to: impl Write) -> Result<(), Error> {
     let folder = folder.canonicalize().map_err(Error::disk("read", folder))?;
     fs::read_dir(&folder).map_err(Error::disk("list", &folder))?;
@@ -21,15 +22,15 @@ pub fn pack_folder(folder: &Path, to: impl Write) -> Result<(), Error> {
     packer.finish()
 }
 
-/// Bit N of the result is set if the Nth pattern matched nothing. A match that is a link to something below
-/// `root` stands for that thing, which would otherwise be left behind.
+/// Bit N of the result is set if the Nth pattern matched nothing. A match that is a link to something below `root`
+/// is replaced by its target, which would otherwise not be saved.
 pub fn pack_outputs(root: &Path, patterns: &[String], to: impl Write) -> Result<u64, Error> {
     let real_root = real_path(root).map_err(Error::disk("read", root))?;
     let mut chosen = BTreeSet::new();
     let mut missing = 0;
     for (at, pattern) in (0..).zip(patterns) {
         let mut found = select::matches(root, &real_root, pattern)?;
-        // A link that leads nowhere must not cost the other outputs.
+        // A dangling link must not prevent the other outputs from being saved.
         found.retain(|name| root.join(name).exists());
         missing |= u64::from(found.is_empty()).checked_shl(at).unwrap_or(0);
         chosen.extend(found);
@@ -39,20 +40,12 @@ pub fn pack_outputs(root: &Path, patterns: &[String], to: impl Write) -> Result<
         let real = real_path(&root.join(name));
         let real = real.map_err(|cause| Error::refused(name, format!("leads nowhere: {cause}")))?;
         let Ok(inside) = real.strip_prefix(&real_root) else {
-            return Err(Error::refused(
-                name,
-                format!("leads by a link to {real:?}, which leaves the folder"),
-            ));
+            let why = format!("leads by a link to {real:?}, which leaves the folder");
+            return Err(Error::refused(name, why));
         };
         packer.add_tree(root.join(".").join(inside), name.clone())?;
     }
     packer.finish().map(|()| missing)
-}
-
-/// Unlike `canonicalize`, it needs no leave to search the folders above a path that starts at a descriptor.
-pub(super) fn real_path(path: &Path) -> io::Result<PathBuf> {
-    let found = File::options().read(true).custom_flags(libc::O_PATH).open(path)?;
-    fs::read_link(format!("/proc/self/fd/{}", found.as_raw_fd()))
 }
 
 struct Packer<W: Write> {
@@ -63,11 +56,8 @@ struct Packer<W: Write> {
 
 impl<W: Write> Packer<W> {
     fn new(to: W, root: &Path) -> Self {
-        Self {
-            tar: tar::Builder::new(BufWriter::with_capacity(256 << 10, to)),
-            layout: Layout::new(),
-            root: root.into(),
-        }
+        let tar = tar::Builder::new(BufWriter::with_capacity(256 << 10, to));
+        Self { tar, layout: Layout::new(), root: root.into() }
     }
 
     fn add_tree(&mut self, path: PathBuf, name: PathBuf) -> Result<(), Error> {
@@ -91,9 +81,8 @@ impl<W: Write> Packer<W> {
                 if !name.as_os_str().is_empty() {
                     self.layout.add(&name, Kind::Folder, 0)?;
                     let mut header = header(EntryType::Directory, 0o755, 0);
-                    self.tar
-                        .append_data(&mut header, &name, io::empty())
-                        .map_err(Error::disk("pack", &path))?;
+                    let appended = self.tar.append_data(&mut header, &name, io::empty());
+                    appended.map_err(Error::disk("pack", &path))?;
                 }
                 let names: BTreeSet<_> = fs::read_dir(&path)
                     .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect())
@@ -107,7 +96,7 @@ impl<W: Write> Packer<W> {
     }
 
     fn add_file(&mut self, path: &Path, name: &Path) -> Result<(), Error> {
-        // It may have become a link or a pipe since it was listed.
+        // The file may have been replaced by a link or a pipe since it was listed.
         let file = File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path);
         let file = file.map_err(Error::disk("read", path))?;
         let before = file.metadata().map_err(Error::disk("read", path))?;

@@ -1,23 +1,31 @@
-//! What a task's `outputs` match.
+//! Finds the paths that a task's `outputs` match.
 
 use std::collections::BTreeSet;
-use std::fs;
-use std::io::ErrorKind;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use glob::{MatchOptions, Pattern};
 
 use super::Error;
-use super::layout::plain;
-use super::pack::real_path;
+use super::layout::normalize;
 
-/// As in a shell.
+/// Globs match as they do in a shell.
 const OPTIONS: MatchOptions =
     MatchOptions { case_sensitive: true, require_literal_separator: true, require_literal_leading_dot: true };
 
-/// Paths relative to `root`, whose real path is `real_root`.
+/// Resolves links. Unlike `canonicalize`, this needs no permission on the folders above a path that starts at a
+/// descriptor.
+pub(super) fn real_path(path: &Path) -> io::Result<PathBuf> {
+    let found = File::options().read(true).custom_flags(libc::O_PATH).open(path)?;
+    fs::read_link(format!("/proc/self/fd/{}", found.as_raw_fd()))
+}
+
+/// Returns paths relative to `root`. `real_root` is `root` with its links resolved.
 pub(super) fn matches(root: &Path, real_root: &Path, pattern: &str) -> Result<BTreeSet<PathBuf>, Error> {
-    let literal = plain(pattern.as_ref()).map_err(|why| Error::refused(pattern.as_ref(), why))?;
+    let literal = normalize(pattern.as_ref()).map_err(|why| Error::refused(pattern.as_ref(), why))?;
     if root.join(&literal).symlink_metadata().is_ok() {
         return Ok([literal].into());
     }

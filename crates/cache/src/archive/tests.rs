@@ -70,7 +70,7 @@ fn unpacked(bytes: &[u8]) -> TempDir {
     let file = file(bytes);
     let into = tempdir().unwrap();
     check(&file).unwrap();
-    assert!(unpack(&file, into.path()).unwrap() > 0);
+    unpack(&file, into.path()).unwrap();
     into
 }
 
@@ -79,7 +79,10 @@ fn refusal(bytes: &[u8]) -> String {
     let outer = tempdir().unwrap();
     let error = unpack(&file, &outer.path().join("in")).unwrap_err();
     assert_eq!(check(&file).unwrap_err().to_string(), error.to_string());
-    assert!(!error.is_local() && fs::read_dir(outer.path()).unwrap().count() == 1, "{error}");
+    assert!(
+        !matches!(error, Error::Disk { .. }) && fs::read_dir(outer.path()).unwrap().count() == 1,
+        "{error}"
+    );
     error.to_string()
 }
 
@@ -151,11 +154,11 @@ fn broken_archives_are_told_from_broken_disks() {
     gzip[checksum_at] ^= 1;
     zip[30 + ODD.len() + 1] ^= 4;
     assert!(refusal(&gzip).contains("broken") && refusal(&zip).contains("broken"));
-    assert!(unpack(&file(&tar), Path::new("/dev/null/in")).unwrap_err().is_local());
+    assert!(matches!(unpack(&file(&tar), Path::new("/dev/null/in")), Err(Error::Disk { .. })));
 }
 
 #[test]
-fn limits_hold() {
+fn limits_are_enforced() {
     for (max_bytes, max_entries, fits) in [(12, 6, true), (11, 6, false), (12, 5, false)] {
         for bytes in formats(SAMPLE) {
             let mut layout = Layout::new();

@@ -1,4 +1,4 @@
-//! Reads every format into one writer, which makes links last and so never writes through one.
+//! Unpacks every supported format through one writer, which creates links last and so never writes through a link.
 
 use std::cell::Cell;
 use std::ffi::OsStr;
@@ -15,38 +15,37 @@ use tar::EntryType;
 use super::layout::{Kind, Layout};
 use super::{Error, MAX_UNPACKED_BYTES};
 
-/// What a file system gives to the smallest file.
-const BLOCK: u64 = 4096;
-/// The tar reader holds long names and extended headers in memory.
+/// A zip entry's link target is read up to this many bytes.
+const LINK_TARGET_BYTES: u64 = 4096;
+/// The tar reader keeps long names and extended headers in memory, so their size is limited.
 const HEADER_BYTES: u64 = 4 << 20;
 
-/// Returns about how many bytes it takes on disk. `into` is made if need be, and should be empty. After an error
-/// it holds a part of the archive.
-pub fn unpack(file: &File, into: &Path) -> Result<u64, Error> {
+/// `into` is created if necessary, and should be empty. After an error it contains part of the archive.
+pub fn unpack(file: &File, into: &Path) -> Result<(), Error> {
     unpack_at_most(file, into, MAX_UNPACKED_BYTES)
 }
 
-/// As `unpack`, with a lower limit. It stops before it writes the file that would pass it.
-pub fn unpack_at_most(file: &File, into: &Path, bytes: u64) -> Result<u64, Error> {
+/// Like `unpack`, with a lower limit. It stops before it writes the file that would exceed the limit.
+pub fn unpack_at_most(file: &File, into: &Path, bytes: u64) -> Result<(), Error> {
     fs::create_dir_all(into).map_err(Error::disk("make", into))?;
     let mut layout = Layout::new();
     layout.max_bytes = bytes.min(MAX_UNPACKED_BYTES);
     read(file, Some(into), layout)
 }
 
-/// Refuses all that `unpack` would, and writes nothing.
+/// Refuses everything that `unpack` would refuse, and writes nothing.
 pub fn check(file: &File) -> Result<(), Error> {
-    read(file, None, Layout::new()).map(drop)
+    read(file, None, Layout::new())
 }
 
-pub(super) fn read(file: &File, into: Option<&Path>, layout: Layout) -> Result<u64, Error> {
+pub(super) fn read(file: &File, into: Option<&Path>, layout: Layout) -> Result<(), Error> {
     let mut reader = BufReader::with_capacity(128 << 10, file);
     let mut start = Vec::new();
     reader.rewind().and_then(|()| reader.by_ref().take(512).read_to_end(&mut start)).map_err(unreadable)?;
     reader.rewind().map_err(unreadable)?;
-    let mut writer = Writer { into, layout, on_disk: BLOCK, buffer: vec![0; 128 << 10] };
+    let mut writer = Writer { into, layout, buffer: vec![0; 128 << 10] };
     match start[..] {
-        // A tar starts with a name, which may look like anything.
+        // A tar is tried first, since it starts with a file name that may look like any magic number.
         _ if is_tar(&start) => read_tar(reader, &mut writer),
         [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => read_zip(reader, &mut writer),
         [0x1f, 0x8b, ..] => read_tar(flate2::bufread::MultiGzDecoder::new(reader), &mut writer),
@@ -68,7 +67,7 @@ fn is_tar(start: &[u8]) -> bool {
     start.iter().all(|byte| *byte == 0) || header.cksum().ok() == summed.cksum().ok()
 }
 
-/// Only the system's errors have a number; the others come from a decoder.
+/// Only the system's errors have a number. The others come from a decoder, and mean that the archive is broken.
 fn unreadable(cause: io::Error) -> Error {
     match cause.raw_os_error() {
         Some(code) if code != libc::EINVAL => Error::Disk { action: "read the archive".into(), cause },
@@ -80,13 +79,14 @@ fn broken(cause: impl Display) -> Error {
     Error::Broken(cause.to_string().escape_debug().take(300).collect())
 }
 
-/// Takes an early end for an error, which the tar reader would not do between two entries.
-struct Metered<'a, R> {
+/// Limits the bytes read, and treats an early end as an error, which the tar reader would not do between two
+/// entries.
+struct BoundedReader<'a, R> {
     inner: R,
     allowed: &'a Cell<u64>,
 }
 
-impl<R: Read> Read for Metered<'_, R> {
+impl<R: Read> Read for BoundedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let read = self.inner.read(buffer)?;
         if read == 0 && !buffer.is_empty() {
@@ -100,7 +100,7 @@ impl<R: Read> Read for Metered<'_, R> {
 
 fn read_tar(inner: impl Read, writer: &mut Writer) -> Result<(), Error> {
     let allowed = Cell::new(HEADER_BYTES);
-    let mut tar = tar::Archive::new(Metered { inner, allowed: &allowed });
+    let mut tar = tar::Archive::new(BoundedReader { inner, allowed: &allowed });
     for entry in tar.entries().map_err(unreadable)? {
         let mut entry = entry.map_err(unreadable)?;
         let name = entry.path().map_err(broken)?.into_owned();
@@ -141,13 +141,13 @@ fn read_zip(reader: impl Read + Seek, writer: &mut Writer) -> Result<(), Error> 
     let mut zip = zip::ZipArchive::new(reader).map_err(failed)?;
     for at in 0..zip.len() {
         let mut entry = zip.by_index(at).map_err(failed)?;
-        // Many tools write UTF-8 without saying so, and other names are bytes to Linux anyway.
+        // Many tools write UTF-8 names without setting the flag for it, and Linux treats names as bytes anyway.
         let name = Path::new(OsStr::from_bytes(entry.name_raw())).to_owned();
         if entry.is_dir() {
             writer.folder(&name)?;
         } else if entry.is_symlink() {
             let mut target = Vec::new();
-            entry.take(BLOCK).read_to_end(&mut target).map_err(unreadable)?;
+            entry.take(LINK_TARGET_BYTES).read_to_end(&mut target).map_err(unreadable)?;
             writer.link(&name, OsStr::from_bytes(&target).as_ref())?;
         } else {
             writer.file(&name, entry.size(), entry.unix_mode().unwrap_or(0), 0, &mut entry)?;
@@ -160,12 +160,12 @@ struct Writer<'a> {
     /// `None` when only checking.
     into: Option<&'a Path>,
     layout: Layout,
-    on_disk: u64,
+
     buffer: Vec<u8>,
 }
 
 impl Writer<'_> {
-    /// Has `make` put something at `name`, in place of any file that is there.
+    /// Calls `make` to create something at `name`, replacing any file that is there.
     fn make<T>(&self, name: &Path, make: impl Fn(&Path) -> io::Result<T>) -> Result<Option<T>, Error> {
         let Some(path) = self.into.map(|into| into.join(name)) else { return Ok(None) };
         let made = make(&path).or_else(|error| {
@@ -181,7 +181,7 @@ impl Writer<'_> {
 
     fn folder(&mut self, entry: &Path) -> Result<(), Error> {
         let name = self.layout.add(entry, Kind::Folder, 0)?;
-        self.on_disk += BLOCK;
+
         self.make(&name, |path| fs::create_dir_all(path)).map(drop)
     }
 
@@ -210,11 +210,11 @@ impl Writer<'_> {
         bytes: impl Read,
     ) -> Result<(), Error> {
         let name = self.layout.add(entry, Kind::File, size)?;
-        self.on_disk += size.max(1).next_multiple_of(BLOCK);
+
         let mode = if mode & 0o111 == 0 { 0o644 } else { 0o755 };
         let mut file =
             self.make(&name, |path| File::options().write(true).create_new(true).mode(mode).open(path))?;
-        // One more than it claims to have, to see if it lies.
+        // One extra byte is allowed, to detect an entry that is longer than it claims.
         let mut bytes = bytes.take(size + 1);
         loop {
             let read = bytes.read(&mut self.buffer).map_err(|cause| match unreadable(cause) {
@@ -238,10 +238,10 @@ impl Writer<'_> {
         Ok(())
     }
 
-    fn finish(mut self) -> Result<u64, Error> {
-        for (name, target) in std::mem::replace(&mut self.layout, Layout::new()).finish()? {
+    fn finish(mut self) -> Result<(), Error> {
+        for (name, target) in std::mem::take(&mut self.layout).finish()? {
             self.make(&name, |path| symlink(&target, path))?;
         }
-        Ok(self.on_disk)
+        Ok(())
     }
 }

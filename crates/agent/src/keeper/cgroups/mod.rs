@@ -13,31 +13,31 @@ mod discover;
 mod tests;
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use allot_model::Spent;
 
-use self::discover::{Hierarchy, Version};
+use self::discover::{Hierarchy, Version, write};
 use crate::procfs::{Process, Status};
 use crate::protocol::{Limits, Unenforced, WITHOUT_CGROUPS};
 use crate::tag::Tag;
 
 const BASE_PREFIX: &str = "allot-";
-const SPARES: usize = 64;
-/// What a user would call each controller's limit.
+const MAX_SPARES: usize = 64;
+/// Each controller, with the name that users know its limit by.
 const LIMITS: [(&str, &str); 3] = [("memory", "memory"), ("cpu", "cpu"), ("pids", "processes")];
 
-#[derive(Default)]
 pub struct Cgroups {
-    /// Each at this keeper's base.
+    /// The path of each hierarchy is this keeper's base cgroup.
     hierarchies: Vec<Hierarchy>,
-    /// On the bases, as a sign of life for keepers in other PID namespaces, which cannot see this process.
+    /// Locks on the base cgroups. They show that this keeper is alive to keepers in other PID namespaces, which
+    /// cannot see it.
     _locks: Vec<File>,
-    unenforced: Option<Unenforced>,
-    /// Those that could not be removed yet.
+    pub unenforced: Option<Unenforced>,
+    /// The cgroups that could not be removed yet.
     leftovers: Vec<PathBuf>,
-    /// Ended attempts whose cgroups, but for memory, are still there and empty.
+    /// Ended attempts whose cgroups, except the one for memory, are empty and can be reused.
     spares: Vec<Tag>,
 }
 
@@ -77,17 +77,8 @@ impl Cgroups {
             LIMITS.iter().filter(|(controller, _)| !hierarchies.iter().any(|it| it.has(controller)));
         let limits = Vec::from_iter(missing.map(|(_, limit)| (*limit).to_owned()));
         let why = why.unwrap_or_else(|| "the agent's cgroup has no such controller".into());
-        Self {
-            unenforced: (!limits.is_empty()).then_some(Unenforced { limits, why }),
-            hierarchies,
-            _locks: locks,
-            leftovers: Vec::new(),
-            spares: Vec::new(),
-        }
-    }
-
-    pub fn unenforced(&self) -> Option<Unenforced> {
-        self.unenforced.clone()
+        let unenforced = (!limits.is_empty()).then_some(Unenforced { limits, why });
+        Self { unenforced, hierarchies, _locks: locks, leftovers: Vec::new(), spares: Vec::new() }
     }
 
     /// Returns the files through which a process enters the attempt's cgroup, by writing `0` to each.
@@ -96,45 +87,41 @@ impl Cgroups {
         let create = |base: &Hierarchy| {
             let path = base.path.join(tag.cgroup());
             let spare = spare.filter(|_| base.is_reusable()).map(|spare| base.path.join(spare.cgroup()));
-            match spare.is_some_and(|spare| fs::rename(spare, &path).is_ok()) {
-                true if base.has("cpuacct") => write(&path.join("cpuacct.usage"), "0")?,
-                true => {}
-                false => fs::create_dir(&path)?,
+            if spare.is_none_or(|spare| fs::rename(spare, &path).is_err()) {
+                fs::create_dir(&path)?;
+            } else if base.has("cpuacct") {
+                write(&path.join("cpuacct.usage"), "0")?;
             }
-            for (file, value, is_vital) in settings(base, limits) {
+            for (file, value, is_required) in settings(base, limits) {
                 write(&path.join(file), &value.to_string())
-                    .or_else(|error| if is_vital { Err(error) } else { Ok(()) })?;
+                    .or_else(|error| if is_required { Err(error) } else { Ok(()) })?;
             }
-            // A thread that moves itself takes no machine-wide lock, but only v1 allows that.
+            // A thread that moves only itself takes no machine-wide lock, but only v1 allows that.
             File::options().write(true).open(path.join(base.version.pick("tasks", "cgroup.procs")))
         };
         self.hierarchies.iter().map(create).collect()
     }
 
-    /// Under v2 the kernel kills the whole cgroup. Under v1 it kills one process, and the rest is up to the keeper.
-    pub fn leaves_survivors(&self) -> bool {
-        self.holder("memory").is_some_and(|base| base.version == Version::One)
+    /// Under v2, the OOM killer kills the whole cgroup. Under v1 it kills one process, and the keeper must kill the
+    /// rest.
+    pub fn oom_kill_is_partial(&self) -> bool {
+        self.with_controller("memory").is_some_and(|base| base.version == Version::One)
     }
 
     pub fn ran_out_of_memory(&self, tag: Tag) -> bool {
-        let kills = |base: &Hierarchy| {
-            read(
-                base,
-                tag,
-                base.version.pick(("memory.oom_control", "oom_kill "), ("memory.events", "oom_kill ")),
-            )
-        };
-        self.holder("memory").and_then(kills).is_some_and(|kills| kills > 0)
+        let Some(base) = self.with_controller("memory") else { return false };
+        let file = base.version.pick("memory.oom_control", "memory.events");
+        read(base, tag, (file, "oom_kill ")).is_some_and(|kills| kills > 0)
     }
 
-    /// Its limit on processes, if that has refused it one.
+    /// Returns the attempt's limit on processes, if a fork has failed because of it.
     pub fn process_limit_met(&self, tag: Tag) -> Option<u64> {
-        let base = self.holder("pids")?;
-        read(base, tag, ("pids.events", "max ")).filter(|refusals| *refusals > 0)?;
+        let base = self.with_controller("pids")?;
+        read(base, tag, ("pids.events", "max ")).filter(|failed_forks| *failed_forks > 0)?;
         read(base, tag, ("pids.max", ""))
     }
 
-    /// Replaces the figures that the cgroup knows better.
+    /// Replaces the measurements for which the cgroup has better values.
     pub fn measure(&self, tag: Tag, spent: &mut Spent) {
         let peak = |base: &Hierarchy| {
             read(base, tag, (base.version.pick("memory.max_usage_in_bytes", "memory.peak"), ""))
@@ -143,13 +130,13 @@ impl Cgroups {
             Version::One => Some(read(base, tag, ("cpuacct.usage", ""))? / 1000),
             Version::Two => read(base, tag, ("cpu.stat", "usage_usec ")),
         };
-        let accountant =
+        let cpu_accounting =
             self.hierarchies.iter().find(|base| base.has("cpuacct") || base.version == Version::Two);
-        spent.peak_memory = self.holder("memory").and_then(peak).unwrap_or(spent.peak_memory);
-        spent.cpu_time_us = accountant.and_then(cpu_time_us).unwrap_or(spent.cpu_time_us);
+        spent.peak_memory = self.with_controller("memory").and_then(peak).unwrap_or(spent.peak_memory);
+        spent.cpu_time_us = cpu_accounting.and_then(cpu_time_us).unwrap_or(spent.cpu_time_us);
     }
 
-    /// In one step, where the kernel has one. Elsewhere the keeper's own signals do it, guided by [`Tag::all_of`].
+    /// Kills the whole cgroup under v2. Under v1 the keeper's own signals do that, guided by [`Tag::all_of`].
     pub fn kill(&self, tag: Tag) {
         for base in self.hierarchies.iter().filter(|base| base.version == Version::Two) {
             let _ = write(&base.path.join(tag.cgroup()).join("cgroup.kill"), "1");
@@ -159,9 +146,10 @@ impl Cgroups {
     pub fn remove(&mut self, tag: Tag) {
         let path = |base: &Hierarchy| base.path.join(tag.cgroup());
         // The kernel removes only an empty cgroup, and the attempt's others had the same processes.
-        let memory =
-            self.holder("memory").filter(|base| base.version == Version::One && self.spares.len() < SPARES);
-        // A count of refusals cannot be reset.
+        let memory = self
+            .with_controller("memory")
+            .filter(|base| base.version == Version::One && self.spares.len() < MAX_SPARES);
+        // The count of failed forks cannot be reset, so a cgroup with any is not reused.
         let is_spare = memory
             .is_some_and(|base| self.process_limit_met(tag).is_none() && fs::remove_dir(path(base)).is_ok());
         self.spares.extend(is_spare.then_some(tag));
@@ -173,22 +161,22 @@ impl Cgroups {
         self.leftovers.retain(|path| !remove_tree(path));
     }
 
-    fn holder(&self, controller: &str) -> Option<&Hierarchy> {
+    fn with_controller(&self, controller: &str) -> Option<&Hierarchy> {
         self.hierarchies.iter().find(|base| base.has(controller))
     }
 }
 
 impl Hierarchy {
-    /// Returns the lock that keeps it from being taken for abandoned.
+    /// Creates the cgroup, and returns the lock that stops other keepers from taking it for abandoned.
     fn make(&self) -> io::Result<File> {
         fs::create_dir(&self.path)?;
         let lock = File::open(&self.path)?;
         lock.lock()?;
-        self.pass_controllers_down()?;
+        self.enable_for_children()?;
         Ok(lock)
     }
 
-    /// One for memory would keep the last task's page cache, and its peak.
+    /// A memory cgroup is not reused, since it would keep the last task's page cache and peak.
     fn is_reusable(&self) -> bool {
         self.version == Version::One && !self.has("memory")
     }
@@ -198,12 +186,15 @@ impl Drop for Cgroups {
     fn drop(&mut self) {
         for base in &self.hierarchies {
             remove_tree(&base.path);
-            base.path.parent().into_iter().for_each(remove_abandoned);
+            if let Some(own) = base.path.parent() {
+                remove_abandoned(own);
+            }
         }
     }
 }
 
-/// Each file, its value, and whether the attempt may not start without it. Swap's is there only if it is accounted.
+/// Returns each control file, its value, and whether the attempt needs it to start. The files for swap exist only if
+/// swap is accounted.
 fn settings(base: &Hierarchy, limits: &Limits) -> Vec<(&'static str, u64, bool)> {
     let Limits { memory, millicores, processes } = *limits;
     let all: &[_] = match base.version {
@@ -222,45 +213,40 @@ fn settings(base: &Hierarchy, limits: &Limits) -> Vec<(&'static str, u64, bool)>
             ("pids.max", processes, true),
         ],
     };
-    all.iter()
-        .copied()
-        .filter(|(file, ..)| file.split_once('.').is_some_and(|(it, _)| base.has(it)))
-        .collect()
+    let is_available = |file: &str| file.split_once('.').is_some_and(|(controller, _)| base.has(controller));
+    all.iter().copied().filter(|(file, ..)| is_available(file)).collect()
 }
 
-fn write(path: &Path, value: &str) -> io::Result<()> {
-    File::options().write(true).open(path)?.write_all(value.as_bytes())
-}
-
-/// The number on the file's line that starts with `key`.
+/// Reads the number on the file's line that starts with `key`.
 fn read(base: &Hierarchy, tag: Tag, (file, key): (&str, &str)) -> Option<u64> {
     let text = fs::read_to_string(base.path.join(tag.cgroup()).join(file)).ok()?;
     text.lines().find_map(|line| line.strip_prefix(key)?.parse().ok())
 }
 
-/// Returns whether it is gone. The kernel keeps any that holds a process.
+/// Returns whether the cgroup is gone. The kernel refuses to remove a cgroup that contains a process.
 fn remove_tree(path: &Path) -> bool {
     let is_gone = || fs::remove_dir(path).err().is_none_or(|error| error.kind() == io::ErrorKind::NotFound);
     is_gone() || {
-        folders_in(path).for_each(|inner| _ = remove_tree(&inner));
+        subdirectories(path).for_each(|inner| _ = remove_tree(&inner));
         is_gone()
     }
 }
 
-/// What keepers that were killed have left.
+/// Removes the cgroups that killed keepers have left behind.
 fn remove_abandoned(own: &Path) {
     let keeper_of = |base: &Path| {
         let (pid, started) = base.file_name()?.to_str()?.strip_prefix(BASE_PREFIX)?.split_once('-')?;
         Some(Process { pid: pid.parse().ok()?, started: started.parse().ok()? })
     };
-    for base in folders_in(own).filter(|base| keeper_of(base).is_some_and(|keeper| !keeper.is_running())) {
+    for base in subdirectories(own).filter(|base| keeper_of(base).is_some_and(|keeper| !keeper.is_running()))
+    {
         if File::open(&base).is_ok_and(|lock| lock.try_lock().is_ok()) {
             remove_tree(&base);
         }
     }
 }
 
-fn folders_in(path: &Path) -> impl Iterator<Item = PathBuf> {
+fn subdirectories(path: &Path) -> impl Iterator<Item = PathBuf> {
     let entries = fs::read_dir(path).into_iter().flatten().flatten();
     entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path())
 }

@@ -12,7 +12,7 @@ fn own_cgroups_are_found_on_a_host_and_in_a_container() {
         paths("0::/system.slice/a.service", unified),
         [(vec![], "/sys/fs/cgroup/system.slice/a.service".into())]
     );
-    // Outside its namespace's top, so not to be reached through this mount.
+    // This cgroup is outside the namespace's root, so it cannot be reached through this mount.
     assert_eq!(paths("0::/../other", unified), []);
 
     let memberships =
@@ -38,7 +38,7 @@ fn weights_stay_within_what_the_kernel_takes() {
 }
 
 #[test]
-fn what_cannot_be_had_is_named_and_a_dead_keepers_cgroups_go() {
+fn unenforced_limits_are_named_and_a_dead_keepers_cgroups_are_removed() {
     let own = tempfile::tempdir().unwrap();
     let keeper = Status::of(std::process::id() as i32).unwrap().process;
     let dead = own.path().join(format!("allot-{}-1/task-1", keeper.pid));
@@ -48,10 +48,10 @@ fn what_cannot_be_had_is_named_and_a_dead_keepers_cgroups_go() {
         |path: PathBuf, controller| Hierarchy { version: Version::One, path, controllers: vec![controller] };
 
     let found = vec![hierarchy(own.path().into(), "cpu"), hierarchy(own.path().join("missing"), "memory")];
-    let Unenforced { limits, why } = Cgroups::beneath(Ok(found), keeper).unenforced().unwrap();
+    let Unenforced { limits, why } = Cgroups::beneath(Ok(found), keeper).unenforced.clone().unwrap();
     assert_eq!(limits, ["memory", "processes"]);
     assert!(why.starts_with("cannot make a cgroup in"), "{why}");
-    assert_eq!(Vec::from_iter(folders_in(own.path())), [foreign]);
+    assert_eq!(Vec::from_iter(subdirectories(own.path())), [foreign]);
 }
 
 #[test]
@@ -62,5 +62,5 @@ fn the_cgroups_of_a_live_keeper_that_cannot_be_seen_stay() {
     let _cgroups = Cgroups::beneath(Ok(found), unseen);
 
     remove_abandoned(own.path());
-    assert_eq!(folders_in(own.path()).count(), 1);
+    assert_eq!(subdirectories(own.path()).count(), 1);
 }

@@ -1,11 +1,11 @@
-//! Metrics, as Prometheus reads them.
+//! Declares metrics, and exports them to Prometheus.
 
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusRecorder};
 
-/// In seconds.
+/// The bounds of histogram buckets, in seconds.
 const LATENCIES: &[f64] = &[0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0];
 const WAITS: &[f64] = &[0.01, 0.1, 1.0, 5.0, 15.0, 60.0, 300.0, 900.0, 3600.0, 14_400.0, 86_400.0];
 
@@ -14,12 +14,13 @@ pub enum Kind {
     Counter,
     Gauge,
     Histogram,
-    /// Its series come with their labels.
+    /// A labelled metric has no series until its first event supplies the labels.
     LabelledCounter,
     LabelledGauge,
 }
 
-/// A metric's name, kind and help.
+/// A metric's name, kind and help text.
+// RENAME: Metric
 pub struct Measure(pub &'static str, pub Kind, pub &'static str);
 
 fn builder() -> Result<PrometheusBuilder> {
@@ -32,12 +33,10 @@ pub fn recorder() -> Result<PrometheusRecorder> {
     Ok(builder()?.build_recorder())
 }
 
-/// Makes the process's recorder, which answers on a port of its own.
+/// Installs the process's recorder, which serves the metrics on a port of its own.
 pub fn serve(address: SocketAddr) -> Result<()> {
-    builder()?
-        .with_http_listener(address)
-        .install()
-        .with_context(|| format!("cannot serve metrics on {address}"))
+    let installed = builder()?.with_http_listener(address).install();
+    installed.with_context(|| format!("cannot serve metrics on {address}"))
 }
 
 pub fn describe(measures: &[Measure]) {
@@ -50,7 +49,7 @@ pub fn describe(measures: &[Measure]) {
     }
 }
 
-/// Also has those with no labels read zero, and not nothing, before their first event.
+/// Describes the metrics, and makes those without labels read zero before their first event instead of being absent.
 pub fn declare(measures: &[Measure]) {
     describe(measures);
     for &Measure(name, kind, _) in measures {

@@ -1,4 +1,4 @@
-//! A cluster's own certificate authority.
+//! A cluster's own certificate authority (CA).
 
 use std::time::{Duration, SystemTime};
 
@@ -11,16 +11,18 @@ use x509_parser::pem::Pem;
 
 use crate::Error;
 
-const AUTHORITY_LIFETIME: Duration = Duration::from_secs(20 * 365 * 86_400);
-/// So that a machine whose clock is behind takes a new certificate too.
+const CA_LIFETIME: Duration = Duration::from_secs(20 * 365 * 86_400);
+/// Certificates are backdated, so that a machine whose clock is behind accepts a new one too.
 const BACKDATING: Duration = Duration::from_secs(86_400);
 
 /// A certificate and its key, in PEM.
+// RENAME: CertAndKey
 pub struct Issued {
     pub cert: String,
     pub key: String,
 }
 
+// RENAME: CertificateAuthority
 pub struct Authority(Issuer<'static, KeyPair>);
 
 impl From<rcgen::Error> for Error {
@@ -32,9 +34,9 @@ impl From<rcgen::Error> for Error {
 impl Authority {
     pub fn create() -> Result<Issued, Error> {
         let key = KeyPair::generate()?;
-        // Authorities with one name are easily mistaken for each other, by people and by libraries.
-        let mark: String = key.der_bytes().iter().rev().take(4).map(|byte| format!("{byte:02x}")).collect();
-        let mut params = params(&format!("Allot CA {mark}"), Vec::new(), AUTHORITY_LIFETIME)?;
+        // CAs with the same name are easily mistaken for each other, by people and by libraries.
+        let suffix: String = key.der_bytes().iter().rev().take(4).map(|byte| format!("{byte:02x}")).collect();
+        let mut params = params(&format!("Allot CA {suffix}"), Vec::new(), CA_LIFETIME)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         Ok(Issued { cert: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
@@ -42,21 +44,20 @@ impl Authority {
 
     pub fn open(own: &Issued) -> Result<Self, Error> {
         let key = KeyPair::from_pem(&own.key).map_err(|_| Error("the key is not PKCS #8 in PEM".into()))?;
-        let is_its_own = |pem: &Pem| {
+        let matches_key = |pem: &Pem| {
             pem.parse_x509().is_ok_and(|cert| cert.public_key().raw == key.subject_public_key_info())
         };
-        let cert = Pem::iter_from_buffer(own.cert.as_bytes()).map_while(Result::ok).find(is_its_own);
+        let cert = Pem::iter_from_buffer(own.cert.as_bytes()).map_while(Result::ok).find(matches_key);
         let cert = cert.ok_or_else(|| Error("no certificate beside it is that of the key".into()))?;
         Ok(Self(Issuer::from_ca_cert_der(&cert.contents.into(), key)?))
     }
 
-    /// For a server that is dialled by any of `hosts`, and dials its peers.
+    /// Issues a certificate for a server that is reached by any of `hosts`, and that also connects to its peers.
     pub fn issue(&self, hosts: &[String], lifetime: Duration) -> Result<Issued, Error> {
         let is_host = |host: &str| ServerName::try_from(host.strip_prefix("*.").unwrap_or(host)).is_ok();
         if let Some(host) = hosts.iter().find(|host| !is_host(host)) {
-            return Err(Error(format!(
-                "{host:?} is not a host's name or IP address; give no scheme or port"
-            )));
+            let message = format!("{host:?} is not a host's name or IP address; give no scheme or port");
+            return Err(Error(message));
         }
         let key = KeyPair::generate()?;
         let mut params = params(hosts.first().map_or("", String::as_str), hosts.into(), lifetime)?;
@@ -74,6 +75,6 @@ fn params(name: &str, hosts: Vec<String>, lifetime: Duration) -> Result<Certific
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
     params.not_before = (now - BACKDATING).into();
-    params.not_after = (now + lifetime.min(AUTHORITY_LIFETIME)).into();
+    params.not_after = (now + lifetime.min(CA_LIFETIME)).into();
     Ok(params)
 }

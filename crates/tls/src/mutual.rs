@@ -1,0 +1,19 @@
+//! Mutual TLS between servers.
+
+use std::path::Path;
+
+use crate::{Acceptor, Credentials, Error, Trust};
+
+/// Both ends of connections between peers, each of which presents a certificate from the same CA.
+#[derive(Clone, Debug)]
+// RENAME: MutualTls
+pub struct Mutual {
+    pub acceptor: Acceptor,
+    pub trust: Trust,
+}
+
+impl Mutual {
+    pub fn load(own: &Credentials, ca: &Path) -> Result<Self, Error> {
+        Ok(Self { acceptor: Acceptor::for_peers(own, ca)?, trust: Trust::as_peer(own, ca)? })
+    }
+}
