@@ -29,14 +29,12 @@ impl Gpus {
     /// Returns the `declared` number of GPUs, or else all that `nvidia-smi` lists. In both cases, only the GPUs that
     /// are visible to the agent count.
     pub async fn find(declared: Option<usize>) -> anyhow::Result<Self> {
-        let listing = match declared {
-            Some(0) => return Ok(Self::default()),
-            _ => query().await.unwrap_or_else(|error| {
-                tracing::warn!("no GPUs were found: {error:#}");
-                String::new()
-            }),
-        };
-        Self::choose(&listing, std::env::var(VISIBLE_DEVICES).ok().as_deref(), declared)
+        if declared == Some(0) {
+            return Ok(Self::default());
+        }
+        let listing = query().await.inspect_err(|error| tracing::warn!("no GPUs were found: {error:#}"));
+        let visible = std::env::var(VISIBLE_DEVICES).ok();
+        Self::choose(&listing.unwrap_or_default(), visible.as_deref(), declared)
     }
 
     fn choose(listing: &str, visible: Option<&str>, declared: Option<usize>) -> anyhow::Result<Self> {
@@ -50,10 +48,8 @@ impl Gpus {
             (None, Some(count)) => (0..count).map(|index| index.to_string()).collect(),
             (None, None) => found.iter().map(|gpu| gpu.index.into()).collect(),
         };
-        ensure!(
-            declared <= Some(ids.len()),
-            "more GPUs are declared than the agent's {VISIBLE_DEVICES} names"
-        );
+        let has_enough = declared <= Some(ids.len());
+        ensure!(has_enough, "more GPUs are declared than the agent's {VISIBLE_DEVICES} names");
         let mut models: Vec<_> = ids.iter().filter_map(|id| Some(row(id)?.model.clone())).collect();
         models.dedup();
         if models.len() > 1 {

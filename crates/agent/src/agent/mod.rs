@@ -245,7 +245,7 @@ impl Agent {
                     fault_sent = self.fault.clone();
                 }
                 () = &mut first_state_overdue, if revision.is_none() => {
-                    return Ok(Status::unavailable("the server sent no view"));
+                    return Ok(Status::unavailable("the server sent no desired state"));
                 }
             }
         }
@@ -255,9 +255,9 @@ impl Agent {
     fn accept(&mut self, state: proto::View, previous: Option<Revision>) -> Result<Revision, Status> {
         let save_logs = state.save_logs;
         let state = DesiredState::try_from(state)
-            .map_err(|error| Status::internal(format!("a bad view: {error}")))?;
+            .map_err(|error| Status::internal(format!("bad desired state: {error}")))?;
         if state.base.is_some() && state.base != previous {
-            return Err(Status::aborted("a change to a view that was not the last one"));
+            return Err(Status::aborted("a delta does not follow the last desired state"));
         }
         let revision = state.revision;
         self.reconciler.apply(state).map_err(|stale| Status::aborted(stale.to_string()))?;

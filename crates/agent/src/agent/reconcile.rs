@@ -69,8 +69,8 @@ impl Actual {
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "its view is older than one already seen; if this node has been with another copy of the cluster, stop its \
-     tasks and empty its directory"
+    "its desired state is older than one already seen; if this node has been with another copy of the cluster, \
+     stop its tasks and empty its directory"
 )]
 pub struct StaleRevision;
 
@@ -274,7 +274,7 @@ impl Reconciler {
         (self.desired.is_some() && self.superseded.is_empty()).then_some(self.observed.index)
     }
 
-    /// Whether the servers give this node no work until it has settled.
+    /// Whether the node has been declared lost. It then gets no work until its superseded attempts are gone.
     pub fn is_lost(&self) -> bool {
         self.lost
     }

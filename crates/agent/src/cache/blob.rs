@@ -34,6 +34,8 @@ const TRUST_TREE_FOR: Duration = Duration::from_secs(10);
 pub enum Error {
     /// The input is at fault, and would fail on any node like this one.
     Input(String),
+    /// The cluster did not provide the blob.
+    Cluster(#[from] allot_api::Error),
     Disk(#[from] io::Error),
 }
 

@@ -13,7 +13,7 @@ use std::{fs, io};
 use allot_api::Download;
 use allot_cache::Incoming;
 use allot_model::{Digest, InputKind};
-use futures_util::StreamExt;
+use futures_util::TryStreamExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tempfile::NamedTempFile;
@@ -152,18 +152,17 @@ impl Cache {
                 blob
             }
         };
-        let scratch = self.scratch.clone();
-        let boot = self.boot.clone();
-        let limit = self.limit;
+        let cache = self.clone();
         let _permit = self.unpacks.acquire().await;
         // For an archive, this is only a first estimate of the unpacked size.
         self.reserve(digest, blob.bytes).await?;
         if kind != InputKind::Archive {
-            return entry.with(move |entry| Ok(entry.copy_file(&blob, kind, &scratch)?)).await;
+            return entry.with(move |entry| Ok(entry.copy_file(&blob, kind, &cache.scratch)?)).await;
         }
-        let unpacker = self.unpacker.clone();
-        let tree =
-            entry.with(move |entry| entry.unpack(&blob, &scratch, &boot, limit, unpacker.as_ref())).await?;
+        let unpacked = entry.with(move |entry| {
+            entry.unpack(&blob, &cache.scratch, &cache.boot, cache.limit, cache.unpacker.as_ref())
+        });
+        let tree = unpacked.await?;
         tracing::info!("unpacked blob {digest} ({} bytes, {} entries)", tree.bytes, tree.entries);
         Ok(tree)
     }
@@ -179,47 +178,38 @@ impl Cache {
         let mut mismatches = 0;
         let mut is_reserved = false;
         loop {
-            match self.receive(digest, &mut is_reserved).await? {
-                Ok(incoming) => match incoming.finish() {
-                    Ok(file) => return Ok(file),
-                    Err(allot_cache::Error::Io(error)) => return Err(error.into()),
-                    Err(error) if mismatches + 1 == CHECKSUM_TRIES => {
-                        return Err(Error::Input(error.to_string()));
-                    }
-                    Err(error) => {
-                        tracing::warn!("fetching blob {digest} again: {error}");
-                        mismatches += 1;
-                    }
-                },
-                Err(allot_api::Error::Unavailable { .. }) => tokio::time::sleep(RETRY_DELAY).await,
-                Err(error) => return Err(Error::Input(error.to_string())),
+            let incoming = match self.receive(digest, &mut is_reserved).await {
+                Err(Error::Cluster(allot_api::Error::Unavailable { .. })) => {
+                    tokio::time::sleep(RETRY_DELAY).await;
+                    continue;
+                }
+                received => received?,
+            };
+            match incoming.finish() {
+                Ok(file) => return Ok(file),
+                Err(allot_cache::Error::Io(error)) => return Err(error.into()),
+                Err(error) if mismatches + 1 == CHECKSUM_TRIES => {
+                    return Err(Error::Input(error.to_string()));
+                }
+                Err(error) => tracing::warn!("fetching blob {digest} again: {error}"),
             }
+            mismatches += 1;
         }
     }
 
-    /// Downloads the blob once. The inner error comes from the cluster, and the outer one from this node.
-    async fn receive(
-        self: &Arc<Self>,
-        digest: Digest,
-        is_reserved: &mut bool,
-    ) -> Result<allot_api::Result<Incoming>, Error> {
-        let Download { size, mut pieces } = match (self.source)(digest).await {
-            Ok(download) => download,
-            Err(error) => return Ok(Err(error)),
-        };
+    /// Downloads the blob once, without verifying it.
+    async fn receive(self: &Arc<Self>, digest: Digest, is_reserved: &mut bool) -> Result<Incoming, Error> {
+        let Download { size, mut pieces } = (self.source)(digest).await?;
         if !std::mem::replace(is_reserved, true) {
             self.reserve(digest, size).await?;
         }
         let scratch = self.scratch.clone();
         // The file need not be synced, since each agent verifies a whole file before it first trusts it.
         let mut incoming = blocking(move || Incoming::create(&scratch, digest, false)).await?;
-        while let Some(piece) = pieces.next().await {
-            match piece {
-                Ok(piece) => incoming = blocking(move || incoming.append(&piece).map(|()| incoming)).await?,
-                Err(error) => return Ok(Err(error)),
-            }
+        while let Some(piece) = pieces.try_next().await? {
+            incoming = blocking(move || incoming.append(&piece).map(|()| incoming)).await?;
         }
-        Ok(Ok(incoming))
+        Ok(incoming)
     }
 }
 
@@ -253,9 +243,7 @@ impl Pin {
         }
         let worker = tokio::spawn(async move {
             let mut item = cache.create_form(digest, kind, &entry).await;
-            let is_full =
-                matches!(&item, Err(Error::Disk(error)) if error.kind() == io::ErrorKind::StorageFull);
-            if is_full {
+            if matches!(&item, Err(Error::Disk(error)) if error.kind() == io::ErrorKind::StorageFull) {
                 let emptied = cache.clone();
                 let _ = tokio::task::spawn_blocking(move || emptied.evict_to(0)).await;
                 item = cache.create_form(digest, kind, &entry).await;

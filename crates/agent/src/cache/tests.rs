@@ -5,7 +5,7 @@ use std::path::Path;
 use allot_cache::archive;
 use allot_model::InputKind::{Archive, Executable, File};
 use bytes::Bytes;
-use futures_util::{FutureExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 use tempfile::TempDir;
 use tokio::sync::watch;
 

@@ -95,9 +95,9 @@ struct Keeper {
 }
 
 impl Keeper {
-    fn open(named: &Directory) -> anyhow::Result<Self> {
-        let directory = named.enter()?;
-        let lock = named.lock_for_keeper()?;
+    fn open(absolute: &Directory) -> anyhow::Result<Self> {
+        let directory = absolute.enter()?;
+        let lock = absolute.lock_for_keeper()?;
         let (mut journal, orphans) = orphans::recover(&directory)?;
         // Every turn of the loop retries the flush, and no attempt starts until it succeeds.
         let _ = journal.flush();
@@ -107,7 +107,8 @@ impl Keeper {
             let _ = fs::remove_file(path);
             UnixListener::bind(path)
         });
-        let listener = listener.with_context(|| format!("cannot listen in {}", named.keeper().display()))?;
+        let listener =
+            listener.with_context(|| format!("cannot listen in {}", absolute.keeper().display()))?;
         listener.set_nonblocking(true)?;
         let poll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let leases = Leases::new().context("cannot make the timers for leases")?;
@@ -127,7 +128,7 @@ impl Keeper {
             health: Health::default(),
             outbox: Vec::new(),
             shutting_down: false,
-            lock_path: named.keeper_lock(),
+            lock_path: absolute.keeper_lock(),
             lock,
         })
     }
@@ -304,11 +305,8 @@ impl Keeper {
         let attempts = self.journal.state().attempts.range(first..);
         for (id, entry) in attempts.take_while(|(id, _)| id.task.job == job) {
             if let Entry::Live { tag, .. } = entry {
-                self.supervisor.reader_progressed(
-                    *tag,
-                    offsets.get(id).copied().unwrap_or_default(),
-                    self.poll.as_fd(),
-                );
+                let read_to = offsets.get(id).copied().unwrap_or_default();
+                self.supervisor.reader_progressed(*tag, read_to, self.poll.as_fd());
             }
         }
     }
@@ -337,8 +335,8 @@ impl Keeper {
                 if kind == StartFailure::NodeFault {
                     self.fail(&explanation);
                 } else if explained.is_err() || kind == StartFailure::Other {
-                    self.outbox
-                        .push(KeeperEvent::Warning(format!("attempt {id} did not start: {explanation}")));
+                    let warning = format!("attempt {id} did not start: {explanation}");
+                    self.outbox.push(KeeperEvent::Warning(warning));
                 }
                 self.ended(id, End::CouldNotStart(kind));
             }
@@ -382,7 +380,7 @@ impl Keeper {
     /// Whether the lock file that this keeper has open is no longer the one in the directory.
     fn is_deleted(&self) -> bool {
         match (fs::metadata(&self.lock_path), self.lock.metadata()) {
-            (Ok(named), Ok(held)) => (named.dev(), named.ino()) != (held.dev(), held.ino()),
+            (Ok(absolute), Ok(opened)) => (absolute.dev(), absolute.ino()) != (opened.dev(), opened.ino()),
             (Err(error), _) => error.kind() == io::ErrorKind::NotFound,
             (Ok(_), Err(_)) => false,
         }

@@ -34,12 +34,11 @@ fn is_large(item: &Item) -> bool {
 
 fn failure(what: &str, error: Error) -> Inputs {
     match error {
-        Error::Input(why) => Inputs::Failed(StartFailure::BadInput, format!("cannot use {what}: {why}")),
         // An invalid name is the task's fault, and a task must not be able to make the node look faulty.
-        Error::Disk(why) if why.kind() == io::ErrorKind::InvalidFilename => {
-            failure(what, Error::Input(why.to_string()))
+        Error::Disk(why) if why.kind() != io::ErrorKind::InvalidFilename => {
+            Inputs::Failed(StartFailure::NodeFault, format!("cannot store {what}: {why}"))
         }
-        Error::Disk(why) => Inputs::Failed(StartFailure::NodeFault, format!("cannot store {what}: {why}")),
+        why => Inputs::Failed(StartFailure::BadInput, format!("cannot use {what}: {why}")),
     }
 }
 

@@ -19,7 +19,8 @@ use allot_model::{AttemptId, Digest, End, StartFailure};
 use anyhow::Context;
 use futures_util::FutureExt;
 
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::Semaphore;
+use tokio::sync::mpsc::{self, UnboundedReceiver};
 use tokio::task::JoinSet;
 
 use self::plan::{Plan, RunsAs};
@@ -87,7 +88,7 @@ pub struct Transfers {
     shared: Arc<Shared>,
     steps: HashMap<AttemptId, mpsc::UnboundedSender<TransferStep>>,
     tasks: JoinSet<()>,
-    progress: mpsc::UnboundedReceiver<(AttemptId, Progress)>,
+    progress: UnboundedReceiver<(AttemptId, Progress)>,
 }
 
 impl Transfers {
@@ -95,13 +96,11 @@ impl Transfers {
     pub async fn open(
         config: &Config,
         directory: &Directory,
-
         task_user: Option<Account>,
     ) -> anyhow::Result<(Self, Vec<AttemptId>)> {
         let client = Client::new(&config.servers)?.trusting(&config.trust).with_token(&config.token)?;
-        let client = client
-            .retrying_for(RETRY_FOR)
-            .on_delay(|causes| tracing::warn!("a blob is waiting for the cluster: {causes}"));
+        let client = client.on_delay(|causes| tracing::warn!("a blob is waiting for the cluster: {causes}"));
+        let client = client.retrying_for(RETRY_FOR);
         let reader = client.clone();
         let source: cache::Source = Box::new(move |digest| {
             let client = reader.clone();
@@ -206,12 +205,7 @@ struct Transfer {
 }
 
 impl Transfer {
-    async fn run(
-        self: Arc<Self>,
-        pins: Pins,
-        mut steps: mpsc::UnboundedReceiver<TransferStep>,
-        is_new: bool,
-    ) {
+    async fn run(self: Arc<Self>, pins: Pins, mut steps: UnboundedReceiver<TransferStep>, is_new: bool) {
         // A blocking thread that writes to the attempt's directory cannot be cancelled, so it locks this until it is
         // done.
         let writing = Arc::new(tokio::sync::Mutex::new(()));

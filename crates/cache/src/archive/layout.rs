@@ -78,7 +78,7 @@ impl Layout {
         Ok(path)
     }
 
-    pub fn add_link(&mut self, entry: &Path, target: &Path) -> Result<PathBuf, Error> {
+    pub fn add_link(&mut self, entry: &Path, target: &Path) -> Result<(), Error> {
         let text = target.as_os_str().as_bytes();
         if text.is_empty() || text.len() > PATH_BYTES || text.contains(&0) {
             return Err(Error::refused(entry, "is a link to an impossible path"));
@@ -91,8 +91,8 @@ impl Layout {
         if self.link_bytes > LINK_BYTES {
             return Err(Error::TooLarge(format!("{} MiB of links", LINK_BYTES >> 20)));
         }
-        self.links.insert(path.clone(), target.to_owned());
-        Ok(path)
+        self.links.insert(path, target.to_owned());
+        Ok(())
     }
 
     /// Returns the normalised path of the file that a hard link refers to.

@@ -123,7 +123,7 @@ fn read_tar(inner: impl Read, writer: &mut Writer) -> Result<(), Error> {
                 allowed.set(size);
                 writer.file(&name, size, mode, modified, &mut entry)
             }
-            EntryType::Symlink => writer.link(&name, &target),
+            EntryType::Symlink => writer.layout.add_link(&name, &target),
             EntryType::Link => writer.hard_link(&name, &target),
             _ => Err(Error::refused(&name, "is not a file, a folder or a link")),
         }?;
@@ -148,7 +148,7 @@ fn read_zip(reader: impl Read + Seek, writer: &mut Writer) -> Result<(), Error> 
         } else if entry.is_symlink() {
             let mut target = Vec::new();
             entry.take(LINK_TARGET_BYTES).read_to_end(&mut target).map_err(unreadable)?;
-            writer.link(&name, OsStr::from_bytes(&target).as_ref())?;
+            writer.layout.add_link(&name, OsStr::from_bytes(&target).as_ref())?;
         } else {
             writer.file(&name, entry.size(), entry.unix_mode().unwrap_or(0), 0, &mut entry)?;
         }
@@ -183,10 +183,6 @@ impl Writer<'_> {
         let name = self.layout.add(entry, Kind::Folder, 0)?;
 
         self.make(&name, |path| fs::create_dir_all(path)).map(drop)
-    }
-
-    fn link(&mut self, entry: &Path, target: &Path) -> Result<(), Error> {
-        self.layout.add_link(entry, target).map(drop)
     }
 
     fn hard_link(&mut self, entry: &Path, target: &Path) -> Result<(), Error> {

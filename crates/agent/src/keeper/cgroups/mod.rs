@@ -145,7 +145,8 @@ impl Cgroups {
 
     pub fn remove(&mut self, tag: Tag) {
         let path = |base: &Hierarchy| base.path.join(tag.cgroup());
-        // The kernel removes only an empty cgroup, and the attempt's others had the same processes.
+        // The kernel removes only an empty cgroup. If the memory cgroup was empty, so are the others, which had the
+        // same processes.
         let memory = self
             .with_controller("memory")
             .filter(|base| base.version == Version::One && self.spares.len() < MAX_SPARES);
