@@ -1,7 +1,7 @@
 //! The most that Allot accepts of each thing. Input beyond a limit is refused with a message that names it.
 //!
-//! The state machine enforces some of these limits itself. Servers of two releases apply the same log during an
-//! upgrade, so those limits are part of the stored format, and a test pins them. There are three kinds:
+//! The state machine enforces some of these limits itself. Servers of two releases apply the same log during
+//! an upgrade, so those limits are part of the stored format, and a test pins them. There are three kinds:
 //!
 //! 1. The fields of [`Limits`] may differ between cluster versions.
 //! 2. A few constants are the same at every cluster version.
@@ -18,7 +18,8 @@ pub struct Limits {
     pub gang: u64,
     pub dependencies: usize,
     pub retries: u32,
-    /// How often one task may lose its node, or meet a faulty one, before it fails. A loss does not count as a retry.
+    /// How often one task may lose its node, or meet a faulty one, before it fails. A loss does not count as
+    /// a retry.
     pub losses_per_task: u32,
     /// How often one task may be preempted before it fails. A preemption does not count as a retry.
     pub preemptions_per_task: u32,
@@ -58,8 +59,8 @@ const VERSION_1: Limits = Limits {
 };
 
 impl Limits {
-    /// No version has changed a limit yet. To change one, leave `VERSION_1` as it is, and return a new value such as
-    /// `Limits { nodes: 200_000, ..VERSION_1 }` from the first unreleased version on.
+    /// No version has changed a limit yet. To change one, leave `VERSION_1` as it is, and return a new value
+    /// such as `Limits { nodes: 200_000, ..VERSION_1 }` from the first unreleased version on.
     pub const fn at(_version: u32) -> &'static Self {
         &VERSION_1
     }
@@ -92,8 +93,8 @@ pub const SCHEDULES_PER_USER: usize = LATEST.schedules_per_user;
 // 2. Limits that the state machine reads directly or through the model's types, at every cluster version. To
 // change one, first move it into `Limits`.
 
-/// The amount of one resource on a node or in a task, in its smallest unit. Multiplied by [`NODES`] it fits in 64
-/// bits, so no sum of capacity or usage can overflow.
+/// The amount of one resource on a node or in a task, in its smallest unit. Multiplied by [`NODES`] it fits
+/// in 64 bits, so no sum of capacity or usage can overflow.
 pub const AMOUNT: u64 = 1 << 47;
 /// The resources other than CPU, memory and GPUs, in one node, task or bound.
 pub const NAMED_RESOURCES: usize = 16;
@@ -137,8 +138,8 @@ pub const GROUPS_PER_USER: usize = 128;
 pub const PATH_BYTES: usize = 1024;
 /// The files and archives for one task. A folder counts as one.
 pub const INPUTS: usize = 1024;
-/// The `outputs` patterns of one task, each of which may match many files. A 64-bit mask records which matched
-/// nothing.
+/// The `outputs` patterns of one task, each of which may match many files. A 64-bit mask records which
+/// matched nothing.
 pub const OUTPUTS: usize = 64;
 /// The bytes of a backup that one log command carries during a restore.
 pub const RESTORE_PIECE: usize = 512 << 10;

@@ -1,7 +1,8 @@
-//! Takes the place of the `base2histogram` crate, and records nothing.
+//! A stub that replaces the `base2histogram` crate, and records nothing.
 //!
-//! The real one fills 26 MiB of lookup tables when its first histogram is made. openraft always makes some, though
-//! only its `runtime-stats` feature can read them. This has just what openraft names with that feature off.
+//! The real crate fills 26 MiB of lookup tables when its first histogram is created. openraft always creates
+//! some, although only its `runtime-stats` feature can read them. This stub has just the items that openraft
+//! uses with that feature off.
 
 use std::fmt;
 use std::marker::PhantomData;

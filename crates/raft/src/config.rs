@@ -10,21 +10,23 @@ use crate::{ClusterId, OpenError};
 /// How to run a [`Replica`](crate::Replica).
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// Holds the identity, the log and the snapshot. Created if missing.
+    /// The directory for the identity, the log and the snapshot. It is created if it is missing.
     pub dir: PathBuf,
-    /// The server's name, which its directory remembers.
+    /// The server's name, which is recorded in its directory.
     pub name: String,
     /// The `host:port` at which other servers reach this one.
     pub peer_address: String,
-    /// The URL at which clients reach this server. Only stored and handed back.
+    /// The URL at which clients reach this server. This crate only stores it.
     pub client_address: String,
-    /// Without it, whoever reaches the peer port is taken for a server.
+    /// Without TLS, anyone who reaches the peer port is trusted as a server.
     pub tls: Option<Mutual>,
-    /// If set, the directory may belong to no other cluster.
+    /// If this is set, a directory that belongs to any other cluster is refused.
     pub cluster: Option<ClusterId>,
-    /// Also the time in which a heartbeat must be answered to count, so keep it well above a round trip.
+    /// The heartbeat interval. A heartbeat counts only if it is answered within this time, so keep it well
+    /// above a round trip.
     pub heartbeat: Duration,
-    /// The end of the range is the leader's lease. A failover takes the lease plus a random time from the range.
+    /// The end of the range is the leader's lease. A failover takes the lease plus a random time from the
+    /// range.
     pub election_timeout: Range<Duration>,
     /// A snapshot is taken whenever the log has grown by this much.
     pub snapshot_after_bytes: u64,
@@ -46,7 +48,7 @@ impl Config {
         }
     }
 
-    /// How long a quorum's acknowledgement keeps a leader in office.
+    /// How long a leader may act as leader after a quorum has acknowledged it.
     pub(crate) fn lease(&self) -> Duration {
         self.election_timeout.end
     }
@@ -54,7 +56,7 @@ impl Config {
     pub(crate) fn for_openraft(&self) -> Result<openraft::Config, OpenError> {
         let Range { start, end } = self.election_timeout;
         let require =
-            |holds: bool, rule: &str| holds.then_some(()).ok_or_else(|| OpenError::Config(rule.into()));
+            |is_met: bool, rule: &str| if is_met { Ok(()) } else { Err(OpenError::Config(rule.into())) };
         require(!self.name.is_empty(), "a server needs a name")?;
         require(self.heartbeat >= Duration::from_millis(1), "the heartbeat must be at least 1ms")?;
         require(start / 2 >= self.heartbeat, "the election timeout must be at least two heartbeats")?;
@@ -68,7 +70,8 @@ impl Config {
             election_timeout_min: start.as_millis() as u64,
             election_timeout_max: end.as_millis() as u64,
             enable_pre_vote: Some(true),
-            // The machine lives in memory, so a restarted leader may be behind what it has acknowledged.
+            // The state machine lives in memory, so a restarted leader may be behind what it has
+            // acknowledged.
             enable_leader_restore: Some(false),
             // openraft counts entries; `compaction` decides both of these by bytes.
             snapshot_policy: SnapshotPolicy::Never,

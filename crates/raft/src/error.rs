@@ -2,12 +2,11 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::ClusterId;
-use crate::store::UnknownVersion;
 
 /// Why a request failed. Only after [`Error::Unknown`] can a proposal have been written.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
-    #[error("the cluster has not been founded")]
+    #[error("the cluster has not been initialised")]
     NotBootstrapped,
     /// Nothing was written, so it is safe to try again.
     #[error("the cluster has no leader")]
@@ -20,7 +19,7 @@ pub enum Error {
     Busy,
     #[error("{bytes} bytes is over the limit of {limit}")]
     TooLarge { bytes: usize, limit: usize },
-    /// Names the server and the cause.
+    /// The message names the server and the cause.
     #[error("{0}")]
     Unreachable(String),
     #[error("{0}")]
@@ -32,6 +31,17 @@ pub enum Error {
 impl Error {
     pub(crate) fn check_size(bytes: usize, limit: usize) -> Result<(), Self> {
         if bytes > limit { Err(Self::TooLarge { bytes, limit }) } else { Ok(()) }
+    }
+}
+
+/// Stored data has a format version that this release cannot read. It travels inside an [`io::Error`].
+#[derive(Debug, thiserror::Error)]
+#[error("format version {0} is unknown to this release")]
+pub struct UnknownVersion(pub u32);
+
+impl From<UnknownVersion> for io::Error {
+    fn from(version: UnknownVersion) -> Self {
+        Self::new(io::ErrorKind::Unsupported, version)
     }
 }
 
@@ -59,7 +69,7 @@ pub enum OpenError {
 }
 
 impl OpenError {
-    /// Classifies an error met while working on `path`.
+    /// Returns a function that classifies an error from work on `path`.
     pub(crate) fn at(path: &Path) -> impl Fn(io::Error) -> Self {
         move |cause| {
             let path = path.to_owned();

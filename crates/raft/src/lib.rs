@@ -1,18 +1,31 @@
 //! A replicated log of opaque bytes: openraft over sled and tonic.
 //!
-//! A [`Replica`] is one server's copy of the log. *Proposals* made on any server are batched into *entries* by the
-//! leader, and once a majority has flushed an entry, every server feeds it to its [`Machine`]. A *spell* is one
-//! unbroken stretch in which a server leads with a quorum. A directory is *bound* to a cluster when that is *founded*.
+//! A [`Replica`] is one server's copy of the log. The leader batches *proposals*, made on any server, into
+//! *entries*. Once a majority has flushed an entry, every server applies it to its state machine. A *leader
+//! period* is one unbroken stretch of time in which a server leads with a quorum. A directory is *bound* to a
+//! cluster for life, when the cluster is bootstrapped or when the server is added to it.
 //!
-//! The crate knows nothing of what the bytes mean. Its API is not generic and shows no openraft type, so openraft is
-//! compiled here and nowhere else.
+//! The crate knows nothing of what the bytes mean. Its API is not generic and exposes no openraft type, so
+//! openraft is compiled here and nowhere else.
 
+/// Returns the error unless the condition is true.
+macro_rules! ensure {
+    ($condition:expr, $error:expr) => {
+        if !$condition {
+            return Err($error);
+        }
+    };
+}
+
+/// Formats an [`Error::Refused`].
+macro_rules! refused {
+    ($($message:tt)+) => { $crate::Error::Refused(format!($($message)+)) };
+}
+
+mod bootstrap;
 mod compaction;
 mod config;
-mod consensus;
 mod error;
-mod founding;
-mod hooks;
 mod leadership;
 mod lifecycle;
 mod member;
@@ -23,17 +36,19 @@ mod queue;
 mod reads;
 mod replica;
 mod server;
+mod service;
+mod startup;
 mod store;
+mod traits;
+mod types;
 
 pub use config::Config;
 pub use error::{Error, OpenError};
-pub use hooks::{Handler, Machine};
-pub use leadership::Leadership;
-pub use member::{ClusterId, Member, MemberStatus, ParseIdError, Role, ServerId};
-pub use proposals::Applied;
+pub use member::{ClusterId, Leadership, Member, MemberStatus, ParseIdError, Role, ServerId};
+pub use queue::Applied;
 pub use replica::Replica;
-pub use store::explain_storage_panic;
-pub use store::{Recovery, recover};
+pub use store::{Recovery, explain_storage_panic, recover};
+pub use traits::{Handler, Machine};
 
 /// The largest proposal.
 pub const MAX_PROPOSAL_BYTES: usize = 1 << 20;

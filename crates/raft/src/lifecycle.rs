@@ -6,10 +6,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
 use futures_util::FutureExt;
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
-/// Shared by every task and thread of one replica. Any of them can fail it, which stops them all.
+/// Every task and thread of one replica shares this. Any of them can report a failure, which stops them all.
 #[derive(Clone, Default)]
 pub struct Lifecycle {
     stop: CancellationToken,
@@ -22,7 +22,13 @@ impl Lifecycle {
         self.stop.cancel();
     }
 
-    /// Stops the replica for a reason. Whatever goes wrong once it is stopping is a consequence, and is not kept.
+    /// Stops the replica when the result is dropped.
+    pub fn stop_on_drop(&self) -> DropGuard {
+        self.stop.clone().drop_guard()
+    }
+
+    /// Stops the replica and records the cause. Failures after the stop has begun are only consequences, and
+    /// are ignored.
     pub fn fail(&self, cause: impl Display) {
         if !self.is_stopping() {
             self.fault.get_or_init(|| cause.to_string());
@@ -42,7 +48,7 @@ impl Lifecycle {
         self.stop.cancelled().await;
     }
 
-    /// `None` if the replica stops first.
+    /// Returns None if the replica stops before `work` finishes.
     pub async fn unless_stopped<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         self.stop.run_until_cancelled(work).await
     }
@@ -57,8 +63,9 @@ impl Lifecycle {
         });
     }
 
-    /// Runs a thread, which must end by itself once the replica stops. `state` outlives the report of a failure, so
-    /// that the cause is on record before anybody finds the thread's channels closed.
+    /// Runs a thread, which must end by itself once the replica stops. `state` is dropped only after a
+    /// failure has been recorded, so that the cause is known before anyone finds the thread's channels
+    /// closed.
     pub fn spawn_thread<S: Send + 'static>(
         &self,
         name: &'static str,
@@ -98,7 +105,7 @@ pub async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await.map_err(io::Error::other)?
 }
 
-/// The error of work that was cut short by the replica's stopping.
+/// The error for work that was interrupted because the replica is stopping.
 pub fn stopped() -> io::Error {
     io::Error::other(crate::Error::Stopped)
 }

@@ -1,15 +1,16 @@
-//! Who is who.
+//! The ids of servers and clusters, and what a server reports about itself.
 
 use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-/// Drawn at random when a cluster is founded.
+/// Chosen at random when a cluster is bootstrapped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ClusterId(pub u64);
 
-/// Drawn at random when a directory is created, so a server that loses its disk returns as a stranger.
+/// Chosen at random when a directory is created, so a server that loses its disk returns as a different
+/// server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ServerId(pub u64);
 
@@ -17,39 +18,27 @@ pub struct ServerId(pub u64);
 #[error("an id is 16 hexadecimal digits")]
 pub struct ParseIdError;
 
-fn parse_id(text: &str) -> Result<u64, ParseIdError> {
-    let mut bytes = [0; 8];
-    hex::decode_to_slice(text, &mut bytes).map_err(|_| ParseIdError)?;
-    Ok(u64::from_be_bytes(bytes))
+/// Shows and parses an id as 16 hexadecimal digits.
+macro_rules! impl_hex_text {
+    ($id:ty) => {
+        impl fmt::Display for $id {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                write!(f, "{:016x}", self.0)
+            }
+        }
+
+        impl FromStr for $id {
+            type Err = ParseIdError;
+
+            fn from_str(text: &str) -> Result<Self, ParseIdError> {
+                let bytes = hex::FromHex::from_hex(text).map_err(|_| ParseIdError)?;
+                Ok(Self(u64::from_be_bytes(bytes)))
+            }
+        }
+    };
 }
-
-impl fmt::Display for ClusterId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:016x}", self.0)
-    }
-}
-
-impl FromStr for ClusterId {
-    type Err = ParseIdError;
-
-    fn from_str(text: &str) -> Result<Self, ParseIdError> {
-        parse_id(text).map(Self)
-    }
-}
-
-impl fmt::Display for ServerId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:016x}", self.0)
-    }
-}
-
-impl FromStr for ServerId {
-    type Err = ParseIdError;
-
-    fn from_str(text: &str) -> Result<Self, ParseIdError> {
-        parse_id(text).map(Self)
-    }
-}
+impl_hex_text!(ClusterId);
+impl_hex_text!(ServerId);
 
 impl From<u64> for ServerId {
     fn from(id: u64) -> Self {
@@ -66,7 +55,7 @@ pub struct Member {
     pub client_address: String,
 }
 
-/// What a server takes itself for. A leader that has lost its quorum counts as a candidate.
+/// A server's role, as it sees it. A leader that has lost its quorum counts as a candidate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Leader,
@@ -75,12 +64,49 @@ pub enum Role {
     Learner,
 }
 
-/// One member's answer to a survey.
+/// A member, and the status that it reported.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MemberStatus {
     pub member: Member,
-    /// `None` if it did not answer.
+    /// This is None if the member did not answer.
     pub role: Option<Role>,
-    /// The index of the last entry that its machine has published.
+    /// The index of the last entry that the member's state machine has published.
     pub applied: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Leadership {
+    /// The leader, if this server has heard from it recently. It is this server itself during a leader
+    /// period.
+    pub leader: Option<ServerId>,
+    /// This is set while this server leads with a recently confirmed quorum. The number rises with each
+    /// leader period of this replica, even within one term. It means nothing to another replica, or after a
+    /// restart.
+    pub leader_period: Option<u64>,
+}
+
+/// A server's answer to a status request from a peer.
+#[derive(Clone, Debug)]
+pub struct PeerStatus {
+    pub role: Role,
+    /// The last index that the server published.
+    pub applied: Option<u64>,
+    pub members: Vec<ServerId>,
+}
+
+/// The permanent association of a directory with one cluster.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Binding {
+    pub cluster: ClusterId,
+    /// The members at bootstrap, in ascending order. They distinguish a retry of an unfinished bootstrap from
+    /// a competing bootstrap, and a recovered cluster from the cluster that it came from.
+    pub initial_members: Vec<ServerId>,
+}
+
+/// A server's answer when it is inspected, before a bootstrap or before it is added as a learner.
+pub struct Inspection {
+    pub name: String,
+    pub binding: Option<Binding>,
+    /// The only cluster that the server's configuration lets it join.
+    pub required_cluster: Option<ClusterId>,
 }

@@ -1,32 +1,40 @@
-//! Where proposals wait to be batched. No timer is involved: a batch leaves as soon as a slot is free, with whatever
-//! gathered while none was.
+//! The queue in which proposals wait to be batched. It uses no timer: a batch is sent as soon as a slot is
+//! free, with every proposal that arrived while all the slots were taken.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
-use crate::{Applied, Error, MAX_PROPOSAL_BYTES};
+use crate::{Error, MAX_PROPOSAL_BYTES};
 
 const BATCH_BYTES: usize = MAX_PROPOSAL_BYTES;
 const BATCH_PROPOSALS: usize = 1024;
-/// One batch travels while the one before it is flushed. More would only make the batches smaller.
+/// One batch is sent while the previous one is flushed. More slots would only make the batches smaller.
 const BATCHES_IN_FLIGHT: usize = 2;
 
 const BUDGET_BYTES: usize = 32 << 20;
-/// The least that a proposal costs, which bounds their number.
+/// Each proposal is charged at least this much, which bounds the number of proposals.
 const MIN_COST_BYTES: usize = 2 << 10;
+
+/// A proposal that a majority has flushed and the leader's state machine has applied.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Applied {
+    /// The index of its entry, which it may share with other proposals.
+    pub index: u64,
+    pub reply: Bytes,
+}
 
 pub type Outcome = Result<Applied, Error>;
 
 /// Bounds the memory of the proposals that are under way.
 pub struct Budget(Arc<Semaphore>);
 
-/// A proposal that has been paid for. The room is given back when the last clone is dropped.
+/// A proposal that has been charged to a budget. The bytes are returned when the last clone is dropped.
 #[derive(Clone)]
 pub struct Admitted {
     proposal: Bytes,
-    room: Arc<OwnedSemaphorePermit>,
+    permit: Arc<OwnedSemaphorePermit>,
 }
 
 impl Default for Budget {
@@ -39,12 +47,13 @@ impl Budget {
     pub fn admit(&self, proposal: Bytes) -> Result<Admitted, Error> {
         Error::check_size(proposal.len(), MAX_PROPOSAL_BYTES)?;
         let cost = proposal.len().max(MIN_COST_BYTES) as u32;
-        let Ok(room) = self.0.clone().try_acquire_many_owned(cost) else {
+        let Ok(permit) = self.0.clone().try_acquire_many_owned(cost) else {
             metrics::counter!("allot_raft_proposals_refused_total").increment(1);
             return Err(Error::Busy);
         };
-        // A slice keeps its whole buffer alive for as long as the log's tail has it: 8 KiB, if it came through tonic.
-        Ok(Admitted { proposal: Bytes::copy_from_slice(&proposal), room: Arc::new(room) })
+        // Copy the bytes, because a slice would keep its whole buffer alive while it is in the log's tail.
+        // tonic's buffers are 8 KiB.
+        Ok(Admitted { proposal: Bytes::copy_from_slice(&proposal), permit: Arc::new(permit) })
     }
 }
 
@@ -58,28 +67,28 @@ pub struct Queue(mpsc::UnboundedSender<Waiting>);
 
 pub struct Batches {
     waiting: mpsc::UnboundedReceiver<Waiting>,
-    /// Did not fit in the previous batch.
-    held_over: Option<Waiting>,
+    /// A proposal that did not fit in the previous batch.
+    overflow: Option<Waiting>,
     slots: Arc<Semaphore>,
 }
 
-pub struct Departure {
+pub struct ReadyBatch {
     pub proposals: Vec<Bytes>,
     pub callers: Callers,
-    /// Dropping it lets another batch leave.
+    /// Dropping this lets another batch be sent.
     pub slot: OwnedSemaphorePermit,
 }
 
-/// Those who wait for a batch. Any that are dropped unanswered learn that the outcome is unknown.
+/// The callers that wait for a batch. If this is dropped without an answer, they get [`Error::Unknown`].
 pub struct Callers(Vec<(oneshot::Sender<Outcome>, Arc<OwnedSemaphorePermit>)>);
 
 pub fn channel() -> (Queue, Batches) {
     let (queue, waiting) = mpsc::unbounded_channel();
-    (Queue(queue), Batches { waiting, held_over: None, slots: Arc::new(Semaphore::new(BATCHES_IN_FLIGHT)) })
+    (Queue(queue), Batches { waiting, overflow: None, slots: Arc::new(Semaphore::new(BATCHES_IN_FLIGHT)) })
 }
 
 impl Queue {
-    /// Takes the proposal's place in the queue at once, before the future is polled.
+    /// Queues the proposal at once, before the future is polled.
     pub fn push(&self, admitted: Admitted) -> impl Future<Output = Outcome> + use<> {
         let (outcome, answer) = oneshot::channel();
         let queued = self.0.send(Waiting { admitted, outcome }).map_err(|_| Error::Stopped);
@@ -91,13 +100,13 @@ impl Queue {
 }
 
 impl Batches {
-    pub async fn next(&mut self) -> Option<Departure> {
+    pub async fn next(&mut self) -> Option<ReadyBatch> {
         let slot = self.slots.clone().acquire_owned().await.ok()?;
         let mut proposals = Vec::new();
         let mut callers = Vec::new();
         let mut bytes = 0;
         while proposals.len() < BATCH_PROPOSALS {
-            let next = match self.held_over.take().or_else(|| self.waiting.try_recv().ok()) {
+            let next = match self.overflow.take().or_else(|| self.waiting.try_recv().ok()) {
                 Some(next) => next,
                 None if proposals.is_empty() => self.waiting.recv().await?,
                 None => break,
@@ -107,20 +116,20 @@ impl Batches {
             }
             bytes += next.admitted.proposal.len();
             if bytes > BATCH_BYTES {
-                self.held_over = Some(next);
+                self.overflow = Some(next);
                 break;
             }
             proposals.push(next.admitted.proposal);
-            callers.push((next.outcome, next.admitted.room));
+            callers.push((next.outcome, next.admitted.permit));
         }
-        Some(Departure { proposals, callers: Callers(callers), slot })
+        Some(ReadyBatch { proposals, callers: Callers(callers), slot })
     }
 }
 
 impl Callers {
     pub fn answer(self, outcomes: impl IntoIterator<Item = Outcome>) {
-        for ((caller, room), outcome) in self.0.into_iter().zip(outcomes) {
-            drop(room);
+        for ((caller, permit), outcome) in self.0.into_iter().zip(outcomes) {
+            drop(permit);
             caller.send(outcome).ok();
         }
     }
@@ -140,24 +149,24 @@ mod tests {
         vec![0; bytes].into()
     }
 
-    fn depart(batches: &mut Batches) -> Option<Departure> {
+    fn next_batch(batches: &mut Batches) -> Option<ReadyBatch> {
         tokio::task::unconstrained(batches.next()).now_or_never().flatten()
     }
 
     #[test]
-    fn a_batch_leaves_at_once_and_the_rest_gather_behind_it() {
+    fn a_batch_is_sent_at_once_and_later_proposals_wait_for_a_slot() {
         let budget = Budget::default();
         let (queue, mut batches) = channel();
         let push = |bytes| queue.push(budget.admit(proposal(bytes)).unwrap());
         let _first = push(1);
-        let first = depart(&mut batches).unwrap();
+        let first = next_batch(&mut batches).unwrap();
         let _second = push(1);
-        let _in_flight = depart(&mut batches).unwrap();
+        let _in_flight = next_batch(&mut batches).unwrap();
         let _rest: Vec<_> = [1; BATCH_PROPOSALS + 5].into_iter().chain([BATCH_BYTES]).map(push).collect();
-        assert!(depart(&mut batches).is_none(), "no slot is free");
+        assert!(next_batch(&mut batches).is_none(), "no slot is free");
 
         drop(first);
-        let sizes: Vec<_> = std::iter::from_fn(|| Some(depart(&mut batches)?.proposals.len())).collect();
+        let sizes: Vec<_> = std::iter::from_fn(|| Some(next_batch(&mut batches)?.proposals.len())).collect();
         assert_eq!(sizes, [BATCH_PROPOSALS, 5, 1]);
     }
 
@@ -167,12 +176,12 @@ mod tests {
         let (queue, mut batches) = channel();
         drop(queue.push(budget.admit(proposal(1)).unwrap()));
         let waiting = queue.push(budget.admit(proposal(2)).unwrap());
-        assert_eq!(depart(&mut batches).unwrap().proposals, [proposal(2)]);
+        assert_eq!(next_batch(&mut batches).unwrap().proposals, [proposal(2)]);
         assert_eq!(waiting.now_or_never(), Some(Err(Error::Unknown)));
     }
 
     #[test]
-    fn an_admitted_proposal_lets_go_of_the_buffer_that_it_came_in() {
+    fn an_admitted_proposal_does_not_keep_its_buffer_alive() {
         let buffer = proposal(8 << 10);
         let admitted = Budget::default().admit(buffer.slice(..20)).unwrap();
         assert_eq!(admitted.proposal, buffer[..20]);

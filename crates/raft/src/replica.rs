@@ -1,3 +1,5 @@
+//! The crate's public handle.
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,41 +8,35 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
+use tokio_util::sync::DropGuard;
 
 use crate::membership::not_a_member;
 use crate::peer::Failure;
 use crate::server::Server;
 use crate::{
     Applied, ClusterId, Config, Error, Handler, Leadership, MAX_CALL_BYTES, Machine, Member, MemberStatus,
-    OpenError, ServerId,
+    OpenError, ServerId, startup,
 };
 
 /// One server's copy of the replicated log. Clones share it, and it stops when the last of them is dropped.
 #[derive(Clone)]
 pub struct Replica {
     server: Arc<Server>,
-    _stop: Arc<StopOnDrop>,
-}
-
-struct StopOnDrop(Arc<Server>);
-
-impl Drop for StopOnDrop {
-    fn drop(&mut self) {
-        self.0.lifecycle.stop();
-    }
+    _stop: Arc<DropGuard>,
 }
 
 impl Replica {
-    /// Opens the directory, or creates it, and starts to serve peers. On return the machine holds the snapshot and
-    /// every later entry that this server knew to be committed. An empty server waits until a founder binds it.
+    /// Opens or creates the directory, and starts to serve peers. On return, the state machine has restored
+    /// the snapshot and applied every later entry that this server knew to be committed. An empty server
+    /// waits until it is bootstrapped or added to a cluster.
     pub async fn open(
         config: Config,
         peer_listener: TcpListener,
         machine: Box<dyn Machine>,
         handler: Arc<dyn Handler>,
     ) -> Result<Self, OpenError> {
-        let server = Server::start(config, peer_listener, machine, handler).await?;
-        Ok(Self { _stop: Arc::new(StopOnDrop(server.clone())), server })
+        let server = startup::start(config, peer_listener, machine, handler).await?;
+        Ok(Self { _stop: Arc::new(server.lifecycle.stop_on_drop()), server })
     }
 
     /// This server, with the addresses in its configuration.
@@ -53,98 +49,103 @@ impl Replica {
         self.server.identity.cluster()
     }
 
-    /// The members in the order of their names. Empty until word of the founding reaches this server.
+    /// The members in order of name. The list is empty until the first membership entry reaches this server.
     pub fn members(&self) -> Vec<Member> {
         let mut members = self.server.members();
         members.sort_by(|a, b| a.name.cmp(&b.name));
         members
     }
 
-    /// Founds a cluster of these members, this server among them. No member is bound unless all of them answer and
-    /// are free. It is safe to repeat, on any of them, and succeeds if they already form a cluster.
+    /// Bootstraps a cluster of these members, which must include this server. No member is bound unless all
+    /// of them answer and none belongs to another cluster. The call is safe to repeat on any of them, and
+    /// succeeds if they already form a cluster.
     pub async fn bootstrap(&self, members: Vec<Member>) -> Result<ClusterId, Error> {
-        self.unless_stopped(self.server.found(members)).await
+        self.unless_stopped(self.server.bootstrap(members)).await
     }
 
-    /// Has a proposal applied, whichever server leads, waiting about two seconds for one to do so. It is never sent
-    /// twice if it may have been written. On a follower, the local machine may not have applied it yet on return.
+    /// Commits a proposal through whichever server leads, waiting about two seconds for there to be a leader.
+    /// A proposal that may have been written is never sent again. On a follower, the local state machine may
+    /// not have applied it yet on return.
     pub async fn propose(&self, proposal: Bytes) -> Result<Applied, Error> {
         self.server.propose(proposal).await
     }
 
-    /// Has a proposal applied if this server leads, and fails at once with [`Error::NotLeader`] if not. On return the
-    /// machine has published it. Proposals enter the log in the order in which their futures were first polled.
+    /// Commits a proposal if this server leads, and otherwise fails at once with [`Error::NotLeader`]. On
+    /// return, the state machine has published it. Proposals enter the log in the order in which their
+    /// futures were first polled.
     pub async fn propose_here(&self, proposal: Bytes) -> Result<Applied, Error> {
         self.server.propose_here(proposal).await
     }
 
-    /// Waits until the local machine has published everything that any server acknowledged before the call, and
-    /// returns the index that it has published. Fails with [`Error::Busy`] if this server is too far behind.
+    /// Waits until the local state machine has published everything that any server acknowledged before the
+    /// call, and returns the published index. Fails with [`Error::Busy`] if this server is too far behind.
     pub async fn read_barrier(&self) -> Result<u64, Error> {
-        self.unless_stopped(self.server.barrier()).await
+        self.unless_stopped(self.server.read_barrier()).await
     }
 
-    /// Calls a member's [`Handler`], directly if it is this server. After [`Error::Unreachable`], which includes a
-    /// timeout, the handler may or may not have run.
+    /// Calls a member's [`Handler`], directly if it is this server. After [`Error::Unreachable`], which
+    /// includes a timeout, the handler may or may not have run.
     pub async fn call(&self, to: ServerId, request: Bytes, timeout: Duration) -> Result<Bytes, Error> {
         let server = &self.server;
         Error::check_size(request.len(), MAX_CALL_BYTES)?;
         self.unless_stopped(async {
             if to == server.me.id {
                 let reply = tokio::time::timeout(timeout, server.handle(request)).await;
-                return reply.map_err(|_| Failure::timed_out().about(&server.me))?;
+                return reply.map_err(|_| Failure::timed_out().to_error(&server.me))?;
             }
-            server.check_founded()?;
+            server.check_bootstrapped()?;
             let peer = server.peer(to).ok_or_else(|| not_a_member(to))?;
-            peer.call(request, timeout).await.map_err(|failure| failure.about(&peer.member))?
+            peer.call(request, timeout).await.map_err(|failure| failure.to_error(&peer.member))?
         })
         .await
     }
 
-    /// Follows who leads. It ends with no leader and no spell when the replica stops.
+    /// Watches which server leads. When the replica stops, the last value has no leader and no leader period.
     pub fn leadership(&self) -> watch::Receiver<Leadership> {
         self.server.leadership.subscribe()
     }
 
-    /// The members whose votes count: those of the old membership and of the new, while it changes.
+    /// The members whose votes count. During a change, these are the voters of both the old and the new
+    /// membership.
     pub fn voters(&self) -> BTreeSet<ServerId> {
         self.server.voters()
     }
 
-    /// Hands this server's leadership to that voter, or to any that is fit, without the wait of a failover. Returns
-    /// who leads. Like the three calls below, it fails with [`Error::NotLeader`] where the new leader should be asked.
-    pub async fn transfer_leadership(&self, heir: Option<ServerId>) -> Result<ServerId, Error> {
-        self.unless_stopped(self.server.hand_over(heir)).await
+    /// Transfers this server's leadership to the given voter, or to any that is up to date, without the delay
+    /// of a failover. Returns the new leader. Like the next three methods, it fails with [`Error::NotLeader`]
+    /// when the caller should ask the new leader.
+    pub async fn transfer_leadership(&self, transferee: Option<ServerId>) -> Result<ServerId, Error> {
+        self.unless_stopped(self.server.transfer_leadership(transferee)).await
     }
 
-    /// Binds an empty server and makes it a learner, or records a member's new addresses. A member that has its name
-    /// or its peer address, and does not answer, is removed and returned.
-    pub async fn add_learner(&self, newcomer: Member) -> Result<Option<Member>, Error> {
-        self.unless_stopped(self.server.enrol(newcomer)).await
+    /// Binds an empty server and adds it as a learner, or records a member's new addresses. A member that has
+    /// the same name or peer address, and does not answer, is removed and returned.
+    pub async fn add_learner(&self, new_member: Member) -> Result<Option<Member>, Error> {
+        self.unless_stopped(self.server.add_learner(new_member)).await
     }
 
-    /// Gives a learner its vote if it has caught up. Returns whether it has one.
+    /// Promotes a learner to a voter if it has caught up. Returns whether it is now a voter.
     pub async fn promote(&self, id: ServerId) -> Result<bool, Error> {
         self.unless_stopped(self.server.promote(id)).await
     }
 
     /// Removes a member, unless the rest would have no quorum. The member stops when it finds out.
     pub async fn remove_member(&self, id: ServerId) -> Result<(), Error> {
-        self.unless_stopped(self.server.dismiss(id)).await
+        self.unless_stopped(self.server.remove_member(id)).await
     }
 
-    /// Asks every member how it stands, which takes a second at most and needs no quorum.
+    /// Asks every member for its status. This takes at most a second and needs no quorum.
     pub async fn member_statuses(&self) -> Vec<MemberStatus> {
         let ask = |member: Member| async move {
-            let standing = self.server.standing_of(&member).await.ok();
-            let (role, applied) = standing.map(|standing| (standing.role, standing.applied)).unzip();
-            MemberStatus { member, role, applied: applied.flatten() }
+            let status = self.server.status_of(&member).await.ok();
+            let role = status.as_ref().map(|status| status.role);
+            MemberStatus { member, role, applied: status.and_then(|status| status.applied) }
         };
         join_all(self.members().into_iter().map(ask)).await
     }
 
-    /// Resolves with the cause when a storage error, a panic or an error of the machine has stopped the replica.
-    /// Never resolves after a plain shutdown.
+    /// Resolves with the cause once a storage error, a panic or an error from the state machine has stopped
+    /// the replica. It never resolves after a normal shutdown.
     pub async fn failed(&self) -> String {
         self.server.lifecycle.stopping().await;
         match self.server.lifecycle.fault() {
@@ -153,7 +154,7 @@ impl Replica {
         }
     }
 
-    /// Stops the replica. On return its directory and its port are free, and its machine has been dropped.
+    /// Stops the replica. On return, its directory and port are free and its state machine has been dropped.
     pub async fn shutdown(&self) {
         self.server.lifecycle.stop();
         self.server.closed.cancelled().await;

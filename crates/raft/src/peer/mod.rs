@@ -1,28 +1,27 @@
-//! The protocol between servers, defined in `proto/peer.proto`.
+//! The protocol between servers, which `proto/peer.proto` defines, and its client side. The server side is in
+//! `service`.
 
 mod client;
-mod listener;
 mod network;
-mod service;
-mod transfer;
+pub mod transfer;
 mod wire;
 
 use std::time::Duration;
 
 pub use self::client::{Failure, Peer, Peers, endpoint};
-pub use self::listener::serve;
 pub use self::network::Network;
 
 #[allow(unused_qualifications, reason = "generated")]
-mod proto {
+pub mod proto {
     tonic::include_proto!("allot.peer.v1");
 }
 
-/// The metadata that names a call's cluster and its recipient.
-const CLUSTER_KEY: &str = "allot-cluster";
-const SERVER_KEY: &str = "allot-server";
+/// The metadata keys that name a call's cluster and its recipient.
+pub const CLUSTER_KEY: &str = "allot-cluster";
+pub const SERVER_KEY: &str = "allot-server";
 
-/// A connection that is silent for this long is pinged, and dropped if the ping goes unanswered. That ends the calls
-/// to a frozen peer, and spares a healed partition the wait for TCP's ever slower retransmissions.
-const PING_AFTER: Duration = Duration::from_secs(1);
-const PING_TIMEOUT: Duration = Duration::from_secs(2);
+/// A connection that is silent for this long is pinged, and is dropped if the ping gets no answer. That ends
+/// the calls to a frozen peer. It also avoids waiting for TCP's ever slower retransmissions after a network
+/// partition has healed.
+pub const PING_AFTER: Duration = Duration::from_secs(1);
+pub const PING_TIMEOUT: Duration = Duration::from_secs(2);

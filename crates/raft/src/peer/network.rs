@@ -1,4 +1,4 @@
-//! The network as openraft sees it.
+//! Implements openraft's network traits.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,64 +12,57 @@ use openraft::raft::{
 use openraft::{RaftNetworkFactory, RaftNetworkV2};
 use tokio::sync::oneshot;
 
-use super::client::{Failure, Lane, Peer, Peers, WRITE_TIMEOUT};
+use super::client::{Failure, Peer, Peers, Traffic, WRITE_TIMEOUT};
 use super::{PING_TIMEOUT, proto, transfer};
 use crate::ServerId;
-use crate::consensus::{Contact, Snapshot, Types, Vote};
 use crate::lifecycle::Lifecycle;
-use crate::store::SnapshotFile;
+use crate::store::{Snapshot, SnapshotFile};
+use crate::types::{MemberInfo, Types, Vote};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(25);
-/// Each try at replication reads from the log, so for a lost peer they are rare until a heartbeat finds it again.
-const LOST_PEER_PAUSE: Duration = Duration::from_secs(1);
+/// Each try at replication reads from the log, so tries for an unreachable peer are rare until a heartbeat
+/// reaches it again.
+const UNREACHABLE_PEER_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Network {
-    peers: Arc<Peers>,
-    lifecycle: Lifecycle,
+    pub peers: Arc<Peers>,
+    pub lifecycle: Lifecycle,
 }
 
 impl Network {
-    pub fn new(peers: Arc<Peers>, lifecycle: Lifecycle) -> Self {
-        Self { peers, lifecycle }
-    }
-
-    fn link(&self, id: ServerId, contact: &Contact, lane: Lane) -> Link {
-        Link {
-            peer: self.peers.get(&contact.member(id)),
-            lane,
-            lifecycle: self.lifecycle.clone(),
-            failing: false,
-        }
+    fn link(&self, id: ServerId, info: &MemberInfo, traffic: Traffic) -> Link {
+        let peer = self.peers.get(&info.member(id));
+        Link { peer, traffic, lifecycle: self.lifecycle.clone(), failing: false }
     }
 }
 
 impl RaftNetworkFactory<Types> for Network {
     type Network = Link;
 
-    async fn new_client(&mut self, id: ServerId, contact: &Contact) -> Link {
-        self.link(id, contact, Lane::Log)
+    async fn new_client(&mut self, id: ServerId, info: &MemberInfo) -> Link {
+        self.link(id, info, Traffic::Log)
     }
 
-    async fn new_heartbeat_client(&mut self, id: ServerId, contact: &Contact) -> Link {
-        self.link(id, contact, Lane::Control)
+    async fn new_heartbeat_client(&mut self, id: ServerId, info: &MemberInfo) -> Link {
+        self.link(id, info, Traffic::Control)
     }
 }
 
 pub struct Link {
     peer: Arc<Peer>,
-    /// The lane for appends, which are heartbeats if it is the control lane.
-    lane: Lane,
+    /// The connection for appends. On the control connection, they are heartbeats.
+    traffic: Traffic,
     lifecycle: Lifecycle,
     /// Whether the last try at replication failed.
     failing: bool,
 }
 
 impl Link {
-    /// openraft waits for one heartbeat interval only. The call is left to run, so that a slow follower still hears
-    /// from its leader, and a frozen one is noticed.
+    /// openraft waits for only one heartbeat interval. The call keeps running after that, so that a slow
+    /// follower still hears from its leader and a frozen follower is detected.
     async fn heartbeat(&self, request: proto::AppendRequest) -> Result<proto::AppendReply, Failure> {
         let peer = self.peer.clone();
-        let mut client = self.peer.client(Lane::Control)?;
+        let mut client = self.peer.client(Traffic::Control)?;
         let (answer, answered) = oneshot::channel();
         self.lifecycle.spawn("a heartbeat", async move {
             let reply = peer.send(PING_TIMEOUT, client.append(request)).await;
@@ -78,10 +71,10 @@ impl Link {
         answered.await.unwrap_or_else(|_| Err(Failure::timed_out()))
     }
 
-    /// Sends entries or a snapshot. Says once if that fails although the peer is there.
+    /// Sends entries or a snapshot. If that fails although the peer is reachable, it logs one warning.
     async fn replicate<T>(&mut self, send: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
         if self.failing {
-            self.peer.await_return(LOST_PEER_PAUSE).await;
+            self.peer.await_reachable(UNREACHABLE_PEER_PAUSE).await;
         }
         let outcome = send.await;
         if let (Err(Failure::Unanswered(reason)), false) = (&outcome, self.failing) {
@@ -108,11 +101,11 @@ impl RaftNetworkV2<Types> for Link {
         _: RPCOption,
     ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
         let request = proto::AppendRequest::try_from(request).map_err(|error| Unreachable::new(&error))?;
-        let reply = if self.lane == Lane::Control {
+        let reply = if self.traffic == Traffic::Control {
             self.heartbeat(request).await?
         } else {
             let peer = self.peer.clone();
-            let mut client = self.peer.client(self.lane)?;
+            let mut client = self.peer.client(self.traffic)?;
             self.replicate(peer.send(WRITE_TIMEOUT, client.append(request))).await?
         };
         Ok(reply.try_into().map_err(Failure::from)?)
@@ -123,7 +116,7 @@ impl RaftNetworkV2<Types> for Link {
         request: VoteRequest<Types>,
         option: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        let mut client = self.peer.client(Lane::Control)?;
+        let mut client = self.peer.client(Traffic::Control)?;
         let call = client.request_vote(proto::VoteRequest::from(request));
         Ok(self.peer.send(option.hard_ttl(), call).await?.try_into().map_err(Failure::from)?)
     }
@@ -133,12 +126,13 @@ impl RaftNetworkV2<Types> for Link {
         request: VoteRequest<Types>,
         option: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        let mut client = self.peer.client(Lane::Control)?;
+        let mut client = self.peer.client(Traffic::Control)?;
         let call = client.request_pre_vote(proto::VoteRequest::from(request));
         Ok(self.peer.send(option.hard_ttl(), call).await?.try_into().map_err(Failure::from)?)
     }
 
-    /// Has no deadline, since a snapshot has no largest size; pings end a transfer to a peer that is gone.
+    /// This has no deadline, because a snapshot can be of any size. Pings end a transfer to a peer that has
+    /// gone.
     async fn full_snapshot(
         &mut self,
         vote: Vote,
@@ -150,10 +144,12 @@ impl RaftNetworkV2<Types> for Link {
         let lifecycle = self.lifecycle.clone();
         let send = async {
             let chunks = transfer::chunks(vote, &snapshot.snapshot, lifecycle);
-            let outcome = peer.send(Duration::MAX, peer.client(Lane::Bulk)?.install_snapshot(chunks)).await;
+            let outcome =
+                peer.send(Duration::MAX, peer.client(Traffic::Bulk)?.install_snapshot(chunks)).await;
             if let Err(Failure::Unanswered(_)) = outcome {
-                // The whole file would be sent again, perhaps to a disk that is still full.
-                tokio::time::sleep(LOST_PEER_PAUSE).await;
+                // Pause, because the whole file is about to be sent again, perhaps to a disk that is still
+                // full.
+                tokio::time::sleep(UNREACHABLE_PEER_PAUSE).await;
             }
             outcome
         };
@@ -171,10 +167,9 @@ impl RaftNetworkV2<Types> for Link {
         request: TransferLeaderRequest<Types>,
         option: RPCOption,
     ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
-        let mut client = self.peer.client(Lane::Control)?;
-        self.peer
-            .send(option.hard_ttl(), client.transfer_leader(proto::TransferRequest::from(request)))
-            .await?;
+        let mut client = self.peer.client(Traffic::Control)?;
+        let call = client.transfer_leader(proto::TransferRequest::from(request));
+        self.peer.send(option.hard_ttl(), call).await?;
         Ok(Ok(()))
     }
 

@@ -1,4 +1,4 @@
-//! Moving a snapshot's file between servers, a chunk at a time.
+//! Sends and receives a snapshot's file, one chunk at a time.
 
 use std::io::{self, Read, Write};
 use std::sync::Arc;
@@ -9,14 +9,14 @@ use tonic::{Status, Streaming};
 
 use super::proto::SnapshotChunk;
 use super::wire::required;
-use crate::consensus::Vote;
 use crate::lifecycle::{Lifecycle, blocking};
 use crate::store::{SnapshotFile, Snapshots};
+use crate::types::Vote;
 
 const CHUNK_BYTES: usize = 256 << 10;
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A failed read fails this replica and ends the stream early, which the receiver finds by the checksum.
+/// A failed read fails this replica and ends the stream early, which the receiver detects by the checksum.
 pub fn chunks(
     vote: Vote,
     snapshot: &SnapshotFile,
@@ -34,7 +34,7 @@ pub fn chunks(
     })
 }
 
-/// Returns the sender's vote and the checked file, which disappears unless it is installed.
+/// Returns the sender's vote and the verified file, which is deleted unless it is installed.
 pub async fn receive(
     snapshots: Arc<Snapshots>,
     mut chunks: Streaming<SnapshotChunk>,

@@ -7,10 +7,10 @@ use openraft::raft::{
 use tonic::Status;
 
 use super::proto::{self, Empty, append_reply, call_reply, standing, verdict};
-use crate::consensus::{self, LogId, Types, Vote};
-use crate::founding::Allegiance;
+use crate::member::{Binding, Inspection};
 use crate::queue::Outcome;
-use crate::store::{Binding, decode_entry, encode_entry};
+use crate::store::{decode_entry, encode_entry};
+use crate::types::{self, LogId, Types, Vote};
 use crate::{Applied, ClusterId, Error, MAX_CALL_BYTES, Role, ServerId};
 
 pub fn required<T>(field: Option<T>) -> Result<T, Status> {
@@ -25,7 +25,7 @@ impl From<Vote> for proto::Vote {
 
 impl From<proto::Vote> for Vote {
     fn from(vote: proto::Vote) -> Self {
-        consensus::vote(vote.term, vote.server, vote.committed)
+        types::vote(vote.term, vote.server, vote.committed)
     }
 }
 
@@ -37,7 +37,7 @@ impl From<LogId> for proto::LogId {
 
 impl From<proto::LogId> for LogId {
     fn from(id: proto::LogId) -> Self {
-        consensus::log_id(id.term, id.leader, id.index)
+        types::log_id(id.term, id.leader, id.index)
     }
 }
 
@@ -60,20 +60,16 @@ impl TryFrom<proto::AppendRequest> for AppendEntriesRequest<Types> {
 
     fn try_from(request: proto::AppendRequest) -> Result<Self, Status> {
         let prev_log_id = request.previous.map(LogId::from);
-        let entries =
-            request.entries.iter().zip(prev_log_id.next_index()..).map(|(record, index)| match decode_entry(
-                record,
-            ) {
-                Ok(entry) if entry.log_id.index == index => Ok(entry),
-                Ok(_) => Err(Status::invalid_argument(format!("entry {index} is missing"))),
-                Err(error) => Err(Status::invalid_argument(format!("cannot read entry {index}: {error}"))),
-            });
-        Ok(Self {
-            vote: required(request.vote)?.into(),
-            prev_log_id,
-            leader_commit: request.committed.map(Into::into),
-            entries: entries.collect::<Result<_, _>>()?,
-        })
+        let mut entries = Vec::with_capacity(request.entries.len());
+        for (record, index) in request.entries.iter().zip(prev_log_id.next_index()..) {
+            let invalid = Status::invalid_argument;
+            let entry = decode_entry(record)
+                .map_err(|error| invalid(format!("cannot read entry {index}: {error}")))?;
+            ensure!(entry.log_id.index == index, invalid(format!("entry {index} is missing")));
+            entries.push(entry);
+        }
+        let leader_commit = request.committed.map(Into::into);
+        Ok(Self { vote: required(request.vote)?.into(), prev_log_id, leader_commit, entries })
     }
 }
 
@@ -115,9 +111,8 @@ impl From<VoteRequest<Types>> for proto::VoteRequest {
 impl TryFrom<proto::VoteRequest> for VoteRequest<Types> {
     type Error = Status;
 
-    fn try_from(
-        proto::VoteRequest { vote, last, leadership_transfer }: proto::VoteRequest,
-    ) -> Result<Self, Status> {
+    fn try_from(request: proto::VoteRequest) -> Result<Self, Status> {
+        let proto::VoteRequest { vote, last, leadership_transfer } = request;
         Ok(Self { vote: required(vote)?.into(), last_log_id: last.map(Into::into), leadership_transfer })
     }
 }
@@ -153,12 +148,11 @@ impl TryFrom<proto::TransferRequest> for TransferLeaderRequest<Types> {
 
 impl From<Outcome> for proto::Verdict {
     fn from(outcome: Outcome) -> Self {
+        use verdict::Outcome as Wire;
         let outcome = match outcome {
-            Ok(Applied { index, reply }) => {
-                Some(verdict::Outcome::Applied(verdict::Applied { index, reply }))
-            }
-            Err(Error::NotLeader | Error::Stopped) => Some(verdict::Outcome::NotLeader(Empty {})),
-            Err(Error::Busy) => Some(verdict::Outcome::Busy(Empty {})),
+            Ok(Applied { index, reply }) => Some(Wire::Applied(verdict::Applied { index, reply })),
+            Err(Error::NotLeader | Error::Stopped) => Some(Wire::NotLeader(Empty {})),
+            Err(Error::Busy) => Some(Wire::Busy(Empty {})),
             Err(_) => None,
         };
         Self { outcome }
@@ -225,24 +219,25 @@ impl From<standing::Role> for Option<Role> {
 }
 
 impl From<Binding> for proto::Binding {
-    fn from(Binding { cluster, founders }: Binding) -> Self {
-        Self { cluster: cluster.0, founders: founders.into_iter().map(|id| id.0).collect() }
+    fn from(Binding { cluster, initial_members }: Binding) -> Self {
+        Self { cluster: cluster.0, founders: initial_members.into_iter().map(|id| id.0).collect() }
     }
 }
 
 impl From<proto::Binding> for Binding {
-    fn from(proto::Binding { cluster, founders }: proto::Binding) -> Self {
-        Self { cluster: ClusterId(cluster), founders: founders.into_iter().map(ServerId).collect() }
+    fn from(binding: proto::Binding) -> Self {
+        let initial_members = binding.founders.into_iter().map(ServerId).collect();
+        Self { cluster: ClusterId(binding.cluster), initial_members }
     }
 }
 
-impl From<Allegiance> for proto::Allegiance {
-    fn from(Allegiance { name, binding, required_cluster }: Allegiance) -> Self {
+impl From<Inspection> for proto::Allegiance {
+    fn from(Inspection { name, binding, required_cluster }: Inspection) -> Self {
         Self { name, binding: binding.map(Into::into), required_cluster: required_cluster.map(|id| id.0) }
     }
 }
 
-impl From<proto::Allegiance> for Allegiance {
+impl From<proto::Allegiance> for Inspection {
     fn from(proto::Allegiance { name, binding, required_cluster }: proto::Allegiance) -> Self {
         Self { name, binding: binding.map(Into::into), required_cluster: required_cluster.map(ClusterId) }
     }

@@ -1,4 +1,4 @@
-//! The thread that owns the [`Machine`].
+//! The thread that owns the state machine.
 
 use std::io;
 use std::sync::mpsc::Receiver;
@@ -10,46 +10,39 @@ use tokio::sync::{oneshot, watch};
 
 use super::snapshots::SnapshotFile;
 use crate::Machine;
-use crate::consensus::{Entry, SnapshotMeta, StoredMembership, Types, weight};
-use crate::hooks::Capture;
+use crate::traits::SnapshotWriter;
+use crate::types::{Entry, SnapshotMeta, StoredMembership, Types, entry_size};
 
-/// How far the machine has got.
+/// How far the state machine has got.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Progress {
-    /// The last index that it published.
+    /// The last index that the state machine published.
     pub published: Option<u64>,
-    /// The weight of all the entries that it has applied since it started.
+    /// The total size of the entries that it has applied since it started.
     pub applied_bytes: u64,
 }
 
 pub enum Command {
     Apply(Vec<EntryResponder<Types>>, oneshot::Sender<()>),
     Restore(SnapshotFile, oneshot::Sender<()>),
-    Capture(oneshot::Sender<(SnapshotMeta, Capture)>),
+    Capture(oneshot::Sender<(SnapshotMeta, SnapshotWriter)>),
     Describe(oneshot::Sender<SnapshotMeta>),
     Close,
 }
 
 pub struct Applier {
-    machine: Box<dyn Machine>,
-    commands: Receiver<Command>,
+    pub machine: Box<dyn Machine>,
+    pub commands: Receiver<Command>,
     /// The last entry and the last membership that were applied.
-    position: SnapshotMeta,
-    progress: watch::Sender<Progress>,
+    pub position: SnapshotMeta,
+    pub progress: watch::Sender<Progress>,
 }
 
 impl Applier {
-    pub fn new(
-        machine: Box<dyn Machine>,
-        commands: Receiver<Command>,
-        progress: watch::Sender<Progress>,
-    ) -> Self {
-        Self { machine, commands, position: SnapshotMeta::default(), progress }
-    }
-
     pub fn run(&mut self) -> io::Result<()> {
         loop {
-            // An answer that finds nobody waiting means that the replica is stopping, so `Close` is on its way.
+            // If nobody waits for an answer, the replica is stopping and `Close` will follow, so the error is
+            // ignored.
             match self.commands.recv().unwrap_or(Command::Close) {
                 Command::Apply(entries, done) => self.apply(entries).map(|()| done.send(()))?.ok(),
                 Command::Restore(snapshot, done) => self.restore(snapshot).map(|()| done.send(()))?.ok(),
@@ -65,10 +58,9 @@ impl Applier {
         let mut bytes = 0;
         for (entry, responder) in entries {
             let index = entry.log_id.index;
-            bytes += weight(&entry) as u64;
-            let replies = self
-                .apply_entry(entry)
-                .map_err(|error| io::Error::other(format!("cannot apply entry {index}: {error}")))?;
+            bytes += entry_size(&entry) as u64;
+            let failed = |error| io::Error::other(format!("cannot apply entry {index}: {error}"));
+            let replies = self.apply_entry(entry).map_err(failed)?;
             answers.extend(responder.map(|responder| (responder, replies)));
         }
         self.publish(bytes);
@@ -90,9 +82,7 @@ impl Applier {
                 let replies = self.machine.apply(log_id.index, batch.time_ms, &batch.proposals)?;
                 let got = replies.len();
                 let expected = batch.proposals.len();
-                if got != expected {
-                    return Err(io::Error::other(format!("{got} replies to {expected} proposals")));
-                }
+                ensure!(got == expected, io::Error::other(format!("{got} replies to {expected} proposals")));
                 Ok(replies)
             }
         }
@@ -100,9 +90,9 @@ impl Applier {
 
     fn restore(&mut self, snapshot: SnapshotFile) -> io::Result<()> {
         let index = snapshot.meta.last_log_id.index().unwrap_or_default();
-        self.machine.restore(index, &mut snapshot.body()).map_err(|error| {
-            io::Error::other(format!("cannot restore the snapshot of entry {index}: {error}"))
-        })?;
+        let failed =
+            |error| io::Error::other(format!("cannot restore the snapshot of entry {index}: {error}"));
+        self.machine.restore(index, &mut snapshot.body()).map_err(failed)?;
         self.position = snapshot.meta;
         self.publish(0);
         Ok(())

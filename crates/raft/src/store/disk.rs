@@ -1,36 +1,38 @@
-//! The log in sled. No other module knows sled, and every call here blocks.
+//! Stores the log in sled. No other module uses sled, and every call here blocks.
 //!
-//! sled 0.34.7 is not durable as it comes, and the guards lean on its internals:
+//! sled 0.34.7 is not durable by default, and these guards depend on its internals:
 //! - Its `flush` only calls `sync_file_range`, so [`Disk::sync`] follows it with an `fdatasync` of sled's file.
 //! - A page over a quarter of a segment goes to a file in `blobs/` that is never synced. Large segments and small
 //!   values keep every page under that size.
-//! - It writes an index as it opens. If a crash or a full disk cuts that short, it takes the remains for damage.
+//! - It writes an index file when it opens. If a crash or a full disk interrupts that, it later reports the partial
+//!   file as damage, so [`Disk::open`] removes such files.
 //! - Its `flush_async` can deadlock, and is never called.
 //!
-//! After a crash sled recovers a prefix of its writes, so a write needs no sync merely to come before another. It
-//! does the same after damage, which the [`Watermark`] tells from a crash.
+//! After a crash, sled recovers a prefix of its writes, so ordering two writes needs no sync between them. It
+//! also recovers a prefix after damage. The [`Watermark`] distinguishes that from a crash.
 
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::io;
 use std::ops::Range;
 use std::panic::PanicHookInfo;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use openraft::LogIdOptionExt;
+use parking_lot::Mutex;
 
+use super::files;
 use super::format::{self, damaged};
-use super::watermark::{Level, Watermark};
-use super::{files, lock};
-use crate::consensus::{Entry, LogId, Vote};
+use super::watermark::{FlushedPosition, Watermark};
+use crate::types::{Entry, LogId, Vote};
 use crate::{OpenError, ServerId};
 
 const SEGMENT_BYTES: usize = 4 << 20;
 const CHUNK_BYTES: usize = 8 << 10;
-/// Small, since recent entries are read from memory and not from here. It costs about three times this.
+/// The cache is small, because recent entries are read from the tail in memory. sled really uses about three
+/// times this.
 const CACHE_BYTES: u64 = 1 << 20;
-const REOPEN_PATIENCE: Duration = Duration::from_secs(10);
+const REOPEN_TIMEOUT: Duration = Duration::from_secs(10);
 const UNFINISHED_INDEX: &str = ".generating";
 
 const OWNER: &[u8] = b"owner";
@@ -40,7 +42,8 @@ const PURGED: &[u8] = b"purged";
 /// No other key starts with this byte.
 const ENTRY: u8 = b'e';
 
-/// [`ENTRY`], the entry's index, and the chunk's number; big-endian, so that keys sort as the log does.
+/// The byte [`ENTRY`], the entry's index and the chunk's number. The numbers are big-endian, so that keys
+/// sort in log order.
 fn key(index: u64, chunk: u16) -> [u8; 11] {
     let mut key = [ENTRY; 11];
     key[1..9].copy_from_slice(&index.to_be_bytes());
@@ -64,6 +67,16 @@ fn sled_error(error: sled::Error) -> io::Error {
     }
 }
 
+/// sled's own threads keep its file locked for a moment after this process has closed the database.
+fn wait_until_unlocked(path: &Path) -> io::Result<()> {
+    let Ok(file) = File::open(path) else { return Ok(()) };
+    let started = Instant::now();
+    while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) && started.elapsed() < REOPEN_TIMEOUT {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    file.unlock()
+}
+
 /// A message for a panic that came from the storage of the replica in `dir`, or `None` for any other panic.
 pub fn explain_storage_panic(dir: &Path, panic: &PanicHookInfo) -> Option<String> {
     panic.location().filter(|location| location.file().contains("/sled-"))?;
@@ -71,7 +84,7 @@ pub fn explain_storage_panic(dir: &Path, panic: &PanicHookInfo) -> Option<String
     Some(format!("{} is damaged, or its disk has failed: {cause:.200}", dir.join("log").display()))
 }
 
-/// What a log held when it was opened.
+/// What a log contained when it was opened.
 pub struct Recovered {
     pub owner: Option<ServerId>,
     pub vote: Option<Vote>,
@@ -94,59 +107,45 @@ impl Disk {
         dir.join("db").exists()
     }
 
-    /// The caller holds the directory's lock.
+    /// The caller must have the directory's lock.
     pub fn open(dir: &Path) -> io::Result<Self> {
         let watermark = Mutex::new(Watermark::open(dir)?);
         files::remove_where(dir, |name| name.ends_with(UNFINISHED_INDEX))?;
         let config = sled::Config::new().path(dir).segment_size(SEGMENT_BYTES).cache_capacity(CACHE_BYTES);
-        let started = Instant::now();
-        let db = loop {
-            match config.open() {
-                // sled's own threads hold its lock for a moment after this process has closed it.
-                Err(sled::Error::Io(error))
-                    if error.to_string().contains("could not acquire lock")
-                        && started.elapsed() < REOPEN_PATIENCE =>
-                {
-                    std::thread::sleep(Duration::from_millis(10));
-                }
-                opened => break opened.map_err(sled_error)?,
-            }
-        };
+        wait_until_unlocked(&dir.join("db"))?;
+        let db = config.open().map_err(sled_error)?;
         for path in [&dir.join("conf"), dir, &dir.join("..")] {
             files::sync(path)?;
         }
         let file = File::options().write(true).open(dir.join("db"))?;
         let disk = Self { db, file, watermark, dir: dir.to_owned() };
-        // What a killed process left in the page cache is about to be acknowledged as flushed.
+        // Sync what a killed process left in the page cache, because it is about to be acknowledged as
+        // flushed.
         disk.sync()?;
         Ok(disk)
     }
 
     /// Reads the whole log, checking that every entry is there and can be decoded.
-    pub fn recover(&self, dir: &Path) -> Result<Recovered, OpenError> {
-        let at = OpenError::at(dir);
+    pub fn recover(&self) -> Result<Recovered, OpenError> {
+        let at = OpenError::at(&self.dir);
         let purged = self.get(PURGED, format::decode_position).map_err(&at)?.flatten();
         let committed = self.get(COMMITTED, format::decode_position).map_err(&at)?.flatten();
         let mut last = purged;
         let hole_after =
-            |last: Option<LogId>| OpenError::Hole { path: dir.to_owned(), index: last.next_index() };
+            |last: Option<LogId>| OpenError::Hole { path: self.dir.clone(), index: last.next_index() };
         for entry in self.entries(purged.next_index()..u64::MAX) {
             let id = entry.map_err(&at)?.log_id;
-            if id.index != last.next_index() {
-                return Err(hole_after(last));
-            }
+            ensure!(id.index == last.next_index(), hole_after(last));
             last = Some(id);
         }
-        if committed.next_index() > last.next_index() {
-            return Err(hole_after(last));
-        }
+        ensure!(committed.next_index() <= last.next_index(), hole_after(last));
         let owner = self.get(OWNER, format::decode_owner).map_err(&at)?;
         let vote = self.get(VOTE, format::decode_vote).map_err(&at)?;
         let recovered = Recovered { owner, vote, committed, purged, last };
-        let mut watermark = lock(&self.watermark);
-        watermark.check(&recovered).map_err(&at)?;
-        watermark.pending = Level { vote, last };
-        watermark.rise().map_err(&at)?;
+        let mut watermark = self.watermark.lock();
+        watermark.check(FlushedPosition { vote, last }, purged).map_err(&at)?;
+        watermark.pending = FlushedPosition { vote, last };
+        watermark.advance().map_err(&at)?;
         Ok(recovered)
     }
 
@@ -154,7 +153,7 @@ impl Disk {
     pub fn sync(&self) -> io::Result<()> {
         self.db.flush().map_err(sled_error)?;
         self.file.sync_data()?;
-        lock(&self.watermark).rise()
+        self.watermark.lock().advance()
     }
 
     pub fn set_owner(&self, id: ServerId) -> io::Result<()> {
@@ -162,7 +161,7 @@ impl Disk {
     }
 
     pub fn set_vote(&self, vote: &Vote) -> io::Result<()> {
-        lock(&self.watermark).pending.vote = Some(*vote);
+        self.watermark.lock().pending.vote = Some(*vote);
         self.set(VOTE, format::encode_vote(vote)?)
     }
 
@@ -174,10 +173,10 @@ impl Disk {
         self.set(PURGED, format::encode_position(Some(id))?)
     }
 
-    /// Writes an entry at an index that holds none, whole or not at all. Returns how many chunks it took.
+    /// Writes an entry atomically, at an index that has none. Returns how many chunks it took.
     pub fn append(&self, entry: &Entry) -> io::Result<usize> {
         let record = format::encode_entry(entry)?;
-        lock(&self.watermark).pending.last = Some(entry.log_id);
+        self.watermark.lock().pending.last = Some(entry.log_id);
         if record.len() <= CHUNK_BYTES {
             return self.set(&key(entry.log_id.index, 0), record).map(|()| 1);
         }
@@ -196,7 +195,8 @@ impl Disk {
             let first = chunks.next()?;
             Some(first.and_then(|(index, chunk)| {
                 let mut record = chunk.to_vec();
-                // A failed read is taken here too, to be reported as itself and not as a bad checksum.
+                // A failed read is consumed here too, so that it is reported as a read error and not as a bad
+                // checksum.
                 while let Some(next) = chunks.next_if(|next| !matches!(next, Ok((of, _)) if *of != index)) {
                     record.extend_from_slice(&next?.1);
                 }
@@ -205,14 +205,16 @@ impl Disk {
         })
     }
 
-    /// Removes the entries from `first` on. It goes backward, a whole entry at a time, so a crash leaves no hole.
+    /// Removes the entries from `first` on. It goes backward, a whole entry at a time, so a crash leaves no
+    /// hole.
     pub fn remove_from(&self, first: u64) -> io::Result<()> {
         let purged = self.get(PURGED, format::decode_position)?.flatten();
-        let kept = match first > purged.next_index() {
-            true => self.entries(first - 1..first).next().transpose()?.map(|entry| entry.log_id),
-            false => purged,
+        let kept = if first > purged.next_index() {
+            self.entries(first - 1..first).next().transpose()?.map(|entry| entry.log_id)
+        } else {
+            purged
         };
-        lock(&self.watermark).fall_to(kept)?;
+        self.watermark.lock().lower_to(kept)?;
         while let Some(last) = self.chunks(first..u64::MAX).next_back() {
             let (index, _) = last?;
             self.remove(self.keys(index..index + 1))?;
@@ -220,8 +222,8 @@ impl Disk {
         Ok(())
     }
 
-    /// Removes at most `limit` chunks of the entries before `end`, and says whether that was all of them.
-    pub fn sweep(&self, end: u64, limit: usize) -> io::Result<bool> {
+    /// Removes at most `limit` chunks of the entries before `end`, and returns whether that was all of them.
+    pub fn delete_before(&self, end: u64, limit: usize) -> io::Result<bool> {
         Ok(self.remove(self.keys(0..end).take(limit))? < limit)
     }
 

@@ -15,7 +15,7 @@ pub fn sync(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
 
-/// The error of a failed `action`, in words that name the file.
+/// Rewrites the error from a failed `action` so that it names the file.
 pub fn failure(action: &str, path: &Path, cause: &io::Error) -> io::Error {
     let path = path.display();
     let message = match cause.kind() {
@@ -33,7 +33,7 @@ pub fn create_dir(dir: &Path) -> io::Result<()> {
     dir.ancestors().skip(1).take(missing).try_for_each(sync)
 }
 
-/// For files that a library makes, whose own modes we cannot choose.
+/// Use this for files that a library creates, whose own permissions cannot be chosen.
 pub fn create_private_dir(dir: &Path) -> io::Result<()> {
     create_dir(dir)?;
     fs::set_permissions(dir, fs::Permissions::from_mode(0o700))
@@ -44,10 +44,10 @@ pub fn remove_staged(dir: &Path) -> io::Result<()> {
     remove_where(dir, |name| name.starts_with(STAGED_PREFIX) && name.ends_with(STAGED_SUFFIX))
 }
 
-pub fn remove_where(dir: &Path, is_doomed: impl Fn(&str) -> bool) -> io::Result<()> {
+pub fn remove_where(dir: &Path, should_remove: impl Fn(&str) -> bool) -> io::Result<()> {
     for entry in fs::read_dir(dir)? {
         let entry = entry?;
-        if entry.file_name().to_str().is_some_and(&is_doomed) {
+        if entry.file_name().to_str().is_some_and(&should_remove) {
             fs::remove_file(entry.path())?;
         }
     }
@@ -64,10 +64,8 @@ pub struct Staged {
 impl Staged {
     pub fn create(dir: &Path) -> io::Result<Self> {
         let path = dir.join(format!("{STAGED_PREFIX}{:016x}{STAGED_SUFFIX}", rand::random::<u64>()));
-        Ok(Self {
-            file: File::options().read(true).write(true).create_new(true).mode(0o600).open(&path)?,
-            path,
-        })
+        let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(&path)?;
+        Ok(Self { file, path })
     }
 
     pub fn sibling(&self, name: &str) -> PathBuf {
@@ -84,12 +82,13 @@ impl Staged {
 
 impl Drop for Staged {
     fn drop(&mut self) {
-        // Already gone if it was committed; and the next opening removes what cannot be removed now.
+        // A committed file is already gone. Any file that cannot be removed now is removed when the directory
+        // is next opened.
         fs::remove_file(&self.path).ok();
     }
 }
 
-/// Keeps other replicas out of a directory. The kernel lets go if the process dies.
+/// Keeps other replicas out of a directory. The kernel releases the lock if the process dies.
 pub struct DirectoryLock(File);
 
 impl DirectoryLock {

@@ -1,7 +1,8 @@
 //! The stored forms of entries, votes, log ids and snapshot headers.
 //!
-//! A record is a version byte, a bincode body, and the CRC-32 of both. bincode describes nothing, so the `V1` types
-//! are frozen, and are our own so that no release of openraft can change them. Golden files pin their bytes.
+//! A record is a version byte, a bincode body, and the CRC-32 of both. bincode stores no names or types, so
+//! the `V1` types must never change. They are this crate's own, so that no release of openraft can change
+//! them. The files in `golden/` pin their bytes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
@@ -13,39 +14,27 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::ServerId;
-use crate::consensus::{
-    self, Batch, Contact, Entry, LogId, Membership, SnapshotMeta, StoredMembership, Vote,
-};
+use crate::error::UnknownVersion;
+use crate::types::{self, Batch, Entry, LogId, MemberInfo, Membership, SnapshotMeta, StoredMembership, Vote};
 
 const VERSION: u8 = 1;
 
-/// Twice the largest batch, so nothing that can be proposed is refused here.
+/// This is twice the largest batch, so nothing that can be proposed is refused here.
 pub const MAX_RECORD_BYTES: usize = 2 * crate::MAX_PROPOSAL_BYTES;
 
-/// Without a limit, a damaged length aborts the process. bincode counts decoded widths, up to eight to a byte.
-const CODEC: bincode::config::Configuration<
-    bincode::config::LittleEndian,
-    bincode::config::Varint,
-    bincode::config::Limit<{ 16 * MAX_RECORD_BYTES }>,
-> = bincode::config::standard().with_limit();
-
-#[derive(Debug, thiserror::Error)]
-#[error("format version {0} is unknown to this release")]
-pub struct UnknownVersion(pub u32);
-
-impl From<UnknownVersion> for io::Error {
-    fn from(version: UnknownVersion) -> Self {
-        Self::new(io::ErrorKind::Unsupported, version)
-    }
+/// Without a limit, a damaged length aborts the process. bincode limits the decoded size, and one byte can
+/// decode to eight.
+fn codec() -> impl bincode::config::Config {
+    bincode::config::standard().with_limit::<{ 16 * MAX_RECORD_BYTES }>()
 }
 
 pub fn damaged(cause: impl Display) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, cause.to_string())
 }
 
-fn seal(body: &impl Serialize) -> io::Result<Vec<u8>> {
+fn encode_record(body: &impl Serialize) -> io::Result<Vec<u8>> {
     let mut record = vec![VERSION];
-    bincode::serde::encode_into_std_write(body, &mut record, CODEC).map_err(io::Error::other)?;
+    bincode::serde::encode_into_std_write(body, &mut record, codec()).map_err(io::Error::other)?;
     record.extend(crc32fast::hash(&record).to_le_bytes());
     if record.len() > MAX_RECORD_BYTES {
         return Err(io::Error::other(format!("a record of {} bytes could not be read back", record.len())));
@@ -53,20 +42,17 @@ fn seal(body: &impl Serialize) -> io::Result<Vec<u8>> {
     Ok(record)
 }
 
-fn unseal<T: DeserializeOwned>(record: &[u8]) -> io::Result<T> {
-    let Some((sealed @ [version, body @ ..], checksum)) = record.split_last_chunk() else {
+fn decode_record<T: DeserializeOwned>(record: &[u8]) -> io::Result<T> {
+    let Some((checksummed @ [version, body @ ..], checksum)) = record.split_last_chunk() else {
         return Err(damaged("a record is cut short"));
     };
-    if record.len() > MAX_RECORD_BYTES || crc32fast::hash(sealed) != u32::from_le_bytes(*checksum) {
-        return Err(damaged("a record fails its checksum"));
-    }
-    if *version != VERSION {
-        return Err(UnknownVersion((*version).into()).into());
-    }
-    match bincode::serde::decode_from_slice(body, CODEC).map_err(damaged)? {
-        (value, used) if used == body.len() => Ok(value),
-        _ => Err(damaged("a record has bytes to spare")),
-    }
+    let is_intact =
+        record.len() <= MAX_RECORD_BYTES && crc32fast::hash(checksummed) == u32::from_le_bytes(*checksum);
+    ensure!(is_intact, damaged("a record fails its checksum"));
+    ensure!(*version == VERSION, UnknownVersion((*version).into()).into());
+    let (value, used) = bincode::serde::decode_from_slice(body, codec()).map_err(damaged)?;
+    ensure!(used == body.len(), damaged("a record has bytes to spare"));
+    Ok(value)
 }
 
 #[derive(Serialize, Deserialize)]
@@ -104,7 +90,7 @@ enum PayloadV1 {
 
 #[derive(Serialize, Deserialize)]
 struct MembershipV1 {
-    /// One set of voters, or two during a change.
+    /// There is one set of voters, or two during joint consensus.
     voters: Vec<Vec<u64>>,
     members: Vec<MemberV1>,
 }
@@ -132,7 +118,7 @@ impl From<Vote> for VoteV1 {
 
 impl From<VoteV1> for Vote {
     fn from(VoteV1 { term, server, committed }: VoteV1) -> Self {
-        consensus::vote(term, server, committed)
+        types::vote(term, server, committed)
     }
 }
 
@@ -144,15 +130,15 @@ impl From<LogId> for LogIdV1 {
 
 impl From<LogIdV1> for LogId {
     fn from(id: LogIdV1) -> Self {
-        consensus::log_id(id.term, id.leader, id.index)
+        types::log_id(id.term, id.leader, id.index)
     }
 }
 
 impl From<&Membership> for MembershipV1 {
     fn from(membership: &Membership) -> Self {
         let voters = membership.get_joint_config().iter().map(|set| set.iter().map(|id| id.0).collect());
-        let members = membership.nodes().map(|(id, contact)| {
-            let Contact { name, peer_address, client_address } = contact.clone();
+        let members = membership.nodes().map(|(id, info)| {
+            let MemberInfo { name, peer_address, client_address } = info.clone();
             MemberV1 { id: id.0, name, peer_address, client_address }
         });
         Self { voters: voters.collect(), members: members.collect() }
@@ -166,13 +152,12 @@ impl TryFrom<MembershipV1> for Membership {
         if stored.voters.is_empty() && stored.members.is_empty() {
             return Ok(Self::default());
         }
-        let voters =
-            stored.voters.into_iter().map(|set| set.into_iter().map(ServerId).collect::<BTreeSet<_>>());
-        let members =
-            stored.members.into_iter().map(|MemberV1 { id, name, peer_address, client_address }| {
-                (ServerId(id), Contact { name, peer_address, client_address })
-            });
-        Self::new(voters.collect(), members.collect::<BTreeMap<_, _>>()).map_err(damaged)
+        let voters = stored.voters.into_iter().map(|set| BTreeSet::from_iter(set.into_iter().map(ServerId)));
+        let mut members = BTreeMap::new();
+        for MemberV1 { id, name, peer_address, client_address } in stored.members {
+            members.insert(ServerId(id), MemberInfo { name, peer_address, client_address });
+        }
+        Self::new(voters.collect(), members).map_err(damaged)
     }
 }
 
@@ -184,11 +169,11 @@ pub fn encode_entry(entry: &Entry) -> io::Result<Vec<u8>> {
         }
         EntryPayload::Membership(membership) => PayloadV1::Membership(membership.into()),
     };
-    seal(&EntryV1 { id: entry.log_id.into(), payload })
+    encode_record(&EntryV1 { id: entry.log_id.into(), payload })
 }
 
 pub fn decode_entry(record: &[u8]) -> io::Result<Entry> {
-    let EntryV1 { id, payload } = unseal(record)?;
+    let EntryV1 { id, payload } = decode_record(record)?;
     let payload = match payload {
         PayloadV1::Blank => EntryPayload::Blank,
         PayloadV1::Batch { time_ms, proposals } => EntryPayload::Normal(Batch { time_ms, proposals }),
@@ -198,39 +183,39 @@ pub fn decode_entry(record: &[u8]) -> io::Result<Entry> {
 }
 
 pub fn encode_vote(vote: &Vote) -> io::Result<Vec<u8>> {
-    seal(&VoteV1::from(*vote))
+    encode_record(&VoteV1::from(*vote))
 }
 
 pub fn decode_vote(record: &[u8]) -> io::Result<Vote> {
-    unseal::<VoteV1>(record).map(Vote::from)
+    decode_record::<VoteV1>(record).map(Vote::from)
 }
 
 pub fn encode_watermark(vote: Option<Vote>, last: Option<LogId>) -> io::Result<Vec<u8>> {
-    seal(&WatermarkV1 { vote: vote.map(VoteV1::from), last: last.map(LogIdV1::from) })
+    encode_record(&WatermarkV1 { vote: vote.map(VoteV1::from), last: last.map(LogIdV1::from) })
 }
 
 pub fn decode_watermark(record: &[u8]) -> io::Result<(Option<Vote>, Option<LogId>)> {
-    unseal(record).map(|WatermarkV1 { vote, last }| (vote.map(Vote::from), last.map(LogId::from)))
+    decode_record(record).map(|WatermarkV1 { vote, last }| (vote.map(Vote::from), last.map(LogId::from)))
 }
 
 pub fn encode_position(id: Option<LogId>) -> io::Result<Vec<u8>> {
-    seal(&id.map(LogIdV1::from))
+    encode_record(&id.map(LogIdV1::from))
 }
 
 pub fn decode_position(record: &[u8]) -> io::Result<Option<LogId>> {
-    Ok(unseal::<Option<LogIdV1>>(record)?.map(LogId::from))
+    Ok(decode_record::<Option<LogIdV1>>(record)?.map(LogId::from))
 }
 
 pub fn encode_owner(id: ServerId) -> io::Result<Vec<u8>> {
-    seal(&id.0)
+    encode_record(&id.0)
 }
 
 pub fn decode_owner(record: &[u8]) -> io::Result<ServerId> {
-    unseal(record).map(ServerId)
+    decode_record(record).map(ServerId)
 }
 
 pub fn encode_snapshot_header(meta: &SnapshotMeta) -> io::Result<Vec<u8>> {
-    seal(&SnapshotHeaderV1 {
+    encode_record(&SnapshotHeaderV1 {
         last: meta.last_log_id.map(LogIdV1::from),
         membership_since: meta.last_membership.log_id().map(LogIdV1::from),
         membership: meta.last_membership.membership().into(),
@@ -238,7 +223,7 @@ pub fn encode_snapshot_header(meta: &SnapshotMeta) -> io::Result<Vec<u8>> {
 }
 
 pub fn decode_snapshot_header(record: &[u8]) -> io::Result<SnapshotMeta> {
-    let SnapshotHeaderV1 { last, membership_since, membership } = unseal(record)?;
+    let SnapshotHeaderV1 { last, membership_since, membership } = decode_record(record)?;
     Ok(SnapshotMeta {
         last_log_id: last.map(LogId::from),
         last_membership: StoredMembership::new(membership_since.map(LogId::from), membership.try_into()?),

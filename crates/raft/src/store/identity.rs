@@ -1,34 +1,29 @@
-//! The file that says whose directory this is. It is text, so that an operator can read it too.
+//! The file that says which server and cluster a directory belongs to. It is text, so that an operator can
+//! read it too.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, OnceLock};
+use std::sync::OnceLock;
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::files::Staged;
-use super::format::{UnknownVersion, damaged};
-use super::lock;
+use super::format::damaged;
+use crate::error::UnknownVersion;
 use crate::lifecycle::stopped;
+use crate::member::Binding;
 use crate::{ClusterId, Config, OpenError, ServerId};
 
 const FILE: &str = "identity.toml";
 const VERSION: u32 = 1;
 const CHECKSUM_LINE: &str = "\n# Do not edit. CRC-32: ";
 
-/// A directory's lifelong tie to one cluster.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Binding {
-    pub cluster: ClusterId,
-    /// Ascending. It tells a repeat of an unfinished founding from a rival one, and a recovered cluster from its past.
-    pub founders: Vec<ServerId>,
-}
-
 pub struct Identity {
     pub id: ServerId,
-    name: String,
+    pub(super) name: String,
     binding: OnceLock<Binding>,
-    /// Held while writing; `None` once the directory is closed.
+    /// This is locked during a write. It is None once the directory is closed.
     dir: Mutex<Option<PathBuf>>,
 }
 
@@ -54,20 +49,18 @@ struct BindingV1 {
 }
 
 impl Identity {
-    /// An agent has a file of the same name. This writes nothing, so it can come before the lock.
-    pub fn refuse_agents_directory(dir: &Path) -> Result<(), OpenError> {
-        let table =
-            std::fs::read_to_string(dir.join(FILE)).ok().and_then(|text| text.parse::<toml::Table>().ok());
-        if table.is_some_and(|table| table.contains_key("directory") && !table.contains_key("format")) {
-            let dir = dir.display();
-            return Err(OpenError::Config(format!(
-                "{dir} is an agent's directory; give the server one of its own with --dir"
-            )));
-        }
+    /// An agent's directory has a file of the same name. This check writes nothing, so it can run before the
+    /// directory is locked.
+    pub fn refuse_agent_directory(dir: &Path) -> Result<(), OpenError> {
+        let text = std::fs::read_to_string(dir.join(FILE)).unwrap_or_default();
+        let table: toml::Table = text.parse().unwrap_or_default();
+        let message =
+            format!("{} is an agent's directory; give the server one of its own with --dir", dir.display());
+        ensure!(!table.contains_key("directory") || table.contains_key("format"), OpenError::Config(message));
         Ok(())
     }
 
-    /// `None` if the directory has no identity yet.
+    /// Returns None if the directory has no identity yet.
     pub fn read(dir: &Path) -> Result<Option<Self>, OpenError> {
         let file = dir.join(FILE);
         let (id, name, binding) = match std::fs::read_to_string(&file) {
@@ -78,11 +71,13 @@ impl Identity {
         Ok(Some(Self { id, name, binding, dir: Mutex::new(Some(dir.to_owned())) }))
     }
 
-    /// The same, if it is the server and the cluster that `config` expects.
+    /// Like [`Self::read`], but also checks that the identity is of the server and the cluster that `config`
+    /// expects.
     pub fn load(config: &Config) -> Result<Option<Self>, OpenError> {
         let Some(identity) = Self::read(&config.dir)? else { return Ok(None) };
         let path = config.dir.clone();
-        // Nobody knows the name until the directory is bound, which writes it again.
+        // An unbound directory may be renamed, because no other server knows its name. Binding writes the
+        // name again.
         if identity.name != config.name && identity.binding().is_some() {
             return Err(OpenError::OtherServer { path, found: identity.name, expected: config.name.clone() });
         }
@@ -101,14 +96,10 @@ impl Identity {
         Ok(identity)
     }
 
-    /// Writes the identity of a server that has founded its cluster anew, alone.
-    pub(super) fn refound(self, id: ServerId, dir: &Path) -> io::Result<()> {
-        let binding = self.cluster().map(|cluster| Binding { cluster, founders: vec![id] });
+    /// Writes a new identity for a recovered server, which is now the only initial member of its cluster.
+    pub(super) fn rebind_after_recovery(self, id: ServerId, dir: &Path) -> io::Result<()> {
+        let binding = self.cluster().map(|cluster| Binding { cluster, initial_members: vec![id] });
         Self { id, ..self }.write(dir, binding.as_ref())
-    }
-
-    pub(super) fn name(&self) -> &str {
-        &self.name
     }
 
     pub fn binding(&self) -> Option<&Binding> {
@@ -119,9 +110,10 @@ impl Identity {
         self.binding().map(|binding| binding.cluster)
     }
 
-    /// Binds the directory unless it is bound already, and returns the binding that holds. Blocks.
+    /// Binds the directory unless it is bound already, and returns the binding that is in effect. This
+    /// blocks.
     pub fn bind(&self, wanted: Binding) -> io::Result<Binding> {
-        let dir = lock(&self.dir);
+        let dir = self.dir.lock();
         if self.binding().is_none() {
             self.write(dir.as_ref().ok_or_else(stopped)?, Some(&wanted))?;
         }
@@ -129,7 +121,7 @@ impl Identity {
     }
 
     pub(super) fn close(&self) {
-        lock(&self.dir).take();
+        self.dir.lock().take();
     }
 
     fn write(&self, dir: &Path, binding: Option<&Binding>) -> io::Result<()> {
@@ -142,11 +134,10 @@ impl Identity {
 pub(super) fn encode(id: ServerId, name: &str, binding: Option<&Binding>) -> io::Result<String> {
     let cluster = binding.map(|binding| BindingV1 {
         id: binding.cluster.to_string(),
-        founders: binding.founders.iter().map(ServerId::to_string).collect(),
+        founders: binding.initial_members.iter().map(ServerId::to_string).collect(),
     });
-    toml::to_string(&IdentityV1 { format: VERSION, id: id.to_string(), name: name.to_owned(), cluster })
-        .map(|text| with_checksum(&text))
-        .map_err(io::Error::other)
+    let stored = IdentityV1 { format: VERSION, id: id.to_string(), name: name.to_owned(), cluster };
+    Ok(with_checksum(&toml::to_string(&stored).map_err(io::Error::other)?))
 }
 
 fn with_checksum(text: &str) -> String {
@@ -155,16 +146,14 @@ fn with_checksum(text: &str) -> String {
 
 pub(super) fn decode(text: &str) -> io::Result<(ServerId, String, Option<Binding>)> {
     let Envelope { format } = toml::from_str(text).map_err(|error| damaged(error.message()))?;
-    if format != VERSION {
-        return Err(UnknownVersion(format).into());
-    }
-    if text.rsplit_once(CHECKSUM_LINE).is_none_or(|(summed, _)| with_checksum(summed) != text) {
-        return Err(damaged("it fails its checksum"));
-    }
+    ensure!(format == VERSION, UnknownVersion(format).into());
+    let is_intact =
+        text.rsplit_once(CHECKSUM_LINE).is_some_and(|(content, _)| with_checksum(content) == text);
+    ensure!(is_intact, damaged("it fails its checksum"));
     let stored: IdentityV1 = toml::from_str(text).map_err(|error| damaged(error.message()))?;
-    let binding = stored.cluster.map(|BindingV1 { id, founders }| {
-        let founders = founders.iter().map(|id| id.parse()).collect::<Result<_, _>>()?;
-        id.parse().map(|cluster| Binding { cluster, founders })
+    let binding = stored.cluster.map(|cluster| {
+        let initial_members = cluster.founders.iter().map(|id| id.parse()).collect::<Result<_, _>>()?;
+        cluster.id.parse().map(|cluster| Binding { cluster, initial_members })
     });
     Ok((stored.id.parse().map_err(damaged)?, stored.name, binding.transpose().map_err(damaged)?))
 }

@@ -1,4 +1,4 @@
-//! The log as openraft sees it. Nothing here touches the disk from an async thread.
+//! Implements openraft's log storage traits. Nothing here touches the disk from an async thread.
 
 use std::fmt::Debug;
 use std::io;
@@ -11,13 +11,13 @@ use openraft::{LogState, RaftLogReader};
 use tokio::sync::{Semaphore, oneshot};
 
 use super::disk::{Disk, Recovered};
+use super::files;
 use super::tail::Tail;
 use super::writer::{Job, Shared, Writer};
-use super::{files, lock};
-use crate::consensus::{Entry, LogId, Types, Vote, weight};
 use crate::lifecycle::{Lifecycle, blocking, stopped};
+use crate::types::{Entry, LogId, Types, Vote, entry_size};
 
-/// A limited read ends with the entry that brings it to this weight, so that it fits in one message.
+/// A limited read ends with the entry that brings it to this size, so that it fits in one message.
 const READ_BYTES: usize = 1 << 20;
 /// Appends wait while this much is not yet flushed, as on a leader whose disk is slower than its followers'.
 const UNFLUSHED_BYTES: usize = 16 << 20;
@@ -25,7 +25,7 @@ const UNFLUSHED_BYTES: usize = 16 << 20;
 #[derive(Clone)]
 pub struct Log {
     shared: Arc<Shared>,
-    /// Bounded through `unflushed`, since openraft makes few other jobs for each append.
+    /// `unflushed` bounds this channel, because openraft sends few other jobs for each append.
     jobs: mpsc::Sender<Job>,
     unflushed: Arc<Semaphore>,
     lifecycle: Lifecycle,
@@ -36,12 +36,8 @@ impl Log {
         let shared = Arc::new(Shared::new(disk, Tail::new(recovered)));
         let (jobs, inbox) = mpsc::channel();
         lifecycle.spawn_thread("raft-log", Writer::new(shared.clone(), inbox), Writer::run)?;
-        Ok(Self {
-            shared,
-            jobs,
-            unflushed: Arc::new(Semaphore::new(UNFLUSHED_BYTES)),
-            lifecycle: lifecycle.clone(),
-        })
+        let unflushed = Arc::new(Semaphore::new(UNFLUSHED_BYTES));
+        Ok(Self { shared, jobs, unflushed, lifecycle: lifecycle.clone() })
     }
 
     /// Tells the writer to flush what it has and end.
@@ -62,14 +58,14 @@ impl Log {
     /// The first entries of `range`, up to and including the one that reaches `max_bytes`.
     async fn read(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<Entry>> {
         {
-            let tail = lock(&self.shared.tail);
+            let tail = self.shared.tail.lock();
             if tail.on_disk_only(&range).is_empty() {
                 return take_bytes(tail.in_memory(&range).cloned().map(Ok), max_bytes);
             }
         }
         let shared = self.shared.clone();
         let read = move |disk: &Disk, shared: &Shared| {
-            let tail = lock(&shared.tail);
+            let tail = shared.tail.lock();
             let older = tail.on_disk_only(&range);
             let newer = take_bytes(tail.in_memory(&range).cloned().map(Ok), max_bytes)?;
             drop(tail);
@@ -86,7 +82,7 @@ fn take_bytes(entries: impl Iterator<Item = io::Result<Entry>>, max_bytes: usize
     let mut bytes = 0;
     for entry in entries {
         let entry = entry?;
-        bytes += weight(&entry);
+        bytes += entry_size(&entry);
         taken.push(entry);
         if bytes >= max_bytes {
             break;
@@ -121,7 +117,7 @@ impl RaftLogReader<Types> for Log {
         self.read(start..end, READ_BYTES).await
     }
 
-    /// Reads piecemeal, since a server that catches up may have the whole log to apply.
+    /// Reads in pieces, because a server that is catching up may have the whole log to apply.
     async fn entries_stream<R>(&mut self, range: R) -> impl Stream<Item = io::Result<Entry>> + Send
     where
         R: RangeBounds<u64> + Clone + Debug + Send,
@@ -135,7 +131,7 @@ impl RaftLogReader<Types> for Log {
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
-        Ok(lock(&self.shared.tail).vote)
+        Ok(self.shared.tail.lock().vote)
     }
 }
 
@@ -143,8 +139,8 @@ impl RaftLogStorage<Types> for Log {
     type LogReader = Self;
 
     async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
-        let tail = lock(&self.shared.tail);
-        Ok(LogState { last_purged_log_id: tail.purged(), last_log_id: tail.last() })
+        let tail = self.shared.tail.lock();
+        Ok(LogState { last_purged_log_id: tail.purged, last_log_id: tail.last })
     }
 
     async fn get_log_reader(&mut self) -> Self {
@@ -153,18 +149,18 @@ impl RaftLogStorage<Types> for Log {
 
     async fn save_vote(&mut self, &vote: &Vote) -> io::Result<()> {
         self.flush(|flushed| Job::Vote { vote, flushed }).await?;
-        lock(&self.shared.tail).vote = Some(vote);
+        self.shared.tail.lock().vote = Some(vote);
         Ok(())
     }
 
-    /// Not flushed: a crash that loses it only shortens the replay, and the leader supplies the rest.
+    /// This is not flushed. A crash that loses it only shortens the replay, and the leader supplies the rest.
     async fn save_committed(&mut self, committed: Option<LogId>) -> io::Result<()> {
-        lock(&self.shared.tail).committed = committed;
+        self.shared.tail.lock().committed = committed;
         self.submit(Job::Commit(committed))
     }
 
     async fn read_committed(&mut self) -> io::Result<Option<LogId>> {
-        Ok(lock(&self.shared.tail).committed)
+        Ok(self.shared.tail.lock().committed)
     }
 
     async fn append<I>(&mut self, entries: I, flushed: IOFlushed<Types>) -> io::Result<()>
@@ -173,21 +169,22 @@ impl RaftLogStorage<Types> for Log {
         I::IntoIter: Send,
     {
         let entries: Vec<Entry> = entries.into_iter().collect();
-        let bytes = entries.iter().map(weight).sum::<usize>().min(UNFLUSHED_BYTES);
-        let room = self.unflushed.clone().acquire_many_owned(bytes as u32).await.map_err(|_| stopped())?;
-        let mut tail = lock(&self.shared.tail);
+        let bytes = entries.iter().map(entry_size).sum::<usize>().min(UNFLUSHED_BYTES);
+        let permit = self.unflushed.clone().acquire_many_owned(bytes as u32).await.map_err(|_| stopped())?;
+        let mut tail = self.shared.tail.lock();
         entries.iter().for_each(|entry| tail.append(entry.clone()));
         drop(tail);
-        self.submit(Job::Append { entries, flushed, room })
+        self.submit(Job::Append { entries, flushed, permit })
     }
 
     async fn truncate_after(&mut self, kept: Option<LogId>) -> io::Result<()> {
         self.flush(|flushed| Job::Truncate { kept, flushed }).await
     }
 
-    /// Hides the entries at once and leaves the deleting to the writer, because openraft's main loop waits here.
+    /// Hides the entries at once and leaves the deleting to the writer, because openraft's main loop waits
+    /// here.
     async fn purge(&mut self, up_to: LogId) -> io::Result<()> {
-        lock(&self.shared.tail).purge(up_to);
+        self.shared.tail.lock().purge(up_to);
         metrics::gauge!("allot_raft_purged_index").set(up_to.index as f64);
         self.submit(Job::Purge(up_to))
     }

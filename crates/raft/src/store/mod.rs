@@ -1,12 +1,12 @@
 //! One server's directory.
 //!
 //! ```text
-//! lock            held while a replica has the directory open
+//! lock            locked while a replica has the directory open
 //! identity.toml   the server's id and name, and the cluster that it is bound to
 //! log/            sled: the entries, the vote, and the commit and purge points
 //! log/watermark   how far sled is known to have been flushed
 //! snapshot        the latest snapshot
-//! *.tmp           files on their way to one of those names; removed on opening
+//! *.tmp           unfinished files that will take one of those names; removed when the directory is opened
 //! ```
 
 mod applier;
@@ -32,12 +32,12 @@ pub use self::applier::Progress;
 use self::disk::Disk;
 pub use self::disk::explain_storage_panic;
 use self::files::DirectoryLock;
-pub use self::format::{UnknownVersion, decode_entry, encode_entry};
-pub use self::identity::{Binding, Identity};
+pub use self::format::{decode_entry, encode_entry};
+pub use self::identity::Identity;
 pub use self::log::Log;
 pub use self::recovery::{Recovery, recover};
-pub use self::snapshots::{SnapshotFile, Snapshots};
-pub use self::state_machine::StateMachine;
+pub use self::snapshots::{Snapshot, SnapshotFile, Snapshots};
+pub use self::state_machine::StateMachineHandle;
 use self::watermark::Watermark;
 use crate::lifecycle::Lifecycle;
 use crate::{Config, Machine, OpenError, ServerId};
@@ -47,45 +47,39 @@ pub struct Store {
     pub identity: Arc<Identity>,
     pub log: Log,
     pub snapshots: Arc<Snapshots>,
-    state_machine: StateMachine,
+    pub state_machine: StateMachineHandle,
     lock: DirectoryLock,
 }
 
 impl Store {
-    /// Blocks, since it reads and checks everything.
+    /// This blocks, because it reads and checks everything.
     pub fn open(
         config: &Config,
         machine: Box<dyn Machine>,
         lifecycle: &Lifecycle,
     ) -> Result<Self, OpenError> {
         let dir = &config.dir;
-        Identity::refuse_agents_directory(dir)?;
+        Identity::refuse_agent_directory(dir)?;
         files::create_dir(dir).map_err(OpenError::at(dir))?;
         let lock = DirectoryLock::take(dir)?;
         let known = Identity::load(config)?;
         files::remove_staged(dir).map_err(OpenError::at(dir))?;
 
         let log_dir = dir.join("log");
-        if known.is_some() && !Disk::exists(&log_dir) {
-            return Err(OpenError::damaged(dir, "its log is missing"));
-        }
-        if known.is_some() && !Watermark::exists(&log_dir) {
-            return Err(OpenError::damaged(&log_dir, "its watermark is missing"));
+        if known.is_some() {
+            ensure!(Disk::exists(&log_dir), OpenError::damaged(dir, "its log is missing"));
+            ensure!(Watermark::exists(&log_dir), OpenError::damaged(&log_dir, "its watermark is missing"));
         }
         files::create_private_dir(&log_dir).map_err(OpenError::at(&log_dir))?;
         let disk = Disk::open(&log_dir).map_err(OpenError::at(&log_dir))?;
-        let recovered = disk.recover(&log_dir)?;
+        let recovered = disk.recover()?;
         let snapshots = Arc::new(Snapshots::open(dir)?);
         let snapshot_end = snapshots.current().and_then(|snapshot| snapshot.meta.last_log_id);
-        if snapshot_end.next_index() < recovered.purged.next_index() {
-            return Err(OpenError::damaged(
-                dir,
-                "its snapshot is missing, or older than the start of its log",
-            ));
-        }
+        let problem = "its snapshot is missing, or older than the start of its log";
+        ensure!(snapshot_end.next_index() >= recovered.purged.next_index(), OpenError::damaged(dir, problem));
 
-        // A server that kept its id but forgot its votes could elect two leaders. So the log names its owner, and the
-        // identity is written last.
+        // A server that kept its id but forgot its votes could elect two leaders. So the log names its owner,
+        // and the identity is written last.
         let identity = match known {
             Some(identity) if recovered.owner == Some(identity.id) => identity,
             Some(_) => return Err(OpenError::damaged(&log_dir, "it is not the log that this server wrote")),
@@ -100,13 +94,9 @@ impl Store {
         };
 
         let state_machine =
-            StateMachine::start(machine, snapshots.clone(), lifecycle).map_err(OpenError::at(dir))?;
+            StateMachineHandle::start(machine, snapshots.clone(), lifecycle).map_err(OpenError::at(dir))?;
         let log = Log::start(disk, recovered, lifecycle).map_err(OpenError::at(&log_dir))?;
         Ok(Self { identity: Arc::new(identity), log, snapshots, state_machine, lock })
-    }
-
-    pub fn state_machine(&self) -> StateMachine {
-        self.state_machine.clone()
     }
 
     /// Stops the replica, and frees the directory once nothing can write to it any more.
@@ -123,9 +113,4 @@ impl Store {
         };
         tokio::task::spawn_blocking(release).await.ok();
     }
-}
-
-/// Takes a lock whose data stays whole across a panic, as is so for every lock in this crate.
-pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -1,4 +1,4 @@
-//! Making a cluster of one out of a stopped server, after its quorum has been lost for good.
+//! Forced recovery: turns one stopped server into a cluster of one, after its quorum has been lost for good.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -11,40 +11,37 @@ use super::disk::Disk;
 use super::files::DirectoryLock;
 use super::identity::Identity;
 use super::snapshots::Snapshots;
-use crate::consensus::{self, Batch, Contact, Entry, Membership};
-use crate::proposals::wall_clock_ms;
+use crate::types::{self, Batch, Entry, MemberInfo, Membership};
 use crate::{Member, OpenError, ServerId};
 
 /// What a recovery found.
 #[derive(Debug)]
 pub struct Recovery {
     pub survivor: Member,
-    /// No longer members.
+    /// The former members, which have been removed.
     pub others: Vec<Member>,
-    /// The last entry of the log as it was. All up to it now count as committed.
+    /// The last entry of the log before the recovery. Every entry up to it now counts as committed.
     pub last_index: u64,
 }
 
-/// Makes the directory's server the only member, and adds `proposal` to its log, if each of the others
-/// `is_gone`. It blocks.
+/// Makes the directory's server the only member, and adds `proposal` to its log. It fails unless `is_gone` is
+/// true of every other member. This blocks.
 ///
-/// The server takes a new id, so that no former member can address it, whatever became of them. A recovery that
-/// breaks off leaves a directory that will not open, until it is made again.
+/// The server takes a new id, so that no former member can address it, even one that comes back. An
+/// interrupted recovery leaves a directory that will not open until the recovery is run again.
 pub fn recover(
     dir: &Path,
     proposal: Bytes,
     is_gone: impl Fn(&Member) -> bool,
 ) -> Result<Recovery, OpenError> {
-    let unfit = |why: &str| OpenError::Config(format!("{} {why}", dir.display()));
+    let unusable = |why: &str| OpenError::Config(format!("{} {why}", dir.display()));
     let log_dir = dir.join("log");
-    if !Disk::exists(&log_dir) {
-        return Err(unfit("is not a server's directory"));
-    }
+    ensure!(Disk::exists(&log_dir), unusable("is not a server's directory"));
     let _lock = DirectoryLock::take(dir)?;
-    let identity = Identity::read(dir)?.ok_or_else(|| unfit("is not a server's directory"))?;
+    let identity = Identity::read(dir)?.ok_or_else(|| unusable("is not a server's directory"))?;
     let at = OpenError::at(&log_dir);
     let disk = Disk::open(&log_dir).map_err(&at)?;
-    let log = disk.recover(&log_dir)?;
+    let log = disk.recover()?;
 
     let snapshot = Snapshots::open(dir)?.current().map(|snapshot| snapshot.meta);
     let snapshot_end = snapshot.as_ref().and_then(|meta| meta.last_log_id);
@@ -54,12 +51,10 @@ pub fn recover(
             membership = newer;
         }
     }
-    let (mut survivors, others): (Vec<_>, Vec<_>) = membership
-        .nodes()
-        .map(|(&id, contact)| contact.member(id))
-        .partition(|member| member.name == identity.name());
+    let members = membership.nodes().map(|(&id, info)| info.member(id));
+    let (mut survivors, others): (Vec<_>, Vec<_>) = members.partition(|member| member.name == identity.name);
     let (Some(survivor), Some(last)) = (survivors.pop(), log.last.max(snapshot_end)) else {
-        return Err(unfit("holds no log of a cluster that its server is a member of"));
+        return Err(unusable("holds no log of a cluster that its server is a member of"));
     };
 
     if let Some(Member { name, peer_address, .. }) = others.iter().find(|other| !is_gone(other)) {
@@ -70,24 +65,23 @@ pub fn recover(
 
     let survivor = Member { id: ServerId(rand::random()), ..survivor };
     let term = log.vote.map_or(0, |vote| vote.leader_id.term).max(last.leader_id.term) + 1;
-    let alone = BTreeMap::from([(survivor.id, Contact::from(survivor.clone()))]);
+    let alone = BTreeMap::from([(survivor.id, MemberInfo::from(survivor.clone()))]);
     let alone = Membership::new(vec![BTreeSet::from([survivor.id])], alone).map_err(io::Error::other);
-    let batch = Batch { time_ms: wall_clock_ms(), proposals: vec![proposal] };
     let rewrite = || {
         disk.set_owner(survivor.id)?;
-        disk.set_vote(&consensus::vote(term, survivor.id.0, false))?;
+        disk.set_vote(&types::vote(term, survivor.id.0, false))?;
         if log.last < Some(last) {
             disk.set_purged(last)?;
         }
-        let payloads = [EntryPayload::Membership(alone?), EntryPayload::Normal(batch)];
+        let payloads = [EntryPayload::Membership(alone?), EntryPayload::Normal(Batch::now(vec![proposal]))];
         for (payload, index) in payloads.into_iter().zip(last.index + 1..) {
-            let log_id = consensus::log_id(term, survivor.id.0, index);
+            let log_id = types::log_id(term, survivor.id.0, index);
             disk.append(&Entry { log_id, payload })?;
             disk.set_committed(Some(log_id))?;
         }
         disk.sync()
     };
     rewrite().map_err(&at)?;
-    identity.refound(survivor.id, dir).map_err(OpenError::at(dir))?;
+    identity.rebind_after_recovery(survivor.id, dir).map_err(OpenError::at(dir))?;
     Ok(Recovery { survivor, others, last_index: last.index })
 }

@@ -1,7 +1,8 @@
-//! Snapshots, as plain files that are streamed and never whole in memory. All but [`Snapshots::current`] blocks.
+//! Snapshots are plain files, which are streamed and never loaded whole. Every call but
+//! [`Snapshots::current`] blocks.
 //!
 //! ```text
-//! "ALLOTSNP" | the header's length: u32 | the header: a versioned record | the machine's bytes | CRC-32 of all that
+//! "ALLOTSNP" | the header's length: u32 | the header: a versioned record | the state's bytes | CRC-32 of all that
 //! ```
 
 use std::fs::File;
@@ -9,34 +10,37 @@ use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use super::files::{self, Staged};
 use super::format::{self, MAX_RECORD_BYTES, damaged};
-use super::lock;
-use crate::OpenError;
-use crate::consensus::SnapshotMeta;
-use crate::hooks::Capture;
 use crate::lifecycle::stopped;
+use crate::traits::SnapshotWriter;
+use crate::types::{LeaderId, MemberInfo, SnapshotMeta};
+use crate::{OpenError, ServerId};
 
 const FILE: &str = "snapshot";
 const MAGIC: [u8; 8] = *b"ALLOTSNP";
 const PREAMBLE_BYTES: u64 = 12;
 const CHECKSUM_BYTES: u64 = 4;
-/// The CRC-32 of any bytes that end in their own.
+/// Any sequence of bytes that ends in its own CRC-32 has this CRC-32.
 const CHECKSUM_RESIDUE: u32 = 0x2144_df1c;
 const BUFFER_BYTES: usize = 64 << 10;
 
-/// A whole snapshot with a good checksum. It stays readable after a newer one has taken its name.
+pub type Snapshot = openraft::Snapshot<LeaderId, ServerId, MemberInfo, SnapshotFile>;
+
+/// A complete snapshot with a valid checksum. It stays readable after a newer snapshot has replaced its file.
 #[derive(Clone, Debug)]
 pub struct SnapshotFile {
     pub meta: SnapshotMeta,
-    /// The name that it has, had or will have.
+    /// The file's final path, for error messages.
     path: PathBuf,
     file: Arc<File>,
-    /// Where the machine's bytes are.
+    /// The position of the state machine's bytes in the file.
     body: Range<u64>,
-    /// Set until the file has its final name.
+    /// This is set until the file has its final name.
     staged: Option<Arc<Staged>>,
 }
 
@@ -52,49 +56,44 @@ impl SnapshotFile {
         let file = Arc::new(file);
         let section = |range| Section { file: file.clone(), range };
         let end = file.metadata()?.len().saturating_sub(CHECKSUM_BYTES);
-        if end < PREAMBLE_BYTES {
-            return Err(damaged("it is cut short"));
-        }
-        if read_array(&file, 0)? != MAGIC {
-            return Err(damaged("it is not a snapshot"));
-        }
+        ensure!(end >= PREAMBLE_BYTES, damaged("it is cut short"));
+        ensure!(read_array(&file, 0)? == MAGIC, damaged("it is not a snapshot"));
         let header_bytes = u32::from_le_bytes(read_array(&file, MAGIC.len() as u64)?);
         let body = PREAMBLE_BYTES + u64::from(header_bytes)..end;
-        if header_bytes as usize > MAX_RECORD_BYTES || body.start > body.end {
-            return Err(damaged("its header is cut short"));
-        }
-        // The header comes first, as its version says how to read the rest.
+        let fits = header_bytes as usize <= MAX_RECORD_BYTES && body.start <= body.end;
+        ensure!(fits, damaged("its header is cut short"));
+        // The header is decoded first, because its version says how to read the rest.
         let mut header = Vec::new();
         section(PREAMBLE_BYTES..body.start).read_to_end(&mut header)?;
         let meta = format::decode_snapshot_header(&header)?;
 
-        let mut summed = Summed::new(io::sink());
-        io::copy(&mut BufReader::with_capacity(BUFFER_BYTES, section(0..end)), &mut summed)?;
-        if summed.checksum.finalize() != u32::from_le_bytes(read_array(&file, end)?) {
-            return Err(damaged("it fails its checksum"));
-        }
+        let mut checksummed = ChecksumWriter { inner: io::sink(), checksum: crc32fast::Hasher::new() };
+        io::copy(&mut BufReader::with_capacity(BUFFER_BYTES, section(0..end)), &mut checksummed)?;
+        let stored = u32::from_le_bytes(read_array(&file, end)?);
+        ensure!(checksummed.checksum.finalize() == stored, damaged("it fails its checksum"));
         Ok(Self { meta, path, file, body, staged: None })
     }
 
-    /// What the machine wrote.
+    /// Reads the bytes that the state machine wrote.
     pub fn body(&self) -> impl Read + use<> {
         BufReader::with_capacity(BUFFER_BYTES, Section { file: self.file.clone(), range: self.body.clone() })
     }
 
-    /// The whole file, to be sent to another server. The last read fails if it has been damaged since it was checked.
+    /// Reads the whole file, to send it to another server. The last read fails if the file has been damaged
+    /// since it was checked.
     pub fn contents(&self) -> impl Read + Send + use<> {
         let section = Section { file: self.file.clone(), range: 0..self.body.end + CHECKSUM_BYTES };
-        Rechecked { section, checksum: crc32fast::Hasher::new(), path: self.path.clone() }
+        VerifyingReader { section, checksum: crc32fast::Hasher::new(), path: self.path.clone() }
     }
 }
 
-struct Rechecked {
+struct VerifyingReader {
     section: Section,
     checksum: crc32fast::Hasher,
     path: PathBuf,
 }
 
-impl Read for Rechecked {
+impl Read for VerifyingReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let failure = |error| files::failure("read", &self.path, &error);
         let count = self.section.read(buffer).map_err(failure)?;
@@ -126,19 +125,13 @@ impl Read for Section {
     }
 }
 
-/// Sums what passes through it.
-struct Summed<W> {
+/// Computes the CRC-32 of the bytes that pass through it.
+struct ChecksumWriter<W> {
     inner: W,
     checksum: crc32fast::Hasher,
 }
 
-impl<W> Summed<W> {
-    fn new(inner: W) -> Self {
-        Self { inner, checksum: crc32fast::Hasher::new() }
-    }
-}
-
-impl<W: Write> Write for Summed<W> {
+impl<W: Write> Write for ChecksumWriter<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let count = self.inner.write(bytes)?;
         self.checksum.update(&bytes[..count]);
@@ -154,7 +147,7 @@ impl<W: Write> Write for Summed<W> {
 pub struct Snapshots {
     dir: PathBuf,
     current: Mutex<Option<SnapshotFile>>,
-    /// Held while the file is being replaced; false once the directory is closed.
+    /// This is locked while the file is being replaced. It is false once the directory is closed.
     open: Mutex<bool>,
 }
 
@@ -163,35 +156,34 @@ impl Snapshots {
         let path = dir.join(FILE);
         let current = match File::open(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-            file => Some(
-                file.and_then(|file| SnapshotFile::check(file, path.clone()))
-                    .map_err(OpenError::at(&path))?,
-            ),
+            file => Some(file.and_then(|file| SnapshotFile::check(file, path.clone()))),
         };
-        Ok(Self { dir: dir.to_owned(), current: Mutex::new(current), open: Mutex::new(true) })
+        let current = Mutex::new(current.transpose().map_err(OpenError::at(&path))?);
+        Ok(Self { dir: dir.to_owned(), current, open: Mutex::new(true) })
     }
 
     pub fn current(&self) -> Option<SnapshotFile> {
-        lock(&self.current).clone()
+        self.current.lock().clone()
     }
 
     pub fn write_failure(&self, cause: &io::Error) -> io::Error {
         files::failure("write", &self.dir.join(FILE), cause)
     }
 
-    /// An empty file for a snapshot that is arriving.
+    /// Creates an empty file for an incoming snapshot.
     pub fn stage(&self) -> io::Result<Staged> {
         Staged::create(&self.dir)
     }
 
-    /// Writes a capture of the machine, and keeps it.
-    pub(super) fn save(&self, meta: SnapshotMeta, capture: Capture) -> io::Result<SnapshotFile> {
+    /// Writes a snapshot of the local state machine, and makes it the current one.
+    pub(super) fn save(&self, meta: SnapshotMeta, write_state: SnapshotWriter) -> io::Result<SnapshotFile> {
         let header = format::encode_snapshot_header(&meta)?;
         let staged = self.stage()?;
         let mut file = &staged.file;
-        let mut out = BufWriter::with_capacity(BUFFER_BYTES, Summed::new(file));
+        let checksummed = ChecksumWriter { inner: file, checksum: crc32fast::Hasher::new() };
+        let mut out = BufWriter::with_capacity(BUFFER_BYTES, checksummed);
         out.write_all(&[&MAGIC[..], &(header.len() as u32).to_le_bytes(), &header].concat())?;
-        capture(&mut out)?;
+        write_state(&mut out)?;
         let checksum = out.into_inner()?.checksum.finalize();
         let body = PREAMBLE_BYTES + header.len() as u64..file.metadata()?.len();
         file.write_all(&checksum.to_le_bytes())?;
@@ -203,13 +195,11 @@ impl Snapshots {
         Ok(snapshot)
     }
 
-    /// Makes a snapshot the current one, durably, unless that is as new: a slow local snapshot can finish after a
-    /// later one has come from the leader.
+    /// Durably makes a snapshot the current one, unless the current one is at least as new. That can happen
+    /// because a slow local snapshot may finish after a later one has come from the leader.
     pub(super) fn keep(&self, snapshot: &SnapshotFile) -> io::Result<()> {
-        let open = lock(&self.open);
-        if !*open {
-            return Err(stopped());
-        }
+        let open = self.open.lock();
+        ensure!(*open, stopped());
         if self.current().is_some_and(|current| current.meta.last_log_id >= snapshot.meta.last_log_id) {
             return Ok(());
         }
@@ -223,12 +213,12 @@ impl Snapshots {
         }
         metrics::gauge!("allot_raft_snapshot_bytes").set((snapshot.body.end + CHECKSUM_BYTES) as f64);
         // Closing the old file frees its blocks, which takes too long to do under the lock that readers take.
-        let replaced = lock(&self.current).replace(SnapshotFile { staged: None, ..snapshot.clone() });
+        let replaced = self.current.lock().replace(SnapshotFile { staged: None, ..snapshot.clone() });
         drop(replaced);
         Ok(())
     }
 
     pub(super) fn close(&self) {
-        *lock(&self.open) = false;
+        *self.open.lock() = false;
     }
 }

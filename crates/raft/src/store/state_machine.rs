@@ -1,34 +1,34 @@
-//! The machine as openraft sees it: a handle on the applier's thread and on the snapshots.
+//! Implements openraft's state machine traits, as a handle on the applier's thread and on the snapshots.
 
 use std::io;
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, mpsc};
 
 use futures_util::{Stream, TryStreamExt};
 use openraft::RaftSnapshotBuilder;
 use openraft::storage::{EntryResponder, RaftStateMachine};
+use parking_lot::Mutex;
 use tokio::sync::{oneshot, watch};
 
 use super::applier::{Applier, Command, Progress};
-use super::lock;
-use super::snapshots::{SnapshotFile, Snapshots};
+use super::snapshots::{Snapshot, SnapshotFile, Snapshots};
 use crate::Machine;
-use crate::consensus::{LogId, Snapshot, SnapshotMeta, StoredMembership, Types, weight};
-use crate::hooks::Capture;
 use crate::lifecycle::{Lifecycle, blocking, stopped};
+use crate::traits::SnapshotWriter;
+use crate::types::{LogId, SnapshotMeta, StoredMembership, Types, entry_size};
 
-/// A backlog is applied and published in runs of about this weight.
+/// A backlog is applied and published in runs of about this size.
 const RUN_BYTES: usize = 1 << 20;
 
 #[derive(Clone)]
-pub struct StateMachine {
-    /// Holds one command at most, as openraft waits for each.
+pub struct StateMachineHandle {
+    /// This never has more than one command, because openraft waits for each.
     commands: mpsc::Sender<Command>,
     snapshots: Arc<Snapshots>,
-    progress: watch::Receiver<Progress>,
+    pub progress: watch::Receiver<Progress>,
     lifecycle: Lifecycle,
 }
 
-impl StateMachine {
+impl StateMachineHandle {
     pub(super) fn start(
         machine: Box<dyn Machine>,
         snapshots: Arc<Snapshots>,
@@ -36,12 +36,10 @@ impl StateMachine {
     ) -> io::Result<Self> {
         let (commands, inbox) = mpsc::channel();
         let (report, progress) = watch::channel(Progress::default());
-        lifecycle.spawn_thread("raft-apply", Applier::new(machine, inbox, report), Applier::run)?;
+        let applier =
+            Applier { machine, commands: inbox, position: SnapshotMeta::default(), progress: report };
+        lifecycle.spawn_thread("raft-apply", applier, Applier::run)?;
         Ok(Self { commands, snapshots, progress, lifecycle: lifecycle.clone() })
-    }
-
-    pub fn progress(&self) -> watch::Receiver<Progress> {
-        self.progress.clone()
     }
 
     pub(super) fn close(&self) {
@@ -50,15 +48,14 @@ impl StateMachine {
 
     async fn ask<T>(&self, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> io::Result<T> {
         let (done, answer) = oneshot::channel();
-        let answer = match self.commands.send(command(done)) {
-            Ok(()) => answer.await.ok(),
-            Err(_) => None,
-        };
-        if answer.is_none() {
-            // The thread is ending. Let it say why, before openraft reports a vaguer error.
-            self.lifecycle.stopping().await;
+        if self.commands.send(command(done)).is_ok()
+            && let Ok(answer) = answer.await
+        {
+            return Ok(answer);
         }
-        answer.ok_or_else(stopped)
+        // The thread is ending. Wait for it to record the cause, before openraft reports a vaguer error.
+        self.lifecycle.stopping().await;
+        Err(stopped())
     }
 
     async fn write_snapshot<T: Send + 'static>(
@@ -71,7 +68,7 @@ impl StateMachine {
     }
 }
 
-impl RaftStateMachine<Types> for StateMachine {
+impl RaftStateMachine<Types> for StateMachineHandle {
     type SnapshotData = SnapshotFile;
     type SnapshotBuilder = SnapshotBuilder;
 
@@ -90,7 +87,7 @@ impl RaftStateMachine<Types> for StateMachine {
             while bytes < RUN_BYTES
                 && let Some(next) = entries.try_next().await?
             {
-                bytes += weight(&next.0);
+                bytes += entry_size(&next.0);
                 run.push(next);
             }
             if !run.is_empty() {
@@ -103,10 +100,8 @@ impl RaftStateMachine<Types> for StateMachine {
     }
 
     async fn get_snapshot_builder(&mut self) -> SnapshotBuilder {
-        SnapshotBuilder {
-            captured: Mutex::new(self.ask(Command::Capture).await.ok()),
-            state_machine: self.clone(),
-        }
+        let captured = Mutex::new(self.ask(Command::Capture).await.ok());
+        SnapshotBuilder { captured, state_machine: self.clone() }
     }
 
     async fn install_snapshot(&mut self, _: &SnapshotMeta, snapshot: SnapshotFile) -> io::Result<()> {
@@ -127,17 +122,18 @@ impl From<SnapshotFile> for Snapshot {
 }
 
 pub struct SnapshotBuilder {
-    /// `None` if the applier has stopped. The mutex only makes it `Sync`.
-    captured: Mutex<Option<(SnapshotMeta, Capture)>>,
-    state_machine: StateMachine,
+    /// This is None if the applier has stopped. The mutex is only there to make the type `Sync`.
+    captured: Mutex<Option<(SnapshotMeta, SnapshotWriter)>>,
+    state_machine: StateMachineHandle,
 }
 
 impl RaftSnapshotBuilder<Types> for SnapshotBuilder {
     type SnapshotData = SnapshotFile;
 
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
-        let (meta, capture) = lock(&self.captured).take().ok_or_else(stopped)?;
-        let snapshot = self.state_machine.write_snapshot(|snapshots| snapshots.save(meta, capture)).await?;
+        let (meta, write_state) = self.captured.lock().take().ok_or_else(stopped)?;
+        let snapshot =
+            self.state_machine.write_snapshot(|snapshots| snapshots.save(meta, write_state)).await?;
         metrics::counter!("allot_raft_snapshots_total", "source" => "local").increment(1);
         Ok(snapshot.into())
     }

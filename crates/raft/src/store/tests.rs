@@ -1,4 +1,5 @@
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Debug;
 use std::io::{self, Read};
 use std::path::Path;
 
@@ -11,10 +12,11 @@ use rand::Rng;
 use tempfile::TempDir;
 
 use super::*;
-use crate::consensus::{
-    Batch, Contact, Entry, Membership, SnapshotMeta, StoredMembership, Types, log_id, vote,
+use crate::member::Binding;
+use crate::traits::SnapshotWriter;
+use crate::types::{
+    Batch, Entry, MemberInfo, Membership, SnapshotMeta, StoredMembership, Types, log_id, vote,
 };
-use crate::hooks::Capture;
 use crate::{ClusterId, MAX_PROPOSAL_BYTES};
 
 struct Stateless;
@@ -26,7 +28,7 @@ impl Machine for Stateless {
 
     fn publish(&mut self, _: u64) {}
 
-    fn snapshot(&self) -> Capture {
+    fn snapshot(&self) -> SnapshotWriter {
         Box::new(|out| out.write_all(b"state"))
     }
 
@@ -49,7 +51,7 @@ fn entry(term: u64, index: u64, bytes: usize) -> Entry {
     Entry { log_id: log_id(term, 1, index), payload: EntryPayload::Normal(batch) }
 }
 
-/// A closed directory whose log is then written to behind the store's back.
+/// Returns a closed directory whose log has been written to directly, bypassing the store.
 async fn tampered(tamper: impl FnOnce(&Disk)) -> TempDir {
     let dir = TempDir::new().unwrap();
     let (store, lifecycle) = open(dir.path()).unwrap();
@@ -62,11 +64,11 @@ async fn tampered(tamper: impl FnOnce(&Disk)) -> TempDir {
 
 struct FreshStores;
 
-impl StoreBuilder<Types, Log, StateMachine, TempDir> for FreshStores {
-    async fn build(&self) -> Result<(TempDir, Log, StateMachine), StorageError<Types>> {
+impl StoreBuilder<Types, Log, StateMachineHandle, TempDir> for FreshStores {
+    async fn build(&self) -> Result<(TempDir, Log, StateMachineHandle), StorageError<Types>> {
         let dir = TempDir::new().unwrap();
         let (store, _) = open(dir.path()).unwrap();
-        Ok((dir, store.log.clone(), store.state_machine()))
+        Ok((dir, store.log.clone(), store.state_machine.clone()))
     }
 }
 
@@ -84,7 +86,7 @@ async fn entries_of_every_size_survive_a_reopening_and_make_no_blobs() {
         sizes.repeat(4).into_iter().zip(0..).map(|(size, i)| entry(1, i, size)).collect();
     store.log.blocking_append(entries.clone()).await.unwrap();
 
-    // The cut reaches below what is in memory, and short entries take the places of long ones.
+    // The truncation reaches below what is in memory, and short entries replace long ones.
     store.log.truncate_after(Some(entries[11].log_id)).await.unwrap();
     entries.splice(12.., (12..30).map(|index| entry(2, index, if index < 15 { 10 } else { 200_000 })));
     store.log.blocking_append(entries[12..].to_vec()).await.unwrap();
@@ -106,18 +108,20 @@ async fn entries_of_every_size_survive_a_reopening_and_make_no_blobs() {
 #[tokio::test]
 async fn a_purge_that_was_cut_short_is_finished_after_a_reopening() {
     let dir = tampered(|disk| {
-        (0..4).for_each(|index| _ = disk.append(&entry(1, index, 400_000)).unwrap());
+        for index in 0..4 {
+            disk.append(&entry(1, index, 400_000)).unwrap();
+        }
         disk.set_purged(log_id(1, 1, 2)).unwrap();
-        assert!(!disk.sweep(3, 5).unwrap(), "half of an entry is left");
+        assert!(!disk.delete_before(3, 5).unwrap(), "half of an entry is left");
     })
     .await;
     let log_dir = dir.path().join("log");
     let disk = Disk::open(&log_dir).unwrap();
     let lifecycle = Lifecycle::default();
-    let recovered = disk.recover(&log_dir).unwrap();
+    let recovered = disk.recover().unwrap();
     let mut log = Log::start(disk, recovered, &lifecycle).unwrap();
     assert_eq!(log.try_get_log_entries(..).await.unwrap().len(), 1);
-    // The writer sweeps a little after each sync at the least.
+    // The writer deletes some purged chunks after every sync.
     for term in 1..5 {
         log.save_vote(&vote(term, 1, false)).await.unwrap();
     }
@@ -155,7 +159,7 @@ async fn a_log_with_a_hole_is_refused() {
     assert!(matches!(open(dir.path()), Err(OpenError::Hole { index: 0, .. })));
 }
 
-/// Opens a log whose sled has silently gone back to between two sets of writes.
+/// Opens a log whose sled has silently reverted to the point between two sets of writes.
 async fn reverted(before: impl FnOnce(&Disk), after: impl FnOnce(&Disk)) -> Result<(), String> {
     let old = tampered(before).await;
     let new = TempDir::new().unwrap();
@@ -167,7 +171,7 @@ async fn reverted(before: impl FnOnce(&Disk), after: impl FnOnce(&Disk)) -> Resu
     let disk = Disk::open(new_log).unwrap();
     after(&disk);
     disk.sync().unwrap();
-    assert!(disk.recover(new_log).is_ok());
+    assert!(disk.recover().is_ok());
     std::fs::copy(new_log.join("watermark"), old_log.join("watermark")).unwrap();
     open(old.path()).map(drop).map_err(|error| error.to_string())
 }
@@ -189,7 +193,7 @@ async fn a_log_that_has_forgotten_an_entry_or_a_vote_is_refused() {
 }
 
 #[test]
-fn a_snapshot_that_rots_while_it_is_open_is_not_passed_on() {
+fn a_snapshot_that_is_damaged_while_it_is_open_is_not_sent() {
     let dir = TempDir::new().unwrap();
     let meta = SnapshotMeta { last_log_id: Some(log_id(1, 1, 1)), ..Default::default() };
     let snapshot = Snapshots::open(dir.path()).unwrap().save(meta, Stateless.snapshot()).unwrap();
@@ -214,34 +218,73 @@ async fn a_slow_snapshot_does_not_replace_a_later_one() {
     assert_eq!(dir.path().read_dir().unwrap().count(), 1, "nothing staged is left");
 }
 
-// The files in `golden/` are what released servers have on their disks. Add to them, and never change one.
+// The samples in `golden/` are what released servers have on their disks. `golden/README.md` describes them.
+
+fn golden_path(name: &str) -> std::path::PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("golden").join(name)
+}
 
 fn golden(name: &str) -> Vec<u8> {
-    let text =
-        std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("golden").join(name)).unwrap();
+    let text = std::fs::read_to_string(golden_path(name)).unwrap();
     hex::decode(text.split_whitespace().collect::<String>()).unwrap()
 }
 
+/// Compares `value` with the readable file beside a sample. `ALLOT_BLESS=1` rewrites that file, and no other.
 #[track_caller]
-fn pin(name: &str, encoded: io::Result<Vec<u8>>) -> Vec<u8> {
-    let encoded = encoded.unwrap();
-    assert_eq!(hex::encode(&encoded), hex::encode(golden(name)), "{name}");
-    encoded
+fn assert_meaning(sample: &str, value: &impl Debug) {
+    let path = golden_path(sample).with_extension("txt");
+    let actual = format!("{value:#?}\n");
+    if std::env::var_os("ALLOT_BLESS").is_some() {
+        std::fs::write(&path, &actual).unwrap();
+    }
+    assert_eq!(std::fs::read_to_string(path).unwrap(), actual, "see golden/README.md");
+}
+
+/// Checks that the sample decodes to `value`, and that `value` encodes to the sample.
+#[track_caller]
+fn check_sample<T: Debug + PartialEq>(
+    name: &str,
+    value: T,
+    encode: impl Fn(&T) -> io::Result<Vec<u8>>,
+    decode: impl Fn(&[u8]) -> io::Result<T>,
+) {
+    let decoded = decode(&golden(name)).unwrap();
+    assert_eq!(decoded, value, "{name}");
+    assert_meaning(name, &decoded);
+    assert_eq!(hex::encode(encode(&value).unwrap()), hex::encode(golden(name)), "{name}");
+}
+
+#[test]
+fn released_samples_are_never_edited() {
+    let checksums = [
+        ("entry-batch.v1.hex", 0xf03a_bbc8),
+        ("entry-blank.v1.hex", 0x5e04_d1a6),
+        ("entry-membership.v1.hex", 0x2e90_83cd),
+        ("identity.v1.toml", 0x8c51_3580),
+        ("owner.v1.hex", 0xd797_6b90),
+        ("position.v1.hex", 0xb71d_6b1a),
+        ("snapshot.v1.hex", 0x09a7_22e5),
+        ("vote.v1.hex", 0x406e_0290),
+        ("watermark.v1.hex", 0x63e4_e6eb),
+    ];
+    for (name, checksum) in checksums {
+        assert_eq!(crc32fast::hash(&std::fs::read(golden_path(name)).unwrap()), checksum, "{name}");
+    }
 }
 
 const A: u64 = 0x0123_4567_89ab_cdef;
 const B: u64 = 0xfedc_ba98_7654_3210;
 
-/// Halfway through a change from one voter to two.
+/// A membership halfway through a change from one voter to two.
 fn membership() -> Membership {
-    let contact = |name: &str| Contact {
+    let info = |name: &str| MemberInfo {
         name: name.into(),
         peer_address: format!("{name}:7701"),
         client_address: format!("http://{name}:7700"),
     };
     let a = ServerId(A);
     let b = ServerId(B);
-    let members = BTreeMap::from([(a, contact("a")), (b, contact("b"))]);
+    let members = BTreeMap::from([(a, info("a")), (b, info("b"))]);
     Membership::new(vec![BTreeSet::from([a]), BTreeSet::from([a, b])], members).unwrap()
 }
 
@@ -254,20 +297,20 @@ fn version_1_records_keep_their_bytes() {
         ("entry-membership.v1.hex", EntryPayload::Membership(membership())),
     ] {
         let entry = Entry { log_id: log_id(3, A, 300), payload };
-        assert_eq!(decode_entry(&pin(name, encode_entry(&entry))).unwrap(), entry);
+        check_sample(name, entry, encode_entry, decode_entry);
     }
     let vote = vote(3, A, true);
     let position = Some(log_id(3, A, 300));
-    let owner = ServerId(A);
-    assert_eq!(format::decode_vote(&pin("vote.v1.hex", format::encode_vote(&vote))).unwrap(), vote);
-    let record = pin("position.v1.hex", format::encode_position(position));
-    assert_eq!(format::decode_position(&record).unwrap(), position);
-    assert_eq!(format::decode_owner(&pin("owner.v1.hex", format::encode_owner(owner))).unwrap(), owner);
-    let level = watermark::Level { vote: Some(vote), last: position };
-    assert!(watermark::Level::decode(&pin("watermark.v1.hex", level.encode())).unwrap() == level);
-    let largest =
-        watermark::Level { vote: Some(crate::consensus::vote(B, B, true)), last: Some(log_id(B, B, B)) };
-    assert!(watermark::Level::decode(&largest.encode().unwrap()).unwrap() == largest);
+    check_sample("vote.v1.hex", vote, format::encode_vote, format::decode_vote);
+    check_sample("position.v1.hex", position, |id| format::encode_position(*id), format::decode_position);
+    check_sample("owner.v1.hex", ServerId(A), |id| format::encode_owner(*id), format::decode_owner);
+    let flushed = watermark::FlushedPosition { vote: Some(vote), last: position };
+    check_sample("watermark.v1.hex", flushed, |flushed| flushed.encode(), watermark::FlushedPosition::decode);
+    let largest = watermark::FlushedPosition {
+        vote: Some(crate::types::vote(B, B, true)),
+        last: Some(log_id(B, B, B)),
+    };
+    assert!(watermark::FlushedPosition::decode(&largest.encode().unwrap()).unwrap() == largest);
 }
 
 #[test]
@@ -276,27 +319,51 @@ fn a_version_1_snapshot_keeps_its_bytes() {
     let last_membership = StoredMembership::new(Some(log_id(2, B, 7)), membership());
     let meta = SnapshotMeta { last_log_id: Some(log_id(3, A, 300)), last_membership };
     Snapshots::open(dir.path()).unwrap().save(meta.clone(), Stateless.snapshot()).unwrap();
-    pin("snapshot.v1.hex", std::fs::read(dir.path().join("snapshot")));
+    assert_eq!(
+        hex::encode(std::fs::read(dir.path().join("snapshot")).unwrap()),
+        hex::encode(golden("snapshot.v1.hex"))
+    );
 
     let snapshot = Snapshots::open(dir.path()).unwrap().current().unwrap();
     assert_eq!(snapshot.meta, meta);
-    assert_eq!(io::read_to_string(snapshot.body()).unwrap(), "state");
+    let body = io::read_to_string(snapshot.body()).unwrap();
+    assert_eq!(body, "state");
+    assert_meaning("snapshot.v1.hex", &(snapshot.meta, body));
 }
 
 #[test]
 fn a_version_1_identity_keeps_its_text() {
     let text = include_str!("../../golden/identity.v1.toml");
-    let binding = Binding { cluster: ClusterId(0xc1), founders: vec![ServerId(A), ServerId(B)] };
+    let binding = Binding { cluster: ClusterId(0xc1), initial_members: vec![ServerId(A), ServerId(B)] };
     assert_eq!(identity::encode(ServerId(A), "a", Some(&binding)).unwrap(), text);
     assert_eq!(identity::decode(text).unwrap(), (ServerId(A), "a".into(), Some(binding)));
+    assert_meaning("identity.v1.toml", &identity::decode(text).unwrap());
 }
 
 #[test]
-fn a_record_of_an_unknown_version_is_refused_by_name() {
+fn every_envelope_of_an_unknown_version_is_refused_by_name() {
     let mut record = vec![2, 0xff, 0xff];
     record.extend(crc32fast::hash(&record).to_le_bytes());
     let error = OpenError::at(Path::new("data/log"))(decode_entry(&record).unwrap_err());
     assert_eq!(error.to_string(), "data/log has format version 2, which this release cannot read");
+
+    let snapshot = [&b"ALLOTSNP"[..], &(record.len() as u32).to_le_bytes(), &record, &[0; 4]].concat();
+    let mut watermark = [&[record.len() as u8][..], &record].concat();
+    watermark.resize(64, 0);
+    for (file, contents, named) in [
+        ("snapshot", snapshot, "snapshot"),
+        ("identity.toml", b"format = 2\nunknown = true".into(), "identity.toml"),
+        ("log/watermark", watermark, "log"),
+    ] {
+        let dir = TempDir::new().unwrap();
+        std::fs::create_dir(dir.path().join("log")).unwrap();
+        std::fs::write(dir.path().join(file), contents).unwrap();
+        let error = open(dir.path()).map(drop).unwrap_err().to_string();
+        assert!(
+            error.ends_with(&format!("/{named} has format version 2, which this release cannot read")),
+            "{error}"
+        );
+    }
 }
 
 #[test]
@@ -309,18 +376,18 @@ fn a_record_that_claims_a_huge_length_is_refused() {
 
 #[test]
 fn no_flipped_or_missing_byte_goes_unnoticed() {
-    let spoiled = |whole: Vec<u8>| {
+    let corruptions = |whole: Vec<u8>| {
         (0..whole.len()).flat_map(move |at| {
             let mut flipped = whole.clone();
             flipped[at] ^= 0x10;
             [flipped, whole[..at].to_vec()]
         })
     };
-    assert!(spoiled(golden("entry-membership.v1.hex")).all(|record| decode_entry(&record).is_err()));
-    let mut identities = spoiled(include_bytes!("../../golden/identity.v1.toml").into());
+    assert!(corruptions(golden("entry-membership.v1.hex")).all(|record| decode_entry(&record).is_err()));
+    let mut identities = corruptions(include_bytes!("../../golden/identity.v1.toml").into());
     assert!(identities.all(|text| identity::decode(&String::from_utf8_lossy(&text)).is_err()));
     let dir = TempDir::new().unwrap();
-    for file in spoiled(golden("snapshot.v1.hex")) {
+    for file in corruptions(golden("snapshot.v1.hex")) {
         std::fs::write(dir.path().join("snapshot"), file).unwrap();
         assert!(matches!(Snapshots::open(dir.path()), Err(OpenError::Damaged { .. })));
     }

@@ -1,28 +1,30 @@
-//! The one thread that writes the log. It does jobs in order, and one sync serves all that waited together.
+//! The one thread that writes the log. It does jobs in order, and one sync covers all the jobs that were
+//! waiting together.
 
 use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::mpsc::Receiver;
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
 use std::time::Instant;
 
 use openraft::LogIdOptionExt;
 use openraft::storage::IOFlushed;
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::disk::Disk;
+use super::files;
 use super::tail::Tail;
-use super::{files, lock};
-use crate::consensus::{Entry, LogId, Types, Vote};
 use crate::lifecycle::stopped;
+use crate::types::{Entry, LogId, Types, Vote};
 
 /// Purged entries are deleted this many chunks at a time, so that an append never waits long behind them.
-const SWEEP_CHUNKS: usize = 64;
-/// A steady flow of jobs must not put off the sync for ever.
+const DELETE_CHUNKS: usize = 64;
+/// This bounds the jobs between two syncs, so that a steady flow of jobs cannot delay a sync for ever.
 const MAX_GROUP: usize = 256;
 
 pub enum Job {
-    Append { entries: Vec<Entry>, flushed: IOFlushed<Types>, room: OwnedSemaphorePermit },
+    Append { entries: Vec<Entry>, flushed: IOFlushed<Types>, permit: OwnedSemaphorePermit },
     Vote { vote: Vote, flushed: oneshot::Sender<()> },
     Truncate { kept: Option<LogId>, flushed: oneshot::Sender<()> },
     Commit(Option<LogId>),
@@ -34,7 +36,8 @@ pub enum Job {
 pub struct Shared {
     pub dir: PathBuf,
     pub tail: Mutex<Tail>,
-    /// Locked exclusively to remove entries, so that a read sees one version of the log. `None` once closed.
+    /// This is locked exclusively to remove entries, so that a read sees one version of the log. It is None
+    /// once closed.
     disk: RwLock<Option<Disk>>,
 }
 
@@ -43,19 +46,19 @@ impl Shared {
         Self { dir: disk.dir.clone(), tail: Mutex::new(tail), disk: RwLock::new(Some(disk)) }
     }
 
-    /// No entry leaves the disk while `work` runs.
+    /// No entry is removed from the disk while `work` runs.
     pub fn with_disk<T>(&self, work: impl FnOnce(&Disk) -> io::Result<T>) -> io::Result<T> {
-        work(self.disk.read().unwrap_or_else(PoisonError::into_inner).as_ref().ok_or_else(stopped)?)
+        work(self.disk.read().as_ref().ok_or_else(stopped)?)
     }
 
-    fn with_disk_alone<T>(&self, work: impl FnOnce(&Disk) -> io::Result<T>) -> io::Result<T> {
-        work(self.disk.write().unwrap_or_else(PoisonError::into_inner).as_ref().ok_or_else(stopped)?)
+    fn with_disk_exclusive<T>(&self, work: impl FnOnce(&Disk) -> io::Result<T>) -> io::Result<T> {
+        work(self.disk.write().as_ref().ok_or_else(stopped)?)
     }
 }
 
-/// Somebody who waits for the next sync.
+/// A caller that waits for the next sync.
 enum Waiter {
-    Append { flushed: IOFlushed<Types>, _room: OwnedSemaphorePermit },
+    Append { flushed: IOFlushed<Types>, _permit: OwnedSemaphorePermit },
     Other(oneshot::Sender<()>),
 }
 
@@ -63,15 +66,15 @@ pub struct Writer {
     shared: Arc<Shared>,
     jobs: Receiver<Job>,
     waiters: Vec<Waiter>,
-    /// Set while entries before this index may still take up room.
-    sweep_before: Option<u64>,
+    /// This is set while purged entries before this index may still take up disk space.
+    delete_before: Option<u64>,
     closing: bool,
 }
 
 impl Writer {
     pub fn new(shared: Arc<Shared>, jobs: Receiver<Job>) -> Self {
-        let sweep_before = lock(&shared.tail).purged().map(|id| id.index + 1);
-        Self { shared, jobs, waiters: Vec::new(), sweep_before, closing: false }
+        let delete_before = shared.tail.lock().purged.map(|id| id.index + 1);
+        Self { shared, jobs, waiters: Vec::new(), delete_before, closing: false }
     }
 
     pub fn run(&mut self) -> io::Result<()> {
@@ -80,9 +83,9 @@ impl Writer {
 
     fn work(&mut self) -> io::Result<()> {
         while !self.closing {
-            let first = self.sweep_before.is_none().then(|| self.jobs.recv().unwrap_or(Job::Close));
+            let first = self.delete_before.is_none().then(|| self.jobs.recv().unwrap_or(Job::Close));
             let group: Vec<Job> = first.into_iter().chain(self.jobs.try_iter().take(MAX_GROUP)).collect();
-            // Sweeping in step with the appends keeps it ahead of them under any load.
+            // Deleting in proportion to the appends keeps the deletion ahead of them under any load.
             let mut appended_chunks = 0;
             for job in group {
                 appended_chunks += self.write(job)?;
@@ -90,25 +93,27 @@ impl Writer {
             if self.closing || !self.waiters.is_empty() {
                 self.sync()?;
             }
-            if let Some(end) = self.sweep_before
-                && self.shared.with_disk_alone(|disk| disk.sweep(end, SWEEP_CHUNKS + 2 * appended_chunks))?
+            if let Some(end) = self.delete_before
+                && self.shared.with_disk_exclusive(|disk| {
+                    disk.delete_before(end, DELETE_CHUNKS + 2 * appended_chunks)
+                })?
             {
-                self.sweep_before = None;
+                self.delete_before = None;
             }
         }
         Ok(())
     }
 
-    /// Returns how many chunks of entries it added.
+    /// Returns how many chunks of entries the job added.
     fn write(&mut self, job: Job) -> io::Result<usize> {
         let mut chunks = 0;
         match job {
-            Job::Append { entries, flushed, room } => {
+            Job::Append { entries, flushed, permit } => {
                 for entry in &entries {
                     chunks += self.shared.with_disk(|disk| disk.append(entry))?;
-                    lock(&self.shared.tail).written(entry.log_id.index);
+                    self.shared.tail.lock().written(entry.log_id.index);
                 }
-                self.waiters.push(Waiter::Append { flushed, _room: room });
+                self.waiters.push(Waiter::Append { flushed, _permit: permit });
             }
             Job::Vote { vote, flushed } => {
                 self.waiters.push(Waiter::Other(flushed));
@@ -116,15 +121,15 @@ impl Writer {
             }
             Job::Truncate { kept, flushed } => {
                 self.waiters.push(Waiter::Other(flushed));
-                self.shared.with_disk_alone(|disk| {
-                    lock(&self.shared.tail).truncate_after(kept);
+                self.shared.with_disk_exclusive(|disk| {
+                    self.shared.tail.lock().truncate_after(kept);
                     disk.remove_from(kept.next_index())
                 })?;
             }
             Job::Commit(id) => self.shared.with_disk(|disk| disk.set_committed(id))?,
             Job::Purge(id) => {
                 self.shared.with_disk(|disk| disk.set_purged(id))?;
-                self.sweep_before = Some(id.index + 1);
+                self.delete_before = Some(id.index + 1);
             }
             Job::Close => self.closing = true,
         }
@@ -146,8 +151,8 @@ impl Writer {
 }
 
 impl Drop for Writer {
-    /// Closes sled now, however long the last reader lives.
+    /// Closes sled now, even if a reader still has the shared state.
     fn drop(&mut self) {
-        self.shared.disk.write().unwrap_or_else(PoisonError::into_inner).take();
+        self.shared.disk.write().take();
     }
 }

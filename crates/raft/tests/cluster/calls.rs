@@ -8,7 +8,7 @@ use crate::harness::{cluster, eventually, members};
 const LONG: Duration = Duration::from_secs(60);
 
 #[tokio::test]
-async fn a_call_behaves_alike_at_home_and_abroad() {
+async fn a_call_behaves_the_same_locally_and_remotely() {
     let servers = cluster(2).await;
     let caller = servers[0].replica();
     let too_large = Err(Error::TooLarge { bytes: MAX_CALL_BYTES + 1, limit: MAX_CALL_BYTES });
@@ -39,16 +39,16 @@ async fn a_call_from_another_cluster_is_refused() {
 }
 
 #[tokio::test]
-async fn a_survey_shows_roles_and_progress_and_does_not_wait_for_the_frozen() {
+async fn member_statuses_show_roles_and_progress_and_do_not_wait_for_a_frozen_server() {
     let servers = cluster(3).await;
     let _frozen = servers[2].freeze().await;
     let index = servers[0].write("x").await.index;
-    eventually("a settled survey", async || {
-        let survey = servers[1].replica().member_statuses().await;
-        assert!(survey.iter().map(|status| &status.member).eq(&members(&servers)));
-        assert_eq!(survey[2].role, None);
+    eventually("up-to-date statuses", async || {
+        let statuses = servers[1].replica().member_statuses().await;
+        assert!(statuses.iter().map(|status| &status.member).eq(&members(&servers)));
+        assert_eq!(statuses[2].role, None);
         let has =
-            |role| survey.iter().any(|status| status.role == Some(role) && status.applied >= Some(index));
+            |role| statuses.iter().any(|status| status.role == Some(role) && status.applied >= Some(index));
         (has(Role::Leader) && has(Role::Follower)).then_some(())
     })
     .await;

@@ -19,7 +19,7 @@ async fn a_directory_serves_one_replica_at_a_time() {
     second.config.dir = first.config.dir.clone();
     assert_eq!(refusal(&mut second).await, "DIR is locked by another process");
 
-    first.abandon();
+    first.drop_replica();
     eventually("a dropped replica to let go", async || second.start().await.ok()).await;
     assert_eq!(second.replica().me().id, id);
 }
@@ -44,7 +44,7 @@ async fn a_directory_of_another_server_or_cluster_is_refused() {
 async fn a_damaged_directory_is_refused_and_left_as_it_is() {
     let mut server = cluster_with(1, |config| config.snapshot_after_bytes = 1000).await.remove(0);
     let dir = server.config.dir.clone();
-    // A server has purged for one snapshot before it takes the next.
+    // A server has purged its log for one snapshot before it takes the next.
     for size in [2_000, 8_000] {
         eventually("snapshots", async || {
             server.write(vec![7; 500]).await;
@@ -77,7 +77,9 @@ async fn a_damaged_directory_is_refused_and_left_as_it_is() {
         (&dir.join("log/db"), Some(Vec::new()), "DIR/log is damaged"),
     ] {
         fs::rename(file, &aside).unwrap();
-        contents.into_iter().for_each(|contents| fs::write(file, contents).unwrap());
+        if let Some(contents) = contents {
+            fs::write(file, contents).unwrap();
+        }
         let error = refusal(&mut server).await;
         assert!(error.starts_with(expected), "{error}");
         if file.ends_with("db") {

@@ -4,7 +4,7 @@ use allot_raft::{Error, Leadership, OpenError, Role};
 use bytes::Bytes;
 use futures_util::future::join_all;
 
-use crate::harness::{Server, cluster, cluster_with, eventually, hand_over, leader, members};
+use crate::harness::{Server, cluster, cluster_with, eventually, leader, members, transfer_leadership};
 use crate::journal::{FAIL, PANIC, position};
 
 #[tokio::test]
@@ -19,7 +19,7 @@ async fn writes_outlive_the_leader_and_a_restart_of_all() {
     join_all(servers.iter().map(Server::read)).await;
     join_all(servers.iter_mut().map(Server::stop)).await;
     for server in &mut servers {
-        // The first has no quorum to ask, so this comes from its own log.
+        // The first server to start has no quorum to ask, so this comes from its own log.
         server.start().await.unwrap();
         assert_eq!(server.view().proposals[position(&before.reply)], "before");
         assert_eq!(server.view().proposals[position(&after.reply)], "after");
@@ -29,16 +29,16 @@ async fn writes_outlive_the_leader_and_a_restart_of_all() {
 }
 
 #[tokio::test]
-async fn a_spell_ends_with_the_quorum_and_another_begins_when_it_returns() {
+async fn a_leader_period_ends_with_the_quorum_and_another_begins_when_it_returns() {
     let mut servers = cluster(2).await;
-    let (first, spell) = eventually("a spell", async || {
+    let (first, leader_period) = eventually("a leader period", async || {
         let first = leader(&servers).await;
-        Some((first, servers[first].spell()?))
+        Some((first, servers[first].leader_period()?))
     })
     .await;
     servers[1 - first].stop().await;
     let alone = servers[first].replica().clone();
-    eventually("the end of the spell", async || {
+    eventually("the end of the leader period", async || {
         alone.leadership().borrow().leader_period.is_none().then_some(())
     })
     .await;
@@ -47,16 +47,18 @@ async fn a_spell_ends_with_the_quorum_and_another_begins_when_it_returns() {
     assert_eq!(alone.propose_here("lost".into()).await, Err(Error::NotLeader));
     let refused = tokio::join!(alone.propose("lost".into()), alone.read_barrier());
     assert_eq!(refused, (Err(Error::NoLeader), Err(Error::NoLeader)));
-    let survey = alone.member_statuses().await;
-    assert!(survey[first].role.is_some_and(|role| role != Role::Leader) && survey[first].applied.is_some());
-    assert_eq!((survey[1 - first].role, survey[1 - first].applied), (None, None));
+    let statuses = alone.member_statuses().await;
+    assert!(
+        statuses[first].role.is_some_and(|role| role != Role::Leader) && statuses[first].applied.is_some()
+    );
+    assert_eq!((statuses[1 - first].role, statuses[1 - first].applied), (None, None));
 
     servers[1 - first].start().await.unwrap();
-    let next = eventually("another spell", async || {
+    let next = eventually("another leader period", async || {
         servers[1 - first].replica().transfer_leadership(Some(alone.me().id)).await.ok();
-        servers[first].spell()
+        servers[first].leader_period()
     });
-    assert!(next.await > spell);
+    assert!(next.await > leader_period);
     assert!(servers[first].read().await.proposals.is_empty());
 }
 
@@ -90,7 +92,7 @@ async fn a_forward_to_a_frozen_leader_is_given_up_and_not_sent_again() {
 }
 
 #[tokio::test]
-async fn every_outcome_is_truthful_while_leaders_come_and_go() {
+async fn every_outcome_matches_the_log_while_leaders_change() {
     let servers = cluster_with(3, |config| config.snapshot_after_bytes = 20_000).await;
     let done = Cell::new(false);
     let client = async |number: usize| {
@@ -123,31 +125,33 @@ async fn every_outcome_is_truthful_while_leaders_come_and_go() {
     let journal = &views[0].proposals[..end];
     assert!(views.iter().all(|view| view.proposals.starts_with(journal)));
     let mut copies = std::collections::HashMap::<_, usize>::new();
-    journal.iter().for_each(|proposal| *copies.entry(proposal).or_default() += 1);
+    for proposal in journal {
+        *copies.entry(proposal).or_default() += 1;
+    }
     for (proposal, outcome) in histories.concat() {
         match (outcome, copies.get(&proposal)) {
             (Ok(applied), Some(1)) => assert_eq!(journal[position(&applied.reply)], proposal),
             (Err(Error::Unknown), None | Some(1)) | (Err(Error::NoLeader), None) => {}
-            untruthful => panic!("{proposal:?}: {untruthful:?}"),
+            wrong => panic!("{proposal:?}: {wrong:?}"),
         }
     }
 }
 
 #[tokio::test]
-async fn leadership_is_handed_over_on_request() {
+async fn leadership_is_transferred_on_request() {
     let servers = cluster(3).await;
-    for heir in 0..3 {
-        hand_over(&servers, heir).await;
-        servers[heir].write("x").await;
+    for transferee in 0..3 {
+        transfer_leadership(&servers, transferee).await;
+        servers[transferee].write("x").await;
     }
-    let stranger = allot_raft::ServerId(7);
+    let unknown = allot_raft::ServerId(7);
     let outcomes =
-        join_all(servers.iter().map(|server| server.replica().transfer_leadership(Some(stranger)))).await;
+        join_all(servers.iter().map(|server| server.replica().transfer_leadership(Some(unknown)))).await;
     assert!(outcomes.iter().all(|outcome| matches!(outcome, Err(Error::NotLeader | Error::Refused(_)))));
 }
 
 #[tokio::test]
-async fn a_wiped_server_cannot_vote_or_be_founded_again() {
+async fn a_wiped_server_cannot_vote_or_be_bootstrapped_again() {
     let mut servers = cluster(3).await;
     let old_id = servers[2].replica().me().id;
     servers[1].stop().await;
@@ -164,8 +168,8 @@ async fn a_wiped_server_cannot_vote_or_be_founded_again() {
     assert!(call.unwrap_err().to_string().contains("another server is there: s2"));
 
     servers[1].start().await.unwrap();
-    for founder in &servers {
-        let refusal = founder.replica().bootstrap(members(&servers)).await;
+    for server in &servers {
+        let refusal = server.replica().bootstrap(members(&servers)).await;
         assert!(matches!(refusal, Err(Error::Refused(_))), "{refusal:?}");
     }
     servers[0].write("two are a quorum").await;

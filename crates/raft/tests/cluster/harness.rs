@@ -48,13 +48,13 @@ pub struct Server {
     address: SocketAddr,
     replica: Option<Replica>,
     view: Arc<Mutex<View>>,
-    /// One thread of its own, so that it can be frozen like a process.
+    /// Each server has a runtime with one thread, so that it can be frozen like a process.
     runtime: Option<Runtime>,
     _dir: TempDir,
 }
 
 impl Server {
-    /// A stopped server. It has a loopback address to itself, so nobody takes its port while it is down.
+    /// Returns a stopped server. It has its own loopback address, so nothing takes its port while it is down.
     pub fn new(name: &str) -> Self {
         let host = Ipv4Addr::new(127, rand::random_range(1..255), rand::random(), rand::random_range(1..255));
         let address = std::net::TcpListener::bind((host, 0)).unwrap().local_addr().unwrap();
@@ -89,11 +89,11 @@ impl Server {
     }
 
     /// Drops the replica without shutting it down.
-    pub fn abandon(&mut self) {
+    pub fn drop_replica(&mut self) {
         self.replica = None;
     }
 
-    /// Its connections stay open and silent until the result is dropped.
+    /// Freezes the server until the result is dropped. Its connections stay open but silent.
     pub async fn freeze(&self) -> mpsc::Sender<()> {
         let (thaw, thawed) = mpsc::channel();
         let (report, frozen) = oneshot::channel();
@@ -117,7 +117,7 @@ impl Server {
         self.replica.as_ref().unwrap()
     }
 
-    pub fn spell(&self) -> Option<u64> {
+    pub fn leader_period(&self) -> Option<u64> {
         self.replica.as_ref()?.leadership().borrow().leader_period
     }
 
@@ -125,7 +125,7 @@ impl Server {
         self.view.lock().unwrap().clone()
     }
 
-    /// Tries until it is acknowledged, so it may be applied more than once.
+    /// Retries until the proposal is acknowledged, so it may be applied more than once.
     pub async fn write(&self, proposal: impl Into<Bytes>) -> Applied {
         let proposal = proposal.into();
         eventually("a write", async || unless_electing(self.replica().propose(proposal.clone()).await)).await
@@ -147,7 +147,7 @@ impl Drop for Server {
     }
 }
 
-/// `None` for the errors that an election can cause.
+/// Returns None for the errors that an election can cause.
 pub fn unless_electing<T>(outcome: Result<T, Error>) -> Option<T> {
     match outcome {
         Ok(value) => Some(value),
@@ -161,7 +161,7 @@ pub fn members(servers: &[Server]) -> Vec<Member> {
 }
 
 /// Running servers called s0, s1 and so on, with empty directories.
-pub async fn unfounded(count: usize, configure: impl Fn(&mut Config)) -> Vec<Server> {
+pub async fn empty_servers(count: usize, configure: impl Fn(&mut Config)) -> Vec<Server> {
     let mut servers: Vec<_> = (0..count).map(|number| Server::new(&format!("s{number}"))).collect();
     for server in &mut servers {
         configure(&mut server.config);
@@ -172,10 +172,10 @@ pub async fn unfounded(count: usize, configure: impl Fn(&mut Config)) -> Vec<Ser
 
 /// A cluster of which every member has applied the first entries.
 pub async fn cluster_with(count: usize, configure: impl Fn(&mut Config)) -> Vec<Server> {
-    let servers = unfounded(count, configure).await;
+    let servers = empty_servers(count, configure).await;
     servers[0].replica().bootstrap(members(&servers)).await.unwrap();
     for server in &servers {
-        eventually("word of the founding", async || server.replica().read_barrier().await.ok()).await;
+        eventually("the bootstrap to be applied", async || server.replica().read_barrier().await.ok()).await;
     }
     servers
 }
@@ -185,14 +185,14 @@ pub async fn cluster(count: usize) -> Vec<Server> {
 }
 
 pub async fn leader(servers: &[Server]) -> usize {
-    eventually("a leader", async || servers.iter().position(|server| server.spell().is_some())).await
+    eventually("a leader", async || servers.iter().position(|server| server.leader_period().is_some())).await
 }
 
-pub async fn hand_over(servers: &[Server], heir: usize) {
-    let id = servers[heir].replica().me().id;
-    eventually("the heir to lead", async || {
+pub async fn transfer_leadership(servers: &[Server], transferee: usize) {
+    let id = servers[transferee].replica().me().id;
+    eventually("the transferee to lead", async || {
         servers[leader(servers).await].replica().transfer_leadership(Some(id)).await.ok()?;
-        servers[heir].spell()
+        servers[transferee].leader_period()
     })
     .await;
 }

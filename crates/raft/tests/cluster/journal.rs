@@ -1,4 +1,4 @@
-//! A machine that remembers every proposal.
+//! A state machine that records every proposal.
 
 use std::io::{self, Read, Write};
 use std::sync::{Arc, Mutex};
@@ -24,7 +24,7 @@ pub struct Journal {
     pub view: Arc<Mutex<View>>,
 }
 
-/// The place in the journal that a reply names.
+/// The position in the journal that a reply names.
 pub fn position(reply: &Bytes) -> usize {
     std::str::from_utf8(reply).unwrap().parse().unwrap()
 }

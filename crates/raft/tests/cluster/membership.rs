@@ -1,10 +1,10 @@
-//! Servers that join, leave, move and are left alone.
+//! Servers that join, leave, move, or are recovered alone.
 
 use allot_raft::{Error, Replica, Role};
 
 use crate::harness::{Server, cluster, cluster_with, eventually, leader};
 
-/// Asks whoever leads until the answer is more than the trouble of an election.
+/// Asks the current leader, and retries after the errors that an election can cause.
 async fn on_leader<T>(
     servers: &[Server],
     ask: impl AsyncFn(&Replica) -> Result<T, Error>,
@@ -16,8 +16,8 @@ async fn on_leader<T>(
     .await
 }
 
-async fn add(servers: &[Server], newcomer: &Server) {
-    let member = newcomer.replica().me();
+async fn add(servers: &[Server], new_member: &Server) {
+    let member = new_member.replica().me();
     on_leader(servers, async |leader| leader.add_learner(member.clone()).await).await.unwrap();
     let promote = async || on_leader(servers, async |leader| leader.promote(member.id).await).await;
     eventually("its vote", async || (promote().await == Ok(true)).then_some(())).await;
@@ -28,38 +28,38 @@ fn names(server: &Server) -> Vec<String> {
 }
 
 #[tokio::test]
-async fn a_newcomer_has_no_vote_until_it_has_caught_up() {
+async fn a_learner_has_no_vote_until_it_has_caught_up() {
     let mut servers = cluster_with(1, |config| config.snapshot_after_bytes = 4 << 10).await;
     for _ in 0..40 {
         servers[0].write("before").await;
     }
-    let newcomer = Server::started("s1").await;
-    let member = newcomer.replica().me();
+    let new_member = Server::started("s1").await;
+    let member = new_member.replica().me();
     servers[0].replica().add_learner(member.clone()).await.unwrap();
 
-    let frozen = newcomer.freeze().await;
+    let frozen = new_member.freeze().await;
     servers[0].write("needs no learner").await;
     assert_ne!(servers[0].replica().promote(member.id).await, Ok(true));
     let refusal = servers[0].replica().transfer_leadership(Some(member.id)).await.unwrap_err();
     assert_eq!(refusal.to_string(), "s1 is a learner, and cannot lead");
     drop(frozen);
 
-    add(&servers, &newcomer).await;
-    assert!(newcomer.view().proposals.len() >= 41);
-    servers.push(newcomer);
+    add(&servers, &new_member).await;
+    assert!(new_member.view().proposals.len() >= 41);
+    servers.push(new_member);
     assert_eq!(servers[0].replica().voters().len(), 2);
 }
 
 #[tokio::test]
-async fn a_leader_that_is_removed_hands_over_and_stops() {
+async fn a_leader_that_is_removed_transfers_leadership_and_stops() {
     let servers = cluster(3).await;
     let leaving = &servers[leader(&servers).await];
     let id = leaving.replica().me().id;
     on_leader(&servers, async |leader| leader.remove_member(id).await).await.unwrap();
     assert!(leaving.replica().failed().await.contains("has been removed"));
-    let heir = &servers[leader(&servers).await];
-    heir.write("after").await;
-    assert_eq!(names(heir).len(), 2);
+    let transferee = &servers[leader(&servers).await];
+    transferee.write("after").await;
+    assert_eq!(names(transferee).len(), 2);
 }
 
 #[tokio::test]
@@ -79,13 +79,13 @@ async fn a_removal_that_would_lose_the_quorum_is_refused() {
 }
 
 #[tokio::test]
-async fn a_wiped_server_replaces_its_old_self_but_not_a_live_namesake() {
+async fn a_wiped_server_replaces_its_old_member_but_not_a_live_one_of_the_same_name() {
     let mut servers = cluster(3).await;
     servers[0].write("kept").await;
-    let namesake = Server::started("s2").await;
-    let enrol = async |leader: &Replica| leader.add_learner(namesake.replica().me()).await;
-    assert!(on_leader(&servers, enrol).await.unwrap_err().to_string().starts_with("s2 is running at"));
-    assert_eq!(namesake.replica().cluster(), None);
+    let same_name = Server::started("s2").await;
+    let add_learner = async |leader: &Replica| leader.add_learner(same_name.replica().me()).await;
+    assert!(on_leader(&servers, add_learner).await.unwrap_err().to_string().starts_with("s2 is running at"));
+    assert_eq!(same_name.replica().cluster(), None);
 
     servers[2].stop().await;
     std::fs::remove_dir_all(&servers[2].config.dir).unwrap();

@@ -4,7 +4,9 @@ use allot_raft::{Error, MAX_PROPOSAL_BYTES};
 use bytes::Bytes;
 use futures_util::future::join_all;
 
-use crate::harness::{cluster, cluster_with, eventually, hand_over, leader, members, unless_electing};
+use crate::harness::{
+    cluster, cluster_with, eventually, leader, members, transfer_leadership, unless_electing,
+};
 use crate::journal::position;
 
 async fn every_server_reads_what_any_server_wrote(count: usize) {
@@ -91,9 +93,12 @@ async fn a_follower_catches_up_on_more_than_fits_in_a_message() {
 async fn a_follower_behind_the_purge_catches_up_by_a_snapshot_of_many_chunks() {
     let mut servers = cluster_with(3, |config| config.snapshot_after_bytes = 200_000).await;
     servers[2].stop().await;
-    // A leader puts off purging what it is trying to send, so the follower's log is the one that is sure to be short.
-    let heir = eventually("a follower", async || servers[..2].iter().position(|s| s.spell().is_none())).await;
-    // A server has purged for one snapshot before it takes the next.
+    // A leader delays purging the entries that it is trying to send, so only the follower is certain to have
+    // purged them.
+    let transferee =
+        eventually("a follower", async || servers[..2].iter().position(|s| s.leader_period().is_none()))
+            .await;
+    // A server has purged its log for one snapshot before it takes the next.
     let snapshot_bytes = |dir: &std::path::Path| dir.join("snapshot").metadata().map_or(0, |file| file.len());
     for size in [1_000_000, 1_500_000] {
         eventually("snapshots", async || {
@@ -102,7 +107,7 @@ async fn a_follower_behind_the_purge_catches_up_by_a_snapshot_of_many_chunks() {
         })
         .await;
     }
-    hand_over(&servers, heir).await;
+    transfer_leadership(&servers, transferee).await;
     let last = servers[1].write("last").await;
     let expected: Vec<Bytes> = servers[1].read().await.proposals[..=position(&last.reply)].to_vec();
 

@@ -1,4 +1,6 @@
-//! Answering other servers. Every call that gets here was addressed to this one.
+//! Answers calls from other servers. The listener has checked that each call is addressed to this server.
+
+mod listener;
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -8,29 +10,25 @@ use tokio::sync::Semaphore;
 use tokio::time::Instant;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::proto::founding_server::Founding;
-use super::proto::peer_server::Peer;
-use super::proto::{self, Empty, standing};
-use super::transfer;
-use crate::consensus::Types;
-use crate::leadership::Heard;
-use crate::membership::Standing;
-use crate::server::Server;
+use crate::member::PeerStatus;
+use crate::peer::proto::founding_server::Founding;
+use crate::peer::proto::peer_server::Peer;
+use crate::peer::proto::{self, Empty};
+use crate::peer::transfer;
+use crate::server::{LeaderContact, Server};
+use crate::types::Types;
+pub use listener::serve;
 
 type Reply<T> = Result<Response<T>, Status>;
 
-pub struct Service {
+struct Service {
     server: Arc<Server>,
-    /// One snapshot arrives at a time, which bounds the disk that they take.
+    /// Only one snapshot is received at a time, which bounds the disk space that incoming snapshots take.
     snapshot_slot: Semaphore,
 }
 
 impl Service {
-    pub fn new(server: Arc<Server>) -> Self {
-        Self { server, snapshot_slot: Semaphore::new(1) }
-    }
-
-    /// Finishes `work` unless the replica stops, so that no call holds up a shutdown.
+    /// Runs `work` unless the replica stops first, so that no call delays a shutdown.
     async fn finish<T>(&self, work: impl Future<Output = T>) -> Result<T, Status> {
         self.server.lifecycle.unless_stopped(work).await.ok_or_else(|| aborted("it is stopping"))
     }
@@ -47,7 +45,7 @@ fn reply<T>(message: impl Into<T>) -> Reply<T> {
 #[tonic::async_trait]
 impl Founding for Service {
     async fn inspect(&self, _: Request<Empty>) -> Reply<proto::Allegiance> {
-        reply(self.server.allegiance())
+        reply(self.server.inspection())
     }
 
     async fn bind(&self, request: Request<proto::Binding>) -> Reply<proto::Binding> {
@@ -59,11 +57,11 @@ impl Founding for Service {
 impl Peer for Service {
     async fn append(&self, request: Request<proto::AppendRequest>) -> Reply<proto::AppendReply> {
         let request = AppendEntriesRequest::<Types>::try_from(request.into_inner())?;
-        // Noted before the answer, which may wait for the disk.
-        self.server.heard.send_if_modified(|heard| {
-            let current = heard.is_none_or(|heard| request.vote >= heard.vote);
+        // Record the contact first, because the answer may wait for the disk.
+        self.server.leader_contact.send_if_modified(|leader_contact| {
+            let current = leader_contact.is_none_or(|leader_contact| request.vote >= leader_contact.vote);
             if current {
-                *heard = Some(Heard { vote: request.vote, at: Instant::now() });
+                *leader_contact = Some(LeaderContact { vote: request.vote, at: Instant::now() });
             }
             current
         });
@@ -75,21 +73,18 @@ impl Peer for Service {
     }
 
     async fn request_pre_vote(&self, request: Request<proto::VoteRequest>) -> Reply<proto::VoteReply> {
-        reply(
-            self.finish(self.server.raft.pre_vote(request.into_inner().try_into()?))
-                .await?
-                .map_err(aborted)?,
-        )
+        let request = request.into_inner().try_into()?;
+        reply(self.finish(self.server.raft.pre_vote(request)).await?.map_err(aborted)?)
     }
 
     async fn install_snapshot(
         &self,
         request: Request<Streaming<proto::SnapshotChunk>>,
     ) -> Reply<proto::Vote> {
+        let Server { snapshots, lifecycle, .. } = &*self.server;
         let _slot =
             self.snapshot_slot.try_acquire().map_err(|_| aborted("it is taking in another snapshot"))?;
-        let receive =
-            transfer::receive(self.server.snapshots.clone(), request.into_inner(), &self.server.lifecycle);
+        let receive = transfer::receive(snapshots.clone(), request.into_inner(), lifecycle);
         let (vote, snapshot) = self.finish(receive).await??;
         let index = snapshot.meta.last_log_id.map(|id| id.index);
         let install = self.server.raft.install_full_snapshot(vote, snapshot.into());
@@ -115,9 +110,9 @@ impl Peer for Service {
     }
 
     async fn report(&self, _: Request<Empty>) -> Reply<proto::Standing> {
-        let Standing { role, applied, members } = self.server.standing();
+        let PeerStatus { role, applied, members } = self.server.status();
         let members = members.into_iter().map(|id| id.0).collect();
-        reply(proto::Standing { role: standing::Role::from(role).into(), applied, members })
+        reply(proto::Standing { role: proto::standing::Role::from(role).into(), applied, members })
     }
 
     async fn call(&self, request: Request<proto::CallRequest>) -> Reply<proto::CallReply> {

@@ -1,7 +1,7 @@
 use allot_raft::{ClusterId, Error, Member};
 use futures_util::future::join_all;
 
-use crate::harness::{Server, cluster, eventually, members, unfounded};
+use crate::harness::{Server, cluster, empty_servers, eventually, members};
 
 #[tokio::test]
 async fn an_empty_server_does_nothing_by_itself() {
@@ -17,10 +17,11 @@ async fn an_empty_server_does_nothing_by_itself() {
 }
 
 #[tokio::test]
-async fn simultaneous_and_repeated_foundings_make_one_cluster() {
-    let servers = unfounded(3, |_| {}).await;
-    let found = || join_all(servers.iter().map(|server| server.replica().bootstrap(members(&servers))));
-    let outcomes = [found().await, found().await].concat();
+async fn simultaneous_and_repeated_bootstraps_make_one_cluster() {
+    let servers = empty_servers(3, |_| {}).await;
+    let bootstrap_all =
+        || join_all(servers.iter().map(|server| server.replica().bootstrap(members(&servers))));
+    let outcomes = [bootstrap_all().await, bootstrap_all().await].concat();
     let cluster = servers[0].replica().cluster().unwrap();
     assert_eq!(outcomes, vec![Ok(cluster); 6]);
     let applied = servers[1].write("x").await;
@@ -29,7 +30,7 @@ async fn simultaneous_and_repeated_foundings_make_one_cluster() {
 
 #[tokio::test]
 async fn nobody_is_bound_until_everybody_answers() {
-    let mut servers = unfounded(3, |_| {}).await;
+    let mut servers = empty_servers(3, |_| {}).await;
     let members = members(&servers);
     servers[2].stop().await;
     let error = servers[0].replica().bootstrap(members.clone()).await.unwrap_err();
@@ -42,8 +43,8 @@ async fn nobody_is_bound_until_everybody_answers() {
 }
 
 #[tokio::test]
-async fn a_founding_that_died_halfway_is_finished() {
-    let mut servers = unfounded(2, |_| {}).await;
+async fn an_interrupted_bootstrap_is_finished() {
+    let mut servers = empty_servers(2, |_| {}).await;
     let mut members = members(&servers);
     members.sort_by_key(|member| member.id);
     servers[1].stop().await;
@@ -67,7 +68,7 @@ async fn a_member_of_another_cluster_is_refused_by_name() {
 
 #[tokio::test]
 async fn a_configured_cluster_id_is_used_and_two_of_them_clash() {
-    let servers = unfounded(3, |config| {
+    let servers = empty_servers(3, |config| {
         config.cluster = (config.name != "s0").then(|| ClusterId(config.name[1..].parse().unwrap()));
     })
     .await;
@@ -77,7 +78,7 @@ async fn a_configured_cluster_id_is_used_and_two_of_them_clash() {
 
 #[tokio::test]
 async fn a_bad_list_of_members_is_refused() {
-    let servers = unfounded(2, |_| {}).await;
+    let servers = empty_servers(2, |_| {}).await;
     let me = servers[0].replica().me();
     let other = servers[1].replica().me();
     let with = |member: Member| vec![me.clone(), member];
