@@ -24,7 +24,7 @@ const POLL_PERIOD: Duration = Duration::from_millis(5);
 const AGENTS_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Cluster {
-    cluster_dir: ClusterDir,
+    dir: ClusterDir,
     config: DevConfig,
     members: Members,
     registration: Option<Registration>,
@@ -34,22 +34,16 @@ pub struct Cluster {
 impl Cluster {
     /// Locks the directory and decides what to run in it, but starts nothing.
     pub fn open(dir: Option<&Path>, options: &ClusterOptions) -> Result<Self> {
-        let mut cluster_dir = ClusterDir::open(dir)?;
-        let config = cluster_dir.configure(options)?;
-        Ok(Self {
-            members: Members::new(cluster_dir.lock())?,
-            cluster_dir,
-            config,
-            registration: None,
-            ready: false,
-        })
+        let mut dir = ClusterDir::open(dir)?;
+        let config = dir.configure(options)?;
+        Ok(Self { members: Members::new(dir.lock())?, dir, config, registration: None, ready: false })
     }
 
     /// Returns once jobs can run and the user's clients can find the cluster.
     pub async fn start(&mut self, queues: Option<&str>) -> Result<Client> {
         let began = Instant::now();
         let client = self.start_unregistered(queues).await?;
-        self.registration = Registration::publish(&self.cluster_dir.client_file())
+        self.registration = Registration::publish(&self.dir.client_file())
             .inspect_err(|error| show::warn([format!("clients will need ALLOT_CONFIG: {error:#}")]))
             .ok();
         self.ready = true;
@@ -64,7 +58,7 @@ impl Cluster {
     }
 
     pub fn dir(&self) -> &Path {
-        self.cluster_dir.path()
+        self.dir.path()
     }
 
     /// Returns an admin's token.
@@ -82,7 +76,7 @@ impl Cluster {
         }
         let cluster = self.members.unless_one_dies(bootstrap(&client, &self.config)).await?;
         self.config.cluster = Some(cluster);
-        self.cluster_dir.save(&self.config)?;
+        self.dir.save(&self.config)?;
 
         for name in self.config.agent_names() {
             self.members.start(self.agent(name, &urls))?;
@@ -90,17 +84,14 @@ impl Cluster {
         self.members.unless_one_dies(prepare(&client, &self.config, queues)).await?;
         self.members.keep_alive();
 
-        files::write_private(
-            &self.cluster_dir.client_file(),
-            connection::client_file(&urls, &self.config.token),
-        )?;
-        self.cluster_dir.keep();
+        files::write_private(&self.dir.client_file(), connection::client_file(&urls, &self.config.token))?;
+        self.dir.keep();
         Ok(client)
     }
 
     /// Returns instructions for using the cluster from another terminal.
     pub fn instructions(&self, link: &str) -> String {
-        let file = self.cluster_dir.client_file();
+        let file = self.dir.client_file();
         let program = program();
         let found =
             Connection::find().is_ok_and(|connection| connection.token.as_ref() == Some(&self.config.token));
@@ -113,16 +104,16 @@ impl Cluster {
             "  servers    {}\n  files      {}\n  dashboard  {link}\n\nTry it from another terminal; Ctrl-C here stops it.\n\
              {setting}  {program} run -- echo hello\n  {program} nodes",
             self.config.urls().join(" "),
-            self.cluster_dir.path().display()
+            self.dir.path().display()
         )
     }
 
     pub async fn stop(self) -> Result<()> {
         drop(self.registration);
-        let provisioned = LocalNodes(self.cluster_dir.path().join(PROVISIONED_NODES));
+        let provisioned = LocalNodes(self.dir.path().join(PROVISIONED_NODES));
         let stopped = self.members.stop().await.and(provisioned.delete_all());
-        if self.ready && self.cluster_dir.is_kept() {
-            let dir = shell_words(&[self.cluster_dir.path().to_string_lossy()]);
+        if self.ready && self.dir.is_kept() {
+            let dir = shell_words(&[self.dir.path().to_string_lossy()]);
             note!("Stopped. Resume it with: {} dev --dir {dir}", program());
         }
         stopped
@@ -130,7 +121,7 @@ impl Cluster {
 
     /// Configures the provider `local` for the servers.
     fn set_up_provider(&self, urls: &[String]) -> Result<()> {
-        let dir = self.cluster_dir.path().join(PROVISIONED_NODES);
+        let dir = self.dir.path().join(PROVISIONED_NODES);
         std::fs::create_dir_all(&dir).with_context(|| format!("cannot make {}", dir.display()))?;
         files::write_private(&dir.join("client.toml"), connection::client_file(urls, &self.config.token))?;
         let mut command = vec![
@@ -147,15 +138,12 @@ impl Cluster {
 
     fn server(&self, name: String, position: usize) -> Member {
         let mut flags = vec![
-            format!(
-                "--config={}",
-                self.cluster_dir.path().join(PROVISIONED_NODES).join(SERVER_FILE).display()
-            ),
+            format!("--config={}", self.dir.path().join(PROVISIONED_NODES).join(SERVER_FILE).display()),
             format!("--listen=127.0.0.1:{}", self.config.ports.client[position]),
             format!("--peer-listen=127.0.0.1:{}", self.config.ports.peer[position]),
         ];
         flags.extend(self.config.cluster.iter().map(|id| format!("--cluster={id}")));
-        Member { dir: self.cluster_dir.path().join(&name), name, flags, agent_token: None }
+        Member { dir: self.dir.path().join(&name), name, flags, agent_token: None }
     }
 
     fn agent(&self, name: String, urls: &[String]) -> Member {
@@ -166,12 +154,7 @@ impl Cluster {
             "--address=127.0.0.1".into(),
         ];
         flags.extend(as_this_user());
-        Member {
-            dir: self.cluster_dir.path().join(&name),
-            name,
-            flags,
-            agent_token: Some(self.config.token.clone()),
-        }
+        Member { dir: self.dir.path().join(&name), name, flags, agent_token: Some(self.config.token.clone()) }
     }
 }
 
