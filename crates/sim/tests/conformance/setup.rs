@@ -3,9 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use allot_model::{
-    GroupSpec, JobId, JobSpec, Launch, NodeId, QueuePath, Resources, Retry, Timestamp, limits,
-};
+use allot_model::{GroupSpec, JobId, JobSpec, Launch, NodeId, QueuePath, Resources, Timestamp, limits};
 use allot_sim::{Behaviour, World};
 use allot_state::{Command, Decision, Reply, TaskPlacement};
 use anyhow::{Context, Result, bail, ensure};
@@ -206,39 +204,14 @@ fn on(counts: &BTreeMap<String, u32>, node: &str) -> u32 {
 
 fn job(queue: &QueuePath, pool: &str, groups: Vec<GroupSpec>) -> JobSpec {
     JobSpec {
-        provenance: Default::default(),
-        after_each: None,
-        max_failures: None,
-        labels: Default::default(),
         name: "app".into(),
-        key: None,
         queue: Some(queue.clone()),
-        priority: 0,
         pool: Some(pool.into()),
-        after: Vec::new(),
-        gang: false,
-        driven: false,
         groups,
+        ..JobSpec::default()
     }
 }
 
 fn group(name: &str, count: u32, request: Resources) -> GroupSpec {
-    GroupSpec {
-        name: name.into(),
-        count,
-        request,
-        filter: Default::default(),
-        after: Vec::new(),
-        launch: Some(Launch::default()),
-        retry: Retry { limit: 0, backoff: Retry::DEFAULT_BACKOFF },
-        time_limit: None,
-        grace: GroupSpec::DEFAULT_GRACE,
-        after_each: None,
-        outputs_of: Vec::new(),
-        indexes: None,
-        max_running: None,
-        lease: None,
-        gang: false,
-        driver: false,
-    }
+    GroupSpec { name: name.into(), count, request, launch: Some(Launch::default()), ..GroupSpec::default() }
 }
