@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::format::Since;
 use crate::text::string_enum;
 use crate::{
     Dependency, Digest, Filter, Indexes, Input, JobRef, Labels, Launch, Name, QueuePath, QueueSettings,
@@ -79,6 +80,9 @@ pub struct GroupSpec {
     pub gang: bool,
     /// Whether the rest of the job depends on this group, which is then preempted last.
     pub driver: bool,
+    /// Whether a task that has started fails instead of ever being started again.
+    #[serde(with = "Since::<2>")]
+    pub no_rerun: bool,
 }
 
 string_enum! {
@@ -204,6 +208,7 @@ impl Default for GroupSpec {
             lease: None,
             gang: false,
             driver: false,
+            no_rerun: false,
         }
     }
 }

@@ -99,6 +99,7 @@ impl GroupSpec {
         check_count(self.count.into())?;
         self.check_requirements()?;
         check_retries(self.retry.limit)?;
+        require!(!self.no_rerun || self.retry.limit == 0, "no_rerun forbids retries; leave one of them out");
         require!(self.max_running != Some(0), "max_running is zero; to start no task, hold the job");
         check_duration("the back-off", self.retry.backoff)?;
         check_duration("the grace period", self.grace)?;

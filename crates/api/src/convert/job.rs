@@ -65,6 +65,7 @@ fn group_spec(group: &GroupSpec, job: &JobSpec) -> proto::GroupSpec {
         lease,
         gang,
         driver: _,
+        no_rerun,
     } = group;
     let dependency = |dependency: &Dependency<u32>| proto::GroupDependency {
         group: job.group_name(dependency.on),
@@ -92,6 +93,7 @@ fn group_spec(group: &GroupSpec, job: &JobSpec) -> proto::GroupSpec {
         outputs_of: outputs_of.iter().map(|&on| job.group_name(on)).collect(),
         indexes: indexes.as_ref().map(ToString::to_string),
         max_running: *max_running,
+        no_rerun: *no_rerun,
         gang: *gang,
     }
 }
@@ -153,6 +155,7 @@ impl TryFrom<proto::GroupSpec> for GroupDraft {
             max_running,
             after_each,
             outputs_of,
+            no_rerun,
         } = group;
         let proto::Launch { command, env, workdir, attached: _, inputs, outputs, sweep } =
             launch.unwrap_or_default();
@@ -170,6 +173,7 @@ impl TryFrom<proto::GroupSpec> for GroupDraft {
             env,
             workdir: workdir.map(Into::into),
             retries: Some(retries),
+            no_rerun: Some(no_rerun),
             backoff: backoff_ms.map(Duration::from_millis),
             time_limit: time_limit_ms.map(Duration::from_millis),
             grace: grace_ms.map(Duration::from_millis),
@@ -412,6 +416,7 @@ resources.memory = "256Mi"
 after_any = ["map"]
 after_each = "map"
 outputs_of = ["map"]
+no_rerun = true
 "#,
         r#"name = "train"
 gang = true

@@ -187,6 +187,9 @@ job_fields! {
     /// The wait before the first retry, which then doubles [default: 1s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration, help_heading = "Each task")]
     group(backoff: Option<Duration> => Retry.backoff);
+    /// Run at most once: a task that is preempted, drained or loses its node fails, and never starts again
+    #[arg(long, help_heading = "Each task")]
+    group(no_rerun: bool => GroupSpec.no_rerun);
     /// Stop an attempt that has run this long, such as 90s or 2h
     #[arg(long, value_name = "TIME", value_parser = parse_duration, help_heading = "Each task")]
     group(time_limit: Option<Duration> => GroupSpec.time_limit, check_time_limit);

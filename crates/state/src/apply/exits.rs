@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use allot_model::{AttemptId, End, Event, JobId, NodeId, QueueId, TaskCounts, TaskId};
+use allot_model::{AttemptId, End, Event, JobId, JobSpec, NodeId, QueueId, StartFailure, TaskCounts, TaskId};
 
 use super::Applier;
 use crate::constants::BACKOFFS_PER_COMMAND;
@@ -93,7 +93,8 @@ impl Applier<'_> {
         let limits = state.limits();
         let Some(job) = state.jobs.get_mut(task.job) else { return };
         let group = &mut job.groups[task.group as usize];
-        let retry = (!job.spec.driven).then_some(job.spec.groups[retry_group as usize].retry);
+        let retry = may_run_again(&job.spec, task.group, cause)
+            .then_some(job.spec.groups[retry_group as usize].retry);
         let retry = retry.map(|retry| (retry, limits));
         let is_cancelled = job.cancelled || is_cancelled;
         let Some((last, next)) = group.resolve_exit(task.index, cause, retry, is_cancelled, state.clock)
@@ -192,4 +193,13 @@ impl Applier<'_> {
             self.events.push(Event::QueueDrained { queue });
         }
     }
+}
+
+/// Whether a task of `group` may get another attempt after one that ended with `cause`.
+fn may_run_again(spec: &JobSpec, group: u32, cause: End) -> bool {
+    // The members of a gang run again together, so one group with `no_rerun` decides for all of them.
+    let no_rerun = spec.unit_of(group).any(|group| spec.groups[group as usize].no_rerun);
+    // In a gang, other members may have started even though this one could not.
+    let never_started = cause == End::CouldNotStart(StartFailure::NodeFault) && spec.gang_of(group).is_none();
+    !spec.driven && (!no_rerun || never_started)
 }

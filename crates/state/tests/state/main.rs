@@ -6,6 +6,7 @@ mod blobs;
 mod formats;
 mod histories;
 mod log;
+mod no_rerun;
 mod nodes;
 mod restore;
 mod rules;
