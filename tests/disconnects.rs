@@ -69,3 +69,18 @@ fn a_lease_is_renewed_after_an_election_and_a_restart_of_the_agent() {
     cluster.wait(job);
     assert_eq!(cluster.task(job)["attempt"], 1);
 }
+
+#[test]
+fn a_task_with_no_rerun_fails_when_its_node_is_lost_and_cannot_be_retried() {
+    let mut cluster = Cluster::start(1, Cluster::SHORT_NODE_TIMEOUT).with_agents(1, 1);
+    cluster.output("submit --no-rerun --retries 1 -- true").refused(&["no_rerun forbids retries"]);
+    let job = cluster.submit("--no-rerun", "echo started >> starts; exec sleep 3600");
+    eventually("the task has started", || cluster.home.lines("starts").len() == 1);
+    cluster.add_agent("n2", "--resources cpu=1,memory=1Gi");
+    cluster.freeze("n1");
+
+    eventually("the task has failed", || cluster.task(job)["state"] == "failed");
+    assert_eq!(cluster.task(job)["reason"], "node_lost");
+    cluster.output(&format!("retry {job}")).refused(&["has no_rerun"]);
+    assert_eq!(cluster.task(job)["attempt"], 1);
+}

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::format::Since;
 use crate::job_check::{check_count, check_time_limit};
 use crate::name::{at_most, require};
 use crate::text::clause;
@@ -149,4 +150,7 @@ pub enum UpdateError {
     Started(u32),
     #[error("it would pass the limit of {} tasks", limits::TASKS_PER_JOB)]
     TooManyTasks,
+    #[error("group {0} has no_rerun, so its tasks that have started never run again; submit a new job")]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    NoRerun(Name),
 }

@@ -54,6 +54,18 @@ impl Applier<'_> {
         state.tokens.skip_ahead(skip_ids);
         state.provisioning.last_serial = state.provisioning.last_serial.saturating_add(skip_ids);
         self.next_generation();
+        self.hold_jobs_that_may_have_run();
+    }
+
+    /// A task that waits here may have started in the lost part of the history. If it must not run twice, only its
+    /// owner can say whether it may start.
+    fn hold_jobs_that_may_have_run(&mut self) {
+        for job in self.state.jobs.all().clone().values() {
+            let mut groups = job.spec.groups.iter().zip(&job.groups);
+            if groups.any(|(spec, group)| spec.no_rerun && group.counts().waiting > 0) {
+                self.set_held(job, true);
+            }
+        }
     }
 }
 

@@ -33,6 +33,13 @@ impl Job {
         for at in BTreeSet::from_iter(tasks.keys().filter_map(|at| self.spec.gang_of(*at as u32)).flatten()) {
             tasks.insert(at as usize, (0..self.spec.groups[at as usize].count).collect());
         }
+        for (&at, indexes) in &tasks {
+            let spec = &self.spec.groups[at];
+            let has_started =
+                |index: &u32| self.groups[at].finished.get(*index).is_some_and(|last| last.attempt > 0);
+            let would_rerun = spec.no_rerun && indexes.iter().any(has_started);
+            ensure!(!would_rerun, self.refusal(UpdateError::NoRerun(spec.name.clone())));
+        }
         Ok(tasks)
     }
 

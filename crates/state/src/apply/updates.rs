@@ -116,7 +116,7 @@ impl Applier<'_> {
 
     /// A job that is put on hold before it has started loses its admission, so it does not count against a
     /// limit on running jobs.
-    fn set_held(&mut self, job: &Job, is_held: bool) {
+    pub(super) fn set_held(&mut self, job: &Job, is_held: bool) {
         let state = &mut *self.state;
         state.release_nominations_of(job.id);
         for group in state.jobs.get_mut(job.id).into_iter().flat_map(|job| &mut job.groups) {

@@ -1,7 +1,7 @@
 //! Tasks that run at most once.
 
-use allot_model::{End, JobId, NodeId, RequestId, StartFailure};
-use allot_state::{Command, Decision, Request, TaskPlacement, codec};
+use allot_model::{End, JobChange, JobId, NodeId, RequestId, StartFailure};
+use allot_state::{Change, Command, Decision, Request, TaskPlacement, codec};
 
 use crate::log::{ADMIN, Log, placement, snapshot, submission};
 
@@ -62,4 +62,33 @@ fn it_cannot_be_written_at_version_1() {
     let refusal = codec::encode_command(1, &command).unwrap_err().to_string();
     assert!(refusal.starts_with("`no_rerun` needs cluster version 2"), "{refusal}");
     assert_eq!(codec::decode_command(&codec::encode_command(2, &command).unwrap()).unwrap(), command);
+}
+
+#[test]
+fn a_retry_is_refused_only_for_tasks_that_have_started() {
+    let (mut log, job, node) = running("no_rerun = true\ncount = 2");
+    let change = |log: &mut Log, change: JobChange| {
+        log.request(ADMIN, Change::Job { job: job.into(), change: change.into() })
+    };
+    let task = |index: &str| vec![index.parse().unwrap()];
+    let retry = |tasks| JobChange::Retry { tasks, memory: None, time_limit: None };
+    log.exit(node, (job, 0, 1), End::Exited(1));
+    change(&mut log, JobChange::CancelTasks { tasks: task("1"), grace: None }).unwrap();
+
+    for tasks in [Vec::new(), task("0")] {
+        let refusal = change(&mut log, retry(tasks)).unwrap_err().to_string();
+        assert!(refusal.contains("group main has no_rerun"), "{refusal}");
+    }
+    change(&mut log, retry(task("1"))).unwrap();
+    assert_eq!(log.counts(job), [1, 0, 0, 1, 0]);
+}
+
+#[test]
+fn a_recovery_holds_the_jobs_whose_waiting_tasks_may_have_started() {
+    let (mut log, started, _) = running("no_rerun = true");
+    let waiting = log.submit("no_rerun = true");
+    let ordinary = log.submit("");
+    log.apply(Command::Recover { skip_ids: 0 }).unwrap();
+    let is_held = |job| log.state.jobs().get(job).unwrap().is_held();
+    assert_eq!([started, waiting, ordinary].map(is_held), [false, true, false]);
 }
