@@ -236,7 +236,7 @@ impl DrivenGroup {
             name,
             count,
             request,
-            filter: Filter { selector, tolerations, adapter: Some(adapter.clone()) },
+            filter: Filter { selector, tolerations, adapter: Some(adapter.clone()), ..Filter::default() },
             retry: Retry { backoff: Duration::ZERO, ..Retry::default() },
             grace: Duration::ZERO,
             driver,

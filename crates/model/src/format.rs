@@ -25,6 +25,16 @@ pub const FIRST: u32 = 1;
 /// versions share this one sequence of numbers.
 pub const LATEST: u32 = 2;
 
+/// The highest format version whose task fields a node's agent and keeper act on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct AgentVersion(pub u32);
+
+impl Default for AgentVersion {
+    fn default() -> Self {
+        Self(FIRST)
+    }
+}
+
 thread_local! {
     /// The version that this thread is reading or writing. serde has no other way to pass it to a field.
     static VERSION: Cell<u32> = const { Cell::new(LATEST) };

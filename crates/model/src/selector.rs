@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::format::{AgentVersion, Since};
 use crate::name::{at_most, require};
 use crate::{Invalid, Name, check_text, limits};
 
@@ -45,6 +46,9 @@ pub struct Filter {
     pub tolerations: Taints,
     /// The adapter on whose mirrored nodes the task runs. None means that it runs on agents.
     pub adapter: Option<Name>,
+    /// The oldest agent that knows every field of the task's launch. An older agent would ignore some of them.
+    #[serde(with = "Since::<2>")]
+    pub min_agent_version: AgentVersion,
 }
 
 impl Requirement {

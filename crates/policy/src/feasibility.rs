@@ -68,8 +68,12 @@ pub(crate) fn why_unfit(state: &State, need: &Need, wanted: impl Fn(&str) -> boo
             |spec: &NodeSpec| spec.adapter == filter.adapter && filter.selector.matches(&spec.labels);
         let selected = || supply(state, wanted).map(|supply| supply.spec).filter(|spec| is_selected(spec));
         let tolerated = || selected().filter(|spec| filter.untolerated(&spec.taints).next().is_none());
-        if tolerated().any(|spec| request.fits_in(&spec.capacity)) {
+        let fitting = || tolerated().filter(|spec| request.fits_in(&spec.capacity));
+        if fitting().any(|spec| spec.agent_version >= filter.min_agent_version) {
             continue;
+        }
+        if fitting().next().is_some() {
+            return Some(Reason::AgentsTooOld);
         }
         let none_tolerated = tolerated().next().is_none();
         let large_enough = selected().filter(|spec| request.fits_in(&spec.capacity) || none_tolerated);

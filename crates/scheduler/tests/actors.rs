@@ -54,6 +54,7 @@ impl Log {
         let capacity = "cpu=8,memory=8Gi".parse().unwrap();
         log.apply(Command::Join(NodeSpec {
             adapter: None,
+            agent_version: Default::default(),
             name,
             pool,
             address: "n1".into(),

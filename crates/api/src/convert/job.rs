@@ -52,7 +52,7 @@ fn group_spec(group: &GroupSpec, job: &JobSpec) -> proto::GroupSpec {
         name,
         count,
         request,
-        filter: Filter { selector, tolerations, adapter: _ },
+        filter: Filter { selector, tolerations, adapter: _, min_agent_version: _ },
         after,
         after_each,
         outputs_of,

@@ -41,7 +41,7 @@ impl NodeConstraints {
         let filter = Filter {
             selector: if selector_fits { converted } else { Selector::default() },
             tolerations: if tolerations_fit { tolerated } else { "*".parse().into_iter().collect() },
-            adapter: None,
+            ..Filter::default()
         };
         let is_exact = is_one_term && all.iter().all(Option::is_some) && selector_fits && tolerations_fit;
         Self { selector: selector.clone(), terms, tolerations, filter, is_exact }

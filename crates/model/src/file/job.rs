@@ -7,6 +7,7 @@ use std::path::Path;
 use super::job_fields::{GroupDraft, JobDraft, key_names};
 use super::reader::{ParseError, read, read_json};
 use crate::blob::normalize_inputs;
+use crate::format::{self, AgentVersion};
 use crate::job_check::check_count;
 use crate::name::{at_most, require};
 use crate::{
@@ -197,23 +198,30 @@ impl GroupDraft {
         at_most(outputs.len(), limits::OUTPUTS, "outputs for a task; a folder or a glob is one")?;
         let inputs = normalize_inputs(self.inputs)?;
         let outputs = outputs.into_iter().collect();
+        let launch = self.command.map(|command| Launch {
+            command,
+            env: self.env,
+            workdir,
+            attached: false,
+            inputs,
+            outputs,
+            sweep,
+        });
+        let min_agent_version = AgentVersion(format::required_version(&launch));
         Ok(GroupSpec {
             name: name.into(),
-            filter: Filter { selector: self.selector, tolerations: self.tolerations, adapter: None },
+            filter: Filter {
+                selector: self.selector,
+                tolerations: self.tolerations,
+                adapter: None,
+                min_agent_version,
+            },
             after,
             after_each,
             outputs_of: outputs_of.into_iter().collect(),
             count,
             request: GroupSpec::default_request().iter().chain(self.resources).collect(),
-            launch: self.command.map(|command| Launch {
-                command,
-                env: self.env,
-                workdir,
-                attached: false,
-                inputs,
-                outputs,
-                sweep,
-            }),
+            launch,
             lease: (self.on_disconnect == Some(OnDisconnect::Stop)).then_some(GroupSpec::DEFAULT_LEASE),
             gang: self.gang,
             ..plain

@@ -122,6 +122,8 @@ pub enum Reason {
     TooLarge { request: Resources, largest: Resources },
     /// No node passes the job's filter. `taints` are those of the nodes that the selector matches.
     Unmatched { selector: Selector, taints: Taints },
+    /// The task has fields that the agents of all the nodes it could use would ignore.
+    AgentsTooOld,
     /// Even on empty nodes, only `most` of the gang's tasks would fit.
     GangTooLarge { tasks: u64, request: Resources, most: u64 },
     /// A task would fit in a pool that the job may not use. `by_name` means that naming the pool would allow it.
@@ -241,6 +243,7 @@ impl Reason {
             Self::Leased { .. } => "lease",
             Self::TooLarge { .. } => "too_large",
             Self::Unmatched { .. } => "unmatched",
+            Self::AgentsTooOld => "agents_too_old",
             Self::GangTooLarge { .. } => "gang_too_large",
             Self::PoolClosed { .. } => "pool_closed",
             Self::AfterJob { .. } | Self::AfterGroup { .. } | Self::AfterEach { .. } => "dependency",
@@ -325,6 +328,7 @@ impl Reason {
             | Self::Starting
             | Self::RoomComing
             | Self::Unmatched { .. }
+            | Self::AgentsTooOld
             | Self::PoolClosed { .. }
             | Self::AfterGroup { .. } => none,
         }

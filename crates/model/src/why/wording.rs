@@ -59,6 +59,9 @@ impl Reason {
                 "every node that matches has a taint that it does not tolerate: {}",
                 Taint::list(taints)
             ),
+            Self::AgentsTooOld => {
+                "every node that matches runs a release that is too old for its settings".into()
+            }
             Self::GangTooLarge { tasks, request, most } => format!(
                 "the gang is too large: its {} ask for {request} in all, and no pool can hold more than {most} of them",
                 plural(*tasks, "task")
@@ -212,6 +215,10 @@ impl Reason {
                 "`allot nodes` shows the labels; its queue may add to the job's own selector".into()
             }
             Self::Unmatched { .. } => "submit it with --tolerate".into(),
+            Self::AgentsTooOld => {
+                "upgrade the agents; a node counts as upgraded once the tasks that it already had have ended"
+                    .into()
+            }
             Self::GangTooLarge { .. } => "ask for fewer or smaller tasks, or add nodes".into(),
             Self::PoolClosed { pool, by_name: true } => format!("submit it with --pool {pool}"),
             Self::PoolClosed { pool, .. } => format!("an admin can add its owner to `allow` of pool {pool}"),

@@ -50,12 +50,16 @@ impl DesiredState {
                     let inherited = job
                         .and_then(|job| job.groups.get(task.group as usize))
                         .is_some_and(|tasks| tasks.is_inherited(attempt.number));
+                    // An agent that was downgraded after the task was placed must not start it either.
+                    let is_too_new = job
+                        .and_then(|job| job.spec.groups.get(task.group as usize))
+                        .is_some_and(|group| group.filter.min_agent_version > node.spec.agent_version);
                     let devices =
                         job.and_then(|job| job.attempt(*attempt)).map_or(0, |attempt| attempt.devices);
                     view.assigned.push(proto::Assignment {
                         attempt: Some((*attempt).into()),
                         stop,
-                        inherited,
+                        inherited: inherited || is_too_new,
                         devices,
                         inputs: job
                             .into_iter()

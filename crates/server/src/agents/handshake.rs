@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_api::proto::{self, AgentMessage, ServerMessage, agent_message};
+use allot_model::format::{self, AgentVersion};
 use allot_model::{Invalid, NodeId, Resources, Taint, check_address, check_identifier, check_text, limits};
 use allot_raft::ClusterId;
 use allot_state::{Command, Incarnation, Node, NodeSpec, Rejection, Reply, State, Token};
@@ -11,7 +12,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
-use super::session::Session;
+use super::session::{Agent, Session};
 use crate::auth::{Caller, check_token};
 use crate::error::{Error, Result};
 use crate::server::Server;
@@ -33,9 +34,7 @@ pub(crate) fn attend(
         let token = auth.token.clone();
         drop(auth);
         let ended = match accepted {
-            Ok((cluster, node, incarnation)) => {
-                Session::new(server, token, cluster, node, incarnation).run(inbound, &outbound).await
-            }
+            Ok(agent) => Session::new(server, token, agent).run(inbound, &outbound).await,
             Err(error) => error,
         };
         tracing::debug!(cause = ended.message, "an agent's stream ended");
@@ -45,11 +44,7 @@ pub(crate) fn attend(
 }
 
 /// Returns once this server's state has the node, and every change that was acknowledged before the `Hello`.
-async fn handshake(
-    server: &Server,
-    token: &Token,
-    inbound: &mut Streaming<AgentMessage>,
-) -> Result<(String, NodeId, Incarnation)> {
+async fn handshake(server: &Server, token: &Token, inbound: &mut Streaming<AgentMessage>) -> Result<Agent> {
     let first = tokio::time::timeout(HELLO_TIMEOUT, inbound.message()).await;
     let first = first.map_err(|_| Error::deadline_exceeded("no Hello came"))??;
     let Some(agent_message::Message::Hello(hello)) = first.and_then(|first| first.message) else {
@@ -58,21 +53,23 @@ async fn handshake(
     let state = server.fresh_state().await?;
     let cluster = cluster_for(server, &state, &hello)?;
     let last_id = NodeId(hello.node);
-    let spec = node_spec(hello)?;
+    let version = AgentVersion(hello.version.max(format::FIRST));
+    let spec = node_spec(hello, version.min(AgentVersion(state.version())))?;
     if state.nodes().was_removed(last_id, &spec.name) {
         return Err(removed());
     }
     check_token(&state, token)?;
     check_node_permission(token, &spec)?;
     let incarnation = spec.incarnation.clone();
+    let agent = |node| Agent { cluster, node, incarnation, version };
     let known = state.nodes().named(&spec.name).cloned();
     drop(state);
     match known {
         // An agent that reconnects with nothing changed needs no log entry.
-        Some(node) if *node.spec == spec => Ok((cluster, node.id, incarnation)),
+        Some(node) if *node.spec == spec => Ok(agent(node.id)),
         Some(node) if node.excludes(&spec) => Err(refuse_duplicate(server, &node, &spec).await),
         _ => match server.commit(&Command::Join(spec)).await? {
-            Reply::Joined(node) => server.fresh_state().await.map(|_| (cluster, node, incarnation)),
+            Reply::Joined(node) => server.fresh_state().await.map(|_| agent(node)),
             other => Err(Error::unexpected(&other)),
         },
     }
@@ -120,7 +117,7 @@ async fn refuse_duplicate(server: &Server, current: &Node, joining: &NodeSpec) -
     ))
 }
 
-fn node_spec(hello: proto::Hello) -> Result<NodeSpec, Invalid> {
+fn node_spec(hello: proto::Hello, agent_version: AgentVersion) -> Result<NodeSpec, Invalid> {
     check_identifier("node", &hello.name)?;
     check_identifier("pool", &hello.pool)?;
     check_text("the boot id", &hello.boot_id)?;
@@ -139,6 +136,7 @@ fn node_spec(hello: proto::Hello) -> Result<NodeSpec, Invalid> {
         .filter(|it| hello.unenforced.iter().any(|said| said == it));
     Ok(NodeSpec {
         adapter: None,
+        agent_version,
         unenforced: unenforced.map(Into::into).collect(),
         address: address.as_str().into(),
         taints: Taint::parse_all(hello.taints)?,

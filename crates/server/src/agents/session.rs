@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use allot_api::millis;
 use allot_api::proto::{self, AgentMessage, OutputReply, ServerMessage, agent_message, server_message};
+use allot_model::format::AgentVersion;
 use allot_model::{Name, NodeId, check_text, limits};
 use allot_state::{Command, Exit, Incarnation, Node, NodeStatus, State, Token};
 use parking_lot::Mutex;
@@ -22,13 +23,19 @@ use crate::server::Server;
 
 type Outbound = mpsc::Sender<Result<ServerMessage, tonic::Status>>;
 
+/// What the handshake has established about an agent.
+pub(super) struct Agent {
+    /// The cluster id that the agent knows, which after a restore is that of the original cluster.
+    pub(super) cluster: String,
+    pub(super) node: NodeId,
+    pub(super) incarnation: Incarnation,
+    pub(super) version: AgentVersion,
+}
+
 pub(super) struct Session {
     server: Arc<Server>,
     token: Arc<Token>,
-    /// The cluster id that the agent knows, which after a restore is that of the original cluster.
-    cluster: String,
-    node: NodeId,
-    incarnation: Incarnation,
+    agent: Agent,
     pending: Mutex<Pending>,
     has_reports: Notify,
     /// Notified when the node has attempts that run under a lease, and the lease can be renewed.
@@ -54,31 +61,21 @@ struct Pending {
 }
 
 impl Session {
-    pub(super) fn new(
-        server: Arc<Server>,
-        token: Arc<Token>,
-        cluster: String,
-        node: NodeId,
-        incarnation: Incarnation,
-    ) -> Self {
-        let has_reports = Notify::new();
-        let wants_lease = Notify::new();
+    pub(super) fn new(server: Arc<Server>, token: Arc<Token>, agent: Agent) -> Self {
         Self {
             server,
             token,
-            cluster,
-            node,
-            incarnation,
+            agent,
             pending: Mutex::default(),
-            has_reports,
-            wants_lease,
+            has_reports: Notify::new(),
+            wants_lease: Notify::new(),
         }
     }
 
     /// Returns why the stream ended. The parts run concurrently, so that neither a slow commit nor a slow
     /// agent delays heartbeats.
     pub(super) async fn run(self, inbound: Streaming<AgentMessage>, outbound: &Outbound) -> Error {
-        let (registration, reads) = self.server.sessions.register(self.node);
+        let (registration, reads) = self.server.sessions.register(self.agent.node);
         let Err(error) = tokio::select! {
             ended = self.receive(inbound) => ended,
             ended = self.send_updates(outbound, &registration.changed, reads) => ended,
@@ -113,7 +110,11 @@ impl Session {
         let state = self.server.state();
         check_token(&state, &self.token)?;
         let Ok(node) = self.node_in(&state) else { return Ok(()) };
-        self.server.sessions.note_heartbeat(self.node);
+        self.server.sessions.note_heartbeat(self.agent.node);
+        if node.spec.agent_version < self.agent.version.min(AgentVersion(state.version())) {
+            // The agent connects again, and the handshake then records its version.
+            return Err(Error::aborted("the cluster version has risen"));
+        }
         let fault = heartbeat.fault.as_deref();
         fault.map_or(Ok(()), |fault| check_text("the fault", fault))?;
         let mut pending = self.pending.lock();
@@ -129,7 +130,7 @@ impl Session {
             pending.exits.extend(ended);
             pending.exits.truncate(limits::TASKS_PER_NODE);
         } else {
-            self.server.sessions.exits.push(self.node, ended);
+            self.server.sessions.exits.push(self.agent.node, ended);
         }
         if matches!(node.status, NodeStatus::Lost { index } if index <= heartbeat.settled)
             && node.attempts.is_empty()
@@ -170,16 +171,16 @@ impl Session {
                     pending.drained.take(),
                 )
             };
-            let health = health.map(|fault| Command::Health { node: self.node, fault });
-            let rejoined = settled.map(|settled| Command::NodeRejoined { node: self.node, settled });
+            let health = health.map(|fault| Command::Health { node: self.agent.node, fault });
+            let rejoined = settled.map(|settled| Command::NodeRejoined { node: self.agent.node, settled });
             let drained =
-                drained.map(|(drain, unsaved)| Command::Drained { node: self.node, drain, unsaved });
+                drained.map(|(drain, unsaved)| Command::Drained { node: self.agent.node, drain, unsaved });
             for command in [health, rejoined, drained].into_iter().flatten() {
                 if let Err(error) = self.server.commit(&command).await {
-                    tracing::debug!(node = %self.node, cause = error.message, "a report was not committed");
+                    tracing::debug!(node = %self.agent.node, cause = error.message, "a report was not committed");
                 }
             }
-            self.server.sessions.exits.push(self.node, exits);
+            self.server.sessions.exits.push(self.agent.node, exits);
         }
     }
 
@@ -206,7 +207,8 @@ impl Session {
             async || outbound.reserve().await.map_err(|_| Error::unavailable("the agent has gone"));
         let wrap = |message| Ok(ServerMessage { message: Some(message) });
         let heartbeat_ms = millis(self.server.config.heartbeat).try_into().unwrap_or(u32::MAX);
-        let welcome = proto::Welcome { cluster: self.cluster.clone(), heartbeat_ms, node: self.node.0 };
+        let welcome =
+            proto::Welcome { cluster: self.agent.cluster.clone(), heartbeat_ms, node: self.agent.node.0 };
         reserve_slot().await?.send(wrap(server_message::Message::Welcome(welcome)));
         let mut desired = DesiredState::default();
         let mut last_read = 0;
@@ -250,10 +252,10 @@ impl Session {
     }
 
     fn node_in<'a>(&self, state: &'a State) -> Result<&'a Arc<Node>> {
-        match state.nodes().get(self.node) {
-            Some(node) if node.spec.incarnation == self.incarnation => Ok(node),
+        match state.nodes().get(self.agent.node) {
+            Some(node) if node.spec.incarnation == self.agent.incarnation => Ok(node),
             Some(_) => Err(Error::aborted("another agent has taken the node's name")),
-            None if state.nodes().name_of(self.node).is_some() => Err(removed()),
+            None if state.nodes().name_of(self.agent.node).is_some() => Err(removed()),
             None => Err(Error::aborted("the cluster no longer knows the node")),
         }
     }

@@ -1,5 +1,9 @@
 //! Which nodes a job may use: selectors, taints and pools.
 
+use allot_model::file::JobDraft;
+use allot_model::format::AgentVersion;
+use allot_state::NodeSpec;
+
 use crate::script::Cluster;
 
 const PRICED: &str = "[queue.default]\n[pool.dear]\ncost = 9\nallow = ['@ml']\n[pool.middling]\ncost = 2.5";
@@ -109,4 +113,22 @@ fn more_selectors_than_are_kept_all_find_their_nodes() {
         let [job] = cluster.submit([&format!("- 1x cpu=1 on=zone={zone},!x{}", round % 70)]);
         assert_eq!(cluster.places(job), node);
     }
+}
+
+#[test]
+fn a_task_waits_for_an_agent_that_knows_its_fields() {
+    let mut cluster = Cluster::new("", &["cpu=4"]);
+    let upgraded = NodeSpec::clone(&cluster.0.state().nodes().named("n1").unwrap().spec);
+    cluster.0.join(NodeSpec { agent_version: AgentVersion(1), ..upgraded.clone() }).unwrap();
+    let draft = JobDraft::parse("command = ['true']\nmemory = 0", "/".as_ref()).unwrap();
+    let mut spec = draft.resolve().unwrap();
+    spec.groups[0].filter.min_agent_version = AgentVersion(2);
+    let job = cluster.0.submit("ana", spec, Default::default()).unwrap();
+    cluster.submit(["- 1x cpu=1"]);
+    assert_eq!(cluster.running(), [0, 1]);
+    assert!(cluster.says(job, "agents_too_old").contains("too old"));
+
+    cluster.0.join(upgraded).unwrap();
+    cluster.0.settle();
+    assert_eq!(cluster.running(), [1, 1]);
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use allot_model::format::{self, AgentVersion, Since};
 use allot_model::{
     AttemptId, Digest, Filter, Labels, MirroredNode, Name, NodeId, NodeTemplate, NominationId, Resources,
     Taints, Timestamp, limits,
@@ -27,6 +28,9 @@ pub struct NodeSpec {
     pub incarnation: Incarnation,
     /// The adapter that mirrors the node, if it has no agent.
     pub adapter: Option<Name>,
+    /// This is never above the cluster version.
+    #[serde(with = "Since::<2>")]
+    pub agent_version: AgentVersion,
 }
 
 impl NodeSpec {
@@ -35,7 +39,9 @@ impl NodeSpec {
     pub fn like(template: &NodeTemplate, name: Name, pool: Name) -> Self {
         let NodeTemplate { resources: capacity, labels, taints } = template.clone();
         let max_tasks = limits::TASKS_PER_NODE as u32;
-        Self::without_agent(MirroredNode { name, pool, labels, taints, capacity, max_tasks }, None)
+        let spec =
+            Self::without_agent(MirroredNode { name, pool, labels, taints, capacity, max_tasks }, None);
+        Self { agent_version: AgentVersion(format::LATEST), ..spec }
     }
 
     pub(crate) fn without_agent(node: MirroredNode, adapter: Option<Name>) -> Self {
@@ -43,16 +49,32 @@ impl NodeSpec {
         let address = name.clone();
         let unenforced = Vec::new();
         let incarnation = Incarnation { directory: 0, boot: String::new() };
-        Self { name, pool, address, labels, taints, capacity, max_tasks, unenforced, incarnation, adapter }
+        let agent_version = AgentVersion::default();
+        Self {
+            name,
+            pool,
+            address,
+            labels,
+            taints,
+            capacity,
+            max_tasks,
+            unenforced,
+            incarnation,
+            adapter,
+            agent_version,
+        }
     }
 
     pub fn passes(&self, filter: &Filter) -> bool {
-        self.adapter == filter.adapter && filter.admits(&self.labels, &self.taints)
+        self.adapter == filter.adapter
+            && self.agent_version >= filter.min_agent_version
+            && filter.admits(&self.labels, &self.taints)
     }
 
     /// Whether a task that is nominated for this node might be unable to start once its spec is `new`.
     pub(crate) fn invalidates_nominations(&self, new: &Self) -> bool {
         (&self.labels, &self.taints) != (&new.labels, &new.taints)
+            || new.agent_version < self.agent_version
             || device_count(&new.capacity) < device_count(&self.capacity)
     }
 }

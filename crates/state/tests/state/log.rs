@@ -141,6 +141,7 @@ pub fn node(name: &str, capacity: &str) -> NodeSpec {
         max_tasks: u32::MAX,
         unenforced: Vec::new(),
         adapter: None,
+        agent_version: Default::default(),
         incarnation: Incarnation { directory: 1, boot: "first".into() },
     }
 }

@@ -1,13 +1,15 @@
 //! Leases, and nodes that are drained and removed.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use allot_model::format::AgentVersion;
 use allot_model::{AttemptId, End, JobId, NodeId, NodeState, TaskId};
 use allot_state::{
     Change, Command, Decision, Incarnation, NodeChange, NodeSpec, Rejection, Reply, Stale, Stop,
 };
 
-use crate::log::{ADMIN, Log, add_user, blob, node, preemption, upload_logs};
+use crate::log::{ADMIN, Log, add_user, blob, node, preemption, submission, upload_logs};
 
 const DRAIN: NodeChange = NodeChange::Drain { deadline: None };
 
@@ -130,4 +132,19 @@ fn a_removed_node_leaves_its_name_and_its_logs_for_as_long_as_the_job_is_kept() 
     assert_eq!(references(&log), [0, 1]);
     log.decide(Decision::PurgeJobs(vec![job])).unwrap();
     assert_eq!(references(&log), [0, 0]);
+}
+
+#[test]
+fn a_task_starts_only_on_an_agent_that_knows_its_fields() {
+    let mut log = Log::at_version(2);
+    let old = log.join("n1", "cpu=2");
+    let Change::Submit(mut spec) = submission("") else { unreachable!() };
+    let filter = &mut Arc::make_mut(&mut spec).groups[0].filter;
+    assert_eq!(filter.min_agent_version, AgentVersion(1));
+    filter.min_agent_version = AgentVersion(2);
+    log.request(ADMIN, Change::Submit(spec)).unwrap();
+    assert_eq!(log.start(JobId(1), old, 1), Err(Stale::Unmatched));
+
+    log.apply(Command::Join(NodeSpec { agent_version: AgentVersion(2), ..node("n1", "cpu=2") })).unwrap();
+    assert_eq!(log.start(JobId(1), old, 1), Ok(()));
 }
