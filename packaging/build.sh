@@ -27,7 +27,7 @@ stage() {
   "$allot" completions fish >"$top/share/fish/vendor_completions.d/allot.fish"
   "$allot" manual "$top/share/man/man1"
   gzip -9n "$top"/share/man/man1/*
-  cp -r README.md LICENSE docs config cluster "$top/share/doc/allot"
+  cp -r README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs config cluster "$top/share/doc/allot"
   rm -f "$top/share/doc/allot/cluster/allot"
 }
 
