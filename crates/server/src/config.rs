@@ -77,7 +77,7 @@ impl Config {
         Ok(())
     }
 
-    pub(crate) fn check(&self) -> anyhow::Result<()> {
+    pub fn check(&self) -> anyhow::Result<()> {
         check_identifier("the server's name", &self.name)?;
         ensure!(self.heartbeat >= Duration::from_millis(10), "heartbeat must be at least 10ms");
         ensure!(
@@ -111,7 +111,7 @@ impl Config {
         Ok(())
     }
 
-    pub(crate) fn peer_tls(&self) -> Option<(&Credentials, &PathBuf)> {
+    pub fn peer_tls(&self) -> Option<(&Credentials, &PathBuf)> {
         self.peer_credentials.as_ref().or(self.credentials.as_ref()).zip(self.peer_ca.as_ref())
     }
 }

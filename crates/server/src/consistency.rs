@@ -3,66 +3,29 @@
 //! The leader commits a `ConsistencyCheck` entry every minute. Each server takes a digest of its state at
 //! that entry, and compares it with the digests of its peers.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::Digest;
 use allot_raft::Member;
-use allot_state::{Command, State, codec};
-use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Shared, join_all};
-use tokio::sync::watch;
+use allot_state::Command;
+use futures_util::future::join_all;
 
 use crate::server::Server;
 
 const INTERVAL: Duration = Duration::from_secs(60);
-const KEPT: usize = 8;
 /// How long a server may take to apply a consistency check and compute its digest.
-pub(crate) const DIGEST_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// A digest that is computed when it is first awaited. Until then it keeps its copy of the state in memory.
-type LazyDigest = Shared<BoxFuture<'static, Option<Digest>>>;
-
-/// The latest consistency checks, newest first, each with its log index.
-#[derive(Clone, Default)]
-pub(crate) struct ConsistencyChecks(watch::Sender<VecDeque<(u64, LazyDigest)>>);
-
-impl ConsistencyChecks {
-    /// This is called on the thread that applies the log, so it only takes a cheap copy of the state.
-    pub(crate) fn add(&self, state: &State) {
-        let index = state.index();
-        let state = state.clone();
-        let digest =
-            async move { tokio::task::spawn_blocking(move || codec::digest(&state).ok()).await.ok()? };
-        self.0.send_modify(|kept| {
-            kept.push_front((index, digest.boxed().shared()));
-            kept.truncate(KEPT);
-        });
-    }
-
-    /// Waits until this server has applied `index`. `None` if it has no digest for that entry.
-    pub(crate) async fn digest(&self, index: u64) -> Option<Digest> {
-        let mut kept = self.0.subscribe();
-        let reached = |kept: &VecDeque<(u64, _)>| kept.front().is_some_and(|(newest, _)| *newest >= index);
-        let digest = kept.wait_for(reached).await.ok()?.iter().find(|(at, _)| *at == index)?.1.clone();
-        digest.await
-    }
-
-    fn newest(&self) -> Option<u64> {
-        self.0.borrow().front().map(|(index, _)| *index)
-    }
-}
+pub const DIGEST_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Server {
-    pub(crate) async fn digests_at(&self, index: u64) -> Vec<(Member, Option<Digest>)> {
+    pub async fn digests_at(&self, index: u64) -> Vec<(Member, Option<Digest>)> {
         let members = self.replica.members();
         let digests = join_all(members.iter().map(|member| self.digest_of(member.id, index))).await;
         members.into_iter().zip(digests).collect()
     }
 }
 
-pub(crate) async fn propose_while_leading(server: Arc<Server>) {
+pub async fn propose_while_leading(server: Arc<Server>) {
     loop {
         tokio::time::sleep(INTERVAL).await;
         let has_changed = server.consistency_checks.newest() != Some(server.state().index());
@@ -74,7 +37,7 @@ pub(crate) async fn propose_while_leading(server: Arc<Server>) {
 }
 
 /// Returns an error if this server's state differs from that of the majority. Otherwise it never returns.
-pub(crate) async fn compare_with_peers(server: &Server) -> anyhow::Error {
+pub async fn compare_with_peers(server: &Server) -> anyhow::Error {
     let mut kept = server.consistency_checks.0.subscribe();
     loop {
         let checks = kept.borrow_and_update().clone();

@@ -5,15 +5,15 @@ use allot_model::{Invalid, nearest};
 use allot_raft::Error as RaftError;
 use allot_state::{Rejection, Reply, State};
 
-pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
-pub(crate) struct Error {
+pub struct Error {
     /// Tells a program what went wrong, and whether to try again.
-    pub(crate) code: Code,
+    pub code: Code,
     /// Explains the failure to a person. No program may depend on its text.
-    pub(crate) message: String,
+    pub message: String,
 }
 
 /// Declares [`Code`], with a constructor of [`Error`] for each variant.
@@ -21,12 +21,12 @@ macro_rules! codes {
     ($($(#[$doc:meta])* $code:ident: $constructor:ident,)+) => {
         /// Except for `NoQuorum`, each code has the meaning of the gRPC code of the same name.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub(crate) enum Code {
+        pub enum Code {
             $($(#[$doc])* $code,)+
         }
 
         impl Error {
-            $(pub(crate) fn $constructor(message: impl ToString) -> Self {
+            $(pub fn $constructor(message: impl ToString) -> Self {
                 Self { code: Code::$code, message: message.to_string() }
             })+
         }
@@ -55,7 +55,7 @@ codes! {
 
 /// Why a server should not be sent work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Unready {
+pub enum Unready {
     #[error("the server is in no cluster yet; create one with `allot cluster init`")]
     NotBootstrapped,
     #[error("the server is no longer a member of its cluster")]
@@ -160,7 +160,7 @@ impl From<Rejection> for Error {
 
 impl Error {
     /// Converts a rejection and, if it names an unknown queue or node, suggests the nearest name in `state`.
-    pub(crate) fn rejected(rejection: Rejection, state: &State) -> Self {
+    pub fn rejected(rejection: Rejection, state: &State) -> Self {
         let hint = match &rejection {
             Rejection::NoSuchQueue(path) | Rejection::NotALeaf(path) => {
                 let leaves = state.queues().in_tree_order().filter(|queue| queue.leaf && !queue.draining);
@@ -181,7 +181,7 @@ impl Error {
 
     /// The log answered a change with the reply to another kind of change. That happens when a client reuses a
     /// request id, since the log then repeats its first reply.
-    pub(crate) fn unexpected(reply: &Reply) -> Self {
+    pub fn unexpected(reply: &Reply) -> Self {
         match reply {
             Reply::Done => Self::internal("the log gave an unexpected answer"),
             _ => Self::invalid_argument("that request id was used for another kind of change"),

@@ -31,7 +31,7 @@ fn refusal(error: RaftError) -> Error {
 }
 
 impl Server {
-    pub(crate) async fn change_membership(&self, change: Change, by: &str) -> Result<ServerChange> {
+    pub async fn change_membership(&self, change: Change, by: &str) -> Result<ServerChange> {
         let done = ServerChange { leader: self.config.name.clone(), ..ServerChange::default() };
         match change {
             Change::Add(request) => {

@@ -17,7 +17,7 @@ use futures_util::future::BoxFuture;
 use prost::Message;
 use tonic::Status;
 
-use crate::blobs::{Piece, UploadProgress};
+use crate::blob_store::{Piece, UploadProgress};
 use crate::error::{Code, Error, Result};
 use crate::grpc::request_id;
 use crate::peer_proto::call::Request;
@@ -35,7 +35,7 @@ const RELEASE_TIMEOUT: Duration = Duration::from_secs(1);
 /// The caller's side.
 impl Server {
     /// The other members. The leader comes first, since it is known to be up.
-    pub(crate) fn peers(&self) -> Vec<ServerId> {
+    pub fn peers(&self) -> Vec<ServerId> {
         let me = self.replica.me().id;
         let leader = self.replica.leadership().borrow().leader;
         let mut peers: Vec<_> =
@@ -44,25 +44,21 @@ impl Server {
         peers
     }
 
-    pub(crate) async fn send_heartbeats(
-        &self,
-        leader: ServerId,
-        nodes: impl Iterator<Item = NodeId>,
-    ) -> Result<()> {
+    pub async fn send_heartbeats(&self, leader: ServerId, nodes: impl Iterator<Item = NodeId>) -> Result<()> {
         let nodes = nodes.map(|node| node.0).collect();
         self.call(leader, Request::Heartbeats(proto::Heartbeats { nodes }), TIMEOUT).await
     }
 
-    pub(crate) async fn send_exits(&self, leader: ServerId, exits: Exits) -> Result<()> {
+    pub async fn send_exits(&self, leader: ServerId, exits: Exits) -> Result<()> {
         self.call(leader, Request::Exits(exits), TIMEOUT).await
     }
 
     /// Returns the leases that the leader has renewed.
-    pub(crate) async fn request_leases(&self, leader: ServerId, leases: Leases) -> Result<Leases> {
+    pub async fn request_leases(&self, leader: ServerId, leases: Leases) -> Result<Leases> {
         self.call(leader, Request::RenewLeases(leases), TIMEOUT).await
     }
 
-    pub(crate) async fn read_output_through(
+    pub async fn read_output_through(
         &self,
         peer: ServerId,
         node: NodeId,
@@ -73,7 +69,7 @@ impl Server {
     }
 
     /// Fails with [`Code::ResourceExhausted`] if the peer's disk is full.
-    pub(crate) async fn send_piece(&self, peer: ServerId, piece: Piece) -> Result<UploadProgress> {
+    pub async fn send_piece(&self, peer: ServerId, piece: Piece) -> Result<UploadProgress> {
         let Piece { upload, author, digest, size, offset, data } = piece;
         let request_id = upload.0.to_le_bytes().into();
         let piece =
@@ -89,28 +85,28 @@ impl Server {
         }
     }
 
-    pub(crate) async fn read_piece_from(&self, peer: ServerId, digest: Digest, offset: u64) -> Result<Bytes> {
+    pub async fn read_piece_from(&self, peer: ServerId, digest: Digest, offset: u64) -> Result<Bytes> {
         let read = ReadBlobRequest { sha256: digest.0.into(), offset, outputs_of: None };
         self.call_for_bytes(peer, Request::ReadPiece(read), TIMEOUT).await
     }
 
     /// The blobs among `digests` of which the peer has no copy. `None` if the peer does not answer.
-    pub(crate) async fn missing_at(&self, peer: ServerId, digests: &[Digest]) -> Option<BTreeSet<Digest>> {
+    pub async fn missing_at(&self, peer: ServerId, digests: &[Digest]) -> Option<BTreeSet<Digest>> {
         let find = FindBlobsRequest { sha256: digests.iter().map(|digest| digest.0.into()).collect() };
         let reply: FindBlobsResponse = self.call(peer, Request::FindBlobs(find), TIMEOUT).await.ok()?;
         reply.missing.iter().map(|bytes| digest(bytes).ok()).collect()
     }
 
-    pub(crate) async fn release_of(&self, peer: ServerId) -> Option<Release> {
+    pub async fn release_of(&self, peer: ServerId) -> Option<Release> {
         self.call(peer, Request::GetRelease(()), RELEASE_TIMEOUT).await.ok()
     }
 
-    pub(crate) async fn digest_of(&self, peer: ServerId, index: u64) -> Option<Digest> {
+    pub async fn digest_of(&self, peer: ServerId, index: u64) -> Option<Digest> {
         digest(&self.call_for_bytes(peer, Request::GetDigest(index), consistency::DIGEST_TIMEOUT).await.ok()?)
             .ok()
     }
 
-    pub(crate) async fn request_membership_change(
+    pub async fn request_membership_change(
         &self,
         leader: ServerId,
         change: membership_change::Change,
@@ -207,10 +203,10 @@ fn encode(message: impl Message) -> Bytes {
 
 /// Passes peers' calls to the server. Raft needs its handler before the server exists, so the server is set later.
 #[derive(Default)]
-pub(crate) struct PeerHandler(OnceLock<Weak<Server>>);
+pub struct PeerHandler(OnceLock<Weak<Server>>);
 
 impl PeerHandler {
-    pub(crate) fn serve(&self, server: &Arc<Server>) {
+    pub fn serve(&self, server: &Arc<Server>) {
         self.0.get_or_init(|| Arc::downgrade(server));
     }
 }

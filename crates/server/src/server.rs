@@ -5,48 +5,48 @@ use std::sync::Arc;
 use allot_model::limits;
 use allot_policy::Retention;
 use allot_raft::Replica;
-use allot_scheduler::{Scheduler, Settings};
-use allot_state::{Command, Reply, State, codec};
+use allot_scheduler::{Propose, Scheduler, Settings};
+use allot_state::{Command, CommandResult, Reply, State, codec};
+use futures_util::future::BoxFuture;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, timeout_at};
 
 use crate::Config;
 use crate::adapter_versions::AdapterVersions;
-use crate::agents::Sessions;
-use crate::blobs::BlobStore;
+use crate::blob_store::BlobStore;
 use crate::call_limits::CallLimits;
-use crate::consistency::ConsistencyChecks;
+use crate::digests::ConsistencyChecks;
 use crate::error::{Error, Result, Unready};
 use crate::events::EventLog;
 use crate::history::History;
-use crate::leadership::LocalLog;
 use crate::list_cache::ListCache;
 use crate::metrics::EventCounters;
 use crate::observer::Observer;
 use crate::readiness::{Phase, Readiness};
+use crate::sessions::Sessions;
 
-pub(crate) struct Server {
-    pub(crate) config: Config,
-    pub(crate) replica: Replica,
-    pub(crate) states: watch::Receiver<Arc<State>>,
-    pub(crate) events: Arc<EventLog>,
-    pub(crate) consistency_checks: ConsistencyChecks,
-    pub(crate) scheduler: Scheduler,
-    pub(crate) sessions: Sessions,
-    pub(crate) blobs: Arc<BlobStore>,
-    pub(crate) observer: Arc<Observer>,
-    pub(crate) readiness: Arc<Readiness>,
+pub struct Server {
+    pub config: Config,
+    pub replica: Replica,
+    pub states: watch::Receiver<Arc<State>>,
+    pub events: Arc<EventLog>,
+    pub consistency_checks: ConsistencyChecks,
+    pub scheduler: Scheduler,
+    pub sessions: Sessions,
+    pub blobs: Arc<BlobStore>,
+    pub observer: Arc<Observer>,
+    pub readiness: Arc<Readiness>,
     /// Has one permit for each call with a token that may be open on this server.
-    pub(crate) open_calls: Semaphore,
-    pub(crate) call_limits: CallLimits,
-    pub(crate) adapter_versions: AdapterVersions,
-    pub(crate) list_cache: ListCache,
-    pub(crate) history: Arc<History>,
-    pub(crate) counts: EventCounters,
+    pub open_calls: Semaphore,
+    pub call_limits: CallLimits,
+    pub adapter_versions: AdapterVersions,
+    pub list_cache: ListCache,
+    pub history: Arc<History>,
+    pub counts: EventCounters,
 }
 
 impl Server {
-    pub(crate) fn new(
+    pub fn new(
         config: Config,
         replica: Replica,
         states: watch::Receiver<Arc<State>>,
@@ -86,23 +86,19 @@ impl Server {
     }
 
     /// Returns this server's copy of the state, which may lag.
-    pub(crate) fn state(&self) -> Arc<State> {
+    pub fn state(&self) -> Arc<State> {
         self.states.borrow().clone()
     }
 
     /// Returns a state that has every change that any server acknowledged before this call.
-    pub(crate) async fn fresh_state(&self) -> Result<Arc<State>> {
+    pub async fn fresh_state(&self) -> Result<Arc<State>> {
         self.readiness.with_quorum(self.replica.read_barrier()).await?;
         let state = self.state();
         if state.is_bootstrapped() { Ok(state) } else { Err(Unready::NotBootstrapped.into()) }
     }
 
     /// For a long poll: waits for a new state. Returns false at the deadline, or when the server is stopping.
-    pub(crate) async fn next_state(
-        &self,
-        states: &mut watch::Receiver<Arc<State>>,
-        deadline: Instant,
-    ) -> bool {
+    pub async fn next_state(&self, states: &mut watch::Receiver<Arc<State>>, deadline: Instant) -> bool {
         tokio::select! {
             biased;
             () = self.readiness.reaches(Phase::FinishingCalls) => false,
@@ -110,12 +106,12 @@ impl Server {
         }
     }
 
-    pub(crate) fn cluster_id(&self) -> Result<String> {
+    pub fn cluster_id(&self) -> Result<String> {
         Ok(self.replica.cluster().ok_or(Unready::NotBootstrapped)?.to_string())
     }
 
     /// Commits a command through the leader. This server's copy of the state may not show it yet.
-    pub(crate) async fn commit(&self, command: &Command) -> Result<Reply> {
+    pub async fn commit(&self, command: &Command) -> Result<Reply> {
         let proposal =
             codec::encode_command(self.state().version(), command).map_err(|error| match error {
                 codec::Error::TooNew(_) => Error::failed_precondition(error),
@@ -124,5 +120,23 @@ impl Server {
         let applied = self.readiness.with_quorum(self.replica.propose(proposal.into())).await?;
         let answer = codec::decode_result(&applied.reply).map_err(Error::internal)?;
         answer.map_err(|rejection| Error::rejected(rejection, &self.state()))
+    }
+}
+
+/// Lets the actors propose commands to this server's own log. It never forwards them to another leader.
+struct LocalLog {
+    replica: Replica,
+    states: watch::Receiver<Arc<State>>,
+}
+
+impl Propose for LocalLog {
+    fn propose(&self, command: Command) -> BoxFuture<'_, Option<CommandResult>> {
+        Box::pin(async move {
+            let version = self.states.borrow().version();
+            let proposal = codec::encode_command(version, &command)
+                .inspect_err(|error| tracing::error!(%error, "cannot propose"));
+            let applied = self.replica.propose_here(proposal.ok()?.into()).await.ok()?;
+            codec::decode_result(&applied.reply).ok()
+        })
     }
 }

@@ -11,6 +11,7 @@ use anyhow::{Context, anyhow, bail};
 use futures_util::FutureExt;
 use tokio::net::TcpListener;
 
+use crate::blob_store::BlobStore;
 use crate::peers::PeerHandler;
 use crate::server::Server;
 use crate::state_machine::StateMachine;
@@ -46,8 +47,7 @@ pub async fn run(config: Config, mut stop: impl AsyncFnMut()) -> anyhow::Result<
     // The blob store opens after the log, because the log's lock proves that no other server uses the
     // directory.
     let folder = config.dir.join("blobs");
-    let blob_store =
-        blobs::BlobStore::open(&folder).with_context(|| format!("cannot open {}", folder.display()))?;
+    let blob_store = BlobStore::open(&folder).with_context(|| format!("cannot open {}", folder.display()))?;
     let server = Arc::new(Server::new(config, replica.clone(), states, events, checks, counts, blob_store));
     handler.serve(&server);
 

@@ -9,22 +9,22 @@ use allot_state::{EntryHeader, Reply, State, codec};
 use bytes::Bytes;
 use tokio::sync::watch;
 
-use crate::consistency::ConsistencyChecks;
+use crate::digests::ConsistencyChecks;
 use crate::events::{EventLog, Record};
 use crate::metrics::EventCounters;
 
 /// Readers use a published copy, so they never block the thread that applies the log.
-pub(crate) struct StateMachine {
+pub struct StateMachine {
     state: State,
     published: watch::Sender<Arc<State>>,
     events: Arc<EventLog>,
     unpublished: Vec<Record>,
-    pub(crate) consistency_checks: ConsistencyChecks,
-    pub(crate) counts: EventCounters,
+    pub consistency_checks: ConsistencyChecks,
+    pub counts: EventCounters,
 }
 
 impl StateMachine {
-    pub(crate) fn new() -> (Self, watch::Receiver<Arc<State>>, Arc<EventLog>) {
+    pub fn new() -> (Self, watch::Receiver<Arc<State>>, Arc<EventLog>) {
         let (published, states) = watch::channel(Arc::default());
         let events = Arc::new(EventLog::default());
         (

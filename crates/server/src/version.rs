@@ -17,7 +17,7 @@ const ASK_EVERY: Duration = Duration::from_secs(1);
 impl Server {
     /// Raises the cluster version to the highest that every member can apply. A member that does not answer may
     /// run any release, so it prevents the change.
-    pub(crate) async fn raise_version(&self) {
+    pub async fn raise_version(&self) {
         let releases = join_all(self.replica.members().iter().map(|member| self.release_of(member.id))).await;
         let common = releases.into_iter().map(|release| release.map_or(0, |release| release.version)).min();
         if let Some(version) = common.filter(|&common| common > self.state().version())
@@ -28,7 +28,7 @@ impl Server {
     }
 }
 
-pub(crate) async fn raise_while_leading(server: Arc<Server>) {
+pub async fn raise_while_leading(server: Arc<Server>) {
     loop {
         tokio::time::sleep(ASK_EVERY).await;
         let is_leader = server.replica.leadership().borrow().leader_period.is_some();

@@ -9,14 +9,14 @@ use allot_state::{CompactMap, Job, Node, State};
 use crate::server::Server;
 
 #[derive(Default)]
-pub(super) struct DesiredState {
+pub struct DesiredState {
     /// The node's record as it was last sent to the agent, and the log index at that time.
     sent: Option<(Arc<Node>, u64)>,
 }
 
 impl DesiredState {
     /// The next update for the agent. `None` if nothing that concerns the agent has changed.
-    pub(super) fn next(&mut self, state: &State, node: &Arc<Node>) -> Option<proto::View> {
+    pub fn next(&mut self, state: &State, node: &Arc<Node>) -> Option<proto::View> {
         let mut view = proto::View {
             epoch: state.epoch(),
             index: state.index(),
@@ -85,7 +85,7 @@ impl DesiredState {
 impl Server {
     /// Adds each sweep task's values to its assignment. If they cannot be read, the agent reports the attempt
     /// as lost without starting it, and the task waits again.
-    pub(super) async fn add_values(&self, state: &State, view: &mut proto::View) {
+    pub async fn add_values(&self, state: &State, view: &mut proto::View) {
         for assignment in view.assigned.iter_mut().filter(|assignment| assignment.stop.is_none()) {
             let AttemptId { task, .. } = assignment.attempt.unwrap_or_default().into();
             let Some(job) = state.jobs().get(task.job) else { continue };

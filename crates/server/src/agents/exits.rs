@@ -1,27 +1,23 @@
 //! Relays the exits that this server's agents report to the leader, one batch at a time.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use allot_api::{proto, required};
-use allot_model::{AttemptId, Invalid, NodeId};
-use allot_scheduler::EXITS_AT_ONCE;
+use allot_model::{Invalid, NodeId};
 use allot_state::Exit;
-use parking_lot::Mutex;
-use tokio::sync::Notify;
 
 use crate::peer_proto::{Exits, NodeExit};
 use crate::server::Server;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
-pub(crate) fn parse_exits(batch: Exits) -> Result<Vec<(NodeId, Exit)>, Invalid> {
+pub fn parse_exits(batch: Exits) -> Result<Vec<(NodeId, Exit)>, Invalid> {
     let parse = |entry: NodeExit| Ok((NodeId(entry.node), parse_exit(&entry.exit.unwrap_or_default())?));
     batch.exits.into_iter().map(parse).collect()
 }
 
-pub(super) fn parse_exit(exit: &proto::Exit) -> Result<Exit, Invalid> {
+pub fn parse_exit(exit: &proto::Exit) -> Result<Exit, Invalid> {
     Ok(Exit {
         attempt: required(exit.attempt, "attempt")?,
         end: required(exit.end, "end")?,
@@ -36,30 +32,9 @@ fn encode_exit((node, exit): &(NodeId, Exit)) -> NodeExit {
     NodeExit { node: node.0, exit: Some(exit) }
 }
 
-/// The exits that wait to be sent to the leader. It is bounded, because it has at most one for each live attempt.
-#[derive(Default)]
-pub(super) struct Outbox {
-    waiting: Mutex<BTreeMap<AttemptId, (NodeId, Exit)>>,
-    not_empty: Notify,
-}
-
-impl Outbox {
-    pub(super) fn push(&self, node: NodeId, exits: Vec<Exit>) {
-        if !exits.is_empty() {
-            self.waiting.lock().extend(exits.into_iter().map(|exit| (exit.attempt, (node, exit))));
-            self.not_empty.notify_one();
-        }
-    }
-
-    fn take_batch(&self) -> Vec<(NodeId, Exit)> {
-        let mut waiting = self.waiting.lock();
-        std::iter::from_fn(|| waiting.pop_first()).map(|(_, exit)| exit).take(EXITS_AT_ONCE).collect()
-    }
-}
-
 /// A batch that the leader has accepted may still be lost, so an agent repeats each exit until the attempt leaves
 /// its desired state.
-pub(crate) async fn relay_exits(server: Arc<Server>) {
+pub async fn relay_exits(server: Arc<Server>) {
     let outbox = &server.sessions.exits;
     let mut leadership = server.replica.leadership();
     loop {

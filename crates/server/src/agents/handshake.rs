@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
-use super::session::{Agent, Session};
+use super::session::{Agent, Session, removed};
 use crate::auth::{Caller, check_token};
 use crate::error::{Error, Result};
 use crate::server::Server;
@@ -21,7 +21,7 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 /// An update is computed only when this queue has space, so a slow agent gets fewer and larger updates.
 const MESSAGES_QUEUED: usize = 2;
 
-pub(crate) fn attend(
+pub fn attend(
     server: Arc<Server>,
     caller: Caller,
     mut inbound: Streaming<AgentMessage>,
@@ -97,10 +97,6 @@ fn cluster_for(server: &Server, state: &State, hello: &proto::Hello) -> Result<S
             "the agent's directory belongs to another cluster: {other}, not {own}"
         ))),
     }
-}
-
-pub(super) fn removed() -> Error {
-    Error::not_found("an admin has removed this node; start the agent again to join as a new one")
 }
 
 /// Refuses an agent whose node name is taken. A rebooted machine looks the same as a clone, except that the

@@ -4,14 +4,11 @@
 //! that it still leads and that the node is not lost. Any leader that replaces the node's tasks, in this
 //! leader epoch or a later one, therefore starts its timer after the node started its own.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::NodeId;
 use allot_state::ReadyPeriod;
-use parking_lot::Mutex;
-use tokio::sync::{Notify, oneshot};
 
 use crate::peer_proto::Leases;
 use crate::server::Server;
@@ -19,25 +16,8 @@ use crate::server::Server;
 /// The pause between calls to the leader, so that each call carries many nodes.
 const BATCH_PAUSE: Duration = Duration::from_millis(20);
 
-/// The lease requests that wait for the next call to the leader.
-#[derive(Default)]
-pub(super) struct Renewals {
-    waiting: Mutex<HashMap<NodeId, (u64, oneshot::Sender<()>)>>,
-    not_empty: Notify,
-}
-
-impl Renewals {
-    /// Returns whether a leader renewed the lease in a call that was sent after this function began.
-    pub(super) async fn request(&self, period: ReadyPeriod) -> bool {
-        let (grant, granted) = oneshot::channel();
-        self.waiting.lock().insert(period.node, (period.since, grant));
-        self.not_empty.notify_one();
-        granted.await.is_ok()
-    }
-}
-
 /// A request that fails is not retried, because the next heartbeat makes a new one.
-pub(crate) async fn relay_renewals(server: Arc<Server>) {
+pub async fn relay_renewals(server: Arc<Server>) {
     let renewals = &server.sessions.renewals;
     let mut leadership = server.replica.leadership();
     loop {
@@ -61,7 +41,7 @@ pub(crate) async fn relay_renewals(server: Arc<Server>) {
 
 impl Server {
     /// The leader's side: returns the leases that it renews. `None` if this server is not the leader.
-    pub(crate) async fn renew_leases(&self, mut leases: Leases) -> Option<Leases> {
+    pub async fn renew_leases(&self, mut leases: Leases) -> Option<Leases> {
         let leader_epoch =
             self.scheduler.note_renewals(leases.ready_since.keys().copied().map(NodeId).collect()).await?;
         let state = self.fresh_state().await.ok().filter(|state| state.leader_epoch() == leader_epoch)?;

@@ -7,19 +7,17 @@ mod desired_state;
 mod exits;
 mod handshake;
 mod leases;
-mod registry;
 mod session;
 
 use std::sync::Arc;
 
 use crate::server::Server;
-pub(crate) use exits::{parse_exits, relay_exits};
-pub(crate) use handshake::attend;
-pub(crate) use leases::relay_renewals;
-pub(crate) use registry::Sessions;
+pub use exits::{parse_exits, relay_exits};
+pub use handshake::attend;
+pub use leases::relay_renewals;
 
 /// Wakes the session of each node whose record has changed.
-pub(crate) async fn wake_sessions(server: Arc<Server>) {
+pub async fn wake_sessions(server: Arc<Server>) {
     let mut states = server.states.clone();
     let mut seen = states.borrow_and_update().nodes().all().clone();
     while states.changed().await.is_ok() {
@@ -33,7 +31,7 @@ pub(crate) async fn wake_sessions(server: Arc<Server>) {
 }
 
 /// Tells the leader, in batches, which nodes have sent a heartbeat. Heartbeats never enter the log.
-pub(crate) async fn relay_heartbeats(server: Arc<Server>) {
+pub async fn relay_heartbeats(server: Arc<Server>) {
     loop {
         tokio::time::sleep(server.config.heartbeat / 2).await;
         server.adapter_versions.forget_old();

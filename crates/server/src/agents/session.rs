@@ -15,24 +15,23 @@ use tonic::Streaming;
 
 use super::desired_state::DesiredState;
 use super::exits;
-use super::handshake::removed;
-use super::registry::OutputRead;
 use crate::auth::check_token;
 use crate::error::{Error, Result};
 use crate::server::Server;
+use crate::sessions::OutputRead;
 
 type Outbound = mpsc::Sender<Result<ServerMessage, tonic::Status>>;
 
 /// What the handshake has established about an agent.
-pub(super) struct Agent {
+pub struct Agent {
     /// The cluster id that the agent knows, which after a restore is that of the original cluster.
-    pub(super) cluster: String,
-    pub(super) node: NodeId,
-    pub(super) incarnation: Incarnation,
-    pub(super) version: AgentVersion,
+    pub cluster: String,
+    pub node: NodeId,
+    pub incarnation: Incarnation,
+    pub version: AgentVersion,
 }
 
-pub(super) struct Session {
+pub struct Session {
     server: Arc<Server>,
     token: Arc<Token>,
     agent: Agent,
@@ -61,7 +60,7 @@ struct Pending {
 }
 
 impl Session {
-    pub(super) fn new(server: Arc<Server>, token: Arc<Token>, agent: Agent) -> Self {
+    pub fn new(server: Arc<Server>, token: Arc<Token>, agent: Agent) -> Self {
         Self {
             server,
             token,
@@ -74,7 +73,7 @@ impl Session {
 
     /// Returns why the stream ended. The parts run concurrently, so that neither a slow commit nor a slow
     /// agent delays heartbeats.
-    pub(super) async fn run(self, inbound: Streaming<AgentMessage>, outbound: &Outbound) -> Error {
+    pub async fn run(self, inbound: Streaming<AgentMessage>, outbound: &Outbound) -> Error {
         let (registration, reads) = self.server.sessions.register(self.agent.node);
         let Err(error) = tokio::select! {
             ended = self.receive(inbound) => ended,
@@ -259,4 +258,8 @@ impl Session {
             None => Err(Error::aborted("the cluster no longer knows the node")),
         }
     }
+}
+
+pub fn removed() -> Error {
+    Error::not_found("an admin has removed this node; start the agent again to join as a new one")
 }

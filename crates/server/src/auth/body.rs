@@ -17,7 +17,7 @@ const PREFIX_BYTES: usize = 5;
 const SMALL_BYTES: usize = 16 << 10;
 const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub(super) async fn receive(body: Body, protocol: Protocol, slot: &CallSlot) -> Result<Body> {
+pub async fn receive(body: Body, protocol: Protocol, slot: &CallSlot) -> Result<Body> {
     let late = |_| Error::deadline_exceeded(format!("the request did not arrive within {ARRIVAL_TIMEOUT:?}"));
     tokio::time::timeout(ARRIVAL_TIMEOUT, read(body, protocol, slot)).await.map_err(late)?.map(Body::from)
 }

@@ -25,7 +25,7 @@ pub struct Caller {
 pub struct AuthContext {
     pub server: Arc<Server>,
     pub token: Arc<Token>,
-    pub(super) slot: Arc<CallSlot>,
+    pub slot: Arc<CallSlot>,
 }
 
 impl Caller {

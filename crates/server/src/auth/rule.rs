@@ -44,7 +44,7 @@ pub enum Protocol {
 }
 
 impl Protocol {
-    pub(super) fn as_str(self) -> &'static str {
+    pub fn as_str(self) -> &'static str {
         match self {
             Self::Grpc => "grpc",
             Self::Http => "http",
@@ -59,7 +59,7 @@ impl Rule {
 }
 
 impl Audience {
-    pub(super) fn check(self, role: Role) -> Result<()> {
+    pub fn check(self, role: Role) -> Result<()> {
         match (role, self) {
             (Role::Admin, _)
             | (_, Self::Anyone | Self::AnyToken)

@@ -19,17 +19,16 @@ use tokio::time::{Instant, timeout};
 
 use super::repair::{Repair, Repairer};
 use super::scrub::Scrubber;
-use super::uploads::KEEP_COMPLETE_FOR;
-use super::{BlobStore, CacheMessage};
+use crate::blob_store::{BlobStore, CacheMessage, KEEP_COMPLETE_FOR};
 use crate::server::Server;
 
 /// The time between comparisons with the index, so that blobs are handled in batches.
 const TICK: Duration = Duration::from_millis(250);
 const QUORUM_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub(crate) struct CacheActor;
+pub struct CacheActor;
 
-pub(crate) struct CacheState {
+pub struct CacheState {
     server: Arc<Server>,
     repairer: ActorRef<Repair>,
     /// The index as it was at the last tick.

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::server::Server;
 
 impl Server {
-    pub(crate) async fn read_anywhere(&self, digest: Digest, offset: u64) -> Result<Bytes> {
+    pub async fn read_anywhere(&self, digest: Digest, offset: u64) -> Result<Bytes> {
         let cause = match self.blobs.read_piece(digest, offset).await {
             Ok(piece) => return Ok(piece),
             Err(cause) => cause,
@@ -28,7 +28,7 @@ impl Server {
     }
 
     /// Returns the blobs of which no server that answers has a copy, and whether every server answered.
-    pub(crate) async fn lost_among(&self, digests: Vec<Digest>) -> (Vec<Digest>, bool) {
+    pub async fn lost_among(&self, digests: Vec<Digest>) -> (Vec<Digest>, bool) {
         let mut lost = self.blobs.missing_among(digests).await.unwrap_or_default();
         let mut all_answered = true;
         if !lost.is_empty() {

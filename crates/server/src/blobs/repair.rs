@@ -7,16 +7,16 @@ use allot_model::Digest;
 use allot_raft::ServerId;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 
-use super::{CacheMessage, disk_space};
+use crate::blob_store::{CacheMessage, disk_space};
 use crate::server::Server;
 
 /// The wait before a copy that could not be fetched is tried again.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// Asks for a copy of each of these blobs. The answer is [`CacheMessage::RepairEnded`].
-pub(super) struct Repair(pub(super) Vec<Digest>);
+pub struct Repair(pub Vec<Digest>);
 
-pub(super) struct Repairer;
+pub struct Repairer;
 
 impl Actor for Repairer {
     type Msg = Repair;

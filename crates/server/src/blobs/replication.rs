@@ -9,7 +9,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Piece, UploadProgress};
+use crate::blob_store::{Piece, UploadProgress};
 use crate::error::{Code, Error, Result};
 use crate::server::Server;
 
@@ -21,7 +21,7 @@ const CATCH_UP_TIME: Duration = Duration::from_secs(1);
 
 impl Server {
     /// Stores a piece here and on the other voters. The result is `complete` once a majority has the whole blob.
-    pub(crate) async fn replicate(self: &Arc<Self>, piece: Piece) -> Result<UploadProgress> {
+    pub async fn replicate(self: &Arc<Self>, piece: Piece) -> Result<UploadProgress> {
         // Learners do not count towards the majority, and get the blob by repair.
         let mut peers = self.replica.voters();
         let mut full_disks = FullDisks::among(peers.len());

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use allot_model::Digest;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 
-use super::BlobStore;
+use crate::blob_store::BlobStore;
 use crate::server::Server;
 
 const BATCH: usize = 256;
@@ -16,9 +16,9 @@ const MIN_PAUSE: Duration = Duration::from_secs(1);
 const REREAD_AFTER: Duration = Duration::from_secs(7 * 86_400);
 
 /// Asks for a check of the next batch of blobs, in order of checksum, from this point.
-pub(super) struct Scrub(Bound<Digest>);
+pub struct Scrub(Bound<Digest>);
 
-pub(super) struct Scrubber;
+pub struct Scrubber;
 
 impl Actor for Scrubber {
     type Msg = Scrub;

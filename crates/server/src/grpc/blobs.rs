@@ -7,7 +7,7 @@ use allot_model::{AttemptId, Digest, JobId, NodeId, check_text};
 use allot_state::Purpose;
 
 use super::{Call, convert_all, request_id};
-use crate::blobs::Piece;
+use crate::blob_store::Piece;
 use crate::error::Result;
 
 pub async fn find_blobs((caller, request): Call<FindBlobsRequest>) -> Result<FindBlobsResponse> {

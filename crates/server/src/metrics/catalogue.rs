@@ -5,7 +5,7 @@ use allot_telemetry::Measure;
 
 /// These metrics are updated as things happen.
 #[rustfmt::skip]
-pub(super) const RECORDED: &[Measure] = &[
+pub const RECORDED: &[Measure] = &[
     Measure("allot_actor_restarts_total", Counter, "Times that the scheduler's actors were started again after a panic."),
     Measure("allot_agent_streams", Gauge, "Agents whose streams end at this server."),
     Measure("allot_build_info", LabelledGauge, "Always 1. Its label is the release."),
@@ -59,7 +59,7 @@ pub(super) const RECORDED: &[Measure] = &[
 /// These metrics are read from the state, so that a series disappears with its queue or pool. Amounts are in
 /// cores, bytes and devices.
 #[rustfmt::skip]
-pub(super) const FROM_STATE: &[Measure] = &[
+pub const FROM_STATE: &[Measure] = &[
     Measure("allot_nodes", LabelledGauge, "Nodes, by pool and state."),
     Measure("allot_pool_capacity", LabelledGauge, "What the pool's nodes offer, in cores, bytes or devices."),
     Measure("allot_pool_usage", LabelledGauge, "What the pool's tasks have asked for, in cores, bytes or devices."),

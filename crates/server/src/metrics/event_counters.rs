@@ -92,7 +92,7 @@ impl EventCounters {
     }
 
     /// Reports the counters of each leaf queue that exists now.
-    pub(super) fn record(&self, state: &State) {
+    pub fn record(&self, state: &State) {
         let leaves = self.leaves.lock().clone();
         for queue in state.queues().all().values().filter(|queue| queue.leaf) {
             let leaf = leaves.get(&queue.id).copied().unwrap_or_default();

@@ -7,7 +7,7 @@ use allot_model::{DEFAULT_POOL, NodeState, QueueView, Resource, Resources, Times
 use allot_state::State;
 use metrics::{Label, gauge};
 
-pub(super) fn record(state: &State, queues: &[QueueView]) {
+pub fn record(state: &State, queues: &[QueueView]) {
     let now = Timestamp::from(SystemTime::now());
     queues.iter().for_each(|queue| record_queue(queue, now));
     let mut pools = BTreeMap::<&str, (Vec<u32>, Resources)>::new();

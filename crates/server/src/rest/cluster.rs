@@ -18,7 +18,7 @@ use crate::service::nodes::NodeQuery;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct QueuesQuery {
+pub struct QueuesQuery {
     /// Only this queue and those below it.
     under: Option<String>,
     /// Unless it is 0, the deepest levels are left out until so few remain, or only the first queue's children.
@@ -29,36 +29,36 @@ pub(super) struct QueuesQuery {
     stale: bool,
 }
 
-pub(super) async fn queues(Call { caller, query, .. }: Call<QueuesQuery>) -> Answer<Vec<QueueView>> {
+pub async fn queues(Call { caller, query, .. }: Call<QueuesQuery>) -> Answer<Vec<QueueView>> {
     let top = query.under.as_deref().map_or_else(|| Ok(QueuePath::root()), str::parse)?;
     caller.list_queues(top, query.most, query.stale).await.map(Json)
 }
 
-pub(super) async fn history(call: Call) -> Answer<Vec<HistoryView>> {
+pub async fn history(call: Call) -> Answer<Vec<HistoryView>> {
     call.caller.get_history(call.path_parameter.parse()?).map(Json)
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct PreemptionsQuery {
+pub struct PreemptionsQuery {
     /// 100 by default. 1000 are kept.
     limit: Option<Limit>,
 }
 
-pub(super) async fn preemptions(call: Call<PreemptionsQuery>) -> Answer<Vec<PreemptionView>> {
+pub async fn preemptions(call: Call<PreemptionsQuery>) -> Answer<Vec<PreemptionView>> {
     Ok(Json(call.caller.list_preemptions(Limit::of(call.query.limit)?).into_iter().map(Into::into).collect()))
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct UsageQuery {
+pub struct UsageQuery {
     /// How far back to go; `7d` by default.
     since: Option<String>,
     /// What to sum by; `queue,user,pool` by default.
     by: Option<String>,
 }
 
-pub(super) async fn usage(Call { caller, query, .. }: Call<UsageQuery>) -> Answer<UsageReport> {
+pub async fn usage(Call { caller, query, .. }: Call<UsageQuery>) -> Answer<UsageReport> {
     let span = parse_duration(query.since.as_deref().unwrap_or("7d"))?;
     let by = query.by.as_deref().unwrap_or("queue,user,pool").split_terminator(',').map(str::parse);
     let by = by.collect::<Result<_, _>>()?;
@@ -67,7 +67,7 @@ pub(super) async fn usage(Call { caller, query, .. }: Call<UsageQuery>) -> Answe
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct NodesQuery {
+pub struct NodesQuery {
     /// A part of a name, or a label as `KEY=VALUE`.
     search: Option<String>,
     pool: Option<String>,
@@ -78,7 +78,7 @@ pub(super) struct NodesQuery {
     limit: Option<Limit>,
 }
 
-pub(super) async fn nodes(Call { caller, query, .. }: Call<NodesQuery>) -> Answer<Page<NodeView>> {
+pub async fn nodes(Call { caller, query, .. }: Call<NodesQuery>) -> Answer<Page<NodeView>> {
     let query = NodeQuery {
         search: query.search.unwrap_or_default(),
         pool: query.pool,
@@ -89,31 +89,31 @@ pub(super) async fn nodes(Call { caller, query, .. }: Call<NodesQuery>) -> Answe
     Page::reply(caller.list_nodes(query).await?, |name| name)
 }
 
-pub(super) async fn pools(call: Call) -> Answer<Vec<PoolView>> {
+pub async fn pools(call: Call) -> Answer<Vec<PoolView>> {
     Ok(Json(call.caller.list_pools()))
 }
 
-pub(super) async fn servers(call: Call) -> Answer<ClusterView> {
+pub async fn servers(call: Call) -> Answer<ClusterView> {
     call.caller.get_cluster().await.map(Json)
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct BlobsQuery {
+pub struct BlobsQuery {
     /// The `next` of the page before.
     from: Option<String>,
     /// 100 by default.
     limit: Option<Limit>,
 }
 
-pub(super) async fn blobs(Call { caller, query, .. }: Call<BlobsQuery>) -> Answer<Page<BlobView>> {
+pub async fn blobs(Call { caller, query, .. }: Call<BlobsQuery>) -> Answer<Page<BlobView>> {
     let from = query.from.as_deref().map(str::parse).transpose()?.unwrap_or_default();
     Page::reply(caller.list_blobs(from, Limit::of(query.limit)?), |digest| digest.to_string())
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct DownloadQuery {
+pub struct DownloadQuery {
     /// With `group` and `index`, lets a queue's admin read the blob as that task's outputs.
     job: Option<u64>,
     /// The group's position in its job.
@@ -123,7 +123,7 @@ pub(super) struct DownloadQuery {
     index: u32,
 }
 
-pub(super) struct Download {
+pub struct Download {
     size: u64,
     body: axum::body::Body,
 }
@@ -141,9 +141,7 @@ impl Reply for Download {
     }
 }
 
-pub(super) async fn download(
-    Call { caller, path_parameter, query, .. }: Call<DownloadQuery>,
-) -> Result<Download> {
+pub async fn download(Call { caller, path_parameter, query, .. }: Call<DownloadQuery>) -> Result<Download> {
     let digest: Digest = path_parameter.parse()?;
     let task = query.job.map(|job| TaskId { job: JobId(job), group: query.group, index: query.index });
     let auth = caller.release_state();

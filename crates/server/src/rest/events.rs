@@ -22,7 +22,7 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(10);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Query {
+pub struct Query {
     /// The `cursor` of the page before, or the `id` of the last event that a stream sent. `Last-Event-ID` overrides
     /// it. Without either, a page has the newest events, and a stream starts with what happens next.
     after: Option<String>,
@@ -33,14 +33,14 @@ pub(super) struct Query {
 }
 
 #[derive(Serialize, JsonSchema)]
-pub(super) struct EventPage {
+pub struct EventPage {
     /// Oldest first.
     items: Vec<EventView>,
     /// To pass as `after`, to any server.
     cursor: String,
 }
 
-pub(super) enum Events {
+pub enum Events {
     Page(EventPage),
     Stream(BoxStream<'static, Event>),
 }
@@ -62,7 +62,7 @@ impl Reply for Events {
     }
 }
 
-pub(super) async fn read(Call { caller, query, headers, .. }: Call<Query>) -> Result<Events> {
+pub async fn read(Call { caller, query, headers, .. }: Call<Query>) -> Result<Events> {
     let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
     let after: Option<Cursor> =
         header("last-event-id").or(query.after.as_deref()).map(str::parse).transpose()?;

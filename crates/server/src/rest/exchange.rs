@@ -15,25 +15,25 @@ use crate::auth::Caller;
 use crate::error::{Code, Error, Result};
 use crate::service::{self, check_job_ref};
 
-pub(super) const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
-pub(super) const SERVER_TIMING: HeaderName = HeaderName::from_static("server-timing");
+pub const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
+pub const SERVER_TIMING: HeaderName = HeaderName::from_static("server-timing");
 
 /// An authenticated and decoded request.
-pub(super) struct Call<Q = NoQuery, B = ()> {
-    pub(super) caller: Caller,
+pub struct Call<Q = NoQuery, B = ()> {
+    pub caller: Caller,
     /// The value of the route's `{parameter}`, or an empty string if the route has none.
-    pub(super) path_parameter: String,
-    pub(super) query: Q,
-    pub(super) body: B,
-    pub(super) headers: HeaderMap,
-    pub(super) request_id: RequestId,
+    pub path_parameter: String,
+    pub query: Q,
+    pub body: B,
+    pub headers: HeaderMap,
+    pub request_id: RequestId,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct NoQuery {}
+pub struct NoQuery {}
 
-pub(super) trait Body: Sized {
+pub trait Body: Sized {
     /// Returns OpenAPI's `content` for the request, or None if the route takes no body.
     fn describe(_: &mut SchemaGenerator) -> Option<Value> {
         None
@@ -48,7 +48,7 @@ impl Body for () {
     }
 }
 
-pub(super) trait Reply: IntoResponse {
+pub trait Reply: IntoResponse {
     /// Returns OpenAPI's `content` for the reply.
     fn describe(schemas: &mut SchemaGenerator) -> Value;
 }
@@ -61,23 +61,23 @@ impl<T: Serialize + JsonSchema> Reply for Json<T> {
 
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "PageOf{T}")]
-pub(super) struct Page<T> {
-    pub(super) items: Vec<T>,
+pub struct Page<T> {
+    pub items: Vec<T>,
     /// To pass as `from`. Null on the last page.
-    pub(super) next: Option<String>,
+    pub next: Option<String>,
 }
 
 #[derive(Serialize, JsonSchema)]
-pub(super) struct Failure {
+pub struct Failure {
     /// As gRPC names it, such as `not_found`.
     code: &'static str,
     message: String,
 }
 
-pub(super) type Answer<T> = Result<Json<T>>;
+pub type Answer<T> = Result<Json<T>>;
 
 impl<Q: DeserializeOwned, B: Body> Call<Q, B> {
-    pub(super) async fn of(request: Request) -> Result<Self> {
+    pub async fn of(request: Request) -> Result<Self> {
         let (mut head, body) = request.into_parts();
         let caller = Caller::take_from(&mut head.extensions)?;
         let Path(mut parameters) = Path::<Vec<String>>::from_request_parts(&mut head, &())
@@ -107,7 +107,7 @@ impl<Q: DeserializeOwned, B: Body> Call<Q, B> {
 }
 
 /// Parses a job's id or key.
-pub(super) fn job_ref(text: &str) -> Result<JobRef> {
+pub fn job_ref(text: &str) -> Result<JobRef> {
     let Ok(job) = text.parse();
     check_job_ref(&job)?;
     Ok(job)
@@ -115,17 +115,17 @@ pub(super) fn job_ref(text: &str) -> Result<JobRef> {
 
 impl<T> Page<T> {
     /// `write` formats the position of the next page.
-    pub(super) fn reply<P>(page: service::Page<T, P>, write: impl FnOnce(P) -> String) -> Answer<Self> {
+    pub fn reply<P>(page: service::Page<T, P>, write: impl FnOnce(P) -> String) -> Answer<Self> {
         Ok(Json(Self { items: page.items, next: page.next.map(write) }))
     }
 }
 
 /// The size of a page.
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
-pub(super) struct Limit(#[schemars(range(min = 1, max = 2000))] u32);
+pub struct Limit(#[schemars(range(min = 1, max = 2000))] u32);
 
 impl Limit {
-    pub(super) fn of(limit: Option<Self>) -> Result<u32> {
+    pub fn of(limit: Option<Self>) -> Result<u32> {
         match limit.map_or(100, |Self(limit)| limit) {
             limit @ 1..=2000 => Ok(limit),
             _ => Err(Error::invalid_argument("limit must be from 1 to 2000")),
@@ -134,7 +134,7 @@ impl Limit {
 }
 
 impl Failure {
-    pub(super) fn of(error: &Error) -> (StatusCode, Self) {
+    pub fn of(error: &Error) -> (StatusCode, Self) {
         let (http, code) = match error.code {
             Code::InvalidArgument => (StatusCode::BAD_REQUEST, "invalid_argument"),
             Code::Unauthenticated => (StatusCode::UNAUTHORIZED, "unauthenticated"),
@@ -155,7 +155,7 @@ impl Failure {
     }
 }
 
-pub(super) fn refuse(error: Error) -> Response {
+pub fn refuse(error: Error) -> Response {
     let (code, failure) = Failure::of(&error);
     let hint = match code {
         StatusCode::UNAUTHORIZED => Some([(WWW_AUTHENTICATE, "Bearer")]),

@@ -13,7 +13,7 @@ use super::exchange::Body;
 
 use crate::error::{Error, Result};
 
-pub(super) struct JobFile(pub(super) JobSpec);
+pub struct JobFile(pub JobSpec);
 
 impl Body for JobFile {
     fn describe(_: &mut SchemaGenerator) -> Option<Value> {

@@ -19,7 +19,7 @@ use crate::service::jobs::JobQuery;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct ListQuery {
+pub struct ListQuery {
     /// An id, or a part of a name, key or user.
     search: Option<String>,
     /// A whole name, in which `*` stands for any text.
@@ -36,7 +36,7 @@ pub(super) struct ListQuery {
     limit: Option<Limit>,
 }
 
-pub(super) async fn list(Call { caller, query, .. }: Call<ListQuery>) -> Answer<Page<JobView>> {
+pub async fn list(Call { caller, query, .. }: Call<ListQuery>) -> Answer<Page<JobView>> {
     let filter = JobFilter {
         search: query.search,
         name: query.name,
@@ -51,13 +51,13 @@ pub(super) async fn list(Call { caller, query, .. }: Call<ListQuery>) -> Answer<
     Page::reply(caller.list_jobs(query).await?, |id| id.to_string())
 }
 
-pub(super) async fn submit(call: Call<NoQuery, JobFile>) -> Answer<Submitted> {
+pub async fn submit(call: Call<NoQuery, JobFile>) -> Answer<Submitted> {
     call.caller.submit(call.request_id, call.body.0, None).await.map(Json)
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct GetQuery {
+pub struct GetQuery {
     /// How long to hold the answer back while the job is unfinished, as in `5s`. It is cut to 10 s.
     wait: Option<String>,
 }
@@ -66,26 +66,26 @@ fn duration(text: Option<String>) -> Result<Option<Duration>> {
     Ok(text.as_deref().map(parse_duration).transpose()?)
 }
 
-pub(super) async fn get(call: Call<GetQuery>) -> Answer<JobView> {
+pub async fn get(call: Call<GetQuery>) -> Answer<JobView> {
     let wait = duration(call.query.wait)?.unwrap_or_default();
     call.caller.get_job(&job_ref(&call.path_parameter)?, wait, None).await.map(Json)
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct CancelQuery {
+pub struct CancelQuery {
     /// From SIGTERM to SIGKILL, as in `30s`. By default, the job's own.
     grace: Option<String>,
 }
 
-pub(super) async fn cancel(call: Call<CancelQuery>) -> Answer<Cancelled> {
+pub async fn cancel(call: Call<CancelQuery>) -> Answer<Cancelled> {
     let grace = duration(call.query.grace)?;
     call.caller.cancel(call.request_id, job_ref(&call.path_parameter)?, grace).await.map(Json)
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct RetryQuery {
+pub struct RetryQuery {
     /// As in `3`, `3-5,9` or `GROUP.3`. By default, those that failed.
     tasks: Option<String>,
     /// For each task, as in `8Gi`.
@@ -93,7 +93,7 @@ pub(super) struct RetryQuery {
     time_limit: Option<String>,
 }
 
-pub(super) async fn retry(call: Call<RetryQuery>) -> Answer<JobChanged> {
+pub async fn retry(call: Call<RetryQuery>) -> Answer<JobChanged> {
     let change = JobChange::Retry {
         tasks: call.query.tasks.iter().map(|tasks| tasks.parse()).collect::<Result<_, _>>()?,
         memory: call.query.memory.map(|size| parse_amount(&Resource::Memory, &size)).transpose()?,
@@ -104,13 +104,13 @@ pub(super) async fn retry(call: Call<RetryQuery>) -> Answer<JobChanged> {
     Ok(Json(changed))
 }
 
-pub(super) async fn why(call: Call) -> Answer<Explanation> {
+pub async fn why(call: Call) -> Answer<Explanation> {
     call.caller.explain(&job_ref(&call.path_parameter)?).await.map(Json)
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct TasksQuery {
+pub struct TasksQuery {
     state: Option<Progress>,
     /// The `next` of the page before.
     from: Option<String>,
@@ -118,7 +118,7 @@ pub(super) struct TasksQuery {
     limit: Option<Limit>,
 }
 
-pub(super) async fn tasks(call: Call<TasksQuery>) -> Answer<Page<TaskView>> {
+pub async fn tasks(call: Call<TasksQuery>) -> Answer<Page<TaskView>> {
     let from = parse_position(call.query.from)?;
     let limit = Limit::of(call.query.limit)?;
     let job = job_ref(&call.path_parameter)?;
@@ -127,12 +127,12 @@ pub(super) async fn tasks(call: Call<TasksQuery>) -> Answer<Page<TaskView>> {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct OutputsQuery {
+pub struct OutputsQuery {
     /// The `next` of the page before.
     from: Option<String>,
 }
 
-pub(super) async fn outputs(call: Call<OutputsQuery>) -> Answer<Page<OutputView>> {
+pub async fn outputs(call: Call<OutputsQuery>) -> Answer<Page<OutputView>> {
     let from = parse_position(call.query.from)?;
     Page::reply(call.caller.list_outputs(&job_ref(&call.path_parameter)?, from)?, format_position)
 }

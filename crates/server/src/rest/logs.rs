@@ -12,7 +12,7 @@ use crate::service::logs::{LogChunk, LogRead, LogStatus, Output};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Query {
+pub struct Query {
     /// By default, the first.
     group: Option<String>,
     #[serde(default)]
@@ -31,7 +31,7 @@ pub(super) struct Query {
 }
 
 #[derive(Serialize, JsonSchema)]
-pub(super) struct Log {
+pub struct Log {
     status: LogStatus,
     attempt: u32,
     /// The task is finished, and this is its last attempt.
@@ -69,7 +69,7 @@ impl LogText {
     }
 }
 
-pub(super) async fn read(Call { caller, path_parameter, query, .. }: Call<Query>) -> Answer<Log> {
+pub async fn read(Call { caller, path_parameter, query, .. }: Call<Query>) -> Answer<Log> {
     let Ok(job) = path_parameter.parse::<JobRef>();
     let job = caller.job(&job)?;
     let group =

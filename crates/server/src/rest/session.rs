@@ -12,23 +12,23 @@ use super::exchange::{Answer, Call};
 use crate::error::Error;
 
 #[derive(Serialize, JsonSchema)]
-pub(super) struct Session {
+pub struct Session {
     token: String,
     identity: Identity,
     expires_at: Timestamp,
 }
 
 #[derive(Serialize, JsonSchema)]
-pub(super) struct Ended {}
+pub struct Ended {}
 
-pub(super) async fn begin(Call { caller, .. }: Call) -> Answer<Session> {
+pub async fn begin(Call { caller, .. }: Call) -> Answer<Session> {
     let token = allot_api::new_token();
     // The Idempotency-Key is ignored, because the server does not keep the token that an earlier try generated.
     let expires_at = caller.sign_in(RequestId(rand::random()), TokenHash::of(&token), false).await?;
     Ok(Json(Session { token, identity: caller.identity().clone(), expires_at }))
 }
 
-pub(super) async fn end(Call { caller, request_id, .. }: Call) -> Answer<Ended> {
+pub async fn end(Call { caller, request_id, .. }: Call) -> Answer<Ended> {
     if caller.auth.token.sign_in.is_none() {
         return Err(Error::failed_precondition("this token is no session; use `allot token revoke`"));
     }

@@ -34,7 +34,7 @@ const FAILURES: [(&str, &str); 9] = [
     ("503", "Try again, on any server."),
 ];
 
-pub(super) struct Table {
+pub struct Table {
     server: Arc<Server>,
     router: Router,
     paths: Value,
@@ -43,7 +43,7 @@ pub(super) struct Table {
 }
 
 impl Table {
-    pub(super) fn new(server: &Arc<Server>) -> Self {
+    pub fn new(server: &Arc<Server>) -> Self {
         let settings = SchemaSettings::draft2020_12()
             .for_serialize()
             .with(|it| it.definitions_path = "/components/schemas".into());
@@ -56,7 +56,7 @@ impl Table {
     }
 
     /// Adds a route. `call` names the gRPC method whose rule applies to it.
-    pub(super) fn add<Q, B, R, F>(
+    pub fn add<Q, B, R, F>(
         mut self,
         method: &Method,
         path: &str,
@@ -126,7 +126,7 @@ impl Table {
         operation
     }
 
-    pub(super) fn into_router(mut self) -> Router {
+    pub fn into_router(mut self) -> Router {
         let content = Json::<Failure>::describe(&mut self.schemas);
         let failures = FAILURES
             .map(|(code, description)| (code, json!({ "description": description, "content": content })));

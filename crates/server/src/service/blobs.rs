@@ -9,7 +9,7 @@ use bytes::Bytes;
 
 use super::{Page, page_size};
 use crate::auth::Caller;
-use crate::blobs::{Piece, UploadProgress};
+use crate::blob_store::{Piece, UploadProgress};
 use crate::error::{Error, Result};
 
 impl Caller {

@@ -69,7 +69,7 @@ impl Caller {
 
     /// Refuses a value that needs a higher cluster version. This server may not know yet that the version has
     /// risen, so it catches up with the leader before it refuses.
-    pub(super) async fn check_version(&self, value: &impl Serialize) -> Result<()> {
+    pub async fn check_version(&self, value: &impl Serialize) -> Result<()> {
         let version = self.state.version();
         if version < format::LATEST && version < format::required_version(value) {
             format::check(self.server().fresh_state().await?.version(), value)?;
@@ -101,7 +101,7 @@ impl Caller {
     }
 
     /// Returns the job that a submission would make, and a copy of the state that has the job.
-    pub(super) fn submit_to_copy(&self, spec: Arc<JobSpec>) -> Result<(Arc<Job>, State)> {
+    pub fn submit_to_copy(&self, spec: Arc<JobSpec>) -> Result<(Arc<Job>, State)> {
         match self.dry_run(Change::Submit(spec))? {
             (Reply::Submitted { job, .. }, state) if let Some(job) = state.jobs().get(job).cloned() => {
                 Ok((job, state))

@@ -16,30 +16,30 @@ use parking_lot::Mutex;
 
 /// This is far longer than a client keeps retrying.
 const ABANDONED_AFTER: Duration = Duration::from_secs(120);
-pub(super) const KEEP_COMPLETE_FOR: Duration = Duration::from_secs(600);
+pub const KEEP_COMPLETE_FOR: Duration = Duration::from_secs(600);
 /// Unfinished uploads are limited because each keeps a file open.
 const MAX_UNFINISHED: usize = 512;
 const MAX_UNFINISHED_PER_TOKEN: usize = 128;
 
 #[derive(Clone)]
-pub(crate) struct Piece {
-    pub(crate) upload: RequestId,
-    pub(crate) author: TokenId,
-    pub(crate) digest: Digest,
-    pub(crate) size: u64,
-    pub(crate) offset: u64,
-    pub(crate) data: Bytes,
+pub struct Piece {
+    pub upload: RequestId,
+    pub author: TokenId,
+    pub digest: Digest,
+    pub size: u64,
+    pub offset: u64,
+    pub data: Bytes,
 }
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct UploadProgress {
-    pub(crate) received: u64,
+pub struct UploadProgress {
+    pub received: u64,
     /// The whole blob is on disk, and matches its checksum.
-    pub(crate) complete: bool,
+    pub complete: bool,
 }
 
 #[derive(Default)]
-pub(super) struct Uploads(Mutex<HashMap<RequestId, Upload>>);
+pub struct Uploads(Mutex<HashMap<RequestId, Upload>>);
 
 struct Upload {
     subject: Subject,
@@ -73,7 +73,7 @@ enum Stage {
 impl Uploads {
     /// Appends the piece if it is the next one, and ignores a repeated or early piece. `check_space` is given
     /// the number of bytes that are still to come. This function blocks.
-    pub(super) fn accept(
+    pub fn accept(
         &self,
         piece: &Piece,
         store: &Store,
@@ -105,28 +105,28 @@ impl Uploads {
         Ok(UploadProgress { received, complete: true })
     }
 
-    pub(super) fn contains(&self, upload: RequestId) -> bool {
+    pub fn contains(&self, upload: RequestId) -> bool {
         self.0.lock().contains_key(&upload)
     }
 
     /// Whether the blob is being uploaded to this server right now, so that repair need not fetch it.
-    pub(super) fn is_receiving(&self, digest: Digest) -> bool {
+    pub fn is_receiving(&self, digest: Digest) -> bool {
         let is_active =
             |upload: &Upload| !upload.complete && upload.last_piece_at.elapsed() < Duration::from_secs(5);
         self.0.lock().values().any(|upload| upload.subject.digest == digest && is_active(upload))
     }
 
-    pub(super) fn lagging_peers(&self, upload: RequestId) -> BTreeSet<ServerId> {
+    pub fn lagging_peers(&self, upload: RequestId) -> BTreeSet<ServerId> {
         self.0.lock().get(&upload).map(|upload| upload.lagging_peers.clone()).unwrap_or_default()
     }
 
-    pub(super) fn add_lagging_peers(&self, upload: RequestId, peers: impl IntoIterator<Item = ServerId>) {
+    pub fn add_lagging_peers(&self, upload: RequestId, peers: impl IntoIterator<Item = ServerId>) {
         self.0.lock().entry(upload).and_modify(|upload| upload.lagging_peers.extend(peers));
     }
 
     /// Removes the uploads that `state` has answered or that were abandoned, and returns their blobs. This
     /// function blocks.
-    pub(super) fn remove_ended(&self, state: &State) -> Vec<Digest> {
+    pub fn remove_ended(&self, state: &State) -> Vec<Digest> {
         let has_ended = |id: &RequestId, upload: &mut Upload| {
             let idle = upload.last_piece_at.elapsed();
             if upload.complete {
@@ -141,7 +141,7 @@ impl Uploads {
     }
 
     /// Runs `remove` unless the blob is being uploaded. No upload can begin or end while it runs.
-    pub(super) fn unless_uploading<T>(&self, digest: Digest, remove: impl FnOnce() -> T) -> Option<T> {
+    pub fn unless_uploading<T>(&self, digest: Digest, remove: impl FnOnce() -> T) -> Option<T> {
         let table = self.0.lock();
         table.values().all(|upload| upload.subject.digest != digest).then(remove)
     }
@@ -182,7 +182,7 @@ impl Uploads {
 
     /// Forgets an upload whose piece has failed, so that it does not count against the limits on unfinished
     /// uploads.
-    pub(super) fn abandon(&self, piece: &Piece) {
+    pub fn abandon(&self, piece: &Piece) {
         let subject = piece.subject();
         let mut table = self.0.lock();
         if table.get(&piece.upload).is_some_and(|upload| upload.subject == subject) {

@@ -7,7 +7,7 @@ use std::path::Path;
 const RESERVE_BYTES: u64 = 256 << 20;
 
 /// Fails with [`io::ErrorKind::StorageFull`] unless `bytes` more fit in `folder`.
-pub(super) fn check(folder: &Path, bytes: u64) -> io::Result<()> {
+pub fn check(folder: &Path, bytes: u64) -> io::Result<()> {
     let disk = rustix::fs::statvfs(folder)?;
     let size = disk.f_blocks.saturating_mul(disk.f_frsize);
     let free = disk.f_bavail.saturating_mul(disk.f_frsize);
