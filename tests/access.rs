@@ -71,12 +71,12 @@ fn each_call_is_open_to_its_own_roles_alone() {
     let role = |flags| admitted(cluster.user(flags).token(), Code::PermissionDenied);
     assert_eq!(role("n1 --node"), names(&format!("{open} Attend ReadBlob UploadBlob")));
     let jobs = "Submit Cancel GetJob Explain ListJobs ListTasks ReadLogs ListOutputs ReadBlob \
-                ListQueues ListPools ListNodes ListEvents";
+                ListQueues ListPools ListNodes ListEvents GetCluster";
     assert_eq!(
         role("kube --adapter"),
         names(&format!("{open} {jobs} AttachAdapter Steer WatchAdapter ListObstacles PreviewJob"))
     );
-    let own = "FindBlobs UploadBlob ListBlobs PinBlob RemoveBlob ExportQueues ListTokens RevokeTokens GetCluster \
+    let own = "FindBlobs UploadBlob ListBlobs PinBlob RemoveBlob ExportQueues ListTokens RevokeTokens \
  SignIn GetUsage GetHistory ListPreemptions ChangeJob Rehearse GetSpec SetSchedule ListSchedules RemoveSchedule";
     assert_eq!(role("ana"), names(&format!("{open} {jobs} {own}")));
     assert_eq!(role("ops --admin").len(), calls().len());
@@ -157,8 +157,10 @@ fn an_adapter_acts_for_users_and_only_on_the_jobs_that_it_submitted() {
     let runtime = Runtime::new().unwrap();
     let adapter = cluster.user("kube --adapter").api();
     let ana = cluster.user("ana");
-    let spec: JobSpec =
-        JobDraft::parse("command = ['true']", cluster.home.root()).unwrap().resolve().unwrap();
+    let spec: JobSpec = JobDraft::parse("command = ['true']\nno_rerun = true", cluster.home.root())
+        .unwrap()
+        .resolve()
+        .unwrap();
     let owner = Identity { user: "ana".into(), groups: Default::default(), role: Role::User };
     let brought = runtime.block_on(adapter.submit_for(Some(&owner), &spec)).unwrap().id;
     let own = ana.submit("", "true");

@@ -85,7 +85,7 @@ methods! {
         ListTokens:         Users,            Latest, Large => cluster::list_tokens(ListTokensRequest) -> ListTokensResponse;
         RevokeTokens:       Users,            Local,  Small => cluster::revoke_tokens(RevokeTokensRequest) -> RevokeTokensResponse;
         SignIn:             Users,            Local,  Small => cluster::sign_in(SignInRequest) -> SignInResponse;
-        GetCluster:         Users,            Local,  Large => cluster::get_cluster(GetClusterRequest) -> Cluster;
+        GetCluster:         UsersAndAdapters, Local,  Large => cluster::get_cluster(GetClusterRequest) -> Cluster;
         AddServer:          Admins,           Latest, Small => cluster::add_server(AddServerRequest) -> ServerChange;
         RemoveServer:       Admins,           Latest, Small => cluster::remove_server(RemoveServerRequest) -> ServerChange;
         TransferLeadership: Admins,           Latest, Small => cluster::transfer_leadership(TransferLeadershipRequest) -> ServerChange;

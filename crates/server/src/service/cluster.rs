@@ -1,10 +1,11 @@
 //! Bootstrapping a cluster, showing and changing its servers, and comparing their states.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use allot_api::proto::ServerChange;
 use allot_model::{
-    ClusterView, Digest, Name, ServerIdentity, ServerRole, ServerView, TokenHash, check_identifier,
+    ClusterView, Digest, Name, ServerIdentity, ServerRole, ServerView, TokenHash, check_identifier, format,
 };
 use allot_raft::{ClusterId, Error as RaftError, Member, MemberStatus, Role, ServerId};
 use allot_state::{Command, Rejection, Reply};
@@ -16,19 +17,14 @@ use crate::peer_proto::Release;
 use crate::peer_proto::membership_change::Change as MembershipChange;
 use crate::server::Server;
 
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(1);
+
 /// These operations need no token.
 impl Server {
     pub fn identify(&self) -> ServerIdentity {
         let Member { id, name, peer_address, client_address: address } = self.replica.me();
         let cluster = self.cluster_id().ok();
-        ServerIdentity {
-            id: id.0,
-            name,
-            address,
-            peer_address,
-            cluster,
-            version: allot_model::format::LATEST,
-        }
+        ServerIdentity { id: id.0, name, address, peer_address, cluster, version: format::LATEST }
     }
 
     /// Bootstraps a cluster of `servers`. The cluster counts as bootstrapped only once it has the first admin's
@@ -69,7 +65,14 @@ impl Caller {
         let server = self.server();
         let members = server.replica.members().into_iter();
         let releases = members.map(async |member| (member.id, server.release_of(member.id).await));
-        let (statuses, releases) = tokio::join!(server.replica.member_statuses(), join_all(releases));
+        // Clients check the version before they use a new feature, so a version that has just risen must show.
+        let catch_up = async {
+            if server.state().version() < format::LATEST {
+                let _ = tokio::time::timeout(CATCH_UP_TIMEOUT, server.fresh_state()).await;
+            }
+        };
+        let (statuses, releases, ()) =
+            tokio::join!(server.replica.member_statuses(), join_all(releases), catch_up);
         let mut releases = BTreeMap::from_iter(releases);
         let view = |status: MemberStatus| server_view(releases.remove(&status.member.id).flatten(), status);
         let servers: Vec<_> = statuses.into_iter().map(view).collect();
