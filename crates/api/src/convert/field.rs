@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use allot_model::{
-    AttemptId, Cursor, Digest, End, Invalid, JobId, JobView, Name, Packing, PreemptionSettings, QueuePath,
-    Resources, Selector, Taint, Taints, Timestamp, TokenId, Weight,
+    AttemptId, Cursor, Digest, End, Invalid, JobId, Name, Packing, PreemptionSettings, QueuePath, Resources,
+    Selector, Taint, Taints, Timestamp, TokenId, Weight,
 };
 
 use super::{digest, millis, required};
@@ -174,7 +174,6 @@ nested! {
     AttemptId as proto::AttemptId,
     Cursor as proto::Cursor,
     End as proto::End,
-    JobView as proto::Job,
     PreemptionSettings as proto::PreemptionSettings
 }
 

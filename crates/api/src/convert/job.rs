@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use allot_model::file::{GroupDraft, JobDraft};
 use allot_model::{
-    Dependency, Filter, GroupSpec, GroupView, Invalid, JobFilter, JobId, JobRef, JobSpec, JobView,
-    OnDisconnect, Progress, Resource, Retry, Selector, Sweep, Taint, TaskCounts, TaskView, Timestamp,
+    Dependency, Filter, GroupSpec, GroupView, Indexes, Invalid, JobFilter, JobId, JobRef, JobSpec, JobView,
+    OnDisconnect, Progress, Resource, Retry, Selector, Spent, Sweep, Taint, TaskCounts, TaskView,
 };
 
+use super::field::{fields, messages, nested, same_fields};
 use super::{all, millis, required, same_variants};
 use crate::proto;
 
@@ -238,126 +239,21 @@ impl TryFrom<proto::JobFilter> for JobFilter {
     }
 }
 
-impl From<TaskCounts> for proto::TaskCounts {
-    fn from(TaskCounts { waiting, running, succeeded, failed, cancelled }: TaskCounts) -> Self {
-        Self { waiting, running, succeeded, failed, cancelled }
-    }
+same_fields! { TaskCounts as proto::TaskCounts { waiting, running, succeeded, failed, cancelled } }
+nested! { TaskCounts as proto::TaskCounts }
+
+fields! {
+    Indexes as String: |indexes| indexes.to_string(), |text| text.parse();
+    Spent as Option<proto::Spent>: |spent| Some(spent.into()), |spent| Ok(spent.unwrap_or_default().into());
 }
 
-impl From<proto::TaskCounts> for TaskCounts {
-    fn from(proto::TaskCounts { waiting, running, succeeded, failed, cancelled }: proto::TaskCounts) -> Self {
-        Self { waiting, running, succeeded, failed, cancelled }
-    }
-}
-
-impl From<JobView> for proto::Job {
-    fn from(job: JobView) -> Self {
-        Self {
-            id: job.id.0,
-            key: job.key.as_deref().map(Into::into),
-            name: job.name.to_string(),
-            queue: job.queue.to_string(),
-            user: job.user.to_string(),
-            priority: job.priority,
-            state: proto::Progress::from(job.state).into(),
-            reason: job.reason,
-            held: job.held,
-            labels: job.labels,
-            preemptions: job.preemptions,
-            tasks: Some(job.tasks.into()),
-            submitted_at: job.submitted_at.0,
-            started_at: job.started_at.map(|time| time.0),
-            finished_at: job.finished_at.map(|time| time.0),
-            groups: job.groups.into_iter().map(Into::into).collect(),
-        }
-    }
-}
-
-impl TryFrom<proto::Job> for JobView {
-    type Error = Invalid;
-
-    fn try_from(job: proto::Job) -> Result<Self, Invalid> {
-        Ok(Self {
-            id: JobId(job.id),
-            state: job.state().try_into()?,
-            reason: job.reason,
-            held: job.held,
-            labels: job.labels,
-            key: job.key.map(Into::into),
-            name: job.name.into(),
-            queue: job.queue.parse()?,
-            user: job.user.into(),
-            priority: job.priority,
-            preemptions: job.preemptions,
-            tasks: required(job.tasks, "task counts")?,
-            submitted_at: Timestamp(job.submitted_at),
-            started_at: job.started_at.map(Timestamp),
-            finished_at: job.finished_at.map(Timestamp),
-            groups: all(job.groups)?,
-        })
-    }
-}
-
-impl From<GroupView> for proto::JobGroup {
-    fn from(group: GroupView) -> Self {
-        Self {
-            name: group.name.to_string(),
-            request: Some((&group.request).into()),
-            command: group.command,
-            tasks: Some(group.tasks.into()),
-            used: Some(group.used.into()),
-            indexes: group.indexes.map(|indexes| indexes.to_string()),
-            started: group.started,
-            has_outputs: group.has_outputs,
-        }
-    }
-}
-
-impl TryFrom<proto::JobGroup> for GroupView {
-    type Error = Invalid;
-
-    fn try_from(group: proto::JobGroup) -> Result<Self, Invalid> {
-        Ok(Self {
-            name: group.name.into(),
-            request: required(group.request, "request")?,
-            command: group.command,
-            tasks: required(group.tasks, "task counts")?,
-            used: group.used.unwrap_or_default().into(),
-            indexes: group.indexes.as_deref().map(str::parse).transpose()?,
-            started: group.started,
-            has_outputs: group.has_outputs,
-        })
-    }
-}
-
-impl From<TaskView> for proto::Task {
-    fn from(task: TaskView) -> Self {
-        Self {
-            group: task.group.to_string(),
-            index: task.index,
-            state: proto::Progress::from(task.state).into(),
-            attempt: task.attempt,
-            values: task.values,
-            node: task.node.as_deref().map(Into::into),
-            end: task.end.map(Into::into),
-        }
-    }
-}
-
-impl TryFrom<proto::Task> for TaskView {
-    type Error = Invalid;
-
-    fn try_from(task: proto::Task) -> Result<Self, Invalid> {
-        Ok(Self {
-            state: task.state().try_into()?,
-            group: task.group.into(),
-            index: task.index,
-            attempt: task.attempt,
-            values: task.values,
-            node: task.node.map(Into::into),
-            end: task.end.map(TryInto::try_into).transpose()?,
-        })
-    }
+messages! {
+    JobView as proto::Job {
+        id, key, name, queue, user, priority, state, reason, held, labels, preemptions, tasks, submitted_at,
+        started_at, finished_at, groups,
+    };
+    GroupView as proto::JobGroup { name, request, command, tasks, used, indexes, started, has_outputs };
+    TaskView as proto::Task { group, index, state, attempt, values, node, end };
 }
 
 #[cfg(test)]
