@@ -167,9 +167,9 @@ fn parse_servers(text: &str) -> Result<Vec<String>, Invalid> {
 
 fn read_servers(value: Value) -> Result<Vec<String>, ParseError> {
     if let Ok(text) = value.text() {
-        return value.blame(parse_servers(text));
+        return value.locate(parse_servers(text));
     }
-    value.list(r#"["HOST:7340"]"#)?.into_iter().map(|item| item.blame(server_url(item.text()?))).collect()
+    value.list(r#"["HOST:7340"]"#)?.into_iter().map(|item| item.locate(server_url(item.text()?))).collect()
 }
 
 #[cfg(test)]

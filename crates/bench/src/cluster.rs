@@ -58,7 +58,7 @@ struct Submitted {
 impl ClusterLoad {
     /// Runs the benchmark on an empty cluster, and calls `report_stage` as each stage begins.
     pub async fn run(self, target: &Target<'_>, report_stage: impl Fn(&str)) -> Result<ClusterResult> {
-        let wanted = (self.workload.room() as f64 * self.load) as u64;
+        let wanted = (self.workload.capacity_in_tasks() as f64 * self.load) as u64;
         target.client.apply_queues(&self.workload.queue_file(), false).await?;
         let nodes = self.workload.nodes;
         let (mut agents, counters) =

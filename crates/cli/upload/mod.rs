@@ -11,7 +11,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use allot_api::{Client, Code, Error};
-use allot_model::file::{JobDraft, Shipment};
+use allot_model::file::{FileRef, JobDraft};
 use allot_model::limits::BLOB_PIECE;
 use allot_model::{Digest, Input, InputKind, JobId, JobSpec, Launch, Rows, inner_path};
 use anyhow::{Context, Result, ensure};
@@ -48,7 +48,7 @@ impl Uploader {
         // All paths are checked first, so that a mistake in the last is reported without waiting for any
         // hashing.
         for group in [&mut file.common, &mut flags.common].into_iter().chain(&mut file.groups) {
-            let inputs = std::mem::take(&mut group.shipments);
+            let inputs = std::mem::take(&mut group.file_refs);
             let found: Vec<_> = inputs.iter().map(locate).collect::<Result<_>>()?;
             located.push((group, inputs.into_iter().zip(found)));
         }
@@ -115,7 +115,7 @@ impl Uploader {
         Ok(())
     }
 
-    fn input(&mut self, input: &Shipment, source: Source, name: String) -> Result<Input> {
+    fn input(&mut self, input: &FileRef, source: Source, name: String) -> Result<Input> {
         let (digest, kind) = match source {
             Source::Local(path) => self.add(&path, input.is_archive)?,
             Source::Cached(digest) => {

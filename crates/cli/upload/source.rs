@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use allot_model::file::Shipment;
+use allot_model::file::FileRef;
 use allot_model::{Digest, inner_path};
 use anyhow::{Context, Result, bail, ensure};
 
@@ -13,7 +13,7 @@ pub enum Source {
 }
 
 /// Returns where the input's bytes are, and the name under which a task sees them.
-pub fn locate(Shipment { text, folder, .. }: &Shipment) -> Result<(Source, String)> {
+pub fn locate(FileRef { text, folder, .. }: &FileRef) -> Result<(Source, String)> {
     ensure!(!text.is_empty(), "the path of a file or archive is empty");
     let whole = folder.join(text);
     let absent = match whole.symlink_metadata() {
@@ -55,9 +55,8 @@ mod tests {
         for name in ["a", "a#b"] {
             std::fs::write(dir.path().join(name), "").unwrap();
         }
-        let find = |text: &str| {
-            locate(&Shipment { text: text.into(), folder: dir.path().into(), is_archive: false })
-        };
+        let find =
+            |text: &str| locate(&FileRef { text: text.into(), folder: dir.path().into(), is_archive: false });
         for (text, path, name) in [
             ("a#b", "a#b", "a#b"),
             ("a#b#c", "a#b", "c"),

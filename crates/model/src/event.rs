@@ -111,17 +111,15 @@ pub enum Event {
     #[strum(serialize = "cluster_recovered")]
     Recovered,
     #[display("{by} {act}")]
-    Administered { act: Act, by: Name },
+    Administered { act: AdminAction, by: Name },
 }
 
 /// An action of an admin that leaves no other trace in the state. This type is stored.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, Display, IntoStaticStr)]
-// RENAME: AdminAction
-pub enum Act {
+pub enum AdminAction {
     #[display("founded the cluster")]
     #[strum(serialize = "cluster_founded")]
-    // RENAME: Bootstrapped
-    Founded,
+    Bootstrapped,
     #[display("added server {_0}")]
     #[strum(serialize = "server_added")]
     AddedServer(Name),
@@ -130,8 +128,7 @@ pub enum Act {
     RemovedServer(Name),
     #[display("handed the leadership to server {_0}")]
     #[strum(serialize = "leadership_transferred")]
-    // RENAME: TransferredLeadership
-    MovedLeadership(Name),
+    TransferredLeadership(Name),
     #[display("took a backup")]
     #[strum(serialize = "backup_taken")]
     TookBackup,
@@ -313,7 +310,10 @@ mod tests {
                 draining(Some(Duration::from_secs(60)), Some("disk".into())),
                 "node_draining: bo is draining node n1, with a deadline in 1m: disk",
             ),
-            (Event::Administered { act: Act::TookBackup, by: "bo".into() }, "backup_taken: bo took a backup"),
+            (
+                Event::Administered { act: AdminAction::TookBackup, by: "bo".into() },
+                "backup_taken: bo took a backup",
+            ),
         ];
         for (event, expected) in cases {
             assert_eq!(format!("{}: {event}", event.kind()), expected);

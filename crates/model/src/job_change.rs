@@ -134,8 +134,7 @@ pub enum UpdateError {
     #[error("none of those tasks has failed; one that was cancelled runs again if it is named, with --task")]
     NothingToRetry,
     #[error("some of its tasks never started, so retry it whole")]
-    // RENAME: StoppedEarly
-    CutShort,
+    StoppedEarly,
     #[error("it waited for job {0}, which did not end as it should; retry that one")]
     Unmet(JobId),
     #[error("that can change only while none of those tasks runs; `allot hold` keeps more from starting")]

@@ -49,7 +49,7 @@ impl JobSpec {
             "a gang's tasks all start together, so it takes no `max_running`, `after_each` or `indexes`"
         );
         if follows {
-            at_most(group.count, limits::FOLLOWING_TASKS, "tasks wait index by index")?;
+            at_most(group.count, limits::AFTER_EACH_TASKS, "tasks wait index by index")?;
         }
         if let Some(source) = group.after_each.map(|on| &self.groups[on as usize]) {
             require!(

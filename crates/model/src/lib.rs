@@ -40,7 +40,7 @@ pub use driven::{
     AdapterNews, Application, Demand, DrivenGroup, DrivenJob, Grant, MirroredNode, Move, Obstacle, Preview,
 };
 pub use end::{End, Spent, StartFailure};
-pub use event::{Act, Cursor, Event, EventView};
+pub use event::{AdminAction, Cursor, Event, EventView};
 pub use id::{AttemptId, JobId, JobRef, NodeId, NominationId, QueueId, RequestId, TaskId, TokenId};
 pub use indexes::{Indexes, TaskChoice};
 pub use job::{GroupSpec, JobSpec, OnDisconnect, Provenance, Retry};
@@ -72,4 +72,4 @@ pub use view::{
     PoolView, QueueChanges, QueuePoolView, QueueView, Sample, ServerIdentity, ServerRole, ServerView,
     ShareMove, TaskView, TokenView,
 };
-pub use why::{Ahead, Explanation, Facts, Reason, ReasonView, Rehearsal, Spared, Start};
+pub use why::{Exemption, Explanation, Facts, OrderingCause, Reason, ReasonView, Rehearsal, Start};

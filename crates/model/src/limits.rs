@@ -126,8 +126,7 @@ pub const LABELS: usize = 128;
 pub const MIRRORED_LABELS: usize = 1024;
 pub const JOB_LABELS: usize = 8;
 /// The operations in one call by an adapter.
-// RENAME: ADAPTER_OPERATIONS
-pub const MOVES: usize = 1024;
+pub const ADAPTER_OPERATIONS: usize = 1024;
 /// The values in all the lists of one selector.
 pub const SELECTOR_VALUES: usize = 1024;
 /// The pools that a queue file sets up.
@@ -153,8 +152,7 @@ pub const ROW_BYTES: usize = 32 << 10;
 /// The bytes in a sweep's whole list.
 pub const LIST_BYTES: usize = 256 << 20;
 /// The tasks in a group that waits for another with `after_each`.
-// RENAME: AFTER_EACH_TASKS
-pub const FOLLOWING_TASKS: u32 = 1_000_000;
+pub const AFTER_EACH_TASKS: u32 = 1_000_000;
 /// Ten years, in seconds.
 pub const DURATION_SECS: u64 = 10 * 365 * 86_400;
 

@@ -19,8 +19,7 @@ impl TokenHash {
     pub const PREFIX: &str = "allot_";
 
     /// Formats 256 random bits as a token.
-    // RENAME: format_token
-    pub fn spell(random: [u8; 32]) -> String {
+    pub fn format_token(random: [u8; 32]) -> String {
         format!("{}{}", Self::PREFIX, crate::Digest(random))
     }
 

@@ -8,8 +8,7 @@ use crate::warnings::submission_warnings;
 
 impl Planner {
     /// `state` is a copy of the state to which the job has been submitted.
-    // RENAME: dry_run
-    pub fn rehearse(mut self, state: &State, job: &Job, now: Timestamp) -> Rehearsal {
+    pub fn dry_run(mut self, state: &State, job: &Job, now: Timestamp) -> Rehearsal {
         let mut reasons = self.explain(state, job, now).reasons;
         let warnings = submission_warnings(state, job);
         let mut tasks_now = 0;

@@ -35,7 +35,7 @@ fn supply(state: &State, wanted: impl Fn(&str) -> bool + Copy) -> impl Iterator<
     let rules = state.queues().rules();
     let scaled = rules.scaled().into_iter().filter(|(_, scaling)| scaling.max_nodes > 0);
     let provisionable = scaled.map(|(pool, scaling)| Supply {
-        spec: NodeSpec::like(&scaling.node, Name::default(), pool.clone()).into(),
+        spec: NodeSpec::from_template(&scaling.node, Name::default(), pool.clone()).into(),
         count: scaling.max_nodes,
     });
     let nodes = state.nodes().all().values().filter(|node| node.is_schedulable()).map(|node| &node.spec);

@@ -102,7 +102,7 @@ impl Headroom {
                 binding.push(((queue, pool.clone(), None), limits.cap, used));
             }
             if !limits.user_cap.is_empty() {
-                let used = queues.of_user(&job.user, &pool, queue).live;
+                let used = queues.user_usage(&job.user, &pool, queue).live;
                 binding.push(((queue, pool.clone(), Some(job.user.clone())), limits.user_cap, used));
             }
         }

@@ -2,7 +2,7 @@
 //!
 //! Every match here is exhaustive, so the compiler lists what a new order must define.
 
-use allot_model::{Ahead, Order, QueueSettings, Resources, Timestamp};
+use allot_model::{Order, OrderingCause, QueueSettings, Resources, Timestamp};
 
 use crate::dominant_share::{Ratio, dominant_share};
 use crate::need::Need;
@@ -48,11 +48,11 @@ pub(crate) fn balances_jobs(order: Order) -> bool {
 }
 
 /// What a user is told when one job is ahead of another because of [`job_score`].
-pub(crate) fn score_reason(order: Order) -> Ahead {
+pub(crate) fn score_reason(order: Order) -> OrderingCause {
     match order {
-        Order::Fair => Ahead::JobLoad,
+        Order::Fair => OrderingCause::JobDominantShare,
         // Under FIFO all scores are equal, so this reason is never given.
-        Order::Fifo => Ahead::Age,
-        Order::ShortestFirst => Ahead::TimeLimit,
+        Order::Fifo => OrderingCause::Age,
+        Order::ShortestFirst => OrderingCause::TimeLimit,
     }
 }

@@ -2,7 +2,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use allot_tls::Mutual;
+use allot_tls::MutualTls;
 use openraft::SnapshotPolicy;
 
 use crate::{ClusterId, OpenError};
@@ -19,7 +19,7 @@ pub struct Config {
     /// The URL at which clients reach this server. This crate only stores it.
     pub client_address: String,
     /// Without TLS, anyone who reaches the peer port is trusted as a server.
-    pub tls: Option<Mutual>,
+    pub tls: Option<MutualTls>,
     /// If this is set, a directory that belongs to any other cluster is refused.
     pub cluster: Option<ClusterId>,
     /// The heartbeat interval. A heartbeat counts only if it is answered within this time, so keep it well

@@ -14,8 +14,8 @@ use crate::membership::not_a_member;
 use crate::peer::Failure;
 use crate::server::Server;
 use crate::{
-    Applied, ClusterId, Config, Error, Handler, Leadership, MAX_CALL_BYTES, Machine, Member, MemberStatus,
-    OpenError, ServerId, startup,
+    Applied, ClusterId, Config, Error, Handler, Leadership, MAX_CALL_BYTES, Member, MemberStatus, OpenError,
+    ServerId, StateMachine, startup,
 };
 
 /// One server's copy of the replicated log. Clones share it, and it stops when the last of them is dropped.
@@ -32,7 +32,7 @@ impl Replica {
     pub async fn open(
         config: Config,
         peer_listener: TcpListener,
-        machine: Box<dyn Machine>,
+        machine: Box<dyn StateMachine>,
         handler: Arc<dyn Handler>,
     ) -> Result<Self, OpenError> {
         let server = startup::start(config, peer_listener, machine, handler).await?;

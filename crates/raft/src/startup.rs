@@ -15,7 +15,7 @@ use crate::peer::{Network, Peers};
 use crate::queue::{self, Budget};
 use crate::server::Server;
 use crate::store::Store;
-use crate::{Config, Handler, Leadership, Machine, Member, OpenError};
+use crate::{Config, Handler, Leadership, Member, OpenError, StateMachine};
 use crate::{compaction, leadership, membership, proposals, reads, service};
 
 /// How long peers get to close their connections when this server stops. A frozen peer never does.
@@ -24,7 +24,7 @@ const DISCONNECT_WAIT: Duration = Duration::from_millis(500);
 pub async fn start(
     config: Config,
     listener: TcpListener,
-    machine: Box<dyn Machine>,
+    machine: Box<dyn StateMachine>,
     handler: Arc<dyn Handler>,
 ) -> Result<Arc<Server>, OpenError> {
     let raft_config = Arc::new(config.for_openraft()?);

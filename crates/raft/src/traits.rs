@@ -10,8 +10,7 @@ pub(crate) type SnapshotWriter = Box<dyn FnOnce(&mut dyn io::Write) -> io::Resul
 
 /// The replicated state machine. It runs on one dedicated thread, starts empty and keeps nothing on disk:
 /// opening a replica restores the snapshot and replays the log. An error or a panic stops the replica.
-// RENAME: StateMachine
-pub trait Machine: Send + 'static {
+pub trait StateMachine: Send + 'static {
     /// Applies one entry: a batch of proposals, stamped with the leader's wall clock in milliseconds since
     /// the Unix epoch, which can step back. Returns one reply for each proposal.
     fn apply(&mut self, index: u64, time_ms: u64, proposals: &[Bytes]) -> io::Result<Vec<Bytes>>;

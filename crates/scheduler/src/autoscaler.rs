@@ -127,7 +127,8 @@ impl Autoscaler {
             let limit = scaling.map_or(Scaling::DEFAULT_BOOT_TIMEOUT, |scaling| scaling.boot_timeout);
 
             let created = nodes.iter().filter(|_| action == Action::Create);
-            let tokens = created.map(|node| (node.clone(), TokenHash::spell(rand::random()))).collect();
+            let tokens =
+                created.map(|node| (node.clone(), TokenHash::format_token(rand::random()))).collect();
             let request = Request { version: provider::VERSION, action, pool, nodes, tokens, node };
             self.calls.spawn(call_provider(
                 self.context.clone(),

@@ -137,7 +137,7 @@ fn read_providers(providers: Value, folder: &Path) -> Result<BTreeMap<String, Ve
         if program.contains('/') {
             *program = folder.join(&*program).to_string_lossy().into_owned();
         }
-        entry.blame(check_identifier("the name", entry.key()))?;
+        entry.locate(check_identifier("the name", entry.key()))?;
         commands.insert(entry.key().to_owned(), command);
     }
     Ok(commands)

@@ -111,7 +111,7 @@ impl From<Rejection> for Error {
             | NotYourBlob(_)
             | NotOwner { .. }
             | MayNotSubmit { .. }
-            | Unplaced(_)
+            | NoQueueMatched(_)
             | PriorityTooHigh { .. }
             | WrongRole
             | PoolClosed { .. } => Code::PermissionDenied,
@@ -124,8 +124,8 @@ impl From<Rejection> for Error {
             | NodeUnwanted(_) => Code::NotFound,
             KeyInUse { .. } | TokenExists | AdapterBusy(_) => Code::AlreadyExists,
             UpdateRefused { .. }
-            | UnlikeIndexes { .. }
-            | KeyPassed { .. }
+            | IndexesDiffer { .. }
+            | KeyReused { .. }
             | NoSuchBlob(_)
             | BlobInUse { .. }
             | AlreadyBootstrapped
@@ -133,7 +133,7 @@ impl From<Rejection> for Error {
             | LeafInUse(_)
             | ParentInUse(_)
             | LastAdmin
-            | NotNew
+            | ClusterNotNew
             | BackupIncomplete
             | BackupUnreadable
             | BackupTooNew { .. }

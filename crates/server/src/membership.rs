@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use allot_api::proto::{AddServerRequest, ServerChange, TransferLeadershipRequest};
 use allot_model::limits::BLOBS_IN_A_QUERY;
-use allot_model::{Act, Digest, check_identifier, plural};
+use allot_model::{AdminAction, Digest, check_identifier, plural};
 use allot_raft::{Error as RaftError, Member, ServerId};
 use allot_state::Command;
 use futures_util::future::join_all;
@@ -40,10 +40,10 @@ impl Server {
                 let was_member = self.replica.members().iter().any(|member| member.id == id);
                 let replaced = self.add_learner(request).await?.map(|member| member.name);
                 if let Some(name) = &replaced {
-                    self.audit(Act::RemovedServer(name.as_str().into()), by).await;
+                    self.audit(AdminAction::RemovedServer(name.as_str().into()), by).await;
                 }
                 if !was_member && self.replica.members().iter().any(|member| member.id == id) {
-                    self.audit(Act::AddedServer(name.into()), by).await;
+                    self.audit(AdminAction::AddedServer(name.into()), by).await;
                 }
                 // A replacement is reported at once, because a failure of the promotion would hide it.
                 let pending = match &replaced {
@@ -70,7 +70,7 @@ impl Server {
                 let target = self.replica.members().into_iter().find(|member| member.id == target);
                 let leader = target.map(|member| member.name).unwrap_or_default();
                 if leader != done.leader {
-                    self.audit(Act::MovedLeadership(leader.as_str().into()), by).await;
+                    self.audit(AdminAction::TransferredLeadership(leader.as_str().into()), by).await;
                 }
                 Ok(ServerChange { leader, ..done })
             }
@@ -120,7 +120,7 @@ impl Server {
             }
         }
         self.replica.remove_member(member.id).await.map_err(refusal)?;
-        self.audit(Act::RemovedServer(name.into()), by).await;
+        self.audit(AdminAction::RemovedServer(name.into()), by).await;
         Ok(None)
     }
 
@@ -146,7 +146,7 @@ impl Server {
     }
 
     /// Adds the action to the events. The action has already happened, so a failure here is only logged.
-    async fn audit(&self, act: Act, by: &str) {
+    async fn audit(&self, act: AdminAction, by: &str) {
         if let Err(error) = self.commit(&Command::Record { act: act.clone(), by: by.into() }).await {
             tracing::warn!("{act:?}, by {by}, may be missing from the events: {}", error.message);
         }

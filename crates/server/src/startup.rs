@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use allot_raft::{OpenError, Replica};
 use allot_scheduler::supervise;
-use allot_tls::{Acceptor, Mutual};
+use allot_tls::{Acceptor, MutualTls};
 use anyhow::{Context, anyhow, bail};
 use futures_util::FutureExt;
 use tokio::net::TcpListener;
@@ -115,7 +115,7 @@ fn log_config(config: &Config, clients: SocketAddr, peers: SocketAddr) -> anyhow
     let client_address = config.advertise.clone().unwrap_or_else(|| format!("{scheme}://{clients}"));
     Ok(allot_raft::Config {
         cluster: config.cluster.as_deref().map(str::parse).transpose().context("cluster")?,
-        tls: config.peer_tls().map(|(own, ca)| Mutual::load(own, ca)).transpose()?,
+        tls: config.peer_tls().map(|(own, ca)| MutualTls::load(own, ca)).transpose()?,
         snapshot_after_bytes: config.snapshot_after_bytes,
         ..allot_raft::Config::new(config.dir.clone(), config.name.clone(), peer_address, client_address)
     })

@@ -53,7 +53,7 @@ impl StateMachine {
     }
 }
 
-impl allot_raft::Machine for StateMachine {
+impl allot_raft::StateMachine for StateMachine {
     fn apply(&mut self, index: u64, time_ms: u64, proposals: &[Bytes]) -> io::Result<Vec<Bytes>> {
         let header = EntryHeader { index, stamp: Timestamp(time_ms) };
         let mut events = Vec::new();

@@ -40,7 +40,7 @@ fn cluster(nodes: u64) -> Result<World> {
         let labels = labels.map(|(key, value)| (key.to_owned(), value)).into();
         let node =
             NodeTemplate { resources: "cpu=32,memory=128Gi".parse()?, labels, ..NodeTemplate::default() };
-        world.join(NodeSpec::like(&node, format!("n{at}").into(), DEFAULT_POOL.into()))?;
+        world.join(NodeSpec::from_template(&node, format!("n{at}").into(), DEFAULT_POOL.into()))?;
     }
     // More than half a node each, so that every node gets one.
     world.submit("ana", job("", nodes, 17)?, Behaviour::default())?;

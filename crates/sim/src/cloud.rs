@@ -23,7 +23,7 @@ impl Cloud {
     pub(crate) fn reports(&self, state: &State, now: Timestamp) -> Vec<Command> {
         let reports = state.provisioning().nodes.iter().filter_map(|(name, node)| match node.stage {
             ProvisionStage::Requested if node.since + self.boot_time <= now => {
-                Some(Command::Join(NodeSpec::like(&node.template, name.clone(), node.pool.clone())))
+                Some(Command::Join(NodeSpec::from_template(&node.template, name.clone(), node.pool.clone())))
             }
             ProvisionStage::Retiring => {
                 let joined = state.nodes().named(name)?;

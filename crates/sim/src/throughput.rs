@@ -84,7 +84,7 @@ pub fn measure_core(workload: Workload, duration: Duration) -> Result<CoreResult
 impl Core {
     fn new(workload: Workload) -> Result<Self, Invalid> {
         let mut core = Self {
-            wanted: (workload.room() as f64 * TARGET_UTILISATION) as u64,
+            wanted: (workload.capacity_in_tasks() as f64 * TARGET_UTILISATION) as u64,
             workload,
             state: State::default(),
             planner: Planner::default(),
@@ -101,7 +101,7 @@ impl Core {
         core.request(Change::ApplyQueues { tree, source: source.into() })?;
         for number in 0..core.workload.nodes {
             let node = NodeTemplate { resources: Workload::node(number), ..NodeTemplate::default() };
-            let spec = NodeSpec::like(&node, format!("n{number}").into(), DEFAULT_POOL.into());
+            let spec = NodeSpec::from_template(&node, format!("n{number}").into(), DEFAULT_POOL.into());
             core.apply(Command::Join(spec))?;
         }
         Ok(core)

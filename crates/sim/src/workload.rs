@@ -54,8 +54,7 @@ impl Workload {
     }
 
     /// How many tasks it takes to fill the nodes' CPUs.
-    // RENAME: capacity_in_tasks
-    pub fn room(&self) -> u64 {
+    pub fn capacity_in_tasks(&self) -> u64 {
         let cpu: u64 = (0..self.nodes).map(|number| Self::node(number).get(&Resource::Cpu)).sum();
         cpu * TASK_SIZES.len() as u64 / TASK_SIZES.iter().map(|(cpu, _)| cpu).sum::<u64>()
     }

@@ -128,7 +128,7 @@ impl World {
     /// Adds the node, or resizes the one of that name.
     pub fn add_node(&mut self, name: &str, pool: &str, capacity: Resources) -> Result<NodeId, Invalid> {
         let template = NodeTemplate { resources: capacity, ..NodeTemplate::default() };
-        self.join(NodeSpec::like(&template, name.into(), pool.into()))
+        self.join(NodeSpec::from_template(&template, name.into(), pool.into()))
     }
 
     pub fn join(&mut self, spec: NodeSpec) -> Result<NodeId, Invalid> {

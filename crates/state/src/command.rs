@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::{
-    Act, AttemptId, Digest, End, Grounds, Identity, JobChange, JobChanged, JobId, JobRef, JobSpec, Move,
-    Name, NodeId, NominationId, QueueChanges, QueueId, QueuePath, QueueTree, Recurrence, RequestId, Spent,
-    Timestamp, TokenHash, TokenId, TokenTerms,
+    AdminAction, AttemptId, Digest, End, Grounds, Identity, JobChange, JobChanged, JobId, JobRef, JobSpec,
+    Move, Name, NodeId, NominationId, QueueChanges, QueueId, QueuePath, QueueTree, Recurrence, RequestId,
+    Spent, Timestamp, TokenHash, TokenId, TokenTerms,
 };
 use serde::{Deserialize, Serialize};
 
@@ -70,7 +70,7 @@ pub enum Command {
     },
     /// Changes nothing, and emits an event for an administrative action.
     Record {
-        act: Act,
+        act: AdminAction,
         by: Name,
     },
 }

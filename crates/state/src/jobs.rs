@@ -38,8 +38,7 @@ pub struct Job {
     /// The spec's `after` dependencies, resolved to job ids at submission.
     pub after: Vec<Dependency<JobId>>,
     /// The spec's `after_each` dependency, resolved to a job id at submission.
-    // RENAME: after_each
-    pub follows: Option<JobId>,
+    pub after_each: Option<JobId>,
     /// The `after` dependencies that the job still waits for.
     pub awaits: Vec<Dependency<JobId>>,
     pub unmet: Option<UnmetDependency>,
@@ -338,7 +337,7 @@ impl Jobs {
             }
             None => {
                 self.live.insert(job.id);
-                self.index_dependents.extend(job.follows.map(|upstream| (upstream, job.id)));
+                self.index_dependents.extend(job.after_each.map(|upstream| (upstream, job.id)));
                 let (jobs, bytes) = self.live_by_user.entry(job.user.clone()).or_default();
                 *jobs += 1;
                 *bytes += job.spec.launch_bytes();
@@ -356,7 +355,7 @@ impl Jobs {
         for dependency in std::mem::take(&mut job.awaits) {
             self.dependents.remove(&(dependency.on, id));
         }
-        if let Some(upstream) = job.follows {
+        if let Some(upstream) = job.after_each {
             self.index_dependents.remove(&(upstream, id));
         }
         self.live.remove(&id);

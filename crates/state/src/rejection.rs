@@ -63,8 +63,7 @@ pub enum Rejection {
     #[error("{user} may not submit to {queue}")]
     MayNotSubmit { user: Name, queue: QueuePath },
     #[error("the placement rules give {0} no queue for this job")]
-    // RENAME: NoQueueMatched
-    Unplaced(Name),
+    NoQueueMatched(Name),
     #[error("the cluster has reached its limit of {} queues", limits::QUEUES)]
     TooManyQueues,
     #[error("the cache has no blob {0} that you may use; upload the file itself")]
@@ -83,8 +82,7 @@ pub enum Rejection {
     #[error("the cache has reached its limit of {} blobs in use", limits::BLOBS)]
     TooManyBlobs,
     #[error("this cluster has had jobs; restore into new servers, just after `allot cluster init`")]
-    // RENAME: ClusterNotNew
-    NotNew,
+    ClusterNotNew,
     #[error("the backup did not arrive whole; is another restore under way?")]
     BackupIncomplete,
     #[error("this release cannot read the backup; it is damaged, or from a later one")]
@@ -124,8 +122,7 @@ pub enum Rejection {
     #[error(
         "to go index by index with job {job}, which must have one group, each group needs its indexes: {indexes}"
     )]
-    // RENAME: IndexesDiffer
-    UnlikeIndexes { job: JobId, indexes: allot_model::Indexes },
+    IndexesDiffer { job: JobId, indexes: allot_model::Indexes },
     #[error("{user} has no schedule {name}")]
     NoSuchSchedule { user: Name, name: Name },
     #[error(
@@ -135,8 +132,7 @@ pub enum Rejection {
     )]
     TooManySchedules,
     #[error("the key {key:?} has passed to job {job}; submit this one afresh, from `allot status --spec`")]
-    // RENAME: KeyReused
-    KeyPassed { key: Name, job: JobId },
+    KeyReused { key: Name, job: JobId },
 }
 
 /// Why one part of a decision is no longer valid.

@@ -189,8 +189,7 @@ impl State {
     }
 
     /// The result of a recent request.
-    // RENAME: request_result
-    pub fn answer(&self, id: RequestId) -> Option<&CommandResult> {
+    pub fn request_result(&self, id: RequestId) -> Option<&CommandResult> {
         self.requests.result(id)
     }
 

@@ -69,7 +69,7 @@ impl Job {
         if let Some(most) = self.spec.max_failures.filter(|_| self.gave_up) {
             return Some(format!("it reached its max_failures of {most}"));
         }
-        let job = self.follows.filter(|_| !self.cancelled && self.progress() == Progress::Cancelled)?;
+        let job = self.after_each.filter(|_| !self.cancelled && self.progress() == Progress::Cancelled)?;
         Some(format!("it goes index by index with job {job}, and not all of those succeeded"))
     }
 

@@ -5,5 +5,5 @@ mod prometheus;
 mod traces;
 
 pub use logging::{Logging, Options};
-pub use prometheus::{Kind, Measure, declare, describe, recorder, serve};
+pub use prometheus::{Kind, Metric, declare, describe, recorder, serve};
 pub use traces::{continue_trace, trace_of};

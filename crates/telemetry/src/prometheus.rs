@@ -20,8 +20,7 @@ pub enum Kind {
 }
 
 /// A metric's name, kind and help text.
-// RENAME: Metric
-pub struct Measure(pub &'static str, pub Kind, pub &'static str);
+pub struct Metric(pub &'static str, pub Kind, pub &'static str);
 
 fn builder() -> Result<PrometheusBuilder> {
     Ok(PrometheusBuilder::new()
@@ -39,8 +38,8 @@ pub fn serve(address: SocketAddr) -> Result<()> {
     installed.with_context(|| format!("cannot serve metrics on {address}"))
 }
 
-pub fn describe(measures: &[Measure]) {
-    for &Measure(name, kind, help) in measures {
+pub fn describe(measures: &[Metric]) {
+    for &Metric(name, kind, help) in measures {
         match kind {
             Kind::Counter | Kind::LabelledCounter => metrics::describe_counter!(name, help),
             Kind::Gauge | Kind::LabelledGauge => metrics::describe_gauge!(name, help),
@@ -50,9 +49,9 @@ pub fn describe(measures: &[Measure]) {
 }
 
 /// Describes the metrics, and makes those without labels read zero before their first event instead of being absent.
-pub fn declare(measures: &[Measure]) {
+pub fn declare(measures: &[Metric]) {
     describe(measures);
-    for &Measure(name, kind, _) in measures {
+    for &Metric(name, kind, _) in measures {
         match kind {
             Kind::Counter => metrics::counter!(name).increment(0),
             Kind::Gauge => metrics::gauge!(name).increment(0),

@@ -16,14 +16,12 @@ const CA_LIFETIME: Duration = Duration::from_secs(20 * 365 * 86_400);
 const BACKDATING: Duration = Duration::from_secs(86_400);
 
 /// A certificate and its key, in PEM.
-// RENAME: CertAndKey
-pub struct Issued {
+pub struct CertAndKey {
     pub cert: String,
     pub key: String,
 }
 
-// RENAME: CertificateAuthority
-pub struct Authority(Issuer<'static, KeyPair>);
+pub struct CertificateAuthority(Issuer<'static, KeyPair>);
 
 impl From<rcgen::Error> for Error {
     fn from(error: rcgen::Error) -> Self {
@@ -31,18 +29,18 @@ impl From<rcgen::Error> for Error {
     }
 }
 
-impl Authority {
-    pub fn create() -> Result<Issued, Error> {
+impl CertificateAuthority {
+    pub fn create() -> Result<CertAndKey, Error> {
         let key = KeyPair::generate()?;
         // CAs with the same name are easily mistaken for each other, by people and by libraries.
         let suffix: String = key.der_bytes().iter().rev().take(4).map(|byte| format!("{byte:02x}")).collect();
         let mut params = params(&format!("Allot CA {suffix}"), Vec::new(), CA_LIFETIME)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        Ok(Issued { cert: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
+        Ok(CertAndKey { cert: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
     }
 
-    pub fn open(own: &Issued) -> Result<Self, Error> {
+    pub fn open(own: &CertAndKey) -> Result<Self, Error> {
         let key = KeyPair::from_pem(&own.key).map_err(|_| Error("the key is not PKCS #8 in PEM".into()))?;
         let matches_key = |pem: &Pem| {
             pem.parse_x509().is_ok_and(|cert| cert.public_key().raw == key.subject_public_key_info())
@@ -53,7 +51,7 @@ impl Authority {
     }
 
     /// Issues a certificate for a server that is reached by any of `hosts`, and that also connects to its peers.
-    pub fn issue(&self, hosts: &[String], lifetime: Duration) -> Result<Issued, Error> {
+    pub fn issue(&self, hosts: &[String], lifetime: Duration) -> Result<CertAndKey, Error> {
         let is_host = |host: &str| ServerName::try_from(host.strip_prefix("*.").unwrap_or(host)).is_ok();
         if let Some(host) = hosts.iter().find(|host| !is_host(host)) {
             let message = format!("{host:?} is not a host's name or IP address; give no scheme or port");
@@ -65,7 +63,7 @@ impl Authority {
         params.extended_key_usages =
             vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
         params.use_authority_key_identifier_extension = true;
-        Ok(Issued { cert: params.signed_by(&key, &self.0)?.pem(), key: key.serialize_pem() })
+        Ok(CertAndKey { cert: params.signed_by(&key, &self.0)?.pem(), key: key.serialize_pem() })
     }
 }
 

@@ -112,8 +112,7 @@ fn explain(error: io::Error) -> io::Error {
 }
 
 /// Whether connecting again would fail in the same way until somebody changes a setting or a certificate.
-// RENAME: is_permanent
-pub fn is_lasting(error: &(dyn std::error::Error + 'static)) -> bool {
+pub fn is_permanent(error: &(dyn std::error::Error + 'static)) -> bool {
     std::iter::successors(Some(error), |&error| error.source())
         .filter_map(|cause| cause.downcast_ref::<io::Error>()?.get_ref())
         .any(|cause| cause.is::<Error>())

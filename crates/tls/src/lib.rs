@@ -14,9 +14,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use accept::Acceptor;
-pub use ca::{Authority, Issued};
-pub use connect::{Connector, Trust, is_lasting};
-pub use mutual::Mutual;
+pub use ca::{CertAndKey, CertificateAuthority};
+pub use connect::{Connector, Trust, is_permanent};
+pub use mutual::MutualTls;
 pub use pem::hosts_in;
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 pub use stream::Stream;

@@ -101,14 +101,15 @@ fn warn_of_expiry(file: &Pem) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Authority;
+    use crate::CertificateAuthority;
 
     #[test]
     fn an_expired_certificate_does_not_replace_a_good_one() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let authority = Authority::create().unwrap();
+        let authority = CertificateAuthority::create().unwrap();
         let issue = |lifetime| {
-            let issued = Authority::open(&authority).unwrap().issue(&["s1".into()], lifetime).unwrap();
+            let issued =
+                CertificateAuthority::open(&authority).unwrap().issue(&["s1".into()], lifetime).unwrap();
             std::fs::write(&file, issued.cert).unwrap();
         };
         issue(DAY);

@@ -19,8 +19,8 @@ struct Files {
 
 fn files(host: &str) -> Files {
     let dir = TempDir::new().unwrap();
-    let ca = Authority::create().unwrap();
-    let issued = Authority::open(&ca).unwrap().issue(&[host.into()], YEAR).unwrap();
+    let ca = CertificateAuthority::create().unwrap();
+    let issued = CertificateAuthority::open(&ca).unwrap().issue(&[host.into()], YEAR).unwrap();
     let write = |name: &str, text: &str| {
         fs::write(dir.path().join(name), text).unwrap();
         dir.path().join(name)
@@ -36,7 +36,7 @@ async fn handshake(acceptor: &Acceptor, trust: &Trust) -> (Result<(), String>, R
     let dialling = Connector { trust: trust.clone(), timeout: Duration::from_secs(60) }.call(url);
     let (accepted, dialled) =
         tokio::join!(async { acceptor.accept(listener.accept().await?.0).await }, dialling);
-    assert!(dialled.as_ref().err().is_none_or(|error| is_lasting(error)));
+    assert!(dialled.as_ref().err().is_none_or(|error| is_permanent(error)));
     (
         accepted.map(drop).map_err(|error| error.to_string()),
         dialled.map(drop).map_err(|error| error.to_string()),
@@ -47,11 +47,11 @@ async fn handshake(acceptor: &Acceptor, trust: &Trust) -> (Result<(), String>, R
 async fn peers_accept_only_certificates_of_their_own_ca() {
     let ours = files("127.0.0.1");
     let theirs = files("127.0.0.1");
-    let member = Mutual::load(&ours.own, &ours.ca).unwrap();
+    let member = MutualTls::load(&ours.own, &ours.ca).unwrap();
     assert_eq!(handshake(&member.acceptor, &member.trust).await, (Ok(()), Ok(())));
 
     // The other end trusts our CA, so only our end can refuse.
-    let stranger = Mutual::load(&theirs.own, &ours.ca).unwrap();
+    let stranger = MutualTls::load(&theirs.own, &ours.ca).unwrap();
     assert!(handshake(&member.acceptor, &stranger.trust).await.0.unwrap_err().contains("UnknownIssuer"));
     assert!(
         handshake(&stranger.acceptor, &member.trust)
@@ -83,8 +83,11 @@ fn wrong_files_are_named() {
     assert!(error(&ours.own.cert, &ours.own.cert).contains("s.pem: not a private key"));
     assert!(error(Path::new("/dev/zero"), &ours.own.key).contains("larger than the limit"));
 
-    let mixed = Issued { key: Authority::create().unwrap().key, ..Authority::create().unwrap() };
-    assert!(Authority::open(&mixed).is_err());
+    let mixed = CertAndKey {
+        key: CertificateAuthority::create().unwrap().key,
+        ..CertificateAuthority::create().unwrap()
+    };
+    assert!(CertificateAuthority::open(&mixed).is_err());
 }
 
 #[test]
@@ -94,7 +97,7 @@ fn files_saved_on_windows_load_and_tell_their_expiry() {
         let text = fs::read_to_string(path).unwrap().replace('\n', "\r\n");
         fs::write(path, format!("\u{feff}{text}\r\n")).unwrap();
     }
-    Mutual::load(&ours.own, &ours.ca).unwrap();
+    MutualTls::load(&ours.own, &ours.ca).unwrap();
     let left =
         Pem::read(&ours.own.cert).unwrap().expiry().unwrap().duration_since(SystemTime::now()).unwrap();
     assert_eq!(left.as_secs() / 86_400, 364);
@@ -102,9 +105,9 @@ fn files_saved_on_windows_load_and_tell_their_expiry() {
 
 #[test]
 fn a_ca_is_found_among_others_and_signs_wildcards() {
-    let old = Authority::create().unwrap();
-    let new = Authority::create().unwrap();
-    let both = Authority::open(&Issued { cert: old.cert + &new.cert, key: new.key }).unwrap();
+    let old = CertificateAuthority::create().unwrap();
+    let new = CertificateAuthority::create().unwrap();
+    let both = CertificateAuthority::open(&CertAndKey { cert: old.cert + &new.cert, key: new.key }).unwrap();
     let hosts = ["s1", "*.example.com", "10.0.0.1", "::1"].map(String::from);
     let ours = files("a");
     fs::write(&ours.own.cert, both.issue(&hosts, YEAR).unwrap().cert).unwrap();

@@ -5,22 +5,22 @@ use std::collections::HashMap;
 use allot_api::proto::Group;
 use allot_model::{AttemptId, End};
 use allot_telemetry::Kind::{Counter, Gauge, LabelledCounter};
-use allot_telemetry::Measure;
+use allot_telemetry::Metric;
 use tracing::Span;
 use tracing::field::Empty;
 
 use crate::protocol::KeeperState;
 
 #[rustfmt::skip]
-const METRICS: &[Measure] = &[
-    Measure("allot_agent_connected", Gauge, "Whether the agent has a stream to a server."),
-    Measure("allot_agent_faulty", Gauge, "Whether the node cannot start tasks."),
-    Measure("allot_agent_heartbeats_total", Counter, "Heartbeats sent."),
-    Measure("allot_agent_keeper_losses_total", Counter, "Times that the agent lost its keeper."),
-    Measure("allot_agent_streams_lost_total", Counter, "Streams to a server that ended."),
-    Measure("allot_agent_tasks", Gauge, "Attempts that run on the node."),
-    Measure("allot_agent_tasks_ended_total", LabelledCounter, "Attempts that ended, by reason."),
-    Measure("allot_agent_tasks_started_total", Counter, "Attempts that the keeper was told to start."),
+const METRICS: &[Metric] = &[
+    Metric("allot_agent_connected", Gauge, "Whether the agent has a stream to a server."),
+    Metric("allot_agent_faulty", Gauge, "Whether the node cannot start tasks."),
+    Metric("allot_agent_heartbeats_total", Counter, "Heartbeats sent."),
+    Metric("allot_agent_keeper_losses_total", Counter, "Times that the agent lost its keeper."),
+    Metric("allot_agent_streams_lost_total", Counter, "Streams to a server that ended."),
+    Metric("allot_agent_tasks", Gauge, "Attempts that run on the node."),
+    Metric("allot_agent_tasks_ended_total", LabelledCounter, "Attempts that ended, by reason."),
+    Metric("allot_agent_tasks_started_total", Counter, "Attempts that the keeper was told to start."),
 ];
 
 pub struct AttemptMetrics {

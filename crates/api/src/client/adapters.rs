@@ -75,7 +75,7 @@ impl Tenure {
                     is_first || bytes <= BYTES_IN_A_CALL
                 })
             });
-            let moves = Vec::from_iter(fitting.take(limits::MOVES));
+            let moves = Vec::from_iter(fitting.take(limits::ADAPTER_OPERATIONS));
             let count = moves.len();
             let request = proto::SteerRequest { request_id: request_id(), holder: self.holder, moves };
             let causes = call!(self.client, Kind::Change, steer, request).await?.refused.into_iter();

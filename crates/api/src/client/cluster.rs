@@ -36,7 +36,7 @@ pub struct EventPage {
 
 /// Generates a token of 256 random bits.
 pub fn new_token() -> String {
-    TokenHash::spell(rand::random())
+    TokenHash::format_token(rand::random())
 }
 
 impl Client {

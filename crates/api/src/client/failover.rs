@@ -155,7 +155,7 @@ impl Client {
             .map_err(|_| Failure::NoConnection("connection timed out".into()))?
             .map_err(|error| {
                 let cause = root_cause(&error);
-                if allot_tls::is_lasting(&error) {
+                if allot_tls::is_permanent(&error) {
                     Failure::Untrusted(cause)
                 } else {
                     Failure::NoConnection(cause)

@@ -179,7 +179,7 @@ impl TryFrom<proto::GroupSpec> for GroupDraft {
             time_limit: time_limit_ms.map(Duration::from_millis),
             grace: grace_ms.map(Duration::from_millis),
             on_disconnect: stop_on_disconnect.then_some(OnDisconnect::Stop),
-            shipments: Vec::new(),
+            file_refs: Vec::new(),
             list_file: None,
             executables: Vec::new(),
             fills_in,
@@ -330,7 +330,7 @@ gang = true
     fn resolve(file: &str) -> JobSpec {
         let mut draft = JobDraft::parse(file, Path::new("/")).unwrap();
         for group in &mut draft.groups {
-            for file_ref in std::mem::take(&mut group.shipments) {
+            for file_ref in std::mem::take(&mut group.file_refs) {
                 let (digest, name) = file_ref.text.split_once('#').unwrap();
                 let kind = if file_ref.is_archive { InputKind::Archive } else { InputKind::File };
                 group.inputs.push(Input { digest: digest.parse().unwrap(), name: name.into(), kind });

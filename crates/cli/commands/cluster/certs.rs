@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use allot_model::parse_duration;
-use allot_tls::{Authority, Issued};
+use allot_tls::{CertAndKey, CertificateAuthority};
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
@@ -46,12 +46,12 @@ impl Certs {
         let (ca, ca_key) = self.files_of(CA_NAME);
         let is_new = !ca.exists() && !ca_key.exists();
         let ca_files = if is_new {
-            Authority::create()?
+            CertificateAuthority::create()?
         } else {
-            Issued { cert: files::read_text(&ca)?, key: files::read_text(&ca_key)? }
+            CertAndKey { cert: files::read_text(&ca)?, key: files::read_text(&ca_key)? }
         };
-        let authority =
-            Authority::open(&ca_files).with_context(|| format!("cannot sign with {}", ca_key.display()))?;
+        let authority = CertificateAuthority::open(&ca_files)
+            .with_context(|| format!("cannot sign with {}", ca_key.display()))?;
         let issue = |server: &String| {
             let hosts = server.split(',').chain(self.also.iter().map(String::as_str));
             let hosts =
@@ -108,7 +108,7 @@ impl Certs {
     }
 }
 
-fn write(issued: &Issued, cert: &Path, key: &Path) -> Result<()> {
+fn write(issued: &CertAndKey, cert: &Path, key: &Path) -> Result<()> {
     files::write_private(key, &issued.key)?;
     files::write_private(cert, &issued.cert)?;
     Ok(fs::set_permissions(cert, Permissions::from_mode(0o644))?)

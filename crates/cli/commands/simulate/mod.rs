@@ -60,13 +60,13 @@ impl Simulate {
         let read = [scenario, swf, openb_nodes, &self.traces.openb_tasks];
         let schedule = Schedule::to(self.schedule.as_deref(), read.into_iter().flatten())?;
         match (scenario, swf, openb_nodes) {
-            (Some(path), ..) => self.play(path, schedule, format),
+            (Some(path), ..) => self.run(path, schedule, format),
             (_, Some(log), _) => self.traces.replay(log, schedule, format),
             (.., nodes) => self.traces.pack(nodes.as_deref(), schedule, format),
         }
     }
 
-    fn play(&self, path: &Path, schedule: Schedule, format: Format) -> Result<()> {
+    fn run(&self, path: &Path, schedule: Schedule, format: Format) -> Result<()> {
         let scenario = files::load(path, |text, _| {
             // The path starts from the scenario's path as it was typed, so that an error names a short path.
             Scenario::parse(text, |queues| match queue_file::load(&path.with_file_name(queues)) {
@@ -78,7 +78,7 @@ impl Simulate {
         ensure!(scenario.capacity().get(&resource) > 0, "no node in {} has any {resource}", path.display());
         let traced = self.plot.is_some().then(|| resource.clone());
         let report =
-            scenario.play(traced, self.schedule.is_some()).map_err(|error| error.in_file(path.display()))?;
+            scenario.run(traced, self.schedule.is_some()).map_err(|error| error.in_file(path.display()))?;
         show::warn(&report.warnings);
         // The simulation may have taken a long time, so its figures are printed even if a file cannot be written.
         let drawn = self.plot.as_ref().map_or(Ok(()), |file| {

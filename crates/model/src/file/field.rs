@@ -126,7 +126,7 @@ pub(super) fn read_plain<V: Plain>(
 ) -> Result<Option<V>, ParseError> {
     table.read(key, |value| {
         let parsed = V::READ(value)?;
-        value.blame(checks.iter().try_for_each(|check| check(parsed.clone())))?;
+        value.locate(checks.iter().try_for_each(|check| check(parsed.clone())))?;
         Ok(parsed)
     })
 }

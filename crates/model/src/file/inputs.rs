@@ -11,20 +11,19 @@ const EXAMPLE: &str = r#"["a.txt", "lib"]"#;
 /// `PATH`, `PATH#NAME` or `sha256:HEX#NAME`, as it was written. Only the disk can tell whether a `#` is part of
 /// the path.
 #[derive(Clone, Debug, PartialEq)]
-// RENAME: FileRef
-pub struct Shipment {
+pub struct FileRef {
     pub text: String,
     /// The folder from which a relative path starts. Empty means the current directory.
     pub folder: PathBuf,
     pub is_archive: bool,
 }
 
-pub(super) fn file_refs(files: Vec<String>, archives: Vec<String>, folder: &Path) -> Vec<Shipment> {
-    let file_ref = |is_archive| move |text| Shipment { text, folder: folder.into(), is_archive };
+pub(super) fn file_refs(files: Vec<String>, archives: Vec<String>, folder: &Path) -> Vec<FileRef> {
+    let file_ref = |is_archive| move |text| FileRef { text, folder: folder.into(), is_archive };
     files.into_iter().map(file_ref(false)).chain(archives.into_iter().map(file_ref(true))).collect()
 }
 
-pub(super) fn read_file_refs(table: &Table, folder: &Path) -> Result<Vec<Shipment>, ParseError> {
+pub(super) fn read_file_refs(table: &Table, folder: &Path) -> Result<Vec<FileRef>, ParseError> {
     let texts = |key| table.read_or_default(key, |value| value.texts(EXAMPLE));
     Ok(file_refs(texts("files")?, texts("archives")?, folder))
 }
@@ -32,7 +31,7 @@ pub(super) fn read_file_refs(table: &Table, folder: &Path) -> Result<Vec<Shipmen
 /// Reads paths that must stay below the task's directory. `what` names such a path in an error.
 pub(super) fn read_inner_paths(table: &Table, key: &str, what: &str) -> Result<Vec<String>, ParseError> {
     let paths = table.read_or_default(key, |value| value.one_or_more(EXAMPLE))?;
-    paths.into_iter().map(|path| path.blame(inner_path(what, path.text()?))).collect()
+    paths.into_iter().map(|path| path.locate(inner_path(what, path.text()?))).collect()
 }
 
 /// An input in `own` replaces the input of the same name in `base`.

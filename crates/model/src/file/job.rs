@@ -190,7 +190,7 @@ impl GroupDraft {
         }
         let workdir = self.workdir.map(|path| path.into_os_string().into_string()).transpose();
         let workdir = workdir.map_err(|path| Invalid(format!("workdir {path:?} is not UTF-8")))?;
-        if let Some(file_ref) = self.shipments.first() {
+        if let Some(file_ref) = self.file_refs.first() {
             return Err(Invalid(format!("{:?}: files cannot be shipped here", file_ref.text)));
         }
         let outputs: BTreeSet<_> =

@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use super::field::Shape::{Any, Arguments, Boolean, Integer, Object};
 use super::field::*;
-use super::inputs::{self, Shipment};
+use super::inputs::{self, FileRef};
 use super::reader::{ParseError, Table, Value};
 use super::sweep::{self, ListFile, Param, parse_param};
 use super::write::{Lines, job_ref_text};
@@ -302,8 +302,7 @@ job_fields! {
     #[arg(long, value_name = "PATH[#NAME]", help_heading = "Files")]
     flag(archive: Vec<String>);
     // The caller, who can read files, must turn these into `inputs` before the draft is merged or resolved.
-    // RENAME: file_refs
-    custom_group(shipments: Vec<Shipment> = Field {
+    custom_group(file_refs: Vec<FileRef> = Field {
         keys: &[("files", Any), ("archives", Any)],
         from_flags: |flags| Ok(inputs::file_refs(flags.file.clone(), flags.archive.clone(), Path::new(""))),
         read: inputs::read_file_refs,
@@ -421,7 +420,7 @@ fn read_groups(value: Value, folder: &Path) -> Result<Vec<GroupDraft>, ParseErro
 }
 
 fn read_count(value: Value) -> Result<u32, ParseError> {
-    value.blame(check_count(value.integer()?))?;
+    value.locate(check_count(value.integer()?))?;
     value.integer()
 }
 
@@ -431,7 +430,7 @@ fn read_command(value: Value) -> Result<Vec<String>, ParseError> {
 
 fn read_env(env: Value) -> Result<BTreeMap<String, String>, ParseError> {
     let variable = |entry: Value| {
-        entry.blame(check_variable(entry.key()))?;
+        entry.locate(check_variable(entry.key()))?;
         Ok((entry.key().to_owned(), entry.string()?))
     };
     env.entries()?.into_iter().map(variable).collect()

@@ -14,7 +14,7 @@ mod selectors;
 mod sweep;
 mod write;
 
-pub use inputs::Shipment;
+pub use inputs::FileRef;
 pub use job_fields::{FieldFlags, GroupDraft, JobDraft, parse_count};
 pub use queues::{DEFAULT_QUEUE_FILE, QueueFile};
 pub use reader::{ParseError, Table, Value, read};

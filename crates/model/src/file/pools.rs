@@ -19,7 +19,7 @@ pub(super) fn read(
 }
 
 fn read_pool(pool: Value, warnings: &mut Vec<String>) -> Result<PoolSettings, ParseError> {
-    pool.blame(check_identifier("pool", pool.key()))?;
+    pool.locate(check_identifier("pool", pool.key()))?;
     let table = pool.table(&[KEYS, SCALING_KEYS].concat())?;
     let cost =
         |value: Value| value.parse().map_err(|_| value.error("`cost` must be a number from 0 to 1000000"));
@@ -59,7 +59,7 @@ fn read_scaling(pool: Value, table: &Table) -> Result<Option<Scaling>, ParseErro
     let idle_timeout = table.read("idle_timeout", timeout)?.unwrap_or(Scaling::DEFAULT_IDLE_TIMEOUT);
     let boot_timeout = table.read("boot_timeout", timeout)?.unwrap_or(Scaling::DEFAULT_BOOT_TIMEOUT);
     let Some(provider) = table.get("provider") else { return Ok(None) };
-    provider.blame(check_identifier("provider", provider.text()?))?;
+    provider.locate(check_identifier("provider", provider.text()?))?;
     let needs = |key| pool.error(format!("pool {} has a provider, so it needs `{key}`", pool.key()));
     let node = node.ok_or_else(|| needs("node"))?.into();
     let max_nodes = max_nodes.ok_or_else(|| needs("max_nodes"))?;
@@ -82,7 +82,7 @@ impl NodeTemplate {
     /// Reads the template's keys from `table`, which may have others. Errors are reported at `node`.
     pub fn read(node: Value, table: &Table) -> Result<Self, ParseError> {
         let resources = Resources::from_iter(table.resources()?);
-        node.blame(resources.check_node())?;
+        node.locate(resources.check_node())?;
         if resources.is_zero() {
             return Err(node.error("the node has nothing; give it, say, cpu = 8 and memory = \"32Gi\""));
         }

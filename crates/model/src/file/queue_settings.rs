@@ -47,11 +47,11 @@ impl QueueDraft<'_> {
         parent: &QueueSettings,
         warnings: &mut Vec<String>,
     ) -> Result<QueueSettings, ParseError> {
-        let plain = parent.plain_child();
+        let plain = parent.inherited();
         let inherited = parent.preemption;
         let Some(table) = &self.0 else { return Ok(plain) };
         let read_pool = |entry: Value| {
-            entry.blame(check_identifier("pool", entry.key()))?;
+            entry.locate(check_identifier("pool", entry.key()))?;
             Ok((entry.key().into(), read_bounds(&entry.table(&["guaranteed", "max"])?)?))
         };
         let orders = Vec::from_iter(Order::ALL.iter().map(|order| (order.as_str(), *order)));

@@ -32,7 +32,7 @@ impl QueueFile {
     pub fn read(file: &Table) -> Result<Self, ParseError> {
         let mut declared = Declared::new();
         for entry in file.read_or_default("queue", Value::entries)? {
-            declare(entry, entry.blame(entry.key().parse())?, &mut declared)?;
+            declare(entry, entry.locate(entry.key().parse())?, &mut declared)?;
         }
         let rules = file.read_or_default("placement", placement::read)?;
         let auto_parents: Vec<_> = rules.iter().filter_map(|(_, rule)| rule.creates_under()).collect();
@@ -65,9 +65,8 @@ impl QueueFile {
 
     /// Parents come before their children, so what a queue inherits is known by now.
     fn add(&mut self, path: QueuePath, draft: QueueDraft, is_auto_parent: bool) -> Result<(), ParseError> {
-        let inherited = path
-            .parent()
-            .map_or_else(QueueSettings::default, |parent| self.tree.queues[&parent].plain_child());
+        let inherited =
+            path.parent().map_or_else(QueueSettings::default, |parent| self.tree.queues[&parent].inherited());
         let mut warnings = Vec::new();
         let settings = draft.settings(&inherited, &mut warnings)?;
         if let Some(template) = draft.template(&settings, is_auto_parent, &mut warnings)? {
@@ -111,7 +110,7 @@ fn declare<'a>(value: Value<'a>, path: QueuePath, declared: &mut Declared<'a>) -
             }
             return Err(error);
         }
-        declare(child, child.blame(path.join(child.key()))?, declared)?;
+        declare(child, child.locate(path.join(child.key()))?, declared)?;
     }
     Ok(())
 }
@@ -130,7 +129,7 @@ fn is_queue(value: Value) -> bool {
 fn read_users(users: Value) -> Result<BTreeMap<Name, u32>, ParseError> {
     let mut limits = BTreeMap::new();
     for user in users.entries()? {
-        user.blame(check_principal("user", user.key()))?;
+        user.locate(check_principal("user", user.key()))?;
         let limit = user.table(&["max_running_jobs"])?.read("max_running_jobs", Value::integer)?;
         limits.extend(limit.map(|limit| (user.key().into(), limit)));
     }

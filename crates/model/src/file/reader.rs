@@ -163,14 +163,13 @@ impl<'a> Value<'a> {
     }
 
     /// Adds this value's line to the error of another check.
-    // RENAME: locate
-    pub fn blame<T>(self, result: Result<T, impl Display>) -> Result<T, ParseError> {
+    pub fn locate<T>(self, result: Result<T, impl Display>) -> Result<T, ParseError> {
         result.map_err(|error| self.error(error))
     }
 
     /// Refuses a value that has more than `limit` of something.
     pub(super) fn at_most(self, count: usize, limit: usize, noun: &str) -> Result<(), ParseError> {
-        self.blame(at_most(count, limit, noun))
+        self.locate(at_most(count, limit, noun))
     }
 
     fn expected(self, what: &str) -> ParseError {
@@ -271,7 +270,7 @@ impl<'a> Value<'a> {
     }
 
     pub fn parse<T: FromStr<Err: Display>>(self) -> Result<T, ParseError> {
-        self.blame(self.text()?.parse())
+        self.locate(self.text()?.parse())
     }
 
     pub fn integer<T: TryFrom<i128>>(self) -> Result<T, ParseError> {
@@ -306,11 +305,11 @@ impl<'a> Value<'a> {
         self.at_most(entries.len().saturating_sub(3), limits::NAMED_RESOURCES, "named resources")?;
         let mut amounts: Vec<(Resource, T)> = Vec::new();
         for entry in entries {
-            let resource = entry.blame(entry.key.parse())?;
+            let resource = entry.locate(entry.key.parse())?;
             if amounts.iter().any(|(earlier, _)| *earlier == resource) {
                 return Err(entry.error(format!("`{resource}` is given twice")));
             }
-            let amount = entry.blame(parse(&resource, entry.text()?))?;
+            let amount = entry.locate(parse(&resource, entry.text()?))?;
             amounts.push((resource, amount));
         }
         Ok(amounts)
@@ -322,7 +321,7 @@ impl<'a> Value<'a> {
     }
 
     pub fn amount(self, resource: &Resource) -> Result<u64, ParseError> {
-        self.blame(checked_amount(resource, self.text()?))
+        self.locate(checked_amount(resource, self.text()?))
     }
 }
 

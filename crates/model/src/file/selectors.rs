@@ -7,7 +7,7 @@ impl Value<'_> {
     pub fn labels(self) -> Result<Labels, ParseError> {
         let entries = self.entries()?;
         self.at_most(entries.len(), limits::LABELS, "labels")?;
-        let label = |entry: Value| entry.blame(parse_label(&format!("{}={}", entry.key(), entry.text()?)));
+        let label = |entry: Value| entry.locate(parse_label(&format!("{}={}", entry.key(), entry.text()?)));
         entries.into_iter().map(label).collect()
     }
 
@@ -18,16 +18,16 @@ impl Value<'_> {
         } else {
             self.one_or_more(r#"["role=worker", "!spot"]"#)?.into_iter().map(Self::parse).collect()
         }?;
-        self.blame(selector.check()).map(|()| selector)
+        self.locate(selector.check()).map(|()| selector)
     }
 
     /// A selector that requires `label` to have this value, or any value in this list.
     pub(super) fn one_of(self, label: &str) -> Result<Selector, ParseError> {
-        self.blame(Requirement::one_of(label, self.texts(r#"["a", "b"]"#)?)).map(Into::into)
+        self.locate(Requirement::one_of(label, self.texts(r#"["a", "b"]"#)?)).map(Into::into)
     }
 
     pub fn taints(self) -> Result<Taints, ParseError> {
-        self.blame(Taint::parse_all(self.texts(r#"["spot", "team=ml"]"#)?))
+        self.locate(Taint::parse_all(self.texts(r#"["spot", "team=ml"]"#)?))
     }
 
     pub fn texts(self, example: &str) -> Result<Vec<String>, ParseError> {

@@ -62,7 +62,7 @@ pub(super) fn read_params(params: Value) -> Result<Vec<Param>, ParseError> {
 }
 
 pub(super) fn read_indexes(value: Value) -> Result<Indexes, ParseError> {
-    value.blame(strings(value)?.join(",").parse())
+    value.locate(strings(value)?.join(",").parse())
 }
 
 /// Reads `each_line` or `each_row`, if its value is the path of a file.

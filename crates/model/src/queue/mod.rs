@@ -113,8 +113,7 @@ impl Default for QueueSettings {
 
 impl QueueSettings {
     /// The settings of a child that sets nothing itself.
-    // RENAME: inherited
-    pub fn plain_child(&self) -> Self {
+    pub fn inherited(&self) -> Self {
         Self {
             preemption: self.preemption,
             reserve_after: self.reserve_after,

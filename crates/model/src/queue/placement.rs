@@ -89,8 +89,7 @@ impl QueuePlacement {
         }
     }
 
-    // RENAME: applies_to
-    pub fn holds_for(&self, owner: &Identity) -> bool {
+    pub fn applies_to(&self, owner: &Identity) -> bool {
         self.only.as_ref().is_none_or(|only| only.admits(owner))
             && self.except.as_ref().is_none_or(|except| !except.admits(owner))
     }

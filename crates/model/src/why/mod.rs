@@ -16,8 +16,7 @@ use crate::{
 
 /// Why a running task is not eligible as a preemption victim.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display)]
-// RENAME: Exemption
-pub enum Spared {
+pub enum Exemption {
     #[display("cannot be preempted (preemptable = false)")]
     Protected,
     #[display("belong to the starved queue itself")]
@@ -33,27 +32,22 @@ pub enum Spared {
     #[display("drive their jobs")]
     Driver,
     #[display("were themselves just started by preemption")]
-    // RENAME: StartedByPreemption
-    JustClaimed,
+    StartedByPreemption,
 }
 
 /// Why one job's task is scheduled before another's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
-// RENAME: OrderingCause
-pub enum Ahead {
+pub enum OrderingCause {
     #[display("is within a guarantee")]
     Guarantee,
     #[display("is in a queue that uses less for its weight")]
-    // RENAME: QueueDominantShare
-    QueueLoad,
+    QueueDominantShare,
     #[display("belongs to a user who uses less")]
-    // RENAME: UserDominantShare
-    UserLoad,
+    UserDominantShare,
     #[display("has a higher priority")]
     Priority,
     #[display("uses less")]
-    // RENAME: JobDominantShare
-    JobLoad,
+    JobDominantShare,
     #[display("has a shorter time limit, for its age")]
     TimeLimit,
     #[display("is older")]
@@ -109,15 +103,13 @@ pub enum Reason {
     /// The tasks have failed, and wait to be retried.
     BackingOff { tasks: u32, left: Duration },
     /// The tasks are nominated to a node, and start when their victims have stopped.
-    // RENAME: Nominated
-    Held { tasks: u32, node: Name, victims: u32 },
+    Nominated { tasks: u32, node: Name, victims: u32 },
     /// The pool, or the whole cluster, has no ready node.
     NoNodes { pool: Option<Name> },
     /// The `nodes` that a task would fit on are draining or drained. `node` is one of them.
     Draining { node: Name, nodes: u64 },
     /// The tasks' nodes are lost, and their leases may not have expired yet.
-    // RENAME: LeaseNotExpired
-    Leased { tasks: u32, node: Name },
+    LeaseNotExpired { tasks: u32, node: Name },
     /// A task is larger than every node.
     TooLarge { request: Resources, largest: Resources },
     /// No node passes the job's filter. `taints` are those of the nodes that the selector matches.
@@ -136,11 +128,9 @@ pub enum Reason {
     /// time limit.
     Reserved { node: Name, nodes: u64, left: Option<Duration> },
     /// A task would fit, but the free resources are reserved for another job.
-    // RENAME: ReservedForOther
-    KeptFor { job: JobId, left: Option<Duration> },
+    ReservedForOther { job: JobId, left: Option<Duration> },
     /// Too little is free for the whole gang.
-    // RENAME: GangInsufficientResources
-    GangNoRoom { tasks: u64, request: Resources },
+    GangInsufficientResources { tasks: u64, request: Resources },
     /// The autoscaler is adding `nodes`. The number is zero if they have not been requested yet.
     Growing { pool: Name, nodes: u32 },
     /// The pool is at its `max_nodes`.
@@ -154,12 +144,11 @@ pub enum Reason {
     /// Nothing prevents a task from starting.
     Starting,
     /// No node has enough free resources.
-    // RENAME: InsufficientResources
-    NoRoom { request: Resources, most_free: Resources },
+    InsufficientResources { request: Resources, most_free: Resources },
     /// Compares the queue's usage with its fair share. The flag says that `usage` includes nominations.
     Share { queue: QueuePath, usage: Resources, share: Resources, holds: bool },
     /// Another job is scheduled first.
-    Behind { job: JobId, user: Name, queue: QueuePath, because: Ahead },
+    Behind { job: JobId, user: Name, queue: QueuePath, because: OrderingCause },
     /// A starvation clock of the queue is running. `left` is zero once the clock has fired.
     Starving { queue: QueuePath, clock: Clock, usage: Resources, owed: Resources, left: Duration },
     /// The job outranks a task that runs in its own queue.
@@ -170,12 +159,11 @@ pub enum Reason {
     NoClaim { queue: QueuePath, under_share: bool },
     /// The job may preempt, but no node has enough eligible victims. The fields count the running tasks that are
     /// eligible, and those that are exempt for each reason.
-    NoVictims { lawful: u64, spared: Vec<(Spared, u64)> },
+    NoVictims { lawful: u64, spared: Vec<(Exemption, u64)> },
     /// The job may preempt, and has enough victims.
     Preempting { victims: u32, observed: bool },
     /// Tasks that are already stopping will free enough resources.
-    // RENAME: AwaitingExits
-    RoomComing,
+    AwaitingExits,
 }
 
 /// A reason why a job waits, as a message and as separate facts.
@@ -237,10 +225,10 @@ impl Reason {
             Self::OnHold => "on_hold",
             Self::MaxRunning { .. } => "max_running",
             Self::BackingOff { .. } => "backing_off",
-            Self::Held { .. } => "held",
+            Self::Nominated { .. } => "held",
             Self::NoNodes { .. } => "no_nodes",
             Self::Draining { .. } => "draining",
-            Self::Leased { .. } => "lease",
+            Self::LeaseNotExpired { .. } => "lease",
             Self::TooLarge { .. } => "too_large",
             Self::Unmatched { .. } => "unmatched",
             Self::AgentsTooOld => "agents_too_old",
@@ -248,14 +236,14 @@ impl Reason {
             Self::PoolClosed { .. } => "pool_closed",
             Self::AfterJob { .. } | Self::AfterGroup { .. } | Self::AfterEach { .. } => "dependency",
             Self::Reserved { .. } => "reserved",
-            Self::KeptFor { .. } => "kept_for_another",
+            Self::ReservedForOther { .. } => "kept_for_another",
             Self::Growing { .. } => "pool_growing",
             Self::PoolAtLimit { .. } | Self::PoolTooBusy { .. } => "max_nodes",
             Self::PoolBackingOff { .. } => "pool_backing_off",
             Self::Capped { user: None, .. } => "queue_max",
             Self::Capped { .. } => "user_max",
             Self::Starting => "starting",
-            Self::NoRoom { .. } | Self::GangNoRoom { .. } => "no_room",
+            Self::InsufficientResources { .. } | Self::GangInsufficientResources { .. } => "no_room",
             Self::Share { .. } => "share",
             Self::Behind { .. } => "behind",
             Self::Starving { clock: Clock::Guarantee, .. } => "under_guarantee",
@@ -266,7 +254,7 @@ impl Reason {
             Self::NoVictims { .. } => "no_victims",
             Self::Preempting { observed: true, .. } => "observe_only",
             Self::Preempting { .. } => "preempting",
-            Self::RoomComing => "room_coming",
+            Self::AwaitingExits => "room_coming",
         }
     }
 
@@ -280,10 +268,11 @@ impl Reason {
                 Facts { count: Some(tasks.into()), at: Some(now + left), ..none }
             }
             Self::Draining { node, nodes } => Facts { count: Some(nodes), node: Some(node), ..none },
-            Self::Held { tasks, node, .. } | Self::Leased { tasks, node } => {
+            Self::Nominated { tasks, node, .. } | Self::LeaseNotExpired { tasks, node } => {
                 Facts { count: Some(tasks.into()), node: Some(node), ..none }
             }
-            Self::TooLarge { request, largest: limit } | Self::NoRoom { request, most_free: limit } => {
+            Self::TooLarge { request, largest: limit }
+            | Self::InsufficientResources { request, most_free: limit } => {
                 Facts { request: Some(request), limit: Some(limit), ..none }
             }
             Self::Capped { queue, user, request, usage, limit } => {
@@ -309,7 +298,8 @@ impl Reason {
             }
             Self::NoVictims { lawful, .. } => Facts { count: Some(lawful), ..none },
             Self::Preempting { victims, .. } => Facts { count: Some(victims.into()), ..none },
-            Self::GangTooLarge { tasks, request, .. } | Self::GangNoRoom { tasks, request } => {
+            Self::GangTooLarge { tasks, request, .. }
+            | Self::GangInsufficientResources { tasks, request } => {
                 Facts { count: Some(tasks), request: Some(request), ..none }
             }
             Self::AfterEach { tasks, job, .. } => Facts { count: Some(tasks.into()), job, ..none },
@@ -318,7 +308,9 @@ impl Reason {
             Self::Reserved { node, nodes, left } => {
                 Facts { node: Some(node), count: Some(nodes), at: left.map(|left| now + left), ..none }
             }
-            Self::KeptFor { job, left } => Facts { job: Some(job), at: left.map(|left| now + left), ..none },
+            Self::ReservedForOther { job, left } => {
+                Facts { job: Some(job), at: left.map(|left| now + left), ..none }
+            }
             Self::Growing { nodes: count, .. }
             | Self::PoolAtLimit { limit: count, .. }
             | Self::PoolTooBusy { limit: count, .. } => Facts { count: Some(count.into()), ..none },
@@ -326,7 +318,7 @@ impl Reason {
             Self::NoNodes { .. }
             | Self::OnHold
             | Self::Starting
-            | Self::RoomComing
+            | Self::AwaitingExits
             | Self::Unmatched { .. }
             | Self::AgentsTooOld
             | Self::PoolClosed { .. }

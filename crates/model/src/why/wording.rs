@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Ahead, Reason};
+use super::{OrderingCause, Reason};
 use crate::{Clock, Taint, format_duration, plural};
 
 /// Rounds up to a second, so that a wait is never shown as over before it is.
@@ -31,7 +31,7 @@ impl Reason {
             Self::BackingOff { tasks, left } => {
                 format!("{} failed, and the next retry is in {}", plural(*tasks, "task"), countdown(*left))
             }
-            Self::Held { tasks, node, victims } => format!(
+            Self::Nominated { tasks, node, victims } => format!(
                 "room for {} is held on {node}, until {} stopped",
                 plural(*tasks, "task"),
                 plural(*victims, "preempted task") + if *victims == 1 { " has" } else { " have" }
@@ -44,7 +44,7 @@ impl Reason {
             Self::Draining { node, nodes } => {
                 format!("{nodes} nodes could hold it, but are draining or drained; one is {node}")
             }
-            Self::Leased { tasks, node } => format!(
+            Self::LeaseNotExpired { tasks, node } => format!(
                 "node {node} is lost, and {} there will be replaced once the lease and the grace period have run out",
                 plural(*tasks, "task")
             ),
@@ -90,12 +90,12 @@ impl Reason {
                     ),
                 }
             }
-            Self::KeptFor { job, left: Some(left) } => format!(
+            Self::ReservedForOther { job, left: Some(left) } => format!(
                 "the free room is kept for job {job}, which is expected to start within {}",
                 countdown(*left)
             ),
-            Self::KeptFor { job, .. } => format!("the free room is kept for job {job}"),
-            Self::GangNoRoom { tasks, request } => format!(
+            Self::ReservedForOther { job, .. } => format!("the free room is kept for job {job}"),
+            Self::GangInsufficientResources { tasks, request } => format!(
                 "there is no room for the whole gang: its {} ask for {request} in all",
                 plural(*tasks, "task")
             ),
@@ -123,7 +123,7 @@ impl Reason {
                 format!("{who} {usage}, and {request} more would pass {cap}, {limit}")
             }
             Self::Starting => "there is room, and it is about to start".into(),
-            Self::NoRoom { request, most_free } => format!(
+            Self::InsufficientResources { request, most_free } => format!(
                 "no node has room: a task asks for {request}, and the most that is free on any is {}",
                 most_free.rounded_for(request)
             ),
@@ -182,7 +182,7 @@ impl Reason {
             Self::Preempting { victims, .. } => {
                 format!("it is about to preempt {}", plural(*victims, "task"))
             }
-            Self::RoomComing => "tasks that are already stopping will free enough room".into(),
+            Self::AwaitingExits => "tasks that are already stopping will free enough room".into(),
         }
     }
 
@@ -222,15 +222,15 @@ impl Reason {
             Self::GangTooLarge { .. } => "ask for fewer or smaller tasks, or add nodes".into(),
             Self::PoolClosed { pool, by_name: true } => format!("submit it with --pool {pool}"),
             Self::PoolClosed { pool, .. } => format!("an admin can add its owner to `allow` of pool {pool}"),
-            Self::KeptFor { left: Some(_), .. } => {
+            Self::ReservedForOther { left: Some(_), .. } => {
                 "a task whose --time-limit ends by then may use that room".into()
             }
-            Self::KeptFor { .. } => "a task with a --time-limit may use that room".into(),
+            Self::ReservedForOther { .. } => "a task with a --time-limit may use that room".into(),
             Self::PoolAtLimit { pool, .. } => format!("raise max_nodes of pool {pool}"),
-            Self::NoRoom { .. } | Self::GangNoRoom { .. } => {
+            Self::InsufficientResources { .. } | Self::GangInsufficientResources { .. } => {
                 "wait for tasks to end, ask for less, or add a node".into()
             }
-            Self::Behind { because: Ahead::Priority | Ahead::JobLoad, .. } => {
+            Self::Behind { because: OrderingCause::Priority | OrderingCause::JobDominantShare, .. } => {
                 "a higher --priority goes first".into()
             }
             Self::NoClaim { queue, under_share: true } => {

@@ -87,7 +87,11 @@ impl Projection {
     fn with_booting_nodes(purpose: Purpose, state: &State, now: Timestamp) -> Self {
         let mut projection = Self { purpose, would_reserve: false, state: state.clone(), now };
         for (name, node) in booting(state) {
-            projection.apply(Command::Join(NodeSpec::like(&node.template, name.clone(), node.pool.clone())));
+            projection.apply(Command::Join(NodeSpec::from_template(
+                &node.template,
+                name.clone(),
+                node.pool.clone(),
+            )));
         }
         projection.settle();
         projection
@@ -105,7 +109,7 @@ impl Projection {
             most = self.clone().add_used(&like, most);
         }
 
-        self.add_used(&NodeSpec::like(&scaling.node, Name::default(), pool.clone()), most)
+        self.add_used(&NodeSpec::from_template(&scaling.node, Name::default(), pool.clone()), most)
     }
 
     fn add_used(&mut self, like: &NodeSpec, mut count: u32) -> u32 {

@@ -47,7 +47,7 @@ fn wanted<'a>(
     let limits: Vec<_> = accounts.ancestors(leaf).map(|queue| &queue.limits).collect();
     let Some(account) = accounts.queues.get(&leaf) else { return (waiting, users_want) };
     for user in account.users.values() {
-        users_want.add(&of_user(&accounts.users[*user], accounts, nodes, |request, count| {
+        users_want.add(&user_usage(&accounts.users[*user], accounts, nodes, |request, count| {
             *waiting.entry(request).or_default() += count
         }));
     }
@@ -65,7 +65,7 @@ pub(super) fn ceiling(parent: &QueueAccount, accounts: &Accounts, nodes: &PoolNo
     let mut by_name = FxHashMap::<&str, (Resources, Resources)>::default();
     for (_, user) in accounts.users.iter().filter(|(_, user)| accounts.is_below(user.leaf, parent.queue.id)) {
         let (want, usage) = by_name.entry(&user.name).or_default();
-        want.add(&of_user(user, accounts, nodes, |_, _| {}));
+        want.add(&user_usage(user, accounts, nodes, |_, _| {}));
         usage.add(&user.usage.projected);
     }
     by_name.into_values().fold(Resources::ZERO, |ceiling, (mut want, usage)| {
@@ -77,7 +77,7 @@ pub(super) fn ceiling(parent: &QueueAccount, accounts: &Accounts, nodes: &PoolNo
 
 /// What one user may have in one leaf. `waits` is called with the number of waiting tasks of each size that
 /// count.
-fn of_user<'a>(
+fn user_usage<'a>(
     user: &UserAccount,
     accounts: &'a Accounts,
     nodes: &PoolNodes,

@@ -3,7 +3,7 @@
 
 use std::cmp::Ordering;
 
-use allot_model::{Clock, Grounds, Precedence, QueueId, Resources, Rule, Side, Spared};
+use allot_model::{Clock, Exemption, Grounds, Precedence, QueueId, Resources, Rule, Side};
 use allot_state::State;
 use rustc_hash::FxHashMap;
 
@@ -84,25 +84,25 @@ impl<'a> VictimRules<'a> {
     }
 
     /// The rule under which `victim` may be preempted after the victims in `freed`, or why it is spared.
-    pub(super) fn eligible(&self, victim: &Candidate, freed: &Freed) -> Result<Rule, Spared> {
+    pub(super) fn eligible(&self, victim: &Candidate, freed: &Freed) -> Result<Rule, Exemption> {
         let rule = self.group_eligible(victim.owner, freed)?;
         let is_protected = victim.protection.is_some_and(|protection| protection >= rule.strength());
-        if is_protected { Err(Spared::JustClaimed) } else { Ok(rule) }
+        if is_protected { Err(Exemption::StartedByPreemption) } else { Ok(rule) }
     }
 
     /// As [`Self::eligible`], for any task of the group that was not itself started by a claim.
-    pub(super) fn group_eligible(&self, victim: Owner, freed: &Freed) -> Result<Rule, Spared> {
+    pub(super) fn group_eligible(&self, victim: Owner, freed: &Freed) -> Result<Rule, Exemption> {
         let is_protected =
             !self.queue(victim.leaf).queue.settings.preemption.preemptable || self.is_observe_only(victim);
         if is_protected && self.checks_protection {
-            return Err(Spared::Protected);
+            return Err(Exemption::Protected);
         }
         let rule = match self.claimant.scope {
             Scope::Across(starved) => self.across(victim, starved, freed)?,
             Scope::Within => self.within(victim)?,
         };
         let (_, lost) = victim.preempted_with(self.accounts);
-        if self.stays_ahead(victim, rule, freed, &lost) { Ok(rule) } else { Err(Spared::WouldBeWorseOff) }
+        if self.stays_ahead(victim, rule, freed, &lost) { Ok(rule) } else { Err(Exemption::WouldBeWorseOff) }
     }
 
     /// Whether the victim's side, after losing `freed` and `more`, keeps its guarantees and has a dominant
@@ -139,11 +139,11 @@ impl<'a> VictimRules<'a> {
 
     /// The rule for a claim across queues. No queue on the victim's side may be within its guarantee. Unless a
     /// guarantee backs the claim, all of them must also be above their fair share.
-    fn across(&self, victim: Owner, starved: QueueId, freed: &Freed) -> Result<Rule, Spared> {
+    fn across(&self, victim: Owner, starved: QueueId, freed: &Freed) -> Result<Rule, Exemption> {
         let theirs = &self.queue(victim.leaf).path;
         let ours = &self.queue(self.claimant.owner.leaf).path;
         if theirs.contains(&starved) {
-            return Err(Spared::SameSide);
+            return Err(Exemption::SameSide);
         }
         let fork = theirs.iter().zip(ours).take_while(|(a, b)| a == b).count();
         let request = &victim.spec.request;
@@ -152,19 +152,19 @@ impl<'a> VictimRules<'a> {
             let account = self.queue(id);
             let usage = self.usage(Entity::Queue(id), freed);
             if account.protected.covers(&usage, request) {
-                return Err(Spared::WithinGuarantee);
+                return Err(Exemption::WithinGuarantee);
             }
             over_share &= request.overlaps(&usage.minus(&account.entitlement.share));
         }
         match (self.is_guaranteed(ours[fork], freed), over_share) {
             (true, _) => Ok(Rule::Guarantee),
             (false, true) => Ok(Rule::FairShare),
-            (false, false) => Err(Spared::WithinShare),
+            (false, false) => Err(Exemption::WithinShare),
         }
     }
 
     /// The rule for a claim within a leaf. A driver is never a victim of such a claim.
-    fn within(&self, victim: Owner) -> Result<Rule, Spared> {
+    fn within(&self, victim: Owner) -> Result<Rule, Exemption> {
         let claimant = self.claimant.owner;
         let settings = &self.queue(claimant.leaf).queue.settings;
         let same_user = victim.user == claimant.user;
@@ -172,15 +172,15 @@ impl<'a> VictimRules<'a> {
         let by_priority =
             if uses_priority { claimant.priority.cmp(&victim.priority) } else { Ordering::Equal };
         let rule = match by_priority {
-            _ if victim.leaf != claimant.leaf => return Err(Spared::NotOutranked),
+            _ if victim.leaf != claimant.leaf => return Err(Exemption::NotOutranked),
             Ordering::Greater => Rule::Priority,
             Ordering::Equal if !same_user => Rule::BetweenUsers,
             Ordering::Equal if victim.job != claimant.job && balances_jobs(settings.order) => {
                 Rule::BetweenJobs
             }
-            _ => return Err(Spared::NotOutranked),
+            _ => return Err(Exemption::NotOutranked),
         };
-        if victim.spec.driver { Err(Spared::Driver) } else { Ok(rule) }
+        if victim.spec.driver { Err(Exemption::Driver) } else { Ok(rule) }
     }
 
     /// The order of victims. Returns `Greater` if `a` should be preempted before `b`. Cancelled tasks go

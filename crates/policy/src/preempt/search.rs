@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::ControlFlow::{Break, Continue};
 
-use allot_model::{NodeId, QueueId, Resources, Spared};
+use allot_model::{Exemption, NodeId, QueueId, Resources};
 use allot_state::{Preemption, Queues, State, Victims};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -104,7 +104,7 @@ impl<'a: 'b, 'b> Search<'a, 'b> {
     }
 
     /// Counts the running tasks that are eligible as a first victim, and the others by why they are spared.
-    pub(crate) fn count_eligible(&mut self) -> (u64, Vec<(Spared, u64)>) {
+    pub(crate) fn count_eligible(&mut self) -> (u64, Vec<(Exemption, u64)>) {
         let rules = self.rules;
         let top = self.top();
         let mut eligible = 0;

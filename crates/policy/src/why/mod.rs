@@ -109,7 +109,7 @@ fn not_ready(job: &Job, group: u32, now: Timestamp) -> Vec<Reason> {
         reasons.push(Reason::MaxRunning { limit });
     }
     if tasks.unreleased() > 0 {
-        let job = job.follows.filter(|_| spec.after_each.is_none());
+        let job = job.after_each.filter(|_| spec.after_each.is_none());
         let group = spec.after_each.map(name).unwrap_or_default();
         reasons.push(Reason::AfterEach { tasks: tasks.unreleased(), job, group });
     }
@@ -162,7 +162,7 @@ fn leased(state: &State, job: &Job) -> impl Iterator<Item = Reason> {
     for node in nodes.filter(|node| !node.is_ready()) {
         *by_node.entry(node.spec.name.clone()).or_default() += 1;
     }
-    by_node.into_iter().take(NODES_NAMED).map(|(node, tasks)| Reason::Leased { tasks, node })
+    by_node.into_iter().take(NODES_NAMED).map(|(node, tasks)| Reason::LeaseNotExpired { tasks, node })
 }
 
 fn draining(state: &State, job: &Job, group: u32, need: &Need) -> Option<Reason> {
@@ -185,7 +185,7 @@ fn nominations(state: &State, job: &Job, group: u32) -> impl Iterator<Item = Rea
         *tasks += 1;
         *victims += nomination.victims;
     }
-    by_node.into_iter().take(NODES_NAMED).map(|(node, (tasks, victims))| Reason::Held {
+    by_node.into_iter().take(NODES_NAMED).map(|(node, (tasks, victims))| Reason::Nominated {
         tasks,
         node,
         victims,

@@ -72,8 +72,10 @@ impl PoolExplainer<'_> {
         let under_share = leaf.settings.preemption.fair_share_timeout == Timeout::NEVER
             && account.thresholds().is_under(Clock::FairShare, &usage, &request);
         let no_fit = match self.need.one_task() {
-            Some(part) => Reason::NoRoom { request, most_free: self.pool.nodes.most_free(part) },
-            None => Reason::GangNoRoom { tasks: self.need.tasks(), request },
+            Some(part) => {
+                Reason::InsufficientResources { request, most_free: self.pool.nodes.most_free(part) }
+            }
+            None => Reason::GangInsufficientResources { tasks: self.need.tasks(), request },
         };
         let holds = !account.usage.nominated.is_zero();
         let mut reasons = vec![no_fit, Reason::Share { queue: leaf.path.clone(), usage, share, holds }];
@@ -145,12 +147,12 @@ impl PoolExplainer<'_> {
         {
             reserved[at] = (!plan.start.leaves_time_for(self.need, self.now)).then_some(&plan.reserved);
             if accounts.would_cap(ask, *reserver) || !nodes.picker_excluding(reserved).fits(self.need) {
-                return Some(Reason::KeptFor { job: reserver.job, left: plan.start.left(self.now) });
+                return Some(Reason::ReservedForOther { job: reserver.job, left: plan.start.left(self.now) });
             }
         }
         firsts.into_iter().filter(|(_, first)| yields_to(*first)).find_map(|(queue, first)| {
             let plan = Estimator::new(self.state, self.pool, &[], first, self.now).plan_under_cap(queue)?;
-            let reason = Reason::KeptFor { job: first.job, left: plan.start.left(self.now) };
+            let reason = Reason::ReservedForOther { job: first.job, left: plan.start.left(self.now) };
             plan.bars(ask, accounts, self.now).then_some(reason)
         })
     }
@@ -247,7 +249,7 @@ impl PoolExplainer<'_> {
         let observed = queues.any(|queue| queue.settings.preemption.observe_only);
         let victims = plan.victims.len() as u32;
         preemptor.roll_back(plan);
-        Some(if victims == 0 { Reason::RoomComing } else { Reason::Preempting { victims, observed } })
+        Some(if victims == 0 { Reason::AwaitingExits } else { Reason::Preempting { victims, observed } })
     }
 
     fn outranks_any(&mut self) -> bool {

@@ -5,7 +5,7 @@ use std::error::Error as _;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_tls::{Connector, Mutual, Trust};
+use allot_tls::{Connector, MutualTls, Trust};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -81,7 +81,7 @@ pub struct Peers {
 }
 
 impl Peers {
-    pub fn new(identity: Arc<Identity>, tls: Option<&Mutual>, timeout: Duration) -> Self {
+    pub fn new(identity: Arc<Identity>, tls: Option<&MutualTls>, timeout: Duration) -> Self {
         let (scheme, connector) = match tls {
             // A TLS handshake takes two more round trips, and some work at each end.
             Some(tls) => ("https", Connector { trust: tls.trust.clone(), timeout: timeout * 3 }),

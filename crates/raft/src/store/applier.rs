@@ -9,7 +9,7 @@ use openraft::{EntryPayload, LogIdOptionExt};
 use tokio::sync::{oneshot, watch};
 
 use super::snapshots::SnapshotFile;
-use crate::Machine;
+use crate::StateMachine;
 use crate::traits::SnapshotWriter;
 use crate::types::{Entry, SnapshotMeta, StoredMembership, Types, entry_size};
 
@@ -31,7 +31,7 @@ pub enum Command {
 }
 
 pub struct Applier {
-    pub machine: Box<dyn Machine>,
+    pub machine: Box<dyn StateMachine>,
     pub commands: Receiver<Command>,
     /// The last entry and the last membership that were applied.
     pub position: SnapshotMeta,

@@ -40,7 +40,7 @@ pub use self::snapshots::{Snapshot, SnapshotFile, Snapshots};
 pub use self::state_machine::StateMachineHandle;
 use self::watermark::Watermark;
 use crate::lifecycle::Lifecycle;
-use crate::{Config, Machine, OpenError, ServerId};
+use crate::{Config, OpenError, ServerId, StateMachine};
 
 /// An open directory whose parts agree with each other.
 pub struct Store {
@@ -55,7 +55,7 @@ impl Store {
     /// This blocks, because it reads and checks everything.
     pub fn open(
         config: &Config,
-        machine: Box<dyn Machine>,
+        machine: Box<dyn StateMachine>,
         lifecycle: &Lifecycle,
     ) -> Result<Self, OpenError> {
         let dir = &config.dir;

@@ -11,7 +11,7 @@ use tokio::sync::{oneshot, watch};
 
 use super::applier::{Applier, Command, Progress};
 use super::snapshots::{Snapshot, SnapshotFile, Snapshots};
-use crate::Machine;
+use crate::StateMachine;
 use crate::lifecycle::{Lifecycle, blocking, stopped};
 use crate::traits::SnapshotWriter;
 use crate::types::{LogId, SnapshotMeta, StoredMembership, Types, entry_size};
@@ -30,7 +30,7 @@ pub struct StateMachineHandle {
 
 impl StateMachineHandle {
     pub(super) fn start(
-        machine: Box<dyn Machine>,
+        machine: Box<dyn StateMachine>,
         snapshots: Arc<Snapshots>,
         lifecycle: &Lifecycle,
     ) -> io::Result<Self> {

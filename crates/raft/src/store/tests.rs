@@ -21,7 +21,7 @@ use crate::{ClusterId, MAX_PROPOSAL_BYTES};
 
 struct Stateless;
 
-impl Machine for Stateless {
+impl StateMachine for Stateless {
     fn apply(&mut self, _: u64, _: u64, proposals: &[Bytes]) -> io::Result<Vec<Bytes>> {
         Ok(proposals.to_vec())
     }

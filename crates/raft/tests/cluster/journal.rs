@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 use std::sync::{Arc, Mutex};
 
-use allot_raft::Machine;
+use allot_raft::StateMachine;
 use bytes::Bytes;
 
 pub const FAIL: &str = "fail";
@@ -29,7 +29,7 @@ pub fn position(reply: &Bytes) -> usize {
     std::str::from_utf8(reply).unwrap().parse().unwrap()
 }
 
-impl Machine for Journal {
+impl StateMachine for Journal {
     fn apply(&mut self, _: u64, time_ms: u64, proposals: &[Bytes]) -> io::Result<Vec<Bytes>> {
         assert!(time_ms > 1_600_000_000_000, "entries carry the wall clock");
         let record = |proposal: &Bytes| {

@@ -49,7 +49,7 @@ impl DesiredState {
                     let job = state.jobs().get(task.job);
                     let inherited = job
                         .and_then(|job| job.groups.get(task.group as usize))
-                        .is_some_and(|tasks| tasks.is_inherited(attempt.number));
+                        .is_some_and(|tasks| tasks.predates_restore(attempt.number));
                     // An agent that was downgraded after the task was placed must not start it either.
                     let is_too_new = job
                         .and_then(|job| job.spec.groups.get(task.group as usize))

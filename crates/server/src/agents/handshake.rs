@@ -67,7 +67,7 @@ async fn handshake(server: &Server, token: &Token, inbound: &mut Streaming<Agent
     match known {
         // An agent that reconnects with nothing changed needs no log entry.
         Some(node) if *node.spec == spec => Ok(agent(node.id)),
-        Some(node) if node.excludes(&spec) => Err(refuse_duplicate(server, &node, &spec).await),
+        Some(node) if node.blocks_join_of(&spec) => Err(refuse_duplicate(server, &node, &spec).await),
         _ => match server.commit(&Command::Join(spec)).await? {
             Reply::Joined(node) => server.fresh_state().await.map(|_| agent(node)),
             other => Err(Error::unexpected(&other)),

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use allot_model::file::{JobDraft, Shipment};
+use allot_model::file::{FileRef, JobDraft};
 use allot_model::{Digest, Input, InputKind, Invalid, JobSpec, limits};
 use axum::http::HeaderMap;
 use axum::http::header::CONTENT_TYPE;
@@ -49,13 +49,13 @@ fn parse(bytes: &[u8], is_toml: bool) -> Result<JobSpec, Invalid> {
     };
     for group in draft.groups.iter_mut().chain([&mut draft.common]) {
         group.inputs =
-            std::mem::take(&mut group.shipments).into_iter().map(cached).collect::<Result<_, _>>()?;
+            std::mem::take(&mut group.file_refs).into_iter().map(cached).collect::<Result<_, _>>()?;
     }
     draft.resolve()
 }
 
 /// A server reads no client's disk, so every file must be named by its checksum in the cache.
-fn cached(Shipment { text, is_archive, .. }: Shipment) -> Result<Input, Invalid> {
+fn cached(FileRef { text, is_archive, .. }: FileRef) -> Result<Input, Invalid> {
     let (digest, name) =
         text.split_once('#').filter(|(digest, _)| digest.starts_with(Digest::PREFIX)).ok_or_else(|| {
             Invalid(format!("{text:?}: upload it with `allot cache put`, and name it as sha256:HEX#NAME"))

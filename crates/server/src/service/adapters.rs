@@ -33,8 +33,11 @@ impl Caller {
         holder: u64,
         operations: impl ExactSizeIterator<Item = Result<Move, Invalid>>,
     ) -> Result<BTreeMap<u32, String>> {
-        if operations.len() > limits::MOVES {
-            return Err(Error::invalid_argument(format!("more than {} moves in one call", limits::MOVES)));
+        if operations.len() > limits::ADAPTER_OPERATIONS {
+            return Err(Error::invalid_argument(format!(
+                "more than {} moves in one call",
+                limits::ADAPTER_OPERATIONS
+            )));
         }
         let mut causes = BTreeMap::new();
         let mut positions = Vec::new();

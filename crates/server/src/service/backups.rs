@@ -1,6 +1,6 @@
 //! Backing up the state, and restoring it into a new cluster. Blobs are copied with the ordinary blob calls.
 
-use allot_model::{Act, Digest, RequestId, Timestamp};
+use allot_model::{AdminAction, Digest, RequestId, Timestamp};
 use allot_state::{Change, Command, Rejection, Restore, codec};
 use bytes::Bytes;
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -29,7 +29,7 @@ impl Caller {
         let permit = BACKUPS.try_acquire().map_err(|_| Error::unavailable("other backups are under way"))?;
         // The backup is recorded before it is taken, because it reveals every job's environment.
         let by = self.identity().user.clone();
-        self.server().commit(&Command::Record { act: Act::TookBackup, by }).await?;
+        self.server().commit(&Command::Record { act: AdminAction::TookBackup, by }).await?;
         let cluster = self.server().cluster_id()?;
         run_blocking(move || {
             let mut snapshot = Vec::new();
@@ -50,7 +50,7 @@ impl Caller {
     /// Takes one step of a restore.
     pub async fn restore(&self, id: RequestId, step: Restore) -> Result<()> {
         let change = Change::Restore(step);
-        if self.state.answer(id).is_none() {
+        if self.state.request_result(id).is_none() {
             // If a backup makes this release panic, that must happen in this dry run and not on every server.
             let caller = self.clone();
             let change = change.clone();

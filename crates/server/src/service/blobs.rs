@@ -45,7 +45,7 @@ impl Caller {
         let stored = UploadProgress { received: size, complete: true };
         if !server.blobs.has_upload_of(&piece) {
             let state = server.fresh_state().await?;
-            if let Some(answer) = state.answer(upload) {
+            if let Some(answer) = state.request_result(upload) {
                 return answer.as_ref().map(|_| stored).map_err(|rejection| self.refuse(rejection.clone()));
             }
             state.check_purpose(self.identity(), &purpose)?;

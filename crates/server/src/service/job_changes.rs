@@ -97,7 +97,7 @@ impl Caller {
         let (job, state) = self.submit_to_copy(spec.into())?;
         // The observer's planner must never place a task, so a new planner does the work. Going through the
         // observer still limits such work to one thread.
-        self.server().observer.observe(move |_, _, now| Planner::default().rehearse(&state, &job, now)).await
+        self.server().observer.observe(move |_, _, now| Planner::default().dry_run(&state, &job, now)).await
     }
 
     /// Returns the job that a submission would make, and a copy of the state that has the job.

@@ -78,7 +78,7 @@ fn read_one(
         every: every.unwrap_or_default(),
         times,
         user: table.read("user", identifier("user"))?.unwrap_or(DEFAULT_USER.into()),
-        spec: value.blame(draft.resolve())?,
+        spec: value.locate(draft.resolve())?,
         behaviour: Behaviour {
             runs_for: run_time.map(|(least, _)| least),
             ignores_sigterm: table.read("ignores_sigterm", Value::boolean)?.unwrap_or(false),

@@ -39,7 +39,7 @@ impl Scenario {
     pub fn parse(text: &str, load: impl Fn(&str) -> Result<QueueFile, Invalid>) -> Result<Self, ParseError> {
         read(text, &[KEYS, QueueFile::KEYS].concat(), |file| {
             let title = file.read("title", |title| {
-                title.blame(check_text("the title", title.text()?)).and(title.string())
+                title.locate(check_text("the title", title.text()?)).and(title.string())
             })?;
             let until = file.read("until", positive_duration)?;
             let mut warnings = Vec::new();
@@ -104,7 +104,7 @@ impl Scenario {
 fn read_groups(groups: Value) -> Result<BTreeMap<String, Vec<String>>, ParseError> {
     let mut users = BTreeMap::<String, Vec<String>>::new();
     for group in groups.entries()? {
-        group.blame(check_identifier("group", group.key()))?;
+        group.locate(check_identifier("group", group.key()))?;
         for member in one_or_more(group)? {
             let groups = users.entry(identifier("user")(member)?).or_default();
             if groups.len() == limits::GROUPS_PER_USER {

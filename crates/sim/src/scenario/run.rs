@@ -35,8 +35,7 @@ struct Run<'a> {
 
 impl Scenario {
     /// Runs the scenario. If `traced` names a resource, the report has each queue's history of that resource.
-    // RENAME: run
-    pub fn play(&self, traced: Option<Resource>, with_schedule: bool) -> Result<Report, ParseError> {
+    pub fn run(&self, traced: Option<Resource>, with_schedule: bool) -> Result<Report, ParseError> {
         let mut run = Run::new(self, traced)?;
         if with_schedule {
             run.world.take_schedule();
@@ -126,7 +125,9 @@ impl<'a> Run<'a> {
 
     fn join(&mut self, fleet: &Fleet) -> Result<(), Invalid> {
         let join = |name: &Name| {
-            self.world.join(NodeSpec::like(&fleet.node, name.clone(), fleet.pool.as_str().into())).map(drop)
+            self.world
+                .join(NodeSpec::from_template(&fleet.node, name.clone(), fleet.pool.as_str().into()))
+                .map(drop)
         };
         fleet.names.iter().try_for_each(join)
     }

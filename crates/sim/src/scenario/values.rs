@@ -21,7 +21,7 @@ pub(super) fn read_queues(
             return Err(path
                 .error("`queues` is the path of a queue file; to set up a queue here, write [queue.NAME]"));
         }
-        (Some(path), None) => path.blame(load(path.text()?))?,
+        (Some(path), None) => path.locate(load(path.text()?))?,
         (Some(_), Some(inline)) => {
             return Err(inline.error(format!("`{}` belongs in the file that `queues` names", inline.key())));
         }
@@ -35,7 +35,7 @@ pub(super) fn one_or_more(value: Value<'_>) -> Result<Vec<Value<'_>>, ParseError
 }
 
 pub(super) fn identifier(what: &str) -> impl Fn(Value) -> Result<String, ParseError> {
-    move |value| value.blame(check_identifier(what, value.text()?)).and_then(|()| value.string())
+    move |value| value.locate(check_identifier(what, value.text()?)).and_then(|()| value.string())
 }
 
 /// A duration must be a whole number of milliseconds, since the clock has no finer unit.

@@ -84,15 +84,15 @@ fn rows<R: DeserializeOwned, T>(
     mut read: impl FnMut(R) -> Result<T, Invalid>,
 ) -> Result<Vec<T>, ParseError> {
     let line = |position: Option<&csv::Position>| position.map_or(1, |position| position.line() as usize);
-    let blame = |error: csv::Error| parse_error(line(error.position()), &error);
+    let locate = |error: csv::Error| parse_error(line(error.position()), &error);
     let mut reader = csv::ReaderBuilder::new()
         .trim(csv::Trim::All)
         .flexible(true)
         .from_reader(text.trim_start_matches('\u{feff}').as_bytes());
-    let header: csv::StringRecord = reader.headers().map_err(blame)?.iter().map(str::to_lowercase).collect();
+    let header: csv::StringRecord = reader.headers().map_err(locate)?.iter().map(str::to_lowercase).collect();
     let mut rows = Vec::new();
     for record in reader.records() {
-        let record = record.map_err(blame)?;
+        let record = record.map_err(locate)?;
         let line = line(record.position());
         if record.iter().all(str::is_empty) {
             continue;
@@ -126,7 +126,7 @@ impl Nodes {
             let labels =
                 Labels::from_iter((!row.model.is_empty()).then(|| (GPU_MODEL.to_owned(), row.model)));
             let template = NodeTemplate { resources, labels, ..NodeTemplate::default() };
-            Ok(NodeSpec::like(&template, row.sn.into(), DEFAULT_POOL.into()))
+            Ok(NodeSpec::from_template(&template, row.sn.into(), DEFAULT_POOL.into()))
         };
         rows(text, allot_model::limits::NODES, node).map(Self)
     }

@@ -160,7 +160,7 @@ fn run(jobs: &[Facts], processors: u64, order: Order) -> Result<Vec<Timestamp>, 
     tree.queues.values_mut().for_each(|queue| queue.order = order);
     world.apply_tree(tree, "")?;
     let template = NodeTemplate { resources: cores(processors), ..NodeTemplate::default() };
-    let machine = NodeSpec::like(&template, MACHINE.into(), DEFAULT_POOL.into());
+    let machine = NodeSpec::from_template(&template, MACHINE.into(), DEFAULT_POOL.into());
     world.join(NodeSpec { max_tasks: u32::MAX, ..machine })?;
 
     let mut starts = vec![Timestamp(0); jobs.len()];

@@ -189,7 +189,7 @@ fn a_node_that_is_less_than_promised_does_not_set_off_more_orders() {
     let mut cluster = cloud("");
     cluster.submit(["- 1x cpu=8"]);
     let small = NodeTemplate { resources: "cpu=7".parse().unwrap(), ..NodeTemplate::default() };
-    cluster.0.join(NodeSpec::like(&small, "small-1".into(), "small".into())).unwrap();
+    cluster.0.join(NodeSpec::from_template(&small, "small-1".into(), "small".into())).unwrap();
     cluster.run_for("4m");
     assert_eq!(sizes(&cluster), [1, 0, 0]);
     assert!(cluster.0.take_events().iter().any(|(_, event)| event.kind() == "node_differs"));

@@ -79,7 +79,7 @@ impl<'a> Search<'a> {
         let asked = request(self.claimant);
         let on_node =
             victims.iter().fold(self.node.usage.live.clone(), |usage, job| usage.minus(request(job)));
-        let of_user = |queue| {
+        let user_usage = |queue| {
             let own = victims
                 .iter()
                 .filter(|job| job.user == claimant.user && reference.is_below(job.queue, queue));
@@ -87,7 +87,7 @@ impl<'a> Search<'a> {
         };
         asked.fits_in(&self.node.spec.capacity.minus(&on_node))
             && reference.allowed(claimant.queue, asked, |queue| self.usage(queue, victims)) > 0
-            && reference.allowed_a_user(claimant.queue, asked, of_user) > 0
+            && reference.allowed_a_user(claimant.queue, asked, user_usage) > 0
     }
 
     fn is_eligible(&self, victim: &Job, earlier: &[&Job]) -> bool {

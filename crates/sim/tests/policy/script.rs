@@ -35,7 +35,7 @@ impl Cluster {
             taints: Taint::parse_all(taints.iter().map(|taint| &taint[1..])).unwrap(),
         };
         let name = format!("n{}", self.0.state().nodes().all().keys().next_back().map_or(0, |id| id.0) + 1);
-        self.0.join(NodeSpec::like(&node, name.into(), pool.into())).unwrap();
+        self.0.join(NodeSpec::from_template(&node, name.into(), pool.into())).unwrap();
     }
 
     /// Submits `QUEUE COUNTx RESOURCES`, followed by any of `user=`, `priority=`, `pool=`, `for=`, `blob=`, `limit=`,

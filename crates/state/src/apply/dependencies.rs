@@ -28,7 +28,7 @@ impl State {
         let has_same_indexes = upstream.groups.len() == 1
             && !upstream.spec.driven
             && spec.groups.iter().all(|group| group.after_each.is_some() || group.all_indexes() == indexes);
-        ensure!(has_same_indexes, Rejection::UnlikeIndexes { job: upstream.id, indexes });
+        ensure!(has_same_indexes, Rejection::IndexesDiffer { job: upstream.id, indexes });
         Ok(Some(upstream.id))
     }
 
@@ -119,7 +119,7 @@ impl Applier<'_> {
         let Some(job) = state.jobs.get(id).cloned() else { return };
         let is_finished = |id: &JobId| state.jobs.get(*id).is_some_and(|job| !job.is_live());
         let finished = Vec::from_iter(job.awaits.iter().map(|dependency| dependency.on).filter(is_finished));
-        let upstream = job.follows.and_then(|id| state.jobs.get(id)).cloned();
+        let upstream = job.after_each.and_then(|id| state.jobs.get(id)).cloned();
         let clock = state.clock;
         if let Some(current) = self.state.jobs.get_mut(id) {
             let groups = current.groups.iter_mut().zip(&job.spec.groups);

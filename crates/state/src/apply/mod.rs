@@ -17,7 +17,7 @@ mod starts;
 mod submissions;
 mod updates;
 
-use allot_model::{Act, Event, Identity, Name, NodeId, Role, Timestamp, TokenHash, TokenTerms};
+use allot_model::{AdminAction, Event, Identity, Name, NodeId, Role, Timestamp, TokenHash, TokenTerms};
 
 use crate::{
     Change, Command, CommandResult, Decision, Exit, LeaderEpoch, Preemption, Rejection, Reply, Stale, State,
@@ -113,7 +113,7 @@ impl Applier<'_> {
             let is_repeat = state.tokens.find(&token).is_some_and(|token| token.identity.is_admin());
             return if is_repeat { Ok(()) } else { Err(Rejection::AlreadyBootstrapped) };
         }
-        self.events.push(Event::Administered { act: Act::Founded, by: admin.clone() });
+        self.events.push(Event::Administered { act: AdminAction::Bootstrapped, by: admin.clone() });
         let identity = Identity { user: admin, groups: Vec::new(), role: Role::Admin };
         state.tokens.create(identity, token, TokenTerms::default(), state.stamp, state.limits()).map(drop)
     }

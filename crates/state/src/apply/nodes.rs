@@ -26,7 +26,7 @@ impl Applier<'_> {
                 }
                 known.status
             }
-            Some(known) if known.excludes(&spec) => return Err(Rejection::NameInUse(spec.name)),
+            Some(known) if known.blocks_join_of(&spec) => return Err(Rejection::NameInUse(spec.name)),
             // The known node is lost and has no attempts, so another incarnation may take its name.
             Some(known) => {
                 self.state.nodes.set_fault(known.id, None);

@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use allot_model::limits::{Limits, QUEUE_DEPTH};
-use allot_model::{Act, Event, Identity, JobRef, QueuePath, QueueTree, Role, Weight};
+use allot_model::{AdminAction, Event, Identity, JobRef, QueuePath, QueueTree, Role, Weight};
 
 use super::Applier;
 use crate::{Change, CommandResult, Rejection, Reply, Request};
@@ -83,7 +83,7 @@ impl Applier<'_> {
                 self.state.blobs.remove(digest, author)?;
                 // Only an admin's removal is an event, because a user's checksums are private.
                 if author.is_admin() {
-                    self.events.push(Event::Administered { act: Act::RemovedBlob(digest), by });
+                    self.events.push(Event::Administered { act: AdminAction::RemovedBlob(digest), by });
                 }
                 Ok(Reply::Done)
             }

@@ -15,7 +15,7 @@ use crate::{LeaderEpoch, Rejection, Restore, State, codec};
 impl Applier<'_> {
     pub(super) fn restore(&mut self, by: Name, step: Restore) -> Result<(), Rejection> {
         let state = &mut *self.state;
-        ensure!(!state.jobs.has_had_any(), Rejection::NotNew);
+        ensure!(!state.jobs.has_had_any(), Rejection::ClusterNotNew);
         match step {
             Restore::Piece { offset, data } => {
                 if offset == 0 {

@@ -46,7 +46,7 @@ impl Job {
     /// The job's `after_each` job, if some of this job's tasks were cancelled, as they are when that job
     /// fails.
     fn failed_upstream(&self) -> Option<JobId> {
-        self.follows.filter(|_| self.counts().cancelled > 0)
+        self.after_each.filter(|_| self.counts().cancelled > 0)
     }
 
     /// Whether the job was cancelled while some of its tasks had never run.
@@ -66,7 +66,7 @@ impl State {
                 self.jobs.newest_with_key(key, &job.user).filter(|newest| newest.id != job.id)
         {
             // A key refers to the newest job that has it, so only that job may be live.
-            return Err(Rejection::KeyPassed { key: key.clone(), job: newer.id });
+            return Err(Rejection::KeyReused { key: key.clone(), job: newer.id });
         }
         for digest in job.spec.blobs() {
             ensure!(self.blobs.get(digest).is_some(), Rejection::NoSuchBlob(digest));
@@ -96,7 +96,7 @@ impl Applier<'_> {
         if let Some(unmet) = job.unmet {
             return Err(job.refusal(UpdateError::Unmet(unmet.dependency.on)));
         }
-        ensure!(!has_unstarted_cancelled || choices.is_empty(), job.refusal(UpdateError::CutShort));
+        ensure!(!has_unstarted_cancelled || choices.is_empty(), job.refusal(UpdateError::StoppedEarly));
         let why_empty = job.failed_upstream().map_or(UpdateError::NothingToRetry, UpdateError::Unmet);
         ensure!(has_unstarted_cancelled || !tasks.is_empty(), job.refusal(why_empty));
         if let Some(bytes) = memory {

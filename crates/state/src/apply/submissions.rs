@@ -33,7 +33,7 @@ impl Applier<'_> {
             ensure!(is_open, Rejection::PoolClosed { pool: pool.clone(), user: owner.user.clone() });
         }
         let awaits = state.resolve_after(&spec, &owner.user)?;
-        let follows = state.resolve_after_each(&spec, &owner.user)?;
+        let after_each = state.resolve_after_each(&spec, &owner.user)?;
         for digest in spec.blobs() {
             state.blobs.open_to(digest, if author.is_admin() { author } else { owner })?;
         }
@@ -52,7 +52,7 @@ impl Applier<'_> {
         });
         let mut job = Job {
             after: awaits.clone(),
-            follows,
+            after_each,
             gave_up: false,
             id,
             groups: spec.groups.iter().map(|group| Group::new(group, state.clock)).collect(),
@@ -75,11 +75,11 @@ impl Applier<'_> {
             preempted: Vec::new(),
             logs: BTreeMap::new(),
         };
-        if follows.is_some() {
+        if after_each.is_some() {
             job.groups.iter_mut().for_each(Group::wait_per_index);
         }
         let counts = job.counts();
-        let has_links = follows.is_some() || !job.awaits.is_empty();
+        let has_links = after_each.is_some() || !job.awaits.is_empty();
         state.queues.recount(queue.id, None, Some(counts));
         state.admission.add(&job, &state.queues);
         state.jobs.insert(job);

@@ -71,11 +71,11 @@ impl State {
         let is_fixed = group.sweep().is_some()
             || group.indexes.is_some()
             || group.after_each.is_some()
-            || job.follows.is_some()
+            || job.after_each.is_some()
             || spec.gang_of(position).is_some()
             || spec.groups.iter().any(|other| other.after_each == Some(position))
             || spec.groups.iter().any(|other| other.outputs_of.contains(&position))
-            || self.jobs.all().range(job.id..).any(|(_, other)| other.follows == Some(job.id));
+            || self.jobs.all().range(job.id..).any(|(_, other)| other.after_each == Some(job.id));
         ensure!(!is_fixed, UpdateError::CountIsFixed);
         let least = job.groups[at].least_count().max(1);
         ensure!(count >= least, UpdateError::Started(least));

@@ -199,15 +199,14 @@ impl Group {
 
     /// Whether the attempt started before a restore, so that it may have run and ended in the history that
     /// was lost.
-    // RENAME: predates_restore
-    pub fn is_inherited(&self, number: u32) -> bool {
+    pub fn predates_restore(&self, number: u32) -> bool {
         number <= self.pre_restore_attempts
     }
 
     /// A restore skips attempt numbers. If `number` may be in such a gap, returns the first recorded attempt
     /// from `number` on.
     pub(crate) fn skip_restore_gap(&self, index: u32, number: u32, latest: u32) -> u32 {
-        if number == 0 || number >= latest || !self.is_inherited(number) {
+        if number == 0 || number >= latest || !self.predates_restore(number) {
             return number;
         }
         let recorded = self.earlier.get(&index).into_iter().flatten().map(|outcome| outcome.attempt);

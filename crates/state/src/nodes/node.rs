@@ -35,8 +35,7 @@ pub struct NodeSpec {
 
 impl NodeSpec {
     /// The spec of a hypothetical node, such as one that the autoscaler might add.
-    // RENAME: from_template
-    pub fn like(template: &NodeTemplate, name: Name, pool: Name) -> Self {
+    pub fn from_template(template: &NodeTemplate, name: Name, pool: Name) -> Self {
         let NodeTemplate { resources: capacity, labels, taints } = template.clone();
         let max_tasks = limits::TASKS_PER_NODE as u32;
         let spec =
@@ -196,8 +195,7 @@ impl Node {
 
     /// Whether an agent with the spec `other` is refused this node's name. Without this, two agents would
     /// keep taking the name from each other.
-    // RENAME: blocks_join_of
-    pub fn excludes(&self, other: &NodeSpec) -> bool {
+    pub fn blocks_join_of(&self, other: &NodeSpec) -> bool {
         (self.is_ready() || !self.attempts.is_empty())
             && (&self.spec.incarnation, &self.spec.adapter) != (&other.incarnation, &other.adapter)
     }

@@ -45,7 +45,7 @@ impl Queues {
             return self.enter(requested.cloned().unwrap_or_else(QueuePath::default_leaf), owner);
         }
         let mut refusal = None;
-        let rules = self.rules.placement.iter().filter(|placement| placement.holds_for(owner));
+        let rules = self.rules.placement.iter().filter(|placement| placement.applies_to(owner));
         for placement in rules.take_while(|placement| placement.rule != PlacementRule::Reject) {
             let is_strict = placement.rule == PlacementRule::Requested && !placement.lenient;
             let paths = placement.candidates(requested, labels, owner);
@@ -62,7 +62,7 @@ impl Queues {
                 }
             }
         }
-        Err(refusal.unwrap_or_else(|| Rejection::Unplaced(owner.user.clone())))
+        Err(refusal.unwrap_or_else(|| Rejection::NoQueueMatched(owner.user.clone())))
     }
 
     /// The lowest `max_priority` on the path to the root applies, except to the admins of the queue that sets

@@ -11,7 +11,7 @@ use crate::Rejection;
 
 /// The settings of a queue that a placement rule creates under `parent`.
 fn child_settings(parent: &QueueSettings, template: Option<&Template>) -> QueueSettings {
-    template.map_or_else(|| parent.plain_child(), |template| template.settings.clone())
+    template.map_or_else(|| parent.inherited(), |template| template.settings.clone())
 }
 
 impl Queues {

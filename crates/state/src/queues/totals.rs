@@ -105,7 +105,7 @@ impl Queues {
         };
         for queue in self.ancestors(job.queue) {
             let by_all = || self.pool_usage(queue.id, pool).cloned().unwrap_or_default();
-            let by_user = || self.of_user(&job.user, pool, queue.id);
+            let by_user = || self.user_usage(&job.user, pool, queue.id);
             let is_over = exceeds(&by_all, &|resource| queue.settings.cap(pool, capacity, resource))
                 || exceeds(&by_user, &|resource| queue.settings.user_cap(capacity, resource));
             ensure!(!is_over, Stale::OverCap(queue.id));
@@ -114,8 +114,7 @@ impl Queues {
     }
 
     /// A user's usage in a pool, summed over the subtree of `queue`.
-    // RENAME: user_usage
-    pub fn of_user(&self, user: &Name, pool: &Name, queue: QueueId) -> ResourceUsage {
+    pub fn user_usage(&self, user: &Name, pool: &Name, queue: QueueId) -> ResourceUsage {
         let user_pool = (user.clone(), pool.clone());
         let key = |leaf| (user_pool.clone(), QueueId(leaf));
         let mut sum = ResourceUsage::default();

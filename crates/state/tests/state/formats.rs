@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use allot_model::{
-    Act, AttemptId, Clock, Digest, End, Identity, JobChange, JobId, JobRef, JobUpdate, Move, NodeId,
+    AdminAction, AttemptId, Clock, Digest, End, Identity, JobChange, JobId, JobRef, JobUpdate, Move, NodeId,
     NominationId, Overlap, QueueId, Recurrence, RequestId, Role, Spent, StartFailure, TaskId, Timestamp,
     TokenHash, TokenTerms, format,
 };
@@ -210,7 +210,7 @@ fn commands() -> Vec<Command> {
             Scale::IssueNodeToken { node: "gpu-102".into(), token: TokenHash([8; 32]) },
         ])),
         request(24, Change::SubmitFor { owner: identity, spec: spec.clone() }),
-        Command::Record { act: Act::AddedServer("s4".into()), by: "eve".into() },
+        Command::Record { act: AdminAction::AddedServer("s4".into()), by: "eve".into() },
         Command::Join(NodeSpec { unenforced: vec!["cpu".into()], ..node("n4", "cpu=1") }),
         change_adapter(28, AdapterChange::Attach),
         change_adapter(

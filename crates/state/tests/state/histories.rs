@@ -451,7 +451,7 @@ fn check_usage(state: &State, case: &str) {
     let leaves = state.queues().all().keys().filter_map(|id| Some((*id, &state.queues().totals(*id)?.users)));
     let recorded = leaves.flat_map(|(id, users)| {
         users.keys().map(move |(user, pool)| {
-            ((user.clone(), pool.clone(), id), state.queues().of_user(user, pool, id))
+            ((user.clone(), pool.clone(), id), state.queues().user_usage(user, pool, id))
         })
     });
     assert_eq!(BTreeMap::from_iter(recorded), by_user, "{case}");

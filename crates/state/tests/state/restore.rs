@@ -106,7 +106,7 @@ fn only_a_whole_and_readable_backup_is_restored_and_only_into_a_new_cluster() {
     assert_eq!(restore(&mut new, b"S\x01"), Err(Rejection::BackupUnreadable));
 
     restore(&mut new, &bytes).unwrap();
-    assert_eq!(restore(&mut new, &bytes), Err(Rejection::NotNew));
+    assert_eq!(restore(&mut new, &bytes), Err(Rejection::ClusterNotNew));
 }
 
 #[test]

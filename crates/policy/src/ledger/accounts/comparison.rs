@@ -1,6 +1,6 @@
 //! Compares two asks at the point where their paths from the root diverge.
 
-use allot_model::Ahead;
+use allot_model::OrderingCause;
 
 use super::Accounts;
 use super::ordering::among_users;
@@ -11,8 +11,8 @@ pub(crate) struct Comparison {
     own: Ask,
     other: Ask,
     /// What a difference in class, and a difference in score, mean at that point of the tree.
-    by_class: Ahead,
-    by_score: Ahead,
+    by_class: OrderingCause,
+    by_score: OrderingCause,
     /// The order of the two asks does not change as tasks start and end.
     is_fixed: bool,
 }
@@ -27,15 +27,15 @@ impl Comparison {
         self.own.class < self.other.class || self.is_fixed && self.is_ahead()
     }
 
-    pub(crate) fn reason(&self) -> Ahead {
+    pub(crate) fn reason(&self) -> OrderingCause {
         if self.own.class != self.other.class {
             self.by_class
         } else if self.own.score != self.other.score {
             self.by_score
         } else if self.own.priority != self.other.priority {
-            Ahead::Priority
+            OrderingCause::Priority
         } else {
-            Ahead::Age
+            OrderingCause::Age
         }
     }
 }
@@ -54,15 +54,17 @@ impl Accounts {
                     let account = &self.queues[&leaves[at].path[depth]];
                     account.rank(asks[at], request(asks[at]), contention, &self.capacity)
                 });
-                (ranked, Ahead::Guarantee, Ahead::QueueLoad, false)
+                (ranked, OrderingCause::Guarantee, OrderingCause::QueueDominantShare, false)
             }
             None if own.line.user != other.line.user => {
                 let usage = |ask: Ask| &self.users[ask.line.user].usage.projected;
                 let ranked =
                     asks.map(|ask| among_users(ask, request(ask), usage(ask), settings, &self.capacity));
-                (ranked, Ahead::Priority, Ahead::UserLoad, false)
+                (ranked, OrderingCause::Priority, OrderingCause::UserDominantShare, false)
             }
-            None => (asks, Ahead::Priority, score_reason(settings.order), !balances_jobs(settings.order)),
+            None => {
+                (asks, OrderingCause::Priority, score_reason(settings.order), !balances_jobs(settings.order))
+            }
         };
         Comparison { own, other, by_class, by_score, is_fixed }
     }
