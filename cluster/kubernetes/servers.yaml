@@ -8,7 +8,7 @@ spec:
   selector: {app.kubernetes.io/name: allot-server}
   ports: [{name: client, port: 7340}]
 ---
-# A name for each server, which must resolve before the cluster is founded.
+# A name for each server, which must resolve before the cluster is initialised.
 apiVersion: v1
 kind: Service
 metadata: {name: servers, namespace: allot}

@@ -108,7 +108,7 @@ impl LocalBlob {
     }
 }
 
-/// Opens the file afresh, because a job may have more files than a process may keep open.
+/// Opens the file again, because a job may have more files than a process may keep open.
 fn open(path: &Path, packed: Option<&File>) -> Result<File> {
     let Some(mut packed) = packed else {
         // If the file has been replaced by a named pipe, opening it must not block.

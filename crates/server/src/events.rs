@@ -130,8 +130,8 @@ mod tests {
         state.advance_to(9);
         log.restart_at(&state);
         assert_eq!(log.read(Some(watcher), None, 1).err(), Some(Expired));
-        let afresh = log.read(None, None, 1).unwrap().cursor;
-        assert!(afresh.index == 9 && log.read(Some(afresh), None, 1).is_ok());
+        let newest = log.read(None, None, 1).unwrap().cursor;
+        assert!(newest.index == 9 && log.read(Some(afresh), None, 1).is_ok());
     }
 
     #[test]

@@ -131,7 +131,7 @@ pub enum Rejection {
         limits::SCHEDULES
     )]
     TooManySchedules,
-    #[error("the key {key:?} has passed to job {job}; submit this one afresh, from `allot status --spec`")]
+    #[error("the key {key:?} has passed to job {job}; submit this one again, from `allot status --spec`")]
     KeyReused { key: Name, job: JobId },
 }
 

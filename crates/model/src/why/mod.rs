@@ -159,7 +159,7 @@ pub enum Reason {
     NoClaim { queue: QueuePath, under_share: bool },
     /// The job may preempt, but no node has enough eligible victims. The fields count the running tasks that are
     /// eligible, and those that are exempt for each reason.
-    NoVictims { lawful: u64, spared: Vec<(Exemption, u64)> },
+    NoVictims { eligible: u64, spared: Vec<(Exemption, u64)> },
     /// The job may preempt, and has enough victims.
     Preempting { victims: u32, observed: bool },
     /// Tasks that are already stopping will free enough resources.
@@ -296,7 +296,7 @@ impl Reason {
             Self::NoClaim { queue, .. } | Self::WithinQueueOff { queue, .. } => {
                 Facts { queue: Some(queue), ..none }
             }
-            Self::NoVictims { lawful, .. } => Facts { count: Some(lawful), ..none },
+            Self::NoVictims { eligible, .. } => Facts { count: Some(eligible), ..none },
             Self::Preempting { victims, .. } => Facts { count: Some(victims.into()), ..none },
             Self::GangTooLarge { tasks, request, .. }
             | Self::GangInsufficientResources { tasks, request } => {

@@ -169,9 +169,9 @@ impl Reason {
             Self::WithinQueueOff { queue, .. } => {
                 format!("it outranks tasks that run in {queue}, but preemption within that queue is off")
             }
-            Self::NoVictims { lawful, spared } => {
+            Self::NoVictims { eligible, spared } => {
                 let eligible =
-                    (*lawful > 0).then(|| format!("{lawful} could be taken, but not enough on one node"));
+                    (*eligible > 0).then(|| format!("{eligible} could be taken, but not enough on one node"));
                 let exempt = spared.iter().map(|(why, tasks)| format!("{tasks} {why}"));
                 let parts: Vec<_> = eligible.into_iter().chain(exempt).collect();
                 format!("preempting cannot make room; of the running tasks, {}", parts.join("; "))

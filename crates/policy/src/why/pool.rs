@@ -242,7 +242,7 @@ impl PoolExplainer<'_> {
         let mut preemptor = Preemptor { state, pool: self.pool, mode: Mode::Observing, scratch };
         let Some(plan) = preemptor.plan(claim, &mut Shortlist::default()) else {
             let (eligible, spared) = preemptor.search(claim)?.count_eligible();
-            return Some(Reason::NoVictims { lawful: eligible, spared });
+            return Some(Reason::NoVictims { eligible, spared });
         };
         let leaves = plan.victims.iter().filter_map(|(id, _)| Some(state.jobs().get(id.task.job)?.queue));
         let mut queues = leaves.chain([leaf.id]).filter_map(|id| state.queues().get(id));

@@ -29,7 +29,7 @@ const FAILURES: [(&str, &str); 9] = [
     ("404", "There is no such thing."),
     ("408", "The request came too slowly."),
     ("409", "It cannot be done as things stand."),
-    ("410", "The cursor is too old; list afresh."),
+    ("410", "The cursor is too old; list the objects again."),
     ("429", "A limit would be passed."),
     ("503", "Try again, on any server."),
 ];
