@@ -110,7 +110,7 @@ def test_a_failure_is_on_top_and_outputs_download_but_only_for_their_owner(page:
 
 
 @pytest.mark.parametrize("cluster", ["--servers 1 --agents 0"], indirect=True)
-def test_every_view_is_sound_when_empty_narrow_and_dark(page: Page, cluster: Cluster) -> None:
+def test_every_view_is_valid_when_empty_narrow_and_dark(page: Page, cluster: Cluster) -> None:
     asked: list[str] = []
     page.on("request", lambda request: asked.append(request.url))
     page.set_viewport_size({"width": 360, "height": 700})

@@ -9,8 +9,8 @@ use allot_model::file::{FieldFlags, JobDraft};
 use anyhow::{Context, Result, anyhow, bail};
 
 use crate::files;
-use crate::ship::Shipper;
 use crate::show::shell_words;
+use crate::upload::Uploader;
 
 #[derive(clap::Args)]
 pub struct JobFlags {
@@ -25,7 +25,7 @@ pub struct JobFlags {
 }
 
 impl JobFlags {
-    pub fn resolve(mut self, shipper: &mut Shipper) -> Result<JobSpec> {
+    pub fn resolve(mut self, uploader: &mut Uploader) -> Result<JobSpec> {
         let files = std::mem::take(&mut self.files);
         let is_toml = |path: &Path| path.extension().is_some_and(|end| end.eq_ignore_ascii_case("toml"));
         let hint = || {
@@ -34,13 +34,13 @@ impl JobFlags {
         };
         match (files.as_slice(), self.command.is_empty()) {
             ([], true) => bail!("nothing to run; give a job file, or a command after --"),
-            ([], false) => shipper.resolve(JobDraft::default(), Path::new(""), self.into_draft()?),
+            ([], false) => uploader.resolve(JobDraft::default(), Path::new(""), self.into_draft()?),
             ([file, ..], false) => {
                 bail!("give a job file ({}) or a command after --, not both", file.display())
             }
-            ([file], true) if is_toml(file) => load_job(file, self.into_draft()?, shipper),
+            ([file], true) if is_toml(file) => load_job(file, self.into_draft()?, uploader),
             ([file], true) => {
-                load_job(file, self.into_draft()?, shipper).map_err(|error| anyhow!("{error:#}; {}", hint()))
+                load_job(file, self.into_draft()?, uploader).map_err(|error| anyhow!("{error:#}; {}", hint()))
             }
             ([file, ..], true) if is_toml(file) => bail!("give one job file at a time"),
             (_, true) => bail!("{}", hint()),
@@ -58,8 +58,8 @@ impl JobFlags {
     }
 }
 
-pub fn load_job(path: &Path, flags: JobDraft, shipper: &mut Shipper) -> Result<JobSpec> {
-    shipper
+pub fn load_job(path: &Path, flags: JobDraft, uploader: &mut Uploader) -> Result<JobSpec> {
+    uploader
         .resolve(files::load(path, JobDraft::parse)?, path.parent().unwrap_or(path), flags)
         .with_context(|| path.display().to_string())
 }
@@ -82,7 +82,7 @@ mod tests {
     fn resolve<const N: usize>(words: [impl Into<OsString>; N]) -> Result<JobSpec> {
         Line::try_parse_from(std::iter::once("run".into()).chain(words.map(Into::<OsString>::into)))?
             .job
-            .resolve(&mut Shipper::default())
+            .resolve(&mut Uploader::default())
     }
 
     #[test]

@@ -15,11 +15,6 @@ mod signals;
 mod upload;
 mod watch;
 
-// TEMPORARY: delete this once job_flags.rs imports `crate::upload::Uploader`.
-mod ship {
-    pub use crate::upload::Uploader as Shipper;
-}
-
 use std::process::ExitCode;
 
 use show::PipeClosed;

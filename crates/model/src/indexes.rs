@@ -24,7 +24,7 @@ impl Indexes {
     }
 
     /// Whether the ranges are valid. Decoding does not check them.
-    pub fn is_sound(&self) -> bool {
+    pub fn is_valid(&self) -> bool {
         (1..=limits::INDEX_RANGES).contains(&self.0.len())
             && self.0.iter().all(|range| range.start < range.end && range.end <= HIGHEST + 1)
             && self.0.is_sorted_by(|a, b| a.end < b.start)
@@ -145,7 +145,7 @@ mod tests {
     fn indexes_are_put_in_order_and_counted_once() {
         let indexes: Indexes = "20 - 22, 9,7,21-23,24".parse().unwrap();
         assert_eq!(
-            (indexes.to_string().as_str(), indexes.count(), indexes.is_sound()),
+            (indexes.to_string().as_str(), indexes.count(), indexes.is_valid()),
             ("7,9,20-24", 7, true)
         );
         for (position, index) in (0..).zip(indexes.starting_at(0)) {

@@ -90,7 +90,7 @@ impl GroupSpec {
     pub(crate) fn check_requirements(&self) -> Result<(), Invalid> {
         self.request.check()?;
         require!(!self.request.is_zero(), "a task must ask for some resource");
-        require!(self.request.has_sound_gpus(), "a task may have whole GPUs, or part of one, but not both");
+        require!(self.request.has_valid_gpus(), "a task may have whole GPUs, or part of one, but not both");
         self.filter.selector.check()?;
         at_most(self.filter.tolerations.len(), limits::LABELS, "tolerations")
     }

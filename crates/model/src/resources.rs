@@ -161,7 +161,7 @@ impl Resources {
     }
 
     /// Whether the amounts are valid for one node or task, and so safe to sum. Decoding does not check them.
-    pub fn is_sound(&self) -> bool {
+    pub fn is_valid(&self) -> bool {
         self.named.len() <= limits::NAMED_RESOURCES
             && self.named.is_sorted_by(|a, b| a.0 < b.0)
             && self.named.iter().all(|(_, amount)| *amount > 0)
@@ -189,12 +189,12 @@ impl Resources {
     }
 
     /// Whether the request is for whole GPUs, or for part of one GPU.
-    pub fn has_sound_gpus(&self) -> bool {
+    pub fn has_valid_gpus(&self) -> bool {
         self.gpu < 1000 || self.gpu.is_multiple_of(1000)
     }
 
     /// How many times `request` fits in these amounts.
-    pub fn holds(&self, request: &Self) -> u64 {
+    pub fn count_fitting(&self, request: &Self) -> u64 {
         request.iter().map(|(resource, amount)| self.get(&resource) / amount).min().unwrap_or(u64::MAX)
     }
 

@@ -59,7 +59,7 @@ impl Requirement {
         requirement.check().map(|()| requirement)
     }
 
-    pub fn holds(&self, labels: &Labels) -> bool {
+    pub fn matches(&self, labels: &Labels) -> bool {
         let is_listed = |value| self.values.is_empty() || self.values.contains(value);
         labels.get(&self.key).is_some_and(is_listed) != self.negated
     }
@@ -125,7 +125,7 @@ impl Selector {
     }
 
     pub fn matches(&self, labels: &Labels) -> bool {
-        self.0.iter().all(|requirement| requirement.holds(labels))
+        self.0.iter().all(|requirement| requirement.matches(labels))
     }
 
     pub fn add(&mut self, other: &Self) {

@@ -69,7 +69,7 @@ pub(crate) fn copies_in(size: &Resources, max_tasks: u32, request: &Resources) -
         part @ 1..WHOLE_GPU => device_count(size) as u64 * (WHOLE_GPU / part),
         _ => u64::MAX,
     };
-    size.holds(request).min(on_gpus).min(max_tasks.into())
+    size.count_fitting(request).min(on_gpus).min(max_tasks.into())
 }
 
 /// The groups at which the job's needs start: each group that is in no gang, and the first group of each gang.

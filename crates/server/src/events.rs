@@ -131,7 +131,7 @@ mod tests {
         log.restart_at(&state);
         assert_eq!(log.read(Some(watcher), None, 1).err(), Some(Expired));
         let newest = log.read(None, None, 1).unwrap().cursor;
-        assert!(newest.index == 9 && log.read(Some(afresh), None, 1).is_ok());
+        assert!(newest.index == 9 && log.read(Some(newest), None, 1).is_ok());
     }
 
     #[test]

@@ -93,7 +93,7 @@ pub async fn run(config: Config, mut stop: impl AsyncFnMut()) -> anyhow::Result<
 fn advise(error: OpenError) -> anyhow::Error {
     match error {
         OpenError::Damaged { .. } | OpenError::Hole { .. } => anyhow!(
-            "{error}; if a majority of the servers is sound, start this one with an empty directory and run \
+            "{error}; if a majority of the servers is healthy, start this one with an empty directory and run \
              `allot cluster add`"
         ),
         other => other.into(),

@@ -60,13 +60,13 @@ impl Simulate {
         let read = [scenario, swf, openb_nodes, &self.traces.openb_tasks];
         let schedule = Schedule::to(self.schedule.as_deref(), read.into_iter().flatten())?;
         match (scenario, swf, openb_nodes) {
-            (Some(path), ..) => self.run(path, schedule, format),
+            (Some(path), ..) => self.run_scenario(path, schedule, format),
             (_, Some(log), _) => self.traces.replay(log, schedule, format),
             (.., nodes) => self.traces.pack(nodes.as_deref(), schedule, format),
         }
     }
 
-    fn run(&self, path: &Path, schedule: Schedule, format: Format) -> Result<()> {
+    fn run_scenario(&self, path: &Path, schedule: Schedule, format: Format) -> Result<()> {
         let scenario = files::load(path, |text, _| {
             // The path starts from the scenario's path as it was typed, so that an error names a short path.
             Scenario::parse(text, |queues| match queue_file::load(&path.with_file_name(queues)) {

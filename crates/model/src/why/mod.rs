@@ -146,11 +146,11 @@ pub enum Reason {
     /// No node has enough free resources.
     InsufficientResources { request: Resources, most_free: Resources },
     /// Compares the queue's usage with its fair share. The flag says that `usage` includes nominations.
-    Share { queue: QueuePath, usage: Resources, share: Resources, holds: bool },
+    Share { queue: QueuePath, usage: Resources, share: Resources, has_nominations: bool },
     /// Another job is scheduled first.
     Behind { job: JobId, user: Name, queue: QueuePath, because: OrderingCause },
     /// A starvation clock of the queue is running. `left` is zero once the clock has fired.
-    Starving { queue: QueuePath, clock: Clock, usage: Resources, owed: Resources, left: Duration },
+    Starving { queue: QueuePath, clock: Clock, usage: Resources, entitled: Resources, left: Duration },
     /// The job outranks a task that runs in its own queue.
     WithinQueue { queue: QueuePath, left: Duration },
     /// The job outranks a task that runs in its own queue, but may not preempt that task.
@@ -159,7 +159,7 @@ pub enum Reason {
     NoClaim { queue: QueuePath, under_share: bool },
     /// The job may preempt, but no node has enough eligible victims. The fields count the running tasks that are
     /// eligible, and those that are exempt for each reason.
-    NoVictims { eligible: u64, spared: Vec<(Exemption, u64)> },
+    NoVictims { eligible: u64, exempt: Vec<(Exemption, u64)> },
     /// The job may preempt, and has enough victims.
     Preempting { victims: u32, observed: bool },
     /// Tasks that are already stopping will free enough resources.
@@ -285,10 +285,10 @@ impl Reason {
             Self::Behind { job, user, queue, .. } => {
                 Facts { job: Some(job), user: Some(user), queue: Some(queue), ..none }
             }
-            Self::Starving { queue, usage, owed, left, .. } => Facts {
+            Self::Starving { queue, usage, entitled, left, .. } => Facts {
                 queue: Some(queue),
                 usage: Some(usage),
-                limit: Some(owed),
+                limit: Some(entitled),
                 at: Some(now + left),
                 ..none
             },

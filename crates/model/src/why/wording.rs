@@ -127,19 +127,19 @@ impl Reason {
                 "no node has room: a task asks for {request}, and the most that is free on any is {}",
                 most_free.rounded_for(request)
             ),
-            Self::Share { queue, usage, share, holds } => {
-                let has = if *holds { "uses or holds" } else { "uses" };
+            Self::Share { queue, usage, share, has_nominations } => {
+                let has = if *has_nominations { "uses or holds" } else { "uses" };
                 format!("{queue} {has} {}, and its share is {}", usage.rounded_for(share), share.rounded())
             }
             Self::Behind { job, user, queue, because } => {
                 format!("it is behind job {job} of {user} in {queue}, which {because}")
             }
-            Self::Starving { queue, clock, usage, owed, left } => {
+            Self::Starving { queue, clock, usage, entitled, left } => {
                 let (what, timeout) = match clock {
                     Clock::Guarantee => ("guarantee", "guarantee_timeout"),
                     Clock::FairShare => ("fair-share threshold", "fair_share_timeout"),
                 };
-                let comparison = format!("{} against {}", usage.rounded_for(owed), owed.rounded());
+                let comparison = format!("{} against {}", usage.rounded_for(entitled), entitled.rounded());
                 if left.is_zero() {
                     return format!(
                         "{queue} is starved: it has been under its {what} ({comparison}) past {timeout}"
@@ -169,10 +169,10 @@ impl Reason {
             Self::WithinQueueOff { queue, .. } => {
                 format!("it outranks tasks that run in {queue}, but preemption within that queue is off")
             }
-            Self::NoVictims { eligible, spared } => {
+            Self::NoVictims { eligible, exempt } => {
                 let eligible =
                     (*eligible > 0).then(|| format!("{eligible} could be taken, but not enough on one node"));
-                let exempt = spared.iter().map(|(why, tasks)| format!("{tasks} {why}"));
+                let exempt = exempt.iter().map(|(why, tasks)| format!("{tasks} {why}"));
                 let parts: Vec<_> = eligible.into_iter().chain(exempt).collect();
                 format!("preempting cannot make room; of the running tasks, {}", parts.join("; "))
             }

@@ -77,8 +77,9 @@ impl PoolExplainer<'_> {
             }
             None => Reason::GangInsufficientResources { tasks: self.need.tasks(), request },
         };
-        let holds = !account.usage.nominated.is_zero();
-        let mut reasons = vec![no_fit, Reason::Share { queue: leaf.path.clone(), usage, share, holds }];
+        let has_nominations = !account.usage.nominated.is_zero();
+        let mut reasons =
+            vec![no_fit, Reason::Share { queue: leaf.path.clone(), usage, share, has_nominations }];
         let behind = self.behind(Queues::ROOT);
         match self.reserved(behind.is_empty()) {
             Some(reserved) => reasons.insert(1, reserved),
@@ -206,13 +207,13 @@ impl PoolExplainer<'_> {
                 let Some(fires) = fires_at(self.state.queues(), &id) else { continue };
                 let left = fires.since(self.now);
                 starved = starved.or(left.is_zero().then_some(id.queue));
-                let owed = account.thresholds().amounts(clock, &self.need.total);
-                let usage = account.usage.projected.of_those_in(&owed);
+                let entitled = account.thresholds().amounts(clock, &self.need.total);
+                let usage = account.usage.projected.of_those_in(&entitled);
                 reasons.push(Reason::Starving {
                     queue: account.queue.path.clone(),
                     clock,
                     usage,
-                    owed,
+                    entitled,
                     left,
                 });
             }
@@ -241,8 +242,8 @@ impl PoolExplainer<'_> {
         let scratch = &mut Scratch::default();
         let mut preemptor = Preemptor { state, pool: self.pool, mode: Mode::Observing, scratch };
         let Some(plan) = preemptor.plan(claim, &mut Shortlist::default()) else {
-            let (eligible, spared) = preemptor.search(claim)?.count_eligible();
-            return Some(Reason::NoVictims { eligible, spared });
+            let (eligible, exempt) = preemptor.search(claim)?.count_eligible();
+            return Some(Reason::NoVictims { eligible, exempt });
         };
         let leaves = plan.victims.iter().filter_map(|(id, _)| Some(state.jobs().get(id.task.job)?.queue));
         let mut queues = leaves.chain([leaf.id]).filter_map(|id| state.queues().get(id));

@@ -125,7 +125,11 @@ impl Reference<'_> {
                 part @ ..1000 => gpus.map(|free| free / part).sum(),
                 whole => gpus.filter(|free| *free == 1000).sum::<u64>() / whole,
             };
-            on_gpus.min(if empty { node.spec.capacity.holds(request) } else { node.free().holds(request) })
+            on_gpus.min(if empty {
+                node.spec.capacity.count_fitting(request)
+            } else {
+                node.free().count_fitting(request)
+            })
         });
         copies.sum::<u64>() >= members(job)
     }

@@ -114,7 +114,7 @@ impl Applier<'_> {
             return self.join(spec).map(drop);
         };
         ensure!(known.is_mirrored_by(adapter), Rejection::NameInUse(spec.name));
-        ensure!(spec.capacity.is_sound(), Rejection::Malformed);
+        ensure!(spec.capacity.is_valid(), Rejection::Malformed);
         if known.spec.pool != spec.pool {
             // The adapter adopts these tasks again in the new pool.
             self.end_all_on(&known, End::Released);

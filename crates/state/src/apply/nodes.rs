@@ -8,7 +8,7 @@ use crate::{Node, NodeSpec, NodeStatus, ProvisionStage, ReadyPeriod, Rejection, 
 
 impl Applier<'_> {
     pub(super) fn join(&mut self, spec: NodeSpec) -> Result<NodeId, Rejection> {
-        ensure!(spec.capacity.is_sound(), Rejection::Malformed);
+        ensure!(spec.capacity.is_valid(), Rejection::Malformed);
         let is_unwanted = self.state.provisioning.is_at(&spec.name, ProvisionStage::Unwanted);
         ensure!(!is_unwanted, Rejection::NodeUnwanted(spec.name));
         let status = match self.state.nodes.named(&spec.name).cloned() {

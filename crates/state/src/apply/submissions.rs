@@ -147,12 +147,12 @@ fn is_valid_group(job: &JobSpec, group: &GroupSpec, at: u32, limits: &Limits) ->
     let may_be_in_gang = group.indexes.is_none() && group.after_each.is_none() && job.after_each.is_none();
     group.after.iter().all(|dependency| other(dependency.on).is_some())
         && group.outputs_of.iter().all(|at| other(*at).is_some())
-        && group.indexes.as_ref().is_none_or(|indexes| indexes.is_sound() && indexes.count() == group.count)
+        && group.indexes.as_ref().is_none_or(|indexes| indexes.is_valid() && indexes.count() == group.count)
         && group.after_each.is_none_or(has_same_indexes)
         && (may_be_in_gang || job.gang_of(at).is_none())
         && (group.count > 0 || job.driven && !job.gang)
-        && group.request.has_sound_gpus()
-        && group.request.is_sound()
+        && group.request.has_valid_gpus()
+        && group.request.is_valid()
         && !group.request.is_zero()
         && group.retry.limit <= limits.retries
 }

@@ -36,7 +36,7 @@ impl Job {
         let mut found = Vec::new();
         for TaskChoice { group, indexes } in choices {
             let at = self.group_named(group.as_ref())?;
-            ensure!(indexes.is_sound(), Rejection::Malformed);
+            ensure!(indexes.is_valid(), Rejection::Malformed);
             if let Some(index) = self.spec.groups[at].all_indexes().first_missing(indexes) {
                 return Err(self.refusal(UpdateError::NoSuchTask(index)));
             }

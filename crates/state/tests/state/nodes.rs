@@ -143,7 +143,7 @@ fn a_task_starts_only_on_an_agent_that_knows_its_fields() {
     assert_eq!(filter.min_agent_version, AgentVersion(1));
     filter.min_agent_version = AgentVersion(2);
     log.request(ADMIN, Change::Submit(spec)).unwrap();
-    assert_eq!(log.start(JobId(1), old, 1), Err(Stale::Unmatched));
+    assert_eq!(log.start(JobId(1), old, 1), Err(Stale::SelectorMismatch));
 
     log.apply(Command::Join(NodeSpec { agent_version: AgentVersion(2), ..node("n1", "cpu=2") })).unwrap();
     assert_eq!(log.start(JobId(1), old, 1), Ok(()));
