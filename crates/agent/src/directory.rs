@@ -157,7 +157,7 @@ impl Directory {
     pub fn lock_for_keeper(&self) -> anyhow::Result<File> {
         lock(&self.keeper_lock(), LOCK_TIMEOUT)?.with_context(|| {
             format!(
-                "{} is held by a keeper that does not answer; it may be too old for this release",
+                "{} is held by a keeper that does not answer; it may be of a release that this one cannot work with",
                 self.0.display()
             )
         })

@@ -43,11 +43,11 @@ thread_local! {
 /// A value uses a field or variant that an older version cannot represent.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
-    "`{feature}` needs cluster version {needed}, and this cluster is at version {found}; the version rises once \
+    "{feature} needs cluster version {needed}, and this cluster is at version {found}; the version rises once \
      every server is upgraded (see `allot cluster status`)"
 )]
 pub struct TooNew {
-    /// The name of the new field, or of the field that has the new variant.
+    /// The field at which writing failed, in backquotes, or "the request" if its name is not known.
     pub feature: String,
     pub needed: u32,
     pub found: u32,
@@ -124,7 +124,9 @@ struct Tracked<'a, T> {
 impl<T: Serialize> Serialize for Tracked<'_, T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serde_path_to_error::serialize(self.value, serializer).map_err(|error| {
-            self.failed_at.set(error.path().iter().next_back().map(ToString::to_string).unwrap_or_default());
+            // The path stops at an enum variant that wraps one value, and so may be empty.
+            let field = error.path().iter().next_back();
+            self.failed_at.set(field.map_or_else(|| "the request".into(), |field| format!("`{field}`")));
             error.into_inner()
         })
     }
@@ -187,14 +189,17 @@ mod tests {
         let value = vec![Extended { before: 7, added: Some(8), after: 9 }];
         assert_eq!(read::<Vec<Extended>, 1024>(2, &mut &bytes(2, &value)[..]).unwrap(), value);
         assert!(write(1, &value, &mut io::sink()).is_err());
-        assert_eq!(check(1, &value), Err(TooNew { feature: "added".into(), needed: 2, found: 1 }));
+        assert_eq!(check(1, &value), Err(TooNew { feature: "`added`".into(), needed: 2, found: 1 }));
         assert_eq!(check(2, &value), Ok(()));
     }
 
     #[test]
     fn a_new_variant_is_refused_below_its_version() {
         assert_eq!(required_version(&Kind::Old(1)), 1);
-        assert_eq!(check(1, &Kind::New(1)).unwrap_err().needed, 2);
+        assert_eq!(
+            check(1, &Kind::New(1)),
+            Err(TooNew { feature: "the request".into(), needed: 2, found: 1 })
+        );
         assert_eq!(read::<Kind, 64>(2, &mut &bytes(2, &Kind::New(1))[..]).unwrap(), Kind::New(1));
     }
 }

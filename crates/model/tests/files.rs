@@ -248,3 +248,10 @@ fn a_json_object_means_the_same_as_a_job_file() {
     assert_eq!(read(r#"{"count": 0}"#).unwrap_err().0, "the count must be at least 1");
     assert!(read(r#"{"env": {"A": null}}"#).unwrap_err().0.contains("null"));
 }
+
+#[test]
+fn a_script_in_a_file_with_crlf_line_endings_has_no_carriage_return() {
+    let file = "command = ['sh', '-c', '''\r\necho a > out\r\ncat out\r\n''']\r\n";
+    let spec = JobDraft::parse(file, Path::new("/")).unwrap().resolve().unwrap();
+    assert_eq!(spec.groups[0].launch.as_ref().unwrap().command[2], "echo a > out\ncat out\n");
+}

@@ -173,7 +173,7 @@ impl Server {
             }
             Request::ReadOutput(read) => {
                 let reply =
-                    self.sessions.read_output(NodeId(read.node), read.request.unwrap_or_default()).await;
+                    self.agents.read_output(NodeId(read.node), read.request.unwrap_or_default()).await;
                 encode(reply.context("the node's agent does not answer here")?)
             }
         })

@@ -15,6 +15,7 @@ use crate::Config;
 use crate::adapter_versions::AdapterVersions;
 use crate::blob_store::BlobStore;
 use crate::call_limits::CallLimits;
+use crate::connected_agents::ConnectedAgents;
 use crate::digests::ConsistencyChecks;
 use crate::error::{Error, Result, Unready};
 use crate::events::EventLog;
@@ -23,7 +24,6 @@ use crate::list_cache::ListCache;
 use crate::metrics::EventCounters;
 use crate::observer::Observer;
 use crate::readiness::{Phase, Readiness};
-use crate::sessions::Sessions;
 
 pub struct Server {
     pub config: Config,
@@ -32,7 +32,7 @@ pub struct Server {
     pub events: Arc<EventLog>,
     pub consistency_checks: ConsistencyChecks,
     pub scheduler: Scheduler,
-    pub sessions: Sessions,
+    pub agents: ConnectedAgents,
     pub blobs: Arc<BlobStore>,
     pub observer: Arc<Observer>,
     pub readiness: Arc<Readiness>,
@@ -75,7 +75,7 @@ impl Server {
             events,
             consistency_checks,
             blobs,
-            sessions: Sessions::default(),
+            agents: ConnectedAgents::default(),
             open_calls: Semaphore::new(limits::CALLS as usize),
             call_limits: CallLimits::default(),
             adapter_versions: AdapterVersions::default(),

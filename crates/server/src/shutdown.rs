@@ -47,7 +47,7 @@ impl Server {
     }
 
     pub fn disconnect_window(&self) -> Duration {
-        DISCONNECT_SPACING.saturating_mul(self.sessions.count()).min(LONGEST_DISCONNECT_WINDOW)
+        DISCONNECT_SPACING.saturating_mul(self.agents.count()).min(LONGEST_DISCONNECT_WINDOW)
     }
 
     async fn step_down(&self) {

@@ -20,9 +20,11 @@ impl Claim {
         generation <= self.generation
     }
 
-    /// Extends the protection for a task that has been preempted `count` times after winning a claim. Valid
-    /// claims can form a cycle, and in a busy cluster one generation is too short to stop that. Each further
-    /// lap therefore takes four times longer.
+    /// Extends the protection for a task that has been preempted `count` times after winning a claim.
+    ///
+    /// Queues can preempt each other in a circle, each with a valid claim. In a busy cluster, generations
+    /// pass too quickly for one generation of protection to stop that. So each time the task loses again, its
+    /// protection lasts four times as many generations.
     pub(crate) fn after_lost_claims(self, count: u32) -> Self {
         let generations = 4u64.saturating_pow(count.saturating_sub(1));
         Self { generation: Generation(self.generation.0.saturating_add(generations - 1)), ..self }

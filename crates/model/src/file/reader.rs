@@ -47,6 +47,8 @@ pub fn read<T>(
         let kib = limits::FILE_BYTES >> 10;
         return Err(Invalid(format!("the file is larger than the limit of {kib} KiB")).into());
     }
+    // The parser would keep a carriage return inside a multi-line string, such as a shell script.
+    let text = &text.replace("\r\n", "\n");
     let document = DeTable::parse(text).map_err(|error| ParseError {
         line: error.span().map(|span| line_at(text, span.start)),
         message: error.message().trim().replace('\n', "; "),

@@ -130,7 +130,8 @@ impl<'a> Estimator<'a> {
         let long_running_before = state.jobs().get(head.job).and_then(|job| {
             let since = job.groups[head.group as usize].waiting_since();
             state.queues().get(job.queue)?.settings.reserve_after.after(since).filter(|due| *due <= now)?;
-            // As the wait grows it exceeds any finite task's run time, so the choice of nodes settles.
+            // The longer the job has waited, the longer a task must have run to count as long-running. Tasks
+            // that do end eventually stop counting, so the reservation does not keep moving between nodes.
             Some(since + now.since(since) / 2)
         });
         Self { state, accounts, nodes, planned, now, head, long_running_before }

@@ -35,7 +35,7 @@ fn encode_exit((node, exit): &(NodeId, Exit)) -> NodeExit {
 /// A batch that the leader has accepted may still be lost, so an agent repeats each exit until the attempt leaves
 /// its desired state.
 pub async fn relay_exits(server: Arc<Server>) {
-    let outbox = &server.sessions.exits;
+    let outbox = &server.agents.exits;
     let mut leadership = server.replica.leadership();
     loop {
         while outbox.waiting.lock().is_empty() {

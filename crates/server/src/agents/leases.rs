@@ -18,7 +18,7 @@ const BATCH_PAUSE: Duration = Duration::from_millis(20);
 
 /// A request that fails is not retried, because the next heartbeat makes a new one.
 pub async fn relay_renewals(server: Arc<Server>) {
-    let renewals = &server.sessions.renewals;
+    let renewals = &server.agents.renewals;
     let mut leadership = server.replica.leadership();
     loop {
         renewals.not_empty.notified().await;

@@ -23,7 +23,7 @@ pub async fn wake_sessions(server: Arc<Server>) {
     while states.changed().await.is_ok() {
         let nodes = states.borrow_and_update().nodes().all().clone();
         for id in nodes.changed_since(&seen) {
-            server.sessions.wake(id);
+            server.agents.wake(id);
         }
         seen = nodes;
     }
@@ -35,7 +35,7 @@ pub async fn relay_heartbeats(server: Arc<Server>) {
     loop {
         tokio::time::sleep(server.config.heartbeat / 2).await;
         server.adapter_versions.forget_old();
-        let nodes = server.sessions.take_heartbeats();
+        let nodes = server.agents.take_heartbeats();
         let leader = server.replica.leadership().borrow().leader;
         // A lost batch does no harm: the next one replaces it, and a new leader gives every node a full
         // timeout.

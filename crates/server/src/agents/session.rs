@@ -16,9 +16,9 @@ use tonic::Streaming;
 use super::desired_state::DesiredState;
 use super::exits;
 use crate::auth::check_token;
+use crate::connected_agents::OutputRead;
 use crate::error::{Error, Result};
 use crate::server::Server;
-use crate::sessions::OutputRead;
 
 type Outbound = mpsc::Sender<Result<ServerMessage, tonic::Status>>;
 
@@ -74,7 +74,7 @@ impl Session {
     /// Returns why the stream ended. The parts run concurrently, so that neither a slow commit nor a slow
     /// agent delays heartbeats.
     pub async fn run(self, inbound: Streaming<AgentMessage>, outbound: &Outbound) -> Error {
-        let (registration, reads) = self.server.sessions.register(self.agent.node);
+        let (registration, reads) = self.server.agents.register(self.agent.node);
         let Err(error) = tokio::select! {
             ended = self.receive(inbound) => ended,
             ended = self.send_updates(outbound, &registration.changed, reads) => ended,
@@ -109,7 +109,7 @@ impl Session {
         let state = self.server.state();
         check_token(&state, &self.token)?;
         let Ok(node) = self.node_in(&state) else { return Ok(()) };
-        self.server.sessions.note_heartbeat(self.agent.node);
+        self.server.agents.note_heartbeat(self.agent.node);
         if node.spec.agent_version < self.agent.version.min(AgentVersion(state.version())) {
             // The agent connects again, and the handshake then records its version.
             return Err(Error::aborted("the cluster version has risen"));
@@ -129,7 +129,7 @@ impl Session {
             pending.exits.extend(ended);
             pending.exits.truncate(limits::TASKS_PER_NODE);
         } else {
-            self.server.sessions.exits.push(self.agent.node, ended);
+            self.server.agents.exits.push(self.agent.node, ended);
         }
         if matches!(node.status, NodeStatus::Lost { index } if index <= heartbeat.settled)
             && node.attempts.is_empty()
@@ -179,7 +179,7 @@ impl Session {
                     tracing::debug!(node = %self.agent.node, cause = error.message, "a report was not committed");
                 }
             }
-            self.server.sessions.exits.push(self.agent.node, exits);
+            self.server.agents.exits.push(self.agent.node, exits);
         }
     }
 
@@ -188,7 +188,7 @@ impl Session {
             self.wants_lease.notified().await;
             let Some(period) = self.node_in(&self.server.state())?.period_needing_leases() else { continue };
             let Some(sent_at) = self.pending.lock().sent_at.take() else { continue };
-            if self.server.sessions.renewals.request(period).await {
+            if self.server.agents.renewals.request(period).await {
                 let message = Some(server_message::Message::Lease(proto::Lease { sent_at }));
                 // If the agent has disconnected, `send_updates` ends the session.
                 let _ = outbound.send(Ok(ServerMessage { message })).await;

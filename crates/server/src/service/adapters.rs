@@ -75,7 +75,7 @@ impl Caller {
         let adapter = self.adapter()?;
         let Self { mut state, auth } = self;
         let server = &auth.server;
-        server.sessions.note_heartbeat(state.check_adapter_lease(&adapter, holder)?);
+        server.agents.note_heartbeat(state.check_adapter_lease(&adapter, holder)?);
         let known = server.adapter_versions.find(&adapter, version);
         let deadline = Instant::now() + server.config.heartbeat.min(wait);
         let mut delta = state.adapter_delta(&adapter, known.as_deref());

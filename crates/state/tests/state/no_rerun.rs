@@ -1,6 +1,6 @@
 //! Tasks that run at most once.
 
-use allot_model::{End, JobChange, JobId, NodeId, RequestId, StartFailure};
+use allot_model::{End, JobChange, JobId, NodeId, RequestId, StartFailure, format};
 use allot_state::{Change, Command, Decision, Request, TaskPlacement, codec};
 
 use crate::log::{ADMIN, Log, placement, snapshot, submission};
@@ -58,9 +58,12 @@ fn one_group_with_no_rerun_keeps_its_whole_gang_from_running_again() {
 #[test]
 fn it_cannot_be_written_at_version_1() {
     let change = submission("no_rerun = true");
-    let command = Command::Request(Request { id: RequestId(1), author: ADMIN, change });
-    let refusal = codec::encode_command(1, &command).unwrap_err().to_string();
+    let Change::Submit(spec) = &change else { unreachable!() };
+    let refusal = format::check(1, spec).unwrap_err().to_string();
     assert!(refusal.starts_with("`no_rerun` needs cluster version 2"), "{refusal}");
+
+    let command = Command::Request(Request { id: RequestId(1), author: ADMIN, change });
+    assert!(matches!(codec::encode_command(1, &command), Err(codec::Error::TooNew(_))));
     assert_eq!(codec::decode_command(&codec::encode_command(2, &command).unwrap()).unwrap(), command);
 }
 

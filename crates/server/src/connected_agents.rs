@@ -17,7 +17,7 @@ const READ_TIMEOUT: Duration = Duration::from_millis(1500);
 pub type OutputRead = (OutputRequest, oneshot::Sender<OutputReply>);
 
 #[derive(Default)]
-pub struct Sessions {
+pub struct ConnectedAgents {
     open: Mutex<HashMap<NodeId, Handle>>,
     /// The nodes that have sent a heartbeat since the last report to the leader.
     heartbeats: Mutex<HashSet<NodeId>>,
@@ -30,14 +30,14 @@ struct Handle {
     reads: mpsc::Sender<OutputRead>,
 }
 
-/// A session's entry in [`Sessions`]. Dropping it removes the entry.
+/// A session's entry in [`ConnectedAgents`]. Dropping it removes the entry.
 pub struct Registration<'a> {
-    sessions: &'a Sessions,
+    agents: &'a ConnectedAgents,
     node: NodeId,
     pub changed: Arc<Notify>,
 }
 
-impl Sessions {
+impl ConnectedAgents {
     /// Replaces any earlier session of the node. That session ends, because its channel of reads closes.
     pub fn register(&self, node: NodeId) -> (Registration<'_>, mpsc::Receiver<OutputRead>) {
         let changed = Arc::new(Notify::new());
@@ -45,7 +45,7 @@ impl Sessions {
         let mut open = self.open.lock();
         open.insert(node, Handle { changed: changed.clone(), reads });
         metrics::gauge!("allot_agent_streams").set(open.len() as f64);
-        (Registration { sessions: self, node, changed }, queued)
+        (Registration { agents: self, node, changed }, queued)
     }
 
     pub fn count(&self) -> u32 {
@@ -77,7 +77,7 @@ impl Sessions {
 
 impl Drop for Registration<'_> {
     fn drop(&mut self) {
-        let mut open = self.sessions.open.lock();
+        let mut open = self.agents.open.lock();
         if open.get(&self.node).is_some_and(|handle| Arc::ptr_eq(&handle.changed, &self.changed)) {
             open.remove(&self.node);
             metrics::gauge!("allot_agent_streams").set(open.len() as f64);
