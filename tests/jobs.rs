@@ -233,3 +233,13 @@ fn finished_jobs_and_their_directories_are_cleaned_up() {
     eventually("its job is forgotten", || cluster.list("jobs --all").len() == 1);
     assert_eq!(cluster.status(live)["state"], "running");
 }
+
+#[test]
+fn a_job_with_no_rerun_is_not_told_to_retry() {
+    let cluster = Cluster::with_cpus(2);
+    for (flags, is_told) in [("", true), ("--no-rerun", false)] {
+        let output = cluster.output(&format!("run --count 2 {flags} -- false"));
+        assert!(output.stderr.contains("--failed"), "{}", output.stderr);
+        assert_eq!(output.stderr.contains("allot retry"), is_told);
+    }
+}

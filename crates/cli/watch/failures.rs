@@ -54,10 +54,12 @@ pub async fn report_failures(client: &Client, job: &JobView, quote: bool) -> Res
         note!("  for the rest, see `allot tasks {} --state failed`", job.id);
     }
     if job.tasks.total() > 1 && !failed.is_empty() {
-        note!(
-            "`allot logs {0} --failed` shows all that they printed, and `allot retry {0}` runs them again",
-            job.id
-        );
+        let id = job.id;
+        let no_rerun =
+            client.spec(&id.into()).await.is_ok_and(|spec| spec.groups.iter().any(|group| group.no_rerun));
+        let retry =
+            if no_rerun { String::new() } else { format!(", and `allot retry {id}` runs them again") };
+        note!("`allot logs {id} --failed` shows all that they printed{retry}");
     }
     Ok(failed.first().and_then(|task| task.end))
 }

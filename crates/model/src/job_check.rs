@@ -38,7 +38,7 @@ impl JobSpec {
         Ok(())
     }
 
-    /// Checks a group's references to other groups. `check_order` has already found those in `after_each`.
+    /// Checks a group's relations with other groups. `check_order` has already found those in `after_each`.
     fn check_links(&self, at: usize) -> Result<(), Invalid> {
         let group = &self.groups[at];
         let name = &group.name;
@@ -47,6 +47,12 @@ impl JobSpec {
             self.gang_of(at as u32).is_none()
                 || !follows && group.max_running.is_none() && group.indexes.is_none(),
             "a gang's tasks all start together, so it takes no `max_running`, `after_each` or `indexes`"
+        );
+        // The groups of a gang run again together, so one group's setting binds the others.
+        let mut together = self.unit_of(at as u32).map(|other| &self.groups[other as usize]);
+        require!(
+            !group.no_rerun || together.all(|other| other.retry.limit == 0),
+            "no_rerun forbids retries; leave one of them out"
         );
         if follows {
             at_most(group.count, limits::AFTER_EACH_TASKS, "tasks wait index by index")?;
@@ -99,7 +105,6 @@ impl GroupSpec {
         check_count(self.count.into())?;
         self.check_requirements()?;
         check_retries(self.retry.limit)?;
-        require!(!self.no_rerun || self.retry.limit == 0, "no_rerun forbids retries; leave one of them out");
         require!(self.max_running != Some(0), "max_running is zero; to start no task, hold the job");
         check_duration("the back-off", self.retry.backoff)?;
         check_duration("the grace period", self.grace)?;

@@ -307,9 +307,11 @@ impl Jobs {
     }
 
     /// Skips the job ids and attempt numbers that a lost stretch of history may have used.
-    pub(crate) fn skip_ahead(&mut self, ids: u64, attempts: u32) {
+    pub(crate) fn skip_ahead(&mut self, ids: u64, attempts: u32, cluster_version: u32) {
         self.last_id.0 = self.last_id.0.saturating_add(ids);
-        for id in self.live.clone() {
+        // A finished job may have been retried in that stretch too. Version 1 overlooks this.
+        let finished = self.finished.iter().map(|(_, id)| *id).filter(|_| cluster_version >= 2);
+        for id in Vec::from_iter(self.live.iter().copied().chain(finished)) {
             if let Some(job) = self.get_mut(id) {
                 job.groups.iter_mut().for_each(|group| group.skip_attempts(attempts));
             }

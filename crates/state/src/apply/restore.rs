@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use allot_model::{Digest, Event, Name, format};
+use allot_model::{Digest, Event, JobId, Name, format};
 
 use super::Applier;
 use crate::constants::{ATTEMPTS_SKIPPED_PER_SECOND, IDS_SKIPPED_PER_SECOND};
@@ -50,21 +50,23 @@ impl Applier<'_> {
         // the first.
         state.epoch = state.epoch.saturating_add(1).max(state.stamp.0 / 1000);
         state.leader_epoch = LeaderEpoch::default();
-        state.jobs.skip_ahead(skip_ids, for_age(ATTEMPTS_SKIPPED_PER_SECOND).try_into().unwrap_or(u32::MAX));
+        let skip_attempts = for_age(ATTEMPTS_SKIPPED_PER_SECOND).try_into().unwrap_or(u32::MAX);
+        state.jobs.skip_ahead(skip_ids, skip_attempts, state.version());
         state.tokens.skip_ahead(skip_ids);
         state.provisioning.last_serial = state.provisioning.last_serial.saturating_add(skip_ids);
         self.next_generation();
-        self.hold_jobs_that_may_have_run();
+        for id in self.state.jobs.all().clone().values().map(|job| job.id) {
+            self.hold_if_no_rerun(id);
+        }
     }
 
-    /// A task that waits here may have started in the lost part of the history. If it must not run twice, only its
-    /// owner can say whether it may start.
-    fn hold_jobs_that_may_have_run(&mut self) {
-        for job in self.state.jobs.all().clone().values() {
-            let mut groups = job.spec.groups.iter().zip(&job.groups);
-            if groups.any(|(spec, group)| spec.no_rerun && group.counts().waiting > 0) {
-                self.set_held(job, true);
-            }
+    /// Call this for a job whose waiting tasks may have started in a lost stretch of history. If they must not run
+    /// twice, the job goes on hold, because only its owner can find out whether they ran.
+    pub(super) fn hold_if_no_rerun(&mut self, id: JobId) {
+        let Some(job) = self.state.jobs.get(id).cloned() else { return };
+        let mut groups = job.spec.groups.iter().zip(&job.groups);
+        if groups.any(|(spec, group)| spec.no_rerun && group.counts().waiting > 0) {
+            self.set_held(&job, true);
         }
     }
 }

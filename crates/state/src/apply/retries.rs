@@ -185,6 +185,9 @@ impl Applier<'_> {
             }
         });
         self.catch_up(job.id, job.counts());
+        if job.groups.iter().any(|group| group.predates_restore(1)) {
+            self.hold_if_no_rerun(job.id);
+        }
         Ok(())
     }
 }

@@ -113,6 +113,10 @@ impl Applier<'_> {
         );
         let id = self.state.jobs.next_id();
         self.submit(owner, owner, spec.into()).map_err(SkipReason::Refused)?;
+        // The restore epoch is the time of the last restore in seconds. An earlier firing may have run already.
+        if at.0 / 1000 <= self.state.epoch {
+            self.hold_if_no_rerun(id);
+        }
         for job in overlapped.into_iter().rev().filter(|_| recurrence.overlap == Overlap::Replace) {
             self.events.push(Event::JobCancelled { job, by: owner.user.clone() });
             self.cancel_all_tasks(job, None);

@@ -1,7 +1,12 @@
 //! Tasks that run at most once.
 
-use allot_model::{End, JobChange, JobId, NodeId, RequestId, StartFailure, format};
-use allot_state::{Change, Command, Decision, Request, TaskPlacement, codec};
+use std::path::Path;
+
+use allot_model::file::JobDraft;
+use allot_model::{
+    End, JobChange, JobId, NodeId, Overlap, Recurrence, RequestId, StartFailure, Timestamp, format,
+};
+use allot_state::{Change, Command, Decision, Firing, Request, TaskPlacement, codec};
 
 use crate::log::{ADMIN, Log, placement, snapshot, submission};
 
@@ -94,4 +99,50 @@ fn a_recovery_holds_the_jobs_whose_waiting_tasks_may_have_started() {
     log.apply(Command::Recover { skip_ids: 0 }).unwrap();
     let is_held = |job| log.state.jobs().get(job).unwrap().is_held();
     assert_eq!([started, waiting, ordinary].map(is_held), [false, true, false]);
+}
+
+#[test]
+fn after_a_recovery_a_revived_job_is_held_and_a_retried_one_skips_attempt_numbers() {
+    let (mut log, first, node) = running("");
+    let second = log.submit(&format!("no_rerun = true\nafter = ['{first}']"));
+    log.exit(node, (first, 0, 1), End::Exited(1));
+    log.apply(Command::Recover { skip_ids: 0 }).unwrap();
+
+    let retry = JobChange::Retry { tasks: Vec::new(), memory: None, time_limit: None };
+    log.request(ADMIN, Change::Job { job: first.into(), change: retry.into() }).unwrap();
+    assert!(log.state.jobs().get(second).unwrap().is_held());
+    log.start(first, node, 1).unwrap();
+    let (attempt, _) = log.state.jobs().get(first).unwrap().live_attempts().next().unwrap();
+    assert!(attempt.number > 100_000, "{attempt:?}");
+}
+
+#[test]
+fn a_firing_from_before_a_recovery_is_held_and_a_later_one_is_not() {
+    let mut log = Log::at_version(2);
+    let Change::Submit(spec) = submission("no_rerun = true") else { unreachable!() };
+    let recurrence = Recurrence {
+        name: "s".into(),
+        cron: "* * * * *".into(),
+        time_zone: "UTC".into(),
+        overlap: Overlap::Allow,
+    };
+    let [before, recovery, after] = [10_000, 20_000, 30_000].map(|ms| Timestamp(log.now.0 + ms));
+    log.request(ADMIN, Change::SetSchedule { recurrence, spec, first: before }).unwrap();
+    log.now = recovery;
+    log.apply(Command::Recover { skip_ids: 0 }).unwrap();
+
+    log.now = after;
+    for (at, next) in [(before, Some(after)), (after, None)] {
+        log.decide_one(Decision::Fire(vec![Firing { schedule: 1, at, next }])).unwrap();
+    }
+    assert_eq!([1, 2].map(|id| log.state.jobs().get(JobId(id)).unwrap().is_held()), [true, false]);
+}
+
+#[test]
+fn retries_are_refused_anywhere_in_a_gang_with_no_rerun() {
+    let groups = "command = ['true']\n[[group]]\nretries = 3\n[[group]]\nno_rerun = true";
+    let resolve = |file: &str| JobDraft::parse(file, Path::new("/")).unwrap().resolve();
+    assert!(resolve(groups).is_ok());
+    let refusal = resolve(&format!("gang = true\n{groups}")).unwrap_err().to_string();
+    assert!(refusal.contains("no_rerun forbids retries"), "{refusal}");
 }
