@@ -114,7 +114,7 @@ async fn a_keeper_that_is_newer_or_too_old_is_refused_with_the_reason() {
     lock.lock().unwrap();
     node.start();
     let fault = node.fault().await;
-    assert!(fault.contains("too old for this release"), "{fault}");
+    assert!(fault.contains("cannot work with"), "{fault}");
 
     let listener = UnixListener::bind(socket_paths(&node)("socket")).unwrap();
     for version in [0, LATEST as u8 + 1] {
