@@ -59,16 +59,19 @@ fn the_fixtures_are_unchanged() {
 }
 
 #[test]
+#[ignore = "slow; .ci/run runs it"]
 fn a_servers_snapshot_and_log_open_and_run_their_jobs() {
     check(reopen("server.tar.gz"), Source::Server);
 }
 
 #[test]
+#[ignore = "slow; .ci/run runs it"]
 fn a_log_with_a_restore_and_a_recovery_opens_and_runs_its_jobs() {
     check(reopen("restored.tar.gz"), Source::Restored);
 }
 
 #[test]
+#[ignore = "slow; .ci/run runs it"]
 fn a_backup_is_restored_into_new_servers_and_runs_its_jobs() {
     let cluster = Cluster::start_with(client(), 3, &server_flags());
     cluster.home.sh(&format!("gzip -dc '{}' > backup.tar", fixture("backup.tar.gz")));

@@ -251,7 +251,7 @@ fn the_manual_has_the_plot_and_the_table_that_the_command_gives() {
 }
 
 #[test]
-fn every_example_does_what_its_comments_say() {
+fn the_small_examples_do_what_their_comments_say() {
     assert_eq!(fs::read_dir(shipped("config/scenarios")).unwrap().count(), 3, "each example needs a test");
 
     // In 30 minutes Ana runs 28 tasks for 6 and loses 4 after 4, and Bo runs 12 for 5. Batch has the rest.
@@ -263,7 +263,11 @@ fn every_example_does_what_its_comments_say() {
     // Two tasks die at 2m40s. They start again at 5m40s and die with two of the oldest at 10m40s.
     let lost = 2 * 160 + 2 * 300 + 2 * 640;
     check(&example("within-a-queue.toml"), "root.team", json!({ "preemptions": 6, "lost_cpu_s": lost }));
+}
 
+#[test]
+#[ignore = "slow; .ci/run runs it"]
+fn the_busy_day_example_does_what_its_comments_say() {
     // 16,000 CPUs, less 3,200 for two hours.
     let day = example("busy-day.toml");
     assert_eq!(day["capacity"]["cpu"], 15_733.333);
