@@ -56,7 +56,8 @@ fn dev_leaves_no_process_behind_and_resumes_where_it_stopped() {
     let stubborn = "[ $ALLOT_ATTEMPT = 1 ] || exit 0; trap '' TERM; sleep 3600 & echo $! > child; wait";
     let interrupted = dev.submit("--queue team", stubborn);
     let child = client.home.pid("child");
-    assert!(client.home.processes().contains(&child));
+    // A process shows no environment during `exec`, so the first scan may miss it.
+    eventually("the child is found", || client.home.processes().contains(&child));
     let connection = client.home.read("cluster/client.toml");
 
     dev.end_with(Signal::TERM).exits(0);

@@ -210,6 +210,7 @@ impl Agent {
             ended = self.attempts.iter().filter(|(_, (time, _))| *time <= now).map(|(id, _)| *id).collect();
         }
         let exit = |id: AttemptId| proto::Exit {
+            log: None,
             attempt: Some(id.into()),
             end: self.attempts.get(&id).map(|(_, end)| (*end).into()),
             spent: None,

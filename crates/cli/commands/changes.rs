@@ -111,8 +111,14 @@ impl Retry {
 impl Update {
     pub async fn run(self, format: Format) -> Result<()> {
         let Self { job, priority, queue, time_limit, count, group } = self;
-        let change =
-            JobChange::Update(JobUpdate { priority, queue, time_limit, count, group: group.map(Into::into) });
+        let change = JobChange::Update(JobUpdate {
+            priority,
+            queue,
+            time_limit,
+            count,
+            keep: None,
+            group: group.map(Into::into),
+        });
         change_job(&connect()?, &job, change, format).await.map(drop)
     }
 }

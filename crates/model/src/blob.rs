@@ -114,6 +114,8 @@ pub struct BlobView {
     /// The label that the uploader gave the blob.
     pub label: Option<Name>,
     pub used_at: Timestamp,
+    /// The users whose file or output this is. Others are shown only to an admin, or if they made it public.
+    pub owners: Vec<Name>,
 }
 
 /// The output of one task: a tar archive of the paths that its group's `outputs` matched.

@@ -7,7 +7,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
 
-use crate::{Resource, round_amount};
+use crate::format::Since;
+use crate::{Resource, plural, round_amount};
 
 /// The exit reason: why an attempt ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
@@ -38,6 +39,10 @@ pub enum End {
     GangFailed,
     /// The task never started, because a dependency can no longer be met.
     DependencyNotMet,
+    /// The process exited with code 0, but this many of its required outputs matched nothing. Standard error
+    /// names them.
+    #[serde(serialize_with = "Since::<2>::variant")]
+    OutputMissing(u8),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
@@ -121,6 +126,7 @@ impl fmt::Display for End {
             }
             Self::CouldNotStart(failure) => write!(f, "could not start: {failure}"),
             Self::LeaseExpired => f.write_str("stopped, since its node was cut off"),
+            Self::OutputMissing(count) => write!(f, "exited without {}", plural(*count, "required output")),
             Self::Drained => f.write_str("stopped, to drain its node"),
             Self::GangFailed => f.write_str("stopped with the rest of its gang"),
             other => f.write_str(&other.reason().replace('_', " ")),

@@ -39,6 +39,9 @@ pub struct JobSpec {
     pub groups: Vec<GroupSpec>,
     /// The server that accepts the job sets this.
     pub provenance: Provenance,
+    /// How long logs and outputs are kept after the job finishes. None means the cluster's default at that time.
+    #[serde(with = "Since::<2>")]
+    pub keep: Option<Duration>,
 }
 
 /// Identifies the call that submitted a job, so that attempts can be traced back to that call.
@@ -83,6 +86,12 @@ pub struct GroupSpec {
     /// Whether a task that has started fails instead of ever being started again.
     #[serde(with = "Since::<2>")]
     pub no_rerun: bool,
+    /// Those of the launch's `outputs` that may match nothing. A task that exits with 0 and lacks any other fails.
+    #[serde(with = "Since::<2>")]
+    pub optional_outputs: Vec<String>,
+    /// Whether a task is paused when its `lease` ends, instead of being stopped.
+    #[serde(with = "Since::<2>")]
+    pub pauses: bool,
 }
 
 string_enum! {
@@ -137,10 +146,10 @@ impl JobSpec {
         self
     }
 
-    /// Sets the length of the lease of every group that has one.
-    pub fn with_leases_of(mut self, length: Duration) -> Self {
-        for lease in self.groups.iter_mut().flat_map(|group| &mut group.lease) {
-            *lease = length;
+    /// Sets the length of the lease of every group that has one, by whether its tasks stop or pause.
+    pub fn with_leases_of(mut self, to_stop: Duration, to_pause: Duration) -> Self {
+        for group in &mut self.groups {
+            group.lease = group.lease.map(|_| if group.pauses { to_pause } else { to_stop });
         }
         self
     }
@@ -209,6 +218,8 @@ impl Default for GroupSpec {
             gang: false,
             driver: false,
             no_rerun: false,
+            optional_outputs: Vec::new(),
+            pauses: false,
         }
     }
 }

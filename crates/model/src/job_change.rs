@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::format::Since;
-use crate::job_check::{check_count, check_time_limit};
+use crate::job_check::{check_count, check_keep, check_time_limit};
 use crate::name::{at_most, require};
 use crate::text::clause;
 use crate::{Invalid, JobId, Name, QueuePath, Resource, TaskChoice, format_amount, format_duration, limits};
@@ -36,6 +36,9 @@ pub struct JobUpdate {
     pub group: Option<Name>,
     pub time_limit: Option<Duration>,
     pub count: Option<u32>,
+    /// How long logs and outputs are kept after the job finishes. This alone can change in a finished job.
+    #[serde(with = "Since::<2>")]
+    pub keep: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
@@ -64,6 +67,7 @@ impl JobChange {
                 );
                 update.group.as_ref().map_or(Ok(()), |group| crate::check_identifier("group", group))?;
                 update.count.map_or(Ok(()), |count| check_count(count.into()))?;
+                update.keep.map_or(Ok(()), check_keep)?;
                 (&[][..], update.time_limit)
             }
             Self::Hold(_) => return Ok(()),
@@ -99,13 +103,14 @@ impl JobChange {
                 let parts = [("memory", memory), ("time limit", time_limit.map(format_duration))];
                 format!("retried {tasks} of job {job}{}", list(", with ", &parts))
             }
-            Self::Update(JobUpdate { priority, queue, group, time_limit, count }) => {
+            Self::Update(JobUpdate { priority, queue, group, time_limit, count, keep }) => {
                 let parts = [
                     ("priority", priority.map(|priority| priority.to_string())),
                     ("queue", queue.as_ref().map(QueuePath::to_string)),
                     ("group", group.as_ref().map(Name::to_string)),
                     ("time limit", time_limit.map(format_duration)),
                     ("count", count.map(|count| count.to_string())),
+                    ("keep", keep.map(format_duration)),
                 ];
                 format!("updated job {job}{}", list(": ", &parts))
             }

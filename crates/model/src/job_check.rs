@@ -13,6 +13,7 @@ impl JobSpec {
         check_text("the job's name", &self.name)?;
         self.key.as_deref().map_or(Ok(()), check_key)?;
         self.pool.as_deref().map_or(Ok(()), |pool| check_identifier("pool", pool))?;
+        self.keep.map_or(Ok(()), check_keep)?;
         require!(self.after.len() <= DEPENDENCIES, "the job waits for more than {DEPENDENCIES} others");
 
         check_group_names(self.groups.iter().map(|group| &group.name))?;
@@ -134,6 +135,10 @@ pub(crate) fn check_count(count: u64) -> Result<(), Invalid> {
     require!(count > 0, "the count must be at least 1");
     require!(count <= TASKS_PER_JOB.into(), "{count} tasks pass the limit of {TASKS_PER_JOB} in a job");
     Ok(())
+}
+
+pub(crate) fn check_keep(keep: Duration) -> Result<(), Invalid> {
+    check_duration("the time to keep results", keep)
 }
 
 pub(crate) fn check_retries(retries: u32) -> Result<(), Invalid> {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::format::Since;
 use crate::name::require;
 use crate::sweep::{INDEX, fill};
 use crate::{Digest, Input, Invalid, Sweep, Values, check_text, inner_path};
@@ -23,6 +24,9 @@ pub struct Launch {
     pub outputs: Vec<String>,
     /// In a sweep, `command` and `outputs` are templates.
     pub sweep: Option<Sweep>,
+    /// Paths or globs like `outputs`. They are saved whenever an attempt ends, and put back before the next.
+    #[serde(with = "Since::<2>")]
+    pub checkpoints: Vec<String>,
 }
 
 impl Launch {
@@ -54,6 +58,7 @@ impl Launch {
             attached: self.attached,
             inputs: self.inputs.clone(),
             sweep: None,
+            checkpoints: self.checkpoints.iter().map(output).collect(),
         }
     }
 
@@ -69,7 +74,13 @@ impl Launch {
     /// The size as `execve` counts it, with a pointer for each string, so that empty strings are not free.
     pub(crate) fn bytes(&self) -> usize {
         let inputs = self.inputs.iter().map(|input| input.name.len() + size_of::<Digest>());
-        self.texts().chain(&self.outputs).map(String::len).chain(inputs).map(|bytes| bytes + 8).sum()
+        self.texts()
+            .chain(&self.outputs)
+            .chain(&self.checkpoints)
+            .map(String::len)
+            .chain(inputs)
+            .map(|bytes| bytes + 8)
+            .sum()
     }
 
     pub(crate) fn check(&self) -> Result<(), Invalid> {

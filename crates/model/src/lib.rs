@@ -8,6 +8,7 @@ mod end;
 mod event;
 pub mod file;
 pub mod format;
+mod history;
 mod id;
 mod indexes;
 mod job;
@@ -26,6 +27,7 @@ mod resources;
 mod schedule;
 mod schema;
 mod selector;
+mod storage;
 mod sweep;
 mod text;
 mod time;
@@ -41,6 +43,7 @@ pub use driven::{
 };
 pub use end::{End, Spent, StartFailure};
 pub use event::{AdminAction, Cursor, Event, EventView};
+pub use history::{AuditEntry, Period};
 pub use id::{AttemptId, JobId, JobRef, NodeId, NominationId, QueueId, RequestId, TaskId, TokenId};
 pub use indexes::{Indexes, TaskChoice};
 pub use job::{GroupSpec, JobSpec, OnDisconnect, Provenance, Retry};
@@ -62,11 +65,12 @@ pub use queue::{
 pub use resources::Resources;
 pub use schedule::{Overlap, Recurrence, SCHEDULE, ScheduleView};
 pub use selector::{Filter, GPU_MODEL, Labels, NAMESPACE, Requirement, Selector, Taint, Taints};
+pub use storage::{StorageView, StoredItem, UserStorage};
 pub use sweep::{List, ListWriter, Rows, Sweep, Values};
 pub use text::plural;
 pub use time::Timestamp;
 pub use token::{Identity, Role, TokenHash, TokenTerms};
-pub use usage::{Dimension, UsageReport, UsageRow};
+pub use usage::{Dimension, UsageQuery, UsageReport, UsageRow};
 pub use view::{
     ClockView, ClusterView, DrainView, Forecast, GroupView, HistoryView, JobView, NodeState, NodeView,
     PoolView, QueueChanges, QueuePoolView, QueueView, Sample, ServerIdentity, ServerRole, ServerView,

@@ -145,6 +145,10 @@ pub const RESTORE_PIECE: usize = 512 << 10;
 /// Blobs are transferred and checked in pieces of this many bytes.
 pub const BLOB_PIECE: usize = 1 << 20;
 pub const BLOBS_IN_A_QUERY: usize = 4096;
+/// An attempt's two streams travel with its exit if they have no more bytes than this together.
+pub const INLINE_LOG_BYTES: usize = 4 << 10;
+/// The parts of logs in one blob.
+pub const LOG_PARTS: usize = 2048;
 /// The parameter names in a sweep.
 pub const SWEEP_NAMES: usize = 64;
 /// The bytes of the values in one row of a sweep's list.

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::text::string_enum;
-use crate::{Name, QueuePath, Timestamp};
+use crate::{Labels, Name, QueuePath, Timestamp};
 
 string_enum! {
     /// What a usage report can be grouped by.
@@ -15,6 +15,22 @@ string_enum! {
         User = "user",
         Pool = "pool",
     }
+}
+
+/// What a usage report covers. The usage must match every filter that is set.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct UsageQuery {
+    pub since: Timestamp,
+    /// None means now.
+    pub until: Option<Timestamp>,
+    pub by: Vec<Dimension>,
+    /// The keys of the labels to group by, besides `by`.
+    pub by_labels: Vec<String>,
+    pub user: Option<String>,
+    /// Matches this queue and the queues below it.
+    pub queue: Option<QueuePath>,
+    pub pool: Option<String>,
+    pub labels: Labels,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
@@ -33,6 +49,8 @@ pub struct UsageRow {
     pub queue: Option<QueuePath>,
     pub user: Option<Name>,
     pub pool: Option<Name>,
+    /// The values of the labels that the report is grouped by. A label that the jobs lack is left out.
+    pub labels: Labels,
     pub cpu_hours: f64,
     pub memory_gib_hours: f64,
     pub gpu_hours: f64,

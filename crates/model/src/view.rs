@@ -59,6 +59,8 @@ pub struct JobView {
     pub submitted_at: Timestamp,
     pub started_at: Option<Timestamp>,
     pub finished_at: Option<Timestamp>,
+    /// When the logs and outputs of the finished job are deleted. The job's record stays after that.
+    pub expires_at: Option<Timestamp>,
     /// The job's groups. Lists of jobs leave them out.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub groups: Vec<GroupView>,
@@ -97,6 +99,14 @@ pub struct TaskView {
     pub attempt: u32,
     /// The node on which that attempt runs or ran.
     pub node: Option<Name>,
+    /// When that attempt started and ended. Release 0.1 recorded neither these nor the measured usage.
+    pub started_at: Option<Timestamp>,
+    pub finished_at: Option<Timestamp>,
+    /// The measured usage of that attempt, once it has ended. Memory is in bytes.
+    pub cpu_time_us: Option<u64>,
+    pub peak_memory: Option<u64>,
+    /// The memory that the attempt uses now, while it runs and its node answers.
+    pub memory: Option<u64>,
     /// The task's values in a sweep. They are shown only to callers who may see the command.
     #[serde(skip_serializing_if = "Labels::is_empty")]
     pub values: Labels,

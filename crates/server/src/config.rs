@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use allot_api::server_url;
 use allot_model::file::{ParseError, Value};
-use allot_model::{Invalid, check_identifier};
+use allot_model::{Bound, Invalid, Resource, check_identifier};
 use allot_settings::{
     Kind, address, duration, file_only, host_name, identifier, internal, path, size, switch, text,
 };
@@ -47,8 +47,16 @@ allot_settings::settings! {
         pub heartbeat: Duration = duration().default("1s"),
         /// How long a node may be silent before it is marked as lost.
         pub node_timeout: Duration = duration().default("15s"),
-        /// How long a finished job is kept.
+        /// How long a task with a workdir runs on after its node is cut off, before it is paused.
+        pub pause_after: Duration = duration().default("2m"),
+        /// How long a finished job stays in memory, before it moves to the history.
         pub keep_jobs_for: Duration = duration().default("72h"),
+        /// How long the logs and outputs of a finished job are kept, unless the job has --keep.
+        pub keep_results_for: Duration = duration().default("90d"),
+        /// How long the records of finished jobs, their usage and the audit log are kept.
+        pub keep_history_for: Duration = duration().default("1826d"),
+        /// How much of the blob store one user may fill, as an amount or a percentage.
+        pub user_quota: Bound = Kind::new("SIZE", |text| Bound::parse(&Resource::Memory, text)).default("25%"),
         /// The maximum size of the shared cache on each server.
         pub cache_limit: u64 = size().default("100Gi"),
         /// How long a blob is kept after its last use, unless it is pinned or a job needs it.

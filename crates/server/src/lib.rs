@@ -13,6 +13,7 @@ mod blob_store;
 mod cache;
 mod call_limits;
 mod client_port;
+mod clock;
 mod config;
 mod connected_agents;
 mod connections;

@@ -53,6 +53,7 @@ impl Job {
             submitted_at: self.submitted_at,
             started_at: self.started_at,
             finished_at: self.finished_at,
+            expires_at: None,
             groups: Vec::new(),
         }
     }
@@ -162,7 +163,20 @@ impl Job {
         };
         let node = node.and_then(|id| nodes.name_of(id)).cloned();
         let group = self.spec.groups[group as usize].name.clone();
-        TaskView { group, index, state, attempt, node, end, values: BTreeMap::new() }
+        TaskView {
+            group,
+            index,
+            state,
+            attempt,
+            node,
+            end,
+            values: BTreeMap::new(),
+            started_at: None,
+            finished_at: None,
+            cpu_time_us: None,
+            peak_memory: None,
+            memory: None,
+        }
     }
 
     /// Locates the attempt with this `number`, or the latest attempt if it is 0. Returns None if there is no
@@ -303,6 +317,11 @@ impl State {
             public: blob.is_public(),
             label: blob.grants.get(&viewer.user).or_else(shown).map(|grant| grant.label.clone()),
             used_at: self.stamp_at(blob.used_at),
+            owners: Vec::from_iter(
+                (blob.grants.iter())
+                    .filter(|(user, grant)| grant.public || viewer.may_manage(user))
+                    .map(|(user, _)| user.clone()),
+            ),
         }
     }
 

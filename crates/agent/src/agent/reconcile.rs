@@ -296,6 +296,7 @@ impl Reconciler {
                 attempt: Some(id.into()),
                 end: Some(self.result(id)?.into()),
                 spent: self.spent.get(&id).copied().map(Into::into),
+                log: None,
             })
         };
         ids.into_iter().filter_map(exit).collect()

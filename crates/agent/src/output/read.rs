@@ -31,7 +31,7 @@ pub fn serve(directory: &Directory, request: &OutputRequest) -> OutputReply {
             AttemptOutput { missing, stdout, stderr }
         })
     });
-    OutputReply { id: request.id, outputs: outputs.collect() }
+    OutputReply { id: request.id, outputs: outputs.collect(), memory: Vec::new() }
 }
 
 fn read_attempt(attempt: &Path, read: &OutputRead, budget: &mut u64) -> io::Result<AttemptOutput> {

@@ -152,8 +152,12 @@ impl Peer {
     }
 
     pub async fn welcome(&self, cluster: &str, heartbeat: Duration) {
-        let welcome =
-            proto::Welcome { cluster: cluster.into(), heartbeat_ms: heartbeat.as_millis() as u32, node: 7 };
+        let welcome = proto::Welcome {
+            cluster: cluster.into(),
+            heartbeat_ms: heartbeat.as_millis() as u32,
+            node: 7,
+            cluster_version: 1,
+        };
         self.send(server_message::Message::Welcome(welcome)).await;
     }
 

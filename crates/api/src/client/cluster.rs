@@ -75,6 +75,7 @@ impl Client {
         let request = proto::GetUsageRequest {
             span_ms: millis(span),
             by: by.iter().map(ToString::to_string).collect(),
+            ..Default::default()
         };
         decode(call!(self, Kind::Read, get_usage, request).await?)
     }

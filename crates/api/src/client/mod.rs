@@ -5,6 +5,7 @@ mod blobs;
 mod cluster;
 mod error;
 mod failover;
+mod history;
 mod jobs;
 mod logs;
 mod nodes;
@@ -14,6 +15,7 @@ mod schedules;
 mod server;
 #[cfg(test)]
 mod tests;
+mod uploads;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize};
@@ -24,7 +26,7 @@ pub use allot_tls::Trust;
 use tonic::metadata::AsciiMetadataValue;
 
 pub use adapters::Tenure;
-pub use blobs::{Download, Purpose};
+pub use blobs::Download;
 pub use cluster::{AppliedQueues, EventPage, new_token};
 pub use error::{Error, NO_QUORUM, Result};
 pub use jobs::{Cancelled, Changed, Submitted};
@@ -34,6 +36,7 @@ pub use pages::Pages;
 pub use schedules::Scheduled;
 use server::Server;
 pub use server::server_url;
+pub use uploads::Purpose;
 
 /// How long a server may wait before it answers a long poll. It is short, because until then a frozen server
 /// looks the same as a waiting one.

@@ -10,6 +10,6 @@ same_variants!(InputKind, proto::input::Kind, "kind of input", [File, Executable
 
 messages! {
     Input as proto::Input { digest as sha256, kind, name };
-    BlobView as proto::Blob { sha256, size, references, pinned, public, label, used_at };
+    BlobView as proto::Blob { sha256, size, references, pinned, public, label, used_at, owners };
     OutputView as proto::TaskOutputs { group, index, attempt, sha256, size, missing };
 }

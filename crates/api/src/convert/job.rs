@@ -28,8 +28,9 @@ impl From<&JobSpec> for proto::JobSpec {
             max_failures,
             gang,
             groups,
+            labels,
+            keep,
             // Only a server or an adapter sets these.
-            labels: _,
             driven: _,
             provenance: _,
         } = spec;
@@ -44,6 +45,8 @@ impl From<&JobSpec> for proto::JobSpec {
             gang: *gang,
             after_each: after_each.as_ref().map(Into::into),
             max_failures: *max_failures,
+            labels: labels.clone(),
+            keep_ms: keep.map(millis),
         }
     }
 }
@@ -67,6 +70,8 @@ fn group_spec(group: &GroupSpec, job: &JobSpec) -> proto::GroupSpec {
         gang,
         driver: _,
         no_rerun,
+        optional_outputs,
+        pauses: _,
     } = group;
     let dependency = |dependency: &Dependency<u32>| proto::GroupDependency {
         group: job.group_name(dependency.on),
@@ -95,6 +100,7 @@ fn group_spec(group: &GroupSpec, job: &JobSpec) -> proto::GroupSpec {
         indexes: indexes.as_ref().map(ToString::to_string),
         max_running: *max_running,
         no_rerun: *no_rerun,
+        optional_outputs: optional_outputs.clone(),
         gang: *gang,
     }
 }
@@ -115,6 +121,8 @@ impl TryFrom<proto::JobSpec> for JobSpec {
             gang,
             after_each,
             max_failures,
+            labels,
+            keep_ms,
         } = spec;
         let attached = groups.iter().flat_map(|group| &group.launch).any(|launch| launch.attached);
         let draft = JobDraft {
@@ -127,6 +135,8 @@ impl TryFrom<proto::JobSpec> for JobSpec {
             gang: Some(gang),
             after_each: after_each.map(TryInto::try_into).transpose()?,
             max_failures,
+            labels,
+            keep: keep_ms.map(Duration::from_millis),
             common: GroupDraft::default(),
             groups: all(groups)?,
         };
@@ -157,8 +167,9 @@ impl TryFrom<proto::GroupSpec> for GroupDraft {
             after_each,
             outputs_of,
             no_rerun,
+            optional_outputs,
         } = group;
-        let proto::Launch { command, env, workdir, attached: _, inputs, outputs, sweep } =
+        let proto::Launch { command, env, workdir, attached: _, inputs, outputs, sweep, checkpoints } =
             launch.unwrap_or_default();
         let fills_in = sweep.is_some();
         let Sweep { list, params } = sweep.unwrap_or_default().try_into()?;
@@ -191,6 +202,8 @@ impl TryFrom<proto::GroupSpec> for GroupDraft {
             outputs_of,
             inputs: all(inputs)?,
             outputs,
+            optional_outputs,
+            checkpoints,
         })
     }
 }
@@ -250,10 +263,12 @@ fields! {
 messages! {
     JobView as proto::Job {
         id, key, name, queue, user, priority, state, reason, held, labels, preemptions, tasks, submitted_at,
-        started_at, finished_at, groups,
+        started_at, finished_at, expires_at, groups,
     };
     GroupView as proto::JobGroup { name, request, command, tasks, used, indexes, started, has_outputs };
-    TaskView as proto::Task { group, index, state, attempt, values, node, end };
+    TaskView as proto::Task {
+        group, index, state, attempt, values, node, end, started_at, finished_at, cpu_time_us, peak_memory, memory,
+    };
 }
 
 #[cfg(test)]

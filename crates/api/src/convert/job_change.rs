@@ -15,13 +15,14 @@ impl From<JobChange> for Change {
             JobChange::Retry { tasks, memory, time_limit } => {
                 Self::Retry(Retry { tasks: write(tasks), memory, time_limit_ms: time_limit.map(millis) })
             }
-            JobChange::Update(JobUpdate { priority, queue, group, time_limit, count }) => {
+            JobChange::Update(JobUpdate { priority, queue, group, time_limit, count, keep }) => {
                 Self::Update(Update {
                     priority,
                     queue: queue.map(|queue| queue.to_string()),
                     group: group.as_deref().map(Into::into),
                     time_limit_ms: time_limit.map(millis),
                     count,
+                    keep_ms: keep.map(millis),
                 })
             }
             JobChange::Hold(is_held) => Self::Hold(is_held),
@@ -44,13 +45,14 @@ impl TryFrom<Change> for JobChange {
                 memory,
                 time_limit: time_limit_ms.map(Duration::from_millis),
             },
-            Change::Update(Update { priority, queue, group, time_limit_ms, count }) => {
+            Change::Update(Update { priority, queue, group, time_limit_ms, count, keep_ms }) => {
                 Self::Update(JobUpdate {
                     priority,
                     queue: queue.as_deref().map(str::parse).transpose()?,
                     group: group.map(Into::into),
                     time_limit: time_limit_ms.map(Duration::from_millis),
                     count,
+                    keep: keep_ms.map(Duration::from_millis),
                 })
             }
             Change::Hold(is_held) => Self::Hold(is_held),

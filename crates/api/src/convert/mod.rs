@@ -4,6 +4,7 @@ mod adapter;
 mod blob;
 mod cluster;
 mod field;
+mod history;
 mod job;
 mod job_change;
 mod placement;
@@ -109,7 +110,7 @@ impl TryFrom<proto::Resources> for Resources {
 }
 
 impl From<Launch> for proto::Launch {
-    fn from(Launch { command, env, workdir, attached, inputs, outputs, sweep }: Launch) -> Self {
+    fn from(Launch { command, env, workdir, attached, inputs, outputs, sweep, checkpoints }: Launch) -> Self {
         Self {
             sweep: sweep.map(Into::into),
             command,
@@ -118,6 +119,7 @@ impl From<Launch> for proto::Launch {
             attached,
             inputs: inputs.into_iter().map(Into::into).collect(),
             outputs,
+            checkpoints,
         }
     }
 }
@@ -165,6 +167,7 @@ impl From<End> for proto::End {
             End::Drained => plain(Reason::Drained),
             End::GangFailed => plain(Reason::GangFailed),
             End::DependencyNotMet => plain(Reason::DependencyNotMet),
+            End::OutputMissing(count) => Self { code: count.into(), ..plain(Reason::OutputMissing) },
         }
     }
 }
@@ -199,6 +202,7 @@ impl TryFrom<proto::End> for End {
             Reason::Drained => Self::Drained,
             Reason::GangFailed => Self::GangFailed,
             Reason::DependencyNotMet => Self::DependencyNotMet,
+            Reason::OutputMissing => Self::OutputMissing(code),
         })
     }
 }

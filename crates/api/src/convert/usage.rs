@@ -9,5 +9,7 @@ messages! {
     HistoryView as proto::History { queue, samples };
     Sample as proto::history::Sample { time, usage };
     UsageReport as proto::Usage { since, until, rows };
-    UsageRow as proto::usage::Row { queue, user, pool, cpu_hours, memory_gib_hours, gpu_hours, other_hours, cost };
+    UsageRow as proto::usage::Row {
+        queue, user, pool, labels, cpu_hours, memory_gib_hours, gpu_hours, other_hours, cost,
+    };
 }

@@ -261,9 +261,9 @@ macro_rules! job_fields {
                 retry: Retry { $($($($in_retry: _,)?)?)* },
                 filter: Filter { selector: _, tolerations: _, adapter: _, min_agent_version: _ },
                 name: _, count: _, request: _, after: _, after_each: _, outputs_of: _, launch: _, lease: _,
-                gang: _, driver: _,
+                gang: _, driver: _, optional_outputs: _, pauses: _,
             } = group;
-            let Launch { command: _, env: _, workdir: _, attached: _, inputs: _, outputs: _, sweep: _ } =
+            let Launch { command: _, env: _, workdir: _, attached: _, inputs: _, outputs: _, sweep: _, checkpoints: _ } =
                 launch;
         };
     };

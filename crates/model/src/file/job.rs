@@ -95,7 +95,7 @@ impl JobDraft {
         let groups = self.groups.into_iter().zip(&names).map(|(group, name)| group.resolve(name, &names));
         let groups = groups.collect::<Result<Vec<_>, _>>()?;
         let name = self.name.unwrap_or_else(|| name_after_program(&groups)).into();
-        let spec = JobSpec { name, after: self.after, groups, ..plain };
+        let spec = JobSpec { name, after: self.after, labels: self.labels, groups, ..plain };
         spec.check()?;
         Ok(spec)
     }
@@ -193,8 +193,13 @@ impl GroupDraft {
         if let Some(file_ref) = self.file_refs.first() {
             return Err(Invalid(format!("{:?}: files cannot be shipped here", file_ref.text)));
         }
-        let outputs: BTreeSet<_> =
-            self.outputs.iter().map(|path| inner_path("the output", path)).collect::<Result<_, _>>()?;
+        let paths = |what, paths: &[String]| {
+            paths.iter().map(|path| inner_path(what, path)).collect::<Result<BTreeSet<_>, _>>()
+        };
+        let optional_outputs = paths("the output", &self.optional_outputs)?;
+        let outputs = &paths("the output", &self.outputs)? | &optional_outputs;
+        let checkpoints = paths("the checkpoint", &self.checkpoints)?;
+        at_most(checkpoints.len(), limits::OUTPUTS, "checkpoints for a task; a folder or a glob is one")?;
         at_most(outputs.len(), limits::OUTPUTS, "outputs for a task; a folder or a glob is one")?;
         let inputs = normalize_inputs(self.inputs)?;
         let outputs = outputs.into_iter().collect();
@@ -206,6 +211,7 @@ impl GroupDraft {
             inputs,
             outputs,
             sweep,
+            checkpoints: checkpoints.into_iter().collect(),
         });
         let min_agent_version = AgentVersion(format::required_version(&launch));
         Ok(GroupSpec {
@@ -224,6 +230,7 @@ impl GroupDraft {
             launch,
             lease: (self.on_disconnect == Some(OnDisconnect::Stop)).then_some(GroupSpec::DEFAULT_LEASE),
             gang: self.gang,
+            optional_outputs: optional_outputs.into_iter().collect(),
             ..plain
         })
     }

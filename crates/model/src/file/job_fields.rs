@@ -22,12 +22,12 @@ use super::inputs::{self, FileRef};
 use super::reader::{ParseError, Table, Value};
 use super::sweep::{self, ListFile, Param, parse_param};
 use super::write::{Lines, job_ref_text};
-use crate::job_check::{check_count, check_key, check_retries, check_time_limit};
+use crate::job_check::{check_count, check_keep, check_key, check_retries, check_time_limit};
 use crate::launch::check_variable;
 use crate::{
-    Condition, Dependency, Filter, GPU_MODEL, GroupSpec, Indexes, Input, Invalid, JobRef, JobSpec, Launch,
-    List, OnDisconnect, QueuePath, Requirement, Resource, Resources, Retry, Selector, Taint, Taints,
-    check_identifier, check_text, limits, parse_amount, parse_duration,
+    Condition, Dependency, Filter, GPU_MODEL, GroupSpec, Indexes, Input, Invalid, JobRef, JobSpec, Labels,
+    Launch, List, OnDisconnect, QueuePath, Requirement, Resource, Resources, Retry, Selector, Taint, Taints,
+    check_identifier, check_text, limits, parse_amount, parse_duration, parse_label,
 };
 
 job_fields! {
@@ -49,6 +49,17 @@ job_fields! {
     /// A word to use in place of the job's id, unique among your live jobs
     #[arg(long, help_heading = "Job")]
     job(key: Option<String> => JobSpec.key, |key| check_key(&key));
+    /// A label to find the job by, and to sum usage by (repeatable)
+    #[arg(long, value_name = "K=V", value_parser = parse_label, help_heading = "Job")]
+    flag(label: Vec<(String, String)>);
+    custom_job(labels: Labels = Field {
+        keys: &[("labels", Object)],
+        from_flags: |flags| Ok(flags.label.iter().cloned().collect()),
+        read: |table, _| table.read_or_default("labels", read_env),
+        merge: union,
+        print: not_printed,
+    });
+
     /// Higher goes first within the queue [default: 0]
     #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = "Job")]
     job(priority: Option<i32> => JobSpec.priority);
@@ -333,8 +344,37 @@ job_fields! {
         from_flags: |flags| Ok(flags.output.clone()),
         read: |table, _| inputs::read_inner_paths(table, "outputs", "the output"),
         merge: union,
-        print: |group, _, lines| lines.put_all("outputs", group.outputs()),
+        print: |group, _, lines| {
+            let required = group.outputs().iter().filter(|path| !group.optional_outputs.contains(path));
+            lines.put_all("outputs", required);
+        },
     });
+
+    /// Like --output, but the task succeeds even if this matches nothing (repeatable)
+    #[arg(long, value_name = "PATH", help_heading = "Files")]
+    flag(optional_output: Vec<String>);
+    custom_group(optional_outputs: Vec<String> = Field {
+        keys: &[("optional_outputs", Any)],
+        from_flags: |flags| Ok(flags.optional_output.clone()),
+        read: |table, _| inputs::read_inner_paths(table, "optional_outputs", "the output"),
+        merge: union,
+        print: |group, _, lines| lines.put_all("optional_outputs", &group.optional_outputs),
+    });
+
+    /// Save a file, folder or glob when an attempt ends, and put it back for the next (repeatable)
+    #[arg(long, value_name = "PATH", help_heading = "Files")]
+    flag(checkpoint: Vec<String>);
+    custom_group(checkpoints: Vec<String> = Field {
+        keys: &[("checkpoints", Any)],
+        from_flags: |flags| Ok(flags.checkpoint.clone()),
+        read: |table, _| inputs::read_inner_paths(table, "checkpoints", "the checkpoint"),
+        merge: union,
+        print: |group, _, lines| lines.put_all("checkpoints", group.launch.iter().flat_map(|it| &it.checkpoints)),
+    });
+
+    /// How long to keep logs and outputs after the job finishes [default: the cluster's, usually 90d]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, help_heading = "Files")]
+    job(keep: Option<Duration> => JobSpec.keep, check_keep);
 
     // The defaults for every group. In a job with no `groups`, this is the only group.
     custom_job(common: GroupDraft = Field {

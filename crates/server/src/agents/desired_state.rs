@@ -67,6 +67,8 @@ impl DesiredState {
                             .map(Into::into)
                             .collect(),
                         values: Default::default(),
+                        checkpoint: Vec::new(),
+                        failure: None,
                     });
                 }
             }
@@ -118,6 +120,7 @@ fn launch(job: &Job, task: TaskId, own: &Launch) -> Launch {
         workdir: own.workdir.clone(),
         attached: own.attached,
         outputs: own.outputs.clone(),
+        checkpoints: own.checkpoints.clone(),
         inputs: own.inputs.iter().cloned().chain(outputs_for(job, task, false)).collect(),
         sweep: own.sweep.as_ref().map(|_| Sweep::default()),
     }
@@ -149,6 +152,7 @@ fn group(state: &State, task: TaskId) -> Option<proto::Group> {
         time_limit_ms: spec.time_limit.map(millis),
         grace_ms: millis(spec.grace),
         lease_ms: spec.lease.map(millis),
+        pauses: spec.pauses,
         first_rank: (job.spec.unit_of(task.group).start..task.group)
             .map(|at| job.spec.groups[at as usize].count)
             .sum(),

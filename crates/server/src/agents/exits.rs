@@ -27,8 +27,12 @@ pub fn parse_exit(exit: &proto::Exit) -> Result<Exit, Invalid> {
 
 fn encode_exit((node, exit): &(NodeId, Exit)) -> NodeExit {
     let Exit { attempt, end, spent } = *exit;
-    let exit =
-        proto::Exit { attempt: Some(attempt.into()), end: Some(end.into()), spent: Some(spent.into()) };
+    let exit = proto::Exit {
+        attempt: Some(attempt.into()),
+        end: Some(end.into()),
+        spent: Some(spent.into()),
+        log: None,
+    };
     NodeExit { node: node.0, exit: Some(exit) }
 }
 

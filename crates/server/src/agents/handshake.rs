@@ -61,7 +61,8 @@ async fn handshake(server: &Server, token: &Token, inbound: &mut Streaming<Agent
     check_token(&state, token)?;
     check_node_permission(token, &spec)?;
     let incarnation = spec.incarnation.clone();
-    let agent = |node| Agent { cluster, node, incarnation, version };
+    let cluster_version = state.version();
+    let agent = |node| Agent { cluster, node, incarnation, cluster_version };
     let known = state.nodes().named(&spec.name).cloned();
     drop(state);
     match known {

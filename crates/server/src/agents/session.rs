@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use allot_api::millis;
 use allot_api::proto::{self, AgentMessage, OutputReply, ServerMessage, agent_message, server_message};
-use allot_model::format::AgentVersion;
 use allot_model::{Name, NodeId, check_text, limits};
 use allot_state::{Command, Exit, Incarnation, Node, NodeStatus, State, Token};
 use parking_lot::Mutex;
@@ -28,7 +27,8 @@ pub struct Agent {
     pub cluster: String,
     pub node: NodeId,
     pub incarnation: Incarnation,
-    pub version: AgentVersion,
+    /// The cluster version that the agent is told.
+    pub cluster_version: u32,
 }
 
 pub struct Session {
@@ -110,8 +110,8 @@ impl Session {
         check_token(&state, &self.token)?;
         let Ok(node) = self.node_in(&state) else { return Ok(()) };
         self.server.agents.note_heartbeat(self.agent.node);
-        if node.spec.agent_version < self.agent.version.min(AgentVersion(state.version())) {
-            // The agent connects again, and the handshake then records its version.
+        if self.agent.cluster_version < state.version() {
+            // The agent connects again, and the handshake then records its version and tells it the cluster's.
             return Err(Error::aborted("the cluster version has risen"));
         }
         let fault = heartbeat.fault.as_deref();
@@ -206,8 +206,12 @@ impl Session {
             async || outbound.reserve().await.map_err(|_| Error::unavailable("the agent has gone"));
         let wrap = |message| Ok(ServerMessage { message: Some(message) });
         let heartbeat_ms = millis(self.server.config.heartbeat).try_into().unwrap_or(u32::MAX);
-        let welcome =
-            proto::Welcome { cluster: self.agent.cluster.clone(), heartbeat_ms, node: self.agent.node.0 };
+        let welcome = proto::Welcome {
+            cluster: self.agent.cluster.clone(),
+            heartbeat_ms,
+            node: self.agent.node.0,
+            cluster_version: self.agent.cluster_version,
+        };
         reserve_slot().await?.send(wrap(server_message::Message::Welcome(welcome)));
         let mut desired = DesiredState::default();
         let mut last_read = 0;

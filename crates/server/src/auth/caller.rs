@@ -69,7 +69,7 @@ impl Caller {
         Error::rejected(rejection, &self.state)
     }
 
-    pub fn job(&self, job: &JobRef) -> Result<Arc<Job>> {
+    pub async fn job(&self, job: &JobRef) -> Result<Arc<Job>> {
         let job = self.state.jobs().find(job, &self.identity().user)?;
         Span::current().record("job", job.id.0);
         Ok(job.clone())
@@ -81,8 +81,8 @@ impl Caller {
     }
 
     /// Finds a job, and fails unless the caller may manage it.
-    pub fn managed_job(&self, job: &JobRef) -> Result<Arc<Job>> {
-        let job = self.job(job)?;
+    pub async fn managed_job(&self, job: &JobRef) -> Result<Arc<Job>> {
+        let job = self.job(job).await?;
         if !self.may_manage(&job) {
             return Err(Rejection::NotOwner { job: job.id, owner: job.user.clone() }.into());
         }

@@ -7,7 +7,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use allot_model::Digest;
 use allot_policy::CacheLimits;
@@ -155,7 +155,7 @@ impl CacheState {
         }
         let state = self.server.state();
         let limits = CacheLimits { bytes: config.cache_limit, age: config.keep_blobs_for };
-        if let Some(decision) = limits.evict(&state, state.clock_at(SystemTime::now().into())) {
+        if let Some(decision) = limits.evict(&state, state.clock_at(self.server.deletion_time())) {
             let _ =
                 self.server.commit(&Command::Decide { leader_epoch: state.leader_epoch(), decision }).await;
         }

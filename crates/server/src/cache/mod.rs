@@ -5,6 +5,7 @@
 //! the index.
 
 mod cache_actor;
+mod own_blobs;
 mod reads;
 mod repair;
 mod replication;

@@ -40,7 +40,7 @@ pub async fn get_job((caller, request): Call<GetJobRequest>) -> Result<Job> {
 }
 
 pub async fn get_spec((caller, request): Call<GetSpecRequest>) -> Result<JobSpec> {
-    Ok(JobSpec::from(&*caller.get_spec(&required(request.job, "job")?)?))
+    Ok(JobSpec::from(&*caller.get_spec(&required(request.job, "job")?).await?))
 }
 
 pub async fn explain((caller, request): Call<ExplainRequest>) -> Result<Explanation> {
@@ -62,7 +62,7 @@ pub async fn list_tasks((caller, request): Call<ListTasksRequest>) -> Result<Lis
 }
 
 pub async fn list_outputs((caller, request): Call<ListOutputsRequest>) -> Result<ListOutputsResponse> {
-    let page = caller.list_outputs(&required(request.job, "job")?, decode_position(request.from))?;
+    let page = caller.list_outputs(&required(request.job, "job")?, decode_position(request.from)).await?;
     Ok(ListOutputsResponse { outputs: convert_all(page.items), next: page.next.map(encode_position) })
 }
 

@@ -7,7 +7,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::cluster::BackupStream;
-use super::{Service, adapters, blobs, cluster, jobs, queues};
+use super::{Service, adapters, blobs, cluster, history, jobs, queues};
 use crate::auth::{Audience, Caller, Reads, Rule};
 use crate::call_limits::Size;
 
@@ -71,7 +71,10 @@ methods! {
         ExportQueues:       Users,            Latest, Large => queues::export_queues(ExportQueuesRequest) -> ExportQueuesResponse;
         ListPreemptions:    Users,            Latest, Large => queues::list_preemptions(ListPreemptionsRequest) -> ListPreemptionsResponse;
         GetHistory:         Users,            Latest, Large => queues::get_history(GetHistoryRequest) -> GetHistoryResponse;
-        GetUsage:           Users,            Latest, Large => queues::get_usage(GetUsageRequest) -> Usage;
+        GetUsage:           Users,            Latest, Large => history::get_usage(GetUsageRequest) -> Usage;
+        ListFinishedJobs:   Users,            Latest, Large => history::list_finished_jobs(ListFinishedJobsRequest) -> ListFinishedJobsResponse;
+        ListAudit:          Users,            Latest, Large => history::list_audit(ListAuditRequest) -> ListAuditResponse;
+        GetStorage:         Users,            Latest, Large => history::get_storage(GetStorageRequest) -> Storage;
         ListPools:          UsersAndAdapters, Latest, Large => queues::list_pools(ListPoolsRequest) -> ListPoolsResponse;
         ListNodes:          UsersAndAdapters, Latest, Large => queues::list_nodes(ListNodesRequest) -> ListNodesResponse;
         ChangeNode:         Admins,           Local,  Small => queues::change_node(ChangeNodeRequest) -> ChangeNodeResponse;

@@ -5,6 +5,7 @@ mod adapters;
 mod blobs;
 mod cluster;
 mod health;
+mod history;
 mod jobs;
 mod methods;
 mod queues;

@@ -38,11 +38,6 @@ pub async fn get_history((caller, request): Call<GetHistoryRequest>) -> Result<G
     Ok(GetHistoryResponse { histories: convert_all(caller.get_history(request.queue.parse()?)?) })
 }
 
-pub async fn get_usage((caller, request): Call<GetUsageRequest>) -> Result<Usage> {
-    let by = request.by.iter().map(|dimension| dimension.parse()).collect::<Result<_, _>>()?;
-    Ok(caller.get_usage(duration(request.span_ms), by).await?.into())
-}
-
 pub async fn list_pools((caller, _): Call<ListPoolsRequest>) -> Result<ListPoolsResponse> {
     Ok(ListPoolsResponse { pools: convert_all(caller.list_pools()) })
 }

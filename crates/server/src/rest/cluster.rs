@@ -62,7 +62,8 @@ pub async fn usage(Call { caller, query, .. }: Call<UsageQuery>) -> Answer<Usage
     let span = parse_duration(query.since.as_deref().unwrap_or("7d"))?;
     let by = query.by.as_deref().unwrap_or("queue,user,pool").split_terminator(',').map(str::parse);
     let by = by.collect::<Result<_, _>>()?;
-    caller.get_usage(span, by).await.map(Json)
+    let since = allot_model::Timestamp(caller.server().now().0.saturating_sub(allot_api::millis(span)));
+    caller.get_usage(allot_model::UsageQuery { since, by, ..Default::default() }).await.map(Json)
 }
 
 #[derive(Deserialize, JsonSchema)]

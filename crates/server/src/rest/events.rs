@@ -67,7 +67,10 @@ pub async fn read(Call { caller, query, headers, .. }: Call<Query>) -> Result<Ev
     let after: Option<Cursor> =
         header("last-event-id").or(query.after.as_deref()).map(str::parse).transpose()?;
     // A key is resolved once, so that a stream keeps to the same job when a newer job takes the key.
-    let job = query.job.map(|job| caller.job(&job_ref(&job)?)).transpose()?.map(|job| JobRef::Id(job.id));
+    let job = match query.job {
+        Some(job) => Some(JobRef::Id(caller.job(&job_ref(&job)?).await?.id)),
+        None => None,
+    };
     let auth = caller.auth.clone();
     let page = caller.list_events(job.clone(), after, Limit::of(query.limit)?, Duration::ZERO).await?;
     if !header(ACCEPT.as_str()).is_some_and(|kinds| kinds.contains(EVENT_STREAM)) {

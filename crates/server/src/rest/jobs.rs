@@ -134,7 +134,7 @@ pub struct OutputsQuery {
 
 pub async fn outputs(call: Call<OutputsQuery>) -> Answer<Page<OutputView>> {
     let from = parse_position(call.query.from)?;
-    Page::reply(call.caller.list_outputs(&job_ref(&call.path_parameter)?, from)?, format_position)
+    Page::reply(call.caller.list_outputs(&job_ref(&call.path_parameter)?, from).await?, format_position)
 }
 
 fn format_position((group, index): TaskPosition) -> String {

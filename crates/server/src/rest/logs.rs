@@ -71,7 +71,7 @@ impl LogText {
 
 pub async fn read(Call { caller, path_parameter, query, .. }: Call<Query>) -> Answer<Log> {
     let Ok(job) = path_parameter.parse::<JobRef>();
-    let job = caller.job(&job)?;
+    let job = caller.job(&job).await?;
     let group =
         query.group.map_or(Some(0), |name| job.spec.groups.iter().position(|group| *group.name == *name));
     let group = group.ok_or_else(|| Error::not_found(format!("job {} has no such group", job.id)))? as u32;

@@ -1,7 +1,5 @@
 //! Uploading, reading and listing the blobs of the shared cache.
 
-use std::time::SystemTime;
-
 use allot_model::limits::{BLOB_PIECE, BLOBS_IN_A_QUERY};
 use allot_model::{BlobView, Digest, RequestId, TaskId};
 use allot_state::{Change, Purpose, Rejection, StoredBlob};
@@ -54,7 +52,7 @@ impl Caller {
             }
             // A blob that the caller may not use counts as new, so that a refusal does not reveal that it exists.
             let known = state.blobs().open_to(digest, self.identity()).map_or(Digest::default(), |_| digest);
-            state.blobs().at(state.clock_at(SystemTime::now().into())).check_space(known, size, limit)?;
+            state.blobs().at(state.clock_at(server.now())).check_space(known, size, limit)?;
         }
         metrics::counter!("allot_cache_uploaded_bytes_total").increment(piece.data.len() as u64);
         let progress = server.replicate(piece).await?;

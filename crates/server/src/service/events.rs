@@ -19,7 +19,10 @@ impl Caller {
         limit: u32,
         wait: Duration,
     ) -> Result<EventPage> {
-        let job = job.map(|job| self.job(&job)).transpose()?.map(|job| job.id);
+        let job = match job {
+            Some(job) => Some(self.job(&job).await?.id),
+            None => None,
+        };
         let auth = self.release_state();
         let read = |after, limit| {
             let expired = |_| Error::out_of_range("some events after that cursor are no longer kept");

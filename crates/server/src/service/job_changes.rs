@@ -42,7 +42,10 @@ impl Caller {
         let server = self.server();
         let trace = allot_telemetry::trace_of(&Span::current()).map(Into::into);
         let provenance = Provenance { request: id, trace };
-        let spec = Arc::new(JobSpec { provenance, ..spec.with_leases_of(server.config.node_timeout) });
+        let spec = Arc::new(JobSpec {
+            provenance,
+            ..spec.with_leases_of(server.config.node_timeout, server.config.pause_after)
+        });
         let change = match owner {
             Some(owner) => Change::SubmitFor { owner, spec: spec.clone() },
             None if self.identity().person().is_some() => Change::Submit(spec.clone()),

@@ -35,7 +35,7 @@ pub struct JobQuery {
 impl Caller {
     /// Waits up to `wait` for the job to finish, or for its counts of tasks to differ from `known`.
     pub async fn get_job(self, job: &JobRef, wait: Duration, known: Option<TaskCounts>) -> Result<JobView> {
-        let mut job = self.job(job)?;
+        let mut job = self.job(job).await?;
         let with_commands = self.may_manage(&job);
         let auth = self.release_state();
         let has_changed = |job: &Job| !job.is_live() || known.is_some_and(|known| known != job.counts());
@@ -56,8 +56,8 @@ impl Caller {
         Ok(job.view(with_commands))
     }
 
-    pub fn get_spec(&self, job: &JobRef) -> Result<Arc<JobSpec>> {
-        let job = self.managed_job(job)?;
+    pub async fn get_spec(&self, job: &JobRef) -> Result<Arc<JobSpec>> {
+        let job = self.managed_job(job).await?;
         if job.spec.driven {
             let message = format!("an adapter drives job {}, so it has no job file", job.id);
             return Err(Error::failed_precondition(message));
@@ -67,7 +67,7 @@ impl Caller {
 
     /// Says why a job waits, and who preempted its tasks.
     pub async fn explain(&self, job: &JobRef) -> Result<Explanation> {
-        let job = self.job(job)?;
+        let job = self.job(job).await?;
         let explanation = self.server().observer.observe(move |planner, state, now| {
             planner.explain(state, state.jobs().get(job.id).unwrap_or(&job), now)
         });
@@ -118,7 +118,7 @@ impl Caller {
         from: TaskPosition,
         limit: u32,
     ) -> Result<Page<TaskView, TaskPosition>> {
-        let job = self.job(job)?;
+        let job = self.job(job).await?;
         let size = page_size(limit);
         let tasks = Vec::from_iter(job.tasks(self.state.nodes(), from, only).take(size + 1));
         let mut with_values = self.may_manage(&job);
@@ -140,8 +140,12 @@ impl Caller {
         Ok(Page { items, next: None })
     }
 
-    pub fn list_outputs(&self, job: &JobRef, from: TaskPosition) -> Result<Page<OutputView, TaskPosition>> {
-        let job = self.managed_job(job)?;
+    pub async fn list_outputs(
+        &self,
+        job: &JobRef,
+        from: TaskPosition,
+    ) -> Result<Page<OutputView, TaskPosition>> {
+        let job = self.managed_job(job).await?;
         let outputs = self.state.output_views(&job, from);
         Ok(Page::of(outputs, OUTPUTS_IN_A_PAGE, |(_, view)| view, |(group, view)| (group, view.index)))
     }

@@ -78,7 +78,7 @@ impl Caller {
     /// tasks wait for.
     pub async fn read_logs(&self, job: JobId, reads: Vec<LogRead>, attached: bool) -> Result<Vec<LogChunk>> {
         let server = self.server();
-        let job = self.managed_job(&job.into())?;
+        let job = self.managed_job(&job.into()).await?;
         if job.spec.driven {
             return Err(Error::failed_precondition(format!(
                 "job {} is driven by an adapter, so Allot has none of its output; for pods, use `kubectl logs`",
@@ -113,7 +113,7 @@ impl Caller {
         let attached_job = attached.then_some(job.id.0);
         let replies = join_all(by_node.iter().map(|(node, reads)| {
             let reads = reads.iter().map(|read| read.read).collect();
-            let request = OutputRequest { id: 0, reads, max_bytes, attached_job };
+            let request = OutputRequest { id: 0, reads, max_bytes, attached_job, measure: Vec::new() };
             server.read_node_or_cache(&self.state, &job, *node, request)
         }));
         for (outputs, reads) in replies.await.into_iter().zip(by_node.values()) {

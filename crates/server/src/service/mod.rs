@@ -8,6 +8,7 @@ pub mod backups;
 pub mod blobs;
 pub mod cluster;
 pub mod events;
+pub mod history;
 pub mod job_changes;
 pub mod jobs;
 pub mod logs;

@@ -25,7 +25,8 @@ impl Caller {
             return Err(Error::invalid_argument(message));
         };
         self.check_version(&spec).await?;
-        let mut spec = spec.with_leases_of(self.server().config.node_timeout);
+        let config = &self.server().config;
+        let mut spec = spec.with_leases_of(config.node_timeout, config.pause_after);
         let mut warnings = Vec::new();
         if let Some(key) = spec.key.take() {
             warnings.push(format!("its runs do not get the key {key}, since two may be live at once"));

@@ -1,8 +1,6 @@
 //! Past usage and past preemptions.
 
-use std::time::{Duration, SystemTime};
-
-use allot_model::{Dimension, HistoryView, Preempted, QueuePath, Timestamp, UsageReport};
+use allot_model::{HistoryView, Preempted, QueuePath, Timestamp, UsageQuery, UsageReport};
 use allot_state::Rejection;
 
 use super::page_size;
@@ -12,15 +10,16 @@ use crate::threads::run_blocking;
 
 impl Caller {
     /// Sums what was used over the last `span`. A dimension that is repeated counts once.
-    pub async fn get_usage(self, span: Duration, by: Vec<Dimension>) -> Result<UsageReport> {
+    pub async fn get_usage(self, query: UsageQuery) -> Result<UsageReport> {
         let mut distinct = Vec::new();
-        for dimension in by {
+        for dimension in query.by {
             if !distinct.contains(&dimension) {
                 distinct.push(dimension);
             }
         }
-        let now = self.state.clock_at(SystemTime::now().into());
-        let since = Timestamp(now.0.saturating_sub(allot_api::millis(span)));
+        let now = self.state.clock_at(self.server().now());
+        let since =
+            Timestamp(now.0.saturating_sub(allot_api::millis(self.server().now().since(query.since))));
         run_blocking(move || self.state.usage_report(since, now, &distinct)).await
     }
 

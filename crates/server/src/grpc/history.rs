@@ -1,0 +1,46 @@
+//! Translates the methods about finished jobs, past usage, the audit log and quotas.
+
+use allot_api::proto::*;
+use allot_model::{Period, Timestamp, UsageQuery};
+
+use super::{Call, convert_all};
+use crate::error::Result;
+use crate::service::history::HistoryQuery;
+
+fn period(since: Option<u64>, until: Option<u64>) -> Period {
+    Period { since: since.map(Timestamp), until: until.map(Timestamp) }
+}
+
+pub async fn list_finished_jobs(
+    (caller, request): Call<ListFinishedJobsRequest>,
+) -> Result<ListFinishedJobsResponse> {
+    let ListFinishedJobsRequest { filter, since, until, from, limit, newest_first } = request;
+    let filter = filter.unwrap_or_default().try_into()?;
+    let query = HistoryQuery { filter, period: period(since, until), newest_first, from, limit };
+    let page = caller.list_finished_jobs(query).await?;
+    Ok(ListFinishedJobsResponse { jobs: convert_all(page.items), next: page.next })
+}
+
+pub async fn list_audit((caller, request): Call<ListAuditRequest>) -> Result<ListAuditResponse> {
+    let page = caller.list_audit(request.user, period(request.since, request.until), request.from).await?;
+    Ok(ListAuditResponse { entries: convert_all(page.items), next: page.next })
+}
+
+pub async fn get_usage((caller, request): Call<GetUsageRequest>) -> Result<Usage> {
+    let GetUsageRequest { span_ms, by, since, until, by_labels, user, queue, pool, labels } = request;
+    let query = UsageQuery {
+        since: Timestamp(since.unwrap_or_else(|| caller.server().now().0.saturating_sub(span_ms))),
+        until: until.map(Timestamp),
+        by: by.iter().map(|dimension| dimension.parse()).collect::<Result<_, _>>()?,
+        by_labels,
+        user,
+        queue: queue.as_deref().map(str::parse).transpose()?,
+        pool,
+        labels,
+    };
+    Ok(caller.get_usage(query).await?.into())
+}
+
+pub async fn get_storage((caller, _): Call<GetStorageRequest>) -> Result<Storage> {
+    Ok(caller.get_storage().await?.into())
+}

@@ -1,0 +1,1 @@
+//! Checkpoints, which carry files from one attempt to the next.

@@ -1,0 +1,1 @@
+//! Finished jobs of any age, past usage and the audit log.

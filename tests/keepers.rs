@@ -1,0 +1,1 @@
+//! Keepers that hang, and nodes whose disks fill.

@@ -1,0 +1,1 @@
+//! Logs that outlive their nodes.

@@ -1,0 +1,1 @@
+//! Quotas, and the expiry of results.

@@ -1,0 +1,1 @@
+//! Commands that name millions of tasks.

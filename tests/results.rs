@@ -1,0 +1,1 @@
+//! Outputs that must be whole, or else fail their task.

@@ -1,0 +1,1 @@
+//! Ordinary mistakes that must not end in a wrong result.
