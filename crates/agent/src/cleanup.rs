@@ -1,7 +1,8 @@
 //! Removes the directories of attempts that ended long enough ago.
 //!
 //! The cleaner works from the disk alone, so restarts do not affect it. A directory's modification time says when
-//! its attempt ended, and the journal says which attempts are live or have an exit that the servers still need.
+//! its attempt ended, and the journal says which attempts are live or have an exit that the servers still need. A log
+//! that is not yet in the cluster is never removed.
 
 use std::convert::Infallible;
 use std::fs;
@@ -44,7 +45,7 @@ impl Cleaner {
     fn sweep(&self, running: &Weak<()>) -> anyhow::Result<()> {
         let too_old = SystemTime::now().checked_sub(self.keep_for);
         let Some(cutoff) = too_old.max(self.newest_in_excess()?) else { return Ok(()) };
-        let expired = |id: &AttemptId| self.modified(*id).is_some_and(|time| time <= cutoff);
+        let expired = |id: &AttemptId| modified(&self.directory, *id).is_some_and(|time| time <= cutoff);
         let wanted = || running.strong_count() > 0;
 
         let mut candidates = self.directory.attempts()?.take_while(|_| wanted()).filter(expired);
@@ -60,7 +61,11 @@ impl Cleaner {
             // The age is checked again, in case the attempt ended in between.
             let is_removable = |id: &AttemptId| wanted() && !journal.attempts.contains_key(id) && expired(id);
             for id in batch.into_iter().filter(is_removable) {
-                let removed = remove::tree(&self.directory.attempt(id), &wanted);
+                let removed = if self.directory.has_unsaved_log(id) {
+                    remove::any(&self.directory.work(id))
+                } else {
+                    remove::tree(&self.directory.attempt(id), &wanted)
+                };
                 outcome = outcome.and(removed.with_context(|| format!("attempt {id}")));
             }
         }
@@ -71,14 +76,34 @@ impl Cleaner {
         if self.directory.attempts()?.count() <= self.keep_at_most {
             return Ok(None);
         }
-        let mut times = Vec::from_iter(self.directory.attempts()?.filter_map(|id| self.modified(id)));
+        let mut times =
+            Vec::from_iter(self.directory.attempts()?.filter_map(|id| modified(&self.directory, id)));
         times.sort_unstable();
         Ok(times.into_iter().nth_back(self.keep_at_most))
     }
+}
 
-    fn modified(&self, id: AttemptId) -> Option<SystemTime> {
-        fs::symlink_metadata(self.directory.attempt(id)).and_then(|found| found.modified()).ok()
+/// Removes the working directories of attempts whose exits the servers have, oldest first, until `is_enough`. Blocks.
+pub fn free_scratch(directory: &Directory, is_enough: &dyn Fn() -> bool) {
+    for id in forgotten(directory, |id| directory.work(id).exists()).into_iter().take_while(|_| !is_enough())
+    {
+        // The keeper may be removing it too. What stays is reported when the attempt's directory is due.
+        let _ = remove::any(&directory.work(id));
     }
+}
+
+/// Lists the attempts that pass `filter` and have left the journal, oldest first.
+fn forgotten(directory: &Directory, filter: impl Fn(AttemptId) -> bool) -> Vec<AttemptId> {
+    let listed = directory.attempts().into_iter().flatten().filter(|id| filter(*id));
+    let mut dated = Vec::from_iter(listed.filter_map(|id| Some((modified(directory, id)?, id))));
+    dated.sort_unstable();
+    // The journal is read after the listing, because an attempt is in the journal before it has a directory.
+    let Ok(Some(journal)) = JournalState::read(&directory.journal()) else { return Vec::new() };
+    dated.into_iter().map(|(_, id)| id).filter(|id| !journal.attempts.contains_key(id)).collect()
+}
+
+fn modified(directory: &Directory, id: AttemptId) -> Option<SystemTime> {
+    fs::symlink_metadata(directory.attempt(id)).and_then(|found| found.modified()).ok()
 }
 
 #[cfg(test)]

@@ -10,11 +10,13 @@
 //!   lock  journal  log  socket
 //! tasks/JOB.GROUP.INDEX.ATTEMPT/  exists once the attempt has reached the keeper; last modified when it ended
 //!   work/                         private to the task's account; the working directory, unless the job names one
+//!   tmp/                          the task's TMPDIR while it runs, unless that has to be in /tmp
 //!   stdout.OFFSET  stderr.OFFSET  output, each file named by the offset of its first byte
 //! transfers/JOB.GROUP.INDEX.ATTEMPT/
 //!   plan.checked  end.checked     the attempt's inputs and outputs, and its exit reason once the outputs are saved
 //!   plan  end                     the same, in the format of release 0.1
 //!   work/                         the staged inputs, until the attempt starts
+//! unsaved-logs/JOB.GROUP.INDEX.ATTEMPT  an empty file for each ended attempt whose log is not yet in the cluster
 //! ```
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
@@ -132,6 +134,19 @@ impl Directory {
     /// Lists the attempts that have a directory here.
     pub fn attempts(&self) -> io::Result<impl Iterator<Item = AttemptId> + use<>> {
         attempts_in(self.tasks())
+    }
+
+    pub fn unsaved_logs(&self) -> PathBuf {
+        self.0.join("unsaved-logs")
+    }
+
+    pub fn attempts_with_unsaved_logs(&self) -> io::Result<impl Iterator<Item = AttemptId> + use<>> {
+        attempts_in(self.unsaved_logs())
+    }
+
+    /// Whether the log of an attempt that has left the journal is not yet in the cluster.
+    pub fn has_unsaved_log(&self, id: AttemptId) -> bool {
+        self.unsaved_logs().join(id.to_string()).exists()
     }
 
     /// Removes the attempt's working directory if it is empty, and sets the time from which its clean-up is counted.
