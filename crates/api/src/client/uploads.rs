@@ -10,7 +10,7 @@ use bytes::Bytes;
 
 use super::blobs::DISK_WAIT;
 use super::failover::{Kind, call};
-use super::{Client, Error, Result, request_id};
+use super::{Client, Error, Result};
 use crate::proto;
 use crate::proto::upload_blob_request::Purpose as WirePurpose;
 
@@ -49,11 +49,40 @@ impl Client {
     /// Like [`Self::upload`], but sends the bytes that start at an offset in the file.
     pub async fn upload_part(
         &self,
-        file: (Arc<File>, u64),
+        (file, start): (Arc<File>, u64),
+        blob: (Digest, u64),
+        purpose: Purpose,
+        on_progress: impl FnMut(u64),
+    ) -> Result<()> {
+        let read = |offset, length| read_piece(file.clone(), start + offset, length);
+        self.upload_from(rand::random(), read, blob, purpose, on_progress).await
+    }
+
+    /// Like [`Self::upload`], but sends bytes that are in memory.
+    pub async fn upload_bytes(
+        &self,
+        data: Bytes,
+        digest: Digest,
+        purpose: Purpose,
+        on_progress: impl FnMut(u64),
+    ) -> Result<()> {
+        let read =
+            |offset: u64, length| std::future::ready(Ok(data.slice(offset as usize..).slice(..length)));
+        self.upload_from(rand::random(), read, (digest, data.len() as u64), purpose, on_progress).await
+    }
+
+    /// Like [`Self::upload`], but gets each piece by calling `read` with its offset and length.
+    ///
+    /// `id` must be random. After [`Error::Unavailable`], a call with the same id continues the upload.
+    pub async fn upload_from<F: Future<Output = Result<Bytes>>>(
+        &self,
+        id: [u8; 16],
+        read: impl Fn(u64, usize) -> F,
         (digest, size): (Digest, u64),
         purpose: Purpose,
         mut on_progress: impl FnMut(u64),
     ) -> Result<()> {
+        let read = |offset: u64| read(offset, size.saturating_sub(offset).min(BLOB_PIECE as u64) as usize);
         let purpose = match purpose {
             Purpose::Input { label } => WirePurpose::Label(label),
             Purpose::Checkpoint(attempt) => WirePurpose::Checkpoint(attempt.into()),
@@ -64,38 +93,34 @@ impl Client {
             }
         };
         let first = proto::UploadBlobRequest {
-            request_id: request_id(),
+            request_id: id.into(),
             sha256: digest.0.into(),
             size,
             purpose: Some(purpose),
             ..Default::default()
         };
         let mut offset = 0;
-        let mut data = read_piece(&file, 0, size).await?;
+        let mut data = read(0).await?;
         loop {
             let next = offset + data.len() as u64;
             let piece = proto::UploadBlobRequest { offset, data, ..first.clone() };
-            let (reply, ahead) = tokio::join!(
-                call!(self, Kind::Slow(DISK_WAIT), upload_blob, piece),
-                read_piece(&file, next, size)
-            );
+            let (reply, ahead) =
+                tokio::join!(call!(self, Kind::Slow(DISK_WAIT), upload_blob, piece), read(next));
             let reply = reply?;
             offset = reply.received.min(size);
             on_progress(offset);
             if reply.stored {
                 return Ok(());
             }
-            data = if offset == next { ahead? } else { read_piece(&file, offset, size).await? };
+            data = if offset == next { ahead? } else { read(offset).await? };
         }
     }
 }
 
-async fn read_piece(&(ref file, start): &(Arc<File>, u64), offset: u64, size: u64) -> Result<Bytes> {
-    let file = file.clone();
-    let length = size.saturating_sub(offset).min(BLOB_PIECE as u64);
+async fn read_piece(file: Arc<File>, offset: u64, length: usize) -> Result<Bytes> {
     let reading = tokio::task::spawn_blocking(move || {
-        let mut piece = vec![0; length as usize];
-        file.read_exact_at(&mut piece, start + offset).map(|()| piece.into())
+        let mut piece = vec![0; length];
+        file.read_exact_at(&mut piece, offset).map(|()| piece.into())
     });
     reading
         .await

@@ -69,6 +69,7 @@ impl DesiredState {
                         values: Default::default(),
                         checkpoint: Vec::new(),
                         failure: None,
+                        ..Default::default()
                     });
                 }
             }
