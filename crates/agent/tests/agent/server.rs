@@ -26,6 +26,7 @@ pub struct Task {
     pub time_limit: Option<Duration>,
     pub grace: Duration,
     pub lease: Option<Duration>,
+    pub pauses: bool,
     pub stop: Option<(End, Duration)>,
 }
 
@@ -34,7 +35,7 @@ pub fn task(job: u64, command: &[&str]) -> Task {
         command: command.iter().map(|word| word.to_string()).collect(),
         ..Default::default()
     };
-    Task { id: id(job), launch, time_limit: None, grace: FOREVER, lease: None, stop: None }
+    Task { id: id(job), launch, time_limit: None, grace: FOREVER, lease: None, pauses: false, stop: None }
 }
 
 impl Task {
@@ -45,8 +46,6 @@ impl Task {
 
 pub fn full(index: u64, tasks: &[&Task]) -> proto::View {
     let groups = tasks.iter().map(|task| proto::Group {
-        request_id: String::new(),
-        trace: None,
         job: task.id.task.job.0,
         group: task.id.task.group,
         name: "main".into(),
@@ -55,20 +54,16 @@ pub fn full(index: u64, tasks: &[&Task]) -> proto::View {
         time_limit_ms: task.time_limit.map(allot_api::millis),
         grace_ms: allot_api::millis(task.grace),
         lease_ms: task.lease.map(allot_api::millis),
-        peers: Vec::new(),
-        first_rank: 0,
+        pauses: task.pauses,
         user: "ana".into(),
-        request: None,
+        ..Default::default()
     });
     let assigned = tasks.iter().map(|task| proto::Assignment {
-        inherited: false,
-        devices: 0,
-        values: Default::default(),
-        inputs: Vec::new(),
         attempt: Some(task.id.into()),
         stop: task
             .stop
             .map(|(end, grace)| proto::Stop { end: Some(end.into()), grace_ms: allot_api::millis(grace) }),
+        ..Default::default()
     });
     proto::View {
         epoch: 1,
@@ -233,7 +228,7 @@ impl Peer {
             id: 7,
             reads,
             max_bytes: 1 << 20,
-            attached_job: None,
+            ..Default::default()
         }))
         .await;
         soon("output", async {
