@@ -223,7 +223,8 @@ impl Event {
         }
     }
 
-    fn author(&self) -> Option<&Name> {
+    /// The user who caused the event.
+    pub fn author(&self) -> Option<&Name> {
         match self {
             Self::JobSubmitted { by, .. }
             | Self::JobCancelled { by, .. }

@@ -8,6 +8,8 @@ use allot_state::{Decision, State};
 use crate::ledger::non_empty;
 
 const EVICTED_AT_ONCE: usize = 4096;
+/// How long a blob of logs or history stays after nothing refers to it, for a backup that is under way.
+const OBSOLETE_KEPT_FOR: Duration = Duration::from_secs(6 * 3600);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CacheLimits {
@@ -28,6 +30,7 @@ impl CacheLimits {
             count -= 1;
             must_go
         });
-        non_empty(due.take(EVICTED_AT_ONCE).collect(), Decision::Evict)
+        let obsolete = blobs.obsolete().take_while(|(since, _)| now.since(*since) >= OBSOLETE_KEPT_FOR);
+        non_empty(due.chain(obsolete).take(EVICTED_AT_ONCE).collect(), Decision::Evict)
     }
 }

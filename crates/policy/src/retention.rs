@@ -22,12 +22,13 @@ pub struct Retention {
 impl Retention {
     pub const DEFAULT_COUNT: usize = 100_000;
 
-    /// The next batch of jobs or queues to remove at wall time `now`.
+    /// The next batch of jobs or queues to remove at wall time `now`. From cluster version 2, servers archive
+    /// finished jobs instead.
     pub fn sweep(&self, state: &State, now: Timestamp) -> Option<Decision> {
         let empty = state.queues().expiries().filter(|(_, due)| *due <= state.clock_at(now));
         let queues = empty.map(|(queue, _)| queue).collect();
-        non_empty(self.expired(state, now), Decision::PurgeJobs)
-            .or_else(|| non_empty(queues, Decision::Retire))
+        let jobs = if state.version() < 2 { self.expired(state, now) } else { Vec::new() };
+        non_empty(jobs, Decision::PurgeJobs).or_else(|| non_empty(queues, Decision::Retire))
     }
 
     fn expired(&self, state: &State, now: Timestamp) -> Vec<JobId> {

@@ -8,7 +8,7 @@ use allot_state::Exit;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, oneshot};
 
-/// This many exits and the largest plan together stay well inside one command.
+/// Exits of this total [weight](Exit::weight) and the largest plan together stay well inside one command.
 pub const EXITS_AT_ONCE: usize = 8192;
 
 pub(crate) type Exits = Vec<(NodeId, Exit)>;
@@ -24,7 +24,11 @@ impl Inbox {
     /// Returns once the allocator has taken the exits. If the future is dropped before that, the exits are
     /// discarded.
     pub(crate) async fn submit(&self, mut exits: Exits) {
-        exits.truncate(EXITS_AT_ONCE);
+        let mut total = 0;
+        exits.retain(|(_, exit)| {
+            total += exit.weight();
+            total <= EXITS_AT_ONCE
+        });
         let (receipt, taken) = oneshot::channel();
         self.batches().push_back((exits, receipt));
         self.notify.notify_one();
@@ -34,9 +38,11 @@ impl Inbox {
     pub(crate) fn take(&self) -> Exits {
         let mut batches = self.batches();
         let mut exits = Vec::new();
-        while let Some((batch, _)) =
-            batches.pop_front_if(|(batch, _)| exits.len() + batch.len() <= EXITS_AT_ONCE)
-        {
+        let mut total = 0;
+        while let Some((batch, _)) = batches.pop_front_if(|(batch, _)| {
+            total += batch.iter().map(|(_, exit)| exit.weight()).sum::<usize>();
+            total <= EXITS_AT_ONCE
+        }) {
             exits.extend(batch);
         }
         exits

@@ -102,7 +102,13 @@ impl Outbox {
 
     pub fn take_batch(&self) -> Vec<(NodeId, Exit)> {
         let mut waiting = self.waiting.lock();
-        std::iter::from_fn(|| waiting.pop_first()).map(|(_, exit)| exit).take(EXITS_AT_ONCE).collect()
+        let mut total = 0;
+        let next = || {
+            let first = waiting.first_entry()?;
+            total += first.get().1.weight();
+            (total <= EXITS_AT_ONCE).then(|| first.remove())
+        };
+        std::iter::from_fn(next).collect()
     }
 }
 

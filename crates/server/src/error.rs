@@ -1,7 +1,7 @@
 //! The error that every operation of a server returns. gRPC and HTTP each translate its code into their own.
 
 use allot_model::format::TooNew;
-use allot_model::{Invalid, nearest};
+use allot_model::{Invalid, Resource, nearest, round_amount};
 use allot_raft::Error as RaftError;
 use allot_state::{Rejection, Reply, State};
 
@@ -117,6 +117,7 @@ impl From<Rejection> for Error {
             | PoolClosed { .. } => Code::PermissionDenied,
             NoSuchSchedule { .. }
             | NoSuchJob(_)
+            | Expired(_)
             | NoSuchNode(_)
             | NoSuchQueue(_)
             | NoSuchToken(_)
@@ -126,6 +127,7 @@ impl From<Rejection> for Error {
             UpdateRefused { .. }
             | IndexesDiffer { .. }
             | KeyReused { .. }
+            | KeepHasPassed(_)
             | NoSuchBlob(_)
             | BlobInUse { .. }
             | AlreadyBootstrapped
@@ -148,6 +150,7 @@ impl From<Rejection> for Error {
             | TooManyBytesOf(_)
             | TooManyBlobs
             | CacheFull { .. }
+            | OverQuota(_)
             | TooManyNodes
             | TooManyTokens
             | TooManySchedules
@@ -159,7 +162,7 @@ impl From<Rejection> for Error {
 }
 
 impl Error {
-    /// Converts a rejection and, if it names an unknown queue or node, suggests the nearest name in `state`.
+    /// Converts a rejection and, from `state`, suggests the nearest queue or node, or what to delete.
     pub fn rejected(rejection: Rejection, state: &State) -> Self {
         let hint = match &rejection {
             Rejection::NoSuchQueue(path) | Rejection::NotALeaf(path) => {
@@ -171,6 +174,16 @@ impl Error {
             Rejection::NoSuchNode(name) => {
                 nearest(name, state.nodes().all().values().map(|node| &*node.spec.name))
                     .map(|node| format!("; the nearest is {node} (`allot nodes` lists them all)"))
+            }
+            Rejection::OverQuota(refusal) => {
+                let items = state.largest_items(refusal.user()).into_iter().take(3).map(|item| {
+                    format!(
+                        "`{}` frees {}, ",
+                        item.delete_command(),
+                        round_amount(&Resource::Memory, item.size)
+                    )
+                });
+                Some(format!("; {}see `allot quota`", String::from_iter(items)))
             }
             _ => None,
         };

@@ -8,6 +8,7 @@
 
 mod adapter_versions;
 mod agents;
+mod archive;
 mod auth;
 mod blob_store;
 mod cache;

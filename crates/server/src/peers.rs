@@ -142,6 +142,8 @@ impl Server {
                 Bytes::new()
             }
             Request::Exits(exits) => {
+                // Each exit adds to the leader's memory. Its agent repeats it until there is space.
+                anyhow::ensure!(!self.archive.is_far_behind(), "the blob store has long taken no records");
                 self.scheduler.report_exits(agents::parse_exits(exits)?).await;
                 Bytes::new()
             }

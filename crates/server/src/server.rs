@@ -13,6 +13,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::Config;
 use crate::adapter_versions::AdapterVersions;
+use crate::archive::Archive;
 use crate::blob_store::BlobStore;
 use crate::call_limits::CallLimits;
 use crate::connected_agents::ConnectedAgents;
@@ -33,6 +34,7 @@ pub struct Server {
     pub consistency_checks: ConsistencyChecks,
     pub scheduler: Scheduler,
     pub agents: ConnectedAgents,
+    pub archive: Archive,
     pub blobs: Arc<BlobStore>,
     pub observer: Arc<Observer>,
     pub readiness: Arc<Readiness>,
@@ -76,6 +78,7 @@ impl Server {
             consistency_checks,
             blobs,
             agents: ConnectedAgents::default(),
+            archive: Archive::default(),
             open_calls: Semaphore::new(limits::CALLS as usize),
             call_limits: CallLimits::default(),
             adapter_versions: AdapterVersions::default(),

@@ -16,7 +16,9 @@ use crate::peers::PeerHandler;
 use crate::server::Server;
 use crate::state_machine::StateMachine;
 use crate::threads::DedicatedThread;
-use crate::{Config, agents, cache, client_port, consistency, history, leadership, metrics, version};
+use crate::{
+    Config, agents, archive, cache, client_port, consistency, history, leadership, metrics, version,
+};
 
 /// Closing has a time limit, because a log that has failed may never close.
 const CLOSE_WAIT: Duration = Duration::from_secs(5);
@@ -67,6 +69,7 @@ pub async fn run(config: Config, mut stop: impl AsyncFnMut()) -> anyhow::Result<
     tasks.spawn(consistency::propose_while_leading(server.clone()));
     tasks.spawn(agents::relay_renewals(server.clone()));
     tasks.spawn(supervise(|| cache::CacheActor, server.clone()).map(|never| match never {}));
+    tasks.spawn(archive::archive_while_leading(server.clone()));
     tasks.spawn(history::record(server.history.clone(), server.states.clone()));
     let routes = client_port::routes(&server, metrics.clone())?;
     let serving = client_port::serve(server.clone(), clients, tls, routes, metrics);

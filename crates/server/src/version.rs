@@ -24,6 +24,10 @@ impl Server {
             && self.commit(&Command::RaiseVersion(version)).await.is_ok()
         {
             tracing::info!("every server can apply cluster version {version}, so it is now in use");
+            // The archiver would do this too, but a new cluster's first job may finish before it does.
+            if let Ok(state) = self.fresh_state().await {
+                self.log_store_settings(&state).await.ok();
+            }
         }
     }
 }

@@ -1,10 +1,11 @@
 //! The index of the shared cache: which blobs exist, who may use them, and what refers to them. Their bytes
 //! are in the blob store.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use allot_model::limits::Limits;
-use allot_model::{Digest, Identity, JobSpec, Name, Timestamp, format};
+use allot_model::{Digest, Identity, JobSpec, Name, Timestamp};
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
@@ -49,8 +50,37 @@ impl Blob {
 pub struct References {
     /// The number of live jobs and schedules that need the blob.
     pub jobs: u64,
-    /// The number of tasks' outputs and saved logs, in jobs not yet purged, that the blob contains.
+    /// The number of tasks' outputs and saved logs, in results that have not expired, that the blob contains.
     pub outputs: u64,
+    /// The number of references from logs, checkpoints and the history.
+    pub internal: u64,
+}
+
+/// Why a blob is kept. This type is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum BlobUse {
+    Input,
+    /// The blob is a result that its user can list and remove.
+    Result,
+    /// Only Allot itself reads the blob, so it is not listed and cannot be removed.
+    Internal,
+}
+
+impl References {
+    fn count(&mut self, kind: BlobUse) -> &mut u64 {
+        match kind {
+            BlobUse::Input => &mut self.jobs,
+            BlobUse::Result => &mut self.outputs,
+            BlobUse::Internal => &mut self.internal,
+        }
+    }
+}
+
+/// A number of blobs, and the sum of their sizes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Footprint {
+    pub blobs: u64,
+    pub bytes: u64,
 }
 
 /// Blobs in order of last use, and the sum of their sizes.
@@ -73,6 +103,15 @@ pub struct Blobs {
     /// The blobs that are not fresh, pinned or referred to.
     #[serde(skip)]
     evictable: LruSet,
+    /// The evictable blobs that nobody can use again, such as a segment that a larger one has replaced.
+    #[serde(skip)]
+    obsolete: LruSet,
+    /// How many of a blob's references each user has.
+    #[serde(skip)]
+    holders: OrdMap<(Digest, Name), u64>,
+    /// What counts against each user's quota. Users with nothing are left out.
+    #[serde(skip)]
+    by_user: OrdMap<Name, Footprint>,
 }
 
 impl Blobs {
@@ -102,6 +141,40 @@ impl Blobs {
         self.evictable.blobs.iter().copied()
     }
 
+    /// The evictable blobs that only a read or a backup already under way may still want, oldest first.
+    pub fn obsolete(&self) -> impl Iterator<Item = (Timestamp, Digest)> {
+        self.obsolete.blobs.iter().copied()
+    }
+
+    /// The blobs that may not be evicted.
+    pub fn kept(&self) -> Footprint {
+        let blobs = (self.by_digest.len() - self.evictable.blobs.len()) as u64;
+        Footprint { blobs, bytes: self.bytes - self.evictable.bytes }
+    }
+
+    pub fn by_user(&self) -> &OrdMap<Name, Footprint> {
+        &self.by_user
+    }
+
+    /// Whether the blob counts against the user's quota.
+    pub(crate) fn is_charged_to(&self, digest: Digest, user: &Name) -> bool {
+        self.get(digest).is_some_and(|blob| self.charged_users(digest, blob).contains(user))
+    }
+
+    /// A user is not charged for using a file that another has made public.
+    fn charged_users(&self, digest: Digest, blob: &Blob) -> BTreeSet<Name> {
+        let is_internal = self.references(digest).internal > 0;
+        let holders = self.holders.range((digest, Name::default())..).map(|(key, _)| key);
+        let holders = holders.take_while(|(own, _)| *own == digest).map(|(_, user)| user);
+        let uploaders =
+            blob.grants.iter().filter(|(_, grant)| grant.pinned || blob.fresh).map(|(user, _)| user);
+        holders
+            .filter(|user| is_internal || blob.grants.contains_key(*user))
+            .chain(uploaders)
+            .cloned()
+            .collect()
+    }
+
     /// The blobs that may not be evicted, with their sizes.
     pub fn retained(&self) -> impl Iterator<Item = (Digest, u64)> {
         let sizes = self.by_digest.iter().map(|(digest, blob)| (*digest, blob.size));
@@ -121,10 +194,6 @@ impl Blobs {
 
     /// Checks that the blob would fit in a cache of `limit` bytes, once every evictable blob had been
     /// evicted.
-    pub fn check_space(&self, digest: Digest, size: u64, limit: u64) -> Result<(), Rejection> {
-        self.check_space_within(digest, size, limit, Limits::at(format::LATEST))
-    }
-
     pub(crate) fn check_space_within(
         &self,
         digest: Digest,
@@ -132,13 +201,12 @@ impl Blobs {
         limit: u64,
         limits: &Limits,
     ) -> Result<(), Rejection> {
-        let kept = self.bytes - self.evictable.bytes;
-        let kept_count = self.by_digest.len() - self.evictable.blobs.len();
+        let Footprint { blobs: kept_count, bytes: kept } = self.kept();
         match self.get(digest) {
             Some(blob) if blob.size != size => Err(Rejection::Malformed),
             Some(_) if !self.is_evictable(digest) => Ok(()),
             _ if size > limits.blob_bytes => Err(Rejection::BlobTooLarge),
-            None if kept_count >= limits.blobs => Err(Rejection::TooManyBlobs),
+            None if kept_count >= limits.blobs as u64 => Err(Rejection::TooManyBlobs),
             _ if kept.saturating_add(size) > limit => Err(Rejection::CacheFull { size, kept, limit }),
             _ => Ok(()),
         }
@@ -164,6 +232,13 @@ impl Blobs {
         self.put(digest, blob);
     }
 
+    /// Adds a blob that no user may list or use. The caller must add a reference to it.
+    pub(crate) fn store_internal(&mut self, digest: Digest, size: u64, now: Timestamp) {
+        if self.get(digest).is_none() {
+            self.put(digest, Blob { size, used_at: now, fresh: false, grants: OrdMap::new() });
+        }
+    }
+
     /// Only a user who has uploaded the blob may pin it. Otherwise anyone could keep a public blob after its
     /// owner had removed it.
     pub(crate) fn pin(&mut self, digest: Digest, user: &Name, public: bool) -> Result<(), Rejection> {
@@ -176,10 +251,12 @@ impl Blobs {
 
     pub(crate) fn remove(&mut self, digest: Digest, author: &Identity) -> Result<(), Rejection> {
         let blob = self.open_to(digest, author)?;
+        ensure!(!blob.grants.is_empty(), Rejection::NoSuchBlob(digest));
         let others = blob.grants.without(&author.user);
         ensure!(author.is_admin() || others.len() < blob.grants.len(), Rejection::NotYourBlob(digest));
         match self.references(digest).jobs {
             _ if !author.is_admin() && !others.is_empty() => self.change(digest, |blob| blob.grants = others),
+            0 if self.references(digest).internal > 0 => self.change(digest, |blob| blob.grants.clear()),
             0 => drop(self.take(digest)),
             jobs => return Err(Rejection::BlobInUse { digest, jobs }),
         }
@@ -192,34 +269,73 @@ impl Blobs {
     }
 
     /// Adds the references of a live job or a schedule to the blobs that it needs. `now` is as for
-    /// [`Self::refer`].
-    pub(crate) fn retain_inputs(&mut self, spec: &JobSpec, now: Option<Timestamp>) {
+    /// [`Self::retain`].
+    pub(crate) fn retain_inputs(&mut self, spec: &JobSpec, user: &Name, now: Option<Timestamp>) {
         for digest in spec.blobs() {
-            self.refer(digest, now, |references| references.jobs += 1);
+            self.retain(digest, Some(user), BlobUse::Input, now);
         }
     }
 
-    pub(crate) fn release_inputs(&mut self, spec: &JobSpec, now: Timestamp) {
+    pub(crate) fn release_inputs(&mut self, spec: &JobSpec, user: &Name, now: Timestamp) {
         for digest in spec.blobs() {
-            self.refer(digest, Some(now), |references| references.jobs -= 1);
+            self.release(digest, Some(user), BlobUse::Input, Some(now));
         }
     }
 
-    /// Changes a blob's reference counts. With `now`, this also counts as a use of the blob. Pass None when
-    /// it should not, as when the indexes are being rebuilt.
-    pub(crate) fn refer(
+    /// Adds a reference to a blob. With `now`, this also counts as a use of the blob. Pass None when it should
+    /// not, as when the indexes are being rebuilt.
+    pub(crate) fn retain(
         &mut self,
         digest: Digest,
+        user: Option<&Name>,
+        kind: BlobUse,
         now: Option<Timestamp>,
-        change: impl FnOnce(&mut References),
+    ) {
+        self.refer(digest, user, kind, now, 1);
+    }
+
+    pub(crate) fn release(
+        &mut self,
+        digest: Digest,
+        user: Option<&Name>,
+        kind: BlobUse,
+        now: Option<Timestamp>,
+    ) {
+        self.refer(digest, user, kind, now, -1);
+    }
+
+    /// Releases a blob that a job no longer keeps. An internal blob's time as an obsolete one starts now.
+    pub(crate) fn release_result(
+        &mut self,
+        digest: Digest,
+        user: Option<&Name>,
+        kind: BlobUse,
+        now: Timestamp,
+    ) {
+        self.release(digest, user, kind, (kind == BlobUse::Internal).then_some(now));
+    }
+
+    fn refer(
+        &mut self,
+        digest: Digest,
+        user: Option<&Name>,
+        kind: BlobUse,
+        now: Option<Timestamp>,
+        change: i64,
     ) {
         let blob = self.take(digest);
         let mut references = self.references(digest);
-        change(&mut references);
+        let count = references.count(kind);
+        *count = count.saturating_add_signed(change);
         if references == References::default() {
             self.references.remove(&digest);
         } else {
             self.references.insert(digest, references);
+        }
+        if let Some(key) = user.map(|user| (digest, user.clone()))
+            && let count @ 1.. = self.holders.remove(&key).unwrap_or(0).saturating_add_signed(change)
+        {
+            self.holders.insert(key, count);
         }
         if let Some(blob) = blob {
             let fresh = blob.fresh && now.is_none();
@@ -252,7 +368,12 @@ impl Blobs {
     fn take(&mut self, digest: Digest) -> Option<Blob> {
         let blob = Arc::unwrap_or_clone(self.by_digest.remove(&digest)?);
         self.bytes -= blob.size;
-        for set in [&mut self.fresh, &mut self.evictable] {
+        for user in self.charged_users(digest, &blob) {
+            if let Some(Footprint { blobs: blobs @ 2.., bytes }) = self.by_user.remove(&user) {
+                self.by_user.insert(user, Footprint { blobs: blobs - 1, bytes: bytes - blob.size });
+            }
+        }
+        for set in [&mut self.fresh, &mut self.evictable, &mut self.obsolete] {
             if set.blobs.remove(&(blob.used_at, digest)).is_some() {
                 set.bytes -= blob.size;
             }
@@ -266,6 +387,15 @@ impl Blobs {
             let set = if blob.fresh { &mut self.fresh } else { &mut self.evictable };
             set.blobs.insert((blob.used_at, digest));
             set.bytes += blob.size;
+        }
+        if is_idle && blob.grants.is_empty() {
+            self.obsolete.blobs.insert((blob.used_at, digest));
+            self.obsolete.bytes += blob.size;
+        }
+        for user in self.charged_users(digest, &blob) {
+            let footprint = self.by_user.entry(user).or_default();
+            footprint.blobs += 1;
+            footprint.bytes += blob.size;
         }
         self.bytes += blob.size;
         self.by_digest.insert(digest, Arc::new(blob));

@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest as _, Sha256};
 
-use crate::{Command, CommandResult, State};
+use crate::{Command, CommandResult, Job, State};
 
 /// The largest encoded command.
 pub const MAX_COMMAND_BYTES: usize = 1 << 20;
@@ -29,6 +29,7 @@ struct Kind {
 const COMMAND: Kind = Kind { tag: b'C', name: "command" };
 const RESULT: Kind = Kind { tag: b'A', name: "result" };
 const SNAPSHOT: Kind = Kind { tag: b'S', name: "snapshot" };
+const JOB: Kind = Kind { tag: b'J', name: "job" };
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -106,6 +107,18 @@ pub fn read_snapshot(from: &mut impl Read) -> Result<State, Error> {
     let mut state = read::<State, SNAPSHOT_LIMIT>(SNAPSHOT, from)?;
     state.rebuild_indexes();
     Ok(state)
+}
+
+/// Encodes a finished job, for the history.
+pub fn encode_job(version: u32, job: &Job) -> Result<Vec<u8>, Error> {
+    encode(JOB, version, job)
+}
+
+/// The bytes must have passed a checksum, as for [`read_snapshot`].
+pub fn decode_job(mut bytes: &[u8]) -> Result<Job, Error> {
+    let mut job = read::<Job, SNAPSHOT_LIMIT>(JOB, &mut bytes)?;
+    job.rebuild_indexes();
+    Ok(job)
 }
 
 /// The format version in the header of an encoded value, or 0 if there is no header.

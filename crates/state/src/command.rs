@@ -1,9 +1,11 @@
 //! The commands in the log, and their results. These types are stored, so they change only in the ways that
 //! [`allot_model::format`] describes.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use allot_model::format::Since;
 use allot_model::{
     AdminAction, AttemptId, Digest, End, Grounds, Identity, JobChange, JobChanged, JobId, JobRef, JobSpec,
     Move, Name, NodeId, NominationId, QueueChanges, QueueId, QueuePath, QueueTree, Recurrence, RequestId,
@@ -11,7 +13,10 @@ use allot_model::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{ClockId, NodeSpec, ReadyPeriod, Rejection, Reservation, Stale};
+use crate::{
+    Chunk, ClockId, Flush, NodeSpec, ReadyPeriod, Rejection, Reservation, SegmentSummary, Stale,
+    StoreSettings,
+};
 
 /// One unbroken period of leadership with a quorum. Its value is the index of the entry that begins it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -73,6 +78,11 @@ pub enum Command {
         act: AdminAction,
         by: Name,
     },
+    #[serde(serialize_with = "Since::<2>::variant")]
+    Configure(StoreSettings),
+    /// Brings an archived job back into memory, so that it can be changed or depended on.
+    #[serde(serialize_with = "Since::<2>::variant")]
+    Recall(Recall),
 }
 
 impl Command {
@@ -193,9 +203,34 @@ pub struct StoredBlob {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Purpose {
-    Input { label: Name },
-    Outputs { attempt: AttemptId, missing: u64 },
-    Logs { job: JobId, node: NodeId },
+    Input {
+        label: Name,
+    },
+    Outputs {
+        attempt: AttemptId,
+        missing: u64,
+    },
+    Logs {
+        job: JobId,
+        node: NodeId,
+    },
+    #[serde(serialize_with = "Since::<2>::variant")]
+    Checkpoint(AttemptId),
+    #[serde(serialize_with = "Since::<2>::variant")]
+    LogParts((NodeId, Vec<UploadedLog>)),
+}
+
+/// A part of a log, in the blob that an agent has uploaded.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UploadedLog {
+    pub attempt: AttemptId,
+    pub stderr: bool,
+    pub offset: u64,
+    pub position: u64,
+    pub length: u64,
+    pub last: bool,
+    /// The bytes of the stream that need no longer be kept, because it has passed its limit.
+    pub gap: Range<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -213,7 +248,7 @@ pub enum Decision {
     /// Marks nodes or adapters as lost. An item is rejected if the ready period in which it was silent has
     /// ended.
     MarkLost(Vec<ReadyPeriod>),
-    /// Drops finished jobs.
+    /// Drops finished jobs and their results. From version 2, servers archive jobs instead.
     PurgeJobs(Vec<JobId>),
     /// Carries only the time, so that back-offs end in a quiet cluster.
     Tick,
@@ -238,6 +273,59 @@ pub enum Decision {
     Scale(Vec<Scale>),
     /// Fires schedules. A firing is rejected unless it is its schedule's next one.
     Fire(Vec<Firing>),
+    #[serde(serialize_with = "Since::<2>::variant")]
+    Archive(Box<Archiving>),
+}
+
+/// Moves something from memory to a blob that the leader has stored, or deletes what has expired.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Archiving {
+    Jobs {
+        segment: SegmentSummary,
+        /// The segment whose jobs the new one also has.
+        replaces: Option<u64>,
+        /// Each job with the revision that is in the segment. A job that has changed since stays in memory.
+        jobs: Vec<(JobId, u64)>,
+        log_packs: Vec<LogPack>,
+    },
+    Attempts {
+        job: JobId,
+        size: u64,
+        flush: Flush,
+    },
+    Logs {
+        job: JobId,
+        size: u64,
+        flush: Flush,
+    },
+    Audit(Chunk),
+    Usage(Chunk),
+    /// Deletes the results that expire by `results`, and the history from before `records`.
+    Expire {
+        results: Timestamp,
+        records: Timestamp,
+    },
+}
+
+/// A blob with the small logs of jobs that have one user and expire at about the same time.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LogPack {
+    pub digest: Digest,
+    pub size: u64,
+    pub user: Name,
+    pub expires_at: Timestamp,
+}
+
+/// A piece of an encoded job. A job that fits in a command has only one.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Recall {
+    pub job: JobId,
+    /// The serial number of the segment that the job was read from.
+    pub segment: u64,
+    /// The position of this piece, and how many there are.
+    pub piece: u32,
+    pub pieces: u32,
+    pub data: Arc<[u8]>,
 }
 
 /// One firing of a schedule. It carries the time of the next, because only the leader may evaluate cron
@@ -323,16 +411,24 @@ impl Preemption {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Exit {
     pub attempt: AttemptId,
     pub end: End,
     pub spent: Spent,
+    /// The attempt's whole standard output and standard error, if they are short.
+    #[serde(with = "Since::<2>")]
+    pub log: Option<[Arc<[u8]>; 2]>,
 }
 
 impl Exit {
     pub fn unmeasured(attempt: AttemptId, end: End) -> Self {
-        Self { attempt, end, spent: Spent::default() }
+        Self { attempt, end, spent: Spent::default(), log: None }
+    }
+
+    /// The exit's size in a command, as a number of exits that have no log.
+    pub fn weight(&self) -> usize {
+        1 + self.log.iter().flatten().map(|stream| stream.len()).sum::<usize>() / 48
     }
 }
 

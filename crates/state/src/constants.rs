@@ -96,3 +96,16 @@ mod tests {
         assert_eq!(READINGS, [25_000, 50_000, 250_000]);
     }
 }
+
+// The rest apply from version 2.
+
+/// The usage records that can still be merged. Closing them is work for one command.
+pub(crate) const OPEN_USAGE_RECORDS: usize = 1024;
+/// A part of a log with this many bytes is worth a blob of its own.
+pub(crate) const LARGE_LOG_PART: u64 = 1 << 20;
+/// The least that a part of a log weighs while it is in the blob that its agent uploaded.
+pub(crate) const LOG_BLOB_WEIGHT: u64 = 64 << 10;
+/// The blob store is nearly full when this percentage of it cannot be evicted.
+pub(crate) const NEARLY_FULL_PERCENT: u64 = 90;
+/// The percentage of the limit on the number of blobs that one user may have.
+pub(crate) const BLOBS_PER_USER_PERCENT: u64 = 25;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
+use allot_model::format::Since;
 use allot_model::limits::Limits;
 use allot_model::{
     AttemptId, Dependency, Digest, GroupSpec, Identity, JobId, JobRef, JobSpec, Name, NodeId, Preempted,
@@ -13,7 +14,7 @@ use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use crate::constants::{AMBIGUOUS_JOBS_NAMED, PREEMPTIONS_KEPT_PER_JOB};
-use crate::{Attempt, Group, IdMap, Rejection};
+use crate::{Attempt, AttemptLog, AttemptRecord, Group, IdMap, Rejection, Results};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Job {
@@ -52,6 +53,10 @@ pub struct Job {
     pub logs: BTreeMap<NodeId, Digest>,
     /// The tasks of each group, in the same order as the spec's groups.
     pub groups: Vec<Group>,
+    #[serde(with = "Since::<2>")]
+    pub attempts: AttemptLog<AttemptRecord>,
+    #[serde(with = "Since::<2>")]
+    pub results: Results,
 }
 
 /// The dependency that ended a job, and how the other job ended.
@@ -137,6 +142,12 @@ impl Job {
             let outputs = self.groups[on as usize].outputs.range(indexes);
             outputs.map(move |(index, outputs)| (name, (!is_paired).then_some(*index), outputs.digest))
         })
+    }
+
+    pub(crate) fn rebuild_indexes(&mut self) {
+        for (group, spec) in self.groups.iter_mut().zip(&self.spec.groups) {
+            group.rebuild_indexes(spec.count, self.cancelled);
+        }
     }
 
     pub(crate) fn record_preemption(&mut self, record: Arc<Preempted>) {
@@ -296,7 +307,7 @@ impl Jobs {
         self.backoffs.get_min().map(|(until, _)| *until)
     }
 
-    pub(crate) fn newest_with_key(&self, key: &Name, user: &Name) -> Option<&Arc<Job>> {
+    pub fn newest_with_key(&self, key: &Name, user: &Name) -> Option<&Arc<Job>> {
         let (found_key, found_user, id) =
             self.keys.get_prev(&(key.clone(), user.clone(), JobId(u64::MAX)))?;
         self.get(*id).filter(|_| found_key == key && found_user == user)
@@ -316,6 +327,11 @@ impl Jobs {
                 job.groups.iter_mut().for_each(|group| group.skip_attempts(attempts));
             }
         }
+    }
+
+    /// The highest id that any job has had.
+    pub fn last_id(&self) -> JobId {
+        self.last_id
     }
 
     pub(crate) fn next_id(&self) -> JobId {
@@ -398,9 +414,7 @@ impl Jobs {
         let jobs = Vec::from_iter(std::mem::take(&mut self.by_id).values().cloned());
         for job in jobs {
             let mut job = Arc::unwrap_or_clone(job);
-            for (group, spec) in job.groups.iter_mut().zip(&job.spec.groups) {
-                group.rebuild_indexes(spec.count, job.cancelled);
-            }
+            job.rebuild_indexes();
             self.insert(job);
         }
     }

@@ -27,21 +27,25 @@ macro_rules! ensure {
 mod adapters;
 mod admission;
 mod apply;
+mod attempt_log;
 mod blobs;
 pub mod codec;
 mod command;
 mod constants;
 mod gpus;
 mod group;
+mod history;
 mod jobs;
 mod maps;
 mod nodes;
 mod nomination;
 mod provisioning;
 mod queues;
+mod quota;
 mod rejection;
 mod requests;
 mod resource_usage;
+mod results;
 mod schedules;
 mod state;
 mod tokens;
@@ -50,21 +54,27 @@ mod views;
 
 pub use admission::{Admission, AdmissionKey};
 pub use apply::EntryHeader;
-pub use blobs::{Blob, BlobAccess, Blobs, References};
+pub use attempt_log::{AttemptKey, AttemptLog, AttemptRecord, Extent, Flush, Run};
+pub use blobs::{Blob, BlobAccess, BlobUse, Blobs, Footprint, References};
 pub use command::{
-    AdapterChange, Change, Command, CommandResult, Decision, Exit, Firing, LeaderEpoch, NodeChange,
-    Preemption, Purpose, Reply, Request, Restore, Scale, StoredBlob, TaskPlacement, TokenChoice, Victims,
+    AdapterChange, Archiving, Change, Command, CommandResult, Decision, Exit, Firing, LeaderEpoch, LogPack,
+    NodeChange, Preemption, Purpose, Recall, Reply, Request, Restore, Scale, StoredBlob, TaskPlacement,
+    TokenChoice, UploadedLog, Victims,
 };
 pub use gpus::{Device, Gpus, WHOLE_GPU, device_count, device_indexes, per_device};
 pub use group::{Attempt, AttemptOutcome, Group, Outputs, Stop, StopCause};
+pub use history::{
+    Account, Chunk, History, Journal, Segment, SegmentSummary, StoreSettings, UsageRecord, UsageSums,
+};
 pub use jobs::{Job, Jobs, UnmetDependency};
 pub use maps::{CompactMap, Id, IdMap};
 pub use nodes::{Drain, DrainStage, Incarnation, Node, NodeSpec, NodeStatus, Nodes, ReadyPeriod};
 pub use nomination::{Claim, Generation, Nomination, Reservation};
 pub use provisioning::{ProvisionFailure, ProvisionStage, ProvisionedNode, Provisioning};
 pub use queues::{ClockId, JobLimit, Queue, QueueTotals, Queues};
-pub use rejection::{Rejection, Stale};
+pub use rejection::{QuotaRefusal, Rejection, Stale};
 pub use resource_usage::{ResourceUsage, TaskUsage};
+pub use results::{LogData, LogPart, Results};
 pub use schedules::{Schedule, Schedules};
 pub use state::{AdapterLease, State};
 pub use tokens::{SignIn, Token, Tokens};

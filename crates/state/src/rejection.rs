@@ -3,8 +3,10 @@
 //! A message quotes the latest version's limit. During an upgrade that changes a limit, `apply` still
 //! enforces the previous number.
 
+use allot_model::format::Since;
 use allot_model::{
-    Digest, JobId, JobRef, Name, QueueId, QueuePath, Resource, TokenId, limits, plural, round_amount,
+    Digest, JobId, JobRef, Name, QueueId, QueuePath, Resource, Timestamp, TokenId, limits, plural,
+    round_amount,
 };
 use serde::{Deserialize, Serialize};
 
@@ -73,7 +75,7 @@ pub enum Rejection {
     #[error("blob {digest} is in use by {}", plural(*jobs, "live job"))]
     BlobInUse { digest: Digest, jobs: u64 },
     #[error(
-        "the cache is full: {} more would pass its limit of {}, of which {} is pinned, in use, just uploaded, or the outputs of kept jobs; see `allot cache ls` and `allot cache rm`",
+        "the cache is full: {} more would pass its limit of {}, of which {} is pinned, in use, just uploaded, or results that have not expired; see `allot quota`",
         bytes(*size), bytes(*limit), bytes(*kept)
     )]
     CacheFull { size: u64, kept: u64, limit: u64 },
@@ -133,6 +135,37 @@ pub enum Rejection {
     TooManySchedules,
     #[error("the key {key:?} has passed to job {job}; submit this one again, from `allot status --spec`")]
     KeyReused { key: Name, job: JobId },
+    #[error(transparent)]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    OverQuota(Box<QuotaRefusal>),
+    #[error("the results of job {} expired at {}", _0.0, _0.1)]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    Expired((JobId, Timestamp)),
+    #[error("job {} finished at {}, so that would delete its results now; to do that, give --keep 0s", _0.0, _0.1)]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    KeepHasPassed((JobId, Timestamp)),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum QuotaRefusal {
+    #[error(
+        "{user} has {} in the store{}, which is over the quota of {}",
+        bytes(*used),
+        if *more > 0 { format!(" and would add {}", bytes(*more)) } else { String::new() },
+        bytes(*quota)
+    )]
+    Bytes { user: Name, used: u64, more: u64, quota: u64 },
+    #[error("{user} has reached the quota of {most} files, outputs and logs in the store")]
+    Blobs { user: Name, most: u64 },
+    #[error("the store is nearly full, and {user} is among its largest users, with {}", bytes(*used))]
+    NearlyFull { user: Name, used: u64 },
+}
+
+impl QuotaRefusal {
+    pub fn user(&self) -> &Name {
+        let (Self::Bytes { user, .. } | Self::Blobs { user, .. } | Self::NearlyFull { user, .. }) = self;
+        user
+    }
 }
 
 /// Why one part of a decision is no longer valid.

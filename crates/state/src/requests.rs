@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allot_model::{RequestId, Timestamp, TokenId};
+use allot_model::{Digest, RequestId, Timestamp, TokenId};
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
@@ -24,9 +24,20 @@ pub(crate) struct Requests {
     by_author: OrdMap<TokenId, usize>,
 }
 
+/// From version 2 an id is hashed with its token, so that no caller can choose an id that is another's.
+fn key(id: RequestId, author: TokenId, version: u32) -> RequestId {
+    if version < 2 {
+        return id;
+    }
+    let Digest(hash) = Digest::of(&[&id.0.to_le_bytes()[..], &author.0.to_le_bytes()].concat());
+    RequestId(hash.first_chunk().map_or(0, |half| u128::from_le_bytes(*half)))
+}
+
 impl Requests {
-    pub(crate) fn result(&self, id: RequestId) -> Option<&CommandResult> {
-        self.results.get(&id).map(|(.., result)| result)
+    /// At version 1 all tokens share one space of ids, and its results outlast the rise of the version.
+    pub(crate) fn result(&self, id: RequestId, author: TokenId, version: u32) -> Option<&CommandResult> {
+        let mut found = [key(id, author, version), id].into_iter().filter_map(|key| self.results.get(&key));
+        found.find(|(_, own, _)| version < 2 || *own == author).map(|(.., result)| result)
     }
 
     pub(crate) fn is_full_for(&self, author: TokenId) -> bool {
@@ -34,7 +45,8 @@ impl Requests {
             || self.by_author.get(&author).is_some_and(|count| *count >= RESULTS_PER_AUTHOR)
     }
 
-    pub(crate) fn record(&mut self, id: RequestId, author: TokenId, result: CommandResult) {
+    pub(crate) fn record(&mut self, id: RequestId, author: TokenId, version: u32, result: CommandResult) {
+        let id = key(id, author, version);
         self.results.insert(id, (self.clock, author, result));
         *self.by_author.entry(author).or_default() += 1;
         self.by_age.insert((self.clock, id));

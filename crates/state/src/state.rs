@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
+use allot_model::format::Since;
 use allot_model::limits::Limits;
-use allot_model::{Filter, Identity, Name, Preempted, RequestId, Role, Timestamp};
+use allot_model::{Filter, Identity, Name, Preempted, RequestId, Role, Timestamp, TokenId};
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
 use crate::requests::Requests;
 use crate::usage::UsageHistory;
 use crate::{
-    Admission, Blobs, CommandResult, Generation, Job, Jobs, LeaderEpoch, Nodes, Provisioning, Queues,
-    ReadyPeriod, Reservation, Schedules, Tokens,
+    Admission, Blobs, CommandResult, Generation, History, Job, Jobs, LeaderEpoch, Nodes, Provisioning,
+    Queues, ReadyPeriod, Reservation, Schedules, Tokens,
 };
 
 /// The right of one process to act as an adapter.
@@ -56,6 +57,8 @@ pub struct State {
     pub(crate) requests: Requests,
     /// The pieces received so far of a backup that is being restored.
     pub(crate) backup_pieces: imbl::Vector<Arc<[u8]>>,
+    #[serde(with = "Since::<2>")]
+    pub(crate) history: History,
     #[serde(skip)]
     pub(crate) admission: Admission,
 }
@@ -101,6 +104,11 @@ impl State {
     /// The log time that an entry stamped `now` would have.
     pub fn clock_at(&self, now: Timestamp) -> Timestamp {
         self.clock + now.since(self.stamp)
+    }
+
+    /// The state as an upload that is committed at `now` would find it.
+    pub fn at(&self, now: Timestamp) -> Self {
+        Self { blobs: self.blobs.at(self.clock_at(now)), ..self.clone() }
     }
 
     /// Converts a log time to wall-clock time, for display.
@@ -175,6 +183,10 @@ impl State {
         &self.nodes
     }
 
+    pub fn history(&self) -> &History {
+        &self.history
+    }
+
     pub fn blobs(&self) -> &Blobs {
         &self.blobs
     }
@@ -188,9 +200,9 @@ impl State {
         &self.schedules
     }
 
-    /// The result of a recent request.
-    pub fn request_result(&self, id: RequestId) -> Option<&CommandResult> {
-        self.requests.result(id)
+    /// The result of a recent request that was made with this token.
+    pub fn request_result(&self, id: RequestId, author: TokenId) -> Option<&CommandResult> {
+        self.requests.result(id, author, self.version())
     }
 
     pub fn tokens(&self) -> &Tokens {
@@ -211,9 +223,10 @@ impl State {
         self.requests.rebuild_indexes();
         self.jobs.rebuild_indexes();
         self.blobs.rebuild_indexes();
+        self.history.rebuild_indexes(&mut self.blobs);
         self.schedules.rebuild_indexes();
         for schedule in self.schedules.clone().all() {
-            self.blobs.retain_inputs(&schedule.spec, None);
+            self.blobs.retain_inputs(&schedule.spec, &schedule.owner.user, None);
         }
         let jobs = self.jobs.clone();
         jobs.all().values().for_each(|job| self.restore_references(job));

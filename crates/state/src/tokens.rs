@@ -82,7 +82,7 @@ impl Tokens {
         self.by_id.is_empty()
     }
 
-    pub(crate) fn named(&self, name: &Name) -> impl Iterator<Item = &Arc<Token>> {
+    pub fn named(&self, name: &Name) -> impl Iterator<Item = &Arc<Token>> {
         self.by_name
             .range((name.clone(), TokenId(0))..=(name.clone(), TokenId(u64::MAX)))
             .filter_map(|(_, id)| self.get(*id))

@@ -1,21 +1,21 @@
-//! The history of what each user has used in each queue and pool, which is kept long after their jobs. All
-//! times are log time.
+//! The usage that was recorded at cluster version 1, by user, queue and pool. From version 2 the meters stand
+//! still, and usage is recorded in [`crate::History`]. All times are log time.
 //!
 //! A meter runs for each combination of user, queue and pool that has tasks, and is read once a minute. A
 //! task therefore costs two changes of rate, however long it runs. Older readings are merged into longer
 //! periods.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use allot_model::{Dimension, Name, QueueId, QueuePath, Resource, Resources, Timestamp, UsageRow, Weight};
+use allot_model::{Labels, Name, QueueId, QueuePath, Resource, Resources, Timestamp, UsageRow, Weight};
 use imbl::Vector;
 use serde::{Deserialize, Serialize};
 
-use crate::constants::{DAY, HOUR, MINUTE, READINGS, TIERS};
+use crate::constants::{HOUR, MINUTE, READINGS, TIERS};
 use crate::queues::UserAndPool;
 use crate::resource_usage::{UsageChange, UsageKind};
-use crate::{CompactMap, IdMap, Nodes, Queues};
+use crate::{Account, CompactMap, IdMap, Nodes, Queues, UsageRecord};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 struct UsageKey {
@@ -25,7 +25,7 @@ struct UsageKey {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-struct Reading {
+pub(crate) struct Reading {
     /// Each resource's amount times milliseconds, in the order in which the resources first appeared.
     amounts: Vec<(Resource, u128)>,
     /// Node-milliseconds, times the node's cost in millionths.
@@ -73,6 +73,21 @@ pub(crate) struct UsageHistory {
 type Prices = BTreeMap<Name, (Weight, Resources)>;
 
 impl Reading {
+    pub(crate) fn of(request: &Resources, millis: u64) -> Self {
+        let amount = |(resource, amount)| (resource, u128::from(amount) * u128::from(millis));
+        Self { amounts: request.iter().map(amount).collect(), cost: 0 }
+    }
+
+    /// Adds the fraction `part / whole` of another reading.
+    pub(crate) fn add_part(&mut self, other: &Self, part: u64, whole: u64) {
+        let scale = |amount: u128| match part == whole {
+            true => amount,
+            false => amount.saturating_mul(part.into()) / u128::from(whole),
+        };
+        other.amounts.iter().for_each(|(resource, amount)| self.add_amount(resource, scale(*amount)));
+        self.cost = self.cost.saturating_add(scale(other.cost));
+    }
+
     fn add_amount(&mut self, resource: &Resource, amount: u128) {
         match self.amounts.iter_mut().find(|(own, _)| own == resource) {
             Some((_, own)) => *own = own.saturating_add(amount),
@@ -80,13 +95,13 @@ impl Reading {
         }
     }
 
-    fn add(&mut self, other: &Self) {
+    pub(crate) fn add(&mut self, other: &Self) {
         other.amounts.iter().for_each(|(resource, amount)| self.add_amount(resource, *amount));
         self.cost = self.cost.saturating_add(other.cost);
     }
 
     /// Sets the cost, from the resource of which the reading used the largest fraction of a node.
-    fn priced(self, price: Option<&(Weight, Resources)>) -> Self {
+    pub(crate) fn priced(self, price: Option<&(Weight, Resources)>) -> Self {
         let Some((cost, node)) = price else { return self };
         let cost_of = |(resource, amount): &(Resource, u128)| {
             amount.saturating_mul(cost.0.into()).checked_div(node.get(resource).into())
@@ -94,7 +109,7 @@ impl Reading {
         Self { cost: self.amounts.iter().filter_map(cost_of).max().unwrap_or(0), ..self }
     }
 
-    fn row(self) -> UsageRow {
+    pub(crate) fn row(self) -> UsageRow {
         let mut row =
             UsageRow { cost: self.cost as f64 / (HOUR * Weight::ONE.0) as f64, ..UsageRow::default() };
         for (resource, amount) in self.amounts {
@@ -219,47 +234,29 @@ impl UsageHistory {
         }
     }
 
-    /// Sums the usage from the start of the period that contains `since`, including tasks that still run.
-    /// Returns that start, and the rows.
-    pub(crate) fn report(
-        mut self,
-        (since, now): (Timestamp, Timestamp),
-        by: &[Dimension],
-        queues: &Queues,
-        nodes: &Nodes,
-    ) -> (Timestamp, Vec<UsageRow>) {
-        self.close_periods(now, queues, nodes);
-        let open = self.read_at(now.0, &prices(queues, nodes));
-        // Coarser tiers contain only what is older than the finest tier that still reaches `since`.
-        let tiers = || self.tiers.iter().zip(TIERS.map(|(length, _)| length)).rev();
-        let floor = |length: u64| since.0 - since.0 % length;
-        let finest =
-            TIERS.iter().find(|(length, kept)| self.open_since.saturating_sub(floor(*length)) <= *kept);
-        let mut length = finest.map_or(DAY, |(length, _)| *length);
-        for (periods, coarser) in tiers().rev() {
-            if periods.back().is_some_and(|last| last.until > floor(length)) {
-                length = length.max(coarser);
-            }
+    /// Stops every meter for good.
+    pub(crate) fn stop(&mut self, clock: Timestamp, queues: &Queues, nodes: &Nodes) {
+        self.close_periods(clock, queues, nodes);
+        let readings = self.read_at(clock.0, &prices(queues, nodes)).into();
+        self.add_period(0, Period { start: self.open_since, until: clock.0, readings });
+        self.meters = IdMap::default();
+    }
+
+    /// All the usage up to `now`, including tasks that still run.
+    pub(crate) fn records(mut self, now: Timestamp, queues: &Queues, nodes: &Nodes) -> Vec<UsageRecord> {
+        self.stop(now, queues, nodes);
+        let mut records = Vec::new();
+        let mut previous_end = 0;
+        for Period { start, until, readings } in self.tiers.iter().rev().flatten() {
+            // A period's start is rounded down, and its first part may already be in a coarser tier.
+            let start = Timestamp(std::mem::replace(&mut previous_end, *until).max(*start));
+            records.extend(readings.iter().map(|(key, reading)| {
+                let UsageKey { user, pool, queue } = key.clone();
+                let account = Account { user, queue, pool, labels: Labels::new() };
+                UsageRecord { account, start, end: Timestamp(*until), reading: reading.clone() }
+            }));
         }
-        let start = floor(length);
-        let periods = tiers().filter(|(_, own)| *own <= length).flat_map(|(periods, _)| periods);
-        let closed = periods.filter(|period| period.start >= start).flat_map(|period| period.readings.iter());
-        let mut sums = HashMap::<_, Reading>::new();
-        for (usage_key, reading) in closed.chain(&open) {
-            let key = (
-                by.contains(&Dimension::Queue).then_some(&usage_key.queue),
-                by.contains(&Dimension::User).then_some(&usage_key.user),
-                by.contains(&Dimension::Pool).then_some(&usage_key.pool),
-            );
-            sums.entry(key).or_default().add(reading);
-        }
-        let rows = BTreeMap::from_iter(sums).into_iter().map(|((queue, user, pool), sum)| UsageRow {
-            queue: queue.cloned(),
-            user: user.cloned(),
-            pool: pool.cloned(),
-            ..sum.row()
-        });
-        (Timestamp(start), rows.collect())
+        records
     }
 }
 

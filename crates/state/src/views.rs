@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 
 use allot_model::{
-    BlobView, DEFAULT_POOL, Digest, Dimension, DrainView, End, GroupView, Identity, JobView, Name, NodeId,
-    NodeState, NodeView, OutputView, PoolView, Progress, Resources, TaskView, Timestamp, TokenView,
-    UsageReport,
+    BlobView, DEFAULT_POOL, Digest, DrainView, End, GroupView, Identity, JobView, Name, NodeId, NodeState,
+    NodeView, OutputView, PoolView, Progress, Resources, TaskView, TokenView,
 };
 
 use crate::group::Phase;
@@ -53,7 +52,7 @@ impl Job {
             submitted_at: self.submitted_at,
             started_at: self.started_at,
             finished_at: self.finished_at,
-            expires_at: None,
+            expires_at: self.results.expires_at,
             groups: Vec::new(),
         }
     }
@@ -261,12 +260,6 @@ impl Node {
 }
 
 impl State {
-    /// The usage from the start of the period that contains `since`, including tasks that still run.
-    pub fn usage_report(&self, since: Timestamp, now: Timestamp, by: &[Dimension]) -> UsageReport {
-        let (start, rows) = self.usage.clone().report((since, now), by, &self.queues, &self.nodes);
-        UsageReport { since: self.stamp_at(start), until: self.stamp_at(now), rows }
-    }
-
     /// The pools, cheapest first.
     pub fn pool_views(&self, viewer: &Identity) -> Vec<PoolView> {
         let rules = self.queues.rules();
@@ -308,7 +301,7 @@ impl State {
     /// Another user's label is shown only if that user made the blob public, or if the viewer is an admin.
     pub fn blob_view(&self, digest: Digest, blob: &Blob, viewer: &Identity) -> BlobView {
         let shown = || blob.grants.values().find(|grant| grant.public || viewer.is_admin());
-        let References { jobs, outputs } = self.blobs.references(digest);
+        let References { jobs, outputs, .. } = self.blobs.references(digest);
         BlobView {
             sha256: digest,
             size: blob.size,

@@ -67,7 +67,9 @@ impl DesiredState {
                             .map(Into::into)
                             .collect(),
                         values: Default::default(),
-                        checkpoint: Vec::new(),
+                        checkpoint: job
+                            .and_then(|job| job.checkpoint(task.group, task.index))
+                            .map_or_else(Vec::new, |digest| digest.0.into()),
                         failure: None,
                         ..Default::default()
                     });

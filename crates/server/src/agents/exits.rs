@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_api::{proto, required};
-use allot_model::{Invalid, NodeId};
+use allot_model::{Invalid, NodeId, limits};
 use allot_state::Exit;
 
 use crate::peer_proto::{Exits, NodeExit};
@@ -22,17 +22,18 @@ pub fn parse_exit(exit: &proto::Exit) -> Result<Exit, Invalid> {
         attempt: required(exit.attempt, "attempt")?,
         end: required(exit.end, "end")?,
         spent: exit.spent.unwrap_or_default().into(),
+        log: (exit.log.as_ref())
+            .filter(|log| log.stdout.len() + log.stderr.len() <= limits::INLINE_LOG_BYTES)
+            .map(|log| [log.stdout[..].into(), log.stderr[..].into()]),
     })
 }
 
 fn encode_exit((node, exit): &(NodeId, Exit)) -> NodeExit {
-    let Exit { attempt, end, spent } = *exit;
-    let exit = proto::Exit {
-        attempt: Some(attempt.into()),
-        end: Some(end.into()),
-        spent: Some(spent.into()),
-        log: None,
-    };
+    let Exit { attempt, end, spent, log } = exit.clone();
+    let log =
+        log.map(|[stdout, stderr]| proto::InlineLog { stdout: stdout.to_vec(), stderr: stderr.to_vec() });
+    let exit =
+        proto::Exit { attempt: Some(attempt.into()), end: Some(end.into()), spent: Some(spent.into()), log };
     NodeExit { node: node.0, exit: Some(exit) }
 }
 

@@ -122,7 +122,8 @@ impl Session {
         // in that copy has already ended.
         let mut ended = Vec::new();
         for exit in heartbeat.exits.iter().take(limits::TASKS_PER_NODE) {
-            let exit = exits::parse_exit(exit)?;
+            let mut exit = exits::parse_exit(exit)?;
+            exit.log.take_if(|_| state.version() < 2);
             ended.extend(node.attempts.contains_key(&exit.attempt).then_some(exit));
         }
         if pending.health.is_some() {

@@ -69,10 +69,11 @@ impl Caller {
         Error::rejected(rejection, &self.state)
     }
 
+    /// Finds a job, in memory or in the history.
     pub async fn job(&self, job: &JobRef) -> Result<Arc<Job>> {
-        let job = self.state.jobs().find(job, &self.identity().user)?;
+        let job = self.server().find_job(&self.state, job, &self.identity().user).await?.job;
         Span::current().record("job", job.id.0);
-        Ok(job.clone())
+        Ok(job)
     }
 
     /// Whether the caller may cancel the job, and see its commands and output.
@@ -80,13 +81,24 @@ impl Caller {
         self.state.may_manage(self.identity(), job)
     }
 
+    pub fn check_not_expired(&self, job: &Job) -> Result<()> {
+        match job.results.expires_at.filter(|time| *time <= self.server().now()) {
+            Some(time) => Err(Rejection::Expired((job.id, time)).into()),
+            None => Ok(()),
+        }
+    }
+
     /// Finds a job, and fails unless the caller may manage it.
     pub async fn managed_job(&self, job: &JobRef) -> Result<Arc<Job>> {
         let job = self.job(job).await?;
-        if !self.may_manage(&job) {
+        self.check_manages(&job).map(|()| job)
+    }
+
+    pub fn check_manages(&self, job: &Job) -> Result<()> {
+        if !self.may_manage(job) {
             return Err(Rejection::NotOwner { job: job.id, owner: job.user.clone() }.into());
         }
-        Ok(job)
+        Ok(())
     }
 }
 

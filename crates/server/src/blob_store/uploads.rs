@@ -130,7 +130,7 @@ impl Uploads {
         let has_ended = |id: &RequestId, upload: &mut Upload| {
             let idle = upload.last_piece_at.elapsed();
             if upload.complete {
-                state.request_result(*id).is_some() || idle >= KEEP_COMPLETE_FOR
+                state.request_result(*id, upload.subject.author).is_some() || idle >= KEEP_COMPLETE_FOR
             } else {
                 idle >= ABANDONED_AFTER
             }

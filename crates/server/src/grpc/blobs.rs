@@ -3,12 +3,12 @@
 use allot_api::proto::upload_blob_request::Purpose as WirePurpose;
 use allot_api::proto::*;
 use allot_api::{digest, required};
-use allot_model::{AttemptId, Digest, JobId, NodeId, check_text};
-use allot_state::Purpose;
+use allot_model::{AttemptId, Digest, JobId, NodeId, check_text, limits};
+use allot_state::{Purpose, UploadedLog};
 
 use super::{Call, convert_all, request_id};
 use crate::blob_store::Piece;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 pub async fn find_blobs((caller, request): Call<FindBlobsRequest>) -> Result<FindBlobsResponse> {
     let digests = request.sha256.iter().map(|bytes| digest(bytes)).collect::<Result<_, _>>()?;
@@ -24,6 +24,13 @@ pub async fn upload_blob((caller, request): Call<UploadBlobRequest>) -> Result<U
             Purpose::Outputs { attempt: required(attempt, "attempt")?, missing }
         }
         Some(WirePurpose::Logs(logs)) => Purpose::Logs { job: JobId(logs.job), node: NodeId(logs.node) },
+        Some(WirePurpose::Checkpoint(attempt)) => Purpose::Checkpoint(attempt.into()),
+        Some(WirePurpose::LogParts(LogParts { parts, .. })) if parts.len() > limits::LOG_PARTS => {
+            return Err(Error::invalid_argument(format!("more than {} parts of logs", limits::LOG_PARTS)));
+        }
+        Some(WirePurpose::LogParts(LogParts { node, parts })) => {
+            Purpose::LogParts((NodeId(node), parts.into_iter().map(uploaded_log).collect::<Result<_>>()?))
+        }
         // A label is only shown in lists, so an invalid label does not fail an upload.
         Some(WirePurpose::Label(label)) if check_text("the label", &label).is_ok() => {
             Purpose::Input { label: label.into() }
@@ -34,6 +41,12 @@ pub async fn upload_blob((caller, request): Call<UploadBlobRequest>) -> Result<U
     let piece = Piece { upload, author: caller.auth.token.id, digest, size, offset, data };
     let progress = caller.upload_blob(piece, purpose).await?;
     Ok(UploadBlobResponse { received: progress.received, stored: progress.complete })
+}
+
+fn uploaded_log(part: LogPart) -> Result<UploadedLog> {
+    let LogPart { attempt, stderr, offset, position, length, last, gap_start, gap_end } = part;
+    let attempt = required(attempt, "attempt")?;
+    Ok(UploadedLog { attempt, stderr, offset, position, length, last, gap: gap_start..gap_end })
 }
 
 pub async fn read_blob((caller, request): Call<ReadBlobRequest>) -> Result<ReadBlobResponse> {

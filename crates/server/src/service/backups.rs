@@ -37,7 +37,7 @@ impl Caller {
             Ok(Backup {
                 cluster,
                 taken_at: self.state.stamp(),
-                jobs: self.state.jobs().all().len() as u64,
+                jobs: self.state.jobs().all().len() as u64 + self.state.history().job_count(),
                 blobs: self.state.blobs().retained().collect(),
                 checksum: Digest::of(&snapshot),
                 snapshot: snapshot.into(),
@@ -50,7 +50,7 @@ impl Caller {
     /// Takes one step of a restore.
     pub async fn restore(&self, id: RequestId, step: Restore) -> Result<()> {
         let change = Change::Restore(step);
-        if self.state.request_result(id).is_none() {
+        if self.state.request_result(id, self.auth.token.id).is_none() {
             // If a backup makes this release panic, that must happen in this dry run and not on every server.
             let caller = self.clone();
             let change = change.clone();

@@ -1,14 +1,17 @@
 //! Uploading, reading and listing the blobs of the shared cache.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
 use allot_model::limits::{BLOB_PIECE, BLOBS_IN_A_QUERY};
 use allot_model::{BlobView, Digest, RequestId, TaskId};
-use allot_state::{Change, Purpose, Rejection, StoredBlob};
+use allot_state::{Blob, Change, Purpose, Rejection, StoredBlob, UploadedLog};
 use bytes::Bytes;
 
 use super::{Page, page_size};
 use crate::auth::Caller;
 use crate::blob_store::{Piece, UploadProgress};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 
 impl Caller {
     /// Returns the blobs that the caller must upload before a job may use them.
@@ -33,7 +36,7 @@ impl Caller {
     }
 
     /// Stores one piece of a blob. The progress says `complete` once the blob is committed and jobs may use it.
-    pub async fn upload_blob(&self, piece: Piece, purpose: Purpose) -> Result<UploadProgress> {
+    pub async fn upload_blob(&self, piece: Piece, mut purpose: Purpose) -> Result<UploadProgress> {
         let Piece { upload, digest, size, offset, .. } = piece;
         if piece.data.len() as u64 != size.saturating_sub(offset).min(BLOB_PIECE as u64) || offset > size {
             return Err(Error::invalid_argument("a piece must be 1 MiB, or all that is left"));
@@ -43,24 +46,45 @@ impl Caller {
         let stored = UploadProgress { received: size, complete: true };
         if !server.blobs.has_upload_of(&piece) {
             let state = server.fresh_state().await?;
-            if let Some(answer) = state.request_result(upload) {
+            if let Some(answer) = state.request_result(upload, piece.author) {
                 return answer.as_ref().map(|_| stored).map_err(|rejection| self.refuse(rejection.clone()));
             }
-            state.check_purpose(self.identity(), &purpose)?;
             if let Purpose::Logs { job, .. } = purpose {
                 state.jobs().get(job).ok_or_else(|| Rejection::NoSuchJob(job.into()))?;
             }
             // A blob that the caller may not use counts as new, so that a refusal does not reveal that it exists.
             let known = state.blobs().open_to(digest, self.identity()).map_or(Digest::default(), |_| digest);
-            state.blobs().at(state.clock_at(server.now())).check_space(known, size, limit)?;
+            let blob = StoredBlob { digest: known, size, limit, purpose: purpose.clone() };
+            let checked = state.at(server.now()).check_upload(self.identity(), &blob);
+            checked.map_err(|rejection| self.refuse(rejection))?;
         }
         metrics::counter!("allot_cache_uploaded_bytes_total").increment(piece.data.len() as u64);
         let progress = server.replicate(piece).await?;
         if !progress.complete {
             return Ok(progress);
         }
-        self.commit(upload, Change::StoreBlob(StoredBlob { digest, size, limit, purpose })).await?;
-        Ok(stored)
+        if let Purpose::LogParts((_, parts)) = &mut purpose {
+            self.recall_jobs_of(parts).await?;
+        }
+        match self.commit(upload, Change::StoreBlob(StoredBlob { digest, size, limit, purpose })).await {
+            Err(error) if error.code == Code::NotFound => Err(Error::aborted("a job has just been archived")),
+            outcome => outcome.map(|_| stored),
+        }
+    }
+
+    /// Brings the parts' jobs into memory, and drops the parts whose jobs are unknown or have expired.
+    async fn recall_jobs_of(&self, parts: &mut Vec<UploadedLog>) -> Result<()> {
+        let server = self.server();
+        let state = server.fresh_state().await?;
+        let mut kept = BTreeSet::new();
+        for id in BTreeSet::from_iter(parts.iter().map(|part| part.attempt.task.job)) {
+            match server.find_job(&state, &id.into(), &self.identity().user).await {
+                Err(error) if error.code == Code::NotFound => {}
+                found => kept.extend(self.check_not_expired(&found?.job).is_ok().then_some(id)),
+            }
+        }
+        parts.retain(|part| kept.contains(&part.attempt.task.job));
+        server.recall(&state, kept).await
     }
 
     /// Returns the blob's size and one piece of it. A caller who may manage a job can read the outputs of one of
@@ -74,16 +98,14 @@ impl Caller {
         if !offset.is_multiple_of(BLOB_PIECE as u64) {
             return Err(Error::invalid_argument("the offset must be a multiple of 1 MiB"));
         }
-        let is_managed_output = |task: TaskId| {
-            let job = self.state.jobs().get(task.job).filter(|job| self.may_manage(job));
-            job.and_then(|job| job.groups.get(task.group as usize)?.outputs.get(&task.index))
-                .is_some_and(|output| output.digest == digest)
-        };
-        let blob = self.state.blobs().get(digest).filter(|blob| {
-            blob.is_open_to(self.identity())
-                || self.state.is_needed_by(digest, self.identity())
-                || outputs_of.is_some_and(is_managed_output)
-        });
+        let identity = self.identity();
+        let mut blob = self.state.blobs().get(digest);
+        if !blob.is_some_and(|blob| blob.is_open_to(identity) || self.state.is_needed_by(digest, identity)) {
+            let task = outputs_of.ok_or(Rejection::NoSuchBlob(digest))?;
+            let job = self.job(&task.job.into()).await?;
+            let output = job.groups.get(task.group as usize).and_then(|group| group.outputs.get(&task.index));
+            blob = blob.filter(|_| self.may_manage(&job) && output.is_some_and(|it| it.digest == digest));
+        }
         let size = blob.ok_or(Rejection::NoSuchBlob(digest))?.size;
         let auth = self.release_state();
         let data = auth.server.read_anywhere(digest, offset).await?;
@@ -92,8 +114,11 @@ impl Caller {
     }
 
     pub fn list_blobs(&self, from: Digest, limit: u32) -> Page<BlobView, Digest> {
+        // A blob that no user has uploaded has logs, a checkpoint or history.
+        let is_listed =
+            |(_, blob): &(_, &Arc<Blob>)| !blob.grants.is_empty() && blob.is_open_to(self.identity());
         Page::of(
-            self.state.blobs().all().range(from..).filter(|(_, blob)| blob.is_open_to(self.identity())),
+            self.state.blobs().all().range(from..).filter(is_listed),
             page_size(limit),
             |(digest, blob)| self.state.blob_view(*digest, blob, self.identity()),
             |(digest, _)| *digest,

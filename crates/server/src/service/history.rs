@@ -1,10 +1,18 @@
-//! Listing finished jobs of any age, and the audit log.
+//! Listing finished jobs of any age, the audit log, and what fills the blob store.
 
 use allot_model::{AuditEntry, JobFilter, JobView, Period, StorageView};
+use allot_state::{Job, Rejection};
 
-use super::Page;
+use super::jobs::JobQuery;
+use super::{PAGE_SIZE, Page, page_size};
+use crate::archive::JobSearch;
 use crate::auth::Caller;
 use crate::error::{Error, Result};
+use crate::threads::run_blocking;
+
+/// Keeps a page small when its jobs have long commands or many groups.
+const BYTES_IN_A_PAGE: usize = 1 << 20;
+const GROUP_BYTES: usize = 256;
 
 pub struct HistoryQuery {
     pub filter: JobFilter,
@@ -17,20 +25,56 @@ pub struct HistoryQuery {
 }
 
 impl Caller {
-    pub async fn list_finished_jobs(self, _query: HistoryQuery) -> Result<Page<JobView, u64>> {
-        Err(Error::unimplemented("not built yet"))
+    /// The jobs have their groups. Only a caller who may manage a job sees its commands.
+    pub async fn list_finished_jobs(self, query: HistoryQuery) -> Result<Page<JobView, u64>> {
+        let HistoryQuery { filter, period, newest_first, from, limit } = query;
+        filter.check()?;
+        if filter.states.iter().any(|state| !state.is_finished()) {
+            return Err(Error::invalid_argument("the history has only finished jobs; see `allot jobs`"));
+        }
+        let query = JobQuery { filter: filter.clone(), all: true, managed: false, newest_first, from, limit };
+        let caller = self.clone();
+        let is_wanted = move |job: &Job| job.finished_at.is_some_and(|time| period.contains(time));
+        let in_memory = run_blocking(move || caller.jobs_in_memory(&query, is_wanted)).await?;
+
+        let mut bytes = 0;
+        let view = |job: &Job| {
+            let view = (bytes < BYTES_IN_A_PAGE).then(|| job.view(self.may_manage(job)))?;
+            let commands = view.groups.iter().flat_map(|group| &group.command);
+            bytes += commands
+                .chain(view.labels.keys())
+                .chain(view.labels.values())
+                .map(String::len)
+                .sum::<usize>();
+            bytes += GROUP_BYTES * view.groups.len();
+            Some(view)
+        };
+        let search = JobSearch { filter: &filter, period, newest_first, from, size: page_size(limit) };
+        let page = self.server().search_jobs(&self.state, search, in_memory, view).await?;
+        if page.is_whole_and_empty(from) {
+            self.check_job_filter(&filter)?;
+        }
+        Ok(page)
     }
 
+    /// Only an admin sees the entries of other users.
     pub async fn list_audit(
         self,
-        _user: Option<String>,
-        _period: Period,
-        _from: u64,
+        user: Option<String>,
+        period: Period,
+        from: u64,
     ) -> Result<Page<AuditEntry, u64>> {
-        Err(Error::unimplemented("not built yet"))
+        let caller = self.identity();
+        let user = user.as_deref().or((!caller.is_admin()).then_some(&*caller.user));
+        if user.is_some_and(|user| !caller.may_manage(user)) {
+            return Err(Rejection::NotAdmin.into());
+        }
+        let page = self.server().read_audit(&self.state, (user, period), from, PAGE_SIZE).await?;
+        self.check_user_exists(user.filter(|_| page.is_whole_and_empty(from)))?;
+        Ok(page)
     }
 
     pub async fn get_storage(self) -> Result<StorageView> {
-        Err(Error::unimplemented("not built yet"))
+        run_blocking(move || self.state.storage_view(self.identity(), self.server().store_capacity())).await
     }
 }

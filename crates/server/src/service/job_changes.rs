@@ -13,6 +13,7 @@ use serde::Serialize;
 use tracing::Span;
 
 use super::check_job_ref;
+use super::named_jobs::Named;
 use crate::auth::Caller;
 use crate::error::{Error, Result};
 
@@ -51,7 +52,7 @@ impl Caller {
             None if self.identity().person().is_some() => Change::Submit(spec.clone()),
             None => return Err(Error::invalid_argument("an adapter must name the user whose job it is")),
         };
-        let (job, queue) = match self.commit(id, change.clone()).await? {
+        let (job, queue) = match self.commit_naming(id, Named::Upstream(&spec), change.clone()).await? {
             Reply::Submitted { job, queue } => (job, queue),
             other => return Err(Error::unexpected(&other)),
         };
@@ -66,6 +67,10 @@ impl Caller {
         let mut warnings = warnings.unwrap_or_default();
         if let Some(named) = spec.queue.as_ref().filter(|named| named.name() != queue.name()) {
             warnings.push(format!("the placement rules put the job in {queue}, not in {named}"));
+        }
+        if server.state().version() < 2 && spec.groups.iter().any(|group| !group.outputs().is_empty()) {
+            warnings
+                .push("until every server is upgraded, a task succeeds even if it leaves no output".into());
         }
         Ok(Submitted { id: job, queue: queue.to_string(), warnings })
     }
@@ -97,7 +102,7 @@ impl Caller {
             launch.inputs.clear();
             launch.sweep = None;
         }
-        let (job, state) = self.submit_to_copy(spec.into())?;
+        let (job, state) = self.with_in_memory(Named::Upstream(&spec)).await?.submit_to_copy(spec.into())?;
         // The observer's planner must never place a task, so a new planner does the work. Going through the
         // observer still limits such work to one thread.
         self.server().observer.observe(move |_, _, now| Planner::default().dry_run(&state, &job, now)).await
@@ -114,7 +119,7 @@ impl Caller {
     }
 
     pub async fn cancel(&self, id: RequestId, job: JobRef, grace: Option<Duration>) -> Result<Cancelled> {
-        match self.commit(id, Change::Cancel { job, grace }).await? {
+        match self.commit_naming(id, Named::Target(&job), Change::Cancel { job: job.clone(), grace }).await? {
             Reply::Cancelled { job, already_finished } => Ok(Cancelled { id: job, already_finished }),
             other => Err(Error::unexpected(&other)),
         }
@@ -130,7 +135,12 @@ impl Caller {
         change.check()?;
         self.check_version(&change).await?;
         let may_be_unschedulable = matches!(change, JobChange::Retry { .. } | JobChange::Update(_));
-        let changed = match self.commit(id, Change::Job { job, change: change.into() }).await? {
+        let is_retry = matches!(change, JobChange::Retry { .. });
+        let named = if is_retry { Named::Retried(&job) } else { Named::Target(&job) };
+        let changed = match self
+            .commit_naming(id, named, Change::Job { job: job.clone(), change: change.into() })
+            .await?
+        {
             Reply::JobChanged(changed) => *changed,
             other => return Err(Error::unexpected(&other)),
         };

@@ -1,28 +1,28 @@
-//! Showing and listing jobs, their tasks and their outputs.
+//! Showing and listing jobs and their outputs.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use allot_api::millis;
 use allot_model::{
-    Explanation, JobFilter, JobId, JobRef, JobSpec, JobView, OutputView, Progress, TaskCounts, TaskView,
+    Explanation, JobFilter, JobId, JobRef, JobSpec, JobView, OutputView, Period, TaskCounts, Timestamp,
 };
 use allot_state::Job;
 
 use super::{PAGE_SIZE, Page, TaskPosition, page_size, poll_deadline};
+use crate::archive::JobSearch;
 use crate::auth::Caller;
 use crate::error::{Error, Result};
 use crate::threads::run_blocking;
 
 /// How many finished jobs a list has, unless it asks for all jobs.
 const RECENT_JOBS: usize = 20;
-/// Keeps a page small when its tasks have long values.
-const VALUE_BYTES_IN_A_PAGE: usize = 1 << 20;
 /// A page of outputs is shorter than other pages, because each item may name 64 long paths as missing.
 const OUTPUTS_IN_A_PAGE: usize = PAGE_SIZE / 4;
 
 pub struct JobQuery {
     pub filter: JobFilter,
-    /// Lists every job that is kept, and not only the live and recently finished jobs.
+    /// Lists every job that has finished within `keep_jobs_for`, and not only the last few.
     pub all: bool,
     /// Lists only the jobs that the caller may manage.
     pub managed: bool,
@@ -76,10 +76,29 @@ impl Caller {
 
     pub async fn list_jobs(self, query: JobQuery) -> Result<Page<JobView, u64>> {
         query.filter.check()?;
-        run_blocking(move || self.find_jobs(&query)).await
+        let caller = self.clone();
+        let (in_memory, query) =
+            run_blocking(move || (caller.jobs_in_memory(&query, |_| true), query)).await?;
+        let JobQuery { filter, all, managed, newest_first, from, limit } = query;
+        let size = page_size(limit);
+        let page = if all && !managed && !filter.is_for_live_jobs() {
+            // A busy cluster archives jobs early, which must not make this list shorter.
+            let server = self.server();
+            let since = Timestamp(server.now().0.saturating_sub(millis(server.config.keep_jobs_for)));
+            let period = Period { since: Some(since), until: None };
+            let search = JobSearch { filter: &filter, period, newest_first, from, size };
+            server.search_jobs(&self.state, search, in_memory, |job| Some(job.summary())).await?
+        } else {
+            Page::of(in_memory.iter(), size, |job| job.summary(), |job| job.id.0)
+        };
+        if page.is_whole_and_empty(from) {
+            self.check_job_filter(&filter)?;
+        }
+        Ok(page)
     }
 
-    fn find_jobs(&self, query: &JobQuery) -> Page<JobView, u64> {
+    /// The jobs in memory that may be on the page, and the one that starts the next page.
+    pub(super) fn jobs_in_memory(&self, query: &JobQuery, is_wanted: impl Fn(&Job) -> bool) -> Vec<Arc<Job>> {
         let jobs = self.state.jobs();
         let size = page_size(query.limit);
         let ids = match query.from {
@@ -88,6 +107,7 @@ impl Caller {
         };
         let matches = |job: &&Arc<Job>| {
             ids.contains(&job.id)
+                && is_wanted(job)
                 && query.filter.admits(job.id, &job.spec, &job.queue_path, &job.user, || job.progress())
                 && (!query.managed || self.may_manage(job))
         };
@@ -107,37 +127,7 @@ impl Caller {
         if query.newest_first {
             listed.reverse();
         }
-        Page::of(listed.into_iter(), size, |job| job.summary(), |job| job.id.0)
-    }
-
-    /// Only a caller who may manage the job sees the tasks' sweep values.
-    pub async fn list_tasks(
-        &self,
-        job: &JobRef,
-        only: Option<Progress>,
-        from: TaskPosition,
-        limit: u32,
-    ) -> Result<Page<TaskView, TaskPosition>> {
-        let job = self.job(job).await?;
-        let size = page_size(limit);
-        let tasks = Vec::from_iter(job.tasks(self.state.nodes(), from, only).take(size + 1));
-        let mut with_values = self.may_manage(&job);
-        let mut items = Vec::new();
-        let mut bytes = 0;
-        for (group, mut task) in tasks {
-            if items.len() == size || bytes > VALUE_BYTES_IN_A_PAGE {
-                return Ok(Page { items, next: Some((group, task.index)) });
-            }
-            if with_values {
-                // A finished job's list may have been evicted.
-                let values = self.server().values_of(&job, group, task.index).await;
-                with_values = values.is_ok();
-                task.values = values.unwrap_or_default();
-                bytes += task.values.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>();
-            }
-            items.push(task);
-        }
-        Ok(Page { items, next: None })
+        listed.into_iter().cloned().collect()
     }
 
     pub async fn list_outputs(
@@ -146,6 +136,7 @@ impl Caller {
         from: TaskPosition,
     ) -> Result<Page<OutputView, TaskPosition>> {
         let job = self.managed_job(job).await?;
+        self.check_not_expired(&job)?;
         let outputs = self.state.output_views(&job, from);
         Ok(Page::of(outputs, OUTPUTS_IN_A_PAGE, |(_, view)| view, |(group, view)| (group, view.index)))
     }

@@ -8,14 +8,17 @@ pub mod backups;
 pub mod blobs;
 pub mod cluster;
 pub mod events;
+mod filters;
 pub mod history;
 pub mod job_changes;
 pub mod jobs;
 pub mod logs;
+mod named_jobs;
 pub mod nodes;
 pub mod queues;
 mod saved_logs;
 pub mod schedules;
+mod tasks;
 pub mod tokens;
 pub mod usage;
 

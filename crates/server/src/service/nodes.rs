@@ -31,7 +31,11 @@ impl Caller {
     }
 
     pub async fn list_nodes(self, query: NodeQuery) -> Result<Page<NodeView, String>> {
-        run_blocking(move || find_nodes(&self.state, &query)).await
+        let list = move || {
+            let page = find_nodes(&self.state, &query);
+            self.check_pool_exists(query.pool.as_deref().filter(|_| page.items.is_empty())).map(|()| page)
+        };
+        run_blocking(list).await?
     }
 
     /// Only a drain has a `reason`.

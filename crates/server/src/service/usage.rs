@@ -1,26 +1,31 @@
 //! Past usage and past preemptions.
 
-use allot_model::{HistoryView, Preempted, QueuePath, Timestamp, UsageQuery, UsageReport};
+use allot_model::{Dimension, HistoryView, Preempted, QueuePath, UsageQuery, UsageReport, limits};
 use allot_state::Rejection;
 
 use super::page_size;
 use crate::auth::Caller;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::threads::run_blocking;
 
 impl Caller {
-    /// Sums what was used over the last `span`. A dimension that is repeated counts once.
-    pub async fn get_usage(self, query: UsageQuery) -> Result<UsageReport> {
-        let mut distinct = Vec::new();
-        for dimension in query.by {
-            if !distinct.contains(&dimension) {
-                distinct.push(dimension);
-            }
+    pub async fn get_usage(self, mut query: UsageQuery) -> Result<UsageReport> {
+        query.by = Dimension::ALL.iter().copied().filter(|it| query.by.contains(it)).collect();
+        if query.by_labels.len() > limits::JOB_LABELS {
+            return Err(Error::invalid_argument(format!(
+                "more than {} labels to group by",
+                limits::JOB_LABELS
+            )));
         }
-        let now = self.state.clock_at(self.server().now());
-        let since =
-            Timestamp(now.0.saturating_sub(allot_api::millis(self.server().now().since(query.since))));
-        run_blocking(move || self.state.usage_report(since, now, &distinct)).await
+        let (state, asked, now) = (self.state.clone(), query.clone(), self.server().now());
+        let sums = run_blocking(move || state.recent_usage(asked, now)).await?;
+        let report = self.server().add_archived_usage(&self.state, sums).await?.finish();
+        if report.rows.is_empty() {
+            self.check_queue_exists(query.queue.as_ref())?;
+            self.check_user_exists(query.user.as_deref())?;
+            self.check_pool_exists(query.pool.as_deref())?;
+        }
+        Ok(report)
     }
 
     pub fn get_history(&self, path: QueuePath) -> Result<Vec<HistoryView>> {

@@ -16,12 +16,21 @@ impl State {
         location: (NodeId, u64),
         change: UsageChange,
     ) {
+        let has_meters = self.version() < 2;
         let Some(job) = self.jobs.get_mut(job) else { return };
         let spec = &job.spec.groups[group as usize];
         if let Some(pool) = self.nodes.update_usage(location, change, spec) {
             let user_pool = (job.user.clone(), pool.clone());
             self.queues.update_usage(job.queue, &user_pool, change, &spec.request);
-            self.usage.update((job.queue, &job.queue_path), &user_pool, change, &spec.request, self.clock);
+            if has_meters {
+                self.usage.update(
+                    (job.queue, &job.queue_path),
+                    &user_pool,
+                    change,
+                    &spec.request,
+                    self.clock,
+                );
+            }
             job.groups[group as usize].update_usage(pool, change);
         }
     }

@@ -3,17 +3,31 @@
 use allot_model::{Digest, Event, Identity, JobId, Name, Role, Timestamp};
 
 use super::Applier;
-use crate::{CommandResult, Job, Outputs, Purpose, Rejection, Reply, State, StoredBlob};
+use crate::{BlobUse, CommandResult, Job, Outputs, Purpose, Rejection, Reply, State, StoredBlob};
 
 impl State {
+    /// Checks that the author may upload the blob, and that it fits in the store and in its owner's quota.
+    pub fn check_upload(&self, author: &Identity, blob: &StoredBlob) -> Result<(), Rejection> {
+        let StoredBlob { digest, size, limit, purpose } = blob;
+        self.check_purpose(author, purpose)?;
+        self.blobs.check_space_within(*digest, *size, *limit, self.limits())?;
+        let job = match purpose {
+            Purpose::Input { .. } => return self.check_blob_quota(author, *digest, *size),
+            Purpose::Outputs { attempt, .. } | Purpose::Checkpoint(attempt) => Some(attempt.task.job),
+            Purpose::Logs { job, .. } => Some(*job),
+            Purpose::LogParts((_, parts)) => parts.first().map(|part| part.attempt.task.job),
+        };
+        job.and_then(|id| self.jobs.get(id)).map_or(Ok(()), |job| self.check_result_quota(&job.owner))
+    }
+
     /// Checks that `author` may upload a blob for this purpose. A node may upload only what its own tasks
     /// produce. Any node may upload for an attempt that has ended, because such outputs are ignored.
-    pub fn check_purpose(&self, author: &Identity, purpose: &Purpose) -> Result<(), Rejection> {
+    fn check_purpose(&self, author: &Identity, purpose: &Purpose) -> Result<(), Rejection> {
         let is_own = |node| self.nodes.name_of(node).is_some_and(|name| author.speaks_for_node(name));
         let allowed = match *purpose {
             Purpose::Input { .. } => author.person().is_some(),
-            Purpose::Logs { node, .. } => is_own(node),
-            Purpose::Outputs { attempt, .. } => {
+            Purpose::Logs { node, .. } | Purpose::LogParts((node, _)) => is_own(node),
+            Purpose::Outputs { attempt, .. } | Purpose::Checkpoint(attempt) => {
                 let live = self.jobs.get(attempt.task.job).and_then(|job| job.attempt(attempt));
                 live.map_or(author.role == Role::Node, |live| is_own(live.node))
             }
@@ -34,33 +48,54 @@ impl State {
             let is_new = last.replace((job.id, id.task.group)) != Some((job.id, id.task.group));
             is_new && spec.inputs().iter().any(|input| input.digest == digest)
                 || job.outputs_for(id.task).any(|(.., own)| own == digest)
+                || job.checkpoint(id.task.group, id.task.index) == Some(digest)
         })
     }
 
-    /// Rebuilds a job's references to blobs, after a snapshot has been read.
+    /// Adds a job's references to blobs, after it has been read from a snapshot or from the history.
     pub(crate) fn restore_references(&mut self, job: &Job) {
         if job.is_live() {
-            self.blobs.retain_inputs(&job.spec, None);
+            self.blobs.retain_inputs(&job.spec, &job.user, None);
         }
-        outputs(job).for_each(|digest| self.blobs.refer(digest, None, |references| references.outputs += 1));
+        job.result_blobs().for_each(|(digest, kind)| self.blobs.retain(digest, Some(&job.user), kind, None));
+        job.record_blobs().for_each(|digest| self.blobs.retain(digest, None, BlobUse::Internal, None));
     }
-}
 
-/// The blobs that a job's tasks have produced: their output files, and the logs that drained nodes saved.
-fn outputs(job: &Job) -> impl Iterator<Item = Digest> {
-    let files = job.groups.iter().flat_map(|group| group.outputs.values()).map(|outputs| outputs.digest);
-    files.chain(job.logs.values().copied())
+    /// Removes a finished job from memory, with its references to blobs.
+    pub(super) fn purge(&mut self, id: JobId) {
+        if let Some(job) = self.jobs.get(id).filter(|job| !job.is_live()) {
+            for (digest, kind) in job.result_blobs() {
+                self.blobs.release_result(digest, Some(&job.user), kind, self.clock);
+            }
+            for digest in job.record_blobs() {
+                self.blobs.release_result(digest, None, BlobUse::Internal, self.clock);
+            }
+        }
+        self.jobs.purge(id);
+    }
 }
 
 impl Applier<'_> {
     /// Outputs are ignored if their attempt is no longer live, and logs if their job has been purged. A
     /// retry's outputs, or a later drain's logs, replace the earlier ones.
     pub(super) fn store_blob(&mut self, author: &Identity, blob: StoredBlob) -> CommandResult {
-        let StoredBlob { digest, size, limit, purpose } = blob;
         let state = &mut *self.state;
-        state.check_purpose(author, &purpose)?;
-        state.blobs.check_space_within(digest, size, limit, state.limits())?;
+        state.check_upload(author, &blob)?;
+        let StoredBlob { digest, size, purpose, .. } = blob;
         match purpose {
+            Purpose::Checkpoint(_) | Purpose::LogParts(_) if state.version() < 2 => {
+                return Err(Rejection::Malformed);
+            }
+            Purpose::Checkpoint(attempt) => state.set_checkpoint(attempt, digest, size),
+            Purpose::LogParts((node, parts)) => {
+                // The server has just seen these jobs in memory, so one that is missing was archived since.
+                if let Some(job) =
+                    parts.iter().map(|part| part.attempt.task.job).find(|id| state.jobs.get(*id).is_none())
+                {
+                    return Err(Rejection::NoSuchJob(job.into()));
+                }
+                parts.into_iter().for_each(|part| state.add_uploaded_log(node, (digest, size), part))
+            }
             Purpose::Input { label } => {
                 state.blobs.store(digest, size, (author.user.clone(), label), state.clock)
             }
@@ -69,6 +104,7 @@ impl Applier<'_> {
                     && let Some(job) = state.jobs.get_mut(job)
                 {
                     let replaced = job.logs.insert(node, digest);
+                    job.results.revision += u64::from(state.version_minus_one > 0);
                     let owner = (job.user.clone(), format!("logs of job {} from {name}", job.id).into());
                     self.store_output(digest, size, owner, replaced);
                 }
@@ -88,21 +124,12 @@ impl Applier<'_> {
 
     fn store_output(&mut self, digest: Digest, size: u64, owner: (Name, Name), replaced: Option<Digest>) {
         let State { blobs, clock, .. } = &mut *self.state;
+        let user = owner.0.clone();
         blobs.store(digest, size, owner, *clock);
-        blobs.refer(digest, Some(*clock), |references| references.outputs += 1);
+        blobs.retain(digest, Some(&user), BlobUse::Result, Some(*clock));
         if let Some(replaced) = replaced {
-            blobs.refer(replaced, Some(*clock), |references| references.outputs -= 1);
+            blobs.release(replaced, Some(&user), BlobUse::Result, Some(*clock));
         }
-    }
-
-    /// Removes a finished job, and releases the outputs that were kept for it.
-    pub(super) fn purge(&mut self, id: JobId) {
-        let state = &mut *self.state;
-        if let Some(job) = state.jobs.get(id).filter(|job| !job.is_live()) {
-            outputs(job)
-                .for_each(|digest| state.blobs.refer(digest, None, |references| references.outputs -= 1));
-        }
-        state.jobs.purge(id);
     }
 
     pub(super) fn evict(&mut self, blobs: Vec<(Timestamp, Digest)>) {

@@ -3,7 +3,9 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use allot_model::{AttemptId, End, Event, JobId, JobSpec, NodeId, QueueId, StartFailure, TaskCounts, TaskId};
+use allot_model::{
+    AttemptId, End, Event, JobId, JobSpec, NodeId, QueueId, Spent, StartFailure, TaskCounts, TaskId,
+};
 
 use super::Applier;
 use crate::constants::BACKOFFS_PER_COMMAND;
@@ -11,21 +13,33 @@ use crate::group::NextState;
 use crate::{Attempt, Exit, Stop, StopCause};
 
 impl Applier<'_> {
-    pub(super) fn apply_exit(&mut self, node: NodeId, Exit { attempt, end, spent }: Exit) {
+    pub(super) fn apply_exit(&mut self, node: NodeId, Exit { attempt, mut end, spent, log }: Exit) {
+        let keeps_results = self.state.version() >= 2;
         if self.state.nodes.get(node).is_some_and(|node| node.attempts.contains_key(&attempt))
             && let Some(job) = self.state.jobs.get_mut(attempt.task.job)
         {
             job.groups[attempt.task.group as usize].spent.add(spent);
+            if keeps_results && end == End::Exited(0) {
+                end = job.check_outputs(attempt);
+            }
+            if let Some(log) = log.filter(|_| keeps_results) {
+                self.state.add_inline_log(attempt, log);
+            }
         }
-        self.end_attempt(node, attempt, end);
+        self.end_measured_attempt(node, attempt, end, spent);
     }
 
     /// Does nothing unless the attempt is live on that node, so a late or repeated exit changes no result.
     pub(super) fn end_attempt(&mut self, node_id: NodeId, id: AttemptId, end: End) {
+        self.end_measured_attempt(node_id, id, end, Spent::default());
+    }
+
+    fn end_measured_attempt(&mut self, node_id: NodeId, id: AttemptId, end: End, spent: Spent) {
         let state = &mut *self.state;
         let task = id.task;
         let attempt = state.jobs.get(task.job).and_then(|job| job.attempt(id));
         let Some(attempt) = attempt.filter(|attempt| attempt.node == node_id).cloned() else { return };
+        state.record_attempt(id, &attempt, spent);
         state.remove_attempt(id, &attempt);
         let Some(job) = state.jobs.get_mut(task.job) else { return };
         let before = job.counts();
@@ -113,6 +127,10 @@ impl Applier<'_> {
         let has_succeeded = next == NextState::Finished && last.end.is_success();
         if has_succeeded {
             state.release_index_dependents(task);
+            // A gang's member that has succeeded runs again if the gang is retried, and then needs its checkpoint.
+            if cause.is_success() {
+                state.drop_checkpoint(task);
+            }
         }
         if is_over && let Some(job) = state.jobs.get_mut(task.job) {
             job.update_group_dependencies(state.clock);
@@ -179,8 +197,9 @@ impl Applier<'_> {
         state.queues.recount(queue, Some(before), (!progress.is_finished()).then(|| job.counts()));
         if progress.is_finished() {
             state.admission.remove(job, &state.queues);
-            state.blobs.release_inputs(&job.spec, state.clock);
+            state.blobs.release_inputs(&job.spec, &job.user, state.clock);
             state.jobs.finish(id, state.stamp);
+            state.set_expiry(id);
             self.events.push(Event::JobFinished { job: id, state: progress });
             self.remove_drained_queues(queue);
         }

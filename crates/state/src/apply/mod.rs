@@ -2,14 +2,17 @@
 
 mod accounting;
 mod adapters;
+mod archiving;
 mod blobs;
 mod dependencies;
 mod drains;
 mod exits;
+mod migration;
 mod nodes;
 mod preemption;
 mod requests;
 mod restore;
+mod results;
 mod retries;
 mod scaling;
 mod schedules;
@@ -42,17 +45,22 @@ impl State {
         self.advance_to(header.index);
         self.blobs.expire(self.clock);
         self.usage.close_periods(self.clock, &self.queues, &self.nodes);
+        let first_event = events.len();
         let mut applier = Applier { state: self, events };
         applier.end_backoffs();
         applier.enforce_deadlines();
-        applier.dispatch(command)
+        let result = applier.dispatch(command);
+        if self.version() >= 2 {
+            events[first_event..].iter().for_each(|event| self.history.audit(event, header.stamp));
+        }
+        result
     }
 
     /// The state that would result from applying these exits in an entry stamped `now`.
     pub fn apply_speculatively(&self, exits: &[(NodeId, Exit)], now: Timestamp) -> Self {
         let mut state = Self { clock: self.clock_at(now), stamp: now, ..self.clone() };
         let mut applier = Applier { state: &mut state, events: &mut Vec::new() };
-        exits.iter().for_each(|(node, exit)| applier.apply_exit(*node, *exit));
+        exits.iter().for_each(|(node, exit)| applier.apply_exit(*node, exit.clone()));
         state
     }
 
@@ -92,7 +100,7 @@ impl Applier<'_> {
             }
             Command::RaiseVersion(version) => {
                 if version > self.state.version() {
-                    self.state.version_minus_one = version - 1;
+                    self.state.migrate_to(version);
                     self.events.push(Event::VersionRaised { version });
                 }
             }
@@ -102,6 +110,11 @@ impl Applier<'_> {
                 self.begin_restore_epoch(skip_ids, std::time::Duration::ZERO);
                 self.events.push(Event::Recovered);
             }
+            Command::Configure(_) | Command::Recall(_) if self.state.version() < 2 => {
+                return Err(Rejection::Malformed);
+            }
+            Command::Configure(settings) => self.state.configure(settings),
+            Command::Recall(piece) => self.state.recall(piece)?,
             Command::Decide { leader_epoch, decision } => return self.decide(leader_epoch, decision),
         }
         Ok(Reply::Done)
@@ -155,9 +168,11 @@ impl Applier<'_> {
             }
             Decision::MarkLost(periods) => stale = failures(periods, |period| self.mark_lost(period)),
             Decision::Expire(attempts) => attempts.into_iter().for_each(|attempt| self.expire(attempt)),
-            Decision::PurgeJobs(jobs) => jobs.into_iter().for_each(|job| self.purge(job)),
+            Decision::PurgeJobs(jobs) => jobs.into_iter().for_each(|job| self.state.purge(job)),
             Decision::Evict(blobs) => self.evict(blobs),
             Decision::Fire(firings) => stale = failures(firings, |firing| self.fire(firing)),
+            Decision::Archive(_) if self.state.version() < 2 => return Err(Rejection::Malformed),
+            Decision::Archive(step) => stale = failures(vec![*step], |step| self.state.archive(step)),
             Decision::Tick => {}
         }
         Ok(Reply::Decided { stale })

@@ -14,7 +14,7 @@ use crate::{Change, CommandResult, Rejection, Reply, Request};
 
 impl Applier<'_> {
     pub(super) fn request(&mut self, Request { id, author, change }: Request) -> CommandResult {
-        if let Some(result) = self.state.requests.result(id) {
+        if let Some(result) = self.state.request_result(id, author) {
             return result.clone();
         }
         let author = self.state.tokens.get(author).filter(|token| token.is_valid_at(self.state.stamp));
@@ -31,7 +31,7 @@ impl Applier<'_> {
             _ if author.is_link() => Err(Rejection::WrongRole),
             change => self.change(&author.identity, change),
         };
-        self.state.requests.record(id, author.id, result.clone());
+        self.state.requests.record(id, author.id, self.state.version(), result.clone());
         result
     }
 
@@ -77,6 +77,9 @@ impl Applier<'_> {
             Change::RemoveSchedule { user, name } => self.remove_schedule(author, user, name),
             Change::StoreBlob(stored) => self.store_blob(author, stored),
             Change::PinBlob { digest, public } => {
+                if let Ok(blob) = self.state.blobs.open_to(digest, author) {
+                    self.state.check_blob_quota(author, digest, blob.size)?;
+                }
                 self.state.blobs.pin(digest, &by, public).map(|()| Reply::Done)
             }
             Change::RemoveBlob(digest) => {

@@ -76,7 +76,7 @@ impl State {
     /// cluster lacks.
     fn take_over_from(&mut self, new: &Self, cluster: u64) {
         self.origin.get_or_insert(cluster);
-        self.version_minus_one = new.version_minus_one;
+        self.migrate_to(new.version());
         self.stamp = new.stamp;
         self.epoch = self.epoch.max(new.epoch);
         self.index_base = self.index.saturating_add(new.index_base);

@@ -60,6 +60,8 @@ impl Job {
 impl State {
     /// Checks that a finished job may become live again, and returns the queue that it would go in.
     fn check_reopen(&self, job: &Job) -> Result<Destination, Rejection> {
+        self.check_not_expired(job)?;
+        self.check_quota(&job.owner, 0)?;
         self.jobs.check_limits(&job.user, &job.spec, self.limits())?;
         if let Some(key) = &job.spec.key
             && let Some(newer) =
@@ -158,7 +160,7 @@ impl Applier<'_> {
             let state = &mut *self.state;
             let mut awaits = if job.started_at.is_some() { Vec::new() } else { job.after.clone() };
             awaits.retain(|dependency| state.jobs.get(dependency.on).is_some());
-            let job = Job {
+            let mut job = Job {
                 queue: queue.id,
                 queue_path: queue.path.clone(),
                 finished_at: None,
@@ -169,8 +171,9 @@ impl Applier<'_> {
                 gave_up: false,
                 ..job.clone()
             };
+            job.results.expires_at = None;
             state.jobs.purge(job.id);
-            state.blobs.retain_inputs(&job.spec, Some(state.clock));
+            state.blobs.retain_inputs(&job.spec, &job.user, Some(state.clock));
             state.queues.recount(job.queue, None, Some(job.counts()));
             state.admission.add(&job, &state.queues);
             state.jobs.insert(job);

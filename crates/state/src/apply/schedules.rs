@@ -14,7 +14,7 @@ use crate::{Change, CommandResult, Firing, Rejection, Reply, Schedule, Stale, St
 impl State {
     fn drop_schedule(&mut self, user: &Name, name: &Name) -> Option<Schedule> {
         let schedule = self.schedules.remove(self.schedules.named(user, name)?.id)?;
-        self.blobs.release_inputs(&schedule.spec, self.clock);
+        self.blobs.release_inputs(&schedule.spec, user, self.clock);
         Some(schedule)
     }
 }
@@ -34,7 +34,7 @@ impl Applier<'_> {
         let is_full = owned >= limits.schedules_per_user || state.schedules.all().count() >= limits.schedules;
         let earlier = state.drop_schedule(&owner.user, &recurrence.name);
         ensure!(!is_full || earlier.is_some(), Rejection::TooManySchedules);
-        state.blobs.retain_inputs(&spec, Some(state.clock));
+        state.blobs.retain_inputs(&spec, &owner.user, Some(state.clock));
         state.schedules.last_id += 1;
         self.events.push(Event::ScheduleSet { name: recurrence.name.clone(), by: owner.user.clone() });
         let (runs, skipped, last_job, unfinished) =

@@ -8,7 +8,7 @@ use allot_model::{Event, GroupSpec, Identity, JobId, JobSpec, Role};
 
 use super::Applier;
 use crate::queues::Destination;
-use crate::{CommandResult, Group, Job, Queue, Rejection, Reply, Stale, State};
+use crate::{AttemptLog, CommandResult, Group, Job, Queue, Rejection, Reply, Stale, State};
 
 impl Applier<'_> {
     pub(super) fn submit(
@@ -37,7 +37,11 @@ impl Applier<'_> {
         for digest in spec.blobs() {
             state.blobs.open_to(digest, if author.is_admin() { author } else { owner })?;
         }
-        state.blobs.retain_inputs(&spec, Some(state.clock));
+        if !spec.driven {
+            state.check_quota(owner, 0)?;
+        }
+        state.blobs.retain_inputs(&spec, &owner.user, Some(state.clock));
+        let results = state.new_results(&spec, &owner.user);
         let queue = self.get_or_create_queue(destination);
         let state = &mut *self.state;
         let id = state.jobs.next_id();
@@ -74,6 +78,8 @@ impl Applier<'_> {
             preemptions: 0,
             preempted: Vec::new(),
             logs: BTreeMap::new(),
+            attempts: AttemptLog::default(),
+            results,
         };
         if after_each.is_some() {
             job.groups.iter_mut().for_each(Group::wait_per_index);

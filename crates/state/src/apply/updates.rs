@@ -96,6 +96,11 @@ impl Applier<'_> {
         let mut changed = JobChanged { id: job.id, tasks: 0, revived: Vec::new() };
         let first_event = self.events.len();
         match &*change {
+            JobChange::Update(update @ JobUpdate { keep: Some(keep), .. })
+                if !job.is_live() && *update == (JobUpdate { keep: Some(*keep), ..JobUpdate::default() }) =>
+            {
+                self.state.change_keep(&job, *keep)?
+            }
             _ if job.spec.driven => return Err(job.refusal(UpdateError::Driven)),
             _ if job.is_live() && job.cancelled => return Err(job.refusal(UpdateError::Stopping)),
             JobChange::Retry { tasks, memory, time_limit } => {
@@ -170,6 +175,7 @@ impl Applier<'_> {
         let names_group = update.group.is_some() || update.count.is_some();
         let only = if names_group { Some(job.group_named(update.group.as_ref())?) } else { None };
         spec.priority = update.priority.unwrap_or(spec.priority);
+        spec.keep = update.keep.or(spec.keep);
         for group in &mut spec.groups[only.map_or(0..job.groups.len(), |at| at..at + 1)] {
             group.time_limit = update.time_limit.or(group.time_limit);
         }

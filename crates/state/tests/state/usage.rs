@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allot_model::{Dimension, End, Timestamp, UsageRow};
+use allot_model::{Dimension, End, Timestamp, UsageQuery, UsageRow};
 use allot_state::{Decision, codec};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
@@ -19,7 +19,7 @@ fn at_midnight() -> Log {
 
 fn total(log: &Log, span: Duration) -> (UsageRow, Duration) {
     let since = Timestamp(log.now.0 - span.as_millis() as u64);
-    let mut report = log.state.usage_report(since, log.now, &[]);
+    let mut report = log.state.recent_usage(UsageQuery { since, ..UsageQuery::default() }, log.now).finish();
     (report.rows.pop().unwrap_or_default(), log.now.since(report.since))
 }
 
@@ -40,7 +40,8 @@ fn hours_and_cost_outlast_the_job_and_a_snapshot() {
     log.now = log.now + 24 * 30 * HOUR;
     log.decide_one(Decision::PurgeJobs(vec![job])).unwrap();
 
-    let [row] = log.state.usage_report(Timestamp(0), log.now, Dimension::ALL).rows.try_into().unwrap();
+    let all = UsageQuery { by: Dimension::ALL.into(), ..UsageQuery::default() };
+    let [row] = log.state.recent_usage(all, log.now).finish().rows.try_into().unwrap();
     assert_eq!((row.user.as_deref(), row.pool.as_deref()), (Some("admin"), Some("default")));
     // Each task took half of the node's licences.
     assert_eq!((row.cpu_hours, row.other_hours["licence"], row.cost), (7.5, 5.0, 30.0));

@@ -1,0 +1,149 @@
+//! Writes and reads the chunks of the audit log and of past usage.
+//!
+//! A chunk of the audit log has one section. A chunk of usage has three, so that a report reads only as much detail
+//! as it needs: the totals without labels, the totals with labels, and every record.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use allot_model::{AuditEntry, Period, Timestamp};
+use allot_state::{Account, Archiving, Chunk, Journal, State, UsageRecord, UsageSums};
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use super::blob_format::{encode_section, join_sections};
+use super::runs::READS_AT_ONCE;
+use crate::error::{Error, Result};
+use crate::server::Server;
+use crate::service::Page;
+use crate::threads::run_blocking;
+
+const ENTRIES_IN_A_CHUNK: usize = 8192;
+/// A search of the audit log returns to its caller after this many chunks.
+const CHUNKS_IN_A_CALL: usize = 16;
+/// A label can have a different value for every job.
+const ROWS_BY_LABEL: usize = 10_000;
+
+const TOTALS: u32 = 0;
+const LABELLED_TOTALS: u32 = 1;
+const RECORDS: u32 = 2;
+
+/// The entries of the next chunk, once there are enough.
+fn next_chunk<T: Clone>(journal: &Journal<T>) -> Option<Vec<T>> {
+    let entries = journal.recent().take(ENTRIES_IN_A_CHUNK);
+    (entries.len() == ENTRIES_IN_A_CHUNK).then(|| entries.cloned().collect())
+}
+
+fn totals(records: &[UsageRecord], account: impl Fn(&Account) -> Account) -> Vec<UsageRecord> {
+    let mut totals = BTreeMap::<Account, UsageRecord>::new();
+    for record in records {
+        let total = totals.entry(account(&record.account)).and_modify(|total| total.merge(record));
+        total.or_insert_with_key(|account| {
+            let mut first = record.clone();
+            first.account = account.clone();
+            first
+        });
+    }
+    totals.into_values().collect()
+}
+
+/// Writing.
+impl Server {
+    pub(super) async fn flush_audit(self: &Arc<Self>, state: &State) -> Result<Option<Archiving>> {
+        let journal = &state.history().audit;
+        let Some(entries) = next_chunk(journal) else { return Ok(None) };
+        let times = entries.iter().map(|entry| entry.at).collect();
+        let version = state.version();
+        let sections = vec![run_blocking(move || encode_section(version, &entries)).await??];
+        Ok(Some(Archiving::Audit(self.store_chunk(journal.flushed(), times, sections).await?)))
+    }
+
+    pub(super) async fn flush_usage(self: &Arc<Self>, state: &State) -> Result<Option<Archiving>> {
+        let journal = &state.history().usage;
+        let Some(records) = next_chunk(journal) else { return Ok(None) };
+        let times = records.iter().flat_map(|record| [record.start, record.end]).collect();
+        let version = state.version();
+        let encode = move || {
+            let labelled = totals(&records, Account::clone);
+            let plain =
+                totals(&labelled, |account| Account { labels: Default::default(), ..account.clone() });
+            [plain, labelled, records].iter().map(|it| encode_section(version, it)).collect::<Result<_>>()
+        };
+        let sections = run_blocking(encode).await??;
+        Ok(Some(Archiving::Usage(self.store_chunk(journal.flushed(), times, sections).await?)))
+    }
+
+    async fn store_chunk(
+        self: &Arc<Self>,
+        from: u64,
+        times: Vec<Timestamp>,
+        sections: Vec<Vec<u8>>,
+    ) -> Result<Chunk> {
+        let (digest, size) = self.store_archived(join_sections(&sections)).await?;
+        let [first, last] =
+            [times.iter().min(), times.iter().max()].map(|time| time.copied().unwrap_or_default());
+        Ok(Chunk { digest, size, from, count: ENTRIES_IN_A_CHUNK as u32, first, last })
+    }
+}
+
+/// Reading.
+impl Server {
+    /// Returns up to `size` entries, from the sequence number `from` on.
+    pub async fn read_audit(
+        &self,
+        state: &State,
+        (user, period): (Option<&str>, Period),
+        from: u64,
+        size: usize,
+    ) -> Result<Page<AuditEntry, u64>> {
+        let journal = &state.history().audit;
+        let is_wanted = |(number, entry): &(u64, &AuditEntry)| {
+            *number >= from && period.contains(entry.at) && user.is_none_or(|user| *user == *entry.user)
+        };
+        let may_have =
+            |it: &&Chunk| it.from + u64::from(it.count) > from && period.overlaps(it.first, it.last);
+        let chunks = Vec::from_iter(journal.chunks().filter(may_have).take(CHUNKS_IN_A_CALL + 1).copied());
+        let mut found = Vec::new();
+        let mut unread = None;
+        for (read, chunk) in chunks.into_iter().enumerate() {
+            if found.len() >= size || read == CHUNKS_IN_A_CALL {
+                unread = Some(chunk.from);
+                break;
+            }
+            let entries: Vec<AuditEntry> = self.read_section(chunk.digest, 0).await?;
+            found.extend(
+                (chunk.from..).zip(&entries).filter(is_wanted).map(|(at, entry)| (at, entry.clone())),
+            );
+        }
+        if unread.is_none() {
+            let recent = (journal.flushed()..).zip(journal.recent()).filter(is_wanted).take(size + 1);
+            found.extend(recent.map(|(at, entry)| (at, entry.clone())));
+        }
+        let next = found.get(size).map(|(number, _)| *number).or(unread);
+        Ok(Page { items: found.into_iter().take(size).map(|(_, entry)| entry).collect(), next })
+    }
+
+    /// Adds the usage that is in the blob store.
+    pub async fn add_archived_usage(&self, state: &State, mut sums: UsageSums) -> Result<UsageSums> {
+        let (since, until) = sums.period();
+        let totals = if sums.needs_labels() { LABELLED_TOTALS } else { TOTALS };
+        let chunks = state.history().usage.chunks().filter(|chunk| since < chunk.last && chunk.first < until);
+        let sections = Vec::from_iter(chunks.map(|chunk| {
+            (chunk.digest, if since <= chunk.first && chunk.last <= until { totals } else { RECORDS })
+        }));
+        let read = |(digest, section)| self.read_section::<Vec<UsageRecord>>(digest, section);
+        let mut sections = stream::iter(sections).map(read).buffered(READS_AT_ONCE);
+        loop {
+            if sums.needs_labels() && sums.row_count() > ROWS_BY_LABEL {
+                return Err(Error::invalid_argument(format!(
+                    "the report would have more than {ROWS_BY_LABEL} rows; add a filter, or shorten the period"
+                )));
+            }
+            let Some(records) = sections.try_next().await? else { return Ok(sums) };
+            let add = move || {
+                records.iter().for_each(|record| sums.add(record));
+                sums
+            };
+            sums = run_blocking(add).await?;
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Finds and lists jobs, whether they are in memory or in the history.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use allot_model::{Digest, JobFilter, JobId, JobRef, JobSpec, Name, Period};
+use allot_state::{Job, Rejection, Segment, State, codec};
+
+use super::blob_format::damaged;
+use super::segments::{BlockReader, IndexEntry};
+use crate::error::Result;
+use crate::server::Server;
+use crate::service::Page;
+
+/// A search returns to its caller after this many segments.
+const SEGMENTS_IN_A_CALL: usize = 32;
+const AMBIGUOUS_JOBS_NAMED: usize = 8;
+
+pub struct Found {
+    pub job: Arc<Job>,
+    /// The serial number of the segment that has the job, unless the job is in memory.
+    pub segment: Option<u64>,
+}
+
+/// One page of a search for finished jobs, in order of id.
+pub struct JobSearch<'a> {
+    pub filter: &'a JobFilter,
+    /// When the jobs finished.
+    pub period: Period,
+    pub newest_first: bool,
+    /// The id at which the page starts, or 0 for the first page.
+    pub from: u64,
+    pub size: usize,
+}
+
+impl JobSearch<'_> {
+    /// Maps ids to their order in the search, and back.
+    fn rank(&self, id: u64) -> u64 {
+        if self.newest_first { u64::MAX - id } else { id }
+    }
+
+    fn first_rank(&self) -> u64 {
+        if self.from == 0 { 0 } else { self.rank(self.from) }
+    }
+
+    /// The lowest rank on this page or a later one that the segment may have.
+    fn first_rank_in(&self, segment: &Segment) -> Option<u64> {
+        let finished = &segment.summary.finished;
+        let ranges = segment.summary.ids.iter().map(|ids| [self.rank(ids.start().0), self.rank(ids.end().0)]);
+        let ahead = ranges.filter(|[a, b]| *a.max(b) >= self.first_rank());
+        let first = ahead.map(|[a, b]| a.min(b).max(self.first_rank())).min();
+        first.filter(|_| self.period.overlaps(*finished.start(), *finished.end()))
+    }
+
+    fn admits(&self, entry: &IndexEntry) -> bool {
+        let spec = || {
+            let IndexEntry { name, key, labels, .. } = entry.clone();
+            JobSpec { name, key, labels, ..JobSpec::default() }
+        };
+        self.rank(entry.id.0) >= self.first_rank()
+            && self.period.contains(entry.finished_at)
+            && self.filter.admits(entry.id, &spec(), &entry.queue, &entry.user, || entry.state)
+    }
+}
+
+enum Listed {
+    InMemory(Arc<Job>),
+    Archived(Digest, Box<IndexEntry>),
+}
+
+pub(super) fn newest_id(segment: &Segment) -> JobId {
+    segment.summary.ids.last().map_or_else(JobId::default, |ids| *ids.end())
+}
+
+impl Server {
+    /// A key refers to `user`'s newest job with that key, as it does in memory.
+    pub async fn find_job(&self, state: &State, job: &JobRef, user: &Name) -> Result<Found> {
+        let id = match job {
+            JobRef::Id(id) => *id,
+            JobRef::Key(key) => self.id_with_key(state, key, user).await?,
+        };
+        Ok(self.job_with_id(state, id).await?.ok_or_else(|| Rejection::NoSuchJob(job.clone()))?)
+    }
+
+    pub(super) async fn job_with_id(&self, state: &State, id: JobId) -> Result<Option<Found>> {
+        if let Some(job) = state.jobs().get(id) {
+            return Ok(Some(Found { job: job.clone(), segment: None }));
+        }
+        let segments = state.history().segments.iter().rev().filter(|(_, segment)| segment.may_have(id));
+        for (serial, digest) in Vec::from_iter(segments.map(|(serial, it)| (*serial, it.summary.digest))) {
+            let index = self.read_index(digest).await?;
+            if let Ok(at) = index.binary_search_by_key(&id, |entry| entry.id) {
+                return Ok(Some(Found {
+                    job: self.read_job(digest, &index[at]).await?,
+                    segment: Some(serial),
+                }));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn id_with_key(&self, state: &State, key: &str, user: &Name) -> Result<JobId> {
+        let in_memory = state.jobs().newest_with_key(&key.into(), user);
+        if let Some(job) = in_memory.filter(|job| job.is_live()) {
+            return Ok(job.id);
+        }
+        let mut newest = BTreeMap::from_iter(in_memory.map(|job| (user.clone(), job.id)));
+        let mut segments = Vec::from_iter(state.history().segments.values().filter(|it| it.summary.has_keys));
+        segments.sort_by_key(|segment| Reverse(newest_id(segment)));
+        for segment in segments {
+            if newest.get(user).is_some_and(|own| *own >= newest_id(segment)) {
+                break;
+            }
+            let index = self.read_index(segment.summary.digest).await?;
+            for entry in index.iter().filter(|entry| entry.key.as_deref() == Some(key)) {
+                let id = newest.entry(entry.user.clone()).or_default();
+                *id = entry.id.max(*id);
+            }
+        }
+        if let Some(own) = newest.get(user) {
+            return Ok(*own);
+        }
+        match state.jobs().find(&JobRef::Key(key.into()), user) {
+            Ok(job) => Ok(newest.get(&job.user).map_or(job.id, |archived| job.id.max(*archived))),
+            Err(Rejection::NoSuchJob(_)) if newest.len() > 1 => {
+                let first = newest.iter().take(AMBIGUOUS_JOBS_NAMED).map(|(user, id)| (*id, user.clone()));
+                let users = newest.len() as u32;
+                Err(Rejection::AmbiguousKey { key: key.into(), users, first: first.collect() }.into())
+            }
+            Err(rejection @ Rejection::NoSuchJob(_)) => Ok(newest.into_values().next().ok_or(rejection)?),
+            Err(rejection) => Err(rejection.into()),
+        }
+    }
+
+    /// Merges the archived jobs that the search admits with `in_memory`, which must have the first `size + 1` jobs
+    /// in memory that belong in the list. `view` may end the page early by returning None.
+    pub async fn search_jobs<T>(
+        &self,
+        state: &State,
+        search: JobSearch<'_>,
+        in_memory: Vec<Arc<Job>>,
+        mut view: impl FnMut(&Job) -> Option<T>,
+    ) -> Result<Page<T, u64>> {
+        let mut listed = BTreeMap::new();
+        listed.extend(in_memory.into_iter().map(|job| (search.rank(job.id.0), Listed::InMemory(job))));
+        let segments = state.history().segments.values();
+        let mut segments = Vec::from_iter(segments.filter_map(|it| Some((search.first_rank_in(it)?, it))));
+        segments.sort_by_key(|(rank, _)| *rank);
+        let mut unread = None;
+        for (read, (rank, segment)) in segments.into_iter().enumerate() {
+            let is_full = listed.keys().nth(search.size).is_some_and(|last| *last < rank);
+            if is_full || read >= SEGMENTS_IN_A_CALL && rank > search.first_rank() {
+                listed.split_off(&rank);
+                unread = Some(rank);
+                break;
+            }
+            let digest = segment.summary.digest;
+            let index = self.read_index(digest).await?;
+            for entry in index.iter().filter(|it| search.admits(it) && !segment.superseded.contains(&it.id)) {
+                listed.insert(search.rank(entry.id.0), Listed::Archived(digest, entry.clone().into()));
+            }
+            if let Some(&excess) = listed.keys().nth(search.size + 1) {
+                listed.split_off(&excess);
+            }
+        }
+
+        let mut blocks = BlockReader::default();
+        let mut items = Vec::new();
+        for (rank, job) in listed {
+            let item = match job {
+                _ if items.len() == search.size => None,
+                Listed::InMemory(job) => view(&job),
+                Listed::Archived(digest, entry) => {
+                    view(&codec::decode_job(&blocks.read(self, digest, &entry).await?).map_err(damaged)?)
+                }
+            };
+            let Some(item) = item else { return Ok(Page { items, next: Some(search.rank(rank)) }) };
+            items.push(item);
+        }
+        Ok(Page { items, next: unread.map(|rank| search.rank(rank)) })
+    }
+}
