@@ -77,7 +77,8 @@ fn each_call_is_open_to_its_own_roles_alone() {
         names(&format!("{open} {jobs} AttachAdapter Steer WatchAdapter ListObstacles PreviewJob"))
     );
     let own = "FindBlobs UploadBlob ListBlobs PinBlob RemoveBlob ExportQueues ListTokens RevokeTokens \
- SignIn GetUsage GetHistory ListPreemptions ChangeJob Rehearse GetSpec SetSchedule ListSchedules RemoveSchedule";
+ SignIn GetUsage GetHistory ListPreemptions ChangeJob Rehearse GetSpec SetSchedule ListSchedules RemoveSchedule \
+ ListFinishedJobs ListAudit GetStorage";
     assert_eq!(role("ana"), names(&format!("{open} {jobs} {own}")));
     assert_eq!(role("ops --admin").len(), calls().len());
 }

@@ -36,3 +36,13 @@ fn real_processes_are_timed_and_leave_nothing_behind() {
         assert!(client.home.processes().is_empty());
     }
 }
+
+#[test]
+fn a_history_is_filled_and_measured_before_and_after_a_restart() {
+    let client = Client::new();
+    let result = client.json("bench history --jobs 20");
+    for figure in ["/filled/memory_mib", "/restarted/status_of_oldest/median_ms"] {
+        assert!(result.pointer(figure).unwrap().as_f64() > Some(0.0), "{result}");
+    }
+    assert!(client.home.processes().is_empty());
+}

@@ -150,6 +150,37 @@ fn lists_are_filtered_and_paged() {
 }
 
 #[test]
+fn history_usage_audit_and_quota_are_those_of_the_command_line() {
+    let cluster = Cluster::with_cpus(2);
+    let api = Api::of(&cluster, "s1", cluster.token());
+    for team in ["red", "blue"] {
+        let job = json!({ "command": ["sleep", "0.01"], "labels": { "team": team }, "keep": "1d" });
+        cluster.wait(api.ok("POST /jobs", &job.to_string())["id"].as_u64().unwrap());
+    }
+    let kept = cluster.status(1)["expires_at"].clone();
+    api.ok("POST /jobs/1/update?keep=30d", "");
+    assert!(api.ok("GET /jobs/1", "")["expires_at"].as_str() > kept.as_str());
+
+    let page = api.ok("GET /history?since=yesterday&limit=1", "");
+    assert_eq!(page["items"], json!([cluster.status(2)]));
+    let rest = api.ok(&format!("GET /history?from={}", page["next"].as_str().unwrap()), "");
+    assert_eq!(rest, json!({ "items": [cluster.status(1)], "next": null }));
+    assert_eq!(api.ok("GET /history?label=team=red", "")["items"], rest["items"]);
+    assert_eq!(api.ok("GET /history?until=2020-01-01T00:00:00%2B01:00", "")["items"], json!([]));
+    let rows = &api.ok("GET /usage?since=yesterday&until=today&by=label:team&label=team=red", "")["rows"];
+    assert_eq!((&rows[0]["labels"], &rows[1]), (&json!({ "team": "red" }), &Value::Null));
+    assert_eq!(api.ok("GET /audit?user=admin", "")["items"], cluster.json("audit --user admin"));
+    assert_eq!(api.ok("GET /quota", "")["users"], cluster.json("quota")["users"]);
+
+    for path in ["/jobs", "/history", "/usage"] {
+        api.refused(&format!("GET {path}?queue=prdo"), "", 404, "no queue");
+    }
+    api.refused("GET /nodes?pool=defualt", "", 404, "no pool");
+    api.refused("GET /audit?since=soon", "", 400, "not a date");
+    api.refused("POST /jobs/1/update", "", 400, "nothing to change");
+}
+
+#[test]
 fn every_route_has_the_rules_of_its_call_and_says_what_is_wrong() {
     let cluster = Cluster::start(1, "");
     let as_user = |flags| Api::of(&cluster, "s1", cluster.user(flags).token());

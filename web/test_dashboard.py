@@ -109,6 +109,26 @@ def test_a_failure_is_on_top_and_outputs_download_but_only_for_their_owner(page:
     expect(page.get_by_role("region", name="Log")).to_contain_text("Only its owner")
 
 
+def test_an_old_job_is_found_in_the_history_and_says_when_it_expired(
+    page: Page, console: Console, cluster: Cluster
+) -> None:
+    cluster.run("run --name old --label team=red --output out -- sh -c 'echo kept | tee out'")
+    cluster.run("submit --name other -- true")
+    sign_in(page, cluster, "/jobs/1")
+    expect(page.get_by_text("Results kept until")).to_be_visible()
+    page.get_by_role("link", name="team=red").click()
+    expect(page.get_by_label("Show")).to_have_value("history")
+    expect(page.locator("tbody tr")).to_have_count(1)
+    page.get_by_role("link", name="old").click()
+    expect(page.get_by_role("log")).to_have_text("kept")
+
+    # A refresh that is under way may still ask for the results.
+    console.expected_failures = "40[49]|410"
+    cluster.run("update 1 --keep 0s")
+    expect(page.get_by_text("Results expired")).to_be_visible()
+    expect(page.get_by_role("region", name="Log")).to_contain_text("have expired")
+
+
 @pytest.mark.parametrize("cluster", ["--servers 1 --agents 0"], indirect=True)
 def test_every_view_is_valid_when_empty_narrow_and_dark(page: Page, cluster: Cluster) -> None:
     asked: list[str] = []

@@ -10,8 +10,8 @@ use clap_complete::Shell;
 use tokio::runtime::Builder;
 
 use crate::commands::{
-    bench, cache, cancel, changes, cluster, events, fetch, jobs, logs, nodes, pools, queues, run, schedule,
-    simulate, tasks, token, ui, usage, wait, why,
+    audit, bench, cache, cancel, changes, cluster, events, fetch, history, jobs, logs, nodes, pools, queues,
+    quota, run, schedule, simulate, tasks, token, ui, usage, wait, why,
 };
 use crate::show::{self, Format};
 use crate::{daemon, dev};
@@ -45,12 +45,15 @@ pub enum Command {
     Logs(WithFormat<logs::Logs>),
     Fetch(WithFormat<fetch::Fetch>),
     Jobs(WithFormat<jobs::Jobs>),
+    History(WithFormat<history::History>),
     Schedule(WithFormat<schedule::Schedule>),
     Queues(WithFormat<queues::Queues>),
     Nodes(WithFormat<nodes::Nodes>),
     Pools(WithFormat<pools::Pools>),
     Events(WithFormat<events::Events>),
     Usage(WithFormat<usage::Usage>),
+    Quota(WithFormat<quota::Quota>),
+    Audit(WithFormat<audit::Audit>),
     Ui(WithFormat<ui::Ui>),
     Cache(WithFormat<cache::Cache>),
     Token(WithFormat<token::Token>),
@@ -124,11 +127,14 @@ impl Command {
             Self::Logs(WithFormat { command, format }) => on_one_thread(command.run(format)),
             Self::Fetch(WithFormat { command, format }) => on_one_thread(command.run(format)),
             Self::Jobs(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
+            Self::History(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
             Self::Queues(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
             Self::Nodes(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
             Self::Pools(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
             Self::Events(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
             Self::Usage(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
+            Self::Quota(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
+            Self::Audit(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
             Self::Ui(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
             Self::Bench(WithFormat { command, format }) => on_one_thread(command.run(format)),
             Self::Cache(WithFormat { command, format }) => on_one_thread(command.run(format)),

@@ -1,6 +1,7 @@
-//! The flags that select jobs, for `allot jobs` and `allot cancel`.
+//! The flags that select jobs, for `allot jobs`, `allot history` and `allot cancel`.
 
-use allot_model::{JobFilter, Progress, QueuePath, SCHEDULE, parse_label};
+use allot_model::{JobFilter, Labels, Progress, QueuePath, SCHEDULE, parse_label};
+use anyhow::{Result, bail};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 #[derive(clap::Args)]
@@ -22,7 +23,7 @@ pub struct JobFilters {
     /// Only jobs that this schedule submitted
     #[arg(long, value_name = "NAME")]
     schedule: Option<String>,
-    /// Only jobs with this label, as in namespace=etl (repeatable)
+    /// Only jobs with this label, as in project=atlas (repeatable)
     #[arg(long = "label", short, value_name = "K=V", value_parser = parse_label)]
     labels: Vec<(String, String)>,
 }
@@ -32,9 +33,21 @@ pub fn state_parser() -> impl TypedValueParser<Value = Progress> {
         .try_map(|state| state.parse::<Progress>())
 }
 
-impl From<JobFilters> for JobFilter {
-    fn from(JobFilters { name, queue, user, states, schedule, labels }: JobFilters) -> Self {
-        let labels = labels.into_iter().chain(schedule.map(|name| (SCHEDULE.into(), name))).collect();
-        Self { search: None, name, queue, user, states, labels }
+impl JobFilters {
+    pub fn into_filter(self) -> Result<JobFilter> {
+        let Self { name, queue, user, states, schedule, labels } = self;
+        let labels = label_filter(labels.into_iter().chain(schedule.map(|name| (SCHEDULE.into(), name))))?;
+        Ok(JobFilter { search: None, name, queue, user, states, labels })
     }
+}
+
+/// Collects the labels that a job must have. Two values for one key are refused, since no job has both.
+pub fn label_filter(pairs: impl IntoIterator<Item = (String, String)>) -> Result<Labels> {
+    let mut labels = Labels::new();
+    for (key, value) in pairs {
+        if let Some(other) = labels.insert(key.clone(), value.clone()).filter(|other| *other != value) {
+            bail!("a job must match every --label, and none has both {key}={other} and {key}={value}");
+        }
+    }
+    Ok(labels)
 }

@@ -13,7 +13,7 @@ use serde::Serialize;
 use tokio::time::{Instant, sleep};
 
 use crate::percentiles::Percentiles;
-use crate::simulated_agents;
+use crate::simulated_agents::{self, Tasks};
 use crate::target::{ProcessUsage, SERVERS, Target};
 
 const SUBMITTERS: usize = 192;
@@ -61,8 +61,9 @@ impl ClusterLoad {
         let wanted = (self.workload.capacity_in_tasks() as f64 * self.load) as u64;
         target.client.apply_queues(&self.workload.queue_file(), false).await?;
         let nodes = self.workload.nodes;
+        let tasks = Tasks { mean_run: self.mean_run, prints: false };
         let (mut agents, counters) =
-            simulated_agents::start(target, nodes, self.agents_per_connection, self.mean_run).await?;
+            simulated_agents::start(target, nodes, self.agents_per_connection, tasks).await?;
         report_stage("The nodes have joined");
 
         let workload = RefCell::new(self.workload);

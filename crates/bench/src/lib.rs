@@ -2,6 +2,7 @@
 
 mod cluster;
 mod failover;
+mod history;
 mod percentiles;
 mod simulated_agents;
 mod submit;
@@ -10,6 +11,7 @@ mod tasks;
 
 pub use cluster::ClusterLoad;
 pub use failover::measure_failover;
+pub use history::{fill_history, measure_history};
 pub use submit::measure_submit;
 pub use target::Target;
 pub use tasks::measure_tasks;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use allot_api::proto::agents_client::AgentsClient;
 use allot_api::proto::{self, AgentMessage, agent_message, server_message};
-use allot_model::{AttemptId, DEFAULT_POOL, End, JobId};
+use allot_model::{AttemptId, DEFAULT_POOL, End, JobId, format};
 use allot_sim::Workload;
 use allot_tls::{Connector, Trust};
 use anyhow::{Result, bail};
@@ -40,12 +40,20 @@ pub struct Counters {
     pub first_starts: Mutex<HashMap<JobId, Instant>>,
 }
 
+/// What every simulated task does.
+#[derive(Clone, Copy)]
+pub struct Tasks {
+    pub mean_run: Duration,
+    /// Whether a task prints a line, which travels with its exit.
+    pub prints: bool,
+}
+
 /// Starts the agents, and returns once all have joined. An agent's task ends only if the agent fails.
 pub async fn start(
     target: &Target<'_>,
     nodes: u32,
     per_connection: u32,
-    mean_run: Duration,
+    tasks: Tasks,
 ) -> Result<(JoinSet<Result<()>>, Arc<Counters>)> {
     let counters = Arc::<Counters>::default();
     let maximum = getrlimit(Resource::Nofile).maximum;
@@ -66,7 +74,7 @@ pub async fn start(
         let counters = counters.clone();
         let attempts = BTreeMap::new();
         let due = BTreeSet::new();
-        anyhow::Ok(Agent { dialer, connection, mean_run, attempts, due, log_index: 0, counters })
+        anyhow::Ok(Agent { dialer, connection, tasks, attempts, due, log_index: 0, counters })
     };
     let mut agents = JoinSet::new();
     let mut joining = stream::iter(0..nodes).map(join).buffered(JOINING_AT_ONCE);
@@ -74,6 +82,11 @@ pub async fn start(
         agents.spawn(agent?.run());
     }
     Ok((agents, counters.clone()))
+}
+
+/// Returns what a task of the job prints, if it prints.
+pub fn printed_line(job: JobId) -> String {
+    format!("job {job} has finished its work\n")
 }
 
 struct Dialer {
@@ -110,6 +123,7 @@ impl Dialer {
             capacity: Some((&Workload::node(self.number)).into()),
             directory_id: self.number.into(),
             boot_id: "simulated".into(),
+            version: format::LATEST,
             ..Default::default()
         };
         let (outbound, messages) = mpsc::channel(1);
@@ -128,7 +142,7 @@ impl Dialer {
 struct Agent {
     dialer: Dialer,
     connection: AgentStream,
-    mean_run: Duration,
+    tasks: Tasks,
     /// Every attempt in the desired state, with its end time and exit reason.
     attempts: BTreeMap<AttemptId, (Instant, End)>,
     due: BTreeSet<(Instant, AttemptId)>,
@@ -187,7 +201,7 @@ impl Agent {
             let (end_time, end) = match assignment.stop {
                 Some(stop) => (now, allot_api::required(stop.end, "end")?),
                 None if self.attempts.contains_key(&id) => continue,
-                None => (now + self.mean_run.mul_f64(rand::random_range(0.0..2.0)), End::Exited(0)),
+                None => (now + self.tasks.mean_run.mul_f64(rand::random_range(0.0..2.0)), End::Exited(0)),
             };
             match self.attempts.insert(id, (end_time, end)) {
                 Some((time, _)) => _ = self.due.remove(&(time, id)),
@@ -209,8 +223,12 @@ impl Agent {
         if is_periodic {
             ended = self.attempts.iter().filter(|(_, (time, _))| *time <= now).map(|(id, _)| *id).collect();
         }
+        let log = |id: AttemptId| proto::InlineLog {
+            stdout: printed_line(id.task.job).into(),
+            ..Default::default()
+        };
         let exit = |id: AttemptId| proto::Exit {
-            log: None,
+            log: self.tasks.prints.then(|| log(id)),
             attempt: Some(id.into()),
             end: self.attempts.get(&id).map(|(_, end)| (*end).into()),
             spent: None,

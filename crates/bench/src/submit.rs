@@ -5,7 +5,7 @@ use std::time::{Instant, SystemTime};
 
 use allot_api::Client;
 use allot_model::JobId;
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use futures_util::future::try_join_all;
 use serde::Serialize;
 
@@ -34,7 +34,7 @@ pub async fn measure_submit(
     for _ in 0..starts {
         let call = async |command: &[&str]| Ok(target.client.submit(&job(command, 1, 1)?).await?.id);
         by_api.push(target.time_to_start(SystemTime::now(), call).await?);
-        let run = async |command: &[&str]| run_cli(target, command).await;
+        let run = async |command: &[&str]| submit_by_cli(target, command).await;
         by_cli.push(target.time_to_start(SystemTime::now(), run).await?);
     }
 
@@ -60,14 +60,6 @@ pub async fn measure_submit(
     })
 }
 
-async fn run_cli(target: &Target<'_>, command: &[&str]) -> Result<JobId> {
-    let output = tokio::process::Command::new(std::env::current_exe()?)
-        .env_clear()
-        .env("ALLOT_CONFIG", target.dir.join("client.toml"))
-        .args(["submit", "--"])
-        .args(command)
-        .output()
-        .await?;
-    ensure!(output.status.success(), "allot submit failed: {}", String::from_utf8_lossy(&output.stderr));
-    Ok(JobId(String::from_utf8(output.stdout)?.trim().parse()?))
+async fn submit_by_cli(target: &Target<'_>, command: &[&str]) -> Result<JobId> {
+    Ok(JobId(target.run_cli(&[&["submit", "--"], command].concat()).await?.trim().parse()?))
 }

@@ -48,6 +48,19 @@ impl Target<'_> {
         Ok(std::fs::read_to_string(self.dir.join(member).join("pid"))?.trim().parse()?)
     }
 
+    /// Runs this program as the admin's command line, and returns what it printed.
+    pub(crate) async fn run_cli(&self, args: &[&str]) -> Result<String> {
+        let output = tokio::process::Command::new(std::env::current_exe()?)
+            .env_clear()
+            .env("ALLOT_CONFIG", self.dir.join("client.toml"))
+            .args(args)
+            .output()
+            .await?;
+        let message = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "`allot {}` failed: {message}", args.join(" "));
+        Ok(String::from_utf8(output.stdout)?)
+    }
+
     /// Counts the elections that the first server has logged.
     pub(crate) fn count_elections(&self) -> Result<usize> {
         let log = std::fs::read_to_string(self.dir.join(SERVERS[0]).join("log"))?;

@@ -2,7 +2,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use allot_bench::{ClusterLoad, Target, measure_failover, measure_submit, measure_tasks};
+use allot_bench::{ClusterLoad, Target, measure_failover, measure_history, measure_submit, measure_tasks};
 use allot_model::{limits, parse_duration};
 use allot_sim::{Workload, measure_core};
 use anyhow::{Result, ensure};
@@ -18,8 +18,8 @@ const CORES: u64 = 8;
 
 /// Benchmark Allot on this machine
 ///
-/// No existing cluster is needed. Every benchmark except `core` starts three real servers on loopback, which
-/// sync their data to the disk under TMPDIR.
+/// No existing cluster is needed. Every benchmark except `core` starts real servers on loopback, which sync
+/// their data to the disk under TMPDIR. `history` starts one server, and the others three.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot bench tasks
@@ -102,6 +102,18 @@ enum Kind {
         #[arg(long, value_name = "N", default_value_t = 7, value_parser = value_parser!(u32).range(1..=1000))]
         kills: u32,
     },
+    /// Measure a server's memory, `status` and `usage` with many jobs in its history, and again after a restart
+    ///
+    /// Simulated agents run the jobs. Each job has labels, and one task that prints a line.
+    #[command(after_help = "Example:\n  allot bench history --jobs 100000")]
+    History {
+        /// How many jobs to run
+        #[arg(long, value_name = "N", default_value_t = 1_000_000, value_parser = value_parser!(u64).range(1..))]
+        jobs: u64,
+        /// A new directory in which to keep the cluster [default: a temporary one]
+        #[arg(long)]
+        dir: Option<PathBuf>,
+    },
 }
 
 #[derive(clap::Args)]
@@ -130,7 +142,6 @@ impl Bench {
                 print(measure_core(size.workload(), duration)?, format).map(|()| ExitCode::SUCCESS)
             }
             Kind::Cluster { size, load, task_time, duration, sharing, dir } => {
-                ensure!(dir.as_ref().is_none_or(|dir| !dir.exists()), "--dir must be new");
                 let load = ClusterLoad {
                     workload: size.workload(),
                     agents_per_connection: sharing,
@@ -138,21 +149,33 @@ impl Bench {
                     mean_run: task_time,
                     duration,
                 };
-                on_cluster(dir, None, format, async |target| load.run(target, |stage| note!("{stage}")).await)
-                    .await
+                on_cluster(dir, ClusterOptions::for_a_benchmark(None), format, async |target| {
+                    load.run(target, |stage| note!("{stage}")).await
+                })
+                .await
             }
             Kind::Tasks { count, slots, idle } => {
-                on_cluster(None, Some(slots), format, async |target| measure_tasks(target, count, idle).await)
-                    .await
+                on_cluster(None, ClusterOptions::for_a_benchmark(Some(slots)), format, async |target| {
+                    measure_tasks(target, count, idle).await
+                })
+                .await
             }
             Kind::Submit { starts, count, clients } => {
                 let measure =
                     async |target: &Target| measure_submit(target, starts, count, clients, CORES).await;
-                on_cluster(None, Some(CORES), format, measure).await
+                on_cluster(None, ClusterOptions::for_a_benchmark(Some(CORES)), format, measure).await
             }
             Kind::Failover { kills } => {
-                on_cluster(None, Some(CORES), format, async |target| measure_failover(target, kills).await)
-                    .await
+                on_cluster(None, ClusterOptions::for_a_benchmark(Some(CORES)), format, async |target| {
+                    measure_failover(target, kills).await
+                })
+                .await
+            }
+            Kind::History { jobs, dir } => {
+                let options = ClusterOptions { servers: Some(1), ..ClusterOptions::for_a_benchmark(None) };
+                let measure =
+                    async |target: &Target| measure_history(target, jobs, |stage| note!("{stage}")).await;
+                on_cluster(dir, options, format, measure).await
             }
         }
     }
@@ -161,12 +184,13 @@ impl Bench {
 /// Runs a benchmark on a new development cluster, and prints its result.
 async fn on_cluster<T: Serialize>(
     dir: Option<PathBuf>,
-    cores: Option<u64>,
+    options: ClusterOptions,
     format: Format,
     measure: impl AsyncFnOnce(&Target) -> Result<T>,
 ) -> Result<ExitCode> {
+    ensure!(dir.as_ref().is_none_or(|dir| !dir.exists()), "--dir must be new");
     let mut signals = StopSignals::catch_with_hangup()?;
-    let mut cluster = Cluster::open(dir.as_deref(), &ClusterOptions::for_a_benchmark(cores))?;
+    let mut cluster = Cluster::open(dir.as_deref(), &options)?;
     let work = async {
         let client = cluster.start_unregistered(None).await?;
         print(measure(&Target { client, token: cluster.token(), dir: cluster.dir() }).await?, format)
@@ -192,7 +216,7 @@ fn print_figures(name: &str, value: &Value) -> Result<()> {
         }
         Value::Number(number) => {
             let decimals = if number.is_f64() { 2 } else { 0 };
-            say!("{:<30}{:>12.decimals$}", &name[1..], number.as_f64().unwrap_or_default())
+            say!("{:<40}{:>12.decimals$}", &name[1..], number.as_f64().unwrap_or_default())
         }
         _ => Ok(()),
     }

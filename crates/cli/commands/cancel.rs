@@ -50,7 +50,7 @@ impl Cancel {
             return changes::change_job(&client, job, change, format).await.map(|_| ExitCode::SUCCESS);
         }
         let matched = if self.jobs.is_empty() {
-            choose(&client, self.filters.into(), self.yes).await?
+            choose(&client, self.filters.into_filter()?, self.yes).await?
         } else {
             Vec::new()
         };

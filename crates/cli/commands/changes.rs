@@ -39,11 +39,13 @@ pub struct Retry {
     wait: bool,
 }
 
-/// Change a job that has not finished
+/// Change a job that has not finished, or how long any job's results are kept
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot update 12 --priority 10 --time-limit 4h
-  allot update etl --group load --count 200")]
+  allot update etl --group load --count 200
+  allot update 12 --keep 365d
+  allot update 12 --keep 0s       # delete its logs and outputs now")]
 pub struct Update {
     /// A job id or key
     job: JobRef,
@@ -62,6 +64,9 @@ pub struct Update {
     /// The group that --count and --time-limit apply to
     #[arg(long)]
     group: Option<String>,
+    /// How long to keep logs and outputs, counted from the job's end; this works on a finished job too
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    keep: Option<Duration>,
 }
 
 #[derive(clap::Args)]
@@ -110,16 +115,24 @@ impl Retry {
 
 impl Update {
     pub async fn run(self, format: Format) -> Result<()> {
-        let Self { job, priority, queue, time_limit, count, group } = self;
+        let Self { job, priority, queue, time_limit, count, group, keep } = self;
         let change = JobChange::Update(JobUpdate {
             priority,
             queue,
             time_limit,
             count,
-            keep: None,
+            keep,
             group: group.map(Into::into),
         });
-        change_job(&connect()?, &job, change, format).await.map(drop)
+        let client = connect()?;
+        let id = change_job(&client, &job, change, format).await?.id;
+        // The change has been made, so a failure to read the new date must not be reported as its failure.
+        if keep.is_some()
+            && let Some(expiry) = client.job(&id.into()).await.ok().as_ref().and_then(show::expiry)
+        {
+            note!("results {expiry}");
+        }
+        Ok(())
     }
 }
 

@@ -12,21 +12,24 @@ use crate::show::{
     self, Cell, Format, Listing, Row, ago, elapsed, left, optional, pairs, printable, right, say, task_counts,
 };
 
-/// List unfinished and recently finished jobs, or all the jobs that match a filter
+/// List unfinished and recently finished jobs, or all such jobs that match a filter
+///
+/// A finished job is listed here for three days by default, or less on a busy cluster. `allot history` lists
+/// finished jobs of any age.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot jobs
   allot jobs --name 'train-*' --state failed
   allot jobs --all --json | jq '.[] | select(.state == \"failed\") | .id'")]
 pub struct Jobs {
-    /// List every job that the cluster still keeps
+    /// List every recently finished job, and not only the last 20
     #[arg(long, short)]
     all: bool,
     #[command(flatten)]
     filters: JobFilters,
 }
 
-/// Show one job
+/// Show one job, of any age
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot status 12
@@ -42,12 +45,12 @@ pub struct Status {
 
 impl Jobs {
     pub async fn run(self, format: Format) -> Result<()> {
-        let filter = JobFilter::from(self.filters);
+        let filter = self.filters.into_filter()?;
         let is_filtered = filter != JobFilter::default();
         let if_empty = if is_filtered {
-            "no job passes those filters"
+            "no live or recent job passes those filters; `allot history` searches older ones"
         } else {
-            "no jobs; try `allot run -- echo hello`"
+            "no live or recent jobs; try `allot run -- echo hello`, or `allot history`"
         };
         let pages = connect()?.jobs_with(self.all || is_filtered, filter);
         Listing::print_pages(pages, format, if_empty).await
@@ -106,6 +109,7 @@ impl Status {
             ("Started", job.started_at.map(when)),
             ("Finished", job.finished_at.map(when)),
             ("Time", elapsed(&job)),
+            ("Results", show::expiry(&job)),
         ];
         let line = |(name, value): (&str, Option<String>)| {
             Some(format!("{:<10} {}\n", console::style(name).bold(), printable(&value?)))

@@ -1,11 +1,15 @@
+use std::time::Duration;
+
 use allot_model::{JobRef, Progress, TaskView};
 use anyhow::Result;
 
 use crate::connection::connect;
 use crate::job_filters::state_parser;
-use crate::show::{Cell, Format, Listing, Row, left, optional, right, values};
+use crate::show::{Cell, Format, Listing, Row, ago, left, now, optional, right, size, span, values};
 
-/// List a job's tasks
+/// List a job's tasks, with the times and measured usage of each one's latest attempt
+///
+/// MEMORY is what a running task uses now, and the peak of one that has ended.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot tasks 12
@@ -30,12 +34,18 @@ impl Tasks {
 
 impl Row for TaskView {
     fn cells(&self) -> Vec<Cell> {
+        let end = self.finished_at.or_else(|| (self.state == Progress::Running).then(now));
+        let run_time = self.started_at.zip(end).map(|(start, end)| span(end.since(start)));
         vec![
             left("GROUP", &self.group),
             right("INDEX", self.index),
             left("STATE", self.state).coloured_by(self.state),
             right("ATTEMPT", optional((self.attempt > 0).then_some(self.attempt))),
             left("NODE", optional(self.node.as_ref())),
+            right("STARTED", optional(self.started_at.map(ago))),
+            right("TIME", optional(run_time)),
+            right("CPU", optional(self.cpu_time_us.map(Duration::from_micros).map(span))),
+            right("MEMORY", optional(self.peak_memory.or(self.memory).map(size))),
             left("RESULT", optional(self.end)),
             left("VALUES", values(&self.values, 200)),
         ]

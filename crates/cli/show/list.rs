@@ -37,11 +37,11 @@ impl Listing {
         listing.finish(if_empty)
     }
 
-    fn new(format: Format) -> Self {
+    pub fn new(format: Format) -> Self {
         Self { table: (!format.json).then(Table::default), empty: true }
     }
 
-    fn add<T: Row>(&mut self, items: &[T]) -> Result<()> {
+    pub fn add<T: Row>(&mut self, items: &[T]) -> Result<()> {
         if items.is_empty() {
             return Ok(());
         }
@@ -57,7 +57,7 @@ impl Listing {
         write_stdout(&text)
     }
 
-    fn finish(self, if_empty: &str) -> Result<()> {
+    pub fn finish(self, if_empty: &str) -> Result<()> {
         match (self.table, self.empty) {
             (None, true) => write_stdout(b"[]\n")?,
             (None, false) => write_stdout(b"\n]\n")?,

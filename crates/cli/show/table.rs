@@ -1,5 +1,6 @@
 //! Aligned columns. Rows are rendered in batches, so that a list of any length fits in memory.
 
+use std::borrow::Cow;
 use std::fmt::Display;
 
 use allot_model::Progress;
@@ -9,20 +10,20 @@ use super::values::printable;
 
 /// A value in a row, with the title and alignment of its column.
 pub struct Cell {
-    title: &'static str,
+    title: Cow<'static, str>,
     alignment: Alignment,
     text: String,
     style: Style,
 }
 
 /// Returns a left-aligned cell of the column `title`. Empty text is shown as `-`.
-pub fn left(title: &'static str, text: impl Display) -> Cell {
+pub fn left(title: impl Into<Cow<'static, str>>, text: impl Display) -> Cell {
     let text = printable(&text.to_string());
     let text = if text.is_empty() { "-".into() } else { text };
-    Cell { title, alignment: Alignment::Left, text, style: Style::new() }
+    Cell { title: title.into(), alignment: Alignment::Left, text, style: Style::new() }
 }
 
-pub fn right(title: &'static str, text: impl Display) -> Cell {
+pub fn right(title: impl Into<Cow<'static, str>>, text: impl Display) -> Cell {
     Cell { alignment: Alignment::Right, ..left(title, text) }
 }
 
@@ -43,7 +44,7 @@ impl Cell {
     }
 
     fn heading(&self) -> Self {
-        Self { text: self.title.into(), style: Style::new().bold(), ..*self }
+        Self { title: self.title.clone(), text: printable(&self.title), style: Style::new().bold(), ..*self }
     }
 }
 

@@ -84,7 +84,17 @@ pub fn elapsed(job: &JobView) -> Option<String> {
     Some(span(job.finished_at.unwrap_or_else(now).since(job.started_at?)))
 }
 
-fn now() -> Timestamp {
+/// Says until when a finished job's logs and outputs are kept, or when they expired.
+pub fn expiry(job: &JobView) -> Option<String> {
+    let time = job.expires_at?;
+    Some(if time > now() {
+        format!("kept until {time} ({})", from_now(time))
+    } else {
+        format!("expired at {time} ({})", ago(time))
+    })
+}
+
+pub fn now() -> Timestamp {
     SystemTime::now().into()
 }
 
@@ -97,11 +107,6 @@ pub fn span(duration: Duration) -> String {
         seconds @ 3600..86_400 => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
         seconds => format!("{}d{:02}h", seconds / 86_400, seconds / 3600 % 24),
     }
-}
-
-/// Escapes a name that a spreadsheet would treat as a formula.
-pub fn spreadsheet_text(name: &str) -> std::borrow::Cow<'_, str> {
-    if name.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{name}").into() } else { name.into() }
 }
 
 /// Returns a task's name as `logs --task` accepts it: `3`, or `GROUP.3` in a job with several groups.

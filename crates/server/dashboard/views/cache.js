@@ -21,6 +21,7 @@ export async function cache({ query }) {
       {
         "SHA-256": ({ sha256 }) => element("code.checksum", { title: sha256 }, sha256),
         "Name.text": ({ label }) => label,
+        "Owners.text": ({ owners }) => owners.join(", "),
         "Size.number": ({ size }) => bytes(size),
         "References.number": ({ references }) => number(references),
         Kept: (blob) => [blob.pinned && badge("ready", "pinned"), " ", blob.public && badge("running", "public")],

@@ -16,7 +16,7 @@ import {
   table,
 } from "../components.js";
 import { element, h, redraw } from "../dom.js";
-import { amounts, bytes, number, plural, sentence, span } from "../format.js";
+import { amounts, bytes, msSince, number, plural, sentence, span } from "../format.js";
 import { latestResult } from "../latest.js";
 import { runTime } from "./jobs.js";
 import { logs } from "./logs.js";
@@ -97,17 +97,26 @@ function explanation(job, why, failures) {
 }
 
 /** @param {Api["JobView"]} job */
+const hasExpired = ({ expires_at }) => expires_at !== null && msSince(expires_at) >= 0;
+
+/** @param {string} time */
+const date = (time) => element("time", { datetime: time }, new Date(time).toLocaleString());
+
+/** @param {Api["JobView"]} job */
 function facts(job) {
   const labels = Object.entries(job.labels ?? {}).map(([key, value]) => `${key}=${value}`);
+  const among = job.finished_at && "history";
   const all = {
     Queue: queueLink(job.queue),
     User: link(address("/jobs", { user: job.user }), job.user),
     Key: job.key,
     Priority: job.priority !== 0 && String(job.priority),
-    Labels: labels.join(", "),
+    Labels:
+      labels.length > 0 && labels.map((label, at) => [at > 0 && ", ", link(address("/jobs", { label, among }), label)]),
     Submitted: ago(job.submitted_at),
     Waited: job.started_at && span(Date.parse(job.started_at) - Date.parse(job.submitted_at)),
     "Ran for": runTime(job),
+    [hasExpired(job) ? "Results expired" : "Results kept until"]: job.expires_at && date(job.expires_at),
   };
   return h(
     "dl",
@@ -205,11 +214,13 @@ export async function job({ subject, query }) {
   const defaultTask = failures?.items[0] ?? tasks.items[0];
   const chosen = query.get("task") ?? (defaultTask ? taskName(defaultTask) : `${groups[0]?.name}.0`);
   const [log, attempts, outputList] = await Promise.all([
-    mayManage
-      ? logs(job, chosen, query)
-      : nothing("Only its owner and admins may read a job's output, and a pod's is with Kubernetes."),
-    timeline(job),
-    mayManage && groups.some(({ has_outputs }) => has_outputs) && outputs(job),
+    hasExpired(job)
+      ? nothing("The logs and outputs have expired.")
+      : mayManage
+        ? logs(job, chosen, query)
+        : nothing("Only its owner and admins may read a job's output, and a pod's is with Kubernetes."),
+    timeline(job, tasks.items),
+    mayManage && !hasExpired(job) && groups.some(({ has_outputs }) => has_outputs) && outputs(job),
   ]);
   const content = [
     h(

@@ -22,19 +22,25 @@ export const runTime = ({ started_at, finished_at }) =>
 
 /** @param {Route} route @returns {Promise<View>} */
 export async function jobs({ query }) {
-  const filter = Object.fromEntries(["search", "state", "queue", "user", "from"].map((key) => [key, query.get(key)]));
+  const isHistory = query.get("among") === "history";
+  const keys = ["search", "state", "queue", "user", "label", "from", ...(isHistory ? ["since", "until"] : [])];
+  const filter = Object.fromEntries(keys.map((key) => [key, query.get(key)]));
+  const path = isHistory ? "/history" : "/jobs";
   /** @type {Api["PageOfJobView"] & { queryError?: string }} */
-  const { items, next, queryError } = await get("/jobs", { ...filter, limit: 50 }).catch((error) => {
-    if (!(error instanceof ApiError && error.status === 400)) throw error;
+  const { items, next, queryError } = await get(path, { ...filter, limit: 50 }).catch((error) => {
+    if (!(error instanceof ApiError && [400, 404].includes(error.status))) throw error;
     return { items: [], next: null, queryError: error.message };
   });
   const content = [
     h("h1", "Jobs"),
     filters(
+      choice("Show", "among", query.get("among"), ["", "history"], (value) => value || "live and recent"),
       field("Search", "search", query, "name, key or id"),
       choice("State", "state", query.get("state"), ["", ...[...STATES].reverse()]),
       field("Queue", "queue", query),
       field("User", "user", query),
+      field("Label", "label", query, "key=value"),
+      isHistory && [field("Since", "since", query, "2026-12-01 or 30d"), field("Until", "until", query)],
     ),
     table(
       items,
@@ -53,7 +59,7 @@ export async function jobs({ query }) {
       },
       Object.values(filter).some(Boolean)
         ? nothing(queryError ? sentence(queryError) : "No job matches", ". ", link("/jobs", "Show all"))
-        : nothing("No jobs yet. Try ", h("code", "allot run -- echo hello"), "."),
+        : nothing("No jobs here. Try ", h("code", "allot run -- echo hello"), "."),
     ),
     pages(query, next),
   ];

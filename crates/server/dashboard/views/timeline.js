@@ -1,4 +1,4 @@
-// When each of a job's attempts ran, from its recent events.
+// When each of a job's attempts ran, from its recent events or else from its tasks' records.
 
 import { get } from "../api.js";
 import { here, link, nothing, percent, table } from "../components.js";
@@ -10,14 +10,14 @@ const MOST_EVENTS = 2000;
 
 /** @typedef {{ start: number, end: number | null, number: number | null, node: string | null, state: string }} Attempt */
 
-/** @param {Api["EventView"]} ended */
+/** @param {Api["EventView"] | Api["TaskView"]} ended */
 function stateOf({ reason, exit_code }) {
   if (exit_code === 0 || reason === "released") return "succeeded";
   return reason === "preempted" || reason === "cancelled" ? reason : "failed";
 }
 
-/** @param {Api["JobView"]} job */
-export async function timeline(job) {
+/** @param {Api["JobView"]} job @param {Api["TaskView"][]} records some of its tasks */
+export async function timeline(job, records) {
   if (!job.started_at) return nothing("None has started.");
   // Tasks that ran together may all have ended since the last of them started.
   const { running, succeeded, failed, cancelled } = job.tasks;
@@ -37,6 +37,13 @@ export async function timeline(job) {
       ]);
     else if (event.kind === "task_ended" && last?.number === event.attempt)
       Object.assign(last, { end: time, state: stateOf(event) });
+  }
+  // An old job's events have gone, but each task's record has its last attempt.
+  for (const task of tasks.size === 0 ? records : []) {
+    if (!task.started_at) continue;
+    const [start, end] = [Date.parse(task.started_at), task.finished_at ? Date.parse(task.finished_at) : null];
+    const state = end === null ? "running" : stateOf(task);
+    tasks.set(`${task.group}.${task.index}`, [{ start, end, number: task.attempt, node: task.node, state }]);
   }
   const rows = [...tasks].slice(-TASKS_SHOWN);
   const start = Math.min(...rows.map(([, [first]]) => first?.start ?? Infinity));
@@ -74,5 +81,5 @@ export async function timeline(job) {
       items.length < limit ? "This server no longer has their starts." : `None started in its last ${limit} events.`,
     ),
   );
-  return [shown, tasks.size > TASKS_SHOWN && h("p.faint", `These are the last ${TASKS_SHOWN} tasks to start.`)];
+  return [shown, tasks.size > TASKS_SHOWN && h("p.faint", `Only ${TASKS_SHOWN} tasks are shown.`)];
 }

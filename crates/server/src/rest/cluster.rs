@@ -2,7 +2,7 @@
 
 use allot_model::{
     BlobView, ClusterView, Digest, HistoryView, JobId, NodeState, NodeView, PoolView, PreemptionView,
-    QueuePath, QueueView, TaskId, UsageReport, parse_duration,
+    QueuePath, QueueView, TaskId,
 };
 use axum::Json;
 use axum::http::header::{CONTENT_DISPOSITION, CONTENT_LENGTH, CONTENT_TYPE};
@@ -47,23 +47,6 @@ pub struct PreemptionsQuery {
 
 pub async fn preemptions(call: Call<PreemptionsQuery>) -> Answer<Vec<PreemptionView>> {
     Ok(Json(call.caller.list_preemptions(Limit::of(call.query.limit)?).into_iter().map(Into::into).collect()))
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct UsageQuery {
-    /// How far back to go; `7d` by default.
-    since: Option<String>,
-    /// What to sum by; `queue,user,pool` by default.
-    by: Option<String>,
-}
-
-pub async fn usage(Call { caller, query, .. }: Call<UsageQuery>) -> Answer<UsageReport> {
-    let span = parse_duration(query.since.as_deref().unwrap_or("7d"))?;
-    let by = query.by.as_deref().unwrap_or("queue,user,pool").split_terminator(',').map(str::parse);
-    let by = by.collect::<Result<_, _>>()?;
-    let since = allot_model::Timestamp(caller.server().now().0.saturating_sub(allot_api::millis(span)));
-    caller.get_usage(allot_model::UsageQuery { since, by, ..Default::default() }).await.map(Json)
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -1,6 +1,6 @@
 //! The requests and replies of routes, and their descriptions for OpenAPI.
 
-use allot_model::{Digest, JobRef, RequestId};
+use allot_model::{Digest, JobRef, Labels, RequestId, parse_label};
 use axum::Json;
 use axum::extract::{FromRequestParts, Path, Query, Request};
 use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
@@ -111,6 +111,20 @@ pub fn job_ref(text: &str) -> Result<JobRef> {
     let Ok(job) = text.parse();
     check_job_ref(&job)?;
     Ok(job)
+}
+
+/// Parses the parameter `label` of a list.
+pub fn label_filter(label: Option<&str>) -> Result<Labels> {
+    Ok(label.map(parse_label).transpose()?.into_iter().collect())
+}
+
+/// Parses the parameter `from` of a list whose positions are numbers.
+pub fn page_start(from: Option<&str>) -> Result<u64> {
+    from.map_or(Ok(0), |from| from.parse().map_err(|_| not_a_page()))
+}
+
+pub fn not_a_page() -> Error {
+    Error::invalid_argument("`from` is not the `next` of a page")
 }
 
 impl<T> Page<T> {

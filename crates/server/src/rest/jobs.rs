@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use allot_model::{
-    Explanation, JobChange, JobChanged, JobFilter, JobView, OutputView, Progress, Resource, TaskView,
-    parse_amount, parse_duration, parse_label,
+    Explanation, JobChange, JobChanged, JobFilter, JobUpdate, JobView, OutputView, Progress, Resource,
+    TaskView, parse_amount, parse_duration,
 };
 use axum::Json;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::exchange::{Answer, Call, Limit, NoQuery, Page, job_ref};
+use super::exchange::{Answer, Call, Limit, NoQuery, Page, job_ref, label_filter, not_a_page, page_start};
 use super::job_file::JobFile;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::service::TaskPosition;
 use crate::service::job_changes::{Cancelled, Submitted};
 use crate::service::jobs::JobQuery;
@@ -43,9 +43,9 @@ pub async fn list(Call { caller, query, .. }: Call<ListQuery>) -> Answer<Page<Jo
         queue: query.queue.as_deref().map(str::parse).transpose()?,
         user: query.user,
         states: Vec::from_iter(query.state),
-        labels: query.label.iter().map(|label| parse_label(label)).collect::<Result<_, _>>()?,
+        labels: label_filter(query.label.as_deref())?,
     };
-    let from = query.from.map_or(Ok(0), |from| from.parse().map_err(|_| not_a_page()))?;
+    let from = page_start(query.from.as_deref())?;
     let limit = Limit::of(query.limit)?;
     let query = JobQuery { filter, all: true, managed: false, newest_first: true, from, limit };
     Page::reply(caller.list_jobs(query).await?, |id| id.to_string())
@@ -104,6 +104,35 @@ pub async fn retry(call: Call<RetryQuery>) -> Answer<JobChanged> {
     Ok(Json(changed))
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct UpdateQuery {
+    /// How long logs and outputs are kept after the job's end, as in `365d`. With `0s`, they are deleted. Only
+    /// this can change once the job has finished.
+    keep: Option<String>,
+    priority: Option<i32>,
+    queue: Option<String>,
+    /// The group that `time_limit` and `count` apply to.
+    group: Option<String>,
+    time_limit: Option<String>,
+    count: Option<u32>,
+}
+
+pub async fn update(call: Call<UpdateQuery>) -> Answer<JobChanged> {
+    let UpdateQuery { keep, priority, queue, group, time_limit, count } = call.query;
+    let change = JobChange::Update(JobUpdate {
+        priority,
+        queue: queue.as_deref().map(str::parse).transpose()?,
+        group: group.map(Into::into),
+        time_limit: duration(time_limit)?,
+        count,
+        keep: duration(keep)?,
+    });
+    let (changed, _) =
+        call.caller.change_job(call.request_id, job_ref(&call.path_parameter)?, change).await?;
+    Ok(Json(changed))
+}
+
 pub async fn why(call: Call) -> Answer<Explanation> {
     call.caller.explain(&job_ref(&call.path_parameter)?).await.map(Json)
 }
@@ -144,8 +173,4 @@ fn format_position((group, index): TaskPosition) -> String {
 fn parse_position(from: Option<String>) -> Result<TaskPosition> {
     let (group, index) = from.as_deref().unwrap_or("0.0").split_once('.').ok_or_else(not_a_page)?;
     group.parse().ok().zip(index.parse().ok()).ok_or_else(not_a_page)
-}
-
-fn not_a_page() -> Error {
-    Error::invalid_argument("`from` is not the `next` of a page")
 }

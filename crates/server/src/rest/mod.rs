@@ -7,6 +7,7 @@
 mod cluster;
 mod events;
 mod exchange;
+mod history;
 mod job_file;
 mod jobs;
 mod logs;
@@ -30,11 +31,13 @@ pub fn routes(server: &Arc<Server>) -> Router {
     let post = &Method::POST;
     let delete = &Method::DELETE;
     Table::new(server)
-        .add(get, "/jobs", "ListJobs", jobs::list, "List the jobs that are kept, newest first")
+        .add(get, "/jobs", "ListJobs", jobs::list, "List the live and recently finished jobs, newest first")
         .add(post, "/jobs", "Submit", jobs::submit, "Submit a job")
         .add(get, "/jobs/{job}", "GetJob", jobs::get, "Show a job, or wait for it")
         .add(post, "/jobs/{job}/cancel", "Cancel", jobs::cancel, "Cancel a job")
         .add(post, "/jobs/{job}/retry", "ChangeJob", jobs::retry, "Run a job's failures again")
+        .add(post, "/jobs/{job}/update", "ChangeJob", jobs::update, "Change a job, or how long its results are kept")
+        .with_id("UpdateJob")
         .add(get, "/jobs/{job}/why", "Explain", jobs::why, "Say why a job waits, and who preempted it")
         .add(get, "/jobs/{job}/tasks", "ListTasks", jobs::tasks, "List a job's tasks")
         .add(get, "/jobs/{job}/logs", "ReadLogs", logs::read, "Read what one attempt has printed")
@@ -42,7 +45,10 @@ pub fn routes(server: &Arc<Server>) -> Router {
         .add(get, "/queues", "ListQueues", cluster::queues, "List the queues, each parent before its subtree")
         .add(get, "/queues/{queue}/history", "GetHistory", cluster::history, "Show a queue's recent usage, and its children's")
         .add(get, "/preemptions", "ListPreemptions", cluster::preemptions, "List the latest preemptions, newest first")
-        .add(get, "/usage", "GetUsage", cluster::usage, "Sum what has been used over time")
+        .add(get, "/history", "ListFinishedJobs", history::jobs, "List finished jobs of any age, newest first")
+        .add(get, "/usage", "GetUsage", history::usage, "Sum what has been used over time")
+        .add(get, "/audit", "ListAudit", history::audit, "List who changed what, oldest first")
+        .add(get, "/quota", "GetStorage", history::quota, "Show what fills the blob store, and your quota")
         .add(get, "/nodes", "ListNodes", cluster::nodes, "List the nodes by name")
         .add(get, "/pools", "ListPools", cluster::pools, "List the pools, cheapest first")
         .add(get, "/cache", "ListBlobs", cluster::blobs, "List the blobs that are open to you")

@@ -38,6 +38,8 @@ pub struct Table {
     server: Arc<Server>,
     router: Router,
     paths: Value,
+    /// The path and the method of the route that was added last.
+    last: (String, String),
     /// Collects the schemas of replies. The schemas of requests are written inline.
     schemas: SchemaGenerator,
 }
@@ -51,6 +53,7 @@ impl Table {
             server: server.clone(),
             router: Router::new(),
             paths: json!({}),
+            last: Default::default(),
             schemas: settings.into_generator(),
         }
     }
@@ -74,7 +77,9 @@ impl Table {
         let path = format!("{BASE}{path}");
         let server = self.server.clone();
         let operation = self.describe::<Q, B, R>(method, &path, call, summary);
-        self.paths[&path][method.as_str().to_ascii_lowercase()] = operation;
+        let verb = method.as_str().to_ascii_lowercase();
+        self.paths[&path][&verb] = operation;
+        self.last = (path.clone(), verb);
         let serve = move |request: Request| async move {
             let answer = |request| async {
                 let began = Instant::now();
@@ -88,6 +93,13 @@ impl Table {
         };
         let filter = MethodFilter::try_from(method.clone()).expect("a route has a standard method");
         Self { router: self.router.route(&path, on(filter, serve)), ..self }
+    }
+
+    /// Gives the last route its own `operationId`. Ids must be unique, and two routes may share a call.
+    pub fn with_id(mut self, id: &str) -> Self {
+        let (path, verb) = &self.last;
+        self.paths[path][verb]["operationId"] = id.into();
+        self
     }
 
     fn describe<Q: JsonSchema, B: Body, R: Reply>(
