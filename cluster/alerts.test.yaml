@@ -19,3 +19,20 @@ tests:
       - eval_time: 100m
         expr: count by (queue) (ALERTS{alertstate="firing", alertname="AllotLosesMuchWork"})
         exp_samples: [{labels: '{queue="root.batch"}', value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'allot_raft_is_leader{instance="s1"}', values: '1+0x200'}
+      - {series: 'allot_clock_offset_seconds{instance="s1"}', values: '0+0x200'}
+      - {series: 'allot_clock_faults_total{instance="s1"}', values: '0 0 1+0x200'}
+      - {series: 'allot_history_failures_total{instance="s1"}', values: '0 0 1+0x77 2+1x120'}
+      - {series: 'allot_store_nearly_full{instance="s1"}', values: '0+0x120 1+0x80'}
+    promql_expr_test:
+      - eval_time: 20m
+        expr: count by (alertname) (ALERTS{alertstate="firing"})
+        exp_samples: [{labels: '{alertname="AllotClockIsWrong"}', value: 1}]
+      - eval_time: 110m
+        expr: count by (alertname) (ALERTS{alertstate="firing"})
+        exp_samples: [{labels: '{alertname="AllotCannotWriteHistory"}', value: 1}]
+      - eval_time: 130m
+        expr: count(ALERTS{alertstate="firing", alertname="AllotStoreIsNearlyFull"})
+        exp_samples: [{labels: '{}', value: 1}]

@@ -25,6 +25,22 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} is behind the leader."
+      - alert: AllotServerWasRolledBack
+        expr: increase(allot_raft_rollbacks_total[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A server has lost entries, as on an older copy of its directory. The log of {{ $labels.instance }} names it."
+      - alert: AllotClockIsWrong
+        expr: abs(allot_clock_offset_seconds) > 2 or increase(allot_clock_faults_total[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The clock of {{ $labels.instance }} is wrong, or was in the last hour. See `allot cluster status`."
+      - alert: AllotTimeIsUnconfirmed
+        expr: allot_deletion_delay_seconds > 3600
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "No other server confirms the time on {{ $labels.instance }}, so deletion by age is delayed. Check its clock."
       - alert: AllotElectsOften
         expr: max(increase(allot_raft_leader_changes_total[15m])) > 3
         labels: {severity: warning}
@@ -81,3 +97,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} cannot copy some blobs. Its disk may be full."
+      - alert: AllotStoreIsNearlyFull
+        expr: max(allot_store_nearly_full) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "The blob store is nearly full, so its largest users are refused new work. Add space, or delete results."
+      - alert: AllotCannotWriteHistory
+        expr: sum(increase(allot_history_failures_total[5m])) > 0
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: "The leader cannot write to the blob store, so finished jobs stay in memory. Its log has the cause."

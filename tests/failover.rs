@@ -228,3 +228,33 @@ pub fn outlast_the_node_timeout_without_a_quorum(cluster: Cluster) {
     assert_eq!(cluster.home.lines("ran").len(), 10);
     eventually("the server is ready again", || cluster.is_ready(&leader));
 }
+
+#[test]
+fn a_follower_on_an_older_copy_of_its_directory_catches_up_and_counts_in_the_quorum() {
+    let mut cluster = Cluster::start(3, "");
+    let copied = cluster.followers().remove(0);
+    cluster.kill(&copied);
+    cluster.home.sh(&format!("cp -a {copied}/data copy"));
+    cluster.restart(&copied);
+    let job = cluster.submit("", "true");
+    cluster.through(&copied).status(job);
+
+    cluster.kill(&copied);
+    cluster.home.sh(&format!("rm -r {copied}/data; mv copy {copied}/data"));
+    cluster.try_restart(&copied).unwrap();
+    cluster.through(&copied).status(job);
+    eventually("no server is behind", || {
+        cluster.json("cluster status")["servers"].as_array().unwrap().iter().all(|it| it["behind"] == 0)
+    });
+
+    let other = cluster.followers().into_iter().find(|name| *name != copied).unwrap();
+    cluster.kill(&other);
+    assert_eq!(cluster.submit("", "true"), job + 1);
+
+    cluster.kill(&copied);
+    for name in cluster.servers().into_iter().filter(|name| ![&copied, &other].contains(&name)) {
+        cluster.kill(&name);
+    }
+    cluster.restart(&copied);
+    assert!(!cluster.is_ready(&copied) && cluster.metric(&copied, "allot_raft_lag_seconds") > 0.0);
+}

@@ -46,8 +46,7 @@ pub struct JobView {
     pub queue: QueuePath,
     pub user: Name,
     pub priority: i32,
-    /// The job's labels, such as the namespace of a Kubernetes application.
-    #[serde(skip_serializing_if = "Labels::is_empty")]
+    /// The labels that the user gave, and those that Allot sets, such as `namespace`.
     pub labels: Labels,
     pub state: Progress,
     /// Whether the job is on hold. No task starts until the job is released.
@@ -307,6 +306,9 @@ pub struct ClusterView {
     /// The cluster version.
     pub version: u32,
     pub servers: Vec<ServerView>,
+    /// How late the server that answered would delete things for their age, because no majority of the
+    /// servers' clocks confirms that so much time has passed.
+    pub deletion_delay_seconds: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
@@ -318,6 +320,12 @@ pub struct ServerView {
     pub role: ServerRole,
     /// The index of the last log entry that the server has applied.
     pub applied: Option<u64>,
+    /// How many fewer entries the server has applied than the most advanced server.
+    pub behind: Option<u64>,
+    /// How far the server's clock is ahead of the cluster time. It is negative if the clock is behind.
+    pub clock_offset_seconds: Option<f64>,
+    /// Whether that offset is too large to be drift.
+    pub clock_is_wrong: bool,
     pub release: Option<String>,
     /// The highest cluster version that the server's release can apply.
     pub version: Option<u32>,

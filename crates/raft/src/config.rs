@@ -76,6 +76,9 @@ impl Config {
             // openraft counts entries; `compaction` decides both of these by bytes.
             snapshot_policy: SnapshotPolicy::Never,
             max_in_snapshot_log_to_keep: u64::MAX,
+            // A follower that restarts on an older copy of its directory is sent again what it has lost.
+            // `rollback` keeps its vote from undoing a commit meanwhile.
+            allow_log_reversion: Some(true),
             api_channel_size: Some(1024),
             ..Default::default()
         };

@@ -23,6 +23,7 @@ macro_rules! refused {
 }
 
 mod bootstrap;
+mod clock;
 mod compaction;
 mod config;
 mod error;
@@ -35,13 +36,17 @@ mod proposals;
 mod queue;
 mod reads;
 mod replica;
+mod rollback;
 mod server;
 mod service;
 mod startup;
+mod status;
 mod store;
+mod survey;
 mod traits;
 mod types;
 
+pub use clock::{CLOCK_TOLERANCE, Clock, ClusterTime};
 pub use config::Config;
 pub use error::{Error, OpenError};
 pub use member::{ClusterId, Leadership, Member, MemberStatus, ParseIdError, Role, ServerId};

@@ -86,6 +86,14 @@ impl Lifecycle {
         Ok(())
     }
 
+    /// Like [`blocking`], but [`Self::join`] waits for the work even if the caller has gone.
+    pub async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        self.workers.spawn_blocking(work).await.map_err(io::Error::other)?
+    }
+
     /// Waits until every task and thread has ended.
     pub async fn join(&self) {
         self.workers.close();

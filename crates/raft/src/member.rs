@@ -72,6 +72,8 @@ pub struct MemberStatus {
     pub role: Option<Role>,
     /// The index of the last entry that the member's state machine has published.
     pub applied: Option<u64>,
+    /// How far the member's wall clock is ahead of the cluster time. It is negative if the clock is behind.
+    pub clock_offset_ms: Option<i64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -83,15 +85,6 @@ pub struct Leadership {
     /// leader period of this replica, even within one term. It means nothing to another replica, or after a
     /// restart.
     pub leader_period: Option<u64>,
-}
-
-/// A server's answer to a status request from a peer.
-#[derive(Clone, Debug)]
-pub struct PeerStatus {
-    pub role: Role,
-    /// The last index that the server published.
-    pub applied: Option<u64>,
-    pub members: Vec<ServerId>,
 }
 
 /// The permanent association of a directory with one cluster.

@@ -15,8 +15,8 @@ use openraft::{ChangeMembers, LogIdOptionExt};
 use tokio::time::{sleep, timeout};
 
 use crate::bootstrap::{check_members, in_other_cluster};
-use crate::member::PeerStatus;
 use crate::server::Server;
+use crate::status::PeerStatus;
 use crate::types::MemberInfo;
 use crate::{Error, Member, Role, ServerId};
 
@@ -43,6 +43,10 @@ impl Server {
         let _exclusive = self.membership_lock.lock().await;
         self.check_leading()?;
         if self.member(new_member.id).as_ref() == Some(&new_member) {
+            // A member refuses every call if it runs on a copy of its directory from before it was bound.
+            if self.status_of(&new_member).await.is_err() {
+                self.bind_new_member(&new_member).await.ok();
+            }
             return Ok(None);
         }
         let Member { id, name, peer_address, .. } = &new_member;
@@ -237,7 +241,7 @@ impl Server {
         }
         let members = self.members();
         let answers = join_all(members.iter().map(|member| self.status_of(member))).await;
-        answers.into_iter().flatten().any(|PeerStatus { role, applied, members }| {
+        answers.into_iter().flatten().any(|PeerStatus { role, applied, members, .. }| {
             role == Role::Leader && applied >= published && !members.contains(&self.me.id)
         })
     }

@@ -53,16 +53,19 @@ impl Server {
 /// Turns batches into entries, in the order in which their proposals were queued.
 pub async fn write_batches(server: Arc<Server>, mut batches: Batches) {
     while let Some(ReadyBatch { proposals, callers, slot }) = batches.next().await {
+        // Only a server that has just started has to wait for the time.
+        let time = timeout(server.leader_wait(), server.clock.wait_until_known()).await;
         let began = server.leadership();
-        if began.leader_period.is_none() {
+        let (Ok(time), Some(_)) = (time, began.leader_period) else {
             callers.refuse(Error::NotLeader);
             continue;
-        }
+        };
         metrics::counter!("allot_raft_entries_total").increment(1);
         metrics::counter!("allot_raft_proposals_total").increment(proposals.len() as u64);
         let (responder, written) = ProgressResponder::complete_only();
         let sent = std::time::Instant::now();
-        if server.raft.client_write_ff(Batch::now(proposals), Some(responder)).await.is_err() {
+        let batch = Batch { time_ms: time.now_ms, proposals };
+        if server.raft.client_write_ff(batch, Some(responder)).await.is_err() {
             callers.refuse(Error::Stopped);
             continue;
         }

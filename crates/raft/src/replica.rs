@@ -13,9 +13,10 @@ use tokio_util::sync::DropGuard;
 use crate::membership::not_a_member;
 use crate::peer::Failure;
 use crate::server::Server;
+use crate::status::PeerStatus;
 use crate::{
-    Applied, ClusterId, Config, Error, Handler, Leadership, MAX_CALL_BYTES, Member, MemberStatus, OpenError,
-    ServerId, StateMachine, startup,
+    Applied, Clock, ClusterId, Config, Error, Handler, Leadership, MAX_CALL_BYTES, Member, MemberStatus,
+    OpenError, ServerId, StateMachine, startup,
 };
 
 /// One server's copy of the replicated log. Clones share it, and it stops when the last of them is dropped.
@@ -47,6 +48,11 @@ impl Replica {
     /// The cluster to which the directory is bound.
     pub fn cluster(&self) -> Option<ClusterId> {
         self.server.identity.cluster()
+    }
+
+    /// The time on which the servers agree, and with which entries are stamped.
+    pub fn clock(&self) -> &Clock {
+        &self.server.clock
     }
 
     /// The members in order of name. The list is empty until the first membership entry reaches this server.
@@ -139,7 +145,8 @@ impl Replica {
         let ask = |member: Member| async move {
             let status = self.server.status_of(&member).await.ok();
             let role = status.as_ref().map(|status| status.role);
-            MemberStatus { member, role, applied: status.and_then(|status| status.applied) }
+            let clock_offset_ms = status.as_ref().and_then(PeerStatus::clock_offset_ms);
+            MemberStatus { member, role, applied: status.and_then(|status| status.applied), clock_offset_ms }
         };
         join_all(self.members().into_iter().map(ask)).await
     }

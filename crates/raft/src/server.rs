@@ -11,11 +11,13 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
+use crate::clock::{self, Clock};
 use crate::lifecycle::Lifecycle;
-use crate::member::PeerStatus;
 use crate::peer::{Peer, Peers};
 use crate::queue::{Budget, Queue};
-use crate::store::{Identity, Progress, Snapshots, StateMachineHandle};
+use crate::rollback::KnownCommit;
+use crate::status::PeerStatus;
+use crate::store::{Identity, Log, Progress, Snapshots, StateMachineHandle};
 use crate::types::{StoredMembership, Types, Vote};
 use crate::{Config, Error, Handler, Leadership, MAX_CALL_BYTES, Member, Role, ServerId};
 
@@ -32,9 +34,12 @@ pub struct Server {
     pub config: Config,
     pub me: Member,
     pub identity: Arc<Identity>,
+    pub log: Log,
     pub snapshots: Arc<Snapshots>,
     pub raft: openraft::Raft<Types, StateMachineHandle>,
     pub peers: Arc<Peers>,
+    pub clock: Clock,
+    pub known_commit: KnownCommit,
     pub progress: watch::Receiver<Progress>,
     pub leadership: watch::Sender<Leadership>,
     pub leader_contact: watch::Sender<Option<LeaderContact>>,
@@ -91,7 +96,14 @@ impl Server {
             ServerState::Learner | ServerState::Shutdown => Role::Learner,
         };
         let members = self.members().iter().map(|member| member.id).collect();
-        PeerStatus { role, applied: self.progress.borrow().published, members }
+        PeerStatus {
+            role,
+            applied: self.progress.borrow().published,
+            members,
+            committed: self.log.vote_and_commit().1,
+            wall_clock_ms: Some(clock::wall_clock_ms()),
+            cluster_time_ms: self.clock.read().map(|time| time.now_ms),
+        }
     }
 
     /// Answers a call with this server's [`Handler`].

@@ -10,13 +10,15 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+use crate::clock::{Clock, Tracker};
 use crate::lifecycle::Lifecycle;
 use crate::peer::{Network, Peers};
 use crate::queue::{self, Budget};
+use crate::rollback::KnownCommit;
 use crate::server::Server;
 use crate::store::Store;
 use crate::{Config, Handler, Leadership, Member, OpenError, StateMachine};
-use crate::{compaction, leadership, membership, proposals, reads, service};
+use crate::{compaction, leadership, membership, proposals, reads, service, survey};
 
 /// How long peers get to close their connections when this server stops. A frozen peer never does.
 const DISCONNECT_WAIT: Duration = Duration::from_millis(500);
@@ -38,7 +40,9 @@ pub async fn start(
 
     let identity = store.identity.clone();
     let peers = Arc::new(Peers::new(identity.clone(), config.tls.as_ref(), config.election_timeout.start));
-    let network = Network { peers: peers.clone(), lifecycle: lifecycle.clone() };
+    let known_commit = KnownCommit::default();
+    let network =
+        Network { peers: peers.clone(), known_commit: known_commit.clone(), lifecycle: lifecycle.clone() };
     let state_machine = store.state_machine.clone();
     let raft = match Raft::new(identity.id, raft_config, network, store.log.clone(), state_machine).await {
         Ok(raft) => raft,
@@ -59,9 +63,12 @@ pub async fn start(
         config,
         me: Member { id: identity.id, name, peer_address, client_address },
         identity,
+        log: store.log.clone(),
         snapshots: store.snapshots.clone(),
         raft,
         peers,
+        clock: Clock::default(),
+        known_commit,
         progress: store.state_machine.progress.clone(),
         leadership: watch::Sender::default(),
         leader_contact: watch::Sender::default(),
@@ -86,6 +93,15 @@ pub async fn start(
 
     let compaction = compaction::run(server.clone());
     lifecycle.spawn("compaction", async { compaction.await.unwrap_or_default() });
+    let last_stamp_ms = server.progress.borrow().stamp_ms;
+    let tracker = Tracker::new(
+        server.clock.clone(),
+        server.config.dir.clone(),
+        store.saved_time.clone(),
+        last_stamp_ms,
+        lifecycle.clone(),
+    );
+    lifecycle.spawn("the survey", survey::run(server.clone(), tracker));
     lifecycle.spawn("the leadership monitor", leadership::monitor(server.clone()));
     lifecycle.spawn("the proposer", proposals::write_batches(server.clone(), writes));
     lifecycle.spawn("the forwarder", proposals::forward_batches(server.clone(), forwards));

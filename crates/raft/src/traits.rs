@@ -11,9 +11,14 @@ pub(crate) type SnapshotWriter = Box<dyn FnOnce(&mut dyn io::Write) -> io::Resul
 /// The replicated state machine. It runs on one dedicated thread, starts empty and keeps nothing on disk:
 /// opening a replica restores the snapshot and replays the log. An error or a panic stops the replica.
 pub trait StateMachine: Send + 'static {
-    /// Applies one entry: a batch of proposals, stamped with the leader's wall clock in milliseconds since
+    /// Applies one entry: a batch of proposals, stamped with the cluster time in milliseconds since
     /// the Unix epoch, which can step back. Returns one reply for each proposal.
     fn apply(&mut self, index: u64, time_ms: u64, proposals: &[Bytes]) -> io::Result<Vec<Bytes>>;
+
+    /// The stamp of the last entry that the state reflects, if there is one.
+    fn stamp_ms(&self) -> Option<u64> {
+        None
+    }
 
     /// Makes the state up to `index` visible to readers. It is called after each run of entries, including
     /// entries with no proposals, and after a restore. The call comes before any reply is sent, and before a

@@ -2,7 +2,6 @@
 //! and are never used: the stored forms are in `store::format`, and the wire forms are in `peer::wire`.
 
 use std::fmt;
-use std::time::SystemTime;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -32,14 +31,6 @@ pub fn vote(term: u64, server: u64, committed: bool) -> Vote {
 pub struct Batch {
     pub time_ms: u64,
     pub proposals: Vec<Bytes>,
-}
-
-impl Batch {
-    /// Stamps the proposals with this server's wall clock.
-    pub fn now(proposals: Vec<Bytes>) -> Self {
-        let time_ms = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as u64);
-        Self { time_ms, proposals }
-    }
 }
 
 impl fmt::Display for Batch {

@@ -10,7 +10,7 @@ use ractor::ActorCell;
 use tokio::time::Instant;
 
 use crate::actor::{ActorResult, Repeat};
-use crate::context::{Context, wall_clock};
+use crate::context::Context;
 use crate::inbox::Exits;
 use crate::preemption::PreemptionRef;
 use crate::queue::QueueRef;
@@ -59,10 +59,10 @@ impl Repeat for Allocator {
         let may_preempt = self.next_preemption <= began;
         let sees_exits = exits.len() <= MOST_SPECULATIVE_EXITS || self.has_claims && may_preempt;
         if sees_exits && !exits.is_empty() {
-            state = state.apply_speculatively(&exits, wall_clock()).into();
+            state = state.apply_speculatively(&exits, self.context.now()).into();
         }
         let delta = self.ledger.sync(&state);
-        let now = state.clock_at(wall_clock());
+        let now = state.clock_at(self.context.now());
         drop(state);
         if !delta.is_empty() {
             let capacity = delta.capacity();

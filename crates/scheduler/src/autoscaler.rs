@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::actor::{ActorResult, Repeat};
-use crate::context::{Context, wall_clock};
+use crate::context::Context;
 use crate::provider::{self, Action, Request};
 
 /// The least pause between checks, so that jobs which arrive together are handled together.
@@ -58,7 +58,7 @@ impl Repeat for Autoscaler {
         }
         self.call_providers(&state);
         let began = Instant::now();
-        let now = state.clock_at(wall_clock());
+        let now = state.clock_at(self.context.now());
         let mut policy = std::mem::take(&mut self.policy);
         let steps;
         (steps, self.policy) =

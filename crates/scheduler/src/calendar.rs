@@ -36,6 +36,28 @@ pub(crate) fn due(state: &State, now: Timestamp) -> Option<Decision> {
     (!firings.is_empty()).then_some(Decision::Fire(firings))
 }
 
+/// Moves back the schedules that a wrong clock has left far ahead. After a step back of less than
+/// [`CATCH_UP`] a schedule waits instead, so that no firing happens twice.
+pub(crate) fn too_far_ahead(state: &State, now: Timestamp) -> Option<Decision> {
+    if state.version() < 2 {
+        return None;
+    }
+    let horizon = now + CATCH_UP;
+    let distant = state.schedules().due().filter(|(at, _)| *at > horizon);
+    let moves = distant.filter_map(|(at, schedule)| {
+        let first_after = |time| next_firing(&schedule.recurrence, time).ok().flatten();
+        first_after(horizon).filter(|expected| *expected < at)?;
+        let next = first_after(now)?;
+        tracing::warn!(
+            "schedule {} was not due until {at}; it now fires at {next}",
+            schedule.recurrence.name
+        );
+        Some(Firing { schedule: schedule.id, at, next: Some(next) })
+    });
+    let moves = Vec::from_iter(moves.take(FIRINGS_AT_ONCE));
+    (!moves.is_empty()).then_some(Decision::Fire(moves))
+}
+
 #[cfg(test)]
 mod tests {
     use allot_model::Overlap;

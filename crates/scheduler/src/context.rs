@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use allot_model::{Name, Timestamp};
 use allot_policy::Retention;
@@ -16,15 +16,14 @@ use crate::liveness_handle::LivenessHandle;
 /// The pause after a proposal or an actor has failed.
 pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
-pub(crate) fn wall_clock() -> Timestamp {
-    SystemTime::now().into()
-}
-
 /// How the actors write to the Raft log.
 pub trait Propose: Send + Sync + 'static {
     /// Appends the command to this server's log, never through another leader, and returns once the published
     /// state reflects it. `None` means that the outcome is unknown.
     fn propose(&self, command: Command) -> BoxFuture<'_, Option<CommandResult>>;
+
+    /// The stamp that an entry would get now. The actors read no wall clock, because it may be wrong.
+    fn now(&self) -> Timestamp;
 }
 
 #[derive(Clone, Debug)]
@@ -48,6 +47,10 @@ pub(crate) struct Context {
 }
 
 impl Context {
+    pub(crate) fn now(&self) -> Timestamp {
+        self.log.now()
+    }
+
     /// The newest state. [`Self::changed`] then waits for a newer one.
     pub(crate) fn state(&mut self) -> Arc<State> {
         self.states.borrow_and_update().clone()

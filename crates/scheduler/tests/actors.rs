@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use allot_model::file::{GroupDraft, JobDraft, QueueFile};
-use allot_model::{End, RequestId, TokenHash, TokenId};
+use allot_model::{End, Overlap, Recurrence, RequestId, Timestamp, TokenHash, TokenId};
 use allot_policy::Retention;
 use allot_scheduler::{Propose, Scheduler, Settings};
 use allot_state::{
@@ -40,6 +40,10 @@ impl Propose for Log {
             );
         }
         Box::pin(std::future::ready(Some(self.apply(command))))
+    }
+
+    fn now(&self) -> Timestamp {
+        SystemTime::now().into()
     }
 }
 
@@ -76,7 +80,7 @@ impl Log {
 
     fn apply(&self, command: Command) -> CommandResult {
         let mut state = self.state.lock().unwrap();
-        let header = EntryHeader { index: state.index() + 1, stamp: SystemTime::now().into() };
+        let header = EntryHeader { index: state.index() + 1, stamp: self.now() };
         let answer = state.apply(header, command, &mut Vec::new());
         self.published.send_replace(Arc::new(state.clone()));
         answer
@@ -152,4 +156,29 @@ async fn exits_share_one_command_with_the_plan_that_reuses_their_resources() {
         outcome = tokio::time::timeout(Duration::from_secs(60), work) => outcome.unwrap(),
     }
     assert_eq!((running(&log.published.borrow()), log.refills.lock().unwrap().clone()), (vec![8], vec![3]));
+}
+
+#[tokio::test]
+async fn a_schedule_that_a_wrong_clock_left_days_ahead_is_moved_back_without_running() {
+    let log = Log::with_a_cluster();
+    log.apply(Command::RaiseVersion(2)).unwrap();
+    let minutes_ahead = |minutes: u64| Timestamp((log.now().0 / 60_000 + minutes) * 60_000);
+    let soon = minutes_ahead(30);
+    for (name, cron, first) in [("far", "0 0 * * *", minutes_ahead(8 * 24 * 60)), ("soon", "* * * * *", soon)]
+    {
+        let common = GroupDraft { command: Some(vec!["true".into()]), ..Default::default() };
+        let draft = JobDraft { queue: Some("b.z".parse().unwrap()), common, ..Default::default() };
+        let recurrence = Recurrence {
+            name: name.into(),
+            cron: cron.into(),
+            time_zone: "UTC".into(),
+            overlap: Overlap::Allow,
+        };
+        log.request(Change::SetSchedule { recurrence, spec: draft.resolve().unwrap().into(), first });
+    }
+    let tomorrow = minutes_ahead(25 * 60);
+    log.lead_until(LONG_TIMEOUT, |state| state.schedules().due().all(|(at, _)| at < tomorrow)).await;
+    let state = log.published.borrow().clone();
+    assert_eq!(state.schedules().named(&"admin".into(), &"soon".into()).unwrap().next, Some(soon));
+    assert!(state.schedules().all().all(|schedule| schedule.runs == 0));
 }

@@ -5,14 +5,16 @@
 //! views take a small part of the server's time, however many clients ask.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use allot_model::{QueueView, Timestamp};
 use allot_policy::Planner;
+use allot_raft::Clock;
 use allot_state::State;
 use futures_util::FutureExt;
 use tokio::sync::{Mutex, watch};
 
+use crate::clock;
 use crate::error::Result;
 use crate::threads::run_blocking;
 
@@ -25,6 +27,7 @@ type Queues = Result<Arc<[QueueView]>>;
 
 pub struct Observer {
     states: watch::Receiver<Arc<State>>,
+    pub clock: Clock,
     planner: Arc<Mutex<Planner>>,
     /// The latest views of the queues, and when they expire.
     cached: watch::Sender<Option<(Instant, Queues)>>,
@@ -32,8 +35,14 @@ pub struct Observer {
 }
 
 impl Observer {
-    pub fn new(states: watch::Receiver<Arc<State>>) -> Self {
-        Self { states, planner: Arc::default(), cached: Default::default(), refreshing: Mutex::default() }
+    pub fn new(states: watch::Receiver<Arc<State>>, clock: Clock) -> Self {
+        Self {
+            states,
+            clock,
+            planner: Arc::default(),
+            cached: Default::default(),
+            refreshing: Mutex::default(),
+        }
     }
 
     /// Calls `work` with the planner, the newest state and the log's time. It runs on a blocking thread, because
@@ -43,12 +52,13 @@ impl Observer {
         work: impl FnOnce(&mut Planner, &State, Timestamp) -> T + Send + 'static,
     ) -> Result<T> {
         let states = self.states.clone();
+        let clock = self.clock.clone();
         let mut slot = self.planner.clone().lock_owned().await;
         run_blocking(move || {
             // The planner is taken out, so that a panic leaves a fresh one behind.
             let mut planner = std::mem::take(&mut *slot);
             let state = states.borrow().clone();
-            let result = work(&mut planner, &state, state.clock_at(SystemTime::now().into()));
+            let result = work(&mut planner, &state, state.clock_at(clock::now(&clock)));
             *slot = planner;
             result
         })

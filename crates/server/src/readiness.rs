@@ -38,6 +38,7 @@ pub struct Readiness {
     replica: Replica,
     states: watch::Receiver<Arc<State>>,
     pub phase: watch::Sender<Phase>,
+    started: Instant,
     /// This server has every change that was acknowledged before this time.
     current_at: watch::Sender<Option<Instant>>,
     /// Whether this server has known no leader for [`LEADER_WAIT`].
@@ -53,6 +54,7 @@ impl Readiness {
             replica,
             states,
             phase: watch::Sender::new(Phase::Serving),
+            started: Instant::now(),
             current_at: watch::Sender::new(None),
             leaderless: watch::Sender::new(false),
             published: watch::Sender::new(Err(Unready::NotBootstrapped)),
@@ -64,9 +66,9 @@ impl Readiness {
         self.published.subscribe()
     }
 
-    /// How long ago this server was last known to be up to date. None if it never was.
-    pub fn lag(&self) -> Option<Duration> {
-        self.current_at.borrow().map(|at| at.elapsed())
+    /// How long ago this server was last known to be up to date. If it never was, how long it has run.
+    pub fn lag(&self) -> Duration {
+        self.current_at.borrow().unwrap_or(self.started).elapsed()
     }
 
     /// Whether a load balancer may be acting on this server's readiness.
@@ -88,7 +90,7 @@ impl Readiness {
             Err(Unready::NotBootstrapped)
         } else if self.is_removed() {
             Err(Unready::Removed)
-        } else if self.lag().is_none_or(|lag| lag >= STALE_AFTER) {
+        } else if self.current_at.borrow().is_none_or(|at| at.elapsed() >= STALE_AFTER) {
             Err(if self.knows_leader() { Unready::Behind } else { Unready::NoQuorum })
         } else if !self.states.borrow().is_bootstrapped() {
             Err(Unready::NotBootstrapped)

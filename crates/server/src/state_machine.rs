@@ -83,6 +83,10 @@ impl allot_raft::StateMachine for StateMachine {
         Ok(results)
     }
 
+    fn stamp_ms(&self) -> Option<u64> {
+        Some(self.state.stamp().0).filter(|stamp| *stamp > 0)
+    }
+
     fn publish(&mut self, index: u64) {
         self.state.advance_to(index);
         self.events.append(std::mem::take(&mut self.unpublished), &self.state);

@@ -26,8 +26,10 @@ messages! {
     };
     Identity as proto::Identity { role, user, groups } check Identity::check;
     TokenView as proto::Token { id, identity, created_at, expires_at, pools, session_of };
-    ClusterView as proto::Cluster { id, leader, version, servers };
-    ServerView as proto::Server { name, address, peer_address, role, applied, release, version };
+    ClusterView as proto::Cluster { id, leader, version, servers, deletion_delay_seconds };
+    ServerView as proto::Server {
+        name, address, peer_address, role, applied, behind, clock_offset_seconds, clock_is_wrong, release, version,
+    };
 }
 
 by_reference!(Identity as proto::Identity);

@@ -7,6 +7,7 @@ mod servers;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use allot_api::new_token;
 use allot_model::{Digest, ServerRole, ServerView};
@@ -127,7 +128,30 @@ async fn status(format: Format) -> Result<()> {
         Some(leader) => say!("Cluster {id}, at version {}, led by {leader}\n", cluster.version)?,
         None => say!("Cluster {id} has no leader: it needs a majority of its servers\n")?,
     }
-    Listing::print(&cluster.servers, format, "no servers")
+    Listing::print(&cluster.servers, format, "no servers")?;
+    for server in cluster.servers.iter().filter(|server| server.clock_is_wrong) {
+        say!(
+            "\nThe clock of {} is {}. The server goes by the cluster time instead.",
+            printable(&server.name),
+            optional(clock(server))
+        )?;
+    }
+    if cluster.deletion_delay_seconds > 0 {
+        say!(
+            "\nDeletion by age runs {} late, because no majority of the servers' clocks confirms the time.",
+            show::span(Duration::from_secs(cluster.deletion_delay_seconds))
+        )?;
+    }
+    Ok(())
+}
+
+fn clock(server: &ServerView) -> Option<String> {
+    let seconds = server.clock_offset_seconds?;
+    if !server.clock_is_wrong {
+        return Some("ok".into());
+    }
+    let distance = show::span(Duration::from_secs(seconds.abs().round() as u64));
+    Some(format!("{distance} {}", if seconds > 0.0 { "ahead" } else { "behind" }))
 }
 
 impl Row for ServerView {
@@ -138,6 +162,8 @@ impl Row for ServerView {
             left("ADDRESS", &self.address),
             left("PEER ADDRESS", &self.peer_address),
             right("APPLIED", optional(self.applied)),
+            right("BEHIND", optional(self.behind)),
+            left("CLOCK", optional(clock(self))).red_if(self.clock_is_wrong),
             left("RELEASE", optional(self.release.as_ref())),
         ]
     }

@@ -20,8 +20,9 @@ use super::proto::peer_client::PeerClient;
 use super::proto::{self, Empty};
 use super::wire::required;
 use super::{CLUSTER_KEY, PING_AFTER, PING_TIMEOUT, SERVER_KEY};
-use crate::member::{Binding, Inspection, PeerStatus};
+use crate::member::{Binding, Inspection};
 use crate::queue::Outcome;
+use crate::status::PeerStatus;
 use crate::store::Identity;
 use crate::{Error, Member, ServerId};
 
@@ -180,12 +181,7 @@ impl Peer {
 
     pub async fn report(&self, timeout: Duration) -> Result<PeerStatus, Failure> {
         let status = self.send(timeout, self.client(Traffic::Control)?.report(Empty {})).await?;
-        let role = required(status.role().into())?;
-        Ok(PeerStatus {
-            role,
-            applied: status.applied,
-            members: status.members.into_iter().map(ServerId).collect(),
-        })
+        Ok(status.try_into()?)
     }
 
     pub async fn call(&self, body: Bytes, timeout: Duration) -> Result<Result<Bytes, Error>, Failure> {

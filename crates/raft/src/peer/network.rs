@@ -16,6 +16,7 @@ use super::client::{Failure, Peer, Peers, Traffic, WRITE_TIMEOUT};
 use super::{PING_TIMEOUT, proto, transfer};
 use crate::ServerId;
 use crate::lifecycle::Lifecycle;
+use crate::rollback::KnownCommit;
 use crate::store::{Snapshot, SnapshotFile};
 use crate::types::{MemberInfo, Types, Vote};
 
@@ -26,13 +27,21 @@ const UNREACHABLE_PEER_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Network {
     pub peers: Arc<Peers>,
+    pub known_commit: KnownCommit,
     pub lifecycle: Lifecycle,
 }
 
 impl Network {
     fn link(&self, id: ServerId, info: &MemberInfo, traffic: Traffic) -> Link {
         let peer = self.peers.get(&info.member(id));
-        Link { peer, traffic, lifecycle: self.lifecycle.clone(), failing: false }
+        Link {
+            peer,
+            traffic,
+            known_commit: self.known_commit.clone(),
+            lifecycle: self.lifecycle.clone(),
+            failing: false,
+            has_lost_entries: false,
+        }
     }
 }
 
@@ -52,9 +61,12 @@ pub struct Link {
     peer: Arc<Peer>,
     /// The connection for appends. On the control connection, they are heartbeats.
     traffic: Traffic,
+    known_commit: KnownCommit,
     lifecycle: Lifecycle,
     /// Whether the last try at replication failed.
     failing: bool,
+    /// Whether the peer answered the last heartbeat with a conflict.
+    has_lost_entries: bool,
 }
 
 impl Link {
@@ -69,6 +81,19 @@ impl Link {
             answer.send(reply.inspect_err(|failure| peer.note_unreachable(failure))).ok();
         });
         answered.await.unwrap_or_else(|_| Err(Failure::timed_out()))
+    }
+
+    /// A heartbeat names the last entry that the peer has acknowledged, so a conflict means that it lost it.
+    fn note_lost_entries(&mut self, is_conflict: bool) {
+        if is_conflict && !self.has_lost_entries {
+            let name = &self.peer.member.name;
+            metrics::counter!("allot_raft_rollbacks_total").increment(1);
+            tracing::warn!(
+                "{name} has lost entries that it had stored, as on an older copy of its directory; sending \
+                 them again"
+            );
+        }
+        self.has_lost_entries = is_conflict;
     }
 
     /// Sends entries or a snapshot. If that fails although the peer is reachable, it logs one warning.
@@ -108,7 +133,11 @@ impl RaftNetworkV2<Types> for Link {
             let mut client = self.peer.client(self.traffic)?;
             self.replicate(peer.send(WRITE_TIMEOUT, client.append(request))).await?
         };
-        Ok(reply.try_into().map_err(Failure::from)?)
+        let response = AppendEntriesResponse::<Types>::try_from(reply).map_err(Failure::from)?;
+        if self.traffic == Traffic::Control {
+            self.note_lost_entries(matches!(response, AppendEntriesResponse::Conflict));
+        }
+        Ok(response)
     }
 
     async fn vote(
@@ -116,6 +145,9 @@ impl RaftNetworkV2<Types> for Link {
         request: VoteRequest<Types>,
         option: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        if let Some(refusal) = self.known_commit.refusal(&request).await {
+            return Ok(refusal);
+        }
         let mut client = self.peer.client(Traffic::Control)?;
         let call = client.request_vote(proto::VoteRequest::from(request));
         Ok(self.peer.send(option.hard_ttl(), call).await?.try_into().map_err(Failure::from)?)
@@ -126,6 +158,9 @@ impl RaftNetworkV2<Types> for Link {
         request: VoteRequest<Types>,
         option: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        if let Some(refusal) = self.known_commit.refusal(&request).await {
+            return Ok(refusal);
+        }
         let mut client = self.peer.client(Traffic::Control)?;
         let call = client.request_pre_vote(proto::VoteRequest::from(request));
         Ok(self.peer.send(option.hard_ttl(), call).await?.try_into().map_err(Failure::from)?)

@@ -9,6 +9,7 @@ use tonic::Status;
 use super::proto::{self, Empty, append_reply, call_reply, standing, verdict};
 use crate::member::{Binding, Inspection};
 use crate::queue::Outcome;
+use crate::status::PeerStatus;
 use crate::store::{decode_entry, encode_entry};
 use crate::types::{self, LogId, Types, Vote};
 use crate::{Applied, ClusterId, Error, MAX_CALL_BYTES, Role, ServerId};
@@ -215,6 +216,35 @@ impl From<standing::Role> for Option<Role> {
             standing::Role::Candidate => Some(Role::Candidate),
             standing::Role::Learner => Some(Role::Learner),
         }
+    }
+}
+
+impl From<PeerStatus> for proto::Standing {
+    fn from(status: PeerStatus) -> Self {
+        let PeerStatus { role, applied, members, committed, wall_clock_ms, cluster_time_ms } = status;
+        Self {
+            role: standing::Role::from(role).into(),
+            applied,
+            members: members.into_iter().map(|id| id.0).collect(),
+            committed: committed.map(Into::into),
+            wall_clock_ms,
+            cluster_time_ms,
+        }
+    }
+}
+
+impl TryFrom<proto::Standing> for PeerStatus {
+    type Error = Status;
+
+    fn try_from(standing: proto::Standing) -> Result<Self, Status> {
+        Ok(Self {
+            role: required(standing.role().into())?,
+            applied: standing.applied,
+            members: standing.members.into_iter().map(ServerId).collect(),
+            committed: standing.committed.map(Into::into),
+            wall_clock_ms: standing.wall_clock_ms,
+            cluster_time_ms: standing.cluster_time_ms,
+        })
     }
 }
 

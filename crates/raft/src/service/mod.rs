@@ -5,16 +5,16 @@ mod listener;
 use std::fmt::Display;
 use std::sync::Arc;
 
-use openraft::raft::AppendEntriesRequest;
+use openraft::raft::{AppendEntriesRequest, VoteRequest};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::member::PeerStatus;
 use crate::peer::proto::founding_server::Founding;
 use crate::peer::proto::peer_server::Peer;
 use crate::peer::proto::{self, Empty};
 use crate::peer::transfer;
+use crate::rollback;
 use crate::server::{LeaderContact, Server};
 use crate::types::Types;
 pub use listener::serve;
@@ -31,6 +31,21 @@ impl Service {
     /// Runs `work` unless the replica stops first, so that no call delays a shutdown.
     async fn finish<T>(&self, work: impl Future<Output = T>) -> Result<T, Status> {
         self.server.lifecycle.unless_stopped(work).await.ok_or_else(|| aborted("it is stopping"))
+    }
+
+    /// Stops this server if the leader's log lacks an entry that is committed here.
+    fn check_history(&self, request: &AppendEntriesRequest<Types>) -> Result<(), Status> {
+        let (vote, committed) = self.server.log.vote_and_commit();
+        if !committed.is_some_and(|committed| rollback::contradicts(request, vote, committed)) {
+            return Ok(());
+        }
+        self.server.lifecycle.fail(format_args!(
+            "this server has committed entries that the leader lacks, so it or another server was started on \
+             an older copy of its directory; keep a copy of {}, and then either empty it and run `allot \
+             cluster add`, or continue from it with `allot cluster recover`",
+            self.server.config.dir.display()
+        ));
+        Err(aborted("it has another history"))
     }
 }
 
@@ -57,6 +72,8 @@ impl Founding for Service {
 impl Peer for Service {
     async fn append(&self, request: Request<proto::AppendRequest>) -> Reply<proto::AppendReply> {
         let request = AppendEntriesRequest::<Types>::try_from(request.into_inner())?;
+        self.check_history(&request)?;
+        self.server.known_commit.raise(request.leader_commit);
         // Record the contact first, because the answer may wait for the disk.
         self.server.leader_contact.send_if_modified(|leader_contact| {
             let current = leader_contact.is_none_or(|leader_contact| request.vote >= leader_contact.vote);
@@ -69,11 +86,18 @@ impl Peer for Service {
     }
 
     async fn request_vote(&self, request: Request<proto::VoteRequest>) -> Reply<proto::VoteReply> {
-        reply(self.finish(self.server.raft.vote(request.into_inner().try_into()?)).await?.map_err(aborted)?)
+        let request = VoteRequest::<Types>::try_from(request.into_inner())?;
+        if let Some(refusal) = self.finish(self.server.known_commit.refusal(&request)).await? {
+            return reply(refusal);
+        }
+        reply(self.finish(self.server.raft.vote(request)).await?.map_err(aborted)?)
     }
 
     async fn request_pre_vote(&self, request: Request<proto::VoteRequest>) -> Reply<proto::VoteReply> {
-        let request = request.into_inner().try_into()?;
+        let request = VoteRequest::<Types>::try_from(request.into_inner())?;
+        if let Some(refusal) = self.finish(self.server.known_commit.refusal(&request)).await? {
+            return reply(refusal);
+        }
         reply(self.finish(self.server.raft.pre_vote(request)).await?.map_err(aborted)?)
     }
 
@@ -110,9 +134,7 @@ impl Peer for Service {
     }
 
     async fn report(&self, _: Request<Empty>) -> Reply<proto::Standing> {
-        let PeerStatus { role, applied, members } = self.server.status();
-        let members = members.into_iter().map(|id| id.0).collect();
-        reply(proto::Standing { role: proto::standing::Role::from(role).into(), applied, members })
+        reply(self.server.status())
     }
 
     async fn call(&self, request: Request<proto::CallRequest>) -> Reply<proto::CallReply> {

@@ -18,6 +18,8 @@ use crate::types::{Entry, SnapshotMeta, StoredMembership, Types, entry_size};
 pub struct Progress {
     /// The last index that the state machine published.
     pub published: Option<u64>,
+    /// The stamp of the last entry in the published state.
+    pub stamp_ms: Option<u64>,
     /// The total size of the entries that it has applied since it started.
     pub applied_bytes: u64,
 }
@@ -103,6 +105,7 @@ impl Applier {
         self.machine.publish(index);
         self.progress.send_modify(|progress| {
             progress.published = Some(index);
+            progress.stamp_ms = self.machine.stamp_ms();
             progress.applied_bytes += applied_bytes;
         });
         metrics::gauge!("allot_raft_applied_index").set(index as f64);

@@ -9,6 +9,7 @@ use crate::OpenError;
 
 const STAGED_PREFIX: &str = "staged-";
 const STAGED_SUFFIX: &str = ".tmp";
+const CHECKSUM_LINE: &str = "\n# Do not edit. CRC-32: ";
 
 /// Makes a file's contents, or a directory's list of names, durable.
 pub fn sync(path: &Path) -> io::Result<()> {
@@ -23,6 +24,15 @@ pub fn failure(action: &str, path: &Path, cause: &io::Error) -> io::Error {
         _ => format!("cannot {action} {path}: {cause}"),
     };
     io::Error::new(cause.kind(), message)
+}
+
+/// Ends a TOML file with a comment that holds its checksum.
+pub fn with_checksum(text: &str) -> String {
+    format!("{text}{CHECKSUM_LINE}{:08x}\n", crc32fast::hash(text.as_bytes()))
+}
+
+pub fn passes_checksum(text: &str) -> bool {
+    text.rsplit_once(CHECKSUM_LINE).is_some_and(|(content, _)| with_checksum(content) == text)
 }
 
 /// Creates a directory and its missing ancestors, durably.

@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::files::Staged;
+use super::files::{Staged, passes_checksum, with_checksum};
 use super::format::damaged;
 use crate::error::UnknownVersion;
 use crate::lifecycle::stopped;
@@ -17,7 +17,6 @@ use crate::{ClusterId, Config, OpenError, ServerId};
 
 const FILE: &str = "identity.toml";
 const VERSION: u32 = 1;
-const CHECKSUM_LINE: &str = "\n# Do not edit. CRC-32: ";
 
 pub struct Identity {
     pub id: ServerId,
@@ -140,16 +139,10 @@ pub(super) fn encode(id: ServerId, name: &str, binding: Option<&Binding>) -> io:
     Ok(with_checksum(&toml::to_string(&stored).map_err(io::Error::other)?))
 }
 
-fn with_checksum(text: &str) -> String {
-    format!("{text}{CHECKSUM_LINE}{:08x}\n", crc32fast::hash(text.as_bytes()))
-}
-
 pub(super) fn decode(text: &str) -> io::Result<(ServerId, String, Option<Binding>)> {
     let Envelope { format } = toml::from_str(text).map_err(|error| damaged(error.message()))?;
     ensure!(format == VERSION, UnknownVersion(format).into());
-    let is_intact =
-        text.rsplit_once(CHECKSUM_LINE).is_some_and(|(content, _)| with_checksum(content) == text);
-    ensure!(is_intact, damaged("it fails its checksum"));
+    ensure!(passes_checksum(text), damaged("it fails its checksum"));
     let stored: IdentityV1 = toml::from_str(text).map_err(|error| damaged(error.message()))?;
     let binding = stored.cluster.map(|cluster| {
         let initial_members = cluster.founders.iter().map(|id| id.parse()).collect::<Result<_, _>>()?;

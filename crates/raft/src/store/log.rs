@@ -45,6 +45,12 @@ impl Log {
         self.jobs.send(Job::Close).ok();
     }
 
+    /// The stored vote, and the last entry that is known to be committed.
+    pub fn vote_and_commit(&self) -> (Option<Vote>, Option<LogId>) {
+        let tail = self.shared.tail.lock();
+        (tail.vote, tail.committed)
+    }
+
     fn submit(&self, job: Job) -> io::Result<()> {
         self.jobs.send(job).map_err(|_| stopped())
     }

@@ -3,6 +3,7 @@
 //! ```text
 //! lock            locked while a replica has the directory open
 //! identity.toml   the server's id and name, and the cluster that it is bound to
+//! time.toml       the cluster time at which the server last ran
 //! log/            sled: the entries, the vote, and the commit and purge points
 //! log/watermark   how far sled is known to have been flushed
 //! snapshot        the latest snapshot
@@ -16,6 +17,7 @@ mod format;
 mod identity;
 mod log;
 mod recovery;
+mod saved_time;
 mod snapshots;
 mod state_machine;
 mod tail;
@@ -36,6 +38,7 @@ pub use self::format::{decode_entry, encode_entry};
 pub use self::identity::Identity;
 pub use self::log::Log;
 pub use self::recovery::{Recovery, recover};
+pub use self::saved_time::{SavedStep, SavedTime};
 pub use self::snapshots::{Snapshot, SnapshotFile, Snapshots};
 pub use self::state_machine::StateMachineHandle;
 use self::watermark::Watermark;
@@ -46,6 +49,7 @@ use crate::{Config, OpenError, ServerId, StateMachine};
 pub struct Store {
     pub identity: Arc<Identity>,
     pub log: Log,
+    pub saved_time: Option<SavedTime>,
     pub snapshots: Arc<Snapshots>,
     pub state_machine: StateMachineHandle,
     lock: DirectoryLock,
@@ -64,6 +68,7 @@ impl Store {
         let lock = DirectoryLock::take(dir)?;
         let known = Identity::load(config)?;
         files::remove_staged(dir).map_err(OpenError::at(dir))?;
+        let saved_time = SavedTime::load(dir)?;
 
         let log_dir = dir.join("log");
         if known.is_some() {
@@ -96,7 +101,7 @@ impl Store {
         let state_machine =
             StateMachineHandle::start(machine, snapshots.clone(), lifecycle).map_err(OpenError::at(dir))?;
         let log = Log::start(disk, recovered, lifecycle).map_err(OpenError::at(&log_dir))?;
-        Ok(Self { identity: Arc::new(identity), log, snapshots, state_machine, lock })
+        Ok(Self { identity: Arc::new(identity), log, saved_time, snapshots, state_machine, lock })
     }
 
     /// Stops the replica, and frees the directory once nothing can write to it any more.

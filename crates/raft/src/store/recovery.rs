@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use openraft::{EntryPayload, LogIdOptionExt};
@@ -67,13 +68,15 @@ pub fn recover(
     let term = log.vote.map_or(0, |vote| vote.leader_id.term).max(last.leader_id.term) + 1;
     let alone = BTreeMap::from([(survivor.id, MemberInfo::from(survivor.clone()))]);
     let alone = Membership::new(vec![BTreeSet::from([survivor.id])], alone).map_err(io::Error::other);
+    let time_ms = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as u64);
     let rewrite = || {
         disk.set_owner(survivor.id)?;
         disk.set_vote(&types::vote(term, survivor.id.0, false))?;
         if log.last < Some(last) {
             disk.set_purged(last)?;
         }
-        let payloads = [EntryPayload::Membership(alone?), EntryPayload::Normal(Batch::now(vec![proposal]))];
+        let batch = Batch { time_ms, proposals: vec![proposal] };
+        let payloads = [EntryPayload::Membership(alone?), EntryPayload::Normal(batch)];
         for (payload, index) in payloads.into_iter().zip(last.index + 1..) {
             let log_id = types::log_id(term, survivor.id.0, index);
             disk.append(&Entry { log_id, payload })?;

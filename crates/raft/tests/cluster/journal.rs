@@ -31,7 +31,7 @@ pub fn position(reply: &Bytes) -> usize {
 
 impl StateMachine for Journal {
     fn apply(&mut self, _: u64, time_ms: u64, proposals: &[Bytes]) -> io::Result<Vec<Bytes>> {
-        assert!(time_ms > 1_600_000_000_000, "entries carry the wall clock");
+        assert!(time_ms > 1_600_000_000_000, "entries carry the time");
         let record = |proposal: &Bytes| {
             assert!(proposal != PANIC, "told to");
             if proposal == FAIL {

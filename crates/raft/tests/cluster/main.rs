@@ -5,9 +5,11 @@
 
 mod bootstrap;
 mod calls;
+mod clock;
 mod directories;
 mod failures;
 mod harness;
 mod journal;
 mod membership;
 mod replication;
+mod rollback;

@@ -1,9 +1,8 @@
 //! An authenticated call, as the operation that serves it sees it.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
-use allot_model::{Identity, JobRef, RequestId};
+use allot_model::{Identity, JobRef, RequestId, Timestamp};
 use allot_state::{Change, Command, Job, Rejection, Reply, Request, State, Token};
 use axum::http::Extensions;
 use tracing::Span;
@@ -106,7 +105,7 @@ impl AuthContext {
     /// Checks that the token is still valid, and returns a caller with this server's newest state.
     pub fn refresh(&self) -> Result<Caller> {
         let state = self.server.state();
-        check_token(&state, &self.token)?;
+        self.server.check_token(&state, &self.token)?;
         Ok(Caller { state, auth: self.clone() })
     }
 
@@ -115,19 +114,24 @@ impl AuthContext {
         self.slot.release();
         waiting.await;
         self.slot.acquire().await;
-        check_token(&self.server.state(), &self.token)
+        self.server.check_token(&self.server.state(), &self.token)
     }
 }
 
-/// Fails if the token is revoked or expired. A stream checks this again before it sends or accepts anything.
-pub fn check_token(state: &State, token: &Token) -> Result<()> {
-    if state.tokens().find(&token.hash).is_none() {
-        return Err(Error::unauthenticated("the token has been revoked"));
-    }
-    match token.expires_at {
-        Some(end) if !token.is_valid_at(SystemTime::now().into()) => {
-            Err(Error::unauthenticated(format!("the token expired at {end}; an admin can make a new one")))
+impl Server {
+    /// Fails if the token is revoked or expired. A stream checks this again before it sends or accepts
+    /// anything.
+    pub fn check_token(&self, state: &State, token: &Token) -> Result<()> {
+        if state.tokens().find(&token.hash).is_none() {
+            return Err(Error::unauthenticated("the token has been revoked"));
         }
-        _ => Ok(()),
+        // Until the server knows the cluster time, the log's is safer than a clock that nothing has checked.
+        let now = || self.replica.clock().read().map_or(state.stamp(), |time| Timestamp(time.now_ms));
+        match token.expires_at {
+            Some(end) if !token.is_valid_at(now()) => Err(Error::unauthenticated(format!(
+                "the token expired at {end}; an admin can make a new one"
+            ))),
+            _ => Ok(()),
+        }
     }
 }

@@ -16,7 +16,7 @@ use axum::extract::Request;
 use axum::http::HeaderMap;
 use axum::response::Response;
 use bytes::Bytes;
-pub use caller::{AuthContext, Caller, check_token};
+pub use caller::{AuthContext, Caller};
 use http_body_util::BodyExt;
 pub use rule::{Audience, Protocol, Reads, Rule};
 use tracing::field::Empty;
@@ -90,7 +90,7 @@ impl Server {
                 Reads::Latest => self.fresh_state().await?,
                 Reads::Local => self.state(),
             };
-            check_token(&state, &token)?;
+            self.check_token(&state, &token)?;
             let auth = AuthContext { server: self.clone(), token, slot: slot.clone() };
             head.extensions.insert(Caller { state, auth });
         }
@@ -109,7 +109,7 @@ impl Server {
         }
         let unknown = || Error::unauthenticated("the token is unknown, revoked, or another cluster's");
         let token = state.tokens().find(&hash).ok_or_else(unknown)?;
-        check_token(&state, token).map(|()| token.clone())
+        self.check_token(&state, token).map(|()| token.clone())
     }
 }
 

@@ -2,18 +2,23 @@
 //! started.
 
 use std::collections::HashMap;
-use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
-use allot_model::{AttemptId, Event, Preempted, QueueId, Resource, Rule, Timestamp, limits};
+use allot_model::{AttemptId, Event, Preempted, QueueId, Resource, Rule, limits};
+use allot_raft::Clock;
 use allot_state::State;
 use metrics::counter;
 use parking_lot::Mutex;
 
+use crate::clock;
+
 #[derive(Clone)]
 pub struct EventCounters {
     /// An older entry is being replayed, and an earlier process has counted its events.
-    since: Timestamp,
+    since: Instant,
+    /// This is not set while the server replays its own log.
+    clock: Arc<OnceLock<Clock>>,
     started: metrics::Counter,
     waits: metrics::Histogram,
     leaves: Arc<Mutex<HashMap<QueueId, LeafCounters>>>,
@@ -33,16 +38,23 @@ impl EventCounters {
             counter!("allot_preemptions_total", "rule" => rule.as_str()).increment(0);
         }
         Self {
-            since: SystemTime::now().into(),
+            since: Instant::now(),
+            clock: Arc::default(),
             started: counter!("allot_tasks_started_total"),
             waits: metrics::histogram!("allot_task_wait_seconds"),
             leaves: Arc::default(),
         }
     }
 
+    /// Starts counting.
+    pub fn start(&self, clock: Clock) {
+        self.clock.get_or_init(|| clock);
+    }
+
     /// Counts the events of the entry that led to `state`.
     pub fn note(&self, state: &State, events: &[Event]) {
-        if state.stamp() < self.since {
+        let is_new = |clock: &Clock| clock::now(clock).since(state.stamp()) <= self.since.elapsed();
+        if events.is_empty() || !self.clock.get().is_some_and(is_new) {
             return;
         }
         let mut leaves = self.leaves.lock();

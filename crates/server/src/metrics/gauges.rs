@@ -1,14 +1,12 @@
 //! The gauges of queues and pools, which are read from the state.
 
 use std::collections::BTreeMap;
-use std::time::SystemTime;
 
 use allot_model::{DEFAULT_POOL, NodeState, QueueView, Resource, Resources, Timestamp};
 use allot_state::State;
 use metrics::{Label, gauge};
 
-pub fn record(state: &State, queues: &[QueueView]) {
-    let now = Timestamp::from(SystemTime::now());
+pub fn record(state: &State, queues: &[QueueView], now: Timestamp) {
     queues.iter().for_each(|queue| record_queue(queue, now));
     let mut pools = BTreeMap::<&str, (Vec<u32>, Resources)>::new();
     pools.entry(DEFAULT_POOL).or_default();

@@ -12,6 +12,7 @@ pub use event_counters::EventCounters;
 use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::sync::{Mutex, watch};
 
+use crate::clock;
 use crate::observer::Observer;
 use crate::readiness::Readiness;
 use crate::threads::run_blocking;
@@ -49,7 +50,7 @@ impl Exporter {
         tokio::spawn(self.clone().refresh());
         let _ = tokio::time::timeout(REFRESH_WAIT, texts.changed()).await;
         let from_state = texts.wait_for(Option::is_some).await.ok().and_then(|text| text.clone());
-        metrics::gauge!("allot_raft_lag_seconds").set(self.readiness.lag().unwrap_or_default());
+        metrics::gauge!("allot_raft_lag_seconds").set(self.readiness.lag());
         self.recorded.render() + from_state.as_deref().unwrap_or_default()
     }
 
@@ -64,11 +65,12 @@ impl Exporter {
         let queues = self.observer.cached_queues(Duration::MAX).await?;
         let state = self.states.borrow().clone();
         let counters = self.counters.clone();
+        let now = clock::now(&self.observer.clock);
         run_blocking(move || {
             let recorder = allot_telemetry::recorder()?;
             metrics::with_local_recorder(&recorder, || {
                 allot_telemetry::describe(catalogue::FROM_STATE);
-                gauges::record(&state, &queues);
+                gauges::record(&state, &queues, now);
                 counters.record(&state);
             });
             Ok(recorder.handle().render())

@@ -7,7 +7,7 @@ use allot_api::proto::ServerChange;
 use allot_model::{
     ClusterView, Digest, Name, ServerIdentity, ServerRole, ServerView, TokenHash, check_identifier, format,
 };
-use allot_raft::{ClusterId, Error as RaftError, Member, MemberStatus, Role, ServerId};
+use allot_raft::{CLOCK_TOLERANCE, ClusterId, Error as RaftError, Member, MemberStatus, Role, ServerId};
 use allot_state::{Command, Rejection, Reply};
 use futures_util::future::join_all;
 
@@ -74,12 +74,21 @@ impl Caller {
         let (statuses, releases, ()) =
             tokio::join!(server.replica.member_statuses(), join_all(releases), catch_up);
         let mut releases = BTreeMap::from_iter(releases);
-        let view = |status: MemberStatus| server_view(releases.remove(&status.member.id).flatten(), status);
+        let newest = statuses.iter().filter_map(|status| status.applied).max().unwrap_or(0);
+        let view =
+            |status: MemberStatus| server_view(releases.remove(&status.member.id).flatten(), status, newest);
         let servers: Vec<_> = statuses.into_iter().map(view).collect();
         // Just after an election, the old leader may still claim to lead. The new leader has applied more.
         let leaders = servers.iter().filter(|server| server.role == ServerRole::Leader);
         let leader = leaders.max_by_key(|server| server.applied).map(|server| server.name.clone());
-        Ok(ClusterView { id: server.cluster_id()?, leader, version: server.state().version(), servers })
+        let delay_ms = server.replica.clock().read().map_or(0, |time| time.now_ms - time.deletion_ms);
+        Ok(ClusterView {
+            id: server.cluster_id()?,
+            leader,
+            version: server.state().version(),
+            servers,
+            deletion_delay_seconds: delay_ms / 1000,
+        })
     }
 
     /// Forwards a membership change or a transfer of leadership to the leader. The change and its result are
@@ -99,7 +108,10 @@ impl Caller {
     }
 }
 
-fn server_view(release: Option<Release>, MemberStatus { member, role, applied }: MemberStatus) -> ServerView {
+/// `newest` is the highest index that any server has applied.
+fn server_view(release: Option<Release>, status: MemberStatus, newest: u64) -> ServerView {
+    let MemberStatus { member, role, applied, clock_offset_ms } = status;
+    let behind = role.map(|_| newest - applied.unwrap_or(0));
     let role = match role {
         Some(Role::Leader) => ServerRole::Leader,
         Some(Role::Follower) => ServerRole::Follower,
@@ -113,6 +125,10 @@ fn server_view(release: Option<Release>, MemberStatus { member, role, applied }:
         peer_address: member.peer_address,
         role,
         applied,
+        behind,
+        clock_offset_seconds: clock_offset_ms.map(|offset| offset as f64 / 1000.0),
+        clock_is_wrong: clock_offset_ms
+            .is_some_and(|offset| Duration::from_millis(offset.unsigned_abs()) > CLOCK_TOLERANCE),
         version: release.as_ref().map(|release| release.version),
         release: release.map(|release| release.name),
     }

@@ -1,7 +1,7 @@
 //! Showing and changing the tree of queues.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use allot_model::file::QueueFile;
 use allot_model::{DEFAULT_POOL, Forecast, QueueChanges, QueuePath, QueueTree, QueueView, RequestId};
@@ -53,8 +53,9 @@ impl Caller {
             (self.commit(id, change).await?, None)
         } else {
             let (reply, changed) = self.dry_run(change)?;
-            let forecast = |planner: &mut Planner, live: &State, now| {
-                allot_policy::forecast(&planner.queue_views(live, now), changed, SystemTime::now().into())
+            let stamp = self.server().now();
+            let forecast = move |planner: &mut Planner, live: &State, now| {
+                allot_policy::forecast(&planner.queue_views(live, now), changed, stamp)
             };
             (reply, Some(self.server().observer.observe(forecast).await?))
         };
