@@ -119,6 +119,16 @@ fn a_cluster_that_cannot_be_reached_is_named() {
 }
 
 #[test]
+fn servers_that_refuse_connections_are_named_while_the_client_still_tries() {
+    let port = Port::reserve();
+    let client =
+        Client::new().with_env("ALLOT_TOKEN", "allot_1").with_env("ALLOT_SERVERS", &port.to_string());
+    // Other delays are not reported until after this time.
+    let output = client.with_env("ALLOT_RETRY_FOR", "2500ms").output("jobs");
+    output.refused(&[&format!("still trying the cluster: {port}: connection refused"), "gave up"]);
+}
+
+#[test]
 fn a_port_in_use_is_named() {
     let client = Client::new();
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();

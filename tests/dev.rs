@@ -79,3 +79,14 @@ fn killing_dev_ends_its_members_and_tasks_too() {
     dev.end_with(Signal::KILL);
     eventually("no process is left", || client.home.processes().is_empty());
 }
+
+#[test]
+fn dev_resumes_with_a_drained_node_and_says_so() {
+    let client = Client::new();
+    let dev = Dev::start(&client, "--servers 1");
+    dev.ok("nodes drain n1 --wait");
+    dev.end_with(Signal::TERM).exits(0);
+    client.home.write("job.toml", "command = ['printenv', 'ALLOT_NODE']");
+    let resumed = client.output("dev --dir cluster job.toml").says(&["n1 is drained", "nodes resume n1"]);
+    assert!(resumed.ok().starts_with("n2\n"));
+}

@@ -243,3 +243,34 @@ fn a_job_with_no_rerun_is_not_told_to_retry() {
         assert_eq!(output.stderr.contains("allot retry"), is_told);
     }
 }
+
+#[test]
+fn a_spec_has_the_labels_that_were_given_and_not_those_that_allot_set() {
+    let cluster = Cluster::start(1, "");
+    let labels = String::from_iter((0..16).map(|number| format!(" --label k{number}=v")));
+    let flags =
+        format!("{labels} --keep 7d --optional-output a --checkpoint b --workdir . --on-disconnect continue");
+    cluster
+        .call("schedule add often --cron")
+        .args(["* * * * * *"])
+        .args(flags.split_whitespace())
+        .args(["--", "true"])
+        .output()
+        .ok();
+    eventually("it has fired", || !cluster.list("jobs").is_empty());
+    cluster.ok("schedule rm often");
+    assert_eq!(cluster.status(1)["labels"]["schedule"], "often");
+    let spec = cluster.ok("status 1 --spec");
+    for line in [
+        r#"labels.k15 = "v""#,
+        r#"keep = "7days""#,
+        r#"optional_outputs = ["a"]"#,
+        r#"checkpoints = ["b"]"#,
+        r#"on_disconnect = "continue""#,
+    ] {
+        assert!(spec.lines().any(|own| own == line), "no {line} in\n{spec}");
+    }
+    cluster.home.write("again.toml", &spec);
+    let again = cluster.ok("submit again.toml");
+    assert_eq!(cluster.ok(&format!("status {again} --spec")), spec);
+}

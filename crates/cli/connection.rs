@@ -1,14 +1,14 @@
 //! How a client finds its cluster.
 
 use std::env::{self, VarError};
-use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use allot_api::{Client, Trust, server_url};
 use allot_model::file::{self, ParseError, Table, Value};
 use allot_model::{Invalid, parse_duration};
 use anyhow::{Context, Result, bail};
+use parking_lot::Mutex;
 
 use crate::show::{note, printable};
 use crate::{dev_registry, files};
@@ -118,11 +118,17 @@ impl Connection {
         let client = Client::new(self.servers()?)?
             .trusting(&self.trust()?)
             .retrying_for(self.retry_for.unwrap_or(Client::RETRY_FOR));
-        Ok(client.on_delay(|causes| {
-            if std::io::stderr().is_terminal() {
-                note!("still trying the cluster: {}", printable(causes));
-            }
-        }))
+        Ok(client.on_delay(note_delay))
+    }
+}
+
+/// Several calls may be waiting at once, and one line speaks for them all.
+fn note_delay(causes: &str) {
+    static NOTED_AT: Mutex<Option<Instant>> = Mutex::new(None);
+    let mut noted_at = NOTED_AT.lock();
+    if noted_at.is_none_or(|time| time.elapsed() >= Client::RETRY_FOR) {
+        *noted_at = Some(Instant::now());
+        note!("still trying the cluster: {}", printable(causes));
     }
 }
 

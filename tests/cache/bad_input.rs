@@ -101,12 +101,26 @@ fn a_full_cache_refuses_files_and_outputs_and_spares_other_jobs() {
     let cluster = Cluster::start(1, "--cache-limit 1Mi").with_agents(1, 1);
     random_file(&cluster, "big", 2 * MIB);
     cluster.output("run --file big -- true").refused(&["big", "the cache is full"]);
-    cluster.run("--output big", "true").exits(1).says(&["the cache is full"]);
+    cluster.run("--output big", "touch big").exits(1).says(&["the cache is full"]);
     assert_eq!(cluster.task(1)["reason"], "outputs_not_saved");
     assert_eq!(stored(&cluster, "s1"), 0);
 
     cluster.home.write("small", "fits");
     assert_eq!(cluster.ok("run --file small -- cat small"), "fits");
+}
+
+#[test]
+fn a_file_or_folder_larger_than_the_cache_is_refused_unread() {
+    let cluster = Cluster::start(1, "--cache-limit 1Mi");
+    // Hashing this much would outlast the test.
+    cluster.home.sh("mkdir -p folder/inner; truncate -s 900G folder/inner/huge");
+    for line in [
+        "submit --file folder/inner/huge -- true",
+        "run --file folder -- true",
+        "cache put folder/inner/huge",
+    ] {
+        cluster.output(line).refused(&["folder", "900Gi", "larger than the whole cache"]);
+    }
 }
 
 #[test]

@@ -36,9 +36,9 @@ const INTERRUPTED_CALL_TIMEOUT: Duration = Duration::from_secs(1);
 #[command(after_help = "Examples:
   allot run -- hostname
   allot run --cpu 4 --memory 8Gi --workdir . -- make -j4
-  allot run --count 20 -- sh -c 'echo \"part $ALLOT_TASK_INDEX of $ALLOT_TASK_COUNT\"'
+  allot run --count 20 --output part-{index} -- ./split.sh {index} 20
   allot run --file a/job.jar#foo.jar --file b/job.jar#bar.jar -- java -cp foo.jar:bar.jar Main
-  allot run --param lr=0.1,0.01 --param seed=1,2,3 -- ./train.sh --lr {lr} --seed {seed}
+  allot run --param lr=0.1,0.01 --param seed=1..3 -- ./train.sh --lr {lr} --seed {seed}
   allot run --queue prod etl.toml")]
 pub struct Run {
     #[command(flatten)]
@@ -78,7 +78,7 @@ impl Submit {
         let spec = job.resolve(&mut uploader)?;
         let client = connect()?;
         if dry_run {
-            return dry_run::print(&client, &spec, format).await;
+            return dry_run::print(&client, &spec, &uploader, format).await;
         }
         uploader.upload_missing(&client, spec.blobs()).await?;
         let id = uploader.submit(&client, &spec).await?;
@@ -93,7 +93,7 @@ impl Run {
         let spec = job.resolve(&mut uploader)?.attached();
         let client = connect()?;
         if dry_run {
-            return dry_run::print(&client, &spec, format).await.map(|()| ExitCode::SUCCESS);
+            return dry_run::print(&client, &spec, &uploader, format).await.map(|()| ExitCode::SUCCESS);
         }
         let mut signals = StopSignals::catch_with_hangup()?;
         select! {

@@ -70,7 +70,7 @@ impl Schedule {
                 let [name, cron, time_zone] = [schedule, cron, time_zone].map(Into::into);
                 let recurrence = Recurrence { name, cron, time_zone, overlap };
                 allot_scheduler::next_firing(&recurrence, Default::default()).and(recurrence.check())?;
-                let mut uploader = Uploader::default();
+                let mut uploader = Uploader::for_a_schedule();
                 let spec = job.resolve(&mut uploader)?;
                 uploader.upload_missing(&client, spec.blobs()).await?;
                 let set = client.set_schedule(&recurrence, &spec).await?;

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use allot_api::Client;
-use allot_model::NodeState;
+use allot_model::{NodeState, NodeView};
 use anyhow::{Context, Result, ensure};
 use tokio::time::{sleep, timeout};
 
@@ -184,7 +184,7 @@ async fn bootstrap(client: &Client, config: &DevConfig) -> Result<String> {
     }
 }
 
-/// Applies the queues and waits for the agents.
+/// Applies the queues and waits for the agents. A node that takes no tasks does not keep the others from working.
 async fn prepare(client: &Client, config: &DevConfig, queues: Option<&str>) -> Result<()> {
     if let Some(file) = queues {
         show::warn(&client.apply_queues(file, false).await?.warnings);
@@ -193,9 +193,10 @@ async fn prepare(client: &Client, config: &DevConfig, queues: Option<&str>) -> R
     let joined = timeout(AGENTS_TIMEOUT, async {
         loop {
             let nodes = client.nodes().all().await?;
-            let ready: Vec<_> = nodes.iter().filter(|node| node.state == NodeState::Ready).collect();
-            missing.retain(|name| !ready.iter().any(|node| *node.name == **name));
+            let joined = || nodes.iter().filter(|node| node.state != NodeState::Lost);
+            missing.retain(|name| !joined().any(|node| *node.name == **name));
             if missing.is_empty() {
+                show::warn(joined().filter_map(why_idle));
                 return Ok(());
             }
             sleep(POLL_PERIOD).await;
@@ -204,6 +205,16 @@ async fn prepare(client: &Client, config: &DevConfig, queues: Option<&str>) -> R
     joined
         .await
         .with_context(|| format!("{} did not join the cluster in {AGENTS_TIMEOUT:?}", missing.join(", ")))?
+}
+
+fn why_idle(NodeView { name, state, fault, drain, .. }: &NodeView) -> Option<String> {
+    match (drain, fault) {
+        (Some(_), _) => {
+            Some(format!("{name} is {state}, and takes no tasks until `allot nodes resume {name}`"))
+        }
+        (None, Some(fault)) => Some(format!("{name} takes no tasks for now: {fault}")),
+        (None, None) => None,
+    }
 }
 
 /// Returns the flag that a root agent needs in order to run tasks as root, the user who started it.

@@ -56,7 +56,7 @@ pub struct Dev {
 impl Dev {
     pub async fn run(self, format: Format) -> Result<ExitCode> {
         let queues = self.queues.as_deref().map(queue_file::load).transpose()?;
-        let mut uploader = Uploader::default();
+        let mut uploader = Uploader::for_a_new_cluster();
         let specs = self.jobs.iter().map(|path| load_job(path, Default::default(), &mut uploader));
         let specs = specs.collect::<Result<Vec<_>>>()?;
         // A resumed cluster has queues already, which are not known until it starts.

@@ -1,6 +1,6 @@
 //! The flags that set the size of a development cluster.
 
-use allot_model::{Resource, Resources};
+use allot_model::{Invalid, Resource, Resources};
 use clap::value_parser;
 
 /// The size of a cluster. An omitted option keeps its saved value in a resumed cluster, or else has its
@@ -17,8 +17,14 @@ pub struct ClusterOptions {
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(0..=256))]
     pub agents: Option<u16>,
     /// The resources that each agent offers, which may exceed the machine's [default: cpu=8,memory=16Gi]
-    #[arg(long, value_name = "K=N,...")]
+    #[arg(long, value_name = "K=N,...", value_parser = parse_resources)]
     pub resources: Option<Resources>,
+}
+
+fn parse_resources(text: &str) -> Result<Resources, Invalid> {
+    let parts = text.split(',').filter(|part| !part.trim().is_empty());
+    let resources: Resources = parts.map(Resources::parse_one).collect::<Result<_, _>>()?;
+    resources.check().map(|()| resources)
 }
 
 impl ClusterOptions {

@@ -3,66 +3,52 @@
 
 use allot_model::file::{LINE, ListFile};
 use allot_model::{List, ListWriter, limits};
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
+use super::table::{self, Renamed};
 use crate::files;
+use crate::show::{self, plural};
 
-/// Returns the list, and its blob if the list is too long to be stored inline.
-pub fn read(ListFile { path, is_csv }: &ListFile) -> Result<(List, Option<Vec<u8>>)> {
+pub struct LocalList {
+    pub list: List,
+    /// The list's blob, if it is too long to be stored inline.
+    pub blob: Option<Vec<u8>>,
+    pub renamed: Vec<Renamed>,
+}
+
+pub fn read(ListFile { path, is_csv }: &ListFile) -> Result<LocalList> {
     let source = if path.as_os_str() == "-" { "/dev/stdin".as_ref() } else { path.as_path() };
     let text = files::read_text_up_to(source, limits::LIST_BYTES)?;
     let text = text.trim_start_matches('\u{feff}');
     let mut writer = ListWriter::default();
-    let names = if *is_csv { read_rows(text, &mut writer) } else { read_lines(text, &mut writer) };
-    let (list, blob) = writer.finish(names.with_context(|| path.display().to_string())?);
+    let mut comments = Vec::new();
+    let header = if *is_csv {
+        table::read(text, &mut writer, &mut comments)
+    } else {
+        read_lines(text, &mut writer, &mut comments).map(|()| (vec![LINE.into()], Vec::new()))
+    };
+    let (names, renamed) = header.with_context(|| path.display().to_string())?;
+    if let Some(first) = comments.first() {
+        let (count, first) =
+            (plural(comments.len() as u64, "comment"), String::from_iter(first.chars().take(60)));
+        show::warn([format!("{}: skipped {count}, starting with {first:?}", path.display())]);
+    }
+    let (list, blob) = writer.finish(names);
     let item = if *is_csv { "row below its header" } else { "line" };
     ensure!(list.row_count() > 0, "{} has no {item}", path.display());
-    Ok((list, blob))
+    Ok(LocalList { list, blob, renamed })
 }
 
-fn read_lines(text: &str, writer: &mut ListWriter) -> Result<Vec<String>> {
+fn read_lines<'a>(text: &'a str, writer: &mut ListWriter, comments: &mut Vec<&'a str>) -> Result<()> {
     let lines = text.lines().flat_map(|line| line.split('\r')).map(str::trim);
     for (line, number) in lines.zip(1..).filter(|(line, _)| !line.is_empty()) {
-        writer.add([line].into_iter()).with_context(|| format!("line {number}"))?;
+        if table::is_comment(line) {
+            comments.push(line);
+        } else {
+            writer.add([line].into_iter()).with_context(|| format!("line {number}"))?;
+        }
     }
-    Ok(vec![LINE.into()])
-}
-
-fn read_rows(text: &str, writer: &mut ListWriter) -> Result<Vec<String>> {
-    let mut builder = csv::ReaderBuilder::new();
-    let reader = builder.has_headers(false).flexible(true).trim(csv::Trim::All).from_reader(text.as_bytes());
-    let is_blank = |row: &csv::StringRecord| row.iter().all(str::is_empty);
-    let mut rows = reader.into_records().filter(|row| !row.as_ref().is_ok_and(is_blank));
-    let header = rows.next().transpose()?.unwrap_or_default();
-    ensure!(
-        !header.as_slice().contains([';', '\t']),
-        "its header is split by semicolons or tabs; save it with commas"
-    );
-    // A spreadsheet also saves empty trailing columns if they were ever edited.
-    let width =
-        |row: &csv::StringRecord| (0..row.len()).rfind(|at| !row[*at].is_empty()).map_or(0, |last| last + 1);
-    let names = Vec::from_iter(header.iter().take(width(&header)).map(|name| name.replace([' ', '-'], "_")));
-    if let Some(at) = names.iter().position(String::is_empty) {
-        bail!("column {} has no name in the header", at + 1);
-    }
-    let mut last = 0;
-    for (row, number) in rows.zip(1..) {
-        let row = row?;
-        last = number;
-        ensure!(
-            (width(&row)..=row.len()).contains(&names.len()),
-            "row {number} has {} values, and the header {}",
-            width(&row),
-            names.len()
-        );
-        writer.add(row.iter().take(names.len())).with_context(|| format!("row {number}"))?;
-    }
-    // After an unclosed quote, the CSV reader silently takes the rest of the file as one value.
-    ensure!(
-        text.matches('"').count().is_multiple_of(2),
-        "a quote is never closed, in row {last} or before it"
-    );
-    Ok(names)
+    Ok(())
 }
 
 #[cfg(test)]
@@ -74,31 +60,56 @@ mod tests {
     fn parse(text: &str, is_csv: bool) -> Result<List> {
         let file = tempfile::NamedTempFile::new()?;
         std::fs::write(&file, text)?;
-        Ok(read(&ListFile { path: file.path().into(), is_csv })?.0)
+        Ok(read(&ListFile { path: file.path().into(), is_csv })?.list)
+    }
+
+    fn list(names: &[&str], values: &[&str]) -> List {
+        let [names, values] = [names, values].map(|words| words.iter().map(ToString::to_string).collect());
+        List { names, rows: Rows::Inline(values) }
     }
 
     #[test]
     fn a_list_is_the_same_however_it_was_saved() {
-        let list = |names: &[&str], values: &[&str]| {
-            let [names, values] =
-                [names, values].map(|words| words.iter().map(ToString::to_string).collect());
-            List { names, rows: Rows::Inline(values) }
-        };
-        for text in ["a b\nc", "\u{feff}a b\r\n\r\n c \r\n \r\n", "a b\rc\r"] {
-            assert_eq!(parse(text, false).unwrap(), list(&["line"], &["a b", "c"]), "{text:?}");
+        for text in
+            ["a b\n#c", "\u{feff}a b\r\n\r\n #c \r\n \r\n", "a b\r#c\r", "# files\n#\na b\n## more\n#c"]
+        {
+            assert_eq!(parse(text, false).unwrap(), list(&["line"], &["a b", "#c"]), "{text:?}");
         }
-        for text in ["x_y,z\n\"1,2\",\n3,4", "\u{feff}\r\n\"x y\", z,\r\n\"1,2\",,\r\n,,\r\n\r\n3, 4,\r\n"] {
+        for text in [
+            "x_y,z\n\"1,2\",\n3,4",
+            "\u{feff}\r\n\"x y\", z,\r\n\"1,2\",,\r\n,,\r\n\r\n3, 4,\r\n",
+            "x-y;z\n1,2;\n3;4",
+            "sep=;\r\nx y;z\r\n1,2;\r\n3;4",
+            "# made today, by hand\nx_y\tz\n1,2\t\n# the second\n3\t4",
+            ",x_y,z\n0,\"1,2\",\n1,3,4",
+            "index,x_y,,z\n0,\"1,2\",,\n1,3,,4",
+        ] {
             assert_eq!(parse(text, true).unwrap(), list(&["x_y", "z"], &["1,2", "", "3", "4"]), "{text:?}");
         }
+    }
+
+    #[test]
+    fn every_header_gives_a_name() {
+        let names = parse("Rate (%);Size, MB;2nd;Index;名;a;a;rate\n1;2;3;4;5;6;7;8", true).unwrap().names;
+        let expected = "column_1 Size_MB _2nd index_column column_5 column_6 column_7 rate";
+        assert_eq!(names.join(" "), expected);
+    }
+
+    #[test]
+    fn a_row_that_does_not_fit_is_refused_with_its_line() {
         for (text, cause) in [
-            ("a;b\n1;2", "semicolons"),
-            ("a,b\n1", "row 1 has 1"),
-            ("a\n1\n1,2", "row 2 has 2"),
+            ("a,b\r\n\r\n\"1\n\",2\r\n\r\nTotal", "line 6 has 1 value, and the header on line 1 has 2"),
+            ("a\n1\n1,2", "line 3 has 2 values"),
+            ("Results,\na,b\n1,2", "line 2 has 2 values"),
+            ("a,,b\n1,2,3", "column 2 has no name"),
+            ("a,b\n1,2\na,b", "line 3 repeats the header"),
+            ("1,2.5\n3,4", "no header"),
             ("a,b", "no row"),
-            ("a\n\"1\n2", "never closed, in row 1"),
-            (",a\n0,1", "column 1"),
+            ("", "no row"),
+            ("a\n\"1\n2", "never closed, on line 2"),
         ] {
-            assert!(format!("{:#}", parse(text, true).unwrap_err()).contains(cause), "{text:?}");
+            let error = format!("{:#}", parse(text, true).unwrap_err());
+            assert!(error.contains(cause), "{text:?}: {error}");
         }
     }
 }

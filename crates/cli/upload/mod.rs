@@ -1,22 +1,25 @@
 //! Uploads a job's files to the cache. Each is hashed once, and sent only if the cluster does not have it.
 
+mod capacity;
 mod list;
 mod local_blob;
+mod script;
 mod source;
+mod table;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::fs::File;
-use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use allot_api::{Client, Code, Error};
 use allot_model::file::{FileRef, JobDraft};
 use allot_model::limits::BLOB_PIECE;
-use allot_model::{Digest, Input, InputKind, JobId, JobSpec, Launch, Rows, inner_path};
+use allot_model::{Digest, Input, InputKind, JobId, JobSpec, Launch, List, RowCheck, Rows, inner_path};
 use anyhow::{Context, Result, ensure};
 use futures_util::{TryStreamExt, stream};
 
+use self::capacity::Capacity;
+use self::list::LocalList;
 use self::local_blob::{LocalBlob, inspect};
 use self::source::{Source, locate};
 use crate::show::{self, bytes_bar, plural};
@@ -32,16 +35,37 @@ pub struct Uploader {
     hashed: HashMap<(u64, u64), Digest>,
     /// The inputs that were given as `sha256:HEX#NAME`, and so have no executable bit to copy.
     by_checksum: BTreeSet<(Digest, String)>,
+    /// The bytes of the lists that are blobs.
+    lists: BTreeMap<Digest, Vec<u8>>,
+    capacity: Capacity,
+    /// Whether a script in a `workdir` is run as it is when the task starts.
+    leaves_scripts: bool,
 }
 
 impl Uploader {
+    /// For a cluster that has not started yet, and so is not the configured one.
+    pub fn for_a_new_cluster() -> Self {
+        Self { capacity: Capacity::unknown(), ..Self::default() }
+    }
+
+    /// A schedule's runs follow the changes to their `workdir`, as those of cron do.
+    pub fn for_a_schedule() -> Self {
+        Self { leaves_scripts: true, ..Self::default() }
+    }
+
+    /// The rows of a list. There are none if the list was named by its checksum.
+    pub fn rows<'a>(&'a self, list: &'a List) -> impl Iterator<Item = Vec<&'a str>> {
+        let blob = if let Rows::Cached { digest, .. } = &list.rows { self.lists.get(digest) } else { None };
+        list.rows(blob.map(Vec::as_slice).unwrap_or_default())
+    }
+
     /// Resolves a job from its file, which is in `folder`, and its flags. It hashes the files that they name,
     /// but uploads nothing.
     pub fn resolve(&mut self, mut file: JobDraft, folder: &Path, mut flags: JobDraft) -> Result<JobSpec> {
         // A list file that the flags replace need not exist.
         for group in [&mut file.common].into_iter().chain(&mut file.groups) {
             if flags.common.list_file.is_some() && group.list_file.take().is_some() {
-                group.fills_in = true;
+                group.placeholders = Some(Default::default());
             }
         }
         let mut located = Vec::new();
@@ -50,23 +74,47 @@ impl Uploader {
         for group in [&mut file.common, &mut flags.common].into_iter().chain(&mut file.groups) {
             let inputs = std::mem::take(&mut group.file_refs);
             let found: Vec<_> = inputs.iter().map(locate).collect::<Result<_>>()?;
-            located.push((group, inputs.into_iter().zip(found)));
+            located.push((group, inputs, found));
         }
-        for (group, inputs) in located {
+        for (source, _) in located.iter().flat_map(|(_, _, found)| found) {
+            if let Source::Local(path) = source {
+                self.capacity.check(path)?;
+            }
+        }
+        let mut renamed_columns = Vec::new();
+        for (group, inputs, found) in located {
             if let Some(file) = group.list_file.take() {
-                let (list, bytes) = list::read(&file)?;
-                if let (Rows::Cached { digest, .. }, Some(bytes)) = (&list.rows, bytes) {
+                let LocalList { list, blob, renamed } = list::read(&file)?;
+                if let (Rows::Cached { digest, .. }, Some(bytes)) = (&list.rows, blob) {
                     self.blobs.insert(*digest, LocalBlob::of_bytes(&file.path, *digest, &bytes)?);
+                    self.lists.insert(*digest, bytes);
                 }
+                renamed_columns.extend(renamed);
                 group.list = Some(list);
             }
-            for (input, (source, name)) in inputs {
+            for (input, (source, name)) in inputs.into_iter().zip(found) {
                 group.inputs.push(self.input(&input, source, name)?);
             }
         }
         let mut spec = file.overridden_by(flags).resolve()?;
+        for mut check in spec.groups.iter().filter_map(RowCheck::of) {
+            if matches!(check.list.rows, Rows::Cached { .. }) {
+                self.rows(check.list).try_for_each(|row| check.check(&row))?;
+            }
+        }
         for launch in spec.groups.iter_mut().flat_map(|group| &mut group.launch) {
+            let list = launch.sweep.as_ref().and_then(|sweep| sweep.list.as_ref());
+            for column in
+                renamed_columns.iter().filter(|it| list.is_some_and(|list| list.names.contains(&it.name)))
+            {
+                launch.templates().try_for_each(|template| column.check(template))?;
+            }
             self.add_program(launch, folder)?;
+            if let Some((path, name)) = script::find(launch).filter(|_| !self.leaves_scripts) {
+                let (digest, kind) = self.add(&path, false)?;
+                launch.inputs.push(Input { digest, name, kind });
+                launch.inputs.sort_by(|a, b| a.name.cmp(&b.name));
+            }
             let program = launch.command.first().and_then(|word| inner_path("the program", word).ok());
             if let Some(input) = launch.inputs.iter_mut().find(|input| Some(&input.name) == program.as_ref())
                 && input.kind == InputKind::File
@@ -96,11 +144,8 @@ impl Uploader {
         {
             return Ok(());
         }
-        let mut start = Vec::new();
-        File::open(&path)
-            .and_then(|file| file.take(256).read_to_end(&mut start))
-            .with_context(|| format!("cannot read {}", path.display()))?;
-        let first_line = start.split(|byte| *byte == b'\n').next().unwrap_or_default();
+        let first_line =
+            script::first_line(&path).with_context(|| format!("cannot read {}", path.display()))?;
         let is_from_windows = first_line.starts_with(b"#!") && first_line.ends_with(b"\r")
             || first_line.starts_with("\u{feff}#!".as_bytes());
         ensure!(
@@ -133,6 +178,7 @@ impl Uploader {
         let digest = match self.hashed.get(&identity) {
             Some(digest) => *digest,
             None => {
+                self.capacity.check(path)?;
                 let blob = LocalBlob::read(path, metadata.is_dir())?;
                 self.hashed.insert(identity, blob.digest);
                 self.blobs.entry(blob.digest).or_insert(blob).digest

@@ -76,7 +76,7 @@ pub struct GroupSpec {
     pub time_limit: Option<Duration>,
     /// The time from SIGTERM to SIGKILL, when a task is cancelled or reaches its time limit.
     pub grace: Duration,
-    /// With `on_disconnect = "stop"`, how long a task may keep running after its node last reached a leader.
+    /// Unless `on_disconnect` is "continue", how long a task may keep running after its node last reached a leader.
     /// The keeper and every leader read the value here, so they agree even if their own settings differ.
     pub lease: Option<Duration>,
     /// Whether the tasks start all together or not at all.
@@ -100,6 +100,15 @@ string_enum! {
         /// The task keeps running, and may overlap with the attempt that replaces it.
         Continue = "continue",
         Stop = "stop",
+        /// The task is paused before it is replaced, and resumes if it is still wanted.
+        Pause = "pause",
+    }
+}
+
+impl OnDisconnect {
+    /// Two attempts of a task would write to the same `workdir`, so they must not overlap.
+    pub(crate) fn default_for(workdir: Option<&str>) -> Self {
+        if workdir.is_some() { Self::Pause } else { Self::Continue }
     }
 }
 
@@ -150,6 +159,18 @@ impl JobSpec {
     pub fn with_leases_of(mut self, to_stop: Duration, to_pause: Duration) -> Self {
         for group in &mut self.groups {
             group.lease = group.lease.map(|_| if group.pauses { to_pause } else { to_stop });
+        }
+        self
+    }
+
+    /// Gives the job the meaning that it has at this cluster version, where a later version only changed a
+    /// default. Below version 2, a task with a `workdir` does not pause, and every output is optional.
+    pub fn for_cluster_version(mut self, version: u32) -> Self {
+        for group in self.groups.iter_mut().filter(|_| version < 2) {
+            group.optional_outputs.clear();
+            if group.pauses && group.workdir().is_some() {
+                (group.lease, group.pauses) = (None, false);
+            }
         }
         self
     }
@@ -236,6 +257,18 @@ impl GroupSpec {
 
     pub fn outputs(&self) -> &[String] {
         self.launch.as_ref().map_or(&[], |launch| &launch.outputs)
+    }
+
+    pub fn workdir(&self) -> Option<&str> {
+        self.launch.as_ref()?.workdir.as_deref()
+    }
+
+    pub fn on_disconnect(&self) -> OnDisconnect {
+        match self.lease {
+            None => OnDisconnect::Continue,
+            Some(_) if self.pauses => OnDisconnect::Pause,
+            Some(_) => OnDisconnect::Stop,
+        }
     }
 
     pub fn sweep(&self) -> Option<&Sweep> {

@@ -18,10 +18,7 @@ impl JobSpec {
 
         check_group_names(self.groups.iter().map(|group| &group.name))?;
         for group in &self.groups {
-            group.check().map_err(|error| match self.groups.len() {
-                1 => error,
-                _ => Invalid(format!("group `{}`: {error}", group.name)),
-            })?;
+            group.check().map_err(|error| self.in_group(group, error))?;
         }
         check_count(self.task_count())?;
         check_order(&self.groups)?;
@@ -37,6 +34,11 @@ impl JobSpec {
             limits::LAUNCH_BYTES >> 10
         );
         Ok(())
+    }
+
+    /// Names the group in an error, if the job has several.
+    pub(crate) fn in_group(&self, group: &GroupSpec, error: Invalid) -> Invalid {
+        if self.groups.len() == 1 { error } else { Invalid(format!("group `{}`: {error}", group.name)) }
     }
 
     /// Checks a group's relations with other groups. `check_order` has already found those in `after_each`.

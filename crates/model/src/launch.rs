@@ -6,8 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::format::Since;
 use crate::name::require;
-use crate::sweep::{INDEX, fill};
-use crate::{Digest, Input, Invalid, Sweep, Values, check_text, inner_path};
+use crate::placeholder::{self, INDEX, escape, fill};
+use crate::{Digest, Input, Invalid, Placeholders, Sweep, Values, check_text, inner_path};
+
+/// The input `SCRIPT_FOLDER/NAME` of a task with a `workdir` is its script as it was submitted. The agent runs it
+/// in place of the file `NAME` in the command, if that file has changed.
+pub const SCRIPT_FOLDER: &str = ".allot-script";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Launch {
@@ -22,7 +26,7 @@ pub struct Launch {
     pub inputs: Vec<Input>,
     /// Paths or globs, relative to the directory in which the task runs. The files that they match are kept.
     pub outputs: Vec<String>,
-    /// In a sweep, `command` and `outputs` are templates.
+    /// In a sweep, other fields are templates. [`Placeholders`] says which.
     pub sweep: Option<Sweep>,
     /// Paths or globs like `outputs`. They are saved whenever an attempt ends, and put back before the next.
     #[serde(with = "Since::<2>")]
@@ -30,35 +34,93 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// What one task of a sweep runs. A value is inserted escape_glob: it is not a template, a shell word or a
-    /// glob.
+    /// What one task of a sweep runs. A value is inserted as text: it is not a template, a shell word or a glob.
     pub fn for_task(&self, index: u32, values: &Values) -> Self {
+        let mode = self.sweep.as_ref().map(|sweep| sweep.placeholders).unwrap_or_default();
         let value_of = |name: &str| {
             if name.eq_ignore_ascii_case(INDEX) {
                 return Some(index.to_string());
             }
             values.iter().find(|(own, _)| own.eq_ignore_ascii_case(name)).map(|(_, value)| value.clone())
         };
+        let in_command = |name: &str| mode != Placeholders::OnlyIndex || name.eq_ignore_ascii_case(INDEX);
+        let in_env = |name: &str| mode != Placeholders::InCommand && in_command(name);
+        let in_workdir = |name: &str| in_env(name) && value_of(name).is_some();
         let escape_glob = |value: String| {
             value.chars().map(|c| if "*?[]".contains(c) { format!("[{c}]") } else { c.into() }).collect()
         };
         // A path that would leave the task's directory is not filled in, and so matches nothing.
         let output = |path: &String| {
-            inner_path("", &fill(path, |name| value_of(name).map(escape_glob)))
+            inner_path("", &fill(path, in_command, |name| value_of(name).map(escape_glob)))
                 .unwrap_or_else(|_| path.clone())
         };
-        let variables = values
-            .iter()
-            .map(|(name, value)| (format!("ALLOT_PARAM_{}", name.to_ascii_uppercase()), value.clone()));
+        let env = self.env.iter().map(|(name, value)| (name.clone(), fill(value, in_env, value_of)));
+        let variables = values.iter().map(|(name, value)| (variable_for(name), value.clone()));
         Self {
-            command: self.command.iter().map(|word| fill(word, value_of)).collect(),
+            command: self.command.iter().map(|word| fill(word, in_command, value_of)).collect(),
             outputs: self.outputs.iter().map(output).collect(),
-            env: self.env.clone().into_iter().chain(variables).collect(),
-            workdir: self.workdir.clone(),
+            env: env.chain(variables).collect(),
+            workdir: self.workdir.as_ref().map(|path| fill(path, in_workdir, value_of)),
             attached: self.attached,
             inputs: self.inputs.clone(),
             sweep: None,
             checkpoints: self.checkpoints.iter().map(output).collect(),
+        }
+    }
+
+    /// The outputs and the checkpoints.
+    pub(crate) fn kept_paths(&self) -> impl Iterator<Item = &String> {
+        self.outputs.iter().chain(&self.checkpoints)
+    }
+
+    /// Every text in which a submitter may write a placeholder.
+    pub fn templates(&self) -> impl Iterator<Item = &String> {
+        self.command.iter().chain(self.kept_paths()).chain(self.env.values()).chain(&self.workdir)
+    }
+
+    /// Decides which placeholders of a new job are filled in. With `has_count`, `{index}` makes a sweep.
+    pub(crate) fn choose_placeholders(&mut self, has_count: bool) {
+        let is_sweep = self.sweep.is_some();
+        let has_index = self.templates().flat_map(|text| placeholder::find(text)).any(|it| it.is_index());
+        if !(is_sweep || has_count && has_index) {
+            return;
+        }
+        let mut sweep = self.sweep.take().unwrap_or_default();
+        let in_command =
+            self.command.iter().chain(self.kept_paths()).flat_map(|text| placeholder::find(text));
+        let has_other_braces = in_command.filter(|it| !it.is_index()).count() > 0;
+        let in_env = self.env.values().flat_map(|text| placeholder::find(text));
+        let in_workdir = self.workdir.iter().flat_map(|path| placeholder::find(path));
+        let outside_command = in_env
+            .filter(|it| is_sweep || it.is_index())
+            .chain(in_workdir.filter(|it| sweep.has_name(it.name)))
+            .count();
+        sweep.placeholders = match (is_sweep, outside_command) {
+            (true, 1..) => Placeholders::Everywhere,
+            (false, _) if has_other_braces || outside_command > 0 => Placeholders::OnlyIndex,
+            _ => Placeholders::InCommand,
+        };
+        self.sweep = Some(sweep);
+    }
+
+    /// Escapes the braces that are text in this launch, but would be placeholders if it were submitted anew.
+    pub(crate) fn escape_text(&mut self, has_indexes: bool) {
+        let is_index = |name: &str| name.eq_ignore_ascii_case(INDEX);
+        match &self.sweep {
+            None => {
+                let paths = self.outputs.iter_mut().chain(&mut self.checkpoints).chain(&mut self.workdir);
+                for text in self.command.iter_mut().chain(self.env.values_mut()).chain(paths) {
+                    *text = escape(text, is_index);
+                }
+            }
+            Some(sweep) if sweep.placeholders == Placeholders::InCommand => {
+                let has_values = has_indexes || sweep.size().is_some();
+                for value in self.env.values_mut() {
+                    *value = escape(value, |name| has_values || is_index(name));
+                }
+                self.workdir = self.workdir.as_ref().map(|path| escape(path, |name| sweep.has_name(name)));
+            }
+            Some(_) => {}
         }
     }
 
@@ -90,12 +152,22 @@ impl Launch {
             "the command or environment has a NUL character"
         );
         self.env.keys().try_for_each(|name| check_variable(name))?;
-        self.sweep.iter().try_for_each(|sweep| sweep.check(self.command.iter().chain(&self.outputs)))?;
+        if let Some(sweep) = &self.sweep {
+            let fills_env = sweep.placeholders != Placeholders::InCommand || sweep.size().is_some();
+            let env = self.env.values().filter(|_| fills_env);
+            let templates = self.command.iter().chain(self.kept_paths()).chain(env);
+            sweep.check(templates, self.workdir.as_ref())?;
+        }
         if let Some(workdir) = &self.workdir {
             require!(workdir.starts_with('/'), "workdir {workdir:?} is not an absolute path");
         }
         Ok(())
     }
+}
+
+/// The variable in which a task finds the value of this name.
+pub(crate) fn variable_for(name: &str) -> String {
+    format!("ALLOT_PARAM_{}", name.to_ascii_uppercase())
 }
 
 pub(crate) fn check_variable(name: &str) -> Result<(), Invalid> {

@@ -2,12 +2,15 @@
 //! which people write jobs and queues. Nothing here reads a clock, a disk or a socket.
 
 mod blob;
+mod code_arguments;
+mod date;
 mod dependency;
 mod driven;
 mod end;
 mod event;
 pub mod file;
 pub mod format;
+mod grouping;
 mod history;
 mod id;
 mod indexes;
@@ -19,6 +22,7 @@ mod launch;
 pub mod lease;
 pub mod limits;
 mod name;
+mod placeholder;
 mod preemption;
 mod progress;
 mod quantity;
@@ -28,7 +32,9 @@ mod schedule;
 mod schema;
 mod selector;
 mod storage;
+mod submission;
 mod sweep;
+mod sweep_check;
 mod text;
 mod time;
 mod token;
@@ -37,26 +43,31 @@ mod view;
 mod why;
 
 pub use blob::{BlobView, Digest, Input, InputKind, OutputView, inner_path};
+pub use code_arguments::script_position;
+pub use date::Date;
 pub use dependency::{Condition, Dependency};
 pub use driven::{
     AdapterNews, Application, Demand, DrivenGroup, DrivenJob, Grant, MirroredNode, Move, Obstacle, Preview,
 };
 pub use end::{End, Spent, StartFailure};
 pub use event::{AdminAction, Cursor, Event, EventView};
+pub use grouping::Grouping;
 pub use history::{AuditEntry, Period};
 pub use id::{AttemptId, JobId, JobRef, NodeId, NominationId, QueueId, RequestId, TaskId, TokenId};
 pub use indexes::{Indexes, TaskChoice};
 pub use job::{GroupSpec, JobSpec, OnDisconnect, Provenance, Retry};
 pub use job_change::{JobChange, JobChanged, JobUpdate, UpdateError};
 pub use job_filter::{JobFilter, contains};
-pub use launch::Launch;
+pub use launch::{Launch, SCRIPT_FOLDER};
 pub use name::{
     DEFAULT_POOL, Invalid, Name, check_address, check_identifier, check_principal, check_text, nearest,
     parse_label,
 };
 pub use preemption::{Clock, Grounds, Preempted, PreemptionView, Rule, Side};
 pub use progress::{Progress, TaskCounts};
-pub use quantity::{Resource, format_amount, format_duration, parse_amount, parse_duration, round_amount};
+pub use quantity::{
+    Resource, format_amount, format_duration, parse_amount, parse_duration, parse_request, round_amount,
+};
 pub use queue::{
     Access, Bound, Bounds, ClusterRules, Grantee, NodeTemplate, Order, Packing, PlacementRule, PoolBounds,
     PoolSettings, Precedence, PreemptionSettings, QueuePath, QueuePlacement, QueueSettings, QueueTree,
@@ -66,7 +77,8 @@ pub use resources::Resources;
 pub use schedule::{Overlap, Recurrence, SCHEDULE, ScheduleView};
 pub use selector::{Filter, GPU_MODEL, Labels, NAMESPACE, Requirement, Selector, Taint, Taints};
 pub use storage::{StorageView, StoredItem, UserStorage};
-pub use sweep::{List, ListWriter, Rows, Sweep, Values};
+pub use sweep::{List, ListWriter, Placeholders, Rows, Sweep, Values};
+pub use sweep_check::RowCheck;
 pub use text::plural;
 pub use time::Timestamp;
 pub use token::{Identity, Role, TokenHash, TokenTerms};

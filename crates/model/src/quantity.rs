@@ -34,6 +34,11 @@ impl Resource {
         }
     }
 
+    /// Whether the amount is so little memory that another unit was probably meant.
+    pub fn is_implausible(&self, amount: u64) -> bool {
+        *self == Self::Memory && (1..1 << 20).contains(&amount)
+    }
+
     /// How many stored units make one core, byte or device.
     pub fn scale(&self) -> u64 {
         match self {
@@ -165,6 +170,20 @@ pub fn parse_amount(resource: &Resource, text: &str) -> Result<u64, Invalid> {
     Ok(amount)
 }
 
+/// Like [`parse_amount`], for an amount that someone asks for, offers or sets as a bound. Slurm and YARN count
+/// memory in megabytes, so a small number with no unit is refused.
+pub fn parse_request(resource: &Resource, text: &str) -> Result<u64, Invalid> {
+    let amount = parse_amount(resource, text)?;
+    let is_bare = Decimal::parse(text.trim()).is_ok_and(|(_, unit)| unit.is_empty());
+    if is_bare && resource.is_implausible(amount) {
+        let gibibytes = if amount < 1024 { format!(" or {amount}Gi") } else { String::new() };
+        return Err(Invalid(format!(
+            "memory: {amount} with no unit is bytes; did you mean {amount}Mi{gibibytes}? For bytes, write {amount}B"
+        )));
+    }
+    Ok(amount)
+}
+
 fn unit_factor(unit: &str) -> Option<u128> {
     let unit = unit.to_ascii_lowercase();
     let unit = unit.strip_suffix('b').unwrap_or(&unit);
@@ -275,6 +294,17 @@ mod tests {
             let error = parse_amount(&resource, text).unwrap_err().0;
             assert!(error.contains(cause), "{text}: {error}");
         }
+    }
+
+    #[test]
+    fn a_little_memory_needs_its_unit() {
+        for text in ["4000", " 4e3", "4000.0"] {
+            assert!(parse_request(&Memory, text).unwrap_err().0.contains("did you mean 4000Mi?"), "{text}");
+        }
+        for (text, amount) in [("0", 0), ("4000B", 4000), ("4Ki", 4096), ("1048576", 1 << 20)] {
+            assert_eq!(parse_request(&Memory, text), Ok(amount), "{text}");
+        }
+        assert_eq!(parse_request(&Cpu, "4"), Ok(4000));
     }
 
     #[test]

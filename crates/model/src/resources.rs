@@ -8,7 +8,7 @@ use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize, Serializer};
 
 use crate::name::{at_most, require};
-use crate::{Invalid, Name, Resource, format_amount, limits, parse_amount, round_amount};
+use crate::{Invalid, Name, Resource, format_amount, limits, parse_amount, parse_request, round_amount};
 
 /// An amount of each resource. A resource that is not named is zero. CPU, memory and GPUs need no allocation.
 ///
@@ -198,14 +198,10 @@ impl Resources {
         request.iter().map(|(resource, amount)| self.get(&resource) / amount).min().unwrap_or(u64::MAX)
     }
 
-    /// Reads `NAME=AMOUNT`.
+    /// Reads `NAME=AMOUNT`, as someone typed it.
     pub fn parse_one(text: &str) -> Result<(Resource, u64), Invalid> {
-        let (name, amount) = text
-            .split_once('=')
-            .ok_or_else(|| Invalid(format!("{text:?} is not written NAME=AMOUNT, as in cpu=8")))?;
-        let resource = name.parse()?;
-        let amount = parse_amount(&resource, amount)?;
-        Ok((resource, amount))
+        let (resource, amount) = split_amount(text)?;
+        parse_request(&resource, amount).map(|amount| (resource, amount))
     }
 
     #[inline]
@@ -257,12 +253,24 @@ impl FromIterator<(Resource, u64)> for Resources {
 }
 
 /// Reads `cpu=8,memory=16Gi`.
+fn split_amount(text: &str) -> Result<(Resource, &str), Invalid> {
+    let (name, amount) = text
+        .split_once('=')
+        .ok_or_else(|| Invalid(format!("{text:?} is not written NAME=AMOUNT, as in cpu=8")))?;
+    Ok((name.parse()?, amount))
+}
+
+/// Reads what `Display` writes, which may be any number of bytes.
 impl FromStr for Resources {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let parts = text.split(',').filter(|part| !part.trim().is_empty());
-        let resources: Self = parts.map(Self::parse_one).collect::<Result<_, _>>()?;
+        let parse = |part| {
+            let (resource, amount) = split_amount(part)?;
+            parse_amount(&resource, amount).map(|amount| (resource, amount))
+        };
+        let resources: Self = parts.map(parse).collect::<Result<_, _>>()?;
         resources.check()?;
         Ok(resources)
     }

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::format::Since;
 use crate::limits::{SWEEP_NAMES, TASKS_PER_JOB};
 use crate::name::require;
+use crate::placeholder::{self, INDEX, is_name};
 use crate::{Digest, Invalid, limits, nearest};
 
-pub(crate) const INDEX: &str = "index";
 /// A list of at most this size is stored in its job. A larger list is a blob.
 const INLINE_BYTES: usize = 4 << 10;
 /// The most bytes that values may add to a command.
@@ -20,6 +21,21 @@ const FILLED_BYTES: usize = 4 << 20;
 pub struct Sweep {
     pub list: Option<List>,
     pub params: Vec<(String, Vec<String>)>,
+    /// This is the default wherever that has the same effect, so that agents of every release can run the task.
+    #[serde(with = "Since::<2>")]
+    pub placeholders: Placeholders,
+}
+
+/// Which placeholders are filled in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Placeholders {
+    /// Those in the command, the outputs and the checkpoints.
+    #[default]
+    InCommand,
+    /// Also those in the values of `env`, and in `workdir`.
+    Everywhere,
+    /// `{index}` everywhere, and no other. This is for a group that has only a count.
+    OnlyIndex,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,6 +58,29 @@ pub enum Rows {
 pub type Values = BTreeMap<String, String>;
 
 impl List {
+    /// Every row. `blob` has the bytes of a list that is not inline.
+    pub fn rows<'a>(&'a self, blob: &'a [u8]) -> Box<dyn Iterator<Item = Vec<&'a str>> + 'a> {
+        match &self.rows {
+            Rows::Inline(values) => {
+                let rows = values.chunks(self.names.len().max(1));
+                Box::new(rows.map(|row| row.iter().map(String::as_str).collect()))
+            }
+            Rows::Cached { pieces, .. } => {
+                let pieces = blob.chunks(limits::BLOB_PIECE).zip(pieces);
+                Box::new(pieces.flat_map(move |(piece, &rows)| self.rows_in(piece, rows)))
+            }
+        }
+    }
+
+    /// The rows in one piece of the blob. There are fewer than `count` if the piece is malformed.
+    pub fn rows_in<'a>(&self, piece: &'a [u8], count: u32) -> impl Iterator<Item = Vec<&'a str>> + use<'a> {
+        let width = self.names.len();
+        let mut values = piece.split(|byte| *byte == 0).map_while(|value| str::from_utf8(value).ok());
+        (0..count).map_while(move |_| {
+            Some(Vec::from_iter(values.by_ref().take(width))).filter(|row| row.len() == width)
+        })
+    }
+
     pub fn row_count(&self) -> u64 {
         match &self.rows {
             Rows::Inline(values) => (values.len() / self.names.len().max(1)) as u64,
@@ -91,6 +130,19 @@ impl ListWriter {
 }
 
 impl Sweep {
+    /// What an agent needs of the sweep, since it is sent each task's values separately.
+    pub fn without_values(&self) -> Self {
+        Self { placeholders: self.placeholders, ..Self::default() }
+    }
+
+    pub(crate) fn has_name(&self, name: &str) -> bool {
+        name.eq_ignore_ascii_case(INDEX) || self.names().any(|own| own.eq_ignore_ascii_case(name))
+    }
+
+    pub(crate) fn param(&self, name: &str) -> Option<&[String]> {
+        self.params.iter().find(|(own, _)| own.eq_ignore_ascii_case(name)).map(|(_, values)| &values[..])
+    }
+
     /// The number of tasks that there are values for. `None` means that the sweep only fills in indexes.
     pub fn size(&self) -> Option<u64> {
         let lengths = self.params.iter().map(|(_, values)| values.len() as u64);
@@ -129,7 +181,12 @@ impl Sweep {
         self.names().chain(inline).chain(self.params.iter().flat_map(|(_, values)| values))
     }
 
-    pub(crate) fn check<'a>(&self, templates: impl Iterator<Item = &'a String>) -> Result<(), Invalid> {
+    /// A `workdir` may have other names in braces, since part of it is often the submitter's current directory.
+    pub(crate) fn check<'a>(
+        &self,
+        templates: impl Iterator<Item = &'a String>,
+        workdir: Option<&String>,
+    ) -> Result<(), Invalid> {
         require!(self.names().count() <= SWEEP_NAMES, "the sweep has more than {SWEEP_NAMES} names");
         require!(self.size() != Some(0), "the sweep has no values");
         if let Some(List { names, rows }) = &self.list {
@@ -159,8 +216,10 @@ impl Sweep {
                 "the sweep has two values named `{name}`"
             );
         }
+        let longest_of = |name: &str| known.get(&name.to_ascii_lowercase()).copied();
+        let in_workdir = workdir.into_iter().flat_map(|path| placeholder::names(path));
+        let mut growth: usize = in_workdir.filter_map(longest_of).sum();
         let mut unknown = None;
-        let mut growth = 0;
         for template in templates {
             for (written, _) in template.split('{').skip(1).filter_map(|rest| rest.split_once('}')) {
                 let name = written.replace([' ', '-'], "_");
@@ -169,13 +228,13 @@ impl Sweep {
                     "write {{{written}}} as {{{name}}}"
                 );
             }
-            fill(template, |name| {
-                match known.get(&name.to_ascii_lowercase()) {
+            for name in placeholder::names(template) {
+                match longest_of(name) {
                     Some(length) => growth += length,
+                    None if self.placeholders == Placeholders::OnlyIndex => {}
                     None => unknown = unknown.or(Some(name)),
                 }
-                None
-            });
+            }
         }
         require!(
             growth <= FILLED_BYTES,
@@ -189,44 +248,6 @@ impl Sweep {
     }
 }
 
-fn is_name(text: &str) -> bool {
-    text.len() <= limits::NAME_BYTES
-        && text.starts_with(|c: char| !c.is_ascii_digit())
-        && text.chars().all(is_in_a_name)
-}
-
-fn is_in_a_name(c: char) -> bool {
-    c.is_ascii_alphanumeric() || c == '_'
-}
-
-/// `{name}` becomes its value, and `{{name}}` becomes `{name}`. Other braces are kept, as is a shell's
-/// `${name}`.
-pub(crate) fn fill<'a>(template: &'a str, mut value_of: impl FnMut(&'a str) -> Option<String>) -> String {
-    let mut filled = String::new();
-    let mut rest = template;
-    while let Some((before, after)) = rest.split_once('{') {
-        let (name, tail) = after.split_at(after.find(|c| !is_in_a_name(c)).unwrap_or(after.len()));
-        filled += before;
-        let closed = tail.strip_prefix('}').filter(|_| is_name(name) && !before.ends_with('$'));
-        let is_doubled = before.is_empty() && template[..template.len() - rest.len()].ends_with('{');
-        rest = match closed.map(|tail| (tail, tail.strip_prefix('}').filter(|_| is_doubled))) {
-            Some((_, Some(tail))) => {
-                filled.extend([name, "}"]);
-                tail
-            }
-            Some((tail, None)) => {
-                filled += &value_of(name).unwrap_or_default();
-                tail
-            }
-            None => {
-                filled.push('{');
-                after
-            }
-        };
-    }
-    filled + rest
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -237,7 +258,9 @@ mod tests {
         let value = "x".repeat(30_000);
         (0..40).for_each(|_| writer.add([value.as_str(), ""].into_iter()).unwrap());
         let (list, bytes) = writer.finish(vec!["a".into(), "b".into()]);
-        assert!(matches!(list.rows, Rows::Cached { pieces, .. } if pieces == [34, 6]));
+        assert!(matches!(&list.rows, Rows::Cached { pieces, .. } if *pieces == [34, 6]));
+        let rows = Vec::from_iter(list.rows(bytes.as_ref().unwrap()));
+        assert!(rows == vec![vec![value.as_str(), ""]; 40]);
         assert_eq!(bytes.unwrap().len(), limits::BLOB_PIECE + 6 * 30_002);
     }
 }

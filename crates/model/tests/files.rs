@@ -255,3 +255,69 @@ fn a_script_in_a_file_with_crlf_line_endings_has_no_carriage_return() {
     let spec = JobDraft::parse(file, Path::new("/")).unwrap().resolve().unwrap();
     assert_eq!(spec.groups[0].launch.as_ref().unwrap().command[2], "echo a > out\ncat out\n");
 }
+
+fn refusal(text: &str) -> Option<String> {
+    draft(text).resolve().err().map(|error| error.0)
+}
+
+#[test]
+fn tasks_that_share_a_workdir_keep_different_files() {
+    let one = |keys: &str| refusal(&format!("command = ['x']\nworkdir = '.'\n{keys}"));
+    for keys in [
+        "outputs = 'out'",
+        "count = 2\noutputs = 'out-{INDEX}'",
+        "param = { a = [1, 2], b = [1] }\noutputs = 'out-{a}'",
+        "each_row = [['a', 'b'], [1, 1], [1, 2]]\ncheckpoints = '{b}'",
+    ] {
+        assert_eq!(one(keys), None, "{keys}");
+    }
+    for keys in [
+        "count = 2\noptional_outputs = 'out-*'",
+        "count = 2\noutputs = 'out-{{index}}'",
+        "param = { a = [1, 2], b = [1, 2] }\noutputs = 'out-{a}'",
+        "param.a = [1, 1]\noutputs = 'out-{a}'",
+        "each_row = [['a', 'b'], [1, 1], [1, 2]]\ncheckpoints = '{a}'",
+    ] {
+        assert!(one(keys).is_some_and(|error| error.contains("overwrite")), "{keys}");
+    }
+    let groups = |a: &str, c: &str| {
+        one(&format!(
+            "[[group]]\nname = 'a'\n{a}\n[[group]]\nname = 'b'\nafter = 'a'\n[[group]]\nname = 'c'\n{c}"
+        ))
+    };
+    assert!(groups("outputs = 'out'", "outputs = 'out/c'").unwrap().contains("`c` and `a` may run at once"));
+    assert_eq!(groups("outputs = 'out'", "outputs = 'out'\nafter = 'b'"), None);
+    assert_eq!(groups("outputs = '{x}'\nparam.x = [1, 2]", "outputs = '{x}'\nparam.x = [3]"), None);
+}
+
+#[test]
+fn only_a_value_that_stays_text_may_be_filled_into_code() {
+    let is_refused = |command: &[&str], value: &str| {
+        let error = refusal(&format!("command = {command:?}\nparam.x = [{value:?}]"));
+        error.inspect(|error| assert!(error.contains("as code"), "{error}")).is_some()
+    };
+    for script in ["wc {x}", "wc '{x}'", "wc \"{x}\""] {
+        for value in ["O'Brien.txt", "x; echo INJECTED", "$(id)", "`id`", "a\"b", "*", "a\\", "a\nb"] {
+            assert!(is_refused(&["sh", "-c", script], value), "{script} with {value}");
+        }
+        assert!(!is_refused(&["sh", "-c", script], "data/é-1_2.txt"));
+        assert_eq!(is_refused(&["sh", "-c", script], "my file"), script == "wc {x}");
+    }
+    assert!(is_refused(&["sh", "-c", "echo \"$(wc {x})\""], "my file"));
+    assert!(is_refused(&["python3", "-c", "open('{x}')"], "O'Brien"));
+    assert!(is_refused(&["ssh", "host", "wc", "{x}"], "a;b"));
+    for command in [&["sh", "-c", "{x}"][..], &["sh", "-c", "wc \"$1\"", "sh", "{x}"], &["wc", "-c", "{x}"]] {
+        assert!(!is_refused(command, "a; b"), "{command:?}");
+    }
+}
+
+#[test]
+fn a_single_text_may_be_a_range_and_a_list_is_literal() {
+    let values = |param: &str| {
+        let spec = job(&format!("command = ['x']\nparam.x = {param}"));
+        spec.groups[0].sweep().unwrap().params[0].1.join(" ")
+    };
+    assert_eq!(["'1..3'", "['1..3', '1-5']", "'1e-3'"].map(values), ["1 2 3", "1..3 1-5", "1e-3"]);
+    let error = JobDraft::parse("param.x = '1,2'", Path::new("/")).unwrap_err().to_string();
+    assert!(error.starts_with("line 1: for several values, write x = [1,2]"), "{error}");
+}

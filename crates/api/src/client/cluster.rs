@@ -3,9 +3,11 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use allot_model::format::TooNew;
 use allot_model::{
-    ClusterView, Cursor, Dimension, EventView, Forecast, Identity, JobId, JobRef, NodeView, Preempted,
-    QueueChanges, QueueView, ServerIdentity, TokenHash, TokenId, TokenTerms, TokenView, UsageReport, format,
+    ClusterView, Cursor, Dimension, EventView, Forecast, Identity, JobId, JobRef, JobSpec, NodeView,
+    Preempted, QueueChanges, QueueView, ServerIdentity, TokenHash, TokenId, TokenTerms, TokenView,
+    UsageReport, format,
 };
 use futures_util::future::try_join_all;
 use serde::Serialize;
@@ -37,6 +39,10 @@ pub struct EventPage {
 /// Generates a token of 256 random bits.
 pub fn new_token() -> String {
     TokenHash::format_token(rand::random())
+}
+
+fn refusal(too_new: TooNew) -> Error {
+    Error::Refused { code: Code::FailedPrecondition, message: too_new.to_string() }
 }
 
 impl Client {
@@ -180,15 +186,29 @@ impl Client {
     /// Fails if `value` needs a higher version than the cluster has. An old server would ignore the protobuf
     /// fields that it does not know, and so run a different job from the one that was asked for.
     pub(super) async fn check_version(&self, value: &impl Serialize) -> Result<()> {
-        if format::required_version(value) <= self.cluster_version.load(Relaxed) {
-            return Ok(());
+        let version = self.version_for(format::required_version(value)).await?;
+        format::check(version, value).map_err(refusal)
+    }
+
+    /// Like [`Self::check_version`]. A default that an old cluster lacks does not count, since it is sent in
+    /// fields that an old server may ignore.
+    pub(super) async fn check_job_version(&self, spec: &JobSpec) -> Result<()> {
+        // Version 1 can store labels, but its servers do not take them from a submission.
+        if !spec.labels.is_empty() {
+            let (needed, found) = (2, self.version_for(2).await?);
+            if found < needed {
+                return Err(refusal(TooNew { feature: "`labels`".into(), needed, found }));
+            }
         }
-        let version = self.cluster().await?.version;
-        self.cluster_version.fetch_max(version, Relaxed);
-        format::check(version, value).map_err(|too_new| Error::Refused {
-            code: Code::FailedPrecondition,
-            message: too_new.to_string(),
-        })
+        self.check_version(&spec.clone().for_cluster_version(format::FIRST)).await
+    }
+
+    /// Returns the cluster's version, or an earlier one that is at least `needed`.
+    async fn version_for(&self, needed: u32) -> Result<u32> {
+        if self.cluster_version.load(Relaxed) < needed {
+            self.cluster_version.fetch_max(self.cluster().await?.version, Relaxed);
+        }
+        Ok(self.cluster_version.load(Relaxed))
     }
 
     /// Asks each of this client's servers who it is. The answers are in the order of [`Self::servers`].

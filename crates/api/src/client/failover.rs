@@ -19,6 +19,8 @@ const LONGEST_BACKOFF: Duration = Duration::from_millis(250);
 const REQUEST_ID_LIFETIME: Duration = Duration::from_secs(60);
 /// A delay is reported only after this long, so that an ordinary election goes unmentioned.
 const NOTABLE_DELAY: Duration = Duration::from_secs(4);
+/// If no server can even be connected to, the cause is no election, and it is reported sooner.
+const NOTABLE_ABSENCE: Duration = Duration::from_secs(1);
 const LARGEST_REPLY_BYTES: usize = 64 << 20;
 
 pub(super) type Rpc = AllotClient<Channel>;
@@ -78,6 +80,7 @@ impl Client {
         let mut untrusted = BTreeSet::new();
         loop {
             let mut timed_out = 0;
+            let mut unconnected = 0;
             for position in (first..self.servers.len()).chain(0..first) {
                 let server = &self.servers[position];
                 let left = retry_for.saturating_sub(start.elapsed());
@@ -91,7 +94,9 @@ impl Client {
                     }
                     Err(failure) => failure,
                 };
-                sent |= !matches!(failure, Failure::NoConnection(_) | Failure::Untrusted(_));
+                let connected = !matches!(failure, Failure::NoConnection(_) | Failure::Untrusted(_));
+                sent |= connected;
+                unconnected += usize::from(!connected);
                 // A load balancer has many servers behind one address, and a later failure of another of them
                 // must not hide that there is no quorum.
                 let keeps_cause = without_quorum.contains(&position);
@@ -127,7 +132,8 @@ impl Client {
                         outcome_unknown,
                     });
                 }
-                if let Some(hook) = on_delay.take_if(|_| start.elapsed() >= NOTABLE_DELAY) {
+                let notable = if unconnected == self.servers.len() { NOTABLE_ABSENCE } else { NOTABLE_DELAY };
+                if let Some(hook) = on_delay.take_if(|_| start.elapsed() >= notable) {
                     hook(&describe(&causes));
                 }
             }

@@ -8,7 +8,7 @@ use allot_model::{
 };
 
 use super::failover::{Kind, call};
-use super::{Client, LONG_POLL, Pages, Result, decode, decode_all, request_id};
+use super::{Client, Error, LONG_POLL, Pages, Result, decode, decode_all, request_id};
 use crate::{millis, proto};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,7 +40,7 @@ impl Client {
 
     /// Submits a job that belongs to `owner`, if one is given. That needs an adapter's token or an admin's.
     pub async fn submit_for(&self, owner: Option<&Identity>, spec: &JobSpec) -> Result<Submitted> {
-        self.check_version(spec).await?;
+        self.check_job_version(spec).await?;
         let request = proto::SubmitRequest {
             request_id: request_id(),
             spec: Some(spec.into()),
@@ -77,13 +77,14 @@ impl Client {
     /// Makes a dry run, which says what would become of the job if it were submitted now. The job's files
     /// need not have been uploaded.
     pub async fn rehearse(&self, spec: &JobSpec) -> Result<Rehearsal> {
-        self.check_version(spec).await?;
+        self.check_job_version(spec).await?;
         decode(call!(self, Kind::Read, rehearse, proto::RehearseRequest { spec: Some(spec.into()) }).await?)
     }
 
     /// Returns the job's spec. Only a caller who may cancel the job may see it.
     pub async fn spec(&self, job: &JobRef) -> Result<JobSpec> {
-        decode(call!(self, Kind::Read, get_spec, proto::GetSpecRequest { job: Some(job.into()) }).await?)
+        let spec = call!(self, Kind::Read, get_spec, proto::GetSpecRequest { job: Some(job.into()) }).await?;
+        spec.into_stored().map_err(Error::BadReply)
     }
 
     /// Returns the job as it is now.

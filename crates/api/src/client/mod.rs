@@ -118,7 +118,8 @@ impl Client {
         Self { retry_for, ..self }
     }
 
-    /// Calls `hook` with the causes, once for each call that is still failing after some seconds.
+    /// Calls `hook` with the causes, once for each call that is still failing after some seconds, or after one
+    /// second if no server takes a connection.
     pub fn on_delay(self, hook: impl Fn(&str) + Send + Sync + 'static) -> Self {
         Self { on_delay: Some(Arc::new(hook)), ..self }
     }

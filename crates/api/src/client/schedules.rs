@@ -15,7 +15,7 @@ pub struct Scheduled {
 impl Client {
     /// Creates or replaces the caller's schedule of that name.
     pub async fn set_schedule(&self, recurrence: &Recurrence, spec: &JobSpec) -> Result<Scheduled> {
-        self.check_version(spec).await?;
+        self.check_job_version(spec).await?;
         let request = proto::SetScheduleRequest {
             request_id: request_id(),
             recurrence: Some(recurrence.into()),

@@ -1,6 +1,7 @@
 //! Converts jobs and tasks. The conversions of specs name every field, with no `..`, so that a new field does
 //! not compile until it is converted in both directions.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use allot_model::file::{GroupDraft, JobDraft};
@@ -14,6 +15,7 @@ use super::{all, millis, required, same_variants};
 use crate::proto;
 
 same_variants!(Progress, proto::Progress, "state", [Waiting, Running, Succeeded, Failed, Cancelled]);
+same_variants!(OnDisconnect, proto::OnDisconnect, "`on_disconnect`", [Continue, Stop, Pause]);
 
 impl From<&JobSpec> for proto::JobSpec {
     fn from(spec: &JobSpec) -> Self {
@@ -66,11 +68,12 @@ fn group_spec(group: &GroupSpec, job: &JobSpec) -> proto::GroupSpec {
         retry: Retry { limit, backoff },
         time_limit,
         grace,
-        lease,
         gang,
         driver: _,
         no_rerun,
         optional_outputs,
+        // These two make up `on_disconnect`.
+        lease: _,
         pauses: _,
     } = group;
     let dependency = |dependency: &Dependency<u32>| proto::GroupDependency {
@@ -91,7 +94,9 @@ fn group_spec(group: &GroupSpec, job: &JobSpec) -> proto::GroupSpec {
         backoff_ms: Some(millis(*backoff)),
         time_limit_ms: time_limit.map(millis),
         grace_ms: Some(millis(*grace)),
-        stop_on_disconnect: lease.is_some(),
+        stop_on_disconnect: group.on_disconnect() == OnDisconnect::Stop,
+        on_disconnect: proto::OnDisconnect::from(group.on_disconnect()).into(),
+        tiny_memory: Resource::Memory.is_implausible(group.request.get(&Resource::Memory)),
         selector: selector.0.iter().map(Into::into).collect(),
         tolerations: tolerations.iter().map(|taint| taint.as_str().into()).collect(),
         after: after.iter().map(dependency).collect(),
@@ -109,7 +114,19 @@ fn group_spec(group: &GroupSpec, job: &JobSpec) -> proto::GroupSpec {
 impl TryFrom<proto::JobSpec> for JobSpec {
     type Error = Invalid;
 
-    fn try_from(spec: proto::JobSpec) -> Result<Self, Invalid> {
+    fn try_from(mut spec: proto::JobSpec) -> Result<Self, Invalid> {
+        spec.groups.iter_mut().try_for_each(proto::GroupSpec::read_as_new)?;
+        spec.resolve(JobDraft::resolve)
+    }
+}
+
+impl proto::JobSpec {
+    /// Decodes a job that a cluster has stored. It may be older than some of the rules and defaults for new jobs.
+    pub fn into_stored(self) -> Result<JobSpec, Invalid> {
+        self.resolve(JobDraft::resolve_stored)
+    }
+
+    fn resolve(self, resolve: fn(JobDraft) -> Result<JobSpec, Invalid>) -> Result<JobSpec, Invalid> {
         let proto::JobSpec {
             name,
             key,
@@ -123,7 +140,7 @@ impl TryFrom<proto::JobSpec> for JobSpec {
             max_failures,
             labels,
             keep_ms,
-        } = spec;
+        } = self;
         let attached = groups.iter().flat_map(|group| &group.launch).any(|launch| launch.attached);
         let draft = JobDraft {
             name,
@@ -140,7 +157,35 @@ impl TryFrom<proto::JobSpec> for JobSpec {
             common: GroupDraft::default(),
             groups: all(groups)?,
         };
-        draft.resolve().map(|job| if attached { job.attached() } else { job })
+        resolve(draft).map(|job| if attached { job.attached() } else { job })
+    }
+}
+
+impl proto::GroupSpec {
+    /// Undoes what resolving added to the message, so that it resolves to the same group again.
+    fn read_as_new(&mut self) -> Result<(), Invalid> {
+        for (resource, amount) in self.request.clone().unwrap_or_default().parse_one()? {
+            if resource.is_implausible(amount) && !self.tiny_memory {
+                return Err(Invalid(format!(
+                    "memory: {amount} is bytes; did you mean {amount}Mi? For so few bytes, set `tiny_memory`"
+                )));
+            }
+        }
+        let Some(launch) = &mut self.launch else { return Ok(()) };
+        let has_no_values = |sweep: &mut proto::Sweep| {
+            self.indexes.is_none()
+                && sweep.params.is_empty()
+                && sweep.columns.is_empty()
+                && sweep.sha256.is_empty()
+        };
+        // A sweep with no values stands for `{index}` and a count. Clients send a count of 1 even if the
+        // submitter gave none, so without a sweep it does not make `{index}` a placeholder.
+        if launch.sweep.take_if(has_no_values).is_some() {
+            self.count.get_or_insert(1);
+        } else if launch.sweep.is_none() && self.indexes.is_none() && self.after_each.is_none() {
+            self.count.take_if(|count| *count == 1);
+        }
+        Ok(())
     }
 }
 
@@ -168,11 +213,21 @@ impl TryFrom<proto::GroupSpec> for GroupDraft {
             outputs_of,
             no_rerun,
             optional_outputs,
+            on_disconnect,
+            tiny_memory: _,
         } = group;
-        let proto::Launch { command, env, workdir, attached: _, inputs, outputs, sweep, checkpoints } =
+        let proto::Launch { command, env, workdir, attached: _, inputs, mut outputs, sweep, checkpoints } =
             launch.unwrap_or_default();
-        let fills_in = sweep.is_some();
-        let Sweep { list, params } = sweep.unwrap_or_default().try_into()?;
+        // A launch lists the optional outputs too.
+        let optional = BTreeSet::from_iter(&optional_outputs);
+        outputs.retain(|path| !optional.contains(path));
+        let is_sweep = sweep.is_some();
+        let Sweep { list, params, placeholders } = sweep.unwrap_or_default().try_into()?;
+        let on_disconnect = match proto::OnDisconnect::try_from(on_disconnect) {
+            _ if stop_on_disconnect => Some(OnDisconnect::Stop),
+            Ok(proto::OnDisconnect::Unspecified) => None,
+            known => Some(OnDisconnect::try_from(known.unwrap_or_default())?),
+        };
         Ok(Self {
             name,
             count,
@@ -189,11 +244,11 @@ impl TryFrom<proto::GroupSpec> for GroupDraft {
             backoff: backoff_ms.map(Duration::from_millis),
             time_limit: time_limit_ms.map(Duration::from_millis),
             grace: grace_ms.map(Duration::from_millis),
-            on_disconnect: stop_on_disconnect.then_some(OnDisconnect::Stop),
+            on_disconnect,
             file_refs: Vec::new(),
             list_file: None,
             executables: Vec::new(),
-            fills_in,
+            placeholders: is_sweep.then_some(placeholders),
             list,
             params,
             indexes: indexes.as_deref().map(str::parse).transpose()?,
@@ -242,7 +297,7 @@ impl TryFrom<proto::JobFilter> for JobFilter {
     type Error = Invalid;
 
     fn try_from(filter: proto::JobFilter) -> Result<Self, Invalid> {
-        let named = std::collections::BTreeSet::from_iter(
+        let named = BTreeSet::from_iter(
             filter.states.iter().map(|state| proto::Progress::try_from(*state).unwrap_or_default()),
         );
         let proto::JobFilter { search, name, queue, user, labels, .. } = filter;
@@ -289,6 +344,9 @@ key = "nightly"
 queue = "root.prod"
 priority = -3
 pool = "spot"
+labels."cost centre" = "7"
+labels.team = "data"
+keep = "7days"
 max_failures = 4
 after = ["1"]
 after_failure = ["2"]
@@ -301,12 +359,14 @@ indexes = "1,3"
 command = ["work", "{size}", "{seed}"]
 each_row = [["size"], ["1"], ["2"]]
 param.seed = ["7", "8"]
-env.MODE = "full"
+env.MODE = "{size}"
 workdir = "/data"
 files = ["sha256:DIGEST#tool"]
 archives = ["sha256:DIGEST#lib"]
 executables = ["tool"]
-outputs = ["part"]
+outputs = ["part-{index}"]
+optional_outputs = ["core.{index}"]
+checkpoints = ["state-{size}-{seed}"]
 resources.cpu = "2"
 resources.memory = "4Gi"
 selector = ["zone=a"]
@@ -335,10 +395,12 @@ gang = true
 [[group]]
 name = "main"
 count = 2
-command = ["train"]
+command = ["awk", "{print}", "{index}"]
+workdir = "/data"
 resources.cpu = "1"
-resources.memory = "256Mi"
+resources.memory = "4001B"
 gang = true
+on_disconnect = "continue"
 "#,
     ];
 
@@ -365,6 +427,66 @@ gang = true
             let received = JobSpec::try_from(proto::JobSpec::from(&spec)).unwrap();
             assert_eq!(received, spec);
             assert_eq!(received.to_file(), file);
+            assert_eq!(proto::JobSpec::from(&spec).into_stored().unwrap(), spec);
+        }
+    }
+
+    /// A job as a client of release 0.1 sends it, and as a server of that release returns it.
+    fn message(count: u32, command: &[&str], change: impl FnOnce(&mut proto::Launch)) -> proto::JobSpec {
+        let command = command.iter().map(ToString::to_string).collect();
+        let mut launch = proto::Launch { command, ..Default::default() };
+        change(&mut launch);
+        let group = proto::GroupSpec { count: Some(count), launch: Some(launch), ..Default::default() };
+        proto::JobSpec { groups: vec![group], ..Default::default() }
+    }
+
+    fn sweep_of(values: [&str; 2]) -> Option<proto::Sweep> {
+        let params = vec![("x".to_owned(), values.map(String::from).into())];
+        Some(Sweep { params, ..Sweep::default() }.into())
+    }
+
+    #[test]
+    fn a_new_job_gets_the_new_defaults_and_a_stored_job_keeps_its_meaning() {
+        let array = message(2, &["echo", "{index}"], |launch| launch.workdir = Some("/data".into()));
+        let new = JobSpec::try_from(array.clone()).unwrap();
+        assert!(new.groups[0].pauses && new.groups[0].sweep().is_some());
+        assert_eq!(allot_model::format::required_version(&new.for_cluster_version(1)), 1);
+        let file = array.into_stored().unwrap().to_file();
+        assert!(file.contains(r#"["echo", "{{index}}"]"#), "{file}");
+        assert!(file.contains(r#"on_disconnect = "continue""#), "{file}");
+        assert_eq!(
+            JobSpec::try_from(message(1, &["echo", "{index}"], |_| ())).unwrap().groups[0].sweep(),
+            None
+        );
+
+        let with_env = message(2, &["env"], |launch| {
+            launch.sweep = sweep_of(["1", "2"]);
+            launch.env.insert("X".into(), "{x}".into());
+        });
+        let x_in = |spec: JobSpec| {
+            let launch = spec.groups[0].launch.as_ref().unwrap();
+            launch.for_task(0, &[("x".into(), "1".into())].into()).env["X"].clone()
+        };
+        let stored = with_env.clone().into_stored().unwrap();
+        let specs = [with_env.try_into().unwrap(), resolve(&stored.to_file()), stored];
+        assert_eq!(specs.map(x_in), ["1", "{x}", "{x}"]);
+    }
+
+    #[test]
+    fn what_a_new_job_may_not_do_a_stored_job_still_shows() {
+        let mut scheduled = message(1, &["true"], |_| ());
+        scheduled.labels.insert("schedule".into(), "nightly".into());
+        let mut tiny = message(1, &["true"], |_| ());
+        tiny.groups[0].request = Some(proto::Resources { amounts: [("memory".into(), 4000)].into() });
+        let in_code = message(2, &["sh", "-c", "wc {x}"], |launch| launch.sweep = sweep_of(["a", "b;c"]));
+        let shared = message(2, &["true"], |launch| {
+            (launch.workdir, launch.outputs) = (Some("/data".into()), vec!["out".into()]);
+        });
+        for (job, cause) in
+            [(scheduled, "reserved"), (tiny, "4000Mi"), (in_code, "as code"), (shared, "overwrite")]
+        {
+            assert!(JobSpec::try_from(job.clone()).unwrap_err().0.contains(cause), "{cause}");
+            assert!(!job.into_stored().unwrap().to_file().contains("nightly"));
         }
     }
 }

@@ -17,16 +17,34 @@ use crate::{
 
 type JsonObject = serde_json::Map<String, serde_json::Value>;
 
+#[derive(Clone, Copy, PartialEq)]
+enum Origin {
+    New,
+    Stored,
+}
+
 impl JobSpec {
     /// A job file that gives this job. It names files by checksum, so it works while the cache has them.
     pub fn to_file(&self) -> String {
         let mut text = JobDraft::print(self, self);
         for group in &self.groups {
             text += "\n[[group]]\n";
-            text += &GroupDraft::print(group, self);
+            text += &GroupDraft::print(&with_text_escaped(group), self);
         }
         text
     }
+}
+
+/// A file is read as a new job, in which more braces are placeholders than in a job of an earlier release.
+fn with_text_escaped(group: &GroupSpec) -> GroupSpec {
+    let mut escaped = group.clone();
+    if let Some(launch) = &mut escaped.launch {
+        launch.escape_text(group.indexes.is_some());
+        let pairs = group.outputs().iter().zip(&launch.outputs);
+        let optional = pairs.filter(|(path, _)| group.optional_outputs.contains(path));
+        escaped.optional_outputs = optional.map(|(_, path)| path.clone()).collect();
+    }
+    escaped
 }
 
 impl JobDraft {
@@ -77,7 +95,19 @@ impl JobDraft {
     }
 
     /// Fills in the defaults and checks the whole.
-    pub fn resolve(mut self) -> Result<JobSpec, Invalid> {
+    pub fn resolve(self) -> Result<JobSpec, Invalid> {
+        let spec = self.into_spec(Origin::New)?;
+        spec.check()?;
+        spec.check_submission()?;
+        Ok(spec)
+    }
+
+    /// Rebuilds a job that a cluster has stored, to show it. The rules and defaults for new jobs do not apply.
+    pub fn resolve_stored(self) -> Result<JobSpec, Invalid> {
+        self.into_spec(Origin::Stored)
+    }
+
+    fn into_spec(mut self, origin: Origin) -> Result<JobSpec, Invalid> {
         if self.groups.is_empty() {
             self.groups.push(GroupDraft::default());
         }
@@ -92,12 +122,11 @@ impl JobDraft {
         self.groups = self.groups.into_iter().map(|group| group.over(self.common.clone())).collect();
         self.inherit_sweeps(&names);
         let plain = self.plain_spec();
-        let groups = self.groups.into_iter().zip(&names).map(|(group, name)| group.resolve(name, &names));
+        let groups =
+            self.groups.into_iter().zip(&names).map(|(group, name)| group.resolve(name, &names, origin));
         let groups = groups.collect::<Result<Vec<_>, _>>()?;
         let name = self.name.unwrap_or_else(|| name_after_program(&groups)).into();
-        let spec = JobSpec { name, after: self.after, labels: self.labels, groups, ..plain };
-        spec.check()?;
-        Ok(spec)
+        Ok(JobSpec { name, after: self.after, labels: self.labels, groups, ..plain })
     }
 
     /// A group with no count or sweep takes those of the earlier group that its `after_each` names.
@@ -122,7 +151,10 @@ fn name_after_program(groups: &[GroupSpec]) -> String {
 
 impl GroupDraft {
     fn is_sweep(&self) -> bool {
-        self.fills_in || self.list.is_some() || !self.params.is_empty() || self.indexes.is_some()
+        self.placeholders.is_some()
+            || self.list.is_some()
+            || !self.params.is_empty()
+            || self.indexes.is_some()
     }
 
     /// Returns the group's sweep and its number of tasks.
@@ -130,7 +162,11 @@ impl GroupDraft {
         if let Some(file) = &self.list_file {
             return Err(Invalid(format!("{:?}: files cannot be read here; write the list out", file.path)));
         }
-        let sweep = self.is_sweep().then(|| Sweep { list: self.list.take(), params: take(&mut self.params) });
+        let sweep = self.is_sweep().then(|| Sweep {
+            list: self.list.take(),
+            params: take(&mut self.params),
+            placeholders: self.placeholders.unwrap_or_default(),
+        });
         let size = sweep.as_ref().and_then(Sweep::size);
         require!(size != Some(0), "the sweep has no values");
         if let Some((size, last)) = size.zip(self.indexes.as_ref().map(Indexes::last)) {
@@ -153,7 +189,7 @@ impl GroupDraft {
         check_count(count).map(|()| (sweep, count as u32))
     }
 
-    fn resolve(mut self, name: &str, names: &[String]) -> Result<GroupSpec, Invalid> {
+    fn resolve(mut self, name: &str, names: &[String], origin: Origin) -> Result<GroupSpec, Invalid> {
         require!(
             self.after.len().max(self.outputs_of.len()) <= limits::GROUPS_PER_JOB,
             "group `{name}` waits for more than {} others",
@@ -197,13 +233,23 @@ impl GroupDraft {
             paths.iter().map(|path| inner_path(what, path)).collect::<Result<BTreeSet<_>, _>>()
         };
         let optional_outputs = paths("the output", &self.optional_outputs)?;
-        let outputs = &paths("the output", &self.outputs)? | &optional_outputs;
+        let required = paths("the output", &self.outputs)?;
+        if let Some(path) = required.intersection(&optional_outputs).next() {
+            return Err(Invalid(format!(
+                "the output {path:?} is both required and optional; give it only once"
+            )));
+        }
+        let outputs = &required | &optional_outputs;
         let checkpoints = paths("the checkpoint", &self.checkpoints)?;
         at_most(checkpoints.len(), limits::OUTPUTS, "checkpoints for a task; a folder or a glob is one")?;
         at_most(outputs.len(), limits::OUTPUTS, "outputs for a task; a folder or a glob is one")?;
         let inputs = normalize_inputs(self.inputs)?;
         let outputs = outputs.into_iter().collect();
-        let launch = self.command.map(|command| Launch {
+        let on_disconnect = self.on_disconnect.unwrap_or(match origin {
+            Origin::New => OnDisconnect::default_for(workdir.as_deref()),
+            Origin::Stored => OnDisconnect::Continue,
+        });
+        let mut launch = self.command.map(|command| Launch {
             command,
             env: self.env,
             workdir,
@@ -213,6 +259,9 @@ impl GroupDraft {
             sweep,
             checkpoints: checkpoints.into_iter().collect(),
         });
+        if let Some(launch) = launch.as_mut().filter(|_| origin == Origin::New) {
+            launch.choose_placeholders(self.count.is_some());
+        }
         let min_agent_version = AgentVersion(format::required_version(&launch));
         Ok(GroupSpec {
             name: name.into(),
@@ -228,7 +277,8 @@ impl GroupDraft {
             count,
             request: GroupSpec::default_request().iter().chain(self.resources).collect(),
             launch,
-            lease: (self.on_disconnect == Some(OnDisconnect::Stop)).then_some(GroupSpec::DEFAULT_LEASE),
+            lease: (on_disconnect != OnDisconnect::Continue).then_some(GroupSpec::DEFAULT_LEASE),
+            pauses: on_disconnect == OnDisconnect::Pause,
             gang: self.gang,
             optional_outputs: optional_outputs.into_iter().collect(),
             ..plain

@@ -19,6 +19,7 @@ use std::time::Duration;
 use super::field::Shape::{Any, Arguments, Boolean, Integer, Object};
 use super::field::*;
 use super::inputs::{self, FileRef};
+use super::labels;
 use super::reader::{ParseError, Table, Value};
 use super::sweep::{self, ListFile, Param, parse_param};
 use super::write::{Lines, job_ref_text};
@@ -26,8 +27,8 @@ use crate::job_check::{check_count, check_keep, check_key, check_retries, check_
 use crate::launch::check_variable;
 use crate::{
     Condition, Dependency, Filter, GPU_MODEL, GroupSpec, Indexes, Input, Invalid, JobRef, JobSpec, Labels,
-    Launch, List, OnDisconnect, QueuePath, Requirement, Resource, Resources, Retry, Selector, Taint, Taints,
-    check_identifier, check_text, limits, parse_amount, parse_duration, parse_label,
+    Launch, List, OnDisconnect, Placeholders, QueuePath, Requirement, Resource, Resources, Retry, Selector,
+    Taint, Taints, check_identifier, check_text, limits, parse_duration, parse_label, parse_request,
 };
 
 job_fields! {
@@ -54,10 +55,10 @@ job_fields! {
     flag(label: Vec<(String, String)>);
     custom_job(labels: Labels = Field {
         keys: &[("labels", Object)],
-        from_flags: |flags| Ok(flags.label.iter().cloned().collect()),
-        read: |table, _| table.read_or_default("labels", read_env),
+        from_flags: |flags| labels::from_flags(&flags.label),
+        read: |table, _| table.read_or_default("labels", labels::read),
         merge: union,
-        print: not_printed,
+        print: |job, _, lines| lines.put_labels(&job.labels),
     });
 
     /// Higher goes first within the queue [default: 0]
@@ -72,7 +73,7 @@ job_fields! {
         print: |group, _, lines| lines.put("name", Some(&*group.name)),
     });
 
-    /// How many tasks; each sees its own ALLOT_TASK_INDEX [default: 1]
+    /// How many tasks; each has its own {index} and ALLOT_TASK_INDEX [default: 1]
     #[arg(long, short = 'n', value_name = "N", allow_negative_numbers = true, help_heading = "Job")]
     #[arg(value_parser = parse_count)]
     flag(count: Option<u32>);
@@ -100,7 +101,7 @@ job_fields! {
         print: |group, _, lines| lines.put_all("command", group.launch.iter().flat_map(|it| &it.command)),
     });
 
-    /// A task for each value, filled in for {K} in arguments and outputs; several give every combination
+    /// A task for each value or each of 1..5 or 0..100..10, filled in for {K}; several give every combination
     #[arg(long, short, value_name = "K=V1,V2", value_parser = parse_param, help_heading = "Sweeps")]
     flag(param: Vec<Param>);
     custom_group(params: Vec<Param> = Field {
@@ -111,7 +112,7 @@ job_fields! {
         print: |group, _, lines| lines.put_params(group),
     });
 
-    /// A task for each line that is not blank, filled in for {line}; - is standard input
+    /// A task for each line that is not blank or a comment, filled in for {line}; - is standard input
     #[arg(long, value_name = "FILE", help_heading = "Sweeps")]
     flag(each_line: Option<PathBuf>);
     /// A task for each row of a CSV file, whose header names the values
@@ -132,12 +133,12 @@ job_fields! {
         merge: Option::or,
         print: |group, _, lines| lines.put_list(group),
     });
-    // Makes the group a sweep even if it has no params, list or indexes.
-    custom_group(fills_in: bool = Field {
+    // Makes the group a sweep even if it has no params, list or indexes. Only a stored job keeps the value.
+    custom_group(placeholders: Option<Placeholders> = Field {
         keys: &[],
         from_flags: no_flag,
         read: no_key,
-        merge: BitOr::bitor,
+        merge: Option::or,
         print: not_printed,
     });
 
@@ -147,15 +148,15 @@ job_fields! {
 
     /// Cores, such as 2 or 500m [default: 1]
     #[arg(long, value_name = "CORES", allow_negative_numbers = true, help_heading = "Each task")]
-    #[arg(value_parser = |text: &str| parse_amount(&Resource::Cpu, text))]
+    #[arg(value_parser = |text: &str| parse_request(&Resource::Cpu, text))]
     flag(cpu: Option<u64>);
     /// Memory, such as 4Gi or 500MB [default: 256Mi]
     #[arg(long, value_name = "SIZE", allow_negative_numbers = true, help_heading = "Each task")]
-    #[arg(value_parser = |text: &str| parse_amount(&Resource::Memory, text))]
+    #[arg(value_parser = |text: &str| parse_request(&Resource::Memory, text))]
     flag(memory: Option<u64>);
     /// Whole GPUs, or a part of one such as 0.25
     #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = "Each task")]
-    #[arg(value_parser = |text: &str| parse_amount(&Resource::Gpu, text))]
+    #[arg(value_parser = |text: &str| parse_request(&Resource::Gpu, text))]
     flag(gpu: Option<u64>);
     /// Any other resource that nodes offer (repeatable)
     #[arg(long, value_name = "K=N", value_delimiter = ',', help_heading = "Each task")]
@@ -208,15 +209,16 @@ job_fields! {
     #[arg(long, value_name = "TIME", value_parser = parse_duration, help_heading = "Each task")]
     group(grace: Option<Duration> => GroupSpec.grace);
 
-    /// When its node is cut off; with stop, no two attempts of a task ever overlap [default: continue]
-    #[arg(long, value_name = "stop|continue", help_heading = "Each task")]
+    /// When its node is cut off; only with continue may two attempts of a task overlap [default: pause with a
+    /// workdir, or else continue]
+    #[arg(long, value_name = "stop|pause|continue", help_heading = "Each task")]
     flag(on_disconnect: Option<OnDisconnect>);
     custom_group(on_disconnect: Option<OnDisconnect> = Field {
         keys: &[("on_disconnect", Any)],
         from_flags: |flags| Ok(flags.on_disconnect),
         read: |table, _| table.read("on_disconnect", Value::parse),
         merge: Option::or,
-        print: |group, _, lines| lines.put("on_disconnect", group.lease.map(|_| "stop")),
+        print: |group, _, lines| lines.put_on_disconnect(group),
     });
 
     /// Run only on this pool's nodes [default: those open to you, cheapest first]
@@ -336,7 +338,7 @@ job_fields! {
         print: |group, _, lines| lines.put_executables(group.inputs()),
     });
 
-    /// Keep a file, folder or glob that each task leaves, for `allot fetch` (repeatable)
+    /// Keep a file, folder or glob for `allot fetch`; a task that does not leave it fails (repeatable)
     #[arg(long, value_name = "PATH", help_heading = "Files")]
     flag(output: Vec<String>);
     custom_group(outputs: Vec<String> = Field {

@@ -2,8 +2,8 @@
 
 use super::{ParseError, Table, Value};
 use crate::{
-    Access, Bound, Bounds, Order, PoolBounds, Precedence, PreemptionSettings, QueueSettings, Template,
-    Timeout, Weight, check_identifier,
+    Access, Bound, Bounds, Order, PoolBounds, Precedence, PreemptionSettings, QueueSettings, Resource,
+    Template, Timeout, Weight, check_identifier, parse_request,
 };
 
 /// `template` must be last, because a template takes all the keys before it.
@@ -138,7 +138,11 @@ pub(super) fn read_access(value: Value) -> Result<Access, ParseError> {
 }
 
 fn read_bound_table(value: Value) -> Result<Bounds, ParseError> {
-    value.by_resource(Bound::parse).map(Bounds::from_iter)
+    let parse = |resource: &Resource, text: &str| match Bound::parse(resource, text)? {
+        Bound::Amount(_) => parse_request(resource, text).map(Bound::Amount),
+        part => Ok(part),
+    };
+    value.by_resource(parse).map(Bounds::from_iter)
 }
 
 fn read_bounds(table: &Table) -> Result<PoolBounds, ParseError> {

@@ -10,7 +10,7 @@ use toml::de::{DeArray, DeTable, DeValue};
 
 use crate::name::at_most;
 use crate::text::clause;
-use crate::{Invalid, Resource, limits, nearest, parse_amount, parse_duration};
+use crate::{Invalid, Resource, limits, nearest, parse_duration, parse_request};
 
 /// An error in a file, with its line if that is known.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -328,7 +328,7 @@ impl<'a> Value<'a> {
 }
 
 fn checked_amount(resource: &Resource, text: &str) -> Result<u64, Invalid> {
-    let amount = parse_amount(resource, text)?;
+    let amount = parse_request(resource, text)?;
     crate::Resources::from_iter([(resource.clone(), amount)]).check()?;
     Ok(amount)
 }

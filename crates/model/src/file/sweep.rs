@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use super::ranges::{self, MOST_VALUES};
 use super::reader::{ParseError, Table, Value};
 use crate::name::require;
 use crate::{Indexes, Invalid, List, Rows};
@@ -25,11 +26,26 @@ impl ListFile {
 /// A parameter's name and values.
 pub type Param = (String, Vec<String>);
 
+/// Reads `NAME=A,B`, in which a value may be a range, or `NAME:=A,B`, in which none is.
 pub(super) fn parse_param(text: &str) -> Result<Param, Invalid> {
     let (name, values) = text.split_once('=').unwrap_or((text, ""));
     let values = Vec::from_iter(values.split(',').map(|value| value.trim().to_owned()));
     require!(values.iter().all(|value| !value.is_empty()), "write it as NAME=A,B with no value empty");
-    Ok((name.trim().into(), values))
+    let name = name.trim();
+    if let Some(name) = name.strip_suffix(':') {
+        return Ok((name.trim().into(), values));
+    }
+    let mut expanded = Vec::new();
+    for value in values {
+        let numbers = ranges::expand(&value)?;
+        if let Some(range) = ranges::respell(&value).filter(|_| numbers.is_none()) {
+            return Err(Invalid(format!(
+                "for a range, write {name}={range}; for the text {value} itself, write {name}:={value}"
+            )));
+        }
+        expanded.extend(numbers.unwrap_or_else(|| vec![value]));
+    }
+    Ok((name.into(), expanded))
 }
 
 pub(super) fn check_params(flags: &[Param]) -> Result<(), Invalid> {
@@ -57,8 +73,24 @@ fn strings(value: Value) -> Result<Vec<String>, ParseError> {
     value.texts("[0.1, 0.01]")
 }
 
+/// The values in a list are taken as they are. A single text may be a range.
 pub(super) fn read_params(params: Value) -> Result<Vec<Param>, ParseError> {
-    params.entries()?.into_iter().map(|entry| Ok((entry.key().to_owned(), strings(entry)?))).collect()
+    let mut in_ranges = 0;
+    let param = |entry: Value| {
+        let name = entry.key().to_owned();
+        let Ok(text) = entry.text() else { return Ok((name, strings(entry)?)) };
+        if let Some(numbers) = entry.locate(ranges::expand(text))? {
+            in_ranges += numbers.len();
+            return entry.at_most(in_ranges, MOST_VALUES, "values in ranges").map(|()| (name, numbers));
+        }
+        let is_numbers = text.contains(',') && text.split(',').all(|part| part.trim().parse::<f64>().is_ok());
+        let meant = ranges::respell(text).map(|range| format!("a range, write {name} = {range:?}"));
+        match meant.or_else(|| is_numbers.then(|| format!("several values, write {name} = [{text}]"))) {
+            Some(meant) => Err(entry.error(format!("for {meant}; for the text itself, write [{text:?}]"))),
+            None => Ok((name, vec![text.to_owned()])),
+        }
+    };
+    params.entries()?.into_iter().map(param).collect()
 }
 
 pub(super) fn read_indexes(value: Value) -> Result<Indexes, ParseError> {

@@ -2,14 +2,17 @@
 
 use toml::Value;
 
+use crate::submission::is_reserved;
 use crate::{
-    Condition, Dependency, GroupSpec, Input, InputKind, JobRef, List, Resources, Rows, Sweep, format_amount,
+    Condition, Dependency, GroupSpec, Input, InputKind, JobRef, Labels, List, OnDisconnect, Resources, Rows,
+    Sweep, format_amount,
 };
 
 /// The order in which keys are printed. A key that is not listed comes last.
-const KEY_ORDER: &str = "name key queue priority pool count indexes command each_row param env workdir files \
-    archives executables outputs resources selector tolerations gang max_failures max_running after \
-    after_failure after_any after_each outputs_of retries backoff time_limit grace on_disconnect";
+const KEY_ORDER: &str = "name key queue priority pool labels keep count indexes command each_row param env \
+    workdir files archives executables outputs optional_outputs checkpoints resources selector tolerations gang \
+    max_failures max_running after after_failure after_any after_each outputs_of retries backoff time_limit \
+    grace on_disconnect";
 
 pub(super) fn job_ref_text(job: &JobRef) -> String {
     match job {
@@ -66,8 +69,23 @@ impl Lines {
     /// A resource that has a default is printed even if its amount is zero.
     pub fn put_request(&mut self, request: &Resources) {
         for (resource, _) in GroupSpec::default_request().plus(request).iter() {
-            self.put_in("resources", resource.name(), format_amount(&resource, request.get(&resource)));
+            let amount = request.get(&resource);
+            let unit = if resource.is_implausible(amount) { "B" } else { "" };
+            self.put_in("resources", resource.name(), format_amount(&resource, amount) + unit);
         }
+    }
+
+    /// The labels that Allot set are left out, since a job file may not have them.
+    pub fn put_labels(&mut self, labels: &Labels) {
+        for (key, value) in labels.iter().filter(|(key, _)| !is_reserved(key)) {
+            self.put_in("labels", key, value.as_str());
+        }
+    }
+
+    pub fn put_on_disconnect(&mut self, group: &GroupSpec) {
+        let own =
+            Some(group.on_disconnect()).filter(|own| *own != OnDisconnect::default_for(group.workdir()));
+        self.put("on_disconnect", own.map(OnDisconnect::as_str));
     }
 
     pub fn put_env(&mut self, group: &GroupSpec) {

@@ -14,6 +14,7 @@ pub mod job_changes;
 pub mod jobs;
 pub mod logs;
 mod named_jobs;
+mod new_jobs;
 pub mod nodes;
 pub mod queues;
 mod saved_logs;

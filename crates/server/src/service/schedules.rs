@@ -1,7 +1,6 @@
 //! Recurring jobs, on cron schedules.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use allot_model::{
     JobSpec, Name, Recurrence, RequestId, ScheduleView, Timestamp, check_identifier, check_principal,
@@ -20,11 +19,11 @@ impl Caller {
         recurrence: Recurrence,
         spec: JobSpec,
     ) -> Result<(Timestamp, Vec<String>)> {
-        let Some(first) = allot_scheduler::next_firing(&recurrence, SystemTime::now().into())? else {
+        let Some(first) = allot_scheduler::next_firing(&recurrence, self.server().now())? else {
             let message = format!("{:?} names no time that is yet to come", recurrence.cron);
             return Err(Error::invalid_argument(message));
         };
-        self.check_version(&spec).await?;
+        let spec = self.accept(spec).await?;
         let config = &self.server().config;
         let mut spec = spec.with_leases_of(config.node_timeout, config.pause_after);
         let mut warnings = Vec::new();

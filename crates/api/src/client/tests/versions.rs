@@ -2,6 +2,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 
+use allot_model::file::JobDraft;
 use allot_model::format::Since;
 use serde::Serialize;
 use tonic::{Code, Status};
@@ -42,4 +43,32 @@ async fn a_server_that_does_not_know_a_call_is_reported_as_too_old() {
     let client = Client::new([Mock::default().on("ListPools", unknown).serve().await]).unwrap();
     let error = client.pools().await.unwrap_err();
     assert!(error.to_string().contains("is too old for this command"), "{error}");
+}
+
+#[tokio::test]
+async fn an_old_cluster_takes_a_workdir_with_its_own_meaning_and_no_field_that_it_would_ignore() {
+    let get_cluster = |_: proto::GetClusterRequest| Ok(proto::Cluster { version: 1, ..Default::default() });
+    let submit = |request: proto::SubmitRequest| {
+        assert!(!request.spec.unwrap().groups[0].stop_on_disconnect);
+        Ok(proto::SubmitResponse::default())
+    };
+    let server = Mock::default().on("GetCluster", get_cluster).on("Submit", submit).serve().await;
+    let client = Client::new([server]).unwrap();
+    let job = |keys: &str| {
+        JobDraft::parse(&format!("command = ['echo', '{{index}}']\n{keys}"), "/".as_ref())
+            .unwrap()
+            .resolve()
+            .unwrap()
+    };
+    client.submit(&job("workdir = '.'\ncount = 2\noptional_outputs = '{index}'")).await.unwrap();
+    for (keys, field) in [
+        ("labels.a = 'b'", "labels"),
+        ("keep = '1d'", "keep"),
+        ("checkpoints = 'a'", "checkpoints"),
+        ("on_disconnect = 'pause'", "pauses"),
+        ("count = 2\nenv.I = '{index}'", "placeholders"),
+    ] {
+        let error = client.submit(&job(keys)).await.unwrap_err().to_string();
+        assert!(error.starts_with(&format!("`{field}` needs cluster version 2")), "{error}");
+    }
 }

@@ -1,0 +1,196 @@
+//! Reads a table with a header, as spreadsheets and data frames save it.
+
+use allot_model::{ListWriter, limits};
+use anyhow::{Context, Result, bail, ensure};
+use csv::StringRecord;
+
+use crate::show::plural;
+
+/// Of two that split the header equally well, the later wins. A header with semicolons often has a comma too.
+const DELIMITERS: [u8; 4] = *b"|,;\t";
+const INDEX: &str = "index";
+/// How many rows are read to choose the delimiter.
+const SAMPLE_ROWS: usize = 20;
+
+/// A column whose header cannot be its placeholder.
+pub struct Renamed {
+    pub header: String,
+    pub name: String,
+}
+
+/// A value such as `#ff0000` is no comment.
+pub fn is_comment(line: &str) -> bool {
+    line.starts_with('#') && line.trim_start_matches('#').chars().next().is_none_or(char::is_whitespace)
+}
+
+struct Row<'a> {
+    values: StringRecord,
+    /// The text from the start of the row to the end of the file.
+    rest: &'a str,
+}
+
+impl Row<'_> {
+    /// A spreadsheet also saves empty trailing columns if they were ever edited.
+    fn width(&self) -> usize {
+        (0..self.values.len()).rfind(|at| !self.values[*at].is_empty()).map_or(0, |last| last + 1)
+    }
+
+    /// The reader's own count leaves out the blank lines before a row.
+    fn line_in(&self, text: &str) -> usize {
+        let before = &text[..text.len() - self.rest.len()];
+        1 + before.matches(['\r', '\n']).count() - before.matches("\r\n").count()
+    }
+
+    /// A line that fills the header's columns is a row, even if it starts with `#`.
+    fn is_comment(&self, columns: usize) -> bool {
+        is_comment(self.rest) && (columns == 1 || self.values.len() != columns)
+    }
+}
+
+/// The rows that are not blank.
+fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = Row<'_>> {
+    let mut builder = csv::ReaderBuilder::new();
+    builder.delimiter(delimiter).has_headers(false).flexible(true).trim(csv::Trim::All);
+    // Rows of any length are allowed and the text is UTF-8, so reading cannot fail.
+    let records = builder.from_reader(text.as_bytes()).into_records().map_while(Result::ok);
+    let rows = records.map(move |values| {
+        let start = values.position().map_or(0, |position| position.byte() as usize);
+        Row { values, rest: text.get(start..).unwrap_or_default().trim_start_matches(['\r', '\n']) }
+    });
+    rows.filter(|row| row.width() > 0)
+}
+
+/// Returns the delimiter with which the header has several columns, and the most rows have as many.
+fn delimiter_of(text: &str) -> u8 {
+    let fit = |delimiter: u8| {
+        let mut rows = rows(text, delimiter).map(|row| row.values.len());
+        let columns = rows.next().filter(|columns| *columns > 1)?;
+        Some(((rows.take(SAMPLE_ROWS).filter(|length| *length == columns).count(), columns), delimiter))
+    };
+    DELIMITERS
+        .into_iter()
+        .filter_map(fit)
+        .max_by_key(|(fit, _)| *fit)
+        .map_or(b',', |(_, delimiter)| delimiter)
+}
+
+/// Skips the comments above the header, and Excel's `sep=;` line.
+fn from_header<'a>(mut text: &'a str, comments: &mut Vec<&'a str>) -> &'a str {
+    loop {
+        let (line, rest) = text.split_once(['\r', '\n']).unwrap_or((text, ""));
+        if is_comment(line) {
+            comments.push(line);
+        } else if text.is_empty() || !(line.trim().is_empty() || line.len() == 5 && line.starts_with("sep="))
+        {
+            return text;
+        }
+        text = rest;
+    }
+}
+
+/// Adds the rows to `writer`, and returns the names of their values.
+pub fn read<'a>(
+    text: &'a str,
+    writer: &mut ListWriter,
+    comments: &mut Vec<&'a str>,
+) -> Result<(Vec<String>, Vec<Renamed>)> {
+    let table = from_header(text, comments);
+    let delimiter = delimiter_of(table);
+    let Some(header) = rows(table, delimiter).next() else { return Ok(Default::default()) };
+    let (width, length) = (header.width(), header.values.len());
+    let headers = Vec::from_iter(header.values.iter().take(width));
+    let is_number = |text: &&str| text.parse::<f64>().is_ok_and(f64::is_finite);
+    ensure!(!headers.iter().all(is_number), "it has no header; add a first line that names the columns");
+
+    // A column that only numbers the rows says nothing that {index} does not.
+    let numbers_rows = |column: usize| {
+        let body = rows(table, delimiter).skip(1).filter(|row| !row.is_comment(length));
+        body.enumerate().all(|(number, row)| row.values.get(column) == Some(number.to_string().as_str()))
+    };
+    let is_kept = |at: &usize| {
+        let is_index = headers[*at].eq_ignore_ascii_case(INDEX) && width > 1 && numbers_rows(*at);
+        !headers[*at].is_empty() && !is_index
+    };
+    let kept = Vec::from_iter((0..width).filter(is_kept));
+    ensure!(kept.len() <= limits::SWEEP_NAMES, "it has more than {} columns", limits::SWEEP_NAMES);
+
+    let mut last = None;
+    for row in rows(table, delimiter).skip(1) {
+        if row.is_comment(length) {
+            comments.extend(row.rest.split(['\r', '\n']).next());
+            continue;
+        }
+        let line = || row.line_in(text);
+        ensure!(
+            (row.width()..=row.values.len()).contains(&width),
+            "line {} has {}, and the header on line {} has {width}",
+            line(),
+            plural(row.width() as u64, "value"),
+            header.line_in(text)
+        );
+        // pandas and R leave the first column, which has their own row labels, without a name.
+        if let Some(at) = (1..width).find(|at| headers[*at].is_empty() && !row.values[*at].is_empty()) {
+            bail!("column {} has no name in the header, and a value on line {}", at + 1, line());
+        }
+        ensure!(width == 1 || row.values != header.values, "line {} repeats the header", line());
+        writer.add(kept.iter().map(|at| &row.values[*at])).with_context(|| format!("line {}", line()))?;
+        last = Some(row);
+    }
+    // After an unclosed quote, the CSV reader silently takes the rest of the file as one value.
+    let last = last.as_ref().unwrap_or(&header);
+    let has_line_break = last.values.iter().any(|value| value.contains(['\r', '\n']));
+    ensure!(
+        !has_line_break || last.rest.matches('"').count().is_multiple_of(2),
+        "a quote is never closed, on line {}",
+        last.line_in(text)
+    );
+    Ok(name_columns(&headers, &kept))
+}
+
+/// `Size (MB)` becomes `Size_MB`. A column that cannot have a name of its own is named by its position.
+fn name_columns(headers: &[&str], kept: &[usize]) -> (Vec<String>, Vec<Renamed>) {
+    let is_in_a_name = |c: char| c.is_ascii_alphanumeric() || c == '_';
+    let wanted = |at: usize| {
+        let plain = headers[at].replace([' ', '-'], "_");
+        let is_exact = plain.chars().all(is_in_a_name);
+        let words = Vec::from_iter(headers[at].split(|c| !is_in_a_name(c)).filter(|word| !word.is_empty()));
+        match if is_exact { plain } else { words.join("_") } {
+            name if name.eq_ignore_ascii_case(INDEX) => (format!("{INDEX}_column"), false),
+            name if name.starts_with(|c: char| c.is_ascii_digit()) => (format!("_{name}"), false),
+            name => (name, is_exact),
+        }
+    };
+    let wanted = Vec::from_iter(kept.iter().map(|&at| (at, wanted(at))));
+    let mut renamed = Vec::new();
+    let name_column = |(at, (name, is_exact)): &(usize, (String, bool))| {
+        let is_rival = |(other, (own, exact)): &(usize, (String, bool))| {
+            other != at && own.eq_ignore_ascii_case(name) && exact >= is_exact
+        };
+        let is_usable = (1..=limits::NAME_BYTES).contains(&name.len()) && !wanted.iter().any(is_rival);
+        let name = if is_usable { name.clone() } else { format!("column_{}", at + 1) };
+        if name != headers[*at] {
+            renamed.push(Renamed { header: headers[*at].to_owned(), name: name.clone() });
+        }
+        name
+    };
+    let names = wanted.iter().map(name_column).collect();
+    (names, renamed)
+}
+
+impl Renamed {
+    /// Refuses a template that has the header in braces, which would stay as it is or mean something else.
+    pub fn check(&self, template: &str) -> Result<()> {
+        let Self { header, name } = self;
+        let template = template.to_lowercase();
+        let written = format!("{{{}}}", header.to_lowercase());
+        let is_used = template.match_indices(&written).any(|(at, _)| !template[..at].ends_with(['{', '$']));
+        if is_used && header.eq_ignore_ascii_case(INDEX) {
+            bail!(
+                "the list has a column `{header}`, whose values are not the tasks' indexes; write {{{name}}} for \
+                 the column, or use the variable ALLOT_TASK_INDEX"
+            );
+        }
+        ensure!(!is_used, "for the column `{header}`, write {{{header}}} as {{{name}}}");
+        Ok(())
+    }
+}

@@ -1,0 +1,172 @@
+//! Checks a sweep's values against the places that they are filled into. A value must not be run as code, and
+//! tasks that share a `workdir` must not keep the same file.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::hash::{BuildHasher, RandomState};
+
+use crate::code_arguments::{Code, code_arguments};
+use crate::launch::variable_for;
+use crate::name::require;
+use crate::placeholder::{self, INDEX};
+use crate::{GroupSpec, Invalid, Launch, List, Sweep};
+
+/// This bounds the memory for finding rows that give the same path. Later rows are compared only with these.
+const REMEMBERED_PATHS: usize = 1 << 20;
+
+/// A place where a value is filled into code.
+#[derive(Clone)]
+struct InCode {
+    name: String,
+    interpreter: String,
+    is_shell: bool,
+    is_quoted: bool,
+}
+
+impl InCode {
+    fn check(&self, value: &str) -> Result<(), Invalid> {
+        let is_plain =
+            |c: char| c.is_alphanumeric() || "_-.,:/=+@%".contains(c) || c == ' ' && self.is_quoted;
+        if value.chars().all(is_plain) {
+            return Ok(());
+        }
+        let Self { name, interpreter, .. } = self;
+        let variable = variable_for(name);
+        let advice = if self.is_shell {
+            format!(
+                "write \"${variable}\" in place of {{{name}}}, or pass it as an argument, as in \
+                 {interpreter} -c '... \"$1\"' {interpreter} {{{name}}}"
+            )
+        } else {
+            format!(
+                "read the variable {variable} in the code, or pass {{{name}}} to it as a separate argument"
+            )
+        };
+        let value: String = value.chars().take(80).collect();
+        Err(Invalid(format!("{interpreter} would read the value {value:?} of {{{name}}} as code; {advice}")))
+    }
+}
+
+/// Finds the values that go into code, by their names in lower case. Each has its least protected place.
+fn values_in_code(command: &[String]) -> BTreeMap<String, InCode> {
+    let mut places = BTreeMap::<String, InCode>::new();
+    for Code { text, interpreter, is_shell, is_joined } in code_arguments(command) {
+        // With these, the quotes in the text may not be the ones that the value ends up in.
+        let is_simple =
+            ["$(", "`", "<<", "#", "\\", "eval", "ssh", "sh -"].iter().all(|it| !text.contains(it));
+        let mut quote = None;
+        let mut scanned = 0;
+        for found in placeholder::find(text).filter(|found| !found.is_escaped) {
+            // The values of `sh -c {line}` are meant as code.
+            if found.span.len() == text.trim().len() && !is_joined {
+                break;
+            }
+            for c in text[scanned..found.span.start].chars().filter(|c| ['\'', '"'].contains(c)) {
+                quote = if quote == Some(c) { None } else { quote.or(Some(c)) };
+            }
+            scanned = found.span.end;
+            let is_quoted = is_simple && quote.is_some();
+            let key = found.name.to_ascii_lowercase();
+            if places.get(&key).is_none_or(|place| place.is_quoted && !is_quoted) {
+                let (name, interpreter) = (found.name.to_owned(), interpreter.to_owned());
+                places.insert(key, InCode { name, interpreter, is_shell, is_quoted });
+            }
+        }
+    }
+    places
+}
+
+/// The checks on each row of a sweep's list. Whoever can read a list that is a blob must run them.
+pub struct RowCheck<'a> {
+    pub list: &'a List,
+    /// The columns that go into code.
+    in_code: Vec<(usize, InCode)>,
+    /// The paths that only these columns keep apart.
+    paths: BTreeMap<Vec<usize>, &'a str>,
+    seen: HashSet<u64>,
+    hasher: RandomState,
+}
+
+impl<'a> RowCheck<'a> {
+    /// Returns `None` if the group has no list, or if any values would do.
+    pub fn of(group: &'a GroupSpec) -> Option<Self> {
+        let launch = group.launch.as_ref()?;
+        let list = launch.sweep.as_ref()?.list.as_ref()?;
+        let columns = || list.names.iter().map(|name| name.to_ascii_lowercase()).enumerate();
+        let mut places = values_in_code(&launch.command);
+        let in_code = Vec::from_iter(columns().filter_map(|(at, name)| Some((at, places.remove(&name)?))));
+        let used_columns = |names: BTreeSet<String>| {
+            Vec::from_iter(columns().filter(|(_, name)| names.contains(name)).map(|(at, _)| at))
+        };
+        let paths = shared_paths(group, launch).map(|(path, names)| (used_columns(names), path));
+        let paths = BTreeMap::from_iter(paths.filter(|_| list.row_count() > 1));
+        let is_needed = !in_code.is_empty() || !paths.is_empty();
+        is_needed.then(|| Self { list, in_code, paths, seen: HashSet::new(), hasher: RandomState::new() })
+    }
+
+    pub fn check(&mut self, row: &[&str]) -> Result<(), Invalid> {
+        let value = |column: &usize| row.get(*column).copied().unwrap_or_default();
+        self.in_code.iter().try_for_each(|(column, place)| place.check(value(column)))?;
+        for (columns, path) in &self.paths {
+            let hash = self.hasher.hash_one((columns, Vec::from_iter(columns.iter().map(value))));
+            if self.seen.contains(&hash) {
+                return Err(shared_by_tasks(path));
+            }
+            if self.seen.len() < REMEMBERED_PATHS {
+                self.seen.insert(hash);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The outputs and checkpoints that several tasks keep from a `workdir` and that no index keeps apart. Each comes
+/// with the names that are filled into it or into the `workdir`, in lower case.
+fn shared_paths<'a>(
+    group: &GroupSpec,
+    launch: &'a Launch,
+) -> impl Iterator<Item = (&'a str, BTreeSet<String>)> + use<'a> {
+    let names = move |text: &str| {
+        let is_filled = |name: &&str| launch.sweep.as_ref().is_some_and(|sweep| sweep.has_name(name));
+        BTreeSet::from_iter(placeholder::names(text).filter(is_filled).map(str::to_ascii_lowercase))
+    };
+    let in_workdir = launch.workdir.as_deref().filter(|_| group.count > 1).map(names);
+    let paths = launch
+        .kept_paths()
+        .filter_map(move |path| Some((path.as_str(), in_workdir.as_ref()? | &names(path))));
+    paths.filter(|(_, names)| !names.contains(INDEX))
+}
+
+fn shared_by_tasks(path: &str) -> Invalid {
+    Invalid(format!(
+        "several tasks would write {path:?} in the same workdir, and overwrite each other's; put {{index}} in its \
+         name and in the command, or leave the workdir out, so that each task has its own directory"
+    ))
+}
+
+/// Runs every check but those on the rows of a list that is a blob.
+pub(crate) fn check(group: &GroupSpec) -> Result<(), Invalid> {
+    let Some(launch) = &group.launch else { return Ok(()) };
+    let no_sweep = Sweep::default();
+    let sweep = launch.sweep.as_ref().unwrap_or(&no_sweep);
+    for (name, place) in values_in_code(&launch.command) {
+        sweep.param(&name).unwrap_or_default().iter().try_for_each(|value| place.check(value))?;
+    }
+    let varying = sweep.params.iter().filter(|(_, values)| values.len() > 1);
+    let varying = Vec::from_iter(varying.map(|(name, values)| {
+        (name.to_ascii_lowercase(), BTreeSet::from_iter(values).len() == values.len())
+    }));
+    for (path, names) in shared_paths(group, launch) {
+        let names_a_column = |list: &List| {
+            list.row_count() == 1 || list.names.iter().any(|name| names.contains(&name.to_ascii_lowercase()))
+        };
+        let differs = sweep.size().is_some()
+            && varying.iter().all(|(name, is_distinct)| *is_distinct && names.contains(name))
+            && sweep.list.as_ref().is_none_or(names_a_column);
+        require!(differs, "{}", shared_by_tasks(path));
+    }
+    if let Some(mut rows) = RowCheck::of(group) {
+        let list = rows.list;
+        list.rows(&[]).try_for_each(|row| rows.check(&row))?;
+    }
+    Ok(())
+}
