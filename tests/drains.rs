@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::harness::{Cluster, eventually, until_exists};
+use crate::harness::{Cluster, until_exists};
 
 #[test]
 fn a_draining_node_finishes_its_tasks_and_takes_no_more_whatever_restarts() {
@@ -63,20 +63,5 @@ fn a_deadline_moves_tasks_and_their_output_outlasts_the_node() {
     cluster.restart("n1");
     cluster.await_node("n1", "ready");
     cluster.output("nodes remove n2").exits(0).says(&["was not drained"]);
-    cluster.output(&format!("logs {moved}")).exits(125).says(&["n2 has been removed"]);
-}
-
-#[test]
-fn a_drain_says_what_output_the_cache_had_no_space_for() {
-    let mut cluster = Cluster::start(1, "--cache-limit 64Ki").with_agents(1, 1);
-    let [large, small] = ["seq 100000", "echo brief"].map(|script| cluster.submit("", script));
-    cluster.ok(&format!("wait {large} {small}"));
-    cluster
-        .output("nodes drain n1 --wait")
-        .exits(0)
-        .says(&["drained, but the output of 1 job is not saved", "full"]);
-
-    cluster.stop("n1");
-    eventually("the agent's stream has closed", || cluster.metric("s1", "allot_agent_streams") == 0.0);
-    assert_eq!(cluster.ok(&format!("logs {small}")), "brief\n");
+    assert_eq!(cluster.ok(&format!("logs {moved}")), "tidied\n");
 }

@@ -1,1 +1,151 @@
 //! Logs that outlive their nodes.
+
+use std::fs;
+
+use crate::harness::{Cluster, Signal, eventually, signal, until_exists};
+
+const NODE: &str = "--resources cpu=4,memory=4Gi";
+
+fn seq(last: u32) -> String {
+    (1..=last).map(|number| format!("{number}\n")).collect()
+}
+
+/// Lists the attempts whose logs the node has yet to upload.
+fn unsaved(cluster: &Cluster, node: &str) -> Vec<String> {
+    let markers = fs::read_dir(cluster.home.path(&format!("{node}/data/unsaved-logs"))).unwrap();
+    let names = markers.map(|marker| marker.unwrap().file_name().into_string().unwrap());
+    names.filter(|name| name.starts_with(char::is_numeric)).collect()
+}
+
+fn uploaded_bytes(cluster: &Cluster) -> f64 {
+    cluster.metric("s1", "allot_cache_uploaded_bytes_total")
+}
+
+#[test]
+fn finished_tasks_logs_are_whole_when_their_node_dies_at_once() {
+    let mut cluster = Cluster::with_cpus(4);
+    let silent = cluster.submit("", "true");
+    let brief = cluster.submit("", "echo out; echo err >&2");
+    let retried = cluster.submit("--retries 1", "echo try $ALLOT_ATTEMPT; [ $ALLOT_ATTEMPT = 2 ]");
+    cluster.ok(&format!("wait {silent} {brief} {retried}"));
+    assert_eq!(uploaded_bytes(&cluster), 0.0, "a small log travels with its exit");
+    let many = cluster.submit("--count 8", "seq 2000");
+    let large = cluster.submit("", "seq 4000000; echo done >&2");
+    cluster.ok(&format!("wait {many} {large}"));
+    cluster.kill("n1");
+
+    let logs = |job: u64, flags: &str| {
+        let logs = cluster.output(&format!("logs {job} {flags}")).exits(0);
+        (logs.stdout, logs.stderr)
+    };
+    assert_eq!(logs(silent, ""), (String::new(), String::new()));
+    assert_eq!(logs(brief, ""), ("out\n".into(), "err\n".into()));
+    assert_eq!(logs(retried, "").0, "try 1\ntry 2\n");
+    assert_eq!(logs(many, "").0.lines().count(), 8 * 2000);
+    assert_eq!(logs(many, "--task 7").0, seq(2000));
+    let (stdout, stderr) = logs(large, "");
+    assert!(stdout.len() > 30_000_000 && stdout == cluster.home.sh("seq 4000000"), "{} bytes", stdout.len());
+    assert_eq!(stderr, "done\n");
+    assert_eq!(logs(large, "--tail 1").0, "4000000\n");
+    assert_eq!(logs(large, "--stderr").0, "done\n");
+}
+
+#[test]
+fn past_the_limit_the_start_and_the_end_are_kept_and_the_gap_is_marked() {
+    let mut cluster = Cluster::start(1, "");
+    cluster.add_agent("n1", &format!("{NODE} --output-limit 64Ki"));
+    let job = cluster.submit("", "seq 200000; echo fine >&2");
+    cluster.wait(job);
+    cluster.kill("n1");
+
+    let all = seq(200_000);
+    for flags in ["", "-f"] {
+        let logs = cluster.output(&format!("logs {job} {flags}")).exits(125);
+        let (start, end) = logs.stdout.split_at(16 << 10);
+        assert!(all.starts_with(start) && all.ends_with(end) && (40 << 10..=48 << 10).contains(&end.len()));
+        let gap = format!("allot: {} bytes of stdout", all.len() - logs.stdout.len());
+        logs.says(&[&gap]);
+    }
+    assert_eq!(cluster.ok(&format!("logs {job} --tail 2")), "199999\n200000\n");
+    assert_eq!(cluster.ok(&format!("logs {job} --stderr")), "fine\n");
+}
+
+#[test]
+#[ignore = "waits for a node to be declared lost"]
+fn a_running_tasks_log_outlives_its_node_and_is_completed_if_the_node_returns() {
+    let mut cluster = Cluster::start(1, Cluster::SHORT_NODE_TIMEOUT);
+    cluster.add_agent("n1", &format!("{NODE} --log-interval 100ms"));
+    let script = format!("echo early; {}; echo late; touch printed; exec sleep 3600", until_exists("go"));
+    let job = cluster.submit("--no-rerun", &script);
+    eventually("the first line is uploaded", || uploaded_bytes(&cluster) > 0.0);
+    cluster.freeze("n1");
+    cluster.home.touch("go");
+    eventually("the task has printed", || cluster.home.path("printed").exists());
+    cluster.await_node("n1", "lost");
+    let logs = cluster.output(&format!("logs {job}")).exits(125).says(&["n1 is lost", "the end of the log"]);
+    assert_eq!(logs.stdout, "early\n");
+
+    cluster.thaw("n1");
+    cluster.await_node("n1", "ready");
+    cluster.ok("nodes drain n1 --wait");
+    cluster.kill("n1");
+    assert_eq!(cluster.ok(&format!("logs {job}")), "early\nlate\n");
+}
+
+#[test]
+fn a_log_that_cannot_be_stored_waits_on_the_node_and_holds_up_only_a_drain() {
+    let mut cluster = Cluster::start(1, "--cache-limit 64Ki");
+    cluster.add_agent("n1", &format!("{NODE} --keep-tasks-for 1ms"));
+    let job = cluster.submit("", "seq 100000");
+    cluster.wait(job);
+    assert_eq!(unsaved(&cluster, "n1"), ["1.0.0.1"]);
+    cluster.kill("n1");
+    cluster.restart("n1");
+    cluster.ok("nodes drain n1");
+    eventually("the next agent has tried too", || {
+        cluster.home.read("n1/log").matches("logs wait").count() == 2
+    });
+    assert_eq!(cluster.node("n1")["state"], "draining");
+    assert!(cluster.ok(&format!("logs {job}")) == seq(100_000));
+
+    cluster.kill("s1");
+    cluster.replace_flag("s1", "64Ki", "1Gi");
+    cluster.restart("s1");
+    cluster.await_node("n1", "drained");
+    assert!(unsaved(&cluster, "n1").is_empty());
+    cluster.kill("n1");
+    assert!(cluster.ok(&format!("logs {job}")) == seq(100_000));
+}
+
+#[test]
+fn a_log_is_whole_when_its_task_ends_while_the_agent_is_down() {
+    let mut cluster = Cluster::start(1, "");
+    cluster.add_agent("n1", &format!("{NODE} --log-interval 100ms"));
+    let job =
+        cluster.submit("", "seq 3000; trap 'seq 3001 6000; exit' USR1; echo $$ > pid; sleep 3600 & wait");
+    let pid = cluster.home.pid("pid");
+    eventually("the start is uploaded", || uploaded_bytes(&cluster) > 0.0);
+    cluster.kill("n1");
+    signal(pid, Signal::USR1);
+    cluster.restart("n1");
+    cluster.output(&format!("wait {job}"));
+    cluster.kill("n1");
+    assert!(cluster.ok(&format!("logs {job}")) == seq(6000));
+}
+
+#[test]
+#[ignore = "writes 3 GiB, and takes a minute or more"]
+fn a_stream_of_a_gibibyte_is_whole() {
+    let mut cluster = Cluster::with_cpus(1);
+    let job = cluster.submit("", "head -c 1073741824 /dev/zero");
+    while cluster.status(job)["state"] != "succeeded" {
+        let before = uploaded_bytes(&cluster);
+        eventually("the upload goes on", || {
+            uploaded_bytes(&cluster) > before || cluster.status(job)["state"] == "succeeded"
+        });
+    }
+    cluster.kill("n1");
+    let (logs, mut pipe) = cluster.call(&format!("logs {job}")).spawn_piped();
+    assert_eq!(std::io::copy(&mut pipe, &mut std::io::sink()).unwrap(), 1 << 30);
+    logs.finish().exits(0);
+}

@@ -76,7 +76,8 @@ fn a_task_waits_for_a_run_that_is_blocked_but_not_for_one_that_has_gone() {
 
 #[test]
 fn output_that_cannot_be_had_shows_in_the_exit_code_unless_the_task_failed() {
-    let mut cluster = Cluster::start(1, Cluster::SHORT_NODE_TIMEOUT).with_agents(1, 2);
+    let mut cluster = Cluster::start(1, "");
+    cluster.add_agent("n1", SMALL_LIMIT);
     let runs = [(0, 125), (7, 7)].map(|(own, expected)| {
         let script = format!("echo $$ > pid{own}; {}; echo unseen; exit {own}", until_exists("go"));
         let mut run = cluster.call("run").sh(&script).spawn();
@@ -84,28 +85,28 @@ fn output_that_cannot_be_had_shows_in_the_exit_code_unless_the_task_failed() {
         run.signal(Signal::STOP);
         (run, expected)
     });
+    cluster.home.sh("rm -r n1/data/tasks/*");
     cluster.home.touch("go");
     cluster.output("wait 1 2").exits(1);
-    cluster.kill("n1");
-    cluster.await_node("n1", "lost");
 
     for (mut run, expected) in runs {
         run.signal(Signal::CONT);
-        run.finish().exits(expected).says(&["n1 is lost"]);
+        run.finish().exits(expected).says(&["n1 no longer keeps it"]);
     }
-    cluster.output("logs 1").exits(125).says(&["n1 is lost"]);
+    cluster.output("logs 1").exits(125).says(&["n1 no longer keeps it"]);
 }
 
 #[test]
-fn output_past_the_limit_is_dropped_and_the_gap_is_marked() {
-    let mut cluster = Cluster::start(1, "");
-    cluster.add_agent("n1", "--resources cpu=1,memory=1Gi --output-limit 64Ki");
-    let job = cluster.submit("", "seq 200000");
-    cluster.wait(job);
-    let logs = cluster.output(&format!("logs {job}")).exits(0).says(&["allot:"]);
-    assert!(logs.stdout.len() <= 64 << 10, "{} bytes were kept", logs.stdout.len());
-    assert!(logs.stdout.ends_with("199999\n200000\n"));
-    cluster.output(&format!("logs {job} -f")).exits(125);
+fn run_gets_its_output_from_the_cluster_if_the_node_dies_first() {
+    let mut cluster = Cluster::with_cpus(1);
+    let mut run = cluster.call("run").sh(&format!("echo $$ > pid; {}; seq 2000", until_exists("go"))).spawn();
+    cluster.home.pid("pid");
+    run.signal(Signal::STOP);
+    cluster.home.touch("go");
+    cluster.wait(1);
+    cluster.kill("n1");
+    run.signal(Signal::CONT);
+    assert_eq!(run.finish().ok(), seq(2000));
 }
 
 #[test]

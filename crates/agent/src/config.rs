@@ -32,10 +32,12 @@ allot_settings::settings! {
         pub taints: Taints = Kind::new("K[=V]", str::parse).merged(|value| value.taints()).flag("taint"),
         /// The address at which the other members of a gang reach this machine.
         pub address: String = text("HOST").computed_default(host_name(), "the host's name"),
-        /// How long a task's directory and output are kept after it ends.
+        /// How long a task's directory stays on the node after it ends.
         pub keep_tasks_for: Duration = duration().default("72h"),
-        /// How much to keep of each attempt's standard output, and of its standard error.
-        pub output_limit: u64 = size().default("16Mi"),
+        /// How much to keep of each attempt's standard output, and of its standard error. Past it, the middle is dropped.
+        pub output_limit: u64 = size().default("1Gi"),
+        /// How often what running tasks have printed is uploaded to the cluster.
+        pub log_interval: Duration = duration().default("45s"),
         /// How much to keep of jobs' files and unpacked archives, unless running tasks need more.
         pub cache_limit: u64 = size().default("20Gi"),
         /// The account under which tasks run.

@@ -12,7 +12,7 @@ use crate::watch::{INCOMPLETE_CODE, Layout, Printer, ProgressMeter, print_logs};
 ///
 /// The output of one task is printed unchanged. The output of several is printed in order of index, with a
 /// label on each line. Tasks' standard output goes to standard output, and their standard error to standard
-/// error. Retries are printed after the first attempt. The exit code is 125 if some output was unavailable.
+/// error. Retries are printed after the first attempt. The exit code is 125 if any part is missing.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot logs 12
@@ -64,7 +64,8 @@ impl Logs {
             self.attempt.map_or(if self.failed { Attempts::Latest } else { Attempts::All }, Attempts::Only);
         let printer = Printer::new(&job, Layout::of(count, format)).with_only_errors(self.stderr);
         let mut reader = client
-            .logs(job, LogOptions { follow: self.follow, tasks, attempts, tail: self.tail, attached: false });
+            .logs(job, LogOptions { follow: self.follow, tasks, attempts, tail: self.tail, attached: false })
+            .with_only_stderr(self.stderr);
         let meter = ProgressMeter::new(&client, 0);
         let has_any = print_logs(&mut reader, printer, |job| meter.update(job)).await?;
         if let Some(number) = self.attempt.filter(|_| !has_any) {

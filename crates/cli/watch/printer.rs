@@ -79,7 +79,7 @@ impl Printer {
         }
     }
 
-    /// Omits tasks' standard output, and prints their standard error in its place.
+    /// Prints tasks' standard error to standard output.
     pub fn with_only_errors(self, only_errors: bool) -> Self {
         Self { only_errors, ..self }
     }
@@ -89,8 +89,6 @@ impl Printer {
         for LogItem { attempt, event } in items {
             match event {
                 LogEvent::Values(values) => _ = self.values.insert(attempt, values),
-                LogEvent::Output(Stream::Stdout, _) | LogEvent::Dropped(Stream::Stdout, _)
-                    if self.only_errors => {}
                 LogEvent::Began if attempt.number == 1 => {}
                 LogEvent::Began => self.remark(attempt, &format!("attempt {}", attempt.number)),
                 LogEvent::Output(stream, bytes) if self.layout == Layout::Raw => {
@@ -102,7 +100,11 @@ impl Printer {
                     let text = format!("{bytes} bytes of {} are no longer kept", stream_name(stream));
                     self.remark(attempt, &text);
                 }
-                LogEvent::Missing(cause) => self.remark(attempt, &format!("output is missing: {cause}")),
+                LogEvent::Missing(cause) => {
+                    self.flush(attempt, Stream::Stdout)?;
+                    self.flush(attempt, Stream::Stderr)?;
+                    self.remark(attempt, &format!("output is missing: {cause}"));
+                }
                 LogEvent::Done => {
                     self.flush(attempt, Stream::Stdout)?;
                     self.flush(attempt, Stream::Stderr)?;

@@ -3,12 +3,12 @@
 mod attempt_metrics;
 mod capacity;
 mod desired_state;
-mod drain;
 mod exit_batch;
 mod gpus;
 mod identity;
 mod keeper_client;
 mod launch;
+mod previous_release;
 mod reconcile;
 mod reconnect;
 mod session;
@@ -27,11 +27,11 @@ use tonic::Status;
 
 use self::attempt_metrics::AttemptMetrics;
 use self::desired_state::DesiredState;
-use self::drain::LogSaver;
 use self::exit_batch::ExitBatch;
 use self::identity::Identity;
 use self::keeper_client::KeeperClient;
 use self::launch::Launcher;
+use self::previous_release::LogSaver;
 use self::reconcile::Reconciler;
 use self::reconnect::{NodeRevoked, Reconnector};
 use self::session::{ServerEvent, Session};
@@ -41,6 +41,7 @@ use crate::config::Config;
 use crate::directory::Directory;
 use crate::journal::JournalState;
 use crate::keeper::stop_tasks;
+use crate::output::LogUploader;
 use crate::protocol::{KeeperEvent, KeeperRequest, KeeperState, Revision, Unenforced};
 use crate::transfer::Transfers;
 use crate::uptime::Uptime;
@@ -93,6 +94,7 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> anyhow::
     let cleaner = Cleaner { directory: directory.clone(), keep_for: config.keep_tasks_for, keep_at_most };
     let mut agent = Agent {
         launcher: Launcher::new(config.clone(), gpus.ids, directory.clone(), task_user),
+        logs: LogUploader::new(directory.clone(), transfers.client(), config.log_interval),
         log_saver: LogSaver::new(directory.clone(), transfers.client()),
         reconciler: Reconciler::new(recovered, &keeper_state),
         metrics: AttemptMetrics::new(config.name.clone()),
@@ -139,6 +141,7 @@ struct Agent {
     launcher: Launcher,
     reconciler: Reconciler,
     transfers: Transfers,
+    logs: LogUploader,
     log_saver: LogSaver,
     metrics: AttemptMetrics,
     exit_batch: ExitBatch,
@@ -176,6 +179,7 @@ impl Agent {
             self.serve_keeper().await?;
             tokio::select! {
                 outcome = &mut connecting => return Ok(outcome),
+                () = self.logs.advance() => {}
                 Some((id, progress)) = self.transfers.next() => self.reconciler.progressed(id, progress),
                 exchanged = self.keeper.exchange() => self.reconnect_to_keeper_on_error(exchanged).await?,
             }
@@ -186,6 +190,7 @@ impl Agent {
     async fn run_session(&mut self, mut session: Session, sent: &proto::Hello) -> anyhow::Result<Status> {
         self.identity.join(&self.directory, &session.cluster)?;
         self.hello.node = session.node.0;
+        self.logs.connected(session.node, session.cluster_version);
         let mut ticks = tokio::time::interval(session.heartbeat_interval);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut first_state_overdue = pin!(tokio::time::sleep(FIRST_STATE_TIMEOUT));
@@ -194,6 +199,7 @@ impl Agent {
         let mut heartbeat_due = false;
         let mut settled_sent = None;
         let mut fault_sent = None;
+        let mut saved_sent = None;
         loop {
             self.serve_keeper().await?;
             let now = &self.hello;
@@ -205,9 +211,12 @@ impl Agent {
             }
             let settled = revision.and(self.reconciler.settled());
             let batch_deadline = self.exit_batch.deadline(Instant::now());
+            let has_exits = self.reconciler.has_exits() || self.logs.has_exits();
+            let saved = revision.and(self.logs.saved_for_drain().or_else(|| self.log_saver.saved.clone()));
             let has_update = (self.reconciler.is_lost() && settled > settled_sent)
                 || self.fault != fault_sent
-                || (revision.is_some() && self.reconciler.has_exits() && batch_deadline.is_none());
+                || (saved.is_some() && saved != saved_sent)
+                || (revision.is_some() && has_exits && batch_deadline.is_none());
             tokio::select! {
                 exchanged = self.keeper.exchange() => self.reconnect_to_keeper_on_error(exchanged).await?,
                 Some((id, progress)) = self.transfers.next() => self.reconciler.progressed(id, progress),
@@ -220,29 +229,34 @@ impl Agent {
                             Err(status) => return Ok(status),
                         }
                     }
+                    // A renewal resumes paused attempts, which this stream's first desired state may no longer list.
+                    Ok(ServerEvent::Lease(_)) if revision.is_none() => {}
                     Ok(ServerEvent::Lease(sent_at)) => self.reconciler.renew(sent_at),
                     Ok(ServerEvent::ReaderProgress(request)) => self.keeper.queue_droppable(&request),
                     Err(status) => return Ok(status),
                 },
                 () = sleep_until(batch_deadline.unwrap_or_else(Instant::now)), if batch_deadline.is_some() => {}
-                () = self.log_saver.finished() => heartbeat_due = true,
+                () = self.logs.advance() => {}
+                () = self.log_saver.finished() => {}
                 _ = ticks.tick() => {
                     self.reconciler.repeat_exits();
                     heartbeat_due = true;
                 }
                 // If the stream has closed, the inbox reports why.
                 Ok(permit) = session.heartbeats.reserve(), if (heartbeat_due || has_update) && !self.rejected_state => {
+                    let due = if revision.is_some() { self.reconciler.take_exits() } else { Vec::new() };
                     permit.send(proto::Heartbeat {
-                        exits: if revision.is_some() { self.reconciler.take_exits() } else { Vec::new() },
+                        exits: self.logs.exits_to_send(due),
                         settled: settled.unwrap_or(0),
                         fault: self.fault.clone(),
                         sent_at: Uptime::now().0,
-                        logs_saved: self.log_saver.saved.clone(),
+                        logs_saved: saved.clone(),
                     });
                     metrics::counter!("allot_agent_heartbeats_total").increment(1);
                     heartbeat_due = false;
                     settled_sent = settled;
                     fault_sent = self.fault.clone();
+                    saved_sent = saved;
                 }
                 () = &mut first_state_overdue, if revision.is_none() => {
                     return Ok(Status::unavailable("the server sent no desired state"));
@@ -253,7 +267,8 @@ impl Agent {
 
     /// Applies a desired state. An error ends the stream, since the deltas that follow would build on this one.
     fn accept(&mut self, state: proto::View, previous: Option<Revision>) -> Result<Revision, Status> {
-        let save_logs = state.save_logs;
+        let save_logs = state.save_logs.filter(|_| !self.logs.is_enabled());
+        self.logs.follow(&state);
         let state = DesiredState::try_from(state)
             .map_err(|error| Status::internal(format!("bad desired state: {error}")))?;
         if state.base.is_some() && state.base != previous {
@@ -288,10 +303,14 @@ impl Agent {
         while self.keeper.has_capacity()
             && let Some(request) = self.reconciler.next_request(&self.launcher)
         {
+            if let KeeperRequest::Forget(id) = request {
+                self.logs.forget(id);
+            }
             let queued = self.keeper.queue(&request);
             let KeeperRequest::Start(id, _) = request else { continue };
             if let Some(group) = self.reconciler.group_of(id) {
                 self.metrics.started(id, group);
+                self.logs.started(id, &group.user);
                 self.exit_batch.started(id, Instant::now());
             }
             if let Err(error) = queued {
@@ -303,6 +322,7 @@ impl Agent {
         for (id, step) in self.reconciler.take_transfer_steps() {
             self.transfers.submit(id, step);
         }
+        self.logs.start_uploads();
         Ok(())
     }
 
@@ -353,6 +373,7 @@ impl Agent {
         self.hello.unenforced = limits;
         self.set_fault(state.fault.take());
         self.metrics.sync_with_keeper(&state);
+        self.logs.sync_with_keeper(&state);
         self.reconciler.sync_with_keeper(state);
     }
 

@@ -25,6 +25,7 @@ const CONCURRENT_READS: usize = 2;
 
 pub struct Session {
     pub cluster: String,
+    pub cluster_version: u32,
     pub node: NodeId,
     pub heartbeat_interval: Duration,
     /// The channel's capacity is one, so that a heartbeat is composed only when it can be sent.
@@ -80,6 +81,7 @@ impl Session {
         match messages.message().await?.and_then(|first| first.message) {
             Some(server_message::Message::Welcome(welcome)) if !welcome.cluster.is_empty() => Ok(Self {
                 cluster: welcome.cluster,
+                cluster_version: welcome.cluster_version,
                 node: NodeId(welcome.node),
                 heartbeat_interval: Duration::from_millis(welcome.heartbeat_ms.max(10).into()),
                 heartbeats,

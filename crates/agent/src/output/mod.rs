@@ -1,18 +1,20 @@
-//! Attempts' standard output and error, on disk. The keeper writes them and the agent reads them, without a lock.
+//! Attempts' standard output and error, on disk. The keeper writes them, and the agent serves and uploads them,
+//! without a lock.
 //!
 //! A stream consists of a few segment files, each named by the offset of its first byte. A file is only ever
 //! appended to or removed, so whatever a reader finds at an offset is what the task wrote there.
 
-mod archive;
+pub mod previous_release;
 mod read;
 #[cfg(test)]
 mod tests;
+mod upload;
 mod write;
 
 use std::path::{Path, PathBuf};
 
-pub use archive::{archive, kept_lengths, longest_within};
 pub use read::serve;
+pub use upload::LogUploader;
 pub use write::{Writer, append_to_stderr};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
@@ -86,7 +87,7 @@ impl Segments {
                 }
                 Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
                 Err(_) if segments.is_empty() => return Ok(None),
-                Err(_) => break,
+                Err(_) => {}
             }
         }
         segments.reverse();
@@ -103,7 +104,14 @@ impl Segments {
         self.written() - self.0.iter().rev().fold(self.written(), join)
     }
 
-    fn first_wanted(&self, offset: u64, tail: Option<u32>) -> u64 {
+    /// Returns the longest run of bytes that is not kept. Failed writes can leave other gaps.
+    pub(super) fn gap(&self) -> Option<Range<u64>> {
+        let ends = std::iter::once(0).chain(self.0.iter().map(|segment| segment.end));
+        let gaps = ends.zip(&self.0).map(|(end, next)| end..next.start);
+        gaps.filter(|gap| !gap.is_empty()).max_by_key(|gap| gap.end - gap.start)
+    }
+
+    pub(super) fn first_wanted(&self, offset: u64, tail: Option<u32>) -> u64 {
         let written = self.written();
         let offset = offset.max(tail.map_or(0, |tail| written.saturating_sub(tail.into())));
         let containing = self.0.iter().find(|segment| segment.end > offset);

@@ -25,7 +25,7 @@ impl Fixture {
     }
 
     fn serve(&self, reads: Vec<OutputRead>, max_bytes: u32) -> Vec<AttemptOutput> {
-        serve(&self.directory, &OutputRequest { id: 1, reads, max_bytes, attached_job: None }).outputs
+        serve(&self.directory, &OutputRequest { id: 1, reads, max_bytes, ..Default::default() }).outputs
     }
 
     fn stdout(&self, stdout_offset: u64, tail_bytes: Option<u32>) -> Output {
@@ -44,7 +44,7 @@ fn output(offset: u64, data: &'static str, written: u64) -> Output {
 }
 
 #[test]
-fn the_newest_bytes_are_kept_at_their_offsets_within_any_limit() {
+fn the_start_and_the_end_are_kept_at_their_offsets_within_any_limit() {
     let all: Vec<u8> = (0..700u32).map(|n| (n % 251) as u8).collect();
     for (limit, chunk) in [(0, 50), (1, 70), (7, 33), (64, 10), (64, 200), (700, 9), (u64::MAX, 100)] {
         let fixture = Fixture::new();
@@ -54,10 +54,20 @@ fn the_newest_bytes_are_kept_at_their_offsets_within_any_limit() {
             assert!(fixture.bytes_on_disk() <= limit);
         }
         writer.finish().unwrap();
-        let kept = fixture.stdout(0, None);
-        assert_eq!(kept.written, 700);
-        assert_eq!(kept.data, all[kept.offset as usize..], "limit {limit}, chunks of {chunk}");
-        assert!(kept.data.len() as u64 >= (limit - limit.div_ceil(4)).min(700));
+        let start = fixture.stdout(0, None);
+        let end = fixture.stdout(start.offset + start.data.len() as u64, None);
+        for kept in [&start, &end] {
+            assert_eq!(kept.written, 700);
+            assert_eq!(
+                kept.data,
+                all[kept.offset as usize..][..kept.data.len()],
+                "limit {limit}, chunks of {chunk}"
+            );
+        }
+        assert!(limit < 4 || (start.offset == 0 && start.data.len() as u64 >= (limit / 4).min(700)));
+        assert_eq!(end.offset + end.data.len() as u64, 700);
+        let kept = (start.data.len() + end.data.len()) as u64;
+        assert!(kept >= if limit >= 700 { 700 } else { limit - limit.div_ceil(8) });
     }
 }
 
@@ -119,7 +129,8 @@ fn nothing_is_dropped_that_a_reader_awaits() {
     writer.keep_from(0);
     assert!(!writer.is_full());
     writer.append(b"cd").unwrap();
-    assert_eq!(fixture.stdout(0, None), output(6, "6789abcd", 14));
+    assert_eq!(fixture.stdout(0, None), output(0, "01", 14));
+    assert_eq!(fixture.stdout(2, None), output(8, "89abcd", 14));
     writer.stop_keeping();
     assert!(!writer.is_full());
 }

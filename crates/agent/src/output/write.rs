@@ -1,4 +1,4 @@
-//! Writes a task's stream to segment files, and drops the oldest bytes beyond the limit.
+//! Writes a task's stream to segment files, and drops its middle once it passes the limit.
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
@@ -11,8 +11,10 @@ use super::Stream;
 /// The files are private, because other tasks can traverse the directory.
 const PRIVATE: u32 = 0o600;
 
-/// The limit is split into this many files, so dropping the oldest keeps three quarters of it.
-const SEGMENTS: u64 = 4;
+/// The first file takes this fraction of the limit, and is never dropped.
+const START_FRACTION: u64 = 4;
+/// Each later file takes this fraction, so dropping one keeps seven eighths of the limit.
+const SEGMENTS: u64 = 8;
 /// Each failed write starts another file, so bytes alone do not bound their number.
 const MAX_SEGMENTS: usize = 2 * SEGMENTS as usize;
 
@@ -31,7 +33,7 @@ pub fn append_to_stderr(attempt: &Path, lines: &str) -> io::Result<()> {
     file.write_all([start, lines].concat().as_bytes())
 }
 
-/// Keeps the newest bytes of one stream. It makes no file until there is something to keep.
+/// Keeps the start and the end of one stream. It makes no file until there is something to keep.
 pub struct Writer {
     attempt: PathBuf,
     stream: Stream,
@@ -66,7 +68,8 @@ impl Writer {
     }
 
     /// Whether the reader should catch up before more is appended. The threshold is half the limit, which leaves
-    /// space for the file that the reader is partway through, and for the append that crosses the threshold.
+    /// space for the start, for the file that the reader is partway through, and for the append that crosses the
+    /// threshold.
     pub fn is_full(&self) -> bool {
         let unread =
             || self.segments.iter().map(|segment| self.unread_bytes(segment)).filter(|bytes| *bytes > 0);
@@ -79,9 +82,23 @@ impl Writer {
 
     /// What cannot be written is lost and leaves a gap in the offsets. The writer remains usable.
     pub fn append(&mut self, data: &[u8]) -> io::Result<()> {
-        let excess = (data.len() as u64).saturating_sub(self.limit);
+        let for_start = self.start_bytes().saturating_sub(self.written).min(data.len() as u64);
+        let (start, rest) = data.split_at(for_start as usize);
+        let appended = self.append_all(start);
+        let excess = (rest.len() as u64).saturating_sub(self.limit - self.start_bytes());
         self.skip(excess);
-        let mut rest = &data[excess as usize..];
+        self.append_all(&rest[excess as usize..]).and(appended)
+    }
+
+    fn start_bytes(&self) -> u64 {
+        self.limit / START_FRACTION
+    }
+
+    fn is_start(&self, segment: &Segment) -> bool {
+        segment.start == 0 && self.start_bytes() > 0
+    }
+
+    fn append_all(&mut self, mut rest: &[u8]) -> io::Result<()> {
         while !rest.is_empty() {
             match self.append_some(rest) {
                 Ok(count) => rest = &rest[count..],
@@ -120,7 +137,8 @@ impl Writer {
                 Some(open) => open,
                 None => (self.create_segment()?, Segment { start: self.written, len: 0 }),
             };
-        let capacity = self.limit.div_ceil(SEGMENTS);
+        let capacity =
+            if self.is_start(&segment) { self.start_bytes() } else { self.limit.div_ceil(SEGMENTS) };
         let wanted = (capacity - segment.len).min(data.len() as u64);
         self.drop_oldest_for(segment.len + wanted);
 
@@ -142,10 +160,11 @@ impl Writer {
     }
 
     fn drop_oldest_for(&mut self, bytes: u64) {
+        let after_start = usize::from(self.segments.front().is_some_and(|first| self.is_start(first)));
         while (self.segments.len() >= MAX_SEGMENTS
             || self.segments.iter().map(|segment| segment.len).sum::<u64>() > self.limit - bytes)
-            && self.segments.front().is_some_and(|oldest| self.unread_bytes(oldest) == 0)
-            && let Some(oldest) = self.segments.pop_front()
+            && self.segments.get(after_start).is_some_and(|oldest| self.unread_bytes(oldest) == 0)
+            && let Some(oldest) = self.segments.remove(after_start)
         {
             self.remove(&oldest);
         }

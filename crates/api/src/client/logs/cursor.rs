@@ -40,6 +40,8 @@ pub(super) enum Next {
 pub(super) struct ReadContext {
     pub follow: bool,
     pub attempts: Attempts,
+    pub attached: bool,
+    pub only_stderr: bool,
     pub job_finished: bool,
     /// How long to wait for a node that cannot be reached.
     pub unreachable_timeout: Duration,
@@ -72,12 +74,12 @@ impl TaskCursor {
         }
     }
 
-    pub fn request(&self) -> proto::LogRead {
+    pub fn request(&self, context: &ReadContext) -> proto::LogRead {
         let AttemptId { task, number } = self.attempt;
         proto::LogRead {
             task: Some(proto::TaskPosition { group: task.group, index: task.index }),
             attempt: number,
-            stdout_offset: self.offsets[0],
+            stdout_offset: if context.only_stderr { u64::MAX } else { self.offsets[0] },
             stderr_offset: self.offsets[1],
             tail_bytes: self.tail.as_ref().filter(|_| !self.began).map(Tail::bytes),
             with_values: !self.began,
@@ -95,6 +97,21 @@ impl TaskCursor {
         let unreachable_since = self.unreachable_since.take();
         // A restore skips attempt numbers.
         self.attempt.number = self.attempt.number.max(chunk.attempt);
+        if context.only_stderr {
+            chunk.stdout = None;
+        }
+        // When the node cannot be read, the chunk has what the cluster has of the log. That comes first.
+        if matches!(chunk.status(), Status::Gone | Status::Unreachable) {
+            let written = written(&chunk);
+            if !self.has_reached(written) {
+                let before = self.offsets;
+                self.take_output(&mut chunk, context, items);
+                if !self.has_reached(written) {
+                    self.unreachable_since = unreachable_since;
+                    return Ok(if self.offsets == before { Next::NoSpace } else { Next::More });
+                }
+            }
+        }
         Ok(match chunk.status() {
             Status::Unspecified => return Err(Error::BadReply(Invalid("unknown status of a log".into()))),
             Status::Pending if context.follow => {
@@ -126,33 +143,22 @@ impl TaskCursor {
         })
     }
 
-    fn read(&mut self, chunk: proto::LogChunk, context: &mut ReadContext, items: &mut Vec<LogItem>) -> Next {
+    fn read(
+        &mut self,
+        mut chunk: proto::LogChunk,
+        context: &mut ReadContext,
+        items: &mut Vec<LogItem>,
+    ) -> Next {
         let follow = context.follow;
         let ended = chunk.status() == Status::Ended;
         let before = self.offsets;
-        let outputs = [chunk.stdout.unwrap_or_default(), chunk.stderr.unwrap_or_default()];
-        let written = outputs.each_ref().map(|output| output.written);
+        let written = written(&chunk);
         let target = if follow || ended { written } else { *self.stop_at.get_or_insert(written) };
-        self.begin(chunk.values, items);
-        for (stream, output) in [Stream::Stdout, Stream::Stderr].into_iter().zip(outputs) {
-            let offset = self.offsets[stream as usize];
-            if output.offset > offset && self.tail.is_none() {
-                context.incomplete |= follow || offset > 0;
-                self.emit(LogEvent::Dropped(stream, output.offset - offset), items);
-            }
-            let end = output.offset.saturating_add(output.data.len() as u64);
-            self.offsets[stream as usize] = offset.max(end);
-            if let Some(tail) = &mut self.tail {
-                tail.buffers[stream as usize].extend(output.data);
-            } else if !output.data.is_empty() {
-                self.emit(LogEvent::Output(stream, output.data), items);
-            }
-        }
+        self.take_output(&mut chunk, context, items);
         if self.tail.is_some() {
             let tail_end = *self.stop_at.get_or_insert(written);
-            let is_complete = self.has_reached(tail_end);
-            if let Some(tail) = self.tail.take_if(|_| is_complete) {
-                tail.into_events().for_each(|event| self.emit(event, items));
+            if self.has_reached(tail_end) {
+                self.end_tail(context, items);
             }
         }
         if !self.has_reached(target) {
@@ -161,6 +167,44 @@ impl TaskCursor {
             Next::Later
         } else {
             self.close(chunk.last || !ended, items)
+        }
+    }
+
+    fn take_output(
+        &mut self,
+        chunk: &mut proto::LogChunk,
+        context: &mut ReadContext,
+        items: &mut Vec<LogItem>,
+    ) {
+        let tail_bytes = self.tail.as_ref().filter(|_| !self.began).map(Tail::bytes);
+        self.begin(std::mem::take(&mut chunk.values), items);
+        for (stream, output) in [(Stream::Stdout, chunk.stdout.take()), (Stream::Stderr, chunk.stderr.take())]
+        {
+            let Some(output) = output else { continue };
+            let offset = self.offsets[stream as usize];
+            let asked_for =
+                offset.max(tail_bytes.map_or(0, |bytes| output.written.saturating_sub(bytes.into())));
+            let skipped = output.offset.saturating_sub(asked_for);
+            self.offsets[stream as usize] =
+                offset.max(output.offset.saturating_add(output.data.len() as u64));
+            if let Some(tail) = &mut self.tail {
+                tail.add(stream, skipped, &output.data);
+                continue;
+            }
+            if skipped > 0 {
+                context.incomplete = true;
+                self.emit(LogEvent::Dropped(stream, skipped), items);
+            }
+            if !output.data.is_empty() {
+                self.emit(LogEvent::Output(stream, output.data), items);
+            }
+        }
+    }
+
+    fn end_tail(&mut self, context: &mut ReadContext, items: &mut Vec<LogItem>) {
+        for event in self.tail.take().map(Tail::into_events).unwrap_or_default() {
+            context.incomplete |= matches!(event, LogEvent::Dropped(..));
+            self.emit(event, items);
         }
     }
 
@@ -175,9 +219,11 @@ impl TaskCursor {
         items: &mut Vec<LogItem>,
     ) -> Next {
         self.begin(chunk.values, items);
+        self.end_tail(context, items);
         self.emit(LogEvent::Missing(chunk.cause), items);
-        // A later attempt prints everything again, but that cannot undo a part that has been passed on.
-        context.incomplete |= chunk.last || self.offsets[Stream::Stdout as usize] > 0;
+        // An attached reader stands in for the task. For it, a later attempt prints everything again, unless a part
+        // has already been passed on.
+        context.incomplete |= !context.attached || chunk.last || self.offsets[Stream::Stdout as usize] > 0;
         let next = self.close(chunk.last, items);
         self.previous_missing = true;
         next
@@ -201,4 +247,8 @@ impl TaskCursor {
     fn emit(&self, event: LogEvent, items: &mut Vec<LogItem>) {
         items.push(LogItem { attempt: self.attempt, event });
     }
+}
+
+fn written(chunk: &proto::LogChunk) -> [u64; 2] {
+    [&chunk.stdout, &chunk.stderr].map(|output| output.as_ref().map_or(0, |output| output.written))
 }

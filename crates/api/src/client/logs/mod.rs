@@ -39,7 +39,7 @@ pub enum LogEvent {
     Began,
     /// The next bytes of a stream. They may start and end anywhere in a line.
     Output(Stream, Bytes),
-    /// This many bytes of a stream are skipped, since the node no longer keeps them.
+    /// This many bytes of a stream are skipped, since they are not kept.
     Dropped(Stream, u64),
     /// The rest of the output is unavailable, for this reason.
     Missing(String),

@@ -30,7 +30,6 @@ pub struct LogReader {
     tail: Option<u32>,
     /// For each group, how many tasks had started when the reader was made.
     started_before: Vec<u32>,
-    attached: bool,
     context: ReadContext,
     /// For each group, how many of its tasks have been opened. `u32::MAX` marks a group that is not selected.
     unopened: Vec<u32>,
@@ -61,10 +60,11 @@ impl LogReader {
             named: if let LogTasks::These(tasks) = tasks { Some(tasks.into_iter()) } else { None },
             tail,
             started_before: job.groups.iter().map(|group| group.started).collect(),
-            attached,
             context: ReadContext {
                 follow,
                 attempts,
+                attached,
+                only_stderr: false,
                 job_finished: job.state.is_finished(),
                 unreachable_timeout,
                 timed_out_causes: BTreeSet::new(),
@@ -82,15 +82,20 @@ impl LogReader {
         }
     }
 
+    /// Skips tasks' standard output, which then is neither fetched nor counted as missing.
+    pub fn with_only_stderr(mut self, only_stderr: bool) -> Self {
+        self.context.only_stderr = only_stderr;
+        self
+    }
+
     /// Returns the job as it was last seen. Once all of its tasks have been followed to the end, the job is
     /// finished.
     pub fn job(&self) -> &JobView {
         &self.job
     }
 
-    /// Whether output that the caller should have had is missing. Two cases do not count. The first is the
-    /// start of a stream that its node had already dropped when a reader that does not follow began. The
-    /// second is an attempt that was replaced before any of its standard output was read.
+    /// Whether any output that the caller asked for is missing. For an attached reader, an attempt does not count if
+    /// it was replaced before any of its standard output was read.
     pub fn is_incomplete(&self) -> bool {
         self.context.incomplete
     }
@@ -236,7 +241,7 @@ impl LogReader {
         if self.this_pass.is_empty() {
             return Ok(Vec::new());
         }
-        let reads = self.this_pass.iter().take(count).map(TaskCursor::request).collect();
-        self.client.read_logs(self.job.id, reads, self.attached).await
+        let reads = self.this_pass.iter().take(count).map(|task| task.request(&self.context)).collect();
+        self.client.read_logs(self.job.id, reads, self.context.attached).await
     }
 }

@@ -194,23 +194,49 @@ async fn an_unreachable_node_is_tried_again_and_then_given_up_by_name() {
 }
 
 #[tokio::test]
-async fn missing_output_counts_unless_it_is_an_old_start_or_is_made_up_for() {
+async fn what_the_cluster_has_comes_before_the_news_that_the_rest_is_missing() {
+    let gone: fn(u32, u32, u32) -> Attempt = |_, _, _| attempt(Status::Gone, "a\nb\nc\n");
+    let unreachable: fn(u32, u32, u32) -> Attempt = |_, _, _| attempt(Status::Unreachable, "a\nb\nc\n");
+    for attempts in [gone, unreachable] {
+        let scenario = || Scenario { reply_bytes: 4, attempts, ..ENDED };
+        let (items, _, reader) = scenario().read_all(IN_ORDER).await;
+        assert_eq!(transcript(&items), "<a\nb\nc\n(missing: n1)>");
+        assert!(reader.is_incomplete());
+        let (items, _) = scenario().play(LogOptions { tail: Some(1), ..IN_ORDER }).await;
+        assert_eq!(transcript(&items), "<c\n(missing: n1)>");
+    }
+}
+
+#[tokio::test]
+async fn a_tail_shows_a_gap_only_among_its_lines() {
+    let attempts = |_, _, _| Attempt { kept_from: 2, ..attempt(Status::Ended, "a\nb\nc\n") };
+    for (lines, expected, is_incomplete) in [(1, "<c\n>", false), (3, "<(-2)b\nc\n>", true)] {
+        let options = LogOptions { tail: Some(lines), ..IN_ORDER };
+        let (items, _, reader) = Scenario { attempts, ..ENDED }.read_all(options).await;
+        assert_eq!((&*transcript(&items), reader.is_incomplete()), (expected, is_incomplete));
+    }
+}
+
+#[tokio::test]
+async fn missing_output_counts_unless_a_later_attempt_makes_up_for_it_to_an_attached_reader() {
+    const ATTACHED: LogOptions = LogOptions { attached: true, ..FOLLOW };
     let incomplete =
         async |options, attempts| Scenario { attempts, ..ENDED }.read_all(options).await.2.is_incomplete();
     let trimmed: fn(u32, u32, u32) -> Attempt =
         |_, _, _| Attempt { kept_from: 1, ..attempt(Status::Ended, "ab") };
     assert!(incomplete(FOLLOW, trimmed).await);
-    assert!(!incomplete(IN_ORDER, trimmed).await);
+    assert!(incomplete(IN_ORDER, trimmed).await);
     assert!(incomplete(IN_ORDER, |_, _, _| attempt(Status::Gone, "")).await);
 
     fn replaced_by(status: Status, number: u32) -> Attempt {
         if number == 1 { Attempt { last: false, ..attempt(Status::Gone, "") } } else { attempt(status, "ab") }
     }
-    assert!(!incomplete(FOLLOW, |_, _, number| replaced_by(Status::Ended, number)).await);
+    assert!(!incomplete(ATTACHED, |_, _, number| replaced_by(Status::Ended, number)).await);
+    assert!(incomplete(IN_ORDER, |_, _, number| replaced_by(Status::Ended, number)).await);
     assert!(incomplete(IN_ORDER, |_, _, number| replaced_by(Status::Pending, number)).await);
     let torn = |now, _, number| match now {
         0 => attempt(Status::Running, "a"),
         _ => replaced_by(Status::Ended, number),
     };
-    assert!(incomplete(FOLLOW, torn).await);
+    assert!(incomplete(ATTACHED, torn).await);
 }

@@ -1,4 +1,5 @@
-//! Saves the output of a drained node's tasks in the cache, as one blob for each job.
+//! A cluster of version 1 keeps no logs. There, a drain saves the output of the node's tasks in the cache, as one blob
+//! for each job.
 
 use std::collections::BTreeMap;
 use std::io::{self, Seek};
@@ -11,7 +12,7 @@ use tokio::task::JoinSet;
 
 use crate::blocking::blocking;
 use crate::directory::Directory;
-use crate::output::{archive, kept_lengths, longest_within};
+use crate::output::previous_release::{archive, kept_lengths, longest_within};
 use crate::protocol::one_line;
 
 /// Above these limits, the longest streams are truncated from the start.

@@ -1,10 +1,13 @@
 //! Reading what tasks have printed.
 //!
-//! The output stays on the nodes, and is read by offset over each agent's stream. A read therefore keeps no state
-//! on a server, and can be repeated on another. A node that was drained has saved its output in the cache, which
-//! is read if the node no longer has it.
+//! A log whose end is in the cluster is read from there. Any other is read from its node, over the agent's stream,
+//! and if that fails, from what the cluster has of it. A read names its offsets, so it keeps no state on a server, and
+//! can be repeated on another.
+
+mod stored;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 pub use allot_api::proto::Output;
 use allot_api::proto::{AttemptOutput, OutputRead, OutputReply, OutputRequest};
@@ -15,13 +18,16 @@ use futures_util::{FutureExt, StreamExt, stream};
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use self::stored::{Budget, StoredLog};
 use super::TaskPosition;
 use crate::auth::Caller;
 use crate::error::{Code, Error, Result};
 use crate::server::Server;
 
 const READS_IN_A_CALL: usize = 512;
-const BYTES_IN_A_REPLY: usize = 512 << 10;
+const BYTES_FROM_NODES: usize = 512 << 10;
+/// If the store takes longer than this, the nodes are asked instead.
+const STORE_WAIT: Duration = Duration::from_millis(1500);
 /// A task's sweep values only label its output, so they are cut to this size.
 const VALUE_BYTES: usize = 1 << 10;
 
@@ -63,14 +69,23 @@ pub enum LogStatus {
     Gone,
 }
 
-/// A read that only the node can answer.
-struct NodeRead {
-    node: NodeId,
+/// A read that the state alone cannot answer.
+struct OpenRead {
+    /// `None` if the state no longer says where the attempt ran.
+    node: Option<NodeId>,
     /// The read's position in the call.
     position: usize,
     read: OutputRead,
+    is_live: bool,
     /// The attempt's process ran, so the node once had a record of it.
     certainly_ran: bool,
+}
+
+/// What a node said of a log that it did not give.
+#[derive(Clone, Copy, PartialEq)]
+enum Failure {
+    NoAnswer,
+    Missing,
 }
 
 impl Caller {
@@ -85,6 +100,7 @@ impl Caller {
                 job.id
             )));
         }
+        self.check_not_expired(&job)?;
         if reads.len() > READS_IN_A_CALL {
             return Err(Error::invalid_argument(format!("more than {READS_IN_A_CALL} reads in one call")));
         }
@@ -94,7 +110,7 @@ impl Caller {
         // The state is read before the nodes are. So if the state says that an attempt has ended, the node
         // already has the attempt's last byte.
         let mut chunks = Vec::new();
-        let mut by_node = BTreeMap::<NodeId, Vec<NodeRead>>::new();
+        let mut open = Vec::new();
         let mut has_values = true;
         for (position, read) in reads.iter().enumerate() {
             let (mut chunk, remote) = locate(&job, position, read)?;
@@ -105,28 +121,100 @@ impl Caller {
                 chunk.values = truncate_values(values.unwrap_or_default());
             }
             chunks.push(chunk);
-            if let Some(read) = remote {
-                by_node.entry(read.node).or_default().push(read);
-            }
+            open.extend(remote);
         }
-        let max_bytes = (BYTES_IN_A_REPLY / by_node.len().max(1)) as u32;
-        let attached_job = attached.then_some(job.id.0);
-        let replies = join_all(by_node.iter().map(|(node, reads)| {
-            let reads = reads.iter().map(|read| read.read).collect();
-            let request = OutputRequest { id: 0, reads, max_bytes, attached_job, measure: Vec::new() };
-            server.read_node_or_cache(&self.state, &job, *node, request)
-        }));
-        for (outputs, reads) in replies.await.into_iter().zip(by_node.values()) {
-            for (read, output) in reads.iter().zip(outputs?) {
-                fill(&mut chunks[read.position], read, &self.state, output);
+
+        let mut budget = Budget::default();
+        // The node keeps what an attached reader has yet to read, even past the limit.
+        if !attached {
+            let ended: Vec<_> = open.extract_if(.., |read| !read.is_live).collect();
+            let reads = Vec::from_iter(ended.iter().map(|read| read.read));
+            let stored =
+                tokio::time::timeout(STORE_WAIT, server.read_stored(&job, &reads, true, &mut budget)).await;
+            let mut stored = stored.ok().and_then(Result::ok).unwrap_or_default().into_iter();
+            for read in ended {
+                match stored.next().flatten() {
+                    Some(log) => chunks[read.position].fill_from_cluster(log, &read),
+                    None => open.push(read),
+                }
+            }
+            open.sort_by_key(|read| read.position);
+        }
+
+        let failed = self.read_from_nodes(&job, open, attached, &mut chunks).await?;
+        let reads = Vec::from_iter(failed.iter().map(|(read, _)| read.read));
+        let stored = server.read_stored(&job, &reads, false, &mut budget).await;
+        for (read, failure) in &failed {
+            chunks[read.position].explain(read, *failure, &self.state, false);
+        }
+        match stored {
+            Ok(stored) => {
+                for ((read, failure), log) in failed.iter().zip(stored) {
+                    let Some(log) = log else { continue };
+                    if !log.has_end {
+                        chunks[read.position].explain(read, *failure, &self.state, true);
+                    }
+                    chunks[read.position].fill_from_cluster(log, read);
+                }
+            }
+            Err(error) => {
+                // The client asks again for a log whose node may yet answer.
+                let is_final = |read: &&OpenRead| chunks[read.position].status != LogStatus::Unreachable;
+                let without_copy: Vec<_> = failed.iter().map(|(read, _)| read).filter(is_final).collect();
+                for read in without_copy {
+                    if !matches!(error.code, Code::NotFound | Code::DataLoss) {
+                        return Err(error);
+                    }
+                    chunks[read.position].status = LogStatus::Gone;
+                    chunks[read.position].cause = Some(format!("the cluster cannot read it: {error}"));
+                }
             }
         }
         Ok(chunks)
     }
+
+    /// Fills the chunks that the nodes can answer, and returns the other reads in order.
+    async fn read_from_nodes(
+        &self,
+        job: &Job,
+        reads: Vec<OpenRead>,
+        attached: bool,
+        chunks: &mut [LogChunk],
+    ) -> Result<Vec<(OpenRead, Failure)>> {
+        let mut failed = Vec::new();
+        let mut by_node = BTreeMap::<NodeId, Vec<OpenRead>>::new();
+        for read in reads {
+            match read.node {
+                Some(node) => by_node.entry(node).or_default().push(read),
+                None => failed.push((read, Failure::NoAnswer)),
+            }
+        }
+        let max_bytes = (BYTES_FROM_NODES / by_node.len().max(1)) as u32;
+        let attached_job = attached.then_some(job.id.0);
+        let replies = join_all(by_node.iter().map(|(node, reads)| {
+            let reads = reads.iter().map(|read| read.read).collect();
+            let request = OutputRequest { id: 0, reads, max_bytes, attached_job, measure: Vec::new() };
+            self.server().read_node_or_cache(&self.state, job, *node, request)
+        }))
+        .await;
+        for (outputs, reads) in replies.into_iter().zip(by_node.into_values()) {
+            for (read, output) in reads.into_iter().zip(outputs?) {
+                match output {
+                    None => failed.push((read, Failure::NoAnswer)),
+                    // The attempt is about to start.
+                    Some(output) if output.missing && read.is_live => {}
+                    Some(output) if output.missing => failed.push((read, Failure::Missing)),
+                    Some(output) => chunks[read.position].fill(output),
+                }
+            }
+        }
+        failed.sort_by_key(|(read, _)| read.position);
+        Ok(failed)
+    }
 }
 
 impl Server {
-    /// Returns one answer for each read. The node is asked first, because it may have more than it saved.
+    /// Returns one answer for each read, from the node or else from what it saved at a drain below cluster version 2.
     async fn read_node_or_cache(
         &self,
         state: &State,
@@ -182,8 +270,8 @@ fn truncate_values(mut values: Values) -> Values {
     values
 }
 
-/// Returns what the state says about a read, and what is left to ask a node.
-fn locate(job: &Job, position: usize, read: &LogRead) -> Result<(LogChunk, Option<NodeRead>)> {
+/// Returns what the state says about a read, and what is left to find out.
+fn locate(job: &Job, position: usize, read: &LogRead) -> Result<(LogChunk, Option<OpenRead>)> {
     let &LogRead { task: (group, index), stdout_offset, stderr_offset, tail_bytes, .. } = read;
     let Some(location) = job.attempt_location(group, index, read.attempt) else {
         return Err(Error::not_found(format!("job {} has no task {index} in that group", job.id)));
@@ -201,39 +289,68 @@ fn locate(job: &Job, position: usize, read: &LogRead) -> Result<(LogChunk, Optio
     let (chunk, node, certainly_ran) = match location {
         AttemptLocation::Pending => return Ok((chunk(LogStatus::Pending, read.attempt, false), None)),
         AttemptLocation::Never => return Ok((chunk(LogStatus::Never, read.attempt, false), None)),
-        AttemptLocation::Forgotten => {
-            let cause = Some("the attempt is no longer on record".into());
-            return Ok((LogChunk { cause, ..chunk(LogStatus::Gone, read.attempt, false) }, None));
+        AttemptLocation::Forgotten => (chunk(LogStatus::Ended, read.attempt, false), None, false),
+        AttemptLocation::Live { attempt, node } => {
+            (chunk(LogStatus::Running, attempt, false), Some(node), false)
         }
-        AttemptLocation::Live { attempt, node } => (chunk(LogStatus::Running, attempt, false), node, false),
         AttemptLocation::Ended { outcome, last } => {
             let certainly_ran = matches!(
                 outcome.end,
-                End::Exited(_) | End::Signalled(_) | End::TimedOut | End::OutOfMemory { .. }
+                End::Exited(_)
+                    | End::Signalled(_)
+                    | End::TimedOut
+                    | End::OutOfMemory { .. }
+                    | End::OutputsNotSaved
+                    | End::OutputMissing(_)
             );
-            (chunk(LogStatus::Ended, outcome.attempt, last), outcome.node, certainly_ran)
+            (chunk(LogStatus::Ended, outcome.attempt, last), Some(outcome.node), certainly_ran)
         }
     };
     let attempt = AttemptId { task: TaskId { job: job.id, group, index }, number: chunk.attempt };
     let read = OutputRead { attempt: Some(attempt.into()), stdout_offset, stderr_offset, tail_bytes };
-    Ok((chunk, Some(NodeRead { node, position, read, certainly_ran })))
+    let is_live = chunk.status == LogStatus::Running;
+    Ok((chunk, Some(OpenRead { node, position, read, is_live, certainly_ran })))
 }
 
-/// Completes a chunk with the node's answer, or with the reason why there is none.
-fn fill(chunk: &mut LogChunk, read: &NodeRead, state: &State, output: Option<AttemptOutput>) {
-    let (status, cause) = match (output, state.nodes().get(read.node)) {
-        (None, None) => (LogStatus::Gone, "has been removed"),
-        (None, Some(node)) if node.is_ready() => (LogStatus::Unreachable, "does not answer"),
-        (None, Some(_)) => (LogStatus::Gone, "is lost"),
-        (Some(output), _) if output.missing && read.certainly_ran => (LogStatus::Gone, "no longer keeps it"),
-        (Some(output), _) if output.missing => return,
-        (Some(output), _) => {
-            chunk.stdout = output.stdout.unwrap_or_else(|| chunk.stdout.clone());
-            chunk.stderr = output.stderr.unwrap_or_else(|| chunk.stderr.clone());
-            return;
+impl LogChunk {
+    fn fill(&mut self, output: AttemptOutput) {
+        self.stdout = output.stdout.unwrap_or_else(|| self.stdout.clone());
+        self.stderr = output.stderr.unwrap_or_else(|| self.stderr.clone());
+    }
+
+    /// The state may still list an attempt as live when the end of its log has arrived. The reader must then come
+    /// back, to learn whether another attempt follows.
+    fn fill_from_cluster(&mut self, log: StoredLog, read: &OpenRead) {
+        if log.has_end {
+            self.status = if read.is_live { LogStatus::Running } else { LogStatus::Ended };
+            self.cause = None;
         }
-    };
-    let name = state.nodes().name_of(read.node).map_or_else(|| read.node.to_string(), ToString::to_string);
-    chunk.status = status;
-    chunk.cause = Some(format!("node {name} {cause}"));
+        self.fill(log.output);
+    }
+
+    /// Says why the node did not give the log. `has_start` says that the cluster has some of it.
+    fn explain(&mut self, read: &OpenRead, failure: Failure, state: &State, has_start: bool) {
+        let (status, mut cause) = match read.node {
+            None => (LogStatus::Gone, "the attempt is no longer on record".to_owned()),
+            Some(id) => {
+                let (status, what) = match (failure, state.nodes().get(id)) {
+                    (Failure::NoAnswer, None) => (LogStatus::Gone, "has been removed"),
+                    (Failure::NoAnswer, Some(node)) if node.is_ready() => {
+                        (LogStatus::Unreachable, "does not answer")
+                    }
+                    (Failure::NoAnswer, Some(_)) => (LogStatus::Gone, "is lost"),
+                    // The attempt was stopped before its start.
+                    (Failure::Missing, _) if !read.certainly_ran && !has_start => return,
+                    (Failure::Missing, _) => (LogStatus::Gone, "no longer keeps it"),
+                };
+                let name = state.nodes().name_of(id).map_or_else(|| id.to_string(), ToString::to_string);
+                (status, format!("node {name} {what}"))
+            }
+        };
+        if has_start {
+            cause += ", and the end of the log is not in the cluster";
+        }
+        self.status = status;
+        self.cause = Some(cause);
+    }
 }

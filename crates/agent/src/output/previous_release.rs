@@ -1,4 +1,5 @@
-//! Writes the output of a job's ended attempts as one file, in the form that `SavedLogs` describes.
+//! Writes the output of a job's ended attempts as one file, in the form that `SavedLogs` describes. Only a cluster of
+//! version 1 is sent such files.
 
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
