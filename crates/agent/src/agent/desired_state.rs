@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 use std::mem::take;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use allot_api::{proto, required};
+use allot_api::{digest, proto, required};
 use allot_model::{AttemptId, End, Invalid, Launch, Values};
 
 use crate::protocol::{Revision, Stop};
+use crate::transfer::Earlier;
 
 pub struct DesiredState {
     pub revision: Revision,
@@ -25,6 +26,8 @@ pub enum Desired {
     Run(Assignment),
     /// The attempt dates from before a restore. It may keep running, but it must never start.
     Keep,
+    /// The attempt may keep running, but it cannot start until the servers have read its values.
+    Delay,
     Stop(Stop),
 }
 
@@ -32,6 +35,9 @@ pub struct Assignment {
     pub group: Arc<proto::Group>,
     /// A bit mask of the attempt's GPUs.
     pub devices: u64,
+    pub earlier: Earlier,
+    /// If set, the attempt fails with this text instead of starting.
+    pub failure: Option<String>,
     values: Values,
     inputs: Vec<proto::Input>,
 }
@@ -49,10 +55,16 @@ impl Assignment {
                     command: take(&mut launch.command),
                     env: take(&mut launch.env),
                     outputs: take(&mut launch.outputs),
+                    checkpoints: take(&mut launch.checkpoints),
                     ..Launch::default()
                 };
-                Launch { command: launch.command, env: launch.env, outputs: launch.outputs, .. } =
-                    template.for_task(index, &self.values);
+                Launch {
+                    command: launch.command,
+                    env: launch.env,
+                    outputs: launch.outputs,
+                    checkpoints: launch.checkpoints,
+                    ..
+                } = template.for_task(index, &self.values);
             }
         }
         group
@@ -74,10 +86,21 @@ impl TryFrom<proto::View> for DesiredState {
                     end: required(stop.end, "end").unwrap_or(End::NodeLost),
                     grace: Duration::from_millis(stop.grace_ms),
                 }),
-                (None, _) if assignment.inherited => Desired::Keep,
+                (None, _) if assignment.delayed => Desired::Delay,
+                (None, _) if assignment.inherited && assignment.failure.is_none() => Desired::Keep,
                 (None, Some(group)) => Desired::Run(Assignment {
                     group: group.clone(),
                     devices: assignment.devices,
+                    earlier: Earlier {
+                        checkpoint: (!assignment.checkpoint.is_empty())
+                            .then(|| digest(&assignment.checkpoint))
+                            .transpose()?,
+                        job_started_at: (assignment.job_started_at).and_then(|millis| {
+                            SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(millis))
+                        }),
+                        resumes: assignment.resumes,
+                    },
+                    failure: assignment.failure,
                     values: assignment.values,
                     inputs: assignment.inputs,
                 }),

@@ -13,7 +13,7 @@ use allot_model::{AttemptId, End, Spent, limits};
 use super::desired_state::{Desired, DesiredState};
 use super::launch::Launcher;
 use crate::protocol::{Inputs, KeeperRequest, KeeperState, Revision, Stop};
-use crate::transfer::{Prepared, Progress, TransferStep};
+use crate::transfer::{Prepared, Progress, TransferStep, was_stopped};
 use crate::uptime::Uptime;
 
 #[derive(Default)]
@@ -37,7 +37,7 @@ pub struct Reconciler {
     superseded: BTreeSet<AttemptId>,
     /// The ended attempts that are still in the desired state, and are due in the next heartbeat.
     unreported: BTreeSet<AttemptId>,
-    /// The attempts that have inputs, outputs, or an account to be looked up.
+    /// The attempts that have files, or an account to be looked up.
     stages: BTreeMap<AttemptId, Stage>,
     transfer_steps: Vec<(AttemptId, TransferStep)>,
 }
@@ -46,10 +46,17 @@ pub struct Reconciler {
 enum Stage {
     Preparing,
     Ready(Prepared),
-    Finishing,
-    Cancelling,
+    /// The value is the reason of the last stop that the transfer has been told of.
+    Finishing(Option<End>),
     Finished(End),
     Dropping,
+}
+
+impl Stage {
+    /// The stage of an attempt that an earlier agent sent to the keeper.
+    fn recovered() -> Self {
+        Self::Ready(Inputs::Staged { mounts: Vec::new() }.into())
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -81,7 +88,7 @@ impl Reconciler {
         let mut this = Self::default();
         for id in recovered {
             if keeper.attempts.iter().any(|(known, _)| *known == id) {
-                this.stages.insert(id, Stage::Ready(Inputs::Staged { mounts: Vec::new() }.into()));
+                this.stages.insert(id, Stage::recovered());
             } else {
                 this.stages.insert(id, Stage::Dropping);
                 this.transfer_steps.push((id, TransferStep::Drop));
@@ -142,7 +149,7 @@ impl Reconciler {
     pub fn group_of(&self, id: AttemptId) -> Option<&proto::Group> {
         match self.desired.as_ref()?.get(&id)? {
             Desired::Run(assignment) => Some(&assignment.group),
-            Desired::Keep | Desired::Stop(_) => None,
+            Desired::Keep | Desired::Delay | Desired::Stop(_) => None,
         }
     }
 
@@ -161,9 +168,7 @@ impl Reconciler {
     pub fn progressed(&mut self, id: AttemptId, progress: Progress) {
         match (progress, self.stages.get_mut(&id)) {
             (Progress::Prepared(prepared), Some(stage @ Stage::Preparing)) => *stage = Stage::Ready(prepared),
-            (Progress::Finished(end), Some(stage @ (Stage::Finishing | Stage::Cancelling))) => {
-                *stage = Stage::Finished(end)
-            }
+            (Progress::Finished(end), Some(stage @ Stage::Finishing(_))) => *stage = Stage::Finished(end),
             (Progress::Dropped, _) => _ = self.stages.remove(&id),
             // A later step has made this progress obsolete.
             _ => return,
@@ -180,35 +185,53 @@ impl Reconciler {
         match (self.desired.as_ref()?.get(&id), self.actual.get(&id), self.stages.get(&id)) {
             (_, _, Some(Stage::Dropping)) => None,
             (Some(Desired::Run(assignment)), None, None) => {
+                if let Some(why) = &assignment.failure {
+                    return Some((TransferStep::Refuse(why.clone()), Stage::Preparing));
+                }
                 let group = assignment.for_task(id.task.index);
+                let has_files = |launch: &proto::Launch| !launch.inputs.is_empty() || saves_files(launch);
                 group.launch.as_ref().filter(|launch| has_files(launch) || launcher.config.run_as_owner)?;
-                Some((TransferStep::Prepare(group), Stage::Preparing))
+                Some((TransferStep::Prepare(group, assignment.earlier), Stage::Preparing))
             }
-            (Some(_), Some(Actual::Ended(end)), Some(Stage::Preparing | Stage::Ready(_))) => {
-                Some((TransferStep::Finish(*end), Stage::Finishing))
+            (_, Some(_), None) if self.must_save_files(id) => Some((TransferStep::Adopt, Stage::recovered())),
+            (Some(_), Some(&Actual::Ended(end)), Some(stage @ (Stage::Preparing | Stage::Ready(_)))) => {
+                let was_ready = matches!(stage, Stage::Ready(Prepared { inputs: Inputs::Staged { .. }, .. }));
+                // A keeper measures every attempt that it ran, unless the keeper died.
+                let has_run =
+                    was_ready && (!was_stopped(end) || end == End::NodeLost || self.spent.contains_key(&id));
+                Some((TransferStep::Finish { end, has_run }, Stage::Finishing(None)))
             }
-            (Some(Desired::Stop(Stop { end: End::Cancelled, .. })), _, Some(Stage::Finishing)) => {
-                Some((TransferStep::Cancel, Stage::Cancelling))
+            (Some(Desired::Stop(stop)), _, Some(Stage::Finishing(told))) if *told != Some(stop.end) => {
+                Some((TransferStep::Stop(stop.end), Stage::Finishing(Some(stop.end))))
             }
             (None, None | Some(Actual::Ended(_)), Some(_)) => Some((TransferStep::Drop, Stage::Dropping)),
             _ => None,
         }
     }
 
-    /// Returns the exit reason to report, once the attempt has ended and its outputs are dealt with.
+    fn must_save_files(&self, id: AttemptId) -> bool {
+        self.group_of(id).and_then(|group| group.launch.as_ref()).is_some_and(saves_files)
+    }
+
+    /// Returns the exit reason to report, once the attempt has ended and its files are dealt with.
     fn result(&self, id: AttemptId) -> Option<End> {
         match (self.actual.get(&id)?, self.stages.get(&id)) {
-            (Actual::Ended(end), None) | (Actual::Ended(_), Some(Stage::Finished(end))) => Some(*end),
+            (Actual::Ended(end), None) if !self.must_save_files(id) => Some(*end),
+            (Actual::Ended(_), Some(Stage::Finished(end))) => Some(*end),
             _ => None,
         }
     }
 
     pub fn next_request(&mut self, launcher: &Launcher) -> Option<KeeperRequest> {
-        if self.renewed_for_keeper < self.renewed {
-            self.renewed_for_keeper = self.renewed;
-            return self.renewed.map(KeeperRequest::RenewLeases);
-        }
-        while let Some(id) = self.dirty.first().copied() {
+        loop {
+            // A renewal resumes paused attempts, so it follows the requests for live attempts, which may stop them.
+            // It precedes the starts, which need it.
+            let is_renewal_due = self.renewed_for_keeper < self.renewed;
+            let is_live = |id: &AttemptId| self.actual.get(id).is_some_and(|actual| actual.is_live());
+            let Some(id) = self.dirty.iter().copied().find(|id| !is_renewal_due || is_live(id)) else {
+                self.renewed_for_keeper = self.renewed;
+                return self.renewed.filter(|_| is_renewal_due).map(KeeperRequest::RenewLeases);
+            };
             // The revision goes first, so that no later agent can undo a request because of an older desired state.
             if self.observed_by_keeper < self.observed {
                 self.observed_by_keeper = self.observed;
@@ -229,7 +252,6 @@ impl Reconciler {
                 return Some(request);
             }
         }
-        None
     }
 
     /// Returns the request that an attempt needs, and its actual state after that request.
@@ -257,7 +279,9 @@ impl Reconciler {
                 Some((request, Some(Actual::Running(Some(limit)))))
             }
             (Some(Desired::Keep), None) => Some(stopping(Stop { end: End::NodeLost, grace: Duration::ZERO })),
-            (Some(Desired::Run(..) | Desired::Keep), Some(_)) | (Some(_), Some(Actual::Ended(_))) => None,
+            (Some(Desired::Delay), _)
+            | (Some(Desired::Run(..) | Desired::Keep), Some(_))
+            | (Some(_), Some(Actual::Ended(_))) => None,
             (Some(&Desired::Stop(stop)), now) => {
                 (now != Some(Actual::Stopping(stop))).then(|| stopping(stop))
             }
@@ -330,8 +354,8 @@ impl Reconciler {
     }
 }
 
-fn has_files(launch: &proto::Launch) -> bool {
-    !launch.inputs.is_empty() || !launch.outputs.is_empty()
+fn saves_files(launch: &proto::Launch) -> bool {
+    !launch.outputs.is_empty() || !launch.checkpoints.is_empty()
 }
 
 fn set_membership(set: &mut BTreeSet<AttemptId>, id: AttemptId, member: bool) {

@@ -15,6 +15,7 @@ use allot_model::{Digest, InputKind};
 use tempfile::NamedTempFile;
 use walkdir::WalkDir;
 
+use super::disk::Disk;
 use crate::account::{Account, act_in};
 use crate::remove::discard;
 
@@ -37,6 +38,15 @@ pub enum Error {
     /// The cluster did not provide the blob.
     Cluster(#[from] allot_api::Error),
     Disk(#[from] io::Error),
+}
+
+impl From<archive::Error> for Error {
+    fn from(error: archive::Error) -> Self {
+        match error {
+            archive::Error::Disk { ref cause, .. } => io::Error::new(cause.kind(), error).into(),
+            _ => Self::Input(error.to_string()),
+        }
+    }
 }
 
 /// A file or an unpacked tree in the cache.
@@ -155,11 +165,14 @@ impl CachedBlob {
         let unpacked = partial.path().join(TREE);
         let archive = File::open(&blob.path)?;
         account.map_or(Ok(()), |account| account.chown(partial.path()))?;
-        let unpack = |place: &Path| archive::unpack_at_most(&archive, &place.join(TREE), limit);
+        let room = Disk::of(scratch).room();
+        let unpack = |place: &Path| archive::unpack_at_most(&archive, &place.join(TREE), limit.min(room));
         if let Err(error) = act_in(account, partial.path(), unpack)? {
             let why = match error {
-                archive::Error::Disk { ref cause, .. } => {
-                    return Err(io::Error::new(cause.kind(), error).into());
+                archive::Error::Disk { .. } => return Err(error.into()),
+                archive::Error::TooLarge(_) if room < limit.min(archive::MAX_UNPACKED_BYTES) => {
+                    let why = format!("{error}, and this node's disk has no more room");
+                    return Err(io::Error::new(io::ErrorKind::StorageFull, why).into());
                 }
                 archive::Error::TooLarge(_) => format!("{error}; see this node's cache_limit"),
                 _ => error.to_string(),

@@ -79,6 +79,15 @@ impl Index {
         self.bytes += slot.bytes;
     }
 
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// How many bytes eviction could free.
+    pub fn idle_bytes(&self) -> u64 {
+        self.slots.values().filter(|slot| self.evicting && slot.is_idle()).map(|slot| slot.bytes).sum()
+    }
+
     /// Moves blobs to `scratch`, so that no task finds one half removed. The caller removes them from there.
     pub fn evict_to(&mut self, bytes: u64, dir: &Path, scratch: &Path) -> Vec<PathBuf> {
         let mut evicted = Vec::new();

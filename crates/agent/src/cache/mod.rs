@@ -1,6 +1,7 @@
 //! The node's copies of blobs. Each is fetched once, verified before use, and evicted only when no attempt needs it.
 
 mod blob;
+mod disk;
 mod index;
 #[cfg(test)]
 mod tests;
@@ -12,7 +13,7 @@ use std::{fs, io};
 
 use allot_api::Download;
 use allot_cache::Incoming;
-use allot_model::{Digest, InputKind};
+use allot_model::{Digest, InputKind, Resource, round_amount};
 use futures_util::TryStreamExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -21,6 +22,7 @@ use tokio::sync::Semaphore;
 
 use self::blob::CachedBlob;
 pub use self::blob::{Error, Item};
+use self::disk::Disk;
 use self::index::Index;
 use crate::account::Account;
 use crate::blocking::blocking;
@@ -35,6 +37,9 @@ pub const RETRY_DELAY: Duration = Duration::from_millis(250);
 
 pub type Source = Box<dyn Fn(Digest) -> BoxFuture<'static, allot_api::Result<Download>> + Send + Sync>;
 
+/// Removes other files from the cache's disk, until the argument says that it is enough. It blocks.
+pub type Reclaim = Box<dyn Fn(&dyn Fn() -> bool) + Send + Sync>;
+
 pub struct Cache {
     dir: PathBuf,
     /// The directory of incomplete files, which are being downloaded, unpacked or removed.
@@ -42,6 +47,7 @@ pub struct Cache {
     limit: u64,
     boot: String,
     source: Source,
+    reclaim: Reclaim,
     /// The account that unpacks archives, since they are untrusted input.
     unpacker: Option<Account>,
     index: Mutex<Index>,
@@ -63,20 +69,17 @@ impl Cache {
         limit: u64,
         boot: String,
         source: Source,
+        reclaim: Reclaim,
         unpacker: Option<Account>,
     ) -> io::Result<Arc<Self>> {
         let scratch = dir.join("scratch");
         remove::any(&scratch)?;
         fs::create_dir_all(&scratch)?;
-        // The limit is capped at the disk's size, so that a blob that can never fit is not blamed on the node
-        // repeatedly.
-        let disk = rustix::fs::statvfs(&dir)?;
-        let limit =
-            if disk.f_blocks == 0 { limit } else { limit.min(disk.f_blocks.saturating_mul(disk.f_frsize)) };
+        let limit = limit.min(Disk::of(&dir).size);
         let index = Mutex::new(Index::load(&dir)?);
         let downloads = Semaphore::new(CONCURRENT_DOWNLOADS);
         let unpacks = Semaphore::new(CONCURRENT_UNPACKS);
-        Ok(Arc::new(Self { dir, scratch, limit, boot, source, unpacker, index, downloads, unpacks }))
+        Ok(Arc::new(Self { dir, scratch, limit, boot, source, reclaim, unpacker, index, downloads, unpacks }))
     }
 
     /// Tasks outlive the agent, so eviction may be on only while every live attempt has pinned its blobs.
@@ -104,6 +107,50 @@ impl Cache {
         self.evict_to(self.limit);
     }
 
+    /// Evicts while the disk is short of space, whatever the limit. Blocks.
+    pub fn give_way(&self) {
+        self.evict(Disk::of(&self.dir).lacking_headroom());
+    }
+
+    /// Frees enough of the disk for `bytes` more, or fails with [`io::ErrorKind::StorageFull`]. Blocks.
+    pub fn make_room(&self, bytes: u64) -> io::Result<()> {
+        let shortfall = || Disk::of(&self.dir).shortfall(bytes);
+        if shortfall() == 0 {
+            return Ok(());
+        }
+        let is_evictable = || shortfall() <= self.index.lock().idle_bytes();
+        if !is_evictable() {
+            (self.reclaim)(&is_evictable);
+        }
+        // An input that cannot fit anyway must not cost other jobs their blobs.
+        if is_evictable() {
+            self.evict(shortfall());
+        }
+        if shortfall() == 0 {
+            return Ok(());
+        }
+        let [needed, room] =
+            [bytes, Disk::of(&self.dir).room()].map(|bytes| round_amount(&Resource::Memory, bytes));
+        let why = format!("it needs {needed} of space, and this node's disk has {room} free for inputs");
+        Err(io::Error::new(io::ErrorKind::StorageFull, why))
+    }
+
+    /// Blames the input for a lack of space, unless the disk is too full for other tasks as well. What was written
+    /// of the input must have been removed.
+    pub fn blame(&self, error: Error) -> Error {
+        match error {
+            Error::Disk(cause) if is_lack_of_space(&cause) && !Disk::of(&self.dir).is_full() => {
+                Error::Input(cause.to_string())
+            }
+            other => other,
+        }
+    }
+
+    fn evict(&self, bytes: u64) {
+        let kept = self.index.lock().bytes().saturating_sub(bytes);
+        self.evict_to(kept);
+    }
+
     fn evict_to(&self, bytes: u64) {
         let evicted = self.index.lock().evict_to(bytes, &self.dir, &self.scratch);
         evicted.iter().for_each(|path| discard(path));
@@ -117,7 +164,8 @@ impl Cache {
         let cache = self.clone();
         blocking(move || {
             cache.trim();
-            Ok(fs::create_dir_all(&cache.scratch)?)
+            fs::create_dir_all(&cache.scratch)?;
+            cache.make_room(bytes).map_err(|error| cache.blame(error.into()))
         })
         .await
     }
@@ -207,10 +255,23 @@ impl Cache {
         // The file need not be synced, since each agent verifies a whole file before it first trusts it.
         let mut incoming = blocking(move || Incoming::create(&scratch, digest, false)).await?;
         while let Some(piece) = pieces.try_next().await? {
-            incoming = blocking(move || incoming.append(&piece).map(|()| incoming)).await?;
+            let cache = self.clone();
+            // Tasks and other downloads take from the same free space.
+            let append = move || {
+                cache.make_room(piece.len() as u64)?;
+                incoming.append(&piece).map(|()| incoming)
+            };
+            incoming = blocking(append).await?;
         }
         Ok(incoming)
     }
+}
+
+fn is_lack_of_space(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded | io::ErrorKind::FileTooLarge
+    )
 }
 
 /// A blob that one worker has locked, in a form that can be passed to blocking threads.
@@ -243,9 +304,13 @@ impl Pin {
         }
         let worker = tokio::spawn(async move {
             let mut item = cache.create_form(digest, kind, &entry).await;
-            if matches!(&item, Err(Error::Disk(error)) if error.kind() == io::ErrorKind::StorageFull) {
+            if matches!(&item, Err(Error::Disk(error)) if is_lack_of_space(error)) {
                 let emptied = cache.clone();
-                let _ = tokio::task::spawn_blocking(move || emptied.evict_to(0)).await;
+                let _ = tokio::task::spawn_blocking(move || {
+                    (emptied.reclaim)(&|| false);
+                    emptied.evict_to(0);
+                })
+                .await;
                 item = cache.create_form(digest, kind, &entry).await;
             }
             let measured = entry.with(move |entry| {

@@ -65,7 +65,7 @@ impl Cluster {
             });
             std::future::ready(download).boxed()
         });
-        Cache::open(self.dir.path().into(), limit, "boot".into(), source, None).unwrap()
+        Cache::open(self.dir.path().into(), limit, "boot".into(), source, Box::new(|_| ()), None).unwrap()
     }
 
     fn downloads(&self) -> usize {
@@ -187,6 +187,8 @@ async fn what_could_never_fit_is_the_fault_of_the_input() {
     let digest = cluster.put(bytes);
     let cache = cluster.cache(u64::MAX);
     assert!(matches!(cache.admit(u64::MAX), Err(Error::Input(_))), "no disk is that large");
+    let too_much = cache.make_room(Disk::of(&cache.dir).size).unwrap_err();
+    assert!(matches!(cache.blame(too_much.into()), Error::Input(why) if why.contains("free for inputs")));
 
     let pin = cache.pin(digest);
     let blob = pin.get(File).await.unwrap();

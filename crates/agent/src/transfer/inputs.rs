@@ -2,17 +2,18 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Read};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
-use std::path::Path;
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use allot_model::StartFailure;
+use allot_model::{InputKind, StartFailure};
 use futures_util::future::try_join_all;
 use tokio::sync::Mutex;
 use walkdir::WalkDir;
 
+use super::copy::copy;
 use super::{Pins, Prepared, Transfer};
 use crate::account::{Account, act_in};
 use crate::blocking::blocking;
@@ -25,33 +26,42 @@ const SMALL_BYTES: u64 = 8 << 20;
 const SMALL_ENTRIES: u64 = 1000;
 /// This mode distinguishes a mount point from a copy, since the agent does not see the keeper's mounts.
 const MOUNT_POINT_MODE: u32 = 0;
-/// A copy that is no longer wanted stops within this many bytes.
-const COPY_STEP: u64 = 64 << 20;
+const ALL: &str = "the task's files";
+const CHECKPOINT: &str = "the checkpoint";
 
 fn is_large(item: &Item) -> bool {
     item.bytes > SMALL_BYTES || item.entries > SMALL_ENTRIES
 }
 
-fn failure(what: &str, error: Error) -> Inputs {
-    match error {
-        // An invalid name is the task's fault, and a task must not be able to make the node look faulty.
-        Error::Disk(why) if why.kind() != io::ErrorKind::InvalidFilename => {
-            Inputs::Failed(StartFailure::NodeFault, format!("cannot store {what}: {why}"))
-        }
-        why => Inputs::Failed(StartFailure::BadInput, format!("cannot use {what}: {why}")),
-    }
-}
+/// Paths in the cache, each with the name of its mount point.
+type Mounts = Vec<(PathBuf, String)>;
 
 impl Transfer {
-    /// If this is cancelled, `writing` stays locked until nothing more is written.
+    /// If this is cancelled, `writing` stays locked until nothing more is written to the transfer's directory.
     pub(super) async fn prepare(self: &Arc<Self>, pins: &Pins, writing: &Arc<Mutex<()>>) -> Prepared {
         let this = self.clone();
         match blocking(move || this.plan.account()).await {
-            Ok(owner) if self.plan.inputs.is_empty() && self.plan.outputs.is_empty() => {
+            Ok(owner) if self.plan.inputs.is_empty() && !self.plan.saves_files() => {
                 Prepared { inputs: Inputs::None, owner }
             }
-            Ok(owner) => Prepared { inputs: self.stage(pins, writing, owner.clone()).await, owner },
+            Ok(owner) => {
+                let staged = self.stage(pins, writing, owner.clone()).await;
+                Prepared {
+                    inputs: staged.map_or_else(|failed| failed, |mounts| Inputs::Staged { mounts }),
+                    owner,
+                }
+            }
             Err(error) => Inputs::Failed(StartFailure::NoAccount, format!("{error:#}")).into(),
+        }
+    }
+
+    fn failure(&self, what: &str, error: Error) -> Inputs {
+        match self.shared.cache.blame(error) {
+            // An invalid name is the task's fault, and a task must not be able to make the node look faulty.
+            Error::Disk(why) if why.kind() != io::ErrorKind::InvalidFilename => {
+                Inputs::Failed(StartFailure::NodeFault, format!("cannot store {what}: {why}"))
+            }
+            why => Inputs::Failed(StartFailure::BadInput, format!("cannot use {what}: {why}")),
         }
     }
 
@@ -60,61 +70,115 @@ impl Transfer {
         pins: &Pins,
         writing: &Arc<Mutex<()>>,
         account: Option<Account>,
-    ) -> Inputs {
-        const ALL: &str = "the task's files";
+    ) -> Result<Mounts, Inputs> {
         let fetches = self.plan.inputs.iter().map(|input| async move {
             let item = pins[&input.digest].get(input.kind).await;
-            item.map_err(|error| failure(&format!("{:?}", input.name), error))
+            item.map_err(|error| self.failure(&format!("{:?}", input.name), error))
         });
-        let items = match try_join_all(fetches).await {
-            Ok(items) => items,
-            Err(failed) => return failed,
-        };
+        let items = try_join_all(fetches).await?;
         let distinct: BTreeSet<_> = items.iter().map(|item| (&item.path, item.bytes)).collect();
-        if let Err(error) = self.shared.cache.admit(distinct.iter().map(|(_, bytes)| bytes).sum()) {
-            return failure(ALL, error);
-        }
+        let bytes = distinct.iter().map(|(_, bytes)| bytes).sum();
+        self.shared.cache.admit(bytes).map_err(|error| self.failure(ALL, error))?;
+        // The task gets a copy, so the blob is pinned only until then.
+        let checkpoint_pin = self.earlier.checkpoint.map(|digest| self.shared.cache.pin(digest));
+        let checkpoint = match &checkpoint_pin {
+            Some(pin) => {
+                Some(pin.get(InputKind::File).await.map_err(|error| self.failure(CHECKPOINT, error))?)
+            }
+            None => None,
+        };
 
-        let has_large = items.iter().any(is_large);
         let may_mount = self.shared.may_mount.load(Ordering::Relaxed);
-        let _permit =
-            if has_large && !may_mount { self.shared.large_copies.acquire().await.ok() } else { None };
+        let mounted: Vec<_> = (self.plan.inputs.iter().zip(&items))
+            .map(|(input, item)| may_mount && is_large(item) && !self.is_checkpointed(&input.name))
+            .collect();
+        let copies_much = items.iter().zip(&mounted).any(|(item, is_mounted)| is_large(item) && !is_mounted);
+        let permit = if copies_much { self.shared.large_copies.acquire().await.ok() } else { None };
         let guard = writing.clone().lock_owned().await;
         let still_wanted = Arc::new(());
         let wanted = Arc::downgrade(&still_wanted);
+        let owner = account.clone();
         let staged = self.run_blocking(move |this| {
             let _guard = guard;
-            let staged = this.shared.directory.staged(this.id);
-            remove::any(&this.dir())?;
-            DirBuilder::new().recursive(true).mode(0o700).create(&staged)?;
-            this.plan.save(&this.dir())?;
-            let mut mounts = Vec::new();
-            for (input, item) in this.plan.inputs.iter().zip(items) {
-                let place = staged.join(&input.name);
-                place.parent().map_or(Ok(()), fs::create_dir_all)?;
-                if !may_mount || !is_large(&item) {
-                    copy(&item.path, &place, &|| wanted.strong_count() > 0)?;
-                    continue;
-                }
-                if item.path.is_dir() {
-                    DirBuilder::new().mode(MOUNT_POINT_MODE).create(place)?;
-                } else {
-                    File::options().write(true).create_new(true).mode(MOUNT_POINT_MODE).open(place)?;
-                }
-                mounts.push((item.path, input.name.clone()));
-            }
-            if let Some(account) = account {
-                // The staging directory itself stays the agent's, so no process of the account can interfere here.
-                for entry in WalkDir::new(staged).min_depth(1) {
-                    account.chown(entry?.path())?;
-                }
-            }
-            Ok(mounts)
+            let items = items.into_iter().zip(mounted).collect();
+            let staged = this.fill_staging(items, checkpoint, owner.as_ref(), &|| wanted.strong_count() > 0);
+            Ok(staged.map_err(|(what, error)| {
+                // The keeper needs space to say why the attempt failed.
+                discard(&this.dir());
+                this.failure(what, error)
+            }))
         });
-        match staged.await {
-            Ok(mounts) => Inputs::Staged { mounts },
-            Err(error) => failure(ALL, error.into()),
+        let mounts = staged.await.map_err(|error| self.failure(ALL, error.into()))??;
+        drop((permit, checkpoint_pin));
+
+        let leftovers = match &self.plan.workdir {
+            Some(workdir) if self.plan.saves_files() => self.prepare_workdir(workdir, account).await?,
+            _ => return Ok(mounts),
+        };
+        let guard = writing.clone().lock_owned().await;
+        let stored = self.run_blocking(move |this| {
+            let _guard = guard;
+            discard(&this.unpacking_dir());
+            this.store_leftovers(&leftovers)
+        });
+        stored.await.map(|()| mounts).map_err(|error| self.failure(ALL, error.into()))
+    }
+
+    /// `items` says for each input whether it is to be mounted. An error comes with what it is about. Blocks.
+    fn fill_staging(
+        &self,
+        items: Vec<(Item, bool)>,
+        checkpoint: Option<Item>,
+        account: Option<&Account>,
+        wanted: &dyn Fn() -> bool,
+    ) -> Result<Mounts, (&'static str, Error)> {
+        let staged = self.shared.directory.staged(self.id);
+        let mounts = self.place_inputs(&staged, items, wanted).map_err(|error| (ALL, Error::Disk(error)))?;
+        if let Some(blob) = checkpoint {
+            self.stage_checkpoint(&blob, account).map_err(|error| (CHECKPOINT, error))?;
         }
+        if let Some(account) = account {
+            // The staging directory itself stays the agent's, so no process of the account can interfere here.
+            let mut entries = WalkDir::new(staged).min_depth(1).into_iter();
+            entries
+                .try_for_each(|entry| account.chown(entry?.path()))
+                .map_err(|error| (ALL, Error::Disk(error)))?;
+        }
+        Ok(mounts)
+    }
+
+    fn place_inputs(
+        &self,
+        staged: &Path,
+        items: Vec<(Item, bool)>,
+        wanted: &dyn Fn() -> bool,
+    ) -> io::Result<Mounts> {
+        remove::any(&self.dir())?;
+        DirBuilder::new().recursive(true).mode(0o700).create(staged)?;
+        self.plan.save(&self.dir())?;
+        let permit = |bytes: u64| {
+            if wanted() {
+                self.shared.cache.make_room(bytes)
+            } else {
+                Err(io::Error::other("it is no longer wanted"))
+            }
+        };
+        let mut mounts = Vec::new();
+        for (input, (item, is_mounted)) in self.plan.inputs.iter().zip(items) {
+            let place = staged.join(&input.name);
+            place.parent().map_or(Ok(()), fs::create_dir_all)?;
+            if !is_mounted {
+                copy(&item.path, &place, &permit)?;
+                continue;
+            }
+            if item.path.is_dir() {
+                DirBuilder::new().mode(MOUNT_POINT_MODE).create(place)?;
+            } else {
+                File::options().write(true).create_new(true).mode(MOUNT_POINT_MODE).open(place)?;
+            }
+            mounts.push((item.path, input.name.clone()));
+        }
+        Ok(mounts)
     }
 
     /// Removes the inputs from the working directory of an attempt that has ended. Blocks.
@@ -142,35 +206,4 @@ impl Transfer {
             self.shared.directory.mark_ended(self.id);
         }
     }
-}
-
-/// Copies a file or a tree.
-fn copy(from: &Path, to: &Path, wanted: &dyn Fn() -> bool) -> io::Result<()> {
-    for entry in WalkDir::new(from) {
-        let entry = entry?;
-        let mut target = to.to_owned();
-        target.extend(entry.path().strip_prefix(from).map_err(io::Error::other)?);
-        if entry.file_type().is_dir() {
-            fs::create_dir(target)?;
-        } else if entry.file_type().is_symlink() {
-            symlink(fs::read_link(entry.path())?, target)?;
-        } else {
-            copy_file(entry.path(), &target, wanted)?;
-        }
-    }
-    Ok(())
-}
-
-/// The kernel does the copying, and shares the blocks where the file system can.
-fn copy_file(from: &Path, to: &Path, wanted: &dyn Fn() -> bool) -> io::Result<()> {
-    let from = File::open(from)?;
-    let found = from.metadata()?;
-    let mode = if found.mode() & 0o100 == 0 { 0o644 } else { 0o755 };
-    let mut to = File::options().write(true).create_new(true).mode(mode).open(to)?;
-    while wanted() {
-        if io::copy(&mut (&from).take(COPY_STEP), &mut to)? < COPY_STEP {
-            return to.set_modified(found.modified()?);
-        }
-    }
-    Err(io::Error::other("it is no longer wanted"))
 }

@@ -1,34 +1,43 @@
-//! Stages attempts' inputs and saves their outputs, with one async task for each attempt.
+//! Stages attempts' inputs and checkpoints, and saves their outputs and checkpoints, with one async task for each
+//! attempt.
 //!
 //! An attempt's plan is on disk from before its start until the servers have its exit. The next agent therefore
 //! knows which blobs the attempt uses and which outputs to save, even if the desired state no longer says so.
 
+mod checkpoint;
+mod copy;
 mod inputs;
 mod outputs;
 mod plan;
+mod upload;
+mod watchdog;
+mod workdir;
 
 use std::collections::{BTreeMap, HashMap};
-use std::io;
 use std::path::PathBuf;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
+use std::{fs, io};
 
 use allot_api::{Client, proto};
 use allot_model::{AttemptId, Digest, End, StartFailure};
 use anyhow::Context;
 use futures_util::FutureExt;
-
-use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{self, UnboundedReceiver};
+use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 
+pub use self::outputs::was_stopped;
 use self::plan::{Plan, RunsAs};
 use crate::account::Account;
 use crate::blocking::blocking;
 use crate::cache::{self, Cache, Pin};
+use crate::cleanup::free_scratch;
 use crate::config::Config;
 use crate::directory::Directory;
+use crate::output::append_to_stderr;
 use crate::protocol::Inputs;
 use crate::remove::discard;
 
@@ -37,15 +46,35 @@ const END: &str = "end";
 /// A download that gives up restarts from its first byte, so it retries for a long time.
 const RETRY_FOR: Duration = Duration::from_secs(3600);
 const CONCURRENT_LARGE_COPIES: usize = 2;
-const CONCURRENT_UPLOADS: usize = 4;
+const CONCURRENT_LARGE_UPLOADS: usize = 4;
+/// Uploads of a single piece have permits of their own, so that they never wait for large ones.
+const CONCURRENT_SMALL_UPLOADS: usize = 16;
+const DISK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// What a task's earlier attempts have left for this one.
+#[derive(Clone, Copy, Default)]
+pub struct Earlier {
+    pub checkpoint: Option<Digest>,
+    /// `None` for a first attempt.
+    pub job_started_at: Option<SystemTime>,
+    /// Whether the previous attempt was interrupted, so that what it wrote counts as this attempt's.
+    pub resumes: bool,
+}
 
 /// A request from the reconciler.
 pub enum TransferStep {
-    Prepare(Arc<proto::Group>),
-    /// The attempt's processes are gone, so its outputs can be saved.
-    Finish(End),
-    /// The attempt was cancelled, so its outputs are not needed.
-    Cancel,
+    Prepare(Arc<proto::Group>, Earlier),
+    /// The attempt must fail to start, for this reason.
+    Refuse(String),
+    /// The attempt has files to save, but no transfer from the previous agent.
+    Adopt,
+    /// The attempt's processes are gone, so its files can be saved.
+    Finish {
+        end: End,
+        has_run: bool,
+    },
+    /// The servers want the attempt to end for this reason, so it cannot wait long for the store.
+    Stop(End),
     /// The servers no longer list the attempt, so its files can be removed.
     Drop,
 }
@@ -79,11 +108,12 @@ struct Shared {
     /// Whether tasks see the cache read-only.
     may_mount: AtomicBool,
     large_copies: Semaphore,
-    uploads: Semaphore,
+    large_uploads: Semaphore,
+    small_uploads: Semaphore,
     progress: mpsc::UnboundedSender<(AttemptId, Progress)>,
 }
 
-/// The channels are unbounded, but carry at most three messages for each attempt.
+/// The channels are unbounded, but carry only a few messages for each attempt.
 pub struct Transfers {
     shared: Arc<Shared>,
     steps: HashMap<AttemptId, mpsc::UnboundedSender<TransferStep>>,
@@ -106,6 +136,8 @@ impl Transfers {
             let client = reader.clone();
             async move { client.download(digest, None).await }.boxed()
         });
+        let to_clean = directory.clone();
+        let reclaim: cache::Reclaim = Box::new(move |is_enough| free_scratch(&to_clean, is_enough));
         let to_scan = directory.clone();
         let limit = config.cache_limit;
         let boot = directory.boot()?;
@@ -113,7 +145,7 @@ impl Transfers {
         let opened = blocking(move || {
             let plans =
                 Vec::from_iter(to_scan.transferring()?.map(|id| (id, Plan::load(&to_scan.transfer(id)))));
-            io::Result::Ok((Cache::open(to_scan.cache(), limit, boot, source, unpacker)?, plans))
+            io::Result::Ok((Cache::open(to_scan.cache(), limit, boot, source, reclaim, unpacker)?, plans))
         });
         let (cache, plans) =
             opened.await.with_context(|| format!("cannot use {}", directory.cache().display()))?;
@@ -127,16 +159,17 @@ impl Transfers {
             run_as_owner: config.run_as_owner,
             may_mount: AtomicBool::new(false),
             large_copies: Semaphore::new(CONCURRENT_LARGE_COPIES),
-            uploads: Semaphore::new(CONCURRENT_UPLOADS),
+            large_uploads: Semaphore::new(CONCURRENT_LARGE_UPLOADS),
+            small_uploads: Semaphore::new(CONCURRENT_SMALL_UPLOADS),
             progress: sender,
         });
         let mut transfers = Self { shared, steps: HashMap::new(), tasks: JoinSet::new(), progress };
         let recovered = plans.iter().map(|(id, _)| *id).collect();
         for (id, plan) in plans {
-            transfers.spawn_transfer(id, plan, false);
+            transfers.spawn_transfer(id, plan, None);
         }
         cache.set_evicting(true);
-        transfers.tasks.spawn_blocking(move || cache.trim());
+        transfers.tasks.spawn(keep_trimmed(cache));
         Ok((transfers, recovered))
     }
 
@@ -151,16 +184,18 @@ impl Transfers {
     pub fn submit(&mut self, id: AttemptId, step: TransferStep) {
         while self.tasks.try_join_next().is_some() {}
         match step {
-            TransferStep::Prepare(group) => {
+            TransferStep::Prepare(group, earlier) => {
                 match Plan::new(group.launch.clone().unwrap_or_default(), self.runs_as(&group)) {
-                    Ok(plan) => self.spawn_transfer(id, plan, true),
-                    Err(error) => {
-                        self.spawn_transfer(id, Plan::default(), false);
-                        let failed = Inputs::Failed(StartFailure::BadInput, error.to_string());
-                        let _ = self.shared.progress.send((id, Progress::Prepared(failed.into())));
-                    }
+                    Ok(plan) => self.spawn_transfer(id, plan, Some(earlier)),
+                    Err(error) => self.submit(id, TransferStep::Refuse(error.to_string())),
                 }
             }
+            TransferStep::Refuse(why) => {
+                self.spawn_transfer(id, Plan::default(), None);
+                let failed = Inputs::Failed(StartFailure::BadInput, why);
+                let _ = self.shared.progress.send((id, Progress::Prepared(failed.into())));
+            }
+            TransferStep::Adopt => self.spawn_transfer(id, Plan::unreadable("it is gone".into()), None),
             TransferStep::Drop => _ = self.steps.remove(&id).map(|steps| steps.send(step)),
             _ => _ = self.steps.get(&id).map(|steps| steps.send(step)),
         }
@@ -179,13 +214,15 @@ impl Transfers {
         }
     }
 
-    fn spawn_transfer(&mut self, id: AttemptId, plan: Plan, is_new: bool) {
+    /// `to_prepare` is `None` if the attempt needs no preparing.
+    fn spawn_transfer(&mut self, id: AttemptId, plan: Plan, to_prepare: Option<Earlier>) {
         let pins =
             plan.inputs.iter().map(|input| (input.digest, self.shared.cache.pin(input.digest))).collect();
         let (sender, steps) = mpsc::unbounded_channel();
         self.steps.insert(id, sender);
-        let transfer = Transfer { shared: self.shared.clone(), id, plan };
-        self.tasks.spawn(Arc::new(transfer).run(pins, steps, is_new));
+        let transfer =
+            Transfer { shared: self.shared.clone(), id, plan, earlier: to_prepare.unwrap_or_default() };
+        self.tasks.spawn(Arc::new(transfer).run(pins, steps, to_prepare.is_some()));
     }
 }
 
@@ -196,12 +233,27 @@ impl Drop for Transfers {
     }
 }
 
+/// Keeps the cache within its limit, and out of the way of tasks that fill the disk.
+async fn keep_trimmed(cache: Arc<Cache>) {
+    loop {
+        let cache = cache.clone();
+        let trim = move || {
+            cache.trim();
+            cache.give_way();
+        };
+        let _ = tokio::task::spawn_blocking(trim).await;
+        tokio::time::sleep(DISK_CHECK_INTERVAL).await;
+    }
+}
+
 type Pins = BTreeMap<Digest, Pin>;
 
 struct Transfer {
     shared: Arc<Shared>,
     id: AttemptId,
     plan: Plan,
+    /// This is known only to the agent that prepared the attempt.
+    earlier: Earlier,
 }
 
 impl Transfer {
@@ -220,23 +272,35 @@ impl Transfer {
         drop(pins);
 
         let mut keep_inputs = false;
-        if let Some(TransferStep::Finish(end)) = step {
+        if let Some(TransferStep::Finish { end, has_run }) = step {
             step = None;
             let recorded = if is_new { None } else { self.recorded_end().await };
             let end = match recorded {
                 Some(recorded) => recorded,
-                None if self.must_save_outputs(end) => {
-                    let end = tokio::select! {
-                        end = self.save_outputs(end) => end,
-                        next = steps.recv() => {
-                            // A closed channel means that the agent is exiting. The next agent saves the outputs.
-                            let Some(next) = next else { return };
-                            step = Some(next);
-                            End::Cancelled
+                None if self.plan.saves_files() => {
+                    let (stop, stopped) = watch::channel(was_stopped(end).then_some(end));
+                    let mut saving = pin!(async {
+                        if has_run && !self.is_still_staged().await {
+                            self.save(end, stopped).await
+                        } else {
+                            end
+                        }
+                    });
+                    let end = loop {
+                        tokio::select! {
+                            end = &mut saving => break end,
+                            next = steps.recv() => match next {
+                                // The agent is exiting. The next agent saves the files.
+                                None => return,
+                                Some(TransferStep::Stop(why)) => _ = stop.send_replace(Some(why)),
+                                next => {
+                                    step = next;
+                                    break End::Cancelled;
+                                }
+                            },
                         }
                     };
-                    let _ =
-                        self.run_blocking(move |this| plan::write_file(&this.dir().join(END), &end)).await;
+                    self.record_end(end).await;
                     end
                 }
                 None => end,
@@ -254,6 +318,33 @@ impl Transfer {
         self.report(Progress::Dropped);
     }
 
+    /// If so, the attempt never started, since the keeper moves the staging directory at the start.
+    async fn is_still_staged(self: &Arc<Self>) -> bool {
+        self.run_blocking(|this| fs::exists(this.shared.directory.staged(this.id))).await.unwrap_or(false)
+    }
+
+    async fn record_end(self: &Arc<Self>, end: End) {
+        let recorded = self.run_blocking(move |this| {
+            fs::create_dir_all(this.dir())?;
+            plan::write_file(&this.dir().join(END), &end)
+        });
+        let _ = recorded.await;
+    }
+
+    /// Adds lines to the attempt's standard error.
+    async fn note(self: &Arc<Self>, lines: impl Into<Vec<String>>) {
+        let text: String = lines.into().iter().map(|line| format!("allot: {line}\n")).collect();
+        if text.is_empty() {
+            return;
+        }
+        let lines = text.clone();
+        let added =
+            self.run_blocking(move |this| append_to_stderr(&this.shared.directory.attempt(this.id), &lines));
+        if let Err(error) = added.await {
+            tracing::warn!(attempt = %self.id, "cannot add to its standard error ({error}): {}", text.trim());
+        }
+    }
+
     /// Returns the exit reason that an earlier agent recorded after dealing with the outputs.
     async fn recorded_end(&self) -> Option<End> {
         let path = self.dir().join(END);
@@ -263,6 +354,7 @@ impl Transfer {
     async fn clean_up(self: &Arc<Self>, keep_inputs: bool, is_last: bool) {
         let cleaned = self.run_blocking(move |this| {
             this.remove_inputs(keep_inputs);
+            discard(&this.unpacking_dir());
             discard(&if is_last { this.dir() } else { this.shared.directory.staged(this.id) });
             this.shared.cache.trim();
             Ok(())

@@ -1,85 +1,97 @@
-//! Packs an attempt's outputs into a blob, and uploads it.
+//! Decides what is saved of an attempt that has ended, and what becomes of the attempt if that fails.
 
-use std::fs;
-use std::io::{self, Seek};
-use std::path::Path;
 use std::sync::Arc;
 
 use allot_api::Purpose;
-use allot_cache::{archive, checksum};
+use allot_cache::archive::{Archive, Leftovers};
 use allot_model::End;
+use tokio::sync::watch;
 
 use super::Transfer;
-use crate::account::{Account, act_in};
-use crate::cache::RETRY_DELAY;
-use crate::output;
+use super::upload::{Failure, Uploader};
+
+/// Whether the cluster ended the attempt, which usually has something waiting for the attempt's resources.
+pub fn was_stopped(end: End) -> bool {
+    !matches!(end, End::Exited(_) | End::Signalled(_) | End::TimedOut | End::OutOfMemory { .. })
+}
 
 impl Transfer {
-    pub(super) fn must_save_outputs(&self, end: End) -> bool {
-        (!self.plan.outputs.is_empty() || self.plan.read_error.is_some())
-            && matches!(end, End::Exited(_) | End::Signalled(_) | End::TimedOut | End::OutOfMemory { .. })
-    }
-
-    /// Returns the exit reason to report. Any problem has been written to the attempt's standard error by then.
-    pub(super) async fn save_outputs(self: &Arc<Self>, end: End) -> End {
-        let (notes, end) = match self.upload().await {
-            Ok(missing) => {
-                let absent = (0..u64::BITS).zip(&self.plan.outputs).filter(|(at, _)| missing >> at & 1 == 1);
-                let note = |(_, output)| format!("allot: the output {output:?} matched nothing\n");
-                (absent.map(note).collect(), end)
-            }
-            Err(error) => {
-                let end = if end == End::Exited(0) { End::OutputsNotSaved } else { end };
-                (format!("allot: cannot save the outputs: {error}\n"), end)
-            }
+    /// Saves the outputs and the checkpoint, and returns the exit reason to report. Any problem has been written to
+    /// the attempt's standard error by then. `stop` tells why the attempt should not wait long for the store.
+    pub(super) async fn save(self: &Arc<Self>, end: End, stop: watch::Receiver<Option<End>>) -> End {
+        let mut uploader = match Uploader::open(self, stop).await {
+            Ok(uploader) => uploader,
+            Err(error) => return self.report_unsaved(end, Failure::Final(error.to_string())).await,
         };
-        if !notes.is_empty() {
-            let attempt_dir = self.shared.directory.attempt(self.id);
-            let text = notes.clone();
-            if let Err(error) =
-                self.run_blocking(move |_| output::append_to_stderr(&attempt_dir, &text)).await
-            {
-                tracing::warn!(attempt = %self.id, "cannot add to its standard error ({error}): {}", notes.trim());
-            }
+        // What the next step needs goes first. Even a success may run again, with its gang or for a missing output.
+        if !end.is_success() {
+            self.save_checkpoint(&mut uploader).await;
         }
-        end
+        let reported = match self.save_outputs(&mut uploader, end).await {
+            Ok(end) => end,
+            Err(failure) => self.report_unsaved(end, failure).await,
+        };
+        if end.is_success() {
+            uploader.wait_little = true;
+            self.save_checkpoint(&mut uploader).await;
+        }
+        reported
     }
 
-    /// Returns the mask of outputs that matched nothing.
-    async fn upload(self: &Arc<Self>) -> anyhow::Result<u64> {
-        if let Some(error) = &self.plan.read_error {
-            anyhow::bail!("the attempt's transfer plan cannot be read: {error}");
+    async fn report_unsaved(self: &Arc<Self>, end: End, failure: Failure) -> End {
+        self.note([format!("cannot save the outputs: {failure}")]).await;
+        match failure {
+            _ if !end.is_success() => end,
+            Failure::Stopped(stop, _) => stop,
+            Failure::Final(_) => End::OutputsNotSaved,
         }
-        let _permit = self.shared.uploads.acquire().await;
-        let packed = self.run_blocking(|this| {
-            // The agent does not see the keeper's mounts, so a glob would save the mounted inputs as empty files.
-            this.remove_inputs(true);
-            let account = this.plan.account().map_err(io::Error::other)?;
-            let mut file = tempfile::tempfile_in(this.dir())?;
-            let pack = |root: &Path| archive::pack_outputs(root, &this.plan.outputs, &file);
-            let packed = match &this.plan.workdir {
-                Some(workdir) => {
-                    let _impersonation = account.as_ref().map(Account::impersonate).transpose()?;
-                    pack(Path::new(workdir))
-                }
-                None => {
-                    // The keeper has removed the working directory if it was empty.
-                    let work = this.shared.directory.work(this.id);
-                    fs::create_dir_all(&work)?;
-                    act_in(account.as_ref(), &work, pack)?
-                }
-            };
-            let missing = packed.map_err(io::Error::other)?;
-            file.rewind()?;
-            Ok((checksum(&file, drop)?, file, missing))
-        });
-        let (blob, file, missing) = packed.await?;
-        loop {
-            let purpose = Purpose::Outputs { attempt: self.id, missing };
-            match self.shared.client.upload(file.try_clone()?, blob, purpose, drop).await {
-                Err(allot_api::Error::Unavailable { .. }) => tokio::time::sleep(RETRY_DELAY).await,
-                uploaded => return Ok(uploaded.map(|()| missing)?),
+    }
+
+    async fn save_outputs(self: &Arc<Self>, uploader: &mut Uploader, end: End) -> Result<End, Failure> {
+        if self.plan.outputs.is_empty() {
+            return Ok(end);
+        }
+        let leftovers = self.run_blocking(Self::load_leftovers).await?;
+        let archive = uploader.list(self.plan.outputs.clone(), leftovers).await?;
+        // An attempt that was stopped before it wrote anything leaves the outputs of the one before it.
+        if was_stopped(end) && archive.is_empty() {
+            self.note_omissions("outputs", &archive).await;
+            return Ok(end);
+        }
+        let missing = archive.missing();
+        let archive =
+            uploader.store("the outputs", archive, Purpose::Outputs { attempt: self.id, missing }).await?;
+        self.note_omissions("outputs", &archive).await;
+        let absent = (0..u64::BITS).zip(&self.plan.outputs).filter(|(at, _)| missing >> at & 1 == 1);
+        let notes =
+            Vec::from_iter(absent.map(|(_, output)| format!("the output {output:?} matched nothing")));
+        self.note(notes).await;
+        let has_loss = archive.omissions().iter().any(|omission| omission.is_loss);
+        Ok(if has_loss && end.is_success() { End::OutputsNotSaved } else { end })
+    }
+
+    async fn save_checkpoint(self: &Arc<Self>, uploader: &mut Uploader) {
+        if self.plan.checkpoints.is_empty() {
+            return;
+        }
+        let saved = match uploader.list(self.plan.checkpoints.clone(), Leftovers::default()).await {
+            // The earlier checkpoint stays.
+            Ok(archive) if archive.is_empty() => Ok(Arc::new(archive)),
+            Ok(archive) => uploader.store("the checkpoint", archive, Purpose::Checkpoint(self.id)).await,
+            Err(failure) => Err(failure),
+        };
+        match saved {
+            Ok(archive) => self.note_omissions("checkpoint", &archive).await,
+            Err(failure) => {
+                self.note([format!("cannot save the checkpoint, so any earlier one stays: {failure}")]).await;
             }
         }
+    }
+
+    async fn note_omissions(self: &Arc<Self>, of: &str, archive: &Archive) {
+        let omissions = archive.omissions().into_iter();
+        let notes =
+            Vec::from_iter(omissions.map(|omission| format!("left out of the {of}: {}", omission.text)));
+        self.note(notes).await;
     }
 }

@@ -1,9 +1,10 @@
-//! The stored list of an attempt's inputs and outputs.
+//! The stored list of an attempt's inputs, outputs and checkpoints.
 
 use std::path::Path;
 use std::{fs, io};
 
 use allot_api::proto;
+use allot_model::format::Since;
 use allot_model::{Input, Invalid, format, inner_path};
 use anyhow::Context;
 use serde::de::DeserializeOwned;
@@ -24,6 +25,8 @@ pub struct Plan {
     pub outputs: Vec<String>,
     pub workdir: Option<String>,
     runs_as: RunsAs,
+    #[serde(with = "Since::<2>")]
+    pub checkpoints: Vec<String>,
     /// Why the stored plan could not be read. The attempt's outputs are then unknown, so it must not succeed.
     #[serde(skip)]
     pub read_error: Option<String>,
@@ -45,13 +48,22 @@ impl Plan {
             Ok(Input { name: inner_path("the name", &input.name)?, ..input })
         };
         let inputs = launch.inputs.into_iter().map(input).collect::<Result<_, Invalid>>()?;
-        Ok(Self { inputs, outputs: launch.outputs, workdir: launch.workdir, runs_as, read_error: None })
+        let proto::Launch { outputs, workdir, checkpoints, .. } = launch;
+        Ok(Self { inputs, outputs, workdir, runs_as, checkpoints, read_error: None })
+    }
+
+    pub fn unreadable(why: String) -> Self {
+        Self { read_error: Some(why), ..Self::default() }
+    }
+
+    /// Whether the attempt may have files to save when it ends.
+    pub fn saves_files(&self) -> bool {
+        !self.outputs.is_empty() || !self.checkpoints.is_empty() || self.read_error.is_some()
     }
 
     /// Returns an empty plan with a `read_error` if the file is missing or damaged.
     pub fn load(dir: &Path) -> Self {
-        read_file(&dir.join(PLAN))
-            .unwrap_or_else(|error| Self { read_error: Some(format!("{error:#}")), ..Self::default() })
+        read_file(&dir.join(PLAN)).unwrap_or_else(|error| Self::unreadable(format!("{error:#}")))
     }
 
     pub fn save(&self, dir: &Path) -> io::Result<()> {
@@ -95,6 +107,7 @@ mod tests {
             outputs: vec!["out".into()],
             workdir: Some("/w".into()),
             runs_as: RunsAs::Owner("ana".into()),
+            checkpoints: Vec::new(),
             read_error: None,
         }
     }

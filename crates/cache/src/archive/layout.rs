@@ -108,17 +108,44 @@ impl Layout {
     /// Checks the links, which is done last because one link's destination depends on the others. Returns each link
     /// with its target.
     pub fn finish(self) -> Result<BTreeMap<PathBuf, PathBuf>, Error> {
-        for (link, target) in &self.links {
+        if let Some((link, why)) = self.broken_links(false).next() {
+            return Err(Error::refused(&link, why));
+        }
+        Ok(self.links)
+    }
+
+    /// Removes the links that [`Self::finish`] would refuse, and with `needs_targets` those that lead to no entry.
+    /// Returns what is wrong with each.
+    pub fn remove_broken_links(&mut self, needs_targets: bool) -> BTreeMap<PathBuf, String> {
+        let mut removed = BTreeMap::new();
+        loop {
+            let broken: Vec<_> = self.broken_links(needs_targets).collect();
+            if broken.is_empty() {
+                return removed;
+            }
+            // Other links may have led through these, so all are checked again.
+            for (link, why) in broken {
+                self.links.remove(&link);
+                self.kinds.remove(&self.key(&link));
+                removed.insert(link, why);
+            }
+        }
+    }
+
+    fn broken_links(&self, needs_targets: bool) -> impl Iterator<Item = (PathBuf, String)> {
+        self.links.iter().filter_map(move |(link, target)| {
             let mut at = link.clone();
             let mut hops = 0;
             at.pop();
-            match self.follow(&mut at, target, &mut hops) {
-                Some(()) => {}
-                None if hops > LINK_HOPS => return Err(Error::refused(link, "is in a loop of links")),
-                None => return Err(escapes(link, target)),
-            }
-        }
-        Ok(self.links)
+            let why = match self.follow(&mut at, target, &mut hops) {
+                None if hops > LINK_HOPS => "is in a loop of links".into(),
+                None => leaves(target),
+                Some(()) if !needs_targets || at.as_os_str().is_empty() => return None,
+                Some(()) if self.kinds.contains_key(&self.key(&at)) => return None,
+                Some(()) => format!("is a link to {target:?}, which is not among the saved files"),
+            };
+            Some((link.clone(), why))
+        })
     }
 
     fn follow(&self, at: &mut PathBuf, target: &Path, hops: &mut u32) -> Option<()> {
@@ -147,7 +174,11 @@ impl Layout {
 }
 
 fn escapes(link: &Path, target: &Path) -> Error {
-    Error::refused(link, format!("is a link to {target:?}, which leaves the folder"))
+    Error::refused(link, leaves(target))
+}
+
+fn leaves(target: &Path) -> String {
+    format!("is a link to {target:?}, which leaves the folder")
 }
 
 pub(super) fn normalize(entry: &Path) -> Result<PathBuf, &'static str> {

@@ -1,17 +1,28 @@
 //! Packs and unpacks archives as streams. Every archive that is packed here can also be unpacked here.
 
+mod header;
 mod layout;
+mod leftovers;
+mod listing;
+mod omissions;
 mod pack;
 mod select;
 #[cfg(test)]
 mod tests;
+mod times;
 mod unpack;
 
 use std::io;
 use std::path::{Path, PathBuf};
 
-pub use pack::{pack_folder, pack_outputs};
-pub use unpack::{check, unpack, unpack_at_most};
+pub use leftovers::{Leftovers, Origin};
+pub use omissions::Omission;
+pub use pack::{Archive, pack_folder};
+pub use select::{matching_paths, may_overlap};
+pub use unpack::{check, unpack, unpack_at_most, unpack_stream};
+
+/// This is called after each small step of long work, which stops once it returns false.
+pub type Proceed<'a> = &'a dyn Fn() -> bool;
 
 pub const MAX_UNPACKED_BYTES: u64 = 64 << 30;
 /// Folders count as entries, including those that an archive only implies.
@@ -27,12 +38,21 @@ pub enum Error {
     Refused { entry: PathBuf, why: String },
     #[error("it holds more than {0}")]
     TooLarge(String),
+    /// The text names an entry that cannot be packed.
+    #[error("{0}")]
+    Incomplete(String),
+    #[error("it is no longer wanted")]
+    Abandoned,
     /// This machine is at fault, and not the archive.
     #[error("cannot {action}: {cause}")]
     Disk { action: String, cause: io::Error },
 }
 
 impl Error {
+    fn unless(proceed: Proceed) -> Result<(), Self> {
+        if proceed() { Ok(()) } else { Err(Self::Abandoned) }
+    }
+
     fn refused(entry: &Path, why: impl Into<String>) -> Self {
         Self::Refused { entry: entry.to_owned(), why: why.into() }
     }

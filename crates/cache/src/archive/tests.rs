@@ -1,7 +1,9 @@
+use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io::{Cursor, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use tar::EntryType::{self, Directory, Fifo, Link, Regular, Symlink};
 use tempfile::{TempDir, tempdir};
@@ -173,22 +175,39 @@ fn limits_are_enforced() {
     assert!(refusal(&tar.into_inner().unwrap()).contains("header is too long"));
 }
 
+fn modified(path: PathBuf) -> SystemTime {
+    path.metadata().unwrap().modified().unwrap()
+}
+
 #[test]
-fn a_packed_folder_depends_only_on_content() {
-    let one = unpacked(&tar(SAMPLE));
-    let other = unpacked(&zip(&SAMPLE.iter().rev().copied().collect::<Vec<_>>()));
+fn a_folder_keeps_its_times_and_packs_to_the_same_bytes_again() {
+    let folder = unpacked(&tar(SAMPLE));
     let long = "long ".repeat(40);
-    for folder in [one.path(), other.path()] {
-        fs::write(folder.join(&long), "long").unwrap();
-        symlink(&long, folder.join("to")).unwrap();
+    let not_utf8 = Path::new(OsStr::from_bytes(&[0xff; 200]));
+    fs::write(folder.path().join(&long), "long").unwrap();
+    fs::write(folder.path().join(not_utf8), "bytes").unwrap();
+    symlink(&long, folder.path().join("to")).unwrap();
+    for (name, nanoseconds) in [("run", 2), ("lib", 0), (long.as_str(), 1)] {
+        let time = SystemTime::UNIX_EPOCH + Duration::new(1_000_000_000, nanoseconds);
+        File::open(folder.path().join(name)).unwrap().set_modified(time).unwrap();
     }
-    File::open(other.path().join("run")).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
-    fs::set_permissions(other.path().join("run"), Permissions::from_mode(0o700)).unwrap();
-    let bytes = packed(one.path()).unwrap();
-    assert!(bytes == packed(other.path()).unwrap());
+    let bytes = packed(folder.path()).unwrap();
     let again = unpacked(&bytes);
     assert_sample(again.path());
     assert_eq!(fs::read_to_string(again.path().join("to")).unwrap(), "long");
+    assert_eq!(fs::read_to_string(again.path().join(not_utf8)).unwrap(), "bytes");
+    for name in ["run", "lib", "void", ODD, &long] {
+        assert_eq!(modified(again.path().join(name)), modified(folder.path().join(name)), "{name}");
+    }
+    fs::set_permissions(again.path().join("run"), Permissions::from_mode(0o700)).unwrap();
+    assert!(bytes == packed(again.path()).unwrap());
+}
+
+#[test]
+fn entries_without_times_all_get_the_same() {
+    let folder = unpacked(&tar(SAMPLE));
+    let [first, second, third] = [ODD, "run", "void"].map(|name| modified(folder.path().join(name)));
+    assert!(first == second && second == third);
 }
 
 #[test]
@@ -222,6 +241,29 @@ fn a_file_that_changes_while_it_is_packed_is_refused() {
     }
 }
 
+fn texts(patterns: &[&str]) -> Vec<String> {
+    patterns.iter().map(|text| text.to_string()).collect()
+}
+
+fn listed(root: &Path, patterns: &[&str], leftovers: &Leftovers) -> Archive {
+    Archive::of_matches(root, &texts(patterns), leftovers, &|| true).unwrap()
+}
+
+/// Reads the archive in pieces of an odd size, and returns its names and its omissions.
+fn contents(root: &Path, archive: &mut Archive) -> (String, Vec<Omission>) {
+    let digest = archive.checksum(root, &|| true).unwrap();
+    let pieces = (0..archive.size()).step_by(333).flat_map(|offset| archive.read(root, offset, 333).unwrap());
+    let bytes: Vec<u8> = pieces.collect();
+    let into = tempdir().unwrap();
+    assert_eq!(unpack_stream(&bytes[..], into.path()).unwrap(), (digest, archive.omissions()));
+    check(&file(&bytes)).unwrap();
+    let mut tar = tar::Archive::new(&bytes[..]);
+    let entries = tar.entries().unwrap().map(Result::unwrap);
+    let entries = entries.filter(|entry| !entry.header().entry_type().is_pax_global_extensions());
+    let names: Vec<_> = entries.map(|entry| entry.path().unwrap().display().to_string()).collect();
+    (names.join("|"), archive.omissions())
+}
+
 #[test]
 fn outputs_are_paths_before_they_are_globs_and_stay_below_the_root() {
     let root = unpacked(&tar(SAMPLE));
@@ -229,19 +271,96 @@ fn outputs_are_paths_before_they_are_globs_and_stay_below_the_root() {
     fs::write(root.path().join("lib/é #1 x.txt"), "").unwrap();
     symlink(outside.path(), root.path().join("out")).unwrap();
     let pack = |patterns: &[&str]| {
-        let mut bytes = Vec::new();
-        let patterns = patterns.iter().map(|text| text.to_string()).collect::<Vec<_>>();
-        let missing = pack_outputs(root.path(), &patterns, &mut bytes).map_err(|error| error.to_string())?;
-        check(&file(&bytes)).unwrap();
-        let mut tar = tar::Archive::new(&bytes[..]);
-        let names = tar.entries().unwrap().map(|entry| entry.unwrap().path().unwrap().display().to_string());
-        Ok::<_, String>((missing, names.collect::<Vec<_>>().join("|")))
+        let mut archive = listed(root.path(), patterns, &Leftovers::default());
+        (archive.missing(), contents(root.path(), &mut archive).0)
     };
-    assert_eq!(pack(&[ODD, "absent", "r?n", "*.no", "void", "run"]), Ok((0b1010, format!("{ODD}|run|void"))));
-    assert_eq!(pack(&["**/*.txt"]), Ok((0, format!("{ODD}|lib/é #1 x.txt"))));
-    assert_eq!(pack(&["lib/up", "lib"]), Ok((0, format!("lib|lib/up|{ODD}|lib/é #1 x.txt"))));
-    assert_eq!(pack(&["out/*"]), Ok((1, String::new())));
-    for pattern in ["out", "out/run", "../x"] {
-        assert!(pack(&[pattern]).unwrap_err().contains("leaves the folder"));
+    assert_eq!(pack(&[ODD, "absent", "r?n", "*.no", "void", "run"]), (0b1010, format!("{ODD}|run|void")));
+    assert_eq!(pack(&["**/*.txt"]), (0, format!("{ODD}|lib/é #1 x.txt")));
+    assert_eq!(pack(&["lib/up", "lib", "run"]), (0, format!("lib|lib/up|{ODD}|lib/é #1 x.txt|run")));
+    assert_eq!(pack(&["lib/up"]), (0, "lib/up".into()));
+    assert_eq!(pack(&["out/*", "out", "out/run"]), (0b111, String::new()));
+    assert!(Archive::of_matches(root.path(), &texts(&["../x"]), &Leftovers::default(), &|| true).is_err());
+}
+
+#[test]
+fn an_odd_entry_costs_only_itself_and_is_named() {
+    let root = tempdir().unwrap();
+    let out = root.path().join("out");
+    let deep = out.join(vec!["d".repeat(250); 13].join("/"));
+    fs::create_dir_all(&deep).unwrap();
+    for name in ["kept", "rewritten", "removed"] {
+        fs::write(out.join(name), name).unwrap();
+    }
+    fs::hard_link(out.join("kept"), out.join("hard")).unwrap();
+    File::create(out.join("huge")).unwrap().set_len(MAX_UNPACKED_BYTES + 1).unwrap();
+    let _socket = std::os::unix::net::UnixListener::bind(out.join("socket")).unwrap();
+    let links = [
+        ("absolute", "/etc"),
+        ("dangling", "nowhere"),
+        ("escaping", "../.."),
+        ("fine", "kept"),
+        ("loop", "loop"),
+        ("through", "absolute/passwd"),
+    ];
+    for (name, target) in links {
+        symlink(target, out.join(name)).unwrap();
+    }
+    let mut archive = listed(root.path(), &["out", "out/socket"], &Leftovers::default());
+    archive.checksum(root.path(), &|| true).unwrap();
+    fs::write(out.join("rewritten"), "another size").unwrap();
+    fs::remove_file(out.join("removed")).unwrap();
+    assert!(archive.read(root.path(), 0, archive.size()).is_err());
+
+    let (names, omissions) = contents(root.path(), &mut archive);
+    assert!(names.ends_with("d|out/fine|out/hard|out/kept") && archive.missing() == 0b10, "{names}");
+    let lost = ["too long a path", "huge", "removed", r#"rewritten" changed"#];
+    let skipped = ["socket", "absolute", "dangling", "escaping", "loop", "through"];
+    assert_eq!(omissions.len(), lost.len() + skipped.len(), "{omissions:?}");
+    for (omission, part) in omissions.iter().zip(lost.iter().chain(&skipped)) {
+        assert!(omission.text.contains(part) && omission.is_loss == lost.contains(part), "{omission:?}");
+    }
+}
+
+#[test]
+fn what_the_task_did_not_write_is_no_output() {
+    let root = tempdir().unwrap();
+    let path = |name| root.path().join(name);
+    for name in ["mixed", "old"] {
+        fs::create_dir(path(name)).unwrap();
+    }
+    for name in ["earlier", "mixed/old", "old/file", "own", "rewritten", "stale"] {
+        fs::write(path(name), "same").unwrap();
+    }
+    let patterns = ["earlier", "mixed", "new", "old", "own", "rewritten", "stale"];
+    let origin = |name: &Path, _| match name.to_str() {
+        Some("own") => None,
+        Some("earlier") => Some(Origin::FailedAttempt),
+        _ => Some(Origin::Other),
+    };
+    let stored = Leftovers::find(root.path(), &texts(&patterns), origin, &|| true).unwrap().to_bytes();
+    assert_eq!(Leftovers::from_bytes(&stored[1..]), None);
+
+    // As after `cp -p`, neither the size nor the modification time shows the write.
+    let time = modified(path("rewritten"));
+    for name in ["mixed/new", "old/temporary", "rewritten"] {
+        fs::write(path(name), "SAME").unwrap();
+    }
+    File::open(path("rewritten")).unwrap().set_modified(time).unwrap();
+    fs::remove_file(path("old/temporary")).unwrap();
+    fs::create_dir(path("new")).unwrap();
+    let mut archive = listed(root.path(), &patterns, &Leftovers::from_bytes(&stored).unwrap());
+    let (names, omissions) = contents(root.path(), &mut archive);
+    assert_eq!(
+        (names.as_str(), archive.missing()),
+        ("earlier|mixed|mixed/new|new|own|rewritten", 0b100_1001)
+    );
+    let named = omissions.iter().map(|omission| (omission.text.split('"').nth(1).unwrap(), omission.is_loss));
+    assert!(named.eq([("mixed/old", false), ("old/file", false), ("stale", false)]));
+}
+
+#[test]
+fn a_pattern_overlaps_what_is_in_it_and_around_it() {
+    for (pattern, overlaps) in [("a", true), ("a/b/c", true), ("*/b", true), ("**/x", true), ("a/c", false)] {
+        assert_eq!(may_overlap(pattern, Path::new("a/b")), overlaps, "{pattern}");
     }
 }

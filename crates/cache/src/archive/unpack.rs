@@ -7,18 +7,22 @@ use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{OpenOptionsExt, symlink};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use allot_model::Digest;
+use sha2::{Digest as _, Sha256};
 use tar::EntryType;
 
 use super::layout::{Kind, Layout};
-use super::{Error, MAX_UNPACKED_BYTES};
+use super::{Error, MAX_UNPACKED_BYTES, Omission, times};
 
 /// A zip entry's link target is read up to this many bytes.
 const LINK_TARGET_BYTES: u64 = 4096;
 /// The tar reader keeps long names and extended headers in memory, so their size is limited.
 const HEADER_BYTES: u64 = 4 << 20;
+/// Folders' names stay in memory until their times are set. Those beyond this many bytes keep the time of unpacking.
+const FOLDER_BYTES: usize = 32 << 20;
 
 /// `into` is created if necessary, and should be empty. After an error it contains part of the archive.
 pub fn unpack(file: &File, into: &Path) -> Result<(), Error> {
@@ -33,6 +37,30 @@ pub fn unpack_at_most(file: &File, into: &Path, bytes: u64) -> Result<(), Error>
     read(file, Some(into), layout)
 }
 
+/// Like `unpack`, for an uncompressed tar that is read only once. Returns its checksum, and what its packer left out.
+pub fn unpack_stream(reader: impl Read, into: &Path) -> Result<(Digest, Vec<Omission>), Error> {
+    fs::create_dir_all(into).map_err(Error::disk("make", into))?;
+    let mut reader = HashingReader { inner: reader, hash: Sha256::new() };
+    let mut writer = Writer::new(Some(into), Layout::new());
+    read_tar(&mut reader, &mut writer)?;
+    let omissions = std::mem::take(&mut writer.omissions);
+    writer.finish()?;
+    Ok((Digest(reader.hash.finalize().into()), omissions))
+}
+
+struct HashingReader<R> {
+    inner: R,
+    hash: Sha256,
+}
+
+impl<R: Read> Read for HashingReader<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = self.inner.read(buffer)?;
+        self.hash.update(&buffer[..read]);
+        Ok(read)
+    }
+}
+
 /// Refuses everything that `unpack` would refuse, and writes nothing.
 pub fn check(file: &File) -> Result<(), Error> {
     read(file, None, Layout::new())
@@ -43,7 +71,7 @@ pub(super) fn read(file: &File, into: Option<&Path>, layout: Layout) -> Result<(
     let mut start = Vec::new();
     reader.rewind().and_then(|()| reader.by_ref().take(512).read_to_end(&mut start)).map_err(unreadable)?;
     reader.rewind().map_err(unreadable)?;
-    let mut writer = Writer { into, layout, buffer: vec![0; 128 << 10] };
+    let mut writer = Writer::new(into, layout);
     match start[..] {
         // A tar is tried first, since it starts with a file name that may look like any magic number.
         _ if is_tar(&start) => read_tar(reader, &mut writer),
@@ -101,25 +129,34 @@ impl<R: Read> Read for BoundedReader<'_, R> {
 fn read_tar(inner: impl Read, writer: &mut Writer) -> Result<(), Error> {
     let allowed = Cell::new(HEADER_BYTES);
     let mut tar = tar::Archive::new(BoundedReader { inner, allowed: &allowed });
-    for entry in tar.entries().map_err(unreadable)? {
+    for (number, entry) in tar.entries().map_err(unreadable)?.enumerate() {
         let mut entry = entry.map_err(unreadable)?;
         let name = entry.path().map_err(broken)?.into_owned();
         let target = entry.link_name().map_err(broken)?.unwrap_or_default().into_owned();
         let kind = entry.header().entry_type();
-        if kind.is_pax_global_extensions() {
-            continue;
-        }
-        let mut extensions = entry.pax_extensions().map_err(unreadable)?.into_iter().flatten().flatten();
-        if extensions.any(|extension| extension.key_bytes().starts_with(b"GNU.sparse.")) {
-            return Err(Error::refused(&name, "is a sparse file in the pax format, which is not supported"));
+        let mut modified = Duration::from_secs(entry.header().mtime().unwrap_or(0));
+        for extension in entry.pax_extensions().map_err(unreadable)?.into_iter().flatten().flatten() {
+            let value = extension.value().unwrap_or_default();
+            match extension.key_bytes() {
+                b"mtime" => modified = times::of_pax(value).unwrap_or(modified),
+                // Only the first header's comments are kept, which bounds their size.
+                b"comment" if number == 0 => writer.omissions.extend(Omission::from_comment(value)),
+                key if key.starts_with(b"GNU.sparse.") => {
+                    let why = "is a sparse file in the pax format, which is not supported";
+                    return Err(Error::refused(&name, why));
+                }
+                _ => {}
+            }
         }
         match kind {
-            EntryType::Directory => writer.folder(&name),
-            EntryType::Regular if name.as_os_str().as_bytes().ends_with(b"/") => writer.folder(&name),
+            EntryType::XGlobalHeader => continue,
+            EntryType::Directory => writer.folder(&name, modified),
+            EntryType::Regular if name.as_os_str().as_bytes().ends_with(b"/") => {
+                writer.folder(&name, modified)
+            }
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
                 let size = entry.size();
                 let mode = entry.header().mode().map_err(broken)?;
-                let modified = entry.header().mtime().unwrap_or(0);
                 allowed.set(size);
                 writer.file(&name, size, mode, modified, &mut entry)
             }
@@ -143,14 +180,15 @@ fn read_zip(reader: impl Read + Seek, writer: &mut Writer) -> Result<(), Error> 
         let mut entry = zip.by_index(at).map_err(failed)?;
         // Many tools write UTF-8 names without setting the flag for it, and Linux treats names as bytes anyway.
         let name = Path::new(OsStr::from_bytes(entry.name_raw())).to_owned();
+        let modified = times::of_zip(entry.extra_data_fields(), entry.last_modified());
         if entry.is_dir() {
-            writer.folder(&name)?;
+            writer.folder(&name, modified)?;
         } else if entry.is_symlink() {
             let mut target = Vec::new();
             entry.take(LINK_TARGET_BYTES).read_to_end(&mut target).map_err(unreadable)?;
             writer.layout.add_link(&name, OsStr::from_bytes(&target).as_ref())?;
         } else {
-            writer.file(&name, entry.size(), entry.unix_mode().unwrap_or(0), 0, &mut entry)?;
+            writer.file(&name, entry.size(), entry.unix_mode().unwrap_or(0), modified, &mut entry)?;
         }
     }
     Ok(())
@@ -160,11 +198,32 @@ struct Writer<'a> {
     /// `None` when only checking.
     into: Option<&'a Path>,
     layout: Layout,
-
     buffer: Vec<u8>,
+    /// The time of every entry that has none. If each had the time of its own unpacking, `make` would find work.
+    began: SystemTime,
+    /// Making an entry changes its folder's time, so these times are set last.
+    folders: Vec<(PathBuf, SystemTime)>,
+    folder_bytes: usize,
+    omissions: Vec<Omission>,
 }
 
-impl Writer<'_> {
+impl<'a> Writer<'a> {
+    fn new(into: Option<&'a Path>, layout: Layout) -> Self {
+        Self {
+            into,
+            layout,
+            buffer: vec![0; 128 << 10],
+            began: SystemTime::now(),
+            folders: Vec::new(),
+            folder_bytes: 0,
+            omissions: Vec::new(),
+        }
+    }
+
+    fn time(&self, modified: Duration) -> SystemTime {
+        SystemTime::UNIX_EPOCH.checked_add(modified).filter(|_| !modified.is_zero()).unwrap_or(self.began)
+    }
+
     /// Calls `make` to create something at `name`, replacing any file that is there.
     fn make<T>(&self, name: &Path, make: impl Fn(&Path) -> io::Result<T>) -> Result<Option<T>, Error> {
         let Some(path) = self.into.map(|into| into.join(name)) else { return Ok(None) };
@@ -179,10 +238,13 @@ impl Writer<'_> {
         made.map(Some).map_err(Error::disk("write", &path))
     }
 
-    fn folder(&mut self, entry: &Path) -> Result<(), Error> {
+    fn folder(&mut self, entry: &Path, modified: Duration) -> Result<(), Error> {
         let name = self.layout.add(entry, Kind::Folder, 0)?;
-
-        self.make(&name, |path| fs::create_dir_all(path)).map(drop)
+        self.folder_bytes += name.as_os_str().len();
+        if self.make(&name, |path| fs::create_dir_all(path))?.is_some() && self.folder_bytes <= FOLDER_BYTES {
+            self.folders.push((name, self.time(modified)));
+        }
+        Ok(())
     }
 
     fn hard_link(&mut self, entry: &Path, target: &Path) -> Result<(), Error> {
@@ -202,7 +264,7 @@ impl Writer<'_> {
         entry: &Path,
         size: u64,
         mode: u32,
-        modified: u64,
+        modified: Duration,
         bytes: impl Read,
     ) -> Result<(), Error> {
         let name = self.layout.add(entry, Kind::File, size)?;
@@ -226,10 +288,9 @@ impl Writer<'_> {
         if bytes.limit() != 1 {
             return Err(Error::Broken(format!("{entry:?} does not have the size that it claims")));
         }
-        // Python trusts its compiled files only if their sources have kept their times.
-        let time = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(modified)).filter(|_| modified > 0);
-        if let Some((file, time)) = file.zip(time) {
-            let _ = file.set_modified(time);
+        // `make` and Python's compiled files rely on the times.
+        if let Some(file) = file {
+            let _ = file.set_modified(self.time(modified));
         }
         Ok(())
     }
@@ -237,6 +298,10 @@ impl Writer<'_> {
     fn finish(mut self) -> Result<(), Error> {
         for (name, target) in std::mem::take(&mut self.layout).finish()? {
             self.make(&name, |path| symlink(&target, path))?;
+        }
+        let Some(into) = self.into else { return Ok(()) };
+        for (name, time) in &self.folders {
+            let _ = File::open(into.join(name)).and_then(|folder| folder.set_modified(*time));
         }
         Ok(())
     }
