@@ -1,4 +1,4 @@
-//! Removes the directories of attempts that ended long enough ago.
+//! Removes the directories of attempts that ended long enough ago, or whose logs take space that the disk lacks.
 //!
 //! The cleaner works from the disk alone, so restarts do not affect it. A directory's modification time says when
 //! its attempt ended, and the journal says which attempts are live or have an exit that the servers still need. A log
@@ -7,17 +7,22 @@
 use std::convert::Infallible;
 use std::fs;
 use std::sync::{Arc, Weak};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use allot_model::AttemptId;
 use anyhow::Context;
 
 use crate::directory::Directory;
+use crate::disk::Space;
 use crate::journal::JournalState;
-use crate::remove;
+use crate::{output, remove};
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(300);
+const SPACE_INTERVAL: Duration = Duration::from_millis(500);
+/// On a disk that stays short of space, the cleaner rests for this many times as long as a search took.
+const REST_RATIO: u32 = 20;
+const LONGEST_REST: Duration = Duration::from_secs(30);
 /// How many directories are checked against one reading of the journal.
 const BATCH: usize = 4096;
 
@@ -30,6 +35,27 @@ pub struct Cleaner {
 
 impl Cleaner {
     pub async fn run(self) -> Infallible {
+        tokio::select! {
+            never = self.remove_old_attempts() => never,
+            never = self.watch_space() => never,
+        }
+    }
+
+    /// The keeper removes working directories itself, long before this removes any log.
+    async fn watch_space(&self) -> Infallible {
+        loop {
+            let directory = self.directory.clone();
+            let searched = tokio::task::spawn_blocking(move || {
+                let began = Instant::now();
+                free_logs(&directory, &|| !Space::of(directory.root()).is_short());
+                began.elapsed()
+            });
+            let rest = searched.await.unwrap_or_default() * REST_RATIO;
+            tokio::time::sleep(rest.clamp(SPACE_INTERVAL, LONGEST_REST)).await;
+        }
+    }
+
+    async fn remove_old_attempts(&self) -> Infallible {
         // This is dropped with the future, which tells a sweep on a blocking thread to give up.
         let running = Arc::new(());
         loop {
@@ -92,6 +118,19 @@ pub fn free_scratch(directory: &Directory, is_enough: &dyn Fn() -> bool) {
     }
 }
 
+/// Removes the directories of attempts whose logs are in the cluster, oldest first, until `is_enough`. Blocks.
+fn free_logs(directory: &Directory, is_enough: &dyn Fn() -> bool) {
+    if is_enough() {
+        return;
+    }
+    // A directory with no log frees nothing, and may be all that keeps a silent keeper from starting its attempt.
+    let has_log = |id| output::kept_lengths(&directory.attempt(id)) != [0; 2];
+    let saved = forgotten(directory, has_log).into_iter().filter(|id| !directory.has_unsaved_log(*id));
+    for id in saved.take_while(|_| !is_enough()) {
+        remove::discard(&directory.attempt(id));
+    }
+}
+
 /// Lists the attempts that pass `filter` and have left the journal, oldest first.
 fn forgotten(directory: &Directory, filter: impl Fn(AttemptId) -> bool) -> Vec<AttemptId> {
     let listed = directory.attempts().into_iter().flatten().filter(|id| filter(*id));
@@ -116,38 +155,56 @@ mod tests {
 
     const HOUR: Duration = Duration::from_secs(3600);
 
-    /// Attempt N was last modified N hours ago. Attempt 8 is live, and the exit of attempt 9 is unreported.
-    fn survivors(keep_for: Duration, keep_at_most: usize) -> Vec<u32> {
+    fn id(number: u32) -> AttemptId {
+        AttemptId { task: TaskId { job: JobId(1), group: 0, index: 0 }, number }
+    }
+
+    /// Attempt N was last modified N hours ago. The log of attempt 7 is not saved, attempt 8 is live, and the exit of
+    /// attempt 9 is unreported. Returns the attempts that `clean` leaves with a log, and with a working directory.
+    fn left_by(clean: impl FnOnce(&Directory)) -> [Vec<u32>; 2] {
         let temp = tempfile::tempdir().unwrap();
         let directory = Directory::at(temp.path()).unwrap();
         directory.create().unwrap();
-        let id = |number| AttemptId { task: TaskId { job: JobId(1), group: 0, index: 0 }, number };
         for number in 1..10 {
             fs::create_dir_all(directory.work(id(number))).unwrap();
+            output::append_to_stderr(&directory.attempt(id(number)), "a line\n").unwrap();
             let attempt_dir = fs::File::open(directory.attempt(id(number))).unwrap();
             attempt_dir.set_modified(SystemTime::now() - HOUR * number).unwrap();
         }
+        directory.mark_log_unsaved(id(7)).unwrap();
         let mut journal = Journal::new(directory.journal(), JournalState::default());
         journal.record(Record::Starting(id(8), Tag(1)));
         journal.record(Record::Ended(id(9), End::Exited(0)));
         journal.flush().unwrap();
 
-        let running = Arc::new(());
-        Cleaner { directory: directory.clone(), keep_for, keep_at_most }
-            .sweep(&Arc::downgrade(&running))
-            .unwrap();
-        let mut numbers: Vec<_> = directory.attempts().unwrap().map(|id| id.number).collect();
-        numbers.sort_unstable();
-        numbers
+        clean(&directory);
+        [Directory::attempt, Directory::work]
+            .map(|path| (1..10).filter(|number| path(&directory, id(*number)).exists()).collect())
+    }
+
+    fn survivors(keep_for: Duration, keep_at_most: usize) -> [Vec<u32>; 2] {
+        left_by(|directory| {
+            let running = Arc::new(());
+            let cleaner = Cleaner { directory: directory.clone(), keep_for, keep_at_most };
+            cleaner.sweep(&Arc::downgrade(&running)).unwrap();
+        })
+    }
+
+    #[test]
+    fn only_what_is_stored_or_unneeded_goes_to_make_space_and_the_oldest_first() {
+        let [logs, work] = left_by(|directory| free_scratch(directory, &|| !directory.work(id(3)).exists()));
+        assert_eq!((logs.len(), work), (9, vec![1, 2, 8, 9]));
+        let [logs, _] = left_by(|directory| free_logs(directory, &|| !directory.attempt(id(3)).exists()));
+        assert_eq!(logs, [1, 2, 7, 8, 9]);
     }
 
     #[test]
     fn old_attempts_are_removed_unless_the_journal_lists_them() {
-        assert_eq!(survivors(HOUR * 7 / 2, 100), [1, 2, 3, 8, 9]);
+        assert_eq!(survivors(HOUR * 7 / 2, 100), [vec![1, 2, 3, 7, 8, 9], vec![1, 2, 3, 8, 9]]);
     }
 
     #[test]
     fn the_oldest_are_removed_early_when_there_are_too_many() {
-        assert_eq!(survivors(Duration::MAX, 2), [1, 2, 8, 9]);
+        assert_eq!(survivors(Duration::MAX, 2), [vec![1, 2, 7, 8, 9], vec![1, 2, 8, 9]]);
     }
 }

@@ -140,6 +140,11 @@ impl Directory {
         self.0.join("unsaved-logs")
     }
 
+    pub fn mark_log_unsaved(&self, id: AttemptId) -> io::Result<()> {
+        DirBuilder::new().recursive(true).mode(0o700).create(self.unsaved_logs())?;
+        File::create(self.unsaved_logs().join(id.to_string())).map(drop)
+    }
+
     pub fn attempts_with_unsaved_logs(&self) -> io::Result<impl Iterator<Item = AttemptId> + use<>> {
         attempts_in(self.unsaved_logs())
     }

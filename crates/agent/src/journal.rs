@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use allot_model::{AttemptId, End, Spent};
 use anyhow::Context;
+use rustix::fs::{FallocateFlags, fallocate};
 use serde::{Deserialize, Serialize};
 
 use crate::procfs::Process;
@@ -20,6 +21,9 @@ use crate::tag::Tag;
 const MAGIC: &[u8] = b"allot-journal\n";
 /// The file is rewritten once this much has been appended.
 const COMPACT_AFTER_BYTES: usize = 1 << 20;
+/// At least this much disk space is kept allocated after the file's end. On a full disk the file then still shows which
+/// attempts are forgotten, so that the agent can remove their logs.
+const RESERVE_BYTES: usize = 32 << 10;
 
 /// A stored format, like every type in it. Change it only by the rules of [`allot_model::format`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -147,13 +151,20 @@ impl Journal {
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
+        let before = self.appended;
         self.appended += self.pending.len();
         let appended =
             self.file.take().and_then(|mut file| file.write_all(&self.pending).ok().map(|()| file));
         self.pending.clear();
+        if let Some(file) =
+            appended.as_ref().filter(|_| before / RESERVE_BYTES < self.appended / RESERVE_BYTES)
+        {
+            reserve_space(file);
+        }
         self.file = Some(match appended {
             Some(file) if self.appended <= COMPACT_AFTER_BYTES => file,
-            _ => self.rewrite()?,
+            Some(file) => self.rewrite().unwrap_or(file),
+            None => self.rewrite()?,
         });
         Ok(())
     }
@@ -164,9 +175,16 @@ impl Journal {
         let (version, bytes) = self.state.encode()?;
         file.write_all(&bytes)?;
         fs::rename(temporary, &self.path)?;
+        reserve_space(&file);
         self.version = version;
         self.appended = 0;
         Ok(file)
+    }
+}
+
+fn reserve_space(file: &File) {
+    if let Ok(found) = file.metadata() {
+        let _ = fallocate(file, FallocateFlags::KEEP_SIZE, found.len(), 2 * RESERVE_BYTES as u64);
     }
 }
 

@@ -20,7 +20,8 @@
 //! heals, the agent stops every attempt that is no longer in the desired state, and only then does the node get
 //! new work. A job with `on_disconnect = "stop"` runs under a lease instead, which a leader renews by answering
 //! heartbeats. The keeper stops such a task when the lease expires, even if the agent is dead, and the servers
-//! wait for that before they run the task again.
+//! wait for that before they run the task again. A job with a `workdir` has a longer lease, at whose end the keeper
+//! pauses the task. A renewal resumes it.
 //!
 //! # What is stored, and upgrades
 //!
@@ -37,7 +38,8 @@
 //! | `protocol`, `previous_release` | The messages between the two, and what the previous release does differently |
 //! | `directory`, `journal`, `records` | The directory's layout, the keeper's journal, and checksummed records |
 //! | `transfer`, `cache` | Tasks' inputs and outputs, and the node's copies of blobs |
-//! | `output`, `cleanup`, `remove` | Tasks' standard output and error, and the removal of old directories |
+//! | `output` | Tasks' standard output and error |
+//! | `cleanup`, `disk`, `remove` | The removal of old directories, and of others when the disk is low on space |
 //! | `account`, `procfs`, `tag`, `uptime` | Unix accounts, `/proc`, the mark on a task's processes, the lease clock |
 
 mod account;
@@ -47,6 +49,7 @@ mod cache;
 mod cleanup;
 mod config;
 mod directory;
+mod disk;
 mod journal;
 mod keeper;
 mod output;

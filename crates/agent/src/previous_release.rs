@@ -7,6 +7,8 @@ use std::{fs, io};
 
 use serde::Serialize;
 
+use crate::procfs::{Process, Status};
+use crate::protocol::{KeeperRequest, ProcessSpec};
 use crate::records;
 
 /// The format version of the previous release. An older keeper is refused.
@@ -14,6 +16,24 @@ pub const VERSION: u32 = allot_model::format::FIRST;
 
 /// The socket of a 0.1 keeper. Such a keeper does not announce its version, so this name identifies it.
 pub const SOCKET: &str = "v5.sock";
+
+/// Returns what a 0.1 keeper gets in place of a request that it cannot read. It cannot pause an attempt, so it stops
+/// the attempt when the lease ends, which prevents an overlap just as well.
+pub fn substitute(request: &KeeperRequest) -> Option<KeeperRequest> {
+    match request {
+        KeeperRequest::Start(id, spec) if spec.pauses => {
+            Some(KeeperRequest::Start(*id, Box::new(ProcessSpec { pauses: false, ..(**spec).clone() })))
+        }
+        _ => None,
+    }
+}
+
+/// A 0.1 keeper sends nothing while nothing happens, so only its process shows whether it is stuck.
+pub fn keeper_is_stuck(keeper: Option<Process>) -> bool {
+    keeper
+        .and_then(|keeper| Status::of(keeper.pid))
+        .is_some_and(|status| status.is_stopped || status.awaits_io)
+}
 
 /// Writes a copy of a transfer's file in 0.1's format, which has no header and no checksum.
 ///
@@ -62,6 +82,7 @@ mod tests {
                 inputs,
                 account: None,
                 limits: Limits { memory: 8, millicores: 9, processes: 10 },
+                pauses: false,
             })
         };
         let start = |inputs| {

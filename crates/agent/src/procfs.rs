@@ -68,6 +68,12 @@ pub struct Status {
     pub session: i32,
     /// False for a zombie.
     pub running: bool,
+    /// Whether the process has a CPU, or waits only for one.
+    pub is_runnable: bool,
+    /// Whether a signal or a debugger has stopped the process.
+    pub is_stopped: bool,
+    /// Whether the process is in an uninterruptible wait, as for a disk or a mount.
+    pub awaits_io: bool,
 }
 
 impl Status {
@@ -87,6 +93,9 @@ impl Status {
             session: session.parse().ok()?,
             // A process whose first thread has exited reads as a zombie while its others run.
             running: !matches!(state, "Z" | "X") || threads.parse::<u32>().ok()? > 1,
+            is_runnable: state == "R",
+            is_stopped: matches!(state, "T" | "t"),
+            awaits_io: state == "D",
         })
     }
 }
@@ -142,23 +151,24 @@ impl ProcessTable {
     }
 }
 
-/// Lists the children of this process, including zombies.
+/// Lists the children of this process's first thread, including zombies. Orphans are among them, since the kernel
+/// gives those to the first thread.
 pub fn own_children() -> io::Result<Vec<i32>> {
-    let mut children = Vec::new();
-    for thread in fs::read_dir("/proc/self/task")? {
-        match fs::read_to_string(thread?.path().join("children")) {
-            Ok(list) => {
-                children.extend(list.split_ascii_whitespace().filter_map(|pid| pid.parse::<i32>().ok()))
-            }
-            // The kernel was built without these lists.
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                let own = rustix::process::getpid().as_raw_pid();
-                return Ok(ProcessTable::read()?.children.remove(&own).unwrap_or_default());
-            }
-            Err(error) => return Err(error),
+    let own = rustix::process::getpid().as_raw_pid();
+    match fs::read_to_string(format!("/proc/self/task/{own}/children")) {
+        Ok(list) => Ok(list.split_ascii_whitespace().filter_map(|pid| pid.parse().ok()).collect()),
+        // The kernel was built without these lists.
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            Ok(ProcessTable::read()?.children.remove(&own).unwrap_or_default())
         }
+        Err(error) => Err(error),
     }
-    Ok(children)
+}
+
+pub fn resident_bytes(pid: i32) -> Option<u64> {
+    let statm = fs::read_to_string(format!("/proc/{pid}/statm")).ok()?;
+    let pages: u64 = statm.split_ascii_whitespace().nth(1)?.parse().ok()?;
+    Some(pages.saturating_mul(rustix::param::page_size() as u64))
 }
 
 #[cfg(test)]
@@ -169,7 +179,16 @@ mod tests {
     fn a_name_cannot_pose_as_other_fields() {
         let stat = b"7 (a) Z 1 \xff) S 3 5 6 0 -1 4194304 1 0 0 0 0 0 0 0 20 0 1 0 9876 100 10";
         let process = Process { pid: 7, started: 9876 };
-        let expected = Status { process, parent: 3, group: 5, session: 6, running: true };
+        let expected = Status {
+            process,
+            parent: 3,
+            group: 5,
+            session: 6,
+            running: true,
+            is_runnable: false,
+            is_stopped: false,
+            awaits_io: false,
+        };
         assert_eq!(Status::parse(7, stat), Some(expected));
     }
 

@@ -9,6 +9,7 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use allot_model::format::Since;
 use allot_model::{AttemptId, End, JobId, Spent, StartFailure};
 use bytes::BytesMut;
 use serde::de::DeserializeOwned;
@@ -54,7 +55,8 @@ pub enum KeeperRequest {
     Shutdown {
         grace: Duration,
     },
-    /// A leader has answered the heartbeat that was sent at this time. Every lease now counts from that time.
+    /// A leader has answered the heartbeat that was sent at this time. Every lease now counts from that time, and
+    /// paused attempts resume. So the agent first stops those that are no longer wanted.
     RenewLeases(Uptime),
     /// Replaces an attempt's time limit, which still counts from the attempt's start.
     SetTimeLimit(AttemptId, Duration),
@@ -69,10 +71,10 @@ pub struct Stop {
 }
 
 /// Everything that the keeper needs to run one attempt.
-#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProcessSpec {
     pub command: Vec<String>,
-    /// The whole environment. The task inherits nothing from the keeper's.
+    /// The whole environment. The task inherits nothing from the keeper's. The keeper adds `TMPDIR` if it is absent.
     pub env: BTreeMap<OsString, OsString>,
     pub workdir: Option<String>,
     pub time_limit: Option<Duration>,
@@ -86,6 +88,9 @@ pub struct ProcessSpec {
     /// The account that the task runs as. None means the keeper's own account.
     pub account: Option<Account>,
     pub limits: Limits,
+    /// Whether the attempt is paused when its lease ends, instead of being stopped.
+    #[serde(with = "Since::<2>")]
+    pub pauses: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -129,6 +134,7 @@ pub enum KeeperEvent {
     /// A line for the agent's log.
     Warning(String),
     /// Why no task can start, or None once tasks can start again. It comes before the exits that the fault causes.
+    /// From version 2, it is also repeated every second.
     Health(Option<String>),
 }
 

@@ -32,6 +32,12 @@ pub fn discard(path: &Path) {
 
 /// Removes as much as it can, and gives up once `wanted` returns false.
 pub fn tree(path: &Path, wanted: &dyn Fn() -> bool) -> io::Result<()> {
+    // A task can close its own directory to an agent that is not root.
+    if !rustix::process::geteuid().is_root()
+        && !Mode::from_raw_mode(statat(CWD, path, AtFlags::SYMLINK_NOFOLLOW)?.st_mode).contains(Mode::RWXU)
+    {
+        chmodat(CWD, path, Mode::RWXU, AtFlags::empty())?;
+    }
     let top = open(CWD, path)?;
     let mut removal = Removal { top: top.as_fd(), wanted, progressed: true, first_error: None };
     while std::mem::take(&mut removal.progressed) {

@@ -5,9 +5,12 @@
 //! survives everything that a daemon does to detach itself. But a process can change it, so it catches accidents and
 //! not deliberate escapes.
 
+use std::collections::HashMap;
 use std::fs;
 
 use serde::{Deserialize, Serialize};
+
+use crate::procfs::ProcessTable;
 
 const CGROUP_PREFIX: &str = "task-";
 
@@ -23,6 +26,17 @@ impl Tag {
 
     pub fn cgroup(self) -> String {
         format!("{CGROUP_PREFIX}{}", self.0)
+    }
+
+    /// Returns the processes that have each tag.
+    pub fn index(table: &ProcessTable) -> HashMap<Self, Vec<i32>> {
+        let mut tagged: HashMap<Self, Vec<i32>> = HashMap::new();
+        for pid in table.iter().map(|status| status.process.pid) {
+            for tag in Self::all_of(pid) {
+                tagged.entry(tag).or_default().push(pid);
+            }
+        }
+        tagged
     }
 
     /// Returns a process's tags, the most reliable first. A process has several if its agent itself runs as a task.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use allot_api::proto::{Group, Launch};
@@ -83,6 +84,12 @@ impl Launcher {
         env.extend(launch.env.iter().map(|(key, value)| (key.into(), value.into())));
         env.extend(task_vars.into_iter().map(|(key, value)| (key.into(), value.into())));
         env.insert("ALLOT_TASK_DIR".into(), self.directory.work(id).into());
+        // Programs trust this variable, so a job cannot give it another value.
+        let tidy = |workdir: &String| PathBuf::from_iter(Path::new(workdir).components());
+        env.insert(
+            "PWD".into(),
+            launch.workdir.as_ref().map_or_else(|| self.directory.work(id), tidy).into(),
+        );
         let min_output = if launch.attached { MIN_ATTACHED_OUTPUT } else { 0 };
         ProcessSpec {
             command: launch.command.clone(),
@@ -100,6 +107,7 @@ impl Launcher {
                 millicores: request.get(&Resource::Cpu),
                 processes: self.config.max_processes.into(),
             },
+            pauses: group.pauses,
         }
     }
 }

@@ -17,7 +17,7 @@ pub struct Capture {
     pipe: Option<OwnedFd>,
     token: u64,
     /// Whether the pipe has been taken out of the poll.
-    pub paused: bool,
+    pub is_blocked: bool,
     pub writer: Writer,
     /// The first error that lost output.
     first_error: Option<io::Error>,
@@ -29,18 +29,25 @@ impl Capture {
         let (read_end, write_end) = pipe_with(PipeFlags::CLOEXEC)?;
         fcntl_setfl(&read_end, OFlags::NONBLOCK)?;
         epoll::add(poll, &read_end, epoll::EventData::new_u64(token), epoll::EventFlags::IN)?;
-        Ok((Self { pipe: Some(read_end), token, paused: false, writer, first_error: None }, write_end))
+        Ok((Self { pipe: Some(read_end), token, is_blocked: false, writer, first_error: None }, write_end))
+    }
+
+    /// Whether some process may still write to the pipe.
+    pub fn is_open(&self) -> bool {
+        self.pipe.is_some()
     }
 
     /// Takes the pipe out of the poll while the reader is far behind, and puts it back after.
     pub fn apply_backpressure(&mut self, poll: BorrowedFd) {
-        let Some(pipe) = self.pipe.as_ref().filter(|_| self.paused != self.writer.is_full()) else { return };
-        let changed = if self.paused {
+        let Some(pipe) = self.pipe.as_ref().filter(|_| self.is_blocked != self.writer.is_full()) else {
+            return;
+        };
+        let changed = if self.is_blocked {
             epoll::add(poll, pipe, epoll::EventData::new_u64(self.token), epoll::EventFlags::IN)
         } else {
             epoll::delete(poll, pipe)
         };
-        self.paused ^= changed.is_ok();
+        self.is_blocked ^= changed.is_ok();
     }
 
     /// Copies at most one buffer, so that a task that never stops printing cannot starve the others.

@@ -1,126 +1,257 @@
-//! Creates a process as `posix_spawn` does, with two steps that it lacks: entering cgroups and changing accounts. A
-//! fork would cost several times more.
+//! Creates a process without waiting for it.
+//!
+//! The child shares the keeper's memory until `exec`, as with `posix_spawn`, since a fork would cost several times
+//! more. Unlike with `posix_spawn`, the keeper runs on meanwhile. Only the child touches the paths that a job names,
+//! so a mount that hangs blocks only that child.
 
 use std::convert::Infallible;
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::fs::File;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::os::fd::{BorrowedFd, RawFd};
+use std::rc::Rc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
 use std::{io, mem, ptr};
 
-use libc::{SIG_SETMASK, SYS_rt_sigaction, SYS_rt_sigprocmask, syscall};
-use rustix::io::Errno;
+use rustix::fs::{FileType, stat, statfs};
+use rustix::io::{Errno, Result};
 use rustix::process::{
-    Gid, Pid, Resource, Rlimit, Uid, WaitOptions, fchdir, getrlimit, setrlimit, setsid, waitpid,
+    Gid, Pid, Resource, Rlimit, Signal, Uid, chdir, fchdir, getrlimit, kill_process, setrlimit, setsid,
 };
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+
+use super::syscall::{SPARES_ERRNO, syscall};
 
 const STACK_BYTES: usize = 64 << 10;
 /// The size of the kernel's signal set, which also covers the signals that the C library reserves.
 const SIGNAL_SET_BYTES: usize = 8;
 
-pub struct Program<'a> {
-    pub path: &'a CStr,
-    pub arguments: &'a [CString],
-    pub env: &'a [CString],
-    pub workdir: BorrowedFd<'a>,
-    /// Standard input, output and error. None of these descriptors may be below 3.
-    pub streams: [BorrowedFd<'a>; 3],
-    pub cgroups: &'a [File],
+/// The descriptors must be open until [`Self::start`] returns, and none may be below 3.
+pub struct Program {
+    pub path: Lookup,
+    pub arguments: Vec<CString>,
+    pub env: Vec<CString>,
+    pub workdir: Workdir,
+    /// Standard input, output and error.
+    pub streams: [RawFd; 3],
+    pub cgroups: Vec<RawFd>,
     /// Each limit is set only if the hard limit allows it.
     pub soft_limits: [(Resource, Option<u64>); 2],
     pub account: Option<(Uid, Gid, Vec<Gid>)>,
 }
 
-pub enum Error {
-    /// The failure came before `exec`, so the program is not to blame.
-    Setup(&'static str, io::Error),
-    Exec(io::Error),
+/// A relative path is relative to the working directory.
+pub enum Lookup {
+    Exact(CString),
+    /// Like a shell, the child takes the first executable file among these, or else the first file.
+    Search(Vec<CString>),
+}
+
+pub enum Workdir {
+    /// This is entered with the keeper's rights.
+    Open(RawFd),
+    /// This is entered with the task's rights.
+    Named(CString),
+}
+
+/// What the child does, in order.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Step {
+    Cgroups,
+    Session,
+    Descriptors,
+    Account,
+    Workdir,
+    Search,
+    Exec,
 }
 
 /// What the child shares with its parent.
-struct Child<'a> {
-    program: &'a Program<'a>,
+struct Child {
+    program: Program,
     argv: Vec<*const c_char>,
     envp: Vec<*const c_char>,
-    failure: Option<Error>,
+    /// The kernel sets this to zero when the child stops using this memory, at `exec` or at its exit.
+    is_here: AtomicI32,
+    step: AtomicUsize,
+    /// The error of the step, or zero.
+    errno: AtomicI32,
+    program_exists: AtomicBool,
 }
 
-impl Program<'_> {
-    /// Returns the pid of a process that leads a new session and has passed `exec`.
+/// A child that may not have passed `exec` yet.
+pub struct Starting {
+    pub pid: i32,
+    child: Rc<Child>,
+    stack: Vec<u128>,
+}
+
+impl Program {
+    /// The process will lead a new session.
     #[expect(unsafe_code)]
-    pub fn start(&self) -> Result<i32, Error> {
+    pub fn start(self) -> io::Result<Starting> {
         let pointers =
             |strings: &[CString]| strings.iter().map(|it| it.as_ptr()).chain([ptr::null()]).collect();
-        let mut child =
-            Child { program: self, argv: pointers(self.arguments), envp: pointers(self.env), failure: None };
-        let mut stack = Box::<[u128]>::new_uninit_slice(STACK_BYTES / size_of::<u128>());
-        let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
+        let child = Rc::new(Child {
+            argv: pointers(&self.arguments),
+            envp: pointers(&self.env),
+            program: self,
+            is_here: AtomicI32::new(1),
+            step: AtomicUsize::new(0),
+            errno: AtomicI32::new(0),
+            program_exists: AtomicBool::new(false),
+        });
+        let mut stack = Vec::<u128>::with_capacity(STACK_BYTES / size_of::<u128>());
+        let top = stack.spare_capacity_mut().as_mut_ptr_range().end;
+        let flags = libc::CLONE_VM | libc::SIGCHLD | if SPARES_ERRNO { 0 } else { libc::CLONE_VFORK };
         // The child shares this process's memory, so none of this process's signal handlers may run in it.
         let mask = set_signal_mask(u64::MAX);
-        // SAFETY: this thread sleeps until the child has called `exec` or exited, so the child has `child` and `stack`
-        // to itself while both live. It neither allocates nor locks nor unwinds.
-        let pid =
-            unsafe { libc::clone(run, stack.as_mut_ptr_range().end.cast(), flags, (&raw mut child).cast()) };
-        let clone_error = io::Error::last_os_error();
+        // SAFETY: `Starting` frees `child` and `stack` only once the child has left them. The child writes only to
+        // its stack and to atomics. It neither allocates nor locks nor unwinds, and uses no thread-local variable.
+        let pid = unsafe { libc::clone(run, top.cast(), flags, Rc::as_ptr(&child).cast_mut().cast()) };
+        let error = io::Error::last_os_error();
         set_signal_mask(mask);
-        match (Pid::from_raw(pid.max(0)), child.failure) {
-            (None, _) => Err(Error::Setup("cannot start a process", clone_error)),
-            (Some(_), None) => Ok(pid),
-            (child, Some(failure)) => {
-                let _ = rustix::io::retry_on_intr(|| waitpid(child, WaitOptions::empty()));
-                Err(failure)
-            }
+        if pid < 0 { Err(error) } else { Ok(Starting { pid, child, stack }) }
+    }
+}
+
+impl Starting {
+    /// Whether the child has neither passed `exec` nor exited.
+    pub fn is_pending(&self) -> bool {
+        self.child.is_here.load(SeqCst) != 0
+    }
+
+    pub fn step(&self) -> Step {
+        use Step::{Account, Cgroups, Descriptors, Exec, Search, Session, Workdir};
+        [Cgroups, Session, Descriptors, Account, Workdir, Search, Exec][self.child.step.load(SeqCst)]
+    }
+
+    /// Why the child gave up at its [`Self::step`], if it has.
+    pub fn error(&self) -> Option<io::Error> {
+        Some(self.child.errno.load(SeqCst)).filter(|errno| *errno != 0).map(io::Error::from_raw_os_error)
+    }
+
+    pub fn program_exists(&self) -> bool {
+        self.child.program_exists.load(SeqCst)
+    }
+
+    /// Kills the child unless it has passed `exec`. Returns whether it did, in which case the program never runs,
+    /// however long the child takes to die. The child must not have been reaped.
+    pub fn withdraw(&self) -> bool {
+        let Some(pid) = Pid::from_raw(self.pid).filter(|_| self.is_pending()) else { return false };
+        // With SIGSTOP pending, a child that passes `exec` after the next check still runs no instruction.
+        let is_withdrawn = kill_process(pid, Signal::STOP).is_ok() && self.is_pending();
+        let _ = kill_process(pid, if is_withdrawn { Signal::KILL } else { Signal::CONT });
+        is_withdrawn
+    }
+
+    /// Call this when the child has been reaped, since it may have died before it asked the kernel to say so.
+    pub fn reaped(&self) {
+        self.child.is_here.store(0, SeqCst);
+    }
+}
+
+impl Drop for Starting {
+    fn drop(&mut self) {
+        if self.is_pending() {
+            mem::forget((self.child.clone(), mem::take(&mut self.stack)));
         }
     }
 }
 
 #[expect(unsafe_code)]
 extern "C" fn run(child: *mut c_void) -> c_int {
-    // SAFETY: it is the `Child` that `start` passed, which nothing else touches meanwhile.
-    let child = unsafe { &mut *child.cast::<Child>() };
-    child.failure = child.exec().err();
+    // SAFETY: it is the `Child` that `start` passed, which lives until this process has left it.
+    let child = unsafe { &*child.cast::<Child>() };
+    let Err(error) = child.exec();
+    child.errno.store(error.raw_os_error(), SeqCst);
     127
 }
 
-impl Child<'_> {
+impl Child {
+    fn begin(&self, step: Step) {
+        self.step.store(step as usize, SeqCst);
+    }
+
     #[expect(unsafe_code)]
-    fn exec(&self) -> Result<Infallible, Error> {
+    fn exec(&self) -> Result<Infallible> {
         let Self { program, argv, envp, .. } = self;
-        let failed = |what| move |error: Errno| Error::Setup(what, error.into());
-        for cgroup in program.cgroups {
-            rustix::io::write(cgroup, b"0").map_err(failed("cannot enter the task's cgroup"))?;
+        // SAFETY: the descriptors were open at the clone, which copied the table.
+        let borrow = |fd: RawFd| unsafe { BorrowedFd::borrow_raw(fd) };
+        // SAFETY: the word lives until the kernel has cleared it.
+        unsafe { syscall(libc::SYS_set_tid_address, [self.is_here.as_ptr() as usize, 0, 0, 0]) }?;
+        for cgroup in &program.cgroups {
+            rustix::io::write(borrow(*cgroup), b"0")?;
         }
-        setsid().map_err(failed("cannot start a session"))?;
-        for (stream, number) in program.streams.iter().zip(0..) {
-            // SAFETY: the child's table of descriptors is a copy, in which nothing owns these three.
-            if unsafe { libc::dup2(stream.as_raw_fd(), number) } < 0 {
-                return Err(Error::Setup("cannot connect the task's output", io::Error::last_os_error()));
-            }
-        }
+        self.begin(Step::Session);
+        setsid()?;
         for (resource, current) in program.soft_limits {
             let _ = setrlimit(resource, Rlimit { current, ..getrlimit(resource) });
         }
-        fchdir(program.workdir).map_err(|error| Error::Exec(error.into()))?;
-        reset_signals();
-        if let Some((uid, gid, groups)) = &program.account {
-            set_thread_groups(groups)
-                .and_then(|()| set_thread_res_gid(*gid, *gid, *gid))
-                .and_then(|()| set_thread_res_uid(*uid, *uid, *uid))
-                .map_err(failed("cannot change to the task's account"))?;
+
+        self.begin(Step::Descriptors);
+        for (number, stream) in program.streams.into_iter().enumerate() {
+            // SAFETY: the child's table of descriptors is a copy, in which nothing owns these three.
+            unsafe { syscall(libc::SYS_dup3, [stream as usize, number, 0, 0]) }?;
         }
+        if let Workdir::Open(directory) = program.workdir {
+            fchdir(borrow(directory))?;
+        }
+        // A child that hangs must not hold the keeper's lock, or other tasks' pipes and kill switches. It has its tag
+        // by now, so the next keeper can find it. Before Linux 5.9 this fails, and they are closed at `exec`.
+        // SAFETY: the child uses none of these descriptors again.
+        let _ = unsafe { syscall(libc::SYS_close_range, [3, u32::MAX as usize, 0, 0]) };
+        reset_signals();
+
+        self.begin(Step::Account);
+        if let Some((uid, gid, groups)) = &program.account {
+            set_thread_groups(groups)?;
+            set_thread_res_gid(*gid, *gid, *gid)?;
+            set_thread_res_uid(*uid, *uid, *uid)?;
+        }
+        self.begin(Step::Workdir);
+        if let Workdir::Named(path) = &program.workdir {
+            chdir(path.as_c_str())?;
+            // The kernel may have answered from its cache. This call reaches the server of a network file system, so
+            // a hung mount shows now, while the task can still go to another node.
+            let _ = statfs(c".");
+        }
+        self.begin(Step::Search);
+        let path = program.path.find().ok_or(Errno::NOENT)?;
+
+        self.begin(Step::Exec);
         set_signal_mask(0);
+        let arguments = [path.as_ptr() as usize, argv.as_ptr() as usize, envp.as_ptr() as usize, 0];
         // SAFETY: every string and both arrays are terminated.
-        unsafe { libc::execve(program.path.as_ptr(), argv.as_ptr(), envp.as_ptr()) };
-        Err(Error::Exec(io::Error::last_os_error()))
+        let failed = unsafe { syscall(libc::SYS_execve, arguments) };
+        self.program_exists.store(mode_of_file(path).is_some(), SeqCst);
+        Err(failed.err().unwrap_or(Errno::NOEXEC))
     }
+}
+
+impl Lookup {
+    fn find(&self) -> Option<&CString> {
+        match self {
+            Self::Exact(path) => Some(path),
+            Self::Search(paths) => [0o111, !0].into_iter().find_map(|bits: u32| {
+                paths.iter().find(|path| mode_of_file(path).is_some_and(|mode| mode & bits != 0))
+            }),
+        }
+    }
+}
+
+fn mode_of_file(path: &std::ffi::CStr) -> Option<u32> {
+    let mode = stat(path).ok()?.st_mode;
+    FileType::from_raw_mode(mode).is_file().then_some(mode)
 }
 
 /// Sets this thread's signal mask, and returns the previous mask.
 #[expect(unsafe_code)]
 pub fn set_signal_mask(mask: u64) -> u64 {
     let mut before = 0u64;
+    let sets = [&raw const mask as usize, &raw mut before as usize];
+    let arguments = [libc::SIG_SETMASK as usize, sets[0], sets[1], SIGNAL_SET_BYTES];
     // SAFETY: both point to sets of the size that is given.
-    unsafe { syscall(SYS_rt_sigprocmask, SIG_SETMASK, &raw const mask, &raw mut before, SIGNAL_SET_BYTES) };
+    let _ = unsafe { syscall(libc::SYS_rt_sigprocmask, arguments) };
     before
 }
 
@@ -131,7 +262,8 @@ fn reset_signals() {
     unsafe {
         let default: libc::sigaction = mem::zeroed();
         for signal in 1..=8 * SIGNAL_SET_BYTES {
-            syscall(SYS_rt_sigaction, signal, &raw const default, ptr::null::<c_void>(), SIGNAL_SET_BYTES);
+            let _ =
+                syscall(libc::SYS_rt_sigaction, [signal, &raw const default as usize, 0, SIGNAL_SET_BYTES]);
         }
     }
 }

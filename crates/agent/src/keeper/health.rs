@@ -15,6 +15,9 @@ const FIRST_BACKOFF: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
 /// A fault that comes this long after the last one does not count as a recurrence.
 const BACKOFF_RESET_AFTER: Duration = Duration::from_secs(300);
+/// How long the node is faulty after a start has hung, which gives the task time to go elsewhere. This does not grow,
+/// or a job that names a hung mount could keep the node from every other job.
+const HUNG_START_BACKOFF: Duration = Duration::from_secs(5);
 /// This is more than a file system stores inline in an inode.
 const PROBE_BYTES: usize = 16 << 10;
 
@@ -24,6 +27,7 @@ pub struct Health {
     /// When the last fault began or ended.
     since: Option<Instant>,
     backoff: Duration,
+    is_hung_start: bool,
 }
 
 impl Health {
@@ -33,10 +37,29 @@ impl Health {
             return false;
         }
         let is_recurring = self.since.is_some_and(|recovered| now < recovered + BACKOFF_RESET_AFTER);
-        self.backoff = if is_recurring { (self.backoff * 2).min(MAX_BACKOFF) } else { FIRST_BACKOFF };
+        let doubled = (self.backoff * 2).clamp(FIRST_BACKOFF, MAX_BACKOFF);
+        self.backoff = if is_recurring { doubled } else { FIRST_BACKOFF };
+        self.is_hung_start = false;
         self.fault = Some(one_line(cause));
         self.since = Some(now);
         true
+    }
+
+    /// Like [`Self::fail`], for a start that hung.
+    pub fn hang(&mut self, cause: &str, now: Instant) -> bool {
+        let is_new = self.fail(cause, now);
+        if is_new {
+            self.backoff = HUNG_START_BACKOFF;
+            self.is_hung_start = true;
+        }
+        is_new
+    }
+
+    /// A task's files have been removed. If they filled the disk, the node is not to blame, and need not wait.
+    pub fn space_freed(&mut self) {
+        if !self.is_hung_start {
+            self.backoff = Duration::ZERO;
+        }
     }
 
     pub fn is_probe_due(&self, now: Instant) -> bool {
@@ -77,6 +100,25 @@ mod tests {
             assert!(health.fail("full", now) && !health.fail("still full", now));
             now += Duration::from_secs(backoff);
             assert!(health.is_probe_due(now) && !health.is_probe_due(now - Duration::from_millis(1)));
+            health.recover(now);
+        }
+    }
+
+    #[test]
+    fn faults_that_tasks_cause_do_not_last_longer_each_time() {
+        let mut health = Health::default();
+        let mut now = Instant::now();
+        for _ in 0..3 {
+            health.hang("hung", now);
+            health.space_freed();
+            assert!(!health.is_probe_due(now));
+            now += HUNG_START_BACKOFF;
+            assert!(health.is_probe_due(now));
+            health.recover(now);
+
+            health.fail("full", now);
+            health.space_freed();
+            assert!(health.is_probe_due(now));
             health.recover(now);
         }
     }

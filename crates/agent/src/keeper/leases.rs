@@ -1,6 +1,7 @@
-//! The attempts that run under a lease, and when each must be stopped.
+//! The attempts that run under a lease, and when each must be stopped, paused or resumed.
 //!
-//! During a network partition no renewal arrives, so the leases expire and the keeper stops these attempts.
+//! During a network partition no renewal arrives, so the leases expire and the keeper stops or pauses these
+//! attempts.
 
 use std::collections::HashMap;
 use std::io;
@@ -34,29 +35,65 @@ pub struct Leases {
     watchdog: Timer,
 }
 
+#[derive(Clone, Copy)]
+pub struct Terms {
+    pub length: Duration,
+    pub grace: Duration,
+    /// Whether the attempt is paused when the lease ends, instead of being stopped.
+    pub pauses: bool,
+}
+
+pub enum Due {
+    /// The value is the rest of the grace period. The attempt is due again when that ends.
+    Stop(Duration),
+    Pause,
+    Resume,
+}
+
 struct Lease {
-    length: Duration,
-    grace: Duration,
+    terms: Terms,
     ends: Uptime,
     stage: Stage,
+    /// This stays armed during a pause, since no later keeper would resume the attempt.
     _kill_switch: KillSwitch,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
     Running,
+    Paused,
+    /// The attempt is paused, and a renewal has arrived.
+    Renewed,
     /// The lease has expired, and no renewal can restore it.
     Stopping,
     Killed,
 }
 
 impl Lease {
+    /// When the attempt must be dead, unless the keeper has paused it by then.
     fn kill_at(&self) -> Option<Uptime> {
-        (self.stage != Stage::Killed).then(|| self.ends + self.grace)
+        matches!(self.stage, Stage::Running | Stage::Stopping).then(|| self.ends + self.terms.grace)
     }
 
     fn due(&self) -> Option<Uptime> {
-        if self.stage == Stage::Running { Some(self.ends) } else { self.kill_at() }
+        match self.stage {
+            Stage::Running => Some(self.ends),
+            Stage::Renewed => Some(Uptime(0)),
+            Stage::Paused | Stage::Stopping | Stage::Killed => self.kill_at(),
+        }
+    }
+
+    fn advance(&mut self, now: Uptime) -> Option<Due> {
+        let left = (self.ends + self.terms.grace).since(now);
+        let (stage, due) = match self.stage {
+            Stage::Renewed if now < self.ends => (Stage::Running, Some(Due::Resume)),
+            // The renewal took longer to arrive than the lease lasts.
+            Stage::Renewed => (Stage::Paused, None),
+            _ if self.terms.pauses => (Stage::Paused, Some(Due::Pause)),
+            _ => (if left.is_zero() { Stage::Killed } else { Stage::Stopping }, Some(Due::Stop(left))),
+        };
+        self.stage = stage;
+        due
     }
 }
 
@@ -79,17 +116,24 @@ impl Leases {
 
     pub fn renew(&mut self, sent_at: Uptime) {
         self.renewed = self.renewed.max(Some(sent_at));
-        for lease in self.attempts.values_mut().filter(|lease| lease.stage == Stage::Running) {
-            lease.ends = lease.ends.max(sent_at + lease.length);
+        for lease in self.attempts.values_mut() {
+            match lease.stage {
+                Stage::Running | Stage::Renewed => {}
+                Stage::Paused => {
+                    lease.stage = Stage::Renewed;
+                    self.next = lease.due();
+                }
+                Stage::Stopping | Stage::Killed => continue,
+            }
+            lease.ends = lease.ends.max(sent_at + lease.terms.length);
         }
         self.changed = true;
     }
 
     /// Sets the timers at once, since the keeper may hang on the very next request.
-    pub fn add(&mut self, tag: Tag, length: Duration, grace: Duration, kill_switch: KillSwitch) {
-        let ends = self.renewed.unwrap_or(Uptime(0)) + length;
-        self.attempts
-            .insert(tag, Lease { length, grace, ends, stage: Stage::Running, _kill_switch: kill_switch });
+    pub fn add(&mut self, tag: Tag, terms: Terms, kill_switch: KillSwitch) {
+        let ends = self.renewed.unwrap_or(Uptime(0)) + terms.length;
+        self.attempts.insert(tag, Lease { terms, ends, stage: Stage::Running, _kill_switch: kill_switch });
         self.set_timers();
     }
 
@@ -97,20 +141,13 @@ impl Leases {
         self.changed |= self.attempts.remove(&tag).is_some();
     }
 
-    /// Returns the attempts to stop, each with the rest of its grace period. An attempt is returned again when that
-    /// ends.
-    pub fn take_due(&mut self) -> Vec<(Tag, Duration)> {
+    pub fn take_due(&mut self) -> Vec<(Tag, Due)> {
         let Some(now) = self.next.and_then(|next| Some(Uptime::now()).filter(|now| *now >= next)) else {
             return Vec::new();
         };
         self.changed = true;
         let due = self.attempts.iter_mut().filter(|(_, lease)| lease.due().is_some_and(|due| due <= now));
-        due.map(|(tag, lease)| {
-            let left = (lease.ends + lease.grace).since(now);
-            lease.stage = if left.is_zero() { Stage::Killed } else { Stage::Stopping };
-            (*tag, left)
-        })
-        .collect()
+        due.filter_map(|(tag, lease)| Some((*tag, lease.advance(now)?))).collect()
     }
 
     /// Call this after sending the signals that were due.

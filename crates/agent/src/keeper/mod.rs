@@ -1,7 +1,7 @@
 //! The keeper is the parent of every task, and outlives its agent.
 //!
 //! It knows nothing of servers. It carries out the agent's requests, journals its attempts, and reports their exits.
-//! It is one thread around one `epoll`.
+//! It is one thread around one `epoll`, with a second that only removes files.
 
 mod capture;
 mod cgroups;
@@ -11,13 +11,17 @@ mod exec;
 mod health;
 mod kill_switch;
 mod leases;
+mod memory;
 mod orphans;
 mod process_tree;
 mod read_only_cache;
 mod reaping;
+mod scratch;
 mod shutdown;
 mod spawn;
 mod supervisor;
+mod syscall;
+mod temp_dirs;
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -39,13 +43,14 @@ use self::connection::Connection;
 use self::detach::Signals;
 use self::health::Health;
 use self::leases::Leases;
+pub use self::memory::memory_in_use;
 use self::orphans::Orphans;
 pub use self::shutdown::stop_tasks;
 use self::spawn::StartError;
-use self::supervisor::Supervisor;
+use self::supervisor::{Report, Supervisor};
 use crate::directory::Directory;
 use crate::journal::{Entry, Journal, Record};
-use crate::output::{Stream, Writer};
+use crate::output;
 use crate::protocol::{self, KeeperEvent, KeeperRequest, KeeperState, ProcessSpec, Stop};
 use crate::tag::Tag;
 
@@ -116,8 +121,10 @@ impl Keeper {
         for (source, token) in sources.into_iter().zip([SIGNALS, LISTENER, LEASES]) {
             epoll::add(&poll, source, epoll::EventData::new_u64(token), epoll::EventFlags::IN)?;
         }
+        let supervisor = Supervisor::open(directory.clone(), absolute, journal.state(), leases)
+            .context("cannot start a thread")?;
         Ok(Self {
-            supervisor: Supervisor::new(directory.clone(), leases),
+            supervisor,
             directory,
             poll,
             signals,
@@ -154,37 +161,20 @@ impl Keeper {
             now = Instant::now();
             if now >= check_at {
                 check_at = now + CHECK_INTERVAL;
-                self.supervisor.resume_unread(self.poll.as_fd());
-                self.supervisor.check_cgroups();
-                if self.is_deleted() {
-                    self.shut_down(Some(DELETED_GRACE));
-                } else if self.health.is_probe_due(now) {
-                    self.check_health();
-                }
+                self.check(now);
             }
             if search.is_some_and(|search| now >= search) {
-                for id in self.orphans.sweep(Signal::KILL) {
+                for (id, tag) in self.orphans.sweep(Signal::KILL) {
+                    for dir in temp_dirs::places(&self.directory, id, tag) {
+                        self.supervisor.scratch.discard(dir);
+                    }
                     self.ended(id, End::NodeLost);
                 }
                 search_at = Instant::now() + search_interval;
                 search_interval = (search_interval * 2).min(CHECK_INTERVAL);
             }
-            for event in self.supervisor.advance(now) {
-                match event {
-                    KeeperEvent::Ended(id, end) => self.ended(id, end),
-                    KeeperEvent::Spent(id, spent) => {
-                        self.journal.record(Record::Spent(id, spent));
-                        self.outbox.push(event);
-                    }
-                    // The warning may be about lost output, on a disk that is full but still has space for a
-                    // directory.
-                    warning => {
-                        self.outbox.push(warning);
-                        if self.health.fault.is_none() {
-                            self.check_health();
-                        }
-                    }
-                }
+            for report in self.supervisor.advance(now) {
+                self.handle_report(report);
             }
             // On a full disk, exits are still reported, and this keeper stays alive to remember them.
             let journalled = self.journal.flush().is_ok();
@@ -197,6 +187,51 @@ impl Keeper {
             if !busy && (self.shutting_down || now >= needed_at + IDLE_TIMEOUT) {
                 return Ok(());
             }
+        }
+    }
+
+    /// The periodic checks.
+    fn check(&mut self, now: Instant) {
+        self.supervisor.resume_unread(self.poll.as_fd());
+        self.supervisor.check_cgroups();
+        self.supervisor.check_starts();
+        if self.supervisor.scratch.take_freed() {
+            self.health.space_freed();
+        }
+        if self.is_deleted() {
+            self.shut_down(Some(DELETED_GRACE));
+        } else if self.health.is_probe_due(now) {
+            self.check_health();
+        }
+        // This tells the agent that the keeper is at work.
+        self.report_health();
+    }
+
+    fn handle_report(&mut self, report: Report) {
+        match report {
+            Report::Ended(id, end, spent) => {
+                if let Some(spent) = spent {
+                    self.journal.record(Record::Spent(id, spent));
+                    self.outbox.push(KeeperEvent::Spent(id, spent));
+                }
+                self.ended(id, end);
+            }
+            Report::NotStarted(id, error) => self.could_not_start(id, error),
+            Report::Hung(id, error) => {
+                if self.health.hang(&error.explanation, Instant::now()) {
+                    self.report_health();
+                }
+                self.could_not_start(id, error);
+            }
+            Report::LostOutput(id, error) => {
+                self.outbox
+                    .push(KeeperEvent::Warning(format!("some output of attempt {id} was lost: {error}")));
+                // The disk may be full, and still have space for a directory.
+                if self.health.fault.is_none() {
+                    self.check_health();
+                }
+            }
+            Report::Warning(warning) => self.outbox.push(KeeperEvent::Warning(warning)),
         }
     }
 
@@ -268,9 +303,9 @@ impl Keeper {
         match request {
             KeeperRequest::Observed(revision) => self.journal.record(Record::Observed(revision)),
             // A keeper that is shutting down starts nothing. The agent repeats the request to the next keeper.
-            KeeperRequest::Start(id, spec) => {
+            KeeperRequest::Start(id, mut spec) => {
                 if self.entry(id).is_none() && !self.shutting_down {
-                    self.start(id, &spec);
+                    self.start(id, &mut spec);
                 }
             }
             KeeperRequest::Stop(id, Stop { end, grace }) => match self.entry(id) {
@@ -291,6 +326,7 @@ impl Keeper {
             KeeperRequest::Forget(id) => {
                 if let Some(Entry::Ended(_)) = self.entry(id) {
                     self.journal.record(Record::Forgotten(id));
+                    self.supervisor.scratch.release(id);
                 }
             }
             KeeperRequest::ReaderProgress { job, offsets } => self.reader_progressed(job, offsets),
@@ -311,13 +347,13 @@ impl Keeper {
         }
     }
 
-    fn start(&mut self, id: AttemptId, spec: &ProcessSpec) {
+    fn start(&mut self, id: AttemptId, spec: &mut ProcessSpec) {
         if spec.lease.is_some_and(|length| self.supervisor.leases.end_of(length).is_none()) {
             return self.end_unstarted(id, End::LeaseExpired);
         }
+        self.supervisor.scratch.wait_for_space();
         let tag = Tag::random();
         self.journal.record(Record::Starting(id, tag));
-        let attempt_dir = self.directory.attempt(id);
         let started = match self.journal.flush().and_then(|()| self.directory.create_attempt_dir(id)) {
             Ok(()) => self.supervisor.start(id, tag, spec, self.poll.as_fd()),
             // The attempt has been here before, although the journal no longer says so. It must not start twice.
@@ -329,26 +365,30 @@ impl Keeper {
         match started {
             Ok(Some(main)) => self.journal.record(Record::Started(id, main)),
             Ok(None) => {}
-            Err(StartError { kind, explanation }) => {
-                let mut stderr = Writer::new(attempt_dir, Stream::Stderr, spec.output_limit);
-                let explained = stderr.append(format!("allot: {explanation}\n").as_bytes());
-                if kind == StartFailure::NodeFault {
-                    self.fail(&explanation);
-                } else if explained.is_err() || kind == StartFailure::Other {
-                    let warning = format!("attempt {id} did not start: {explanation}");
-                    self.outbox.push(KeeperEvent::Warning(warning));
-                }
-                self.ended(id, End::CouldNotStart(kind));
-            }
+            Err(error) => self.could_not_start(id, error),
         }
     }
 
+    fn could_not_start(&mut self, id: AttemptId, StartError { kind, explanation }: StartError) {
+        let explained =
+            output::append_to_stderr(&self.directory.attempt(id), &format!("allot: {explanation}\n"));
+        if kind == StartFailure::NodeFault {
+            self.fail(&explanation);
+        } else if explained.is_err() || kind == StartFailure::Other {
+            self.outbox.push(KeeperEvent::Warning(format!("attempt {id} did not start: {explanation}")));
+        }
+        self.ended(id, End::CouldNotStart(kind));
+    }
+
     fn check_health(&mut self) {
-        match self.journal.flush().map_err(StartError::disk).and_then(|()| health::probe(&self.directory)) {
+        let probed = (self.supervisor.check_withdrawn())
+            .and_then(|()| self.journal.flush().map_err(StartError::disk))
+            .and_then(|()| health::probe(&self.directory));
+        match probed {
             Err(failure) => self.fail(&failure.explanation),
             Ok(()) if self.health.fault.is_some() => {
                 self.health.recover(Instant::now());
-                self.outbox.push(KeeperEvent::Health(None));
+                self.report_health();
             }
             Ok(()) => {}
         }
@@ -356,8 +396,12 @@ impl Keeper {
 
     fn fail(&mut self, cause: &str) {
         if self.health.fail(cause, Instant::now()) {
-            self.outbox.push(KeeperEvent::Health(self.health.fault.clone()));
+            self.report_health();
         }
+    }
+
+    fn report_health(&mut self) {
+        self.outbox.push(KeeperEvent::Health(self.health.fault.clone()));
     }
 
     fn end_unstarted(&mut self, id: AttemptId, end: End) {
@@ -367,7 +411,7 @@ impl Keeper {
     }
 
     fn ended(&mut self, id: AttemptId, end: End) {
-        self.directory.mark_ended(id);
+        self.supervisor.scratch.ended(id);
         self.journal.record(Record::Ended(id, end));
         self.outbox.push(KeeperEvent::Ended(id, end));
     }

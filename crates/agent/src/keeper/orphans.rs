@@ -1,14 +1,17 @@
 //! Stops the processes that a dead keeper left running. They are not this keeper's children, so it searches for
 //! them.
 
-use std::collections::{HashMap, HashSet};
+use std::cmp::Reverse;
+use std::collections::HashSet;
 
 use allot_model::AttemptId;
 use rustix::process::Signal;
 
+use super::temp_dirs;
 use crate::directory::Directory;
 use crate::journal::{Entry, Journal, JournalState};
 use crate::procfs::{Process, ProcessTable};
+use crate::remove;
 use crate::tag::Tag;
 
 /// An attempt is gone after this many empty searches in a row. One search can miss a process that forks and exits
@@ -38,7 +41,20 @@ pub fn recover(directory: &Directory) -> anyhow::Result<(Journal, Orphans)> {
     });
     let mut attempts: Vec<_> = live.collect();
     if state.boot != boot {
-        attempts.drain(..).for_each(|attempt| directory.mark_ended(attempt.id));
+        let is_a_copy = state.boot.split('/').next() == boot.split('/').next();
+        for OrphanedAttempt { id, tag, .. } in attempts.drain(..) {
+            let [beside, elsewhere] = temp_dirs::places(directory, id, tag);
+            let _ = remove::any(&beside);
+            // The original's attempts may still be running.
+            if !is_a_copy {
+                let _ = remove::any(&elsewhere);
+            }
+            directory.mark_ended(id);
+        }
+        // The journal was all that kept these attempts' logs until they are in the cluster.
+        for id in state.attempts.keys().filter(|_| !is_a_copy) {
+            let _ = directory.mark_log_unsaved(*id);
+        }
         state = JournalState { boot, ..JournalState::default() };
     }
     Ok((Journal::new(directory.journal(), state), Orphans(attempts)))
@@ -51,20 +67,15 @@ impl Orphans {
 
     /// Sends SIGTERM (once) or SIGKILL to the processes that it finds. Removes and returns the attempts that are
     /// gone.
-    pub fn sweep(&mut self, signal: Signal) -> Vec<AttemptId> {
+    pub fn sweep(&mut self, signal: Signal) -> Vec<(AttemptId, Tag)> {
         let Ok(table) = ProcessTable::read() else { return Vec::new() };
-        let mut tagged: HashMap<Tag, Vec<i32>> = HashMap::new();
-        for pid in table.iter().map(|status| status.process.pid) {
-            for tag in Tag::all_of(pid) {
-                tagged.entry(tag).or_default().push(pid);
-            }
-        }
+        let mut tagged = Tag::index(&table);
         for attempt in &mut self.0 {
             let tagged = tagged.remove(&attempt.tag).unwrap_or_default();
             attempt.sweep(&table, tagged, signal);
         }
         let gone = self.0.extract_if(.., |attempt| attempt.empty_searches >= EMPTY_SEARCHES);
-        gone.map(|attempt| attempt.id).collect()
+        gone.map(|attempt| (attempt.id, attempt.tag)).collect()
     }
 }
 
@@ -79,14 +90,18 @@ impl OrphanedAttempt {
             let session = table.iter().filter(|other| other.session == main.pid);
             roots.extend(session.map(|other| other.process.pid));
         }
-        let running: Vec<_> =
+        let mut running: Vec<_> =
             table.with_descendants(roots).into_iter().filter(|member| member.running).collect();
         self.empty_searches = if running.is_empty() { self.empty_searches + 1 } else { 0 };
+        // Children go first, because the kernel continues a stopped process group whose last parent has died.
+        running.sort_unstable_by_key(|member| Reverse((member.process.started, member.process.pid)));
         for member in running {
             self.known.insert(member.process);
             if due {
+                // A stopped process may belong to a paused attempt, which must not run again.
+                let signal = if member.is_stopped { Signal::KILL } else { signal };
                 // A process that may not be signalled keeps its attempt live until it exits.
-                let _ = member.process.signal(signal).and_then(|()| member.process.signal(Signal::CONT));
+                let _ = member.process.signal(signal);
             }
         }
     }
@@ -106,6 +121,7 @@ mod tests {
         directory.create().unwrap();
         let [own, originals] = [&directory, &original].map(|directory| directory.boot().unwrap());
         for (boot, is_discarded) in [(own, false), (originals, true), ("an earlier boot".into(), true)] {
+            let has_rebooted = boot == "an earlier boot";
             let mut journal =
                 Journal::new(directory.journal(), JournalState { boot, ..JournalState::default() });
             let id = AttemptId { task: TaskId { job: JobId(1), group: 0, index: 0 }, number: 1 };
@@ -117,6 +133,7 @@ mod tests {
                 (journal.state().attempts.is_empty(), orphans.is_empty()),
                 (is_discarded, is_discarded)
             );
+            assert_eq!(directory.has_unsaved_log(id), has_rebooted);
         }
     }
 }

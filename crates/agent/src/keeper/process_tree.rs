@@ -26,6 +26,10 @@ pub struct ProcessTree {
     signal_is_new: bool,
     /// The roots adopted since the last delivery.
     new_roots: Vec<i32>,
+    /// While this is set, only SIGKILL is delivered, since SIGTERM would let the processes run.
+    pub is_paused: bool,
+    /// The processes that have had SIGSTOP, each after its parent.
+    suspended: Vec<Process>,
 }
 
 impl ProcessTree {
@@ -56,6 +60,29 @@ impl ProcessTree {
         main
     }
 
+    /// Sends SIGSTOP to every process. Returns whether all of them had had it before, so that none can have forked.
+    pub fn suspend(&mut self, table: &ProcessTable) -> bool {
+        let known: HashSet<Process> = self.suspended.iter().copied().collect();
+        let mut is_complete = self.roots.iter().all(|root| table.process(*root).is_some());
+        for Status { process, .. } in table.with_descendants(self.roots.iter().copied()) {
+            // The signal is repeated, since a process that was still running may have continued another.
+            is_complete &= process.signal(Signal::STOP).is_ok();
+            if !known.contains(&process) {
+                self.suspended.push(process);
+                is_complete = false;
+            }
+        }
+        is_complete
+    }
+
+    /// Children go first, so that no shell sees that its child was stopped.
+    pub fn resume(&mut self) {
+        self.is_paused = false;
+        for process in self.suspended.drain(..).rev() {
+            let _ = process.signal(Signal::CONT);
+        }
+    }
+
     /// Takes effect at the next [`Self::deliver`]. No signal replaces SIGKILL.
     pub fn set_signal(&mut self, signal: Signal) {
         if self.signal != Some(signal) && self.signal != Some(Signal::KILL) {
@@ -69,7 +96,8 @@ impl ProcessTree {
     ///
     /// The process table is read before any signal is sent, while the parents that link the tree are alive.
     pub fn deliver(&mut self, table: &LazyCell<ProcessTable>) -> io::Result<()> {
-        let Some(signal) = self.signal else { return Ok(()) };
+        let signal = self.signal.filter(|signal| !self.is_paused || *signal == Signal::KILL);
+        let Some(signal) = signal else { return Ok(()) };
         let signal_is_new = std::mem::take(&mut self.signal_is_new);
         let mut roots = std::mem::take(&mut self.new_roots);
         if signal_is_new {
@@ -111,6 +139,10 @@ impl ProcessTree {
     }
 
     fn kill(&mut self, table: &ProcessTable, group: Option<Pid>, roots: &[i32]) -> io::Result<()> {
+        // Children go first, because the kernel continues a stopped process group whose last parent has died.
+        for process in self.suspended.drain(..).rev() {
+            let _ = process.signal(Signal::KILL);
+        }
         let mut outcome = group.map_or(Ok(()), |group| Ok(kill_process_group(group, Signal::KILL)?));
         for member in table.with_descendants(roots.iter().copied()) {
             self.signalled.insert(member.process);

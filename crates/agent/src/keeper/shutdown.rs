@@ -11,12 +11,12 @@ use anyhow::ensure;
 use bytes::BytesMut;
 use rustix::process::Signal;
 
-use super::orphans;
+use super::{orphans, temp_dirs};
 use crate::directory::Directory;
 use crate::journal::Record;
-use crate::previous_release;
 use crate::procfs::{Process, Status};
 use crate::protocol::{self, Codec, KeeperRequest};
+use crate::{previous_release, remove};
 
 /// How long after the grace period the processes may take to die of SIGKILL.
 const KILL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -58,7 +58,8 @@ pub fn stop_tasks(dir: &Path, grace: Duration) -> anyhow::Result<()> {
     let (mut journal, mut orphans) = orphans::recover(&directory)?;
     let mut signal = Signal::TERM;
     while !orphans.is_empty() {
-        for id in orphans.sweep(signal) {
+        for (id, tag) in orphans.sweep(signal) {
+            temp_dirs::places(&directory, id, tag).iter().for_each(|dir| remove::discard(dir));
             directory.mark_ended(id);
             journal.record(Record::Ended(id, End::NodeLost));
             // If this is not written, the next keeper records the same exit reason.

@@ -3,16 +3,16 @@
 use std::ffi::{CString, OsStr};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::fchown;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use allot_model::StartFailure;
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, open, statat};
+use rustix::fs::{Mode, OFlags, open};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::exec::{self, Program};
+use super::exec::{Lookup, Program, Starting, Step, Workdir};
 use crate::account::Account;
 use crate::protocol::{Inputs, ProcessSpec};
 use crate::tag::Tag;
@@ -66,8 +66,8 @@ impl Spawner {
         Err(StartError::node("too many tasks", format!("the agent's limit on open files allows {running}")))
     }
 
-    /// Returns the pid of a process that leads a new session and has passed `exec`. It starts in `own_dir` unless
-    /// the spec names another place.
+    /// Creates the process that will lead the attempt's session. It starts in `own_dir` unless the spec names another
+    /// place.
     pub fn spawn(
         &self,
         spec: &ProcessSpec,
@@ -75,96 +75,113 @@ impl Spawner {
         tag: Tag,
         cgroups: &[File],
         [stdout, stderr]: [BorrowedFd; 2],
-    ) -> Result<i32, StartError> {
+    ) -> Result<Start, StartError> {
         let name = spec.command.first().map_or("", String::as_str);
-        let Resolved { workdir, program, exists } = resolve(spec, name, own_dir)?;
         if let Some(Account { uid, gid, .. }) = spec.account {
             // Otherwise the task could not open /dev/stdout.
             let _ = [stdout, stderr].map(|pipe| fchown(pipe, Some(uid), Some(gid)));
         }
         let stdin =
             File::open("/dev/null").map_err(|error| StartError::node("cannot open /dev/null", error))?;
+        let own_dir = open(own_dir, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
+            .map_err(|error| StartError::node("cannot open the task's directory", error))?;
         let text =
             |bytes: &[u8]| CString::new(bytes).map_err(|error| cannot_run(name, StartFailure::Other, &error));
         let arguments = spec.command.iter().map(|argument| text(argument.as_bytes()));
         let env =
             spec.env.iter().map(|(key, value)| text(&[key.as_bytes(), b"=", value.as_bytes()].concat()));
-        let started = Program {
-            path: &text(program.as_os_str().as_bytes())?,
-            arguments: &arguments.collect::<Result<Vec<_>, _>>()?,
-            env: &env.collect::<Result<Vec<_>, _>>()?,
-            workdir: workdir.as_fd(),
-            streams: [stdin.as_fd(), stdout, stderr],
-            cgroups,
+        let search = spec.env.get(OsStr::new("PATH")).map_or(OsStr::new(""), |path| path);
+        let candidates = std::env::split_paths(search).map(|dir| text(dir.join(name).as_os_str().as_bytes()));
+        let program = Program {
+            path: if name.contains('/') {
+                Lookup::Exact(text(name.as_bytes())?)
+            } else {
+                Lookup::Search(candidates.collect::<Result<_, _>>()?)
+            },
+            arguments: arguments.collect::<Result<_, _>>()?,
+            env: env.collect::<Result<_, _>>()?,
+            workdir: match &spec.workdir {
+                Some(path) => Workdir::Named(text(path.as_bytes())?),
+                None => Workdir::Open(own_dir.as_raw_fd()),
+            },
+            streams: [stdin.as_raw_fd(), stdout.as_raw_fd(), stderr.as_raw_fd()],
+            cgroups: cgroups.iter().map(File::as_raw_fd).collect(),
             soft_limits: [(Resource::Nofile, self.open_files), (Resource::Locks, Some(tag.0))],
             account: spec.account.as_ref().map(Account::ids),
-        }
-        .start();
-        let starts_empty = spec.workdir.is_none() && spec.inputs == Inputs::None;
-        started.map_err(|error| match error {
-            exec::Error::Setup(what, error) => StartError::node(what, error),
-            exec::Error::Exec(error) => explain(error, name, exists, starts_empty && program.is_relative()),
+        };
+        Ok(Start {
+            process: program.start().map_err(|error| StartError::node("cannot start a process", error))?,
+            program: name.into(),
+            workdir: spec.workdir.clone(),
+            account: spec.account.as_ref().map(|account| account.name.clone()),
+            starts_empty: spec.workdir.is_none() && spec.inputs == Inputs::None,
         })
+    }
+}
+
+/// A start that is under way, with what it takes to explain a failure.
+pub struct Start {
+    pub process: Starting,
+    program: String,
+    workdir: Option<String>,
+    account: Option<String>,
+    starts_empty: bool,
+}
+
+impl Start {
+    /// Why the process gave up before `exec`, if it has.
+    pub fn failure(&self) -> Option<StartError> {
+        let error = self.process.error()?;
+        Some(match self.process.step() {
+            Step::Cgroups => StartError::node("cannot enter the task's cgroup", error),
+            Step::Session => StartError::node("cannot start a session", error),
+            Step::Descriptors => StartError::node("cannot give the task its output and its directory", error),
+            Step::Account => StartError::node("cannot change to the task's account", error),
+            Step::Workdir => {
+                let path = self.workdir.as_deref().unwrap_or_default();
+                let who = self.account.as_ref().map(|name| format!(" as {name}")).unwrap_or_default();
+                let explanation = format!("cannot enter the working directory {path:?}{who}: {error}");
+                StartError { kind: StartFailure::NoWorkdir, explanation }
+            }
+            Step::Search => {
+                cannot_run(&self.program, StartFailure::ProgramNotFound, &"it is not in the task's PATH")
+            }
+            Step::Exec => self.explain_exec(error),
+        })
+    }
+
+    /// Names what a start that hangs is waiting for.
+    pub fn obstacle(&self) -> String {
+        match (self.process.step(), &self.workdir) {
+            (Step::Workdir, Some(path)) => format!("the working directory {path:?}"),
+            (Step::Search, _) => "a directory in the task's PATH".into(),
+            (Step::Exec, _) => format!("the file system of the program {:?}", self.program),
+            _ => "the kernel".into(),
+        }
+    }
+
+    fn explain_exec(&self, error: io::Error) -> StartError {
+        use StartFailure::{NotExecutable, Other, ProgramNotFound};
+        let (kind, why): (_, &dyn std::fmt::Display) = match error.raw_os_error() {
+            Some(libc::ENOENT) if self.process.program_exists() => {
+                (NotExecutable, &"its interpreter was not found")
+            }
+            Some(libc::ENOENT) if self.starts_empty && !self.program.starts_with('/') => (
+                ProgramNotFound,
+                &"a task starts in a new, empty directory; `--workdir .` starts it in yours",
+            ),
+            Some(libc::ENOENT | libc::ENOTDIR | libc::ENAMETOOLONG | libc::ELOOP) => {
+                (ProgramNotFound, &error)
+            }
+            Some(libc::ENOEXEC) => (NotExecutable, &"it is no program for this machine, and has no #! line"),
+            Some(libc::EACCES | libc::EPERM | libc::EISDIR) => (NotExecutable, &error),
+            _ if is_resource_shortage(&error) => return StartError::node("cannot start a process", error),
+            _ => (Other, &error),
+        };
+        cannot_run(&self.program, kind, why)
     }
 }
 
 fn cannot_run(name: &str, kind: StartFailure, why: &dyn std::fmt::Display) -> StartError {
     StartError { kind, explanation: format!("cannot run {name:?}: {why}") }
-}
-
-fn explain(error: io::Error, name: &str, exists: bool, is_in_empty_dir: bool) -> StartError {
-    use StartFailure::{NotExecutable, Other, ProgramNotFound};
-    let (kind, why): (_, &dyn std::fmt::Display) = match error.raw_os_error() {
-        Some(libc::ENOENT) if exists => (NotExecutable, &"its interpreter was not found"),
-        Some(libc::ENOENT) if is_in_empty_dir => {
-            (ProgramNotFound, &"a task starts in a new, empty directory; `--workdir .` starts it in yours")
-        }
-        Some(libc::ENOENT | libc::ENOTDIR | libc::ENAMETOOLONG | libc::ELOOP) => (ProgramNotFound, &error),
-        Some(libc::ENOEXEC) => (NotExecutable, &"it is no program for this machine, and has no #! line"),
-        Some(libc::EACCES | libc::EPERM | libc::EISDIR) => (NotExecutable, &error),
-        _ if is_resource_shortage(&error) => return StartError::node("cannot start a process", error),
-        _ => (Other, &error),
-    };
-    cannot_run(name, kind, why)
-}
-
-struct Resolved {
-    workdir: OwnedFd,
-    /// A relative path is relative to `workdir`.
-    program: PathBuf,
-    exists: bool,
-}
-
-/// Finds the working directory and the program with the task's rights. Only `own_dir` is opened with the keeper's
-/// rights.
-fn resolve(spec: &ProcessSpec, name: &str, own_dir: &Path) -> Result<Resolved, StartError> {
-    // Looking up `.` fails unless the path is a directory that may be entered.
-    let enter = |path: &Path| {
-        open(path.join("."), OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map_err(|error| {
-            let who =
-                spec.account.as_ref().map(|account| format!(" as {}", account.name)).unwrap_or_default();
-            let explanation = format!("cannot enter the working directory {path:?}{who}: {error}");
-            StartError { kind: StartFailure::NoWorkdir, explanation }
-        })
-    };
-    let own_dir = enter(own_dir)?;
-    let _impersonation = (spec.account.as_ref().map(Account::impersonate).transpose())
-        .map_err(|error| StartError::node("cannot act as the task's account", error))?;
-    let workdir = spec.workdir.as_ref().map_or(Ok(own_dir), |named| enter(Path::new(named)))?;
-
-    let mode_of = |path: &Path| {
-        let mode = statat(&workdir, path, AtFlags::empty()).ok()?.st_mode;
-        FileType::from_raw_mode(mode).is_file().then_some(mode)
-    };
-    // Like a shell, this takes the first executable match, or else the first match.
-    let search = spec.env.get(OsStr::new("PATH")).map_or(OsStr::new(""), |path| path);
-    let first_with = |bits: u32| {
-        let mut candidates = std::env::split_paths(search).map(|directory| directory.join(name));
-        candidates.find(|path| mode_of(path).is_some_and(|mode| mode & bits != 0))
-    };
-    let program =
-        if name.contains('/') { Some(name.into()) } else { first_with(0o111).or_else(|| first_with(!0)) };
-    let program = program
-        .ok_or_else(|| cannot_run(name, StartFailure::ProgramNotFound, &"it is not in the task's PATH"))?;
-    Ok(Resolved { exists: mode_of(&program).is_some(), program, workdir })
 }

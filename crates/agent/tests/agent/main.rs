@@ -9,6 +9,7 @@ mod node;
 mod restarts;
 mod server;
 mod sessions;
+mod starts;
 mod stopping;
 mod tasks;
 mod upgrades;

@@ -128,6 +128,10 @@ impl Process {
         fs::read_to_string(format!("/proc/{}/stat", self.0)).is_ok_and(|stat| !stat.contains(") Z "))
     }
 
+    pub fn is_stopped(self) -> bool {
+        fs::read_to_string(format!("/proc/{}/stat", self.0)).is_ok_and(|stat| stat.contains(") T "))
+    }
+
     pub async fn gone(self) {
         until("a process to exit", || !self.is_running()).await;
     }

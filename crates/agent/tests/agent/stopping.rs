@@ -90,6 +90,27 @@ async fn what_a_task_leaves_behind_is_stopped_before_its_own_exit_is_reported() 
 }
 
 #[tokio::test]
+async fn the_last_lines_pass_through_a_filter_that_outlives_the_main_process() {
+    let (_node, mut peer) = Node::connected().await;
+    let script = r#"exec > >(while read l; do echo "$(date +logged) $l"; done) 2> >(sort >&2)
+        echo b >&2; echo a >&2; seq 20; echo fatal; exit 1"#;
+    let filtered = task(1, &["bash", "-c", script]);
+    assert_eq!(peer.run(&filtered).await, End::Exited(1));
+    let [stdout, stderr] = peer.text(&filtered).await;
+    assert!(stdout.ends_with("logged 20\nlogged fatal\n"), "{stdout}");
+    assert_eq!(stderr, "a\nb\n");
+}
+
+#[tokio::test]
+#[ignore = "takes 5 s"]
+async fn a_daemon_that_never_stops_printing_does_not_keep_its_task_alive() {
+    let (node, mut peer) = Node::connected().await;
+    let chatty = node.script(1, "while sleep 0.01; do echo more; done &");
+    assert_eq!(peer.run(&chatty).await, End::Exited(0));
+    assert!(peer.text(&chatty).await[1].contains("still printing"));
+}
+
+#[tokio::test]
 async fn an_unidentified_orphan_is_killed_with_the_last_task() {
     let (node, mut peer) = Node::connected().await;
     let script = format!("prlimit --pid $$ --locks=1000:; {DAEMON}; await daemon");

@@ -34,7 +34,13 @@ async fn the_environment_is_clean_and_allots_variables_take_precedence() {
     let mut env = task(5, &["env"]);
     env.id.task.index = 3;
     env.id.number = 2;
-    let given = [("HOME", "/elsewhere"), ("GREETING", "a=b"), ("ALLOT_NODE", "forged")];
+    let given = [
+        ("HOME", "/elsewhere"),
+        ("GREETING", "a=b"),
+        ("ALLOT_NODE", "forged"),
+        ("PWD", "/stale"),
+        ("TMPDIR", "/own"),
+    ];
     env.launch.env = given.map(|(key, value)| (key.into(), value.into())).into();
     peer.run(&env).await;
 
@@ -43,7 +49,9 @@ async fn the_environment_is_clean_and_allots_variables_take_precedence() {
     for key in ["PATH", "USER", "LOGNAME", "LANG", "LC_ALL", "TZ"] {
         assert_eq!(seen.remove(key), std::env::var(key).ok().as_deref());
     }
-    assert_eq!(seen.remove("ALLOT_TASK_DIR"), node.config.dir.join("tasks/5.0.3.2/work").to_str());
+    for key in ["ALLOT_TASK_DIR", "PWD"] {
+        assert_eq!(seen.remove(key), node.config.dir.join("tasks/5.0.3.2/work").to_str());
+    }
     let expected = [
         ("ALLOT_ATTEMPT", "2"),
         ("ALLOT_GROUP", "main"),
@@ -54,8 +62,33 @@ async fn the_environment_is_clean_and_allots_variables_take_precedence() {
         ("CUDA_VISIBLE_DEVICES", ""),
         ("GREETING", "a=b"),
         ("HOME", "/elsewhere"),
+        ("TMPDIR", "/own"),
     ];
     assert_eq!(seen, expected.into());
+}
+
+#[tokio::test]
+async fn pwd_is_the_workdir_and_tmpdir_is_private_short_and_removed() {
+    for is_beside in [false, true] {
+        let mut node = Node::new().await;
+        if is_beside {
+            node.config.dir = node.path("n");
+        }
+        let mut pwd = task(1, &["printenv", "PWD"]);
+        pwd.launch.workdir = Some("/usr/./bin/".into());
+        let script =
+            "cd $TMPDIR; stat -c %a .; ls -A; mkdir -p a/b; touch a/b/c; chmod 0 a .; printenv TMPDIR";
+        let messy = task(2, &["sh", "-c", script]);
+        let mut peer = node.connect(1, &[&pwd, &messy]).await;
+        peer.end_of(&pwd).await;
+        assert_eq!(peer.text(&pwd).await[0], "/usr/bin\n");
+
+        assert_eq!(peer.end_of(&messy).await, End::Exited(0));
+        let [stdout, _] = peer.text(&messy).await;
+        let tmpdir = stdout.strip_prefix("700\n").unwrap().trim_end();
+        assert!(tmpdir.len() <= 60 && (is_beside || tmpdir.starts_with("/tmp/allot-")), "{tmpdir}");
+        until("the removal", || !fs::exists(tmpdir).unwrap()).await;
+    }
 }
 
 #[tokio::test]

@@ -8,6 +8,7 @@ use allot_api::proto;
 use allot_model::format::LATEST;
 use allot_model::{End, StartFailure};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::unix::{ReadHalf, WriteHalf};
 use tokio::net::{UnixListener, UnixStream};
 
 use crate::node::{Node, Process};
@@ -17,6 +18,18 @@ use crate::server::{Task, full, task};
 fn socket_paths(node: &Node) -> impl Fn(&str) -> String + use<> {
     let dir = File::open(node.config.dir.join("keeper")).unwrap();
     move |name| format!("/proc/self/fd/{}/{name}", dir.as_raw_fd())
+}
+
+/// Rewrites requests of version 1 for this release's keeper, whose `Start` ends with one more field.
+async fn translate_requests(from: &mut ReadHalf<'_>, to: &mut WriteHalf<'_>) -> std::io::Result<()> {
+    const START: u8 = 1;
+    loop {
+        let mut request = vec![0; from.read_u32_le().await? as usize];
+        from.read_exact(&mut request).await?;
+        request.extend((request[0] == START).then_some(0));
+        to.write_u32_le(request.len() as u32).await?;
+        to.write_all(&request).await?;
+    }
 }
 
 /// Returns a node whose agent is stopped, a task that exits with code 5 once `release` is written, and the keeper of
@@ -49,7 +62,7 @@ async fn busy_previous_keeper() -> (Node, Task, Process) {
                 let (mut from_agent, mut to_agent) = agent.split();
                 let (mut from_keeper, mut to_keeper) = keeper.split();
                 tokio::select! {
-                    _ = tokio::io::copy(&mut from_agent, &mut to_keeper) => {}
+                    _ = translate_requests(&mut from_agent, &mut to_keeper) => {}
                     _ = tokio::io::copy(&mut from_keeper, &mut to_agent) => {}
                 }
             }
@@ -72,6 +85,18 @@ async fn a_busy_previous_keeper_gets_new_tasks_and_is_replaced_when_idle() {
     old.gone().await;
     peer.catch_up().await;
     assert_eq!(node.lines("log").await, "ran\n");
+}
+
+#[tokio::test]
+async fn a_previous_keeper_stops_a_task_that_it_cannot_pause() {
+    let (mut node, busy, _) = busy_previous_keeper().await;
+    let mut peer = node.connect(2, &[&busy]).await;
+    let pausing = Task { lease: Some(Duration::from_secs(1)), pauses: true, ..task(2, &["sleep", "600"]) };
+    peer.change(&[&pausing], &[]).await;
+    while peer.read(pausing.id, 0).await.missing {
+        crate::leases::renew(&mut peer).await;
+    }
+    assert_eq!(peer.end_of(&pausing).await, End::LeaseExpired);
 }
 
 #[tokio::test]

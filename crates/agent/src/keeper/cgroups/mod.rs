@@ -143,6 +143,14 @@ impl Cgroups {
         }
     }
 
+    /// Freezes or thaws the cgroup, and returns whether it could. Only v2 is used: a process that v1 has frozen
+    /// survives SIGKILL, and so would outlive its keeper.
+    pub fn set_frozen(&self, tag: Tag, is_frozen: bool) -> bool {
+        let value = if is_frozen { "1" } else { "0" };
+        let mut unified = self.hierarchies.iter().filter(|base| base.version == Version::Two);
+        unified.any(|base| write(&base.path.join(tag.cgroup()).join("cgroup.freeze"), value).is_ok())
+    }
+
     pub fn remove(&mut self, tag: Tag) {
         let path = |base: &Hierarchy| base.path.join(tag.cgroup());
         // The kernel removes only an empty cgroup. If the memory cgroup was empty, so are the others, which had the
@@ -192,6 +200,20 @@ impl Drop for Cgroups {
             }
         }
     }
+}
+
+/// Returns the memory that is charged to the cgroup of an attempt's process, less the page cache that the kernel would
+/// drop first. `mounts` is the caller's `mountinfo`.
+pub fn memory_in_use(pid: i32, tag: Tag, mounts: &str) -> Option<u64> {
+    let memberships = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
+    discover::locate(&memberships, mounts).into_iter().find_map(|member| {
+        let base = member.path.ancestors().find(|path| path.ends_with(tag.cgroup()))?.parent()?;
+        let base = Hierarchy { path: base.into(), ..member.clone() };
+        let charged = read(&base, tag, (base.version.pick("memory.usage_in_bytes", "memory.current"), ""))?;
+        let inactive =
+            read(&base, tag, ("memory.stat", base.version.pick("total_inactive_file ", "inactive_file ")));
+        Some(charged.saturating_sub(inactive.unwrap_or(0)).max(1))
+    })
 }
 
 /// Returns each control file, its value, and whether the attempt needs it to start. The files for swap exist only if

@@ -1,5 +1,7 @@
 //! The agent's end of its connection to the keeper. It starts a keeper if there is none, and retires an outdated one.
 
+mod watchdog;
+
 use std::fs::{self, File};
 use std::io;
 use std::process::Stdio;
@@ -8,16 +10,19 @@ use std::time::Duration;
 use allot_model::format::LATEST;
 use anyhow::{Context, bail, ensure};
 use bytes::BytesMut;
+use rustix::process::Signal;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Interval, MissedTickBehavior, interval, sleep, timeout};
 
+use self::watchdog::Watchdog;
 use super::launch::clean_environment;
 use crate::config::Config;
 use crate::directory::Directory;
 use crate::previous_release;
+use crate::procfs::Status;
 use crate::protocol::{self, Codec, KeeperEvent, KeeperRequest, KeeperState};
 
 /// How long a keeper may take to answer a new connection, or to exit when it is idle.
@@ -34,6 +39,8 @@ pub struct KeeperClient {
     codec: Codec,
     incoming: BytesMut,
     outgoing: BytesMut,
+    watchdog: Watchdog,
+    checks: Interval,
 }
 
 impl KeeperClient {
@@ -44,6 +51,9 @@ impl KeeperClient {
                 if let Ok(mut client) = Self::connect(directory).await {
                     check_version(client.version())?;
                     if let Ok(KeeperEvent::State(state)) = client.receive().await {
+                        client.watchdog.keepers_fault.clone_from(&state.fault);
+                        // The agent has not seen the silence that the watchdog may have noted meanwhile.
+                        client.watchdog.events.clear();
                         // Dropping the child leaves it running, and the runtime reaps it.
                         return Ok((client, state));
                     }
@@ -67,17 +77,36 @@ impl KeeperClient {
 
     /// Connects to the keeper and learns its version.
     async fn connect(directory: &Directory) -> io::Result<Self> {
-        let client = |stream| {
-            let codec = Codec::new(previous_release::VERSION);
-            Self { stream, codec, incoming: BytesMut::new(), outgoing: BytesMut::new() }
-        };
         let sockets = directory.socket_dir()?;
         let Ok(stream) = UnixStream::connect(sockets.join(protocol::SOCKET)).await else {
-            return UnixStream::connect(sockets.join(previous_release::SOCKET)).await.map(client);
+            let stream = UnixStream::connect(sockets.join(previous_release::SOCKET)).await?;
+            return Ok(Self::new(stream, directory));
         };
-        let mut client = client(stream);
+        let mut client = Self::new(stream, directory);
         client.codec.version = client.receive().await?;
         Ok(client)
+    }
+
+    fn new(stream: UnixStream, directory: &Directory) -> Self {
+        let keeper = stream.peer_cred().ok().and_then(|peer| Status::of(peer.pid()?));
+        // An agent cannot join before its keeper answers, so it has no reason to wait.
+        if let Some(stopped) = keeper.filter(|keeper| keeper.is_stopped) {
+            let _ = stopped.process.signal(Signal::CONT);
+        }
+        let mut checks = interval(watchdog::CHECK_INTERVAL);
+        checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        Self {
+            stream,
+            codec: Codec::new(previous_release::VERSION),
+            incoming: BytesMut::new(),
+            outgoing: BytesMut::new(),
+            watchdog: Watchdog::new(directory.clone(), keeper.map(|keeper| keeper.process)),
+            checks,
+        }
+    }
+
+    fn is_of_previous_release(&self) -> bool {
+        self.version() == previous_release::VERSION
     }
 
     /// The keeper's format version, which this connection speaks.
@@ -104,7 +133,13 @@ impl KeeperClient {
 
     /// Fails only for a request that is too large, or that the keeper's version cannot represent.
     pub fn queue(&mut self, request: &KeeperRequest) -> io::Result<()> {
-        self.codec.put(&mut self.outgoing, request)
+        let substitute =
+            self.is_of_previous_release().then(|| previous_release::substitute(request)).flatten();
+        self.codec.put(&mut self.outgoing, substitute.as_ref().unwrap_or(request))?;
+        if let KeeperRequest::Start(id, _) = request {
+            self.watchdog.start_queued(*id);
+        }
+        Ok(())
     }
 
     /// Queues a request that may be dropped because it will be repeated. The limit is above [`MAX_BACKLOG`], so
@@ -115,25 +150,45 @@ impl KeeperClient {
         }
     }
 
-    /// Waits until some bytes have been sent or received. It is safe to cancel.
+    /// Waits until some bytes have been sent or received, or the keeper has been checked. It is safe to cancel.
     pub async fn exchange(&mut self) -> io::Result<()> {
+        let is_quiet_by_design = self.is_of_previous_release();
         let (mut reader, mut writer) = self.stream.split();
         self.incoming.reserve(READ_BYTES);
         let moved = tokio::select! {
             sent = writer.write_buf(&mut self.outgoing), if !self.outgoing.is_empty() => sent?,
-            received = reader.read_buf(&mut self.incoming) => received?,
+            received = reader.read_buf(&mut self.incoming) => {
+                self.watchdog.heard();
+                received?
+            }
+            _ = self.checks.tick() => {
+                if is_quiet_by_design && !previous_release::keeper_is_stuck(self.watchdog.keeper) {
+                    self.watchdog.heard();
+                } else {
+                    self.watchdog.check();
+                }
+                return Ok(());
+            }
         };
         if moved == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(()) }
     }
 
-    /// Returns the next message, if it has already arrived.
-    pub fn take<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
-        self.codec.take(&mut self.incoming)
+    /// Returns the next event, if it has already arrived. While the keeper is silent, the watchdog speaks for it.
+    pub fn take(&mut self) -> io::Result<Option<KeeperEvent>> {
+        if let Some(event) = self.watchdog.events.pop_front() {
+            return Ok(Some(event));
+        }
+        while let Some(event) = self.codec.take(&mut self.incoming)? {
+            if self.watchdog.observe(&event) {
+                return Ok(Some(event));
+            }
+        }
+        Ok(None)
     }
 
     async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
         loop {
-            if let Some(message) = self.take()? {
+            if let Some(message) = self.codec.take(&mut self.incoming)? {
                 return Ok(message);
             }
             self.exchange().await?;

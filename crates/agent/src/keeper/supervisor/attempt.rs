@@ -1,0 +1,102 @@
+//! What the keeper knows of an attempt that still has processes.
+
+use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use allot_model::{AttemptId, End, Spent};
+
+use crate::keeper::capture::Capture;
+use crate::keeper::process_tree::ProcessTree;
+use crate::keeper::spawn::Start;
+
+/// After the main process has exited, the others get SIGTERM once the pipes have been silent for this long.
+const DRAIN_SILENCE: Duration = Duration::from_secs(1);
+/// They get it after this long in any case.
+const DRAIN_LIMIT: Duration = Duration::from_secs(5);
+
+pub struct Attempt {
+    pub id: AttemptId,
+    pub grace: Duration,
+    pub tree: ProcessTree,
+    /// This is kept until the main process is known to have passed `exec`.
+    pub start: Option<Start>,
+    pub output: [Capture; 2],
+    pub temp_dir: Option<PathBuf>,
+    pub end: Option<End>,
+    /// Whether another attempt may replace this one without waiting for it to end.
+    pub is_lost: bool,
+    /// This is the time limit until the exit reason is decided, then the next check of `drain`, and after that the
+    /// time for SIGKILL.
+    pub deadline: Option<Instant>,
+    pub drain: Option<Drain>,
+    /// A line that explains the attempt's end, for its standard error.
+    pub note: Option<String>,
+    pub warned: bool,
+    pub started: Instant,
+    pub time_limit: Option<Duration>,
+    pub paused_at: Option<Instant>,
+    /// The length of the pauses that are over.
+    pub paused_for: Duration,
+    /// The usage of the processes that the keeper has reaped, and of those that they reaped.
+    pub spent: Spent,
+    /// For an attached attempt, the time at which its reader counts as gone.
+    pub reader_until: Option<Instant>,
+}
+
+/// The wait for the pipes to close after the main process has exited. Its last lines may still be in a filter, such
+/// as the one that `exec > >(...)` starts.
+pub struct Drain {
+    began: Instant,
+    last_output: Instant,
+}
+
+impl Drain {
+    pub fn new(now: Instant) -> Self {
+        Self { began: now, last_output: now }
+    }
+
+    pub fn note_output(&mut self, now: Instant) {
+        self.last_output = now;
+    }
+
+    pub fn ends_at(&self) -> Instant {
+        (self.last_output + DRAIN_SILENCE).min(self.began + DRAIN_LIMIT)
+    }
+
+    /// Says so if the wait ends while output is still coming.
+    pub fn note(&self, now: Instant) -> Option<String> {
+        (now < self.last_output + DRAIN_SILENCE).then(|| {
+            format!("stopped the processes that were still printing {DRAIN_LIMIT:?} after the command exited")
+        })
+    }
+}
+
+impl Attempt {
+    pub fn has_open_pipe(&self) -> bool {
+        self.output.iter().any(Capture::is_open)
+    }
+
+    pub fn waits_for_reader(&self) -> bool {
+        self.output.iter().any(|capture| capture.is_blocked)
+    }
+
+    /// Blocks or unblocks the pipes, and forgets a reader that has gone. Returns whether a pipe is blocked.
+    pub fn apply_backpressure(&mut self, poll: BorrowedFd) -> bool {
+        let Some(until) = self.reader_until else { return false };
+        let gone = Instant::now() >= until;
+        for capture in &mut self.output {
+            if gone {
+                capture.writer.stop_keeping();
+            }
+            capture.apply_backpressure(poll);
+        }
+        self.waits_for_reader()
+    }
+
+    /// How much of the time limit is left, while that is counting down. A pause does not count.
+    pub fn time_left(&self) -> Option<Duration> {
+        let limit = self.time_limit.filter(|_| self.paused_at.is_none())?;
+        Some(limit.saturating_sub(self.started.elapsed().saturating_sub(self.paused_for)))
+    }
+}

@@ -1,0 +1,392 @@
+//! The attempts that this keeper started and that still have processes.
+
+mod attempt;
+mod pausing;
+mod starting;
+
+use std::cell::LazyCell;
+use std::collections::{BTreeSet, HashMap};
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use allot_model::{AttemptId, End, Spent, limits};
+use rustix::process::Signal;
+
+use self::attempt::{Attempt, Drain};
+use super::cgroups::Cgroups;
+use super::exec::Starting;
+use super::leases::{Due, Leases};
+use super::read_only_cache;
+use super::reaping::{self, ChildExit};
+use super::scratch::Scratch;
+use super::spawn::{Spawner, StartError};
+use super::temp_dirs::TempDirs;
+use crate::directory::Directory;
+use crate::journal::JournalState;
+use crate::procfs::{self, ProcessTable, Status};
+use crate::tag::Tag;
+
+/// The size of a pipe.
+const BUFFER_BYTES: usize = 64 << 10;
+/// How long an attempt waits for an attached reader that is silent. This is long enough for the reader to change
+/// servers.
+const READER_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub enum Report {
+    /// The measured usage is `None` if the program never ran.
+    Ended(AttemptId, End, Option<Spent>),
+    NotStarted(AttemptId, StartError),
+    /// The attempt did not start either, because its start hung.
+    Hung(AttemptId, StartError),
+    LostOutput(AttemptId, io::Error),
+    Warning(String),
+}
+
+pub struct Supervisor {
+    directory: Directory,
+    pub spawner: Spawner,
+    pub cache_is_read_only: bool,
+    pub cgroups: Cgroups,
+    pub leases: Leases,
+    pub scratch: Scratch,
+    temp_dirs: TempDirs,
+    attempts: HashMap<Tag, Attempt>,
+    /// The keeper's known children, each with its attempt if that is known.
+    children: HashMap<i32, Option<Tag>>,
+    /// The children that were killed before `exec`, and have yet to die. They belong to no attempt.
+    withdrawn: HashMap<i32, Starting>,
+    /// The attempts whose exit reason is decided.
+    ending: BTreeSet<Tag>,
+    deadlines: BTreeSet<(Instant, Tag)>,
+    /// The attempts whose output is blocked until their readers catch up.
+    blocked: BTreeSet<Tag>,
+    /// Whether a process has died, or a signal has become due, since the last sweep.
+    needs_sweep: bool,
+    reports: Vec<Report>,
+    buffer: Vec<u8>,
+}
+
+impl Supervisor {
+    /// `directory` has the relative paths of `absolute`. The process must have no other thread.
+    pub fn open(
+        directory: Directory,
+        absolute: &Directory,
+        journal: &JournalState,
+        leases: Leases,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            // This comes before `Scratch` starts its thread.
+            cache_is_read_only: read_only_cache::enable(&directory.cache()).is_ok(),
+            spawner: Spawner::new(),
+            cgroups: Cgroups::open(),
+            leases,
+            scratch: Scratch::open(&directory, journal)?,
+            temp_dirs: TempDirs::new(directory.clone(), absolute),
+            directory,
+            attempts: HashMap::new(),
+            children: HashMap::new(),
+            withdrawn: HashMap::new(),
+            ending: BTreeSet::new(),
+            deadlines: BTreeSet::new(),
+            blocked: BTreeSet::new(),
+            needs_sweep: false,
+            reports: Vec::new(),
+            buffer: vec![0; BUFFER_BYTES],
+        })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.attempts.is_empty()
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.deadlines.first().map(|(deadline, _)| *deadline)
+    }
+
+    pub fn pump(&mut self, token: u64, poll: BorrowedFd) {
+        let tag = Tag(token >> 1);
+        let Some(attempt) = self.attempts.get_mut(&tag) else { return };
+        attempt.output[(token & 1) as usize].pump(&mut self.buffer);
+        if attempt.apply_backpressure(poll) {
+            self.blocked.insert(tag);
+        }
+        if let Some(drain) = &mut attempt.drain {
+            drain.note_output(Instant::now());
+            if !attempt.has_open_pipe() {
+                self.terminate(tag, None);
+            }
+        }
+    }
+
+    /// Records that an attached attempt's reader is connected, and has read its streams at least up to `offsets`.
+    pub fn reader_progressed(&mut self, tag: Tag, offsets: [u64; 2], poll: BorrowedFd) {
+        let Some(attempt) = self.attempts.get_mut(&tag) else { return };
+        let Some(until) = &mut attempt.reader_until else { return };
+        *until = after(READER_TIMEOUT);
+        for (capture, offset) in attempt.output.iter_mut().zip(offsets) {
+            capture.writer.keep_from(offset);
+        }
+        if attempt.apply_backpressure(poll) {
+            self.blocked.insert(tag);
+        }
+    }
+
+    /// Unblocks the output of the attempts whose readers have gone.
+    pub fn resume_unread(&mut self, poll: BorrowedFd) {
+        self.blocked
+            .retain(|tag| self.attempts.get_mut(tag).is_some_and(|attempt| attempt.apply_backpressure(poll)));
+    }
+
+    /// With no `grace`, the attempt's own grace period applies. A second stop can only bring SIGKILL forward.
+    ///
+    /// A paused attempt gets SIGTERM only if a renewal resumes it within the grace period. One that is lost with its
+    /// node is killed as it is, since another attempt may already be using its working directory.
+    pub fn stop(&mut self, tag: Tag, end: End, grace: Option<Duration>) {
+        if self.withdraw(tag, end) {
+            return;
+        }
+        let Some(attempt) = self.attempts.get_mut(&tag) else { return };
+        attempt.is_lost |= end == End::NodeLost;
+        let grace = if attempt.is_lost && attempt.paused_at.is_some() { Some(Duration::ZERO) } else { grace };
+        attempt.end = Some(attempt.end.map_or(end, |earlier| merge_reasons(earlier, end)));
+        self.terminate(tag, grace);
+    }
+
+    /// Makes SIGTERM due now, and SIGKILL after the grace period.
+    fn terminate(&mut self, tag: Tag, grace: Option<Duration>) {
+        let Some(attempt) = self.attempts.get_mut(&tag) else { return };
+        let kill_at = after(grace.unwrap_or(attempt.grace));
+        let is_first = self.ending.insert(tag) || attempt.drain.take().is_some();
+        let deadline =
+            if is_first { Some(kill_at) } else { attempt.deadline.map(|earlier| earlier.min(kill_at)) };
+        attempt.tree.set_signal(Signal::TERM);
+        self.set_deadline(tag, deadline);
+        self.needs_sweep = true;
+    }
+
+    /// Replaces an attempt's time limit, unless the attempt is already being stopped.
+    pub fn limit(&mut self, tag: Tag, limit: Duration) {
+        if let Some(attempt) = self.attempts.get_mut(&tag) {
+            attempt.time_limit = Some(limit);
+            self.schedule_time_limit(tag);
+        }
+    }
+
+    fn schedule_time_limit(&mut self, tag: Tag) {
+        if let Some(attempt) = self.attempts.get(&tag).filter(|attempt| attempt.end.is_none()) {
+            self.set_deadline(tag, attempt.time_left().map(after));
+        }
+    }
+
+    fn set_deadline(&mut self, tag: Tag, deadline: Option<Instant>) {
+        let Some(attempt) = self.attempts.get_mut(&tag) else { return };
+        if let Some(old) = std::mem::replace(&mut attempt.deadline, deadline) {
+            self.deadlines.remove(&(old, tag));
+        }
+        self.deadlines.extend(deadline.map(|deadline| (deadline, tag)));
+    }
+
+    pub fn stop_all(&mut self, end: End, grace: Option<Duration>) {
+        for tag in self.attempts.keys().copied().collect::<Vec<_>>() {
+            self.stop(tag, end, grace);
+        }
+    }
+
+    pub fn reap(&mut self) {
+        while let Some(ChildExit { pid, end, spent }) = reaping::next() {
+            self.needs_sweep = true;
+            if let Some(process) = self.withdrawn.remove(&pid) {
+                process.reaped();
+            }
+            let Some(Some(tag)) = self.children.remove(&pid) else { continue };
+            let Some(attempt) = self.attempts.get_mut(&tag) else { continue };
+            attempt.spent.add(spent);
+            if attempt.tree.reaped(pid) {
+                self.main_exited(tag, end);
+            }
+        }
+    }
+
+    /// An attempt that leaves no process behind ends in the next sweep, without waiting for its pipes.
+    fn main_exited(&mut self, tag: Tag, end: End) {
+        let Some(attempt) = self.attempts.get_mut(&tag) else { return };
+        let start = attempt.start.take().inspect(|start| start.process.reaped());
+        if let Some(error) = start.and_then(|start| start.failure()) {
+            let report = self.remove_unstarted(tag).map(|id| Report::NotStarted(id, error));
+            self.reports.extend(report);
+        } else if attempt.end.is_none() && attempt.has_open_pipe() {
+            attempt.end = Some(end);
+            let deadline = attempt.drain.insert(Drain::new(Instant::now())).ends_at();
+            self.ending.insert(tag);
+            self.set_deadline(tag, Some(deadline));
+        } else if attempt.end.is_none() {
+            self.stop(tag, end, None);
+        }
+    }
+
+    /// Stops the attempts that are still running after the kernel's OOM killer took one of their processes.
+    pub fn check_cgroups(&mut self) {
+        self.cgroups.retry_removals();
+        if self.cgroups.oom_kill_is_partial() {
+            let tags = self.attempts.keys().copied().filter(|tag| self.cgroups.ran_out_of_memory(*tag));
+            for tag in Vec::from_iter(tags) {
+                self.stop(tag, End::OutOfMemory { peak_mib: 0 }, Some(Duration::ZERO));
+            }
+        }
+    }
+
+    /// Acts on deadlines, sends the signals that are due, and ends the attempts that are gone.
+    pub fn advance(&mut self, now: Instant) -> Vec<Report> {
+        let mut overdue = Vec::new();
+        let mut to_pause = Vec::new();
+        for (tag, due) in self.leases.take_due() {
+            match due {
+                Due::Stop(grace) => {
+                    self.stop(tag, End::LeaseExpired, Some(grace));
+                    overdue.extend(grace.is_zero().then_some(tag));
+                }
+                Due::Pause => to_pause.push(tag),
+                Due::Resume => self.resume(tag),
+            }
+        }
+        overdue.extend(self.pause(to_pause));
+        while self.next_deadline().is_some_and(|deadline| deadline <= now)
+            && let Some((_, tag)) = self.deadlines.pop_first()
+            && let Some(attempt) = self.attempts.get_mut(&tag)
+        {
+            attempt.deadline = None;
+            let waits_for_reader = attempt.waits_for_reader();
+            match (attempt.end, &mut attempt.drain) {
+                (None, _) => self.stop(tag, End::TimedOut, None),
+                (Some(_), None) => overdue.push(tag),
+                (Some(_), Some(drain)) => {
+                    if waits_for_reader {
+                        drain.note_output(now);
+                    }
+                    let ends_at = drain.ends_at();
+                    if now < ends_at {
+                        self.set_deadline(tag, Some(ends_at));
+                    } else {
+                        attempt.note = drain.note(now);
+                        self.terminate(tag, None);
+                    }
+                }
+            }
+        }
+        // Even with no grace, SIGTERM goes first.
+        self.sweep();
+        for tag in overdue {
+            if let Some(attempt) = self.attempts.get_mut(&tag) {
+                attempt.tree.set_signal(Signal::KILL);
+                self.cgroups.kill(tag);
+                self.needs_sweep = true;
+            }
+        }
+        self.sweep();
+        self.leases.update_timers();
+        std::mem::take(&mut self.reports)
+    }
+
+    fn sweep(&mut self) {
+        if !std::mem::take(&mut self.needs_sweep) || self.ending.is_empty() {
+            return;
+        }
+        // Without the list of children, no attempt is known to be gone, so the next turn tries again.
+        let listed = procfs::own_children().map(|children| self.adopt(children)).is_ok();
+        self.needs_sweep = !listed;
+
+        let table: LazyCell<ProcessTable> = LazyCell::new(|| ProcessTable::read().unwrap_or_default());
+        for tag in self.ending.clone() {
+            let Some(attempt) = self.attempts.get_mut(&tag) else { continue };
+            if let Err(error) = attempt.tree.deliver(&table)
+                && !std::mem::replace(&mut attempt.warned, true)
+            {
+                let warning = format!("cannot stop a process of attempt {}: {error}", attempt.id);
+                self.reports.push(Report::Warning(warning));
+            }
+            if listed && attempt.tree.is_gone() {
+                self.finish(tag);
+            }
+        }
+    }
+
+    /// Finds the owners of the orphans among the keeper's children.
+    fn adopt(&mut self, children: Vec<i32>) {
+        // An unidentified orphan belongs to some attempt, so it can be killed once every attempt is ending.
+        let fallback_owner =
+            self.ending.first().copied().filter(|_| self.ending.len() == self.attempts.len());
+        for pid in children {
+            let owner = match self.children.get(&pid) {
+                Some(Some(_)) => continue,
+                None if self.withdrawn.contains_key(&pid) => continue,
+                Some(None) => fallback_owner,
+                None => self.owner_of(pid).or(fallback_owner),
+            };
+            self.children.insert(pid, owner);
+            if let Some(attempt) = owner.and_then(|tag| self.attempts.get_mut(&tag)) {
+                attempt.tree.adopt(pid);
+            }
+        }
+    }
+
+    fn owner_of(&self, orphan: i32) -> Option<Tag> {
+        Tag::all_of(orphan).into_iter().find(|tag| self.attempts.contains_key(tag)).or_else(|| {
+            let orphan = Status::of(orphan)?;
+            self.attempts.iter().find(|(_, attempt)| attempt.tree.owns(&orphan)).map(|(tag, _)| *tag)
+        })
+    }
+
+    fn remove(&mut self, tag: Tag) -> Option<Attempt> {
+        self.set_deadline(tag, None);
+        self.ending.remove(&tag);
+        self.leases.remove(tag);
+        self.attempts.remove(&tag)
+    }
+
+    fn release(&mut self, tag: Tag, temp_dir: Option<PathBuf>) {
+        self.cgroups.remove(tag);
+        if let Some(dir) = temp_dir {
+            self.scratch.discard(dir);
+        }
+    }
+
+    fn finish(&mut self, tag: Tag) {
+        let Some(attempt) = self.remove(tag) else { return };
+        let Attempt { id, output, end: Some(mut end), temp_dir, note, started, mut spent, .. } = attempt
+        else {
+            return;
+        };
+        let limit = (!end.is_success()).then(|| self.cgroups.process_limit_met(tag)).flatten();
+        let limit = limit.map(|limit| {
+            format!("the task met this node's limit of {limit} processes and threads (max_processes)")
+        });
+        let last_line = limit.or(note).map(|note| format!("allot: {note}\n"));
+        let [stdout, stderr] = output;
+        let saved = stdout.finish(&mut self.buffer, None).and(stderr.finish(&mut self.buffer, last_line));
+        self.reports.extend(saved.err().map(|error| Report::LostOutput(id, error)));
+        spent.run_time_us = started.elapsed().as_micros() as u64;
+        self.cgroups.measure(tag, &mut spent);
+        if matches!(end, End::Exited(_) | End::Signalled(_) | End::OutOfMemory { .. })
+            && self.cgroups.ran_out_of_memory(tag)
+        {
+            end = End::OutOfMemory { peak_mib: ((spent.peak_memory + (1 << 19)) >> 20) as u32 };
+        }
+        self.release(tag, temp_dir);
+        self.reports.push(Report::Ended(id, end, Some(spent)));
+    }
+}
+
+fn after(wait: Duration) -> Instant {
+    Instant::now() + wait.min(Duration::from_secs(limits::DURATION_SECS))
+}
+
+/// The servers may change their reason for a stop, but a reason that the attempt caused itself is final.
+fn merge_reasons(earlier: End, later: End) -> End {
+    match (earlier, later) {
+        (End::Exited(_) | End::Signalled(_) | End::TimedOut | End::OutOfMemory { .. }, _)
+        | (_, End::NodeLost | End::LeaseExpired | End::OutOfMemory { .. }) => earlier,
+        _ => later,
+    }
+}

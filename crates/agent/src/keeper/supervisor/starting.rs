@@ -1,0 +1,190 @@
+//! Starts attempts, and gives up on those whose starts hang.
+
+use std::collections::btree_map::Entry;
+use std::fs::{self, DirBuilder};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use allot_model::{AttemptId, End, Spent, StartFailure};
+
+use super::attempt::Attempt;
+use super::{READER_TIMEOUT, Report, Supervisor, after};
+use crate::keeper::capture::Capture;
+use crate::keeper::kill_switch::KillSwitch;
+use crate::keeper::leases::Terms;
+use crate::keeper::process_tree::ProcessTree;
+use crate::keeper::read_only_cache;
+use crate::keeper::spawn::StartError;
+use crate::output::{Stream, Writer};
+use crate::procfs::{Process, Status};
+use crate::protocol::{Inputs, ProcessSpec};
+use crate::tag::Tag;
+
+/// A start that has not reached `exec` after this long is given up, so that the task can run elsewhere.
+const START_TIMEOUT: Duration = Duration::from_secs(10);
+/// The most processes of withdrawn starts that may be waiting to die. With more, the node stays faulty.
+const MAX_WITHDRAWN: usize = 256;
+
+impl Supervisor {
+    /// The attempt's directory must exist. Its pipes are added to `poll`, with tokens for [`Self::pump`].
+    ///
+    /// The process may still fail to start, which [`Self::advance`] then reports.
+    pub fn start(
+        &mut self,
+        id: AttemptId,
+        tag: Tag,
+        spec: &mut ProcessSpec,
+        poll: BorrowedFd,
+    ) -> Result<Option<Process>, StartError> {
+        // A kill switch takes half as many descriptors as the rest of an attempt.
+        self.spawner.admit(self.attempts.len() + self.leases.len() / 2)?;
+        self.make_directory(id, spec)?;
+        let capture = |stream| {
+            let writer = Writer::new(self.directory.attempt(id), stream, spec.output_limit);
+            Capture::open(writer, poll, tag.0 << 1 | stream as u64)
+                .map_err(|error| StartError::node("cannot capture output", error))
+        };
+        let (stdout, stdout_pipe) = capture(Stream::Stdout)?;
+        let (stderr, stderr_pipe) = capture(Stream::Stderr)?;
+        let kill_switch = spec.lease.map(|_| KillSwitch::new()).transpose();
+        let kill_switch =
+            kill_switch.map_err(|error| StartError::node("cannot tie a task to its keeper", error))?;
+        // Creating the directory may have taken a long time.
+        if spec.lease.is_some_and(|length| self.leases.end_of(length).is_none()) {
+            return Err(StartError::node("cannot start a task in time", "its lease ran out meanwhile"));
+        }
+        let temp_dir = self.make_temp_dir(id, tag, spec)?;
+        let pipes = [stdout_pipe.as_fd(), stderr_pipe.as_fd()];
+        let started = Instant::now();
+        let start = (self.cgroups.create(tag, &spec.limits))
+            .map_err(|error| StartError::node("cannot make a cgroup", error))
+            .and_then(|cgroups| self.spawner.spawn(spec, &self.directory.work(id), tag, &cgroups, pipes))
+            .inspect_err(|_| self.release(tag, temp_dir.clone()))?;
+        let pid = start.process.pid;
+        let mut is_unarmed = false;
+        if let Some((length, kill_switch)) = spec.lease.zip(kill_switch) {
+            is_unarmed = kill_switch.arm(pid).is_err();
+            self.leases.add(tag, Terms { length, grace: spec.grace, pauses: spec.pauses }, kill_switch);
+        }
+
+        self.children.insert(pid, Some(tag));
+        let attempt = Attempt {
+            id,
+            grace: spec.grace,
+            tree: ProcessTree::new(pid),
+            start: Some(start),
+            output: [stdout, stderr],
+            temp_dir,
+            end: None,
+            is_lost: false,
+            deadline: None,
+            drain: None,
+            note: None,
+            warned: false,
+            started,
+            time_limit: spec.time_limit,
+            paused_at: None,
+            paused_for: Duration::ZERO,
+            spent: Spent::default(),
+            // The timeout starts now, since a task can exceed the output limit before the first read arrives.
+            reader_until: spec.attached.then(|| after(READER_TIMEOUT)),
+        };
+        self.attempts.insert(tag, attempt);
+        self.schedule_time_limit(tag);
+        self.reader_progressed(tag, [0; 2], poll);
+        if is_unarmed {
+            self.stop(tag, End::CouldNotStart(StartFailure::Other), Some(Duration::ZERO));
+        }
+        Ok(Status::of(pid).map(|status| status.process))
+    }
+
+    fn make_directory(&self, id: AttemptId, spec: &ProcessSpec) -> Result<(), StartError> {
+        let work = self.directory.work(id);
+        let made = match &spec.inputs {
+            Inputs::None => DirBuilder::new().mode(0o700).create(&work),
+            Inputs::Failed(kind, explanation) => {
+                return Err(StartError { kind: *kind, explanation: explanation.clone() });
+            }
+            Inputs::Staged { mounts } => {
+                let moved = fs::rename(self.directory.staged(id), &work);
+                for (item, name) in mounts.iter().filter(|_| moved.is_ok()) {
+                    let allowed = if self.cache_is_read_only { Ok(()) } else { Err(rustix::io::Errno::PERM) };
+                    allowed
+                        .and_then(|()| {
+                            read_only_cache::mount(&self.directory.cache(), item, &work.join(name))
+                        })
+                        .map_err(|error| StartError::node("cannot mount an input read-only", error))?;
+                }
+                moved
+            }
+        };
+        // The owner changes last, so that no process of the account can swap a mount point for a link.
+        let owned = made.and_then(|()| spec.account.as_ref().map_or(Ok(()), |account| account.chown(&work)));
+        owned.map_err(|error| StartError::node("cannot make a working directory", error))
+    }
+
+    /// Makes a temporary directory and sets `TMPDIR`, unless the job sets that itself.
+    fn make_temp_dir(
+        &self,
+        id: AttemptId,
+        tag: Tag,
+        spec: &mut ProcessSpec,
+    ) -> Result<Option<PathBuf>, StartError> {
+        let Entry::Vacant(variable) = spec.env.entry("TMPDIR".into()) else { return Ok(None) };
+        let made = self.temp_dirs.create(id, tag, spec.account.as_ref());
+        let made = made.map_err(|error| StartError::node("cannot make a temporary directory", error))?;
+        variable.insert(made.absolute.into());
+        Ok(Some(made.path))
+    }
+
+    /// Frees the memory of the starts that have succeeded, and gives up on those that hang.
+    pub fn check_starts(&mut self) {
+        let mut hung = Vec::new();
+        for (tag, attempt) in &mut self.attempts {
+            attempt.start.take_if(|start| !start.process.is_pending() && start.process.error().is_none());
+            // A process that waits only for a CPU does not hang.
+            if let Some(start) = attempt.start.as_ref().filter(|_| attempt.started.elapsed() >= START_TIMEOUT)
+                && Status::of(start.process.pid).is_none_or(|status| !status.is_runnable)
+            {
+                hung.push((*tag, start.obstacle()));
+            }
+        }
+        for (tag, obstacle) in hung {
+            let Some(id) = self.take_unstarted(tag) else { continue };
+            let why = format!("no answer in {START_TIMEOUT:?} from {obstacle}");
+            self.reports.push(Report::Hung(id, StartError::node("cannot start a task", why)));
+        }
+    }
+
+    pub fn check_withdrawn(&self) -> Result<(), StartError> {
+        match self.withdrawn.len() {
+            ..=MAX_WITHDRAWN => Ok(()),
+            count => {
+                Err(StartError::node("cannot start a task", format!("{count} earlier starts still hang")))
+            }
+        }
+    }
+
+    /// Ends an attempt at once if its program has not started, and returns whether it did.
+    pub(super) fn withdraw(&mut self, tag: Tag, end: End) -> bool {
+        let Some(id) = self.take_unstarted(tag) else { return false };
+        self.reports.push(Report::Ended(id, end, None));
+        true
+    }
+
+    /// The attempt need not wait for its process, which may be unable to die, since that will never run the program.
+    fn take_unstarted(&mut self, tag: Tag) -> Option<AttemptId> {
+        let start = self.attempts.get_mut(&tag)?.start.take_if(|start| start.process.withdraw())?;
+        self.children.remove(&start.process.pid);
+        self.withdrawn.insert(start.process.pid, start.process);
+        self.remove_unstarted(tag)
+    }
+
+    pub(super) fn remove_unstarted(&mut self, tag: Tag) -> Option<AttemptId> {
+        let attempt = self.remove(tag)?;
+        self.release(tag, attempt.temp_dir);
+        Some(attempt.id)
+    }
+}
