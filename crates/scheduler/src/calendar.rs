@@ -7,7 +7,9 @@ use allot_state::{Decision, Firing, State};
 use croner::parser::{CronParser, FixedTimeRule};
 
 /// All the firings that were missed by more than this, as when the cluster was down, result in a single run.
-const CATCH_UP: Duration = Duration::from_secs(3600);
+pub(crate) const CATCH_UP: Duration = Duration::from_secs(3600);
+/// While the time is in doubt, a firing that seems later than this stands for all that seem to have been missed.
+const CATCH_UP_IN_DOUBT: Duration = Duration::from_secs(600);
 const FIRINGS_AT_ONCE: usize = 256;
 
 /// The first firing after `time`, if there is one.
@@ -25,11 +27,18 @@ pub fn next_firing(recurrence: &Recurrence, time: Timestamp) -> Result<Option<Ti
     Ok(next.and_then(|next| next.timestamp().as_millisecond().try_into().ok()).map(Timestamp))
 }
 
-pub(crate) fn due(state: &State, now: Timestamp) -> Option<Decision> {
-    let oldest = Timestamp(now.0.saturating_sub(CATCH_UP.as_millis() as u64));
+/// The time after which the firing that follows `at` is looked for. Time is known to have passed up to `confirmed`.
+fn resume_after(at: Timestamp, now: Timestamp, confirmed: Timestamp) -> Timestamp {
+    if now.since(at.max(confirmed)) > CATCH_UP_IN_DOUBT {
+        return now;
+    }
+    at.max(Timestamp(now.0.saturating_sub(CATCH_UP.as_millis() as u64)))
+}
+
+pub(crate) fn due(state: &State, now: Timestamp, confirmed: Timestamp) -> Option<Decision> {
     let due = state.schedules().due().take_while(|(at, _)| *at <= now).take(FIRINGS_AT_ONCE);
     let firings = Vec::from_iter(due.map(|(at, schedule)| {
-        let next = next_firing(&schedule.recurrence, at.max(oldest))
+        let next = next_firing(&schedule.recurrence, resume_after(at, now, confirmed))
             .inspect_err(|error| tracing::warn!("schedule {} ends: {error}", schedule.recurrence.name));
         Firing { schedule: schedule.id, at, next: next.unwrap_or_default() }
     }));
@@ -39,9 +48,6 @@ pub(crate) fn due(state: &State, now: Timestamp) -> Option<Decision> {
 /// Moves back the schedules that a wrong clock has left far ahead. After a step back of less than
 /// [`CATCH_UP`] a schedule waits instead, so that no firing happens twice.
 pub(crate) fn too_far_ahead(state: &State, now: Timestamp) -> Option<Decision> {
-    if state.version() < 2 {
-        return None;
-    }
     let horizon = now + CATCH_UP;
     let distant = state.schedules().due().filter(|(at, _)| *at > horizon);
     let moves = distant.filter_map(|(at, schedule)| {
@@ -74,6 +80,15 @@ mod tests {
         let from = Timestamp(from.parse::<jiff::Timestamp>().unwrap().as_millisecond() as u64);
         let times = std::iter::successors(Some(from), |time| next_firing(&recurrence, *time).unwrap());
         times.skip(1).take(2).map(|time| time.to_string()[5..19].to_owned()).collect()
+    }
+
+    #[test]
+    fn missed_firings_are_made_up_only_if_the_gap_is_short_or_confirmed() {
+        let minute = |minutes: u64| Timestamp(minutes * 60_000);
+        assert_eq!(resume_after(minute(1), minute(9000), minute(9000)), minute(8940));
+        assert_eq!(resume_after(minute(1), minute(30), minute(30)), minute(1));
+        assert_eq!(resume_after(minute(1), minute(9000), minute(0)), minute(9000));
+        assert_eq!(resume_after(minute(8995), minute(9000), minute(0)), minute(8995));
     }
 
     #[test]

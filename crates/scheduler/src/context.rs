@@ -24,6 +24,10 @@ pub trait Propose: Send + Sync + 'static {
 
     /// The stamp that an entry would get now. The actors read no wall clock, because it may be wrong.
     fn now(&self) -> Timestamp;
+
+    /// The time up to which things may be deleted for their age. It is before [`Self::now`] while it is in doubt
+    /// that so much time has passed.
+    fn deletion_time(&self) -> Timestamp;
 }
 
 #[derive(Clone, Debug)]

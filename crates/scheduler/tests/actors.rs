@@ -45,6 +45,10 @@ impl Propose for Log {
     fn now(&self) -> Timestamp {
         SystemTime::now().into()
     }
+
+    fn deletion_time(&self) -> Timestamp {
+        self.now()
+    }
 }
 
 impl Log {

@@ -14,15 +14,19 @@ pub fn now(clock: &Clock) -> Timestamp {
     clock.read().map_or_else(|| SystemTime::now().into(), |time| Timestamp(time.now_ms))
 }
 
+/// The time up to which things may be deleted for their age. It lags while it is in doubt that so much time has
+/// passed.
+pub fn deletion_time(clock: &Clock) -> Timestamp {
+    Timestamp(clock.read().map_or(0, |time| time.deletion_ms))
+}
+
 impl Server {
     pub fn now(&self) -> Timestamp {
         now(self.replica.clock())
     }
 
-    /// The time up to which things may be deleted for their age. It lags while it is in doubt that so much
-    /// time has passed.
     pub fn deletion_time(&self) -> Timestamp {
-        Timestamp(self.replica.clock().read().map_or(0, |time| time.deletion_ms))
+        deletion_time(self.replica.clock())
     }
 
     /// [`Self::deletion_time`] as a log time. Unlike [`State::clock_at`], it can be before the last entry.

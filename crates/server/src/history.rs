@@ -3,12 +3,15 @@
 use std::cmp::Reverse;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use allot_model::{HistoryView, QueueId, Resource, Sample, Timestamp};
+use allot_raft::Clock;
 use allot_state::{Queue, State};
 use parking_lot::Mutex;
 use tokio::sync::watch;
+
+use crate::clock;
 
 const STEP: Duration = Duration::from_secs(5);
 const KEPT: Duration = Duration::from_secs(1800);
@@ -44,9 +47,8 @@ impl History {
 
     /// Returns the history of the queue and of the children that have used the most CPU. Each history ends
     /// with the present usage.
-    pub fn of(&self, state: &State, queue: &Queue) -> Vec<HistoryView> {
+    pub fn of(&self, state: &State, queue: &Queue, now: Timestamp) -> Vec<HistoryView> {
         let all = self.0.lock();
-        let now = Timestamp::from(SystemTime::now());
         let changes = |queue: &Queue| {
             all.get(&queue.id).into_iter().flatten().copied().chain([(now, usage(state, queue.id))])
         };
@@ -68,10 +70,10 @@ impl History {
 }
 
 /// Takes a sample every [`STEP`], for as long as the server runs.
-pub async fn record(history: Arc<History>, states: watch::Receiver<Arc<State>>) {
+pub async fn record(history: Arc<History>, states: watch::Receiver<Arc<State>>, clock: Clock) {
     loop {
         let state = states.borrow().clone();
-        history.sample(&state, SystemTime::now().into());
+        history.sample(&state, clock::now(&clock));
         drop(state);
         tokio::time::sleep(STEP).await;
     }

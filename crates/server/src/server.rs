@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use allot_model::limits;
+use allot_model::{Timestamp, limits};
 use allot_policy::Retention;
 use allot_raft::Replica;
 use allot_scheduler::{Propose, Scheduler, Settings};
@@ -16,6 +16,7 @@ use crate::adapter_versions::AdapterVersions;
 use crate::archive::Archive;
 use crate::blob_store::BlobStore;
 use crate::call_limits::CallLimits;
+use crate::clock;
 use crate::connected_agents::ConnectedAgents;
 use crate::digests::ConsistencyChecks;
 use crate::error::{Error, Result, Unready};
@@ -63,6 +64,7 @@ impl Server {
             providers: config.providers.clone().into(),
             retention: Retention { age: config.keep_jobs_for, count: Retention::DEFAULT_COUNT },
         };
+        counts.start(replica.clock().clone());
         Self {
             scheduler: Scheduler::new(
                 Arc::new(LocalLog { replica: replica.clone(), states: states.clone() }),
@@ -70,7 +72,7 @@ impl Server {
                 settings,
             ),
             readiness: Arc::new(Readiness::new(replica.clone(), states.clone())),
-            observer: Arc::new(Observer::new(states.clone())),
+            observer: Arc::new(Observer::new(states.clone(), replica.clock().clone())),
             config,
             replica,
             states,
@@ -141,5 +143,13 @@ impl Propose for LocalLog {
             let applied = self.replica.propose_here(proposal.ok()?.into()).await.ok()?;
             codec::decode_result(&applied.reply).ok()
         })
+    }
+
+    fn now(&self) -> Timestamp {
+        clock::now(self.replica.clock())
+    }
+
+    fn deletion_time(&self) -> Timestamp {
+        clock::deletion_time(self.replica.clock())
     }
 }

@@ -70,7 +70,7 @@ pub async fn run(config: Config, mut stop: impl AsyncFnMut()) -> anyhow::Result<
     tasks.spawn(agents::relay_renewals(server.clone()));
     tasks.spawn(supervise(|| cache::CacheActor, server.clone()).map(|never| match never {}));
     tasks.spawn(archive::archive_while_leading(server.clone()));
-    tasks.spawn(history::record(server.history.clone(), server.states.clone()));
+    tasks.spawn(history::record(server.history.clone(), server.states.clone(), replica.clock().clone()));
     let routes = client_port::routes(&server, metrics.clone())?;
     let serving = client_port::serve(server.clone(), clients, tls, routes, metrics);
     // The listener ends during a graceful shutdown, which must not be taken for a failure.

@@ -13,7 +13,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
 use super::session::{Agent, Session, removed};
-use crate::auth::{Caller, check_token};
+use crate::auth::Caller;
 use crate::error::{Error, Result};
 use crate::server::Server;
 
@@ -58,7 +58,7 @@ async fn handshake(server: &Server, token: &Token, inbound: &mut Streaming<Agent
     if state.nodes().was_removed(last_id, &spec.name) {
         return Err(removed());
     }
-    check_token(&state, token)?;
+    server.check_token(&state, token)?;
     check_node_permission(token, &spec)?;
     let incarnation = spec.incarnation.clone();
     let cluster_version = state.version();

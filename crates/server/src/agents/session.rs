@@ -14,7 +14,6 @@ use tonic::Streaming;
 
 use super::desired_state::DesiredState;
 use super::exits;
-use crate::auth::check_token;
 use crate::connected_agents::OutputRead;
 use crate::error::{Error, Result};
 use crate::server::Server;
@@ -107,7 +106,7 @@ impl Session {
 
     fn handle_heartbeat(&self, heartbeat: proto::Heartbeat) -> Result<()> {
         let state = self.server.state();
-        check_token(&state, &self.token)?;
+        self.server.check_token(&state, &self.token)?;
         let Ok(node) = self.node_in(&state) else { return Ok(()) };
         self.server.agents.note_heartbeat(self.agent.node);
         if self.agent.cluster_version < state.version() {
@@ -224,7 +223,7 @@ impl Session {
                 () = changed.notified() => {
                     let state = self.server.state();
                     let node = self.node_in(&state)?;
-                    check_token(&state, &self.token)?;
+                    self.server.check_token(&state, &self.token)?;
                     // The last heartbeat is enough to request a lease, so a new attempt need not wait for the
                     // next one.
                     if node.period_needing_leases().is_some() {

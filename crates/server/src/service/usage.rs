@@ -30,7 +30,7 @@ impl Caller {
 
     pub fn get_history(&self, path: QueuePath) -> Result<Vec<HistoryView>> {
         let queue = self.state.queues().at(&path).ok_or_else(|| self.refuse(Rejection::NoSuchQueue(path)))?;
-        Ok(self.server().history.of(&self.state, queue))
+        Ok(self.server().history.of(&self.state, queue, self.server().now()))
     }
 
     /// The newest preemption is first.
