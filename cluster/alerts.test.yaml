@@ -36,3 +36,19 @@ tests:
       - eval_time: 130m
         expr: count(ALERTS{alertstate="firing", alertname="AllotStoreIsNearlyFull"})
         exp_samples: [{labels: '{}', value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'allot_raft_is_leader{instance="s1"}', values: '1+0x100'}
+      - {series: 'allot_raft_rollbacks_total{instance="s1"}', values: '0 0 1+0x100'}
+      - {series: 'allot_deletion_delay_seconds{instance="s1"}', values: '900+0x69 691200+0x30'}
+      - {series: 'allot_clock_offset_seconds{instance="s1"}', values: '1.5+0x100'}
+      - {series: 'allot_clock_offset_seconds{instance="s2"}', values: '0+0x79 -691200+0x20'}
+    promql_expr_test:
+      - eval_time: 10m
+        expr: count by (alertname) (ALERTS{alertstate="firing"})
+        exp_samples: [{labels: '{alertname="AllotServerWasRolledBack"}', value: 1}]
+      - eval_time: 90m
+        expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        exp_samples:
+          - {labels: '{alertname="AllotTimeIsUnconfirmed", instance="s1"}', value: 1}
+          - {labels: '{alertname="AllotClockIsWrong", instance="s2"}', value: 1}

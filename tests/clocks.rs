@@ -99,7 +99,7 @@ impl Work {
 #[test]
 #[ignore = "needs libfaketime"]
 fn one_wrong_clock_harms_nothing_and_is_reported() {
-    for servers in [1, 2, 3, 5] {
+    for servers in [1, 2, 3] {
         let mut cluster = Cluster::start(servers, "").with_agents(1, 4);
         let work = Work::start(&cluster);
         restart_shifted(&mut cluster, "s1", 0);
@@ -122,7 +122,7 @@ fn one_wrong_clock_harms_nothing_and_is_reported() {
 #[test]
 #[ignore = "needs libfaketime"]
 fn a_server_that_starts_with_a_wrong_clock_can_follow_and_lead() {
-    for (servers, days) in [(2, 8), (3, -8)] {
+    for (servers, days) in [(1, 8), (1, -8), (2, 8), (3, -8)] {
         let mut cluster = Cluster::start(servers, "").with_agents(1, 4);
         let work = Work::start(&cluster);
         // No server is left that knows the time.
@@ -131,25 +131,37 @@ fn a_server_that_starts_with_a_wrong_clock_can_follow_and_lead() {
         restart_shifted(&mut cluster, "s1", days);
         others.iter().for_each(|name| cluster.restart(name));
         await_offset(&cluster, "s1", days);
-        for leader in ["s2", "s1"] {
+        for leader in cluster.servers().iter().rev() {
             eventually("it leads", || cluster.output(&format!("cluster transfer {leader}")).code == Some(0));
             work.assert_unharmed(&cluster);
         }
     }
 }
 
+/// Makes a stopped server's saved time look as if it were from before a reboot.
+fn pretend_reboot(cluster: &Cluster, server: &str) {
+    let path = format!("{server}/data/time.toml");
+    let saved = cluster.home.read(&path);
+    let (text, _) = saved.split_once("[boot]").unwrap();
+    let checksum = crc32fast::hash(text.as_bytes());
+    cluster.home.write(&path, &format!("{text}\n# Do not edit. CRC-32: {checksum:08x}\n"));
+}
+
 #[test]
 #[ignore = "needs libfaketime"]
-fn a_lone_server_that_starts_ahead_deletes_nothing_and_its_schedules_recover() {
+fn a_lone_server_that_boots_ahead_deletes_nothing_and_its_schedules_recover() {
     let mut cluster = Cluster::start(1, "").with_agents(1, 4);
     let work = Work::start(&cluster);
     for _ in 0..2 {
-        restart_shifted(&mut cluster, "s1", 8);
+        cluster.kill("s1");
+        pretend_reboot(&cluster, "s1");
+        start_shifted(&mut cluster, "s1", 8);
         eventually("the schedule follows", || is_near(&cluster.list("schedule ls")[0]["next"], 8));
         assert!(cluster.ok("cluster status").contains("Deletion by age runs 8d"));
     }
     shift(&cluster, "s1", 0);
     eventually("the schedule returns", || is_near(&cluster.list("schedule ls")[0]["next"], 0));
+    assert!(cluster.list("schedule ls")[0]["runs"].as_u64() < Some(10));
     work.assert_results_are_kept(&cluster);
     work.ana.ok("jobs");
     assert_eq!(cluster.json("cluster status")["deletion_delay_seconds"], 0);

@@ -1,7 +1,7 @@
 //! The rules by which the cluster time follows wall clocks. They read no clock themselves.
 
 use super::readings::{Readings, Span, TOLERANCE_MS};
-use crate::store::{SavedStep, SavedTime};
+use crate::store::{Jump, SavedBoot, SavedStep, SavedTime};
 
 const MINUTE_MS: i64 = 60_000;
 /// How long a jump of a majority's clocks must last. Servers may share a source of time, and its faults.
@@ -23,13 +23,6 @@ pub struct Offsets {
     pub deletion: i64,
 }
 
-/// A jump that has not lasted long enough to be followed.
-#[derive(Clone, Copy)]
-struct Jump {
-    to: i64,
-    since: i64,
-}
-
 /// A step forward that the cluster time took on the word of one clock.
 #[derive(Clone, Copy)]
 struct Step {
@@ -38,7 +31,11 @@ struct Step {
 }
 
 pub struct Estimate {
+    boot_id: Option<String>,
     offset: Option<i64>,
+    /// The offset when the server last ran, if the machine has not rebooted since. The monotonic clock has then
+    /// measured the downtime.
+    resumed: Option<i64>,
     /// The offset that the time would have if it had stood still while the server was down.
     last_run: Option<i64>,
     jump: Option<Jump>,
@@ -48,13 +45,17 @@ pub struct Estimate {
 
 impl Estimate {
     /// Here and below, `now` is the monotonic clock.
-    pub fn new(saved: Option<SavedTime>, now: i64) -> Self {
+    pub fn new(saved: Option<SavedTime>, boot_id: Option<String>, now: i64) -> Self {
+        let is_current = |boot: &&SavedBoot| Some(&boot.id) == boot_id.as_ref() && boot.monotonic_ms <= now;
+        let boot = saved.as_ref().and_then(|saved| saved.boot.as_ref()).filter(is_current);
         let steps = saved.iter().flat_map(|saved| &saved.unconfirmed);
         let unconfirmed = steps.map(|step| Step { length: step.length_ms, trusted_at: now + step.left_ms });
         Self {
+            boot_id,
             offset: None,
+            resumed: saved.as_ref().zip(boot).map(|(saved, boot)| saved.time_ms - boot.monotonic_ms),
             last_run: saved.as_ref().map(|saved| saved.time_ms - now),
-            jump: None,
+            jump: boot.and_then(|boot| boot.jump),
             unconfirmed: unconfirmed.collect(),
         }
     }
@@ -64,6 +65,7 @@ impl Estimate {
         Some(SavedTime {
             time_ms: now + self.offset?,
             unconfirmed: self.unconfirmed.iter().map(save).collect(),
+            boot: self.boot_id.clone().map(|id| SavedBoot { id, monotonic_ms: now, jump: self.jump }),
         })
     }
 
@@ -85,8 +87,10 @@ impl Estimate {
             }
             // A server that is cut off can write nothing, so it waits for the others' clocks.
             (offset, None, None) if !readings.has_quorum() => offset,
-            (None, None, None) => Some(self.start_unconfirmed(readings.own.middle(), now)),
-            (Some(offset), None, None) => Some(self.follow_unconfirmed(offset, readings.own, jump, now)),
+            (offset, None, None) => Some(match offset.or(self.resumed) {
+                Some(offset) => self.follow_unconfirmed(offset, readings.own, jump, now),
+                None => self.start_unconfirmed(readings.own.middle(), now),
+            }),
         };
         let time = self.offset?;
         // Nothing is deleted by a time that a majority of the clocks, or the only one, has yet to reach.
@@ -99,9 +103,9 @@ impl Estimate {
         Some(Offsets { time, deletion: if is_reached { trusted } else { trusted.min(reached) } })
     }
 
-    /// Chooses where to start among clocks that may disagree. A peer's cluster time has been checked already.
-    /// Otherwise a clock is better if more agree with it, then if it has not gone back since the server last
-    /// ran, and then if it is earlier, because an early time deletes nothing.
+    /// Chooses where to start among clocks that may disagree. A peer's cluster time has been checked already, and
+    /// so has this server's from before a restart. Otherwise a clock is better if more agree with it, then if it has
+    /// not gone back since the server last ran, and then if it is earlier, because an early time deletes nothing.
     fn likeliest(&self, readings: &Readings, now: i64) -> i64 {
         let earliest = self.last_run.map_or(EARLIEST_MS - now, |last| last - self.unconfirmed_ms());
         let clocks = || readings.wall_clocks.iter().flatten().copied();
@@ -109,12 +113,13 @@ impl Estimate {
             let agreeing = clocks().filter(|other| other.agrees_with(clock.middle())).count();
             (agreeing, clock.high >= earliest - TOLERANCE_MS, -clock.low)
         };
-        let best = readings.peer.or_else(|| clocks().max_by_key(rank)).unwrap_or(readings.own);
+        let resumed = self.resumed.map(|offset| Span { low: offset, high: offset });
+        let best = readings.peer.or(resumed).or_else(|| clocks().max_by_key(rank)).unwrap_or(readings.own);
         // This server's own clock is read without a round trip.
         best.nearest_to(readings.own.middle())
     }
 
-    /// One clock cannot tell a long downtime from a fault, so it is believed unless it has gone back.
+    /// After a reboot, one clock cannot tell a long downtime from a fault, so it is believed unless it has gone back.
     fn start_unconfirmed(&mut self, own: i64, now: i64) -> i64 {
         let Some(last_run) = self.last_run else { return own };
         if own < last_run - self.unconfirmed_ms() - TOLERANCE_MS {
@@ -140,12 +145,12 @@ impl Estimate {
 
     /// Follows drift at once, and a jump when it has lasted for `wait`.
     fn approach(&mut self, offset: i64, target: i64, jump: Option<Jump>, wait: i64, now: i64) -> i64 {
-        let same_jump = jump.filter(|jump| (jump.to - target).abs() <= TOLERANCE_MS);
-        let since = same_jump.map_or(now, |jump| jump.since);
+        let same_jump = jump.filter(|jump| (jump.to_ms - target).abs() <= TOLERANCE_MS);
+        let since = same_jump.map_or(now, |jump| jump.since_ms);
         if (target - offset).abs() <= TOLERANCE_MS || now - since >= wait {
             return target;
         }
-        self.jump = Some(Jump { to: target, since });
+        self.jump = Some(Jump { to_ms: target, since_ms: since });
         offset
     }
 

@@ -29,7 +29,7 @@ fn alone(error: i64) -> Readings {
 
 impl Server {
     fn new() -> Self {
-        Self { estimate: Estimate::new(None, 0), now: 0 }
+        Self { estimate: Estimate::new(None, Some("first".into()), 0), now: 0 }
     }
 
     /// A server that has run with true clocks.
@@ -39,9 +39,18 @@ impl Server {
         server
     }
 
-    fn restarted_after(self, downtime: i64) -> Self {
+    fn started_after(self, downtime: i64, boot_id: String) -> Self {
         let now = self.now + downtime;
-        Self { estimate: Estimate::new(self.estimate.to_saved(self.now), now), now }
+        Self { estimate: Estimate::new(self.estimate.to_saved(self.now), Some(boot_id), now), now }
+    }
+
+    fn restarted_after(self, downtime: i64) -> Self {
+        self.started_after(downtime, "first".into())
+    }
+
+    fn rebooted_after(self, downtime: i64) -> Self {
+        let boot_id = self.now.to_string();
+        self.started_after(downtime, boot_id)
     }
 
     /// Returns the cluster time and the deletion time, after the readings have lasted for `length`.
@@ -60,7 +69,7 @@ fn one_wrong_clock_never_moves_the_time_of_several_servers() {
             let mut errors = vec![0; answering];
             errors[wrong] = error;
             let readings = clocks(voters, &errors);
-            for mut server in [Server::running(voters), Server::running(voters).restarted_after(2 * DAY)] {
+            for mut server in [Server::running(voters), Server::running(voters).rebooted_after(2 * DAY)] {
                 let (time, deletion) = server.sees(&readings, 30 * DAY);
                 assert!(time == 0 && deletion <= 0, "{voters} voters with {errors:?}: {time}, {deletion}");
             }
@@ -98,7 +107,7 @@ fn a_majority_is_followed_through_drift_a_correction_and_a_downtime() {
     assert_eq!(server.sees(&clocks(3, &[DAY; 3]), 6 * SECOND).0, 300);
     assert_eq!(server.sees(&clocks(3, &[DAY; 3]), MAJORITY_WAIT_MS), (DAY, DAY));
     assert_eq!(server.sees(&clocks(3, &[0, 0]), MAJORITY_WAIT_MS), (0, 0));
-    assert_eq!(server.restarted_after(100 * DAY).sees(&clocks(3, &[0, 0]), 0), (0, 0));
+    assert_eq!(server.rebooted_after(100 * DAY).sees(&clocks(3, &[0, 0]), 0), (0, 0));
 }
 
 #[test]
@@ -128,25 +137,44 @@ fn a_lone_server_follows_a_jump_only_if_it_lasts_and_deletes_by_it_days_later() 
 }
 
 #[test]
-fn a_lone_server_that_starts_ahead_deletes_nothing_even_after_restarts_and_returns_at_once() {
+fn a_lone_server_that_boots_ahead_deletes_nothing_even_after_restarts_and_returns_at_once() {
     let ahead = || {
-        let mut server = Server::running(1).restarted_after(0);
+        let mut server = Server::running(1).rebooted_after(0);
         assert_eq!(server.sees(&alone(8 * DAY), HOUR), (8 * DAY, 0));
         server
     };
-    assert_eq!(ahead().restarted_after(SECOND).sees(&alone(8 * DAY), HOUR), (8 * DAY, 0));
+    assert_eq!(ahead().rebooted_after(SECOND).sees(&alone(8 * DAY), HOUR), (8 * DAY, 0));
     assert_eq!(ahead().sees(&alone(0), 0), (0, 0));
-    assert_eq!(ahead().restarted_after(SECOND).sees(&alone(0), 0), (0, 0));
+    assert_eq!(ahead().rebooted_after(SECOND).sees(&alone(0), 0), (0, 0));
     assert_eq!(ahead().sees(&clocks(2, &[8 * DAY; 2]), 0), (8 * DAY, 8 * DAY), "a second server confirms it");
 }
 
 #[test]
+fn without_a_reboot_the_monotonic_clock_measures_the_downtime() {
+    for error in [0, -HOUR, 8 * DAY] {
+        for readings in [alone(error), clocks(3, &[error, 0])] {
+            let (time, deletion) = Server::running(1).restarted_after(5 * DAY).sees(&readings, 6 * SECOND);
+            assert_eq!((time, deletion), (0, error.min(0)));
+        }
+    }
+    let majority = clocks(2, &[8 * DAY; 2]);
+    assert_eq!(Server::running(2).restarted_after(SECOND).sees(&majority, 0), (8 * DAY, 8 * DAY));
+}
+
+#[test]
+fn restarts_do_not_keep_a_lone_server_from_following_a_correction() {
+    let mut server = Server::running(1);
+    assert_eq!(server.sees(&alone(HOUR), SECOND).0, 0);
+    assert_eq!(server.restarted_after(UNCONFIRMED_WAIT_MS).sees(&alone(HOUR), 0), (HOUR, 0));
+}
+
+#[test]
 fn a_lone_servers_downtime_delays_deletion_only_if_it_is_long() {
-    assert_eq!(Server::running(1).restarted_after(300 * SECOND).sees(&alone(0), 0), (0, 0));
+    assert_eq!(Server::running(1).rebooted_after(300 * SECOND).sees(&alone(0), 0), (0, 0));
     let mut server = Server::running(1);
     // The server runs for an hour a day, so each night is trusted after 23 days.
     for day in 1..100 {
-        server = server.restarted_after(23 * HOUR);
+        server = server.rebooted_after(23 * HOUR);
         let (time, deletion) = server.sees(&alone(0), HOUR);
         assert!(time == 0 && (-day * DAY..0).contains(&deletion), "{deletion} on day {day}");
     }
@@ -154,8 +182,8 @@ fn a_lone_servers_downtime_delays_deletion_only_if_it_is_long() {
 }
 
 #[test]
-fn a_lone_server_that_starts_behind_continues_from_where_it_stopped() {
-    let mut server = Server::running(1).restarted_after(SECOND);
+fn a_lone_server_that_boots_behind_continues_from_where_it_stopped() {
+    let mut server = Server::running(1).rebooted_after(SECOND);
     assert_eq!(server.sees(&alone(-8 * DAY), 6 * SECOND).0, -SECOND);
     assert_eq!(server.sees(&alone(-TRUE), DAY).0, -SECOND, "1970 is never followed");
     assert_eq!(server.sees(&alone(0), 0), (0, 0));

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::Clock;
 use super::estimate::{Estimate, Offsets};
-use super::readings::{Readings, Span, TOLERANCE_MS, monotonic_ms};
+use super::readings::{Readings, Span, TOLERANCE_MS, boot_id, monotonic_ms};
 use crate::lifecycle::Lifecycle;
 use crate::store::SavedTime;
 
@@ -31,9 +31,10 @@ impl Tracker {
         lifecycle: Lifecycle,
     ) -> Self {
         let from_log = last_stamp_ms.and_then(|stamp| i64::try_from(stamp).ok());
-        let saved = saved.or(from_log.map(|time_ms| SavedTime { time_ms, unconfirmed: Vec::new() }));
+        let saved =
+            saved.or(from_log.map(|time_ms| SavedTime { time_ms, unconfirmed: Vec::new(), boot: None }));
         let now = monotonic_ms();
-        let estimate = Estimate::new(saved, now);
+        let estimate = Estimate::new(saved, boot_id(), now);
         Self {
             clock,
             dir,
@@ -69,8 +70,9 @@ impl Tracker {
             let direction = if step > 0 { "forward" } else { "back" };
             tracing::warn!("the cluster time has stepped {direction} by {}", describe(step));
         }
+        let was_clock_wrong = self.is_clock_wrong;
         self.report(readings.own, offsets);
-        if has_stepped || now >= self.next_save {
+        if has_stepped || self.is_clock_wrong != was_clock_wrong || now >= self.next_save {
             self.save(now).await;
         }
     }

@@ -38,7 +38,7 @@ pub use self::format::{decode_entry, encode_entry};
 pub use self::identity::Identity;
 pub use self::log::Log;
 pub use self::recovery::{Recovery, recover};
-pub use self::saved_time::{SavedStep, SavedTime};
+pub use self::saved_time::{Jump, SavedBoot, SavedStep, SavedTime};
 pub use self::snapshots::{Snapshot, SnapshotFile, Snapshots};
 pub use self::state_machine::StateMachineHandle;
 use self::watermark::Watermark;

@@ -16,6 +16,26 @@ pub struct SavedTime {
     /// The cluster time.
     pub time_ms: i64,
     pub unconfirmed: Vec<SavedStep>,
+    pub boot: Option<SavedBoot>,
+}
+
+/// What holds only until the machine reboots, because it refers to the monotonic clock.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SavedBoot {
+    /// The kernel's random id for this boot.
+    pub id: String,
+    /// The monotonic time at [`SavedTime::time_ms`].
+    pub monotonic_ms: i64,
+    pub jump: Option<Jump>,
+}
+
+/// A jump of the wall clock that has not lasted long enough to be followed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Jump {
+    /// The wall clock's offset from the monotonic clock.
+    pub to_ms: i64,
+    /// The monotonic time at which it was first seen.
+    pub since_ms: i64,
 }
 
 /// A step forward that still delays deletion.

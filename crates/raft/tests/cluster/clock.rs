@@ -11,8 +11,7 @@ fn wall_clock_ms() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64
 }
 
-/// Restarts the servers as if their clocks had shown `time_ms` when they stopped, and reads the first one's
-/// time.
+/// Restarts the servers as if their clocks had shown `time_ms` before a reboot, and reads the first one's time.
 async fn restart_from(servers: &mut [Server], time_ms: Option<u64>) -> ClusterTime {
     for server in &mut *servers {
         server.stop().await;
