@@ -65,7 +65,8 @@ fn dev_leaves_no_process_behind_and_resumes_where_it_stopped() {
 
     let dev = Dev::start(&client, "");
     assert_eq!(client.home.read("cluster/client.toml"), connection);
-    assert_eq!(dev.ok("logs done"), "kept\n");
+    // The nodes were ready before the stop, so dev does not wait for their agents. This reader does.
+    assert_eq!(dev.ok("logs done --follow"), "kept\n");
     dev.wait(interrupted);
     assert_eq!(dev.task(interrupted)["attempt"], 2);
 }

@@ -74,6 +74,7 @@ fn a_mistake_is_refused_from_flags_from_a_file_and_over_http() {
         "queues apply queues.toml",
         "agent --resources memory=64000",
         "dev --port 0 --resources memory=64000",
+        "retry 1 --memory 64000",
     ] {
         cluster.output(line).refused(&["did you mean 64000Mi"]);
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use allot_api::Client;
 use allot_model::{
-    JobChange, JobChanged, JobRef, JobUpdate, QueuePath, Resource, TaskChoice, parse_amount, parse_duration,
+    JobChange, JobChanged, JobRef, JobUpdate, QueuePath, Resource, TaskChoice, parse_duration, parse_request,
 };
 use anyhow::Result;
 
@@ -29,7 +29,7 @@ pub struct Retry {
     #[arg(long = "task", short, value_name = "N")]
     tasks: Vec<TaskChoice>,
     /// A new memory request for every task in the retried tasks' groups
-    #[arg(long, value_name = "SIZE", value_parser = |text: &str| parse_amount(&Resource::Memory, text))]
+    #[arg(long, value_name = "SIZE", value_parser = |text: &str| parse_request(&Resource::Memory, text))]
     memory: Option<u64>,
     /// A new time limit for every task in the retried tasks' groups
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]

@@ -93,7 +93,8 @@ impl Writer {
 
     fn bounds(&mut self, name: &str, bounds: &Bounds) {
         let entry = |(resource, bound): (&Resource, &Bound)| {
-            let text = bound.format(resource);
+            let needs_unit = matches!(bound, Bound::Amount(amount) if resource.is_implausible(*amount));
+            let text = bound.format(resource) + if needs_unit { "B" } else { "" };
             let value = if text.parse::<f64>().is_ok() { text } else { format!("\"{text}\"") };
             format!("{} = {value}", key(resource.name()))
         };

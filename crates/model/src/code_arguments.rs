@@ -55,6 +55,7 @@ const INTERPRETERS: &[Interpreter] = &[
     interpreter(&["php"], ("r", &[]), ("dc", &[]), Operand::Script),
     interpreter(&["octave", "matlab"], ("", &["--eval", "-batch", "-r"]), ("", &[]), Operand::Script),
     interpreter(&["awk", "gawk", "mawk", "nawk"], ("e", &["--source"]), ("vF", &["--assign"]), Operand::Code),
+    interpreter(&["sed"], ("e", &["--expression"]), ("l", &[]), Operand::Code),
     interpreter(&["pwsh"], ("", &["-c", "-Command", "-command"]), ("", &[]), Operand::Other),
     interpreter(&["psql", "duckdb"], ("", &["-c", "--command"]), ("", &[]), Operand::Other),
     interpreter(&["mysql", "mariadb"], ("", &["-e", "--execute"]), ("", &[]), Operand::Other),
@@ -243,6 +244,7 @@ mod tests {
             "node --require x --eval=CODE",
             "node -pe CODE",
             "awk -F , -v a=b CODE file",
+            "sed -i -E CODE file",
             "flock file -c CODE",
             "nice ssh CODE",
         ] {

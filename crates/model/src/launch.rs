@@ -86,9 +86,8 @@ impl Launch {
             return;
         }
         let mut sweep = self.sweep.take().unwrap_or_default();
-        let in_command =
-            self.command.iter().chain(self.kept_paths()).flat_map(|text| placeholder::find(text));
-        let has_other_braces = in_command.filter(|it| !it.is_index()).count() > 0;
+        let has_other_braces = (self.command.iter().chain(self.kept_paths()))
+            .any(|text| placeholder::find(text).any(|it| !it.is_index()));
         let in_env = self.env.values().flat_map(|text| placeholder::find(text));
         let in_workdir = self.workdir.iter().flat_map(|path| placeholder::find(path));
         let outside_command = in_env

@@ -252,7 +252,6 @@ impl FromIterator<(Resource, u64)> for Resources {
     }
 }
 
-/// Reads `cpu=8,memory=16Gi`.
 fn split_amount(text: &str) -> Result<(Resource, &str), Invalid> {
     let (name, amount) = text
         .split_once('=')
@@ -260,7 +259,7 @@ fn split_amount(text: &str) -> Result<(Resource, &str), Invalid> {
     Ok((name.parse()?, amount))
 }
 
-/// Reads what `Display` writes, which may be any number of bytes.
+/// Reads what `Display` writes, such as `cpu=8,memory=16Gi`. Any number of bytes is allowed.
 impl FromStr for Resources {
     type Err = Invalid;
 

@@ -14,19 +14,20 @@ use crate::{GroupSpec, Invalid, Launch, List, Sweep};
 const REMEMBERED_PATHS: usize = 1 << 20;
 
 /// A place where a value is filled into code.
-#[derive(Clone)]
 struct InCode {
     name: String,
     interpreter: String,
     is_shell: bool,
     is_quoted: bool,
+    /// Whether it is an unquoted word of a shell, where an empty value would shift the later arguments.
+    is_bare_word: bool,
 }
 
 impl InCode {
     fn check(&self, value: &str) -> Result<(), Invalid> {
         let is_plain =
             |c: char| c.is_alphanumeric() || "_-.,:/=+@%".contains(c) || c == ' ' && self.is_quoted;
-        if value.chars().all(is_plain) {
+        if value.chars().all(is_plain) && !(value.is_empty() && self.is_bare_word) {
             return Ok(());
         }
         let Self { name, interpreter, .. } = self;
@@ -42,7 +43,11 @@ impl InCode {
             )
         };
         let value: String = value.chars().take(80).collect();
-        Err(Invalid(format!("{interpreter} would read the value {value:?} of {{{name}}} as code; {advice}")))
+        let harm = match &value[..] {
+            "" => format!("drop an empty value of {{{name}}} from the arguments"),
+            _ => format!("read the value {value:?} of {{{name}}} as code"),
+        };
+        Err(Invalid(format!("{interpreter} would {harm}; {advice}")))
     }
 }
 
@@ -65,11 +70,17 @@ fn values_in_code(command: &[String]) -> BTreeMap<String, InCode> {
             }
             scanned = found.span.end;
             let is_quoted = is_simple && quote.is_some();
-            let key = found.name.to_ascii_lowercase();
-            if places.get(&key).is_none_or(|place| place.is_quoted && !is_quoted) {
+            let ends_word = |c: Option<char>| c.is_none_or(|c| c.is_whitespace() || ";&|)".contains(c));
+            let is_bare_word = (is_shell || is_joined)
+                && quote.is_none()
+                && ends_word(text[..found.span.start].chars().next_back())
+                && ends_word(text[found.span.end..].chars().next());
+            let place = places.entry(found.name.to_ascii_lowercase()).or_insert_with(|| {
                 let (name, interpreter) = (found.name.to_owned(), interpreter.to_owned());
-                places.insert(key, InCode { name, interpreter, is_shell, is_quoted });
-            }
+                InCode { name, interpreter, is_shell, is_quoted, is_bare_word }
+            });
+            place.is_quoted &= is_quoted;
+            place.is_bare_word |= is_bare_word;
         }
     }
     places

@@ -312,6 +312,15 @@ fn only_a_value_that_stays_text_may_be_filled_into_code() {
 }
 
 #[test]
+fn an_empty_value_may_not_shift_a_shells_arguments() {
+    let error = |script: &str| {
+        refusal(&format!("command = ['sh', '-c', {script:?}]\neach_row = [['a', 'b'], ['', 1]]"))
+    };
+    assert!(error("run {a} {b}").unwrap().contains("drop an empty value of {a}"));
+    assert_eq!(error("run '{a}' --a={a} {b}{a}"), None);
+}
+
+#[test]
 fn a_single_text_may_be_a_range_and_a_list_is_literal() {
     let values = |param: &str| {
         let spec = job(&format!("command = ['x']\nparam.x = {param}"));

@@ -21,7 +21,7 @@ pub const FILE: &str = r#"partitions:
       resources: {guaranteed: &size {memory: 10G, vcore: 500m}, max: {<<: *size, vcore: 8, nvidia.com/gpu: 0, pods: 9}}
     - name: batch
       submitacl: ana ml
-      resources: {guaranteed: {memory: 3000, vcore: 1500m}}
+      resources: {guaranteed: {memory: 3001, vcore: 1500m}}
       properties: {preemption.policy: disabled, priority.offset: "5", application.sort.policy: fifo}
 "#;
 
@@ -60,7 +60,7 @@ fn queues_limits_and_rules_are_carried_over() {
         (6, "pattern"),
         (12, "`maxresources` of \"ana\""),
         (19, "`pods` is left out"),
-        (22, "3000 bytes"),
+        (22, "3001 bytes"),
         (23, "`priority.offset`"),
     ] {
         imported.remarks(line, words);

@@ -12,7 +12,6 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use tracing::Span;
 
-use super::check_job_ref;
 use super::named_jobs::Named;
 use crate::auth::Caller;
 use crate::error::{Error, Result};
@@ -34,12 +33,7 @@ pub struct Cancelled {
 impl Caller {
     /// An adapter or an admin may name the `owner` of the job.
     pub async fn submit(&self, id: RequestId, spec: JobSpec, owner: Option<Identity>) -> Result<Submitted> {
-        spec.after
-            .iter()
-            .map(|dependency| &dependency.on)
-            .chain(&spec.after_each)
-            .try_for_each(check_job_ref)?;
-        self.check_version(&spec).await?;
+        let (spec, limitations) = self.accept(spec).await?;
         let server = self.server();
         let trace = allot_telemetry::trace_of(&Span::current()).map(Into::into);
         let provenance = Provenance { request: id, trace };
@@ -68,10 +62,7 @@ impl Caller {
         if let Some(named) = spec.queue.as_ref().filter(|named| named.name() != queue.name()) {
             warnings.push(format!("the placement rules put the job in {queue}, not in {named}"));
         }
-        if server.state().version() < 2 && spec.groups.iter().any(|group| !group.outputs().is_empty()) {
-            warnings
-                .push("until every server is upgraded, a task succeeds even if it leaves no output".into());
-        }
+        warnings.extend(limitations);
         Ok(Submitted { id: job, queue: queue.to_string(), warnings })
     }
 
@@ -95,8 +86,8 @@ impl Caller {
     }
 
     /// Says what would become of a job if it were submitted now.
-    pub async fn dry_run_job(&self, mut spec: JobSpec) -> Result<Rehearsal> {
-        self.check_version(&spec).await?;
+    pub async fn dry_run_job(&self, spec: JobSpec) -> Result<Rehearsal> {
+        let (mut spec, _) = self.accept(spec).await?;
         // A dry run uploads no files, so the job must not refer to any.
         for launch in spec.groups.iter_mut().flat_map(|group| &mut group.launch) {
             launch.inputs.clear();

@@ -1,23 +1,27 @@
 //! The checks of a new job that need more than its spec.
 
 use allot_model::limits::BLOB_PIECE;
-use allot_model::{JobSpec, RowCheck, Rows, format};
+use allot_model::{GroupSpec, JobSpec, RowCheck, Rows, format};
 
+use super::check_job_ref;
 use crate::auth::Caller;
 use crate::error::Result;
 
 impl Caller {
-    /// Returns the job as this cluster's version runs it, once the values of its sweeps have been checked.
-    pub async fn accept(&self, spec: JobSpec) -> Result<JobSpec> {
+    /// Checks a new job. Returns the job as this cluster's version runs it, and a warning for each default that this
+    /// version lacks.
+    pub async fn accept(&self, spec: JobSpec) -> Result<(JobSpec, Vec<String>)> {
+        spec.after.iter().map(|it| &it.on).chain(&spec.after_each).try_for_each(check_job_ref)?;
         let mut version = self.state.version();
         // This server may not know yet that the version has risen.
         if version < format::LATEST && version < format::required_version(&spec) {
             version = self.server().fresh_state().await?.version();
         }
+        let warnings = if version < 2 { missing_defaults(&spec) } else { Vec::new() };
         let spec = spec.for_cluster_version(version);
         self.check_version(&spec).await?;
         self.check_cached_lists(&spec).await?;
-        Ok(spec)
+        Ok((spec, warnings))
     }
 
     async fn check_cached_lists(&self, spec: &JobSpec) -> Result<()> {
@@ -36,4 +40,15 @@ impl Caller {
         }
         Ok(())
     }
+}
+
+fn missing_defaults(spec: &JobSpec) -> Vec<String> {
+    let requires_output = |group: &GroupSpec| group.outputs().len() > group.optional_outputs.len();
+    let pauses = |group: &GroupSpec| group.pauses && group.workdir().is_some();
+    let effects = [
+        (spec.groups.iter().any(requires_output), "a task succeeds even if it leaves no output"),
+        (spec.groups.iter().any(pauses), "a task with a workdir is not paused when its node is cut off"),
+    ];
+    let effects = effects.into_iter().filter(|(applies, _)| *applies);
+    effects.map(|(_, effect)| format!("until every server is upgraded, {effect}")).collect()
 }

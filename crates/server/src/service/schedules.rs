@@ -7,6 +7,7 @@ use allot_model::{
 };
 use allot_state::{Change, Schedule};
 
+use super::named_jobs::Named;
 use super::{PAGE_SIZE, Page};
 use crate::auth::Caller;
 use crate::error::{Error, Result};
@@ -23,19 +24,19 @@ impl Caller {
             let message = format!("{:?} names no time that is yet to come", recurrence.cron);
             return Err(Error::invalid_argument(message));
         };
-        let spec = self.accept(spec).await?;
+        let (spec, mut warnings) = self.accept(spec).await?;
         let config = &self.server().config;
         let mut spec = spec.with_leases_of(config.node_timeout, config.pause_after);
-        let mut warnings = Vec::new();
         if let Some(key) = spec.key.take() {
             warnings.push(format!("its runs do not get the key {key}, since two may be live at once"));
         }
         spec.groups.iter_mut().flat_map(|group| &mut group.launch).for_each(|launch| launch.attached = false);
         let spec = Arc::new(spec);
-        let (job, state) = self.submit_to_copy(spec.clone())?;
+        let (job, state) = self.with_in_memory(Named::Upstream(&spec)).await?.submit_to_copy(spec.clone())?;
         warnings.extend(allot_policy::submission_warnings(&state, &job));
         drop(state);
-        self.commit(id, Change::SetSchedule { recurrence, spec, first }).await?;
+        let change = Change::SetSchedule { recurrence, spec: spec.clone(), first };
+        self.commit_naming(id, Named::Upstream(&spec), change).await?;
         Ok((first, warnings))
     }
 
