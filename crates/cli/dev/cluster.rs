@@ -22,6 +22,8 @@ const PROVISIONED_NODES: &str = "bought";
 const SERVER_FILE: &str = "server.toml";
 const POLL_PERIOD: Duration = Duration::from_millis(5);
 const AGENTS_TIMEOUT: Duration = Duration::from_secs(60);
+/// After a reboot, a node rejoins only once its tasks' leases have run out, which must be within `AGENTS_TIMEOUT`.
+const PAUSE_AFTER: &str = "15s";
 
 pub struct Cluster {
     dir: ClusterDir,
@@ -70,7 +72,7 @@ impl Cluster {
         let urls = self.config.urls();
         let client = Client::new(&urls)?.with_token(&self.config.token)?;
 
-        self.set_up_provider(&urls)?;
+        self.configure_servers(&urls)?;
         for (position, name) in self.config.server_names().enumerate() {
             self.members.start(self.server(name, position))?;
         }
@@ -119,8 +121,8 @@ impl Cluster {
         stopped
     }
 
-    /// Configures the provider `local` for the servers.
-    fn set_up_provider(&self, urls: &[String]) -> Result<()> {
+    /// Writes the servers' configuration file, and sets up the provider `local`.
+    fn configure_servers(&self, urls: &[String]) -> Result<()> {
         let dir = self.dir.path().join(PROVISIONED_NODES);
         std::fs::create_dir_all(&dir).with_context(|| format!("cannot make {}", dir.display()))?;
         files::write_private(&dir.join("client.toml"), connection::client_file(urls, &self.config.token))?;
@@ -132,7 +134,8 @@ impl Cluster {
             format!("--follows={}", std::process::id()),
         ];
         command.extend(as_this_user());
-        let settings = format!("providers.local = {}\n", toml::Value::from(command));
+        let settings =
+            format!("pause_after = {PAUSE_AFTER:?}\nproviders.local = {}\n", toml::Value::from(command));
         files::write_private(&dir.join(SERVER_FILE), settings)
     }
 
