@@ -18,6 +18,8 @@ use crate::service::Page;
 use crate::threads::run_blocking;
 
 const ENTRIES_IN_A_CHUNK: usize = 8192;
+/// Users choose the length of labels, so a chunk also ends once its entries have this much text.
+const TEXT_BYTES_IN_A_CHUNK: usize = 2 << 20;
 /// A search of the audit log returns to its caller after this many chunks.
 const CHUNKS_IN_A_CALL: usize = 16;
 /// A label can have a different value for every job.
@@ -28,9 +30,13 @@ const LABELLED_TOTALS: u32 = 1;
 const RECORDS: u32 = 2;
 
 /// The entries of the next chunk, once there are enough.
-fn next_chunk<T: Clone>(journal: &Journal<T>) -> Option<Vec<T>> {
-    let entries = journal.recent().take(ENTRIES_IN_A_CHUNK);
-    (entries.len() == ENTRIES_IN_A_CHUNK).then(|| entries.cloned().collect())
+fn next_chunk<T: Clone>(journal: &Journal<T>, text_bytes: impl Fn(&T) -> usize) -> Option<Vec<T>> {
+    let mut bytes = 0;
+    let last = journal.recent().enumerate().position(|(at, entry)| {
+        bytes += text_bytes(entry);
+        at + 1 == ENTRIES_IN_A_CHUNK || bytes >= TEXT_BYTES_IN_A_CHUNK
+    })?;
+    Some(journal.recent().take(last + 1).cloned().collect())
 }
 
 fn totals(records: &[UsageRecord], account: impl Fn(&Account) -> Account) -> Vec<UsageRecord> {
@@ -50,8 +56,9 @@ fn totals(records: &[UsageRecord], account: impl Fn(&Account) -> Account) -> Vec
 impl Server {
     pub(super) async fn flush_audit(self: &Arc<Self>, state: &State) -> Result<Option<Archiving>> {
         let journal = &state.history().audit;
-        let Some(entries) = next_chunk(journal) else { return Ok(None) };
-        let times = entries.iter().map(|entry| entry.at).collect();
+        let text_bytes = |entry: &AuditEntry| entry.details.values().map(String::len).sum();
+        let Some(entries) = next_chunk(journal, text_bytes) else { return Ok(None) };
+        let times = entries.iter().map(|entry| (entry.at, entry.at)).collect();
         let version = state.version();
         let sections = vec![run_blocking(move || encode_section(version, &entries)).await??];
         Ok(Some(Archiving::Audit(self.store_chunk(journal.flushed(), times, sections).await?)))
@@ -59,8 +66,10 @@ impl Server {
 
     pub(super) async fn flush_usage(self: &Arc<Self>, state: &State) -> Result<Option<Archiving>> {
         let journal = &state.history().usage;
-        let Some(records) = next_chunk(journal) else { return Ok(None) };
-        let times = records.iter().flat_map(|record| [record.start, record.end]).collect();
+        let text_bytes =
+            |it: &UsageRecord| it.account.labels.iter().map(|(key, value)| key.len() + value.len()).sum();
+        let Some(records) = next_chunk(journal, text_bytes) else { return Ok(None) };
+        let times = records.iter().map(|record| (record.start, record.end)).collect();
         let version = state.version();
         let encode = move || {
             let labelled = totals(&records, Account::clone);
@@ -72,16 +81,17 @@ impl Server {
         Ok(Some(Archiving::Usage(self.store_chunk(journal.flushed(), times, sections).await?)))
     }
 
+    /// `times` has the start and the end of each entry.
     async fn store_chunk(
         self: &Arc<Self>,
         from: u64,
-        times: Vec<Timestamp>,
+        times: Vec<(Timestamp, Timestamp)>,
         sections: Vec<Vec<u8>>,
     ) -> Result<Chunk> {
         let (digest, size) = self.store_archived(join_sections(&sections)).await?;
-        let [first, last] =
-            [times.iter().min(), times.iter().max()].map(|time| time.copied().unwrap_or_default());
-        Ok(Chunk { digest, size, from, count: ENTRIES_IN_A_CHUNK as u32, first, last })
+        let first = times.iter().map(|(start, _)| *start).min().unwrap_or_default();
+        let last = times.iter().map(|(_, end)| *end).max().unwrap_or_default();
+        Ok(Chunk { digest, size, from, count: times.len() as u32, first, last })
     }
 }
 

@@ -5,16 +5,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use allot_model::{Digest, JobFilter, JobId, JobRef, JobSpec, Name, Period};
-use allot_state::{Job, Rejection, Segment, State, codec};
+use allot_state::{Job, Rejection, Segment, State};
 
-use super::blob_format::damaged;
-use super::segments::{BlockReader, IndexEntry};
+use super::names::JobName;
+use super::segments::{BlockReader, IndexEntry, decode_job};
 use crate::error::Result;
 use crate::server::Server;
 use crate::service::Page;
 
-/// A search returns to its caller after this many segments.
+/// A search returns to its caller after this many segments, or this many bytes of encoded jobs.
 const SEGMENTS_IN_A_CALL: usize = 32;
+const BYTES_IN_A_CALL: usize = 16 << 20;
 const AMBIGUOUS_JOBS_NAMED: usize = 8;
 
 pub struct Found {
@@ -112,6 +113,9 @@ impl Server {
             if newest.get(user).is_some_and(|own| *own >= newest_id(segment)) {
                 break;
             }
+            if !self.segment_has(segment.summary.digest, JobName::Key(key)).await? {
+                continue;
+            }
             let index = self.read_index(segment.summary.digest).await?;
             for entry in index.iter().filter(|entry| entry.key.as_deref() == Some(key)) {
                 let id = newest.entry(entry.user.clone()).or_default();
@@ -167,12 +171,15 @@ impl Server {
 
         let mut blocks = BlockReader::default();
         let mut items = Vec::new();
+        let mut decoded = 0;
         for (rank, job) in listed {
             let item = match job {
-                _ if items.len() == search.size => None,
+                _ if items.len() == search.size || decoded >= BYTES_IN_A_CALL => None,
                 Listed::InMemory(job) => view(&job),
                 Listed::Archived(digest, entry) => {
-                    view(&codec::decode_job(&blocks.read(self, digest, &entry).await?).map_err(damaged)?)
+                    let bytes = blocks.read(self, digest, &entry).await?;
+                    decoded += bytes.len();
+                    view(&decode_job(bytes).await?)
                 }
             };
             let Some(item) = item else { return Ok(Page { items, next: Some(search.rank(rank)) }) };

@@ -9,6 +9,7 @@ mod backlog;
 mod blob_format;
 mod journals;
 mod lookup;
+mod names;
 mod recall;
 mod recent;
 mod runs;
@@ -22,6 +23,7 @@ use allot_state::{AttemptRecord, Extent, Job, LogPart};
 pub use archiver::archive_while_leading;
 use bytes::Bytes;
 pub use lookup::{Found, JobSearch};
+pub use names::JobName;
 use recent::Recent;
 use segments::IndexEntry;
 
@@ -30,6 +32,8 @@ pub struct Archive {
     /// Pieces of blobs, by their offset.
     pieces: Recent<(Digest, u64), Bytes>,
     indexes: Recent<Digest, Arc<Vec<IndexEntry>>>,
+    /// The sorted hashes of the names in each segment.
+    names: Recent<Digest, Arc<[u64]>>,
     jobs: Recent<(Digest, JobId), Arc<Job>>,
     log_runs: Recent<Extent, Arc<Vec<LogPart>>>,
     attempt_runs: Recent<Extent, Arc<Vec<AttemptRecord>>>,
@@ -43,6 +47,7 @@ impl Default for Archive {
         Self {
             pieces: Recent::of_bytes(24 << 20),
             indexes: Recent::of_bytes(8 << 20),
+            names: Recent::of_bytes(16 << 20),
             jobs: Recent::of_bytes(4 << 20),
             log_runs: Recent::of_bytes(8 << 20),
             attempt_runs: Recent::of_bytes(8 << 20),

@@ -19,12 +19,15 @@ const RECALLS_AT_ONCE: usize = 32;
 const MOST_BYTES: usize = 128 << 20;
 
 impl Server {
-    /// Skips a job that is in memory already, or that does not exist.
-    pub async fn recall(&self, state: &State, jobs: BTreeSet<JobId>) -> Result<()> {
+    /// Skips a job that is in memory already. Returns those of the jobs that exist.
+    pub async fn recall(&self, state: &State, jobs: BTreeSet<JobId>) -> Result<BTreeSet<JobId>> {
+        let mut existing = BTreeSet::new();
         let mut pending = Vec::new();
         let mut total = 0;
         for id in jobs {
-            if let Some(Found { job, segment: Some(segment) }) = self.job_with_id(state, id).await? {
+            let Some(Found { job, segment }) = self.job_with_id(state, id).await? else { continue };
+            existing.insert(id);
+            if let Some(segment) = segment {
                 let bytes = codec::encode_job(state.version(), &job).map_err(Error::internal)?;
                 total += bytes.len();
                 if total > MOST_BYTES {
@@ -37,7 +40,8 @@ impl Server {
             }
         }
         let recalls = stream::iter(pending).map(|(id, segment, bytes)| self.recall_one(id, segment, bytes));
-        recalls.buffer_unordered(RECALLS_AT_ONCE).try_collect().await
+        recalls.buffer_unordered(RECALLS_AT_ONCE).try_collect::<()>().await?;
+        Ok(existing)
     }
 
     async fn recall_one(&self, job: JobId, segment: u64, bytes: Vec<u8>) -> Result<()> {

@@ -44,6 +44,21 @@ pub struct IndexEntry {
     block: u32,
 }
 
+impl IndexEntry {
+    fn memory_bytes(&self) -> usize {
+        // The small strings and the map of labels take several times the space of the entry itself.
+        let labels = self.labels.iter().map(|(key, value)| key.len() + value.len());
+        8 * size_of::<Self>() + labels.sum::<usize>() + size_of_val(&self.upstream[..])
+    }
+}
+
+/// A small job is decoded faster than it could be passed to another thread.
+pub(super) async fn decode_job(bytes: Bytes) -> Result<Job> {
+    let is_small = bytes.len() <= BLOCK_BYTES;
+    let decode = move || codec::decode_job(&bytes).map_err(damaged);
+    if is_small { decode() } else { run_blocking(decode).await? }
+}
+
 pub fn upstream_of(job: &Job) -> impl Iterator<Item = JobId> {
     job.after.iter().map(|dependency| dependency.on).chain(job.after_each)
 }
@@ -59,8 +74,7 @@ impl Server {
             return Ok(index);
         }
         let index: Vec<IndexEntry> = self.read_section(segment, 0).await?;
-        // Names and labels take several times the space of the entries themselves.
-        let bytes = 8 * size_of_val(&index[..]);
+        let bytes = index.iter().map(IndexEntry::memory_bytes).sum();
         Ok(self.archive.indexes.insert(segment, index.into(), bytes))
     }
 
@@ -70,7 +84,7 @@ impl Server {
         }
         let bytes = BlockReader::default().read(self, segment, entry).await?;
         let weight = 8 * bytes.len();
-        let job = run_blocking(move || codec::decode_job(&bytes)).await?.map_err(damaged)?;
+        let job = decode_job(bytes).await?;
         Ok(self.archive.jobs.insert((segment, entry.id), job.into(), weight))
     }
 }

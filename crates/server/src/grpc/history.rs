@@ -22,7 +22,7 @@ pub async fn list_finished_jobs(
 }
 
 pub async fn list_audit((caller, request): Call<ListAuditRequest>) -> Result<ListAuditResponse> {
-    let page = caller.list_audit(request.user, period(request.since, request.until), request.from).await?;
+    let page = caller.list_audit(request.user, period(request.since, request.until), request.from, 0).await?;
     Ok(ListAuditResponse { entries: convert_all(page.items), next: page.next })
 }
 

@@ -101,12 +101,16 @@ pub struct AuditQuery {
     user: Option<String>,
     /// The `next` of the page before. A page may be short or empty even if more follow.
     from: Option<String>,
+    /// 100 by default.
+    limit: Option<Limit>,
 }
 
 pub async fn audit(Call { caller, query, .. }: Call<AuditQuery>) -> Answer<Page<AuditEntry>> {
     let period = period(&caller, query.since, query.until)?;
     let from = page_start(query.from.as_deref())?;
-    Page::reply(caller.list_audit(query.user, period, from).await?, |next| next.to_string())
+    Page::reply(caller.list_audit(query.user, period, from, Limit::of(query.limit)?).await?, |next| {
+        next.to_string()
+    })
 }
 
 pub async fn quota(call: Call) -> Answer<StorageView> {

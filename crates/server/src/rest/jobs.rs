@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use allot_model::{
     Explanation, JobChange, JobChanged, JobFilter, JobUpdate, JobView, OutputView, Progress, Resource,
-    TaskView, parse_amount, parse_duration,
+    TaskView, parse_duration, parse_request,
 };
 use axum::Json;
 use schemars::JsonSchema;
@@ -30,7 +30,7 @@ pub struct ListQuery {
     state: Option<Progress>,
     /// `KEY=VALUE`.
     label: Option<String>,
-    /// The `next` of the page before.
+    /// The `next` of the page before. A page may be short or empty even if more follow.
     from: Option<String>,
     /// 100 by default.
     limit: Option<Limit>,
@@ -96,7 +96,7 @@ pub struct RetryQuery {
 pub async fn retry(call: Call<RetryQuery>) -> Answer<JobChanged> {
     let change = JobChange::Retry {
         tasks: call.query.tasks.iter().map(|tasks| tasks.parse()).collect::<Result<_, _>>()?,
-        memory: call.query.memory.map(|size| parse_amount(&Resource::Memory, &size)).transpose()?,
+        memory: call.query.memory.map(|size| parse_request(&Resource::Memory, &size)).transpose()?,
         time_limit: duration(call.query.time_limit)?,
     };
     let (changed, _) =

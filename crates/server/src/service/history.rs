@@ -4,7 +4,7 @@ use allot_model::{AuditEntry, JobFilter, JobView, Period, StorageView};
 use allot_state::{Job, Rejection};
 
 use super::jobs::JobQuery;
-use super::{PAGE_SIZE, Page, page_size};
+use super::{Page, page_size};
 use crate::archive::JobSearch;
 use crate::auth::Caller;
 use crate::error::{Error, Result};
@@ -51,8 +51,8 @@ impl Caller {
         };
         let search = JobSearch { filter: &filter, period, newest_first, from, size: page_size(limit) };
         let page = self.server().search_jobs(&self.state, search, in_memory, view).await?;
-        if page.is_whole_and_empty(from) {
-            self.check_job_filter(&filter)?;
+        if from == 0 && page.items.is_empty() {
+            self.check_job_filter(&filter, Period::default()).await?;
         }
         Ok(page)
     }
@@ -63,14 +63,22 @@ impl Caller {
         user: Option<String>,
         period: Period,
         from: u64,
+        limit: u32,
     ) -> Result<Page<AuditEntry, u64>> {
         let caller = self.identity();
         let user = user.as_deref().or((!caller.is_admin()).then_some(&*caller.user));
         if user.is_some_and(|user| !caller.may_manage(user)) {
             return Err(Rejection::NotAdmin.into());
         }
-        let page = self.server().read_audit(&self.state, (user, period), from, PAGE_SIZE).await?;
-        self.check_user_exists(user.filter(|_| page.is_whole_and_empty(from)))?;
+        let read = |from| self.server().read_audit(&self.state, (user, period), from, page_size(limit));
+        let mut page = read(from).await?;
+        if from == 0 && user.is_some_and(|user| !self.has_token(user)) {
+            // The user may be known only from the audit log, so the search goes on until that is settled.
+            while let Some(next) = page.next.filter(|_| page.items.is_empty()) {
+                page = read(next).await?;
+            }
+            self.check_user_exists(user.filter(|_| page.items.is_empty()), Period::default()).await?;
+        }
         Ok(page)
     }
 

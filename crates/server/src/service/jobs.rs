@@ -81,18 +81,18 @@ impl Caller {
             run_blocking(move || (caller.jobs_in_memory(&query, |_| true), query)).await?;
         let JobQuery { filter, all, managed, newest_first, from, limit } = query;
         let size = page_size(limit);
+        let server = self.server();
+        let since = Timestamp(server.now().0.saturating_sub(millis(server.config.keep_jobs_for)));
+        let period = Period { since: Some(since), until: None };
         let page = if all && !managed && !filter.is_for_live_jobs() {
             // A busy cluster archives jobs early, which must not make this list shorter.
-            let server = self.server();
-            let since = Timestamp(server.now().0.saturating_sub(millis(server.config.keep_jobs_for)));
-            let period = Period { since: Some(since), until: None };
             let search = JobSearch { filter: &filter, period, newest_first, from, size };
             server.search_jobs(&self.state, search, in_memory, |job| Some(job.summary())).await?
         } else {
             Page::of(in_memory.iter(), size, |job| job.summary(), |job| job.id.0)
         };
-        if page.is_whole_and_empty(from) {
-            self.check_job_filter(&filter)?;
+        if from == 0 && page.items.is_empty() {
+            self.check_job_filter(&filter, period).await?;
         }
         Ok(page)
     }

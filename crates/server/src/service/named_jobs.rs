@@ -1,9 +1,10 @@
 //! Commits a change that names jobs, which may have to come back from the history first.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
-use allot_model::{Digest, JobRef, JobSpec, RequestId};
-use allot_state::{Change, Reply};
+use allot_model::{Digest, JobRef, JobSpec, Name, RequestId};
+use allot_state::{Change, Rejection, Reply};
 
 use crate::auth::Caller;
 use crate::error::{Code, Result};
@@ -41,7 +42,7 @@ impl Caller {
             return Ok(self.clone());
         }
         let server = self.server();
-        let state = server.fresh_state().await?;
+        let mut state = server.fresh_state().await?;
         let mut wanted = BTreeSet::new();
         for job in named.jobs() {
             let found = match server.find_job(&state, job, &self.identity().user).await {
@@ -56,12 +57,38 @@ impl Caller {
             }
             wanted.insert(found.job.id);
         }
-        wanted.retain(|id| state.jobs().get(*id).is_none());
-        if wanted.is_empty() {
-            return Ok(Self { state, auth: self.auth.clone() });
+        // The archiver may move one job out while the others are being recalled.
+        for _ in 0..TRIES {
+            if wanted.iter().all(|id| state.jobs().get(*id).is_some()) {
+                return Ok(Self { state, auth: self.auth.clone() });
+            }
+            wanted = server.recall(&state, wanted).await?;
+            state = server.fresh_state().await?;
         }
-        server.recall(&state, wanted).await?;
-        Ok(Self { state: server.fresh_state().await?, auth: self.auth.clone() })
+        Err(Rejection::Overloaded.into())
+    }
+
+    /// `apply` resolves a key among the jobs in memory. If a finished job were archived just before, its key would
+    /// name another user's job, so in that case the change names it by its id.
+    fn without_shared_keys(&self, mut change: Change) -> Change {
+        let jobs = self.state.jobs();
+        let replace = |name: &mut JobRef| {
+            if let Ok(job) = jobs.find(name, &self.identity().user)
+                && !job.is_live()
+                && !jobs.find(name, &Name::default()).is_ok_and(|sole| sole.id == job.id)
+            {
+                *name = job.id.into();
+            }
+        };
+        match &mut change {
+            Change::Cancel { job, .. } | Change::Job { job, .. } => replace(job),
+            Change::Submit(spec) => {
+                let spec = Arc::make_mut(spec);
+                spec.after.iter_mut().map(|it| &mut it.on).chain(&mut spec.after_each).for_each(replace);
+            }
+            _ => {}
+        }
+        change
     }
 
     /// The log remembers a rejection, so each try has its own request id. These are derived from `id`, so that a
@@ -74,8 +101,8 @@ impl Caller {
         loop {
             tries += 1;
             let current = if tries > 1 { self.auth.refresh()? } else { self.clone() };
-            current.with_in_memory(named).await?;
-            match self.commit(id, change.clone()).await {
+            let change = current.with_in_memory(named).await?.without_shared_keys(change.clone());
+            match self.commit(id, change).await {
                 Err(error) if error.code == Code::NotFound && tries < TRIES => {}
                 outcome => return outcome,
             }

@@ -31,23 +31,26 @@ impl Caller {
         let size = page_size(limit);
         let mut tasks = Vec::from_iter(job.tasks(self.state.nodes(), from, only).take(size + 1));
         self.add_measurements(&job, &mut tasks).await?;
-        let mut with_values = self.may_manage(&job);
+        let may_see_values = self.may_manage(&job);
         let mut items = Vec::new();
         let mut bytes = 0;
         for (group, mut task) in tasks {
             if items.len() == size || bytes > VALUE_BYTES_IN_A_PAGE {
                 return Ok(Page { items, next: Some((group, task.index)) });
             }
-            if with_values {
-                // A finished job's list goes when its results expire.
-                let values = self.server().values_of(&job, group, task.index).await;
-                with_values = values.is_ok();
-                task.values = values.unwrap_or_default();
+            if may_see_values && !self.is_list_gone(&job, group) {
+                task.values = self.server().values_of(&job, group, task.index).await?;
                 bytes += task.values.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>();
             }
             items.push(task);
         }
         Ok(Page { items, next: None })
+    }
+
+    /// The list of a finished job's sweep goes when its results expire.
+    fn is_list_gone(&self, job: &Job, group: u32) -> bool {
+        let list = job.spec.groups.get(group as usize).and_then(|group| group.sweep()?.blob());
+        list.is_some_and(|list| self.state.blobs().get(list).is_none())
     }
 
     async fn add_measurements(&self, job: &Job, tasks: &mut [(u32, TaskView)]) -> Result<()> {

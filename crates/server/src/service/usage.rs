@@ -1,6 +1,6 @@
 //! Past usage and past preemptions.
 
-use allot_model::{Dimension, HistoryView, Preempted, QueuePath, UsageQuery, UsageReport, limits};
+use allot_model::{Dimension, HistoryView, Period, Preempted, QueuePath, UsageQuery, UsageReport, limits};
 use allot_state::Rejection;
 
 use super::page_size;
@@ -21,8 +21,8 @@ impl Caller {
         let sums = run_blocking(move || state.recent_usage(asked, now)).await?;
         let report = self.server().add_archived_usage(&self.state, sums).await?.finish();
         if report.rows.is_empty() {
-            self.check_queue_exists(query.queue.as_ref())?;
-            self.check_user_exists(query.user.as_deref())?;
+            self.check_queue_exists(query.queue.as_ref(), Period::default()).await?;
+            self.check_user_exists(query.user.as_deref(), Period::default()).await?;
             self.check_pool_exists(query.pool.as_deref())?;
         }
         Ok(report)
