@@ -122,8 +122,22 @@ def test_an_old_job_is_found_in_the_history_and_says_when_it_expired(
     page.get_by_role("link", name="old").click()
     expect(page.get_by_role("log")).to_have_text("kept")
 
+    page.get_by_label("Keep results for").fill("365d")
+    with page.expect_response("**/update?*"):
+        page.keyboard.press("Enter")
+    assert cluster.json("audit")[-1]["details"] == {"keep": "31536000s"}
+    page.get_by_role("link", name="Audit").click()
+    expect(page.get_by_role("row", name="keep=")).to_contain_text("job 1")
+    page.get_by_role("link", name="Usage").click()
+    page.get_by_label("By").select_option("label")
+    page.get_by_label("Key").fill("team")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("row", name="red")).to_be_visible()
+    page.get_by_role("link", name="Quota").click()
+    page.get_by_role("row", name="allot update 1 --keep 0s").get_by_role("link").click()
+
     # A refresh that is under way may still ask for the results.
-    console.expected_failures = "40[49]|410"
+    console.expected_failures = "404"
     cluster.run("update 1 --keep 0s")
     expect(page.get_by_text("Results expired")).to_be_visible()
     expect(page.get_by_role("region", name="Log")).to_contain_text("have expired")

@@ -76,6 +76,21 @@ export async function get(path, query = {}, { mostlyWaits = false } = {}) {
   });
 }
 
+/**
+ * Like `get`, for a query that the user typed. If the server refuses it, the result is `empty` with the cause.
+ * @template T
+ * @param {string} path
+ * @param {Parameters<typeof address>[1]} query
+ * @param {T} empty
+ * @returns {Promise<T & { queryError?: string }>}
+ */
+export function search(path, query, empty) {
+  return get(path, query).catch((error) => {
+    if (!(error instanceof ApiError && [400, 403, 404].includes(error.status))) throw error;
+    return { ...empty, queryError: error.message };
+  });
+}
+
 /** Returns how long the servers have worked for this page since the last call to this function. */
 export function takeWorkMs() {
   const taken = workMs;

@@ -26,6 +26,9 @@ export const badge = (state, text = state) => h(`span.badge.${state}`, text);
 export const ago = (time) =>
   element("time", { datetime: time, title: new Date(time).toLocaleString() }, `${span(msSince(time))}\u00a0ago`);
 
+/** @param {string} time */
+export const date = (time) => element("time", { datetime: time }, new Date(time).toLocaleString());
+
 /** @param {Child[]} text */
 export const nothing = (...text) => h("p.nothing", text);
 
@@ -124,6 +127,12 @@ export function choice(label, name, chosen, values, describe = (value) => value 
     ),
   );
 }
+
+/** @param {URLSearchParams} query @param {string} [since] what the view shows if no start is given */
+export const dateFields = (query, since = "2026-12-01 or 30d") => [
+  field("Since", "since", query, since),
+  field("Until", "until", query, "now"),
+];
 
 /** @param {URLSearchParams} query @param {string | null} next */
 export const pages = (query, next) =>

@@ -4,12 +4,14 @@ import { ApiError, call, forgetSession, session, signIn, takeWorkMs } from "./ap
 import { link, nothing } from "./components.js";
 import { element, go, h, redraw, show } from "./dom.js";
 import { sentence } from "./format.js";
+import { audit } from "./views/audit.js";
 import { cache } from "./views/cache.js";
 import { job } from "./views/job.js";
 import { jobs } from "./views/jobs.js";
 import { nodes } from "./views/nodes.js";
 import { preemptions } from "./views/preemptions.js";
 import { queues } from "./views/queues.js";
+import { quota } from "./views/quota.js";
 import { servers } from "./views/servers.js";
 import { explainSignIn, signInForm } from "./views/sign-in.js";
 import { usage } from "./views/usage.js";
@@ -22,6 +24,8 @@ const VIEWS = {
   nodes,
   cache,
   usage,
+  quota,
+  audit,
   servers,
 };
 /** The pause between refreshes is this many times the servers' work, so that a busy cluster is asked less often. */

@@ -35,11 +35,13 @@ const FILES: &[(&str, &str)] = files![
     "views/nodes.js",
     "views/cache.js",
     "views/usage.js",
+    "views/quota.js",
+    "views/audit.js",
     "views/servers.js",
     "views/sign-in.js",
 ];
 /// Each of these paths serves the same page, whose script then shows the view for the path.
-const VIEWS: [&str; 12] = [
+const VIEWS: [&str; 14] = [
     "/",
     "/queues",
     "/queues/",
@@ -51,6 +53,8 @@ const VIEWS: [&str; 12] = [
     "/nodes",
     "/cache",
     "/usage",
+    "/quota",
+    "/audit",
     "/servers",
 ];
 

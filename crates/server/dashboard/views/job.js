@@ -3,6 +3,7 @@ import {
   ago,
   badge,
   choice,
+  date,
   filters,
   here,
   jobLink,
@@ -99,9 +100,6 @@ function explanation(job, why, failures) {
 /** @param {Api["JobView"]} job */
 const hasExpired = ({ expires_at }) => expires_at !== null && msSince(expires_at) >= 0;
 
-/** @param {string} time */
-const date = (time) => element("time", { datetime: time }, new Date(time).toLocaleString());
-
 /** @param {Api["JobView"]} job */
 function facts(job) {
   const labels = Object.entries(job.labels ?? {}).map(([key, value]) => `${key}=${value}`);
@@ -146,6 +144,29 @@ function cancelButton({ id }) {
   ];
 }
 
+/** @param {Api["JobView"]} job */
+function keepForm({ id }) {
+  /** @param {Event} event */
+  const onsubmit = (event) => {
+    event.preventDefault();
+    const keep = String(new FormData(/** @type {HTMLFormElement} */ (event.currentTarget)).get("keep")).trim();
+    return runAction(id, call("POST", address(`/jobs/${id}/update`, { keep })));
+  };
+  const input = element("input", { name: "keep", placeholder: "365d", required: true });
+  return element("form.filters", { onsubmit }, h("label", "Keep results for", input), h("button", "Change"));
+}
+
+/** @param {Api["TaskView"]} task */
+function measurements({ started_at, finished_at, cpu_time_us, peak_memory, memory }) {
+  const parts = [
+    started_at && `ran for ${runTime({ started_at, finished_at })}`,
+    cpu_time_us !== null && `${number(cpu_time_us / 1e6)}s of CPU`,
+    peak_memory !== null && `peak ${bytes(peak_memory)}`,
+    memory !== null && `uses ${bytes(memory)}`,
+  ];
+  return parts.filter(Boolean).join(", ");
+}
+
 /** The grid is one Tab stop. Keyboard users pick a task in the log's form. @param {Api["TaskView"][]} tasks @param {string} chosen */
 function grid(tasks, chosen) {
   const cell = (/** @type {Api["TaskView"]} */ task) => {
@@ -154,6 +175,7 @@ function grid(tasks, chosen) {
       values(task),
       task.node && `on ${task.node}`,
       task.message && `(${task.message})`,
+      measurements(task),
     ]
       .filter(Boolean)
       .join(" ");
@@ -252,6 +274,7 @@ export async function job({ subject, query }) {
     section("Log", log),
     section("Attempts", attempts),
     outputList,
+    mayManage && job.expires_at !== null && !hasExpired(job) && keepForm(job),
   ];
   return { title: `${job.name} (job ${job.id})`, content };
 }

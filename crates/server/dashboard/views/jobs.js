@@ -1,8 +1,9 @@
-import { ApiError, get } from "../api.js";
+import { search } from "../api.js";
 import {
   ago,
   badge,
   choice,
+  dateFields,
   field,
   filters,
   here,
@@ -16,7 +17,7 @@ import {
 import { h } from "../dom.js";
 import { sentence, span } from "../format.js";
 
-/** How long the job has run. @param {Api["JobView"]} job */
+/** How long the job or task has run. @param {Pick<Api["JobView"], "started_at" | "finished_at">} job */
 export const runTime = ({ started_at, finished_at }) =>
   started_at && span((finished_at ? Date.parse(finished_at) : Date.now()) - Date.parse(started_at));
 
@@ -26,11 +27,10 @@ export async function jobs({ query }) {
   const keys = ["search", "state", "queue", "user", "label", "from", ...(isHistory ? ["since", "until"] : [])];
   const filter = Object.fromEntries(keys.map((key) => [key, query.get(key)]));
   const path = isHistory ? "/history" : "/jobs";
-  /** @type {Api["PageOfJobView"] & { queryError?: string }} */
-  const { items, next, queryError } = await get(path, { ...filter, limit: 50 }).catch((error) => {
-    if (!(error instanceof ApiError && [400, 404].includes(error.status))) throw error;
-    return { items: [], next: null, queryError: error.message };
-  });
+  /** @type {Api["PageOfJobView"]} */
+  const empty = { items: [], next: null };
+  const { items, next, queryError } = await search(path, { ...filter, limit: 50 }, empty);
+  const noMatch = next === null ? "No job matches" : "No job matches so far, and the next page searches further";
   const content = [
     h("h1", "Jobs"),
     filters(
@@ -40,7 +40,7 @@ export async function jobs({ query }) {
       field("Queue", "queue", query),
       field("User", "user", query),
       field("Label", "label", query, "key=value"),
-      isHistory && [field("Since", "since", query, "2026-12-01 or 30d"), field("Until", "until", query)],
+      isHistory && dateFields(query),
     ),
     table(
       items,
@@ -58,7 +58,7 @@ export async function jobs({ query }) {
         "Ran for.number": runTime,
       },
       Object.values(filter).some(Boolean)
-        ? nothing(queryError ? sentence(queryError) : "No job matches", ". ", link("/jobs", "Show all"))
+        ? nothing(queryError ? sentence(queryError) : noMatch, ". ", link("/jobs", "Show all"))
         : nothing("No jobs here. Try ", h("code", "allot run -- echo hello"), "."),
     ),
     pages(query, next),
