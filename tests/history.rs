@@ -131,6 +131,8 @@ fn a_job_that_has_left_memory_is_shown_and_fetched_until_its_date() {
     assert_eq!(ana.list("history"), [ana.json("status made")]);
     assert!(ana.ok("status made").contains("kept until"));
     ana.ok("wait made");
+    ana.ok("why made");
+    ana.output("status mdae").refused(&["no job"]);
     let bo = cluster.user("bo");
     assert!(!bo.ok("history --json").contains("echo"));
     for line in ["logs", "fetch", "status --spec", "update --keep 0s", "retry"] {
@@ -152,6 +154,16 @@ fn a_job_that_has_left_memory_is_shown_and_fetched_until_its_date() {
         assert_ne!(ana.output(line).says(&["expired", &expired]).code, Some(0));
     }
     assert_eq!(ana.tasks(job), fresh.tasks);
+
+    // A user who has left is known from the history, so an empty answer about them is not taken for a typo.
+    cluster.ok("token revoke --user ana");
+    await_empty_memory(&cluster);
+    assert_eq!(ids(&cluster, "history --user ana"), [job]);
+    for line in
+        ["history --user ana --state failed", "usage --user ana --until 2d", "audit --user ana --until 2d"]
+    {
+        assert!(cluster.list(line).is_empty());
+    }
 }
 
 #[test]
@@ -161,6 +173,8 @@ fn a_job_that_has_left_memory_can_be_waited_for_and_retried() {
     let bad = cluster.submit("--key bad -n 2", "echo try; [ $ALLOT_TASK_INDEX = 0 ] || [ -e mended ]");
     let follower = cluster.submit("--after bad", "true");
     await_empty_memory(&cluster);
+    // A key names the caller's own job, even if only another user's is in memory.
+    cluster.user("bo").submit("--key good --pool none", "true");
 
     for flags in [format!("--after {good}"), "--after good".into(), "--after-failure bad".into()] {
         cluster.wait(cluster.submit(&flags, "true"));
@@ -234,6 +248,7 @@ fn reports_take_dates_filters_and_labels_and_refuse_unknown_names() {
         cluster.output(&format!("{command} --queue prdo")).refused(&["no queue", "prdo"]);
         cluster.output(&format!("{command} --user anna")).refused(&["no user", "anna"]);
     }
+    cluster.output("audit --user anna").refused(&["no user", "anna"]);
     cluster.output("usage --pool defualt").refused(&["no pool", "defualt"]);
     cluster.output("cancel --schedule nightyl").refused(&["no schedule", "nightyl"]);
     cluster.output("cancel --label team=blue --label team=green").refused(&["none has both"]);
@@ -259,10 +274,12 @@ fn another_users_large_jobs_delete_nobodys_results() {
     let large = spec(&format!("command = ['true']\npool = 'none'\nenv.BIG = '{}'", "x".repeat(100_000)));
     let finish_one = async |_| bo.cancel(&bo.submit(&large).await.unwrap().id.into(), None).await.unwrap();
     Runtime::new().unwrap().block_on(stream::iter(0..JOBS).map(finish_one).buffer_unordered(8).count());
-    eventually("the servers make room in memory", || cluster.list("jobs --all").len() <= JOBS);
+    eventually("the oldest jobs leave memory", || cluster.metric("s1", "allot_history_jobs") > 0.0);
 
     assert_eq!(Results::of(&ana, job), before);
-    assert_eq!(ids(&cluster, "history"), Vec::from_iter(1..=JOBS as u64 + 1));
+    for line in ["history", "jobs --all"] {
+        assert_eq!(ids(&cluster, line), Vec::from_iter(1..=JOBS as u64 + 1));
+    }
 }
 
 #[test]
@@ -340,7 +357,7 @@ fn a_job_outlives_its_node_many_other_jobs_a_restart_and_a_restore() {
     let ana = cluster.user("ana");
     // The first task's log travels with its exit, and the second's is too long for that.
     let script = "seq $((1 + ALLOT_TASK_INDEX * 200000)); echo warned >&2; seq 1000 > out";
-    let job = submit(&ana, "--label project=atlas -n 2 --output out", script);
+    let job = submit(&ana, "--key first --label project=atlas -n 2 --output out", script);
     ana.wait(job);
     let whole = Results::of(&ana, job);
     assert_eq!(whole.logs, ["1\nwarned\n".into(), cluster.home.sh("seq 200001; echo warned")]);
@@ -359,6 +376,9 @@ fn a_job_outlives_its_node_many_other_jobs_a_restart_and_a_restore() {
     Runtime::new().unwrap().block_on(allot_bench::fill_history(&target, others, |_| {})).unwrap();
     await_empty_memory(&cluster);
 
+    let cpu_hours = |cluster: &Cluster| column(cluster, "usage --by label:project", "cpu_hours");
+    let usage = cpu_hours(&cluster);
+    assert_eq!(usage.len() as u64, others.min(100) + 1);
     let check = |cluster: &Cluster| {
         for server in cluster.servers() {
             let ana = cluster.through(&server).with_env("ALLOT_TOKEN", ana.token());
@@ -367,6 +387,12 @@ fn a_job_outlives_its_node_many_other_jobs_a_restart_and_a_restore() {
         let states = column(cluster, "history", "state");
         assert_eq!(states.len() as u64, others + 1);
         assert!(states.iter().all(|state| state == "succeeded"));
+        assert_eq!(cluster.json("status first"), whole.status);
+        cluster.output("history --queue prdo").refused(&["no queue"]);
+
+        let actions = column(cluster, "audit", "action");
+        assert_eq!(actions.iter().filter(|action| *action == "job_submitted").count() as u64, others + 1);
+        assert_eq!(cpu_hours(cluster), usage);
     };
     restart_from_snapshots(&mut cluster);
     check(&cluster);

@@ -23,6 +23,7 @@ fn jobs_tasks_queues_and_nodes_have_their_promised_fields() {
 
     let status = json!({
         "id": job, "key": "etl", "queue": "root.prod", "user": "ana", "state": "running", "preemptions": 0,
+        "labels": {}, "expires_at": null,
         "tasks": { "waiting": 1, "running": 1, "succeeded": 1, "failed": 1, "cancelled": 0 },
     });
     assert_has(&cluster.status(job), status.clone());
@@ -40,6 +41,14 @@ fn jobs_tasks_queues_and_nodes_have_their_promised_fields() {
         assert_has(&tasks[index], fields);
         assert_has(&tasks[index], json!({ "group": group, "index": index }));
     }
+
+    for (task, has_ended) in [(&tasks[1], true), (&tasks[2], false)] {
+        assert!(task["started_at"].is_string(), "{task}");
+        for field in ["finished_at", "cpu_time_us", "peak_memory"] {
+            assert_eq!(task[field].is_null(), !has_ended, "`{field}` of {task}");
+        }
+    }
+    eventually("the running task is measured", || cluster.tasks(job)[2]["memory"].as_u64() > Some(0));
 
     let usage = json!({ "cpu": 1.5, "memory": 1_u64 << 30 });
     for path in ["root", "root.prod"] {

@@ -14,7 +14,7 @@ use crate::show::{
 
 /// List unfinished and recently finished jobs, or all such jobs that match a filter
 ///
-/// A finished job is listed here for three days by default, or less on a busy cluster. `allot history` lists
+/// A finished job is listed here for three days by default. `allot history` lists
 /// finished jobs of any age.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
