@@ -86,7 +86,7 @@ impl Server {
     }
 
     pub async fn read_piece_from(&self, peer: ServerId, digest: Digest, offset: u64) -> Result<Bytes> {
-        let read = ReadBlobRequest { sha256: digest.0.into(), offset, outputs_of: None };
+        let read = ReadBlobRequest { sha256: digest.0.into(), offset, ..Default::default() };
         self.call_for_bytes(peer, Request::ReadPiece(read), TIMEOUT).await
     }
 

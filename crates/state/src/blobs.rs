@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use allot_model::format::Since;
 use allot_model::limits::Limits;
 use allot_model::{Digest, Identity, JobSpec, Name, Timestamp};
 use imbl::{OrdMap, OrdSet};
@@ -20,6 +21,11 @@ pub struct BlobAccess {
     pub public: bool,
 }
 
+/// Tells apart the objects that one blob has had in S3. It is random and never used again, so a late deletion
+/// cannot remove the object of a later upload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ObjectId(pub u64);
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Blob {
     pub size: u64,
@@ -29,9 +35,16 @@ pub struct Blob {
     /// Whether the blob was uploaded recently and has not been used yet. A fresh blob cannot be evicted.
     fresh: bool,
     pub grants: OrdMap<Name, BlobAccess>,
+    /// None if the bytes are on the servers' disks.
+    #[serde(with = "Since::<2>")]
+    pub object: Option<ObjectId>,
 }
 
 impl Blob {
+    fn new(size: u64, now: Timestamp) -> Self {
+        Self { size, used_at: now, fresh: false, grants: OrdMap::new(), object: None }
+    }
+
     pub fn is_pinned(&self) -> bool {
         self.grants.values().any(|grant| grant.pinned)
     }
@@ -98,6 +111,9 @@ pub struct Blobs {
     references: OrdMap<Digest, References>,
     #[serde(skip)]
     bytes: u64,
+    /// How many blobs are in S3.
+    #[serde(skip)]
+    objects: usize,
     #[serde(skip)]
     fresh: LruSet,
     /// The blobs that are not fresh, pinned or referred to.
@@ -134,6 +150,15 @@ impl Blobs {
 
     pub fn bytes(&self) -> u64 {
         self.bytes
+    }
+
+    pub fn count_in_s3(&self) -> usize {
+        self.objects
+    }
+
+    /// Whether the blob exists, and the servers should have copies of it.
+    pub fn is_on_disks(&self, digest: Digest) -> bool {
+        self.get(digest).is_some_and(|blob| blob.object.is_none())
     }
 
     /// The blobs that may be evicted, least recently used first.
@@ -225,7 +250,7 @@ impl Blobs {
 
     pub(crate) fn store(&mut self, digest: Digest, size: u64, (user, label): (Name, Name), now: Timestamp) {
         let known = self.take(digest);
-        let mut blob = known.unwrap_or(Blob { size, used_at: now, fresh: true, grants: OrdMap::new() });
+        let mut blob = known.unwrap_or(Blob::new(size, now));
         blob.used_at = now;
         blob.fresh = true;
         blob.grants.entry(user).or_insert(BlobAccess { label, pinned: false, public: false });
@@ -235,7 +260,14 @@ impl Blobs {
     /// Adds a blob that no user may list or use. The caller must add a reference to it.
     pub(crate) fn store_internal(&mut self, digest: Digest, size: u64, now: Timestamp) {
         if self.get(digest).is_none() {
-            self.put(digest, Blob { size, used_at: now, fresh: false, grants: OrdMap::new() });
+            self.put(digest, Blob::new(size, now));
+        }
+    }
+
+    /// Records where the blob's bytes are.
+    pub(crate) fn locate(&mut self, digest: Digest, object: Option<ObjectId>) {
+        if self.get(digest).is_some_and(|blob| blob.object != object) {
+            self.change(digest, |blob| blob.object = object);
         }
     }
 
@@ -343,11 +375,12 @@ impl Blobs {
         }
     }
 
-    /// Drops the blobs that `other` does not have.
+    /// Drops the blobs that `other` does not have, and takes over where it has the rest.
     pub(crate) fn keep_only(&mut self, other: &Self) {
         for (digest, _) in self.by_digest.clone() {
-            if other.get(digest).is_none() {
-                self.take(digest);
+            match other.get(digest) {
+                Some(blob) => self.locate(digest, blob.object),
+                None => drop(self.take(digest)),
             }
         }
     }
@@ -368,6 +401,7 @@ impl Blobs {
     fn take(&mut self, digest: Digest) -> Option<Blob> {
         let blob = Arc::unwrap_or_clone(self.by_digest.remove(&digest)?);
         self.bytes -= blob.size;
+        self.objects -= usize::from(blob.object.is_some());
         for user in self.charged_users(digest, &blob) {
             if let Some(Footprint { blobs: blobs @ 2.., bytes }) = self.by_user.remove(&user) {
                 self.by_user.insert(user, Footprint { blobs: blobs - 1, bytes: bytes - blob.size });
@@ -398,6 +432,7 @@ impl Blobs {
             footprint.bytes += blob.size;
         }
         self.bytes += blob.size;
+        self.objects += usize::from(blob.object.is_some());
         self.by_digest.insert(digest, Arc::new(blob));
     }
 }

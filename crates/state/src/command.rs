@@ -14,7 +14,7 @@ use allot_model::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Chunk, ClockId, Flush, NodeSpec, ReadyPeriod, Rejection, Reservation, SegmentSummary, Stale,
+    Chunk, ClockId, Flush, NodeSpec, ObjectId, ReadyPeriod, Rejection, Reservation, SegmentSummary, Stale,
     StoreSettings,
 };
 
@@ -199,6 +199,9 @@ pub struct StoredBlob {
     /// The limit on the size of the whole cache, in bytes.
     pub limit: u64,
     pub purpose: Purpose,
+    /// Set if the bytes went to S3, and not to the servers' disks.
+    #[serde(with = "Since::<2>")]
+    pub object: Option<ObjectId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -275,6 +278,9 @@ pub enum Decision {
     Fire(Vec<Firing>),
     #[serde(serialize_with = "Since::<2>::variant")]
     Archive(Box<Archiving>),
+    /// Records that blobs have been copied to S3. An item is ignored unless its blob is on the servers' disks.
+    #[serde(serialize_with = "Since::<2>::variant")]
+    MoveBlobs(Vec<(Digest, ObjectId)>),
 }
 
 /// Moves something from memory to a blob that the leader has stored, or deletes what has expired.

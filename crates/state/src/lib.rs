@@ -55,7 +55,7 @@ mod views;
 pub use admission::{Admission, AdmissionKey};
 pub use apply::EntryHeader;
 pub use attempt_log::{AttemptKey, AttemptLog, AttemptRecord, Extent, Flush, Run};
-pub use blobs::{Blob, BlobAccess, BlobUse, Blobs, Footprint, References};
+pub use blobs::{Blob, BlobAccess, BlobUse, Blobs, Footprint, ObjectId, References};
 pub use command::{
     AdapterChange, Archiving, Change, Command, CommandResult, Decision, Exit, Firing, LeaderEpoch, LogPack,
     NodeChange, Preemption, Purpose, Recall, Reply, Request, Restore, Scale, StoredBlob, TaskPlacement,

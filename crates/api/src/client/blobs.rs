@@ -43,10 +43,11 @@ impl Client {
         let read = move |offset| {
             let client = client.clone();
             let outputs_of = outputs_of.map(Into::into);
-            let request = proto::ReadBlobRequest { sha256: digest.0.into(), offset, outputs_of };
+            let request =
+                proto::ReadBlobRequest { sha256: digest.0.into(), offset, outputs_of, accepts_url: false };
             async move { call!(client, Kind::Slow(DISK_WAIT), read_blob, request).await }
         };
-        let proto::ReadBlobResponse { size, data } = read(0).await?;
+        let proto::ReadBlobResponse { size, data, .. } = read(0).await?;
         let rest = stream::iter((0..size).step_by(BLOB_PIECE).skip(1)).map(read).buffered(READS_IN_FLIGHT);
         let pieces = stream::iter([Ok(data)]).chain(rest.map(|reply| Ok(reply?.data)));
         Ok(Download { size, pieces: pieces.boxed() })

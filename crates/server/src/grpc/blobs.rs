@@ -52,7 +52,7 @@ fn uploaded_log(part: LogPart) -> Result<UploadedLog> {
 pub async fn read_blob((caller, request): Call<ReadBlobRequest>) -> Result<ReadBlobResponse> {
     let outputs_of = request.outputs_of.map(|attempt| AttemptId::from(attempt).task);
     let (size, data) = caller.read_blob(digest(&request.sha256)?, request.offset, outputs_of).await?;
-    Ok(ReadBlobResponse { size, data })
+    Ok(ReadBlobResponse { size, data, url: None })
 }
 
 pub async fn list_blobs((caller, request): Call<ListBlobsRequest>) -> Result<ListBlobsResponse> {

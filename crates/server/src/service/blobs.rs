@@ -54,7 +54,7 @@ impl Caller {
             }
             // A blob that the caller may not use counts as new, so that a refusal does not reveal that it exists.
             let known = state.blobs().open_to(digest, self.identity()).map_or(Digest::default(), |_| digest);
-            let blob = StoredBlob { digest: known, size, limit, purpose: purpose.clone() };
+            let blob = StoredBlob { digest: known, size, limit, purpose: purpose.clone(), object: None };
             let checked = state.at(server.now()).check_upload(self.identity(), &blob);
             checked.map_err(|rejection| self.refuse(rejection))?;
         }
@@ -66,7 +66,10 @@ impl Caller {
         if let Purpose::LogParts((_, parts)) = &mut purpose {
             self.recall_jobs_of(parts).await?;
         }
-        match self.commit(upload, Change::StoreBlob(StoredBlob { digest, size, limit, purpose })).await {
+        match self
+            .commit(upload, Change::StoreBlob(StoredBlob { digest, size, limit, purpose, object: None }))
+            .await
+        {
             Err(error) if error.code == Code::NotFound => Err(Error::aborted("a job has just been archived")),
             outcome => outcome.map(|_| stored),
         }

@@ -13,6 +13,7 @@ fn with_blobs(nodes: &[&str], pinned: bool, count: u8) -> Cluster {
     let mut cluster = Cluster::new("[queue.a]\n[queue.b]", nodes);
     for digest in (1..=count).map(|byte| Digest([byte; 32])) {
         let store = Change::StoreBlob(StoredBlob {
+            object: None,
             digest,
             size: 10,
             limit: u64::MAX,

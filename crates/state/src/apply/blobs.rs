@@ -3,12 +3,12 @@
 use allot_model::{Digest, Event, Identity, JobId, Name, Role, Timestamp};
 
 use super::Applier;
-use crate::{BlobUse, CommandResult, Job, Outputs, Purpose, Rejection, Reply, State, StoredBlob};
+use crate::{BlobUse, CommandResult, Job, ObjectId, Outputs, Purpose, Rejection, Reply, State, StoredBlob};
 
 impl State {
     /// Checks that the author may upload the blob, and that it fits in the store and in its owner's quota.
     pub fn check_upload(&self, author: &Identity, blob: &StoredBlob) -> Result<(), Rejection> {
-        let StoredBlob { digest, size, limit, purpose } = blob;
+        let StoredBlob { digest, size, limit, purpose, .. } = blob;
         self.check_purpose(author, purpose)?;
         self.blobs.check_space_within(*digest, *size, *limit, self.limits())?;
         let job = match purpose {
@@ -81,7 +81,8 @@ impl Applier<'_> {
     pub(super) fn store_blob(&mut self, author: &Identity, blob: StoredBlob) -> CommandResult {
         let state = &mut *self.state;
         state.check_upload(author, &blob)?;
-        let StoredBlob { digest, size, purpose, .. } = blob;
+        let StoredBlob { digest, size, purpose, object, .. } = blob;
+        ensure!(object.is_none() || state.version() >= 2, Rejection::Malformed);
         match purpose {
             Purpose::Checkpoint(_) | Purpose::LogParts(_) if state.version() < 2 => {
                 return Err(Rejection::Malformed);
@@ -119,7 +120,17 @@ impl Applier<'_> {
                 }
             }
         }
+        // The new bytes take the place of any earlier ones, which may have been lost or damaged.
+        self.state.blobs.locate(digest, object);
         Ok(Reply::Done)
+    }
+
+    pub(super) fn move_blobs(&mut self, blobs: Vec<(Digest, ObjectId)>) {
+        for (digest, object) in blobs {
+            if self.state.blobs.is_on_disks(digest) {
+                self.state.blobs.locate(digest, Some(object));
+            }
+        }
     }
 
     fn store_output(&mut self, digest: Digest, size: u64, owner: (Name, Name), replaced: Option<Digest>) {

@@ -171,7 +171,10 @@ impl Applier<'_> {
             Decision::PurgeJobs(jobs) => jobs.into_iter().for_each(|job| self.state.purge(job)),
             Decision::Evict(blobs) => self.evict(blobs),
             Decision::Fire(firings) => stale = failures(firings, |firing| self.fire(firing)),
-            Decision::Archive(_) if self.state.version() < 2 => return Err(Rejection::Malformed),
+            Decision::Archive(_) | Decision::MoveBlobs(_) if self.state.version() < 2 => {
+                return Err(Rejection::Malformed);
+            }
+            Decision::MoveBlobs(blobs) => self.move_blobs(blobs),
             Decision::Archive(step) => stale = failures(vec![*step], |step| self.state.archive(step)),
             Decision::Tick => {}
         }

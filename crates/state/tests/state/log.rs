@@ -181,12 +181,24 @@ pub fn blob(byte: u8) -> Digest {
 pub fn upload(byte: u8, outputs_of: Option<AttemptId>) -> Change {
     let purpose = outputs_of
         .map_or(Purpose::Input { label: "a.jar".into() }, |attempt| Purpose::Outputs { attempt, missing: 2 });
-    Change::StoreBlob(StoredBlob { digest: blob(byte), size: byte.into(), limit: CACHE_LIMIT, purpose })
+    Change::StoreBlob(StoredBlob {
+        digest: blob(byte),
+        size: byte.into(),
+        limit: CACHE_LIMIT,
+        purpose,
+        object: None,
+    })
 }
 
 pub fn upload_logs(byte: u8, job: JobId, node: NodeId) -> Change {
     let purpose = Purpose::Logs { job, node };
-    Change::StoreBlob(StoredBlob { digest: blob(byte), size: byte.into(), limit: CACHE_LIMIT, purpose })
+    Change::StoreBlob(StoredBlob {
+        digest: blob(byte),
+        size: byte.into(),
+        limit: CACHE_LIMIT,
+        purpose,
+        object: None,
+    })
 }
 
 /// A job of two tasks that needs the blob.

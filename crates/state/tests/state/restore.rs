@@ -96,6 +96,21 @@ fn a_restore_keeps_the_tokens_of_both_and_only_the_blobs_that_arrived() {
 }
 
 #[test]
+fn a_restored_cluster_refers_to_no_object_of_the_old_one() {
+    let [mut old, mut new] = [2, 2].map(Log::at_version);
+    for log in [&mut old, &mut new] {
+        log.request(ADMIN, upload(1, None)).unwrap();
+        log.request(ADMIN, upload(2, None)).unwrap();
+    }
+    let moved = |byte, id| (blob(byte), allot_state::ObjectId(id));
+    old.decide(allot_state::Decision::MoveBlobs(vec![moved(1, 10), moved(2, 20)])).unwrap();
+    new.decide(allot_state::Decision::MoveBlobs(vec![moved(1, 11), moved(1, 12), moved(3, 30)])).unwrap();
+    restore(&mut new, &backup(&old)).unwrap();
+    let objects = new.state.blobs().all().values().map(|blob| blob.object.map(|id| id.0));
+    assert_eq!((Vec::from_iter(objects), new.state.blobs().count_in_s3()), (vec![Some(11), None], 1));
+}
+
+#[test]
 fn only_a_whole_and_readable_backup_is_restored_and_only_into_a_new_cluster() {
     let old = Log::new();
     let mut new = Log::new();
