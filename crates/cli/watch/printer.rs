@@ -220,6 +220,7 @@ mod tests {
 
     fn printer(layout: Layout) -> Printer {
         let job = JobView {
+            expires_at: None,
             labels: Default::default(),
             id: JobId(1),
             key: None,

@@ -313,9 +313,15 @@ pub enum Archiving {
     },
 }
 
+/// The id and the revision of the first job in a pack. No other pack can have both.
+pub type LogPackId = (JobId, u64);
+
 /// A blob with the small logs of jobs that have one user and expire at about the same time.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LogPack {
+    pub id: LogPackId,
+    /// How many jobs have their logs in the pack.
+    pub jobs: u32,
     pub digest: Digest,
     pub size: u64,
     pub user: Name,

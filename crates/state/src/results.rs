@@ -7,6 +7,7 @@ use allot_model::{Digest, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::attempt_log::Entry;
+use crate::command::LogPackId;
 use crate::constants::{LARGE_LOG_PART, LOG_BLOB_WEIGHT};
 use crate::{AttemptKey, AttemptLog, BlobUse, CompactMap, Extent, Job};
 
@@ -67,6 +68,8 @@ pub struct Results {
     pub(crate) checkpoints: CompactMap<(u32, u32), Digest>,
     /// The small parts of the logs. The leader copies their bytes into its runs.
     pub logs: AttemptLog<LogPart>,
+    /// This is set in an archived job whose newest run is in a pack that it shares with other jobs.
+    pub log_pack: Option<LogPackId>,
     /// The large parts stay in the blobs in which they came. The key is the attempt, the stream and the offset.
     large_logs: CompactMap<(AttemptKey, bool, u64), LogPart>,
 }

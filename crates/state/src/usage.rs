@@ -298,8 +298,10 @@ mod tests {
         for minute in 1..=60 {
             state.usage.close_periods(Timestamp(minute * MINUTE), &state.queues, &state.nodes);
         }
-        let since =
-            |minute| state.usage_report(Timestamp(minute * MINUTE), Timestamp(HOUR), &[]).rows[0].cpu_hours;
+        let since = |minute| {
+            let query = allot_model::UsageQuery { since: Timestamp(minute * MINUTE), ..Default::default() };
+            state.recent_usage(query, Timestamp(HOUR)).finish().rows[0].cpu_hours
+        };
         assert_eq!([0, 30, 58].map(since), [6000.0, 6000.0, 200.0]);
     }
 }

@@ -329,6 +329,7 @@ impl State {
             tasks.outputs.range(if at == from.0 { from.1 } else { 0 }..).map(move |(index, outputs)| {
                 let patterns = spec.outputs().iter().zip(0..u64::BITS);
                 let missing = patterns.filter(|(_, bit)| outputs.missing >> bit & 1 == 1);
+                let missing = missing.filter(|(path, _)| !spec.optional_outputs.contains(path));
                 let view = OutputView {
                     group: spec.name.clone(),
                     index: *index,

@@ -14,8 +14,9 @@ const JOBS_IN_A_SEGMENT: usize = 4096;
 const BYTES_IN_A_SEGMENT: u64 = 16 << 20;
 /// A job waits past `keep_jobs_for` for a tenth as long again, and at most this long, so that others join it.
 const LONGEST_DELAY: Duration = Duration::from_secs(3600);
-/// A recalled job stays this long, for the command that needs it.
-const RECALLED_FOR: Duration = Duration::from_secs(3);
+/// A command may need many jobs, so recalled jobs stay until there has been no recall for a while.
+const QUIET_AFTER_RECALLS: Duration = Duration::from_secs(3);
+const LONGEST_RECALL: Duration = Duration::from_secs(60);
 /// A job's records and log parts are flushed at this weight. Beyond the total, lighter jobs' are too.
 const JOB_WEIGHT: u64 = 1 << 20;
 const TOTAL_WEIGHT: u64 = 128 << 20;
@@ -40,7 +41,6 @@ impl Backlog {
     /// Takes time in proportion to the jobs that have changed since the last call.
     pub fn follow(&mut self, state: &State) {
         let before = std::mem::replace(&mut self.seen, state.jobs().all().clone());
-        self.recalled_at.retain(|_, time| time.elapsed() < RECALLED_FOR);
         for id in self.seen.changed_since(&before) {
             if let Some(job) = before.get(&id) {
                 self.by_weight.remove(&(weight(job), id));
@@ -59,6 +59,9 @@ impl Backlog {
                 self.by_expiry.extend(job.results.expires_at.map(|time| (time, id)));
             }
         }
+        let is_quiet =
+            self.recalled_at.values().max().is_none_or(|last| last.elapsed() >= QUIET_AFTER_RECALLS);
+        self.recalled_at.retain(|_, time| !is_quiet && time.elapsed() < LONGEST_RECALL);
         self.highest_seen = state.jobs().last_id();
     }
 
@@ -79,14 +82,15 @@ impl Backlog {
             || self.finished_weight + jobs.finished_bytes() as u64 > FINISHED_BYTES;
         let is_old = |(time, _): &&(Timestamp, JobId)| is_crowded || now.since(*time) >= keep_for;
         let mut old = jobs.finished().iter().take_while(is_old).peekable();
+        let mut expired = self.by_expiry.iter().take_while(|(time, _)| *time <= now).peekable();
         let mut needed = BTreeSet::new();
-        if old.peek().is_some() {
+        if old.peek().is_some() || expired.peek().is_some() {
             needed = awaited_by_schedules(state);
         }
         let mut old = old.filter(|(_, id)| !needed.contains(id)).peekable();
         let overdue_at = |time: Timestamp| time + keep_for + (keep_for / 10).min(LONGEST_DELAY);
         let is_overdue = old.peek().is_some_and(|(time, _)| is_crowded || overdue_at(*time) <= now);
-        let expired = self.by_expiry.iter().take_while(|(time, _)| *time <= now);
+        let expired = expired.filter(|(_, id)| !needed.contains(id));
 
         let mut chosen = BTreeSet::new();
         let mut bytes = 0;

@@ -199,10 +199,12 @@ impl Server {
             }
             let (digest, size) = self.store_archived(blob).await?;
             let expires_at = jobs.iter().filter_map(|job| job.results.expires_at).max().unwrap_or(now);
-            packs.push(LogPack { digest, size, user, expires_at });
+            let id = jobs.first().map(|job| (job.id, job.results.revision)).unwrap_or_default();
+            packs.push(LogPack { id, jobs: jobs.len() as u32, digest, size, user, expires_at });
             for (mut job, (count, run)) in jobs.into_iter().zip(runs) {
                 let from = job.results.logs.flushed();
                 job.results.logs.flush(Flush { from, count, replaces_last: false, run: run.in_blob(digest) });
+                job.results.log_pack = Some(id);
                 stored.push(job);
             }
         }

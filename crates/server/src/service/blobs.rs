@@ -87,7 +87,7 @@ impl Caller {
             }
         }
         parts.retain(|part| kept.contains(&part.attempt.task.job));
-        server.recall(&state, kept).await
+        server.recall(&state, kept).await.map(drop)
     }
 
     /// Returns the blob's size and one piece of it. A caller who may manage a job can read the outputs of one of

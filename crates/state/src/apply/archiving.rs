@@ -95,16 +95,17 @@ impl State {
             let blobs = Vec::from_iter(BTreeSet::from_iter(job.archived_result_blobs()));
             if !blobs.is_empty() {
                 let expires_at = job.results.expires_at.unwrap_or(segment.summary.expires_at);
-                let retained = Retained { user: job.user.clone(), expires_at, blobs };
+                let retained = Retained { user: job.user.clone(), expires_at, blobs, jobs: 1 };
                 self.history.retain(Holder::Job(id), retained, &mut self.blobs);
             }
             self.purge(id);
         }
-        for LogPack { digest, size, user, expires_at } in log_packs {
-            self.blobs.store_internal(digest, size, self.clock);
-            self.history.last_serial += 1;
-            let retained = Retained { user, expires_at, blobs: vec![(digest, BlobUse::Internal)] };
-            self.history.retain(Holder::LogPack(self.history.last_serial), retained, &mut self.blobs);
+        for LogPack { id, jobs, digest, size, user, expires_at } in log_packs {
+            if !self.history.retained.contains_key(&Holder::LogPack(id)) {
+                self.blobs.store_internal(digest, size, self.clock);
+                let retained = Retained { user, expires_at, blobs: vec![(digest, BlobUse::Internal)], jobs };
+                self.history.retain(Holder::LogPack(id), retained, &mut self.blobs);
+            }
         }
         self.history.last_serial += 1;
         self.history.segments.insert(self.history.last_serial, segment.into());
@@ -161,7 +162,9 @@ impl State {
         }
         job.results.revision += 1;
         self.restore_references(&job);
-        self.history.release(Holder::Job(id), &mut self.blobs, self.clock);
+        for holder in job.results.log_pack.take().map(Holder::LogPack).into_iter().chain([Holder::Job(id)]) {
+            self.history.release_one_job(holder, &mut self.blobs, self.clock);
+        }
         if let Some(segment) = self.history.segments.get_mut(&serial) {
             Arc::make_mut(segment).superseded.insert(id);
         }

@@ -62,6 +62,13 @@ impl Applier<'_> {
     }
 
     pub(super) fn fire(&mut self, Firing { schedule: id, at, next }: Firing) -> Result<(), Stale> {
+        // A firing whose successor is earlier only moves back a schedule that a wrong clock left ahead.
+        if self.state.version() >= 2 && next.is_some_and(|next| next < at) {
+            ensure!(self.state.schedules.get(id).is_some_and(|it| it.next == Some(at)), Stale::NotDue);
+            let schedule = self.state.schedules.remove(id).ok_or(Stale::NotDue)?;
+            self.state.schedules.insert(Schedule { next, ..schedule });
+            return Ok(());
+        }
         let is_due = self.state.schedules.get(id).is_some_and(|schedule| schedule.next == Some(at))
             && next.is_none_or(|next| next > at);
         ensure!(is_due, Stale::NotDue);

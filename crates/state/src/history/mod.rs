@@ -13,6 +13,7 @@ use allot_model::{AuditEntry, Digest, JobId, Name, Timestamp};
 use imbl::{OrdMap, OrdSet, Vector};
 use serde::{Deserialize, Serialize};
 
+use crate::command::LogPackId;
 use crate::{BlobUse, Blobs};
 
 pub use journal::{Chunk, Journal};
@@ -68,8 +69,8 @@ impl Segment {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Holder {
     Job(JobId),
-    /// A blob with the small logs of several jobs, by serial number.
-    LogPack(u64),
+    /// A blob with the small logs of several jobs.
+    LogPack(LogPackId),
 }
 
 /// Results of archived jobs. They count against their user's quota until they expire.
@@ -78,13 +79,15 @@ pub(crate) struct Retained {
     pub(crate) user: Name,
     pub(crate) expires_at: Timestamp,
     pub(crate) blobs: Vec<(Digest, BlobUse)>,
+    /// How many archived jobs need the blobs.
+    pub(crate) jobs: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct History {
     /// None until a leader has logged its settings.
     pub settings: Option<StoreSettings>,
-    /// The last serial number that a segment or a log pack was given.
+    /// The last serial number that a segment was given.
     pub(crate) last_serial: u64,
     /// The segments by serial number, so the newest is last.
     pub segments: OrdMap<u64, Arc<Segment>>,
@@ -146,6 +149,14 @@ impl History {
             blobs.release_result(*digest, Some(&retained.user), *kind, now);
         }
         retained.blobs.len()
+    }
+
+    /// Releases the holder's blobs when the last of its jobs has been recalled, since each then holds its own.
+    pub(crate) fn release_one_job(&mut self, holder: Holder, blobs: &mut Blobs, now: Timestamp) {
+        match self.retained.get_mut(&holder) {
+            Some(retained) if retained.jobs > 1 => Arc::make_mut(retained).jobs -= 1,
+            _ => _ = self.release(holder, blobs, now),
+        }
     }
 
     /// Also rebuilds the references to blobs.

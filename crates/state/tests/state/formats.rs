@@ -113,6 +113,7 @@ fn commands() -> Vec<Command> {
         attempt: AttemptId { task: TaskId { job, group: 0, index }, number: 1 },
         end,
         spent: Spent { cpu_time_us: 1, run_time_us: 2, peak_memory: 3 },
+        log: None,
     };
     let change_node = |name: &str, change| Change::Node { reason: None, name: name.into(), change };
     let identity = Identity { user: "ana".into(), groups: vec!["ml".into()], role: Role::User };
@@ -193,6 +194,7 @@ fn commands() -> Vec<Command> {
                 attempt: AttemptId { task: TaskId { job: gang, group: 0, index: 0 }, number: 1 },
                 end: End::Exited(1),
                 spent: Spent::default(),
+                log: None,
             }],
         ),
         request(22, submission("after_any = 'nightly'\n[[group]]\n[[group]]\nafter_failure = 'group1'")),

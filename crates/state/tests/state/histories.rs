@@ -232,6 +232,7 @@ impl Generator {
                 priority: self.pick(&[None, Some(3)]),
                 queue: self.pick(&[None, Some("default"), Some("p.a")]).map(|queue| queue.parse().unwrap()),
                 group: None,
+                keep: None,
                 time_limit,
                 count: self.pick(&[None, Some(1), Some(5)]),
             }),

@@ -103,8 +103,8 @@ fn a_restored_cluster_refers_to_no_object_of_the_old_one() {
         log.request(ADMIN, upload(2, None)).unwrap();
     }
     let moved = |byte, id| (blob(byte), allot_state::ObjectId(id));
-    old.decide(allot_state::Decision::MoveBlobs(vec![moved(1, 10), moved(2, 20)])).unwrap();
-    new.decide(allot_state::Decision::MoveBlobs(vec![moved(1, 11), moved(1, 12), moved(3, 30)])).unwrap();
+    old.decide(Decision::MoveBlobs(vec![moved(1, 10), moved(2, 20)])).unwrap();
+    new.decide(Decision::MoveBlobs(vec![moved(1, 11), moved(1, 12), moved(3, 30)])).unwrap();
     restore(&mut new, &backup(&old)).unwrap();
     let objects = new.state.blobs().all().values().map(|blob| blob.object.map(|id| id.0));
     assert_eq!((Vec::from_iter(objects), new.state.blobs().count_in_s3()), (vec![Some(11), None], 1));
