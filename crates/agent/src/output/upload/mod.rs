@@ -230,6 +230,7 @@ impl LogUploader {
                 Err(error) => tracing::warn!("cannot list the logs that are not yet in the cluster: {error}"),
             },
             _ = self.ticks.tick(), if self.node.is_some() => self.tick(),
+            else => std::future::pending().await,
         }
     }
 
