@@ -302,6 +302,6 @@ mod tests {
             let query = allot_model::UsageQuery { since: Timestamp(minute * MINUTE), ..Default::default() };
             state.recent_usage(query, Timestamp(HOUR)).finish().rows[0].cpu_hours
         };
-        assert_eq!([0, 30, 58].map(since), [6000.0, 6000.0, 200.0]);
+        assert_eq!([0, 30, 58].map(since), [6000.0, 3000.0, 200.0]);
     }
 }

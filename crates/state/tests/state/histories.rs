@@ -10,8 +10,9 @@ use allot_model::{
     format,
 };
 use allot_state::{
-    AdapterChange, Change, ClockId, Command, Decision, Exit, Incarnation, LeaderEpoch, NodeChange, NodeSpec,
-    Preemption, Request, ResourceUsage, State, TaskPlacement, TokenChoice, codec,
+    AdapterChange, Change, ClockId, Command, Decision, Exit, Incarnation, Job, LeaderEpoch, NodeChange,
+    NodeSpec, Preemption, Purpose, Request, ResourceUsage, State, StoreSettings, TaskPlacement, TokenChoice,
+    UploadedLog, codec,
 };
 use rand::rngs::SmallRng;
 use rand::seq::{IndexedRandom, IteratorRandom};
@@ -22,6 +23,7 @@ use crate::log::{
     Log, blob, node, placement, preemption, queues, snapshot, submission, submission_with, upload,
     upload_logs,
 };
+use crate::results::{SETTINGS, archive, expire, recall, store};
 
 const HISTORIES: u64 = 150;
 const COMMANDS: usize = 300;
@@ -30,11 +32,13 @@ const VERSIONS: [u32; 2] = [format::FIRST, format::LATEST];
 struct Generator {
     rng: SmallRng,
     has_adapter: bool,
+    /// The jobs that have been written to segments, with each segment's serial number.
+    archived: Vec<(Job, u64)>,
 }
 
 impl Generator {
     fn new(seed: u64) -> Self {
-        Self { rng: SmallRng::seed_from_u64(seed), has_adapter: seed.is_multiple_of(5) }
+        Self { rng: SmallRng::seed_from_u64(seed), has_adapter: seed.is_multiple_of(5), archived: Vec::new() }
     }
 
     fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
@@ -51,7 +55,50 @@ impl Generator {
         NodeId(self.pick(&[1, 1, 1, 2, 2, 3, 9]))
     }
 
+    /// A command about results or the history, which version 1 does not have.
+    fn results_command(&mut self, state: &State) -> Command {
+        let decide = |decision| Command::Decide { leader_epoch: state.leader_epoch(), decision };
+        let id = RequestId(self.rng.random());
+        let request = |change| Command::Request(Request { id, author: TokenId(1), change });
+        let live = state.jobs().live().flat_map(|job| job.live_attempts()).map(|(id, it)| (id, it.node));
+        let live = live.choose(&mut self.rng);
+        let byte = self.pick(&[1, 2, 20]);
+        match (self.rng.random_range(0..8), live) {
+            (0, _) => {
+                Command::Configure(StoreSettings { keep_results_for: Duration::from_secs(99), ..SETTINGS })
+            }
+            (1, Some((attempt, _))) => request(store(byte, Purpose::Checkpoint(attempt))),
+            (2, Some((attempt, node))) => {
+                let length = self.pick(&[0, 1, 99]);
+                let part = UploadedLog {
+                    attempt,
+                    stderr: false,
+                    offset: 0,
+                    position: 0,
+                    length,
+                    last: false,
+                    gap: 0..0,
+                };
+                request(store(byte, Purpose::LogParts((node, vec![part]))))
+            }
+            (3, _) => decide(expire(state.stamp(), Timestamp(self.pick(&[0, 0, u64::MAX])))),
+            (4 | 5, _) if let Some((job, segment)) = self.archived.choose(&mut self.rng) => {
+                recall(job, *segment)
+            }
+            _ => {
+                let jobs = state.jobs().all().values().filter(|job| !job.is_live());
+                let jobs = Vec::from_iter(jobs.map(|job| Job::clone(job)));
+                let serial = state.history().segments.get_max().map_or(0, |(serial, _)| *serial) + 1;
+                self.archived.extend(jobs.iter().map(|job| (job.clone(), serial)));
+                decide(archive(200, &jobs, Vec::new()))
+            }
+        }
+    }
+
     fn command(&mut self, state: &State) -> Command {
+        if state.version() >= 2 && self.rng.random_bool(0.08) {
+            return self.results_command(state);
+        }
         if self.has_adapter && self.rng.random_bool(0.3) {
             let change = match self.rng.random_range(0..30) {
                 0 => AdapterChange::Detach,
@@ -232,7 +279,7 @@ impl Generator {
                 priority: self.pick(&[None, Some(3)]),
                 queue: self.pick(&[None, Some("default"), Some("p.a")]).map(|queue| queue.parse().unwrap()),
                 group: None,
-                keep: None,
+                keep: self.pick(&[None, Some(Duration::ZERO)]).filter(|_| state.version() >= 2),
                 time_limit,
                 count: self.pick(&[None, Some(1), Some(5)]),
             }),

@@ -9,6 +9,7 @@ mod log;
 mod no_rerun;
 mod nodes;
 mod restore;
+mod results;
 mod rules;
 mod sign_ins;
 mod usage;
