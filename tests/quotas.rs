@@ -1,6 +1,6 @@
 //! Users' quotas in the blob store.
 
-use crate::harness::{Client, Cluster, eventually};
+use crate::harness::{Client, Cluster, Output, eventually};
 
 /// Runs a job whose output has this many KiB, which do not compress.
 #[track_caller]
@@ -11,7 +11,7 @@ fn produce(client: &Client, kib: u32) -> u64 {
 }
 
 #[track_caller]
-fn pin(client: &Client, name: &str, kib: u32) -> crate::harness::Output {
+fn pin(client: &Client, name: &str, kib: u32) -> Output {
     client.home.sh(&format!("head -c {kib}K /dev/urandom > {name}"));
     client.output(&format!("cache put {name}"))
 }
@@ -50,9 +50,7 @@ fn outputs_wait_on_the_node_while_the_store_is_full() {
 
     let job = produce(&ana, 300);
     eventually("the task says why it waits", || {
-        ana.ok(&format!("logs {job}")).contains("wait") || {
-            ana.output(&format!("logs {job}")).stderr.contains("wait")
-        }
+        ana.output(&format!("logs {job}")).stderr.contains("waiting on this node")
     });
     assert_eq!(ana.status(job)["state"], "running");
     cluster.ok(&format!("cache rm {}", pinned.split_whitespace().next().unwrap()));

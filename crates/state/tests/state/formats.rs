@@ -3,6 +3,7 @@
 
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::{
@@ -11,7 +12,7 @@ use allot_model::{
     TokenHash, TokenTerms, format,
 };
 use allot_state::{
-    AdapterChange, Change, ClockId, Command, Decision, Exit, Firing, LeaderEpoch, NodeChange, NodeSpec,
+    AdapterChange, Change, ClockId, Command, Decision, Exit, Firing, Job, LeaderEpoch, NodeChange, NodeSpec,
     ReadyPeriod, Request, Reservation, Restore, Scale, State, TaskPlacement, TokenChoice, codec,
 };
 
@@ -350,7 +351,20 @@ fn a_version_1_snapshot_survives_raising_the_version() {
         let bytes = snapshot(&log.state);
         assert_eq!(u32::from(bytes[1]), version);
         assert!(codec::read_snapshot(&mut &bytes[..]).unwrap() == log.state);
-        assert!(log.state.jobs() == released_state().jobs() && log.state.nodes() == released_state().nodes());
+        assert!(log.state.nodes() == released_state().nodes());
+        assert_eq!(log.state.jobs().all().len(), released_state().jobs().all().len());
+        for released in released_state().jobs().all().values() {
+            // The only change to a job is that its outputs are marked as optional, which they were.
+            let mut expected = Job::clone(released);
+            for group in &mut Arc::make_mut(&mut expected.spec).groups {
+                group.optional_outputs = group.outputs().to_vec();
+            }
+            assert!(
+                log.state.jobs().get(released.id).is_some_and(|job| **job == expected),
+                "{}",
+                released.id
+            );
+        }
     }
 }
 

@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
-use allot_model::{AttemptId, End, JobChange, JobId, JobUpdate, NodeId, TaskId, Timestamp, TokenId};
+use allot_model::{
+    AgentVersion, AttemptId, End, JobChange, JobId, JobUpdate, NodeId, TaskId, Timestamp, TokenId,
+};
 use allot_state::{
-    Archiving, Change, Command, CommandResult, Decision, Flush, Job, LogPack, Purpose, Recall, Rejection,
-    Reply, Run, SegmentSummary, StoreSettings, StoredBlob, codec,
+    Archiving, Change, Command, CommandResult, Decision, Exit, Extent, Flush, Job, LogPack, NodeSpec,
+    Purpose, Recall, Rejection, Reply, Run, SegmentSummary, StoreSettings, StoredBlob, codec,
 };
 
-use crate::log::{ADMIN, CACHE_LIMIT, Log, add_user, blob, submission, upload};
+use crate::log::{ADMIN, CACHE_LIMIT, Log, add_user, blob, node, submission, upload};
 
 const DAY: Duration = Duration::from_secs(86_400);
 pub const SETTINGS: StoreSettings = StoreSettings {
@@ -53,7 +55,7 @@ const NODE: NodeId = NodeId(1);
 fn cluster() -> Log {
     let mut log = Log::at_version(2);
     log.apply(Command::Configure(SETTINGS)).unwrap();
-    log.join("n1", "cpu=8");
+    log.apply(Command::Join(NodeSpec { agent_version: AgentVersion(2), ..node("n1", "cpu=8") })).unwrap();
     log
 }
 
@@ -158,11 +160,11 @@ fn a_log_pack_is_released_with_the_last_of_its_jobs() {
     let ana = add_user(&mut log, "ana");
     let jobs = [1, 2].map(|_| {
         let id = start(&mut log, ana, "");
-        let exit = allot_state::Exit::unmeasured(attempt(id, 1), End::Exited(0));
-        let exit = allot_state::Exit { log: Some([[1].into(), [].into()]), ..exit };
+        let exit = Exit::unmeasured(attempt(id, 1), End::Exited(0));
+        let exit = Exit { log: Some([[1].into(), [].into()]), ..exit };
         log.apply(Command::exits(NODE, [exit])).unwrap();
         let mut job = job(&log, id);
-        let extent = allot_state::Extent { digest: blob(9), position: 0, length: 9 };
+        let extent = Extent { digest: blob(9), position: 0, length: 9 };
         let run = Run { first: attempt(id, 1).into(), last: attempt(id, 1).into(), extent };
         job.results.logs.flush(Flush { from: 0, count: 1, replaces_last: false, run }).unwrap();
         job.results.log_pack = Some((JobId(1), 0));

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use allot_model::{Dimension, End, Timestamp, UsageQuery, UsageRow};
-use allot_state::{Decision, codec};
+use allot_state::{Command, Decision, codec};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
@@ -66,8 +66,23 @@ fn any_span_of_a_steady_load_is_exact_however_the_log_has_paused() {
         for asked in [HOUR, 48 * HOUR, random_span()] {
             let (row, covered) = total(&log, asked);
             let hours = covered.min(log.now.since(began)).as_secs_f64() / 3600.0;
-            assert!(covered >= asked && covered < asked + 24 * HOUR);
+            assert_eq!(covered.as_millis(), asked.as_millis());
             assert!((row.cpu_hours - hours).abs() < 1e-6, "{} in {covered:?}, for {asked:?}", row.cpu_hours);
         }
     }
+}
+
+#[test]
+fn a_task_that_runs_through_the_upgrade_is_counted_once() {
+    let mut log = at_midnight();
+    let node = log.join("n1", "cpu=8");
+    let job = log.submit("cpu = 2");
+    log.start(job, node, 1).unwrap();
+    log.now = log.now + 3 * HOUR;
+    log.apply(Command::RaiseVersion(2)).unwrap();
+    log.now = log.now + 2 * HOUR;
+    let hours = |log: &Log| [1, 4, 24].map(|span| total(log, span * HOUR).0.cpu_hours);
+    assert_eq!(hours(&log), [2.0, 8.0, 10.0]);
+    log.exit(node, (job, 0, 1), End::Exited(0));
+    assert_eq!(hours(&log), [2.0, 8.0, 10.0]);
 }
