@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use allot_model::{
-    AgentVersion, AttemptId, End, JobChange, JobId, JobUpdate, NodeId, TaskId, Timestamp, TokenId,
-};
+use allot_model::format::AgentVersion;
+use allot_model::{AttemptId, End, JobChange, JobId, JobUpdate, NodeId, TaskId, Timestamp, TokenId};
 use allot_state::{
     Archiving, Change, Command, CommandResult, Decision, Exit, Extent, Flush, Job, LogPack, NodeSpec,
     Purpose, Recall, Rejection, Reply, Run, SegmentSummary, StoreSettings, StoredBlob, codec,
