@@ -52,3 +52,13 @@ tests:
         exp_samples:
           - {labels: '{alertname="AllotTimeIsUnconfirmed", instance="s1"}', value: 1}
           - {labels: '{alertname="AllotClockIsWrong", instance="s2"}', value: 1}
+  - interval: 1m
+    input_series:
+      - {series: 'allot_store_failures_total{instance="s1"}', values: '0 0 5+0x27 6+1x30'}
+    promql_expr_test:
+      - eval_time: 15m
+        expr: count(ALERTS{alertstate="firing", alertname="AllotS3IsFailing"})
+        exp_samples: []
+      - eval_time: 45m
+        expr: count(ALERTS{alertstate="firing", alertname="AllotS3IsFailing"})
+        exp_samples: [{labels: '{}', value: 1}]

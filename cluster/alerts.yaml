@@ -108,3 +108,9 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The leader cannot write to the blob store, so finished jobs stay in memory. Its log has the cause."
+      - alert: AllotS3IsFailing
+        expr: sum(rate(allot_store_failures_total[5m])) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "Requests to the S3 store keep failing. The servers' logs have the cause."
