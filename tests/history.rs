@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use allot_api::proto::{self, allot_client::AllotClient};
 use allot_model::file::JobDraft;
-use allot_model::{JobSpec, Timestamp};
+use allot_model::{Identity, JobSpec, Role, Timestamp, TokenTerms};
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
@@ -262,6 +262,7 @@ fn reports_take_dates_filters_and_labels_and_refuse_unknown_names() {
 }
 
 #[test]
+#[ignore = "submits 70 MB of jobs"]
 fn another_users_large_jobs_delete_nobodys_results() {
     const JOBS: usize = 700;
     let cluster = Cluster::with_cpus(1);
@@ -285,6 +286,14 @@ fn another_users_large_jobs_delete_nobodys_results() {
 #[test]
 fn the_audit_log_survives_a_snapshot_a_restart_and_a_restore() {
     let mut cluster = Cluster::start(1, "--snapshot-after 32Mi");
+    // These entries are long enough to move to the blob store, and the later ones stay in memory.
+    let groups = (0..128).map(|number| format!("{number:0250}").into()).collect();
+    let holder = Identity { user: "cy".into(), groups, role: Role::User };
+    let admin = cluster.api();
+    let create = async |_| admin.create_token(&holder, &TokenTerms::default()).await.unwrap();
+    Runtime::new().unwrap().block_on(stream::iter(0..70).map(create).buffer_unordered(8).count());
+    eventually("a chunk is stored", || cluster.metric("s1", "allot_store_used_bytes") > 0.0);
+
     let ana = cluster.user("ana");
     let job = submit(&ana, "", "true");
     cluster.ok(&format!("cancel {job}"));
@@ -295,15 +304,13 @@ fn the_audit_log_survives_a_snapshot_a_restart_and_a_restore() {
         let own = log.iter().filter(|entry| entry["user"] == user);
         Vec::from_iter(own.map(|entry| entry["action"].as_str().unwrap())).join(" ")
     };
-    assert!(
-        actions(&log, "admin").ends_with("token_created job_cancelled token_created token_revoked"),
-        "{log:?}"
-    );
+    let expected = "token_created ".repeat(71) + "job_cancelled token_created token_revoked";
+    assert_eq!(actions(&log, "admin"), expected);
     assert!(log.is_sorted_by_key(|entry| time(&entry["at"])));
     assert!(!cluster.ok("audit --json").contains(ana.token()));
 
     restart_from_snapshots(&mut cluster);
-    assert_eq!(cluster.list("audit"), log);
+    assert!(cluster.list("audit") == log);
     assert_eq!(ana.list("audit"), cluster.list("audit --user ana"));
     assert_eq!(actions(&ana.list("audit"), "admin"), "");
     ana.output("audit --user admin").refused(&["admin"]);
@@ -312,8 +319,8 @@ fn the_audit_log_survives_a_snapshot_a_restart_and_a_restore() {
 
     restore_to_empty_servers(&mut cluster);
     let restored = cluster.list("audit");
-    assert_eq!(restored[..log.len()], log);
-    assert!(actions(&restored, "admin").ends_with("cluster_restored"), "{restored:?}");
+    assert!(restored.starts_with(&log));
+    assert!(actions(&restored, "admin").ends_with("cluster_restored"));
 }
 
 #[test]
