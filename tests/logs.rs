@@ -1,8 +1,12 @@
 //! Logs that outlive their nodes.
 
 use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
 
-use crate::harness::{Cluster, Signal, eventually, signal, until_exists};
+use serde_json::Value;
+
+use crate::harness::{Cluster, Signal, eventually, http_reply, http_send, signal, until_exists};
 
 const NODE: &str = "--resources cpu=4,memory=4Gi";
 
@@ -51,6 +55,43 @@ fn finished_tasks_logs_are_whole_when_their_node_dies_at_once() {
 }
 
 #[test]
+fn logs_are_read_in_every_way_after_their_job_has_left_memory_until_they_expire() {
+    let mut cluster = Cluster::start(1, "--keep-jobs-for 1s").with_agents(1, 4);
+    assert_eq!(cluster.run("--keep 0s", "seq 3000").ok(), seq(3000));
+    // These travel with the exit, share a blob, and have blobs of their own.
+    let jobs = [3, 3000, 300_000].map(|last| (cluster.submit("", &format!("seq {last}")), last));
+    eventually("the jobs have left memory", || cluster.metric("s1", "allot_history_jobs") == 4.0);
+    cluster.kill("n1");
+    cluster.restart_servers();
+
+    let authorization = format!("Authorization: Bearer {}", cluster.token());
+    for (job, last) in jobs {
+        assert!(cluster.ok(&format!("logs {job}")) == seq(last));
+        assert!(cluster.ok(&format!("logs {job} -f")) == seq(last));
+        assert_eq!(cluster.ok(&format!("logs {job} --tail 1")), format!("{last}\n"));
+        let request = format!("GET /api/v1/jobs/{job}/logs?tail=2");
+        let reply = http_reply(http_send(&cluster.address("s1"), &request, &[&authorization], "").unwrap());
+        let log: Value = serde_json::from_str(&reply.unwrap().2).unwrap();
+        assert!(log["status"] == "ended" && log["stdout"]["text"] == format!("{}\n", last % 10), "{log}");
+    }
+    let expired = cluster.status(1)["expires_at"].as_str().unwrap().to_owned();
+    cluster.output("logs 1").refused(&["expired at", &expired]);
+}
+
+#[test]
+fn a_blob_that_the_store_has_lost_costs_only_its_own_bytes() {
+    let mut cluster = Cluster::with_cpus(1);
+    let job = cluster.submit("--count 2", "seq $((ALLOT_TASK_INDEX == 0 ? 3000 : 3))");
+    cluster.wait(job);
+    cluster.home.sh("rm $(grep -rlx 2999 s1/data/blobs)");
+    assert_eq!(cluster.ok(&format!("logs {job} --task 0")), seq(3000), "the node still has it");
+    cluster.kill("n1");
+    let logs = cluster.output(&format!("logs {job}")).exits(125);
+    assert_eq!(logs.stdout, "[1] 1\n[1] 2\n[1] 3\n");
+    logs.says(&[&format!("[0] allot: {} bytes of stdout", seq(3000).len())]);
+}
+
+#[test]
 fn past_the_limit_the_start_and_the_end_are_kept_and_the_gap_is_marked() {
     let mut cluster = Cluster::start(1, "");
     cluster.add_agent("n1", &format!("{NODE} --output-limit 64Ki"));
@@ -76,7 +117,7 @@ fn a_running_tasks_log_outlives_its_node_and_is_completed_if_the_node_returns() 
     let mut cluster = Cluster::start(1, Cluster::SHORT_NODE_TIMEOUT);
     cluster.add_agent("n1", &format!("{NODE} --log-interval 100ms"));
     let script = format!("echo early; {}; echo late; touch printed; exec sleep 3600", until_exists("go"));
-    let job = cluster.submit("--no-rerun", &script);
+    let job = cluster.submit("--no-rerun --on-disconnect continue", &script);
     eventually("the first line is uploaded", || uploaded_bytes(&cluster) > 0.0);
     cluster.freeze("n1");
     cluster.home.touch("go");
@@ -131,6 +172,53 @@ fn a_log_is_whole_when_its_task_ends_while_the_agent_is_down() {
     cluster.output(&format!("wait {job}"));
     cluster.kill("n1");
     assert!(cluster.ok(&format!("logs {job}")) == seq(6000));
+}
+
+struct Mount(PathBuf);
+
+impl Drop for Mount {
+    fn drop(&mut self) {
+        let _ = Command::new("umount").arg("--lazy").arg(&self.0).status();
+    }
+}
+
+#[test]
+#[ignore = "needs the right to mount"]
+fn floods_that_the_store_refuses_leave_a_small_disk_usable_by_others() {
+    let mut cluster = Cluster::start(1, "--cache-limit 64Ki");
+    cluster.home.sh("mkdir -p n1/data; mount -t tmpfs -o size=64m tmpfs n1/data");
+    let _mount = Mount(cluster.home.path("n1/data"));
+    cluster.add_agent("n1", NODE);
+    let [ana, bob] = ["ana", "bob"].map(|name| cluster.user(name));
+    let flood = ana.submit("--count 30 --cpu 2", "echo first; yes | head -c 70M; echo last");
+    ana.wait(flood);
+    let logs = ana.output(&format!("logs {flood} --task 29")).exits(125);
+    assert!(logs.stdout.starts_with("first\n") && logs.stdout.ends_with("last\n"));
+
+    let job = bob.submit("", "seq 200000");
+    bob.wait(job);
+    assert!(bob.ok(&format!("logs {job}")) == seq(200_000));
+    assert!(cluster.events("node_faulty").is_empty());
+}
+
+#[test]
+#[ignore = "needs the right to mount"]
+fn a_log_that_is_larger_than_its_nodes_disk_is_whole_if_the_uploads_keep_up() {
+    let mut cluster = Cluster::start(1, "");
+    cluster.home.sh("mkdir -p n1/data; mount -t tmpfs -o size=8m tmpfs n1/data");
+    let _mount = Mount(cluster.home.path("n1/data"));
+    cluster.add_agent("n1", &format!("{NODE} --log-interval 100ms"));
+    let round = format!("seq 300000; {}", until_exists("go$n"));
+    let job = cluster.submit("", &format!("for n in 1 2 3 4 5; do {round}; done"));
+    let lines = seq(300_000);
+    for round in 1..=5 {
+        eventually("the round is uploaded", || uploaded_bytes(&cluster) >= (round * lines.len()) as f64);
+        assert!(cluster.ok(&format!("logs {job}")) == lines.repeat(round));
+        cluster.home.touch(&format!("go{round}"));
+    }
+    cluster.wait(job);
+    cluster.kill("n1");
+    assert!(cluster.ok(&format!("logs {job}")) == lines.repeat(5));
 }
 
 #[test]

@@ -35,6 +35,56 @@ fn agents_and_then_servers_are_upgraded_under_load() {
     upgrade.finish(job);
 }
 
+#[test]
+#[ignore = "needs the previous release"]
+fn logs_from_before_the_upgrade_stay_readable_and_then_outlive_their_nodes() {
+    let old = Client::new().with_binary(&previous_binary());
+    let mut cluster = Cluster::start_with(old, 1, "");
+    let new = cluster.with_binary(Path::new(BINARY));
+    let nodes = ["old-drained", "new-drained", "upgraded", "old"];
+    for node in nodes {
+        cluster.add_agent(node, &format!("--resources cpu=1,memory=1Gi --label host={node}"));
+    }
+    cluster.stop("new-drained");
+    cluster.restart_as(&new, "new-drained");
+    let print_on = |node| {
+        let job = new.submit(&format!("--selector host={node}"), "seq 3000");
+        new.wait(job);
+        job
+    };
+    let mut jobs = Vec::from(nodes.map(print_on));
+    for node in ["old-drained", "new-drained"] {
+        new.ok(&format!("nodes drain {node} --wait"));
+        cluster.kill(node);
+    }
+
+    cluster.stop("s1");
+    cluster.restart_as(&new, "s1");
+    eventually("the cluster version rises", || {
+        new.json("cluster status")["version"] != PREVIOUS_CLUSTER_VERSION
+    });
+    jobs.extend(["upgraded", "old"].map(print_on));
+    cluster.stop("upgraded");
+    cluster.restart_as(&new, "upgraded");
+    eventually("the old logs are uploaded", || {
+        let markers = fs::read_dir(cluster.home.path("upgraded/data/unsaved-logs")).into_iter().flatten();
+        markers.map(|marker| marker.unwrap().file_name()).eq(["old-logs-marked"])
+    });
+    cluster.kill("upgraded");
+    let expected = cluster.home.sh("seq 3000");
+    let assert_whole =
+        || jobs.iter().for_each(|job| assert!(new.ok(&format!("logs {job}")) == expected, "job {job}"));
+    assert_whole();
+    new.ok("nodes drain old --wait");
+    cluster.kill("old");
+    assert_whole();
+}
+
+fn previous_binary() -> PathBuf {
+    let path = std::env::var_os(PREVIOUS_BINARY).unwrap_or_else(|| panic!("{PREVIOUS_BINARY} is not set"));
+    fs::canonicalize(path).unwrap()
+}
+
 /// A cluster that starts with the previous release on every member.
 struct Upgrade {
     // This field comes first, so that the submitters stop before the cluster does.
@@ -49,9 +99,7 @@ struct Upgrade {
 
 impl Upgrade {
     fn begin() -> Self {
-        let path =
-            std::env::var_os(PREVIOUS_BINARY).unwrap_or_else(|| panic!("{PREVIOUS_BINARY} is not set"));
-        let old_binary = fs::canonicalize(path).unwrap();
+        let old_binary = previous_binary();
         let flags = "--snapshot-after 24Ki";
         let mut cluster = Cluster::start_with(Client::new().with_binary(&old_binary), SERVERS.len(), flags);
         // Tasks that have files run in their own directories, and find the test's home by this variable.

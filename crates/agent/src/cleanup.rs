@@ -124,7 +124,7 @@ fn free_logs(directory: &Directory, is_enough: &dyn Fn() -> bool) {
         return;
     }
     // A directory with no log frees nothing, and may be all that keeps a silent keeper from starting its attempt.
-    let has_log = |id| output::previous_release::kept_lengths(&directory.attempt(id)) != [0; 2];
+    let has_log = |id| output::kept_lengths(&directory.attempt(id)) != [0; 2];
     let saved = forgotten(directory, has_log).into_iter().filter(|id| !directory.has_unsaved_log(*id));
     for id in saved.take_while(|_| !is_enough()) {
         remove::discard(&directory.attempt(id));

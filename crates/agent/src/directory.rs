@@ -145,6 +145,11 @@ impl Directory {
         File::create(self.unsaved_logs().join(id.to_string())).map(drop)
     }
 
+    /// This file exists once the logs from before cluster version 2 have their markers.
+    pub fn old_logs_marked(&self) -> PathBuf {
+        self.unsaved_logs().join("old-logs-marked")
+    }
+
     pub fn attempts_with_unsaved_logs(&self) -> io::Result<impl Iterator<Item = AttemptId> + use<>> {
         attempts_in(self.unsaved_logs())
     }

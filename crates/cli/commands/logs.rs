@@ -1,3 +1,4 @@
+use std::cell::Cell;
 use std::process::ExitCode;
 
 use allot_api::{Attempts, Client, LogOptions, LogTasks};
@@ -5,7 +6,7 @@ use allot_model::{JobRef, JobView, Progress, TaskChoice};
 use anyhow::{Context, Result, bail};
 
 use crate::connection::connect;
-use crate::show::{Format, note};
+use crate::show::{Format, note, print_error};
 use crate::watch::{INCOMPLETE_CODE, Layout, Printer, ProgressMeter, print_logs};
 
 /// Print a job's output
@@ -67,7 +68,18 @@ impl Logs {
             .logs(job, LogOptions { follow: self.follow, tasks, attempts, tail: self.tail, attached: false })
             .with_only_stderr(self.stderr);
         let meter = ProgressMeter::new(&client, 0);
-        let has_any = print_logs(&mut reader, printer, |job| meter.update(job)).await?;
+        let has_begun = Cell::new(false);
+        let on_update = |job: &JobView| {
+            has_begun.set(true);
+            meter.update(job);
+        };
+        let has_any = match print_logs(&mut reader, printer, on_update).await {
+            Err(error) if has_begun.get() && error.is::<allot_api::Error>() => {
+                print_error(&error);
+                return Ok(INCOMPLETE_CODE.into());
+            }
+            printed => printed?,
+        };
         if let Some(number) = self.attempt.filter(|_| !has_any) {
             bail!("no such task has had an attempt {number}");
         }

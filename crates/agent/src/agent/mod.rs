@@ -8,7 +8,6 @@ mod gpus;
 mod identity;
 mod keeper_client;
 mod launch;
-mod previous_release;
 mod reconcile;
 mod reconnect;
 mod session;
@@ -31,7 +30,6 @@ use self::exit_batch::ExitBatch;
 use self::identity::Identity;
 use self::keeper_client::KeeperClient;
 use self::launch::Launcher;
-use self::previous_release::LogSaver;
 use self::reconcile::Reconciler;
 use self::reconnect::{NodeRevoked, Reconnector};
 use self::session::{ServerEvent, Session};
@@ -42,6 +40,7 @@ use crate::directory::Directory;
 use crate::journal::JournalState;
 use crate::keeper::stop_tasks;
 use crate::output::LogUploader;
+use crate::previous_release::LogSaver;
 use crate::protocol::{KeeperEvent, KeeperRequest, KeeperState, Revision, Unenforced};
 use crate::transfer::Transfers;
 use crate::uptime::Uptime;
@@ -94,7 +93,7 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> anyhow::
     let cleaner = Cleaner { directory: directory.clone(), keep_for: config.keep_tasks_for, keep_at_most };
     let mut agent = Agent {
         launcher: Launcher::new(config.clone(), gpus.ids, directory.clone(), task_user),
-        logs: LogUploader::new(directory.clone(), transfers.client(), config.log_interval),
+        logs: LogUploader::new(directory.clone(), transfers.client(), &config),
         log_saver: LogSaver::new(directory.clone(), transfers.client()),
         reconciler: Reconciler::new(recovered, &keeper_state),
         metrics: AttemptMetrics::new(config.name.clone()),
@@ -301,16 +300,21 @@ impl Agent {
         }
         self.replace_outdated_keeper().await?;
         while self.keeper.has_capacity()
-            && let Some(request) = self.reconciler.next_request(&self.launcher)
+            && let Some(mut request) = self.reconciler.next_request(&self.launcher)
         {
-            if let KeeperRequest::Forget(id) = request {
-                self.logs.forget(id);
+            match &mut request {
+                KeeperRequest::Start(id, spec) => {
+                    if let Some(group) = self.reconciler.group_of(*id) {
+                        self.logs.starting(*id, &group.user, spec);
+                    }
+                }
+                KeeperRequest::Forget(id) => self.logs.forget(*id),
+                _ => {}
             }
             let queued = self.keeper.queue(&request);
             let KeeperRequest::Start(id, _) = request else { continue };
             if let Some(group) = self.reconciler.group_of(id) {
                 self.metrics.started(id, group);
-                self.logs.started(id, &group.user);
                 self.exit_batch.started(id, Instant::now());
             }
             if let Err(error) = queued {

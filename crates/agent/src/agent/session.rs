@@ -13,6 +13,7 @@ use tonic::transport::Endpoint;
 use tonic::{Request, Status, Streaming};
 
 use crate::directory::Directory;
+use crate::keeper::memory_in_use;
 use crate::output;
 use crate::protocol::KeeperRequest;
 use crate::uptime::Uptime;
@@ -60,12 +61,15 @@ impl Session {
         let channel = connected.map_err(|error| Status::unavailable(root_cause(&error)))?;
 
         let (heartbeats, to_send) = mpsc::channel(1);
-        let (reads, requests) = mpsc::channel(MAX_QUEUED_READS);
+        let (reads, requests) = mpsc::channel::<proto::OutputRequest>(MAX_QUEUED_READS);
         let to_send = ReceiverStream::new(to_send).map(agent_message::Message::Heartbeat);
         let replies = ReceiverStream::new(requests)
             .map(move |request| {
                 let directory = directory.clone();
-                tokio::task::spawn_blocking(move || output::serve(&directory, &request))
+                tokio::task::spawn_blocking(move || proto::OutputReply {
+                    memory: memory_in_use(&directory, request.measure.iter().map(|id| (*id).into())),
+                    ..output::serve(&directory, &request)
+                })
             })
             .buffer_unordered(CONCURRENT_READS)
             .filter_map(|reply| std::future::ready(reply.ok().map(agent_message::Message::Output)));

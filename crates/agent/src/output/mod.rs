@@ -4,7 +4,6 @@
 //! A stream consists of a few segment files, each named by the offset of its first byte. A file is only ever
 //! appended to or removed, so whatever a reader finds at an offset is what the task wrote there.
 
-pub mod previous_release;
 mod read;
 #[cfg(test)]
 mod tests;
@@ -13,7 +12,7 @@ mod write;
 
 use std::path::{Path, PathBuf};
 
-pub use read::serve;
+pub use read::{Segments, kept_lengths, open_streams, serve};
 pub use upload::LogUploader;
 pub use write::{Writer, append_to_stderr};
 
@@ -38,4 +37,10 @@ impl Stream {
     fn segment_start(self, file_name: &str) -> Option<u64> {
         file_name.strip_prefix(self.prefix())?.parse().ok()
     }
+}
+
+/// The free space on the disk of `path`. A disk that cannot be measured counts as unlimited.
+fn free_bytes(path: &Path) -> u64 {
+    let disk = rustix::fs::statvfs(path).ok().filter(|disk| disk.f_blocks > 0);
+    disk.map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
 }

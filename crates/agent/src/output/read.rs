@@ -26,10 +26,8 @@ pub fn serve(directory: &Directory, request: &OutputRequest) -> OutputReply {
             if !missing {
                 tracing::warn!(attempt = %allot_model::AttemptId::from(id), "cannot read output: {error}");
             }
-            let nothing =
-                |offset| (!missing).then(|| Output { offset, written: offset, ..Default::default() });
-            let [stdout, stderr] = [read.stdout_offset, read.stderr_offset].map(nothing);
-            AttemptOutput { missing, stdout, stderr }
+            // An answer that is not `missing` and has no streams says that the files cannot be read.
+            AttemptOutput { missing, stdout: None, stderr: None }
         })
     });
     OutputReply { id: request.id, outputs: outputs.collect(), memory: Vec::new() }
@@ -49,7 +47,13 @@ fn read_attempt(attempt: &Path, read: &OutputRead, budget: &mut u64) -> io::Resu
     Ok(AttemptOutput { missing: false, stdout: Some(stdout), stderr: Some(stderr) })
 }
 
-pub(super) fn open_streams(attempt: &Path) -> io::Result<(Segments, Segments)> {
+/// Returns how many bytes at the end of each stream are present without a gap. An unreadable stream counts as empty.
+pub fn kept_lengths(attempt: &Path) -> [u64; 2] {
+    open_streams(attempt)
+        .map_or([0; 2], |(stdout, stderr)| [stdout.contiguous_tail(), stderr.contiguous_tail()])
+}
+
+pub fn open_streams(attempt: &Path) -> io::Result<(Segments, Segments)> {
     for _ in 0..MAX_LISTINGS {
         let names = fs::read_dir(attempt)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
         let names = names.collect::<io::Result<Vec<_>>>()?;
@@ -62,7 +66,7 @@ pub(super) fn open_streams(attempt: &Path) -> io::Result<(Segments, Segments)> {
 }
 
 /// The open segment files of one stream, oldest first.
-pub(super) struct Segments(Vec<Segment>);
+pub struct Segments(Vec<Segment>);
 
 struct Segment {
     file: File,
@@ -94,12 +98,16 @@ impl Segments {
         Ok(Some(Self(segments)))
     }
 
-    pub(super) fn written(&self) -> u64 {
+    pub fn written(&self) -> u64 {
         self.0.last().map_or(0, |last| last.end)
     }
 
+    pub(super) fn bytes_on_disk(&self) -> u64 {
+        self.0.iter().map(|segment| segment.end - segment.start).sum()
+    }
+
     /// Returns how many bytes at the end of the stream are present without a gap.
-    pub(super) fn contiguous_tail(&self) -> u64 {
+    pub fn contiguous_tail(&self) -> u64 {
         let join = |start, segment: &Segment| if segment.end == start { segment.start } else { start };
         self.written() - self.0.iter().rev().fold(self.written(), join)
     }
@@ -119,7 +127,7 @@ impl Segments {
     }
 
     /// Stops at a gap, which the next read skips.
-    pub(super) fn read(&self, offset: u64, max_bytes: u64) -> io::Result<Output> {
+    pub fn read(&self, offset: u64, max_bytes: u64) -> io::Result<Output> {
         let mut data = Vec::new();
         for segment in &self.0 {
             let filled = data.len();

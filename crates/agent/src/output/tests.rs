@@ -72,6 +72,36 @@ fn the_start_and_the_end_are_kept_at_their_offsets_within_any_limit() {
 }
 
 #[test]
+fn any_number_of_floods_leave_room_on_the_disk_and_keep_their_starts_and_ends() {
+    const DISK: u64 = 16 << 20;
+    const PIECE: usize = 64 << 10;
+    for floods in [1, 8] {
+        let fixtures = Vec::from_iter((0..floods).map(|_| Fixture::new()));
+        let mut writers = Vec::from_iter(fixtures.iter().map(|it| it.writer(Stream::Stdout, 1 << 30)));
+        let free = || DISK - fixtures.iter().map(Fixture::bytes_on_disk).sum::<u64>();
+        for _ in 0..2 * DISK / PIECE as u64 / floods {
+            for writer in &mut writers {
+                writer.fit_to(free());
+                writer.append_fitted(&[b'x'; PIECE]).unwrap();
+                assert!(free() > DISK / 100);
+            }
+        }
+        for fixture in &fixtures {
+            assert_eq!(fixture.stdout(0, None).offset, 0);
+            assert_eq!(fixture.stdout(0, Some(PIECE as u32)).data.len(), PIECE);
+        }
+    }
+}
+
+#[test]
+fn files_that_cannot_be_read_are_not_passed_off_as_an_empty_log() {
+    let fixture = Fixture::new();
+    std::os::unix::fs::symlink("elsewhere", fixture.directory.attempt(ID.into()).join("stdout.0")).unwrap();
+    let read = OutputRead { attempt: Some(ID), ..Default::default() };
+    assert_eq!(fixture.serve(vec![read], 9), [AttemptOutput { missing: false, stdout: None, stderr: None }]);
+}
+
+#[test]
 fn reads_start_at_the_offset_or_the_tail_whichever_is_later() {
     let fixture = Fixture::new();
     fixture.writer(Stream::Stdout, 12).append(b"0123456789").unwrap();

@@ -1,22 +1,33 @@
-//! Writes a task's stream to segment files, and drops its middle once it passes the limit.
+//! Writes a task's stream to segment files, and drops its middle once it passes the limit or outgrows the disk.
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use super::Stream;
+use super::{Stream, free_bytes};
 
 /// The files are private, because other tasks can traverse the directory.
 const PRIVATE: u32 = 0o600;
 
 /// The first file takes this fraction of the limit, and is never dropped.
 const START_FRACTION: u64 = 4;
-/// Each later file takes this fraction, so dropping one keeps seven eighths of the limit.
-const SEGMENTS: u64 = 8;
+/// The rest of the limit is split among this many files, so dropping one keeps seven eighths of the limit.
+const END_SEGMENTS: u64 = 6;
 /// Each failed write starts another file, so bytes alone do not bound their number.
-const MAX_SEGMENTS: usize = 2 * SEGMENTS as usize;
+const MAX_SEGMENTS: usize = 16;
+/// The disk is measured each time that a stream has grown by this much.
+const MEASURED_EVERY: u64 = 256 << 10;
+/// A lack of space never shrinks a stream below this, so that an attached reader still gets every byte.
+pub const LEAST_ATTACHED_BYTES: u64 = 256 << 10;
+
+/// Returns the bytes that a stream of this length has lost to the limit. It is empty within the limit.
+pub fn past_limit(written: u64, limit: u64) -> Range<u64> {
+    let start = limit / START_FRACTION;
+    start..written.saturating_sub(limit - start).max(start)
+}
 
 /// Adds lines to the standard error of an attempt whose writer has finished.
 pub fn append_to_stderr(attempt: &Path, lines: &str) -> io::Result<()> {
@@ -38,6 +49,9 @@ pub struct Writer {
     attempt: PathBuf,
     stream: Stream,
     limit: u64,
+    /// How much is kept of the stream's start, and of what follows it. They add up to `limit` on a disk with room.
+    start_bytes: u64,
+    end_bytes: u64,
     /// The stream's length so far, including dropped bytes.
     written: u64,
     /// The oldest segment is first.
@@ -55,7 +69,18 @@ struct Segment {
 
 impl Writer {
     pub fn new(attempt: PathBuf, stream: Stream, limit: u64) -> Self {
-        Self { attempt, stream, limit, written: 0, segments: VecDeque::new(), open: None, unread_from: None }
+        let start_bytes = limit / START_FRACTION;
+        Self {
+            attempt,
+            stream,
+            limit,
+            start_bytes,
+            end_bytes: limit - start_bytes,
+            written: 0,
+            segments: VecDeque::new(),
+            open: None,
+            unread_from: None,
+        }
     }
 
     /// Keeps every byte from `offset` on for a reader. The caller must then stop appending while [`Self::is_full`].
@@ -73,7 +98,7 @@ impl Writer {
     pub fn is_full(&self) -> bool {
         let unread =
             || self.segments.iter().map(|segment| self.unread_bytes(segment)).filter(|bytes| *bytes > 0);
-        unread().sum::<u64>() > self.limit / 2 || unread().count() >= MAX_SEGMENTS
+        unread().sum::<u64>() > self.end_bytes / 3 * 2 || unread().count() >= MAX_SEGMENTS
     }
 
     fn unread_bytes(&self, segment: &Segment) -> u64 {
@@ -82,20 +107,42 @@ impl Writer {
 
     /// What cannot be written is lost and leaves a gap in the offsets. The writer remains usable.
     pub fn append(&mut self, data: &[u8]) -> io::Result<()> {
-        let for_start = self.start_bytes().saturating_sub(self.written).min(data.len() as u64);
+        if self.written % MEASURED_EVERY + data.len() as u64 >= MEASURED_EVERY {
+            self.fit_to(free_bytes(&self.attempt));
+        }
+        self.append_fitted(data)
+    }
+
+    pub(super) fn append_fitted(&mut self, data: &[u8]) -> io::Result<()> {
+        let for_start = self.start_bytes.saturating_sub(self.written).min(data.len() as u64);
         let (start, rest) = data.split_at(for_start as usize);
         let appended = self.append_all(start);
-        let excess = (rest.len() as u64).saturating_sub(self.limit - self.start_bytes());
+        let excess = (rest.len() as u64).saturating_sub(self.end_bytes);
         self.skip(excess);
         self.append_all(&rest[excess as usize..]).and(appended)
     }
 
-    fn start_bytes(&self) -> u64 {
-        self.limit / START_FRACTION
+    /// Lets the stream have only a part of the space that is left. However many tasks flood their streams, the disk
+    /// then keeps room for other tasks' starts and logs.
+    pub(super) fn fit_to(&mut self, free_bytes: u64) {
+        self.start_bytes = self.start_bytes.min(self.written.max(free_bytes / 8));
+        let share = self.kept_after_start().saturating_add(free_bytes) / 4 * 3;
+        self.end_bytes = (self.limit - self.start_bytes).min(share.max(LEAST_ATTACHED_BYTES));
+        if self.segments.back().is_some_and(|last| last.len >= self.capacity(last)) {
+            self.open = None;
+        }
     }
 
     fn is_start(&self, segment: &Segment) -> bool {
-        segment.start == 0 && self.start_bytes() > 0
+        segment.start == 0 && self.start_bytes > 0
+    }
+
+    fn capacity(&self, segment: &Segment) -> u64 {
+        if self.is_start(segment) { self.start_bytes } else { self.end_bytes.div_ceil(END_SEGMENTS) }
+    }
+
+    fn kept_after_start(&self) -> u64 {
+        self.segments.iter().filter(|segment| !self.is_start(segment)).map(|segment| segment.len).sum()
     }
 
     fn append_all(&mut self, mut rest: &[u8]) -> io::Result<()> {
@@ -137,8 +184,7 @@ impl Writer {
                 Some(open) => open,
                 None => (self.create_segment()?, Segment { start: self.written, len: 0 }),
             };
-        let capacity =
-            if self.is_start(&segment) { self.start_bytes() } else { self.limit.div_ceil(SEGMENTS) };
+        let capacity = self.capacity(&segment);
         let wanted = (capacity - segment.len).min(data.len() as u64);
         self.drop_oldest_for(segment.len + wanted);
 
@@ -161,8 +207,7 @@ impl Writer {
 
     fn drop_oldest_for(&mut self, bytes: u64) {
         let after_start = usize::from(self.segments.front().is_some_and(|first| self.is_start(first)));
-        while (self.segments.len() >= MAX_SEGMENTS
-            || self.segments.iter().map(|segment| segment.len).sum::<u64>() > self.limit - bytes)
+        while (self.segments.len() >= MAX_SEGMENTS || self.kept_after_start() + bytes > self.end_bytes)
             && self.segments.get(after_start).is_some_and(|oldest| self.unread_bytes(oldest) == 0)
             && let Some(oldest) = self.segments.remove(after_start)
         {

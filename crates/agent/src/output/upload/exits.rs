@@ -66,27 +66,16 @@ impl LogUploader {
             && let Some(log) = self.logs.get_mut(&id)
         {
             log.has_waited = true;
-            if log.stage == Stage::Ended {
-                log.mark(&self.directory);
-            }
             self.exits.push_back(id);
+            if log.stage == Stage::Ended {
+                self.mark(id);
+            }
         }
     }
 }
 
 /// An attempt with no directory has an empty log if it was stopped before its start. Otherwise its log was deleted.
 fn may_have_printed(exit: &proto::Exit) -> bool {
-    let end = exit.end.and_then(|end| End::try_from(end).ok());
-    matches!(
-        end,
-        Some(
-            End::Exited(_)
-                | End::Signalled(_)
-                | End::TimedOut
-                | End::OutOfMemory { .. }
-                | End::OutputsNotSaved
-                | End::OutputMissing(_)
-                | End::NodeLost
-        )
-    )
+    // A keeper measures every attempt that it ran, unless the keeper died.
+    exit.spent.is_some() || exit.end == Some(End::NodeLost.into())
 }

@@ -3,10 +3,8 @@
 use allot_api::proto;
 use allot_model::AttemptId;
 
-use super::markers;
 use super::pack::Goal;
 use super::queue::{Owner, Queue};
-use crate::directory::Directory;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stage {
@@ -34,6 +32,7 @@ pub struct Log {
     pub is_new: bool,
     /// Whether the keeper has been told to forget the attempt.
     pub is_forgotten: bool,
+    /// Whether the attempt has a marker on disk.
     pub is_marked: bool,
     /// The exit, while it waits for the upload or for room in a heartbeat.
     pub exit: Option<proto::Exit>,
@@ -70,14 +69,6 @@ impl Log {
     pub fn keep_goal(&mut self, goal: Goal) {
         if self.goal == Goal::IfPiledUp && goal != Goal::End {
             self.goal = goal;
-        }
-    }
-
-    pub fn mark(&mut self, directory: &Directory) {
-        if !std::mem::replace(&mut self.is_marked, true)
-            && let Err(error) = markers::add(directory, self.id)
-        {
-            tracing::warn!(attempt = %self.id, "cannot record that its log is not yet in the cluster: {error}");
         }
     }
 }

@@ -2,20 +2,23 @@
 //!
 //! A small log travels with its attempt's exit. A larger one is uploaded in parts, while the attempt runs and when it
 //! ends, and the exit waits for the last part. If the upload fails or stalls, the exit is sent anyway, and the log
-//! joins a backlog that is retried until it is empty. The backlog is kept on disk as [`markers`].
+//! joins a backlog that is retried until it is empty.
+//!
+//! The keeper's journal keeps the cleaner away from every attempt that it lists, so a short task needs nothing more.
+//! A log that may outlast its entry in the journal gets a marker on disk, for the cleaner and for the next agent.
 //!
 //! How much has been uploaded is known only in memory. The next agent starts again from each log's first byte.
 
 mod exits;
 mod log;
-mod markers;
 mod pack;
 mod queue;
 mod transfer;
+mod waiting;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
-use std::io;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use allot_api::{Client, proto};
 use allot_model::{AttemptId, NodeId, plural};
@@ -26,8 +29,13 @@ use self::log::{Log, Stage};
 use self::pack::{Goal, Outcome, Request};
 use self::queue::{Owner, Queue};
 use self::transfer::Transfer;
+use self::waiting::Waiting;
+use super::write::LEAST_ATTACHED_BYTES;
+use super::{free_bytes, open_streams};
+use crate::config::Config;
 use crate::directory::Directory;
-use crate::protocol::{KeeperState, one_line};
+use crate::previous_release::old_logs;
+use crate::protocol::{KeeperState, ProcessSpec, one_line};
 
 const CONCURRENT_UPLOADS: usize = 4;
 const ATTEMPTS_PER_UPLOAD: usize = 1024;
@@ -46,6 +54,7 @@ pub struct LogUploader {
     directory: Directory,
     client: Client,
     interval: Duration,
+    output_limit: u64,
     /// The node's id, while the cluster's version has logs.
     node: Option<NodeId>,
     epoch: Option<u64>,
@@ -59,6 +68,7 @@ pub struct LogUploader {
     queue: Queue,
     /// The ended logs that no exit waits for. They get at most one upload at a time.
     backlog: Queue,
+    waiting: Waiting,
     /// When the last upload failed, and how long the backlog waits from then.
     backoff: Option<(Instant, Duration)>,
     uploads: JoinSet<anyhow::Result<Vec<Outcome>>>,
@@ -66,6 +76,8 @@ pub struct LogUploader {
     /// At most one task, which reads the markers.
     loading: JoinSet<io::Result<Vec<AttemptId>>>,
     is_loaded: bool,
+    /// The logs whose markers could not be made. While there are any, the cleaner is told not to rely on markers.
+    unmarked: Option<Vec<AttemptId>>,
     ticks: Interval,
     checked_at: Instant,
     flushed_at: Instant,
@@ -74,7 +86,8 @@ pub struct LogUploader {
 }
 
 impl LogUploader {
-    pub fn new(directory: Directory, client: Client, interval: Duration) -> Self {
+    pub fn new(directory: Directory, client: Client, config: &Config) -> Self {
+        let interval = config.log_interval;
         let mut ticks =
             tokio::time::interval((interval / CHECKS_PER_INTERVAL).clamp(SHORTEST_TICK, LONGEST_TICK));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -82,6 +95,7 @@ impl LogUploader {
             directory,
             client: client.retrying_for(RETRY_FOR),
             interval,
+            output_limit: config.output_limit,
             node: None,
             epoch: None,
             drain: None,
@@ -90,11 +104,13 @@ impl LogUploader {
             held: BTreeSet::new(),
             queue: Queue::default(),
             backlog: Queue::default(),
+            waiting: Waiting::default(),
             backoff: None,
             uploads: JoinSet::new(),
             transfers: HashMap::new(),
             loading: JoinSet::new(),
             is_loaded: false,
+            unmarked: None,
             ticks,
             checked_at: Instant::now(),
             flushed_at: Instant::now(),
@@ -111,7 +127,7 @@ impl LogUploader {
         self.logs.values_mut().for_each(|log| log.exit = None);
         if self.node.is_none() {
             self.is_loaded = false;
-            markers::expect_old_logs(&self.directory);
+            old_logs::expect_more(&self.directory);
         }
         self.load_markers();
     }
@@ -146,19 +162,19 @@ impl LogUploader {
     pub fn sync_with_keeper(&mut self, state: &KeeperState) {
         let known: BTreeSet<_> = state.attempts.iter().map(|(id, _)| *id).collect();
         // The keeper never read the others' starts, so they have printed nothing.
-        for (id, log) in self.logs.extract_if(.., |id, log| !known.contains(id) && !log.is_forgotten) {
-            self.held.remove(&id);
-            if log.is_marked {
-                markers::remove(&self.directory, id);
-            }
-        }
+        let unstarted = self.logs.values().filter(|log| !known.contains(&log.id) && !log.is_forgotten);
+        Vec::from_iter(unstarted.map(|log| log.id)).into_iter().for_each(|id| self.remove(id));
         for id in known {
             self.logs.entry(id).or_insert_with(|| Log::new(id));
         }
     }
 
-    pub fn started(&mut self, id: AttemptId, user: &str) {
+    /// Takes note of an attempt, and lowers its output limit if its user's logs are piling up on this node.
+    pub fn starting(&mut self, id: AttemptId, user: &str, spec: &mut ProcessSpec) {
         self.logs.entry(id).or_insert_with(|| Log::new(id)).owner = Owner::User(user.to_owned());
+        let limit = self.waiting.limit_for(user, || free_bytes(&self.directory.tasks()));
+        let least = if spec.attached { LEAST_ATTACHED_BYTES } else { 0 };
+        spec.output_limit = spec.output_limit.min(limit.max(least));
     }
 
     /// Must be called before the keeper is told to forget an attempt, which lets the cleaner remove its directory.
@@ -174,8 +190,8 @@ impl LogUploader {
             self.finish(id);
         } else {
             log.stage = Stage::Ended;
-            log.mark(&self.directory);
             log.enqueue(&mut self.queue);
+            self.mark(id);
         }
     }
 
@@ -210,7 +226,12 @@ impl LogUploader {
             let requests: Vec<_> = queue.take(ATTEMPTS_PER_UPLOAD).into_iter().filter_map(request).collect();
             if !requests.is_empty() {
                 let transfer = Transfer::new(requests, is_backlog);
-                let run = transfer.clone().run(self.directory.clone(), self.client.clone(), node);
+                let run = transfer.clone().run(
+                    self.directory.clone(),
+                    self.client.clone(),
+                    node,
+                    self.output_limit,
+                );
                 self.transfers.insert(self.uploads.spawn(run).id(), transfer);
             }
         }
@@ -237,7 +258,10 @@ impl LogUploader {
     fn load_markers(&mut self) {
         if self.is_enabled() && !self.is_loaded && self.loading.is_empty() {
             let directory = self.directory.clone();
-            self.loading.spawn_blocking(move || markers::load(&directory));
+            self.loading.spawn_blocking(move || match old_logs::mark_once(&directory)? {
+                Some(all) => Ok(all),
+                None => Ok(directory.attempts_with_unsaved_logs()?.collect()),
+            });
         }
     }
 
@@ -268,6 +292,7 @@ impl LogUploader {
         }
         self.checked_at = Instant::now();
         self.load_markers();
+        self.retry_markers();
         let is_flush_due = self.flushed_at.elapsed() >= self.interval;
         if is_flush_due {
             self.flushed_at = self.checked_at;
@@ -361,12 +386,39 @@ impl LogUploader {
         let Some(log) = self.logs.get_mut(&id) else { return };
         log.stage = Stage::Done;
         log.is_busy = false;
-        if !log.is_forgotten {
-            return self.release(id);
+        if log.is_forgotten { self.remove(id) } else { self.release(id) }
+    }
+
+    /// Records that an ended log waits on this node.
+    fn mark(&mut self, id: AttemptId) {
+        let Some(log) = self.logs.get_mut(&id).filter(|log| !log.is_marked) else { return };
+        log.is_marked = true;
+        if let Err(error) = self.directory.mark_log_unsaved(id) {
+            tracing::warn!(attempt = %id, "cannot record that its log is not yet in the cluster: {error}");
+            old_logs::expect_more(&self.directory);
+            self.unmarked.get_or_insert_default().push(id);
         }
-        if log.is_marked {
-            markers::remove(&self.directory, id);
+        if let Owner::User(user) = &log.owner
+            && let Ok((stdout, stderr)) = open_streams(&self.directory.attempt(id))
+        {
+            self.waiting.add(id, user, stdout.bytes_on_disk() + stderr.bytes_on_disk());
         }
-        self.logs.remove(&id);
+    }
+
+    fn retry_markers(&mut self) {
+        let Some(unmarked) = &mut self.unmarked else { return };
+        unmarked.retain(|id| self.logs.contains_key(id) && self.directory.mark_log_unsaved(*id).is_err());
+        if unmarked.is_empty() && self.is_loaded && old_logs::declare_marked(&self.directory).is_ok() {
+            self.unmarked = None;
+        }
+    }
+
+    fn remove(&mut self, id: AttemptId) {
+        self.held.remove(&id);
+        if self.logs.remove(&id).is_some_and(|log| log.is_marked) {
+            self.waiting.remove(id);
+            // A marker that stays only makes the next agent upload the log again.
+            let _ = fs::remove_file(self.directory.unsaved_logs().join(id.to_string()));
+        }
     }
 }

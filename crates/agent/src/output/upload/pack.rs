@@ -8,6 +8,7 @@ use allot_model::{AttemptId, limits};
 
 use crate::directory::Directory;
 use crate::output::read::{Segments, open_streams};
+use crate::output::write::past_limit;
 
 const BLOB_BYTES: u64 = 8 << 20;
 /// A part of this size gets a blob of its own, which the cluster can delete when the stream passes its limit.
@@ -65,8 +66,8 @@ pub fn inline(attempt: &Path) -> io::Result<Option<proto::InlineLog>> {
 
 /// Returns the blobs, which must be stored in order, and one outcome for each request. There is either one blob with
 /// the small parts of many attempts, or one for each stream of a single attempt.
-pub fn pack(directory: &Directory, requests: &[Request]) -> (Vec<Blob>, Vec<Outcome>) {
-    let mut packer = Packer::default();
+pub fn pack(directory: &Directory, requests: &[Request], output_limit: u64) -> (Vec<Blob>, Vec<Outcome>) {
+    let mut packer = Packer { output_limit, ..Packer::default() };
     let outcome = |request: &Request| match packer.add(&directory.attempt(request.id), request) {
         Ok(outcome) => outcome,
         Err(error) if error.kind() == io::ErrorKind::NotFound => Outcome::Packed(request.saved, None),
@@ -80,6 +81,7 @@ pub fn pack(directory: &Directory, requests: &[Request]) -> (Vec<Blob>, Vec<Outc
 
 #[derive(Default)]
 struct Packer {
+    output_limit: u64,
     blobs: Vec<Blob>,
     blob: Blob,
     has_large_part: bool,
@@ -96,7 +98,7 @@ impl Packer {
         let streams = <[Segments; 2]>::from(open_streams(attempt)?);
         let written = streams.each_ref().map(Segments::written);
         let unsaved = [0, 1].map(|at| written[at].saturating_sub(saved[at]));
-        let is_piled_up = |at: usize| unsaved[at] >= BLOB_BYTES && streams[at].gap().is_none();
+        let is_piled_up = |at: usize| unsaved[at] >= BLOB_BYTES && written[at] <= self.output_limit;
         if goal == Goal::IfPiledUp && !is_piled_up(0) && !is_piled_up(1) {
             return Ok(Outcome::Packed(saved, None));
         }
@@ -111,7 +113,13 @@ impl Packer {
             if is_large {
                 self.blobs.push(std::mem::take(&mut self.blob));
             }
-            saved[at] = self.blob.add(proto::LogPart { stderr: at == 1, ..part }, stream, saved[at])?;
+            // The node also drops bytes for lack of space, and the cluster must keep its copy of those.
+            let (dropped, excess) =
+                (stream.gap().unwrap_or(0..0), past_limit(written[at], self.output_limit));
+            let gap_start = dropped.start.max(excess.start);
+            let gap_end = dropped.end.min(excess.end).max(gap_start);
+            let part = proto::LogPart { stderr: at == 1, gap_start, gap_end, ..part };
+            saved[at] = self.blob.add(part, stream, saved[at])?;
         }
         let target = match goal {
             Goal::Reach(target) => [0, 1].map(|at| target[at].min(written[at])),
@@ -134,7 +142,6 @@ impl Packer {
 impl Blob {
     /// Adds what fits of the stream from `offset` on, in parts like `part`, and returns the offset after them.
     fn add(&mut self, part: proto::LogPart, stream: &Segments, mut offset: u64) -> io::Result<u64> {
-        let gap = stream.gap().unwrap_or(0..0);
         for _ in 0..PARTS_PER_STREAM {
             let position = self.data.len() as u64;
             if offset >= stream.written() || position >= BLOB_BYTES {
@@ -143,15 +150,7 @@ impl Blob {
             let output = stream.read(stream.first_wanted(offset, None), BLOB_BYTES - position)?;
             let length = output.data.len() as u64;
             self.data.extend_from_slice(&output.data);
-            let (gap_start, gap_end) = (gap.start, gap.end);
-            self.parts.push(proto::LogPart {
-                offset: output.offset,
-                position,
-                length,
-                gap_start,
-                gap_end,
-                ..part
-            });
+            self.parts.push(proto::LogPart { offset: output.offset, position, length, ..part });
             offset = output.offset + length;
         }
         Ok(offset)
@@ -205,7 +204,7 @@ mod tests {
             node.print(3, u64::MAX, [40, 0], Goal::IfPiledUp),
             node.print(4, u64::MAX, [0, 0], Goal::End),
         ];
-        let (blobs, outcomes) = pack(&node.0, &requests);
+        let (blobs, outcomes) = pack(&node.0, &requests, u64::MAX);
         let shared = [
             (0, false, 0, 10, false),
             (0, true, 0, 20, true),
@@ -215,22 +214,24 @@ mod tests {
         assert_eq!(summary(&blobs), [shared]);
         assert_eq!(outcomes[1..3], [Outcome::NoRoom, Outcome::Packed([30, 0], None)]);
 
-        let (blobs, outcomes) = pack(&node.0, &requests[1..3]);
+        let (blobs, outcomes) = pack(&node.0, &requests[1..3], u64::MAX);
         assert_eq!(summary(&blobs), [[(1, false, 0, 8 * MIB, false)], [(1, true, 0, 5, false)]]);
         assert_eq!(outcomes, [Outcome::Packed([8 * MIB, 5], Some(Goal::End)), Outcome::NoRoom]);
-        let (blobs, _) = pack(&node.0, &[Request { saved: [8 * MIB, 5], ..large }]);
+        let (blobs, _) = pack(&node.0, &[Request { saved: [8 * MIB, 5], ..large }], u64::MAX);
         assert_eq!(summary(&blobs), [[(1, false, 8 * MIB, MIB, true)]]);
-        let (_, outcomes) = pack(&node.0, &[Request { goal: Goal::IfPiledUp, ..large }]);
+        let (_, outcomes) = pack(&node.0, &[Request { goal: Goal::IfPiledUp, ..large }], u64::MAX);
         assert_eq!(outcomes, [Outcome::Packed([8 * MIB, 5], Some(Goal::Reach([9 * MIB, 5])))]);
     }
 
     #[test]
-    fn a_log_with_a_gap_names_it_and_is_never_inline() {
+    fn a_log_with_a_gap_is_never_inline_and_the_cluster_drops_only_what_is_past_the_limit() {
         let node = Node::new();
         let request = node.print(0, 80, [1000, 0], Goal::End);
         assert_eq!(inline(&node.0.attempt(request.id)).unwrap(), None);
-        let (blobs, _) = pack(&node.0, &[request]);
+        let (blobs, _) = pack(&node.0, &[request], 80);
         assert_eq!(summary(&blobs), [[(0, false, 0, 20, false), (0, false, 940, 60, true)]]);
         assert!(blobs[0].parts.iter().all(|part| (part.gap_start, part.gap_end) == (20, 940)));
+        let (blobs, _) = pack(&node.0, &[request], 1000);
+        assert!(blobs[0].parts.iter().all(|part| part.gap_start == part.gap_end));
     }
 }

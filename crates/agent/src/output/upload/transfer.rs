@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use allot_api::{Client, Code, Error, Purpose, proto};
+use allot_api::{Client, Purpose, proto};
 use allot_model::{Digest, NodeId};
 use parking_lot::Mutex;
 
@@ -36,10 +36,11 @@ impl Transfer {
         directory: Directory,
         client: Client,
         node: NodeId,
+        output_limit: u64,
     ) -> anyhow::Result<Vec<Outcome>> {
         let requests = self.requests.clone();
         let packed = blocking(move || {
-            let (blobs, outcomes) = pack(&directory, &requests);
+            let (blobs, outcomes) = pack(&directory, &requests, output_limit);
             anyhow::Ok((
                 Vec::from_iter(blobs.into_iter().map(|blob| (Digest::of(&blob.data), blob))),
                 outcomes,
@@ -56,11 +57,7 @@ impl Transfer {
                 }
             };
             let purpose = Purpose::LogParts(proto::LogParts { node: node.0, parts: blob.parts });
-            match client.upload_bytes(blob.data.into(), digest, purpose, on_progress).await {
-                // The servers no longer keep these jobs' results.
-                Ok(()) | Err(Error::Refused { code: Code::NotFound, .. }) => {}
-                Err(error) => return Err(error.into()),
-            }
+            client.upload_bytes(blob.data.into(), digest, purpose, on_progress).await?;
         }
         Ok(outcomes)
     }

@@ -81,7 +81,7 @@ impl TaskCursor {
             attempt: number,
             stdout_offset: if context.only_stderr { u64::MAX } else { self.offsets[0] },
             stderr_offset: self.offsets[1],
-            tail_bytes: self.tail.as_ref().filter(|_| !self.began).map(Tail::bytes),
+            tail_bytes: self.tail.as_ref().and_then(Tail::bytes),
             with_values: !self.began,
         }
     }
@@ -158,6 +158,10 @@ impl TaskCursor {
         if self.tail.is_some() {
             let tail_end = *self.stop_at.get_or_insert(written);
             if self.has_reached(tail_end) {
+                if let Some(wider) = self.tail.as_ref().and_then(Tail::widened) {
+                    *self = Self { began: true, tail: Some(wider), ..Self::at(self.attempt) };
+                    return Next::More;
+                }
                 self.end_tail(context, items);
             }
         }
@@ -176,15 +180,13 @@ impl TaskCursor {
         context: &mut ReadContext,
         items: &mut Vec<LogItem>,
     ) {
-        let tail_bytes = self.tail.as_ref().filter(|_| !self.began).map(Tail::bytes);
+        let starts = self.tail.as_mut().map_or([0; 2], |tail| tail.starts(written(chunk)));
         self.begin(std::mem::take(&mut chunk.values), items);
         for (stream, output) in [(Stream::Stdout, chunk.stdout.take()), (Stream::Stderr, chunk.stderr.take())]
         {
             let Some(output) = output else { continue };
             let offset = self.offsets[stream as usize];
-            let asked_for =
-                offset.max(tail_bytes.map_or(0, |bytes| output.written.saturating_sub(bytes.into())));
-            let skipped = output.offset.saturating_sub(asked_for);
+            let skipped = output.offset.saturating_sub(offset.max(starts[stream as usize]));
             self.offsets[stream as usize] =
                 offset.max(output.offset.saturating_add(output.data.len() as u64));
             if let Some(tail) = &mut self.tail {

@@ -4,12 +4,17 @@ use bytes::Bytes;
 
 use super::{LogEvent, Stream};
 
-/// A tail reads back `LEAST_BYTES`, plus `BYTES_PER_LINE` for each line that is asked for.
+/// A tail first reads back `LEAST_BYTES`, plus `BYTES_PER_LINE` for each line that is asked for.
 const LEAST_BYTES: u32 = 128 << 10;
 const BYTES_PER_LINE: u32 = 4 << 10;
+/// If the lines are longer, it reads again from this many times as far back.
+const WIDENING: u32 = 8;
 
 pub(super) struct Tail {
     lines: u32,
+    bytes: u32,
+    /// The offset at which each buffer starts, once the first answer has come.
+    starts: Option<[u64; 2]>,
     buffers: [Vec<u8>; 2],
     /// For each stream, the places in its buffer at which bytes are missing, and how many.
     gaps: [Vec<(usize, u64)>; 2],
@@ -17,11 +22,32 @@ pub(super) struct Tail {
 
 impl Tail {
     pub fn new(lines: u32) -> Self {
-        Self { lines, buffers: Default::default(), gaps: Default::default() }
+        Self::reading_back(lines, lines.saturating_mul(BYTES_PER_LINE).saturating_add(LEAST_BYTES))
     }
 
-    pub fn bytes(&self) -> u32 {
-        self.lines.saturating_mul(BYTES_PER_LINE).saturating_add(LEAST_BYTES)
+    fn reading_back(lines: u32, bytes: u32) -> Self {
+        Self { lines, bytes, starts: None, buffers: Default::default(), gaps: Default::default() }
+    }
+
+    /// How far back from the end the next read starts, if it is the first.
+    pub fn bytes(&self) -> Option<u32> {
+        self.starts.is_none().then_some(self.bytes)
+    }
+
+    /// Takes the streams' lengths from an answer, and returns the offsets before which nothing is wanted.
+    pub fn starts(&mut self, written: [u64; 2]) -> [u64; 2] {
+        *self.starts.get_or_insert(written.map(|written| written.saturating_sub(self.bytes.into())))
+    }
+
+    /// Returns the tail with which to start again, if this one has not read back far enough for its lines.
+    pub fn widened(&self) -> Option<Self> {
+        let starts = self.starts.filter(|_| self.lines > 0 && self.bytes < u32::MAX)?;
+        let is_short = |at: usize| {
+            let mut lines = self.buffers[at].split_inclusive(|byte| *byte == b'\n');
+            starts[at] > 0 && self.gaps[at].is_empty() && lines.nth(self.lines as usize).is_none()
+        };
+        (is_short(0) || is_short(1))
+            .then(|| Self::reading_back(self.lines, self.bytes.saturating_mul(WIDENING)))
     }
 
     /// Adds `data`, which follows `skipped` bytes that are not kept.

@@ -67,7 +67,8 @@ impl Scenario {
         let chunks = reads.into_iter().map(|read| {
             let Attempt { status, last, stdout, kept_from } =
                 (self.attempts)(now, read.task.unwrap().index, read.attempt);
-            let from = kept_from.max(read.stdout_offset as usize).min(stdout.len());
+            let tail_start = read.tail_bytes.map_or(0, |bytes| stdout.len().saturating_sub(bytes as usize));
+            let from = kept_from.max(tail_start).max(read.stdout_offset as usize).min(stdout.len());
             let data: Vec<u8> = stdout.bytes().skip(from).take(budget).collect();
             budget -= data.len();
             let stdout =
@@ -215,6 +216,16 @@ async fn a_tail_shows_a_gap_only_among_its_lines() {
         let (items, _, reader) = Scenario { attempts, ..ENDED }.read_all(options).await;
         assert_eq!((&*transcript(&items), reader.is_incomplete()), (expected, is_incomplete));
     }
+}
+
+#[tokio::test]
+async fn a_tail_has_all_its_lines_however_long_they_are() {
+    fn line(letter: &str) -> String {
+        letter.repeat(300_000) + "\n"
+    }
+    let attempts = |_, _, _| attempt(Status::Ended, &["a", "b", "c", "d", "e"].map(line).concat());
+    let (items, _) = Scenario { attempts, ..ENDED }.play(LogOptions { tail: Some(2), ..IN_ORDER }).await;
+    assert!(transcript(&items) == format!("<{}{}>", line("d"), line("e")));
 }
 
 #[tokio::test]

@@ -4,30 +4,27 @@
 //! and if that fails, from what the cluster has of it. A read names its offsets, so it keeps no state on a server, and
 //! can be repeated on another.
 
+mod reading;
 mod stored;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::collections::BTreeSet;
 
 pub use allot_api::proto::Output;
 use allot_api::proto::{AttemptOutput, OutputRead, OutputReply, OutputRequest};
 use allot_model::{AttemptId, End, JobId, NodeId, TaskId, Values};
 use allot_state::{AttemptLocation, Job, State};
-use futures_util::future::{join_all, select_ok};
+use futures_util::future::select_ok;
 use futures_util::{FutureExt, StreamExt, stream};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use self::stored::{Budget, StoredLog};
+use self::reading::Reading;
 use super::TaskPosition;
 use crate::auth::Caller;
 use crate::error::{Code, Error, Result};
 use crate::server::Server;
 
 const READS_IN_A_CALL: usize = 512;
-const BYTES_FROM_NODES: usize = 512 << 10;
-/// If the store takes longer than this, the nodes are asked instead.
-const STORE_WAIT: Duration = Duration::from_millis(1500);
 /// A task's sweep values only label its output, so they are cut to this size.
 const VALUE_BYTES: usize = 1 << 10;
 
@@ -77,15 +74,8 @@ struct OpenRead {
     position: usize,
     read: OutputRead,
     is_live: bool,
-    /// The attempt's process ran, so the node once had a record of it.
-    certainly_ran: bool,
-}
-
-/// What a node said of a log that it did not give.
-#[derive(Clone, Copy, PartialEq)]
-enum Failure {
-    NoAnswer,
-    Missing,
+    /// How the attempt ended, if the state says.
+    end: Option<End>,
 }
 
 impl Caller {
@@ -100,7 +90,10 @@ impl Caller {
                 job.id
             )));
         }
-        self.check_not_expired(&job)?;
+        // The node keeps what an attached reader has yet to read, even past the limit or the job's `keep`.
+        if !attached {
+            self.check_not_expired(&job)?;
+        }
         if reads.len() > READS_IN_A_CALL {
             return Err(Error::invalid_argument(format!("more than {READS_IN_A_CALL} reads in one call")));
         }
@@ -124,92 +117,16 @@ impl Caller {
             open.extend(remote);
         }
 
-        let mut budget = Budget::default();
-        // The node keeps what an attached reader has yet to read, even past the limit.
+        let mut reading = Reading::new(self, &job, chunks);
         if !attached {
-            let ended: Vec<_> = open.extract_if(.., |read| !read.is_live).collect();
-            let reads = Vec::from_iter(ended.iter().map(|read| read.read));
-            let stored =
-                tokio::time::timeout(STORE_WAIT, server.read_stored(&job, &reads, true, &mut budget)).await;
-            let mut stored = stored.ok().and_then(Result::ok).unwrap_or_default().into_iter();
-            for read in ended {
-                match stored.next().flatten() {
-                    Some(log) => chunks[read.position].fill_from_cluster(log, &read),
-                    None => open.push(read),
-                }
-            }
-            open.sort_by_key(|read| read.position);
+            open = reading.read_whole_logs(open).await;
         }
-
-        let failed = self.read_from_nodes(&job, open, attached, &mut chunks).await?;
-        let reads = Vec::from_iter(failed.iter().map(|(read, _)| read.read));
-        let stored = server.read_stored(&job, &reads, false, &mut budget).await;
-        for (read, failure) in &failed {
-            chunks[read.position].explain(read, *failure, &self.state, false);
+        let failed = reading.read_from_nodes(open, attached).await?;
+        if !failed.is_empty() {
+            self.check_not_expired(&job)?;
+            reading.fall_back_to_cluster(failed).await?;
         }
-        match stored {
-            Ok(stored) => {
-                for ((read, failure), log) in failed.iter().zip(stored) {
-                    let Some(log) = log else { continue };
-                    if !log.has_end {
-                        chunks[read.position].explain(read, *failure, &self.state, true);
-                    }
-                    chunks[read.position].fill_from_cluster(log, read);
-                }
-            }
-            Err(error) => {
-                // The client asks again for a log whose node may yet answer.
-                let is_final = |read: &&OpenRead| chunks[read.position].status != LogStatus::Unreachable;
-                let without_copy: Vec<_> = failed.iter().map(|(read, _)| read).filter(is_final).collect();
-                for read in without_copy {
-                    if !matches!(error.code, Code::NotFound | Code::DataLoss) {
-                        return Err(error);
-                    }
-                    chunks[read.position].status = LogStatus::Gone;
-                    chunks[read.position].cause = Some(format!("the cluster cannot read it: {error}"));
-                }
-            }
-        }
-        Ok(chunks)
-    }
-
-    /// Fills the chunks that the nodes can answer, and returns the other reads in order.
-    async fn read_from_nodes(
-        &self,
-        job: &Job,
-        reads: Vec<OpenRead>,
-        attached: bool,
-        chunks: &mut [LogChunk],
-    ) -> Result<Vec<(OpenRead, Failure)>> {
-        let mut failed = Vec::new();
-        let mut by_node = BTreeMap::<NodeId, Vec<OpenRead>>::new();
-        for read in reads {
-            match read.node {
-                Some(node) => by_node.entry(node).or_default().push(read),
-                None => failed.push((read, Failure::NoAnswer)),
-            }
-        }
-        let max_bytes = (BYTES_FROM_NODES / by_node.len().max(1)) as u32;
-        let attached_job = attached.then_some(job.id.0);
-        let replies = join_all(by_node.iter().map(|(node, reads)| {
-            let reads = reads.iter().map(|read| read.read).collect();
-            let request = OutputRequest { id: 0, reads, max_bytes, attached_job, measure: Vec::new() };
-            self.server().read_node_or_cache(&self.state, job, *node, request)
-        }))
-        .await;
-        for (outputs, reads) in replies.into_iter().zip(by_node.into_values()) {
-            for (read, output) in reads.into_iter().zip(outputs?) {
-                match output {
-                    None => failed.push((read, Failure::NoAnswer)),
-                    // The attempt is about to start.
-                    Some(output) if output.missing && read.is_live => {}
-                    Some(output) if output.missing => failed.push((read, Failure::Missing)),
-                    Some(output) => chunks[read.position].fill(output),
-                }
-            }
-        }
-        failed.sort_by_key(|(read, _)| read.position);
-        Ok(failed)
+        Ok(reading.chunks)
     }
 }
 
@@ -286,71 +203,19 @@ fn locate(job: &Job, position: usize, read: &LogRead) -> Result<(LogChunk, Optio
         cause: None,
         values: Values::new(),
     };
-    let (chunk, node, certainly_ran) = match location {
+    let (chunk, node, end) = match location {
         AttemptLocation::Pending => return Ok((chunk(LogStatus::Pending, read.attempt, false), None)),
         AttemptLocation::Never => return Ok((chunk(LogStatus::Never, read.attempt, false), None)),
-        AttemptLocation::Forgotten => (chunk(LogStatus::Ended, read.attempt, false), None, false),
+        AttemptLocation::Forgotten => (chunk(LogStatus::Ended, read.attempt, false), None, None),
         AttemptLocation::Live { attempt, node } => {
-            (chunk(LogStatus::Running, attempt, false), Some(node), false)
+            (chunk(LogStatus::Running, attempt, false), Some(node), None)
         }
         AttemptLocation::Ended { outcome, last } => {
-            let certainly_ran = matches!(
-                outcome.end,
-                End::Exited(_)
-                    | End::Signalled(_)
-                    | End::TimedOut
-                    | End::OutOfMemory { .. }
-                    | End::OutputsNotSaved
-                    | End::OutputMissing(_)
-            );
-            (chunk(LogStatus::Ended, outcome.attempt, last), Some(outcome.node), certainly_ran)
+            (chunk(LogStatus::Ended, outcome.attempt, last), Some(outcome.node), Some(outcome.end))
         }
     };
     let attempt = AttemptId { task: TaskId { job: job.id, group, index }, number: chunk.attempt };
     let read = OutputRead { attempt: Some(attempt.into()), stdout_offset, stderr_offset, tail_bytes };
     let is_live = chunk.status == LogStatus::Running;
-    Ok((chunk, Some(OpenRead { node, position, read, is_live, certainly_ran })))
-}
-
-impl LogChunk {
-    fn fill(&mut self, output: AttemptOutput) {
-        self.stdout = output.stdout.unwrap_or_else(|| self.stdout.clone());
-        self.stderr = output.stderr.unwrap_or_else(|| self.stderr.clone());
-    }
-
-    /// The state may still list an attempt as live when the end of its log has arrived. The reader must then come
-    /// back, to learn whether another attempt follows.
-    fn fill_from_cluster(&mut self, log: StoredLog, read: &OpenRead) {
-        if log.has_end {
-            self.status = if read.is_live { LogStatus::Running } else { LogStatus::Ended };
-            self.cause = None;
-        }
-        self.fill(log.output);
-    }
-
-    /// Says why the node did not give the log. `has_start` says that the cluster has some of it.
-    fn explain(&mut self, read: &OpenRead, failure: Failure, state: &State, has_start: bool) {
-        let (status, mut cause) = match read.node {
-            None => (LogStatus::Gone, "the attempt is no longer on record".to_owned()),
-            Some(id) => {
-                let (status, what) = match (failure, state.nodes().get(id)) {
-                    (Failure::NoAnswer, None) => (LogStatus::Gone, "has been removed"),
-                    (Failure::NoAnswer, Some(node)) if node.is_ready() => {
-                        (LogStatus::Unreachable, "does not answer")
-                    }
-                    (Failure::NoAnswer, Some(_)) => (LogStatus::Gone, "is lost"),
-                    // The attempt was stopped before its start.
-                    (Failure::Missing, _) if !read.certainly_ran && !has_start => return,
-                    (Failure::Missing, _) => (LogStatus::Gone, "no longer keeps it"),
-                };
-                let name = state.nodes().name_of(id).map_or_else(|| id.to_string(), ToString::to_string);
-                (status, format!("node {name} {what}"))
-            }
-        };
-        if has_start {
-            cause += ", and the end of the log is not in the cluster";
-        }
-        self.status = status;
-        self.cause = Some(cause);
-    }
+    Ok((chunk, Some(OpenRead { node, position, read, is_live, end })))
 }

@@ -4,10 +4,11 @@ use std::ops::Range;
 
 use allot_api::proto::{AttemptOutput, Output, OutputRead};
 use allot_model::AttemptId;
-use allot_state::{AttemptKey, Job, LogPart};
+use allot_state::{AttemptKey, Job, LogData, LogPart};
+use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 
-use crate::error::Result;
+use crate::error::{Code, Error, Result};
 use crate::server::Server;
 
 const BYTES_IN_A_CALL: u64 = 2 << 20;
@@ -28,6 +29,14 @@ impl Default for Budget {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Wanted {
+    /// Only a log that has its end, and of which the store has lost nothing.
+    Whole,
+    /// Whatever there is. What the store has lost is a gap.
+    Any,
+}
+
 pub struct StoredLog {
     pub output: AttemptOutput,
     /// Whether the cluster has the log's end. Otherwise `written` is only how far the cluster's copy goes.
@@ -35,13 +44,12 @@ pub struct StoredLog {
 }
 
 impl Server {
-    /// Returns one answer for each read, which is `None` if the cluster has nothing of the log. With `only_with_end`,
-    /// it is also `None` if the cluster lacks the end.
+    /// Returns one answer for each read, which is `None` if the cluster does not have what is wanted.
     pub(super) async fn read_stored(
         &self,
         job: &Job,
         reads: &[OutputRead],
-        only_with_end: bool,
+        wanted: Wanted,
         budget: &mut Budget,
     ) -> Result<Vec<Option<StoredLog>>> {
         if reads.is_empty() {
@@ -56,7 +64,7 @@ impl Server {
         for read in reads {
             let parts = parts.get(&key(read)).map_or(&[][..], Vec::as_slice);
             let has_end = parts.iter().any(|part| part.last);
-            if parts.is_empty() || (only_with_end && !has_end) {
+            if parts.is_empty() || (wanted == Wanted::Whole && !has_end) {
                 plans.push(None);
                 continue;
             }
@@ -68,7 +76,7 @@ impl Server {
             let both = plan_both(&spans, read, &mut left);
             for (plan, parts) in both.iter().zip(&streams) {
                 for (at, range) in &plan.ranges {
-                    fetches.push(self.read_log_part(parts[*at], range.clone()).boxed());
+                    fetches.push(self.read_unless_lost(parts[*at], range.clone()).boxed());
                 }
             }
             plans.push(Some((both, has_end)));
@@ -77,19 +85,40 @@ impl Server {
         *budget = left;
 
         let mut fetched = fetched.into_iter();
-        let mut output = |Plan { offset, written, ranges }: Plan| {
-            let data = Vec::from_iter(fetched.by_ref().take(ranges.len())).concat();
-            Some(Output { offset, data: data.into(), written })
+        let mut log = |(plans, has_end): ([Plan; 2], bool)| {
+            let pieces =
+                plans.each_ref().map(|plan| Vec::from_iter(fetched.by_ref().take(plan.ranges.len())));
+            if wanted == Wanted::Whole && pieces.iter().flatten().any(Option::is_none) {
+                // The caller may ask for this log again.
+                for (_, range) in plans.iter().flat_map(|plan| &plan.ranges) {
+                    budget.bytes += range.end - range.start;
+                    budget.parts += 1;
+                }
+                return None;
+            }
+            let [stdout, stderr] = [0, 1].map(|at| Some(plans[at].output(&pieces[at])));
+            Some(StoredLog { output: AttemptOutput { missing: false, stdout, stderr }, has_end })
         };
-        let mut log = |([stdout, stderr], has_end): ([Plan; 2], bool)| StoredLog {
-            output: AttemptOutput { missing: false, stdout: output(stdout), stderr: output(stderr) },
-            has_end,
-        };
-        Ok(plans.into_iter().map(|plan| plan.map(&mut log)).collect())
+        Ok(plans.into_iter().map(|plan| plan.and_then(&mut log)).collect())
+    }
+
+    /// Returns `None` if the store has lost the bytes.
+    async fn read_unless_lost(&self, part: &LogPart, range: Range<u64>) -> Result<Option<Bytes>> {
+        match (self.read_log_part(part, range).await, &part.data) {
+            (Err(error), LogData::Stored(extent))
+                if matches!(error.code, Code::NotFound | Code::DataLoss) =>
+            {
+                match self.state().blobs().get(extent.digest) {
+                    Some(_) => Ok(None),
+                    None => Err(Error::unavailable("the log has just been moved to another blob")),
+                }
+            }
+            (read, _) => read.map(Some),
+        }
     }
 }
 
-fn key(read: &OutputRead) -> AttemptKey {
+pub fn key(read: &OutputRead) -> AttemptKey {
     let AttemptId { task, number } = read.attempt.unwrap_or_default().into();
     AttemptKey { group: task.group, index: task.index, number }
 }
@@ -101,6 +130,16 @@ struct Plan {
     written: u64,
     /// Consecutive bytes from `offset` on: each part's position among the stream's, and a range within that part.
     ranges: Vec<(usize, Range<u64>)>,
+}
+
+impl Plan {
+    /// `pieces` has the bytes of each range. Lost ones are skipped at the start, and otherwise end the output.
+    fn output(&self, pieces: &[Option<Bytes>]) -> Output {
+        let lost = pieces.iter().take_while(|piece| piece.is_none()).count();
+        let skipped: u64 = self.ranges[..lost].iter().map(|(_, range)| range.end - range.start).sum();
+        let data = Vec::from_iter(pieces[lost..].iter().map_while(|piece| piece.as_deref())).concat();
+        Output { offset: self.offset + skipped, data: data.into(), written: self.written }
+    }
 }
 
 /// Standard error gets at most half of what is left, so that a flood on one stream cannot hide the other.
@@ -156,6 +195,13 @@ mod tests {
         assert_eq!(read(0, Some(15), 99), (25, vec![(5, 5..10)]));
         assert_eq!(read(30, None, 99), (40, vec![]));
         assert_eq!(read(u64::MAX, None, 99), (u64::MAX, vec![]));
+    }
+
+    #[test]
+    fn bytes_that_the_store_has_lost_are_a_gap() {
+        let plan = Plan { offset: 5, written: 9, ranges: Vec::from_iter((0..4).map(|at| (at, 0..1))) };
+        let output = plan.output(&[None, Some("a".into()), None, Some("b".into())]);
+        assert_eq!(output, Output { offset: 6, data: "a".into(), written: 9 });
     }
 
     #[test]

@@ -2,9 +2,14 @@
 //!
 //! Reading the files that 0.1 stored is permanent, and is in `records` and `journal`.
 
+mod log_archive;
+mod log_saver;
+pub mod old_logs;
+
 use std::path::Path;
 use std::{fs, io};
 
+pub use log_saver::LogSaver;
 use serde::Serialize;
 
 use crate::procfs::{Process, Status};

@@ -2,23 +2,15 @@
 //! version 1 is sent such files.
 
 use std::io::{self, BufWriter, Write};
-use std::path::Path;
 
 use allot_api::proto::{LogIndex, log_index};
 use allot_model::{AttemptId, TaskId};
 use prost::Message;
 
-use super::read::{Segments, open_streams};
 use crate::directory::Directory;
+use crate::output::{Segments, open_streams};
 
 const COPY_BYTES: u64 = 1 << 20;
-
-/// Returns the lengths of an attempt's two streams. An unreadable stream counts as empty here, and [`archive`]
-/// reports the error.
-pub fn kept_lengths(attempt: &Path) -> [u64; 2] {
-    open_streams(attempt)
-        .map_or([0; 2], |(stdout, stderr)| [stdout.contiguous_tail(), stderr.contiguous_tail()])
-}
 
 /// Returns the length to which the longest streams must be truncated for all of them to fit in `budget`.
 pub fn longest_within(mut lengths: Vec<u64>, mut budget: u64) -> u64 {

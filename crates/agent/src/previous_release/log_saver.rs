@@ -10,9 +10,10 @@ use allot_model::{AttemptId, JobId, NodeId, plural};
 use futures_util::{StreamExt, stream};
 use tokio::task::JoinSet;
 
+use super::log_archive::{archive, longest_within};
 use crate::blocking::blocking;
 use crate::directory::Directory;
-use crate::output::previous_release::{archive, kept_lengths, longest_within};
+use crate::output::kept_lengths;
 use crate::protocol::one_line;
 
 /// Above these limits, the longest streams are truncated from the start.
