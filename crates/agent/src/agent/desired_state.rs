@@ -50,12 +50,14 @@ impl Assignment {
             && let Some(launch) = &mut Arc::make_mut(&mut group).launch
         {
             launch.inputs.extend(self.inputs.iter().cloned());
-            if launch.sweep.take().is_some() {
+            if let Some(sweep) = launch.sweep.take() {
                 let template = Launch {
                     command: take(&mut launch.command),
                     env: take(&mut launch.env),
                     outputs: take(&mut launch.outputs),
                     checkpoints: take(&mut launch.checkpoints),
+                    workdir: take(&mut launch.workdir),
+                    sweep: sweep.try_into().ok(),
                     ..Launch::default()
                 };
                 Launch {
@@ -63,6 +65,7 @@ impl Assignment {
                     env: launch.env,
                     outputs: launch.outputs,
                     checkpoints: launch.checkpoints,
+                    workdir: launch.workdir,
                     ..
                 } = template.for_task(index, &self.values);
             }

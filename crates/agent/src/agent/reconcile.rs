@@ -269,7 +269,13 @@ impl Reconciler {
                 };
                 let no_other_attempt = !self.actual.range(same_task(id)).any(|(_, other)| other.is_live());
                 (no_other_attempt && self.has_lease_for(group)).then(|| {
-                    let spec = launcher.spec(id, assignment.devices, group, launch, prepared);
+                    let script = prepared.script.clone();
+                    let mut spec = launcher.spec(id, assignment.devices, group, launch, prepared);
+                    if let Some(script) = script
+                        && let Some(argument) = spec.command.get_mut(script.position)
+                    {
+                        *argument = script.path;
+                    }
                     (KeeperRequest::Start(id, spec.into()), Some(Actual::Running(group.time_limit_ms)))
                 })
             }

@@ -42,14 +42,15 @@ impl Transfer {
         let this = self.clone();
         match blocking(move || this.plan.account()).await {
             Ok(owner) if self.plan.inputs.is_empty() && !self.plan.saves_files() => {
-                Prepared { inputs: Inputs::None, owner }
+                Prepared { inputs: Inputs::None, owner, script: None }
             }
             Ok(owner) => {
-                let staged = self.stage(pins, writing, owner.clone()).await;
-                Prepared {
-                    inputs: staged.map_or_else(|failed| failed, |mounts| Inputs::Staged { mounts }),
-                    owner,
-                }
+                let staged = async {
+                    let mounts = self.stage(pins, writing, owner.clone()).await?;
+                    Ok::<_, Inputs>((Inputs::Staged { mounts }, self.place_script(owner.clone()).await?))
+                };
+                let (inputs, script) = staged.await.unwrap_or_else(|failed| (failed, None));
+                Prepared { inputs, owner, script }
             }
             Err(error) => Inputs::Failed(StartFailure::NoAccount, format!("{error:#}")).into(),
         }

@@ -9,6 +9,7 @@ mod copy;
 mod inputs;
 mod outputs;
 mod plan;
+mod script;
 mod upload;
 mod watchdog;
 mod workdir;
@@ -31,6 +32,7 @@ use tokio::task::JoinSet;
 
 pub use self::outputs::was_stopped;
 use self::plan::{Plan, RunsAs};
+pub use self::script::Script;
 use crate::account::Account;
 use crate::blocking::blocking;
 use crate::cache::{self, Cache, Pin};
@@ -91,11 +93,13 @@ pub struct Prepared {
     pub inputs: Inputs,
     /// The job owner's account, if this node runs tasks as their owners.
     pub owner: Option<Account>,
+    /// The submitted copy of a script that has changed, which runs in its place.
+    pub script: Option<Script>,
 }
 
 impl From<Inputs> for Prepared {
     fn from(inputs: Inputs) -> Self {
-        Self { inputs, owner: None }
+        Self { inputs, owner: None, script: None }
     }
 }
 
@@ -274,6 +278,9 @@ impl Transfer {
         let mut keep_inputs = false;
         if let Some(TransferStep::Finish { end, has_run }) = step {
             step = None;
+            if let Some(script) = self.remove_script_copy().await.filter(|_| has_run) {
+                self.note([format!("{script} has changed since the job was submitted; the submitted copy ran")]).await;
+            }
             let recorded = if is_new { None } else { self.recorded_end().await };
             let end = match recorded {
                 Some(recorded) => recorded,
@@ -314,6 +321,7 @@ impl Transfer {
             let Some(next) = steps.recv().await else { return };
             step = Some(next);
         }
+        self.remove_script_copy().await;
         self.clean_up(keep_inputs, true).await;
         self.report(Progress::Dropped);
     }

@@ -10,6 +10,7 @@ use anyhow::Context;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::Script;
 use crate::account::Account;
 use crate::{previous_release, records};
 
@@ -30,6 +31,9 @@ pub struct Plan {
     /// Why the stored plan could not be read. The attempt's outputs are then unknown, so it must not succeed.
     #[serde(skip)]
     pub read_error: Option<String>,
+    /// Only the agent that prepares the attempt needs this.
+    #[serde(skip)]
+    pub script: Option<(Script, Input)>,
 }
 
 /// The plan records the account, since the next agent may be configured differently.
@@ -47,9 +51,10 @@ impl Plan {
             let input = Input::try_from(input)?;
             Ok(Input { name: inner_path("the name", &input.name)?, ..input })
         };
-        let inputs = launch.inputs.into_iter().map(input).collect::<Result<_, Invalid>>()?;
+        let inputs = launch.inputs.into_iter().map(input).collect::<Result<Vec<_>, Invalid>>()?;
+        let script = Script::find(&launch.command, &inputs);
         let proto::Launch { outputs, workdir, checkpoints, .. } = launch;
-        Ok(Self { inputs, outputs, workdir, runs_as, checkpoints, read_error: None })
+        Ok(Self { inputs, outputs, workdir, runs_as, checkpoints, read_error: None, script })
     }
 
     pub fn unreadable(why: String) -> Self {
@@ -109,6 +114,7 @@ mod tests {
             runs_as: RunsAs::Owner("ana".into()),
             checkpoints: Vec::new(),
             read_error: None,
+            script: None,
         }
     }
 

@@ -125,7 +125,7 @@ fn launch(job: &Job, task: TaskId, own: &Launch) -> Launch {
         outputs: own.outputs.clone(),
         checkpoints: own.checkpoints.clone(),
         inputs: own.inputs.iter().cloned().chain(outputs_for(job, task, false)).collect(),
-        sweep: own.sweep.as_ref().map(|_| Sweep::default()),
+        sweep: own.sweep.as_ref().map(Sweep::without_values),
     }
 }
 
