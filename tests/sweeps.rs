@@ -112,6 +112,37 @@ fn a_list_of_a_million_lines_goes_through_the_cache() {
 }
 
 #[test]
+fn a_list_that_is_lost_fails_its_tasks_with_that_cause_and_one_that_is_out_of_reach_delays_them() {
+    let mut cluster = Cluster::start(3, "");
+    let [lost, distant] = [("lost", 1), ("distant", 2)].map(|(key, first)| {
+        cluster.home.sh(&format!("seq {first} 5000 > {key}"));
+        let known = cluster.list("cache ls");
+        cluster.ok(&format!("submit --key {key} --each-line {key} --indexes 0 -- echo {{line}}"));
+        let is_new = |blob: &serde_json::Value| known.iter().all(|old| old["sha256"] != blob["sha256"]);
+        let sum = cluster.list("cache ls").into_iter().find(is_new).unwrap()["sha256"].take();
+        let copy_on = |server| format!("{server}/data/blobs/{}", sum.as_str().unwrap());
+        let copies = Vec::from_iter(cluster.servers().into_iter().map(copy_on));
+        eventually("each server has it", || copies.iter().all(|copy| cluster.home.path(copy).exists()));
+        copies
+    });
+    // Only a server that is down can say whether the lists are lost, and it has just one of them.
+    let absent = cluster.followers().remove(0);
+    cluster.kill(&absent);
+    let removed = lost.iter().chain(distant.iter().filter(|copy| !copy.starts_with(&absent)));
+    removed.for_each(|copy| std::fs::remove_file(cluster.home.path(copy)).unwrap());
+    cluster.add_agent("n1", "--resources cpu=3,memory=64Gi");
+    [1, 2].into_iter().for_each(|job| cluster.await_tasks(job, 1, "running"));
+    cluster.ok("run -- true");
+
+    cluster.restart(&absent);
+    cluster.wait(2);
+    assert!(cluster.ok("logs distant").ends_with("2\n"));
+    cluster.output("wait lost").exits(1);
+    cluster.output("logs lost").says(&["cannot read the sweep's list", "lost or damaged"]);
+    assert_eq!([1, 2].map(|job| cluster.task(job)["attempt"].clone()), [1, 1]);
+}
+
+#[test]
 fn a_sweep_is_paced_and_gives_up_and_goes_on_when_retried() {
     let cluster = Cluster::with_cpus(4);
     let script = "mkdir alone || exit 9; echo $ALLOT_TASK_INDEX >> ran; rmdir alone; [ -e mended ]";

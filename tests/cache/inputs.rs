@@ -50,17 +50,20 @@ fn a_second_submission_sends_nothing() {
 }
 
 #[test]
-fn a_folder_is_the_same_blob_until_its_contents_change() {
+fn a_folder_is_the_same_blob_until_its_contents_or_times_change() {
     let cluster = Cluster::start(1, "");
     cluster.home.sh(MAKE_TREE);
     cluster.ok("submit --file tree -- true");
     let sent = cluster.metric("s1", UPLOADED);
-    cluster.home.sh("cp -R tree copy; touch -d 2001-01-01 copy/bin/hello");
+    cluster.home.sh("cp -a tree copy");
     cluster.ok("submit --file copy/ -- true");
     assert_eq!(cluster.metric("s1", UPLOADED), sent);
     cluster.home.touch("copy/new");
     cluster.ok("submit --file copy -- true");
     assert_eq!(cluster.list("cache ls").len(), 2);
+    cluster.home.sh("touch -d 2001-01-01 copy/bin/hello");
+    cluster.ok("submit --file copy -- true");
+    assert_eq!(cluster.list("cache ls").len(), 3);
 }
 
 #[test]

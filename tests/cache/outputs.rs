@@ -49,12 +49,12 @@ fn a_job_of_several_groups_has_their_names_in_its_folders() {
 }
 
 #[test]
-fn fetching_again_replaces_folders_and_follows_no_link() {
+fn fetching_by_force_replaces_folders_and_follows_no_link() {
     let cluster = Cluster::with_cpus(2);
     with_script(&cluster, "run --count 2 --output sub", "mkdir sub; echo new > sub/x");
     cluster.home.sh("mkdir -p mine out/0; echo mine > mine/x; touch out/0/stale out/notes
         ln -s ../../mine out/0/sub; ln -s ../mine out/1");
-    cluster.ok("fetch 1 out");
+    cluster.ok("fetch 1 out --force");
     assert_eq!(tree(&cluster, "out"), "0/sub/x 1/sub/x notes");
     assert_eq!((tree(&cluster, "mine"), cluster.home.read("mine/x")), ("x".into(), "mine\n".into()));
 }
@@ -63,7 +63,8 @@ fn fetching_again_replaces_folders_and_follows_no_link() {
 fn what_is_missing_or_removed_is_named_and_the_rest_is_fetched() {
     let cluster = Cluster::with_cpus(2);
     let script = "echo $ALLOT_TASK_INDEX > always; [ $ALLOT_TASK_INDEX = 1 ] || touch sometimes";
-    with_script(&cluster, "run --count 3 --output always --output sometimes", script);
+    let run = cluster.call("run --count 3 --output always --output sometimes -- sh -c");
+    run.args([script]).output().exits(1);
     let first =
         cluster.output("fetch 1 --json").exits(1).says(&[r#"task 1: the output "sometimes" is missing"#]);
     assert_eq!(tree(&cluster, "job-1"), "0/always 0/sometimes 1/always 2/always 2/sometimes");

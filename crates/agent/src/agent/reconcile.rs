@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use allot_api::proto;
-use allot_model::{AttemptId, End, Spent, limits};
+use allot_model::{AttemptId, End, Spent, StartFailure, limits};
 
 use super::desired_state::{Desired, DesiredState};
 use super::launch::Launcher;
@@ -264,7 +264,11 @@ impl Reconciler {
                 let launch = group.launch.as_ref()?;
                 let prepared = match self.stages.get(&id) {
                     None => Inputs::None.into(),
-                    Some(Stage::Ready(prepared)) => prepared.clone(),
+                    // An assignment that must fail has no values, whatever an earlier one has prepared.
+                    Some(Stage::Ready(prepared)) => match &assignment.failure {
+                        Some(why) => Inputs::Failed(StartFailure::BadInput, why.clone()).into(),
+                        None => prepared.clone(),
+                    },
                     Some(_) => return None,
                 };
                 let no_other_attempt = !self.actual.range(same_task(id)).any(|(_, other)| other.is_live());

@@ -31,7 +31,7 @@ use crate::remove::{self, discard};
 const CONCURRENT_DOWNLOADS: usize = 4;
 const CONCURRENT_UNPACKS: usize = 2;
 /// How many downloads may fail their checksum before the task fails.
-const CHECKSUM_TRIES: usize = 3;
+pub const CHECKSUM_TRIES: usize = 3;
 /// The delay between tries when the cluster does not answer, and between checks that a download is still needed.
 pub const RETRY_DELAY: Duration = Duration::from_millis(250);
 

@@ -1,16 +1,23 @@
-//! Puts a task's checkpoint back before its next attempt. Every call blocks.
+//! Puts a task's checkpoint back before its next attempt.
 
-use std::fs::{self, File};
+use std::fs::DirBuilder;
 use std::io;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use allot_api::Download;
 use allot_cache::archive;
+use allot_model::Digest;
+use futures_util::TryStreamExt;
+use tokio::sync::{Mutex, mpsc};
 
 use super::Transfer;
 use super::copy::move_into;
 use crate::account::{Account, act_in};
-use crate::cache::{Error, Item};
-use crate::remove;
+use crate::blocking::blocking;
+use crate::cache::{CHECKSUM_TRIES, Error, RETRY_DELAY};
+use crate::remove::{self, discard};
 
 const TREE: &str = "tree";
 
@@ -24,17 +31,71 @@ impl Transfer {
         self.unpacking_dir().join(TREE)
     }
 
-    /// Unpacks the checkpoint. Unless the task has a `workdir`, its files then join the staged inputs.
-    pub(super) fn stage_checkpoint(&self, blob: &Item, account: Option<&Account>) -> Result<(), Error> {
-        self.shared.cache.make_room(blob.bytes)?;
+    /// Unpacks the checkpoint as it arrives. Only this attempt needs it, so it takes no space in the node's cache.
+    pub(super) async fn download_checkpoint(
+        self: &Arc<Self>,
+        digest: Digest,
+        account: Option<&Account>,
+        writing: &Arc<Mutex<()>>,
+    ) -> Result<(), Error> {
+        let mut tries_left = CHECKSUM_TRIES;
+        loop {
+            match self.try_download(digest, account.cloned(), writing).await {
+                Err(Error::Cluster(allot_api::Error::Unavailable { .. })) => {
+                    tokio::time::sleep(RETRY_DELAY).await
+                }
+                Err(Error::Input(_)) if tries_left > 1 => tries_left -= 1,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn try_download(
+        self: &Arc<Self>,
+        digest: Digest,
+        account: Option<Account>,
+        writing: &Arc<Mutex<()>>,
+    ) -> Result<(), Error> {
+        let Download { size, mut pieces } = self.shared.client.download(digest, None).await?;
+        let (sender, mut receiver) = mpsc::channel(1);
+        let guard = writing.clone().lock_owned().await;
+        let this = self.clone();
+        let unpacking = blocking(move || {
+            let _guard = guard;
+            let pieces = std::iter::from_fn(|| receiver.blocking_recv());
+            this.unpack(pieces, (digest, size), account.as_ref()).inspect_err(|_| discard(&this.dir()))
+        });
+        let sending = async move {
+            while let Some(piece) = pieces.try_next().await?
+                && sender.send(piece).await.is_ok()
+            {}
+            Ok::<_, Error>(())
+        };
+        let (sent, unpacked) = tokio::join!(sending, unpacking);
+        sent.and(unpacked)
+    }
+
+    /// Blocks.
+    fn unpack(
+        &self,
+        pieces: impl Iterator<Item = bytes::Bytes>,
+        (digest, size): (Digest, u64),
+        account: Option<&Account>,
+    ) -> Result<(), Error> {
+        self.shared.cache.make_room(size)?;
         let dir = self.unpacking_dir();
-        fs::create_dir(&dir)?;
+        remove::any(&dir)?;
+        DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
         account.map_or(Ok(()), |account| account.chown(&dir))?;
-        let file = File::open(&blob.path)?;
-        act_in(account, &dir, |dir| archive::unpack(&file, &dir.join(TREE)))??;
-        if self.plan.workdir.is_some() {
+        let (found, _) = act_in(account, &dir, |dir| archive::unpack_pieces(pieces, &dir.join(TREE)))??;
+        if found == digest {
             return Ok(());
         }
+        Err(Error::Input(format!("what arrived does not match the checksum {digest}")))
+    }
+
+    /// Moves the unpacked checkpoint in among the staged inputs. Blocks.
+    pub(super) fn stage_checkpoint(&self) -> Result<(), Error> {
         // The checkpoint has all that its patterns matched, so an input that it lacks was deleted by the task.
         let staged = self.shared.directory.staged(self.id);
         for name in archive::matching_paths(&staged, &self.plan.checkpoints)? {

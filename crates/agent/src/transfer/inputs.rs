@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use allot_model::{InputKind, StartFailure};
+use allot_model::StartFailure;
 use futures_util::future::try_join_all;
 use tokio::sync::Mutex;
 use walkdir::WalkDir;
@@ -80,14 +80,10 @@ impl Transfer {
         let distinct: BTreeSet<_> = items.iter().map(|item| (&item.path, item.bytes)).collect();
         let bytes = distinct.iter().map(|(_, bytes)| bytes).sum();
         self.shared.cache.admit(bytes).map_err(|error| self.failure(ALL, error))?;
-        // The task gets a copy, so the blob is pinned only until then.
-        let checkpoint_pin = self.earlier.checkpoint.map(|digest| self.shared.cache.pin(digest));
-        let checkpoint = match &checkpoint_pin {
-            Some(pin) => {
-                Some(pin.get(InputKind::File).await.map_err(|error| self.failure(CHECKPOINT, error))?)
-            }
-            None => None,
-        };
+        if let Some(digest) = self.earlier.checkpoint {
+            let downloaded = self.download_checkpoint(digest, account.as_ref(), writing).await;
+            downloaded.map_err(|error| self.failure(CHECKPOINT, error))?;
+        }
 
         let may_mount = self.shared.may_mount.load(Ordering::Relaxed);
         let mounted: Vec<_> = (self.plan.inputs.iter().zip(&items))
@@ -102,7 +98,7 @@ impl Transfer {
         let staged = self.run_blocking(move |this| {
             let _guard = guard;
             let items = items.into_iter().zip(mounted).collect();
-            let staged = this.fill_staging(items, checkpoint, owner.as_ref(), &|| wanted.strong_count() > 0);
+            let staged = this.fill_staging(items, owner.as_ref(), &|| wanted.strong_count() > 0);
             Ok(staged.map_err(|(what, error)| {
                 // The keeper needs space to say why the attempt failed.
                 discard(&this.dir());
@@ -110,7 +106,7 @@ impl Transfer {
             }))
         });
         let mounts = staged.await.map_err(|error| self.failure(ALL, error.into()))??;
-        drop((permit, checkpoint_pin));
+        drop(permit);
 
         let leftovers = match &self.plan.workdir {
             Some(workdir) if self.plan.saves_files() => self.prepare_workdir(workdir, account).await?,
@@ -129,14 +125,13 @@ impl Transfer {
     fn fill_staging(
         &self,
         items: Vec<(Item, bool)>,
-        checkpoint: Option<Item>,
         account: Option<&Account>,
         wanted: &dyn Fn() -> bool,
     ) -> Result<Mounts, (&'static str, Error)> {
         let staged = self.shared.directory.staged(self.id);
         let mounts = self.place_inputs(&staged, items, wanted).map_err(|error| (ALL, Error::Disk(error)))?;
-        if let Some(blob) = checkpoint {
-            self.stage_checkpoint(&blob, account).map_err(|error| (CHECKPOINT, error))?;
+        if self.earlier.checkpoint.is_some() && self.plan.workdir.is_none() {
+            self.stage_checkpoint().map_err(|error| (CHECKPOINT, error))?;
         }
         if let Some(account) = account {
             // The staging directory itself stays the agent's, so no process of the account can interfere here.
@@ -154,7 +149,7 @@ impl Transfer {
         items: Vec<(Item, bool)>,
         wanted: &dyn Fn() -> bool,
     ) -> io::Result<Mounts> {
-        remove::any(&self.dir())?;
+        remove::any(staged)?;
         DirBuilder::new().recursive(true).mode(0o700).create(staged)?;
         self.plan.save(&self.dir())?;
         let permit = |bytes: u64| {

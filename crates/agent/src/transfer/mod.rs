@@ -279,7 +279,10 @@ impl Transfer {
         if let Some(TransferStep::Finish { end, has_run }) = step {
             step = None;
             if let Some(script) = self.remove_script_copy().await.filter(|_| has_run) {
-                self.note([format!("{script} has changed since the job was submitted; the submitted copy ran")]).await;
+                self.note([format!(
+                    "{script} has changed since the job was submitted; the submitted copy ran"
+                )])
+                .await;
             }
             let recorded = if is_new { None } else { self.recorded_end().await };
             let end = match recorded {

@@ -32,12 +32,14 @@ struct Patience {
 
 const STOPPED: Patience =
     Patience { for_space: Duration::from_secs(30), for_store: Duration::from_secs(300), for_disk: STALL };
-/// This is still enough for an election.
+/// Cancelling is how a user ends a wait for space, but a short outage must not cost what the task saved.
 const CANCELLED: Patience = Patience {
     for_space: Duration::ZERO,
-    for_store: Duration::from_secs(10),
+    for_store: Duration::from_secs(120),
     for_disk: Duration::from_secs(10),
 };
+/// This is still enough for an election.
+const LITTLE: Patience = Patience { for_store: Duration::from_secs(10), ..CANCELLED };
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
@@ -86,7 +88,7 @@ impl Root {
 pub struct Uploader {
     root: Root,
     stop: watch::Receiver<Option<End>>,
-    /// Whether to wait no longer than a cancelled attempt would.
+    /// Whether the files are unlikely to be needed, and so are not worth a wait.
     pub wait_little: bool,
     /// Since when the store has been failing an attempt that cannot wait for ever.
     failing_since: Option<Instant>,
@@ -113,7 +115,7 @@ impl Uploader {
     /// Returns `None` if the attempt may wait for ever.
     fn patience(&self) -> Option<(End, Patience)> {
         match *self.stop.borrow() {
-            _ if self.wait_little => Some((End::Cancelled, CANCELLED)),
+            _ if self.wait_little => Some((End::Cancelled, LITTLE)),
             Some(End::Cancelled) => Some((End::Cancelled, CANCELLED)),
             stop => stop.map(|stop| (stop, STOPPED)),
         }

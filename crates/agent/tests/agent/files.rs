@@ -81,7 +81,7 @@ async fn a_live_attempt_keeps_its_blobs_across_a_restart() {
 #[tokio::test]
 async fn outputs_are_saved_after_a_restart_and_only_once() {
     let mut node = Node::new().await;
-    let mut task = node.script(1, "echo $$ > pid; await go; printf last >&2; ln -s /dev/null out");
+    let mut task = node.script(1, "echo $$ > pid; await go; printf last >&2; touch out");
     task.launch.outputs = vec!["out".into()];
     let _peer = node.connect(1, &[&task]).await;
     let process = node.process("pid").await;
@@ -92,8 +92,10 @@ async fn outputs_are_saved_after_a_restart_and_only_once() {
     for index in [2, 3] {
         let mut peer = node.connect(index, &[&task]).await;
         assert_eq!(peer.end_of(&task).await, End::OutputsNotSaved);
-        let why = r#""out" leads by a link to "/dev/null", which leaves the folder"#;
-        assert_eq!(peer.text(&task).await[1], format!("last\nallot: cannot save the outputs: {why}\n"));
+        // The scripted server refuses every upload.
+        let [_, stderr] = peer.text(&task).await;
+        assert!(stderr.starts_with("last\nallot: cannot save the outputs: "), "{stderr}");
+        assert!(stderr.lines().count() == 2 && stderr.contains("too old for this command"), "{stderr}");
         node.stop_agent().await;
     }
 }

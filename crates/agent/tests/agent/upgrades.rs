@@ -155,7 +155,7 @@ async fn a_keeper_that_is_newer_or_too_old_is_refused_with_the_reason() {
 /// Returns its standard error.
 async fn stderr_after_changing_the_plan(change: impl FnOnce(&std::path::Path)) -> String {
     let mut node = Node::new().await;
-    let mut task = node.script(1, "echo > started; await go; ln -s /dev/null out");
+    let mut task = node.script(1, "echo > started; await go; touch out");
     task.launch.outputs = vec!["out".into()];
     let _peer = node.connect(1, &[&task]).await;
     node.lines("started").await;
@@ -173,7 +173,8 @@ async fn stderr_after_changing_the_plan(change: impl FnOnce(&std::path::Path)) -
 async fn outputs_are_collected_by_a_plan_of_release_0_1() {
     let stderr =
         stderr_after_changing_the_plan(|dir| fs::remove_file(dir.join("plan.checked")).unwrap()).await;
-    assert!(stderr.contains(r#""out" leads by a link"#), "{stderr}");
+    // The upload was reached, and the scripted server refused it.
+    assert!(stderr.contains("too old for this command"), "{stderr}");
 }
 
 #[tokio::test]

@@ -19,7 +19,7 @@ pub use leftovers::{Leftovers, Origin};
 pub use omissions::Omission;
 pub use pack::{Archive, pack_folder};
 pub use select::{matching_paths, may_overlap};
-pub use unpack::{check, unpack, unpack_at_most, unpack_stream};
+pub use unpack::{check, unpack, unpack_at_most, unpack_pieces};
 
 /// This is called after each small step of long work, which stops once it returns false.
 pub type Proceed<'a> = &'a dyn Fn() -> bool;

@@ -255,7 +255,7 @@ fn contents(root: &Path, archive: &mut Archive) -> (String, Vec<Omission>) {
     let pieces = (0..archive.size()).step_by(333).flat_map(|offset| archive.read(root, offset, 333).unwrap());
     let bytes: Vec<u8> = pieces.collect();
     let into = tempdir().unwrap();
-    assert_eq!(unpack_stream(&bytes[..], into.path()).unwrap(), (digest, archive.omissions()));
+    assert_eq!(unpack_pieces(bytes.chunks(777), into.path()).unwrap(), (digest, archive.omissions()));
     check(&file(&bytes)).unwrap();
     let mut tar = tar::Archive::new(&bytes[..]);
     let entries = tar.entries().unwrap().map(Result::unwrap);

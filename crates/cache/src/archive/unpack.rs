@@ -4,7 +4,8 @@ use std::cell::Cell;
 use std::ffi::OsStr;
 use std::fmt::Display;
 use std::fs::{self, File};
-use std::io::{self, BufReader, Read, Seek, Write};
+use std::io::{self, BufReader, Cursor, Read, Seek, Write};
+use std::iter::Peekable;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
@@ -37,27 +38,32 @@ pub fn unpack_at_most(file: &File, into: &Path, bytes: u64) -> Result<(), Error>
     read(file, Some(into), layout)
 }
 
-/// Like `unpack`, for an uncompressed tar that is read only once. Returns its checksum, and what its packer left out.
-pub fn unpack_stream(reader: impl Read, into: &Path) -> Result<(Digest, Vec<Omission>), Error> {
+/// Like `unpack`, for an uncompressed tar that arrives in pieces. Returns its checksum, and what its packer left out.
+pub fn unpack_pieces<P: AsRef<[u8]>>(
+    pieces: impl Iterator<Item = P>,
+    into: &Path,
+) -> Result<(Digest, Vec<Omission>), Error> {
     fs::create_dir_all(into).map_err(Error::disk("make", into))?;
-    let mut reader = HashingReader { inner: reader, hash: Sha256::new() };
+    let mut hash = Sha256::new();
+    let pieces = pieces.inspect(|piece| hash.update(piece.as_ref())).map(Cursor::new);
     let mut writer = Writer::new(Some(into), Layout::new());
-    read_tar(&mut reader, &mut writer)?;
+    read_tar(PieceReader(pieces.peekable()), &mut writer)?;
     let omissions = std::mem::take(&mut writer.omissions);
     writer.finish()?;
-    Ok((Digest(reader.hash.finalize().into()), omissions))
+    Ok((Digest(hash.finalize().into()), omissions))
 }
 
-struct HashingReader<R> {
-    inner: R,
-    hash: Sha256,
-}
+struct PieceReader<I: Iterator>(Peekable<I>);
 
-impl<R: Read> Read for HashingReader<R> {
+impl<I: Iterator<Item: Read>> Read for PieceReader<I> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let read = self.inner.read(buffer)?;
-        self.hash.update(&buffer[..read]);
-        Ok(read)
+        while let Some(piece) = self.0.peek_mut() {
+            match piece.read(buffer)? {
+                0 if !buffer.is_empty() => _ = self.0.next(),
+                read => return Ok(read),
+            }
+        }
+        Ok(0)
     }
 }
 

@@ -1,19 +1,21 @@
 //! `allot fetch`: downloads the outputs of a job's tasks, and reports those that are missing.
 
 mod folder;
+mod record;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use allot_api::{Client, Code, Error};
+use allot_cache::archive::Omission;
 use allot_model::{AttemptId, Digest, JobRef, JobView, Name, OutputView, TaskId, check_identifier};
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use tokio::select;
 
-use self::folder::Destination;
+use self::folder::{Destination, Foreign, Source};
 use crate::connection::connect;
 use crate::show::{self, Format, count_bar, plural, task_name};
 use crate::signals::StopSignals;
@@ -23,7 +25,8 @@ const TASKS_AT_ONCE: usize = 8;
 /// Download the files that a job's tasks saved with --output
 ///
 /// Each task's outputs replace the directory DIR/INDEX, or DIR/GROUP.INDEX if the job has several groups. If
-/// an output is missing, it is named, the others are fetched, and the exit code is 1.
+/// such a directory has a file that fetch did not write, nothing is fetched. If an output is missing, it is named,
+/// the others are fetched, and the exit code is 1.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot run --key sums --count 4 --output sum.txt -- sh -c 'echo $ALLOT_TASK_INDEX > sum.txt'
@@ -33,6 +36,9 @@ pub struct Fetch {
     job: JobRef,
     /// The directory for the outputs [default: job-ID]
     dir: Option<PathBuf>,
+    /// Replace the tasks' directories even if they have files that fetch did not write, which are deleted
+    #[arg(long)]
+    force: bool,
 }
 
 /// What is known about a task that has finished or has saved outputs.
@@ -50,6 +56,8 @@ struct Report {
     /// `None` if nothing was fetched.
     folder: Option<String>,
     missing: Vec<String>,
+    /// A line for each entry that the outputs matched, but that was not saved.
+    left_out: Vec<String>,
     error: Option<String>,
 }
 
@@ -67,7 +75,7 @@ impl Fetch {
         // Signals are caught so that half-fetched files are removed.
         let mut signals = StopSignals::catch_with_hangup()?;
         let reports = select! {
-            reports = fetch_all(&client, &job, tasks, &dir) => reports?,
+            reports = fetch_all(&client, &job, &tasks, &dir, self.force) => reports?,
             code = signals.next() => return Ok(code),
         };
 
@@ -118,47 +126,68 @@ async fn list_outputs(client: &Client, job: &JobView) -> Result<BTreeMap<TaskId,
 async fn fetch_all(
     client: &Client,
     job: &JobView,
-    tasks: BTreeMap<TaskId, TaskOutputs>,
+    tasks: &BTreeMap<TaskId, TaskOutputs>,
     dir: &Path,
+    force: bool,
 ) -> Result<Vec<Report>> {
     // Group names come from the server and become directory names, so they must not contain a path.
     job.groups.iter().try_for_each(|group| check_identifier("group", &group.name))?;
-    let destination = Destination::create(dir)?;
-    let bar = count_bar(tasks.len() as u64);
-    let fetch = async |(task, found): (TaskId, TaskOutputs)| {
-        let group = job.groups[task.group as usize].name.clone();
-        let index = task.index;
-        let name = task_name(job, &group, index);
-        let folder = dir.join(&name);
-        let fetched = fetch_one(client, &destination, task, &found, &folder).await;
-        let (folder, error) = match fetched {
-            Ok(()) => (Some(folder.to_string_lossy().into_owned()), found.stale_outputs_error()),
-            Err(error) if fails_all(&error) => return Err(error),
-            Err(error) => (None, Some(format!("{error:#}"))),
-        };
-        let (sha256, missing) = found.outputs.map(|outputs| (outputs.sha256, outputs.missing)).unzip();
-        let missing = missing.unwrap_or_default();
-        let problems = missing.iter().map(|path| format!("the output {path:?} is missing"));
-        for problem in problems.chain(error.clone()) {
-            show::print_error(&anyhow!("task {name}: {problem}"));
+    let destination = Destination::create(dir, force)?;
+    let name_of = |task: &TaskId| task_name(job, &job.groups[task.group as usize].name, task.index);
+
+    // Every folder is checked first, so that nothing is written among the user's own files.
+    let check = async |(task, found): (&TaskId, &TaskOutputs)| {
+        let Ok(source) = found.source(*task) else { return Ok(()) };
+        match destination.check(client, source, &name_of(task)).await {
+            Err(error) if error.is::<Foreign>() || fails_all(&error) => Err(error),
+            _ => Ok(()),
         }
-        bar.inc(1);
-        Ok(Report { group, index, sha256, folder, missing, error })
     };
-    stream::iter(tasks).map(fetch).buffered(TASKS_AT_ONCE).try_collect().await
+    stream::iter(tasks).map(check).buffered(TASKS_AT_ONCE).try_collect::<()>().await?;
+
+    let bar = count_bar(tasks.len() as u64);
+    let fetch = async |(task, found): (&TaskId, &TaskOutputs)| {
+        let name = name_of(task);
+        let mut report = Report {
+            group: job.groups[task.group as usize].name.clone(),
+            index: task.index,
+            sha256: found.outputs.as_ref().map(|outputs| outputs.sha256),
+            folder: None,
+            missing: found.outputs.iter().flat_map(|outputs| outputs.missing.clone()).collect(),
+            left_out: Vec::new(),
+            error: None,
+        };
+        match async { destination.fetch(client, found.source(*task)?, &name).await }.await {
+            Ok(omissions) => {
+                report.folder = Some(dir.join(&name).to_string_lossy().into_owned());
+                report.error = found.stale_outputs_error().or(loss_error(&omissions));
+                report.left_out = omissions.into_iter().map(|omission| omission.text).collect();
+            }
+            Err(error) if fails_all(&error) => return Err(error),
+            Err(error) => report.error = Some(format!("{error:#}")),
+        }
+        report.print_problems(&name);
+        bar.inc(1);
+        Ok(report)
+    };
+    let reports: Vec<_> = stream::iter(tasks).map(fetch).buffered(TASKS_AT_ONCE).try_collect().await?;
+
+    let mut earlier = destination.fetched_folders();
+    for (task, _) in tasks.keys().zip(&reports).filter(|(_, report)| report.folder.is_some()) {
+        earlier.remove(&name_of(task));
+    }
+    if let Some(first) = earlier.first() {
+        let folders = plural(earlier.len() as u64, "folder");
+        show::warn([format!(
+            "an earlier fetch left {folders} that this one did not replace, such as {:?}",
+            dir.join(first)
+        )]);
+    }
+    Ok(reports)
 }
 
-async fn fetch_one(
-    client: &Client,
-    destination: &Destination,
-    task: TaskId,
-    found: &TaskOutputs,
-    folder: &Path,
-) -> Result<()> {
-    let outputs = found.outputs.as_ref().context("it left no outputs")?;
-    ensure!(outputs.size.is_some(), "its outputs have been removed from the cache");
-    let attempt = AttemptId { task, number: outputs.attempt };
-    destination.fetch(client, outputs.sha256, attempt, folder.into()).await
+fn loss_error(omissions: &[Omission]) -> Option<String> {
+    omissions.iter().any(|omission| omission.is_loss).then(|| "some of its files could not be saved".into())
 }
 
 /// Whether every other task would fail with the same error, perhaps after a long wait.
@@ -169,7 +198,23 @@ fn fails_all(error: &anyhow::Error) -> bool {
     )
 }
 
+impl Report {
+    fn print_problems(&self, task: &str) {
+        show::warn(self.left_out.iter().map(|line| format!("task {task}: left out: {line}")));
+        let missing = self.missing.iter().map(|path| format!("the output {path:?} is missing"));
+        for problem in missing.chain(self.error.clone()) {
+            show::print_error(&anyhow!("task {task}: {problem}"));
+        }
+    }
+}
+
 impl TaskOutputs {
+    fn source(&self, task: TaskId) -> Result<Source> {
+        let outputs = self.outputs.as_ref().context("it left no outputs")?;
+        ensure!(outputs.size.is_some(), "its outputs have been removed from the cache");
+        Ok(Source { digest: outputs.sha256, attempt: AttemptId { task, number: outputs.attempt } })
+    }
+
     fn stale_outputs_error(&self) -> Option<String> {
         let kept = self.outputs.as_ref()?.attempt;
         let last = self.last_attempt?;

@@ -1,22 +1,50 @@
 //! Tells an agent what should run on its node: everything at first, and then only the changes.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use allot_api::{millis, proto};
-use allot_model::{AttemptId, Input, InputKind, Launch, Sweep, TaskId};
-use allot_state::{CompactMap, Job, Node, State};
+use allot_model::{AttemptId, End, Input, InputKind, Launch, Sweep, TaskId};
+use allot_state::{AttemptLocation, CompactMap, Job, Node, State};
+use tokio::time::Instant;
 
+use crate::error::{Code, Error};
 use crate::server::Server;
+
+const READ_AGAIN_AFTER: Duration = Duration::from_secs(1);
+/// An attempt waits this long for a store that is down, and then fails with the cause.
+const WAIT_FOR_VALUES: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub struct DesiredState {
     /// The node's record as it was last sent to the agent, and the log index at that time.
     sent: Option<(Arc<Node>, u64)>,
+    /// The attempts whose values could not be read just now, each with the time of its first failure.
+    delayed: BTreeMap<AttemptId, Instant>,
+    /// When their values are next read.
+    read_again_at: Option<Instant>,
 }
 
 impl DesiredState {
     /// The next update for the agent. `None` if nothing that concerns the agent has changed.
-    pub fn next(&mut self, state: &State, node: &Arc<Node>) -> Option<proto::View> {
+    pub async fn next(&mut self, server: &Server, state: &State, node: &Arc<Node>) -> Option<proto::View> {
+        let mut view = self.changes(state, node)?;
+        self.add_values(server, state, &mut view).await;
+        Some(view)
+    }
+
+    /// Waits until an update is due even though the node has not changed.
+    pub async fn until_due(&self) {
+        match self.read_again_at {
+            Some(time) => tokio::time::sleep_until(time).await,
+            None => std::future::pending().await,
+        }
+    }
+
+    fn changes(&mut self, state: &State, node: &Arc<Node>) -> Option<proto::View> {
+        self.delayed.retain(|attempt, _| node.attempts.get(attempt).is_some_and(|stop| stop.is_none()));
+        let is_due = self.read_again_at.take_if(|time| *time <= Instant::now()).is_some();
         let mut view = proto::View {
             epoch: state.epoch(),
             index: state.index(),
@@ -28,9 +56,10 @@ impl DesiredState {
         let nothing = CompactMap::default();
         let sent = self.sent.as_ref().map_or(&nothing, |(sent, _)| &sent.attempts);
         let is_revised = self.sent.as_ref().is_some_and(|(sent, _)| sent.revision != node.revision);
+        let sends_all = is_revised || is_due && !self.delayed.is_empty();
         let changes =
-            node.attempts.changed_since(sent).into_iter().filter(|(_, stop)| !is_revised || stop.is_none());
-        let all = is_revised.then(|| node.attempts.changed_since(&nothing));
+            node.attempts.changed_since(sent).into_iter().filter(|(_, stop)| !sends_all || stop.is_none());
+        let all = sends_all.then(|| node.attempts.changed_since(&nothing));
         for (attempt, stop) in changes.chain(all.into_iter().flatten()) {
             match stop {
                 None => view.removed.push((*attempt).into()),
@@ -71,7 +100,11 @@ impl DesiredState {
                             .and_then(|job| job.checkpoint(task.group, task.index))
                             .map_or_else(Vec::new, |digest| digest.0.into()),
                         failure: None,
-                        ..Default::default()
+                        delayed: false,
+                        job_started_at: (job.and_then(|job| job.started_at))
+                            .filter(|_| attempt.number > 1)
+                            .map(|time| time.0),
+                        resumes: job.is_some_and(|job| resumes(job, *attempt)),
                     });
                 }
             }
@@ -85,24 +118,53 @@ impl DesiredState {
         self.sent = Some((node.clone(), view.index));
         Some(view)
     }
-}
 
-impl Server {
-    /// Adds each sweep task's values to its assignment. If they cannot be read, the agent reports the attempt
-    /// as lost without starting it, and the task waits again.
-    pub async fn add_values(&self, state: &State, view: &mut proto::View) {
+    /// Adds each sweep task's values to its assignment. An attempt whose values cannot be read waits if the
+    /// cause may pass, and otherwise fails with that cause.
+    async fn add_values(&mut self, server: &Server, state: &State, view: &mut proto::View) {
+        // A read that fails may be slow, so it is not repeated for a group's other tasks.
+        let mut unavailable: BTreeMap<_, Error> = BTreeMap::new();
         for assignment in view.assigned.iter_mut().filter(|assignment| assignment.stop.is_none()) {
-            let AttemptId { task, .. } = assignment.attempt.unwrap_or_default().into();
+            let attempt: AttemptId = assignment.attempt.unwrap_or_default().into();
+            let task = attempt.task;
             let Some(job) = state.jobs().get(task.job) else { continue };
-            match self.values_of(job, task.group, task.index).await {
-                Ok(values) => assignment.values = values,
-                Err(error) => {
-                    tracing::warn!(job = %job.id, "cannot read the values of task {}: {error}", task.index);
-                    assignment.inherited = true;
+            let values = match unavailable.get(&(task.job, task.group)) {
+                Some(error) => Err(error.clone()),
+                None => server.values_of(job, task.group, task.index).await,
+            };
+            let error = match values {
+                Ok(values) => {
+                    assignment.values = values;
+                    self.delayed.remove(&attempt);
+                    continue;
                 }
+                Err(error) => error,
+            };
+            let since = self.delayed.remove(&attempt).unwrap_or_else(|| {
+                tracing::warn!(job = %job.id, "cannot read the values of task {}: {error}", task.index);
+                Instant::now()
+            });
+            assignment.inherited = true;
+            if matches!(error.code, Code::Unavailable | Code::NoQuorum) && since.elapsed() < WAIT_FOR_VALUES {
+                assignment.delayed = true;
+                self.delayed.insert(attempt, since);
+                unavailable.insert((task.job, task.group), error);
+            } else {
+                assignment.failure = Some(format!("cannot read the sweep's list: {error}"));
             }
         }
+        if !self.delayed.is_empty() {
+            self.read_again_at.get_or_insert(Instant::now() + READ_AGAIN_AFTER);
+        }
     }
+}
+
+/// Whether the attempt continues the work of the one before it, which did not fail by itself.
+fn resumes(job: &Job, AttemptId { task, number }: AttemptId) -> bool {
+    let previous = (number > 1).then(|| job.attempt_location(task.group, task.index, number - 1));
+    let Some(AttemptLocation::Ended { outcome, .. }) = previous.flatten() else { return false };
+    let end = outcome.end;
+    end.is_loss() || end.is_success() || matches!(end, End::Preempted | End::Cancelled | End::GangFailed)
 }
 
 /// The outputs of other groups that a task gets as inputs. With `same_index`, these are the outputs of the

@@ -229,11 +229,11 @@ impl Session {
                     if node.period_needing_leases().is_some() {
                         self.wants_lease.notify_one();
                     }
-                    if let Some(mut view) = desired.next(&state, node) {
-                        self.server.add_values(&state, &mut view).await;
+                    if let Some(view) = desired.next(&self.server, &state, node).await {
                         slot.send(wrap(server_message::Message::View(view)));
                     }
                 }
+                () = desired.until_due() => changed.notify_one(),
                 read = reads.recv() => {
                     let (request, reader) = read.ok_or_else(|| Error::aborted("the agent has opened another stream"))?;
                     last_read += 1;
