@@ -242,6 +242,11 @@ impl Cluster {
     }
 
     #[track_caller]
+    pub fn pid(&mut self, name: &str) -> u32 {
+        self.process(name).pid()
+    }
+
+    #[track_caller]
     pub fn has_ended(&mut self, name: &str) -> bool {
         self.process(name).has_ended()
     }

@@ -97,6 +97,7 @@ async fn change_and_describe(
     let changed = client.change_job(job, change.clone()).await?;
     note!("{}", printable(&change.describe(changed.job.id, changed.job.tasks)));
     changed.job.revived.iter().for_each(|job| note!("job {job} had given up, and waits again"));
+    changed.job.rerun.iter().for_each(|job| note!("job {job} had used the earlier results, and runs again"));
     show::warn(&changed.warnings);
     Ok(changed.job)
 }

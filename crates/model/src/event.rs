@@ -31,7 +31,7 @@ pub enum Event {
     JobFinished { job: JobId, state: Progress },
     #[display("{by} {}", change.describe(*job, *tasks))]
     JobChanged { job: JobId, by: Name, change: Arc<JobChange>, tasks: u32 },
-    /// The job had been cancelled because it depends on `after`, which is now being retried.
+    /// The job depends on `after`, which is being retried. It had given up on that job, or used its results.
     #[display("job {job} waits again, since job {after} does")]
     JobRevived { job: JobId, after: JobId },
     #[display("job {job} stops after {}", plural(*failures, "failure"))]

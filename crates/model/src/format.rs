@@ -82,6 +82,11 @@ impl<const N: u32> Since<N> {
     }
 }
 
+/// The version that this thread is reading or writing, for a type whose whole layout differs between versions.
+pub fn current() -> u32 {
+    VERSION.get()
+}
+
 /// Writes `value` at `version`, and returns its length in bytes.
 pub fn write(version: u32, value: &impl Serialize, to: &mut impl Write) -> io::Result<usize> {
     let written = at_version(version, || bincode::serde::encode_into_std_write(value, to, standard()));

@@ -30,6 +30,10 @@ impl Indexes {
             && self.0.is_sorted_by(|a, b| a.end < b.start)
     }
 
+    pub fn ranges(&self) -> &[Range<u32>] {
+        &self.0
+    }
+
     pub fn count(&self) -> u32 {
         self.0.iter().map(|range| range.end - range.start).sum()
     }
@@ -52,14 +56,16 @@ impl Indexes {
     }
 
     pub fn contains(&self, index: u32) -> bool {
-        self.0
-            .get(self.0.partition_point(|range| range.end <= index))
-            .is_some_and(|range| range.contains(&index))
+        self.range_with(index).is_some()
+    }
+
+    fn range_with(&self, index: u32) -> Option<&Range<u32>> {
+        self.0.get(self.0.partition_point(|range| range.end <= index)).filter(|range| range.contains(&index))
     }
 
     /// The first index in `other` that is not in this set.
     pub fn first_missing(&self, other: &Self) -> Option<u32> {
-        other.0.iter().find_map(|wanted| match self.0.iter().find(|own| own.contains(&wanted.start)) {
+        other.0.iter().find_map(|wanted| match self.range_with(wanted.start) {
             Some(own) => (own.end < wanted.end).then_some(own.end),
             None => Some(wanted.start),
         })

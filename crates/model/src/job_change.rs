@@ -48,6 +48,10 @@ pub struct JobChanged {
     pub tasks: u32,
     /// The jobs that had been cancelled because they depended on this job, and that now wait for it again.
     pub revived: Vec<JobId>,
+    /// The jobs that had succeeded, wholly or in part, on results that this retry replaces, and that now run again.
+    #[serde(with = "Since::<2>")]
+    #[schemars(with = "Vec<JobId>")]
+    pub rerun: Vec<JobId>,
 }
 
 impl JobChange {
@@ -78,6 +82,15 @@ impl JobChange {
         };
         at_most(tasks.len(), limits::INDEX_RANGES, "choices of tasks")?;
         time_limit.map_or(Ok(()), check_time_limit)
+    }
+
+    /// The change without its list of tasks, which [`Self::describe`] does not need.
+    pub fn without_tasks(&self) -> Self {
+        match *self {
+            Self::Retry { memory, time_limit, .. } => Self::Retry { tasks: Vec::new(), memory, time_limit },
+            Self::CancelTasks { grace, .. } => Self::CancelTasks { tasks: Vec::new(), grace },
+            _ => self.clone(),
+        }
     }
 
     pub(crate) fn kind(&self) -> &'static str {
@@ -147,7 +160,7 @@ pub enum UpdateError {
     #[error("a gang's tasks share one fate")]
     Gang,
     #[error(
-        "its count is fixed by its sweep, its gang, or a group that goes with it index by index or takes its outputs"
+        "its count is fixed by its sweep, its gang, the files that it keeps from a workdir, or a group that goes with it index by index or takes its outputs"
     )]
     CountIsFixed,
     #[error("{0} of its tasks have been started or cancelled already")]
@@ -157,4 +170,7 @@ pub enum UpdateError {
     #[error("group {0} has no_rerun, so its tasks that have started never run again; submit a new job")]
     #[serde(serialize_with = "Since::<2>::variant")]
     NoRerun(Name),
+    #[error("group {0} is running on results that the retry would replace; wait until it ends, or cancel it")]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    RunsOnOldResults(Name),
 }

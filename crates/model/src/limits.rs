@@ -80,7 +80,8 @@ pub const RETRIES: u32 = LATEST.retries;
 pub const LIVE_JOBS: usize = LATEST.live_jobs;
 /// One user's waiting and running jobs.
 pub const JOBS_PER_USER: usize = LATEST.jobs_per_user;
-/// The bytes of commands and environments in one user's live jobs, counted as for [`LAUNCH_BYTES`].
+/// The servers' memory that one user's live jobs may take, and also that user's schedules. Cluster version 1 counts
+/// only what [`LAUNCH_BYTES`] does.
 pub const LAUNCH_BYTES_PER_USER: usize = LATEST.launch_bytes_per_user;
 pub const NODES: usize = LATEST.nodes;
 pub const QUEUES: usize = LATEST.queues;

@@ -8,7 +8,7 @@ use allot_state::{Decision, State};
 use crate::ledger::non_empty;
 
 const PURGED_AT_ONCE: usize = 4096;
-/// The limit on the size of finished jobs' commands and environments. Above it, the oldest jobs are removed
+/// The limit on the memory of finished jobs. Above it, the oldest jobs are removed
 /// early.
 const KEPT_BYTES: usize = 64 << 20;
 
@@ -37,7 +37,7 @@ impl Retention {
         let mut bytes = state.jobs().finished_bytes();
         let due = finished.iter().enumerate().take_while(|(at, (time, job))| {
             let is_due = *at < excess || bytes > KEPT_BYTES || now.since(*time) >= self.age;
-            bytes -= state.jobs().get(*job).map_or(0, |job| job.spec.launch_bytes());
+            bytes -= state.jobs().get(*job).map_or(0, |job| job.cost());
             is_due
         });
         due.take(PURGED_AT_ONCE).map(|(_, (_, job))| *job).collect()

@@ -128,6 +128,7 @@ impl From<Rejection> for Error {
             | IndexesDiffer { .. }
             | KeyReused { .. }
             | KeepHasPassed(_)
+            | StaleFollower(_)
             | NoSuchBlob(_)
             | BlobInUse { .. }
             | AlreadyBootstrapped
@@ -148,6 +149,7 @@ impl From<Rejection> for Error {
             | TooManyJobs
             | TooManyJobsOf(_)
             | TooManyBytesOf(_)
+            | TooManyFollowers(_)
             | TooManyBlobs
             | CacheFull { .. }
             | OverQuota(_)

@@ -163,6 +163,17 @@ pub enum Change {
         user: Name,
         name: Name,
     },
+    #[serde(serialize_with = "Since::<2>::variant")]
+    Retry(Box<RetryWithRelatives>),
+}
+
+/// A retry that fails as [`Rejection::NoSuchJob`] unless the `relatives` are in memory. Without that check, a job
+/// that depends on this one could be archived just before the retry, and keep its stale result.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RetryWithRelatives {
+    pub job: JobRef,
+    pub change: Arc<JobChange>,
+    pub relatives: Vec<JobId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

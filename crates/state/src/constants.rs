@@ -109,3 +109,9 @@ pub(crate) const LOG_BLOB_WEIGHT: u64 = 64 << 10;
 pub(crate) const NEARLY_FULL_PERCENT: u64 = 90;
 /// The percentage of the limit on the number of blobs that one user may have.
 pub(crate) const BLOBS_PER_USER_PERCENT: u64 = 25;
+/// While this many of a group's tasks back off, no other task of the group starts.
+pub(crate) const BACKOFFS_PER_GROUP: usize = 20_000;
+/// The groups, in one user's live jobs, that may wait for one job with `after_each`. Each exit visits them all.
+pub(crate) const FOLLOWERS_PER_JOB: usize = 1024;
+/// How many jobs each list in the reply to a retry names. The reply is kept with its request id.
+pub(crate) const RETRIED_JOBS_NAMED: usize = 1000;

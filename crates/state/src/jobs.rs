@@ -13,7 +13,8 @@ use allot_model::{
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
-use crate::constants::{AMBIGUOUS_JOBS_NAMED, PREEMPTIONS_KEPT_PER_JOB};
+use crate::constants::{AMBIGUOUS_JOBS_NAMED, FOLLOWERS_PER_JOB, PREEMPTIONS_KEPT_PER_JOB};
+use crate::job_cost::spec_cost;
 use crate::{Attempt, AttemptLog, AttemptRecord, Group, IdMap, Rejection, Results};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,6 +58,9 @@ pub struct Job {
     pub attempts: AttemptLog<AttemptRecord>,
     #[serde(with = "Since::<2>")]
     pub results: Results,
+    /// The part of [`Self::cost`] that is for its tasks, as of the last change in their counts.
+    #[serde(with = "Since::<2>")]
+    pub(crate) tasks_cost: u32,
 }
 
 /// The dependency that ended a job, and how the other job ended.
@@ -73,6 +77,15 @@ impl Job {
 
     pub fn is_held(&self) -> bool {
         self.is_live() && self.groups.iter().any(|group| group.is_held)
+    }
+
+    /// Whether no task runs, and none can start before the `after_each` job has made progress.
+    pub(crate) fn waits_only_for_upstream(&self) -> bool {
+        let is_idle = |group: &Group| {
+            group.counts().running == 0
+                && (group.is_blocked() || group.counts().waiting == group.unreleased())
+        };
+        self.after_each.is_some() && self.groups.iter().all(is_idle)
     }
 
     pub fn counts(&self) -> TaskCounts {
@@ -164,6 +177,35 @@ impl Job {
     }
 }
 
+/// The sums over some live jobs that the limits on a user apply to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Load {
+    jobs: usize,
+    launch_bytes: usize,
+    cost: usize,
+}
+
+impl Load {
+    pub(crate) fn of_new(spec: &JobSpec, owner: &Identity) -> Self {
+        Self { jobs: 1, launch_bytes: spec.launch_bytes(), cost: spec_cost(spec, owner) }
+    }
+
+    pub(crate) fn of(job: &Job) -> Self {
+        Self { jobs: 1, launch_bytes: job.spec.launch_bytes(), cost: job.cost() }
+    }
+
+    /// Version 1 counts only commands, environments and selectors.
+    pub(crate) fn bytes(self, version: u32) -> usize {
+        if version < 2 { self.launch_bytes } else { self.cost }
+    }
+
+    fn replace(&mut self, old: Self, new: Self) {
+        self.jobs = self.jobs + new.jobs - old.jobs;
+        self.launch_bytes = self.launch_bytes + new.launch_bytes - old.launch_bytes;
+        self.cost = self.cost + new.cost - old.cost;
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Jobs {
     last_id: JobId,
@@ -174,10 +216,9 @@ pub struct Jobs {
     finished: OrdSet<(Timestamp, JobId)>,
     #[serde(skip)]
     finished_bytes: usize,
-    /// The number of each user's live jobs, and the sum of their launch bytes. Users with no live job are
-    /// left out.
+    /// Users with no live job are left out.
     #[serde(skip)]
-    live_by_user: OrdMap<Name, (usize, usize)>,
+    live_by_user: OrdMap<Name, Load>,
     /// The key, owner and id of each job that has a key.
     #[serde(skip)]
     keys: OrdSet<(Name, Name, JobId)>,
@@ -258,22 +299,42 @@ impl Jobs {
         self.live.len()
     }
 
-    /// Checks that the cluster and the user may have one more live job, with this spec.
-    pub(crate) fn check_limits(&self, user: &Name, spec: &JobSpec, limits: &Limits) -> Result<(), Rejection> {
-        let (jobs, bytes) = self.live_by_user.get(user).copied().unwrap_or_default();
+    pub(crate) fn load_of(&self, user: &Name) -> Load {
+        self.live_by_user.get(user).copied().unwrap_or_default()
+    }
+
+    /// Checks that the cluster and the user may have one more live job.
+    pub(crate) fn check_limits(&self, user: &Name, job: Load, version: u32) -> Result<(), Rejection> {
+        let limits = Limits::at(version);
+        let own = self.load_of(user);
         ensure!(self.live.len() < limits.live_jobs, Rejection::TooManyJobs);
-        ensure!(jobs < limits.jobs_per_user, Rejection::TooManyJobsOf(user.clone()));
-        let fits = bytes + spec.launch_bytes() <= limits.launch_bytes_per_user;
+        ensure!(own.jobs < limits.jobs_per_user, Rejection::TooManyJobsOf(user.clone()));
+        let fits = own.bytes(version) + job.bytes(version) <= limits.launch_bytes_per_user;
         ensure!(fits, Rejection::TooManyBytesOf(user.clone()));
         Ok(())
     }
 
-    /// Checks that the user's launch bytes stay within the limit, or do not grow, if `spec` replaces the
-    /// job's.
-    pub(crate) fn check_growth(&self, job: &Job, spec: &JobSpec, limits: &Limits) -> Result<(), Rejection> {
-        let (_, bytes) = self.live_by_user.get(&job.user).copied().unwrap_or_default();
-        let allowed = limits.launch_bytes_per_user.max(bytes) + job.spec.launch_bytes();
-        ensure!(bytes + spec.launch_bytes() <= allowed, Rejection::TooManyBytesOf(job.user.clone()));
+    /// Checks that the user's bytes stay within the limit, or do not grow, if `spec` replaces the job's.
+    pub(crate) fn check_growth(&self, job: &Job, spec: &JobSpec, version: u32) -> Result<(), Rejection> {
+        let bytes = self.load_of(&job.user).bytes(version);
+        let [old, new] = [&*job.spec, spec].map(|spec| Load::of_new(spec, &job.owner).bytes(version));
+        let allowed = Limits::at(version).launch_bytes_per_user.max(bytes);
+        ensure!(bytes + new <= allowed + old, Rejection::TooManyBytesOf(job.user.clone()));
+        Ok(())
+    }
+
+    /// Checks that the user may have one more live job, with this spec, that follows `upstream` index by index.
+    pub(crate) fn check_followers(
+        &self,
+        upstream: Option<JobId>,
+        user: &Name,
+        spec: &JobSpec,
+        version: u32,
+    ) -> Result<(), Rejection> {
+        let Some(upstream) = upstream.filter(|_| version >= 2) else { return Ok(()) };
+        let others = self.index_dependents_of(upstream).into_iter().filter_map(|id| self.get(id));
+        let groups: usize = others.filter(|job| job.user == *user).map(|job| job.groups.len()).sum();
+        ensure!(groups + spec.groups.len() <= FOLLOWERS_PER_JOB, Rejection::TooManyFollowers(upstream));
         Ok(())
     }
 
@@ -285,14 +346,34 @@ impl Jobs {
         update_groups: impl FnOnce(&mut Vec<Group>, &JobSpec),
     ) {
         let Some(job) = self.by_id.get_mut(&id).map(Arc::make_mut) else { return };
-        if let Some((_, bytes)) = self.live_by_user.get_mut(&job.user) {
-            *bytes = *bytes + spec.launch_bytes() - job.spec.launch_bytes();
+        if let Some(load) = self.live_by_user.get_mut(&job.user) {
+            load.replace(Load::of_new(&job.spec, &job.owner), Load::of_new(&spec, &job.owner));
         }
         update_groups(&mut job.groups, &spec);
         job.spec = spec.into();
     }
 
-    /// The launch bytes of the finished jobs that have not been purged.
+    /// Brings the cost of a live job's tasks up to date.
+    pub(crate) fn update_cost(&mut self, id: JobId) {
+        let Some((old, new)) = self.get(id).map(|job| (job.tasks_cost, job.measure_tasks())) else { return };
+        if old != new
+            && let Some(job) = self.by_id.get_mut(&id).map(Arc::make_mut)
+            && let Some(load) = self.live_by_user.get_mut(&job.user)
+        {
+            job.tasks_cost = new;
+            load.cost = load.cost + new as usize - old as usize;
+        }
+    }
+
+    /// Makes a live job wait for one of its `after` dependencies again.
+    pub(crate) fn await_again(&mut self, id: JobId, dependency: Dependency<JobId>) {
+        if let Some(job) = self.get_mut(id).filter(|job| !job.awaits.contains(&dependency)) {
+            job.awaits.push(dependency);
+            self.dependents.insert((dependency.on, id));
+        }
+    }
+
+    /// The sum of [`Job::cost`] over the finished jobs in memory.
     pub fn finished_bytes(&self) -> usize {
         self.finished_bytes
     }
@@ -351,14 +432,15 @@ impl Jobs {
         match job.finished_at {
             Some(time) => {
                 self.finished.insert((time, job.id));
-                self.finished_bytes += job.spec.launch_bytes();
+                self.finished_bytes += job.cost();
             }
             None => {
                 self.live.insert(job.id);
                 self.index_dependents.extend(job.after_each.map(|upstream| (upstream, job.id)));
-                let (jobs, bytes) = self.live_by_user.entry(job.user.clone()).or_default();
-                *jobs += 1;
-                *bytes += job.spec.launch_bytes();
+                self.live_by_user
+                    .entry(job.user.clone())
+                    .or_default()
+                    .replace(Load::default(), Load::of(&job));
             }
         }
         self.keys.extend(key_entry(&job));
@@ -378,10 +460,11 @@ impl Jobs {
         }
         self.live.remove(&id);
         self.finished.insert((now, id));
-        let launch_bytes = job.spec.launch_bytes();
-        self.finished_bytes += launch_bytes;
-        if let Some((jobs @ 2.., bytes)) = self.live_by_user.remove(&job.user) {
-            self.live_by_user.insert(job.user.clone(), (jobs - 1, bytes - launch_bytes));
+        let own = Load::of(job);
+        self.finished_bytes += own.cost;
+        if let Some(mut load) = self.live_by_user.remove(&job.user).filter(|load| load.jobs > 1) {
+            load.replace(own, Load::default());
+            self.live_by_user.insert(job.user.clone(), load);
         }
     }
 
@@ -403,7 +486,7 @@ impl Jobs {
             && let Some(job) = self.by_id.remove(&id)
         {
             self.finished.remove(&(time, id));
-            self.finished_bytes -= job.spec.launch_bytes();
+            self.finished_bytes -= job.cost();
             if let Some(entry) = key_entry(&job) {
                 self.keys.remove(&entry);
             }

@@ -10,6 +10,8 @@ use allot_model::{
 };
 use serde::{Deserialize, Serialize};
 
+use crate::constants::FOLLOWERS_PER_JOB;
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Rejection {
     #[error("the command is malformed")]
@@ -107,7 +109,7 @@ pub enum Rejection {
     PriorityTooHigh { queue: QueuePath, asked: i32, most: i32 },
     #[error("{0} has reached the limit of {most} waiting and running jobs for one user; one job can have many tasks", most = limits::JOBS_PER_USER)]
     TooManyJobsOf(Name),
-    #[error("the commands and environments of {0}'s unfinished jobs would pass the limit of {most} for one user", most = bytes(limits::LAUNCH_BYTES_PER_USER as u64))]
+    #[error("{0}'s unfinished jobs, or schedules, would pass the limit of {most} of the servers' memory for one user; commands, environments, groups, dependencies and records of tasks all count", most = bytes(limits::LAUNCH_BYTES_PER_USER as u64))]
     TooManyBytesOf(Name),
     #[error("a token of this kind may not do that")]
     WrongRole,
@@ -144,6 +146,14 @@ pub enum Rejection {
     #[error("job {} finished at {}, so that would delete its results now; to do that, give --keep 0s", _0.0, _0.1)]
     #[serde(serialize_with = "Since::<2>::variant")]
     KeepHasPassed((JobId, Timestamp)),
+    #[error("job {} has used results that this retry would replace, and cannot run again: {}", _0.0, _0.1)]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    StaleFollower(Box<(JobId, Rejection)>),
+    #[error(
+        "that would pass the limit of {most} groups of one user that go index by index with job {0}", most = FOLLOWERS_PER_JOB
+    )]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    TooManyFollowers(JobId),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]

@@ -47,6 +47,8 @@ impl Requests {
 
     pub(crate) fn record(&mut self, id: RequestId, author: TokenId, version: u32, result: CommandResult) {
         let id = key(id, author, version);
+        // At version 1 another token could choose this very key, and the indexes must not keep its entry.
+        self.remove(id);
         self.results.insert(id, (self.clock, author, result));
         *self.by_author.entry(author).or_default() += 1;
         self.by_age.insert((self.clock, id));
@@ -61,16 +63,19 @@ impl Requests {
             } else {
                 RESULTS_KEPT_FOR
             };
-            let Some(&(time, id)) = self.by_age.get_min().filter(|(time, _)| clock.since(*time) >= kept_for)
+            let Some(&(_, id)) = self.by_age.get_min().filter(|(time, _)| clock.since(*time) >= kept_for)
             else {
                 break;
             };
-            self.by_age.remove(&(time, id));
-            if let Some((_, author, _)) = self.results.remove(&id)
-                && let Some(count @ 2..) = self.by_author.remove(&author)
-            {
-                self.by_author.insert(author, count - 1);
-            }
+            self.remove(id);
+        }
+    }
+
+    fn remove(&mut self, key: RequestId) {
+        let Some((time, author, _)) = self.results.remove(&key) else { return };
+        self.by_age.remove(&(time, key));
+        if let Some(count @ 2..) = self.by_author.remove(&author) {
+            self.by_author.insert(author, count - 1);
         }
     }
 

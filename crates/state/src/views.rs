@@ -8,6 +8,7 @@ use allot_model::{
 };
 
 use crate::group::Phase;
+use crate::maps::IndexSet;
 use crate::{
     AttemptOutcome, Blob, DrainStage, Job, Node, Nodes, ProvisionStage, References, State, Token,
     UnmetDependency,
@@ -99,38 +100,37 @@ impl Job {
         only: Option<Progress>,
     ) -> impl Iterator<Item = (u32, TaskView)> + 'a {
         (from.0..self.groups.len() as u32).flat_map(move |group| {
-            let indexes = self.indexes(group, if group == from.0 { from.1 } else { 0 }, only);
+            let indexes =
+                self.indexes(group, only).ranges(if group == from.0 { from.1 } else { 0 }).flatten();
             let tasks = indexes.map(move |index| (group, self.task(nodes, group, index)));
             tasks.filter(move |(_, task)| only.is_none_or(|state| task.state == state))
         })
     }
 
-    /// The indexes of the tasks that may be in the state `only`, in order.
-    fn indexes(&self, group: u32, from: u32, only: Option<Progress>) -> Box<dyn Iterator<Item = u32> + '_> {
-        let tasks = &self.groups[group as usize];
-        let count = self.spec.groups[group as usize].count;
-        let all = || self.spec.groups[group as usize].all_indexes().starting_at(from);
-        let Some(state) = only else { return Box::new(all()) };
-        let unstarted = match state {
-            Progress::Waiting | Progress::Cancelled if !tasks.is_in_order() => return Box::new(all()),
-            _ if state == self.state_of_unstarted(group, u32::MAX) => from.max(tasks.started())..count,
-            _ => 0..0,
-        };
-        if state.is_finished() {
-            let ranges = tasks.finished.ranges(from).filter(move |(_, outcome)| outcome.progress() == state);
-            Box::new(ranges.flat_map(|(indexes, _)| indexes).chain(unstarted))
-        } else {
-            Box::new(tasks.active.range(from..).map(|(index, _)| *index).chain(unstarted))
+    /// The indexes of the tasks in the state `only`. Those that run or wait are mixed if they are active.
+    fn indexes(&self, at: u32, only: Option<Progress>) -> IndexSet {
+        let group = &self.groups[at as usize];
+        let all = IndexSet::from(&self.spec.groups[at as usize].all_indexes());
+        let active = || group.tasks.active.keys().copied().collect::<IndexSet>();
+        match only {
+            None => all,
+            Some(Progress::Running) => active(),
+            Some(Progress::Waiting) => active().union(&group.tasks.reopened).union(&group.pending_in(&all)),
+            Some(state @ Progress::Cancelled) => {
+                let never_started = group.tasks.unstarted_in(&all).difference(&group.pending_in(&all));
+                group.tasks.finished_as(state).union(&never_started)
+            }
+            Some(state) => group.tasks.finished_as(state),
         }
     }
 
-    /// The exit reason of a task that has had no attempt. Returns None while the task may still run.
-    fn end_of_unstarted(&self, group: u32, index: u32) -> Option<End> {
-        let tasks = &self.groups[group as usize];
-        match tasks.finished.get(index) {
-            _ if tasks.active.contains_key(&index) => None,
-            Some(outcome) if outcome.attempt == 0 => Some(outcome.end),
-            _ if tasks.is_skipped() || !self.cancelled && tasks.is_never_released(index) => {
+    /// The exit reason of a task that is not active. Returns None while the task may still run.
+    fn end_of_inactive(&self, group: u32, index: u32) -> Option<End> {
+        let group = &self.groups[group as usize];
+        match group.tasks.outcome(index) {
+            _ if group.tasks.reopened.contains(index) => None,
+            Some(outcome) if !group.tasks.reset.contains(index) => Some(outcome.end),
+            _ if group.is_skipped() || !self.cancelled && group.is_never_released(index) => {
                 Some(End::DependencyNotMet)
             }
             _ => self.cancelled.then_some(End::Cancelled),
@@ -138,7 +138,7 @@ impl Job {
     }
 
     fn state_of_unstarted(&self, group: u32, index: u32) -> Progress {
-        self.end_of_unstarted(group, index).map_or(Progress::Waiting, |_| Progress::Cancelled)
+        self.end_of_inactive(group, index).map_or(Progress::Waiting, |_| Progress::Cancelled)
     }
 
     /// The node of each member of a running gang, in order of rank.
@@ -158,7 +158,7 @@ impl Job {
                 let state = if last { outcome.progress() } else { Progress::Waiting };
                 (state, outcome.attempt, Some(outcome.node), Some(outcome.end))
             }
-            _ => (self.state_of_unstarted(group, index), 0, None, self.end_of_unstarted(group, index)),
+            _ => (self.state_of_unstarted(group, index), 0, None, self.end_of_inactive(group, index)),
         };
         let node = node.and_then(|id| nodes.name_of(id)).cloned();
         let group = self.spec.groups[group as usize].name.clone();
@@ -205,20 +205,25 @@ impl Job {
     }
 
     fn latest(&self, group: u32, index: u32) -> AttemptLocation {
-        let tasks = &self.groups[group as usize];
-        match (tasks.active.get(&index).map(|task| &task.phase), tasks.finished.get(index)) {
-            (Some(Phase::Live(attempt)), _) => {
+        let tasks = &self.groups[group as usize].tasks;
+        match tasks.active.get(&index).map(|task| &task.phase) {
+            Some(Phase::Live(attempt)) => {
                 AttemptLocation::Live { attempt: attempt.number, node: attempt.node }
             }
-            (Some(Phase::Exited(last)), _) => {
-                AttemptLocation::Live { attempt: last.attempt, node: last.node }
+            Some(Phase::Exited(last)) => AttemptLocation::Live { attempt: last.attempt, node: last.node },
+            Some(Phase::Waiting { last, .. }) => AttemptLocation::Ended { outcome: *last, last: false },
+            None => {
+                let last = self.end_of_inactive(group, index).is_some();
+                match tasks.outcome(index).filter(|outcome| outcome.attempt > 0) {
+                    // The result of a task that was reset does not stand, even if the task cannot run again.
+                    Some(outcome) if last && tasks.reset.contains(index) => {
+                        AttemptLocation::Ended { outcome: outcome.cancelled(), last }
+                    }
+                    Some(outcome) => AttemptLocation::Ended { outcome, last },
+                    None if last => AttemptLocation::Never,
+                    None => AttemptLocation::Pending,
+                }
             }
-            (Some(Phase::Waiting { last, .. }), _) if last.attempt == 0 => AttemptLocation::Pending,
-            (None, Some(outcome)) if outcome.attempt == 0 => AttemptLocation::Never,
-            (Some(Phase::Waiting { last, .. }), _) => AttemptLocation::Ended { outcome: *last, last: false },
-            (None, Some(outcome)) => AttemptLocation::Ended { outcome, last: true },
-            (None, None) if self.end_of_unstarted(group, index).is_some() => AttemptLocation::Never,
-            (None, None) => AttemptLocation::Pending,
         }
     }
 }

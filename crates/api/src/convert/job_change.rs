@@ -70,6 +70,7 @@ impl From<&proto::ChangeJobResponse> for JobChanged {
             id: JobId(reply.id),
             tasks: reply.tasks,
             revived: reply.revived.iter().copied().map(JobId).collect(),
+            rerun: reply.rerun.iter().copied().map(JobId).collect(),
         }
     }
 }

@@ -63,6 +63,13 @@ fn read_scaling(pool: Value, table: &Table) -> Result<Option<Scaling>, ParseErro
     let needs = |key| pool.error(format!("pool {} has a provider, so it needs `{key}`", pool.key()));
     let node = node.ok_or_else(|| needs("node"))?.into();
     let max_nodes = max_nodes.ok_or_else(|| needs("max_nodes"))?;
+    if max_nodes as usize > limits::NODES {
+        return Err(pool.error(format!(
+            "pool {} has a `max_nodes` above the limit of {}",
+            pool.key(),
+            limits::NODES
+        )));
+    }
     if min_nodes > max_nodes {
         return Err(pool.error(format!("pool {} has a `min_nodes` above its `max_nodes`", pool.key())));
     }

@@ -97,7 +97,7 @@ impl Backlog {
         for (_, id) in expired.chain(old.take_while(|_| is_overdue)) {
             if let Some(job) = jobs.get(*id).filter(|_| !self.recalled_at.contains_key(id)) {
                 chosen.insert(*id);
-                bytes += weight(job) + job.spec.launch_bytes() as u64;
+                bytes += weight(job) + job.cost() as u64;
             }
             if chosen.len() == JOBS_IN_A_SEGMENT || bytes >= BYTES_IN_A_SEGMENT {
                 break;

@@ -30,8 +30,9 @@ pub async fn change_job((caller, request): Call<ChangeJobRequest>) -> Result<Cha
     let job = required(request.job, "job")?;
     let change = required(request.change, "change")?;
     let (changed, warnings) = caller.change_job(request_id(&request.request_id)?, job, change).await?;
-    let revived = changed.revived.iter().map(|job| job.0).collect();
-    Ok(ChangeJobResponse { id: changed.id.0, tasks: changed.tasks, revived, warnings })
+    let [revived, rerun] =
+        [changed.revived, changed.rerun].map(|jobs| jobs.iter().map(|job| job.0).collect());
+    Ok(ChangeJobResponse { id: changed.id.0, tasks: changed.tasks, revived, rerun, warnings })
 }
 
 pub async fn get_job((caller, request): Call<GetJobRequest>) -> Result<Job> {

@@ -7,14 +7,17 @@ use allot_model::{
     Identity, JobChange, JobChanged, JobId, JobRef, JobSpec, Provenance, Rehearsal, RequestId, format,
 };
 use allot_policy::{Planner, submission_warnings};
-use allot_state::{Change, Job, Reply, State};
+use allot_state::{Change, Job, Reply, RetryWithRelatives, State};
 use schemars::JsonSchema;
 use serde::Serialize;
 use tracing::Span;
 
 use super::named_jobs::Named;
 use crate::auth::Caller;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
+
+/// Release 0.1 takes time and memory for each task that a change names.
+const MOST_CHANGED_AT_VERSION_1: u32 = 100_000;
 
 #[derive(Serialize, JsonSchema)]
 pub struct Submitted {
@@ -128,10 +131,8 @@ impl Caller {
         let may_be_unschedulable = matches!(change, JobChange::Retry { .. } | JobChange::Update(_));
         let is_retry = matches!(change, JobChange::Retry { .. });
         let named = if is_retry { Named::Retried(&job) } else { Named::Target(&job) };
-        let changed = match self
-            .commit_naming(id, named, Change::Job { job: job.clone(), change: change.into() })
-            .await?
-        {
+        let change = self.command_for(&job, change.into()).await?;
+        let changed = match self.commit_naming(id, named, change).await? {
             Reply::JobChanged(changed) => *changed,
             other => return Err(Error::unexpected(&other)),
         };
@@ -143,5 +144,60 @@ impl Caller {
             warnings = submission_warnings(&state, job);
         }
         Ok((changed, warnings))
+    }
+
+    /// Refuses a change that this cluster's version would get wrong. `apply` finds every other reason to refuse it.
+    async fn command_for(&self, job: &JobRef, change: Arc<JobChange>) -> Result<Change> {
+        let plain = Change::Job { job: job.clone(), change: change.clone() };
+        let is_retry = matches!(*change, JobChange::Retry { .. });
+        if !is_retry && (self.state.version() >= 2 || !matches!(*change, JobChange::CancelTasks { .. })) {
+            return Ok(plain);
+        }
+        let state = self.server().fresh_state().await?;
+        if state.version() < 2 {
+            if let Ok((Reply::JobChanged(changed), after)) = state.dry_run(self.identity(), plain.clone()) {
+                check_at_version_1(&changed, is_retry, &after)?;
+            }
+            return Ok(plain);
+        }
+        if !is_retry {
+            return Ok(plain);
+        }
+        let Some(job) = self.job_if_any(&state, job).await?.filter(|job| self.may_manage(job)) else {
+            return Ok(plain);
+        };
+        let mut relatives = Vec::new();
+        for id in self.server().relatives_of(&state, &job).await? {
+            relatives.extend(self.job_if_any(&state, &id.into()).await?.map(|job| job.id));
+        }
+        Ok(Change::Retry(RetryWithRelatives { job: job.id.into(), change, relatives }.into()))
+    }
+
+    async fn job_if_any(&self, state: &State, job: &JobRef) -> Result<Option<Arc<Job>>> {
+        match self.server().find_job(state, job, &self.identity().user).await {
+            Err(error) if error.code == Code::NotFound => Ok(None),
+            found => Ok(Some(found?.job)),
+        }
+    }
+}
+
+/// `after` is the state that the change would make.
+fn check_at_version_1(changed: &JobChanged, is_retry: bool, after: &State) -> Result<()> {
+    let refuse = |what: String| {
+        let until = "until every server is upgraded (see `allot cluster status`)";
+        Err(Error::failed_precondition(format!("{what} {until}")))
+    };
+    if changed.tasks > MOST_CHANGED_AT_VERSION_1 {
+        return refuse(format!("a change may name at most {MOST_CHANGED_AT_VERSION_1} tasks"));
+    }
+    let is_changed = |id: JobId| id == changed.id || changed.revived.binary_search(&id).is_ok();
+    let follows = |job: &Job| job.after.iter().map(|it| it.on).chain(job.after_each).any(is_changed);
+    let mut later = after.jobs().all().range(changed.id..).map(|(_, job)| job).filter(|_| is_retry);
+    match later.find(|job| (job.id == changed.id || follows(job)) && after.has_stale_tasks(job)) {
+        Some(job) => refuse(format!(
+            "job {} has tasks that used results which this retry would replace, and they cannot run again",
+            job.id
+        )),
+        None => Ok(()),
     }
 }

@@ -172,7 +172,7 @@ impl Applier<'_> {
     fn replace_spec(&mut self, job: &Job, spec: JobSpec) -> Result<(), Rejection> {
         let state = &mut *self.state;
         ensure!(is_valid_job(&spec, state.limits()), Rejection::Malformed);
-        state.jobs.check_growth(job, &spec, state.limits())?;
+        state.jobs.check_growth(job, &spec, state.version())?;
         let mut nominated = vec![0; spec.groups.len()];
         let outdated = state.nodes.nominations_of(job.id).filter(|(node, nomination)| {
             let at = nomination.group as usize;
@@ -214,7 +214,7 @@ impl Applier<'_> {
         let devices = gpus.iter().take(device_count(&adopting.request)).map(|(_, at)| 1u64 << at).sum();
         self.replace_spec(job, spec)?;
         if !job.admitted {
-            self.set_admitted(job.id, true);
+            self.state.set_admitted(job.id, true);
         }
         let placement =
             TaskPlacement { job: job.id, group, node: node.id, count: 1, devices, nomination: None };

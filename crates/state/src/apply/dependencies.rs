@@ -6,6 +6,7 @@
 use allot_model::{Dependency, JobId, JobSpec, Name, Progress, TaskCounts, TaskId, Timestamp};
 
 use super::Applier;
+use crate::maps::IndexSet;
 use crate::{Group, Job, Rejection, State, UnmetDependency};
 
 impl State {
@@ -40,18 +41,53 @@ impl State {
         for (id, upstream) in
             self.jobs.index_dependents_of(task.job).into_iter().map(|id| (id, None)).chain(same_job)
         {
-            if let Some(job) = self.jobs.get_mut(id) {
-                job.groups_after(upstream).for_each(|group| group.release_task(task.index, self.clock));
+            let Some(job) = self.jobs.get_mut(id) else { continue };
+            for (group, spec) in job.groups.iter_mut().zip(&job.spec.groups) {
+                // The upstream job may have grown while this one was in the history.
+                let exists =
+                    spec.indexes.as_ref().map_or(task.index < spec.count, |it| it.contains(task.index));
+                if spec.after_each == upstream && exists {
+                    group.release_task(task.index, self.clock);
+                }
+            }
+            // The policy looks for jobs to admit only when the admission state has been written to.
+            if !job.admitted {
+                self.set_admitted(id, false);
             }
         }
     }
 }
 
 impl Job {
-    /// The groups that wait index by index for the group `upstream`. None means for the job's upstream job.
-    fn groups_after(&mut self, upstream: Option<u32>) -> impl Iterator<Item = &mut Group> {
+    /// The groups that wait index by index for the job's upstream job.
+    fn groups_after_job(&mut self) -> impl Iterator<Item = &mut Group> {
         let groups = self.groups.iter_mut().zip(&self.spec.groups);
-        groups.filter(move |(_, spec)| spec.after_each == upstream).map(|(group, _)| group)
+        groups.filter(|(_, spec)| spec.after_each.is_none()).map(|(group, _)| group)
+    }
+
+    /// The indexes whose upstream task has succeeded, if the group at this position waits index by index for
+    /// another group, or for the job `upstream`.
+    pub(super) fn succeeded_upstream(&self, at: usize, upstream: Option<&Self>) -> Option<IndexSet> {
+        let spec = &self.spec.groups[at];
+        let source =
+            spec.after_each.map(|on| &self.groups[on as usize]).or(upstream.map(|job| &job.groups[0]))?;
+        Some(source.tasks.finished_as(Progress::Succeeded).intersection(&IndexSet::from(&spec.all_indexes())))
+    }
+
+    /// Releases or skips what waits for a task or a group that has finished. `upstream` is the `after_each` job.
+    pub(super) fn meet_dependencies(&mut self, upstream: Option<&Self>, now: Timestamp) {
+        for at in 0..self.groups.len() {
+            if !self.groups[at].waits_per_index() {
+                continue;
+            }
+            if let Some(met) = self.succeeded_upstream(at, upstream) {
+                self.groups[at].release_tasks(&met, now);
+            }
+            if self.spec.groups[at].after_each.is_none() && upstream.is_none_or(|job| !job.is_live()) {
+                self.groups[at].end_per_index_wait();
+            }
+        }
+        self.update_group_dependencies(now);
     }
 
     /// Releases or skips the groups that waited for a group that has now finished.
@@ -106,7 +142,7 @@ impl Applier<'_> {
             for dependent in self.state.jobs.index_dependents_of(id) {
                 let Some(job) = self.state.jobs.get_mut(dependent) else { continue };
                 let before = job.counts();
-                job.groups_after(None).for_each(Group::end_per_index_wait);
+                job.groups_after_job().for_each(Group::end_per_index_wait);
                 job.update_group_dependencies(self.state.clock);
                 finished.extend(self.update_totals(dependent, before).then_some(dependent));
             }
@@ -116,25 +152,14 @@ impl Applier<'_> {
     /// Brings a new or reopened job up to date with what has already happened to its dependencies.
     pub(super) fn catch_up(&mut self, id: JobId, before: TaskCounts) {
         let state = &*self.state;
-        let Some(job) = state.jobs.get(id).cloned() else { return };
+        let Some(job) = state.jobs.get(id) else { return };
         let is_finished = |id: &JobId| state.jobs.get(*id).is_some_and(|job| !job.is_live());
         let finished = Vec::from_iter(job.awaits.iter().map(|dependency| dependency.on).filter(is_finished));
         let upstream = job.after_each.and_then(|id| state.jobs.get(id)).cloned();
         let clock = state.clock;
-        if let Some(current) = self.state.jobs.get_mut(id) {
-            let groups = current.groups.iter_mut().zip(&job.spec.groups);
-            for (group, spec) in groups.filter(|(group, _)| group.waits_per_index()) {
-                let in_same_job = spec.after_each.map(|at| &job.groups[at as usize]);
-                if let Some(source) = in_same_job.or(upstream.as_ref().map(|upstream| &upstream.groups[0])) {
-                    source.succeeded().for_each(|index| group.release_task(index, clock));
-                }
-                if spec.after_each.is_none() && upstream.as_ref().is_none_or(|upstream| !upstream.is_live()) {
-                    group.end_per_index_wait();
-                }
-            }
-            current.update_group_dependencies(clock);
+        if let Some(job) = self.state.jobs.get_mut(id) {
+            job.meet_dependencies(upstream.as_deref(), clock);
         }
-        drop(job);
         self.recount(id, before);
         finished.into_iter().for_each(|finished| self.notify_dependents(finished));
     }

@@ -105,6 +105,7 @@ impl Applier<'_> {
     fn resolve_exit(&mut self, task: TaskId, cause: End, retry_group: u32, is_cancelled: bool) {
         let state = &mut *self.state;
         let limits = state.limits();
+        let limits_backoffs = state.version() >= 2;
         let Some(job) = state.jobs.get_mut(task.job) else { return };
         let group = &mut job.groups[task.group as usize];
         let retry = may_run_again(&job.spec, task.group, cause)
@@ -115,6 +116,7 @@ impl Applier<'_> {
         else {
             return;
         };
+        group.limits_backoffs |= limits_backoffs && matches!(next, NextState::Waiting { until: Some(_) });
         job.preemptions += u64::from(last.end == End::Preempted);
         self.events.push(Event::TaskEnded {
             attempt: AttemptId { task, number: last.attempt },
@@ -191,6 +193,9 @@ impl Applier<'_> {
     /// true.
     pub(super) fn update_totals(&mut self, id: JobId, before: TaskCounts) -> bool {
         let state = &mut *self.state;
+        if state.version() >= 2 {
+            state.jobs.update_cost(id);
+        }
         let Some(job) = state.jobs.get(id) else { return false };
         let queue = job.queue;
         let progress = job.progress();
@@ -202,6 +207,8 @@ impl Applier<'_> {
             state.set_expiry(id);
             self.events.push(Event::JobFinished { job: id, state: progress });
             self.remove_drained_queues(queue);
+        } else {
+            state.withdraw_if_idle(id);
         }
         progress.is_finished()
     }

@@ -13,6 +13,7 @@ impl State {
             self.migrate_to_2();
         }
         self.version_minus_one = version.saturating_sub(1);
+        self.withdraw_idle_followers();
     }
 
     fn migrate_to_2(&mut self) {

@@ -20,6 +20,7 @@ impl Applier<'_> {
         let author = self.state.tokens.get(author).filter(|token| token.is_valid_at(self.state.stamp));
         let author = author.cloned().ok_or(Rejection::UnknownAuthor)?;
         ensure!(!self.state.requests.is_full_for(author.id), Rejection::Overloaded);
+        let is_restore = matches!(change, Change::Restore(_));
         // A rejection is recorded too. Otherwise a delayed copy could succeed after its client had been
         // refused.
         let result = match change {
@@ -32,6 +33,13 @@ impl Applier<'_> {
             change => self.change(&author.identity, change),
         };
         self.state.requests.record(id, author.id, self.state.version(), result.clone());
+        // A restore gives the author's token a new id, which a repeat of the request will have.
+        if is_restore
+            && self.state.version() >= 2
+            && let Some(renumbered) = self.state.tokens.find(&author.hash).map(|token| token.id)
+        {
+            self.state.requests.record(id, renumbered, self.state.version(), result.clone());
+        }
         result
     }
 
@@ -71,6 +79,13 @@ impl Applier<'_> {
             Change::Restore(step) => self.restore(by, step).map(|()| Reply::Done),
             Change::Node { name, change, reason } => self.change_node(author, &name, change, reason),
             Change::Job { job, change } => self.change_job(author, &job, change),
+            Change::Retry(_) if self.state.version() < 2 => Err(Rejection::Malformed),
+            Change::Retry(retry) => {
+                match retry.relatives.iter().find(|id| self.state.jobs.get(**id).is_none()) {
+                    Some(archived) => Err(Rejection::NoSuchJob((*archived).into())),
+                    None => self.change_job(author, &retry.job, retry.change),
+                }
+            }
             Change::SetSchedule { recurrence, spec, first } => {
                 self.set_schedule(author, recurrence, spec, first)
             }

@@ -1,43 +1,41 @@
-//! Runs a job's failed tasks again, and revives the jobs that ended because it had failed.
+//! Runs a job's failed tasks again, and makes the jobs that depend on it wait for it again.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use allot_model::limits::{AMOUNT, Limits};
 use allot_model::{Event, JobChanged, JobId, JobSpec, Progress, Resource, TaskChoice, UpdateError};
 
 use super::Applier;
+use super::updates::{Tasks, merge};
+use crate::constants::RETRIED_JOBS_NAMED;
+use crate::jobs::Load;
+use crate::maps::IndexSet;
 use crate::queues::Destination;
-use crate::{Job, Rejection, State};
-
-/// Task indexes, keyed by the position of their group.
-type Tasks = BTreeMap<usize, BTreeSet<u32>>;
+use crate::{Group, Job, Rejection, State};
 
 impl Job {
     /// The finished tasks that are to run again. If one member of a gang runs again, all do.
     fn tasks_to_retry(&self, choices: &[TaskChoice], limits: &Limits) -> Result<Tasks, Rejection> {
-        let mut tasks = Tasks::new();
-        for (at, indexes) in self.find_tasks(choices, limits)? {
-            let finished = &self.groups[at].finished;
-            let has_failed =
-                |index: &u32| finished.get(*index).is_some_and(|last| last.progress() != Progress::Succeeded);
-            tasks.entry(at).or_default().extend(indexes.starting_at(0).filter(has_failed));
-        }
-        for (at, group) in self.groups.iter().enumerate().filter(|_| choices.is_empty()) {
-            let is_due =
-                |progress| progress == Progress::Failed || progress == Progress::Cancelled && self.cancelled;
-            let ranges = group.finished.ranges(0).filter(|(_, outcome)| is_due(outcome.progress()));
-            tasks.insert(at, ranges.flat_map(|(indexes, _)| indexes).collect());
+        let mut tasks = merge(&self.find_tasks(choices, limits)?);
+        let finished_as = |at: usize, state| self.groups[at].tasks.finished_as(state);
+        let not_succeeded =
+            |at| finished_as(at, Progress::Failed).union(&finished_as(at, Progress::Cancelled));
+        tasks.iter_mut().for_each(|(at, chosen)| *chosen = chosen.intersection(&not_succeeded(*at)));
+        for at in (0..self.groups.len()).filter(|_| choices.is_empty()) {
+            tasks.insert(
+                at,
+                if self.cancelled { not_succeeded(at) } else { finished_as(at, Progress::Failed) },
+            );
         }
         tasks.retain(|_, indexes| !indexes.is_empty());
         for at in BTreeSet::from_iter(tasks.keys().filter_map(|at| self.spec.gang_of(*at as u32)).flatten()) {
-            tasks.insert(at as usize, (0..self.spec.groups[at as usize].count).collect());
+            tasks.insert(at as usize, IndexSet::from(0..self.spec.groups[at as usize].count));
         }
         for (&at, indexes) in &tasks {
             let spec = &self.spec.groups[at];
-            let has_started =
-                |index: &u32| self.groups[at].finished.get(*index).is_some_and(|last| last.attempt > 0);
-            let would_rerun = spec.no_rerun && indexes.iter().any(has_started);
+            let table = &self.groups[at].tasks;
+            let would_rerun = spec.no_rerun && table.has_attempt_in(&indexes.intersection(&table.finished()));
             ensure!(!would_rerun, self.refusal(UpdateError::NoRerun(spec.name.clone())));
         }
         Ok(tasks)
@@ -51,9 +49,8 @@ impl Job {
 
     /// Whether the job was cancelled while some of its tasks had never run.
     fn has_unstarted_cancelled(&self) -> bool {
-        let recorded =
-            |group: &crate::Group| group.finished.ranges(0).map(|(indexes, _)| indexes.len()).sum::<usize>();
-        self.cancelled && self.groups.iter().any(|group| recorded(group) < group.counts().total() as usize)
+        let has_unstarted = |group: &Group| group.tasks.finished().len() < group.counts().total();
+        self.cancelled && self.groups.iter().any(has_unstarted)
     }
 }
 
@@ -62,7 +59,8 @@ impl State {
     fn check_reopen(&self, job: &Job) -> Result<Destination, Rejection> {
         self.check_not_expired(job)?;
         self.check_quota(&job.owner, 0)?;
-        self.jobs.check_limits(&job.user, &job.spec, self.limits())?;
+        self.jobs.check_limits(&job.user, Load::of(job), self.version())?;
+        self.jobs.check_followers(job.after_each, &job.user, &job.spec, self.version())?;
         if let Some(key) = &job.spec.key
             && let Some(newer) =
                 self.jobs.newest_with_key(key, &job.user).filter(|newest| newest.id != job.id)
@@ -81,6 +79,16 @@ impl State {
                 self.queues.place(job.spec.queue.as_ref(), &job.spec.labels, &job.owner, self.limits());
             placed.map_err(|_| refusal)
         })
+    }
+
+    /// Makes a live job wait for those of its `after` dependencies that have been retried since they were met.
+    fn await_unmet(&mut self, job: &Job) {
+        let unmet = Vec::from_iter(self.unmet_dependencies(job));
+        if let Some(current) = self.jobs.get_mut(job.id).filter(|_| !unmet.is_empty()) {
+            self.admission.remove(current, &self.queues);
+            current.admitted = false;
+            unmet.into_iter().for_each(|dependency| self.jobs.await_again(job.id, dependency));
+        }
     }
 }
 
@@ -119,39 +127,75 @@ impl Applier<'_> {
                 launch.attached = false;
             }
         }
-        self.reopen(job, spec, &tasks)?;
+        let stale = self.reopen(job, spec, &tasks)?;
         if time_limit.is_some() {
             self.state.revise_attempts(job);
         }
-        let retried: usize = tasks.values().map(BTreeSet::len).sum();
+        let retried: u32 = tasks.values().map(IndexSet::len).sum();
         let waiting = self.state.jobs.get(job.id).map_or(0, |job| job.counts().waiting);
-        let tasks = if has_unstarted_cancelled { waiting } else { retried as u32 };
-        Ok(JobChanged { id: job.id, tasks, revived: self.revive_after(job.id) })
+        let tasks = if has_unstarted_cancelled { waiting } else { retried + stale };
+        let mut changed = JobChanged { id: job.id, tasks, revived: Vec::new(), rerun: Vec::new() };
+        self.update_followers(&mut changed)?;
+        Ok(changed)
     }
 
-    /// Revives the jobs that ended because job `id` failed. A job depends only on older jobs, so one pass in
-    /// order of id finds them all.
-    fn revive_after(&mut self, id: JobId) -> Vec<JobId> {
-        let mut live_again = BTreeSet::from([id]);
-        let mut revived = Vec::new();
-        for (_, job) in self.state.jobs.all().clone().range(id..).filter(|(_, job)| !job.cancelled) {
+    /// Makes the jobs that depend on a retried job wait for it again, and adds them to the lists in `changed`. A job
+    /// depends only on older jobs, so one pass in order of id finds them all.
+    fn update_followers(&mut self, changed: &mut JobChanged) -> Result<(), Rejection> {
+        let only_revives = self.state.version() < 2;
+        let mut affected = BTreeSet::from([changed.id]);
+        for (&id, job) in self.state.jobs.all().clone().range(changed.id..) {
+            let is_affected = |other: &JobId| affected.contains(other);
             let gave_up_on = job.unmet.map(|unmet| unmet.dependency.on).or(job.failed_upstream());
-            if let Some(after) = gave_up_on.filter(|other| live_again.contains(other))
-                && let Some(job) = self.state.jobs.get(job.id).cloned()
-                && self.reopen(&job, JobSpec::clone(&job.spec), &Tasks::new()).is_ok()
-                && self.state.jobs.get(job.id).is_some_and(|job| job.is_live())
-            {
-                self.events.push(Event::JobRevived { job: job.id, after });
-                live_again.insert(job.id);
-                revived.push(job.id);
+            let gave_up_on = gave_up_on.filter(|other| !job.cancelled && is_affected(other));
+            let upstream = job.after.iter().map(|dependency| dependency.on).chain(job.after_each);
+            let Some(after) = gave_up_on.or_else(|| upstream.filter(|_| !only_revives).find(is_affected))
+            else {
+                continue;
+            };
+            let Some(job) = self.state.jobs.get(id).cloned() else { continue };
+            let is_stale = !only_revives && self.state.has_stale_tasks(&job);
+            let must_wait = job.is_live()
+                && (job.after_each.iter().any(is_affected)
+                    || self.state.unmet_dependencies(&job).any(|unmet| !job.awaits.contains(&unmet)));
+            let outcome = match job.cancelled {
+                true if is_stale => self.reset_cancelled(&job),
+                false if is_stale || gave_up_on.is_some() || must_wait => {
+                    self.reopen(&job, JobSpec::clone(&job.spec), &Tasks::new())
+                }
+                _ => continue,
+            };
+            let rerun = match outcome {
+                Ok(tasks) => tasks > 0,
+                Err(why) if is_stale || matches!(why, Rejection::UpdateRefused { .. }) => {
+                    return Err(Rejection::StaleFollower(Box::new((id, why))));
+                }
+                // The job stays finished, and claims no result that the retry replaces.
+                Err(_) => continue,
+            };
+            let waits = !job.cancelled && self.state.jobs.get(id).is_some_and(|job| job.is_live());
+            // A job whose results no longer stand affects the jobs after it, even if it does not run again.
+            affected.extend((waits || rerun).then_some(id));
+            if waits && (rerun || gave_up_on.is_some()) {
+                self.events.push(Event::JobRevived { job: id, after });
+                let list = if rerun { &mut changed.rerun } else { &mut changed.revived };
+                list.extend((only_revives || list.len() < RETRIED_JOBS_NAMED).then_some(id));
             }
         }
-        revived
+        Ok(())
     }
 
-    /// Puts `tasks` back to waiting, with all the job's tasks that were skipped for a dependency. A finished
-    /// job becomes live.
-    fn reopen(&mut self, job: &Job, spec: JobSpec, tasks: &Tasks) -> Result<(), Rejection> {
+    fn reset_cancelled(&mut self, job: &Job) -> Result<u32, Rejection> {
+        let tasks = self.state.reset_stale_tasks(job.id)?;
+        if job.is_live() {
+            self.recount(job.id, job.counts());
+        }
+        Ok(tasks)
+    }
+
+    /// Puts `tasks` back to waiting, with all the job's tasks that were skipped for a dependency or are stale. A
+    /// finished job becomes live. Returns how many stale tasks had succeeded.
+    fn reopen(&mut self, job: &Job, spec: JobSpec, tasks: &Tasks) -> Result<u32, Rejection> {
         if job.is_live() {
             self.state.release_nominations_of(job.id);
         } else {
@@ -183,14 +227,21 @@ impl Applier<'_> {
             for (at, (group, spec)) in groups.iter_mut().zip(&spec.groups).enumerate() {
                 group.wait_again(!spec.after.is_empty(), clock);
                 group.is_held &= job.is_live();
-                tasks.get(&at).into_iter().flatten().for_each(|index| group.reopen(*index));
+                if let Some(tasks) = tasks.get(&at) {
+                    group.tasks.reopen(tasks);
+                }
                 group.rebuild_indexes(spec.count, false);
             }
         });
+        let mut stale = 0;
+        if self.state.version() >= 2 {
+            self.state.await_unmet(job);
+            stale = self.state.reset_stale_tasks(job.id)?;
+        }
         self.catch_up(job.id, job.counts());
         if job.groups.iter().any(|group| group.predates_restore(1)) {
             self.hold_if_no_rerun(job.id);
         }
-        Ok(())
+        Ok(stale)
     }
 }

@@ -8,6 +8,7 @@ use allot_model::{
 };
 
 use super::Applier;
+use crate::job_cost::spec_cost;
 use crate::schedules::SkipReason;
 use crate::{Change, CommandResult, Firing, Rejection, Reply, Schedule, Stale, State, Token};
 
@@ -30,7 +31,15 @@ impl Applier<'_> {
         let state = &mut *self.state;
         state.dry_run(owner, Change::Submit(spec.clone()))?;
         let limits = state.limits();
-        let owned = state.schedules.all().filter(|schedule| schedule.owner.user == owner.user).count();
+        let owned =
+            Vec::from_iter(state.schedules.all().filter(|schedule| schedule.owner.user == owner.user));
+        if state.version() >= 2 {
+            let others = owned.iter().filter(|schedule| schedule.recurrence.name != recurrence.name);
+            let cost: usize = others.map(|schedule| spec_cost(&schedule.spec, &schedule.owner)).sum();
+            let fits = cost + spec_cost(&spec, owner) <= limits.launch_bytes_per_user;
+            ensure!(fits, Rejection::TooManyBytesOf(owner.user.clone()));
+        }
+        let owned = owned.len();
         let is_full = owned >= limits.schedules_per_user || state.schedules.all().count() >= limits.schedules;
         let earlier = state.drop_schedule(&owner.user, &recurrence.name);
         ensure!(!is_full || earlier.is_some(), Rejection::TooManySchedules);

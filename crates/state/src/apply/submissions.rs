@@ -7,6 +7,7 @@ use allot_model::limits::Limits;
 use allot_model::{Event, GroupSpec, Identity, JobId, JobSpec, Role};
 
 use super::Applier;
+use crate::jobs::Load;
 use crate::queues::Destination;
 use crate::{AttemptLog, CommandResult, Group, Job, Queue, Rejection, Reply, Stale, State};
 
@@ -20,7 +21,7 @@ impl Applier<'_> {
         let state = &mut *self.state;
         let limits = state.limits();
         ensure!(is_valid_job(&spec, limits), Rejection::Malformed);
-        state.jobs.check_limits(&owner.user, &spec, limits)?;
+        state.jobs.check_limits(&owner.user, Load::of_new(&spec, owner), state.version())?;
         let destination = state.queues.place(spec.queue.as_ref(), &spec.labels, owner, limits)?;
         state.queues.check_priority(&destination, spec.priority, owner)?;
         if let Some(key) = &spec.key
@@ -34,6 +35,7 @@ impl Applier<'_> {
         }
         let awaits = state.resolve_after(&spec, &owner.user)?;
         let after_each = state.resolve_after_each(&spec, &owner.user)?;
+        state.jobs.check_followers(after_each, &owner.user, &spec, state.version())?;
         for digest in spec.blobs() {
             state.blobs.open_to(digest, if author.is_admin() { author } else { owner })?;
         }
@@ -80,6 +82,7 @@ impl Applier<'_> {
             logs: BTreeMap::new(),
             attempts: AttemptLog::default(),
             results,
+            tasks_cost: 0,
         };
         if after_each.is_some() {
             job.groups.iter_mut().for_each(Group::wait_per_index);
@@ -111,9 +114,10 @@ impl Applier<'_> {
         let state = &mut *self.state;
         let job = state.jobs.get(id).ok_or(Stale::NotWaiting)?;
         ensure!(job.is_live() && !job.admitted && job.awaits.is_empty(), Stale::NotWaiting);
+        ensure!(state.version() < 2 || !job.waits_only_for_upstream(), Stale::NotWaiting);
         let reached = state.admission.limit_reached(&state.queues, job.queue, &job.user);
         ensure!(reached.is_none(), Stale::JobLimit);
-        self.set_admitted(id, true);
+        self.state.set_admitted(id, true);
         self.next_generation();
         Ok(())
     }
@@ -126,16 +130,32 @@ impl Applier<'_> {
             queues.limits_jobs(job.queue, &job.user) && nodes.nominations_of(job.id).next().is_none()
         });
         for id in Vec::from_iter(limited.map(|job| job.id)) {
+            self.state.set_admitted(id, false);
+        }
+        self.state.withdraw_idle_followers();
+    }
+}
+
+impl State {
+    pub(super) fn set_admitted(&mut self, id: JobId, admitted: bool) {
+        let Some(job) = self.jobs.get_mut(id) else { return };
+        self.admission.remove(job, &self.queues);
+        job.admitted = admitted;
+        self.admission.add(job, &self.queues);
+    }
+
+    /// Withdraws the admission of a live job that only waits for its `after_each` job, since that job may need it.
+    pub(super) fn withdraw_if_idle(&mut self, id: JobId) {
+        let is_idle = |job: &Arc<Job>| {
+            job.admitted && job.waits_only_for_upstream() && self.queues.limits_jobs(job.queue, &job.user)
+        };
+        if self.version() >= 2 && self.jobs.get(id).is_some_and(is_idle) {
             self.set_admitted(id, false);
         }
     }
 
-    pub(super) fn set_admitted(&mut self, id: JobId, admitted: bool) {
-        let state = &mut *self.state;
-        let Some(job) = state.jobs.get_mut(id) else { return };
-        state.admission.remove(job, &state.queues);
-        job.admitted = admitted;
-        state.admission.add(job, &state.queues);
+    pub(super) fn withdraw_idle_followers(&mut self) {
+        self.jobs.clone().live().for_each(|job| self.withdraw_if_idle(job.id));
     }
 }
 

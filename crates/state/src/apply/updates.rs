@@ -1,18 +1,45 @@
 //! Updates a live job, puts it on hold, or cancels some of its tasks.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::limits::Limits;
 use allot_model::{
-    AttemptId, End, Event, Identity, Indexes, JobChange, JobChanged, JobRef, JobSpec, JobUpdate, Name,
-    TaskChoice, TaskId, UpdateError,
+    AttemptId, End, Event, GroupSpec, Identity, Indexes, JobChange, JobChanged, JobRef, JobSpec, JobUpdate,
+    Name, TaskChoice, TaskId, UpdateError,
 };
 
 use super::Applier;
+use crate::group::Phase;
+use crate::maps::IndexSet;
 use crate::queues::Destination;
 use crate::{CommandResult, Job, Rejection, Reply, State, Stop};
+
+/// Task indexes, keyed by the position of their group.
+pub(super) type Tasks = BTreeMap<usize, IndexSet>;
+
+/// Merges the choices that [`Job::find_tasks`] returns.
+pub(super) fn merge(choices: &[(usize, &Indexes)]) -> Tasks {
+    let mut tasks = Tasks::new();
+    for (at, indexes) in choices {
+        let set = tasks.entry(*at).or_default();
+        indexes.ranges().iter().for_each(|range| set.insert(range.clone()));
+    }
+    tasks
+}
+
+/// Whether the group's count cannot change, because of what its tasks run.
+fn has_fixed_launch(group: &GroupSpec, version: u32) -> bool {
+    if version < 2 {
+        return group.sweep().is_some();
+    }
+    // Further tasks would write to the files that the only task keeps.
+    let has_shared_files = group.launch.as_ref().is_some_and(|launch| {
+        launch.workdir.is_some() && !(launch.outputs.is_empty() && launch.checkpoints.is_empty())
+    });
+    group.sweep().map_or(group.count == 1 && has_shared_files, |sweep| sweep.size().is_some())
+}
 
 impl Job {
     pub(super) fn refusal(&self, why: UpdateError) -> Rejection {
@@ -68,7 +95,7 @@ impl State {
         let spec = &job.spec;
         let group = &spec.groups[at];
         let position = at as u32;
-        let is_fixed = group.sweep().is_some()
+        let is_fixed = has_fixed_launch(group, self.version())
             || group.indexes.is_some()
             || group.after_each.is_some()
             || job.after_each.is_some()
@@ -93,26 +120,50 @@ impl Applier<'_> {
         change: Arc<JobChange>,
     ) -> CommandResult {
         let job = self.state.find_to_manage(author, job)?.clone();
-        let mut changed = JobChanged { id: job.id, tasks: 0, revived: Vec::new() };
+        let version = self.state.version();
+        if version < 2 {
+            return self.change_found_job(author, &job, &change);
+        }
+        // What a change costs, and whether the jobs after this one can follow it, is known once it has been made.
+        let (before, events) = (self.state.clone(), self.events.len());
+        let result = self.change_found_job(author, &job, &change).and_then(|reply| {
+            let [old, new] =
+                [&before, &*self.state].map(|state| state.jobs.load_of(&job.user).bytes(version));
+            let names_tasks = matches!(*change, JobChange::Retry { .. } | JobChange::CancelTasks { .. });
+            let fits = !names_tasks || new <= old.max(before.limits().launch_bytes_per_user);
+            ensure!(fits, Rejection::TooManyBytesOf(job.user.clone()));
+            Ok(reply)
+        });
+        if result.is_err() {
+            *self.state = before;
+            self.events.truncate(events);
+        }
+        result
+    }
+
+    fn change_found_job(&mut self, author: &Identity, job: &Job, change: &JobChange) -> CommandResult {
+        let mut changed = JobChanged { id: job.id, tasks: 0, revived: Vec::new(), rerun: Vec::new() };
         let first_event = self.events.len();
-        match &*change {
+        match change {
             JobChange::Update(update @ JobUpdate { keep: Some(keep), .. })
                 if !job.is_live() && *update == (JobUpdate { keep: Some(*keep), ..JobUpdate::default() }) =>
             {
-                self.state.change_keep(&job, *keep)?
+                self.state.change_keep(job, *keep)?
             }
             _ if job.spec.driven => return Err(job.refusal(UpdateError::Driven)),
             _ if job.is_live() && job.cancelled => return Err(job.refusal(UpdateError::Stopping)),
             JobChange::Retry { tasks, memory, time_limit } => {
-                changed = self.retry(&job, tasks, *memory, *time_limit)?
+                changed = self.retry(job, tasks, *memory, *time_limit)?
             }
             _ if !job.is_live() => return Err(job.refusal(UpdateError::Finished)),
-            JobChange::Update(update) => self.update(author, &job, update)?,
-            JobChange::Hold(is_held) => self.set_held(&job, *is_held),
+            JobChange::Update(update) => self.update(author, job, update)?,
+            JobChange::Hold(is_held) => self.set_held(job, *is_held),
             JobChange::CancelTasks { tasks, grace } => {
-                changed.tasks = self.cancel_chosen_tasks(&job, tasks, *grace)?
+                changed.tasks = self.cancel_chosen_tasks(job, tasks, *grace)?
             }
         }
+        // Servers keep many events in memory, and a list of tasks can be as large as a command.
+        let change = Arc::new(change.without_tasks());
         let event = Event::JobChanged { job: job.id, by: author.user.clone(), change, tasks: changed.tasks };
         self.events.insert(first_event, event);
         self.next_generation();
@@ -130,7 +181,7 @@ impl Applier<'_> {
             }
         }
         let is_limited = state.queues.limits_jobs(job.queue, &job.user);
-        self.set_admitted(job.id, job.admitted && !(is_held && is_limited && job.started_at.is_none()));
+        state.set_admitted(job.id, job.admitted && !(is_held && is_limited && job.started_at.is_none()));
     }
 
     fn cancel_chosen_tasks(
@@ -145,21 +196,22 @@ impl Applier<'_> {
         ensure!(!has_gang, job.refusal(UpdateError::Gang));
         state.release_nominations_of(job.id);
         let mut count = 0;
-        let tasks =
-            chosen.into_iter().flat_map(|(at, indexes)| indexes.starting_at(0).map(move |index| (at, index)));
-        for (group, index) in tasks {
-            let task = TaskId { job: job.id, group: group as u32, index };
-            if let Some(attempt) = job.groups[group].live(index) {
-                let stop = Stop { end: End::Cancelled, grace: grace.unwrap_or(job.spec.groups[group].grace) };
-                state.stop(AttemptId { task, number: attempt.number }, stop, None);
-                count += 1;
-            } else if let Some(backoff) =
-                state.jobs.get_mut(job.id).and_then(|job| job.groups[group].cancel_task(index))
-            {
-                if let Some(until) = backoff {
-                    state.jobs.backoffs.remove(&(until, task));
+        for (at, tasks) in merge(&chosen) {
+            let task = |index| TaskId { job: job.id, group: at as u32, index };
+            let stop = Stop { end: End::Cancelled, grace: grace.unwrap_or(job.spec.groups[at].grace) };
+            let mut live = Vec::new();
+            for (index, active) in job.groups[at].tasks.active_in(&tasks) {
+                if let Phase::Live(attempt) = &active.phase {
+                    state.stop(AttemptId { task: task(index), number: attempt.number }, stop, None);
+                    live.push(index);
                 }
-                count += 1;
+            }
+            count += if state.version() < 2 { times_named(&live, at, &chosen) } else { live.len() as u32 };
+            let Some(group) = state.jobs.get_mut(job.id).map(|job| &mut job.groups[at]) else { continue };
+            let backoffs = group.cancel_tasks(&tasks);
+            count += job.groups[at].counts().waiting - group.counts().waiting;
+            for (index, until) in backoffs {
+                state.jobs.backoffs.remove(&(until, task(index)));
             }
         }
         if let Some(job) = state.jobs.get_mut(job.id) {
@@ -225,4 +277,11 @@ impl Applier<'_> {
         self.recount(job.id, job.counts());
         Ok(())
     }
+}
+
+/// At version 1, the reply counts a running task once for each choice that names it. `indexes` must be sorted.
+fn times_named(indexes: &[u32], group: usize, choices: &[(usize, &Indexes)]) -> u32 {
+    let below = |limit: u32| indexes.partition_point(|index| *index < limit) as u32;
+    let ranges = choices.iter().filter(|(at, _)| *at == group).flat_map(|(_, chosen)| chosen.ranges());
+    ranges.map(|range| below(range.end) - below(range.start)).sum()
 }

@@ -18,50 +18,63 @@ impl Group {
         claim: Option<Claim>,
         clock: Timestamp,
     ) -> Option<(u32, u32)> {
-        let (index, number, retries) = if let Some(index) = self.ready.remove_min() {
-            let Task { phase: Phase::Waiting { last, .. }, retries } = *self.active.get(&index)? else {
-                return None;
-            };
-            self.record_earlier(index, last);
-            (index, last.attempt + 1, retries)
-        } else {
-            let left = self.unstarted.checked_sub(1)?;
-            let index = self.next_unstarted()?;
-            self.unstarted = left;
-            (index, 1, RetryCounters::default())
+        let index = self.next_to_start()?;
+        let (last, retries) = match self.tasks.active.get(&index) {
+            Some(Task { phase: Phase::Waiting { last, .. }, retries }) => (Some(*last), *retries),
+            Some(_) => return None,
+            None => (self.tasks.take_ended(index), RetryCounters::default()),
         };
+        if let Some(last) = last {
+            self.record_earlier(index, last);
+        }
         self.started =
             self.started.max(self.indexes.as_ref().map_or(index, |indexes| indexes.position(index)) + 1);
-        let number = number.max(self.pre_restore_attempts + 1);
+        let number = last.map_or(0, |last| last.attempt).max(self.pre_restore_attempts) + 1;
         let claim = claim.map(|claim| claim.after_lost_claims(retries.claims_lost));
         let attempt = Attempt { number, node, started_at: clock, claim, devices, ..Attempt::default() };
-        self.active.insert(index, Task { phase: Phase::Live(attempt), retries });
+        self.tasks.active.insert(index, Task { phase: Phase::Live(attempt), retries });
         self.counts.waiting -= 1;
         self.counts.running += 1;
         Some((index, number))
     }
 
+    /// Tasks that run again go before those that have not started.
+    fn next_to_start(&mut self) -> Option<u32> {
+        // A task that was nominated before the limit on back-offs was reached must still be able to start.
+        let is_passed_over = self.has_too_many_backoffs() && !self.ready.is_empty();
+        let reopened = self.tasks.reopened.first().filter(|_| !is_passed_over);
+        if let Some(index) = self.ready.get_min().copied().into_iter().chain(reopened).min() {
+            self.ready.remove(&index);
+            return Some(index);
+        }
+        let left = self.unstarted.checked_sub(1)?;
+        let index = self.next_unstarted()?;
+        self.unstarted = left;
+        Some(index)
+    }
+
     fn next_unstarted(&mut self) -> Option<u32> {
         if let Some(after_each) = &mut self.after_each {
-            return after_each.released.remove_min();
+            return after_each.released.first().inspect(|index| after_each.released.remove(*index));
+        }
+        if let Some(index) = self.tasks.reset.first() {
+            return Some(index);
         }
         loop {
             let position = self.next_position;
             let index = self.indexes.as_ref().map_or(Some(position), |indexes| indexes.nth(position))?;
-            self.next_position += 1;
-            if !self.has_cancelled_ahead || self.is_untouched(index) {
+            let absent = if self.has_cancelled_ahead { self.tasks.next_absent(index) } else { index };
+            if absent == index {
+                self.next_position += 1;
                 return Some(index);
             }
+            self.next_position = self.indexes.as_ref().map_or(absent, |indexes| indexes.position(absent));
         }
-    }
-
-    pub(super) fn is_untouched(&self, index: u32) -> bool {
-        !self.active.contains_key(&index) && self.finished.get(index).is_none()
     }
 
     /// Records that the process of the task's live attempt has exited.
     pub(crate) fn mark_exited(&mut self, index: u32, end: End) {
-        if let Some(task) = self.active.get_mut(&index)
+        if let Some(task) = self.tasks.active.get_mut(&index)
             && let Phase::Live(attempt) = &task.phase
         {
             task.retries.claims_lost += u32::from(end == End::Preempted && attempt.claim.is_some());
@@ -79,7 +92,7 @@ impl Group {
         cancelled: bool,
         clock: Timestamp,
     ) -> Option<(AttemptOutcome, NextState)> {
-        let task = self.active.get_mut(&index)?;
+        let task = self.tasks.active.get_mut(&index)?;
         let Phase::Exited(exited) = task.phase else { return None };
         let mut last = exited;
         let mut next = retry
@@ -106,7 +119,7 @@ impl Group {
     }
 
     pub(crate) fn end_backoff(&mut self, index: u32, clock: Timestamp) {
-        if let Some(Task { phase: Phase::Waiting { until, .. }, .. }) = self.active.get_mut(&index) {
+        if let Some(Task { phase: Phase::Waiting { until, .. }, .. }) = self.tasks.active.get_mut(&index) {
             *until = None;
             self.make_ready(index, clock);
         }
@@ -127,12 +140,14 @@ impl Group {
     }
 
     pub(crate) fn cancel_waiting(&mut self) {
-        for (&index, task) in self.active.clone().iter() {
+        for (&index, task) in self.tasks.active.clone().iter() {
             if let Phase::Waiting { last, .. } = task.phase {
-                self.finish(index, AttemptOutcome { end: End::Cancelled, ..last });
+                self.finish(index, last.cancelled());
             }
         }
-        self.counts.cancelled += std::mem::take(&mut self.unstarted);
+        let reopened = self.tasks.reopened.clone();
+        self.tasks.cancel(&reopened);
+        self.counts.cancelled += reopened.len() + std::mem::take(&mut self.unstarted);
         self.counts.waiting = 0;
         self.ready.clear();
         if self.is_blocked() {
@@ -141,12 +156,13 @@ impl Group {
     }
 
     pub(crate) fn rebuild_indexes(&mut self, count: u32, cancelled: bool) {
-        self.counts = TaskCounts::default();
+        let [succeeded, failed, ended_cancelled] =
+            [Progress::Succeeded, Progress::Failed, Progress::Cancelled]
+                .map(|state| self.tasks.finished_as(state).len());
+        let waiting = self.tasks.reopened.len();
+        self.counts = TaskCounts { waiting, running: 0, succeeded, failed, cancelled: ended_cancelled };
         self.ready = OrdSet::new();
-        for (indexes, outcome) in self.finished.clone().ranges(0) {
-            self.count_finished(outcome, indexes.end - indexes.start);
-        }
-        for (&index, task) in self.active.clone().iter() {
+        for (&index, task) in self.tasks.active.clone().iter() {
             match task.phase {
                 Phase::Live(_) | Phase::Exited(_) => self.counts.running += 1,
                 Phase::Waiting { until, .. } => {
@@ -158,7 +174,7 @@ impl Group {
         let untouched = count.saturating_sub(self.counts.total());
         self.unstarted = match &self.after_each {
             _ if cancelled || self.is_skipped() => 0,
-            Some(after_each) if after_each.is_over => after_each.released.len() as u32,
+            Some(after_each) if after_each.is_over => after_each.released.len(),
             _ => untouched,
         };
         self.counts.waiting += self.unstarted;
@@ -166,21 +182,16 @@ impl Group {
     }
 
     pub(super) fn finish(&mut self, index: u32, outcome: AttemptOutcome) {
-        self.active.remove(&index);
-        if self.active.is_empty() {
+        self.tasks.finish(index, outcome);
+        if self.tasks.active.is_empty() {
             // An emptied set keeps its last tree node allocated, and a finished job would keep that memory
             // for days.
             self.ready = OrdSet::new();
         }
-        self.finished.insert(index, outcome);
-        self.count_finished(outcome, 1);
-    }
-
-    fn count_finished(&mut self, outcome: AttemptOutcome, tasks: u32) {
         match outcome.progress() {
-            Progress::Succeeded => self.counts.succeeded += tasks,
-            Progress::Cancelled => self.counts.cancelled += tasks,
-            _ => self.counts.failed += tasks,
+            Progress::Succeeded => self.counts.succeeded += 1,
+            Progress::Cancelled => self.counts.cancelled += 1,
+            _ => self.counts.failed += 1,
         }
     }
 

@@ -1,27 +1,32 @@
 //! The tasks of one group. A task that has never run takes no memory, and is only counted.
 
-mod finished;
 mod lifecycle;
 mod out_of_order;
+mod outcomes;
+mod stored;
+mod table;
 mod task;
 
+use allot_model::format::Since;
 use allot_model::{End, GroupSpec, Indexes, Name, Progress, Spent, TaskCounts, Timestamp};
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
+use crate::TaskUsage;
+use crate::constants::BACKOFFS_PER_GROUP;
+use crate::maps::IndexSet;
 use crate::resource_usage::UsageChange;
-use crate::{CompactMap, TaskUsage};
-pub use finished::AttemptOutcome;
-use finished::Finished;
+pub use outcomes::AttemptOutcome;
+use table::TaskTable;
 pub use task::{Attempt, Outputs, Stop, StopCause};
-pub(crate) use task::{NextState, Phase, Task};
+pub(crate) use task::{NextState, Phase};
 
 /// The progress of an `after_each` dependency, in which each task waits for the upstream task of the same
 /// index.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 struct AfterEach {
     /// The tasks that may start and have not yet.
-    released: OrdSet<u32>,
+    released: IndexSet,
     /// Whether the upstream group has finished, so that no more tasks will be released.
     is_over: bool,
 }
@@ -52,9 +57,7 @@ pub struct Group {
     /// Attempts with numbers up to this one are from before a restore. New attempts get higher numbers.
     pre_restore_attempts: u32,
     dependencies: DependencyState,
-    /// The tasks that have had an attempt and are not finished.
-    pub(crate) active: CompactMap<u32, Task>,
-    pub(crate) finished: Finished,
+    pub(crate) tasks: TaskTable,
     /// The outcomes of each task's earlier attempts, so that the output of a retried attempt can still be
     /// found.
     earlier: OrdMap<u32, Vec<AttemptOutcome>>,
@@ -64,10 +67,13 @@ pub struct Group {
     pub spent: Spent,
     /// The log time since which some task has been able to start.
     pub(crate) waiting_since: Timestamp,
+    /// Whether [`BACKOFFS_PER_GROUP`] applies. The first back-off from cluster version 2 on sets this.
+    #[serde(with = "Since::<2>")]
+    pub(crate) limits_backoffs: bool,
     /// The active tasks that may start again now.
     #[serde(skip)]
     ready: OrdSet<u32>,
-    /// How many tasks have never run and still may.
+    /// How many tasks have never run or have been reset, and still may run.
     #[serde(skip)]
     unstarted: u32,
     #[serde(skip)]
@@ -106,14 +112,21 @@ impl Group {
             return 0;
         }
         let allowed = self.max_running.map_or(u32::MAX, |most| most.saturating_sub(self.counts.running));
-        (self.unstarted - self.unreleased() + self.ready.len() as u32)
+        let others = self.unstarted - self.unreleased() + self.tasks.reopened.len();
+        (self.ready.len() as u32 + if self.has_too_many_backoffs() { 0 } else { others })
             .min(allowed)
             .saturating_sub(self.task_usage.iter().map(|(_, tasks)| tasks.nominated).sum())
     }
 
+    /// Each task that backs off has a record, so beyond a limit only those tasks start.
+    fn has_too_many_backoffs(&self) -> bool {
+        let not_backing_off = self.counts.running as usize + self.ready.len();
+        self.limits_backoffs && self.tasks.active.len() >= not_backing_off + BACKOFFS_PER_GROUP
+    }
+
     /// The number of tasks that still wait for their upstream task.
     pub fn unreleased(&self) -> u32 {
-        self.after_each.as_ref().map_or(0, |it| self.unstarted.saturating_sub(it.released.len() as u32))
+        self.after_each.as_ref().map_or(0, |it| self.unstarted.saturating_sub(it.released.len()))
     }
 
     pub fn progress(&self) -> Progress {
@@ -145,7 +158,7 @@ impl Group {
 
     /// The index and exit reason of each gang member that has exited and waits for the others.
     pub(crate) fn exited(&self) -> impl Iterator<Item = (u32, End)> {
-        self.active.iter().filter_map(|(index, task)| match task.phase {
+        self.tasks.active.iter().filter_map(|(index, task)| match task.phase {
             Phase::Exited(last) => Some((*index, last.end)),
             _ => None,
         })
@@ -169,21 +182,21 @@ impl Group {
     }
 
     pub(crate) fn live_mut(&mut self, index: u32) -> Option<&mut Attempt> {
-        match &mut self.active.get_mut(&index)?.phase {
+        match &mut self.tasks.active.get_mut(&index)?.phase {
             Phase::Live(attempt) => Some(attempt),
             _ => None,
         }
     }
 
     pub fn live(&self, index: u32) -> Option<&Attempt> {
-        match &self.active.get(&index)?.phase {
+        match &self.tasks.active.get(&index)?.phase {
             Phase::Live(attempt) => Some(attempt),
             _ => None,
         }
     }
 
     pub fn live_attempts(&self) -> impl Iterator<Item = (u32, &Attempt)> {
-        self.active.iter().filter_map(|(index, task)| match &task.phase {
+        self.tasks.active.iter().filter_map(|(index, task)| match &task.phase {
             Phase::Live(attempt) => Some((*index, attempt)),
             _ => None,
         })
@@ -191,7 +204,7 @@ impl Group {
 
     /// Each task that is backing off, with the log time at which that ends.
     pub fn backoffs(&self) -> impl Iterator<Item = (u32, Timestamp)> {
-        self.active.iter().filter_map(|(index, task)| match task.phase {
+        self.tasks.active.iter().filter_map(|(index, task)| match task.phase {
             Phase::Waiting { until, .. } => Some((*index, until?)),
             _ => None,
         })
@@ -211,6 +224,10 @@ impl Group {
         }
         let recorded = self.earlier.get(&index).into_iter().flatten().map(|outcome| outcome.attempt);
         recorded.filter(|&attempt| attempt >= number).min().unwrap_or(latest)
+    }
+
+    pub(crate) fn tasks_with_earlier_attempts(&self) -> usize {
+        self.earlier.len()
     }
 
     pub(crate) fn earlier(&self, index: u32, number: u32) -> Option<AttemptOutcome> {

@@ -1,10 +1,11 @@
 //! Tasks that do not simply start in order of index, because they are released one by one, cancelled singly
 //! or retried.
 
-use allot_model::{End, NodeId, Progress, Timestamp};
+use allot_model::Timestamp;
 
-use super::task::{Phase, RetryCounters, Task};
-use super::{AttemptOutcome, DependencyState, Group};
+use super::task::Phase;
+use super::{DependencyState, Group};
+use crate::maps::IndexSet;
 
 impl Group {
     pub(crate) fn wait_per_index(&mut self) {
@@ -19,24 +20,38 @@ impl Group {
     /// Whether an unstarted task will never run, because its `after_each` dependency has ended without
     /// releasing it.
     pub(crate) fn is_never_released(&self, index: u32) -> bool {
-        self.after_each.as_ref().is_some_and(|wait| wait.is_over && !wait.released.contains(&index))
+        self.after_each.as_ref().is_some_and(|wait| wait.is_over && !wait.released.contains(index))
     }
 
-    /// Whether the tasks that have had an attempt are exactly the first `started`, and all the rest are in
-    /// the same state.
-    pub(crate) fn is_in_order(&self) -> bool {
-        self.after_each.is_none() && !self.has_cancelled_ahead && self.indexes.is_none()
-    }
-
-    pub(crate) fn succeeded(&self) -> impl Iterator<Item = u32> {
-        let ranges = self.finished.ranges(0).filter(|(_, last)| last.progress() == Progress::Succeeded);
-        ranges.flat_map(|(indexes, _)| indexes)
+    /// Those of the tasks that have not started, and still may.
+    pub(crate) fn pending_in(&self, tasks: &IndexSet) -> IndexSet {
+        match &self.after_each {
+            _ if self.unstarted == 0 => IndexSet::default(),
+            Some(wait) if wait.is_over => tasks.intersection(&wait.released),
+            _ => self.tasks.unstarted_in(tasks),
+        }
     }
 
     pub(crate) fn release_task(&mut self, index: u32, clock: Timestamp) {
-        if self.waits_per_index() && self.is_untouched(index) {
+        if self.waits_per_index() && self.tasks.is_unstarted(index) {
             self.restart_wait_if_idle(clock);
-            self.after_each.get_or_insert_default().released.insert(index);
+            self.after_each.get_or_insert_default().released.insert(index..index + 1);
+        }
+    }
+
+    pub(crate) fn release_tasks(&mut self, tasks: &IndexSet, clock: Timestamp) {
+        let unstarted = self.tasks.unstarted_in(tasks);
+        if !unstarted.is_empty() {
+            self.restart_wait_if_idle(clock);
+            let wait = self.after_each.get_or_insert_default();
+            wait.released = wait.released.union(&unstarted);
+        }
+    }
+
+    /// Withdraws the release of every other task. The caller must then rebuild the indexes.
+    pub(crate) fn keep_released(&mut self, tasks: &IndexSet) {
+        if let Some(wait) = &mut self.after_each {
+            wait.released = wait.released.intersection(tasks);
         }
     }
 
@@ -51,34 +66,31 @@ impl Group {
         self.counts.cancelled += never_released;
     }
 
-    /// Cancels a waiting task. Returns None if the task was not waiting, and otherwise the end of its
-    /// back-off, if it had one.
-    pub(crate) fn cancel_task(&mut self, index: u32) -> Option<Option<Timestamp>> {
-        let (last, until) = match self.active.get(&index).map(|task| &task.phase) {
-            Some(Phase::Waiting { last, until }) => (*last, *until),
-            None if self.unstarted > 0 && self.is_untouched(index) && !self.is_never_released(index) => {
-                if let Some(wait) = &mut self.after_each {
-                    wait.released.remove(&index);
-                }
-                self.unstarted -= 1;
-                self.has_cancelled_ahead = true;
-                (AttemptOutcome { attempt: 0, node: NodeId(0), end: End::Cancelled }, None)
-            }
-            _ => return None,
-        };
-        self.ready.remove(&index);
-        self.counts.waiting -= 1;
-        self.finish(index, AttemptOutcome { end: End::Cancelled, ..last });
-        Some(until)
-    }
-
-    /// Puts a finished task back to waiting, with its retry counters reset. The caller must then rebuild the
-    /// indexes.
-    pub(crate) fn reopen(&mut self, index: u32) {
-        if let Some(last) = self.finished.remove(index) {
-            let phase = Phase::Waiting { last, until: None };
-            self.active.insert(index, Task { phase, retries: RetryCounters::default() });
+    /// Cancels those of the tasks that wait. Returns the back-offs that this ends, as [`Self::backoffs`] does.
+    pub(crate) fn cancel_tasks(&mut self, tasks: &IndexSet) -> Vec<(u32, Timestamp)> {
+        let pending = self.pending_in(tasks);
+        if let Some(wait) = &mut self.after_each {
+            wait.released = wait.released.difference(&pending);
         }
+        self.unstarted = self.unstarted.saturating_sub(pending.len());
+        self.has_cancelled_ahead |= !pending.is_empty();
+        let inactive = pending.union(&tasks.intersection(&self.tasks.reopened));
+        self.tasks.cancel(&inactive);
+        self.counts.waiting = self.counts.waiting.saturating_sub(inactive.len());
+        self.counts.cancelled += inactive.len();
+
+        let waiting = self.tasks.active_in(tasks).filter_map(|(index, task)| match task.phase {
+            Phase::Waiting { last, until } => Some((index, last, until)),
+            _ => None,
+        });
+        let mut backoffs = Vec::new();
+        for (index, last, until) in Vec::from_iter(waiting) {
+            self.ready.remove(&index);
+            self.counts.waiting -= 1;
+            self.finish(index, last.cancelled());
+            backoffs.extend(until.map(|until| (index, until)));
+        }
+        backoffs
     }
 
     /// Makes the group wait for its dependencies again. The caller must then rebuild the indexes.
@@ -96,8 +108,7 @@ impl Group {
 
     /// The lowest count that the group could be resized to.
     pub(crate) fn least_count(&self) -> u32 {
-        let finished = self.finished.ranges(self.started).last().map(|(indexes, _)| indexes.end);
-        let active = self.active.keys().next_back().map(|index| index + 1);
-        finished.max(active).unwrap_or(0).max(self.started)
+        let active = self.tasks.active.keys().next_back().map_or(0, |index| index + 1);
+        self.tasks.ended().end().max(active).max(self.started)
     }
 }

@@ -6,7 +6,7 @@ use allot_model::limits::Limits;
 use allot_model::{Digest, End, NodeId, NominationId, Retry, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::finished::AttemptOutcome;
+use super::outcomes::AttemptOutcome;
 use crate::Claim;
 
 /// An order to end an attempt. The attempt's resources stay in use until its agent reports the exit.
@@ -71,7 +71,7 @@ pub struct Outputs {
     pub missing: u64,
 }
 
-/// A task that has had an attempt and is not finished.
+/// A task that runs, or that waits for an automatic retry.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Task {
     pub(crate) phase: Phase,

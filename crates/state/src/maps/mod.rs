@@ -5,9 +5,11 @@
 
 mod by_id;
 mod compact;
+mod index_set;
 
 pub use by_id::{Id, IdMap};
 pub use compact::CompactMap;
+pub(crate) use index_set::{IndexSet, IndexSetBuilder};
 
 /// Implements equality, `Debug`, serde and the common accessors, so that a map behaves and is stored like any
 /// other with the same entries.

@@ -3,11 +3,17 @@
 
 mod adapters;
 mod blobs;
+mod changes;
+mod costs;
+mod followers;
 mod formats;
 mod histories;
 mod log;
 mod no_rerun;
 mod nodes;
+mod random_changes;
+mod ranges;
+mod request_ids;
 mod restore;
 mod results;
 mod rules;
