@@ -68,8 +68,8 @@ struct Work {
 impl Work {
     fn start(cluster: &Cluster) -> Self {
         let ana = cluster.user("ana --expires 1d");
-        let finished =
-            ana.json("submit --json --keep 1d --output name -- touch name")["id"].as_u64().unwrap();
+        cluster.home.write("cached", "nothing needs this once the job has finished");
+        let finished = ana.submit("--keep 1d --file cached --output name", "touch name");
         cluster.wait(finished);
         cluster.await_tasks(cluster.submit("", "sleep 3600"), 1, "running");
         cluster.call("schedule add minutely --cron").args(["* * * * *", "--", "true"]).output().ok();
@@ -89,6 +89,7 @@ impl Work {
             self.ana.with_env("ALLOT_SERVERS", &cluster.url(&server)).ok("jobs");
         }
         self.assert_results_are_kept(cluster);
+        assert!(cluster.ok("cache ls").contains("cached"));
         let schedule = cluster.list("schedule ls").remove(0);
         assert!(is_near(&schedule["next"], 0) && schedule["runs"].as_u64() < Some(10), "{schedule}");
         let rows = cluster.list("usage --since 30d");
@@ -158,6 +159,7 @@ fn a_lone_server_that_boots_ahead_deletes_nothing_and_its_schedules_recover() {
         start_shifted(&mut cluster, "s1", 8);
         eventually("the schedule follows", || is_near(&cluster.list("schedule ls")[0]["next"], 8));
         assert!(cluster.ok("cluster status").contains("Deletion by age runs 8d"));
+        assert!(cluster.ok("cache ls").contains("cached"));
     }
     shift(&cluster, "s1", 0);
     eventually("the schedule returns", || is_near(&cluster.list("schedule ls")[0]["next"], 0));
