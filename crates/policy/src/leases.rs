@@ -1,9 +1,10 @@
-//! Decides when the leased attempts on a lost node have certainly stopped.
+//! Decides when the leased attempts on a lost node have certainly stopped or been paused.
 
 use std::time::Duration;
 
-use allot_model::{AttemptId, NodeId, lease};
-use allot_state::State;
+use allot_model::format::AgentVersion;
+use allot_model::{AttemptId, GroupSpec, NodeId, lease};
+use allot_state::{Node, State};
 use rustc_hash::FxHashMap;
 
 const EXPIRED_AT_ONCE: usize = 8192;
@@ -32,12 +33,20 @@ impl Leases {
         let expired = lost.flat_map(|node| {
             let unrenewed = self.clock - self.renewed_at.get(&node.id).copied().unwrap_or_default();
             node.attempts.keys().copied().filter(move |attempt| {
-                let terms = state.jobs().spec_of(*attempt).and_then(|spec| Some((spec.lease?, spec.grace)));
-                terms.is_none_or(|(length, grace)| unrenewed >= lease::replaceable_after(length, grace))
+                let wait = state.jobs().spec_of(*attempt).and_then(|spec| replaceable_after(spec, node));
+                wait.is_none_or(|wait| unrenewed >= wait)
             })
         });
         let expired = expired.take(EXPIRED_AT_ONCE).collect();
         self.clock += step;
         expired
     }
+}
+
+/// Returns `None` for a group that has no lease.
+fn replaceable_after(spec: &GroupSpec, node: &Node) -> Option<Duration> {
+    // An agent that cannot pause an attempt stops it instead, with its whole grace period.
+    let is_paused = spec.pauses && node.spec.agent_version >= AgentVersion(2);
+    let grace = if is_paused { lease::time_to_pause(spec.grace) } else { spec.grace };
+    Some(lease::replaceable_after(spec.lease?, grace))
 }

@@ -1,4 +1,4 @@
-//! Renews the leases of nodes whose tasks must stop in a network partition (`on_disconnect = "stop"`).
+//! Renews the leases of nodes whose tasks must stop or pause in a network partition.
 //!
 //! The leader first records the request, which restarts its timer for that node. Only then does it confirm
 //! that it still leads and that the node is not lost. Any leader that replaces the node's tasks, in this

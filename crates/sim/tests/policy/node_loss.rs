@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use allot_model::NodeId;
+use allot_model::format::AgentVersion;
 use allot_policy::{FailureDetector, Leases};
-use allot_state::{Command, Decision, NodeChange};
+use allot_state::{Command, Decision, NodeChange, NodeSpec};
 
 use crate::script::Cluster;
 
@@ -91,4 +92,20 @@ fn a_lease_is_waited_out_from_its_last_renewal_and_again_in_each_leader_epoch() 
     // 15 s of lease, 15 s of grace, and a margin of 3.33 s.
     assert_eq!(steps_until_expiry(&mut leases, &cluster), Some(34));
     assert_eq!(steps_until_expiry(&mut Leases::default(), &cluster), Some(34));
+}
+
+#[test]
+fn a_task_that_pauses_is_replaced_without_waiting_for_its_grace_unless_its_agent_cannot_pause() {
+    let steps_until_expiry = |version| {
+        let mut cluster = cluster_of(1);
+        let spec = NodeSpec::clone(&cluster.0.state().nodes().get(NodeId(1)).unwrap().spec);
+        cluster.0.join(NodeSpec { agent_version: AgentVersion(version), ..spec }).unwrap();
+        cluster.submit_file("workdir = '/'\ngrace = '60s'", None).unwrap();
+        let period = cluster.0.state().nodes().get(NodeId(1)).unwrap().ready_period().unwrap();
+        cluster.0.decide(Decision::MarkLost(vec![period]));
+        let mut leases = Leases::default();
+        (0..99).position(|_| !leases.expired(cluster.0.state(), STEP).is_empty())
+    };
+    // 15 s of lease, 10 s to pause or 60 s of grace, and a margin of 3 s and 1%.
+    assert_eq!([2, 1].map(steps_until_expiry), [Some(29), Some(79)]);
 }
