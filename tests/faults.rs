@@ -49,7 +49,7 @@ fn a_task_that_no_node_could_start_is_not_the_nodes_fault() {
 fn tasks_past_an_agents_limit_on_open_files_wait() {
     let cluster = Cluster::start(1, "");
     let _agent =
-        cluster.call_limited("-n 64", "agent --name n1 --dir n1 --resources cpu=32,memory=64Gi").spawn();
+        cluster.call_limited("-n 80", "agent --name n1 --dir n1 --resources cpu=32,memory=64Gi").spawn();
     cluster.await_node("n1", "ready");
     assert_eq!(cluster.node("n1")["max_tasks"], 8);
     let job = cluster.submit("--count 32", &format!("echo out; echo error >&2; {}", until_exists("go")));
@@ -88,7 +88,7 @@ fn a_copy_of_an_agents_directory_is_refused_on_every_server_and_harms_no_task() 
 #[test]
 fn a_copy_takes_over_a_lost_node_for_good() {
     let mut cluster = Cluster::start(1, Cluster::SHORT_NODE_TIMEOUT).with_agents(1, 1);
-    let job = cluster.submit("", "[ -e pid ] || { echo $$ > pid; exec sleep 3600; }");
+    let job = cluster.submit("--on-disconnect continue", "[ -e pid ] || { echo $$ > pid; exec sleep 3600; }");
     let stranded = cluster.home.pid("pid");
     cluster.stop("n1");
     copy_directory(&cluster);

@@ -120,7 +120,7 @@ pub fn free_scratch(directory: &Directory, is_enough: &dyn Fn() -> bool) {
 
 /// Removes the directories of attempts whose logs are in the cluster, oldest first, until `is_enough`. Blocks.
 fn free_logs(directory: &Directory, is_enough: &dyn Fn() -> bool) {
-    if is_enough() {
+    if is_enough() || !directory.old_logs_marked().exists() {
         return;
     }
     // A directory with no log frees nothing, and may be all that keeps a silent keeper from starting its attempt.
@@ -194,8 +194,17 @@ mod tests {
     fn only_what_is_stored_or_unneeded_goes_to_make_space_and_the_oldest_first() {
         let [logs, work] = left_by(|directory| free_scratch(directory, &|| !directory.work(id(3)).exists()));
         assert_eq!((logs.len(), work), (9, vec![1, 2, 8, 9]));
-        let [logs, _] = left_by(|directory| free_logs(directory, &|| !directory.attempt(id(3)).exists()));
+        let [logs, _] = left_by(|directory| {
+            fs::write(directory.old_logs_marked(), "").unwrap();
+            free_logs(directory, &|| !directory.attempt(id(3)).exists());
+        });
         assert_eq!(logs, [1, 2, 7, 8, 9]);
+    }
+
+    #[test]
+    fn logs_from_before_the_cluster_stored_them_never_go_to_make_space() {
+        let [logs, _] = left_by(|directory| free_logs(directory, &|| false));
+        assert_eq!(logs.len(), 9);
     }
 
     #[test]

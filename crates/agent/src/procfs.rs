@@ -165,6 +165,11 @@ pub fn own_children() -> io::Result<Vec<i32>> {
     }
 }
 
+/// Whether a process's standard input is a pipe.
+pub fn reads_a_pipe(pid: i32) -> bool {
+    fs::read_link(format!("/proc/{pid}/fd/0")).is_ok_and(|input| input.to_string_lossy().starts_with("pipe:"))
+}
+
 pub fn resident_bytes(pid: i32) -> Option<u64> {
     let statm = fs::read_to_string(format!("/proc/{pid}/statm")).ok()?;
     let pages: u64 = statm.split_ascii_whitespace().nth(1)?.parse().ok()?;

@@ -3,7 +3,8 @@
 //! When an attached reader is far behind, the pipe is left unread, so the task blocks as it would on any full pipe.
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
 
 use rustix::event::epoll;
 use rustix::fs::{OFlags, fcntl_setfl};
@@ -12,10 +13,34 @@ use rustix::pipe::{PipeFlags, pipe_with};
 
 use crate::output::Writer;
 
+/// The end of a pipe that the keeper reads.
+struct Pipe {
+    fd: OwnedFd,
+    poll: Rc<OwnedFd>,
+    token: u64,
+}
+
+impl Pipe {
+    fn set_polled(&self, is_polled: bool) -> rustix::io::Result<()> {
+        if is_polled {
+            epoll::add(&*self.poll, &self.fd, epoll::EventData::new_u64(self.token), epoll::EventFlags::IN)
+        } else {
+            epoll::delete(&*self.poll, &self.fd)
+        }
+    }
+}
+
+/// A child that is still starting has a copy of the descriptor. Closing ours would leave the pipe in the poll, which
+/// would report it again and again.
+impl Drop for Pipe {
+    fn drop(&mut self) {
+        let _ = self.set_polled(false);
+    }
+}
+
 pub struct Capture {
     /// `None` once every writer has closed it.
-    pipe: Option<OwnedFd>,
-    token: u64,
+    pipe: Option<Pipe>,
     /// Whether the pipe has been taken out of the poll.
     pub is_blocked: bool,
     pub writer: Writer,
@@ -25,11 +50,12 @@ pub struct Capture {
 
 impl Capture {
     /// Also returns the end of the pipe that the task writes to. The poll reports `token` when there is output.
-    pub fn open(writer: Writer, poll: BorrowedFd, token: u64) -> io::Result<(Self, OwnedFd)> {
+    pub fn open(writer: Writer, poll: Rc<OwnedFd>, token: u64) -> io::Result<(Self, OwnedFd)> {
         let (read_end, write_end) = pipe_with(PipeFlags::CLOEXEC)?;
         fcntl_setfl(&read_end, OFlags::NONBLOCK)?;
-        epoll::add(poll, &read_end, epoll::EventData::new_u64(token), epoll::EventFlags::IN)?;
-        Ok((Self { pipe: Some(read_end), token, is_blocked: false, writer, first_error: None }, write_end))
+        let pipe = Pipe { fd: read_end, poll, token };
+        pipe.set_polled(true)?;
+        Ok((Self { pipe: Some(pipe), is_blocked: false, writer, first_error: None }, write_end))
     }
 
     /// Whether some process may still write to the pipe.
@@ -38,22 +64,17 @@ impl Capture {
     }
 
     /// Takes the pipe out of the poll while the reader is far behind, and puts it back after.
-    pub fn apply_backpressure(&mut self, poll: BorrowedFd) {
+    pub fn apply_backpressure(&mut self) {
         let Some(pipe) = self.pipe.as_ref().filter(|_| self.is_blocked != self.writer.is_full()) else {
             return;
         };
-        let changed = if self.is_blocked {
-            epoll::add(poll, pipe, epoll::EventData::new_u64(self.token), epoll::EventFlags::IN)
-        } else {
-            epoll::delete(poll, pipe)
-        };
-        self.is_blocked ^= changed.is_ok();
+        self.is_blocked ^= pipe.set_polled(self.is_blocked).is_ok();
     }
 
     /// Copies at most one buffer, so that a task that never stops printing cannot starve the others.
     pub fn pump(&mut self, buffer: &mut [u8]) -> usize {
         let Some(pipe) = &self.pipe else { return 0 };
-        match rustix::io::read(pipe, &mut *buffer) {
+        match rustix::io::read(&pipe.fd, &mut *buffer) {
             Err(Errno::AGAIN | Errno::INTR) => 0,
             Ok(0) | Err(_) => {
                 self.pipe = None;
@@ -72,7 +93,7 @@ impl Capture {
     /// may have passed its end to an unrelated process.
     pub fn finish(mut self, buffer: &mut [u8], last_line: Option<String>) -> io::Result<()> {
         let mut waiting =
-            self.pipe.as_ref().and_then(|pipe| rustix::io::ioctl_fionread(pipe).ok()).unwrap_or(0);
+            self.pipe.as_ref().and_then(|pipe| rustix::io::ioctl_fionread(&pipe.fd).ok()).unwrap_or(0);
         while waiting > 0
             && let moved @ 1.. = self.pump(buffer)
         {

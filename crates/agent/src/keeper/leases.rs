@@ -38,6 +38,7 @@ pub struct Leases {
 #[derive(Clone, Copy)]
 pub struct Terms {
     pub length: Duration,
+    /// How long after the end of the lease the attempt must be dead or paused.
     pub grace: Duration,
     /// Whether the attempt is paused when the lease ends, instead of being stopped.
     pub pauses: bool,
@@ -103,10 +104,6 @@ impl Leases {
         let kill = SigEvent::new(SigevNotify::SigevSignal { signal: Signal::SIGKILL, si_value: 0 });
         let watchdog = Timer::new(ClockId::CLOCK_MONOTONIC, kill)?;
         Ok(Self { renewed: None, attempts: HashMap::new(), next: None, changed: false, alarm, watchdog })
-    }
-
-    pub fn len(&self) -> usize {
-        self.attempts.len()
     }
 
     /// Returns when a lease of this length ends, or `None` if it has already ended.

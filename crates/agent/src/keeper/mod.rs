@@ -30,6 +30,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use allot_model::{AttemptId, End, JobId, StartFailure, TaskId};
@@ -82,7 +83,7 @@ pub fn keep(dir: &Path) -> anyhow::Result<()> {
 
 struct Keeper {
     directory: Directory,
-    poll: OwnedFd,
+    poll: Rc<OwnedFd>,
     signals: Signals,
     listener: UnixListener,
     agent: Option<Connection>,
@@ -115,13 +116,13 @@ impl Keeper {
         let listener =
             listener.with_context(|| format!("cannot listen in {}", absolute.keeper().display()))?;
         listener.set_nonblocking(true)?;
-        let poll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let poll = Rc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
         let leases = Leases::new().context("cannot make the timers for leases")?;
         let sources = [signals.wakeups.as_fd(), listener.as_fd(), leases.alarm.as_fd()];
         for (source, token) in sources.into_iter().zip([SIGNALS, LISTENER, LEASES]) {
-            epoll::add(&poll, source, epoll::EventData::new_u64(token), epoll::EventFlags::IN)?;
+            epoll::add(&*poll, source, epoll::EventData::new_u64(token), epoll::EventFlags::IN)?;
         }
-        let supervisor = Supervisor::open(directory.clone(), absolute, journal.state(), leases)
+        let supervisor = Supervisor::open(directory.clone(), absolute, journal.state(), leases, poll.clone())
             .context("cannot start a thread")?;
         Ok(Self {
             supervisor,
@@ -153,7 +154,7 @@ impl Keeper {
             let wake_at =
                 self.supervisor.next_deadline().into_iter().chain(search).fold(check_at, Instant::min);
             let timeout = wake_at.saturating_duration_since(Instant::now()).try_into().ok();
-            match epoll::wait(&self.poll, spare_capacity(&mut ready), timeout.as_ref()) {
+            match epoll::wait(&*self.poll, spare_capacity(&mut ready), timeout.as_ref()) {
                 Ok(_) | Err(Errno::INTR) => self.handle(ready.drain(..).map(|event| event.data.u64())),
                 Err(error) => return Err(error.into()),
             }
@@ -192,7 +193,7 @@ impl Keeper {
 
     /// The periodic checks.
     fn check(&mut self, now: Instant) {
-        self.supervisor.resume_unread(self.poll.as_fd());
+        self.supervisor.resume_unread();
         self.supervisor.check_cgroups();
         self.supervisor.check_starts();
         if self.supervisor.scratch.take_freed() {
@@ -245,7 +246,7 @@ impl Keeper {
                 AGENT => has_requests = true,
                 // Every turn looks at the leases.
                 LEASES => {}
-                pipe => self.supervisor.pump(pipe, self.poll.as_fd()),
+                pipe => self.supervisor.pump(pipe),
             }
         }
         // This comes before reaping. When the machine shuts down, tasks die of the same SIGTERM, and must count as
@@ -342,7 +343,7 @@ impl Keeper {
         for (id, entry) in attempts.take_while(|(id, _)| id.task.job == job) {
             if let Entry::Live { tag, .. } = entry {
                 let read_to = offsets.get(id).copied().unwrap_or_default();
-                self.supervisor.reader_progressed(*tag, read_to, self.poll.as_fd());
+                self.supervisor.reader_progressed(*tag, read_to);
             }
         }
     }
@@ -355,7 +356,7 @@ impl Keeper {
         let tag = Tag::random();
         self.journal.record(Record::Starting(id, tag));
         let started = match self.journal.flush().and_then(|()| self.directory.create_attempt_dir(id)) {
-            Ok(()) => self.supervisor.start(id, tag, spec, self.poll.as_fd()),
+            Ok(()) => self.supervisor.start(id, tag, spec),
             // The attempt has been here before, although the journal no longer says so. It must not start twice.
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
                 return self.ended(id, End::NodeLost);

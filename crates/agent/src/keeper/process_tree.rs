@@ -60,11 +60,16 @@ impl ProcessTree {
         main
     }
 
+    /// Returns the processes, each after its parent.
+    pub fn members(&self, table: &ProcessTable) -> Vec<Status> {
+        table.with_descendants(self.roots.iter().copied())
+    }
+
     /// Sends SIGSTOP to every process. Returns whether all of them had had it before, so that none can have forked.
     pub fn suspend(&mut self, table: &ProcessTable) -> bool {
         let known: HashSet<Process> = self.suspended.iter().copied().collect();
         let mut is_complete = self.roots.iter().all(|root| table.process(*root).is_some());
-        for Status { process, .. } in table.with_descendants(self.roots.iter().copied()) {
+        for Status { process, .. } in self.members(table) {
             // The signal is repeated, since a process that was still running may have continued another.
             is_complete &= process.signal(Signal::STOP).is_ok();
             if !known.contains(&process) {

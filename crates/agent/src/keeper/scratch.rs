@@ -15,6 +15,7 @@ use std::{fs, io};
 
 use allot_model::AttemptId;
 
+use super::exec::set_signal_mask;
 use crate::directory::Directory;
 use crate::disk::Space;
 use crate::journal::JournalState;
@@ -112,6 +113,8 @@ struct Remover {
 
 impl Remover {
     fn run(&self, released: Vec<AttemptId>, requests: &Receiver<Request>) {
+        // The main thread must see a SIGTERM before it sees the exits that the same signal caused.
+        set_signal_mask(u64::MAX);
         let dated = |id| Some((fs::symlink_metadata(self.directory.work(id)).ok()?.modified().ok()?, id));
         let mut released = Vec::from_iter(released.into_iter().filter_map(dated));
         released.sort_unstable();

@@ -17,8 +17,8 @@ use crate::account::Account;
 use crate::protocol::{Inputs, ProcessSpec};
 use crate::tag::Tag;
 
-/// Each stream needs a pipe and a file.
-const FILES_PER_ATTEMPT: u64 = 4;
+/// Each stream needs a pipe and a file, and a lease needs the two ends of a kill switch.
+const FILES_PER_ATTEMPT: u64 = 6;
 const OWN_FILES: u64 = 32;
 
 /// Why an attempt did not start, with one line for its standard error.

@@ -102,12 +102,16 @@ async fn the_last_lines_pass_through_a_filter_that_outlives_the_main_process() {
 }
 
 #[tokio::test]
-#[ignore = "takes 5 s"]
-async fn a_daemon_that_never_stops_printing_does_not_keep_its_task_alive() {
+#[ignore = "takes 7 s"]
+async fn a_slow_filter_is_waited_for_and_a_daemon_that_never_stops_printing_is_not() {
     let (node, mut peer) = Node::connected().await;
     let chatty = node.script(1, "while sleep 0.01; do echo more; done &");
-    assert_eq!(peer.run(&chatty).await, End::Exited(0));
+    let slow = task(2, &["bash", "-c", "exec > >(while read l; do sleep 1.5; echo $l; done); seq 4"]);
+    peer.change(&[&chatty, &slow], &[]).await;
+    assert_eq!(peer.end_of(&chatty).await, End::Exited(0));
     assert!(peer.text(&chatty).await[1].contains("still printing"));
+    assert_eq!(peer.end_of(&slow).await, End::Exited(0));
+    assert_eq!(peer.text(&slow).await, ["1\n2\n3\n4\n", ""]);
 }
 
 #[tokio::test]

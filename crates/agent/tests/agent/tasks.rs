@@ -252,7 +252,7 @@ async fn only_attempts_whose_end_the_servers_have_are_cleaned_up() {
 #[tokio::test]
 async fn tasks_past_the_declared_number_are_refused_before_the_keeper_runs_out_of_descriptors() {
     let mut node = Node::new().await;
-    node.config.keeper_command.splice(0..0, ["sh", "-c", r#"ulimit -n 40; exec "$0" "$1""#].map(Into::into));
+    node.config.keeper_command.splice(0..0, ["sh", "-c", r#"ulimit -n 44; exec "$0" "$1""#].map(Into::into));
     let [first, second, third] = [1, 2, 3].map(|job| task(job, &["sleep", "600"]));
     let mut peer = node.connect(1, &[&first, &second, &third]).await;
     assert_eq!(peer.hello.max_tasks, Some(2));

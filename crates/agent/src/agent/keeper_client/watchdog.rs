@@ -16,7 +16,7 @@ use crate::protocol::KeeperEvent;
 /// Silence is counted in checks, so that time in which the agent itself did not run does not count.
 pub const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const FAULTY_AFTER: u32 = 5;
-const CONTINUE_AFTER: u32 = 15;
+const CONTINUE_AFTER: u32 = 10;
 /// This is long, since the keeper's tasks are lost with it, and a disk may only be slow.
 const KILL_AFTER: u32 = 60;
 const FAULT: &str = "its keeper does not answer";

@@ -1,19 +1,14 @@
 //! What the keeper knows of an attempt that still has processes.
 
-use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use allot_model::{AttemptId, End, Spent};
 
+use super::lingering::Linger;
 use crate::keeper::capture::Capture;
 use crate::keeper::process_tree::ProcessTree;
 use crate::keeper::spawn::Start;
-
-/// After the main process has exited, the others get SIGTERM once the pipes have been silent for this long.
-const DRAIN_SILENCE: Duration = Duration::from_secs(1);
-/// They get it after this long in any case.
-const DRAIN_LIMIT: Duration = Duration::from_secs(5);
 
 pub struct Attempt {
     pub id: AttemptId,
@@ -26,10 +21,10 @@ pub struct Attempt {
     pub end: Option<End>,
     /// Whether another attempt may replace this one without waiting for it to end.
     pub is_lost: bool,
-    /// This is the time limit until the exit reason is decided, then the next check of `drain`, and after that the
+    /// This is the time limit until the exit reason is decided, then the next check of `linger`, and after that the
     /// time for SIGKILL.
     pub deadline: Option<Instant>,
-    pub drain: Option<Drain>,
+    pub linger: Option<Linger>,
     /// A line that explains the attempt's end, for its standard error.
     pub note: Option<String>,
     pub warned: bool,
@@ -44,34 +39,6 @@ pub struct Attempt {
     pub reader_until: Option<Instant>,
 }
 
-/// The wait for the pipes to close after the main process has exited. Its last lines may still be in a filter, such
-/// as the one that `exec > >(...)` starts.
-pub struct Drain {
-    began: Instant,
-    last_output: Instant,
-}
-
-impl Drain {
-    pub fn new(now: Instant) -> Self {
-        Self { began: now, last_output: now }
-    }
-
-    pub fn note_output(&mut self, now: Instant) {
-        self.last_output = now;
-    }
-
-    pub fn ends_at(&self) -> Instant {
-        (self.last_output + DRAIN_SILENCE).min(self.began + DRAIN_LIMIT)
-    }
-
-    /// Says so if the wait ends while output is still coming.
-    pub fn note(&self, now: Instant) -> Option<String> {
-        (now < self.last_output + DRAIN_SILENCE).then(|| {
-            format!("stopped the processes that were still printing {DRAIN_LIMIT:?} after the command exited")
-        })
-    }
-}
-
 impl Attempt {
     pub fn has_open_pipe(&self) -> bool {
         self.output.iter().any(Capture::is_open)
@@ -82,14 +49,14 @@ impl Attempt {
     }
 
     /// Blocks or unblocks the pipes, and forgets a reader that has gone. Returns whether a pipe is blocked.
-    pub fn apply_backpressure(&mut self, poll: BorrowedFd) -> bool {
+    pub fn apply_backpressure(&mut self) -> bool {
         let Some(until) = self.reader_until else { return false };
         let gone = Instant::now() >= until;
         for capture in &mut self.output {
             if gone {
                 capture.writer.stop_keeping();
             }
-            capture.apply_backpressure(poll);
+            capture.apply_backpressure();
         }
         self.waits_for_reader()
     }

@@ -1,20 +1,23 @@
 //! The attempts that this keeper started and that still have processes.
 
 mod attempt;
+mod lingering;
 mod pausing;
 mod starting;
 
 use std::cell::LazyCell;
 use std::collections::{BTreeSet, HashMap};
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use allot_model::{AttemptId, End, Spent, limits};
 use rustix::process::Signal;
 
-use self::attempt::{Attempt, Drain};
+use self::attempt::Attempt;
+use self::lingering::Linger;
 use super::cgroups::Cgroups;
 use super::exec::Starting;
 use super::leases::{Due, Leases};
@@ -46,6 +49,7 @@ pub enum Report {
 
 pub struct Supervisor {
     directory: Directory,
+    poll: Rc<OwnedFd>,
     pub spawner: Spawner,
     pub cache_is_read_only: bool,
     pub cgroups: Cgroups,
@@ -75,6 +79,7 @@ impl Supervisor {
         absolute: &Directory,
         journal: &JournalState,
         leases: Leases,
+        poll: Rc<OwnedFd>,
     ) -> io::Result<Self> {
         Ok(Self {
             // This comes before `Scratch` starts its thread.
@@ -85,6 +90,7 @@ impl Supervisor {
             scratch: Scratch::open(&directory, journal)?,
             temp_dirs: TempDirs::new(directory.clone(), absolute),
             directory,
+            poll,
             attempts: HashMap::new(),
             children: HashMap::new(),
             withdrawn: HashMap::new(),
@@ -105,15 +111,15 @@ impl Supervisor {
         self.deadlines.first().map(|(deadline, _)| *deadline)
     }
 
-    pub fn pump(&mut self, token: u64, poll: BorrowedFd) {
+    pub fn pump(&mut self, token: u64) {
         let tag = Tag(token >> 1);
         let Some(attempt) = self.attempts.get_mut(&tag) else { return };
         attempt.output[(token & 1) as usize].pump(&mut self.buffer);
-        if attempt.apply_backpressure(poll) {
+        if attempt.apply_backpressure() {
             self.blocked.insert(tag);
         }
-        if let Some(drain) = &mut attempt.drain {
-            drain.note_output(Instant::now());
+        if let Some(linger) = &mut attempt.linger {
+            linger.note_output(Instant::now());
             if !attempt.has_open_pipe() {
                 self.terminate(tag, None);
             }
@@ -121,22 +127,21 @@ impl Supervisor {
     }
 
     /// Records that an attached attempt's reader is connected, and has read its streams at least up to `offsets`.
-    pub fn reader_progressed(&mut self, tag: Tag, offsets: [u64; 2], poll: BorrowedFd) {
+    pub fn reader_progressed(&mut self, tag: Tag, offsets: [u64; 2]) {
         let Some(attempt) = self.attempts.get_mut(&tag) else { return };
         let Some(until) = &mut attempt.reader_until else { return };
         *until = after(READER_TIMEOUT);
         for (capture, offset) in attempt.output.iter_mut().zip(offsets) {
             capture.writer.keep_from(offset);
         }
-        if attempt.apply_backpressure(poll) {
+        if attempt.apply_backpressure() {
             self.blocked.insert(tag);
         }
     }
 
     /// Unblocks the output of the attempts whose readers have gone.
-    pub fn resume_unread(&mut self, poll: BorrowedFd) {
-        self.blocked
-            .retain(|tag| self.attempts.get_mut(tag).is_some_and(|attempt| attempt.apply_backpressure(poll)));
+    pub fn resume_unread(&mut self) {
+        self.blocked.retain(|tag| self.attempts.get_mut(tag).is_some_and(Attempt::apply_backpressure));
     }
 
     /// With no `grace`, the attempt's own grace period applies. A second stop can only bring SIGKILL forward.
@@ -158,7 +163,7 @@ impl Supervisor {
     fn terminate(&mut self, tag: Tag, grace: Option<Duration>) {
         let Some(attempt) = self.attempts.get_mut(&tag) else { return };
         let kill_at = after(grace.unwrap_or(attempt.grace));
-        let is_first = self.ending.insert(tag) || attempt.drain.take().is_some();
+        let is_first = self.ending.insert(tag) || attempt.linger.take().is_some();
         let deadline =
             if is_first { Some(kill_at) } else { attempt.deadline.map(|earlier| earlier.min(kill_at)) };
         attempt.tree.set_signal(Signal::TERM);
@@ -218,7 +223,7 @@ impl Supervisor {
             self.reports.extend(report);
         } else if attempt.end.is_none() && attempt.has_open_pipe() {
             attempt.end = Some(end);
-            let deadline = attempt.drain.insert(Drain::new(Instant::now())).ends_at();
+            let deadline = attempt.linger.insert(Linger::new(Instant::now())).ends_at();
             self.ending.insert(tag);
             self.set_deadline(tag, Some(deadline));
         } else if attempt.end.is_none() {
@@ -252,27 +257,16 @@ impl Supervisor {
             }
         }
         overdue.extend(self.pause(to_pause));
+        let table: LazyCell<ProcessTable> = LazyCell::new(|| ProcessTable::read().unwrap_or_default());
         while self.next_deadline().is_some_and(|deadline| deadline <= now)
             && let Some((_, tag)) = self.deadlines.pop_first()
             && let Some(attempt) = self.attempts.get_mut(&tag)
         {
             attempt.deadline = None;
-            let waits_for_reader = attempt.waits_for_reader();
-            match (attempt.end, &mut attempt.drain) {
+            match (attempt.end, &attempt.linger) {
                 (None, _) => self.stop(tag, End::TimedOut, None),
                 (Some(_), None) => overdue.push(tag),
-                (Some(_), Some(drain)) => {
-                    if waits_for_reader {
-                        drain.note_output(now);
-                    }
-                    let ends_at = drain.ends_at();
-                    if now < ends_at {
-                        self.set_deadline(tag, Some(ends_at));
-                    } else {
-                        attempt.note = drain.note(now);
-                        self.terminate(tag, None);
-                    }
-                }
+                (Some(_), Some(_)) => self.check_linger(tag, now, &table),
             }
         }
         // Even with no grace, SIGTERM goes first.

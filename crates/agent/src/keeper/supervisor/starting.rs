@@ -2,12 +2,12 @@
 
 use std::collections::btree_map::Entry;
 use std::fs::{self, DirBuilder};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use allot_model::{AttemptId, End, Spent, StartFailure};
+use allot_model::{AttemptId, End, Spent, StartFailure, lease};
 
 use super::attempt::Attempt;
 use super::{READER_TIMEOUT, Report, Supervisor, after};
@@ -28,7 +28,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_WITHDRAWN: usize = 256;
 
 impl Supervisor {
-    /// The attempt's directory must exist. Its pipes are added to `poll`, with tokens for [`Self::pump`].
+    /// The attempt's directory must exist. Its pipes are added to the poll, with tokens for [`Self::pump`].
     ///
     /// The process may still fail to start, which [`Self::advance`] then reports.
     pub fn start(
@@ -36,14 +36,12 @@ impl Supervisor {
         id: AttemptId,
         tag: Tag,
         spec: &mut ProcessSpec,
-        poll: BorrowedFd,
     ) -> Result<Option<Process>, StartError> {
-        // A kill switch takes half as many descriptors as the rest of an attempt.
-        self.spawner.admit(self.attempts.len() + self.leases.len() / 2)?;
+        self.spawner.admit(self.attempts.len())?;
         self.make_directory(id, spec)?;
         let capture = |stream| {
             let writer = Writer::new(self.directory.attempt(id), stream, spec.output_limit);
-            Capture::open(writer, poll, tag.0 << 1 | stream as u64)
+            Capture::open(writer, self.poll.clone(), tag.0 << 1 | stream as u64)
                 .map_err(|error| StartError::node("cannot capture output", error))
         };
         let (stdout, stdout_pipe) = capture(Stream::Stdout)?;
@@ -66,7 +64,8 @@ impl Supervisor {
         let mut is_unarmed = false;
         if let Some((length, kill_switch)) = spec.lease.zip(kill_switch) {
             is_unarmed = kill_switch.arm(pid).is_err();
-            self.leases.add(tag, Terms { length, grace: spec.grace, pauses: spec.pauses }, kill_switch);
+            let grace = if spec.pauses { lease::time_to_pause(spec.grace) } else { spec.grace };
+            self.leases.add(tag, Terms { length, grace, pauses: spec.pauses }, kill_switch);
         }
 
         self.children.insert(pid, Some(tag));
@@ -80,7 +79,7 @@ impl Supervisor {
             end: None,
             is_lost: false,
             deadline: None,
-            drain: None,
+            linger: None,
             note: None,
             warned: false,
             started,
@@ -93,7 +92,7 @@ impl Supervisor {
         };
         self.attempts.insert(tag, attempt);
         self.schedule_time_limit(tag);
-        self.reader_progressed(tag, [0; 2], poll);
+        self.reader_progressed(tag, [0; 2]);
         if is_unarmed {
             self.stop(tag, End::CouldNotStart(StartFailure::Other), Some(Duration::ZERO));
         }
