@@ -11,7 +11,8 @@ const EXCLUSIVE: &str = "if [ ! -e leased ]; then trap '' TERM; echo $$ > leased
 fn a_leased_task_is_replaced_only_when_it_is_gone_and_delays_no_other() {
     let mut cluster = Cluster::start(1, Cluster::SHORT_NODE_TIMEOUT).with_agents(1, 2);
     let leased = cluster.submit(LEASED, EXCLUSIVE);
-    let ordinary = cluster.submit("", "[ -e ordinary ] || { echo $$ > ordinary; exec sleep 3600; }");
+    let ordinary = cluster
+        .submit("--on-disconnect continue", "[ -e ordinary ] || { echo $$ > ordinary; exec sleep 3600; }");
     let [_, stranded] = ["leased", "ordinary"].map(|name| cluster.home.pid(name));
     cluster.add_agent("n2", "--resources cpu=2,memory=1Gi");
     cluster.freeze("n1");
@@ -70,11 +71,68 @@ fn a_lease_is_renewed_after_an_election_and_a_restart_of_the_agent() {
     assert_eq!(cluster.task(job)["attempt"], 1);
 }
 
+/// Appends its node's name to `trace` until it is told to end. So does a daemon of it, and a handler of SIGTERM.
+const WRITER: &str = r#"write='until [ -e go ]; do echo $ALLOT_NODE >> trace; sleep 0.05; done'
+    trap 'echo $ALLOT_NODE >> trace' TERM
+    (setsid sh -c "$write" >&- 2>&- &)
+    echo $$ > $ALLOT_NODE.pid
+    eval "$write""#;
+
+#[test]
+fn a_task_with_a_workdir_is_paused_before_it_is_replaced_and_never_writes_again() {
+    // The lease outlasts the node's timeout, as it does by default.
+    let mut cluster = Cluster::start(1, &format!("{} --pause-after 5s", Cluster::SHORT_NODE_TIMEOUT));
+    let proxy = Proxy::to(&cluster.address("s1"));
+    cluster.add_agent("n1", &format!("--resources cpu=1,memory=1Gi --servers {}", proxy.address));
+    let job = cluster.submit("--grace 200ms --retries 0", WRITER);
+    let first = cluster.home.pid("n1.pid");
+    cluster.add_agent("n2", "--resources cpu=1,memory=1Gi");
+
+    proxy.partition();
+    cluster.home.pid("n2.pid");
+    assert!(is_alive(first));
+    proxy.heal();
+    cluster.await_node("n1", "ready");
+    assert!(!is_alive(first));
+    cluster.home.touch("go");
+    cluster.wait(job);
+    let mut writers = cluster.home.lines("trace");
+    writers.dedup();
+    assert_eq!(writers, ["n1", "n2"]);
+}
+
+#[test]
+fn an_outage_of_the_servers_pauses_a_task_with_a_workdir_and_kills_nothing() {
+    let mut cluster = Cluster::start(1, "--heartbeat 200ms --pause-after 2s").with_agents(1, 2);
+    let pausing = cluster.submit("", WRITER);
+    let script = format!("echo $$ > other; {}; touch finished", until_exists("go"));
+    let continuing = cluster.submit("--on-disconnect continue", &script);
+    let [paused, _] = ["n1.pid", "other"].map(|name| cluster.home.pid(name));
+    let attempts = |cluster: &Cluster| [pausing, continuing].map(|job| cluster.task(job)["attempt"].clone());
+    let before = attempts(&cluster);
+
+    cluster.kill("s1");
+    let pauses = |cluster: &Cluster| cluster.home.read("n1/log").matches("pausing attempt").count();
+    let resumptions = |cluster: &Cluster| cluster.home.read("n1/log").matches("resuming attempt").count();
+    eventually("the task is paused", || pauses(&cluster) > resumptions(&cluster));
+    // The agent that comes back knows nothing of the pause.
+    cluster.kill("n1");
+    cluster.home.touch("go");
+    eventually("the task that opted out has finished", || cluster.home.path("finished").exists());
+    assert!(is_alive(paused));
+
+    cluster.restart("s1");
+    cluster.restart("n1");
+    cluster.ok(&format!("wait {pausing} {continuing}"));
+    assert_eq!(attempts(&cluster), before);
+}
+
 #[test]
 fn a_task_with_no_rerun_fails_when_its_node_is_lost_and_cannot_be_retried() {
     let mut cluster = Cluster::start(1, Cluster::SHORT_NODE_TIMEOUT).with_agents(1, 1);
     cluster.output("submit --no-rerun --retries 1 -- true").refused(&["no_rerun forbids retries"]);
-    let job = cluster.submit("--no-rerun", "echo started >> starts; exec sleep 3600");
+    let job =
+        cluster.submit("--no-rerun --on-disconnect continue", "echo started >> starts; exec sleep 3600");
     eventually("the task has started", || cluster.home.lines("starts").len() == 1);
     cluster.add_agent("n2", "--resources cpu=1,memory=1Gi");
     cluster.freeze("n1");

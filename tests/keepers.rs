@@ -1,4 +1,4 @@
-//! Keepers that hang, and nodes whose disks fill.
+//! What keepers measure, keepers that hang, and nodes whose disks fill.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -19,7 +19,25 @@ fn fault(cluster: &Cluster) -> String {
 }
 
 #[test]
-#[ignore = "takes 15 s"]
+fn a_running_task_shows_the_memory_that_it_uses_now() {
+    let cluster = Cluster::with_cpus(1);
+    // `dd` keeps its buffer until the reader of its pipe has gone.
+    let script =
+        format!("dd if=/dev/zero bs=40M count=1 | ({}); {}", until_exists("free"), until_exists("go"));
+    let job = cluster.submit("--memory 200Mi", &script);
+    let uses = |mib: std::ops::Range<u64>| {
+        cluster.task(job)["memory"].as_u64().is_some_and(|bytes| mib.contains(&(bytes >> 20)))
+    };
+    eventually("the buffer counts", || uses(40..80));
+    cluster.home.touch("free");
+    eventually("the buffer no longer counts", || uses(0..20));
+    cluster.home.touch("go");
+    cluster.wait(job);
+    assert!(cluster.task(job)["memory"].is_null());
+}
+
+#[test]
+#[ignore = "takes 10 s"]
 fn a_stopped_keeper_is_noticed_gives_back_its_new_tasks_and_loses_none() {
     let mut cluster = Cluster::with_cpus(3);
     let cancelled = cluster.submit("", "echo $PPID > keeper; exec sleep 3600");

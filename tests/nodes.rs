@@ -30,7 +30,10 @@ fn a_job_runs_only_in_the_pool_that_it_names() {
 #[test]
 fn a_lost_nodes_task_runs_elsewhere_and_does_not_count_as_a_retry() {
     let mut cluster = Cluster::start(1, Cluster::SHORT_NODE_TIMEOUT).with_agents(1, 1);
-    let job = cluster.submit("--retries 0", "[ $ALLOT_NODE = n2 ] || { echo $$ > pid; exec sleep 3600; }");
+    let job = cluster.submit(
+        "--retries 0 --on-disconnect continue",
+        "[ $ALLOT_NODE = n2 ] || { echo $$ > pid; exec sleep 3600; }",
+    );
     let stranded = cluster.home.pid("pid");
     cluster.add_agent("n2", "--resources cpu=1,memory=1Gi");
     cluster.kill("n1");
@@ -54,12 +57,12 @@ fn a_node_that_was_partitioned_never_runs_two_copies_nor_reports_a_late_result()
     // The node has capacity for second copies, so only the rule for a returning node prevents them.
     cluster.add_agent("n1", &format!("--resources cpu=4,memory=4Gi --servers {}", proxy.address));
     let lingering = cluster.submit(
-        "--grace 500ms",
+        "--grace 500ms --on-disconnect continue",
         "if [ ! -e lingering ]; then trap '' TERM; echo $$ > lingering; exec sleep 3600; fi
          ! kill -0 $(cat lingering)",
     );
     let late = format!("[ -e late ] && exit 0; echo $$ > late; {}; exit 5", until_exists("go"));
-    let late = cluster.submit("", &late);
+    let late = cluster.submit("--on-disconnect continue", &late);
     let lingering_pid = cluster.home.pid("lingering");
     let late_pid = cluster.home.pid("late");
 
