@@ -166,7 +166,7 @@ async fn a_failure_to_start_is_typed_and_explained() {
 }
 
 #[tokio::test]
-async fn the_newest_output_is_kept_and_read_by_offset() {
+async fn the_start_and_the_end_of_long_output_are_kept_and_read_by_offset() {
     let mut node = Node::new().await;
     node.config.output_limit = 100_000;
     let seq = task(1, &["seq", "200000"]);
@@ -174,9 +174,11 @@ async fn the_newest_output_is_kept_and_read_by_offset() {
     peer.end_of(&seq).await;
 
     let all: String = (1..=200_000).map(|n| format!("{n}\n")).collect();
-    let kept = peer.read(seq.id, 0).await.stdout.unwrap();
+    let start = peer.read(seq.id, 0).await.stdout.unwrap();
+    assert!(start.offset == 0 && start.data == all[..25_000]);
+    let kept = peer.read(seq.id, 25_000).await.stdout.unwrap();
     assert_eq!(kept.written, all.len() as u64);
-    assert!((75_000..=100_000).contains(&kept.data.len()));
+    assert!((62_500..=75_000).contains(&kept.data.len()));
     assert_eq!(kept.data, all[kept.offset as usize..]);
     assert_eq!(peer.read(seq.id, kept.written - 7).await.stdout.unwrap().data, "200000\n");
 }
