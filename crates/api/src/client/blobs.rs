@@ -1,5 +1,8 @@
 //! Calls about the shared cache.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use allot_model::limits::{BLOB_PIECE, BLOBS_IN_A_QUERY};
@@ -7,6 +10,7 @@ use allot_model::{AttemptId, BlobView, Digest, JobId, JobRef, OutputView};
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream, StreamExt};
 
+use super::direct::Direct;
 use super::failover::{Kind, call};
 use super::{Client, Error, Pages, Result, decode_all, request_id};
 use crate::{digest, proto};
@@ -40,17 +44,36 @@ impl Client {
     /// `outputs_of`.
     pub async fn download(&self, digest: Digest, outputs_of: Option<AttemptId>) -> Result<Download> {
         let client = self.clone();
-        let read = move |offset| {
+        let read = move |offset: u64, accepts_url: bool| {
             let client = client.clone();
             let outputs_of = outputs_of.map(Into::into);
-            let request =
-                proto::ReadBlobRequest { sha256: digest.0.into(), offset, outputs_of, accepts_url: false };
+            let request = proto::ReadBlobRequest { sha256: digest.0.into(), offset, outputs_of, accepts_url };
             async move { call!(client, Kind::Slow(DISK_WAIT), read_blob, request).await }
         };
-        let proto::ReadBlobResponse { size, data, .. } = read(0).await?;
-        let rest = stream::iter((0..size).step_by(BLOB_PIECE).skip(1)).map(read).buffered(READS_IN_FLIGHT);
-        let pieces = stream::iter([Ok(data)]).chain(rest.map(|reply| Ok(reply?.data)));
-        Ok(Download { size, pieces: pieces.boxed() })
+        let direct = self.direct.clone().filter(|direct| direct.is_worth_trying(digest));
+        let proto::ReadBlobResponse { size, data, url } = read(0, direct.is_some()).await?;
+        let start = match direct.zip(url) {
+            Some((direct, url)) => direct.pieces(url, digest, size).boxed(),
+            None => stream::iter([data]).boxed(),
+        };
+        // The servers supply whatever follows the last piece of `start`.
+        let pieces_had = Arc::new(AtomicUsize::new(0));
+        let counter = pieces_had.clone();
+        let start = start.map(move |piece| {
+            counter.fetch_add(1, Relaxed);
+            Ok(piece)
+        });
+        let offsets = stream::once(async move {
+            stream::iter((0..size).step_by(BLOB_PIECE).skip(pieces_had.load(Relaxed)))
+        });
+        let rest = offsets.flatten().map(move |offset| read(offset, false)).buffered(READS_IN_FLIGHT);
+        Ok(Download { size, pieces: start.chain(rest.map(|reply| Ok(reply?.data))).boxed() })
+    }
+
+    /// Makes [`Self::download`] fetch blobs straight from the cluster's S3 store, if it has one. This takes a
+    /// node's or an admin's token. When S3 fails, `on_failure` is given the cause, and the servers are used.
+    pub fn fetching_directly(self, on_failure: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        Self { direct: Some(Arc::new(Direct::new(on_failure))), ..self }
     }
 
     /// Lists the blobs that the caller may use, in order of checksum.

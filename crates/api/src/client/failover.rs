@@ -214,7 +214,7 @@ fn chain<'a>(error: &'a (dyn StdError + 'static)) -> impl Iterator<Item = &'a (d
     std::iter::successors(Some(error), |&error| error.source())
 }
 
-fn root_cause(error: &(dyn StdError + 'static)) -> String {
+pub(super) fn root_cause(error: &(dyn StdError + 'static)) -> String {
     let cause = chain(error).last().unwrap_or(error).to_string();
     cause.split_once(" (os error").map(|(cause, _)| cause.to_lowercase()).unwrap_or(cause)
 }

@@ -3,6 +3,7 @@
 mod adapters;
 mod blobs;
 mod cluster;
+mod direct;
 mod error;
 mod failover;
 mod history;
@@ -68,6 +69,7 @@ pub struct Client {
     retry_for: Duration,
     try_timeout: Duration,
     on_delay: Option<DelayHook>,
+    direct: Option<Arc<direct::Direct>>,
 }
 
 impl Client {
@@ -94,6 +96,7 @@ impl Client {
             retry_for: Self::RETRY_FOR,
             try_timeout: Duration::from_secs(3),
             on_delay: None,
+            direct: None,
         })
     }
 
