@@ -15,9 +15,9 @@ const FLUSH_EVERY: u64 = 128 << 20;
 
 /// The SHA-256 of some bytes, and a CRC of each piece so that a piece can be verified alone.
 #[derive(Default)]
-pub(crate) struct Checksums {
+pub struct Checksums {
     whole: Sha256,
-    pub(crate) pieces: Vec<u32>,
+    pub pieces: Vec<u32>,
     size: u64,
 }
 
@@ -36,11 +36,11 @@ impl Checksums {
         }
     }
 
-    pub(crate) fn digest(&self) -> Digest {
+    pub fn digest(&self) -> Digest {
         Digest(self.whole.clone().finalize().into())
     }
 
-    fn add(&mut self, mut bytes: &[u8]) {
+    pub fn add(&mut self, mut bytes: &[u8]) {
         self.whole.update(bytes);
         while !bytes.is_empty() {
             let filled = (self.size % BLOB_PIECE as u64) as usize;
@@ -53,6 +53,11 @@ impl Checksums {
             bytes = rest;
         }
     }
+}
+
+/// The CRC that [`Checksums`] keeps of a piece.
+pub fn piece_crc(piece: &[u8]) -> u32 {
+    crc32fast::hash(piece)
 }
 
 /// Returns the checksum and the size of everything that `reader` yields. `on_progress` gets the number of bytes read

@@ -4,7 +4,7 @@ pub mod archive;
 mod incoming;
 mod store;
 
-pub use incoming::{Incoming, checksum};
+pub use incoming::{Checksums, Incoming, checksum, piece_crc};
 pub use store::{Stamp, Store, stamp};
 
 #[derive(Debug, thiserror::Error)]

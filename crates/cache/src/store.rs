@@ -1,9 +1,12 @@
 //! A server's copies of blobs. Each is a plain file named by its checksum, and every piece is verified when it is
 //! read.
+//!
+//! A faulty copy is never removed, because it may be the last one or the fault may pass. It stays until a good copy
+//! is renamed over it.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, DirBuilder, File, Metadata};
-use std::io;
+use std::io::{self, Seek};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,13 +16,17 @@ use allot_model::Digest;
 use allot_model::limits::BLOB_PIECE;
 use parking_lot::Mutex;
 
-use crate::incoming::Checksums;
-use crate::{Error, Incoming};
+use crate::{Checksums, Error, Incoming, piece_crc};
+
+/// How long a damaged copy is left alone, unless its file changes.
+const RECHECK_DAMAGED_AFTER: Duration = Duration::from_secs(600);
+/// The total size is kept up to date as files come and go. It is measured again in case others have changed them.
+const MEASURE_EVERY: Duration = Duration::from_secs(3600);
 
 pub struct Store {
     dir: PathBuf,
     incoming: PathBuf,
-    /// Files are renamed and unlinked only under this lock, so that removing a bad copy cannot remove a good one.
+    /// Files are renamed and unlinked only under this lock, so that the index describes them.
     index: Mutex<Index>,
 }
 
@@ -28,6 +35,17 @@ struct Index {
     /// The blobs that have been verified completely since the store was opened.
     checked: HashMap<Digest, Arc<Checked>>,
     checking: HashSet<Digest>,
+    faults: HashMap<Digest, Fault>,
+    /// The total size of the copies.
+    bytes: u64,
+    measured_at: Option<Instant>,
+}
+
+#[derive(Clone, Copy)]
+enum Fault {
+    Unreadable,
+    /// The file with this stamp had a wrong checksum at this time.
+    Damaged(Stamp, Instant),
 }
 
 struct Checked {
@@ -61,9 +79,29 @@ impl Store {
         names.filter_map(Result::transpose).collect()
     }
 
-    /// Whether the blob has a file, which may still turn out to be damaged.
+    /// Whether the blob has a file that is not known to be damaged.
     pub fn has(&self, digest: Digest) -> bool {
-        self.path(digest).exists()
+        let is_damaged = matches!(self.index.lock().faults.get(&digest), Some(Fault::Damaged(..)));
+        !is_damaged && self.path(digest).try_exists().unwrap_or(true)
+    }
+
+    /// Whether the copy is absent or damaged, or could not be read when that was last tried.
+    pub fn needs_repair(&self, digest: Digest) -> bool {
+        let is_faulty = self.index.lock().faults.contains_key(&digest);
+        is_faulty || !self.has(digest)
+    }
+
+    /// The total size of the files, including those that are being received.
+    pub fn bytes(&self) -> io::Result<u64> {
+        let is_due = self.index.lock().measured_at.is_none_or(|at| at.elapsed() >= MEASURE_EVERY);
+        if is_due {
+            let bytes = bytes_in(&self.dir)?;
+            let mut index = self.index.lock();
+            index.bytes = bytes;
+            index.measured_at = Some(Instant::now());
+        }
+        let incoming = bytes_in(&self.incoming)?;
+        Ok(self.index.lock().bytes + incoming)
     }
 
     pub fn receive(&self, digest: Digest) -> io::Result<Incoming> {
@@ -75,13 +113,17 @@ impl Store {
         let (file, digest, pieces) = incoming.into_parts()?;
         {
             let mut index = self.index.lock();
-            let stamp = stamp(&file.persist(self.path(digest)).map_err(|error| error.error)?.metadata()?);
+            let replaced = self.size_of(digest);
+            let stored = file.persist(self.path(digest)).map_err(|error| error.error)?.metadata()?;
+            let stamp = stamp(&stored);
+            index.bytes = index.bytes.saturating_sub(replaced) + stored.len();
+            index.faults.remove(&digest);
             index.checked.insert(digest, Arc::new(Checked { pieces, stamp, at: Instant::now() }));
         }
         Ok(File::open(&self.dir)?.sync_all()?)
     }
 
-    /// Returns the piece that starts at `offset`, or no bytes past the end. A damaged copy is removed.
+    /// Returns the piece that starts at `offset`, or no bytes past the end.
     pub fn read(&self, digest: Digest, offset: u64) -> Result<Vec<u8>, Error> {
         let (file, checked) = self.open_checked(digest, Duration::MAX)?;
         let at = offset / BLOB_PIECE as u64;
@@ -89,14 +131,18 @@ impl Store {
         let start = at * BLOB_PIECE as u64;
         let [_, size, ..] = checked.stamp;
         let mut piece = vec![0; (size - start).min(BLOB_PIECE as u64) as usize];
-        if file.read_exact_at(&mut piece, start).is_err() || crc32fast::hash(&piece) != *crc {
-            return Err(self.discard(digest, checked.stamp));
-        }
-        Ok(piece)
+        let error = match file.read_exact_at(&mut piece, start) {
+            Ok(()) if piece_crc(&piece) == *crc => return Ok(piece),
+            Ok(()) => io::Error::other("a piece was read wrongly"),
+            Err(error) => error,
+        };
+        // Only the checksum of the whole file tells damage from a passing fault.
+        self.index.lock().checked.remove(&digest);
+        self.check(digest, Duration::ZERO).and(Err(error.into()))
     }
 
     /// Verifies the whole copy if it has changed, or was last verified more than `max_age` ago. A damaged copy is
-    /// removed.
+    /// a [`Error::Mismatch`] when it is found, and [`Error::Absent`] afterwards.
     pub fn check(&self, digest: Digest, max_age: Duration) -> Result<(), Error> {
         self.open_checked(digest, max_age).map(drop)
     }
@@ -104,46 +150,93 @@ impl Store {
     pub fn remove(&self, digest: Digest) -> io::Result<()> {
         let mut index = self.index.lock();
         index.checked.remove(&digest);
-        fs::remove_file(self.path(digest))
-            .or_else(|error| if is_absent(&error) { Ok(()) } else { Err(error) })
+        index.faults.remove(&digest);
+        let size = self.size_of(digest);
+        match fs::remove_file(self.path(digest)) {
+            Err(error) if !is_absent(&error) => return Err(error),
+            _ => index.bytes = index.bytes.saturating_sub(size),
+        }
+        Ok(())
     }
 
     fn open_checked(&self, digest: Digest, max_age: Duration) -> Result<(File, Arc<Checked>), Error> {
-        let file = File::open(self.path(digest))
-            .map_err(|error| if is_absent(&error) { Error::Absent } else { error.into() })?;
-        let stamp = stamp(&file.metadata()?);
+        let open = || File::open(self.path(digest)).and_then(|file| Ok((stamp(&file.metadata()?), file)));
+        let (stamp, file) = match open() {
+            Ok(opened) => opened,
+            Err(error) if is_absent(&error) => return Err(Error::Absent),
+            Err(error) => {
+                self.index.lock().faults.entry(digest).or_insert(Fault::Unreadable);
+                return Err(error.into());
+            }
+        };
         {
             let mut index = self.index.lock();
-            match index.checked.get(&digest).filter(|checked| checked.stamp == stamp).cloned() {
-                Some(checked) if checked.at.elapsed() < max_age => return Ok((file, checked)),
-                _ if !index.checking.insert(digest) => return Err(Error::Busy),
-                _ => {}
+            if let Some(Fault::Damaged(damaged, at)) = index.faults.get(&digest)
+                && *damaged == stamp
+                && at.elapsed() < RECHECK_DAMAGED_AFTER
+            {
+                return Err(Error::Absent);
+            }
+            let checked = index.checked.get(&digest).filter(|checked| checked.stamp == stamp).cloned();
+            if let Some(checked) = checked.filter(|checked| checked.at.elapsed() < max_age) {
+                index.faults.remove(&digest);
+                return Ok((file, checked));
+            }
+            if !index.checking.insert(digest) {
+                return Err(Error::Busy);
             }
         }
-        let sums = Checksums::of(&file, drop).ok().filter(|sums| sums.digest() == digest);
-        let checked = sums.map(|sums| Arc::new(Checked { pieces: sums.pieces, stamp, at: Instant::now() }));
-        {
-            let mut index = self.index.lock();
-            index.checking.remove(&digest);
-            index.checked.extend(checked.clone().map(|checked| (digest, checked)));
+        // A wrong checksum is believed only the second time, since memory and cables err too.
+        let verified = match verify(&file, digest) {
+            Err(Error::Mismatch) => verify(&file, digest),
+            verified => verified,
+        };
+        let mut index = self.index.lock();
+        index.checking.remove(&digest);
+        let [inode, ..] = stamp;
+        let is_replaced =
+            fs::metadata(self.path(digest)).map_or_else(|error| is_absent(&error), |now| now.ino() != inode);
+        if is_replaced {
+            return Err(Error::Busy);
         }
-        checked.map(|checked| (file, checked)).ok_or_else(|| self.discard(digest, stamp))
+        match verified {
+            Ok(pieces) => {
+                let checked = Arc::new(Checked { pieces, stamp, at: Instant::now() });
+                index.faults.remove(&digest);
+                index.checked.insert(digest, checked.clone());
+                Ok((file, checked))
+            }
+            Err(error) => {
+                let fault = match error {
+                    Error::Mismatch => Fault::Damaged(stamp, Instant::now()),
+                    _ => Fault::Unreadable,
+                };
+                index.checked.remove(&digest);
+                index.faults.insert(digest, fault);
+                Err(error)
+            }
+        }
     }
 
-    fn discard(&self, digest: Digest, [damaged_inode, ..]: Stamp) -> Error {
-        let mut index = self.index.lock();
-        let path = self.path(digest);
-        if fs::metadata(&path).is_ok_and(|now| now.ino() == damaged_inode) {
-            index.checked.remove(&digest);
-            // If the removal fails, the copy is found damaged again, and a good copy is renamed over it.
-            let _ = fs::remove_file(path);
-        }
-        Error::Mismatch
+    fn size_of(&self, digest: Digest) -> u64 {
+        fs::metadata(self.path(digest)).map_or(0, |file| file.len())
     }
 
     fn path(&self, digest: Digest) -> PathBuf {
         self.dir.join(digest.to_string())
     }
+}
+
+/// Reads the whole file, and returns the CRCs of its pieces.
+fn verify(mut file: &File, digest: Digest) -> Result<Vec<u32>, Error> {
+    file.rewind()?;
+    let checksums = Checksums::of(file, drop)?;
+    if checksums.digest() == digest { Ok(checksums.pieces) } else { Err(Error::Mismatch) }
+}
+
+fn bytes_in(folder: &Path) -> io::Result<u64> {
+    let entries = fs::read_dir(folder)?.filter_map(|entry| entry.ok()?.metadata().ok());
+    Ok(entries.filter(Metadata::is_file).map(|file| file.len()).sum())
 }
 
 fn is_absent(error: &io::Error) -> bool {
@@ -190,7 +283,7 @@ mod tests {
     }
 
     #[test]
-    fn a_damaged_copy_is_never_served_and_is_dropped() {
+    fn a_damaged_copy_is_never_served_and_stays_until_a_good_one_replaces_it() {
         let dir = tempfile::tempdir().unwrap();
         let store = Store::open(dir.path()).unwrap();
         for is_silent in [false, true] {
@@ -202,6 +295,41 @@ mod tests {
             }
             assert!(matches!(store.read(digest, 0), Err(Error::Mismatch)));
             assert!(matches!(store.read(digest, 0), Err(Error::Absent)));
+            assert!(!store.has(digest) && store.needs_repair(digest));
+            assert_eq!(fs::read(store.path(digest)).unwrap(), b"wrong");
         }
+        let digest = put(&store, b"right");
+        assert!(store.read(digest, 0).unwrap() == b"right" && !store.needs_repair(digest));
+    }
+
+    #[test]
+    fn a_passing_read_error_costs_no_copy() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Store::open(dir.path()).unwrap();
+        let digest = put(&store, b"right");
+        // A link to a folder can be opened and removed, but not read.
+        let target = dir.path().join("target");
+        fs::create_dir(&target).unwrap();
+        fs::remove_file(store.path(digest)).unwrap();
+        std::os::unix::fs::symlink(&target, store.path(digest)).unwrap();
+        assert!(matches!(store.read(digest, 0), Err(Error::Io(_))));
+        assert!(store.has(digest) && store.needs_repair(digest));
+
+        fs::remove_dir(&target).unwrap();
+        fs::write(&target, "right").unwrap();
+        assert!(store.read(digest, 0).unwrap() == b"right" && !store.needs_repair(digest));
+    }
+
+    #[test]
+    fn the_total_size_follows_the_files() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Store::open(dir.path()).unwrap();
+        let early = put(&store, b"early");
+        assert_eq!(store.bytes().unwrap(), 5);
+        let _ = [put(&store, b"twice.."), put(&store, b"twice..")];
+        let mut partial = store.receive(Digest::default()).unwrap();
+        partial.append(b"ab").unwrap();
+        store.remove(early).unwrap();
+        assert_eq!(store.bytes().unwrap(), 9);
     }
 }
