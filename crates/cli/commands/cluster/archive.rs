@@ -6,9 +6,12 @@
 //! blobs/SHA256    one for each blob
 //! end             empty; if it is absent, the file was truncated
 //! ```
+//!
+//! If the cluster deleted a blob before it was saved, a newer manifest and state follow, with the blobs that they
+//! add. As always in a tar archive, the last entry of a name counts.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -17,7 +20,7 @@ use allot_model::Digest;
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::TryStreamExt;
 use serde::{Deserialize, Serialize};
-use tar::{Builder, Header};
+use tar::{Builder, Entries, Header};
 
 const FORMAT: u32 = 1;
 const MANIFEST: &str = "manifest.toml";
@@ -46,7 +49,13 @@ pub struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    pub fn begin(file: &'a File, backup: &Backup) -> Result<Self> {
+    pub fn new(file: &'a File) -> Self {
+        let mut header = Header::new_gnu();
+        header.set_mode(0o600);
+        Self { builder: Builder::new(file), header }
+    }
+
+    pub fn add_state(&mut self, backup: &Backup) -> Result<()> {
         let manifest = Manifest {
             format: FORMAT,
             cluster: backup.cluster.clone(),
@@ -54,27 +63,33 @@ impl<'a> Writer<'a> {
             jobs: backup.jobs,
             state_sha256: Digest::of(&backup.state).to_string(),
         };
-        let mut header = Header::new_gnu();
-        header.set_mode(0o600);
-        header.set_mtime(backup.taken_at.0 / 1000);
-        let mut writer = Self { builder: Builder::new(file), header };
-        writer.add(MANIFEST, toml::to_string(&manifest)?.as_bytes())?;
-        writer.add(STATE, &backup.state)?;
-        Ok(writer)
+        self.header.set_mtime(backup.taken_at.0 / 1000);
+        self.add(MANIFEST, toml::to_string(&manifest)?.as_bytes())?;
+        Ok(self.add(STATE, &backup.state)?)
     }
 
+    /// Returns the outcome of the download. One that fails leaves nothing in the file.
     pub async fn add_blob(
         &mut self,
         digest: Digest,
         mut download: Download,
         on_progress: impl Fn(u64),
-    ) -> Result<()> {
+    ) -> io::Result<allot_api::Result<()>> {
+        let mut file = *self.builder.get_ref();
+        let start = file.stream_position()?;
         let mut entry = self.builder.append_writer(&mut self.header, format!("{BLOBS}{digest}"))?;
-        while let Some(piece) = download.pieces.try_next().await? {
-            entry.write_all(&piece)?;
-            on_progress(piece.len() as u64);
+        let outcome = loop {
+            match download.pieces.try_next().await {
+                Ok(Some(piece)) => entry.write_all(&piece).map(|()| on_progress(piece.len() as u64))?,
+                end => break end.map(drop),
+            }
+        };
+        entry.finish()?;
+        if outcome.is_err() {
+            file.set_len(start)?;
+            file.seek(SeekFrom::Start(start))?;
         }
-        Ok(entry.finish()?)
+        Ok(outcome)
     }
 
     pub fn finish(mut self) -> io::Result<()> {
@@ -107,25 +122,12 @@ impl Contents {
         let file = Arc::new(File::open(path)?);
         let mut archive = tar::Archive::new(&*file);
         let mut entries = archive.entries_with_seek()?;
-        let mut next = |name: &str, limit: u64| {
-            let entry = entries.next()?.ok().filter(|entry| *entry.path_bytes() == *name.as_bytes())?;
-            let mut bytes = Vec::new();
-            entry.take(limit).read_to_end(&mut bytes).ok().map(|_| bytes)
-        };
-        let manifest = next(MANIFEST, MANIFEST_BYTES)
-            .context("it is not a backup; if it is compressed, undo that first")?;
-        let Envelope { format } = toml::from_slice(&manifest).context("its manifest is damaged")?;
-        ensure!(
-            format == FORMAT,
-            "it has format version {format}, and this release reads only version {FORMAT}"
-        );
-        let manifest: Manifest = toml::from_slice(&manifest).context("its manifest is damaged")?;
-        let state =
-            next(STATE, u64::MAX).filter(|state| Digest::of(state).to_string() == manifest.state_sha256);
-        let state = state.context("its state is damaged or cut short")?;
-
+        let first =
+            entries.next().and_then(Result::ok).filter(|entry| *entry.path_bytes() == *MANIFEST.as_bytes());
+        let first = first.context("it is not a backup; if it is compressed, undo that first")?;
+        let (mut manifest, mut state) = read_state(first, &mut entries)?;
         let mut blobs = Vec::new();
-        for entry in entries {
+        while let Some(entry) = entries.next() {
             let entry = entry.context("it is damaged or cut short")?;
             let name = entry.path()?.display().to_string();
             match name.strip_prefix(BLOBS) {
@@ -134,6 +136,7 @@ impl Contents {
                     offset: entry.raw_file_position(),
                     size: entry.size(),
                 }),
+                None if name == MANIFEST => (manifest, state) = read_state(entry, &mut entries)?,
                 None if name == END => return Ok(Self { file: file.clone(), manifest, state, blobs }),
                 None => bail!("it holds {name:?}, which no backup does"),
             }
@@ -145,10 +148,27 @@ impl Contents {
     pub fn check_blobs(&self) -> Result<()> {
         for &BlobEntry { digest, offset, size } in &self.blobs {
             let mut file = &*self.file;
-            io::Seek::seek(&mut file, io::SeekFrom::Start(offset))?;
+            file.seek(SeekFrom::Start(offset))?;
             let found = allot_cache::checksum(file.take(size), |_| {})?;
             ensure!(found == (digest, size), "blob {digest} does not match its checksum");
         }
         Ok(())
     }
+}
+
+/// Reads a manifest, and the state that follows it.
+fn read_state(entry: impl Read, rest: &mut Entries<'_, &File>) -> Result<(Manifest, Vec<u8>)> {
+    let mut manifest = Vec::new();
+    entry.take(MANIFEST_BYTES).read_to_end(&mut manifest)?;
+    let Envelope { format } = toml::from_slice(&manifest).context("its manifest is damaged")?;
+    ensure!(format == FORMAT, "it has format version {format}, and this release reads only version {FORMAT}");
+    let manifest: Manifest = toml::from_slice(&manifest).context("its manifest is damaged")?;
+    let mut state = Vec::new();
+    let entry = rest.next().and_then(Result::ok).filter(|entry| *entry.path_bytes() == *STATE.as_bytes());
+    let is_read = entry.is_some_and(|mut entry| entry.read_to_end(&mut state).is_ok());
+    ensure!(
+        is_read && Digest::of(&state).to_string() == manifest.state_sha256,
+        "its state is damaged or cut short"
+    );
+    Ok((manifest, state))
 }

@@ -1,5 +1,6 @@
 //! Backup, and the two kinds of disaster recovery: restoring a backup, and recovering from one server's disk.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -18,12 +19,14 @@ use crate::show::{self, Format, bytes_bar, note, plural, printable, size};
 use crate::signals::StopSignals;
 
 const BLOBS_AT_ONCE: usize = 8;
+const MOST_ROUNDS: usize = 10;
 
 /// Back up a running cluster's state, and the blobs that it needs
 ///
 /// The file contains every change that was acknowledged before the command began, including jobs' commands
-/// and environments. It gets its final name only after it has been completed and verified. If the cluster has
-/// lost a blob, the blob is named, everything else is saved, and the exit code is 1.
+/// and environments, their logs and outputs, the history and the audit log. It gets its final name only after it
+/// has been completed and verified. If the cluster has lost a blob, the blob is named, everything else is saved,
+/// and the exit code is 1.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  allot cluster backup /backups/allot-$(date +%F).tar")]
 pub struct Backup {
@@ -101,24 +104,49 @@ impl Backup {
 }
 
 /// Writes the backup, and returns the digests of the blobs that the cluster has lost.
-async fn save(client: &Client, file: &File) -> Result<Vec<Digest>> {
-    let backup = client.backup().await?;
+///
+/// The cluster may delete a blob before it has been saved. A newer state does not need that blob, so one is saved too,
+/// with the few blobs that it adds. A blob is lost only if the newer state still needs it.
+async fn save(client: &Client, file: &File) -> Result<BTreeSet<Digest>> {
     let cannot_write = "cannot save the backup";
-    let mut writer = Writer::begin(file, &backup).context(cannot_write)?;
-    let bar = bytes_bar("saving blobs".into(), Some(backup.blobs.iter().map(|(_, size)| size).sum()));
-    let begin = async |(digest, _)| (digest, client.download(digest, None).await);
-    let mut downloads = stream::iter(backup.blobs).map(begin).buffered(BLOBS_AT_ONCE);
-    let mut lost = Vec::new();
-    while let Some((digest, download)) = downloads.next().await {
-        match download {
-            Err(Error::Refused { code: Code::NotFound | Code::FailedPrecondition, .. }) => lost.push(digest),
-            download => {
-                writer.add_blob(digest, download?, |bytes| bar.inc(bytes)).await.context(cannot_write)?
-            }
+    let mut writer = Writer::new(file);
+    let mut saved = BTreeSet::new();
+    let mut absent = BTreeSet::new();
+    for _ in 0..MOST_ROUNDS {
+        let backup = client.backup().await?;
+        writer.add_state(&backup).context(cannot_write)?;
+        let wanted =
+            Vec::from_iter(backup.blobs.iter().copied().filter(|(digest, _)| !saved.contains(digest)));
+        drop(backup);
+        let bar = bytes_bar("saving blobs".into(), Some(wanted.iter().map(|(_, size)| size).sum()));
+        // Each download begins in a task of its own, or it would time out while an earlier blob is being saved.
+        let begin = |(digest, _): (Digest, u64)| {
+            let client = client.clone();
+            tokio::spawn(async move { (digest, client.download(digest, None).await) })
+        };
+        let mut downloads = stream::iter(wanted).map(begin).buffered(BLOBS_AT_ONCE);
+        let absent_before = std::mem::take(&mut absent);
+        while let Some((digest, download)) = downloads.try_next().await? {
+            let outcome = match download {
+                Ok(download) => {
+                    writer.add_blob(digest, download, |bytes| bar.inc(bytes)).await.context(cannot_write)?
+                }
+                Err(error) => Err(error),
+            };
+            match outcome {
+                Ok(()) => saved.insert(digest),
+                Err(Error::Refused { code: Code::NotFound | Code::FailedPrecondition, .. }) => {
+                    absent.insert(digest)
+                }
+                Err(error) => return Err(error.into()),
+            };
+        }
+        if absent.is_subset(&absent_before) {
+            break;
         }
     }
     writer.finish().context(cannot_write)?;
-    Ok(lost)
+    Ok(absent)
 }
 
 impl Restore {
@@ -128,10 +156,11 @@ impl Restore {
         let Contents { file, manifest, state, blobs } =
             Contents::read(&self.file).with_context(cannot_restore)?;
         client.begin_restore().await?;
+        check_space(&client, &blobs).await.with_context(cannot_restore)?;
 
         // An earlier try may already have uploaded some blobs.
-        let missing = client.missing_blobs(&Vec::from_iter(blobs.iter().map(|blob| blob.digest))).await?;
-        let missing = std::collections::BTreeSet::from_iter(missing);
+        let digests = Vec::from_iter(blobs.iter().map(|blob| blob.digest));
+        let missing = BTreeSet::from_iter(client.missing_blobs(&digests).await?);
         let wanted = || blobs.iter().filter(|blob| missing.contains(&blob.digest));
         let bar = bytes_bar("restoring blobs".into(), Some(wanted().map(|blob| blob.size).sum()));
         let upload = async |&BlobEntry { digest, offset, size }| {
@@ -144,6 +173,14 @@ impl Restore {
         stream::iter(wanted().map(Ok)).try_for_each_concurrent(BLOBS_AT_ONCE, upload).await?;
         drop(bar);
 
+        // Nothing refers to the blobs yet, so the cluster may have evicted the first ones to make room for the last.
+        let evicted = client.missing_blobs(&digests).await?.len() as u64;
+        ensure!(
+            evicted == 0,
+            "{}: the new servers did not keep {}; give them more space, or a longer keep_blobs_for, and restore again",
+            cannot_restore(),
+            plural(evicted, "blob")
+        );
         client.restore(&manifest.cluster, state.into(), self.gap.skip_ids).await?;
         let summary = json!({
             "cluster": manifest.cluster, "taken_at": manifest.taken_at, "jobs": manifest.jobs, "blobs": blobs.len(),
@@ -151,6 +188,22 @@ impl Restore {
         let restored = describe(&manifest, &blobs);
         format.report(summary, format!("Restored {restored}, as they were at {}.", manifest.taken_at))
     }
+}
+
+async fn check_space(client: &Client, blobs: &[BlobEntry]) -> Result<()> {
+    let capacity = match client.storage().await {
+        // A server of release 0.1 cannot say.
+        Err(Error::Refused { .. }) => return Ok(()),
+        storage => storage?.capacity,
+    };
+    let needed: u64 = blobs.iter().map(|blob| blob.size).sum();
+    ensure!(
+        needed <= capacity,
+        "its blobs take {}, and the new cluster can hold {}; see its cache_limit and its disks",
+        size(needed),
+        size(capacity)
+    );
+    Ok(())
 }
 
 impl Recover {
