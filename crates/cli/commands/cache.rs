@@ -1,16 +1,26 @@
-use std::path::PathBuf;
+use std::fs::{self, File};
+use std::io::{self, Seek};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use allot_api::{Client, Code, Error};
+use allot_cache::Incoming;
 use allot_model::{BlobView, Digest};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use futures_util::TryStreamExt;
 use serde_json::json;
+use tempfile::NamedTempFile;
 
 use crate::connection::connect;
-use crate::show::{self, Cell, Format, Listing, Row, ago, left, note, optional, right, say, size};
+use crate::files;
+use crate::show::{
+    self, Cell, Format, Listing, Row, ago, bytes_bar, join, left, note, optional, right, say, size,
+};
+use crate::signals::StopSignals;
 use crate::upload::Uploader;
 
-/// List, add and remove files in the cluster's cache
+/// List, add, download and remove files in the cluster's cache
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot cache ls
@@ -22,7 +32,7 @@ pub struct Cache {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// List blobs: all of them for an admin, otherwise your own and the public ones
+    /// List files and outputs: all of them for an admin, otherwise your own and the public ones
     #[command(
         visible_alias = "list",
         after_help = "Example:\n  allot cache ls --json | jq 'map(.size) | add'"
@@ -39,6 +49,15 @@ enum Action {
         /// Let every user read and use these files
         #[arg(long)]
         public: bool,
+    },
+    /// Download a blob that you may use, and verify its checksum
+    #[command(after_help = "Example:\n  allot cache get $(allot cache put model.bin) copy.bin")]
+    Get {
+        /// A checksum, as `allot cache ls` or `allot cache put` shows it
+        #[arg(value_name = "SHA256")]
+        digest: Digest,
+        /// Where to save the blob. An existing file is replaced only once the download is complete
+        file: PathBuf,
     },
     /// Remove your access to blobs; for an admin, remove the blobs for everyone
     #[command(
@@ -58,6 +77,7 @@ impl Cache {
         match self.action {
             Action::Ls => Listing::print_pages(client.blobs(), format, "no blobs").await?,
             Action::Put { paths, public } => put(&client, &paths, public, format).await?,
+            Action::Get { digest, file } => return get(&client, digest, &file, format).await,
             Action::Rm { digests } => return remove(&client, &digests, format).await,
         }
         Ok(ExitCode::SUCCESS)
@@ -85,6 +105,54 @@ async fn put(client: &Client, paths: &[PathBuf], public: bool, format: Format) -
         return show::json(&Vec::from_iter(paths.iter().zip(digests).map(entry)));
     }
     digests.iter().try_for_each(|digest| say!("{}{digest}", Digest::PREFIX))
+}
+
+async fn get(client: &Client, digest: Digest, path: &Path, format: Format) -> Result<ExitCode> {
+    ensure!(!path.is_dir(), "{} is a folder; name a file", path.display());
+    let cannot_write = || format!("cannot write {}", path.display());
+    // Neither a link nor a device, such as /dev/stdout, may be replaced by a file.
+    let is_plain = path.symlink_metadata().map_or(true, |found| found.is_file());
+    let folder = match files::absolute(path)?.parent() {
+        Some(parent) if is_plain => parent.to_owned(),
+        _ => std::env::temp_dir(),
+    };
+    // Signals are caught so that a half-written file is removed.
+    let mut signals = StopSignals::catch_with_hangup()?;
+    let mut incoming = Incoming::create(&folder, digest, true).with_context(cannot_write)?;
+    let receive = async {
+        let mut download = client.download(digest, None).await?;
+        let bar = bytes_bar("downloading".into(), Some(download.size));
+        while let Some(piece) = download.pieces.try_next().await? {
+            incoming.append(&piece).with_context(cannot_write)?;
+            bar.inc(piece.len() as u64);
+        }
+        anyhow::Ok(download.size)
+    };
+    let bytes = tokio::select! {
+        bytes = receive => bytes?,
+        code = signals.next() => return Ok(code),
+    };
+    let verified = incoming.finish().with_context(|| format!("cannot download blob {digest}"))?;
+    let saved = if is_plain { replace(verified, path, &folder) } else { write_through(verified, path) };
+    saved.with_context(cannot_write)?;
+    if format.json {
+        show::json(&json!({ "path": path.to_string_lossy(), "sha256": digest, "size": bytes }))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The file gets the permissions of the one that it replaces, or else those of any new file in the folder.
+fn replace(file: NamedTempFile, path: &Path, folder: &Path) -> io::Result<()> {
+    let like_new =
+        || tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o666)).tempfile_in(folder);
+    let model = path.metadata().or_else(|_| like_new()?.as_file().metadata())?;
+    file.as_file().set_permissions(model.permissions())?;
+    file.persist(path).map(drop).map_err(|failure| failure.error)
+}
+
+fn write_through(mut file: NamedTempFile, path: &Path) -> io::Result<()> {
+    file.rewind()?;
+    io::copy(&mut file, &mut File::create(path)?).map(drop)
 }
 
 async fn remove(client: &Client, digests: &[Digest], format: Format) -> Result<ExitCode> {
@@ -116,6 +184,7 @@ impl Row for BlobView {
             right("REFS", self.references),
             left("KEPT", optional(kept)),
             right("USED", ago(self.used_at)),
+            left("OWNERS", optional((!self.owners.is_empty()).then(|| join(&self.owners, ",")))),
             left("LABEL", optional(self.label.as_ref())),
         ]
     }
