@@ -2,6 +2,12 @@
 
 use std::fs;
 
+use allot_api::Purpose;
+use allot_model::Digest;
+use futures_util::{StreamExt, stream};
+use tokio::runtime::Runtime;
+
+use crate::cache::{MIB, checksum, copy_on, listed, make_unreadable, random_file, submit};
 use crate::failover::last_numbers;
 use crate::harness::{Cluster, eventually, until_exists};
 
@@ -52,6 +58,93 @@ fn a_backup_taken_under_load_is_restored_on_new_servers_and_agents_carry_on() {
     assert_eq!(ran, Vec::from_iter(0..120));
     assert_eq!(cluster.json("cluster verify")["agree"], true);
     cluster.output("cluster restore allot.tar").refused(&["has had jobs"]);
+}
+
+fn restored_from(old: &Cluster) -> Cluster {
+    let new = Cluster::start(1, "");
+    new.ok(&format!("cluster restore {}", old.home.path("allot.tar").display()));
+    new
+}
+
+#[test]
+fn a_backup_has_the_history_with_its_logs_and_outputs_and_the_audit_log() {
+    let old = Cluster::start(1, "--keep-jobs-for 1s").with_agents(1, 1);
+    let ana = old.user("ana");
+    let job = submit(&ana, "--output out", "seq 300000 | tee out");
+    ana.wait(job);
+    eventually("the job is archived", || old.metric("s1", "allot_history_jobs") == 1.0);
+    let audit = old.list("audit");
+    assert!(old.json("cluster backup allot.tar")["blobs"].as_u64() >= Some(3));
+
+    let small = Cluster::start(1, "--cache-limit 2Mi");
+    small
+        .output(&format!("cluster restore {}", old.home.path("allot.tar").display()))
+        .refused(&["can hold 2Mi"]);
+
+    let new = restored_from(&old);
+    let ana = new.with_env("ALLOT_TOKEN", ana.token());
+    let expected = new.home.sh("seq 300000");
+    assert_eq!(ana.list("history")[0]["id"], job);
+    assert!(ana.ok(&format!("logs {job}")) == expected);
+    ana.ok(&format!("fetch {job} fetched"));
+    assert!(new.home.read("fetched/0/out") == expected);
+    assert_eq!(new.list("audit")[..audit.len()], audit);
+    // The blobs of the log and the history are not listed, even for an admin.
+    let [output] = new.list("cache ls").try_into().unwrap();
+    assert_eq!(output["owners"][0], "ana");
+}
+
+#[test]
+fn a_blob_that_is_deleted_during_a_backup_is_not_lost_but_one_that_is_needed_is_named() {
+    let old = Cluster::start(1, "");
+    let [removed, kept, late] = ["removed", "kept", "late"].map(|name| random_file(&old, name, MIB + 1));
+    old.ok("cache put removed kept");
+    // The backup cannot get past this blob until it has been removed.
+    let _ = make_unreadable(&old, "s1", &removed);
+    let backup = old.call("cluster backup allot.tar").spawn();
+    eventually("the state is saved", || !old.home.sh("find . -name '.allot-backup-*' -size +0").is_empty());
+    old.ok("cache put late");
+    old.ok(&format!("cache rm {removed}"));
+    backup.finish().ok();
+
+    let new = restored_from(&old);
+    assert!(listed(&new, &removed).is_null());
+    for sum in [&kept, &late] {
+        new.ok(&format!("cache get {sum} got"));
+        assert_eq!(checksum(&new, "got"), *sum);
+    }
+
+    old.home.sh(&format!("rm {}", copy_on("s1", &kept)));
+    old.output("cluster backup allot.tar").exits(1).says(&[&format!("no longer has blob {kept}")]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn twenty_thousand_blobs_are_backed_up_and_restored() {
+    const BLOBS: usize = 20_000;
+    let old = Cluster::start(1, "");
+    let api = old.api();
+    let put = async |number: usize| {
+        let bytes = number.to_string().into_bytes();
+        let digest = Digest::of(&bytes);
+        api.upload_bytes(bytes.into(), digest, Purpose::Input { label: "-".into() }, drop).await.unwrap();
+        api.pin_blob(digest, false).await.unwrap();
+    };
+    Runtime::new().unwrap().block_on(stream::iter(0..BLOBS).for_each_concurrent(64, |number| put(number)));
+    // These take longer than the harness waits for a command.
+    let run = |cluster: &Cluster, line: &str| {
+        let mut running = cluster.call(line).spawn();
+        while !running.has_ended() {
+            std::thread::sleep(std::time::Duration::from_millis(100));
+        }
+        running.finish().ok()
+    };
+    run(&old, "cluster backup allot.tar");
+    let new = Cluster::start(1, "");
+    run(&new, &format!("cluster restore {}", old.home.path("allot.tar").display()));
+    assert_eq!(new.list("cache ls").len(), BLOBS);
+    new.ok(&format!("cache get {} got", Digest::of(b"12345")));
+    assert_eq!(new.home.read("got"), "12345");
 }
 
 #[test]

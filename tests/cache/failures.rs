@@ -1,6 +1,6 @@
 //! Tasks get the right bytes although servers and agents die, and copies are damaged.
 
-use super::{MIB, checksum, copy_on, random_file, submit, times, with_script};
+use super::{MIB, checksum, copy_on, make_unreadable, random_file, submit, times, with_script};
 use crate::harness::{Cluster, Stall, eventually};
 
 const PRINT_SUM: &str = "sha256sum < data | cut -c -64";
@@ -31,6 +31,27 @@ fn the_leader_dies_right_after_an_upload_and_a_copy_is_then_damaged() {
     assert_eq!(cluster.ok(&format!("logs {job}")).trim_end(), sum);
     eventually("the copy is repaired", || has_copy(&cluster, &next));
     eventually("the repair is counted", || cluster.metric(&next, "allot_cache_repairs_total") >= 1.0);
+}
+
+#[test]
+fn neither_a_passing_read_error_nor_damage_deletes_the_last_copy() {
+    let cluster = Cluster::start(1, "");
+    let [flaky, rotten] = ["flaky", "rotten"].map(|name| random_file(&cluster, name, 2 * MIB));
+    cluster.ok("cache put flaky rotten");
+
+    let heal = make_unreadable(&cluster, "s1", &flaky);
+    let get = cluster.call(&format!("cache get {flaky} got")).spawn();
+    eventually("a read has failed", || cluster.home.read("s1/log").contains("cannot read blob"));
+    heal();
+    get.finish().ok();
+    assert_eq!(checksum(&cluster, "got"), flaky);
+
+    damage(&cluster, &copy_on("s1", &rotten));
+    cluster.output(&format!("cache get {rotten} got")).refused(&["lost or damaged"]);
+    assert!(cluster.home.path(&copy_on("s1", &rotten)).exists());
+    assert_eq!(checksum(&cluster, "got"), flaky);
+    cluster.ok("cache put rotten");
+    assert_eq!(checksum(&cluster, &copy_on("s1", &rotten)), rotten);
 }
 
 #[test]

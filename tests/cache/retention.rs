@@ -2,14 +2,8 @@
 
 use serde_json::json;
 
-use super::{MIB, UPLOADED, copy_on, listed, random_file, submit};
-use crate::harness::{Client, Cluster, Stall, eventually};
-
-/// Runs a job with a new file, which leaves a blob that may be evicted.
-fn use_once(client: &Client, name: &str) {
-    let job = submit(client, &format!("--file {name}"), "true");
-    client.ok(&format!("cancel {job}"));
-}
+use super::{MIB, UPLOADED, checksum, copy_on, listed, random_file, submit, use_once};
+use crate::harness::{Cluster, Stall, eventually};
 
 #[test]
 fn a_checksum_grants_nothing_until_its_bytes_are_uploaded_or_public() {
@@ -24,6 +18,8 @@ fn a_checksum_grants_nothing_until_its_bytes_are_uploaded_or_public() {
     assert_eq!(bob.output(&by_sum).exits(1).stderr, unknown);
     bob.output(&format!("cache rm {sum}")).refused(&["no blob"]);
     assert!(bob.list("cache ls").is_empty());
+    bob.output(&format!("cache get {sum} stolen")).refused(&["no blob"]);
+    assert!(!cluster.home.path("stolen").exists());
 
     bob.ok("submit --file secret -- true");
     assert_eq!(cluster.metric("s1", UPLOADED), 2000.0);
@@ -33,6 +29,10 @@ fn a_checksum_grants_nothing_until_its_bytes_are_uploaded_or_public() {
     ana.ok("cache put secret --public");
     eve.ok(&by_sum);
     assert_eq!(listed(&eve, &sum)["public"], true);
+    assert_eq!(listed(&eve, &sum)["owners"], json!(["ana"]));
+    assert!(cluster.ok("cache ls").contains(" ana,bob "));
+    eve.ok(&format!("cache get sha256:{sum} shared"));
+    assert_eq!(checksum(&cluster, "shared"), sum);
     eve.output(&format!("cache rm {sum}")).refused(&["not uploaded"]);
     ana.ok("cache put secret");
     eve.output(&by_sum).refused(&["no blob"]);
@@ -58,6 +58,21 @@ fn blobs_are_put_listed_and_removed() {
     assert_eq!(cluster.json(&format!("cache rm {one}")), json!({ "removed": [one] }));
     assert!(cluster.list("cache ls").is_empty());
     cluster.output("cache rm abc").refused(&["64 hexadecimal digits"]);
+}
+
+#[test]
+fn get_writes_an_ordinary_file_and_keeps_a_link() {
+    let cluster = Cluster::start(1, "");
+    cluster.home.sh("echo new > data; echo old > real; ln -s real link; mkdir folder");
+    let sum = checksum(&cluster, "data");
+    cluster.ok("cache put data");
+    let saved = cluster.json(&format!("cache get {sum} copy"));
+    assert_eq!(saved, json!({ "path": "copy", "sha256": sum, "size": 4 }));
+    assert_eq!(cluster.home.sh("stat -c %a copy"), cluster.home.sh("stat -c %a data"));
+    cluster.ok(&format!("cache get {sum} link"));
+    assert_eq!(cluster.home.sh("readlink link; cat real copy"), "real\nnew\nnew\n");
+    cluster.output(&format!("cache get {sum} folder")).refused(&["is a folder"]);
+    cluster.output(&format!("cache get {sum} nowhere/copy")).refused(&["cannot write nowhere/copy"]);
 }
 
 #[test]

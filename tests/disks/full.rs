@@ -4,7 +4,10 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
+use crate::cache::{MIB, checksum, listed, random_file, submit, use_once};
 use crate::harness::{Cluster, eventually};
+
+const CAPACITY: &str = "allot_store_capacity_bytes";
 
 /// A small file system in place of a server's directory.
 struct SmallDisk(PathBuf);
@@ -89,16 +92,58 @@ fn a_lone_server_with_a_full_disk_keeps_all_that_it_acknowledged() {
 #[ignore = "needs the right to mount"]
 fn a_file_that_would_leave_the_log_no_space_goes_to_other_servers_or_is_refused() {
     let mut cluster = Cluster::start(3, "");
-    cluster.home.sh("head -c 50M /dev/zero > large; head -c 51M /dev/zero > larger; echo small > small");
+    cluster.home.sh("head -c 50M /dev/zero > large; head -c 15M /dev/zero > other; echo small > small");
     let _first = SmallDisk::under(&mut cluster, "s1");
     cluster.ok("cache put large");
+    assert!(cluster.metric(&cluster.leader(), CAPACITY) > (64 * MIB) as f64);
 
     let _second = SmallDisk::under(&mut cluster, "s3");
+    cluster.home.sh("for server in s1 s3; do head -c 36M /dev/zero > $server/data/filler; done");
     for server in cluster.servers() {
         cluster
             .through(&server)
-            .output("cache put larger")
+            .output("cache put other")
             .refused(&["too few servers have room", "data/blobs"]);
     }
     cluster.ok("cache put small");
+}
+
+#[test]
+#[ignore = "needs the right to mount"]
+fn a_disk_that_is_smaller_than_the_cache_limit_is_the_limit() {
+    let mut cluster = Cluster::with_cpus(1);
+    let _disk = SmallDisk::under(&mut cluster, "s1");
+    // A quarter of the disk is kept for the log.
+    eventually("the capacity is the disk's", || {
+        (40 * MIB..48 * MIB).contains(&(cluster.metric("s1", CAPACITY) as u64))
+    });
+    let produce = |mebibytes: u64| {
+        let job = submit(&cluster, "--output out", &format!("head -c {mebibytes}M /dev/urandom > out"));
+        cluster.wait(job);
+        job
+    };
+    let first = produce(10);
+    let sums = ["a", "b", "c", "d", "e"].map(|name| {
+        let sum = random_file(&cluster, name, 10 * MIB);
+        use_once(&cluster, name);
+        sum
+    });
+    let kept = || sums.each_ref().map(|sum| !listed(&cluster, sum).is_null());
+    assert_eq!(kept(), [false, false, true, true, true]);
+    let second = produce(12);
+    assert_eq!(kept(), [false, false, false, true, true]);
+
+    // Nothing is evicted for a file that cannot fit.
+    random_file(&cluster, "huge", 30 * MIB);
+    cluster.output("cache put huge").refused(&["too few servers have room"]);
+    assert_eq!(kept(), [false, false, false, true, true]);
+
+    cluster.home.sh("head -c 18M /dev/zero > s1/data/filler");
+    eventually("the log gets its space back", || kept() == [false; 5]);
+    cluster.home.sh("head -c 6M /dev/zero >> s1/data/filler");
+    eventually("the alert fires", || cluster.metric("s1", "allot_store_nearly_full") == 1.0);
+    for job in [first, second] {
+        cluster.ok(&format!("fetch {job} fetched-{job}"));
+        assert!(!checksum(&cluster, &format!("fetched-{job}/0/out")).is_empty());
+    }
 }

@@ -14,6 +14,8 @@ use allot_settings::{
 use allot_tls::Credentials;
 use anyhow::{Context, bail, ensure};
 
+use crate::store_url::StoreUrl;
+
 allot_settings::settings! {
     #[derive(Clone, PartialEq)]
     pub struct Config {
@@ -57,7 +59,13 @@ allot_settings::settings! {
         pub keep_history_for: Duration = duration().default("1826d"),
         /// How much of the blob store one user may fill, as an amount or a percentage.
         pub user_quota: Bound = Kind::new("SIZE", |text| Bound::parse(&Resource::Memory, text)).default("25%"),
-        /// The maximum size of the shared cache on each server.
+        /// Keep blobs in an S3-compatible store, with the keys and the region from the AWS_* variables.
+        pub store: Option<StoreUrl> = Kind::new("s3://BUCKET/PREFIX", StoreUrl::parse).optional().default_text("the servers' disks"),
+        /// The URL of the S3 service.
+        pub store_endpoint: Option<String> = text("URL").optional().default_text("AWS_ENDPOINT_URL, or Amazon's"),
+        /// Ask the cloud instance's metadata service for the store's credentials, if no variable gives any.
+        pub store_instance_credentials: bool = switch(),
+        /// The maximum size of the blob store, on each server's disk or in S3.
         pub cache_limit: u64 = size().default("100Gi"),
         /// How long a blob is kept after its last use, unless it is pinned or a job needs it.
         pub keep_blobs_for: Duration = duration().default("7d"),
@@ -105,6 +113,7 @@ impl Config {
             self.peer_ca.is_none() || self.peer_tls().is_some(),
             "peer_ca needs cert and key, or peer_cert and peer_key"
         );
+        ensure!(self.store_endpoint.is_none() || self.store.is_some(), "store_endpoint needs store");
         ensure!(self.peer_credentials.is_none() || self.peer_ca.is_some(), "peer_cert needs peer_ca");
         for (listen, has_tls, keys) in [
             (self.listen, self.credentials.is_some(), "cert and key"),

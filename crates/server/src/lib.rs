@@ -40,6 +40,7 @@ mod service;
 mod shutdown;
 mod startup;
 mod state_machine;
+mod store_url;
 mod sweep_values;
 mod threads;
 mod version;

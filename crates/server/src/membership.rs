@@ -127,7 +127,9 @@ impl Server {
     /// Counts the blobs that `server` lacks and another server has, after giving it a short time to fetch
     /// them. `None` if it does not answer.
     async fn count_missing_blobs(&self, server: ServerId) -> Option<usize> {
-        let mut missing: Vec<Digest> = self.state().blobs().all().keys().copied().collect();
+        let index = self.state().blobs().all().clone();
+        let mut missing: Vec<Digest> =
+            index.iter().filter(|(_, blob)| blob.object.is_none()).map(|(digest, _)| *digest).collect();
         let deadline = Instant::now() + FETCH_WAIT;
         loop {
             let mut still_missing = Vec::new();

@@ -11,17 +11,20 @@ use allot_api::proto::{
 };
 use allot_model::{Digest, NodeId, TokenId, format};
 use allot_raft::ServerId;
+use allot_state::ObjectId;
 use anyhow::Context;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use prost::Message;
 use tonic::Status;
 
-use crate::blob_store::{Piece, UploadProgress};
+use crate::blob_store::{Piece, Streamed, UploadProgress};
 use crate::error::{Code, Error, Result};
 use crate::grpc::request_id;
 use crate::peer_proto::call::Request;
-use crate::peer_proto::{self as proto, Exits, Leases, Release, StorePieceReply, membership_change};
+use crate::peer_proto::{
+    self as proto, Exits, Leases, Release, StorePieceReply, StreamPieceReply, membership_change,
+};
 use crate::server::Server;
 use crate::{agents, consistency, previous_release};
 
@@ -70,12 +73,7 @@ impl Server {
 
     /// Fails with [`Code::ResourceExhausted`] if the peer's disk is full.
     pub async fn send_piece(&self, peer: ServerId, piece: Piece) -> Result<UploadProgress> {
-        let Piece { upload, author, digest, size, offset, data } = piece;
-        let request_id = upload.0.to_le_bytes().into();
-        let piece =
-            UploadBlobRequest { request_id, sha256: digest.0.into(), size, offset, data, purpose: None };
-        let store = proto::StorePiece { author: author.0, piece: Some(piece), reads_disk_full: true };
-        match self.call(peer, Request::StorePiece(store), DISK_TIMEOUT).await {
+        match self.call(peer, Request::StorePiece(piece.into()), DISK_TIMEOUT).await {
             Ok(StorePieceReply { disk_full: Some(message), .. }) => Err(Error::resource_exhausted(message)),
             Ok(StorePieceReply { received, complete, .. }) => Ok(UploadProgress { received, complete }),
             Err(error) if previous_release::refusal_means_disk_full(&error.message) => {
@@ -83,6 +81,21 @@ impl Server {
             }
             Err(error) => Err(error),
         }
+    }
+
+    /// `None` if the peer is not passing the upload on to S3, or does not answer.
+    pub async fn stream_piece_at(&self, peer: ServerId, piece: Piece) -> Option<Streamed> {
+        let StreamPieceReply { received, object } =
+            self.call(peer, Request::StreamPiece(piece.into()), DISK_TIMEOUT).await.ok()?;
+        Some(object.map_or(Streamed::Received(received), |id| Streamed::Written(ObjectId(id))))
+    }
+
+    pub async fn capacity_of(&self, peer: ServerId) -> Option<u64> {
+        self.call(peer, Request::GetCapacity(()), TIMEOUT).await.ok()
+    }
+
+    pub async fn marker_seen_by(&self, peer: ServerId) -> Option<Bytes> {
+        self.call_for_bytes(peer, Request::GetStoreMarker(()), DISK_TIMEOUT).await.ok()
     }
 
     pub async fn read_piece_from(&self, peer: ServerId, digest: Digest, offset: u64) -> Result<Bytes> {
@@ -149,6 +162,19 @@ impl Server {
             }
             Request::RenewLeases(leases) => encode(self.renew_leases(leases).await.unwrap_or_default()),
             Request::StorePiece(store) => encode(self.handle_store_piece(store).await?),
+            Request::StreamPiece(store) => {
+                let piece = Piece::try_from(store)?;
+                let stream = self.blobs.streams.get(piece.upload).context("the upload is not here")?;
+                encode(match stream.accept(&piece).await?.context("the upload has failed")? {
+                    Streamed::Received(received) => StreamPieceReply { received, object: None },
+                    Streamed::Written(id) => StreamPieceReply { received: piece.size, object: Some(id.0) },
+                })
+            }
+            Request::GetCapacity(()) => {
+                let own = self.blobs.capacities.lock().own;
+                encode(own.context("the disk has not been measured")?)
+            }
+            Request::GetStoreMarker(()) => self.bucket()?.require_marker().await?,
             Request::ReadPiece(read) => self.blobs.read_piece(digest(&read.sha256)?, read.offset).await?,
             Request::FindBlobs(find) => {
                 let digests = find.sha256.iter().map(|bytes| digest(bytes)).collect::<Result<_, _>>()?;
@@ -182,20 +208,37 @@ impl Server {
     }
 
     async fn handle_store_piece(&self, store: proto::StorePiece) -> Result<StorePieceReply> {
-        let UploadBlobRequest { request_id: id, sha256, size, offset, data, .. } =
-            store.piece.unwrap_or_default();
-        let author = TokenId(store.author);
-        let piece = Piece { upload: request_id(&id)?, author, digest: digest(&sha256)?, size, offset, data };
-        match self.blobs.store_piece(piece).await {
+        let reads_disk_full = store.reads_disk_full;
+        match self.blobs.store_piece(store.try_into()?).await {
             Ok(UploadProgress { received, complete }) => {
                 Ok(StorePieceReply { received, complete, disk_full: None })
             }
             Err(error) if error.code != Code::ResourceExhausted => Err(error),
-            Err(error) if store.reads_disk_full => {
+            Err(error) if reads_disk_full => {
                 Ok(StorePieceReply { disk_full: Some(error.message), ..StorePieceReply::default() })
             }
             Err(_) => Err(Error::unavailable(previous_release::disk_full_refusal(&self.config.name))),
         }
+    }
+}
+
+impl From<Piece> for proto::StorePiece {
+    fn from(Piece { upload, author, digest, size, offset, data }: Piece) -> Self {
+        let request_id = upload.0.to_le_bytes().into();
+        let piece =
+            UploadBlobRequest { request_id, sha256: digest.0.into(), size, offset, data, purpose: None };
+        Self { author: author.0, piece: Some(piece), reads_disk_full: true }
+    }
+}
+
+impl TryFrom<proto::StorePiece> for Piece {
+    type Error = Error;
+
+    fn try_from(store: proto::StorePiece) -> Result<Self> {
+        let UploadBlobRequest { request_id: id, sha256, size, offset, data, .. } =
+            store.piece.unwrap_or_default();
+        let author = TokenId(store.author);
+        Ok(Self { upload: request_id(&id)?, author, digest: digest(&sha256)?, size, offset, data })
     }
 }
 

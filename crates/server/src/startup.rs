@@ -48,8 +48,7 @@ pub async fn run(config: Config, mut stop: impl AsyncFnMut()) -> anyhow::Result<
     let replica = raft.handle.spawn(opening).await??;
     // The blob store opens after the log, because the log's lock proves that no other server uses the
     // directory.
-    let folder = config.dir.join("blobs");
-    let blob_store = BlobStore::open(&folder).with_context(|| format!("cannot open {}", folder.display()))?;
+    let blob_store = BlobStore::open(&config)?;
     let server = Arc::new(Server::new(config, replica.clone(), states, events, checks, counts, blob_store));
     handler.serve(&server);
 
@@ -69,6 +68,8 @@ pub async fn run(config: Config, mut stop: impl AsyncFnMut()) -> anyhow::Result<
     tasks.spawn(consistency::propose_while_leading(server.clone()));
     tasks.spawn(agents::relay_renewals(server.clone()));
     tasks.spawn(supervise(|| cache::CacheActor, server.clone()).map(|never| match never {}));
+    tasks.spawn(cache::measure_capacity(server.clone()));
+    tasks.spawn(cache::move_while_leading(server.clone()));
     tasks.spawn(archive::archive_while_leading(server.clone()));
     tasks.spawn(history::record(server.history.clone(), server.states.clone(), replica.clock().clone()));
     let routes = client_port::routes(&server, metrics.clone())?;
@@ -86,6 +87,7 @@ pub async fn run(config: Config, mut stop: impl AsyncFnMut()) -> anyhow::Result<
         () = stopped => Ok(()),
         cause = replica.failed() => Err(anyhow!(cause)),
         cause = consistency::compare_with_peers(&server) => Err(cause),
+        cause = cache::missing_store_setting(&server) => Err(cause),
         ended = tasks.join_next() => Err(anyhow!("a part of the server stopped: {ended:?}")),
     };
     tasks.shutdown().await;

@@ -134,7 +134,9 @@ impl Transfers {
     ) -> anyhow::Result<(Self, Vec<AttemptId>)> {
         let client = Client::new(&config.servers)?.trusting(&config.trust).with_token(&config.token)?;
         let client = client.on_delay(|causes| tracing::warn!("a blob is waiting for the cluster: {causes}"));
-        let client = client.retrying_for(RETRY_FOR);
+        let client = client.retrying_for(RETRY_FOR).fetching_directly(|cause| {
+            tracing::warn!("cannot fetch from S3, so blobs come through the servers: {cause}")
+        });
         let reader = client.clone();
         let source: cache::Source = Box::new(move |digest| {
             let client = reader.clone();

@@ -16,6 +16,8 @@ use parking_lot::Mutex;
 
 /// This is far longer than a client keeps retrying.
 const ABANDONED_AFTER: Duration = Duration::from_secs(120);
+/// How long after its last piece an upload still counts as arriving.
+const ACTIVE_FOR: Duration = Duration::from_secs(5);
 pub const KEEP_COMPLETE_FOR: Duration = Duration::from_secs(600);
 /// Unfinished uploads are limited because each keeps a file open.
 const MAX_UNFINISHED: usize = 512;
@@ -52,14 +54,14 @@ struct Upload {
 
 /// Who uploads what. Every piece of an upload must agree on it.
 #[derive(PartialEq)]
-struct Subject {
+pub(super) struct Subject {
     author: TokenId,
     digest: Digest,
     size: u64,
 }
 
 impl Piece {
-    fn subject(&self) -> Subject {
+    pub(super) fn subject(&self) -> Subject {
         Subject { author: self.author, digest: self.digest, size: self.size }
     }
 }
@@ -111,8 +113,7 @@ impl Uploads {
 
     /// Whether the blob is being uploaded to this server right now, so that repair need not fetch it.
     pub fn is_receiving(&self, digest: Digest) -> bool {
-        let is_active =
-            |upload: &Upload| !upload.complete && upload.last_piece_at.elapsed() < Duration::from_secs(5);
+        let is_active = |upload: &Upload| !upload.complete && upload.last_piece_at.elapsed() < ACTIVE_FOR;
         self.0.lock().values().any(|upload| upload.subject.digest == digest && is_active(upload))
     }
 
@@ -129,10 +130,15 @@ impl Uploads {
     pub fn remove_ended(&self, state: &State) -> Vec<Digest> {
         let has_ended = |id: &RequestId, upload: &mut Upload| {
             let idle = upload.last_piece_at.elapsed();
+            let Subject { author, digest, .. } = upload.subject;
+            // A server's own upload has no request. It is committed by whatever comes to refer to it.
+            let is_own_and_used =
+                author == TokenId::default() && state.blobs().references(digest).internal > 0;
+            let is_answered = is_own_and_used || state.request_result(*id, author).is_some();
             if upload.complete {
-                state.request_result(*id, upload.subject.author).is_some() || idle >= KEEP_COMPLETE_FOR
+                is_answered || idle >= KEEP_COMPLETE_FOR
             } else {
-                idle >= ABANDONED_AFTER
+                idle >= if is_answered { ACTIVE_FOR } else { ABANDONED_AFTER }
             }
         };
         // Collecting them first means that their partial files are deleted after the lock is released.

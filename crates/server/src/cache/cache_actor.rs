@@ -1,7 +1,8 @@
 //! The cache actor, which keeps this server's copies in step with the replicated index of blobs.
 //!
-//! One runs on every server, under a supervisor. It deletes the copies that the index has dropped and, on the
-//! leader, decides what to evict. Slow disk and network work goes to two children, so that it delays neither:
+//! One runs on every server, under a supervisor. It deletes the copies that the index has dropped or that are now in
+//! S3. It evicts blobs when its own disk is short of space and, on the leader, when they are past the cache's limits.
+//! Slow disk and network work goes to two children, so that it delays neither:
 //! the [`Repairer`] fetches missing copies, and the [`Scrubber`] looks for damaged ones. If any of the three fails,
 //! all start again, and work out from the index and the disk what is left to do.
 
@@ -11,7 +12,7 @@ use std::time::Duration;
 
 use allot_model::Digest;
 use allot_policy::CacheLimits;
-use allot_state::{Blob, Command};
+use allot_state::{Blob, Command, Decision, State};
 use imbl::OrdMap;
 use imbl::ordmap::DiffItem;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
@@ -25,6 +26,7 @@ use crate::server::Server;
 /// The time between comparisons with the index, so that blobs are handled in batches.
 const TICK: Duration = Duration::from_millis(250);
 const QUORUM_TIMEOUT: Duration = Duration::from_secs(1);
+const EVICTED_AT_ONCE: usize = 4096;
 
 pub struct CacheActor;
 
@@ -33,7 +35,7 @@ pub struct CacheState {
     repairer: ActorRef<Repair>,
     /// The index as it was at the last tick.
     index: OrdMap<Digest, Arc<Blob>>,
-    /// Files that may not be in the index, each with the time from which it may be deleted.
+    /// Files that the index may not want here, each with the time from which it may be deleted.
     unindexed: BTreeMap<Digest, Instant>,
     /// Blobs that may have no good copy here, and that the repairer has yet to be given.
     missing: BTreeSet<Digest>,
@@ -77,10 +79,15 @@ impl Actor for CacheActor {
     ) -> Result<(), ActorProcessingErr> {
         match message {
             CacheMessage::Tick => {
-                cache.follow_index().await;
-                cache.delete_unindexed().await;
+                cache.make_room(0).await;
                 cache.evict().await;
                 myself.send_after(TICK, || CacheMessage::Tick);
+            }
+            CacheMessage::MakeRoom(bytes, done) => {
+                if !done.is_closed() {
+                    cache.make_room(bytes).await;
+                    let _ = done.send(());
+                }
             }
             CacheMessage::CopyLost(digest) => {
                 cache.missing.insert(digest);
@@ -101,40 +108,84 @@ impl Actor for CacheActor {
 }
 
 impl CacheState {
-    async fn follow_index(&mut self) {
+    /// Deletes the files that are due. If `bytes` more would still not fit on the disk, evicts as much as it takes.
+    async fn make_room(&mut self, bytes: u64) {
         let state = self.server.state();
+        self.follow_index(state.clone()).await;
+        if !self.delete_unindexed().await {
+            return;
+        }
+        let shortfall = self.server.blobs.shortfall(bytes).await;
+        // With S3, it is the mover that frees the disks.
+        if shortfall == 0 || state.blobs().count_in_s3() > 0 {
+            return;
+        }
+        let blobs = state.blobs().at(state.clock_at(self.server.now()));
+        // Nothing is evicted for a blob that would not fit anyway.
+        if bytes > 0 && blobs.bytes() - blobs.kept().bytes < shortfall {
+            return;
+        }
+        let mut victims = Vec::new();
+        let mut freed = 0;
+        for (used_at, digest) in blobs.evictable() {
+            if freed >= shortfall {
+                break;
+            }
+            freed += blobs.get(digest).map_or(0, |blob| blob.size);
+            victims.push((used_at, digest));
+        }
+        for batch in victims.chunks(EVICTED_AT_ONCE) {
+            self.decide(&state, Decision::Evict(batch.to_vec())).await;
+        }
+        if !victims.is_empty()
+            && let Ok(state) = self.server.fresh_state().await
+        {
+            self.follow_index(state).await;
+            self.delete_unindexed().await;
+        }
+    }
+
+    async fn follow_index(&mut self, state: Arc<State>) {
         for change in self.index.diff(state.blobs().all()) {
-            match change {
-                DiffItem::Add(digest, _) => {
-                    self.unindexed.remove(digest);
-                    self.missing.insert(*digest);
+            let (digest, was_on_disks) = match change {
+                DiffItem::Add(digest, _) => (*digest, false),
+                DiffItem::Remove(digest, old) | DiffItem::Update { old: (digest, old), .. } => {
+                    (*digest, old.object.is_none())
                 }
-                DiffItem::Remove(digest, _) => {
-                    self.unindexed.insert(*digest, Instant::now());
+            };
+            match (was_on_disks, state.blobs().is_on_disks(digest)) {
+                (false, true) => {
+                    self.unindexed.remove(&digest);
+                    self.missing.insert(digest);
                 }
-                DiffItem::Update { .. } => {}
+                (true, false) => drop(self.unindexed.insert(digest, Instant::now())),
+                _ => {}
             }
         }
         self.index = state.blobs().all().clone();
         metrics::gauge!("allot_cache_bytes").set(state.blobs().bytes() as f64);
         metrics::gauge!("allot_cache_blobs").set(self.index.len() as f64);
-        let ended = self.server.blobs.run_blocking(move |blobs| Ok(blobs.uploads.remove_ended(&state))).await;
-        let uncommitted =
-            ended.unwrap_or_default().into_iter().filter(|digest| !self.index.contains_key(digest));
-        self.unindexed.extend(uncommitted.map(|digest| (digest, Instant::now())));
+        let unwanted = self.server.blobs.run_blocking(move |blobs| {
+            let mut ended = blobs.uploads.remove_ended(&state);
+            ended.retain(|digest| !state.blobs().is_on_disks(*digest));
+            Ok(ended)
+        });
+        let unwanted = unwanted.await.unwrap_or_default();
+        self.unindexed.extend(unwanted.into_iter().map(|digest| (digest, Instant::now())));
     }
 
-    /// Deletes the files that are due, unless the index lists them or an upload needs them.
-    async fn delete_unindexed(&mut self) {
+    /// Deletes the files that are due, unless the index wants them here or an upload needs them. Returns false if
+    /// that could not be found out.
+    async fn delete_unindexed(&mut self) -> bool {
         let due = self.unindexed.iter().filter(|(_, from)| **from <= Instant::now());
         let mut due: Vec<_> = due.map(|(digest, _)| *digest).collect();
         // A server that lags behind the log may not know yet that a blob has been uploaded again.
         if due.is_empty() || !matches!(timeout(QUORUM_TIMEOUT, self.server.fresh_state()).await, Ok(Ok(_))) {
-            return;
+            return due.is_empty();
         }
         let states = self.server.states.clone();
         let delete = move |blobs: &BlobStore| {
-            let is_indexed = |digest| states.borrow().blobs().get(digest).is_some();
+            let is_indexed = |digest| states.borrow().blobs().is_on_disks(digest);
             due.retain(|&digest| {
                 let remove = || is_indexed(digest) || blobs.files.remove(digest).is_ok();
                 blobs.uploads.unless_uploading(digest, remove) == Some(true)
@@ -144,10 +195,10 @@ impl CacheState {
         for handled in self.server.blobs.run_blocking(delete).await.unwrap_or_default() {
             self.unindexed.remove(&handled);
         }
+        true
     }
 
-    /// On the leader, proposes to drop the blobs that are past the cache's limits. A failure needs no handling,
-    /// because the next tick finds the same blobs.
+    /// On the leader, proposes to drop the blobs that are past the cache's limits.
     async fn evict(&self) {
         let Server { config, replica, .. } = &*self.server;
         if replica.leadership().borrow().leader_period.is_none() {
@@ -155,9 +206,13 @@ impl CacheState {
         }
         let state = self.server.state();
         let limits = CacheLimits { bytes: config.cache_limit, age: config.keep_blobs_for };
-        if let Some(decision) = limits.evict(&state, state.clock_at(self.server.deletion_time())) {
-            let _ =
-                self.server.commit(&Command::Decide { leader_epoch: state.leader_epoch(), decision }).await;
+        if let Some(decision) = limits.evict(&state, self.server.deletion_clock(&state)) {
+            self.decide(&state, decision).await;
         }
+    }
+
+    /// A failure needs no handling, because the next tick finds the same blobs.
+    async fn decide(&self, state: &State, decision: Decision) {
+        let _ = self.server.commit(&Command::Decide { leader_epoch: state.leader_epoch(), decision }).await;
     }
 }

@@ -26,9 +26,4 @@ impl Server {
             offset = progress.received.min(size);
         }
     }
-
-    /// How many bytes the blob store can hold.
-    pub fn store_capacity(&self) -> u64 {
-        self.config.cache_limit
-    }
 }

@@ -7,7 +7,7 @@ use allot_model::Digest;
 use allot_raft::ServerId;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 
-use crate::blob_store::{CacheMessage, disk_space};
+use crate::blob_store::CacheMessage;
 use crate::server::Server;
 
 /// The wait before a copy that could not be fetched is tried again.
@@ -40,8 +40,11 @@ impl Actor for Repairer {
         let mut fetched = Vec::new();
         let mut missing = Vec::new();
         let mut peers = server.peers();
-        for digest in server.blobs.missing_among(digests).await? {
-            let Some(size) = server.state().blobs().get(digest).map(|blob| blob.size) else { continue };
+        for digest in server.blobs.faulty_among(digests).await? {
+            let blob = server.state().blobs().get(digest).cloned();
+            let Some(size) = blob.filter(|blob| blob.object.is_none()).map(|blob| blob.size) else {
+                continue;
+            };
             if !server.blobs.uploads.is_receiving(digest) && fetch(server, digest, size, &mut peers).await {
                 fetched.push(digest);
             } else {
@@ -60,7 +63,7 @@ impl Actor for Repairer {
 /// Returns whether this server now has a copy. The peer that supplies it moves to the front of `peers`.
 async fn fetch(server: &Server, digest: Digest, size: u64, peers: &mut [ServerId]) -> bool {
     // An upload may have brought the blob since the batch began.
-    if server.blobs.missing_among(vec![digest]).await.is_ok_and(|missing| missing.is_empty()) {
+    if server.blobs.faulty_among(vec![digest]).await.is_ok_and(|faulty| faulty.is_empty()) {
         return true;
     }
     for position in 0..peers.len() {
@@ -82,7 +85,8 @@ async fn fetch_from(server: &Server, peer: ServerId, digest: Digest, size: u64) 
     let mut incoming = blobs.run_blocking(move |blobs| Ok(blobs.files.receive(digest)?)).await?;
     while incoming.received() < size {
         let remaining = size - incoming.received();
-        blobs.run_blocking(move |blobs| Ok(disk_space::check(&blobs.folder, remaining)?)).await?;
+        blobs.make_room(remaining).await?;
+        blobs.run_blocking(move |blobs| Ok(blobs.space.check(remaining)?)).await?;
         let piece = server.read_piece_from(peer, digest, incoming.received()).await?;
         anyhow::ensure!(!piece.is_empty(), "the peer's copy is short");
         incoming = blobs.run_blocking(move |_| Ok(incoming.append(&piece).map(|()| incoming)?)).await?;

@@ -42,8 +42,10 @@ impl Actor for Scrubber {
     ) -> Result<(), ActorProcessingErr> {
         let began = Instant::now();
         let index = server.state().blobs().all().clone();
-        let batch: Vec<_> = index.range((start, Unbounded)).take(BATCH).map(|(digest, _)| *digest).collect();
+        let mut batch: Vec<_> =
+            index.range((start, Unbounded)).take(BATCH).map(|(digest, _)| *digest).collect();
         let next = batch.get(BATCH - 1).map_or(Unbounded, |last| Excluded(*last));
+        batch.retain(|digest| index.get(digest).is_some_and(|blob| blob.object.is_none()));
         let check = move |blobs: &BlobStore| {
             for digest in batch {
                 if let Err(error) = blobs.files.check(digest, REREAD_AFTER) {

@@ -51,7 +51,13 @@ fn uploaded_log(part: LogPart) -> Result<UploadedLog> {
 
 pub async fn read_blob((caller, request): Call<ReadBlobRequest>) -> Result<ReadBlobResponse> {
     let outputs_of = request.outputs_of.map(|attempt| AttemptId::from(attempt).task);
-    let (size, data) = caller.read_blob(digest(&request.sha256)?, request.offset, outputs_of).await?;
+    let digest = digest(&request.sha256)?;
+    if request.accepts_url
+        && let Some((size, url)) = caller.blob_url(digest, outputs_of).await?
+    {
+        return Ok(ReadBlobResponse { size, url: Some(url), ..ReadBlobResponse::default() });
+    }
+    let (size, data) = caller.read_blob(digest, request.offset, outputs_of).await?;
     Ok(ReadBlobResponse { size, data, url: None })
 }
 

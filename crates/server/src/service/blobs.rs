@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use allot_model::limits::{BLOB_PIECE, BLOBS_IN_A_QUERY};
-use allot_model::{BlobView, Digest, RequestId, TaskId};
+use allot_model::{BlobView, Digest, RequestId, Role, TaskId};
 use allot_state::{Blob, Change, Purpose, Rejection, StoredBlob, UploadedLog};
 use bytes::Bytes;
 
@@ -26,7 +26,7 @@ impl Caller {
         let (mut present, mut missing): (Vec<_>, Vec<_>) =
             digests.into_iter().partition(|digest| size(digest).is_some());
         // Uploading a blob again does no harm, so a blob counts as missing if no server that answers has it.
-        let (lost, _) = self.server().lost_among(present.clone()).await;
+        let lost = self.server().worth_uploading_again(&self.state, &present).await;
         present.retain(|digest| !lost.contains(digest));
         missing.extend(lost);
         metrics::counter!("allot_cache_hits_total").increment(present.len() as u64);
@@ -44,10 +44,17 @@ impl Caller {
         let server = self.server();
         let limit = server.config.cache_limit;
         let stored = UploadProgress { received: size, complete: true };
-        if !server.blobs.has_upload_of(&piece) {
+        let is_log = matches!(purpose, Purpose::LogParts(_));
+        // The log remembers its answer to an id, so the agent must send these parts again as a new upload.
+        let unless_archived = |error: Error| match error.code {
+            Code::NotFound if is_log => Error::failed_precondition("a job has just been archived"),
+            _ => error,
+        };
+        if !server.knows_upload(&piece) {
             let state = server.fresh_state().await?;
             if let Some(answer) = state.request_result(upload, piece.author) {
-                return answer.as_ref().map(|_| stored).map_err(|rejection| self.refuse(rejection.clone()));
+                let answer = answer.clone().map_err(|rejection| self.refuse(rejection));
+                return answer.map(|_| stored).map_err(unless_archived);
             }
             if let Purpose::Logs { job, .. } = purpose {
                 state.jobs().get(job).ok_or_else(|| Rejection::NoSuchJob(job.into()))?;
@@ -55,24 +62,26 @@ impl Caller {
             // A blob that the caller may not use counts as new, so that a refusal does not reveal that it exists.
             let known = state.blobs().open_to(digest, self.identity()).map_or(Digest::default(), |_| digest);
             let blob = StoredBlob { digest: known, size, limit, purpose: purpose.clone(), object: None };
+            let is_result = matches!(purpose, Purpose::Outputs { .. } | Purpose::Checkpoint(_));
             let checked = state.at(server.now()).check_upload(self.identity(), &blob);
-            checked.map_err(|rejection| self.refuse(rejection))?;
+            checked.map_err(|rejection| match self.refuse(rejection) {
+                // An agent waits for space, which a blob of this size would never get.
+                error if error.code == Code::ResourceExhausted && size > limit && is_result => {
+                    Error::failed_precondition(error)
+                }
+                error => error,
+            })?;
         }
         metrics::counter!("allot_cache_uploaded_bytes_total").increment(piece.data.len() as u64);
-        let progress = server.replicate(piece).await?;
+        let (progress, object) = server.receive_piece(piece).await?;
         if !progress.complete {
             return Ok(progress);
         }
         if let Purpose::LogParts((_, parts)) = &mut purpose {
             self.recall_jobs_of(parts).await?;
         }
-        match self
-            .commit(upload, Change::StoreBlob(StoredBlob { digest, size, limit, purpose, object: None }))
-            .await
-        {
-            Err(error) if error.code == Code::NotFound => Err(Error::aborted("a job has just been archived")),
-            outcome => outcome.map(|_| stored),
-        }
+        let change = Change::StoreBlob(StoredBlob { digest, size, limit, purpose, object });
+        self.commit(upload, change).await.map(|_| stored).map_err(unless_archived)
     }
 
     /// Brings the parts' jobs into memory, and drops the parts whose jobs are unknown or have expired.
@@ -101,6 +110,28 @@ impl Caller {
         if !offset.is_multiple_of(BLOB_PIECE as u64) {
             return Err(Error::invalid_argument("the offset must be a multiple of 1 MiB"));
         }
+        let size = self.size_if_readable(digest, outputs_of).await?;
+        let auth = self.release_state();
+        let data = auth.server.read_anywhere(digest, offset).await?;
+        metrics::counter!("allot_cache_downloaded_bytes_total").increment(data.len() as u64);
+        Ok((size, data))
+    }
+
+    /// Returns the blob's size and a URL for it in S3, if it is there. Only agents get one, because a URL works for
+    /// some minutes after its token has been revoked.
+    pub async fn blob_url(
+        &self,
+        digest: Digest,
+        outputs_of: Option<TaskId>,
+    ) -> Result<Option<(u64, String)>> {
+        if self.server().config.store.is_none() || !matches!(self.identity().role, Role::Node | Role::Admin) {
+            return Ok(None);
+        }
+        let size = self.size_if_readable(digest, outputs_of).await?;
+        Ok(self.server().signed_url(digest).await.map(|url| (size, url)))
+    }
+
+    async fn size_if_readable(&self, digest: Digest, outputs_of: Option<TaskId>) -> Result<u64> {
         let identity = self.identity();
         let mut blob = self.state.blobs().get(digest);
         if !blob.is_some_and(|blob| blob.is_open_to(identity) || self.state.is_needed_by(digest, identity)) {
@@ -109,11 +140,7 @@ impl Caller {
             let output = job.groups.get(task.group as usize).and_then(|group| group.outputs.get(&task.index));
             blob = blob.filter(|_| self.may_manage(&job) && output.is_some_and(|it| it.digest == digest));
         }
-        let size = blob.ok_or(Rejection::NoSuchBlob(digest))?.size;
-        let auth = self.release_state();
-        let data = auth.server.read_anywhere(digest, offset).await?;
-        metrics::counter!("allot_cache_downloaded_bytes_total").increment(data.len() as u64);
-        Ok((size, data))
+        Ok(blob.ok_or(Rejection::NoSuchBlob(digest))?.size)
     }
 
     pub fn list_blobs(&self, from: Digest, limit: u32) -> Page<BlobView, Digest> {
