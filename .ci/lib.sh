@@ -99,6 +99,6 @@ cargo_test() {
   fi
 }
 
-# Usage: ignored_tests FILTER [FLAG...]
+# Usage: ignored_tests FILTER... [FLAG...]
 # Runs end-to-end tests that a plain `cargo test` leaves out.
 ignored_tests() { cargo_test --test e2e -- --ignored "$@"; }
