@@ -81,6 +81,7 @@ mod tests {
             "x-y;z\n1,2;\n3;4",
             "sep=;\r\nx y;z\r\n1,2;\r\n3;4",
             "# made today, by hand\nx_y\tz\n1,2\t\n# the second\n3\t4",
+            "x_y,z\n\"1,2\",\n# first, second\n# padded,\n3,4",
             ",x_y,z\n0,\"1,2\",\n1,3,4",
             "index,x_y,,z\n0,\"1,2\",,\n1,3,,4",
         ] {
@@ -93,6 +94,7 @@ mod tests {
         let names = parse("Rate (%);Size, MB;2nd;Index;名;a;a;rate\n1;2;3;4;5;6;7;8", true).unwrap().names;
         let expected = "column_1 Size_MB _2nd index_column column_5 column_6 column_7 rate";
         assert_eq!(names.join(" "), expected);
+        assert_eq!(parse("#\tname\n1\ta", true).unwrap().names, ["column_1", "name"]);
     }
 
     #[test]

@@ -18,9 +18,9 @@ pub struct Renamed {
     pub name: String,
 }
 
-/// A value such as `#ff0000` is no comment.
+/// A value such as `#ff0000` is no comment, and nor is a first column whose header is `#`.
 pub fn is_comment(line: &str) -> bool {
-    line.starts_with('#') && line.trim_start_matches('#').chars().next().is_none_or(char::is_whitespace)
+    line.starts_with('#') && line.trim_start_matches('#').chars().next().is_none_or(|c| " \r\n".contains(c))
 }
 
 struct Row<'a> {
@@ -39,11 +39,6 @@ impl Row<'_> {
     fn line_in(&self, text: &str) -> usize {
         let before = &text[..text.len() - self.rest.len()];
         1 + before.matches(['\r', '\n']).count() - before.matches("\r\n").count()
-    }
-
-    /// A line that fills the header's columns is a row, even if it starts with `#`.
-    fn is_comment(&self, columns: usize) -> bool {
-        is_comment(self.rest) && (columns == 1 || self.values.len() != columns)
     }
 }
 
@@ -97,14 +92,14 @@ pub fn read<'a>(
     let table = from_header(text, comments);
     let delimiter = delimiter_of(table);
     let Some(header) = rows(table, delimiter).next() else { return Ok(Default::default()) };
-    let (width, length) = (header.width(), header.values.len());
+    let width = header.width();
     let headers = Vec::from_iter(header.values.iter().take(width));
     let is_number = |text: &&str| text.parse::<f64>().is_ok_and(f64::is_finite);
     ensure!(!headers.iter().all(is_number), "it has no header; add a first line that names the columns");
 
     // A column that only numbers the rows says nothing that {index} does not.
     let numbers_rows = |column: usize| {
-        let body = rows(table, delimiter).skip(1).filter(|row| !row.is_comment(length));
+        let body = rows(table, delimiter).skip(1).filter(|row| !is_comment(row.rest));
         body.enumerate().all(|(number, row)| row.values.get(column) == Some(number.to_string().as_str()))
     };
     let is_kept = |at: &usize| {
@@ -116,7 +111,7 @@ pub fn read<'a>(
 
     let mut last = None;
     for row in rows(table, delimiter).skip(1) {
-        if row.is_comment(length) {
+        if is_comment(row.rest) {
             comments.extend(row.rest.split(['\r', '\n']).next());
             continue;
         }
