@@ -274,3 +274,12 @@ fn a_spec_has_the_labels_that_were_given_and_not_those_that_allot_set() {
     let again = cluster.ok("submit again.toml");
     assert_eq!(cluster.ok(&format!("status {again} --spec")), spec);
 }
+
+#[test]
+fn a_schedule_may_wait_for_a_job_that_has_left_memory() {
+    let cluster = Cluster::start(1, "--keep-jobs-for 1s").with_agents(1, 1);
+    cluster.run("", "true").ok();
+    eventually("no job is in memory", || cluster.list("jobs --all").is_empty());
+    cluster.call("schedule add often --after 1 --cron").args(["* * * * * *"]).sh("touch ran").output().ok();
+    eventually("a run has started", || cluster.home.path("ran").exists());
+}

@@ -118,6 +118,14 @@ fn a_script_that_is_edited_while_its_job_waits_runs_as_it_was_submitted() {
         assert_eq!(cluster.ok(&format!("logs {job}")), "submitted sibling argument\n");
     }
     assert_eq!(cluster.home.sh("ls -A bin"), "lib.sh\nrun.sh\n");
+    cluster.output("logs 2").says(&["./bin/run.sh has changed since the job was submitted"]);
+    // With its folder gone, the copy runs from the task's own directory.
+    cluster.home.sh("mkdir gone; echo 'echo kept' > gone/run.sh");
+    let gate = cluster.submit("--cpu 64", "true");
+    let job = cluster.ok(&format!("submit --after-any {gate} --workdir . -- sh gone/run.sh"));
+    cluster.home.sh("rm -r gone");
+    cluster.ok(&format!("cancel {gate}"));
+    assert_eq!(cluster.ok(&format!("logs --follow {job}")), "kept\n");
     // A script that has not changed runs under its own name.
     cluster.home.write("name.sh", "echo $0");
     assert_eq!(cluster.ok("run --workdir . -- sh name.sh"), "name.sh\n");
