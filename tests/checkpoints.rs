@@ -46,7 +46,8 @@ fn a_checkpoint_follows_its_task_through_preemption_a_drain_and_retries() {
     cluster.output(&format!("wait {job}")).exits(1);
     cluster.ok(&format!("retry {job} --wait"));
 
-    let expected = "shipped\n1 stopped\n2 stopped\n3 failed\n4 failed\n.:\nstate\n\nstate:\nhistory\n";
+    let expected =
+        "up 1\nup 2\nshipped\n1 stopped\n2 stopped\n3 failed\n4 failed\n.:\nstate\n\nstate:\nhistory\n";
     assert_eq!(cluster.ok(&format!("logs {job}")), expected);
     assert_eq!(cluster.task(job)["node"], "n2");
 }
@@ -94,7 +95,11 @@ fn a_training_loop_that_is_preempted_twice_ends_with_the_weights_of_an_undisturb
     cluster.wait(job);
 
     assert_eq!(json!([cluster.task(job)["node"], cluster.status(job)["preemptions"]]), json!(["n3", 2]));
-    assert_eq!(cluster.ok(&format!("logs {job}")), "starting at step 200\n");
+    let log = cluster.ok(&format!("logs {job}"));
+    assert!(
+        log.lines().filter_map(|line| line.strip_prefix("starting at step ")).eq(["0", "100", "200"]),
+        "{log}"
+    );
     let [expected, found] = [undisturbed, job].map(|job| {
         cluster.ok(&format!("fetch {job}"));
         cluster.home.lines(&format!("job-{job}/0/weights.txt"))

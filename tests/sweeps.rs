@@ -139,7 +139,9 @@ fn a_list_that_is_lost_fails_its_tasks_with_that_cause_and_one_that_is_out_of_re
     assert!(cluster.ok("logs distant").ends_with("2\n"));
     cluster.output("wait lost").exits(1);
     cluster.output("logs lost").says(&["cannot read the sweep's list", "lost or damaged"]);
-    assert_eq!([1, 2].map(|job| cluster.task(job)["attempt"].clone()), [1, 1]);
+    for key in ["lost", "distant"] {
+        cluster.output(&format!("logs {key} --attempt 2")).refused(&["attempt 2"]);
+    }
 }
 
 #[test]
