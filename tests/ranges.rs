@@ -52,5 +52,5 @@ fn a_follower_that_summed_partial_results_runs_again_even_from_the_history() {
     eventually("no job is in memory", || cluster.list("jobs --all").is_empty());
     cluster.output(&format!("retry {parts}")).says(&["job 2 had used the earlier results"]).ok();
     cluster.wait(sum);
-    assert_eq!(cluster.ok(&format!("logs {sum}")), "30\n");
+    assert_eq!(cluster.ok(&format!("logs {sum} --attempt 2")), "30\n");
 }
