@@ -13,10 +13,14 @@ fn total(cluster: &Cluster, metric: &str) -> u64 {
     cluster.servers().iter().map(|server| cluster.metric(server, metric)).sum::<f64>() as u64
 }
 
+/// Waits until the blobs are in S3, and no server has a copy of a file or an output. A piece of history that an
+/// election kept from being committed stays on the disks for some minutes.
 #[track_caller]
-fn await_empty_disks(cluster: &Cluster) {
+fn await_moved(cluster: &Cluster) {
     eventually("no server has a copy", || {
-        cluster.servers().iter().all(|server| stored(cluster, server) == 0)
+        let copies = cluster.home.sh("ls s?/data/blobs");
+        cluster.list("cache ls").iter().all(|blob| !copies.contains(blob["sha256"].as_str().unwrap()))
+            && total(cluster, "allot_store_blobs_to_move") == 0
     });
 }
 
@@ -80,7 +84,7 @@ fn blobs_live_in_s3_and_nodes_fetch_them_from_there() {
     put.finish().ok();
     assert!(total(&cluster, UPLOADED) < 28 * MIB);
     cluster.ok("cache put small empty");
-    await_empty_disks(&cluster);
+    await_moved(&cluster);
 
     let run = |cluster: &Cluster, flags: &str| {
         let line = format!("run --file large --file small --file empty {flags}");
@@ -100,7 +104,7 @@ fn blobs_live_in_s3_and_nodes_fetch_them_from_there() {
     assert!(total(&cluster, DOWNLOADED) > 20 * MIB);
 
     let job = archived_job(&cluster);
-    await_empty_disks(&cluster);
+    await_moved(&cluster);
     cluster.restart_servers();
     assert_results(&cluster, job);
 
@@ -141,15 +145,8 @@ fn a_running_cluster_moves_to_s3_once_every_server_has_the_setting() {
         cluster.try_restart(&server).unwrap();
     }
     cluster.wait(busy);
-    eventually("the input is in S3 only", || {
-        let copies = cluster.home.sh(&format!("find s?/data/blobs -name {sum}"));
-        copies.is_empty() && cluster.metric(&cluster.leader(), "allot_store_blobs_to_move") == 0.0
-    });
-    for server in cluster.servers() {
-        cluster.kill(&server);
-        cluster.home.sh(&format!("rm -r {server}/data/blobs"));
-    }
-    cluster.servers().iter().for_each(|server| cluster.restart(server));
+    await_moved(&cluster);
+    cluster.restart_servers();
     assert_gettable(&cluster, &sum);
     assert_results(&cluster, old);
     assert_sweep_is_whole(&cluster, busy, 40);
@@ -184,7 +181,7 @@ fn a_restored_cluster_shares_the_prefix_with_the_old_one() {
     let sums = ["one", "two"].map(|name| random_file(&old, name, 2 * MIB));
     old.ok("cache put one two");
     let job = archived_job(&old);
-    await_empty_disks(&old);
+    await_moved(&old);
     old.ok("cluster backup allot.tar");
 
     let new = Cluster::start_with(store.client(), 1, &flags);
@@ -230,7 +227,7 @@ fn outlast(stop: impl Fn(&mut S3Store), start: impl Fn(&mut S3Store)) {
 
     for (job, count) in [(running, 40), (late, 4)] {
         cluster.wait(job);
-        await_empty_disks(&cluster);
+        await_moved(&cluster);
         assert_sweep_is_whole(&cluster, job, count);
     }
     assert_results(&cluster, old);

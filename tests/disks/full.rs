@@ -122,7 +122,7 @@ fn a_disk_that_is_smaller_than_the_cache_limit_is_the_limit() {
         cluster.wait(job);
         job
     };
-    let first = produce(10);
+    let first = produce(8);
     let sums = ["a", "b", "c", "d", "e"].map(|name| {
         let sum = random_file(&cluster, name, 10 * MIB);
         use_once(&cluster, name);
@@ -138,9 +138,11 @@ fn a_disk_that_is_smaller_than_the_cache_limit_is_the_limit() {
     cluster.output("cache put huge").refused(&["too few servers have room"]);
     assert_eq!(kept(), [false, false, false, true, true]);
 
-    cluster.home.sh("head -c 18M /dev/zero > s1/data/filler");
-    eventually("the log gets its space back", || kept() == [false; 5]);
-    cluster.home.sh("head -c 6M /dev/zero >> s1/data/filler");
+    for left in [[false, false, false, false, true], [false; 5]] {
+        cluster.home.sh("head -c 10M /dev/zero >> s1/data/filler");
+        eventually("the log gets its space back", || kept() == left);
+    }
+    cluster.home.sh("head -c 8M /dev/zero >> s1/data/filler");
     eventually("the alert fires", || cluster.metric("s1", "allot_store_nearly_full") == 1.0);
     for job in [first, second] {
         cluster.ok(&format!("fetch {job} fetched-{job}"));

@@ -1,11 +1,12 @@
 //! A real S3-compatible store: SeaweedFS, on loopback.
 
 use std::fs::{self, File};
+use std::net::TcpStream;
 use std::process::{Child, Command};
 
 use serde_json::Value;
 
-use super::{Client, Home, Port, Signal, eventually, http_get, http_reply, http_send, signal};
+use super::{Client, Home, Port, Signal, eventually, http_reply, http_send, signal};
 
 const SERVICES: [&str; 4] = ["master", "volume", "filer", "s3"];
 const BUCKET: &str = "allot";
@@ -86,7 +87,7 @@ impl S3Store {
         self.process = Some(process.unwrap());
         eventually("the S3 store takes writes", || {
             assert_eq!(self.process.as_mut().unwrap().try_wait().unwrap(), None, "weed has ended");
-            http_get(&self.ports[3][0].to_string(), "/").is_some() && self.write("ready", "yes")
+            TcpStream::connect(self.ports[3][0].to_string()).is_ok() && self.write("ready", "yes")
         });
     }
 

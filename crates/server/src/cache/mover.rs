@@ -31,12 +31,13 @@ const ORPHANED_AFTER: Duration = Duration::from_secs(3600);
 
 pub async fn move_while_leading(server: Arc<Server>) {
     let mut leadership = server.replica.leadership();
+    let me = server.replica.me().id;
     loop {
-        let period = leadership.borrow_and_update().leader_period;
-        if period.is_some() && server.config.store.is_some() {
+        let is_leader = leadership.borrow_and_update().leader_period.is_some();
+        if is_leader && server.config.store.is_some() {
+            // A short loss of the quorum does not end the work, since a large copy may have taken hours.
             tokio::select! {
-                biased;
-                _ = leadership.wait_for(|now| now.leader_period != period) => {}
+                _ = leadership.wait_for(|now| now.leader.is_some_and(|leader| leader != me)) => {}
                 () = Mover::new(server.clone()).run() => {}
                 () = delete_orphans(&server) => {}
             }
@@ -51,8 +52,8 @@ struct Mover {
     /// The index as it was at the last step.
     index: OrdMap<Digest, Arc<Blob>>,
     to_copy: BTreeSet<Digest>,
-    /// Each copy returns its object, and whether that is complete.
-    copies: JoinSet<(Object, bool)>,
+    /// Each copy returns its object, and when that was complete.
+    copies: JoinSet<(Object, Option<Instant>)>,
     failed: Vec<Digest>,
     retry_at: Instant,
     /// Objects that the index may no longer name.
@@ -140,7 +141,9 @@ impl Mover {
         let mut ended = Vec::from_iter(timeout(TICK, self.copies.join_next()).await.ok().flatten());
         ended.extend(std::iter::from_fn(|| self.copies.try_join_next()));
         let mut copied = Vec::new();
-        for (object, is_complete) in ended.into_iter().flatten() {
+        for (object, written_at) in ended.into_iter().flatten() {
+            // Another leader may have taken an old object for an orphan.
+            let is_complete = written_at.is_some_and(|at| at.elapsed() < ORPHANED_AFTER / 2);
             if is_complete { copied.push(object) } else { self.failed.push(object.digest) }
         }
         if copied.is_empty() {
@@ -161,7 +164,12 @@ impl Mover {
     }
 }
 
-async fn copy(server: Arc<Server>, bucket: Arc<Bucket>, digest: Digest, size: u64) -> (Object, bool) {
+async fn copy(
+    server: Arc<Server>,
+    bucket: Arc<Bucket>,
+    digest: Digest,
+    size: u64,
+) -> (Object, Option<Instant>) {
     let object = Object::new(digest);
     let _memory = bucket.reserve_memory(size).await;
     let pieces =
@@ -170,7 +178,7 @@ async fn copy(server: Arc<Server>, bucket: Arc<Bucket>, digest: Digest, size: u6
     if let Err(error) = &written {
         tracing::debug!("cannot move blob {digest} to S3: {error}");
     }
-    (object, written.is_ok())
+    (object, written.ok().map(|()| Instant::now()))
 }
 
 /// Deletes the objects that failed uploads and earlier leaders have left behind.
