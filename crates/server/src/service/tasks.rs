@@ -10,7 +10,7 @@ use futures_util::{StreamExt, stream};
 
 use super::{Page, TaskPosition, page_size};
 use crate::auth::Caller;
-use crate::error::Result;
+use crate::error::{Code, Result};
 
 /// Keeps a page small when its tasks have long values.
 const VALUE_BYTES_IN_A_PAGE: usize = 1 << 20;
@@ -34,23 +34,24 @@ impl Caller {
         let may_see_values = self.may_manage(&job);
         let mut items = Vec::new();
         let mut bytes = 0;
+        let mut without_list = BTreeSet::new();
         for (group, mut task) in tasks {
             if items.len() == size || bytes > VALUE_BYTES_IN_A_PAGE {
                 return Ok(Page { items, next: Some((group, task.index)) });
             }
-            if may_see_values && !self.is_list_gone(&job, group) {
-                task.values = self.server().values_of(&job, group, task.index).await?;
+            if may_see_values && !without_list.contains(&group) {
+                match self.server().values_of(&job, group, task.index).await {
+                    // The list has expired or is lost. The tasks' records and outputs must still be found.
+                    Err(error) if matches!(error.code, Code::NotFound | Code::DataLoss) => {
+                        without_list.insert(group);
+                    }
+                    values => task.values = values?,
+                }
                 bytes += task.values.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>();
             }
             items.push(task);
         }
         Ok(Page { items, next: None })
-    }
-
-    /// The list of a finished job's sweep goes when its results expire.
-    fn is_list_gone(&self, job: &Job, group: u32) -> bool {
-        let list = job.spec.groups.get(group as usize).and_then(|group| group.sweep()?.blob());
-        list.is_some_and(|list| self.state.blobs().get(list).is_none())
     }
 
     async fn add_measurements(&self, job: &Job, tasks: &mut [(u32, TaskView)]) -> Result<()> {
