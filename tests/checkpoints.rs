@@ -71,7 +71,7 @@ fn each_task_has_its_own_checkpoint_and_a_workdir_gets_it_back_too() {
 #[ignore = "needs a Python with PyTorch, in ALLOT_TORCH_PYTHON"]
 fn a_training_loop_that_is_preempted_twice_ends_with_the_weights_of_an_undisturbed_run() {
     let python = std::env::var("ALLOT_TORCH_PYTHON").unwrap();
-    let mut cluster = Cluster::start(3, "").with_agents(1, 1);
+    let mut cluster = Cluster::with_cpus(1);
     cluster.apply_queues(QUEUES);
     let train = |client: &Client, arguments: &str| {
         let script = shipped("tests/fixtures/pytorch/train.py");
