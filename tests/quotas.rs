@@ -34,7 +34,7 @@ fn a_user_over_quota_is_told_what_to_delete_and_nobody_else_is_affected() {
     ana.ok(&format!("fetch {job} fetched"));
 
     ana.ok(&delete["allot ".len()..]);
-    eventually("the space is free", || ana.json("quota")["users"][0]["used"].as_u64() < Some(700 << 10));
+    assert!(ana.json("quota")["users"][0]["used"].as_u64() < Some(700 << 10));
     ana.ok("submit -- true");
     ana.output(&format!("fetch {job} again")).refused(&["expired"]);
     assert_eq!(ana.status(job)["state"], "succeeded");

@@ -79,6 +79,10 @@ impl Results {
         self.expires_at.is_some_and(|time| time <= now)
     }
 
+    pub(crate) fn clear(&mut self) {
+        *self = Self { expires_at: self.expires_at, revision: self.revision, ..Self::default() };
+    }
+
     pub fn large_logs(&self, attempt: AttemptKey) -> impl Iterator<Item = &LogPart> {
         self.large_logs.range((attempt, false, 0)..=(attempt, true, u64::MAX)).map(|(_, part)| part)
     }
@@ -110,6 +114,12 @@ impl Results {
 }
 
 impl Job {
+    /// When the job's results expired, if they have. Deleted results stay expired even if the clock goes back.
+    pub fn expired_at(&self, now: Timestamp) -> Option<Timestamp> {
+        let is_deleted = self.spec.keep.is_some_and(|keep| keep.is_zero());
+        self.results.expires_at.filter(|time| is_deleted || *time <= now)
+    }
+
     /// The archive with the last checkpoint that the task has saved.
     pub fn checkpoint(&self, group: u32, index: u32) -> Option<Digest> {
         self.results.checkpoints.get(&(group, index)).copied()

@@ -81,7 +81,7 @@ impl Caller {
     }
 
     pub fn check_not_expired(&self, job: &Job) -> Result<()> {
-        match job.results.expires_at.filter(|time| *time <= self.server().now()) {
+        match job.expired_at(self.server().now()) {
             Some(time) => Err(Rejection::Expired((job.id, time)).into()),
             None => Ok(()),
         }

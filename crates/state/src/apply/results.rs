@@ -144,7 +144,7 @@ impl State {
     }
 
     pub(super) fn check_not_expired(&self, job: &Job) -> Result<(), Rejection> {
-        match job.results.expires_at.filter(|time| *time <= self.stamp) {
+        match job.expired_at(self.stamp) {
             Some(time) => Err(Rejection::Expired((job.id, time))),
             None => Ok(()),
         }
@@ -152,17 +152,30 @@ impl State {
 
     /// Changes how long the results of a finished job are kept.
     pub(super) fn change_keep(&mut self, job: &Job, keep: Duration) -> Result<(), Rejection> {
-        if !keep.is_zero() {
+        if keep.is_zero() {
+            self.delete_results(job);
+        } else {
             self.check_not_expired(job)?;
             let finished_at = job.finished_at.unwrap_or(self.stamp);
             ensure!(finished_at + keep > self.stamp, Rejection::KeepHasPassed((job.id, finished_at)));
         }
-        let Some(job) = self.jobs.get_mut(job.id).filter(|job| !job.results.has_expired(self.stamp)) else {
-            return Ok(());
-        };
+        let Some(job) = self.jobs.get_mut(job.id) else { return Ok(()) };
         Arc::make_mut(&mut job.spec).keep = Some(keep);
-        job.results.expires_at = job.finished_at.map(|end| (end + keep).max(self.stamp));
+        if !job.results.has_expired(self.stamp) {
+            job.results.expires_at = job.finished_at.map(|end| (end + keep).max(self.stamp));
+        }
         job.results.revision += 1;
         Ok(())
+    }
+
+    /// This does not wait for the job to be archived, which needs space in a store that may be full.
+    fn delete_results(&mut self, job: &Job) {
+        for (digest, kind) in job.result_blobs() {
+            self.blobs.release_result(digest, Some(&job.user), kind, self.clock);
+        }
+        let Some(job) = self.jobs.get_mut(job.id) else { return };
+        job.groups.iter_mut().for_each(|group| group.outputs.clear());
+        job.logs.clear();
+        job.results.clear();
     }
 }

@@ -216,6 +216,20 @@ fn a_user_over_quota_has_new_work_refused_and_loses_nothing() {
 }
 
 #[test]
+fn deleting_results_frees_their_space_without_a_write_to_the_store() {
+    let mut log = cluster();
+    let ana = add_user(&mut log, "ana");
+    let id = produce(&mut log, ana, 30);
+    let stored = job(&log, id);
+    log.decide_one(archive(200, std::slice::from_ref(&stored), Vec::new())).unwrap();
+    log.apply(recall(&stored, 1)).unwrap();
+    log.request(ana, keep(id, Duration::ZERO)).unwrap();
+    assert!(used(&log, "ana") == 0 && !is_kept(&log, 30));
+    assert!(job(&log, id).expired_at(Timestamp(0)).is_some());
+    log.request(ana, submission("")).unwrap();
+}
+
+#[test]
 fn a_nearly_full_store_refuses_its_largest_users_first() {
     let mut log = cluster();
     let [ana, bo] = ["ana", "bo"].map(|user| add_user(&mut log, user));
