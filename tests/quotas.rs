@@ -41,6 +41,17 @@ fn a_user_over_quota_is_told_what_to_delete_and_nobody_else_is_affected() {
 }
 
 #[test]
+fn a_refusal_names_the_live_job_that_fills_the_quota() {
+    let cluster = Cluster::start(1, "--cache-limit 4Mi");
+    let ana = cluster.user("ana");
+    ana.home.sh("head -c 600K /dev/urandom > a; head -c 600K /dev/urandom > b");
+    ana.ok("submit --file a -- true");
+    ana.output("submit --file b -- true").refused(&["allot update 1 --keep 0s && allot cancel 1"]);
+    ana.ok("cancel 1");
+    ana.ok("submit --file b -- true");
+}
+
+#[test]
 fn outputs_wait_on_the_node_while_the_store_is_full() {
     let cluster = Cluster::start(1, "--cache-limit 2Mi").with_agents(1, 2);
     let ana = cluster.user("ana");

@@ -47,7 +47,11 @@ impl Row for UserStorage {
 
 impl Row for StoredItem {
     fn cells(&self) -> Vec<Cell> {
-        let what = self.job.map_or("a pinned file".into(), |job| format!("the results of job {job}"));
+        let what = match self.job {
+            Some(job) if self.live => format!("the files and results of live job {job}"),
+            Some(job) => format!("the results of job {job}"),
+            None => "an uploaded file".into(),
+        };
         vec![right("SIZE", size(self.size)), left("WHAT", what), left("TO DELETE IT", self.delete_command())]
     }
 }

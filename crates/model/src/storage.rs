@@ -26,18 +26,21 @@ pub struct UserStorage {
     pub quota: Option<u64>,
 }
 
-/// The results of one job, or one pinned file.
+/// What one job keeps in the store, or one uploaded file.
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct StoredItem {
     pub job: Option<JobId>,
     pub sha256: Option<Digest>,
     pub size: u64,
+    /// The job has not finished, so the size includes its input files.
+    pub live: bool,
 }
 
 impl StoredItem {
     /// The command that deletes the item.
     pub fn delete_command(&self) -> String {
         match (self.job, self.sha256) {
+            (Some(job), _) if self.live => format!("allot update {job} --keep 0s && allot cancel {job}"),
             (Some(job), _) => format!("allot update {job} --keep 0s"),
             (None, digest) => format!("allot cache rm {}", digest.unwrap_or_default()),
         }

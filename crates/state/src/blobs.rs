@@ -49,6 +49,11 @@ impl Blob {
         self.grants.values().any(|grant| grant.pinned)
     }
 
+    /// Whether the user's own upload keeps the blob from being evicted.
+    pub(crate) fn is_held_by(&self, user: &Name) -> bool {
+        self.grants.get(user).is_some_and(|grant| grant.pinned || self.fresh)
+    }
+
     pub fn is_public(&self) -> bool {
         self.grants.values().any(|grant| grant.public)
     }
@@ -191,8 +196,7 @@ impl Blobs {
         let is_internal = self.references(digest).internal > 0;
         let holders = self.holders.range((digest, Name::default())..).map(|(key, _)| key);
         let holders = holders.take_while(|(own, _)| *own == digest).map(|(_, user)| user);
-        let uploaders =
-            blob.grants.iter().filter(|(_, grant)| grant.pinned || blob.fresh).map(|(user, _)| user);
+        let uploaders = blob.grants.keys().filter(|user| blob.is_held_by(user));
         holders
             .filter(|user| is_internal || blob.grants.contains_key(*user))
             .chain(uploaders)

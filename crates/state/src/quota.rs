@@ -2,13 +2,14 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use allot_model::{Digest, Identity, Name, StorageView, StoredItem, UserStorage};
 
 use crate::constants::{BLOBS_PER_USER_PERCENT, NEARLY_FULL_PERCENT};
 use crate::history::Holder;
 use crate::rejection::QuotaRefusal;
-use crate::{Footprint, Rejection, State};
+use crate::{Blob, Footprint, Rejection, State};
 
 /// The most blobs that a search for a user's largest items looks at.
 const BLOBS_SEARCHED: usize = 200_000;
@@ -93,35 +94,39 @@ impl State {
         }
     }
 
-    /// The user's largest pinned files and results of finished jobs, largest first.
+    /// The jobs and the uploaded files that take the most of the user's quota, largest first.
     pub fn largest_items(&self, user: &Name) -> Vec<StoredItem> {
-        let in_memory = self.jobs.finished().iter().filter_map(|(_, id)| self.jobs.get(*id));
-        let in_memory = in_memory.filter(|job| job.user == *user).map(|job| {
-            (job.id, BTreeSet::from_iter(job.result_blobs().take(BLOBS_SEARCHED).map(|(digest, _)| digest)))
+        let in_memory = self.jobs.all().values().filter(|job| job.user == *user).map(|job| {
+            let mut digests = if job.is_live() { job.spec.blobs() } else { BTreeSet::new() };
+            digests.extend(job.result_blobs().take(BLOBS_SEARCHED).map(|(digest, _)| digest));
+            (job.id, job.is_live(), digests)
         });
         let archived = self.history.retained.iter().filter_map(|(holder, retained)| match holder {
             Holder::Job(job) if retained.user == *user => {
-                Some((*job, retained.blobs.iter().take(BLOBS_SEARCHED).map(|(digest, _)| *digest).collect()))
+                let digests = retained.blobs.iter().take(BLOBS_SEARCHED).map(|(digest, _)| *digest);
+                Some((*job, false, BTreeSet::from_iter(digests)))
             }
             _ => None,
         });
         let mut items = Vec::new();
         let mut searched = 0;
-        for (job, digests) in in_memory.chain(archived) {
-            let size =
-                digests.iter().filter_map(|digest| self.blobs.get(*digest)).map(|blob| blob.size).sum();
-            items.push(StoredItem { job: Some(job), sha256: None, size });
+        for (job, live, digests) in in_memory.chain(archived) {
+            // Another user's public file costs this user nothing.
+            let is_own = |blob: &&Arc<Blob>| !blob.is_public() || blob.grants.contains_key(user);
+            let blobs = digests.iter().filter_map(|digest| self.blobs.get(*digest)).filter(is_own);
+            let size = blobs.map(|blob| blob.size).sum();
+            items.push(StoredItem { job: Some(job), sha256: None, size, live });
             searched += digests.len();
             if searched >= BLOBS_SEARCHED {
                 break;
             }
         }
-        let pinned =
-            self.blobs.all().iter().filter(|(_, blob)| blob.grants.get(user).is_some_and(|it| it.pinned));
-        items.extend(pinned.map(|(digest, blob)| StoredItem {
+        let uploaded = self.blobs.all().iter().filter(|(_, blob)| blob.is_held_by(user));
+        items.extend(uploaded.map(|(digest, blob)| StoredItem {
             job: None,
             sha256: Some(*digest),
             size: blob.size,
+            live: false,
         }));
         items.retain(|item| item.size > 0);
         items.sort_by_key(|item| Reverse(item.size));

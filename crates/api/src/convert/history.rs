@@ -9,5 +9,5 @@ messages! {
     AuditEntry as proto::AuditEntry { at, user, action, job, details };
     StorageView as proto::Storage { capacity, used, nearly_full, users, largest };
     UserStorage as proto::storage::User { user, used, quota };
-    StoredItem as proto::storage::Item { job, sha256, size };
+    StoredItem as proto::storage::Item { job, sha256, size, live };
 }

@@ -3,6 +3,12 @@ import { jobLink, nothing, section, table, usageBar } from "../components.js";
 import { h } from "../dom.js";
 import { bytes } from "../format.js";
 
+/** @param {Api["StoredItem"]} item */
+function deleteCommand({ job, sha256, live }) {
+  if (job === null) return `allot cache rm ${sha256}`;
+  return `allot update ${job} --keep 0s${live ? ` && allot cancel ${job}` : ""}`;
+}
+
 /** @returns {Promise<View>} */
 export async function quota() {
   /** @type {Api["StorageView"]} */
@@ -22,11 +28,11 @@ export async function quota() {
         largest,
         {
           "Size.number": ({ size }) => bytes(size),
-          What: ({ job }) => (job === null ? "a pinned file" : ["the results of ", jobLink(job)]),
-          "To delete it.text": ({ job, sha256 }) =>
-            h("code", job === null ? `allot cache rm ${sha256}` : `allot update ${job} --keep 0s`),
+          What: ({ job, live }) =>
+            job === null ? "an uploaded file" : [live ? "the files and results of " : "the results of ", jobLink(job)],
+          "To delete it.text": (item) => h("code", deleteCommand(item)),
         },
-        nothing("You have no results and no pinned files."),
+        nothing("You have no results and no uploaded files."),
       ),
     ),
   ];
