@@ -200,6 +200,19 @@ fn a_job_that_has_left_memory_can_be_waited_for_and_retried() {
 }
 
 #[test]
+fn a_retry_names_the_inputs_that_the_cache_no_longer_has() {
+    let cluster = Cluster::start(1, "");
+    let ana = cluster.user("ana");
+    ana.home.sh("echo 1 > data.txt");
+    let job = submit(&ana, "--file data.txt", "true");
+    ana.ok(&format!("cancel {job}"));
+    ana.ok(&format!("cache rm {}", ana.list("cache ls")[0]["sha256"].as_str().unwrap()));
+    ana.output(&format!("retry {job}")).refused(&["data.txt", "allot cache put"]);
+    ana.ok("cache put data.txt");
+    ana.ok(&format!("retry {job}"));
+}
+
+#[test]
 fn reports_take_dates_filters_and_labels_and_refuse_unknown_names() {
     let cluster = Cluster::with_cpus(4);
     cluster.apply_queues("[queue.default]\n[queue.prod]\n[queue.idle]");

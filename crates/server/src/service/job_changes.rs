@@ -1,10 +1,12 @@
 //! Submitting, cancelling and changing jobs, and dry runs of a submission.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::{
-    Identity, JobChange, JobChanged, JobId, JobRef, JobSpec, Provenance, Rehearsal, RequestId, format,
+    GroupSpec, Identity, JobChange, JobChanged, JobId, JobRef, JobSpec, Provenance, Rehearsal, RequestId,
+    format,
 };
 use allot_policy::{Planner, submission_warnings};
 use allot_state::{Change, Job, Reply, RetryWithRelatives, State};
@@ -132,9 +134,13 @@ impl Caller {
         let is_retry = matches!(change, JobChange::Retry { .. });
         let named = if is_retry { Named::Retried(&job) } else { Named::Target(&job) };
         let change = self.command_for(&job, change.into()).await?;
-        let changed = match self.commit_naming(id, named, change).await? {
-            Reply::JobChanged(changed) => *changed,
-            other => return Err(Error::unexpected(&other)),
+        let changed = match self.commit_naming(id, named, change).await {
+            Ok(Reply::JobChanged(changed)) => *changed,
+            Ok(other) => return Err(Error::unexpected(&other)),
+            Err(error) if is_retry && error.code == Code::NotFound => {
+                return Err(self.evicted_inputs(&job).await.unwrap_or(error));
+            }
+            Err(error) => return Err(error),
         };
         let mut warnings = Vec::new();
         if may_be_unschedulable
@@ -171,6 +177,23 @@ impl Caller {
             relatives.extend(self.job_if_any(&state, &id.into()).await?.map(|job| job.id));
         }
         Ok(Change::Retry(RetryWithRelatives { job: job.id.into(), change, relatives }.into()))
+    }
+
+    /// Names the input files that a retry lacks, since the log knows only their checksums.
+    async fn evicted_inputs(&self, job: &JobRef) -> Option<Error> {
+        let job = self.managed_job(job).await.ok()?;
+        let state = self.server().state();
+        let inputs = job.spec.groups.iter().flat_map(GroupSpec::inputs);
+        let evicted = inputs.filter(|input| state.blobs().get(input.digest).is_none());
+        let names = BTreeSet::from_iter(evicted.map(|input| input.name.as_str()));
+        (!names.is_empty()).then(|| {
+            Error::not_found(format!(
+                "the cache no longer has these inputs of job {}: {}; upload each again, unchanged, with \
+                 `allot cache put`, or submit a new job",
+                job.id,
+                Vec::from_iter(names).join(", ")
+            ))
+        })
     }
 
     async fn job_if_any(&self, state: &State, job: &JobRef) -> Result<Option<Arc<Job>>> {
