@@ -29,11 +29,11 @@ impl Date {
     /// month that either names.
     pub fn period(since: Option<Self>, until: Option<Self>, now: Timestamp) -> Result<Period, Invalid> {
         let since = since.map(|date| date.bounds(now).0);
-        let until = until.map(|date| date.bounds(now).1);
-        if let (Some(since), Some(until)) = (since, until) {
-            require!(since <= until, "`since` ({since}) is later than `until` ({until})");
+        let until = until.map(|date| date.bounds(now));
+        if let (Some(since), Some((start, end))) = (since, until) {
+            require!(since < end || since == start, "`since` ({since}) is later than `until` ({start})");
         }
-        Ok(Period { since, until })
+        Ok(Period { since, until: until.map(|(_, end)| end) })
     }
 
     fn bounds(self, now: Timestamp) -> (Timestamp, Timestamp) {
@@ -146,7 +146,7 @@ mod tests {
         ] {
             assert_eq!(period(text, text).unwrap(), expected);
         }
-        assert!(period("2026-12-05", "2026-12-01").unwrap_err().0.contains("is later than"));
+        assert!(period("2026-12-02", "2026-12-01").unwrap_err().0.contains("is later than"));
     }
 
     #[test]

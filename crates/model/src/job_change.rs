@@ -123,7 +123,7 @@ impl JobChange {
                     ("group", group.as_ref().map(Name::to_string)),
                     ("time limit", time_limit.map(format_duration)),
                     ("count", count.map(|count| count.to_string())),
-                    ("keep", keep.map(format_duration)),
+                    ("keep", keep.map(in_days)),
                 ];
                 format!("updated job {job}{}", list(": ", &parts))
             }
@@ -173,4 +173,11 @@ pub enum UpdateError {
     #[error("group {0} is running on results that the retry would replace; wait until it ends, or cancel it")]
     #[serde(serialize_with = "Since::<2>::variant")]
     RunsOnOldResults(Name),
+}
+
+/// Writes whole days as `200d`, which would otherwise be `6months 17days 8h 38m 24s`.
+fn in_days(duration: Duration) -> String {
+    let days = duration.as_secs() / 86_400;
+    let is_whole = days > 0 && duration == Duration::from_secs(days * 86_400);
+    if is_whole { format!("{days}d") } else { format_duration(duration) }
 }
