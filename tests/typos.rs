@@ -38,8 +38,12 @@ fn placeholders_are_filled_wherever_they_are_written() {
         ["08 run-08", "10 run-10"]
     );
     assert_eq!(
-        printed(&cluster, "-p pages:=1-5 -p at=2026-12-30 -- echo {pages} {at}", &[]),
-        ["1-5 2026-12-30"]
+        printed(
+            &cluster,
+            "-p pages:=1-5 -p on=2026-12-30 -p at=12:30 -p of=1:2,1:4 -- echo {pages} {on} {at} {of}",
+            &[]
+        ),
+        ["1-5 2026-12-30 12:30 1:2", "1-5 2026-12-30 12:30 1:4"]
     );
 }
 
@@ -50,6 +54,9 @@ fn a_mistake_is_refused_from_flags_from_a_file_and_over_http() {
         ("--memory 4000", "memory = 4000", "did you mean 4000Mi"),
         ("--resource memory=16", "resources.memory = '16'", "16Mi or 16Gi"),
         ("-p seed=1-5", "param.seed = '1-5'", "1..5"),
+        ("-p seed=1:5", "param.seed = '1:5'", "1..5"),
+        ("-p seed=[1,2]", "param.seed = '1 2'", "for several values"),
+        ("-p seed=1;2", "param.seed = '1;2'", "for several values"),
         ("-p lr=1 -e LR={rl}", "param.lr = 1\nenv.LR = '{rl}'", "no value {rl}"),
         ("-p lr=1 --checkpoint {rl}", "param.lr = 1\ncheckpoints = '{rl}'", "no value {rl}"),
         ("--label Schedule=x", "labels.NAMESPACE = 'x'", "is reserved"),

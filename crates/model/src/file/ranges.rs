@@ -43,7 +43,15 @@ pub(super) fn expand(text: &str) -> Result<Option<Vec<String>>, Invalid> {
             (first, last, &one)
         }
         Some([first, last, step]) => (first, last, step),
-        _ => return Ok(None),
+        _ => {
+            let parts = Vec::from_iter(text.split(".."));
+            let has_exponent = parts.len() > 1 && text.contains(['e', 'E']) && are_numbers(&parts);
+            require!(
+                !has_exponent,
+                "the range {text} has an exponent; write decimals and a step, or list the values"
+            );
+            return Ok(None);
+        }
     };
     let places = first.fraction.len().max(last.fraction.len()).max(step.fraction.len());
     // As in a shell, a leading zero pads every number to the same width.
@@ -89,6 +97,27 @@ pub(super) fn respell(text: &str) -> Option<String> {
     Some(format!("{}..{}{step}", first.trim(), last.trim()))
 }
 
+/// If a parameter's only value is a range as R and MATLAB write it, returns it in this spelling. Among several
+/// values, `1:5` is more likely a ratio.
+pub(super) fn respell_only_value(text: &str) -> Option<String> {
+    let (first, last) = text.split_once(':')?;
+    let (low, high) = (first.parse::<u64>().ok()?, last.parse::<u64>().ok()?);
+    let is_time = first.len() == 2 && last.len() == 2 && low < 24 && high < 60;
+    (low < high && !is_time).then(|| format!("{first}..{last}"))
+}
+
+/// If `text` is several numbers, in brackets or with any one separator, returns them with commas.
+pub(super) fn with_commas(text: &str) -> Option<String> {
+    let bare = text.trim_matches(['[', ']', '(', ')', '{', '}']).trim();
+    let separator = [',', ';', ' '].into_iter().find(|separator| bare.contains(*separator))?;
+    let parts = Vec::from_iter(bare.split(separator).map(str::trim));
+    are_numbers(&parts).then(|| parts.join(","))
+}
+
+fn are_numbers(parts: &[&str]) -> bool {
+    parts.iter().all(|part| part.parse::<f64>().is_ok())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -108,6 +137,7 @@ mod tests {
         for (text, cause) in [
             ("0.1..0.5", "needs a step"),
             ("1..5..0", "zero"),
+            ("1e-3..1e-1", "exponent"),
             ("0..2..10", "longer"),
             ("1..99999", "more than"),
         ] {

@@ -28,17 +28,24 @@ pub type Param = (String, Vec<String>);
 
 /// Reads `NAME=A,B`, in which a value may be a range, or `NAME:=A,B`, in which none is.
 pub(super) fn parse_param(text: &str) -> Result<Param, Invalid> {
-    let (name, values) = text.split_once('=').unwrap_or((text, ""));
-    let values = Vec::from_iter(values.split(',').map(|value| value.trim().to_owned()));
+    let (name, written) = text.split_once('=').unwrap_or((text, ""));
+    let values = Vec::from_iter(written.split(',').map(|value| value.trim().to_owned()));
     require!(values.iter().all(|value| !value.is_empty()), "write it as NAME=A,B with no value empty");
     let name = name.trim();
     if let Some(name) = name.strip_suffix(':') {
         return Ok((name.trim().into(), values));
     }
+    if let Some(list) = ranges::with_commas(written).filter(|list| *list != values.join(",")) {
+        return Err(Invalid(format!(
+            "for several values, write {name}={list}; for the text itself, write {name}:={written}"
+        )));
+    }
+    let is_alone = values.len() == 1;
     let mut expanded = Vec::new();
     for value in values {
         let numbers = ranges::expand(&value)?;
-        if let Some(range) = ranges::respell(&value).filter(|_| numbers.is_none()) {
+        let range = ranges::respell(&value).or(ranges::respell_only_value(&value).filter(|_| is_alone));
+        if let Some(range) = range.filter(|_| numbers.is_none()) {
             return Err(Invalid(format!(
                 "for a range, write {name}={range}; for the text {value} itself, write {name}:={value}"
             )));
@@ -83,9 +90,9 @@ pub(super) fn read_params(params: Value) -> Result<Vec<Param>, ParseError> {
             in_ranges += numbers.len();
             return entry.at_most(in_ranges, MOST_VALUES, "values in ranges").map(|()| (name, numbers));
         }
-        let is_numbers = text.contains(',') && text.split(',').all(|part| part.trim().parse::<f64>().is_ok());
-        let meant = ranges::respell(text).map(|range| format!("a range, write {name} = {range:?}"));
-        match meant.or_else(|| is_numbers.then(|| format!("several values, write {name} = [{text}]"))) {
+        let range = ranges::respell(text).or(ranges::respell_only_value(text));
+        let list = ranges::with_commas(text).map(|list| format!("several values, write {name} = [{list}]"));
+        match range.map(|range| format!("a range, write {name} = {range:?}")).or(list) {
             Some(meant) => Err(entry.error(format!("for {meant}; for the text itself, write [{text:?}]"))),
             None => Ok((name, vec![text.to_owned()])),
         }
