@@ -200,6 +200,9 @@ impl Client {
                 return Err(refusal(TooNew { feature: "`labels`".into(), needed, found }));
             }
         }
+        // A launch's new field also raises `min_agent_version`, so launches go first, for a refusal to name the field.
+        let launches: Vec<_> = spec.groups.iter().map(|group| &group.launch).collect();
+        self.check_version(&launches).await?;
         self.check_version(&spec.clone().for_cluster_version(format::FIRST)).await
     }
 

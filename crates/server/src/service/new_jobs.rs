@@ -19,6 +19,9 @@ impl Caller {
         }
         let warnings = if version < 2 { missing_defaults(&spec) } else { Vec::new() };
         let spec = spec.for_cluster_version(version);
+        // A launch's new field also raises `min_agent_version`, so launches go first, for a refusal to name the field.
+        let launches: Vec<_> = spec.groups.iter().map(|group| &group.launch).collect();
+        self.check_version(&launches).await?;
         self.check_version(&spec).await?;
         self.check_cached_lists(&spec).await?;
         Ok((spec, warnings))
