@@ -28,9 +28,11 @@ pub fn until_exists(file: &str) -> String {
 }
 
 impl Client {
-    /// Makes a client with a new home, which knows of no cluster.
+    /// Makes a client with a new home, which knows of no cluster. `ALLOT_TEST_BINARY` may give the absolute path of
+    /// another binary to test, such as an optimised one.
     pub fn new() -> Self {
-        Self { home: Arc::new(Home::new()), binary: BINARY.into(), env: BTreeMap::new() }
+        let binary = std::env::var_os("ALLOT_TEST_BINARY").map_or(BINARY.into(), PathBuf::from);
+        Self { home: Arc::new(Home::new()), binary, env: BTreeMap::new() }
     }
 
     /// Returns a copy with one more environment variable. An empty value unsets the variable.
