@@ -79,6 +79,7 @@ mod tests {
             "x_y,z\n\"1,2\",\n3,4",
             "\u{feff}\r\n\"x y\", z,\r\n\"1,2\",,\r\n,,\r\n\r\n3, 4,\r\n",
             "x-y;z\n1,2;\n3;4",
+            "x_y, \"z\"\n \"1,2\" , \"\"\n# see,\"it\n3, \"4\"",
             "sep=;\r\nx y;z\r\n1,2;\r\n3;4",
             "# made today, by hand\nx_y\tz\n1,2\t\n# the second\n3\t4",
             "x_y,z\n\"1,2\",\n# first, second\n# padded,\n3,4",
@@ -87,6 +88,12 @@ mod tests {
         ] {
             assert_eq!(parse(text, true).unwrap(), list(&["x_y", "z"], &["1,2", "", "3", "4"]), "{text:?}");
         }
+    }
+
+    #[test]
+    fn a_quoted_value_is_kept_whole() {
+        let read = parse("a,b\n\" x \",\"say \"\"hi\"\"\n# twice\"\n5\" disk,\"Hello\" world", true).unwrap();
+        assert_eq!(read, list(&["a", "b"], &[" x ", "say \"hi\"\n# twice", "5\" disk", "\"Hello\" world"]));
     }
 
     #[test]
@@ -109,6 +116,7 @@ mod tests {
             ("a,b", "no row"),
             ("", "no row"),
             ("a\n\"1\n2", "never closed, on line 2"),
+            ("a,b\n1,\"x\n2,y\n3,\"z\"\n4,w", "never closed, on line 2"),
         ] {
             let error = format!("{:#}", parse(text, true).unwrap_err());
             assert!(error.contains(cause), "{text:?}: {error}");

@@ -1,13 +1,15 @@
 //! Reads a table with a header, as spreadsheets and data frames save it.
 
+use std::borrow::Cow;
+
 use allot_model::{ListWriter, limits};
 use anyhow::{Context, Result, bail, ensure};
-use csv::StringRecord;
 
 use crate::show::plural;
 
 /// Of two that split the header equally well, the later wins. A header with semicolons often has a comma too.
-const DELIMITERS: [u8; 4] = *b"|,;\t";
+const DELIMITERS: [char; 4] = ['|', ',', ';', '\t'];
+const LINE_ENDS: [char; 2] = ['\r', '\n'];
 const INDEX: &str = "index";
 /// How many rows are read to choose the delimiter.
 const SAMPLE_ROWS: usize = 20;
@@ -24,9 +26,10 @@ pub fn is_comment(line: &str) -> bool {
 }
 
 struct Row<'a> {
-    values: StringRecord,
+    values: Vec<Cow<'a, str>>,
     /// The text from the start of the row to the end of the file.
     rest: &'a str,
+    has_open_quote: bool,
 }
 
 impl Row<'_> {
@@ -35,44 +38,80 @@ impl Row<'_> {
         (0..self.values.len()).rfind(|at| !self.values[*at].is_empty()).map_or(0, |last| last + 1)
     }
 
-    /// The reader's own count leaves out the blank lines before a row.
+    fn check_quotes(&self, text: &str) -> Result<()> {
+        ensure!(!self.has_open_quote, "a quote is never closed, on line {}", self.line_in(text));
+        Ok(())
+    }
+
     fn line_in(&self, text: &str) -> usize {
         let before = &text[..text.len() - self.rest.len()];
-        1 + before.matches(['\r', '\n']).count() - before.matches("\r\n").count()
+        1 + before.matches(LINE_ENDS).count() - before.matches("\r\n").count()
     }
 }
 
-/// The rows that are not blank.
-fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = Row<'_>> {
-    let mut builder = csv::ReaderBuilder::new();
-    builder.delimiter(delimiter).has_headers(false).flexible(true).trim(csv::Trim::All);
-    // Rows of any length are allowed and the text is UTF-8, so reading cannot fail.
-    let records = builder.from_reader(text.as_bytes()).into_records().map_while(Result::ok);
-    let rows = records.map(move |values| {
-        let start = values.position().map_or(0, |position| position.byte() as usize);
-        Row { values, rest: text.get(start..).unwrap_or_default().trim_start_matches(['\r', '\n']) }
+/// Returns the value at the start of `text` and what follows it, or `None` if its quote is never closed.
+///
+/// The crate `csv` is not used, since it lets a stray quote, even in a comment, join several rows into one.
+fn read_value(text: &str, delimiter: char) -> Option<(Cow<'_, str>, &str)> {
+    let is_end = |c: char| c == delimiter || LINE_ENDS.contains(&c);
+    let (plain, after_plain) = text.split_at(text.find(is_end).unwrap_or(text.len()));
+    if plain.trim_start().starts_with('"') {
+        let inner = &text.trim_start()[1..];
+        let mut end = inner.find('"')?;
+        while inner[end + 1..].starts_with('"') {
+            end += 2 + inner[end + 2..].find('"')?;
+        }
+        let after = inner[end + 1..].trim_start_matches(|c: char| c.is_whitespace() && !is_end(c));
+        if after.is_empty() || after.starts_with(is_end) {
+            return Some((inner[..end].replace("\"\"", "\"").into(), after));
+        }
+        // In `"Hello" world`, the quotes are part of the value.
+        if inner[..end].contains(is_end) {
+            return None;
+        }
+    }
+    Some((plain.trim().into(), after_plain))
+}
+
+/// The rows that are not blank. A comment is a row of one value.
+fn rows(mut text: &str, delimiter: char) -> impl Iterator<Item = Row<'_>> {
+    let rows = std::iter::from_fn(move || {
+        text = text.trim_start_matches(LINE_ENDS);
+        if text.is_empty() {
+            return None;
+        }
+        let mut row = Row { values: Vec::new(), rest: text, has_open_quote: false };
+        let delimiter = if is_comment(text) { '\n' } else { delimiter };
+        loop {
+            let Some((value, after)) = read_value(text, delimiter) else {
+                (row.has_open_quote, text) = (true, "");
+                return Some(row);
+            };
+            row.values.push(value);
+            let next = after.strip_prefix(delimiter).filter(|_| delimiter != '\n');
+            text = next.unwrap_or(after);
+            if next.is_none() {
+                return Some(row);
+            }
+        }
     });
-    rows.filter(|row| row.width() > 0)
+    rows.filter(|row| row.width() > 0 || row.has_open_quote)
 }
 
 /// Returns the delimiter with which the header has several columns, and the most rows have as many.
-fn delimiter_of(text: &str) -> u8 {
-    let fit = |delimiter: u8| {
+fn delimiter_of(text: &str) -> char {
+    let fit = |delimiter: char| {
         let mut rows = rows(text, delimiter).map(|row| row.values.len());
         let columns = rows.next().filter(|columns| *columns > 1)?;
         Some(((rows.take(SAMPLE_ROWS).filter(|length| *length == columns).count(), columns), delimiter))
     };
-    DELIMITERS
-        .into_iter()
-        .filter_map(fit)
-        .max_by_key(|(fit, _)| *fit)
-        .map_or(b',', |(_, delimiter)| delimiter)
+    DELIMITERS.into_iter().filter_map(fit).max_by_key(|(fit, _)| *fit).map_or(',', |(_, delimiter)| delimiter)
 }
 
 /// Skips the comments above the header, and Excel's `sep=;` line.
 fn from_header<'a>(mut text: &'a str, comments: &mut Vec<&'a str>) -> &'a str {
     loop {
-        let (line, rest) = text.split_once(['\r', '\n']).unwrap_or((text, ""));
+        let (line, rest) = text.split_once(LINE_ENDS).unwrap_or((text, ""));
         if is_comment(line) {
             comments.push(line);
         } else if text.is_empty() || !(line.trim().is_empty() || line.len() == 5 && line.starts_with("sep="))
@@ -92,15 +131,17 @@ pub fn read<'a>(
     let table = from_header(text, comments);
     let delimiter = delimiter_of(table);
     let Some(header) = rows(table, delimiter).next() else { return Ok(Default::default()) };
+    header.check_quotes(text)?;
     let width = header.width();
-    let headers = Vec::from_iter(header.values.iter().take(width));
+    let headers = Vec::from_iter(header.values.iter().take(width).map(|value| value.trim()));
     let is_number = |text: &&str| text.parse::<f64>().is_ok_and(f64::is_finite);
     ensure!(!headers.iter().all(is_number), "it has no header; add a first line that names the columns");
 
     // A column that only numbers the rows says nothing that {index} does not.
     let numbers_rows = |column: usize| {
         let body = rows(table, delimiter).skip(1).filter(|row| !is_comment(row.rest));
-        body.enumerate().all(|(number, row)| row.values.get(column) == Some(number.to_string().as_str()))
+        body.enumerate()
+            .all(|(number, row)| row.values.get(column).is_some_and(|value| *value == number.to_string()))
     };
     let is_kept = |at: &usize| {
         let is_index = headers[*at].eq_ignore_ascii_case(INDEX) && width > 1 && numbers_rows(*at);
@@ -109,12 +150,12 @@ pub fn read<'a>(
     let kept = Vec::from_iter((0..width).filter(is_kept));
     ensure!(kept.len() <= limits::SWEEP_NAMES, "it has more than {} columns", limits::SWEEP_NAMES);
 
-    let mut last = None;
     for row in rows(table, delimiter).skip(1) {
         if is_comment(row.rest) {
-            comments.extend(row.rest.split(['\r', '\n']).next());
+            comments.extend(row.rest.split(LINE_ENDS).next());
             continue;
         }
+        row.check_quotes(text)?;
         let line = || row.line_in(text);
         ensure!(
             (row.width()..=row.values.len()).contains(&width),
@@ -128,17 +169,8 @@ pub fn read<'a>(
             bail!("column {} has no name in the header, and a value on line {}", at + 1, line());
         }
         ensure!(width == 1 || row.values != header.values, "line {} repeats the header", line());
-        writer.add(kept.iter().map(|at| &row.values[*at])).with_context(|| format!("line {}", line()))?;
-        last = Some(row);
+        writer.add(kept.iter().map(|at| &*row.values[*at])).with_context(|| format!("line {}", line()))?;
     }
-    // After an unclosed quote, the CSV reader silently takes the rest of the file as one value.
-    let last = last.as_ref().unwrap_or(&header);
-    let has_line_break = last.values.iter().any(|value| value.contains(['\r', '\n']));
-    ensure!(
-        !has_line_break || last.rest.matches('"').count().is_multiple_of(2),
-        "a quote is never closed, on line {}",
-        last.line_in(text)
-    );
     Ok(name_columns(&headers, &kept))
 }
 
