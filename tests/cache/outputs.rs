@@ -32,7 +32,7 @@ fn an_output_of_several_pieces_comes_back_from_a_failed_task_and_a_workdir() {
     let cluster = Cluster::with_cpus(1);
     let sum = random_file(&cluster, "data", 2 * MIB + 1);
     cluster.run("--output copy", "cp data copy; exit 3").exits(3);
-    cluster.ok("fetch 1 into/here");
+    cluster.output("fetch 1 into/here").exits(0).says(&["1 task of job 1 did not succeed"]);
     assert_eq!(checksum(&cluster, "into/here/0/copy"), sum);
 }
 

@@ -84,6 +84,11 @@ impl Fetch {
         if unfinished > 0 {
             show::warn([format!("job {} has {} yet to finish", job.id, plural(unfinished, "task"))]);
         }
+        let failed: u32 = with_outputs().map(|group| group.tasks.failed + group.tasks.cancelled).sum();
+        if failed > 0 {
+            let tasks = plural(failed, "task");
+            show::warn([format!("{tasks} of job {} did not succeed, so the outputs may be partial", job.id)]);
+        }
         // Tasks that never started are counted and not listed, because there may be millions.
         let unstarted = with_outputs()
             .map(|group| group.tasks.cancelled.min(group.tasks.total().saturating_sub(group.started)))
