@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use allot_api::Purpose;
-use allot_cache::archive::{Archive, Leftovers};
+use allot_cache::archive::Archive;
 use allot_model::End;
 use tokio::sync::watch;
 
@@ -74,7 +74,9 @@ impl Transfer {
         if self.plan.checkpoints.is_empty() {
             return;
         }
-        let saved = match uploader.list(self.plan.checkpoints.clone(), Leftovers::default()).await {
+        // The next attempt counts its checkpoint as its own work, so a stale output must not get into it.
+        let leftovers = self.run_blocking(Self::load_leftovers).await.unwrap_or_default();
+        let saved = match uploader.list(self.plan.checkpoints.clone(), leftovers).await {
             // The earlier checkpoint stays.
             Ok(archive) if archive.is_empty() => Ok(Arc::new(archive)),
             Ok(archive) => uploader.store("the checkpoint", archive, Purpose::Checkpoint(self.id)).await,
