@@ -31,6 +31,13 @@ fn placeholders_are_filled_wherever_they_are_written() {
         printed(&cluster, "-n 2 -e I={index}{x} -- sh -c", &[r#"echo "$I $0""#, others])[1],
         r#"1{x} {print} {} {{x}} {"a":1}"#
     );
+    let pairs = printed(&cluster, "-p a=[1,2],(3,4) -p b:=[5,6] -- echo x{a}{b}", &[]);
+    assert_eq!(pairs, ["x[1,2][5,6]", "x(3,4)[5,6]"]);
+    for tasks in ["", "-n 1", "-p a=1"] {
+        let own = cluster.with_env("FORMAT", "{a} {index} {{index}} {message}");
+        let line = format!("run -e FORMAT {tasks} -- printenv FORMAT");
+        assert_eq!(own.ok(&line), "{a} {index} {{index}} {message}\n");
+    }
     cluster.home.sh("mkdir run-08 run-10");
     let line = "-p lr=08..10..2 -e LR={lr} --workdir run-{lr} --output out --checkpoint at-{index} -- sh -c";
     assert_eq!(
@@ -57,6 +64,8 @@ fn a_mistake_is_refused_from_flags_from_a_file_and_over_http() {
         ("-p seed=1:5", "param.seed = '1:5'", "1..5"),
         ("-p seed=[1,2]", "param.seed = '1 2'", "for several values"),
         ("-p seed=1;2", "param.seed = '1;2'", "for several values"),
+        ("-p seed=range(1,5)", "param.seed = 'range(1,5)'", "1..4"),
+        ("-n 2 --output {index:03d}", "count = 2\noutputs = '{index:03d}'", "takes no format"),
         ("-p lr=1 -e LR={rl}", "param.lr = 1\nenv.LR = '{rl}'", "no value {rl}"),
         ("-p lr=1 --checkpoint {rl}", "param.lr = 1\ncheckpoints = '{rl}'", "no value {rl}"),
         ("--label Schedule=x", "labels.NAMESPACE = 'x'", "is reserved"),
@@ -156,4 +165,12 @@ fn a_spreadsheet_is_read_as_it_was_saved_and_a_dry_run_shows_its_ends() {
     );
     let rows = &cluster.output(&format!("submit --dry-run --json {line} {{name}}")).json()["rows"];
     assert_eq!(rows[3]["values"], json!({ "name": "Total", "size": "2000" }));
+}
+
+#[test]
+fn a_stale_file_does_not_become_an_output_through_a_checkpoint() {
+    let cluster = Cluster::with_cpus(1);
+    cluster.home.write("model", "of an earlier job");
+    let line = "run --workdir . --checkpoint model --output model --retries 1 --backoff 10ms -- true";
+    cluster.output(line).exits(1).says(&["after 2 attempts"]);
 }

@@ -1,6 +1,6 @@
 //! What a task runs: its command, environment, inputs and outputs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -78,9 +78,13 @@ impl Launch {
         self.command.iter().chain(self.kept_paths()).chain(self.env.values()).chain(&self.workdir)
     }
 
-    /// Decides which placeholders of a new job are filled in. With `has_count`, `{index}` makes a sweep.
-    pub(crate) fn choose_placeholders(&mut self, has_count: bool) {
+    /// Decides which placeholders of a new job are filled in. With `has_count`, `{index}` makes a sweep. The
+    /// variables in `as_text` keep their values.
+    pub(crate) fn choose_placeholders(&mut self, has_count: bool, as_text: &BTreeSet<String>) {
         let is_sweep = self.sweep.is_some();
+        for (_, value) in self.env.iter_mut().filter(|(name, _)| as_text.contains(*name)) {
+            *value = escape(value, |name| is_sweep || has_count && name.eq_ignore_ascii_case(INDEX));
+        }
         let has_index = self.templates().flat_map(|text| placeholder::find(text)).any(|it| it.is_index());
         if !(is_sweep || has_count && has_index) {
             return;

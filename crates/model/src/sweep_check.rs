@@ -25,8 +25,15 @@ struct InCode {
 
 impl InCode {
     fn check(&self, value: &str) -> Result<(), Invalid> {
-        let is_plain =
-            |c: char| c.is_alphanumeric() || "_-.,:/=+@%".contains(c) || c == ' ' && self.is_quoted;
+        let is_plain = |c: char| match c {
+            ' ' => self.is_quoted,
+            // Perl reads `@example` in double quotes as an array.
+            '@' => self.interpreter != "perl",
+            // PowerShell takes curly quotes for quotes.
+            '\u{2018}'..='\u{201e}' => self.interpreter != "pwsh",
+            _ if c.is_ascii() => c.is_ascii_alphanumeric() || "_-.,:/=+%".contains(c),
+            _ => !c.is_whitespace() && !c.is_control(),
+        };
         if value.chars().all(is_plain) && !(value.is_empty() && self.is_bare_word) {
             return Ok(());
         }
@@ -154,11 +161,36 @@ fn shared_by_tasks(path: &str) -> Invalid {
     ))
 }
 
+/// Refuses `{index:03d}` and `{lr:.2f}`, which look like placeholders and would not be filled in.
+fn check_no_format(template: &str, is_known: impl Fn(&str) -> bool) -> Result<(), Invalid> {
+    // Python code formats its own variables in this way.
+    if ["f\"", "f'", ".format("].iter().any(|sign| template.contains(sign)) {
+        return Ok(());
+    }
+    let openings = template.split('{').zip(template.split('{').skip(1));
+    for (_, after) in openings.filter(|(before, _)| !before.ends_with('$')) {
+        let Some((name, format)) = after.split_once('}').and_then(|(inner, _)| inner.split_once(':')) else {
+            continue;
+        };
+        let digits = format.strip_prefix(['0', '.']).map(|rest| rest.trim_end_matches(['d', 'e', 'f', 'g']));
+        require!(
+            !(digits.is_some_and(|digits| digits.parse::<u8>().is_ok()) && is_known(name)),
+            "{{{name}:{format}}} would not be filled in, because a placeholder takes no format; write {{{name}}}, \
+             and for leading zeros use a range such as --param n=001..100"
+        );
+    }
+    Ok(())
+}
+
 /// Runs every check but those on the rows of a list that is a blob.
 pub(crate) fn check(group: &GroupSpec) -> Result<(), Invalid> {
     let Some(launch) = &group.launch else { return Ok(()) };
     let no_sweep = Sweep::default();
     let sweep = launch.sweep.as_ref().unwrap_or(&no_sweep);
+    if launch.sweep.is_some() || group.count > 1 {
+        let mut templates = launch.command.iter().chain(launch.kept_paths());
+        templates.try_for_each(|template| check_no_format(template, |name| sweep.has_name(name)))?;
+    }
     for (name, place) in values_in_code(&launch.command) {
         sweep.param(&name).unwrap_or_default().iter().try_for_each(|value| place.check(value))?;
     }

@@ -305,6 +305,8 @@ fn only_a_value_that_stays_text_may_be_filled_into_code() {
     }
     assert!(is_refused(&["sh", "-c", "echo \"$(wc {x})\""], "my file"));
     assert!(is_refused(&["python3", "-c", "open('{x}')"], "O'Brien"));
+    assert!(is_refused(&["perl", "-e", "print \"{x}\""], "ana@example.com"));
+    assert!(!is_refused(&["sh", "-c", "wc {x}"], "ana@20°C–O’Brien.txt"));
     assert!(is_refused(&["ssh", "host", "wc", "{x}"], "a;b"));
     for command in [&["sh", "-c", "{x}"][..], &["sh", "-c", "wc \"$1\"", "sh", "{x}"], &["wc", "-c", "{x}"]] {
         assert!(!is_refused(command, "a; b"), "{command:?}");

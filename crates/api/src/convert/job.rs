@@ -247,6 +247,7 @@ impl TryFrom<proto::GroupSpec> for GroupDraft {
             on_disconnect,
             file_refs: Vec::new(),
             list_file: None,
+            passed_on: BTreeSet::new(),
             executables: Vec::new(),
             placeholders: is_sweep.then_some(placeholders),
             list,

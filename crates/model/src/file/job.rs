@@ -260,7 +260,7 @@ impl GroupDraft {
             checkpoints: checkpoints.into_iter().collect(),
         });
         if let Some(launch) = launch.as_mut().filter(|_| origin == Origin::New) {
-            launch.choose_placeholders(self.count.is_some());
+            launch.choose_placeholders(self.count.is_some(), &self.passed_on);
         }
         let min_agent_version = AgentVersion(format::required_version(&launch));
         Ok(GroupSpec {

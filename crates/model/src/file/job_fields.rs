@@ -9,7 +9,7 @@
 //! - `custom_job` and `custom_group` are fields that need their own code. They take their flags from `flag`
 //!   entries, and `resolve` in `job.rs` stores them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::ops::BitOr;
 use std::path::{Path, PathBuf};
@@ -172,13 +172,21 @@ job_fields! {
 
     /// Set an environment variable, or with no =V pass yours on (repeatable)
     #[arg(long, short, value_name = "K[=V]", value_parser = parse_variable, help_heading = "Each task")]
-    flag(env: Vec<(String, String)>);
+    flag(env: Vec<Variable>);
     custom_group(env: BTreeMap<String, String> = Field {
         keys: &[("env", Object)],
-        from_flags: |flags| Ok(flags.env.iter().cloned().collect()),
+        from_flags: |flags| Ok(flags.env.iter().map(|it| (it.name.clone(), it.value.clone())).collect()),
         read: |table, _| table.read_or_default("env", read_env),
         merge: union,
         print: |group, _, lines| lines.put_env(group),
+    });
+    // The variables whose values come from the submitter's environment, and so have no placeholders.
+    custom_group(passed_on: BTreeSet<String> = Field {
+        keys: &[],
+        from_flags: |flags| Ok(flags.env.iter().filter(|it| it.is_passed_on).map(|it| it.name.clone()).collect()),
+        read: no_key,
+        merge: union,
+        print: not_printed,
     });
 
     /// Where to run, on the node [default: a new directory of its own]
@@ -423,12 +431,20 @@ pub fn parse_count(text: &str) -> Result<u32, Invalid> {
     })
 }
 
+/// A value of `--env`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Variable {
+    name: String,
+    value: String,
+    is_passed_on: bool,
+}
+
 /// Reads `NAME=VALUE`, or `NAME` alone for the value that it has in this process.
-fn parse_variable(text: &str) -> Result<(String, String), Invalid> {
+fn parse_variable(text: &str) -> Result<Variable, Invalid> {
     match text.split_once('=') {
-        Some((name, value)) => Ok((name.into(), value.into())),
+        Some((name, value)) => Ok(Variable { name: name.into(), value: value.into(), is_passed_on: false }),
         None => std::env::var(text)
-            .map(|value| (text.into(), value))
+            .map(|value| Variable { name: text.into(), value, is_passed_on: true })
             .map_err(|error| Invalid(format!("{error}; set it, or write NAME=VALUE"))),
     }
 }

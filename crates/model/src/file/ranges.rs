@@ -80,6 +80,19 @@ pub(super) fn expand(text: &str) -> Result<Option<Vec<String>>, Invalid> {
 
 /// If `text` looks like a range in another spelling, such as `1-5` or Slurm's `0-15:4`, returns it in this one.
 pub(super) fn respell(text: &str) -> Option<String> {
+    if let Some(arguments) = text.strip_prefix("range(").and_then(|rest| rest.strip_suffix(')')) {
+        let numbers: Option<Vec<i64>> = arguments.split(',').map(|part| part.trim().parse().ok()).collect();
+        return match numbers?[..] {
+            [end] => Some(format!("0..{}", end.checked_sub(1)?)),
+            [first, end] => Some(format!("{first}..{}", end.checked_sub(1)?)),
+            [first, end, step] => Some(format!("{first}..{}..{step}", end.checked_sub(step.signum())?)),
+            _ => None,
+        };
+    }
+    // Slurm writes the most tasks that may run at once after a percent sign.
+    if let Some((range, _)) = text.split_once('%').filter(|(_, most)| most.parse::<u32>().is_ok()) {
+        return respell(range);
+    }
     let bare = text.trim_matches(['{', '}', '[', ']']);
     if bare != text && bare.contains("..") && expand(bare).is_ok_and(|values| values.is_some()) {
         return Some(bare.to_owned());
@@ -101,8 +114,15 @@ pub(super) fn respell(text: &str) -> Option<String> {
 /// values, `1:5` is more likely a ratio.
 pub(super) fn respell_only_value(text: &str) -> Option<String> {
     let (first, last) = text.split_once(':')?;
+    if let Some((middle, last)) = last.split_once(':') {
+        let [low, _, high] = [Number::parse(first)?, Number::parse(middle)?, Number::parse(last)?];
+        let is_time = middle.len() == 2 && last.len() == 2;
+        // Python has the step last, and MATLAB in the middle.
+        return (low.scaled(18) < high.scaled(18) && !is_time).then(|| "FIRST..LAST..STEP".into());
+    }
     let (low, high) = (first.parse::<u64>().ok()?, last.parse::<u64>().ok()?);
-    let is_time = first.len() == 2 && last.len() == 2 && low < 24 && high < 60;
+    let has_hour = first.len() == 2 || low > 1 && high.is_multiple_of(15);
+    let is_time = has_hour && last.len() == 2 && low < 24 && high < 60;
     (low < high && !is_time).then(|| format!("{first}..{last}"))
 }
 
@@ -153,6 +173,9 @@ mod tests {
             ("0..15:4", "0..15..4"),
             ("{1..5}", "1..5"),
             ("1...5", "1..5"),
+            ("1-10%2", "1..10"),
+            ("range(5)", "0..4"),
+            ("range(2, 10, 3)", "2..9..3"),
             ("0.1-0.5", "0.1..0.5..STEP"),
         ] {
             assert_eq!((expand(text).unwrap(), respell(text).as_deref()), (None, Some(range)));
@@ -161,6 +184,12 @@ mod tests {
             ["2026-12-30", "01-02-2026", "2026-12", "-5", "1e-3", "a-b", "../x", "12:30", "1.2.3", "v1..v2"]
         {
             assert_eq!((expand(text).unwrap(), respell(text)), (None, None), "{text}");
+        }
+        for text in ["1:5", "1:30", "1:10:2", "0:0.1:1"] {
+            assert!(respell_only_value(text).is_some(), "{text}");
+        }
+        for text in ["12:30", "9:30", "1:30:45", "8:1:1", "16:9"] {
+            assert_eq!(respell_only_value(text), None, "{text}");
         }
     }
 }

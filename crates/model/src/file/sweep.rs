@@ -29,18 +29,19 @@ pub type Param = (String, Vec<String>);
 /// Reads `NAME=A,B`, in which a value may be a range, or `NAME:=A,B`, in which none is.
 pub(super) fn parse_param(text: &str) -> Result<Param, Invalid> {
     let (name, written) = text.split_once('=').unwrap_or((text, ""));
-    let values = Vec::from_iter(written.split(',').map(|value| value.trim().to_owned()));
+    let values = split_values(written);
     require!(values.iter().all(|value| !value.is_empty()), "write it as NAME=A,B with no value empty");
     let name = name.trim();
     if let Some(name) = name.strip_suffix(':') {
         return Ok((name.trim().into(), values));
     }
-    if let Some(list) = ranges::with_commas(written).filter(|list| *list != values.join(",")) {
+    let is_alone = values.len() == 1;
+    let numbers = ranges::with_commas(written).filter(|list| *list != values.join(","));
+    if let Some(list) = numbers.or(list_in_brackets(written).filter(|_| is_alone)) {
         return Err(Invalid(format!(
             "for several values, write {name}={list}; for the text itself, write {name}:={written}"
         )));
     }
-    let is_alone = values.len() == 1;
     let mut expanded = Vec::new();
     for value in values {
         let numbers = ranges::expand(&value)?;
@@ -53,6 +54,31 @@ pub(super) fn parse_param(text: &str) -> Result<Param, Invalid> {
         expanded.extend(numbers.unwrap_or_else(|| vec![value]));
     }
     Ok((name.into(), expanded))
+}
+
+/// Splits at the commas outside brackets, or at every comma if the brackets do not pair up.
+fn split_values(text: &str) -> Vec<String> {
+    let (mut depth, mut start, mut is_paired) = (0_i64, 0, true);
+    let mut values = Vec::new();
+    for (at, c) in text.char_indices() {
+        depth += i64::from("([{".contains(c)) - i64::from(")]}".contains(c));
+        is_paired &= depth >= 0;
+        if c == ',' && depth == 0 {
+            values.push(&text[start..at]);
+            start = at + 1;
+        }
+    }
+    values.push(&text[start..]);
+    if !is_paired || depth != 0 {
+        values = text.split(',').collect();
+    }
+    values.iter().map(|value| value.trim().to_owned()).collect()
+}
+
+/// Returns `a,b` for `[a,b]`. A JSON object is no list.
+fn list_in_brackets(text: &str) -> Option<String> {
+    let inner = text.trim().strip_prefix(['[', '(', '{'])?.strip_suffix([']', ')', '}'])?;
+    (inner.contains(',') && !inner.contains(':')).then(|| inner.to_owned())
 }
 
 pub(super) fn check_params(flags: &[Param]) -> Result<(), Invalid> {
