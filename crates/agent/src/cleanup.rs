@@ -13,7 +13,7 @@ use allot_model::AttemptId;
 use anyhow::Context;
 
 use crate::directory::Directory;
-use crate::disk::Space;
+use crate::disk::Disk;
 use crate::journal::JournalState;
 use crate::{output, remove};
 
@@ -47,7 +47,7 @@ impl Cleaner {
             let directory = self.directory.clone();
             let searched = tokio::task::spawn_blocking(move || {
                 let began = Instant::now();
-                free_logs(&directory, &|| !Space::of(directory.root()).is_short());
+                free_logs(&directory, &|| !Disk::of(directory.root()).is_short());
                 began.elapsed()
             });
             let rest = searched.await.unwrap_or_default() * REST_RATIO;

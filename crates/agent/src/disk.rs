@@ -3,40 +3,75 @@
 use std::path::Path;
 
 const GIB: u64 = 1 << 30;
+/// Inputs never take the last of the disk, so that the keeper can still start other tasks.
+const MARGIN_BYTES: u64 = 16 << 20;
+const MARGIN_INODES: u64 = 64;
+/// Idle blobs are evicted to keep a tenth of the disk free, but no more than this.
+const HEADROOM_BYTES: u64 = 2 << 30;
 
-/// The free space of a file system. One that cannot be measured counts as having enough.
-#[derive(Clone, Copy, Default)]
-pub struct Space {
-    bytes: u64,
-    free_bytes: u64,
+const UNLIMITED: Disk = Disk { size: u64::MAX, free: u64::MAX, inodes: 0, free_inodes: 0 };
+
+pub struct Disk {
+    pub size: u64,
+    free: u64,
+    /// This is zero if the file system has no fixed number of inodes.
     inodes: u64,
     free_inodes: u64,
 }
 
-impl Space {
+impl Disk {
+    /// A file system that cannot be measured, or reports no size, counts as unlimited.
     pub fn of(dir: &Path) -> Self {
-        rustix::fs::statvfs(dir).map_or_else(
-            |_| Self::default(),
-            |disk| Self {
-                bytes: disk.f_blocks.saturating_mul(disk.f_frsize),
-                free_bytes: disk.f_bavail.saturating_mul(disk.f_frsize),
+        match rustix::fs::statvfs(dir) {
+            Ok(disk) if disk.f_blocks > 0 => Self {
+                size: disk.f_blocks.saturating_mul(disk.f_frsize),
+                free: disk.f_bavail.saturating_mul(disk.f_frsize),
                 inodes: disk.f_files,
                 free_inodes: disk.f_favail,
             },
-        )
+            _ => UNLIMITED,
+        }
     }
 
     /// Whether the files that ended tasks left behind should go. Nothing needs them, so they go long before the disk
     /// is full: a task can fill much of a small disk in less time than it takes to notice.
-    pub fn is_low(self) -> bool {
-        let wanted = (self.bytes / 5).max((self.bytes / 2).min(10 * GIB));
-        self.free_bytes < wanted || self.free_inodes < self.inodes / 2
+    pub fn is_low(&self) -> bool {
+        let wanted = (self.size / 5).max((self.size / 2).min(10 * GIB));
+        self.free < wanted || self.free_inodes < self.inodes / 2
     }
 
     /// Whether the node's copies of the logs that are in the cluster should go too.
-    pub fn is_short(self) -> bool {
-        self.free_bytes < (self.bytes / 4).min(5 * GIB) || self.free_inodes < self.inodes / 10
+    pub fn is_short(&self) -> bool {
+        self.free < (self.size / 4).min(5 * GIB) || self.free_inodes < self.inodes / 10
     }
+
+    fn margin(&self) -> u64 {
+        MARGIN_BYTES.min(self.size / 20)
+    }
+
+    /// How many more bytes inputs may take.
+    pub fn room(&self) -> u64 {
+        self.free.saturating_sub(self.margin())
+    }
+
+    /// How many bytes must be freed before inputs may take `bytes` more.
+    pub fn shortfall(&self, bytes: u64) -> u64 {
+        bytes.saturating_add(self.margin()).saturating_sub(self.free)
+    }
+
+    /// How many bytes of idle blobs should go, to leave space for what tasks write.
+    pub fn lacking_headroom(&self) -> u64 {
+        HEADROOM_BYTES.min(self.size / 10).saturating_sub(self.free)
+    }
+
+    /// Whether the disk is too full for any task. Inputs alone never bring it to that.
+    pub fn is_full(&self) -> bool {
+        self.free < self.margin() / 2 || self.free_inodes < MARGIN_INODES.min(self.inodes)
+    }
+}
+
+pub fn free_bytes(dir: &Path) -> u64 {
+    Disk::of(dir).free
 }
 
 #[cfg(test)]
@@ -46,15 +81,15 @@ mod tests {
     #[test]
     fn scratch_files_go_before_logs_on_a_disk_of_any_size() {
         let verdict = |gib: u64, free_gib: u64| {
-            let space = Space { bytes: gib * GIB, free_bytes: free_gib * GIB, ..Space::default() };
-            (space.is_low(), space.is_short())
+            let disk = Disk { size: gib * GIB, free: free_gib * GIB, ..UNLIMITED };
+            (disk.is_low(), disk.is_short())
         };
         assert_eq!([4, 3, 1].map(|free| verdict(8, free)), [(false, false), (true, false), (true, true)]);
         assert_eq!(
             [200, 199, 1].map(|free| verdict(1000, free)),
             [(false, false), (true, false), (true, true)]
         );
-        assert_eq!(verdict(0, 0), (false, false));
-        assert!(Space { inodes: 100, free_inodes: 10, ..Space::default() }.is_low());
+        assert!(!UNLIMITED.is_low() && !UNLIMITED.is_short() && !UNLIMITED.is_full());
+        assert!(Disk { inodes: 100, free_inodes: 10, ..UNLIMITED }.is_low());
     }
 }

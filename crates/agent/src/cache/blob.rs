@@ -15,8 +15,8 @@ use allot_model::{Digest, InputKind};
 use tempfile::NamedTempFile;
 use walkdir::WalkDir;
 
-use super::disk::Disk;
 use crate::account::{Account, act_in};
+use crate::disk::Disk;
 use crate::remove::discard;
 
 const FILE: &str = "file";

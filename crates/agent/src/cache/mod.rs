@@ -1,7 +1,6 @@
 //! The node's copies of blobs. Each is fetched once, verified before use, and evicted only when no attempt needs it.
 
 mod blob;
-mod disk;
 mod index;
 #[cfg(test)]
 mod tests;
@@ -22,10 +21,10 @@ use tokio::sync::Semaphore;
 
 use self::blob::CachedBlob;
 pub use self::blob::{Error, Item};
-use self::disk::Disk;
 use self::index::Index;
 use crate::account::Account;
 use crate::blocking::blocking;
+use crate::disk::Disk;
 use crate::remove::{self, discard};
 
 const CONCURRENT_DOWNLOADS: usize = 4;

@@ -17,7 +17,7 @@ use allot_model::AttemptId;
 
 use super::exec::set_signal_mask;
 use crate::directory::Directory;
-use crate::disk::Space;
+use crate::disk::Disk;
 use crate::journal::JournalState;
 use crate::remove;
 
@@ -86,7 +86,7 @@ impl Scratch {
     /// Keeps a start from failing on a disk that the task before it has filled.
     pub fn wait_for_space(&mut self) {
         if let Some((is_done, until)) = self.last_release.take()
-            && Space::of(&self.directory.tasks()).is_low()
+            && Disk::of(&self.directory.tasks()).is_low()
         {
             let _ = is_done.recv_timeout(until.saturating_duration_since(Instant::now()));
         }
@@ -122,7 +122,7 @@ impl Remover {
         let mut waiting = None;
         loop {
             let is_due =
-                !kept.is_empty() && (kept.len() > MAX_KEPT || Space::of(&self.directory.tasks()).is_low());
+                !kept.is_empty() && (kept.len() > MAX_KEPT || Disk::of(&self.directory.tasks()).is_low());
             let wait = if let Some(oldest) = kept.pop_front_if(|_| is_due) {
                 self.remove(&self.directory.work(oldest));
                 Duration::ZERO

@@ -16,6 +16,8 @@ pub use read::{Segments, kept_lengths, open_streams, serve};
 pub use upload::LogUploader;
 pub use write::{Writer, append_to_stderr};
 
+use crate::disk::free_bytes;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stream {
     Stdout,
@@ -37,10 +39,4 @@ impl Stream {
     fn segment_start(self, file_name: &str) -> Option<u64> {
         file_name.strip_prefix(self.prefix())?.parse().ok()
     }
-}
-
-/// The free space on the disk of `path`. A disk that cannot be measured counts as unlimited.
-fn free_bytes(path: &Path) -> u64 {
-    let disk = rustix::fs::statvfs(path).ok().filter(|disk| disk.f_blocks > 0);
-    disk.map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
 }
