@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use anyhow::Context;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::{Mode, OFlags, Timespec};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
@@ -167,7 +169,25 @@ pub fn own_children() -> io::Result<Vec<i32>> {
 
 /// Whether a process's standard input is a pipe.
 pub fn reads_a_pipe(pid: i32) -> bool {
-    fs::read_link(format!("/proc/{pid}/fd/0")).is_ok_and(|input| input.to_string_lossy().starts_with("pipe:"))
+    is_pipe(&format!("/proc/{pid}/fd/0"))
+}
+
+/// Whether a process's standard input is a pipe that has no writer left.
+pub fn input_has_ended(pid: i32) -> bool {
+    let open = |path: &str, flags: OFlags| rustix::fs::open(path, flags | OFlags::CLOEXEC, Mode::empty());
+    // The process may replace its input at any time, and opening anything but a pipe could block.
+    let Ok(input) = open(&format!("/proc/{pid}/fd/0"), OFlags::PATH) else { return false };
+    let path = format!("/proc/self/fd/{}", input.as_raw_fd());
+    is_pipe(&path)
+        && open(&path, OFlags::RDONLY | OFlags::NONBLOCK).is_ok_and(|pipe| {
+            let mut polled = [PollFd::new(&pipe, PollFlags::IN)];
+            poll(&mut polled, Some(&Timespec::default())).is_ok()
+                && polled[0].revents().contains(PollFlags::HUP)
+        })
+}
+
+fn is_pipe(descriptor: &str) -> bool {
+    fs::read_link(descriptor).is_ok_and(|target| target.to_string_lossy().starts_with("pipe:"))
 }
 
 pub fn resident_bytes(pid: i32) -> Option<u64> {

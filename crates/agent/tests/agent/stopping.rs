@@ -107,7 +107,13 @@ async fn a_slow_filter_is_waited_for_and_a_daemon_that_never_stops_printing_is_n
     let (node, mut peer) = Node::connected().await;
     let chatty = node.script(1, "while sleep 0.01; do echo more; done &");
     let slow = task(2, &["bash", "-c", "exec > >(while read l; do sleep 1.5; echo $l; done); seq 4"]);
-    peer.change(&[&chatty, &slow], &[]).await;
+    let silent = task(3, &["bash", "-c", "exec > >(read l; sleep 5; echo $l); echo last"]);
+    let held_open = task(4, &["bash", "-c", "exec > >(cat); sleep 600 & echo last"]);
+    peer.change(&[&chatty, &slow, &silent, &held_open], &[]).await;
+    for filtered in [&silent, &held_open] {
+        assert_eq!(peer.end_of(filtered).await, End::Exited(0));
+        assert_eq!(peer.text(filtered).await, ["last\n", ""]);
+    }
     assert_eq!(peer.end_of(&chatty).await, End::Exited(0));
     assert!(peer.text(&chatty).await[1].contains("still printing"));
     assert_eq!(peer.end_of(&slow).await, End::Exited(0));

@@ -23,13 +23,13 @@ const FOR_FILTERS: Patience = Patience { silence: Duration::from_secs(3), limit:
 pub struct Linger {
     began: Instant,
     last_output: Instant,
-    /// The search for a filter is expensive, so it is made only at the first deadline.
-    has_filter: Option<bool>,
+    /// The search for a filter is expensive, so it is made only at a deadline.
+    has_filter: bool,
 }
 
 impl Linger {
     pub fn new(now: Instant) -> Self {
-        Self { began: now, last_output: now, has_filter: None }
+        Self { began: now, last_output: now, has_filter: false }
     }
 
     pub fn note_output(&mut self, now: Instant) {
@@ -37,7 +37,7 @@ impl Linger {
     }
 
     fn patience(&self) -> Patience {
-        if self.has_filter == Some(true) { FOR_FILTERS } else { FOR_DAEMONS }
+        if self.has_filter { FOR_FILTERS } else { FOR_DAEMONS }
     }
 
     pub fn ends_at(&self) -> Instant {
@@ -45,11 +45,11 @@ impl Linger {
         (self.last_output + silence).min(self.began + limit)
     }
 
-    /// Says so if the wait ends while output is still coming.
+    /// Says so if the wait ends while output may still be coming.
     fn note(&self, now: Instant) -> Option<String> {
         let Patience { silence, limit } = self.patience();
         (now < self.last_output + silence).then(|| {
-            format!("stopped the processes that were still printing {limit:?} after the command exited")
+            format!("stopped the processes that were still printing or filtering {limit:?} after the command exited")
         })
     }
 }
@@ -60,12 +60,13 @@ impl Supervisor {
         let Some(attempt) = self.attempts.get_mut(&tag) else { return };
         let waits_for_reader = attempt.waits_for_reader();
         let Some(linger) = &mut attempt.linger else { return };
-        if waits_for_reader {
+        let members = attempt.tree.members(table);
+        let pids = || members.iter().map(|member| member.process.pid);
+        linger.has_filter |= pids().any(procfs::reads_a_pipe);
+        // A filter whose input has ended will exit by itself. One such as `sort` or `xz` is silent until then.
+        if waits_for_reader || pids().any(procfs::input_has_ended) {
             linger.note_output(now);
         }
-        linger.has_filter.get_or_insert_with(|| {
-            attempt.tree.members(table).iter().any(|member| procfs::reads_a_pipe(member.process.pid))
-        });
         let ends_at = linger.ends_at();
         if now < ends_at {
             self.set_deadline(tag, Some(ends_at));
