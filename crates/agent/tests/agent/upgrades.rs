@@ -89,7 +89,7 @@ async fn a_busy_previous_keeper_gets_new_tasks_and_is_replaced_when_idle() {
 
 #[tokio::test]
 async fn a_previous_keeper_stops_a_task_that_it_cannot_pause() {
-    let (mut node, busy, _) = busy_previous_keeper().await;
+    let (mut node, busy, old) = busy_previous_keeper().await;
     let mut peer = node.connect(2, &[&busy]).await;
     let pausing = Task { lease: Some(Duration::from_secs(1)), pauses: true, ..task(2, &["sleep", "600"]) };
     peer.change(&[&pausing], &[]).await;
@@ -97,6 +97,12 @@ async fn a_previous_keeper_stops_a_task_that_it_cannot_pause() {
         crate::leases::renew(&mut peer).await;
     }
     assert_eq!(peer.end_of(&pausing).await, End::LeaseExpired);
+
+    // Dropping the node cannot stop a keeper that is behind the proxy, so the agent replaces it first.
+    node.write("release");
+    let mut peer = node.server.accept(full(1000, &[])).await;
+    old.gone().await;
+    peer.catch_up().await;
 }
 
 #[tokio::test]
