@@ -137,8 +137,8 @@ impl Caller {
         let changed = match self.commit_naming(id, named, change).await {
             Ok(Reply::JobChanged(changed)) => *changed,
             Ok(other) => return Err(Error::unexpected(&other)),
-            Err(error) if is_retry && error.code == Code::NotFound => {
-                return Err(self.evicted_inputs(&job).await.unwrap_or(error));
+            Err(error) if is_retry && error.code == Code::FailedPrecondition => {
+                return Err(self.evicted_inputs(&job, &error).await.unwrap_or(error));
             }
             Err(error) => return Err(error),
         };
@@ -179,15 +179,18 @@ impl Caller {
         Ok(Change::Retry(RetryWithRelatives { job: job.id.into(), change, relatives }.into()))
     }
 
-    /// Names the input files that a retry lacks, since the log knows only their checksums.
-    async fn evicted_inputs(&self, job: &JobRef) -> Option<Error> {
+    /// If a retry was refused for a missing input, names every such input. The refusal has only one checksum.
+    async fn evicted_inputs(&self, job: &JobRef, refusal: &Error) -> Option<Error> {
         let job = self.managed_job(job).await.ok()?;
+        if !job.spec.blobs().iter().any(|digest| refusal.message.contains(&digest.to_string())) {
+            return None;
+        }
         let state = self.server().state();
         let inputs = job.spec.groups.iter().flat_map(GroupSpec::inputs);
         let evicted = inputs.filter(|input| state.blobs().get(input.digest).is_none());
         let names = BTreeSet::from_iter(evicted.map(|input| input.name.as_str()));
         (!names.is_empty()).then(|| {
-            Error::not_found(format!(
+            Error::failed_precondition(format!(
                 "the cache no longer has these inputs of job {}: {}; upload each again, unchanged, with \
                  `allot cache put`, or submit a new job",
                 job.id,
