@@ -4,7 +4,9 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use crate::cache::{MIB, UPLOADED, checksum, random_file, stored, submit, with_script};
-use crate::harness::{Client, Cluster, Port, S3Store, Signal, Stall, client_for_endpoint, eventually};
+use crate::harness::{
+    Client, Cluster, Port, S3Store, Signal, Stall, client_for_endpoint, eventually, until_exists,
+};
 
 const DOWNLOADED: &str = "allot_cache_downloaded_bytes_total";
 const OUTAGE: Duration = Duration::from_secs(60);
@@ -71,18 +73,19 @@ fn blobs_live_in_s3_and_nodes_fetch_them_from_there() {
     let node =
         cluster.user("n1 --node").with_env("AWS_ACCESS_KEY_ID", "").with_env("AWS_SECRET_ACCESS_KEY", "");
     cluster.add_agent_of(&node, "n1", "");
-    let sums = [("large", 20 * MIB + 1), ("small", 100), ("empty", 0)]
+    // For a file of 16 MiB or more the client makes a second connection, which the proxy below would not relay.
+    let sums = [("large", 14 * MIB + 1), ("small", 100), ("empty", 0)]
         .map(|(name, size)| random_file(&cluster, name, size));
 
     // The upload loses its connection, and goes on through another server.
-    let stall = Stall::after(10 * MIB, &cluster.address("s1"));
+    let stall = Stall::after(9 * MIB, &cluster.address("s1"));
     let client = cluster.with_env("ALLOT_SERVERS", &format!("{},{}", stall.address, cluster.address("s2")));
     let put = client.call("cache put large").spawn();
-    eventually("half is sent", || stall.is_reached());
-    assert!(cluster.servers().iter().all(|server| stored(&cluster, server) == 0));
+    eventually("a part is sent", || stall.is_reached());
+    assert_eq!(cluster.home.sh("find s?/data/blobs -type f -size +1M"), "");
     drop(stall);
     put.finish().ok();
-    assert!(total(&cluster, UPLOADED) < 28 * MIB);
+    assert!(total(&cluster, UPLOADED) < 20 * MIB);
     cluster.ok("cache put small empty");
     await_moved(&cluster);
 
@@ -101,7 +104,7 @@ fn blobs_live_in_s3_and_nodes_fetch_them_from_there() {
     let cut_off = cluster.with_env("HTTP_PROXY", &format!("http://{closed}"));
     cluster.add_agent_of(&cut_off, "n2", "--pool cut-off");
     run(&cluster, "--pool cut-off");
-    assert!(total(&cluster, DOWNLOADED) > 20 * MIB);
+    assert!(total(&cluster, DOWNLOADED) > 14 * MIB);
 
     let job = archived_job(&cluster);
     await_moved(&cluster);
@@ -124,11 +127,15 @@ fn blobs_live_in_s3_and_nodes_fetch_them_from_there() {
 fn a_running_cluster_moves_to_s3_once_every_server_has_the_setting() {
     let store = S3Store::start();
     let mut cluster = Cluster::start_with(store.client(), 3, "--keep-jobs-for 1s").with_agents(1, 2);
-    let sum = random_file(&cluster, "data", 10 * MIB);
+    let sum = random_file(&cluster, "data", 3 * MIB);
     cluster.ok("cache put data");
     let old = archived_job(&cluster);
-    let script = "head -c 1500000 /dev/urandom > out; sha256sum data out | cut -c -64; sleep 0.3";
-    let busy = submit(&cluster, "--count 40 --file data --output out", script);
+    // Half of the tasks end only once every server has been restarted.
+    let script = format!(
+        "[ $ALLOT_TASK_INDEX -lt 6 ] || {}; head -c 1500000 /dev/urandom > out; sha256sum data out | cut -c -64",
+        until_exists(cluster.home.path("restarted").to_str().unwrap())
+    );
+    let busy = submit(&cluster, "--count 12 --file data --output out", &script);
 
     let with_store = format!("server {} ", S3Store::FLAG);
     for server in cluster.servers() {
@@ -144,12 +151,13 @@ fn a_running_cluster_moves_to_s3_once_every_server_has_the_setting() {
         cluster.replace_flag(&server, "server ", &with_store);
         cluster.try_restart(&server).unwrap();
     }
+    cluster.home.touch("restarted");
     cluster.wait(busy);
     await_moved(&cluster);
     cluster.restart_servers();
     assert_gettable(&cluster, &sum);
     assert_results(&cluster, old);
-    assert_sweep_is_whole(&cluster, busy, 40);
+    assert_sweep_is_whole(&cluster, busy, 12);
     assert_eq!(cluster.json("cluster verify")["agree"], true);
 
     cluster.kill("s2");
