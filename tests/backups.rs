@@ -130,7 +130,7 @@ fn twenty_thousand_blobs_are_backed_up_and_restored() {
         api.upload_bytes(bytes.into(), digest, Purpose::Input { label: "-".into() }, drop).await.unwrap();
         api.pin_blob(digest, false).await.unwrap();
     };
-    Runtime::new().unwrap().block_on(stream::iter(0..BLOBS).for_each_concurrent(64, |number| put(number)));
+    Runtime::new().unwrap().block_on(stream::iter(0..BLOBS).for_each_concurrent(64, put));
     // These take longer than the harness waits for a command.
     let run = |cluster: &Cluster, line: &str| {
         let mut running = cluster.call(line).spawn();

@@ -208,11 +208,11 @@ fn servers_of_one_name_are_told_what_to_do_and_can_do_it() {
 fn a_server_and_an_agent_leave_each_others_directories_alone() {
     let cluster = Cluster::with_cpus(1);
     let names = |dir| -> BTreeSet<_> {
-        let names = fs::read_dir(cluster.home.path(dir)).unwrap().map(|entry| entry.unwrap().file_name());
-        // An agent that has just joined may still be saving its identity.
-        names.filter(|name| name != "identity.new").collect()
+        fs::read_dir(cluster.home.path(dir)).unwrap().map(|entry| entry.unwrap().file_name()).collect()
     };
-    let before = ["s1/data", "n1/data"].map(names);
+    // Each daemon may still be adding its own files, so the test looks for those that only the other would add.
+    let shared = || &names("s1/data") & &names("n1/data");
+    let before = shared();
     let (server, _ports) = server("--dir n1/data");
     assert_refused(
         &cluster,
@@ -221,7 +221,7 @@ fn a_server_and_an_agent_leave_each_others_directories_alone() {
             ("agent --dir s1/data", &["s1/data is a server's directory"]),
         ],
     );
-    assert_eq!(["s1/data", "n1/data"].map(names), before);
+    assert_eq!(shared(), before);
 }
 
 #[test]

@@ -58,6 +58,25 @@ pub(crate) const TIERS: [(u64, u64); 3] = [(MINUTE, HOUR), (HOUR, 2 * DAY), (DAY
 /// The most readings in each tier. Beyond this, the tier's oldest periods move to the next tier early.
 pub(crate) const READINGS: [usize; 3] = [25_000, 50_000, 250_000];
 
+// The rest apply from version 2.
+
+/// The usage records that can still be merged. Closing them is work for one command.
+pub(crate) const OPEN_USAGE_RECORDS: usize = 1024;
+/// A part of a log with this many bytes is worth a blob of its own.
+pub(crate) const LARGE_LOG_PART: u64 = 1 << 20;
+/// The least that a part of a log weighs while it is in the blob that its agent uploaded.
+pub(crate) const LOG_BLOB_WEIGHT: u64 = 64 << 10;
+/// The blob store is nearly full when this percentage of it cannot be evicted.
+pub(crate) const NEARLY_FULL_PERCENT: u64 = 90;
+/// The percentage of the limit on the number of blobs that one user may have.
+pub(crate) const BLOBS_PER_USER_PERCENT: u64 = 25;
+/// While this many of a group's tasks back off, no other task of the group starts.
+pub(crate) const BACKOFFS_PER_GROUP: usize = 20_000;
+/// The groups, in one user's live jobs, that may wait for one job with `after_each`. Each exit visits them all.
+pub(crate) const FOLLOWERS_PER_JOB: usize = 1024;
+/// How many jobs each list in the reply to a retry names. The reply is kept with its request id.
+pub(crate) const RETRIED_JOBS_NAMED: usize = 1000;
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -96,22 +115,3 @@ mod tests {
         assert_eq!(READINGS, [25_000, 50_000, 250_000]);
     }
 }
-
-// The rest apply from version 2.
-
-/// The usage records that can still be merged. Closing them is work for one command.
-pub(crate) const OPEN_USAGE_RECORDS: usize = 1024;
-/// A part of a log with this many bytes is worth a blob of its own.
-pub(crate) const LARGE_LOG_PART: u64 = 1 << 20;
-/// The least that a part of a log weighs while it is in the blob that its agent uploaded.
-pub(crate) const LOG_BLOB_WEIGHT: u64 = 64 << 10;
-/// The blob store is nearly full when this percentage of it cannot be evicted.
-pub(crate) const NEARLY_FULL_PERCENT: u64 = 90;
-/// The percentage of the limit on the number of blobs that one user may have.
-pub(crate) const BLOBS_PER_USER_PERCENT: u64 = 25;
-/// While this many of a group's tasks back off, no other task of the group starts.
-pub(crate) const BACKOFFS_PER_GROUP: usize = 20_000;
-/// The groups, in one user's live jobs, that may wait for one job with `after_each`. Each exit visits them all.
-pub(crate) const FOLLOWERS_PER_JOB: usize = 1024;
-/// How many jobs each list in the reply to a retry names. The reply is kept with its request id.
-pub(crate) const RETRIED_JOBS_NAMED: usize = 1000;

@@ -138,7 +138,7 @@ impl Caller {
             Ok(Reply::JobChanged(changed)) => *changed,
             Ok(other) => return Err(Error::unexpected(&other)),
             Err(error) if is_retry && error.code == Code::FailedPrecondition => {
-                return Err(self.evicted_inputs(&job, &error).await.unwrap_or(error));
+                return Err(self.evicted_inputs(&job).await.unwrap_or(error));
             }
             Err(error) => return Err(error),
         };
@@ -179,12 +179,11 @@ impl Caller {
         Ok(Change::Retry(RetryWithRelatives { job: job.id.into(), change, relatives }.into()))
     }
 
-    /// If a retry was refused for a missing input, names every such input. The refusal has only one checksum.
-    async fn evicted_inputs(&self, job: &JobRef, refusal: &Error) -> Option<Error> {
+    /// Names the input files that a retry lacks, since the log knows only their checksums.
+    async fn evicted_inputs(&self, job: &JobRef) -> Option<Error> {
         let job = self.managed_job(job).await.ok()?;
-        if !job.spec.blobs().iter().any(|digest| refusal.message.contains(&digest.to_string())) {
-            return None;
-        }
+        // Uploading the inputs would not help a job whose results have expired.
+        self.check_not_expired(&job).ok()?;
         let state = self.server().state();
         let inputs = job.spec.groups.iter().flat_map(GroupSpec::inputs);
         let evicted = inputs.filter(|input| state.blobs().get(input.digest).is_none());
