@@ -60,6 +60,8 @@ pub(crate) const READINGS: [usize; 3] = [25_000, 50_000, 250_000];
 
 // The rest apply from version 2.
 
+/// With this many request results, each is kept only for [`RESULTS_KEPT_AT_LEAST`], to save memory.
+pub(crate) const RESULTS_CROWDED_AT: usize = 1 << 17;
 /// The usage records that can still be merged. Closing them is work for one command.
 pub(crate) const OPEN_USAGE_RECORDS: usize = 1024;
 /// A part of a log with this many bytes is worth a blob of its own.

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::CommandResult;
 use crate::constants::{
-    RESULTS_CAPACITY, RESULTS_EXPIRED_PER_COMMAND, RESULTS_KEPT_AT_LEAST, RESULTS_KEPT_FOR,
-    RESULTS_LONGEST_STEP, RESULTS_PER_AUTHOR,
+    RESULTS_CAPACITY, RESULTS_CROWDED_AT, RESULTS_EXPIRED_PER_COMMAND, RESULTS_KEPT_AT_LEAST,
+    RESULTS_KEPT_FOR, RESULTS_LONGEST_STEP, RESULTS_PER_AUTHOR,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,15 +54,13 @@ impl Requests {
         self.by_age.insert((self.clock, id));
     }
 
-    pub(crate) fn expire(&mut self, step: Duration) {
+    pub(crate) fn expire(&mut self, step: Duration, version: u32) {
+        let crowded_at = if version < 2 { RESULTS_PER_AUTHOR } else { RESULTS_CROWDED_AT };
         self.clock = self.clock + step.min(RESULTS_LONGEST_STEP);
         let clock = self.clock;
         for _ in 0..RESULTS_EXPIRED_PER_COMMAND {
-            let kept_for = if self.results.len() >= RESULTS_PER_AUTHOR {
-                RESULTS_KEPT_AT_LEAST
-            } else {
-                RESULTS_KEPT_FOR
-            };
+            let kept_for =
+                if self.results.len() >= crowded_at { RESULTS_KEPT_AT_LEAST } else { RESULTS_KEPT_FOR };
             let Some(&(_, id)) = self.by_age.get_min().filter(|(time, _)| clock.since(*time) >= kept_for)
             else {
                 break;

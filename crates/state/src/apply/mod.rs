@@ -40,7 +40,7 @@ impl State {
     /// Applies one command, and adds what happened to `events`. A rejected command only advances time. The
     /// one exception is that exits take effect even if their refill is from an earlier leader epoch.
     pub fn apply(&mut self, header: EntryHeader, command: Command, events: &mut Vec<Event>) -> CommandResult {
-        self.requests.expire(header.stamp.since(self.stamp));
+        self.requests.expire(header.stamp.since(self.stamp), self.version());
         self.clock = self.clock_at(header.stamp);
         self.stamp = header.stamp;
         self.advance_to(header.index);
