@@ -36,7 +36,13 @@ impl Service {
     /// Stops this server if the leader's log lacks an entry that is committed here.
     fn check_history(&self, request: &AppendEntriesRequest<Types>) -> Result<(), Status> {
         let (vote, committed) = self.server.log.vote_and_commit();
-        if !committed.is_some_and(|committed| rollback::contradicts(request, vote, committed)) {
+        // If this server was alone when it wrote its last entry, no other can have become its leader since. The
+        // two logs may then have different entries under the same ids, so comparing ids is not enough.
+        let wrote_alone = Some(request.vote) >= vote
+            && self.server.log.last_id().is_some_and(|last| last.leader_id.node_id == self.server.me.id)
+            && self.server.membership().nodes().map(|(id, _)| *id).eq([self.server.me.id]);
+        if !wrote_alone && !committed.is_some_and(|committed| rollback::contradicts(request, vote, committed))
+        {
             return Ok(());
         }
         self.server.lifecycle.fail(format_args!(

@@ -51,6 +51,10 @@ impl Log {
         (tail.vote, tail.committed)
     }
 
+    pub fn last_id(&self) -> Option<LogId> {
+        self.shared.tail.lock().last
+    }
+
     fn submit(&self, job: Job) -> io::Result<()> {
         self.jobs.send(job).map_err(|_| stopped())
     }

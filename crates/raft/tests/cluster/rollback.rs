@@ -28,6 +28,10 @@ async fn await_applied(server: &Server, index: u64) {
     eventually("it to catch up", async || (server.view().index >= index).then_some(())).await;
 }
 
+async fn failure(server: &Server) -> String {
+    eventually("it to stop", async || Some(server.replica().failed().await)).await
+}
+
 /// Leaves three stopped servers. Only the first has the entry "acknowledged": the second was down when it was
 /// written, and the third is back on a copy from before it.
 async fn with_one_copy_of_a_commit() -> Vec<Server> {
@@ -92,7 +96,7 @@ async fn a_server_stops_if_the_others_have_gone_on_without_its_commit() {
     servers[2].start().await.unwrap();
     servers[1].write("another history").await;
     servers[0].start().await.unwrap();
-    let cause = servers[0].replica().failed().await;
+    let cause = failure(&servers[0]).await;
     assert!(cause.contains("older copy of its directory"), "{cause}");
     assert!(servers[0].view().proposals.contains(&"acknowledged".into()));
 }
@@ -123,7 +127,7 @@ async fn a_copy_from_when_it_was_the_only_server_does_not_take_the_cluster_over(
     servers[0].write("alone").await;
     servers[1].start().await.unwrap();
     servers[2].start().await.unwrap();
-    assert!(servers[0].replica().failed().await.contains("older copy of its directory"));
+    assert!(failure(&servers[0]).await.contains("older copy of its directory"));
     servers[1].write("after").await;
     assert_eq!(servers[2].read().await.proposals[position(&kept.reply)], "kept");
 }
