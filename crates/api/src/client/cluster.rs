@@ -200,9 +200,10 @@ impl Client {
                 return Err(refusal(TooNew { feature: "`labels`".into(), needed, found }));
             }
         }
-        // A launch's new field also raises `min_agent_version`, so launches go first, for a refusal to name the field.
-        let launches: Vec<_> = spec.groups.iter().map(|group| &group.launch).collect();
-        self.check_version(&launches).await?;
+        // The innermost parts go first, because a refusal cannot name a field that is inside an `Option`.
+        let sweeps = Vec::from_iter(spec.groups.iter().filter_map(|group| group.sweep()));
+        let launches = Vec::from_iter(spec.groups.iter().filter_map(|group| group.launch.as_ref()));
+        self.check_version(&(sweeps, launches)).await?;
         self.check_version(&spec.clone().for_cluster_version(format::FIRST)).await
     }
 

@@ -19,9 +19,10 @@ impl Caller {
         }
         let warnings = if version < 2 { missing_defaults(&spec) } else { Vec::new() };
         let spec = spec.for_cluster_version(version);
-        // A launch's new field also raises `min_agent_version`, so launches go first, for a refusal to name the field.
-        let launches: Vec<_> = spec.groups.iter().map(|group| &group.launch).collect();
-        self.check_version(&launches).await?;
+        // The innermost parts go first, because a refusal cannot name a field that is inside an `Option`.
+        let sweeps = Vec::from_iter(spec.groups.iter().filter_map(|group| group.sweep()));
+        let launches = Vec::from_iter(spec.groups.iter().filter_map(|group| group.launch.as_ref()));
+        self.check_version(&(sweeps, launches)).await?;
         self.check_version(&spec).await?;
         self.check_cached_lists(&spec).await?;
         Ok((spec, warnings))
