@@ -21,6 +21,7 @@ fn the_core_keeps_its_nodes_nearly_full() {
 }
 
 #[test]
+#[ignore = "slow; .ci/run runs it"]
 fn real_processes_are_timed_and_leave_nothing_behind() {
     let client = Client::new();
     for (line, figures) in [

@@ -30,6 +30,7 @@ fn a_cluster_runs_on_the_example_files() {
 }
 
 #[test]
+#[ignore = "slow; .ci/run runs it"]
 fn every_example_job_runs() {
     let files = names_in("config/jobs").into_iter().filter(|name| name.ends_with(".toml"));
     let jobs: Vec<_> = files.map(|name| shipped(&format!("config/jobs/{name}"))).collect();

@@ -5,9 +5,15 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::harness::{Cluster, Signal, eventually, is_alive, until_exists};
+use crate::harness::{Cluster, Output, Signal, eventually, is_alive, until_exists};
+
+#[track_caller]
+fn assert_says_only_that_it_waited(Output { stderr, .. }: &Output) {
+    assert!(stderr.lines().all(|line| line.starts_with("still trying the cluster")), "{stderr}");
+}
 
 #[test]
+#[ignore = "slow; .ci/run runs it"]
 fn each_task_runs_once_while_the_leader_is_killed_three_times() {
     let mut cluster = Cluster::start(3, "").with_agents(2, 4);
     let client = cluster.clone();
@@ -36,7 +42,7 @@ fn each_task_runs_once_while_the_leader_is_killed_three_times() {
     cluster.home.touch("gate3");
 
     let run = run.finish().exits(0);
-    assert_eq!(run.stderr, "");
+    assert_says_only_that_it_waited(&run);
     let all: Vec<u64> = (0..400).collect();
     assert_eq!(last_numbers(&run.stdout), all);
     assert_eq!(last_numbers(&cluster.home.read("ran")), all);
@@ -54,7 +60,7 @@ fn each_task_runs_once_while_the_leader_is_killed_three_times() {
 
     assert!(is_alive(long_pid));
     cluster.home.touch("end");
-    assert_eq!(waiter.finish().exits(0).stderr, "");
+    assert_says_only_that_it_waited(&waiter.finish().exits(0));
     assert_eq!(cluster.home.lines("long").len(), 1);
     cluster.assert_idle();
 }
@@ -87,6 +93,7 @@ fn a_lone_server_keeps_jobs_queues_and_tokens_across_restarts() {
 }
 
 #[test]
+#[ignore = "slow; .ci/run runs it"]
 fn five_servers_survive_two_deaths_and_say_no_quorum_after_a_third() {
     lose_a_minority_and_then_the_quorum(Cluster::start(5, ""));
 }
@@ -154,6 +161,7 @@ fn a_frozen_leader_is_replaced_and_gives_no_stale_answer_when_it_wakes() {
 }
 
 #[test]
+#[ignore = "slow; .ci/run runs it"]
 fn a_follower_that_missed_a_purged_log_catches_up_by_snapshot() {
     let mut cluster = Cluster::start(3, "--snapshot-after 4Ki").with_agents(1, 4);
     let behind = cluster.followers().remove(0);
@@ -191,6 +199,7 @@ fn a_follower_that_missed_a_purged_log_catches_up_by_snapshot() {
 }
 
 #[test]
+#[ignore = "slow; .ci/run runs it"]
 fn a_long_period_without_a_leader_loses_no_healthy_node() {
     outlast_the_node_timeout_without_a_quorum(Cluster::start(3, Cluster::SHORT_NODE_TIMEOUT));
 }
@@ -230,6 +239,7 @@ pub fn outlast_the_node_timeout_without_a_quorum(cluster: Cluster) {
 }
 
 #[test]
+#[ignore = "slow; .ci/run runs it"]
 fn a_follower_on_an_older_copy_of_its_directory_catches_up_and_counts_in_the_quorum() {
     let mut cluster = Cluster::start(3, "");
     let copied = cluster.followers().remove(0);

@@ -16,6 +16,7 @@ fn run_prints_the_output_and_exits_with_the_code() {
 }
 
 #[test]
+#[ignore = "slow; .ci/run runs it"]
 fn a_sweep_checksums_two_hundred_files_and_logs_shows_each_result() {
     let cluster = Cluster::start(3, "").with_agents(2, 4);
     let files: Vec<_> = (0..200).map(|index| format!("input-{index}")).collect();

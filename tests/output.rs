@@ -56,6 +56,7 @@ fn run_gets_every_byte_of_output_far_past_the_limit() {
 }
 
 #[test]
+#[ignore = "slow; .ci/run runs it"]
 fn a_task_waits_for_a_run_that_is_blocked_but_not_for_one_that_has_gone() {
     let mut cluster = Cluster::start(1, "");
     cluster.add_agent("n1", SMALL_LIMIT);

@@ -7,6 +7,7 @@ fn add(client: &Client, name_and_flags: &str, cron: &str, script: &str) {
 }
 
 #[test]
+#[ignore = "slow; .ci/run runs it"]
 fn each_firing_runs_once_through_five_kills_of_the_leader() {
     let mut cluster = Cluster::start(3, "").with_agents(1, 4);
     add(&cluster, "tick", "*/2 * * * * *", "date -d $ALLOT_SCHEDULED_AT +%s >> fired");

@@ -99,7 +99,12 @@ fn timeout(seconds: f64) -> Value {
 /// A zero in `min` names nothing, and a `min` above `max` raises it.
 fn set_bounds(table: &mut Table, pool: &str, min: &Resources, max: Option<&Size>) {
     let mut put = |key, resource: Resource, amount| {
-        set(table, &["pool", pool, key, resource.name()], format_amount(&resource, amount))
+        let text = if resource == Resource::Memory {
+            format!("{amount}B")
+        } else {
+            format_amount(&resource, amount)
+        };
+        set(table, &["pool", pool, key, resource.name()], text)
     };
     min.iter().for_each(|(resource, amount)| put("guaranteed", resource, amount));
     for (resource, amount) in max.into_iter().flat_map(Size::amounts) {

@@ -100,7 +100,7 @@ fn a_task_that_pauses_is_replaced_without_waiting_for_its_grace_unless_its_agent
         let mut cluster = cluster_of(1);
         let spec = NodeSpec::clone(&cluster.0.state().nodes().get(NodeId(1)).unwrap().spec);
         cluster.0.join(NodeSpec { agent_version: AgentVersion(version), ..spec }).unwrap();
-        cluster.submit_file("workdir = '/'\ngrace = '60s'", None).unwrap();
+        cluster.submit_file("queue = 'a'\nworkdir = '/'\ngrace = '60s'", None).unwrap();
         let period = cluster.0.state().nodes().get(NodeId(1)).unwrap().ready_period().unwrap();
         cluster.0.decide(Decision::MarkLost(vec![period]));
         let mut leases = Leases::default();
