@@ -31,6 +31,7 @@ const PATIENT: &str = "--heartbeat 1s --node-timeout 1h";
 const SERVER_CONFIG: &str = r#"
 keep_jobs_for = "3650d"
 keep_blobs_for = "3650d"
+keep_history_for = "3650d"
 stop_notice = "0s"
 providers = { script = ["true"], broken = ["false"] }
 "#;
@@ -88,6 +89,9 @@ fn check(mut cluster: Cluster, source: Source) {
     take_snapshots(&mut cluster);
     assert_answers(&cluster, &expected);
     assert_job_and_queue_files(&cluster);
+    // The default of `keep_results_for` does not shorten what `keep_jobs_for` promised.
+    let expires_at = cluster.json("status files-a")["expires_at"].as_str().map(str::to_owned);
+    assert!(expires_at.as_deref() > Some("2036"), "{expires_at:?}");
 
     replace_nodes(&mut cluster);
     assert_answers(&cluster, read_json("expected.json")["agent"].as_object().unwrap());
@@ -195,7 +199,9 @@ fn assert_answers(client: &Client, expected: &Answers) {
 fn assert_job_and_queue_files(client: &Client) {
     let parse = |text: &str| toml::from_str::<Value>(text).unwrap();
     for (line, expected) in read_json("files.json").as_object().unwrap() {
-        assert_includes(&parse(&client.ok(line)), &parse(expected.as_str().unwrap()), line);
+        // Every output was optional in 0.1, so a job file with the same meaning now says so.
+        let expected = expected.as_str().unwrap().replace("\noutputs = ", "\noptional_outputs = ");
+        assert_includes(&parse(&client.ok(line)), &parse(&expected), line);
     }
 }
 

@@ -15,7 +15,7 @@ impl Drop for Mount {
 }
 
 fn fault(cluster: &Cluster) -> String {
-    cluster.events("node_faulty")[0]["cause"].as_str().unwrap().into()
+    cluster.events("node_faulty")[0]["message"].as_str().unwrap().into()
 }
 
 #[test]

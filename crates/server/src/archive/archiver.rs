@@ -72,6 +72,13 @@ impl Server {
         let capacity = logged.map(|settings| settings.capacity).filter(is_close).unwrap_or(actual);
         let user_quota = self.config.user_quota.of(capacity);
         let settings = StoreSettings { keep_results_for: self.config.keep_results_for, capacity, user_quota };
+        // The first settings give a date to the jobs that finished without one, as under release 0.1. Those keep
+        // their results for the whole time from now on, and for no less long than `keep_jobs_for` promised.
+        if let Some((oldest, _)) = state.jobs().finished().iter().next().filter(|_| logged.is_none()) {
+            let from_now = self.now().since(*oldest) + settings.keep_results_for;
+            let keep_results_for = from_now.max(self.config.keep_jobs_for);
+            self.commit(&Command::Configure(StoreSettings { keep_results_for, ..settings })).await?;
+        }
         if logged != Some(settings) {
             self.commit(&Command::Configure(settings)).await?;
         }
