@@ -77,6 +77,10 @@ fn blobs_live_in_s3_and_nodes_fetch_them_from_there() {
     let sums = [("large", 14 * MIB + 1), ("small", 100), ("empty", 0)]
         .map(|(name, size)| random_file(&cluster, name, size));
 
+    // A new store is slow to take its first object, and until then uploads go by way of the disks.
+    cluster.ok("cache put small empty");
+    await_moved(&cluster);
+
     // The upload loses its connection, and goes on through another server.
     let stall = Stall::after(9 * MIB, &cluster.address("s1"));
     let client = cluster.with_env("ALLOT_SERVERS", &format!("{},{}", stall.address, cluster.address("s2")));
@@ -86,7 +90,6 @@ fn blobs_live_in_s3_and_nodes_fetch_them_from_there() {
     drop(stall);
     put.finish().ok();
     assert!(total(&cluster, UPLOADED) < 20 * MIB);
-    cluster.ok("cache put small empty");
     await_moved(&cluster);
 
     let run = |cluster: &Cluster, flags: &str| {
