@@ -177,7 +177,8 @@ fn accounts_own_their_inputs_and_outputs_even_below_a_closed_folder() {
     assert_eq!(printed.ok(), "nobody\n9000000\n");
     cluster.ok("fetch k");
     assert_eq!(cluster.home.sh("find . -path ./n1 -prune -o -name link -type f -exec cat {} +"), "a\nb\n");
-    eventually("its inputs have gone", || cluster.home.sh("ls n1/data/tasks/*/work") == "link\nout\n");
+    let inputs = "find n1/data/tasks -name small -o -name data -path '*/work/*' 2>/dev/null || true";
+    eventually("its inputs have gone", || cluster.home.sh(inputs).is_empty());
 }
 
 #[test]
@@ -192,9 +193,12 @@ fn accounts_of_owners_keep_users_apart() {
     for name in ["root", "daemon"] {
         cluster.user(name).output("run -- id").exits(1).says(&["one of the system's accounts"]);
     }
-    let peek =
-        "setpriv --reuid 4242 --regid 4242 --clear-groups cat n1/data/tasks/1.0.0.1/work/out 2>&1 || true";
-    assert!(cluster.home.sh(peek).contains("Permission denied"));
+    let job = person.ok("submit -q -- sleep 3600").trim().parse().unwrap();
+    cluster.await_tasks(job, 1, "running");
+    let work = format!("n1/data/tasks/{job}.0.0.1/work");
+    eventually("it has a directory", || cluster.home.path(&work).exists());
+    let peek = format!("setpriv --reuid 4242 --regid 4242 --clear-groups ls {work} 2>&1 || true");
+    assert!(cluster.home.sh(&peek).contains("Permission denied"));
     cluster
         .output("agent --name n2 --dir n2 --task-user no-such-account")
         .refused(&["task_user", "no account"]);

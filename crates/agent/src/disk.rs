@@ -12,6 +12,7 @@ const HEADROOM_BYTES: u64 = 2 << 30;
 const UNLIMITED: Disk = Disk { size: u64::MAX, free: u64::MAX, inodes: 0, free_inodes: 0 };
 
 pub struct Disk {
+    /// What is used plus what is available, as `df` counts it. Reserved blocks can never become free.
     pub size: u64,
     free: u64,
     /// This is zero if the file system has no fixed number of inodes.
@@ -24,7 +25,8 @@ impl Disk {
     pub fn of(dir: &Path) -> Self {
         match rustix::fs::statvfs(dir) {
             Ok(disk) if disk.f_blocks > 0 => Self {
-                size: disk.f_blocks.saturating_mul(disk.f_frsize),
+                size: (disk.f_blocks.saturating_sub(disk.f_bfree) + disk.f_bavail)
+                    .saturating_mul(disk.f_frsize),
                 free: disk.f_bavail.saturating_mul(disk.f_frsize),
                 inodes: disk.f_files,
                 free_inodes: disk.f_favail,

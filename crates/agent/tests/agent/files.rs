@@ -41,11 +41,12 @@ async fn no_task_can_change_the_inputs_of_the_next_and_none_are_left_behind() {
         let task = with(task(job, &["bin/run"]), &inputs);
         assert_eq!(peer.run(&task).await, End::Exited(0));
         assert_eq!(peer.text(&task).await[0], "Lsmall plain\n");
+        // This comes before the exit is acknowledged, since a disk that is low on space then loses the directory.
+        let left = || fs::read_dir(node.config.dir.join(format!("tasks/{}/work", task.id))).unwrap();
+        until("its inputs to go", || left().map(|entry| entry.unwrap().file_name()).eq(["result"])).await;
         peer.change(&[], &[task.id]).await;
         until("its transfer to go", || fs::read_dir(node.config.dir.join("transfers")).unwrap().count() == 0)
             .await;
-        let left = fs::read_dir(node.config.dir.join(format!("tasks/{}/work", task.id))).unwrap();
-        assert_eq!(left.map(|entry| entry.unwrap().file_name()).collect::<Vec<_>>(), ["result"]);
     }
 }
 

@@ -1,17 +1,17 @@
 //! Writes and reads the chunks of the audit log and of past usage.
 //!
 //! A chunk of the audit log has one section. A chunk of usage has three, so that a report reads only as much detail
-//! as it needs: the totals without labels, the totals with labels, and every record.
+//! as it needs: the totals without labels, the totals with the labels that have few values, and every record.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use allot_model::{AuditEntry, Period, Timestamp};
 use allot_state::{Account, Archiving, Chunk, Journal, State, UsageRecord, UsageSums};
 use futures_util::{StreamExt, TryStreamExt, stream};
+use serde::{Deserialize, Serialize};
 
 use super::blob_format::{encode_section, join_sections};
-use super::runs::READS_AT_ONCE;
 use crate::error::{Error, Result};
 use crate::server::Server;
 use crate::service::Page;
@@ -24,6 +24,11 @@ const TEXT_BYTES_IN_A_CHUNK: usize = 2 << 20;
 const CHUNKS_IN_A_CALL: usize = 16;
 /// A label can have a different value for every job.
 const ROWS_BY_LABEL: usize = 10_000;
+/// A label with more values than this in a chunk is left out of the chunk's totals, which it would make as long as
+/// the records.
+const VALUES_IN_TOTALS: usize = 256;
+/// Decoded records take about a kilobyte each, so a report has only this many chunks in memory.
+const CHUNKS_AT_ONCE: usize = 2;
 
 const TOTALS: u32 = 0;
 const LABELLED_TOTALS: u32 = 1;
@@ -52,6 +57,30 @@ fn totals(records: &[UsageRecord], account: impl Fn(&Account) -> Account) -> Vec
     totals.into_values().collect()
 }
 
+#[derive(Serialize, Deserialize)]
+struct LabelledTotals {
+    /// The keys of the labels that the totals leave out.
+    omitted: BTreeSet<String>,
+    totals: Vec<UsageRecord>,
+}
+
+impl LabelledTotals {
+    fn of(records: &[UsageRecord]) -> Self {
+        let mut values = BTreeMap::<&String, BTreeSet<&String>>::new();
+        for (key, value) in records.iter().flat_map(|record| &record.account.labels) {
+            values.entry(key).or_default().insert(value);
+        }
+        values.retain(|_, values| values.len() > VALUES_IN_TOTALS);
+        let omitted = BTreeSet::from_iter(values.into_keys().cloned());
+        let totals = totals(records, |account| {
+            let mut account = account.clone();
+            account.labels.retain(|key, _| !omitted.contains(key));
+            account
+        });
+        Self { omitted, totals }
+    }
+}
+
 /// Writing.
 impl Server {
     pub(super) async fn flush_audit(self: &Arc<Self>, state: &State) -> Result<Option<Archiving>> {
@@ -72,10 +101,14 @@ impl Server {
         let times = records.iter().map(|record| (record.start, record.end)).collect();
         let version = state.version();
         let encode = move || {
-            let labelled = totals(&records, Account::clone);
+            let labelled = LabelledTotals::of(&records);
             let plain =
-                totals(&labelled, |account| Account { labels: Default::default(), ..account.clone() });
-            [plain, labelled, records].iter().map(|it| encode_section(version, it)).collect::<Result<_>>()
+                totals(&labelled.totals, |account| Account { labels: Default::default(), ..account.clone() });
+            Result::<_>::Ok(vec![
+                encode_section(version, &plain)?,
+                encode_section(version, &labelled)?,
+                encode_section(version, &records)?,
+            ])
         };
         let sections = run_blocking(encode).await??;
         Ok(Some(Archiving::Usage(self.store_chunk(journal.flushed(), times, sections).await?)))
@@ -135,15 +168,12 @@ impl Server {
     /// Adds the usage that is in the blob store.
     pub async fn add_archived_usage(&self, state: &State, mut sums: UsageSums) -> Result<UsageSums> {
         let (since, until) = sums.period();
-        let totals = if sums.needs_labels() { LABELLED_TOTALS } else { TOTALS };
+        let keys = sums.label_keys();
         let chunks = state.history().usage.chunks().filter(|chunk| since < chunk.last && chunk.first < until);
-        let sections = Vec::from_iter(chunks.map(|chunk| {
-            (chunk.digest, if since <= chunk.first && chunk.last <= until { totals } else { RECORDS })
-        }));
-        let read = |(digest, section)| self.read_section::<Vec<UsageRecord>>(digest, section);
-        let mut sections = stream::iter(sections).map(read).buffered(READS_AT_ONCE);
+        let read = |chunk: Chunk| self.read_usage(chunk, since <= chunk.first && chunk.last <= until, &keys);
+        let mut sections = stream::iter(Vec::from_iter(chunks.copied())).map(read).buffered(CHUNKS_AT_ONCE);
         loop {
-            if sums.needs_labels() && sums.row_count() > ROWS_BY_LABEL {
+            if !keys.is_empty() && sums.row_count() > ROWS_BY_LABEL {
                 return Err(Error::invalid_argument(format!(
                     "the report would have more than {ROWS_BY_LABEL} rows; add a filter, or shorten the period"
                 )));
@@ -155,5 +185,24 @@ impl Server {
             };
             sums = run_blocking(add).await?;
         }
+    }
+
+    /// Reads the shortest section that can answer a report with these labels.
+    async fn read_usage(
+        &self,
+        chunk: Chunk,
+        is_whole: bool,
+        keys: &BTreeSet<String>,
+    ) -> Result<Vec<UsageRecord>> {
+        if is_whole && keys.is_empty() {
+            return self.read_section(chunk.digest, TOTALS).await;
+        }
+        if is_whole {
+            let labelled: LabelledTotals = self.read_section(chunk.digest, LABELLED_TOTALS).await?;
+            if labelled.omitted.is_disjoint(keys) {
+                return Ok(labelled.totals);
+            }
+        }
+        self.read_section(chunk.digest, RECORDS).await
     }
 }

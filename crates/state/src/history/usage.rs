@@ -3,7 +3,7 @@
 //! Attempts of one account that start in the same minute, and end in the same minute, share a record. A report
 //! counts a record in proportion to how much of its time lies inside the report's period.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use allot_model::{
     AttemptId, Dimension, Labels, Name, QueuePath, Timestamp, UsageQuery, UsageReport, UsageRow,
@@ -120,8 +120,9 @@ impl UsageSums {
         (self.query.since, self.until)
     }
 
-    pub fn needs_labels(&self) -> bool {
-        !self.query.labels.is_empty() || !self.query.by_labels.is_empty()
+    /// The keys of the labels that the report filters or groups by.
+    pub fn label_keys(&self) -> BTreeSet<String> {
+        self.query.labels.keys().chain(&self.query.by_labels).cloned().collect()
     }
 
     pub fn row_count(&self) -> usize {
