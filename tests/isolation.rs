@@ -193,7 +193,7 @@ fn accounts_of_owners_keep_users_apart() {
     for name in ["root", "daemon"] {
         cluster.user(name).output("run -- id").exits(1).says(&["one of the system's accounts"]);
     }
-    let job = person.ok("submit -q -- sleep 3600").trim().parse().unwrap();
+    let job = sh(&person, "submit", "exec sleep 3600").ok().trim().parse().unwrap();
     cluster.await_tasks(job, 1, "running");
     let work = format!("n1/data/tasks/{job}.0.0.1/work");
     eventually("it has a directory", || cluster.home.path(&work).exists());
