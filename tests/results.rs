@@ -196,6 +196,33 @@ fn outputs_wait_on_the_node_while_the_store_is_down_or_full() {
 }
 
 #[test]
+fn a_cancelled_tasks_files_wait_for_space_unless_it_is_cancelled_with_no_grace() {
+    let cluster = Cluster::start(1, "--cache-limit 4Mi").with_agents(1, 2);
+    cluster.home.sh("head -c 3M /dev/urandom > filler");
+    let filler = cluster.ok("cache put filler");
+    let home = cluster.home.root().display();
+    let script = format!(
+        "trap 'head -c 2M /dev/zero > result; exit 0' TERM; touch {home}/up-$ALLOT_JOB_ID; sleep 3600 & wait"
+    );
+    for job in [1, 2] {
+        with_script(&cluster, "submit --grace 1h --output result", &script).ok();
+        await_file(&cluster, &format!("up-{job}"));
+        cluster.ok(&format!("cancel {job}"));
+        let is_waiting = || cluster.output(&format!("logs {job}")).stderr.contains("can be stored: the ");
+        eventually("the task says that it waits for space", is_waiting);
+    }
+    cluster.ok("cancel 2 --grace 0s");
+    cluster.await_tasks(2, 1, "cancelled");
+    cluster.output("logs 2").says(&["cannot save the outputs"]);
+    cluster.output("fetch 2").refused(&["task 0: it left no outputs"]);
+
+    cluster.ok(&format!("cache rm {filler}"));
+    cluster.await_tasks(1, 1, "cancelled");
+    cluster.ok("fetch 1");
+    assert_eq!(cluster.home.sh("wc -c < job-1/0/result").trim(), (2 << 20).to_string());
+}
+
+#[test]
 fn a_task_whose_transfer_plan_is_damaged_or_gone_fails() {
     let mut cluster = Cluster::with_cpus(2);
     let script = format!("touch up-$ALLOT_JOB_ID; {}; touch result-$ALLOT_JOB_ID", until_exists("go"));

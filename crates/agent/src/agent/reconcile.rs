@@ -46,8 +46,8 @@ pub struct Reconciler {
 enum Stage {
     Preparing,
     Ready(Prepared),
-    /// The value is the reason of the last stop that the transfer has been told of.
-    Finishing(Option<End>),
+    /// The value is the last stop that the transfer has been told of.
+    Finishing(Option<Stop>),
     Finished(End),
     Dropping,
 }
@@ -201,8 +201,8 @@ impl Reconciler {
                     was_ready && (!was_stopped(end) || end == End::NodeLost || self.spent.contains_key(&id));
                 Some((TransferStep::Finish { end, has_run }, Stage::Finishing(None)))
             }
-            (Some(Desired::Stop(stop)), _, Some(Stage::Finishing(told))) if *told != Some(stop.end) => {
-                Some((TransferStep::Stop(stop.end), Stage::Finishing(Some(stop.end))))
+            (Some(Desired::Stop(stop)), _, Some(Stage::Finishing(told))) if *told != Some(*stop) => {
+                Some((TransferStep::Stop(*stop), Stage::Finishing(Some(*stop))))
             }
             (None, None | Some(Actual::Ended(_)), Some(_)) => Some((TransferStep::Drop, Stage::Dropping)),
             _ => None,

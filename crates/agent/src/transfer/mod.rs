@@ -8,6 +8,7 @@ mod checkpoint;
 mod copy;
 mod inputs;
 mod outputs;
+mod patience;
 mod plan;
 mod script;
 mod upload;
@@ -40,11 +41,12 @@ use crate::cleanup::free_scratch;
 use crate::config::Config;
 use crate::directory::Directory;
 use crate::output::append_to_stderr;
-use crate::protocol::Inputs;
+use crate::protocol::{Inputs, Stop};
 use crate::remove::discard;
 
 /// This file stores the exit reason once the outputs are dealt with, so that every agent reports the same result.
 const END: &str = "end";
+const GIVEN_UP: &str = "the servers have ended this attempt, so what it had not yet stored is not saved";
 /// A download that gives up restarts from its first byte, so it retries for a long time.
 const RETRY_FOR: Duration = Duration::from_secs(3600);
 const CONCURRENT_LARGE_COPIES: usize = 2;
@@ -75,8 +77,8 @@ pub enum TransferStep {
         end: End,
         has_run: bool,
     },
-    /// The servers want the attempt to end for this reason, so it cannot wait long for the store.
-    Stop(End),
+    /// The servers want the attempt to end, so it cannot wait for ever for the store.
+    Stop(Stop),
     /// The servers no longer list the attempt, so its files can be removed.
     Drop,
 }
@@ -290,7 +292,9 @@ impl Transfer {
             let end = match recorded {
                 Some(recorded) => recorded,
                 None if self.plan.saves_files() => {
-                    let (stop, stopped) = watch::channel(was_stopped(end).then_some(end));
+                    // The servers' own order follows, if there is one, and has the real grace period.
+                    let first = was_stopped(end).then_some(Stop { end, grace: Duration::MAX });
+                    let (stop, stopped) = watch::channel(first);
                     let mut saving = pin!(async {
                         if has_run && !self.is_still_staged().await {
                             self.save(end, stopped).await
@@ -307,6 +311,7 @@ impl Transfer {
                                 Some(TransferStep::Stop(why)) => _ = stop.send_replace(Some(why)),
                                 next => {
                                     step = next;
+                                    self.note([GIVEN_UP.to_owned()]).await;
                                     break End::Cancelled;
                                 }
                             },

@@ -9,6 +9,7 @@ use tokio::sync::watch;
 
 use super::Transfer;
 use super::upload::{Failure, Uploader};
+use crate::protocol::Stop;
 
 /// Whether the cluster ended the attempt, which usually has something waiting for the attempt's resources.
 pub fn was_stopped(end: End) -> bool {
@@ -17,8 +18,8 @@ pub fn was_stopped(end: End) -> bool {
 
 impl Transfer {
     /// Saves the outputs and the checkpoint, and returns the exit reason to report. Any problem has been written to
-    /// the attempt's standard error by then. `stop` tells why the attempt should not wait long for the store.
-    pub(super) async fn save(self: &Arc<Self>, end: End, stop: watch::Receiver<Option<End>>) -> End {
+    /// the attempt's standard error by then. `stop` tells why the attempt cannot wait for ever for the store.
+    pub(super) async fn save(self: &Arc<Self>, end: End, stop: watch::Receiver<Option<Stop>>) -> End {
         let mut uploader = match Uploader::open(self, stop).await {
             Ok(uploader) => uploader,
             Err(error) => return self.report_unsaved(end, Failure::Final(error.to_string())).await,

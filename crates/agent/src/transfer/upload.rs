@@ -13,33 +13,17 @@ use bytes::Bytes;
 use tokio::sync::watch;
 
 use super::Transfer;
+use super::patience::{Patience, Waited};
 use super::watchdog::{STALL, unless_stalled};
 use crate::account::{Account, act_in};
 use crate::cache::RETRY_DELAY;
+use crate::protocol::Stop;
 
 /// How long one try at an upload keeps the others waiting while no server accepts it.
 const TRY_FOR: Duration = Duration::from_secs(10);
 const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(10);
 /// Each round leaves out the files that have changed since the last.
 const ROUNDS: usize = 8;
-
-/// How long an attempt waits when something else is waiting for it.
-struct Patience {
-    for_space: Duration,
-    for_store: Duration,
-    for_disk: Duration,
-}
-
-const STOPPED: Patience =
-    Patience { for_space: Duration::from_secs(30), for_store: Duration::from_secs(300), for_disk: STALL };
-/// Cancelling is how a user ends a wait for space, but a short outage must not cost what the task saved.
-const CANCELLED: Patience = Patience {
-    for_space: Duration::ZERO,
-    for_store: Duration::from_secs(120),
-    for_disk: Duration::from_secs(10),
-};
-/// This is still enough for an election.
-const LITTLE: Patience = Patience { for_store: Duration::from_secs(10), ..CANCELLED };
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
@@ -87,15 +71,15 @@ impl Root {
 
 pub struct Uploader {
     root: Root,
-    stop: watch::Receiver<Option<End>>,
-    /// Whether the files are unlikely to be needed, and so are not worth a wait.
+    stop: watch::Receiver<Option<Stop>>,
+    /// Whether the files are unlikely to be needed, and so are not worth a wait for space.
     pub wait_little: bool,
-    /// Since when the store has been failing an attempt that cannot wait for ever.
-    failing_since: Option<Instant>,
+    /// How long the store has been failing an attempt that cannot wait for ever.
+    waited: Waited,
 }
 
 impl Uploader {
-    pub async fn open(transfer: &Arc<Transfer>, stop: watch::Receiver<Option<End>>) -> io::Result<Self> {
+    pub async fn open(transfer: &Arc<Transfer>, stop: watch::Receiver<Option<Stop>>) -> io::Result<Self> {
         if let Some(error) = &transfer.plan.read_error {
             return Err(io::Error::other(format!("the attempt's transfer plan cannot be read: {error}")));
         }
@@ -109,16 +93,14 @@ impl Uploader {
             transfer.plan.account().map_err(io::Error::other)
         });
         let root = Root { transfer: transfer.clone(), account: account.await? };
-        Ok(Self { root, stop, wait_little: false, failing_since: None })
+        Ok(Self { root, stop, wait_little: false, waited: Waited::default() })
     }
 
     /// Returns `None` if the attempt may wait for ever.
     fn patience(&self) -> Option<(End, Patience)> {
-        match *self.stop.borrow() {
-            _ if self.wait_little => Some((End::Cancelled, LITTLE)),
-            Some(End::Cancelled) => Some((End::Cancelled, CANCELLED)),
-            stop => stop.map(|stop| (stop, STOPPED)),
-        }
+        let at_once = self.wait_little.then_some(Stop { end: End::Cancelled, grace: Duration::ZERO });
+        let stop = at_once.or(*self.stop.borrow())?;
+        Some((stop.end, Patience::after(stop)))
     }
 
     /// This takes no permit, since the attempt's own resources pay for it and a `workdir` may hang.
@@ -181,19 +163,20 @@ impl Uploader {
         let mut delay = RETRY_DELAY;
         let mut noted = Vec::new();
         loop {
+            let began = Instant::now();
             let (error, is_full) = match self.try_upload(id, archive, digest, purpose).await {
                 Err(error @ Error::Refused { code: Code::ResourceExhausted, .. }) => (error, true),
                 Err(error @ Error::Unavailable { .. }) => (error, false),
                 outcome => {
-                    self.failing_since = None;
+                    self.waited = Waited::default();
                     return Ok(outcome);
                 }
             };
-            if let Some((stop, patience)) = self.patience() {
-                let waited = self.failing_since.get_or_insert_with(Instant::now).elapsed();
-                if waited >= if is_full { patience.for_space } else { patience.for_store } {
-                    return Err(Failure::Stopped(stop, error.to_string()));
-                }
+            let limit = self.patience();
+            if let Some((stop, patience)) = &limit
+                && self.waited.exhausts(patience, is_full)
+            {
+                return Err(Failure::Stopped(*stop, error.to_string()));
             }
             if !noted.contains(&is_full) {
                 noted.push(is_full);
@@ -206,6 +189,9 @@ impl Uploader {
                 id = rand::random();
             }
             let _ = tokio::time::timeout(delay, self.stop.changed()).await;
+            if limit.is_some() {
+                self.waited.add(is_full, began.elapsed());
+            }
             delay = (delay * 2).min(LONGEST_RETRY_DELAY);
         }
     }
