@@ -31,6 +31,7 @@ mod resources;
 mod schedule;
 mod schema;
 mod selector;
+mod shared_paths;
 mod storage;
 mod submission;
 mod sweep;

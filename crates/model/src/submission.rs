@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use crate::name::{at_most, require};
-use crate::{GroupSpec, Invalid, JobSpec, NAMESPACE, SCHEDULE, check_text, placeholder, sweep_check};
+use crate::{
+    GroupSpec, Invalid, JobSpec, NAMESPACE, SCHEDULE, check_text, placeholder, shared_paths, sweep_check,
+};
 
 /// The labels that a submitter may give a job.
 const LABELS: usize = 32;
@@ -39,8 +41,10 @@ impl JobSpec {
                 )));
             }
         }
+        let mut compared = 0;
         for group in &self.groups {
             sweep_check::check(group).map_err(|error| self.in_group(group, error))?;
+            shared_paths::check(group, &mut compared).map_err(|error| self.in_group(group, error))?;
         }
         self.check_shared_workdirs()
     }

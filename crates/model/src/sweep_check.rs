@@ -1,17 +1,12 @@
-//! Checks a sweep's values against the places that they are filled into. A value must not be run as code, and
-//! tasks that share a `workdir` must not keep the same file.
+//! Checks a sweep's values against the places that they are filled into. A value must not be run as code.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::hash::{BuildHasher, RandomState};
+use std::collections::BTreeMap;
 
 use crate::code_arguments::{Code, code_arguments};
 use crate::launch::variable_for;
 use crate::name::require;
-use crate::placeholder::{self, INDEX};
-use crate::{GroupSpec, Invalid, Launch, List, Sweep};
-
-/// This bounds the memory for finding rows that give the same path. Later rows are compared only with these.
-const REMEMBERED_PATHS: usize = 1 << 20;
+use crate::shared_paths::PathCheck;
+use crate::{GroupSpec, Invalid, List, Rows, Sweep, placeholder};
 
 /// A place where a value is filled into code.
 struct InCode {
@@ -98,10 +93,8 @@ pub struct RowCheck<'a> {
     pub list: &'a List,
     /// The columns that go into code.
     in_code: Vec<(usize, InCode)>,
-    /// The paths that only these columns keep apart.
-    paths: BTreeMap<Vec<usize>, &'a str>,
-    seen: HashSet<u64>,
-    hasher: RandomState,
+    /// The paths of an inline list are checked with the job's other paths, which share a limit.
+    paths: Option<PathCheck<'a>>,
 }
 
 impl<'a> RowCheck<'a> {
@@ -109,56 +102,18 @@ impl<'a> RowCheck<'a> {
     pub fn of(group: &'a GroupSpec) -> Option<Self> {
         let launch = group.launch.as_ref()?;
         let list = launch.sweep.as_ref()?.list.as_ref()?;
-        let columns = || list.names.iter().map(|name| name.to_ascii_lowercase()).enumerate();
+        let columns = list.names.iter().map(|name| name.to_ascii_lowercase()).enumerate();
         let mut places = values_in_code(&launch.command);
-        let in_code = Vec::from_iter(columns().filter_map(|(at, name)| Some((at, places.remove(&name)?))));
-        let used_columns = |names: BTreeSet<String>| {
-            Vec::from_iter(columns().filter(|(_, name)| names.contains(name)).map(|(at, _)| at))
-        };
-        let paths = shared_paths(group, launch).map(|(path, names)| (used_columns(names), path));
-        let paths = BTreeMap::from_iter(paths.filter(|_| list.row_count() > 1));
-        let is_needed = !in_code.is_empty() || !paths.is_empty();
-        is_needed.then(|| Self { list, in_code, paths, seen: HashSet::new(), hasher: RandomState::new() })
+        let in_code = Vec::from_iter(columns.filter_map(|(at, name)| Some((at, places.remove(&name)?))));
+        let paths = PathCheck::of(group).filter(|_| matches!(list.rows, Rows::Cached { .. }));
+        (!in_code.is_empty() || paths.is_some()).then_some(Self { list, in_code, paths })
     }
 
     pub fn check(&mut self, row: &[&str]) -> Result<(), Invalid> {
         let value = |column: &usize| row.get(*column).copied().unwrap_or_default();
         self.in_code.iter().try_for_each(|(column, place)| place.check(value(column)))?;
-        for (columns, path) in &self.paths {
-            let hash = self.hasher.hash_one((columns, Vec::from_iter(columns.iter().map(value))));
-            if self.seen.contains(&hash) {
-                return Err(shared_by_tasks(path));
-            }
-            if self.seen.len() < REMEMBERED_PATHS {
-                self.seen.insert(hash);
-            }
-        }
-        Ok(())
+        self.paths.as_mut().map_or(Ok(()), |paths| paths.check(row))
     }
-}
-
-/// The outputs and checkpoints that several tasks keep from a `workdir` and that no index keeps apart. Each comes
-/// with the names that are filled into it or into the `workdir`, in lower case.
-fn shared_paths<'a>(
-    group: &GroupSpec,
-    launch: &'a Launch,
-) -> impl Iterator<Item = (&'a str, BTreeSet<String>)> + use<'a> {
-    let names = move |text: &str| {
-        let is_filled = |name: &&str| launch.sweep.as_ref().is_some_and(|sweep| sweep.has_name(name));
-        BTreeSet::from_iter(placeholder::names(text).filter(is_filled).map(str::to_ascii_lowercase))
-    };
-    let in_workdir = launch.workdir.as_deref().filter(|_| group.count > 1).map(names);
-    let paths = launch
-        .kept_paths()
-        .filter_map(move |path| Some((path.as_str(), in_workdir.as_ref()? | &names(path))));
-    paths.filter(|(_, names)| !names.contains(INDEX))
-}
-
-fn shared_by_tasks(path: &str) -> Invalid {
-    Invalid(format!(
-        "several tasks would write {path:?} in the same workdir, and overwrite each other's; put {{index}} in its \
-         name and in the command, or leave the workdir out, so that each task has its own directory"
-    ))
 }
 
 /// Refuses `{index:03d}` and `{lr:.2f}`, which look like placeholders and would not be filled in.
@@ -193,19 +148,6 @@ pub(crate) fn check(group: &GroupSpec) -> Result<(), Invalid> {
     }
     for (name, place) in values_in_code(&launch.command) {
         sweep.param(&name).unwrap_or_default().iter().try_for_each(|value| place.check(value))?;
-    }
-    let varying = sweep.params.iter().filter(|(_, values)| values.len() > 1);
-    let varying = Vec::from_iter(varying.map(|(name, values)| {
-        (name.to_ascii_lowercase(), BTreeSet::from_iter(values).len() == values.len())
-    }));
-    for (path, names) in shared_paths(group, launch) {
-        let names_a_column = |list: &List| {
-            list.row_count() == 1 || list.names.iter().any(|name| names.contains(&name.to_ascii_lowercase()))
-        };
-        let differs = sweep.size().is_some()
-            && varying.iter().all(|(name, is_distinct)| *is_distinct && names.contains(name))
-            && sweep.list.as_ref().is_none_or(names_a_column);
-        require!(differs, "{}", shared_by_tasks(path));
     }
     if let Some(mut rows) = RowCheck::of(group) {
         let list = rows.list;

@@ -268,6 +268,9 @@ fn tasks_that_share_a_workdir_keep_different_files() {
         "count = 2\noutputs = 'out-{INDEX}'",
         "param = { a = [1, 2], b = [1] }\noutputs = 'out-{a}'",
         "each_row = [['a', 'b'], [1, 1], [1, 2]]\ncheckpoints = '{b}'",
+        "param = { a = [1, 11], b = [2, 22] }\noutputs = '{a}{b}'\ncheckpoints = '{a}{b}'",
+        "param = { a = [1, 11], b = [1, 11] }\noutputs = '{a}-{b}'",
+        "each_row = [['a'], [1], [1]]\noutputs = '{a}-{index}.txt'",
     ] {
         assert_eq!(one(keys), None, "{keys}");
     }
@@ -277,6 +280,12 @@ fn tasks_that_share_a_workdir_keep_different_files() {
         "param = { a = [1, 2], b = [1, 2] }\noutputs = 'out-{a}'",
         "param.a = [1, 1]\noutputs = 'out-{a}'",
         "each_row = [['a', 'b'], [1, 1], [1, 2]]\ncheckpoints = '{a}'",
+        "param = { a = [1, 11], b = [1, 11] }\noutputs = '{a}{b}'",
+        "param = { a = ['x', 'x-y'], b = ['y-z', 'z'] }\noutputs = '{a}-{b}'",
+        "param.a = ['x', './x']\noutputs = 'out/{a}'",
+        "each_row = [['a', 'b'], [1, 11], [11, 1]]\noutputs = '{a}{b}'",
+        "each_row = [['a'], [1], [11]]\nparam.b = [1, 11]\noutputs = '{a}{b}'",
+        "each_row = [['a', 'b'], ['x', '1y'], ['x0', 'y']]\noutputs = '{a}{index}{b}'",
     ] {
         assert!(one(keys).is_some_and(|error| error.contains("overwrite")), "{keys}");
     }
@@ -288,6 +297,18 @@ fn tasks_that_share_a_workdir_keep_different_files() {
     assert!(groups("outputs = 'out'", "outputs = 'out/c'").unwrap().contains("`c` and `a` may run at once"));
     assert_eq!(groups("outputs = 'out'", "outputs = 'out'\nafter = 'b'"), None);
     assert_eq!(groups("outputs = '{x}'\nparam.x = [1, 2]", "outputs = '{x}'\nparam.x = [3]"), None);
+}
+
+#[test]
+fn a_large_sweep_in_a_workdir_needs_paths_that_name_their_tasks() {
+    let values = Vec::from_iter(0..1500);
+    let with = |output: &str| {
+        let params = format!("param = {{ a = {values:?}, b = {values:?} }}");
+        refusal(&format!("command = ['x']\nworkdir = '.'\n{params}\noutputs = '{output}'"))
+    };
+    assert_eq!(with("{a}-{b}.txt"), None);
+    assert_eq!(with("{a}{b}-{index}"), None);
+    assert!(with("{a}{b}").is_some_and(|error| error.contains("too many paths")));
 }
 
 #[test]
