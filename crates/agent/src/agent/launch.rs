@@ -86,10 +86,8 @@ impl Launcher {
         env.insert("ALLOT_TASK_DIR".into(), self.directory.work(id).into());
         // Programs trust this variable, so a job cannot give it another value.
         let tidy = |workdir: &String| PathBuf::from_iter(Path::new(workdir).components());
-        env.insert(
-            "PWD".into(),
-            launch.workdir.as_ref().map_or_else(|| self.directory.work(id), tidy).into(),
-        );
+        let pwd = prepared.pwd.or_else(|| launch.workdir.as_ref().map(tidy));
+        env.insert("PWD".into(), pwd.unwrap_or_else(|| self.directory.work(id)).into());
         let min_output = if launch.attached { MIN_ATTACHED_OUTPUT } else { 0 };
         ProcessSpec {
             command: launch.command.clone(),

@@ -13,7 +13,7 @@ use allot_model::{AttemptId, End, Spent, StartFailure, limits};
 use super::desired_state::{Desired, DesiredState};
 use super::launch::Launcher;
 use crate::protocol::{Inputs, KeeperRequest, KeeperState, Revision, Stop};
-use crate::transfer::{Prepared, Progress, TransferStep, was_stopped};
+use crate::transfer::{Prepared, Progress, TransferStep, has_parent_component, was_stopped};
 use crate::uptime::Uptime;
 
 #[derive(Default)]
@@ -37,7 +37,7 @@ pub struct Reconciler {
     superseded: BTreeSet<AttemptId>,
     /// The ended attempts that are still in the desired state, and are due in the next heartbeat.
     unreported: BTreeSet<AttemptId>,
-    /// The attempts that have files, or an account to be looked up.
+    /// The attempts that have files, or an account or a `workdir` to be looked up.
     stages: BTreeMap<AttemptId, Stage>,
     transfer_steps: Vec<(AttemptId, TransferStep)>,
 }
@@ -189,8 +189,14 @@ impl Reconciler {
                     return Some((TransferStep::Refuse(why.clone()), Stage::Preparing));
                 }
                 let group = assignment.for_task(id.task.index);
-                let has_files = |launch: &proto::Launch| !launch.inputs.is_empty() || saves_files(launch);
-                group.launch.as_ref().filter(|launch| has_files(launch) || launcher.config.run_as_owner)?;
+                let launch = group.launch.as_ref()?;
+                let needs_preparing = !launch.inputs.is_empty()
+                    || saves_files(launch)
+                    || launcher.config.run_as_owner
+                    || launch.workdir.as_deref().is_some_and(has_parent_component);
+                if !needs_preparing {
+                    return None;
+                }
                 Some((TransferStep::Prepare(group, assignment.earlier), Stage::Preparing))
             }
             (_, Some(_), None) if self.must_save_files(id) => Some((TransferStep::Adopt, Stage::recovered())),

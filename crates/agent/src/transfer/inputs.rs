@@ -14,7 +14,7 @@ use tokio::sync::Mutex;
 use walkdir::WalkDir;
 
 use super::copy::copy;
-use super::{Pins, Prepared, Transfer};
+use super::{Pins, Prepared, Transfer, pwd};
 use crate::account::{Account, act_in};
 use crate::blocking::blocking;
 use crate::cache::{Error, Item};
@@ -40,20 +40,20 @@ impl Transfer {
     /// If this is cancelled, `writing` stays locked until nothing more is written to the transfer's directory.
     pub(super) async fn prepare(self: &Arc<Self>, pins: &Pins, writing: &Arc<Mutex<()>>) -> Prepared {
         let this = self.clone();
-        match blocking(move || this.plan.account()).await {
-            Ok(owner) if self.plan.inputs.is_empty() && !self.plan.saves_files() => {
-                Prepared { inputs: Inputs::None, owner, script: None }
+        let owner = match blocking(move || this.plan.account()).await {
+            Ok(owner) => owner,
+            Err(error) => return Inputs::Failed(StartFailure::NoAccount, format!("{error:#}")).into(),
+        };
+        let staged = async {
+            if self.plan.inputs.is_empty() && !self.plan.saves_files() {
+                return Ok((Inputs::None, None));
             }
-            Ok(owner) => {
-                let staged = async {
-                    let mounts = self.stage(pins, writing, owner.clone()).await?;
-                    Ok::<_, Inputs>((Inputs::Staged { mounts }, self.place_script(owner.clone()).await?))
-                };
-                let (inputs, script) = staged.await.unwrap_or_else(|failed| (failed, None));
-                Prepared { inputs, owner, script }
-            }
-            Err(error) => Inputs::Failed(StartFailure::NoAccount, format!("{error:#}")).into(),
-        }
+            let mounts = self.stage(pins, writing, owner.clone()).await?;
+            Ok::<_, Inputs>((Inputs::Staged { mounts }, self.place_script(owner.clone()).await?))
+        };
+        let (inputs, script) = staged.await.unwrap_or_else(|failed| (failed, None));
+        let pwd = pwd::resolve(self.plan.workdir.as_deref(), owner.clone()).await;
+        Prepared { inputs, owner, script, pwd }
     }
 
     fn failure(&self, what: &str, error: Error) -> Inputs {

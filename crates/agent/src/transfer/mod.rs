@@ -10,6 +10,7 @@ mod inputs;
 mod outputs;
 mod patience;
 mod plan;
+mod pwd;
 mod script;
 mod upload;
 mod watchdog;
@@ -33,6 +34,7 @@ use tokio::task::JoinSet;
 
 pub use self::outputs::was_stopped;
 use self::plan::{Plan, RunsAs};
+pub use self::pwd::has_parent_component;
 pub use self::script::Script;
 use crate::account::Account;
 use crate::blocking::blocking;
@@ -97,11 +99,13 @@ pub struct Prepared {
     pub owner: Option<Account>,
     /// The submitted copy of a script that has changed, which runs in its place.
     pub script: Option<Script>,
+    /// The `workdir` without its `..`, if it has any.
+    pub pwd: Option<PathBuf>,
 }
 
 impl From<Inputs> for Prepared {
     fn from(inputs: Inputs) -> Self {
-        Self { inputs, owner: None, script: None }
+        Self { inputs, owner: None, script: None, pwd: None }
     }
 }
 

@@ -92,6 +92,21 @@ async fn pwd_is_the_workdir_and_tmpdir_is_private_short_and_removed() {
 }
 
 #[tokio::test]
+async fn pwd_has_no_dot_dot_and_names_the_directory_in_which_the_task_runs() {
+    let mut node = Node::new().await;
+    fs::create_dir_all(node.path("real/inner")).unwrap();
+    let real = node.path("real").canonicalize().unwrap();
+    std::os::unix::fs::symlink(real.join("inner"), node.path("link")).unwrap();
+    let mut peer = node.connect(1, &[]).await;
+    for (job, workdir) in [(1, real.join("inner/..")), (2, node.path("link/../inner/.."))] {
+        let mut pwd = task(job, &["printenv", "PWD"]);
+        pwd.launch.workdir = Some(workdir.display().to_string());
+        assert_eq!(peer.run(&pwd).await, End::Exited(0));
+        assert_eq!(peer.text(&pwd).await[0], format!("{}\n", real.display()));
+    }
+}
+
+#[tokio::test]
 async fn a_task_inherits_no_descriptor_signal_or_limit_from_the_keeper() {
     let mut node = Node::new().await;
     let careless = r#"trap '' HUP QUIT; ulimit -Sn 200; exec "$0" "$1" 9</dev/null"#;
