@@ -63,6 +63,7 @@ struct Work {
     ana: Client,
     /// A finished job whose results are kept for a day.
     finished: u64,
+    running: u64,
 }
 
 impl Work {
@@ -71,9 +72,10 @@ impl Work {
         cluster.home.write("cached", "nothing needs this once the job has finished");
         let finished = ana.submit("--keep 1d --file cached --output name", "touch name");
         cluster.wait(finished);
-        cluster.await_tasks(cluster.submit("", "sleep 3600"), 1, "running");
+        let running = cluster.submit("", "sleep 3600");
+        cluster.await_tasks(running, 1, "running");
         cluster.call("schedule add minutely --cron").args(["* * * * *", "--", "true"]).output().ok();
-        Self { ana, finished }
+        Self { ana, finished, running }
     }
 
     #[track_caller]
@@ -92,9 +94,14 @@ impl Work {
         assert!(cluster.ok("cache ls").contains("cached"));
         let schedule = cluster.list("schedule ls").remove(0);
         assert!(is_near(&schedule["next"], 0) && schedule["runs"].as_u64() < Some(10), "{schedule}");
-        let rows = cluster.list("usage --since 30d");
-        assert!(rows.iter().map(|row| row["cpu_hours"].as_f64().unwrap()).sum::<f64>() < 1.0, "{rows:?}");
+        assert_little_usage(cluster);
     }
+}
+
+#[track_caller]
+fn assert_little_usage(cluster: &Cluster) {
+    let rows = cluster.list("usage --since 30d");
+    assert!(rows.iter().map(|row| row["cpu_hours"].as_f64().unwrap()).sum::<f64>() < 1.0, "{rows:?}");
 }
 
 #[test]
@@ -150,7 +157,7 @@ fn pretend_reboot(cluster: &Cluster, server: &str) {
 
 #[test]
 #[ignore = "needs libfaketime"]
-fn a_lone_server_that_boots_ahead_deletes_nothing_and_its_schedules_recover() {
+fn a_lone_server_that_boots_ahead_deletes_and_charges_nothing_and_its_schedules_recover() {
     let mut cluster = Cluster::start(1, "").with_agents(1, 4);
     let work = Work::start(&cluster);
     for _ in 0..2 {
@@ -160,12 +167,12 @@ fn a_lone_server_that_boots_ahead_deletes_nothing_and_its_schedules_recover() {
         eventually("the schedule follows", || is_near(&cluster.list("schedule ls")[0]["next"], 8));
         assert!(cluster.ok("cluster status").contains("Deletion by age runs 8d"));
         assert!(cluster.ok("cache ls").contains("cached"));
+        assert_little_usage(&cluster);
     }
     shift(&cluster, "s1", 0);
     eventually("the schedule returns", || is_near(&cluster.list("schedule ls")[0]["next"], 0));
-    assert!(cluster.list("schedule ls")[0]["runs"].as_u64() < Some(10));
-    work.assert_results_are_kept(&cluster);
-    work.ana.ok("jobs");
+    work.assert_unharmed(&cluster);
+    assert!(is_near(&cluster.tasks(work.running)[0]["started_at"], 0));
     assert_eq!(cluster.json("cluster status")["deletion_delay_seconds"], 0);
 }
 

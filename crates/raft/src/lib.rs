@@ -53,7 +53,7 @@ pub use member::{ClusterId, Leadership, Member, MemberStatus, ParseIdError, Role
 pub use queue::Applied;
 pub use replica::Replica;
 pub use store::{Recovery, explain_storage_panic, recover};
-pub use traits::{Handler, StateMachine};
+pub use traits::{Handler, Preamble, StateMachine};
 
 /// The largest proposal.
 pub const MAX_PROPOSAL_BYTES: usize = 1 << 20;

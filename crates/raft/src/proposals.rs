@@ -17,7 +17,7 @@ use crate::peer::Failure;
 use crate::queue::{Admitted, Batches, Outcome, ReadyBatch};
 use crate::server::Server;
 use crate::types::Batch;
-use crate::{Applied, Error, Leadership};
+use crate::{Applied, Error, Leadership, Preamble};
 
 impl Server {
     pub async fn propose(&self, proposal: Bytes) -> Outcome {
@@ -51,8 +51,8 @@ impl Server {
 }
 
 /// Turns batches into entries, in the order in which their proposals were queued.
-pub async fn write_batches(server: Arc<Server>, mut batches: Batches) {
-    while let Some(ReadyBatch { proposals, callers, slot }) = batches.next().await {
+pub async fn write_batches(server: Arc<Server>, mut batches: Batches, preamble: Preamble) {
+    while let Some(ReadyBatch { mut proposals, callers, slot }) = batches.next().await {
         // Only a server that has just started has to wait for the time.
         let time = timeout(server.leader_wait(), server.clock.wait_until_known()).await;
         let began = server.leadership();
@@ -64,6 +64,11 @@ pub async fn write_batches(server: Arc<Server>, mut batches: Batches) {
         metrics::counter!("allot_raft_proposals_total").increment(proposals.len() as u64);
         let (responder, written) = ProgressResponder::complete_only();
         let sent = std::time::Instant::now();
+        let first = preamble(time);
+        let unasked = usize::from(first.is_some());
+        if let Some(first) = first {
+            proposals.insert(0, first);
+        }
         let batch = Batch { time_ms: time.now_ms, proposals };
         if server.raft.client_write_ff(batch, Some(responder)).await.is_err() {
             callers.refuse(Error::Stopped);
@@ -77,7 +82,8 @@ pub async fn write_batches(server: Arc<Server>, mut batches: Batches) {
                 Some(Ok(Ok(entry))) => {
                     metrics::histogram!("allot_raft_commit_seconds").record(sent.elapsed());
                     let index = entry.log_id.index;
-                    callers.answer(entry.data.into_iter().map(|reply| Ok(Applied { index, reply })));
+                    let replies = entry.data.into_iter().skip(unasked);
+                    callers.answer(replies.map(|reply| Ok(Applied { index, reply })));
                 }
                 Some(Ok(Err(ClientWriteError::ForwardToLeader(_)))) => callers.refuse(Error::NotLeader),
                 // This includes an entry that was truncated from this log, because it may survive in another

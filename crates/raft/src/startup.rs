@@ -31,6 +31,7 @@ pub async fn start(
 ) -> Result<Arc<Server>, OpenError> {
     let raft_config = Arc::new(config.for_openraft()?);
     let lifecycle = Lifecycle::default();
+    let preamble = machine.preamble();
     let store_config = config.clone();
     let store_lifecycle = lifecycle.clone();
     let store = tokio::task::spawn_blocking(move || Store::open(&store_config, machine, &store_lifecycle))
@@ -103,7 +104,7 @@ pub async fn start(
     );
     lifecycle.spawn("the survey", survey::run(server.clone(), tracker));
     lifecycle.spawn("the leadership monitor", leadership::monitor(server.clone()));
-    lifecycle.spawn("the proposer", proposals::write_batches(server.clone(), writes));
+    lifecycle.spawn("the proposer", proposals::write_batches(server.clone(), writes, preamble));
     lifecycle.spawn("the forwarder", proposals::forward_batches(server.clone(), forwards));
     lifecycle.spawn("the reader", reads::serve_rounds(server.clone(), waiting_readers));
     lifecycle.spawn("the membership watch", membership::watch(server.clone()));

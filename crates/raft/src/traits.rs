@@ -5,8 +5,13 @@ use std::io;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
+use crate::ClusterTime;
+
 /// Writes out a state that was captured for a snapshot.
 pub(crate) type SnapshotWriter = Box<dyn FnOnce(&mut dyn io::Write) -> io::Result<()> + Send>;
+
+/// Returns a proposal to put first in an entry that is stamped with this time. Its reply is dropped.
+pub type Preamble = Box<dyn Fn(ClusterTime) -> Option<Bytes> + Send + Sync>;
 
 /// The replicated state machine. It runs on one dedicated thread, starts empty and keeps nothing on disk:
 /// opening a replica restores the snapshot and replays the log. An error or a panic stops the replica.
@@ -18,6 +23,11 @@ pub trait StateMachine: Send + 'static {
     /// The stamp of the last entry that the state reflects, if there is one.
     fn stamp_ms(&self) -> Option<u64> {
         None
+    }
+
+    /// The leader calls the result for each entry, so that what the state must know about a stamp arrives with it.
+    fn preamble(&self) -> Preamble {
+        Box::new(|_| None)
     }
 
     /// Makes the state up to `index` visible to readers. It is called after each run of entries, including

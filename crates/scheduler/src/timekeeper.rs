@@ -14,6 +14,9 @@ use crate::context::Context;
 
 /// The pause between checks for old jobs, so that they are removed in batches.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+/// While a step of the time is unconfirmed, the longest pause between entries. Only an entry tells the state that
+/// there has been such a step, or that it is now trusted.
+const UNCONFIRMED_TICK: Duration = Duration::from_secs(60);
 
 pub(crate) struct Timekeeper {
     context: Context,
@@ -60,6 +63,10 @@ impl Timekeeper {
             }
         }
         let timer = state.next_timer().map(|until| until.since(state.clock_at(now)));
+        let is_in_doubt = state.unconfirmed_ms() > 0 || now.since(deletion_time) > UNCONFIRMED_TICK;
+        if is_in_doubt && now.since(state.stamp()) > UNCONFIRMED_TICK {
+            return self.context.decide(Decision::Tick).await;
+        }
         // After the time steps back, log time stands still until the next entry.
         if timer.is_some_and(|left| left.is_zero()) || now < state.stamp() {
             return self.context.decide(Decision::Tick).await;

@@ -5,7 +5,8 @@ use std::io;
 use std::sync::Arc;
 
 use allot_model::{Cursor, Timestamp, format};
-use allot_state::{EntryHeader, Reply, State, codec};
+use allot_raft::{ClusterTime, Preamble};
+use allot_state::{Command, EntryHeader, Reply, State, codec};
 use bytes::Bytes;
 use tokio::sync::watch;
 
@@ -85,6 +86,19 @@ impl allot_raft::StateMachine for StateMachine {
 
     fn stamp_ms(&self) -> Option<u64> {
         Some(self.state.stamp().0).filter(|stamp| *stamp > 0)
+    }
+
+    fn preamble(&self) -> Preamble {
+        let states = self.published.subscribe();
+        Box::new(move |time: ClusterTime| {
+            let state = states.borrow().clone();
+            // Entries may be in flight, so a total that the published state already has is sent again.
+            if state.version() < 2 || (time.unconfirmed_ms == 0 && state.unconfirmed_ms() == 0) {
+                return None;
+            }
+            let command = Command::UnconfirmedTime(time.unconfirmed_ms);
+            codec::encode_command(state.version(), &command).ok().map(Bytes::from)
+        })
     }
 
     fn publish(&mut self, index: u64) {

@@ -83,6 +83,10 @@ pub enum Command {
     /// Brings an archived job back into memory, so that it can be changed or depended on.
     #[serde(serialize_with = "Since::<2>::variant")]
     Recall(Recall),
+    /// The total length, in milliseconds, of the steps in the entry's stamp that only one clock supports. It comes
+    /// first in its entry, and log time leaves out whatever the total has grown by.
+    #[serde(serialize_with = "Since::<2>::variant")]
+    UnconfirmedTime(u64),
 }
 
 impl Command {

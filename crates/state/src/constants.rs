@@ -76,6 +76,8 @@ pub(crate) const BLOBS_PER_USER_PERCENT: u64 = 25;
 pub(crate) const BACKOFFS_PER_GROUP: usize = 20_000;
 /// The groups, in one user's live jobs, that may wait for one job with `after_each`. Each exit visits them all.
 pub(crate) const FOLLOWERS_PER_JOB: usize = 1024;
+/// How many steps of the time are remembered, to date what began before them.
+pub(crate) const SKIPPED_STEPS_KEPT: usize = 16;
 /// How many jobs each list in the reply to a retry names. The reply is kept with its request id.
 pub(crate) const RETRIED_JOBS_NAMED: usize = 1000;
 

@@ -49,6 +49,7 @@ mod resource_usage;
 mod results;
 mod schedules;
 mod state;
+mod time_steps;
 mod tokens;
 mod usage;
 mod views;

@@ -9,6 +9,7 @@ use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
 use crate::requests::Requests;
+use crate::time_steps::TimeSteps;
 use crate::usage::UsageHistory;
 use crate::{
     Admission, Blobs, CommandResult, Generation, History, Job, Jobs, LeaderEpoch, Nodes, Provisioning,
@@ -59,6 +60,8 @@ pub struct State {
     pub(crate) backup_pieces: imbl::Vector<Arc<[u8]>>,
     #[serde(with = "Since::<2>")]
     pub(crate) history: History,
+    #[serde(with = "Since::<2>")]
+    pub(crate) time_steps: TimeSteps,
     #[serde(skip)]
     pub(crate) admission: Admission,
 }
@@ -96,7 +99,7 @@ impl State {
     }
 
     /// Log time, which timers use. It advances when the stamps advance and stays still when they step back,
-    /// so correcting a wrong clock delays no timer.
+    /// so correcting a wrong clock delays no timer. It leaves out a step forward that no second clock confirms.
     pub fn clock(&self) -> Timestamp {
         self.clock
     }
@@ -113,7 +116,13 @@ impl State {
 
     /// Converts a log time to wall-clock time, for display.
     pub fn stamp_at(&self, clock: Timestamp) -> Timestamp {
-        Timestamp(clock.0.saturating_add(self.stamp.0).saturating_sub(self.clock.0))
+        let stamp = clock.0.saturating_add(self.stamp.0).saturating_sub(self.clock.0);
+        Timestamp(stamp.saturating_sub(self.time_steps.skipped_since(clock)))
+    }
+
+    /// The total in the last [`crate::Command::UnconfirmedTime`].
+    pub fn unconfirmed_ms(&self) -> u64 {
+        self.time_steps.unconfirmed
     }
 
     /// The log time at which the next back-off ends or the next drain deadline passes.

@@ -21,6 +21,8 @@ const EARLIEST_MS: i64 = 1_735_689_600_000;
 pub struct Offsets {
     pub time: i64,
     pub deletion: i64,
+    /// The total length of the steps that are not yet trusted.
+    pub unconfirmed: i64,
 }
 
 /// A step forward that the cluster time took on the word of one clock.
@@ -99,8 +101,9 @@ impl Estimate {
         if is_reached && range.is_some() {
             self.unconfirmed.clear();
         }
-        let trusted = time - self.unconfirmed_ms();
-        Some(Offsets { time, deletion: if is_reached { trusted } else { trusted.min(reached) } })
+        let unconfirmed = self.unconfirmed_ms();
+        let trusted = time - unconfirmed;
+        Some(Offsets { time, deletion: if is_reached { trusted } else { trusted.min(reached) }, unconfirmed })
     }
 
     /// Chooses where to start among clocks that may disagree. A peer's cluster time has been checked already, and

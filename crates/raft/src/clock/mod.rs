@@ -27,6 +27,8 @@ pub struct ClusterTime {
     /// The time up to which things may be deleted for their age. It is earlier than `now_ms` while there is
     /// doubt that so much time has passed.
     pub deletion_ms: u64,
+    /// The total length of the steps forward that only one clock supports, and that are not yet trusted.
+    pub unconfirmed_ms: u64,
 }
 
 /// A server's view of the cluster time. Clones share it.
@@ -39,7 +41,8 @@ impl Clock {
         let offsets = (*self.0.borrow())?;
         let monotonic = monotonic_ms();
         let at = |offset: i64| u64::try_from(monotonic + offset).unwrap_or(0);
-        Some(ClusterTime { now_ms: at(offsets.time), deletion_ms: at(offsets.deletion) })
+        let unconfirmed_ms = u64::try_from(offsets.unconfirmed).unwrap_or(0);
+        Some(ClusterTime { now_ms: at(offsets.time), deletion_ms: at(offsets.deletion), unconfirmed_ms })
     }
 
     pub(crate) async fn wait_until_known(&self) -> ClusterTime {

@@ -41,8 +41,7 @@ impl State {
     /// one exception is that exits take effect even if their refill is from an earlier leader epoch.
     pub fn apply(&mut self, header: EntryHeader, command: Command, events: &mut Vec<Event>) -> CommandResult {
         self.requests.expire(header.stamp.since(self.stamp), self.version());
-        self.clock = self.clock_at(header.stamp);
-        self.stamp = header.stamp;
+        self.advance_time(header.stamp, &command);
         self.advance_to(header.index);
         self.blobs.expire(self.clock);
         self.usage.close_periods(self.clock, &self.queues, &self.nodes);
@@ -55,6 +54,18 @@ impl State {
             events[first_event..].iter().for_each(|event| self.history.audit(event, header.stamp));
         }
         result
+    }
+
+    fn advance_time(&mut self, stamp: Timestamp, command: &Command) {
+        if self.version() < 2 {
+            self.clock = self.clock_at(stamp);
+        } else {
+            let unconfirmed = if let Command::UnconfirmedTime(total) = command { Some(*total) } else { None };
+            self.time_steps.step_back(self.stamp.0.saturating_sub(stamp.0));
+            self.clock =
+                self.time_steps.advance(self.clock, stamp.0.saturating_sub(self.stamp.0), unconfirmed);
+        }
+        self.stamp = stamp;
     }
 
     /// The state that would result from applying these exits in an entry stamped `now`.
@@ -111,10 +122,13 @@ impl Applier<'_> {
                 self.begin_restore_epoch(skip_ids, std::time::Duration::ZERO);
                 self.events.push(Event::Recovered);
             }
-            Command::Configure(_) | Command::Recall(_) if self.state.version() < 2 => {
+            Command::Configure(_) | Command::Recall(_) | Command::UnconfirmedTime(_)
+                if self.state.version() < 2 =>
+            {
                 return Err(Rejection::Malformed);
             }
             Command::Configure(settings) => self.state.configure(settings),
+            Command::UnconfirmedTime(_) => {}
             Command::Recall(piece) => self.state.recall(piece)?,
             Command::Decide { leader_epoch, decision } => return self.decide(leader_epoch, decision),
         }

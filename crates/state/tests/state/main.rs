@@ -18,4 +18,5 @@ mod restore;
 mod results;
 mod rules;
 mod sign_ins;
+mod time_steps;
 mod usage;
