@@ -90,3 +90,19 @@ fn a_drain_has_a_reason() {
     eventually("it is drained", || cluster.ok("nodes").contains("drained (new disk)"));
     assert!(cluster.ok("events").contains("n1: new disk"));
 }
+
+#[test]
+fn a_retry_names_the_followers_that_it_cannot_revive() {
+    let cluster = Cluster::with_cpus(1);
+    let first = cluster.submit("", "[ $ALLOT_ATTEMPT = 2 ] && sleep 3600");
+    let revived = cluster.submit(&format!("--after {first}"), "true");
+    let followers = [(first, "a"), (revived, "b")].map(|(on, key)| {
+        let follower = cluster.submit(&format!("--after {on} --key {key}"), "true");
+        eventually("the follower gives up", || cluster.status(follower)["state"] == "cancelled");
+        // A job cannot become live again once a newer one has its key.
+        cluster.submit(&format!("--key {key}"), "true");
+        format!("job {follower} gave up on job {on}")
+    });
+    cluster.output(&format!("retry {first}")).says(&[&followers[0], &followers[1], "has passed to job"]).ok();
+    assert_eq!(cluster.status(revived)["state"], "waiting");
+}

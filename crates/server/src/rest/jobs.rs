@@ -8,7 +8,7 @@ use allot_model::{
 };
 use axum::Json;
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::exchange::{Answer, Call, Limit, NoQuery, Page, job_ref, label_filter, not_a_page, page_start};
 use super::job_file::JobFile;
@@ -93,15 +93,23 @@ pub struct RetryQuery {
     time_limit: Option<String>,
 }
 
-pub async fn retry(call: Call<RetryQuery>) -> Answer<JobChanged> {
+#[derive(Serialize, JsonSchema)]
+pub struct Changed {
+    #[serde(flatten)]
+    changed: JobChanged,
+    /// For example, that a job which depends on this one cannot wait for it again.
+    warnings: Vec<String>,
+}
+
+pub async fn retry(call: Call<RetryQuery>) -> Answer<Changed> {
     let change = JobChange::Retry {
         tasks: call.query.tasks.iter().map(|tasks| tasks.parse()).collect::<Result<_, _>>()?,
         memory: call.query.memory.map(|size| parse_request(&Resource::Memory, &size)).transpose()?,
         time_limit: duration(call.query.time_limit)?,
     };
-    let (changed, _) =
+    let (changed, warnings) =
         call.caller.change_job(call.request_id, job_ref(&call.path_parameter)?, change).await?;
-    Ok(Json(changed))
+    Ok(Json(Changed { changed, warnings }))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -118,7 +126,7 @@ pub struct UpdateQuery {
     count: Option<u32>,
 }
 
-pub async fn update(call: Call<UpdateQuery>) -> Answer<JobChanged> {
+pub async fn update(call: Call<UpdateQuery>) -> Answer<Changed> {
     let UpdateQuery { keep, priority, queue, group, time_limit, count } = call.query;
     let change = JobChange::Update(JobUpdate {
         priority,
@@ -128,9 +136,9 @@ pub async fn update(call: Call<UpdateQuery>) -> Answer<JobChanged> {
         count,
         keep: duration(keep)?,
     });
-    let (changed, _) =
+    let (changed, warnings) =
         call.caller.change_job(call.request_id, job_ref(&call.path_parameter)?, change).await?;
-    Ok(Json(changed))
+    Ok(Json(Changed { changed, warnings }))
 }
 
 pub async fn why(call: Call) -> Answer<Explanation> {

@@ -20,6 +20,7 @@ use crate::error::{Code, Error, Result};
 
 /// Release 0.1 takes time and memory for each task that a change names.
 const MOST_CHANGED_AT_VERSION_1: u32 = 100_000;
+const MOST_UNREVIVED_NAMED: usize = 10;
 
 #[derive(Serialize, JsonSchema)]
 pub struct Submitted {
@@ -134,6 +135,7 @@ impl Caller {
         let is_retry = matches!(change, JobChange::Retry { .. });
         let named = if is_retry { Named::Retried(&job) } else { Named::Target(&job) };
         let change = self.command_for(&job, change.into()).await?;
+        let relatives = if let Change::Retry(retry) = &change { retry.relatives.clone() } else { Vec::new() };
         let changed = match self.commit_naming(id, named, change).await {
             Ok(Reply::JobChanged(changed)) => *changed,
             Ok(other) => return Err(Error::unexpected(&other)),
@@ -143,13 +145,51 @@ impl Caller {
             Err(error) => return Err(error),
         };
         let mut warnings = Vec::new();
-        if may_be_unschedulable
-            && let Ok(state) = self.server().fresh_state().await
-            && let Some(job) = state.jobs().get(changed.id).filter(|job| job.is_live())
-        {
-            warnings = submission_warnings(&state, job);
+        if may_be_unschedulable && let Ok(state) = self.server().fresh_state().await {
+            if let Some(job) = state.jobs().get(changed.id).filter(|job| job.is_live()) {
+                warnings = submission_warnings(&state, job);
+            }
+            if is_retry {
+                warnings.extend(self.unrevived_followers(&state, changed.id, &relatives).await);
+            }
         }
         Ok((changed, warnings))
+    }
+
+    /// Warns of the jobs that gave up on the `retried` job, or on one that now waits for it, and have stayed
+    /// finished. Any of the `relatives` may have gone back to the history since the retry.
+    async fn unrevived_followers(&self, state: &State, retried: JobId, relatives: &[JobId]) -> Vec<String> {
+        let mut archived = Vec::new();
+        for &id in relatives.iter().filter(|id| **id > retried && state.jobs().get(**id).is_none()) {
+            archived.extend(self.job_if_any(state, &id.into()).await.ok().flatten());
+        }
+        let in_memory = state.jobs().all().range(retried..).map(|(_, job)| job);
+        let mut reopened = BTreeSet::from([retried]);
+        let mut unrevived = Vec::new();
+        for job in in_memory.chain(&archived) {
+            let mut upstream = job.after.iter().map(|it| it.on).chain(job.after_each);
+            if !job.is_live() {
+                unrevived.extend(job.gave_up_on().filter(|on| reopened.contains(on)).map(|on| (job, on)));
+            } else if upstream.any(|on| reopened.contains(&on)) {
+                reopened.insert(job.id);
+            }
+        }
+        let mut warnings = Vec::new();
+        for &(job, on) in unrevived.iter().take(MOST_UNREVIVED_NAMED) {
+            // The cause may name the owner's files.
+            let cause = state.obstacle_to_revival(job).filter(|_| self.may_manage(job));
+            let cause =
+                cause.map_or_else(|| format!("{} must submit it again", job.user), |it| it.to_string());
+            warnings.push(format!(
+                "job {} gave up on job {on} and cannot wait for it again, so it stays {}: {cause}",
+                job.id,
+                job.progress().as_str()
+            ));
+        }
+        if let more @ 1.. = unrevived.len().saturating_sub(MOST_UNREVIVED_NAMED) {
+            warnings.push(format!("the same goes for {more} more of the jobs after job {retried}"));
+        }
+        warnings
     }
 
     /// Refuses a change that this cluster's version would get wrong. `apply` finds every other reason to refuse it.

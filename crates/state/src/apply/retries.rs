@@ -47,6 +47,11 @@ impl Job {
         self.after_each.filter(|_| self.counts().cancelled > 0)
     }
 
+    /// The job whose end made this one give up some of its tasks, unless a user has cancelled this one.
+    pub fn gave_up_on(&self) -> Option<JobId> {
+        self.unmet.map(|unmet| unmet.dependency.on).or(self.failed_upstream()).filter(|_| !self.cancelled)
+    }
+
     /// Whether the job was cancelled while some of its tasks had never run.
     fn has_unstarted_cancelled(&self) -> bool {
         let has_unstarted = |group: &Group| group.tasks.finished().len() < group.counts().total();
@@ -55,6 +60,11 @@ impl Job {
 }
 
 impl State {
+    /// Why a finished job cannot become live again, if it cannot.
+    pub fn obstacle_to_revival(&self, job: &Job) -> Option<Rejection> {
+        self.check_reopen(job).err()
+    }
+
     /// Checks that a finished job may become live again, and returns the queue that it would go in.
     fn check_reopen(&self, job: &Job) -> Result<Destination, Rejection> {
         self.check_not_expired(job)?;
@@ -146,8 +156,7 @@ impl Applier<'_> {
         let mut affected = BTreeSet::from([changed.id]);
         for (&id, job) in self.state.jobs.all().clone().range(changed.id..) {
             let is_affected = |other: &JobId| affected.contains(other);
-            let gave_up_on = job.unmet.map(|unmet| unmet.dependency.on).or(job.failed_upstream());
-            let gave_up_on = gave_up_on.filter(|other| !job.cancelled && is_affected(other));
+            let gave_up_on = job.gave_up_on().filter(is_affected);
             let upstream = job.after.iter().map(|dependency| dependency.on).chain(job.after_each);
             let Some(after) = gave_up_on.or_else(|| upstream.filter(|_| !only_revives).find(is_affected))
             else {
@@ -170,7 +179,8 @@ impl Applier<'_> {
                 Err(why) if is_stale || matches!(why, Rejection::UpdateRefused { .. }) => {
                     return Err(Rejection::StaleFollower(Box::new((id, why))));
                 }
-                // The job stays finished, and claims no result that the retry replaces.
+                // The job stays finished, and claims no result that the retry replaces. A refusal would let one
+                // user block the retries of another, so the server warns instead.
                 Err(_) => continue,
             };
             let waits = !job.cancelled && self.state.jobs.get(id).is_some_and(|job| job.is_live());
