@@ -1,9 +1,11 @@
 //! The error that every operation of a server returns. gRPC and HTTP each translate its code into their own.
 
 use allot_model::format::TooNew;
-use allot_model::{Invalid, Resource, nearest, round_amount};
+use allot_model::{Invalid, nearest};
 use allot_raft::Error as RaftError;
 use allot_state::{Rejection, Reply, State};
+
+use crate::quota_hints::QuotaHints;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -165,7 +167,7 @@ impl From<Rejection> for Error {
 
 impl Error {
     /// Converts a rejection and, from `state`, suggests the nearest queue or node, or what to delete.
-    pub fn rejected(rejection: Rejection, state: &State) -> Self {
+    pub fn rejected(rejection: Rejection, state: &State, quota_hints: &QuotaHints) -> Self {
         let hint = match &rejection {
             Rejection::NoSuchQueue(path) | Rejection::NotALeaf(path) => {
                 let leaves = state.queues().in_tree_order().filter(|queue| queue.leaf && !queue.draining);
@@ -177,16 +179,7 @@ impl Error {
                 nearest(name, state.nodes().all().values().map(|node| &*node.spec.name))
                     .map(|node| format!("; the nearest is {node} (`allot nodes` lists them all)"))
             }
-            Rejection::OverQuota(refusal) => {
-                let items = state.largest_items(refusal.user()).into_iter().take(3).map(|item| {
-                    format!(
-                        "`{}` frees {}, ",
-                        item.delete_command(),
-                        round_amount(&Resource::Memory, item.size)
-                    )
-                });
-                Some(format!("; {}see `allot quota`", String::from_iter(items)))
-            }
+            Rejection::OverQuota(refusal) => Some(quota_hints.hint(state, refusal.user())),
             _ => None,
         };
         let mut error = Self::from(rejection);

@@ -32,6 +32,7 @@ mod metrics;
 mod observer;
 mod peers;
 mod previous_release;
+mod quota_hints;
 mod readiness;
 mod recovery;
 mod rest;

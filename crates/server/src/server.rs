@@ -25,6 +25,7 @@ use crate::history::History;
 use crate::list_cache::ListCache;
 use crate::metrics::EventCounters;
 use crate::observer::Observer;
+use crate::quota_hints::QuotaHints;
 use crate::readiness::{Phase, Readiness};
 
 pub struct Server {
@@ -44,6 +45,7 @@ pub struct Server {
     pub call_limits: CallLimits,
     pub adapter_versions: AdapterVersions,
     pub list_cache: ListCache,
+    pub quota_hints: QuotaHints,
     pub history: Arc<History>,
     pub counts: EventCounters,
 }
@@ -85,6 +87,7 @@ impl Server {
             call_limits: CallLimits::default(),
             adapter_versions: AdapterVersions::default(),
             list_cache: ListCache::default(),
+            quota_hints: QuotaHints::default(),
             history: Arc::default(),
             counts,
         }
@@ -124,7 +127,7 @@ impl Server {
             })?;
         let applied = self.readiness.with_quorum(self.replica.propose(proposal.into())).await?;
         let answer = codec::decode_result(&applied.reply).map_err(Error::internal)?;
-        answer.map_err(|rejection| Error::rejected(rejection, &self.state()))
+        answer.map_err(|rejection| Error::rejected(rejection, &self.state(), &self.quota_hints))
     }
 }
 

@@ -94,6 +94,11 @@ impl State {
         }
     }
 
+    /// How many jobs and blobs [`Self::largest_items`] looks through, for any user.
+    pub fn items_to_search(&self) -> usize {
+        self.jobs.all().len() + self.history.retained.len() + self.blobs.all().len()
+    }
+
     /// The jobs and the uploaded files that take the most of the user's quota, largest first.
     pub fn largest_items(&self, user: &Name) -> Vec<StoredItem> {
         let in_memory = self.jobs.all().values().filter(|job| job.user == *user).map(|job| {

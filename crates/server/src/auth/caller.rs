@@ -65,7 +65,7 @@ impl Caller {
     }
 
     pub fn refuse(&self, rejection: Rejection) -> Error {
-        Error::rejected(rejection, &self.state)
+        Error::rejected(rejection, &self.state, &self.server().quota_hints)
     }
 
     /// Finds a job, in memory or in the history.
