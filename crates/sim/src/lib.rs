@@ -4,6 +4,7 @@
 //! makes the [`Report`]. The recorder knows nothing of scenarios, so any code may drive the world.
 
 mod cloud;
+mod journals;
 pub mod limits;
 mod record;
 mod report;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use allot_model::file::QueueFile;
 use allot_model::{
     AttemptId, DEFAULT_POOL, End, Event, Invalid, NodeId, NodeTemplate, RequestId, Resource, Timestamp,
-    TokenHash, TokenId,
+    TokenHash, TokenId, format,
 };
 use allot_policy::{PLACEMENTS_PER_PLAN, Planner, Retention};
 use allot_state::{
@@ -17,13 +17,12 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde::Serialize;
 
-use crate::Workload;
+use crate::{Workload, journals};
 
 /// A task runs for up to this many steps, so each step ends about a fiftieth of the tasks.
 const LONGEST_RUN: usize = 100;
 const STEP: Duration = Duration::from_secs(1);
 const TARGET_UTILISATION: f64 = 0.9;
-const RETENTION: Retention = Retention { age: Duration::MAX, count: Retention::DEFAULT_COUNT };
 
 #[derive(Serialize)]
 pub struct CoreResult {
@@ -96,6 +95,7 @@ impl Core {
             preemptions: 0,
         };
         core.apply(Command::Bootstrap { admin: "admin".into(), token: TokenHash([1; 32]) })?;
+        core.apply(Command::RaiseVersion(format::LATEST))?;
         let source = core.workload.queue_file();
         let tree = QueueFile::parse(&source).map_err(|error| Invalid(error.to_string()))?.tree;
         core.request(Change::ApplyQueues { tree, source: source.into() })?;
@@ -124,10 +124,23 @@ impl Core {
             let round = self.planner.round(&self.state, self.now);
             round.decisions.into_iter().try_for_each(|decision| self.decide(decision))?;
             if self.placements - before < PLACEMENTS_PER_PLAN as u64 {
-                let purge = RETENTION.sweep(&self.state, self.now);
-                return purge.map_or(Ok(()), |decision| self.decide(decision));
+                return self.free_memory();
             }
         }
+    }
+
+    /// Drops what a server would archive, since there is no blob store here.
+    fn free_memory(&mut self) -> Result<(), Invalid> {
+        let finished = self.state.jobs().finished();
+        let excess = finished.len().saturating_sub(Retention::DEFAULT_COUNT);
+        let oldest = Vec::from_iter(finished.iter().take(excess).map(|(_, job)| *job));
+        if !oldest.is_empty() {
+            self.decide(Decision::PurgeJobs(oldest))?;
+        }
+        while let Some(flush) = journals::flush(&self.state) {
+            self.decide(flush)?;
+        }
+        Ok(())
     }
 
     fn decide(&mut self, decision: Decision) -> Result<(), Invalid> {

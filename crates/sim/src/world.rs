@@ -7,7 +7,7 @@ use allot_model::file::QueueFile;
 use allot_model::{
     AttemptId, End, Event, Explanation, Identity, Invalid, JobId, JobSpec, Name, NodeId, NodeTemplate,
     QueueChanges, QueueId, QueueTree, QueueView, RequestId, Resources, Role, TaskId, Timestamp, TokenHash,
-    TokenId,
+    TokenId, format,
 };
 use allot_policy::{Planner, Retention, Round};
 use allot_state::{
@@ -15,8 +15,8 @@ use allot_state::{
     Request, State, device_indexes,
 };
 
-use crate::Start;
 use crate::cloud::Cloud;
+use crate::{Start, journals};
 
 const ADMIN: TokenId = TokenId(1);
 const KEEP_JOBS: Retention = Retention { age: Duration::MAX, count: usize::MAX };
@@ -70,6 +70,7 @@ impl Default for World {
             schedule: None,
         };
         let _ = world.apply(Command::Bootstrap { admin: "admin".into(), token: TokenHash([0; 32]) });
+        let _ = world.apply(Command::RaiseVersion(format::LATEST));
         world
     }
 }
@@ -212,6 +213,9 @@ impl World {
     /// Reports the exits that are due, runs one round, and returns its decisions.
     pub fn step(&mut self) -> Vec<Decision> {
         self.report_endings();
+        if let Some(flush) = journals::flush(&self.state) {
+            self.decide(flush);
+        }
         for report in self.cloud.reports(&self.state, self.now) {
             let _ = self.apply(report);
         }
@@ -384,4 +388,19 @@ impl World {
 
 fn unexpected(reply: &Reply) -> Invalid {
     Invalid(format!("unexpected reply {reply:?}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_state_is_at_the_latest_version_and_its_journals_leave_memory() {
+        let mut world = World::default();
+        assert_eq!(world.state().version(), format::LATEST);
+        (0..5000).for_each(|user| world.add_user(&format!("u{user}"), &[]).unwrap());
+        world.settle();
+        let audit = &world.state().history().audit;
+        assert!(audit.flushed() >= 5000 && audit.recent().next().is_none());
+    }
 }
