@@ -181,6 +181,28 @@ fn history_usage_audit_and_quota_are_those_of_the_command_line() {
 }
 
 #[test]
+fn a_job_must_have_every_label_in_a_query() {
+    let cluster = Cluster::with_cpus(2);
+    let api = Api::of(&cluster, "s1", cluster.token());
+    for (team, run) in [("red", "1"), ("red", "2"), ("blue", "2")] {
+        let job = json!({ "command": ["sleep", "0.01"], "labels": { "team": team, "run": run } });
+        cluster.wait(api.ok("POST /jobs", &job.to_string())["id"].as_u64().unwrap());
+    }
+    let both = "label=team=red&user=admin&label=run%3D2";
+    assert_eq!(api.ids(&format!("{both}&limit=5")).0, [2]);
+    assert_eq!(api.ok(&format!("GET /history?{both}"), "")["items"], json!([cluster.status(2)]));
+    let usage = api.ok(&format!("GET /usage?since=yesterday&by=label:team,label:run&{both}"), "");
+    assert_eq!(usage["rows"][0]["labels"], json!({ "team": "red", "run": "2" }));
+    assert_eq!(usage["rows"][1], Value::Null);
+
+    api.refused("GET /jobs?label=team=red&label=team=blue", "", 400, "none has both");
+    api.refused("GET /jobs?label=team=red&label=run", "", 400, "KEY=VALUE");
+    api.refused("GET /jobs?label=team=red%00run=2", "", 400, "NUL");
+    api.refused(&format!("GET /jobs?{both}&since=today"), "", 400, "since");
+    api.refused("GET /quota?label=a=1&label=b=2", "", 400, "label");
+}
+
+#[test]
 fn every_route_has_the_rules_of_its_call_and_says_what_is_wrong() {
     let cluster = Cluster::start(1, "");
     let as_user = |flags| Api::of(&cluster, "s1", cluster.user(flags).token());

@@ -1,6 +1,6 @@
 //! The requests and replies of routes, and their descriptions for OpenAPI.
 
-use allot_model::{Digest, JobRef, Labels, RequestId, parse_label};
+use allot_model::{Digest, JobRef, RequestId};
 use axum::Json;
 use axum::extract::{FromRequestParts, Path, Query, Request};
 use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::filters::join_labels;
 use crate::auth::Caller;
 use crate::error::{Code, Error, Result};
 use crate::service::{self, check_job_ref};
@@ -83,8 +84,8 @@ impl<Q: DeserializeOwned, B: Body> Call<Q, B> {
         let Path(mut parameters) = Path::<Vec<String>>::from_request_parts(&mut head, &())
             .await
             .map_err(|refusal| Error::invalid_argument(refusal.body_text()))?;
-        let Query(query) =
-            Query::try_from_uri(&head.uri).map_err(|refusal| Error::invalid_argument(refusal.body_text()))?;
+        let Query(query) = Query::try_from_uri(&join_labels(&head.uri)?)
+            .map_err(|refusal| Error::invalid_argument(refusal.body_text()))?;
         let bytes = axum::body::to_bytes(body, usize::MAX).await.map_err(Error::internal)?;
         // The id also depends on the token, the body and the URL. So a key cannot be mistaken for another
         // user's change, or for a different change by the same user.
@@ -111,11 +112,6 @@ pub fn job_ref(text: &str) -> Result<JobRef> {
     let Ok(job) = text.parse();
     check_job_ref(&job)?;
     Ok(job)
-}
-
-/// Parses the parameter `label` of a list.
-pub fn label_filter(label: Option<&str>) -> Result<Labels> {
-    Ok(label.map(parse_label).transpose()?.into_iter().collect())
 }
 
 /// Parses the parameter `from` of a list whose positions are numbers.

@@ -7,7 +7,8 @@ use axum::Json;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::exchange::{Answer, Call, Limit, Page, label_filter, page_start};
+use super::exchange::{Answer, Call, Limit, Page, page_start};
+use super::filters::{LabelFilter, job_list_query};
 use crate::auth::Caller;
 use crate::error::Result;
 use crate::service::history::HistoryQuery;
@@ -25,37 +26,14 @@ fn period(caller: &Caller, since: Option<DateText>, until: Option<DateText>) -> 
     Ok(Date::period(date(since)?, date(until)?, caller.server().now())?)
 }
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct JobsQuery {
+job_list_query!(JobsQuery {
     since: Option<DateText>,
     until: Option<DateText>,
-    /// An id, or a part of a name, key or user.
-    search: Option<String>,
-    /// A whole name, in which `*` stands for any text.
-    name: Option<String>,
-    /// That queue, or one below it.
-    queue: Option<String>,
-    user: Option<String>,
-    state: Option<Progress>,
-    /// `KEY=VALUE`.
-    label: Option<String>,
-    /// The `next` of the page before. A page may be short or empty even if more follow.
-    from: Option<String>,
-    /// 100 by default.
-    limit: Option<Limit>,
-}
+});
 
 pub async fn jobs(Call { caller, query, .. }: Call<JobsQuery>) -> Answer<Page<JobView>> {
     let query = HistoryQuery {
-        filter: JobFilter {
-            search: query.search,
-            name: query.name,
-            queue: query.queue.as_deref().map(str::parse).transpose()?,
-            user: query.user,
-            states: Vec::from_iter(query.state),
-            labels: label_filter(query.label.as_deref())?,
-        },
+        filter: query.filter()?,
         period: period(&caller, query.since, query.until)?,
         newest_first: true,
         from: page_start(query.from.as_deref())?,
@@ -75,8 +53,8 @@ pub struct ReportQuery {
     /// That queue, or one below it.
     queue: Option<String>,
     pool: Option<String>,
-    /// `KEY=VALUE`.
-    label: Option<String>,
+    /// `KEY=VALUE`. If it is repeated, a job must have all the labels.
+    label: Option<LabelFilter>,
 }
 
 pub async fn usage(Call { caller, query, .. }: Call<ReportQuery>) -> Answer<UsageReport> {
@@ -86,7 +64,7 @@ pub async fn usage(Call { caller, query, .. }: Call<ReportQuery>) -> Answer<Usag
         user: query.user,
         queue: query.queue.as_deref().map(str::parse).transpose()?,
         pool: query.pool,
-        labels: label_filter(query.label.as_deref())?,
+        labels: LabelFilter::parse(query.label.as_ref())?,
         ..UsageQuery::grouped(&by, date(query.since)?, date(query.until)?, caller.server().now())?
     };
     caller.get_usage(query).await.map(Json)

@@ -10,41 +10,18 @@ use axum::Json;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::exchange::{Answer, Call, Limit, NoQuery, Page, job_ref, label_filter, not_a_page, page_start};
+use super::exchange::{Answer, Call, Limit, NoQuery, Page, job_ref, not_a_page, page_start};
+use super::filters::{LabelFilter, job_list_query};
 use super::job_file::JobFile;
 use crate::error::Result;
 use crate::service::TaskPosition;
 use crate::service::job_changes::{Cancelled, Submitted};
 use crate::service::jobs::JobQuery;
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct ListQuery {
-    /// An id, or a part of a name, key or user.
-    search: Option<String>,
-    /// A whole name, in which `*` stands for any text.
-    name: Option<String>,
-    /// That queue, or one below it.
-    queue: Option<String>,
-    user: Option<String>,
-    state: Option<Progress>,
-    /// `KEY=VALUE`.
-    label: Option<String>,
-    /// The `next` of the page before. A page may be short or empty even if more follow.
-    from: Option<String>,
-    /// 100 by default.
-    limit: Option<Limit>,
-}
+job_list_query!(ListQuery {});
 
 pub async fn list(Call { caller, query, .. }: Call<ListQuery>) -> Answer<Page<JobView>> {
-    let filter = JobFilter {
-        search: query.search,
-        name: query.name,
-        queue: query.queue.as_deref().map(str::parse).transpose()?,
-        user: query.user,
-        states: Vec::from_iter(query.state),
-        labels: label_filter(query.label.as_deref())?,
-    };
+    let filter = query.filter()?;
     let from = page_start(query.from.as_deref())?;
     let limit = Limit::of(query.limit)?;
     let query = JobQuery { filter, all: true, managed: false, newest_first: true, from, limit };

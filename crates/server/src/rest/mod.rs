@@ -7,6 +7,7 @@
 mod cluster;
 mod events;
 mod exchange;
+mod filters;
 mod history;
 mod job_file;
 mod jobs;
