@@ -8,6 +8,7 @@ mod cache_actor;
 mod capacity;
 mod mover;
 mod objects;
+mod orphans;
 mod own_blobs;
 mod reads;
 mod repair;

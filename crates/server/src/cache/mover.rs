@@ -10,13 +10,14 @@ use std::time::Duration;
 
 use allot_model::Digest;
 use allot_model::limits::BLOB_PIECE;
-use allot_state::{Blob, Command, Decision, State};
+use allot_state::{Blob, Command, Decision};
 use futures_util::{StreamExt, stream};
 use imbl::OrdMap;
 use imbl::ordmap::DiffItem;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::orphans::{DELETED_AT_ONCE, ORPHANED_AFTER, delete_orphans, delete_unnamed};
 use crate::blob_store::{Bucket, Object};
 use crate::error::{Error, Result};
 use crate::server::Server;
@@ -25,9 +26,6 @@ const TICK: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 const RETRY_COPIES_EVERY: Duration = Duration::from_secs(5);
 const COPIES_AT_ONCE: usize = 32;
-const DELETED_AT_ONCE: usize = 500;
-/// An object that the index has not named for this long after it was listed will never be named.
-const ORPHANED_AFTER: Duration = Duration::from_secs(3600);
 
 pub async fn move_while_leading(server: Arc<Server>) {
     let mut leadership = server.replica.leadership();
@@ -102,7 +100,8 @@ impl Mover {
         self.commit_copies().await?;
         if !self.to_delete.is_empty() && !self.server.bucket()?.is_failing() {
             let rest = self.to_delete.len().saturating_sub(DELETED_AT_ONCE);
-            delete_unnamed(&self.server, &self.to_delete[rest..]).await?;
+            let bucket = self.server.bucket()?;
+            delete_unnamed(&bucket, self.server.fresh_state().await?, &self.to_delete[rest..]).await?;
             self.to_delete.truncate(rest);
         }
         Ok(())
@@ -179,34 +178,4 @@ async fn copy(
         tracing::debug!("cannot move blob {digest} to S3: {error}");
     }
     (object, written.ok().map(|()| Instant::now()))
-}
-
-/// Deletes the objects that failed uploads and earlier leaders have left behind.
-async fn delete_orphans(server: &Server) {
-    loop {
-        let mut orphans = Vec::new();
-        if let Ok(bucket) = server.bucket() {
-            orphans
-                .extend(bucket.list(|object| !is_named(&server.state(), object)).await.unwrap_or_default());
-        }
-        sleep(ORPHANED_AFTER).await;
-        for batch in orphans.chunks(DELETED_AT_ONCE) {
-            // What is left after a failure is listed again.
-            if delete_unnamed(server, batch).await.is_err() {
-                break;
-            }
-        }
-    }
-}
-
-/// No command that names one of the objects may still be on its way to the log.
-async fn delete_unnamed(server: &Server, objects: &[Object]) -> Result<()> {
-    let state = server.fresh_state().await?;
-    let unnamed = Vec::from_iter(objects.iter().copied().filter(|object| !is_named(&state, object)));
-    drop(state);
-    server.bucket()?.delete(&unnamed).await
-}
-
-fn is_named(state: &State, object: &Object) -> bool {
-    state.blobs().get(object.digest).is_some_and(|blob| blob.object == Some(object.id))
 }
