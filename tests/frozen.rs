@@ -86,7 +86,7 @@ fn check(mut cluster: Cluster, source: Source) {
 
     // The data is now written in the current format, and read back.
     eventually("the cluster version rises", || cluster.json("cluster status")["version"].as_u64() > Some(1));
-    take_snapshots(&mut cluster);
+    cluster.restart_from_snapshots();
     assert_answers(&cluster, &expected);
     assert_job_and_queue_files(&cluster);
     // The default of `keep_results_for` does not shorten what `keep_jobs_for` promised.
@@ -229,38 +229,16 @@ fn assert_includes(found: &Value, expected: &Value, path: &str) {
     }
 }
 
-fn restart_with(cluster: &mut Cluster, old_flags: &str, new_flags: &str) {
-    for server in cluster.servers() {
-        cluster.replace_flag(&server, old_flags, new_flags);
-    }
-    cluster.restart_servers();
-}
-
-/// Has every server write a snapshot, and start again from it.
-fn take_snapshots(cluster: &mut Cluster) {
-    restart_with(cluster, "--snapshot-after 32Mi", "--snapshot-after 2Ki");
-    for server in cluster.servers() {
-        let path = cluster.home.path(&format!("{server}/data/snapshot"));
-        let before = fs::read(&path).ok();
-        eventually(&format!("{server} takes a snapshot"), || {
-            // This adds a log entry and changes no answer. It fails while a server is still starting.
-            cluster.output("cluster verify");
-            fs::read(&path).ok() != before
-        });
-    }
-    restart_with(cluster, "--snapshot-after 2Ki", "--snapshot-after 32Mi");
-}
-
 /// Starts agents for the live jobs, among them `n1` with its frozen directory.
 ///
 /// A copied directory is another incarnation of its node, as after a reboot, so the node must first be lost.
 fn replace_nodes(cluster: &mut Cluster) {
     let impatient = "--heartbeat 100ms --node-timeout 300ms";
-    restart_with(cluster, PATIENT, impatient);
+    cluster.restart_servers_with(PATIENT, impatient);
     for node in ["n1", "tight-a", "tight-b"] {
         cluster.await_node(node, "lost");
     }
-    restart_with(cluster, impatient, PATIENT);
+    cluster.restart_servers_with(impatient, PATIENT);
 
     unpack(cluster, "agent.tar.gz", "n1");
     let flags = "--resources cpu=8,memory=16Gi,gpu=4 --keep-tasks-for 3650d \

@@ -49,26 +49,6 @@ fn await_empty_memory(client: &Client) {
     eventually("no job is in memory", || client.list("jobs --all").is_empty());
 }
 
-/// Has every server write a snapshot of all that has happened, and start again from it.
-#[track_caller]
-fn restart_from_snapshots(cluster: &mut Cluster) {
-    let set_flag = |cluster: &mut Cluster, old: &str, new: &str| {
-        cluster.servers().iter().for_each(|server| cluster.replace_flag(server, old, new));
-        cluster.restart_servers();
-    };
-    set_flag(cluster, "--snapshot-after 32Mi", "--snapshot-after 2Ki");
-    for server in cluster.servers() {
-        let path = cluster.home.path(&format!("{server}/data/snapshot"));
-        let before = fs::read(&path).ok();
-        eventually(&format!("{server} takes a snapshot"), || {
-            // This adds a log entry and changes no answer.
-            cluster.output("cluster verify");
-            fs::read(&path).ok() != before
-        });
-    }
-    set_flag(cluster, "--snapshot-after 2Ki", "--snapshot-after 32Mi");
-}
-
 /// Takes a backup, empties every server, and restores it.
 #[track_caller]
 fn restore_to_empty_servers(cluster: &mut Cluster) {
@@ -322,7 +302,7 @@ fn the_audit_log_survives_a_snapshot_a_restart_and_a_restore() {
     assert!(log.is_sorted_by_key(|entry| time(&entry["at"])));
     assert!(!cluster.ok("audit --json").contains(ana.token()));
 
-    restart_from_snapshots(&mut cluster);
+    cluster.restart_from_snapshots();
     assert!(cluster.list("audit") == log);
     assert_eq!(ana.list("audit"), cluster.list("audit --user ana"));
     assert_eq!(actions(&ana.list("audit"), "admin"), "");
@@ -414,7 +394,7 @@ fn a_job_outlives_its_node_many_other_jobs_a_restart_and_a_restore() {
         assert_eq!(actions.iter().filter(|action| *action == "job_submitted").count() as u64, others + 1);
         assert_eq!(cpu_hours(cluster), usage);
     };
-    restart_from_snapshots(&mut cluster);
+    cluster.restart_from_snapshots();
     check(&cluster);
     restore_to_empty_servers(&mut cluster);
     check(&cluster);

@@ -289,6 +289,32 @@ impl Cluster {
         }
     }
 
+    /// Replaces a flag of every server, and restarts them all.
+    #[track_caller]
+    pub fn restart_servers_with(&mut self, old: &str, new: &str) {
+        for name in &self.servers() {
+            self.replace_flag(name, old, new);
+        }
+        self.restart_servers();
+    }
+
+    /// Has every server write a snapshot of all that has happened, and start again from it. The servers must have
+    /// the flag `--snapshot-after 32Mi`.
+    #[track_caller]
+    pub fn restart_from_snapshots(&mut self) {
+        self.restart_servers_with("--snapshot-after 32Mi", "--snapshot-after 2Ki");
+        for server in self.servers() {
+            let path = self.home.path(&format!("{server}/data/snapshot"));
+            let before = fs::read(&path).ok();
+            eventually(&format!("{server} takes a snapshot"), || {
+                // This adds a log entry and changes no answer. It fails while a server is still starting.
+                self.output("cluster verify");
+                fs::read(&path).ok() != before
+            });
+        }
+        self.restart_servers_with("--snapshot-after 2Ki", "--snapshot-after 32Mi");
+    }
+
     /// Whether a running server answers 200 at `/readyz`.
     #[track_caller]
     pub fn is_ready(&self, server: &str) -> bool {
