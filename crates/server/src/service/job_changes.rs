@@ -150,34 +150,50 @@ impl Caller {
                 warnings = submission_warnings(&state, job);
             }
             if is_retry {
-                warnings.extend(self.unrevived_followers(&state, changed.id, &relatives).await);
+                warnings.extend(self.unrevived_followers(&state, &changed, &relatives).await);
             }
         }
         Ok((changed, warnings))
     }
 
-    /// Warns of the jobs that gave up on the `retried` job, or on one that now waits for it, and have stayed
+    /// Warns of the jobs that gave up on the retried job, or on one that now waits for it, and have stayed
     /// finished. Any of the `relatives` may have gone back to the history since the retry.
-    async fn unrevived_followers(&self, state: &State, retried: JobId, relatives: &[JobId]) -> Vec<String> {
-        let mut archived = Vec::new();
-        for &id in relatives.iter().filter(|id| **id > retried && state.jobs().get(**id).is_none()) {
-            archived.extend(self.job_if_any(state, &id.into()).await.ok().flatten());
-        }
-        let in_memory = state.jobs().all().range(retried..).map(|(_, job)| job);
-        let mut reopened = BTreeSet::from([retried]);
-        let mut unrevived = Vec::new();
-        for job in in_memory.chain(&archived) {
-            let mut upstream = job.after.iter().map(|it| it.on).chain(job.after_each);
-            if !job.is_live() {
-                unrevived.extend(job.gave_up_on().filter(|on| reopened.contains(on)).map(|on| (job, on)));
-            } else if upstream.any(|on| reopened.contains(&on)) {
-                reopened.insert(job.id);
+    async fn unrevived_followers(
+        &self,
+        state: &State,
+        retry: &JobChanged,
+        relatives: &[JobId],
+    ) -> Vec<String> {
+        let mut archived: Vec<Arc<Job>> = Vec::new();
+        for &id in relatives {
+            if id > retry.id && state.jobs().get(id).is_none() {
+                archived.extend(self.job_if_any(state, &id.into()).await.ok().flatten());
             }
         }
+        let in_memory = state.jobs().all().range(retry.id..).map(|(_, job)| job);
+        let mut reopened = BTreeSet::from([retry.id]);
+        reopened.extend(retry.revived.iter().chain(&retry.rerun).copied());
         let mut warnings = Vec::new();
-        for &(job, on) in unrevived.iter().take(MOST_UNREVIVED_NAMED) {
+        let mut unnamed = 0_u64;
+        for job in in_memory.chain(&archived) {
+            if job.is_live() {
+                if job.after.iter().map(|it| it.on).chain(job.after_each).any(|on| reopened.contains(&on)) {
+                    reopened.insert(job.id);
+                }
+                continue;
+            }
+            let Some(on) = job.gave_up_on().filter(|on| reopened.contains(on)) else { continue };
+            let cause = state.obstacle_to_revival(job);
+            // The job may have been revived, and have given up a second time since.
+            if cause.is_none() && state.jobs().get(on).is_none_or(|on| !on.is_live()) {
+                continue;
+            }
+            if warnings.len() == MOST_UNREVIVED_NAMED {
+                unnamed += 1;
+                continue;
+            }
             // The cause may name the owner's files.
-            let cause = state.obstacle_to_revival(job).filter(|_| self.may_manage(job));
+            let cause = cause.filter(|_| self.may_manage(job));
             let cause =
                 cause.map_or_else(|| format!("{} must submit it again", job.user), |it| it.to_string());
             warnings.push(format!(
@@ -186,8 +202,8 @@ impl Caller {
                 job.progress().as_str()
             ));
         }
-        if let more @ 1.. = unrevived.len().saturating_sub(MOST_UNREVIVED_NAMED) {
-            warnings.push(format!("the same goes for {more} more of the jobs after job {retried}"));
+        if unnamed > 0 {
+            warnings.push(format!("the same goes for {unnamed} more of the jobs after job {}", retry.id));
         }
         warnings
     }
