@@ -5,11 +5,24 @@ use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::Write;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use tempfile::NamedTempFile;
+
+/// The file that marks a directory as a development cluster's.
+pub const CONFIG_FILE: &str = "dev.toml";
+/// Tells a development cluster's agents which user its servers run as.
+pub const SERVER_UID_VARIABLE: &str = "ALLOT_SERVER_UID";
+
+/// If `client_file` is a development cluster's, returns the user that its servers run as. Any other user can
+/// take the port of a server that is down, and must not be sent the token.
+pub fn server_uid(client_file: &Path) -> Option<u32> {
+    let config = fs::canonicalize(client_file).ok()?.with_file_name(CONFIG_FILE);
+    let owner = config.metadata().ok()?.uid();
+    (client_file.metadata().ok()?.uid() == owner).then_some(owner)
+}
 
 /// The file is removed when this is dropped.
 pub struct Registration {

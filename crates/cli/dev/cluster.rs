@@ -3,12 +3,13 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use allot_api::Client;
+use allot_api::{Client, Trust};
 use allot_model::{NodeState, NodeView};
 use anyhow::{Context, Result, ensure};
+use rustix::process::geteuid;
 use tokio::time::{sleep, timeout};
 
-use super::directory::{ClusterDir, DevConfig};
+use super::directory::{ClusterDir, DevConfig, create_private_dir};
 use super::members::{Member, Members};
 use super::options::ClusterOptions;
 use crate::connection::{self, Connection};
@@ -70,7 +71,8 @@ impl Cluster {
 
     pub async fn start_unregistered(&mut self, queues: Option<&str>) -> Result<Client> {
         let urls = self.config.urls();
-        let client = Client::new(&urls)?.with_token(&self.config.token)?;
+        let trust = Trust::default().served_by(geteuid().as_raw());
+        let client = Client::new(&urls)?.trusting(&trust).with_token(&self.config.token)?;
 
         self.configure_servers(&urls)?;
         for (position, name) in self.config.server_names().enumerate() {
@@ -124,7 +126,7 @@ impl Cluster {
     /// Writes the servers' configuration file, and sets up the provider `local`.
     fn configure_servers(&self, urls: &[String]) -> Result<()> {
         let dir = self.dir.path().join(PROVISIONED_NODES);
-        std::fs::create_dir_all(&dir).with_context(|| format!("cannot make {}", dir.display()))?;
+        create_private_dir(&dir)?;
         files::write_private(&dir.join("client.toml"), connection::client_file(urls, &self.config.token))?;
         let mut command = vec![
             std::env::current_exe()?.display().to_string(),
@@ -220,7 +222,8 @@ fn why_idle(NodeView { name, state, fault, drain, .. }: &NodeView) -> Option<Str
     }
 }
 
-/// Returns the flag that a root agent needs in order to run tasks as root, the user who started it.
-fn as_this_user() -> Option<String> {
-    rustix::process::geteuid().is_root().then(|| "--task-user=root".into())
+/// Returns the flags with which an agent runs every user's tasks as the user who started it, even root.
+fn as_this_user() -> impl Iterator<Item = String> {
+    let task_user = geteuid().is_root().then_some("--task-user=root");
+    ["--shared"].into_iter().chain(task_user).map(String::from)
 }

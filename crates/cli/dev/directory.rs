@@ -1,19 +1,20 @@
 //! A development cluster's directory, and the configuration that is saved there between runs.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use allot_model::file::{self, ParseError, Value};
 use allot_model::{Invalid, Resources};
 use anyhow::{Context, Result, bail, ensure};
+use rustix::process::geteuid;
 
 use super::options::ClusterOptions;
 use super::ports::Ports;
+use crate::dev_registry::CONFIG_FILE;
 use crate::files;
 
-const CONFIG_FILE: &str = "dev.toml";
 const DEFAULT_PORT: u16 = 7340;
 const DEFAULT_SERVERS: u16 = 3;
 const DEFAULT_AGENTS: u16 = 2;
@@ -53,6 +54,10 @@ impl ClusterDir {
         };
         let unusable = || format!("cannot use {} as a directory", path.display());
         DirBuilder::new().recursive(true).mode(0o700).create(&path).with_context(unusable)?;
+        // A directory that has other uses keeps its mode. All that is made in it is private anyway.
+        if fs::read_dir(&path).with_context(unusable)?.next().is_none() {
+            let _ = fs::set_permissions(&path, fs::Permissions::from_mode(0o700));
+        }
         let lock = File::open(&path).with_context(unusable)?;
         let deadline = Instant::now() + LOCK_TIMEOUT;
         loop {
@@ -82,9 +87,12 @@ impl ClusterDir {
     }
 
     fn resume(&self, options: &ClusterOptions) -> Result<DevConfig> {
+        let dir = self.path.display();
+        // Whoever wrote the file knows the admin's token, and could run tasks as this user.
+        let is_own = self.config_file().metadata().is_ok_and(|file| file.uid() == geteuid().as_raw());
+        ensure!(is_own, "the cluster in {dir} is another user's; use another --dir");
         let _ = fs::remove_file(self.client_file());
         let mut config = files::load(&self.config_file(), |text, _| DevConfig::parse(text))?;
-        let dir = self.path.display();
         let ports = &config.ports.client;
         let has = ports.len();
         if let Some(servers) = options.servers.filter(|servers| usize::from(*servers) != has) {
@@ -143,6 +151,15 @@ impl ClusterDir {
     fn config_file(&self) -> PathBuf {
         self.path.join(CONFIG_FILE)
     }
+}
+
+/// Makes a directory that only this user can enter, or closes one that is there.
+pub fn create_private_dir(dir: &Path) -> Result<()> {
+    let unusable = || format!("cannot make {}", dir.display());
+    DirBuilder::new().recursive(true).mode(0o700).create(dir).with_context(unusable)?;
+    let owner = fs::symlink_metadata(dir).with_context(unusable)?.uid();
+    ensure!(owner == geteuid().as_raw(), "{} is another user's", dir.display());
+    fs::set_permissions(dir, fs::Permissions::from_mode(0o700)).with_context(unusable)
 }
 
 impl Drop for ClusterDir {

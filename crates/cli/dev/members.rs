@@ -8,13 +8,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, geteuid, kill_process};
 use tokio::process::{Child, Command};
 use tokio::select;
 use tokio::sync::{mpsc, watch};
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
+use super::directory::create_private_dir;
+use crate::dev_registry::SERVER_UID_VARIABLE;
 use crate::files;
 use crate::show::{note, printable};
 
@@ -24,7 +26,7 @@ const MEMBER_GRACE: Duration = Duration::from_secs(2);
 const TASK_GRACE: Duration = Duration::from_secs(1);
 /// These variables would point a member at another cluster. Others, such as `ALLOT_NODE_TIMEOUT`, are
 /// inherited.
-const REMOVED_VARIABLES: [&str; 15] = [
+const REMOVED_VARIABLES: [&str; 16] = [
     "ALLOT_CONFIG",
     "ALLOT_SERVERS",
     "ALLOT_SERVER_CONFIG",
@@ -38,6 +40,7 @@ const REMOVED_VARIABLES: [&str; 15] = [
     "ALLOT_PEER_CA",
     "ALLOT_PEER_CERT",
     "ALLOT_PEER_KEY",
+    "ALLOT_SECRETS_KEY",
     "ALLOT_TASK_USER",
     "ALLOT_RUN_AS_OWNER",
 ];
@@ -131,7 +134,7 @@ impl Members {
 
 impl Launcher {
     fn launch(&self, member: &Member) -> Result<Process> {
-        fs::create_dir_all(&member.dir).with_context(|| format!("cannot make {}", member.dir.display()))?;
+        create_private_dir(&member.dir)?;
         let log_path = member.dir.join("log");
         let log = File::options().create(true).append(true).open(&log_path);
         let log = log.with_context(|| format!("cannot write {}", log_path.display()))?;
@@ -147,6 +150,7 @@ impl Launcher {
             .arg(member.data())
             .args(&member.flags)
             .envs(member.agent_token.iter().map(|token| ("ALLOT_TOKEN", token)))
+            .env(SERVER_UID_VARIABLE, geteuid().as_raw().to_string())
             .stdin(self.lock.try_clone()?)
             .stdout(log.try_clone()?)
             .stderr(log)
