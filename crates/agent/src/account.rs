@@ -15,7 +15,10 @@ use crate::procfs::OpenDir;
 
 const DEFAULT_TASK_USER: &str = "nobody";
 /// Lower uids belong to system accounts, which a token with the same name must not give access to.
-const FIRST_USER_UID: u32 = 1000;
+pub const FIRST_USER_UID: u32 = 1000;
+/// The umask of a reserved account. Its group has no other member, so what it creates in `/tmp` is private. In a
+/// set-group-id folder, that folder's group can read it.
+pub const RESERVED_UMASK: u32 = 0o027;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Account {
@@ -25,10 +28,18 @@ pub struct Account {
     groups: Vec<u32>,
     /// The home directory, if it exists.
     pub home: Option<PathBuf>,
+    /// Whether the uid is from the reserved range, and so unknown to the machine. Only the agent that prepares an
+    /// attempt needs this.
+    #[serde(skip)]
+    pub is_reserved: bool,
 }
 
 impl Account {
-    /// Returns the account of tasks, or `None` if they run as the agent does. Blocks.
+    pub fn reserved(name: String, uid: u32) -> Self {
+        Self { name, uid, gid: uid, groups: vec![uid], home: None, is_reserved: true }
+    }
+
+    /// Returns the account of the tasks that get none of their own, or `None` if they run as the agent does. Blocks.
     pub fn for_tasks(task_user: Option<&str>, run_as_owner: bool) -> anyhow::Result<Option<Self>> {
         let own = geteuid();
         ensure!(own.is_root() || !run_as_owner, "run_as_owner needs an agent that runs as root");
@@ -59,6 +70,7 @@ impl Account {
             gid: user.gid.as_raw(),
             groups: groups.into_iter().map(|group| group.as_raw()).collect(),
             home: Some(user.dir).filter(|home| home.is_dir()),
+            is_reserved: false,
         })
     }
 

@@ -12,6 +12,9 @@ use allot_settings::{
 };
 use allot_tls::Trust;
 
+use crate::account::FIRST_USER_UID;
+use crate::task_accounts::LAST_TASK_UID;
+
 allot_settings::settings! {
     #[derive(Clone)]
     pub struct Config {
@@ -40,11 +43,17 @@ allot_settings::settings! {
         pub log_interval: Duration = duration().default("45s"),
         /// How much to keep of jobs' files and unpacked archives, unless running tasks need more.
         pub cache_limit: u64 = size().default("20Gi"),
-        /// The account under which tasks run.
-        pub task_user: Option<String> =
-            text("NAME").optional().default_text("nobody if the agent is root, otherwise the agent's account"),
+        /// One account under which all users' tasks run.
+        pub task_user: Option<String> = text("NAME")
+            .optional()
+            .default_text("a uid for each user if the agent is root, otherwise the agent's account"),
         /// Run each task under the account that has its owner's name, instead of --task-user.
         pub run_as_owner: bool = switch(),
+        /// A root agent runs a user's tasks under this uid plus the user's number. Give every node the same.
+        // The default is above the ranges of sssd, subuid and systemd's containers.
+        pub first_task_uid: u32 = Kind::new("UID", parse_first_uid).default("2100000000"),
+        /// Run every user's tasks even if this agent cannot separate users, as when it is not root.
+        pub shared: bool = switch(),
         /// Use cgroups to limit each task to the resources that it requested.
         pub cgroups: bool = boolean().default("true"),
         /// The maximum number of processes and threads in one task.
@@ -71,6 +80,13 @@ impl Config {
 
 fn this_program() -> PathBuf {
     std::env::current_exe().unwrap_or_else(|_| "/proc/self/exe".into())
+}
+
+fn parse_first_uid(text: &str) -> Result<u32, Invalid> {
+    let uid = text.trim().parse().ok().filter(|uid| (FIRST_USER_UID..LAST_TASK_UID).contains(uid));
+    uid.ok_or_else(|| {
+        Invalid(format!("{text:?} is not a uid from {FIRST_USER_UID} to {}", LAST_TASK_UID - 1))
+    })
 }
 
 fn parse_processes(text: &str) -> Result<u32, Invalid> {

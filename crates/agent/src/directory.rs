@@ -5,12 +5,14 @@
 //! cache/                          read-only to tasks, where the keeper may mount
 //!   SHA256/                       file  executable  tree/  seal, as far as tasks have asked for them
 //!   scratch/
+//! homes/UID-NAME/                 private to a reserved account, and shared by its tasks
 //! identity.toml
 //! keeper/                         open to its owner alone
 //!   lock  journal  log  socket
 //! tasks/JOB.GROUP.INDEX.ATTEMPT/  exists once the attempt has reached the keeper; last modified when it ended
 //!   work/                         private to the task's account; the working directory, unless the job names one
 //!   tmp/                          the task's TMPDIR while it runs, unless that has to be in /tmp
+//!   passwd  group                 what a task under a reserved account sees in /etc, while it runs
 //!   stdout.OFFSET  stderr.OFFSET  output, each file named by the offset of its first byte
 //! transfers/JOB.GROUP.INDEX.ATTEMPT/
 //!   plan.checked  end.checked     the attempt's inputs and outputs, and its exit reason once the outputs are saved
@@ -77,6 +79,10 @@ impl Directory {
 
     pub fn identity(&self) -> PathBuf {
         self.0.join("identity.toml")
+    }
+
+    pub fn homes(&self) -> PathBuf {
+        self.0.join("homes")
     }
 
     pub fn keeper(&self) -> PathBuf {

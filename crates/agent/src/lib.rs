@@ -40,7 +40,8 @@
 //! | `transfer`, `cache` | Tasks' inputs and outputs, and the node's copies of blobs |
 //! | `output` | Tasks' standard output and error |
 //! | `cleanup`, `disk`, `remove` | The removal of old directories, and of others when the disk is low on space |
-//! | `account`, `procfs`, `tag`, `uptime` | Unix accounts, `/proc`, the mark on a task's processes, the lease clock |
+//! | `account`, `task_accounts` | Unix accounts, and which one a user's tasks get |
+//! | `procfs`, `tag`, `uptime` | `/proc`, the mark on a task's processes, the lease clock |
 
 mod account;
 mod agent;
@@ -59,6 +60,7 @@ mod protocol;
 mod records;
 mod remove;
 mod tag;
+mod task_accounts;
 mod transfer;
 mod uptime;
 

@@ -91,6 +91,9 @@ pub struct ProcessSpec {
     /// Whether the attempt is paused when its lease ends, instead of being stopped.
     #[serde(with = "Since::<2>")]
     pub pauses: bool,
+    /// Whether `account` is from the reserved range. The keeper then gives it a name, and adds `HOME` if it is absent.
+    #[serde(with = "Since::<2>")]
+    pub has_reserved_account: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,7 +1,8 @@
 //! The file that ties an agent's directory to one node and one cluster.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 
 use anyhow::{Context, ensure};
 use serde::Deserialize;
@@ -9,6 +10,7 @@ use serde::Deserialize;
 use crate::directory::Directory;
 
 const VERSION: i64 = 1;
+const PRIVATE: u32 = 0o600;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Identity {
@@ -41,6 +43,8 @@ impl Identity {
 
     fn load_or_create(directory: &Directory) -> anyhow::Result<Self> {
         let path = directory.identity();
+        // Release 0.1 left the file open to tasks.
+        let _ = fs::set_permissions(&path, Permissions::from_mode(PRIVATE));
         match fs::read_to_string(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 // Otherwise the journal of one cluster could be taken for that of the next cluster that the node
@@ -96,7 +100,8 @@ impl Identity {
         let path = directory.identity();
         let temporary = path.with_extension("new");
         let write = || {
-            let mut file = File::create(&temporary)?;
+            let mut file =
+                File::options().write(true).create(true).truncate(true).mode(PRIVATE).open(&temporary)?;
             file.write_all(self.render().as_bytes())?;
             file.sync_all()?;
             fs::rename(&temporary, &path)?;

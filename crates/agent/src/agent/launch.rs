@@ -1,8 +1,9 @@
 //! Turns a group in the desired state into the spec that the keeper runs.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use allot_api::proto::{Group, Launch};
@@ -13,6 +14,7 @@ use crate::account::Account;
 use crate::config::Config;
 use crate::directory::Directory;
 use crate::protocol::{Limits, ProcessSpec};
+use crate::task_accounts::TaskAccounts;
 use crate::transfer::Prepared;
 
 /// The only variables that tasks inherit from the agent's environment.
@@ -35,12 +37,12 @@ pub struct Launcher {
     gpus: Vec<String>,
     directory: Directory,
     env: BTreeMap<OsString, OsString>,
-    task_user: Option<Account>,
+    pub accounts: Arc<TaskAccounts>,
 }
 
 impl Launcher {
-    pub fn new(config: Config, gpus: Vec<String>, directory: Directory, task_user: Option<Account>) -> Self {
-        Self { config, gpus, directory, env: clean_environment(), task_user }
+    pub fn new(config: Config, gpus: Vec<String>, directory: Directory, accounts: Arc<TaskAccounts>) -> Self {
+        Self { config, gpus, directory, env: clean_environment(), accounts }
     }
 
     /// `devices` is the bit mask of the attempt's GPUs.
@@ -72,12 +74,17 @@ impl Launcher {
             task_vars.push(("ALLOT_PEERS", group.peers.join(",")));
         }
         let mut env = self.env.clone();
-        let account = prepared.owner.or_else(|| self.task_user.clone());
+        let account = prepared.owner.or_else(|| self.accounts.common.clone());
+        let has_reserved_account = account.as_ref().is_some_and(|account| account.is_reserved);
         if let Some(Account { name, home, .. }) = &account {
             let home = home.clone().unwrap_or_else(|| self.directory.work(id));
             env.insert("USER".into(), name.into());
             env.insert("LOGNAME".into(), name.into());
-            env.insert("HOME".into(), home.into());
+            if has_reserved_account {
+                env.remove(OsStr::new("HOME"));
+            } else {
+                env.insert("HOME".into(), home.into());
+            }
         }
         let request =
             Resources::from_iter(group.request.clone().unwrap_or_default().parse_one().unwrap_or_default());
@@ -106,6 +113,7 @@ impl Launcher {
                 processes: self.config.max_processes.into(),
             },
             pauses: group.pauses,
+            has_reserved_account,
         }
     }
 }

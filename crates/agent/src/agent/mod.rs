@@ -14,6 +14,7 @@ mod session;
 
 use std::io;
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use allot_api::proto;
@@ -33,7 +34,6 @@ use self::launch::Launcher;
 use self::reconcile::Reconciler;
 use self::reconnect::{NodeRevoked, Reconnector};
 use self::session::{ServerEvent, Session};
-use crate::account::Account;
 use crate::cleanup::Cleaner;
 use crate::config::Config;
 use crate::directory::Directory;
@@ -42,6 +42,7 @@ use crate::keeper::stop_tasks;
 use crate::output::LogUploader;
 use crate::previous_release::LogSaver;
 use crate::protocol::{KeeperEvent, KeeperRequest, KeeperState, Revision, Unenforced};
+use crate::task_accounts::TaskAccounts;
 use crate::transfer::Transfers;
 use crate::uptime::Uptime;
 
@@ -66,8 +67,8 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> anyhow::
     capacity.set(&Resource::Gpu, gpus.ids.len() as u64 * per_gpu);
     let model = gpus.model.map(|model| (GPU_MODEL.to_owned(), model));
 
-    let task_user = Account::for_tasks(config.task_user.as_deref(), config.run_as_owner)?;
-    if task_user.is_some() || config.run_as_owner {
+    let accounts = Arc::new(TaskAccounts::new(&config)?);
+    if accounts.common.is_some() || config.run_as_owner {
         // Tasks must be able to read what is unpacked for them. Private files are created with an explicit mode.
         rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     }
@@ -83,16 +84,17 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> anyhow::
         capacity: Some((&capacity).into()),
         directory_id: identity.directory_id,
         boot_id: directory.boot()?,
+        only_user: accounts.only_user.clone(),
         ..Default::default()
     };
 
     // A shutdown does not cancel this, since `stop_tasks` could miss a keeper that is still starting.
     let (keeper, keeper_state) = KeeperClient::open(&directory, &config).await?;
-    let (transfers, recovered) = Transfers::open(&config, &directory, task_user.clone()).await?;
+    let (transfers, recovered) = Transfers::open(&config, &directory, accounts.clone()).await?;
     let keep_at_most = config.keep_tasks_at_most;
     let cleaner = Cleaner { directory: directory.clone(), keep_for: config.keep_tasks_for, keep_at_most };
     let mut agent = Agent {
-        launcher: Launcher::new(config.clone(), gpus.ids, directory.clone(), task_user),
+        launcher: Launcher::new(config.clone(), gpus.ids, directory.clone(), accounts),
         logs: LogUploader::new(directory.clone(), transfers.client(), &config),
         log_saver: LogSaver::new(directory.clone(), transfers.client()),
         reconciler: Reconciler::new(recovered, &keeper_state),

@@ -192,7 +192,7 @@ impl Reconciler {
                 let launch = group.launch.as_ref()?;
                 let needs_preparing = !launch.inputs.is_empty()
                     || saves_files(launch)
-                    || launcher.config.run_as_owner
+                    || !launcher.accounts.is_common(&group)
                     || launch.workdir.as_deref().is_some_and(has_parent_component);
                 if !needs_preparing {
                     return None;

@@ -12,14 +12,16 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
 use std::{io, mem, ptr};
 
-use rustix::fs::{FileType, stat, statfs};
+use rustix::fs::{FileType, Mode, stat, statfs};
 use rustix::io::{Errno, Result};
 use rustix::process::{
-    Gid, Pid, Resource, Rlimit, Signal, Uid, chdir, fchdir, getrlimit, kill_process, setrlimit, setsid,
+    Gid, Pid, Resource, Rlimit, Signal, Uid, chdir, fchdir, getrlimit, kill_process, setrlimit, setsid, umask,
 };
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
+use super::isolation::{Mount, enter_new_namespace};
 use super::syscall::{SPARES_ERRNO, syscall};
+use crate::account::RESERVED_UMASK;
 
 const STACK_BYTES: usize = 64 << 10;
 /// The size of the kernel's signal set, which also covers the signals that the C library reserves.
@@ -37,6 +39,9 @@ pub struct Program {
     /// Each limit is set only if the hard limit allows it.
     pub soft_limits: [(Resource, Option<u64>); 2],
     pub account: Option<(Uid, Gid, Vec<Gid>)>,
+    pub has_reserved_account: bool,
+    /// If there are any, the process gets a mount namespace of its own.
+    pub mounts: Vec<Mount>,
 }
 
 /// A relative path is relative to the working directory.
@@ -59,6 +64,7 @@ pub enum Step {
     Cgroups,
     Session,
     Descriptors,
+    Mounts,
     Account,
     Workdir,
     Search,
@@ -121,8 +127,8 @@ impl Starting {
     }
 
     pub fn step(&self) -> Step {
-        use Step::{Account, Cgroups, Descriptors, Exec, Search, Session, Workdir};
-        [Cgroups, Session, Descriptors, Account, Workdir, Search, Exec][self.child.step.load(SeqCst)]
+        use Step::{Account, Cgroups, Descriptors, Exec, Mounts, Search, Session, Workdir};
+        [Cgroups, Session, Descriptors, Mounts, Account, Workdir, Search, Exec][self.child.step.load(SeqCst)]
     }
 
     /// Why the child gave up at its [`Self::step`], if it has.
@@ -202,7 +208,21 @@ impl Child {
         let _ = unsafe { syscall(libc::SYS_close_range, [3, u32::MAX as usize, 0, 0]) };
         reset_signals();
 
+        // This follows `fchdir`, so that the working directory moves to the new namespace too.
+        self.begin(Step::Mounts);
+        if !program.mounts.is_empty() {
+            enter_new_namespace()?;
+            program.mounts.iter().try_for_each(Mount::apply)?;
+        }
+
         self.begin(Step::Account);
+        if program.has_reserved_account {
+            umask(Mode::from_raw_mode(RESERVED_UMASK));
+            // Otherwise all users' tasks would share the keeper's session keyring. A container may forbid keyrings.
+            // SAFETY: a null name asks for a new keyring.
+            let _ =
+                unsafe { syscall(libc::SYS_keyctl, [libc::KEYCTL_JOIN_SESSION_KEYRING as usize, 0, 0, 0]) };
+        }
         if let Some((uid, gid, groups)) = &program.account {
             set_thread_groups(groups)?;
             set_thread_res_gid(*gid, *gid, *gid)?;

@@ -9,6 +9,7 @@ mod connection;
 mod detach;
 mod exec;
 mod health;
+mod isolation;
 mod kill_switch;
 mod leases;
 mod memory;
@@ -196,6 +197,7 @@ impl Keeper {
         self.supervisor.resume_unread();
         self.supervisor.check_cgroups();
         self.supervisor.check_starts();
+        self.supervisor.check_isolation();
         if self.supervisor.scratch.take_freed() {
             self.health.space_freed();
         }

@@ -16,6 +16,7 @@ use std::{fs, io};
 use allot_model::AttemptId;
 
 use super::exec::set_signal_mask;
+use super::isolation;
 use crate::directory::Directory;
 use crate::disk::Disk;
 use crate::journal::JournalState;
@@ -68,6 +69,7 @@ impl Scratch {
     }
 
     pub fn ended(&mut self, id: AttemptId) {
+        isolation::remove_copies(&self.directory.attempt(id));
         self.directory.mark_ended(id);
         if self.directory.work(id).exists() {
             self.unreleased.insert(id);

@@ -13,6 +13,7 @@ use rustix::fs::{Mode, OFlags, open};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::exec::{Lookup, Program, Starting, Step, Workdir};
+use super::isolation::Mount;
 use crate::account::Account;
 use crate::protocol::{Inputs, ProcessSpec};
 use crate::tag::Tag;
@@ -74,6 +75,7 @@ impl Spawner {
         own_dir: &Path,
         tag: Tag,
         cgroups: &[File],
+        mounts: Vec<Mount>,
         [stdout, stderr]: [BorrowedFd; 2],
     ) -> Result<Start, StartError> {
         let name = spec.command.first().map_or("", String::as_str);
@@ -108,6 +110,8 @@ impl Spawner {
             cgroups: cgroups.iter().map(File::as_raw_fd).collect(),
             soft_limits: [(Resource::Nofile, self.open_files), (Resource::Locks, Some(tag.0))],
             account: spec.account.as_ref().map(Account::ids),
+            has_reserved_account: spec.has_reserved_account,
+            mounts,
         };
         Ok(Start {
             process: program.start().map_err(|error| StartError::node("cannot start a process", error))?,
@@ -136,6 +140,7 @@ impl Start {
             Step::Cgroups => StartError::node("cannot enter the task's cgroup", error),
             Step::Session => StartError::node("cannot start a session", error),
             Step::Descriptors => StartError::node("cannot give the task its output and its directory", error),
+            Step::Mounts => StartError::node("cannot give the task a mount namespace", error),
             Step::Account => StartError::node("cannot change to the task's account", error),
             Step::Workdir => {
                 let path = self.workdir.as_deref().unwrap_or_default();

@@ -17,7 +17,7 @@ const MAX_PATH_BYTES: usize = 60;
 pub struct TempDirs {
     directory: Directory,
     /// The same directory as tasks name it.
-    absolute: PathBuf,
+    pub absolute: PathBuf,
 }
 
 pub struct TempDir {
@@ -46,8 +46,13 @@ impl TempDirs {
         };
         let [beside, short] = places(&self.directory, id, tag);
         let is_usable = self.absolute.join(&beside).as_os_str().len() <= MAX_PATH_BYTES
-            && (account.is_none() || self.absolute.ancestors().all(anyone_may_enter));
+            && (account.is_none() || self.is_reachable());
         if is_usable { create(beside) } else { create(short).or_else(|_| create(beside)) }
+    }
+
+    /// Whether any account can reach the agent's directory by its path.
+    pub fn is_reachable(&self) -> bool {
+        self.absolute.ancestors().all(anyone_may_enter)
     }
 }
 

@@ -6,6 +6,7 @@ mod log_archive;
 mod log_saver;
 pub mod old_logs;
 
+use std::ffi::OsStr;
 use std::path::Path;
 use std::{fs, io};
 
@@ -23,11 +24,18 @@ pub const VERSION: u32 = allot_model::format::FIRST;
 pub const SOCKET: &str = "v5.sock";
 
 /// Returns what a 0.1 keeper gets in place of a request that it cannot read. It cannot pause an attempt, so it stops
-/// the attempt when the lease ends, which prevents an overlap just as well.
+/// the attempt when the lease ends, which prevents an overlap just as well. It runs a task under a reserved uid, but
+/// makes no home, so the task's own directory stands in.
 pub fn substitute(request: &KeeperRequest) -> Option<KeeperRequest> {
     match request {
-        KeeperRequest::Start(id, spec) if spec.pauses => {
-            Some(KeeperRequest::Start(*id, Box::new(ProcessSpec { pauses: false, ..(**spec).clone() })))
+        KeeperRequest::Start(id, spec) if spec.pauses || spec.has_reserved_account => {
+            let mut spec = ProcessSpec { pauses: false, has_reserved_account: false, ..(**spec).clone() };
+            if let Some(own_dir) = spec.env.get(OsStr::new("ALLOT_TASK_DIR")).cloned()
+                && spec.account.is_some()
+            {
+                spec.env.entry("HOME".into()).or_insert(own_dir);
+            }
+            Some(KeeperRequest::Start(*id, Box::new(spec)))
         }
         _ => None,
     }
@@ -88,6 +96,7 @@ mod tests {
                 account: None,
                 limits: Limits { memory: 8, millicores: 9, processes: 10 },
                 pauses: false,
+                has_reserved_account: false,
             })
         };
         let start = |inputs| {

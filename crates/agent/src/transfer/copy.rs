@@ -1,8 +1,8 @@
 //! Copies and moves trees of files, with their times. Every call blocks.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Read};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::path::Path;
 
 use tempfile::Builder;
@@ -39,14 +39,15 @@ pub fn copy(from: &Path, to: &Path, permit: Permit) -> io::Result<()> {
 }
 
 /// Copies the contents of the folder `from` into `to`, except where `to` has something that is at least as new.
-pub fn update(from: &Path, to: &Path, permit: Permit) -> io::Result<()> {
+/// `umask` applies in addition to the agent's own.
+pub fn update(from: &Path, to: &Path, umask: u32, permit: Permit) -> io::Result<()> {
     // Links go by the times of their targets, so they come after every file.
     for is_link in [false, true] {
         for entry in WalkDir::new(from).min_depth(1) {
             let entry = entry?;
             let name = entry.path().strip_prefix(from).map_err(io::Error::other)?;
             if entry.file_type().is_symlink() == is_link {
-                let updated = update_entry(entry.path(), &to.join(name), entry.file_type(), permit);
+                let updated = update_entry(entry.path(), &to.join(name), entry.file_type(), umask, permit);
                 updated.map_err(|error| io::Error::new(error.kind(), format!("{name:?}: {error}")))?;
             }
         }
@@ -54,10 +55,10 @@ pub fn update(from: &Path, to: &Path, permit: Permit) -> io::Result<()> {
     Ok(())
 }
 
-fn update_entry(from: &Path, to: &Path, kind: fs::FileType, permit: Permit) -> io::Result<()> {
+fn update_entry(from: &Path, to: &Path, kind: fs::FileType, umask: u32, permit: Permit) -> io::Result<()> {
     permit(0)?;
     if kind.is_dir() {
-        return fs::create_dir_all(to);
+        return DirBuilder::new().recursive(true).mode(0o777 & !umask).create(to);
     }
     let saved = from.metadata().and_then(|found| found.modified()).ok();
     if to
@@ -74,7 +75,8 @@ fn update_entry(from: &Path, to: &Path, kind: fs::FileType, permit: Permit) -> i
         let target = fs::read_link(from)?;
         builder.make_in(folder, |path| symlink(&target, path))?.persist(to)?;
     } else {
-        let file = builder.permissions(Permissions::from_mode(mode_of(from)?)).tempfile_in(folder)?;
+        let file =
+            builder.permissions(Permissions::from_mode(mode_of(from)? & !umask)).tempfile_in(folder)?;
         copy_contents(from, file.as_file(), permit)?;
         file.persist(to)?;
     }

@@ -40,7 +40,11 @@ impl Transfer {
     /// If this is cancelled, `writing` stays locked until nothing more is written to the transfer's directory.
     pub(super) async fn prepare(self: &Arc<Self>, pins: &Pins, writing: &Arc<Mutex<()>>) -> Prepared {
         let this = self.clone();
-        let owner = match blocking(move || this.plan.account()).await {
+        let look_up = move || {
+            let account = this.plan.account()?;
+            account.map(|account| this.shared.accounts.check(account)).transpose()
+        };
+        let owner = match blocking(look_up).await {
             Ok(owner) => owner,
             Err(error) => return Inputs::Failed(StartFailure::NoAccount, format!("{error:#}")).into(),
         };

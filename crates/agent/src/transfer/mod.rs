@@ -45,6 +45,7 @@ use crate::directory::Directory;
 use crate::output::append_to_stderr;
 use crate::protocol::{Inputs, Stop};
 use crate::remove::discard;
+use crate::task_accounts::{Choice, TaskAccounts};
 
 /// This file stores the exit reason once the outputs are dealt with, so that every agent reports the same result.
 const END: &str = "end";
@@ -95,7 +96,7 @@ pub enum Progress {
 #[derive(Clone)]
 pub struct Prepared {
     pub inputs: Inputs,
-    /// The job owner's account, if this node runs tasks as their owners.
+    /// The task's account, if it has been looked up and is not the agent's.
     pub owner: Option<Account>,
     /// The submitted copy of a script that has changed, which runs in its place.
     pub script: Option<Script>,
@@ -113,8 +114,7 @@ struct Shared {
     directory: Directory,
     cache: Arc<Cache>,
     client: Client,
-    task_user: Option<Account>,
-    run_as_owner: bool,
+    accounts: Arc<TaskAccounts>,
     /// Whether tasks see the cache read-only.
     may_mount: AtomicBool,
     large_copies: Semaphore,
@@ -136,7 +136,7 @@ impl Transfers {
     pub async fn open(
         config: &Config,
         directory: &Directory,
-        task_user: Option<Account>,
+        accounts: Arc<TaskAccounts>,
     ) -> anyhow::Result<(Self, Vec<AttemptId>)> {
         let client = Client::new(&config.servers)?.trusting(&config.trust).with_token(&config.token)?;
         let client = client.on_delay(|causes| tracing::warn!("a blob is waiting for the cluster: {causes}"));
@@ -153,7 +153,7 @@ impl Transfers {
         let to_scan = directory.clone();
         let limit = config.cache_limit;
         let boot = directory.boot()?;
-        let unpacker = task_user.clone();
+        let unpacker = accounts.common.clone();
         let opened = blocking(move || {
             let plans =
                 Vec::from_iter(to_scan.transferring()?.map(|id| (id, Plan::load(&to_scan.transfer(id)))));
@@ -167,8 +167,7 @@ impl Transfers {
             directory: directory.clone(),
             cache: cache.clone(),
             client,
-            task_user,
-            run_as_owner: config.run_as_owner,
+            accounts,
             may_mount: AtomicBool::new(false),
             large_copies: Semaphore::new(CONCURRENT_LARGE_COPIES),
             large_uploads: Semaphore::new(CONCURRENT_LARGE_UPLOADS),
@@ -197,16 +196,17 @@ impl Transfers {
         while self.tasks.try_join_next().is_some() {}
         match step {
             TransferStep::Prepare(group, earlier) => {
+                // The servers placed the task before they knew of the restriction. A fault of the node costs the task
+                // no retry.
+                if let Some(why) = self.shared.accounts.refusal(&group) {
+                    return self.refuse(id, StartFailure::NodeFault, why);
+                }
                 match Plan::new(group.launch.clone().unwrap_or_default(), self.runs_as(&group)) {
                     Ok(plan) => self.spawn_transfer(id, plan, Some(earlier)),
                     Err(error) => self.submit(id, TransferStep::Refuse(error.to_string())),
                 }
             }
-            TransferStep::Refuse(why) => {
-                self.spawn_transfer(id, Plan::default(), None);
-                let failed = Inputs::Failed(StartFailure::BadInput, why);
-                let _ = self.shared.progress.send((id, Progress::Prepared(failed.into())));
-            }
+            TransferStep::Refuse(why) => self.refuse(id, StartFailure::BadInput, why),
             TransferStep::Adopt => self.spawn_transfer(id, Plan::unreadable("it is gone".into()), None),
             TransferStep::Drop => _ = self.steps.remove(&id).map(|steps| steps.send(step)),
             _ => _ = self.steps.get(&id).map(|steps| steps.send(step)),
@@ -218,11 +218,16 @@ impl Transfers {
         self.progress.recv().await
     }
 
+    fn refuse(&mut self, id: AttemptId, kind: StartFailure, why: String) {
+        self.spawn_transfer(id, Plan::default(), None);
+        let _ = self.shared.progress.send((id, Progress::Prepared(Inputs::Failed(kind, why).into())));
+    }
+
     fn runs_as(&self, group: &proto::Group) -> RunsAs {
-        match &self.shared.task_user {
-            _ if self.shared.run_as_owner => RunsAs::Owner(group.user.clone()),
-            Some(account) => RunsAs::TaskUser(account.clone()),
-            None => RunsAs::Agent,
+        match self.shared.accounts.choose(group) {
+            Choice::Owner(name) => RunsAs::Owner(name),
+            Choice::Account(account) => RunsAs::TaskUser(account),
+            Choice::Agent => RunsAs::Agent,
         }
     }
 

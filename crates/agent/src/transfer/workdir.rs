@@ -12,7 +12,7 @@ use allot_model::StartFailure;
 use super::copy::update;
 use super::watchdog::{STALL, unless_stalled};
 use super::{Earlier, Transfer};
-use crate::account::{Account, act_in};
+use crate::account::{Account, RESERVED_UMASK, act_in};
 use crate::protocol::Inputs;
 
 const LEFTOVERS: &str = "leftovers";
@@ -29,6 +29,8 @@ impl Transfer {
         let this = self.clone();
         let path = Path::new(workdir).to_owned();
         let who = account.as_ref().map(|account| format!(" as {}", account.name)).unwrap_or_default();
+        let is_reserved = account.as_ref().is_some_and(|account| account.is_reserved);
+        let umask = if is_reserved { RESERVED_UMASK } else { 0 };
         let prepared = unless_stalled(
             || Some(STALL),
             move |proceed| {
@@ -36,7 +38,7 @@ impl Transfer {
                 let dir = if has_checkpoint { this.unpacked_checkpoint() } else { this.dir() };
                 act_in(account.as_ref(), &dir, |dir| {
                     fs::metadata(path.join("."))?;
-                    Ok(this.restore_and_survey(&path, has_checkpoint.then_some(dir), proceed))
+                    Ok(this.restore_and_survey(&path, has_checkpoint.then_some(dir), umask, proceed))
                 })?
             },
         );
@@ -53,12 +55,13 @@ impl Transfer {
         &self,
         workdir: &Path,
         checkpoint: Option<&Path>,
+        umask: u32,
         proceed: Proceed,
     ) -> Result<Leftovers, String> {
         if let Some(checkpoint) = checkpoint {
             let permit =
                 |_: u64| if proceed() { Ok(()) } else { Err(io::Error::other(archive::Error::Abandoned)) };
-            update(checkpoint, workdir, &permit)
+            update(checkpoint, workdir, umask, &permit)
                 .map_err(|error| format!("cannot use the checkpoint: {error}"))?;
         }
         if self.plan.outputs.is_empty() {

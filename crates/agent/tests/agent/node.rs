@@ -31,6 +31,7 @@ impl Node {
         let mut config = Config::new(dir, vec![server.url.clone()], TOKEN.into());
         config.name = "n1".into();
         config.task_user = rustix::process::geteuid().is_root().then(|| "root".into());
+        config.shared = true;
         config.keeper_command = vec![env!("CARGO_BIN_EXE_allot-test-keeper").into()];
         Self { config, server, agent: None, temp }
     }

@@ -20,6 +20,7 @@ use self::attempt::Attempt;
 use self::lingering::Linger;
 use super::cgroups::Cgroups;
 use super::exec::Starting;
+use super::isolation::Isolation;
 use super::leases::{Due, Leases};
 use super::read_only_cache;
 use super::reaping::{self, ChildExit};
@@ -56,6 +57,7 @@ pub struct Supervisor {
     pub leases: Leases,
     pub scratch: Scratch,
     temp_dirs: TempDirs,
+    isolation: Isolation,
     attempts: HashMap<Tag, Attempt>,
     /// The keeper's known children, each with its attempt if that is known.
     children: HashMap<i32, Option<Tag>>,
@@ -81,14 +83,17 @@ impl Supervisor {
         leases: Leases,
         poll: Rc<OwnedFd>,
     ) -> io::Result<Self> {
+        // This comes before `Scratch` starts its thread.
+        let cache_is_read_only = read_only_cache::enable(&directory.cache()).is_ok();
+        let temp_dirs = TempDirs::new(directory.clone(), absolute);
         Ok(Self {
-            // This comes before `Scratch` starts its thread.
-            cache_is_read_only: read_only_cache::enable(&directory.cache()).is_ok(),
+            cache_is_read_only,
             spawner: Spawner::new(),
             cgroups: Cgroups::open(),
             leases,
             scratch: Scratch::open(&directory, journal)?,
-            temp_dirs: TempDirs::new(directory.clone(), absolute),
+            isolation: Isolation::new(directory.clone(), &temp_dirs.absolute, cache_is_read_only),
+            temp_dirs,
             directory,
             poll,
             attempts: HashMap::new(),
@@ -242,6 +247,10 @@ impl Supervisor {
         }
     }
 
+    pub fn check_isolation(&mut self) {
+        self.isolation.check(&self.scratch, |tag, pid| self.children.get(&pid) == Some(&Some(tag)));
+    }
+
     /// Acts on deadlines, sends the signals that are due, and ends the attempts that are gone.
     pub fn advance(&mut self, now: Instant) -> Vec<Report> {
         let mut overdue = Vec::new();
@@ -341,6 +350,7 @@ impl Supervisor {
 
     fn release(&mut self, tag: Tag, temp_dir: Option<PathBuf>) {
         self.cgroups.remove(tag);
+        self.isolation.release(tag);
         if let Some(dir) = temp_dir {
             self.scratch.discard(dir);
         }

@@ -1,6 +1,6 @@
 //! Starts attempts, and gives up on those whose starts hang.
 
-use std::collections::btree_map::Entry;
+use std::ffi::OsStr;
 use std::fs::{self, DirBuilder};
 use std::os::fd::AsFd;
 use std::os::unix::fs::DirBuilderExt;
@@ -53,14 +53,22 @@ impl Supervisor {
         if spec.lease.is_some_and(|length| self.leases.end_of(length).is_none()) {
             return Err(StartError::node("cannot start a task in time", "its lease ran out meanwhile"));
         }
-        let temp_dir = self.make_temp_dir(id, tag, spec)?;
+        let needs_temp_home = spec.has_reserved_account && !self.temp_dirs.is_reachable();
+        let temp_dir = self.make_temp_dir(id, tag, spec, needs_temp_home)?;
+        let mounts = (self.isolation.prepare(id, tag, spec, temp_dir.as_deref().filter(|_| needs_temp_home)))
+            .map_err(|error| StartError::node("cannot give the task's account a name and a home", error))
+            .inspect_err(|_| self.release(tag, temp_dir.clone()))?;
+        self.reports.extend(self.isolation.warning.take().map(Report::Warning));
         let pipes = [stdout_pipe.as_fd(), stderr_pipe.as_fd()];
         let started = Instant::now();
         let start = (self.cgroups.create(tag, &spec.limits))
             .map_err(|error| StartError::node("cannot make a cgroup", error))
-            .and_then(|cgroups| self.spawner.spawn(spec, &self.directory.work(id), tag, &cgroups, pipes))
+            .and_then(|cgroups| {
+                self.spawner.spawn(spec, &self.directory.work(id), tag, &cgroups, mounts, pipes)
+            })
             .inspect_err(|_| self.release(tag, temp_dir.clone()))?;
         let pid = start.process.pid;
+        self.isolation.started(tag, pid);
         let mut is_unarmed = false;
         if let Some((length, kill_switch)) = spec.lease.zip(kill_switch) {
             is_unarmed = kill_switch.arm(pid).is_err();
@@ -124,17 +132,21 @@ impl Supervisor {
         owned.map_err(|error| StartError::node("cannot make a working directory", error))
     }
 
-    /// Makes a temporary directory and sets `TMPDIR`, unless the job sets that itself.
+    /// Makes a temporary directory and sets `TMPDIR`, unless the job sets that itself. The directory is then made
+    /// only if it `is_home` too.
     fn make_temp_dir(
         &self,
         id: AttemptId,
         tag: Tag,
         spec: &mut ProcessSpec,
+        is_home: bool,
     ) -> Result<Option<PathBuf>, StartError> {
-        let Entry::Vacant(variable) = spec.env.entry("TMPDIR".into()) else { return Ok(None) };
+        if spec.env.contains_key(OsStr::new("TMPDIR")) && !is_home {
+            return Ok(None);
+        }
         let made = self.temp_dirs.create(id, tag, spec.account.as_ref());
         let made = made.map_err(|error| StartError::node("cannot make a temporary directory", error))?;
-        variable.insert(made.absolute.into());
+        spec.env.entry("TMPDIR".into()).or_insert(made.absolute.into());
         Ok(Some(made.path))
     }
 
