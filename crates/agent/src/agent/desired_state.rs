@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use allot_api::{digest, proto, required};
-use allot_model::{AttemptId, End, Invalid, Launch, Values};
+use allot_model::{AttemptId, End, Invalid, Launch, StartFailure, Values};
 
+use super::secrets::Secrets;
 use crate::protocol::{Revision, Stop};
 use crate::transfer::Earlier;
 
@@ -36,8 +37,9 @@ pub struct Assignment {
     /// A bit mask of the attempt's GPUs.
     pub devices: u64,
     pub earlier: Earlier,
-    /// If set, the attempt fails with this text instead of starting.
-    pub failure: Option<String>,
+    /// If set, the attempt fails in this way and with this text, instead of starting.
+    pub failure: Option<(StartFailure, String)>,
+    pub secrets: Secrets,
     values: Values,
     inputs: Vec<proto::Input>,
 }
@@ -74,12 +76,27 @@ impl Assignment {
     }
 }
 
+/// A task never starts without one of its secrets, even if the server has given no cause.
+fn failure(
+    cause: Option<String>,
+    lacks_secret: bool,
+    missing: Option<&String>,
+) -> Option<(StartFailure, String)> {
+    match cause {
+        Some(cause) if lacks_secret => Some((StartFailure::NoSecret(()), cause)),
+        Some(cause) => Some((StartFailure::BadInput, cause)),
+        None => missing
+            .map(|name| (StartFailure::NoSecret(()), format!("the servers sent no value for secret {name}"))),
+    }
+}
+
 impl TryFrom<proto::View> for DesiredState {
     type Error = Invalid;
 
     fn try_from(view: proto::View) -> Result<Self, Invalid> {
         let groups: HashMap<_, _> =
             view.groups.into_iter().map(|group| ((group.job, group.group), Arc::new(group))).collect();
+        let secrets = Secrets::new(view.secrets);
         let assigned = view.assigned.into_iter().map(|assignment| {
             let id: AttemptId = required(assignment.attempt, "attempt")?;
             let desired = match (assignment.stop, groups.get(&(id.task.job.0, id.task.group))) {
@@ -103,7 +120,8 @@ impl TryFrom<proto::View> for DesiredState {
                         }),
                         resumes: assignment.resumes,
                     },
-                    failure: assignment.failure,
+                    failure: failure(assignment.failure, assignment.lacks_secret, secrets.missing_for(group)),
+                    secrets: secrets.clone(),
                     values: assignment.values,
                     inputs: assignment.inputs,
                 }),

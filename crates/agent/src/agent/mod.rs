@@ -10,6 +10,7 @@ mod keeper_client;
 mod launch;
 mod reconcile;
 mod reconnect;
+mod secrets;
 mod session;
 
 use std::io;

@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use allot_api::proto;
-use allot_model::{AttemptId, End, Spent, StartFailure, limits};
+use allot_model::{AttemptId, End, Spent, limits};
 
 use super::desired_state::{Desired, DesiredState};
 use super::launch::Launcher;
@@ -185,8 +185,8 @@ impl Reconciler {
         match (self.desired.as_ref()?.get(&id), self.actual.get(&id), self.stages.get(&id)) {
             (_, _, Some(Stage::Dropping)) => None,
             (Some(Desired::Run(assignment)), None, None) => {
-                if let Some(why) = &assignment.failure {
-                    return Some((TransferStep::Refuse(why.clone()), Stage::Preparing));
+                if let Some((kind, why)) = &assignment.failure {
+                    return Some((TransferStep::Refuse(*kind, why.clone()), Stage::Preparing));
                 }
                 let group = assignment.for_task(id.task.index);
                 let launch = group.launch.as_ref()?;
@@ -272,7 +272,7 @@ impl Reconciler {
                     None => Inputs::None.into(),
                     // An assignment that must fail has no values, whatever an earlier one has prepared.
                     Some(Stage::Ready(prepared)) => match &assignment.failure {
-                        Some(why) => Inputs::Failed(StartFailure::BadInput, why.clone()).into(),
+                        Some((kind, why)) => Inputs::Failed(*kind, why.clone()).into(),
                         None => prepared.clone(),
                     },
                     Some(_) => return None,
@@ -281,6 +281,7 @@ impl Reconciler {
                 (no_other_attempt && self.has_lease_for(group)).then(|| {
                     let script = prepared.script.clone();
                     let mut spec = launcher.spec(id, assignment.devices, group, launch, prepared);
+                    spec.env.extend(assignment.secrets.variables_for(group));
                     if let Some(script) = script
                         && let Some(argument) = spec.command.get_mut(script.position)
                     {

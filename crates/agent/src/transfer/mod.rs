@@ -72,7 +72,7 @@ pub struct Earlier {
 pub enum TransferStep {
     Prepare(Arc<proto::Group>, Earlier),
     /// The attempt must fail to start, for this reason.
-    Refuse(String),
+    Refuse(StartFailure, String),
     /// The attempt has files to save, but no transfer from the previous agent.
     Adopt,
     /// The attempt's processes are gone, so its files can be saved.
@@ -203,10 +203,10 @@ impl Transfers {
                 }
                 match Plan::new(group.launch.clone().unwrap_or_default(), self.runs_as(&group)) {
                     Ok(plan) => self.spawn_transfer(id, plan, Some(earlier)),
-                    Err(error) => self.submit(id, TransferStep::Refuse(error.to_string())),
+                    Err(error) => self.refuse(id, StartFailure::BadInput, error.to_string()),
                 }
             }
-            TransferStep::Refuse(why) => self.refuse(id, StartFailure::BadInput, why),
+            TransferStep::Refuse(kind, why) => self.refuse(id, kind, why),
             TransferStep::Adopt => self.spawn_transfer(id, Plan::unreadable("it is gone".into()), None),
             TransferStep::Drop => _ = self.steps.remove(&id).map(|steps| steps.send(step)),
             _ => _ = self.steps.get(&id).map(|steps| steps.send(step)),

@@ -7,6 +7,7 @@ mod files;
 mod leases;
 mod node;
 mod restarts;
+mod secrets;
 mod server;
 mod sessions;
 mod starts;
