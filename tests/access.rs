@@ -69,16 +69,16 @@ fn each_call_is_open_to_its_own_roles_alone() {
         assert_eq!(admitted(token, Code::Unauthenticated), names(open));
     }
     let role = |flags| admitted(cluster.user(flags).token(), Code::PermissionDenied);
-    assert_eq!(role("n1 --node"), names(&format!("{open} Attend ReadBlob UploadBlob")));
+    assert_eq!(role("n1 --node"), names(&format!("{open} Attend ReadBlob UploadBlob WhoAmI")));
     let jobs = "Submit Cancel GetJob Explain ListJobs ListTasks ReadLogs ListOutputs ReadBlob \
-                ListQueues ListPools ListNodes ListEvents GetCluster";
+                ListQueues ListPools ListNodes ListEvents GetCluster WhoAmI";
     assert_eq!(
         role("kube --adapter"),
         names(&format!("{open} {jobs} AttachAdapter Steer WatchAdapter ListObstacles PreviewJob"))
     );
     let own = "FindBlobs UploadBlob ListBlobs PinBlob RemoveBlob ExportQueues ListTokens RevokeTokens \
  SignIn GetUsage GetHistory ListPreemptions ChangeJob Rehearse GetSpec SetSchedule ListSchedules RemoveSchedule \
- ListFinishedJobs ListAudit GetStorage";
+ ListFinishedJobs ListAudit GetStorage CreateToken ListUsers";
     assert_eq!(role("ana"), names(&format!("{open} {jobs} {own}")));
     assert_eq!(role("ops --admin").len(), calls().len());
 }

@@ -53,3 +53,4 @@ mod traces;
 mod tutorial;
 mod typos;
 mod upgrade;
+mod users;

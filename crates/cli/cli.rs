@@ -11,7 +11,7 @@ use tokio::runtime::Builder;
 
 use crate::commands::{
     audit, bench, cache, cancel, changes, cluster, events, fetch, history, jobs, logs, nodes, pools, queues,
-    quota, run, schedule, simulate, tasks, token, ui, usage, wait, why,
+    quota, run, schedule, simulate, tasks, token, ui, usage, user, wait, why,
 };
 use crate::show::{self, Format};
 use crate::{daemon, dev};
@@ -56,6 +56,8 @@ pub enum Command {
     Audit(WithFormat<audit::Audit>),
     Ui(WithFormat<ui::Ui>),
     Cache(WithFormat<cache::Cache>),
+    Whoami(WithFormat<user::Whoami>),
+    User(WithFormat<user::User>),
     Token(WithFormat<token::Token>),
     Cluster(WithFormat<cluster::Cluster>),
     Simulate(WithFormat<simulate::Simulate>),
@@ -138,6 +140,8 @@ impl Command {
             Self::Ui(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
             Self::Bench(WithFormat { command, format }) => on_one_thread(command.run(format)),
             Self::Cache(WithFormat { command, format }) => on_one_thread(command.run(format)),
+            Self::Whoami(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
+            Self::User(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
             Self::Token(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
             Self::Cluster(WithFormat { command, format }) => on_one_thread(command.run(format)),
             Self::Simulate(WithFormat { command, format }) => command.run(format).map(done),

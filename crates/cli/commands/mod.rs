@@ -24,5 +24,6 @@ pub mod tasks;
 pub mod token;
 pub mod ui;
 pub mod usage;
+pub mod user;
 pub mod wait;
 pub mod why;

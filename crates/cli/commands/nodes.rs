@@ -119,7 +119,8 @@ fn state(node: &NodeView) -> String {
         _ => String::new(),
     };
     let reason = node.drain.as_ref().and_then(|drain| Some(format!(" ({})", drain.reason.as_ref()?)));
-    format!("{}{detail}{}", node.state, reason.unwrap_or_default())
+    let only = node.only_user.as_ref().map(|user| format!(" (not shared: only admins and {user})"));
+    format!("{}{detail}{}{}", node.state, reason.unwrap_or_default(), only.unwrap_or_default())
 }
 
 impl Row for NodeView {

@@ -4,6 +4,7 @@ use allot_model::{DEFAULT_POOL, Identity, Role, TokenId, TokenTerms, TokenView, 
 use anyhow::Result;
 use serde_json::json;
 
+use super::user::describe_groups;
 use crate::connection::connect;
 use crate::show::{self, Cell, Format, Listing, Row, ago, from_now, left, note, optional, printable, right};
 
@@ -11,7 +12,7 @@ use crate::show::{self, Cell, Format, Listing, Row, ago, from_now, left, note, o
 ///
 /// To rotate a token, create a new one with the same name and flags, switch the client, agent or adapter to
 /// it, and then revoke the old one by its id, which `allot token ls` shows. Both tokens work until then. Do
-/// not revoke with --user, which would revoke the new token too.
+/// not revoke with --user, which would revoke the new token too. Users can rotate their own tokens.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot token create ana --group data-eng
@@ -27,27 +28,29 @@ enum Action {
     /// Create a token and print it. The cluster keeps only its hash, so it is shown only once
     #[command(after_help = "Examples:
   allot token create ana --group data-eng --group ml
+  allot token create --expires 30d
   allot token create ops --admin --expires 8h
   allot token create n7 --node --pool gpu")]
     Create {
-        /// The name of the user, node or adapter that the token identifies
-        user: String,
-        /// A group that the user is in (repeatable)
+        /// The user, node or adapter that the token identifies. A new user is added [default: yourself]
+        user: Option<String>,
+        /// A group to add the user to (repeatable). The user stays in their other groups
         #[arg(long, value_delimiter = ',')]
         group: Vec<String>,
         /// An admin's token, which may change queues and tokens and manage anyone's jobs
         #[arg(long, group = "role")]
         admin: bool,
         /// A token for the agent of the node with this name, and for nothing else
-        #[arg(long, group = "role")]
+        #[arg(long, group = "role", requires = "user")]
         node: bool,
         /// A token for a program that submits jobs on behalf of users, and manages those jobs
-        #[arg(long, group = "role")]
+        #[arg(long, group = "role", requires = "user")]
         adapter: bool,
         /// A pool that the node may join (repeatable) [default: default]
         #[arg(long, value_delimiter = ',')]
         pool: Vec<String>,
-        /// How long the token is valid, as in 90d [default: until it is revoked]
+        /// How long the token is valid, as in 90d [default: until it is revoked, or for a user as long as their
+        /// present token]
         #[arg(long, value_name = "TIME", value_parser = parse_duration)]
         expires: Option<Duration>,
     },
@@ -72,8 +75,12 @@ impl Token {
         match self.action {
             Action::Create { user, group, admin, node, adapter, mut pool, expires } => {
                 let roles = [(admin, Role::Admin), (node, Role::Node), (adapter, Role::Adapter)];
+                let user = match user {
+                    Some(user) => user.into(),
+                    None => client.whoami().await?.user,
+                };
                 let identity = Identity {
-                    user: user.into(),
+                    user,
                     groups: group.into_iter().map(Into::into).collect(),
                     role: roles.into_iter().find(|(chosen, _)| *chosen).map_or(Role::User, |(_, role)| role),
                 };
@@ -83,6 +90,17 @@ impl Token {
                 let terms =
                     TokenTerms { lifetime: expires, pools: pool.into_iter().map(Into::into).collect() };
                 let (id, token) = client.create_token(&identity, &terms).await?;
+                // The token exists now, so a failure of this extra call must not keep it from being printed.
+                let holder = client.with_token(&token)?.retrying_for(Duration::from_secs(1));
+                if identity.person().is_some()
+                    && let Ok(Identity { user, groups, .. }) = holder.whoami().await
+                    && groups.iter().any(|group| !identity.groups.contains(group))
+                {
+                    note!(
+                        "{user} is in {}; only `allot user update` removes a group",
+                        describe_groups(&groups)
+                    );
+                }
                 format.print(json!({ "id": id, "token": token }), format_args!("{token}\n"))
             }
             Action::Ls => Listing::print_pages(client.tokens(), format, "no tokens").await,

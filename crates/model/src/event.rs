@@ -100,6 +100,12 @@ pub enum Event {
     TokenCreated { token: TokenId, holder: Identity, by: Name },
     #[display("{by} revoked token {token} of {user}")]
     TokenRevoked { token: TokenId, user: Name, by: Name },
+    #[display("{by} added user {user}{}", clause(", in ", group_list(groups)))]
+    UserAdded { user: Name, groups: Vec<Name>, by: Name },
+    #[display("{by} put user {user} in {}", group_list(groups).unwrap_or_else(|| "no group".into()))]
+    UserUpdated { user: Name, groups: Vec<Name>, by: Name },
+    #[display("{by} removed user {user}, who has {}", plural(*live_jobs, "live job"))]
+    UserRemoved { user: Name, live_jobs: u64, by: Name },
     #[display("server {leader} leads")]
     LeaderElected { leader: Name },
     #[display("the cluster version is now {version}")]
@@ -149,7 +155,11 @@ fn node_range(nodes: &[Name]) -> String {
 }
 
 fn holder_name(Identity { user, groups, role }: &Identity) -> String {
-    format!("{} {user}{}", role.as_str(), clause(", in ", (!groups.is_empty()).then(|| groups.join(", "))))
+    format!("{} {user}{}", role.as_str(), clause(", in ", group_list(groups)))
+}
+
+fn group_list(groups: &[Name]) -> Option<String> {
+    (!groups.is_empty()).then(|| groups.join(", "))
 }
 
 /// A position in the stream of events, which is the same on every server.
@@ -237,6 +247,9 @@ impl Event {
             | Self::QueuesApplied { by }
             | Self::TokenCreated { by, .. }
             | Self::TokenRevoked { by, .. }
+            | Self::UserAdded { by, .. }
+            | Self::UserUpdated { by, .. }
+            | Self::UserRemoved { by, .. }
             | Self::Restored { by, .. }
             | Self::Administered { by, .. } => Some(by),
             _ => None,

@@ -40,6 +40,7 @@ mod text;
 mod time;
 mod token;
 mod usage;
+mod user;
 mod view;
 mod why;
 
@@ -76,7 +77,7 @@ pub use queue::{
 };
 pub use resources::Resources;
 pub use schedule::{Overlap, Recurrence, SCHEDULE, ScheduleView};
-pub use selector::{Filter, GPU_MODEL, Labels, NAMESPACE, Requirement, Selector, Taint, Taints};
+pub use selector::{Filter, GPU_MODEL, Labels, NAMESPACE, OwnerClass, Requirement, Selector, Taint, Taints};
 pub use storage::{StorageView, StoredItem, UserStorage};
 pub use sweep::{List, ListWriter, Placeholders, Rows, Sweep, Values};
 pub use sweep_check::RowCheck;
@@ -84,6 +85,7 @@ pub use text::plural;
 pub use time::Timestamp;
 pub use token::{Identity, Role, TokenHash, TokenTerms};
 pub use usage::{Dimension, UsageQuery, UsageReport, UsageRow};
+pub use user::{UserRemoved, UserView};
 pub use view::{
     ClockView, ClusterView, DrainView, Forecast, GroupView, HistoryView, JobView, NodeState, NodeView,
     PoolView, QueueChanges, QueuePoolView, QueueView, Sample, ServerIdentity, ServerRole, ServerView,

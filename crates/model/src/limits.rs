@@ -35,6 +35,9 @@ pub struct Limits {
     pub schedules_per_user: usize,
     /// The unfinished runs of a schedule whose runs must not overlap. Further firings are skipped.
     pub unfinished_runs: usize,
+    /// Cluster version 1 has no users, and so reads neither this limit nor the next.
+    pub users: usize,
+    pub groups_per_user: usize,
 }
 
 const VERSION_1: Limits = Limits {
@@ -56,6 +59,8 @@ const VERSION_1: Limits = Limits {
     schedules: 10_000,
     schedules_per_user: 250,
     unfinished_runs: 100,
+    users: 200_000,
+    groups_per_user: 128,
 };
 
 impl Limits {
@@ -90,6 +95,7 @@ pub const BLOBS: usize = LATEST.blobs;
 pub const BLOB_BYTES: u64 = LATEST.blob_bytes;
 pub const SCHEDULES: usize = LATEST.schedules;
 pub const SCHEDULES_PER_USER: usize = LATEST.schedules_per_user;
+pub const GROUPS_PER_USER: usize = LATEST.groups_per_user;
 
 // 2. Limits that the state machine reads directly or through the model's types, at every cluster version. To
 // change one, first move it into `Limits`.
@@ -133,7 +139,6 @@ pub const SELECTOR_VALUES: usize = 1024;
 /// The pools that a queue file sets up.
 pub const POOLS: usize = 256;
 pub const PLACEMENT_RULES: usize = 256;
-pub const GROUPS_PER_USER: usize = 128;
 /// The bytes in a path below a task's directory.
 pub const PATH_BYTES: usize = 1024;
 /// The files and archives for one task. A folder counts as one.
@@ -183,6 +188,7 @@ mod tests {
             assert_eq!((limits.blobs, limits.blob_bytes), (1_000_000, 1_099_511_627_776));
             assert_eq!((limits.schedules, limits.schedules_per_user), (10_000, 250));
             assert_eq!(limits.unfinished_runs, 100);
+            assert_eq!((limits.users, limits.groups_per_user), (200_000, 128));
         }
     }
 

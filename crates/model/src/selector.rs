@@ -49,6 +49,21 @@ pub struct Filter {
     /// The oldest agent that knows every field of the task's launch. An older agent would ignore some of them.
     #[serde(with = "Since::<2>")]
     pub min_agent_version: AgentVersion,
+    /// This is derived from the job's owner whenever a task is placed, and is never stored.
+    #[serde(skip)]
+    pub owner: OwnerClass,
+}
+
+/// What a job's owner means to the nodes that run only the tasks of admins and of one user.
+///
+/// The scheduler keeps an index for each distinct filter. So owners whom the nodes do not tell apart share a class.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum OwnerClass {
+    /// No such node takes the owner's tasks.
+    #[default]
+    Other,
+    User(Name),
+    Admin,
 }
 
 impl Requirement {

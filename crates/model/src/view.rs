@@ -246,6 +246,8 @@ pub struct NodeView {
     pub taints: Taints,
     /// Which of the limits `memory`, `cpu` and `processes` the node cannot enforce.
     pub unenforced: Vec<Name>,
+    /// If set, the node cannot separate users, and runs only the tasks of admins and of this user.
+    pub only_user: Option<Name>,
     /// The address at which the other members of a gang reach the node.
     pub address: Name,
     pub capacity: Resources,

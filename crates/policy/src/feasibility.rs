@@ -69,8 +69,12 @@ pub(crate) fn why_unfit(state: &State, need: &Need, wanted: impl Fn(&str) -> boo
         let selected = || supply(state, wanted).map(|supply| supply.spec).filter(|spec| is_selected(spec));
         let tolerated = || selected().filter(|spec| filter.untolerated(&spec.taints).next().is_none());
         let fitting = || tolerated().filter(|spec| request.fits_in(&spec.capacity));
-        if fitting().any(|spec| spec.agent_version >= filter.min_agent_version) {
+        let new_enough = || fitting().filter(|spec| spec.agent_version >= filter.min_agent_version);
+        if new_enough().any(|spec| spec.takes_tasks_of(&filter.owner)) {
             continue;
+        }
+        if let Some(reason) = not_shared(new_enough()) {
+            return Some(reason);
         }
         if fitting().next().is_some() {
             return Some(Reason::AgentsTooOld);
@@ -87,6 +91,13 @@ pub(crate) fn why_unfit(state: &State, need: &Need, wanted: impl Fn(&str) -> boo
         return Some(Reason::TooLarge { request: request.clone(), largest: largest.of_those_in(request) });
     }
     need.one_task().is_none().then(|| why_gang_unfit(state, need, wanted))?
+}
+
+/// The reason for nodes that could hold a task, but do not take its owner's. Returns `None` if there are none.
+pub(crate) fn not_shared(mut nodes: impl Iterator<Item = Arc<NodeSpec>>) -> Option<Reason> {
+    let first = nodes.next()?;
+    let only_user = first.only_user.clone()?;
+    Some(Reason::NotShared { node: first.name.clone(), nodes: 1 + nodes.count() as u64, only_user })
 }
 
 fn why_gang_unfit(state: &State, need: &Need, wanted: impl Fn(&str) -> bool + Copy) -> Option<Reason> {

@@ -63,6 +63,7 @@ impl Log {
         log.apply(Command::Join(NodeSpec {
             adapter: None,
             agent_version: Default::default(),
+            only_user: None,
             name,
             pool,
             address: "n1".into(),

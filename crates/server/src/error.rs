@@ -116,6 +116,7 @@ impl From<Rejection> for Error {
             | NoQueueMatched(_)
             | PriorityTooHigh { .. }
             | WrongRole
+            | OutlivesAuthor(_)
             | PoolClosed { .. } => Code::PermissionDenied,
             NoSuchSchedule { .. }
             | NoSuchJob(_)
@@ -124,8 +125,9 @@ impl From<Rejection> for Error {
             | NoSuchQueue(_)
             | NoSuchToken(_)
             | NoTokenOf(_)
+            | NoSuchUser(_)
             | NodeUnwanted(_) => Code::NotFound,
-            KeyInUse { .. } | TokenExists | AdapterBusy(_) => Code::AlreadyExists,
+            KeyInUse { .. } | TokenExists | UserExists(_) | AdapterBusy(_) => Code::AlreadyExists,
             UpdateRefused { .. }
             | IndexesDiffer { .. }
             | KeyReused { .. }
@@ -157,6 +159,9 @@ impl From<Rejection> for Error {
             | OverQuota(_)
             | TooManyNodes
             | TooManyTokens
+            | TooManyTokensOf(_)
+            | TooManyUsers(_)
+            | TooManyGroups(_)
             | TooManySchedules
             | TooManyQueues => Code::ResourceExhausted,
             Overloaded | StaleLeaderEpoch => Code::Unavailable,

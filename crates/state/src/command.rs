@@ -9,13 +9,13 @@ use allot_model::format::Since;
 use allot_model::{
     AdminAction, AttemptId, Digest, End, Grounds, Identity, JobChange, JobChanged, JobId, JobRef, JobSpec,
     Move, Name, NodeId, NominationId, QueueChanges, QueueId, QueuePath, QueueTree, Recurrence, RequestId,
-    Spent, Timestamp, TokenHash, TokenId, TokenTerms,
+    Spent, Timestamp, TokenHash, TokenId, TokenTerms, UserRemoved,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::{
     Chunk, ClockId, Flush, NodeSpec, ObjectId, ReadyPeriod, Rejection, Reservation, SegmentSummary, Stale,
-    StoreSettings,
+    StoreSettings, UserChange,
 };
 
 /// One unbroken period of leadership with a quorum. Its value is the index of the entry that begins it.
@@ -169,6 +169,8 @@ pub enum Change {
     },
     #[serde(serialize_with = "Since::<2>::variant")]
     Retry(Box<RetryWithRelatives>),
+    #[serde(serialize_with = "Since::<2>::variant")]
+    User(UserChange),
 }
 
 /// A retry that fails as [`Rejection::NoSuchJob`] unless the `relatives` are in memory. Without that check, a job
@@ -489,6 +491,8 @@ pub enum Reply {
         expires_at: Timestamp,
     },
     JobChanged(Box<JobChanged>),
+    #[serde(serialize_with = "Since::<2>::variant")]
+    UserRemoved(Box<UserRemoved>),
 }
 
 pub type CommandResult = Result<Reply, Rejection>;

@@ -80,6 +80,12 @@ pub(crate) const FOLLOWERS_PER_JOB: usize = 1024;
 pub(crate) const SKIPPED_STEPS_KEPT: usize = 16;
 /// How many jobs each list in the reply to a retry names. The reply is kept with its request id.
 pub(crate) const RETRIED_JOBS_NAMED: usize = 1000;
+/// How many jobs the reply to the removal of a user names.
+pub(crate) const REMAINING_JOBS_NAMED: usize = 1000;
+/// A user who has this many valid tokens cannot create another. An admin can.
+pub(crate) const OWN_TOKENS_PER_USER: usize = 16;
+/// A restore or a recovery skips this many user numbers, and one more for each minute of the backup's age.
+pub(crate) const USER_NUMBERS_SKIPPED: u64 = 10_000;
 
 #[cfg(test)]
 mod tests {

@@ -22,7 +22,7 @@ pub struct Job {
     pub id: JobId,
     pub spec: Arc<JobSpec>,
     pub user: Name,
-    /// The user's role and groups at the time of submission, which determine the pools that the job may use.
+    /// The user's role at the time of submission, and their groups, which determine the pools that the job may use.
     pub owner: Arc<Identity>,
     /// The adapter that submitted the job for the user.
     pub adapter: Option<Name>,
@@ -61,6 +61,10 @@ pub struct Job {
     /// The part of [`Self::cost`] that is for its tasks, as of the last change in their counts.
     #[serde(with = "Since::<2>")]
     pub(crate) tasks_cost: u32,
+    /// The owner's [`User::number`](crate::User::number). It stays when the user is removed, and so tells this job
+    /// from those of a later user with the same name. It is 0 if the job has not been live at version 2.
+    #[serde(with = "Since::<2>")]
+    pub user_number: u64,
 }
 
 /// The dependency that ended a job, and how the other job ended.
@@ -295,6 +299,11 @@ impl Jobs {
         self.live.range(ids).filter_map(|id| self.get(*id))
     }
 
+    /// Visits every live job, unless the user has none.
+    pub(crate) fn live_of(&self, user: &Name) -> impl Iterator<Item = &Arc<Job>> {
+        self.live().filter(move |job| job.user == *user).take(self.load_of(user).jobs)
+    }
+
     pub fn live_count(&self) -> usize {
         self.live.len()
     }
@@ -351,6 +360,15 @@ impl Jobs {
         }
         update_groups(&mut job.groups, &spec);
         job.spec = spec.into();
+    }
+
+    /// Gives a live job's owner other groups.
+    pub(crate) fn replace_owner(&mut self, id: JobId, owner: Identity) {
+        let Some(job) = self.by_id.get_mut(&id).map(Arc::make_mut) else { return };
+        if let Some(load) = self.live_by_user.get_mut(&job.user) {
+            load.replace(Load::of_new(&job.spec, &job.owner), Load::of_new(&job.spec, &owner));
+        }
+        job.owner = owner.into();
     }
 
     /// Brings the cost of a live job's tasks up to date.

@@ -52,6 +52,7 @@ mod state;
 mod time_steps;
 mod tokens;
 mod usage;
+mod users;
 mod views;
 
 pub use admission::{Admission, AdmissionKey};
@@ -80,4 +81,5 @@ pub use results::{LogData, LogPart, Results};
 pub use schedules::{Schedule, Schedules};
 pub use state::{AdapterLease, State};
 pub use tokens::{SignIn, Token, Tokens};
+pub use users::{User, UserChange, Users};
 pub use views::AttemptLocation;

@@ -10,7 +10,7 @@ use allot_model::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::constants::FOLLOWERS_PER_JOB;
+use crate::constants::{FOLLOWERS_PER_JOB, OWN_TOKENS_PER_USER};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Rejection {
@@ -154,6 +154,24 @@ pub enum Rejection {
     )]
     #[serde(serialize_with = "Since::<2>::variant")]
     TooManyFollowers(JobId),
+    #[error("there is no user {0}; `allot user ls` lists them")]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    NoSuchUser(Name),
+    #[error("user {0} exists already; `allot user update` changes their groups")]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    UserExists(Name),
+    #[error("the cluster has reached its limit of {0} users")]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    TooManyUsers(u64),
+    #[error("that would pass the limit of {0} groups for one user")]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    TooManyGroups(u64),
+    #[error("{0} has reached the limit of {most} tokens for one user; revoke one first", most = OWN_TOKENS_PER_USER)]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    TooManyTokensOf(Name),
+    #[error("your token expires at {0}, and only an admin can create one that lasts longer")]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    OutlivesAuthor(Timestamp),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]

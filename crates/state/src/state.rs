@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use allot_model::format::Since;
 use allot_model::limits::Limits;
-use allot_model::{Filter, Identity, Name, Preempted, RequestId, Role, Timestamp, TokenId};
+use allot_model::{Filter, Identity, Name, OwnerClass, Preempted, RequestId, Role, Timestamp, TokenId};
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +13,7 @@ use crate::time_steps::TimeSteps;
 use crate::usage::UsageHistory;
 use crate::{
     Admission, Blobs, CommandResult, Generation, History, Job, Jobs, LeaderEpoch, Nodes, Provisioning,
-    Queues, ReadyPeriod, Reservation, Schedules, Tokens,
+    Queues, ReadyPeriod, Reservation, Schedules, Tokens, Users,
 };
 
 /// The right of one process to act as an adapter.
@@ -62,6 +62,8 @@ pub struct State {
     pub(crate) history: History,
     #[serde(with = "Since::<2>")]
     pub(crate) time_steps: TimeSteps,
+    #[serde(with = "Since::<2>")]
+    pub(crate) users: Users,
     #[serde(skip)]
     pub(crate) admission: Admission,
 }
@@ -161,7 +163,18 @@ impl State {
 
     /// The node filter for a group's tasks, which combines the job's own selectors with those of its queues.
     pub fn filter(&self, job: &Job, group: u32) -> Filter {
-        job.spec.filter(group, self.queues.ancestors(job.queue).map(|queue| &queue.settings))
+        let filter = job.spec.filter(group, self.queues.ancestors(job.queue).map(|queue| &queue.settings));
+        Filter { owner: self.owner_class(job), ..filter }
+    }
+
+    /// The class can change only when [`Nodes::only_users`] gains or loses a name.
+    pub fn owner_class(&self, job: &Job) -> OwnerClass {
+        match self.nodes.only_users() {
+            users if users.is_empty() => OwnerClass::Other,
+            _ if job.owner.is_admin() => OwnerClass::Admin,
+            users if users.contains_key(&job.user) => OwnerClass::User(job.user.clone()),
+            _ => OwnerClass::Other,
+        }
     }
 
     pub fn provisioning(&self) -> &Provisioning {

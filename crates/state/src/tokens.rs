@@ -148,15 +148,18 @@ impl Tokens {
         }
         ensure!(self.by_id.len() < limits.tokens, Rejection::TooManyTokens);
         self.last_id.0 += 1;
-        let token = Arc::new(Token { id: self.last_id, ..token });
-        self.by_hash.insert(token.hash, token.clone());
-        self.by_name.insert((token.identity.user.clone(), token.id));
-        self.by_id.insert(token.id, token);
+        self.insert(Token { id: self.last_id, ..token });
         Ok(self.last_id)
     }
 
-    /// Refuses to revoke the last admin token that never expires, so that the admins cannot lock themselves
-    /// out.
+    /// Adds the token, or replaces the one with the same id, hash and name.
+    pub(crate) fn insert(&mut self, token: Token) {
+        let token = Arc::new(token);
+        self.by_hash.insert(token.hash, token.clone());
+        self.by_name.insert((token.identity.user.clone(), token.id));
+        self.by_id.insert(token.id, token);
+    }
+
     pub(crate) fn revoke(
         &mut self,
         author: &Identity,
@@ -173,22 +176,35 @@ impl Tokens {
             }
         };
         ensure!(chosen.iter().all(|token| token.is_managed_by(author)), Rejection::NotAdmin);
-        let is_lasting = |token: &&Arc<Token>| token.identity.is_admin() && token.expires_at.is_none();
-        let lasting = chosen.iter().filter(is_lasting).count();
-        let is_last = lasting > 0 && self.by_id.values().filter(is_lasting).nth(lasting).is_none();
-        ensure!(!is_last, Rejection::LastAdmin);
+        self.check_an_admin_outlasts(&chosen)?;
         if chosen.is_empty() {
             return Err(match choice {
                 TokenChoice::Id(id) => Rejection::NoSuchToken(id),
                 TokenChoice::User(user) => Rejection::NoTokenOf(user),
             });
         }
+        self.remove_with_sign_ins(&chosen);
+        Ok(chosen.into_iter().filter(|token| !token.is_link()).collect())
+    }
+
+    /// Refuses to revoke the last admin token that never expires, so that the admins cannot lock themselves
+    /// out.
+    pub(crate) fn check_an_admin_outlasts(&self, chosen: &[Arc<Token>]) -> Result<(), Rejection> {
+        let is_lasting = |token: &&Arc<Token>| token.identity.is_admin() && token.expires_at.is_none();
+        let lasting = chosen.iter().filter(is_lasting).count();
+        let is_last = lasting > 0 && self.by_id.values().filter(is_lasting).nth(lasting).is_none();
+        ensure!(!is_last, Rejection::LastAdmin);
+        Ok(())
+    }
+
+    /// The `chosen` tokens must have one name, and be in order of id.
+    pub(crate) fn remove_with_sign_ins(&mut self, chosen: &[Arc<Token>]) {
+        let Some(first) = chosen.first() else { return };
         let is_orphan = |token: &&Arc<Token>| {
             token.sign_in.is_some_and(|it| chosen.binary_search_by_key(&it.parent, |gone| gone.id).is_ok())
         };
-        let orphans = Vec::from_iter(self.named(&chosen[0].identity.user).filter(is_orphan).cloned());
-        orphans.iter().chain(&chosen).for_each(|token| self.remove(token));
-        Ok(chosen.into_iter().filter(|token| !token.is_link()).collect())
+        let orphans = Vec::from_iter(self.named(&first.identity.user).filter(is_orphan).cloned());
+        orphans.iter().chain(chosen).for_each(|token| self.remove(token));
     }
 
     pub(crate) fn revoke_node(&mut self, node: &Name) {
@@ -196,7 +212,7 @@ impl Tokens {
         Vec::from_iter(tokens.cloned()).iter().for_each(|token| self.remove(token));
     }
 
-    fn remove(&mut self, token: &Token) {
+    pub(crate) fn remove(&mut self, token: &Token) {
         self.by_id.remove(&token.id);
         self.by_hash.remove(&token.hash);
         self.by_name.remove(&(token.identity.user.clone(), token.id));

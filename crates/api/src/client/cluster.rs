@@ -195,16 +195,21 @@ impl Client {
     pub(super) async fn check_job_version(&self, spec: &JobSpec) -> Result<()> {
         // Version 1 can store labels, but its servers do not take them from a submission.
         if !spec.labels.is_empty() {
-            let (needed, found) = (2, self.version_for(2).await?);
-            if found < needed {
-                return Err(refusal(TooNew { feature: "`labels`".into(), needed, found }));
-            }
+            self.require_version("`labels`", 2).await?;
         }
         // The innermost parts go first, because a refusal cannot name a field that is inside an `Option`.
         let sweeps = Vec::from_iter(spec.groups.iter().filter_map(|group| group.sweep()));
         let launches = Vec::from_iter(spec.groups.iter().filter_map(|group| group.launch.as_ref()));
         self.check_version(&(sweeps, launches)).await?;
         self.check_version(&spec.clone().for_cluster_version(format::FIRST)).await
+    }
+
+    /// Fails with a message that names `feature` if the cluster's version is below `needed`.
+    pub(super) async fn require_version(&self, feature: &str, needed: u32) -> Result<()> {
+        match self.version_for(needed).await? {
+            found if found < needed => Err(refusal(TooNew { feature: feature.into(), needed, found })),
+            _ => Ok(()),
+        }
     }
 
     /// Returns the cluster's version, or an earlier one that is at least `needed`.

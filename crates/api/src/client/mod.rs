@@ -17,6 +17,7 @@ mod server;
 #[cfg(test)]
 mod tests;
 mod uploads;
+mod users;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize};

@@ -2,7 +2,7 @@
 
 use allot_model::{
     ClusterView, Cursor, DrainView, EventView, Identity, NodeState, NodeView, Role, ServerIdentity,
-    ServerRole, ServerView, TokenView,
+    ServerRole, ServerView, TokenView, UserRemoved, UserView,
 };
 
 use super::field::{by_reference, messages, same_fields};
@@ -19,6 +19,7 @@ same_fields! { ServerIdentity as proto::ServerIdentity { id, name, address, peer
 messages! {
     NodeView as proto::Node {
         name, pool, state, fault, drain, max_tasks, labels, taints, address, unenforced, capacity, usage, running,
+        only_user,
     };
     DrainView as proto::NodeDrain { deadline, done, unsaved, reason };
     EventView as proto::Event {
@@ -26,6 +27,8 @@ messages! {
     };
     Identity as proto::Identity { role, user, groups } check Identity::check;
     TokenView as proto::Token { id, identity, created_at, expires_at, pools, session_of };
+    UserView as proto::User { user, groups, role, number, token_groups, tokens, created_at };
+    UserRemoved as proto::RemoveUserResponse { tokens, schedules, jobs, live_jobs };
     ClusterView as proto::Cluster { id, leader, version, servers, deletion_delay_seconds };
     ServerView as proto::Server {
         name, address, peer_address, role, applied, behind, clock_offset_seconds, clock_is_wrong, release, version,

@@ -58,7 +58,7 @@ fn group_spec(group: &GroupSpec, job: &JobSpec) -> proto::GroupSpec {
         name,
         count,
         request,
-        filter: Filter { selector, tolerations, adapter: _, min_agent_version: _ },
+        filter: Filter { selector, tolerations, adapter: _, min_agent_version: _, owner: _ },
         after,
         after_each,
         outputs_of,

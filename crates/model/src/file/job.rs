@@ -270,6 +270,7 @@ impl GroupDraft {
                 tolerations: self.tolerations,
                 adapter: None,
                 min_agent_version,
+                owner: Default::default(),
             },
             after,
             after_each,

@@ -59,6 +59,7 @@ impl QueueFile {
             placement: placement::check(rules, &parsed.tree, &mut parsed.warnings)?,
             max_running_jobs: file.read_or_default("user", read_users)?,
             pools: file.read_or_default("pool", |pools| pools::read(pools, &mut parsed.warnings))?,
+            closes_unnamed_pools: false,
         };
         Ok(parsed)
     }

@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::format::Since;
 use crate::name::{at_most, require};
 use crate::text::string_enum;
 use crate::{DEFAULT_POOL, Invalid, Name, Resource, Resources, Selector, limits};
@@ -165,6 +166,10 @@ pub struct ClusterRules {
     /// Limits for particular users. Each overrides the root's `user_max_running_jobs`.
     pub max_running_jobs: BTreeMap<Name, u32>,
     pub pools: BTreeMap<Name, PoolSettings>,
+    /// Whether a pool that has no table is closed, unless it is the default pool. `apply` sets this, so that a file
+    /// that was applied at version 1 keeps its meaning.
+    #[serde(with = "Since::<2>")]
+    pub closes_unnamed_pools: bool,
 }
 
 impl ClusterRules {
@@ -211,7 +216,19 @@ impl ClusterRules {
     }
 
     pub fn allows(&self, pool: &str, owner: &crate::Identity) -> bool {
-        self.pools.get(pool).and_then(|pool| pool.allow.as_ref()).is_none_or(|allow| allow.admits(owner))
+        match self.pools.get(pool) {
+            Some(settings) => settings.allow.as_ref().is_none_or(|allow| allow.admits(owner)),
+            None => !self.closes_unnamed_pools || pool == DEFAULT_POOL,
+        }
+    }
+
+    /// The pools whose tables keep someone out.
+    pub fn closed_pools(&self) -> impl Iterator<Item = &Name> {
+        let is_closed = |allow: &Access| !allow.0.contains(&Grantee::Everyone);
+        self.pools
+            .iter()
+            .filter(move |(_, pool)| pool.allow.as_ref().is_some_and(is_closed))
+            .map(|(name, _)| name)
     }
 }
 

@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::text::string_enum;
 use crate::{Access, Labels, Name, Resources, Taints, Weight};
 
-/// A pool that the file does not mention has the defaults: it is open to all, and costs nothing.
+/// A pool that the file does not mention has the defaults: it costs nothing, and is open to all unless
+/// [`ClusterRules::closes_unnamed_pools`](crate::ClusterRules::closes_unnamed_pools) is set.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PoolSettings {
     pub allow: Option<Access>,

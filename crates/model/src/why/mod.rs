@@ -116,6 +116,9 @@ pub enum Reason {
     Unmatched { selector: Selector, taints: Taints },
     /// The task has fields that the agents of all the nodes it could use would ignore.
     AgentsTooOld,
+    /// The `nodes` that a task would fit on cannot separate users, and do not run its owner's tasks. `node` is one of
+    /// them, and runs only those of admins and of `only_user`.
+    NotShared { node: Name, nodes: u64, only_user: Name },
     /// Even on empty nodes, only `most` of the gang's tasks would fit.
     GangTooLarge { tasks: u64, request: Resources, most: u64 },
     /// A task would fit in a pool that the job may not use. `by_name` means that naming the pool would allow it.
@@ -232,6 +235,7 @@ impl Reason {
             Self::TooLarge { .. } => "too_large",
             Self::Unmatched { .. } => "unmatched",
             Self::AgentsTooOld => "agents_too_old",
+            Self::NotShared { .. } => "not_shared",
             Self::GangTooLarge { .. } => "gang_too_large",
             Self::PoolClosed { .. } => "pool_closed",
             Self::AfterJob { .. } | Self::AfterGroup { .. } | Self::AfterEach { .. } => "dependency",
@@ -268,6 +272,9 @@ impl Reason {
                 Facts { count: Some(tasks.into()), at: Some(now + left), ..none }
             }
             Self::Draining { node, nodes } => Facts { count: Some(nodes), node: Some(node), ..none },
+            Self::NotShared { node, nodes, only_user } => {
+                Facts { count: Some(nodes), node: Some(node), user: Some(only_user), ..none }
+            }
             Self::Nominated { tasks, node, .. } | Self::LeaseNotExpired { tasks, node } => {
                 Facts { count: Some(tasks.into()), node: Some(node), ..none }
             }

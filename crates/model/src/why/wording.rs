@@ -62,6 +62,11 @@ impl Reason {
             Self::AgentsTooOld => {
                 "every node that matches runs a release that is too old for its settings".into()
             }
+            Self::NotShared { node, nodes, only_user } => format!(
+                "node {node} could hold it, but runs only the tasks of admins and of user {only_user}, since its agent \
+                 cannot separate users and is not `shared`{}",
+                if *nodes > 1 { format!("; {nodes} nodes are like that") } else { String::new() }
+            ),
             Self::GangTooLarge { tasks, request, most } => format!(
                 "the gang is too large: its {} ask for {request} in all, and no pool can hold more than {most} of them",
                 plural(*tasks, "task")
@@ -217,6 +222,10 @@ impl Reason {
             Self::Unmatched { .. } => "submit it with --tolerate".into(),
             Self::AgentsTooOld => {
                 "upgrade the agents; a node counts as upgraded once the tasks that it already had have ended"
+                    .into()
+            }
+            Self::NotShared { .. } => {
+                "run the agent as root, or give it `shared = true`, which lets users' tasks read and signal each other"
                     .into()
             }
             Self::GangTooLarge { .. } => "ask for fewer or smaller tasks, or add nodes".into(),

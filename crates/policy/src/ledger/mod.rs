@@ -289,7 +289,13 @@ impl Ledger {
     fn discard_outdated(&mut self, seen: &State, state: &State) -> bool {
         let mut changed = !Arc::ptr_eq(seen.queues().rules(), state.queues().rules());
         let pools_before = self.pools.len();
-        if changed && seen.queues().rules().pools != state.queues().rules().pools {
+        let (old, new) = (seen.queues().rules(), state.queues().rules());
+        if changed && (old.pools != new.pools || old.closes_unnamed_pools != new.closes_unnamed_pools) {
+            self.pools.clear();
+        }
+        // The filters in the accounts have each job's owner class, which depends on these names.
+        let (old, new) = (seen.nodes().only_users(), state.nodes().only_users());
+        if !old.ptr_eq(new) && !old.keys().eq(new.keys()) {
             self.pools.clear();
         }
         for id in state.queues().all().changed_since(seen.queues().all()) {

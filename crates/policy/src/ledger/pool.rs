@@ -70,7 +70,7 @@ impl Pool {
             is_open || job.groups.iter().any(|group| group.task_usage(&self.name) != Default::default())
         });
         let may_start = |job: &Job, group| is_open && is_suitable(state, job, group, &self.name);
-        self.accounts.read_job(id, job.map(AsRef::as_ref), may_start, state.queues());
+        self.accounts.read_job(id, job.map(AsRef::as_ref), may_start, state);
     }
 
     /// Unparks the lines that may fit now that nodes and jobs have been read. Returns whether the nodes'

@@ -4,14 +4,14 @@ mod pool;
 
 use std::collections::BTreeMap;
 
-use allot_model::{Explanation, Name, Reason, Timestamp};
+use allot_model::{Explanation, Filter, Name, OwnerClass, Reason, Timestamp};
 use allot_state::{Job, ProvisionStage, State};
 
 use crate::autoscale::would_grow;
-use crate::feasibility::{largest_capacities, may_use, why_infeasible, why_unfit};
+use crate::feasibility::{largest_capacities, may_use, not_shared, why_infeasible, why_unfit};
 use crate::ledger::Ledger;
 use crate::ledger::pool::Pool;
-use crate::need::{Need, first_groups};
+use crate::need::{Need, Part, first_groups};
 use crate::planner::Planner;
 use pool::{PoolExplainer, forbidding_cap};
 
@@ -89,6 +89,11 @@ fn findings(ledger: &mut Ledger, state: &State, job: &Job, now: Timestamp) -> Ve
         by_pool.sort_by(|(a, _), (b, _)| rules.rank(a).cmp(&rules.rank(b)));
         findings.extend(by_pool.into_iter().map(|(pool, reason)| (Some(group), Some(pool), reason)));
         findings.extend(draining(state, job, group, &need).filter(|_| !is_starting).map(about));
+        let is_said =
+            |(at, _, reason): &Finding| *at == Some(group) && matches!(reason, Reason::NotShared { .. });
+        if !is_starting && !findings.iter().any(is_said) {
+            findings.extend(free_but_not_shared(state, job, group, &need).map(about));
+        }
     }
     findings
 }
@@ -173,6 +178,20 @@ fn draining(state: &State, job: &Job, group: u32, need: &Need) -> Option<Reason>
             && need.parts.iter().any(|part| part.could_run_on(&node.spec))
     });
     Some(Reason::Draining { node: nodes.next()?.spec.name.clone(), nodes: 1 + nodes.count() as u64 })
+}
+
+/// Reports the nodes on which a task could start now, if it were another user's.
+fn free_but_not_shared(state: &State, job: &Job, group: u32, need: &Need) -> Option<Reason> {
+    let owner = state.owner_class(job);
+    let as_admin = |part: &Part| Filter { owner: OwnerClass::Admin, ..part.filter.clone() };
+    let parts = Vec::from_iter(need.parts.iter().map(|part| (&part.request, as_admin(part))));
+    let nodes = state.nodes().all().values().filter(|node| {
+        !node.spec.takes_tasks_of(&owner)
+            && node.is_schedulable()
+            && may_use(state, job, group, &node.spec.pool)
+            && parts.iter().any(|(request, filter)| request.fits_in(&node.free()) && node.spec.passes(filter))
+    });
+    not_shared(nodes.map(|node| node.spec.clone()))
 }
 
 fn nominations(state: &State, job: &Job, group: u32) -> impl Iterator<Item = Reason> {

@@ -210,6 +210,8 @@ fn group(state: &State, task: TaskId) -> Option<proto::Group> {
         name: spec.name.to_string(),
         count: spec.count,
         user: job.user.to_string(),
+        user_number: job.user_number,
+        by_admin: job.owner.is_admin(),
         request_id: job.spec.provenance.request.to_hex(),
         trace: job.spec.provenance.trace.as_deref().map(Into::into),
         request: Some((&spec.request).into()),

@@ -54,7 +54,9 @@ async fn handshake(server: &Server, token: &Token, inbound: &mut Streaming<Agent
     let cluster = cluster_for(server, &state, &hello)?;
     let last_id = NodeId(hello.node);
     let version = AgentVersion(hello.version.max(format::FIRST));
-    let spec = node_spec(hello, version.min(AgentVersion(state.version())))?;
+    let mut spec = node_spec(hello, version.min(AgentVersion(state.version())))?;
+    // Version 1 cannot store this. The agent joins again when the version rises, and its tasks keep running.
+    spec.only_user.take_if(|_| state.version() < 2);
     if state.nodes().was_removed(last_id, &spec.name) {
         return Err(removed());
     }
@@ -128,11 +130,15 @@ fn node_spec(hello: proto::Hello, agent_version: AgentVersion) -> Result<NodeSpe
     capacity.check_node()?;
     let address = if hello.address.is_empty() { &hello.name } else { &hello.address };
     check_address(address)?;
+    if let Some(user) = hello.only_user.as_deref().filter(|user| !user.is_empty()) {
+        check_text("the node's only user", user)?;
+    }
     let unenforced = ["memory", "cpu", "processes"]
         .into_iter()
         .filter(|it| hello.unenforced.iter().any(|said| said == it));
     Ok(NodeSpec {
         adapter: None,
+        only_user: hello.only_user.map(Into::into),
         agent_version,
         unenforced: unenforced.map(Into::into).collect(),
         address: address.as_str().into(),

@@ -105,8 +105,8 @@ impl AuthContext {
     /// Checks that the token is still valid, and returns a caller with this server's newest state.
     pub fn refresh(&self) -> Result<Caller> {
         let state = self.server.state();
-        self.server.check_token(&state, &self.token)?;
-        Ok(Caller { state, auth: self.clone() })
+        let token = self.server.current_token(&state, &self.token)?;
+        Ok(Caller { state, auth: Self { token, ..self.clone() } })
     }
 
     /// Lets the user's other calls run while this one waits, and then checks that the token is still valid.
@@ -119,6 +119,12 @@ impl AuthContext {
 }
 
 impl Server {
+    /// The token as `state` has it, since its user's groups may have changed. Fails as [`Self::check_token`] does.
+    pub fn current_token(&self, state: &State, token: &Arc<Token>) -> Result<Arc<Token>> {
+        self.check_token(state, token)?;
+        Ok(state.tokens().find(&token.hash).unwrap_or(token).clone())
+    }
+
     /// Fails if the token is revoked or expired. A stream checks this again before it sends or accepts
     /// anything.
     pub fn check_token(&self, state: &State, token: &Token) -> Result<()> {

@@ -90,7 +90,7 @@ impl Server {
                 Reads::Latest => self.fresh_state().await?,
                 Reads::Local => self.state(),
             };
-            self.check_token(&state, &token)?;
+            let token = self.current_token(&state, &token)?;
             let auth = AuthContext { server: self.clone(), token, slot: slot.clone() };
             head.extensions.insert(Caller { state, auth });
         }

@@ -7,7 +7,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::cluster::BackupStream;
-use super::{Service, adapters, blobs, cluster, history, jobs, queues};
+use super::{Service, adapters, blobs, cluster, history, jobs, queues, users};
 use crate::auth::{Audience, Caller, Reads, Rule};
 use crate::call_limits::Size;
 
@@ -84,7 +84,12 @@ methods! {
         WatchAdapter:       Adapters,         Latest, Large => adapters::watch_adapter(WatchAdapterRequest) -> WatchAdapterResponse;
         ListObstacles:      Adapters,         Latest, Large => adapters::list_obstacles(ListObstaclesRequest) -> ListObstaclesResponse;
         PreviewJob:         Adapters,         Latest, Small => adapters::preview_job(PreviewJobRequest) -> PreviewJobResponse;
-        CreateToken:        Admins,           Local,  Small => cluster::create_token(CreateTokenRequest) -> CreateTokenResponse;
+        WhoAmI:             AnyToken,         Latest, Small => users::who_am_i(WhoAmIRequest) -> Identity;
+        AddUser:            Admins,           Latest, Small => users::add_user(AddUserRequest) -> AddUserResponse;
+        UpdateUser:         Admins,           Latest, Small => users::update_user(UpdateUserRequest) -> UpdateUserResponse;
+        RemoveUser:         Admins,           Latest, Small => users::remove_user(RemoveUserRequest) -> RemoveUserResponse;
+        ListUsers:          Users,            Latest, Large => users::list_users(ListUsersRequest) -> ListUsersResponse;
+        CreateToken:        Users,            Local,  Small => cluster::create_token(CreateTokenRequest) -> CreateTokenResponse;
         ListTokens:         Users,            Latest, Large => cluster::list_tokens(ListTokensRequest) -> ListTokensResponse;
         RevokeTokens:       Users,            Local,  Small => cluster::revoke_tokens(RevokeTokensRequest) -> RevokeTokensResponse;
         SignIn:             Users,            Local,  Small => cluster::sign_in(SignInRequest) -> SignInResponse;

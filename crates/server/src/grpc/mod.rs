@@ -10,6 +10,7 @@ mod jobs;
 mod methods;
 mod queues;
 mod status;
+mod users;
 
 use std::sync::Arc;
 use std::time::Duration;

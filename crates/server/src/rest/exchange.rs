@@ -49,6 +49,16 @@ impl Body for () {
     }
 }
 
+impl<T: DeserializeOwned + JsonSchema> Body for Json<T> {
+    fn describe(schemas: &mut SchemaGenerator) -> Option<Value> {
+        Some(json!({ "application/json": { "schema": schemas.subschema_for::<T>() } }))
+    }
+
+    fn read(_: &HeaderMap, bytes: &[u8]) -> Result<Self> {
+        serde_json::from_slice(bytes).map(Json).map_err(Error::invalid_argument)
+    }
+}
+
 pub trait Reply: IntoResponse {
     /// Returns OpenAPI's `content` for the reply.
     fn describe(schemas: &mut SchemaGenerator) -> Value;

@@ -14,6 +14,7 @@ mod jobs;
 mod logs;
 mod session;
 mod table;
+mod users;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -56,6 +57,11 @@ pub fn routes(server: &Arc<Server>) -> Router {
         .add(get, "/cache/{sha256}", "ReadBlob", cluster::download, "Download a blob")
         .add(get, "/cluster", "GetCluster", cluster::servers, "Show the servers, even without a quorum")
         .add(get, "/events", "ListEvents", events::read, "List events or, with `Accept: text/event-stream`, follow them")
+        .add(get, "/whoami", "WhoAmI", users::whoami, "Show the user, groups and role of this call's token")
+        .add(get, "/users", "ListUsers", users::list, "List the users by name: all of them for an admin, otherwise yourself")
+        .add(post, "/users", "AddUser", users::add, "Add a user")
+        .add(post, "/users/{user}/update", "UpdateUser", users::update, "Replace a user's groups")
+        .add(delete, "/users/{user}", "RemoveUser", users::remove, "Remove a user, with their tokens and schedules")
         .add(post, "/session", "SignIn", session::begin, "Exchange a token or a one-time link for a browser's session")
         .add(delete, "/session", "RevokeTokens", session::end, "End the session that makes this call")
         .into_router()

@@ -35,7 +35,7 @@ impl Caller {
 
     pub(super) async fn check_user_exists(&self, user: Option<&str>, period: Period) -> Result<()> {
         let Some(user) = user else { return Ok(()) };
-        let exists = self.has_token(user)
+        let exists = self.is_known_user(user)
             || self.any_in_memory(|job| *job.user == *user)
             || self.server().history_has(&self.state, JobName::User(user), period).await?;
         if exists { Ok(()) } else { Err(Error::not_found(format!("there is no user {user}"))) }
@@ -48,8 +48,8 @@ impl Caller {
         }
     }
 
-    pub(super) fn has_token(&self, user: &str) -> bool {
-        self.state.tokens().named(&user.into()).next().is_some()
+    pub(super) fn is_known_user(&self, user: &str) -> bool {
+        self.state.users().get(user).is_some() || self.state.tokens().named(&user.into()).next().is_some()
     }
 
     fn any_in_memory(&self, matches: impl Fn(&Job) -> bool) -> bool {

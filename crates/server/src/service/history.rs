@@ -72,7 +72,7 @@ impl Caller {
         }
         let read = |from| self.server().read_audit(&self.state, (user, period), from, page_size(limit));
         let mut page = read(from).await?;
-        if from == 0 && user.is_some_and(|user| !self.has_token(user)) {
+        if from == 0 && user.is_some_and(|user| !self.is_known_user(user)) {
             // The user may be known only from the audit log, so the search goes on until that is settled.
             while let Some(next) = page.next.filter(|_| page.items.is_empty()) {
                 page = read(next).await?;

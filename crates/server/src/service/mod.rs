@@ -22,6 +22,7 @@ pub mod schedules;
 mod tasks;
 pub mod tokens;
 pub mod usage;
+mod users;
 
 use std::time::Duration;
 

@@ -1,10 +1,12 @@
 //! Showing and changing the tree of queues.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use allot_model::file::QueueFile;
-use allot_model::{DEFAULT_POOL, Forecast, QueueChanges, QueuePath, QueueTree, QueueView, RequestId};
+use allot_model::{
+    DEFAULT_POOL, Forecast, QueueChanges, QueuePath, QueueTree, QueueView, RequestId, limits, nearest,
+};
 use allot_policy::Planner;
 use allot_state::{Change, Rejection, Reply, State};
 
@@ -48,6 +50,7 @@ impl Caller {
     pub async fn apply_queues(&self, id: Option<RequestId>, file: String) -> Result<AppliedQueues> {
         let QueueFile { tree, mut warnings } = QueueFile::parse(&file).map_err(Error::invalid_argument)?;
         warnings.extend(self.unknown_names(&tree));
+        warnings.extend(self.unnamed_pools(&tree));
         let change = Change::ApplyQueues { tree, source: file.into() };
         let (reply, forecast) = if let Some(id) = id {
             (self.commit(id, change).await?, None)
@@ -86,6 +89,33 @@ impl Caller {
             }
         }
         warnings
+    }
+
+    /// If the file closes any pool, names each pool that has nodes and no table, since one of the two names may be
+    /// misspelt.
+    fn unnamed_pools(&self, tree: &QueueTree) -> Vec<String> {
+        if tree.rules.closed_pools().next().is_none() {
+            return Vec::new();
+        }
+        let in_use = BTreeSet::from_iter(self.state.nodes().all().values().map(|node| &*node.spec.pool));
+        let closed = tree.rules.closed_pools().map(|pool| &**pool);
+        let unused = Vec::from_iter(
+            closed.filter(|pool| !in_use.contains(pool) && tree.rules.scaling(pool).is_none()),
+        );
+        let effect = match self.state.version() {
+            1 => "so it is open to all until the file is applied at cluster version 2",
+            _ => "so it is closed to all but admins, because the file closes another pool",
+        };
+        let unnamed =
+            in_use.iter().filter(|pool| **pool != DEFAULT_POOL && !tree.rules.pools.contains_key(**pool));
+        let warn = |pool: &&str| {
+            let hint = nearest(pool, unused.iter().copied()).map_or_else(
+                || format!("add a table [pool.{pool}] to say who may use it"),
+                |other| format!("pool {other} has a table and no node, so is one of the names misspelt?"),
+            );
+            format!("pool {pool} has nodes and no table in the file, {effect}; {hint}")
+        };
+        unnamed.take(limits::POOLS).map(warn).collect()
     }
 
     /// Returns the queue file as it was applied.

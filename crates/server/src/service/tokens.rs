@@ -1,8 +1,8 @@
 //! Creating, listing and revoking tokens, and signing a browser in.
 //!
-//! No single call rotates a token. To rotate a token, create a new one for the same identity
-//! ([`Caller::create_token`], `allot token create`), give it to its clients or agents, and then revoke the old
-//! one by its id ([`Caller::revoke_tokens`], `allot token revoke`). Both tokens work in between. Revoking a token
+//! No single call rotates a token. Its user or an admin creates a new one ([`Caller::create_token`],
+//! `allot token create`), gives it to its clients or agents, and then revokes the old one by its id
+//! ([`Caller::revoke_tokens`], `allot token revoke`). Both tokens work in between. Revoking a token
 //! also ends the streams and the browser sessions that came from it.
 //!
 //! A client generates the token and sends only its hash, so the replicated state never has a token itself.

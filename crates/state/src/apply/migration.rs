@@ -19,6 +19,7 @@ impl State {
     fn migrate_to_2(&mut self) {
         self.usage.stop(self.clock, &self.queues, &self.nodes);
         self.history.usage_since = self.clock;
+        self.migrate_users();
         for (id, job) in self.jobs.all().clone().iter() {
             match with_optional_outputs(&job.spec) {
                 Some(spec) if job.is_live() => self.jobs.replace_spec(*id, spec, |_, _| {}),

@@ -20,6 +20,7 @@ mod stale;
 mod starts;
 mod submissions;
 mod updates;
+mod users;
 
 use allot_model::{AdminAction, Event, Identity, Name, NodeId, Role, Timestamp, TokenHash, TokenTerms};
 
@@ -142,6 +143,7 @@ impl Applier<'_> {
             return if is_repeat { Ok(()) } else { Err(Rejection::AlreadyBootstrapped) };
         }
         self.events.push(Event::Administered { act: AdminAction::Bootstrapped, by: admin.clone() });
+        state.number_for(&admin);
         let identity = Identity { user: admin, groups: Vec::new(), role: Role::Admin };
         state.tokens.create(identity, token, TokenTerms::default(), state.stamp, state.limits()).map(drop)
     }

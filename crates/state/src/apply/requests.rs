@@ -20,6 +20,7 @@ impl Applier<'_> {
         let author = self.state.tokens.get(author).filter(|token| token.is_valid_at(self.state.stamp));
         let author = author.cloned().ok_or(Rejection::UnknownAuthor)?;
         ensure!(!self.state.requests.is_full_for(author.id), Rejection::Overloaded);
+        let has_users = self.state.version() >= 2;
         let is_restore = matches!(change, Change::Restore(_));
         // A rejection is recorded too. Otherwise a delayed copy could succeed after its client had been
         // refused.
@@ -30,6 +31,13 @@ impl Applier<'_> {
                 token.map(|token| Reply::SignedIn { expires_at: token.expires_at.unwrap_or_default() })
             }
             _ if author.is_link() => Err(Rejection::WrongRole),
+            // Otherwise a session could give itself a token that outlasts it.
+            Change::CreateToken { .. } if has_users && author.sign_in.is_some() => Err(Rejection::WrongRole),
+            Change::CreateToken { identity, hash, terms }
+                if has_users && author.identity.role == Role::User =>
+            {
+                self.create_own_token(&author, &identity, hash, &terms)
+            }
             change => self.change(&author.identity, change),
         };
         self.state.requests.record(id, author.id, self.state.version(), result.clone());
@@ -62,7 +70,9 @@ impl Applier<'_> {
                 Err(Rejection::NotAdmin)
             }
             Change::ApplyQueues { tree, .. } if !is_valid_tree(&tree, limits) => Err(Rejection::Malformed),
-            Change::ApplyQueues { tree, source } => {
+            Change::ApplyQueues { mut tree, source } => {
+                let closes_any = tree.rules.closed_pools().next().is_some();
+                tree.rules.closes_unnamed_pools = closes_any && self.state.version() >= 2;
                 let changes = self.state.queues.apply(&tree, source)?;
                 self.reapply_job_limits();
                 self.state.release_forbidden_nominations();
@@ -70,12 +80,8 @@ impl Applier<'_> {
                 self.events.push(Event::QueuesApplied { by });
                 Ok(Reply::QueuesApplied(changes.into()))
             }
-            Change::CreateToken { identity, hash, terms } => {
-                let holder = identity.clone();
-                let token = self.state.tokens.create(identity, hash, terms, self.state.stamp, limits)?;
-                self.events.push(Event::TokenCreated { token, holder, by });
-                Ok(Reply::TokenCreated(token))
-            }
+            Change::CreateToken { identity, hash, terms } => self.create_token(by, identity, hash, terms),
+            Change::User(change) => self.change_user(author, change),
             Change::Restore(step) => self.restore(by, step).map(|()| Reply::Done),
             Change::Node { name, change, reason } => self.change_node(author, &name, change, reason),
             Change::Job { job, change } => self.change_job(author, &job, change),

@@ -31,9 +31,14 @@ impl Applier<'_> {
                 let backup = read_backup(&bytes, state.version())?;
                 let taken_at = backup.stamp;
                 let new = std::mem::replace(state, backup);
+                // The migration of an older backup gives out numbers, so it must start past the lost ones too.
+                if state.version() < new.version() {
+                    state.users.skip_ahead(new.stamp.since(taken_at));
+                }
                 state.take_over_from(&new, cluster);
                 self.begin_restore_epoch(skip_ids, new.stamp.since(taken_at));
                 self.state.tokens.adopt(&new.tokens, new.limits());
+                self.state.users.adopt(&new.users);
                 self.events.push(Event::Restored { by, taken_at });
             }
         }
@@ -53,6 +58,9 @@ impl Applier<'_> {
         let skip_attempts = for_age(ATTEMPTS_SKIPPED_PER_SECOND).try_into().unwrap_or(u32::MAX);
         state.jobs.skip_ahead(skip_ids, skip_attempts, state.version());
         state.tokens.skip_ahead(skip_ids);
+        if state.version() >= 2 {
+            state.users.skip_ahead(age);
+        }
         state.provisioning.last_serial = state.provisioning.last_serial.saturating_add(skip_ids);
         self.next_generation();
         for id in self.state.jobs.all().clone().values().map(|job| job.id) {

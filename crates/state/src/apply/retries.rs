@@ -67,6 +67,7 @@ impl State {
 
     /// Checks that a finished job may become live again, and returns the queue that it would go in.
     fn check_reopen(&self, job: &Job) -> Result<Destination, Rejection> {
+        let job = &Job { owner: self.present_owner(job), ..job.clone() };
         self.check_not_expired(job)?;
         self.check_quota(&job.owner, 0)?;
         self.jobs.check_limits(&job.user, Load::of(job), self.version())?;
@@ -214,7 +215,13 @@ impl Applier<'_> {
             let state = &mut *self.state;
             let mut awaits = if job.started_at.is_some() { Vec::new() } else { job.after.clone() };
             awaits.retain(|dependency| state.jobs.get(dependency.on).is_some());
+            // The job of a removed user keeps its number, unless another user has taken the name.
+            let is_orphan = job.user_number > 0 && state.users.get(&job.user).is_none();
+            let owner = state.present_owner(job);
+            let user_number = if is_orphan { job.user_number } else { state.number_for(&job.user) };
             let mut job = Job {
+                owner,
+                user_number,
                 queue: queue.id,
                 queue_path: queue.path.clone(),
                 finished_at: None,

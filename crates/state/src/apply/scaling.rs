@@ -22,12 +22,12 @@ impl State {
 }
 
 impl NodeSpec {
-    /// Whether this node's size, labels and taints let it run every task that a node made from the template
-    /// could.
+    /// Whether this node can run every task that a node made from the template could.
     pub fn satisfies_template(&self, template: &NodeTemplate) -> bool {
         template.resources.fits_in(&self.capacity)
             && template.labels.iter().all(|(key, value)| self.labels.get(key) == Some(value))
             && self.taints.is_subset(&template.taints)
+            && self.only_user.is_none()
     }
 }
 

@@ -10,10 +10,11 @@ use allot_model::{
 use super::Applier;
 use crate::job_cost::spec_cost;
 use crate::schedules::SkipReason;
+use crate::users::includes;
 use crate::{Change, CommandResult, Firing, Rejection, Reply, Schedule, Stale, State, Token};
 
 impl State {
-    fn drop_schedule(&mut self, user: &Name, name: &Name) -> Option<Schedule> {
+    pub(super) fn drop_schedule(&mut self, user: &Name, name: &Name) -> Option<Schedule> {
         let schedule = self.schedules.remove(self.schedules.named(user, name)?.id)?;
         self.blobs.release_inputs(&schedule.spec, user, self.clock);
         Some(schedule)
@@ -105,7 +106,12 @@ impl Applier<'_> {
 
     fn submit_run(&mut self, schedule: &Schedule, at: Timestamp) -> Result<JobId, SkipReason> {
         let Schedule { owner, recurrence, spec, unfinished, .. } = schedule;
-        let is_usable = |token: &Arc<Token>| token.identity == *owner && token.is_valid_at(self.state.stamp);
+        let has_rights = |identity: &Identity| match self.state.version() {
+            1 => identity == owner,
+            _ => identity.role == owner.role && includes(&identity.groups, &owner.groups),
+        };
+        let is_usable =
+            |token: &Arc<Token>| has_rights(&token.identity) && token.is_valid_at(self.state.stamp);
         ensure!(self.state.tokens.named(&owner.user).any(is_usable), SkipReason::OwnerGone);
         let mut spec = JobSpec::clone(spec);
         spec.labels.insert(SCHEDULE.into(), recurrence.name.to_string());

@@ -22,6 +22,7 @@ impl Applier<'_> {
         let limits = state.limits();
         ensure!(is_valid_job(&spec, limits), Rejection::Malformed);
         state.jobs.check_limits(&owner.user, Load::of_new(&spec, owner), state.version())?;
+        state.check_room_for_user(&owner.user)?;
         let destination = state.queues.place(spec.queue.as_ref(), &spec.labels, owner, limits)?;
         state.queues.check_priority(&destination, spec.priority, owner)?;
         if let Some(key) = &spec.key
@@ -48,6 +49,7 @@ impl Applier<'_> {
         let state = &mut *self.state;
         let id = state.jobs.next_id();
         let user = owner.user.clone();
+        let user_number = state.number_for(&user);
         let tasks = spec.task_count();
         self.events.push(Event::JobSubmitted {
             job: id,
@@ -83,6 +85,7 @@ impl Applier<'_> {
             attempts: AttemptLog::default(),
             results,
             tasks_cost: 0,
+            user_number,
         };
         if after_each.is_some() {
             job.groups.iter_mut().for_each(Group::wait_per_index);

@@ -67,6 +67,12 @@ fn details(event: &Event) -> Details {
             ("groups", Some(holder.groups.join(",")).filter(|groups| !groups.is_empty())),
         ],
         Event::TokenRevoked { token, user, .. } => vec![("token", text(token)), ("holder", text(user))],
+        Event::UserAdded { user, groups, .. } | Event::UserUpdated { user, groups, .. } => {
+            vec![("name", text(user)), ("groups", Some(groups.join(",")))]
+        }
+        Event::UserRemoved { user, live_jobs, .. } => {
+            vec![("name", text(user)), ("live_jobs", text(live_jobs))]
+        }
         Event::Restored { taken_at, .. } => vec![("taken_at", text(taken_at))],
         Event::Administered { act, .. } => match act {
             AdminAction::AddedServer(server)

@@ -33,6 +33,8 @@ pub struct Nodes {
     /// The total capacity of each pool's schedulable nodes. A pool with none is left out.
     #[serde(skip)]
     pools: OrdMap<Name, Resources>,
+    #[serde(skip)]
+    only_users: OrdMap<Name, usize>,
 }
 
 impl Nodes {
@@ -69,6 +71,11 @@ impl Nodes {
 
     pub fn pools(&self) -> &OrdMap<Name, Resources> {
         &self.pools
+    }
+
+    /// Each name that is some node's `only_user`, with the number of such nodes.
+    pub fn only_users(&self) -> &OrdMap<Name, usize> {
+        &self.only_users
     }
 
     pub fn nominations_of(&self, job: JobId) -> impl Iterator<Item = (&Arc<Node>, &Nomination)> {
@@ -274,6 +281,11 @@ impl Nodes {
 
     fn unindex(&mut self, node: &Node) {
         self.by_name.remove(&node.spec.name);
+        if let Some(user) = &node.spec.only_user
+            && let Some(count @ 2..) = self.only_users.remove(user)
+        {
+            self.only_users.insert(user.clone(), count - 1);
+        }
         if let Some(deadline) = node.pending_deadline() {
             self.deadlines.remove(&deadline);
         }
@@ -289,6 +301,9 @@ impl Nodes {
 
     fn index(&mut self, node: &Node) {
         self.by_name.insert(node.spec.name.clone(), node.id);
+        if let Some(user) = &node.spec.only_user {
+            *self.only_users.entry(user.clone()).or_default() += 1;
+        }
         self.deadlines.extend(node.pending_deadline());
         if node.is_schedulable() && !node.spec.capacity.is_zero() {
             self.pools.entry(node.spec.pool.clone()).or_default().add(&node.spec.capacity);

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use allot_model::format::{self, AgentVersion, Since};
 use allot_model::{
-    AttemptId, Digest, Filter, Labels, MirroredNode, Name, NodeId, NodeTemplate, NominationId, Resources,
-    Taints, Timestamp, limits,
+    AttemptId, Digest, Filter, Labels, MirroredNode, Name, NodeId, NodeTemplate, NominationId, OwnerClass,
+    Resources, Taints, Timestamp, limits,
 };
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +31,9 @@ pub struct NodeSpec {
     /// This is never above the cluster version.
     #[serde(with = "Since::<2>")]
     pub agent_version: AgentVersion,
+    /// If set, the agent cannot separate users, so the node takes only the tasks of admins and of this user.
+    #[serde(with = "Since::<2>")]
+    pub only_user: Option<Name>,
 }
 
 impl NodeSpec {
@@ -61,19 +64,30 @@ impl NodeSpec {
             incarnation,
             adapter,
             agent_version,
+            only_user: None,
         }
     }
 
     pub fn passes(&self, filter: &Filter) -> bool {
         self.adapter == filter.adapter
             && self.agent_version >= filter.min_agent_version
+            && self.takes_tasks_of(&filter.owner)
             && filter.admits(&self.labels, &self.taints)
+    }
+
+    pub fn takes_tasks_of(&self, owner: &OwnerClass) -> bool {
+        match (&self.only_user, owner) {
+            (None, _) | (_, OwnerClass::Admin) => true,
+            (Some(only), OwnerClass::User(user)) => only == user,
+            (Some(_), OwnerClass::Other) => false,
+        }
     }
 
     /// Whether a task that is nominated for this node might be unable to start once its spec is `new`.
     pub(crate) fn invalidates_nominations(&self, new: &Self) -> bool {
         (&self.labels, &self.taints) != (&new.labels, &new.taints)
             || new.agent_version < self.agent_version
+            || new.only_user != self.only_user
             || device_count(&new.capacity) < device_count(&self.capacity)
     }
 }

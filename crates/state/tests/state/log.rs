@@ -142,6 +142,7 @@ pub fn node(name: &str, capacity: &str) -> NodeSpec {
         unenforced: Vec::new(),
         adapter: None,
         agent_version: Default::default(),
+        only_user: None,
         incarnation: Incarnation { directory: 1, boot: "first".into() },
     }
 }

@@ -20,3 +20,4 @@ mod rules;
 mod sign_ins;
 mod time_steps;
 mod usage;
+mod users;

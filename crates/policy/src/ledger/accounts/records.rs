@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use allot_model::{Clock, JobId, JobSpec, Name, QueueId, Resources, Timestamp};
+use allot_model::{Clock, JobId, JobSpec, Name, OwnerClass, QueueId, Resources, Timestamp};
 use allot_state::{Queue, TaskUsage};
 
 use crate::bounds::{Entitlement, Limit, QueueLimits};
@@ -76,6 +76,7 @@ pub(crate) enum LineState {
 pub(crate) struct JobAccount {
     pub(crate) spec: Arc<JobSpec>,
     pub(super) submitted_at: Timestamp,
+    pub(super) owner: OwnerClass,
     pub(crate) user: UserId,
     pub(crate) usage: Usage,
     pub(crate) groups: Vec<GroupAccount>,

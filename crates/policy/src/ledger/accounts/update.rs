@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use allot_model::{GroupSpec, JobId, QueueId, Resource};
-use allot_state::{Job, Queues};
+use allot_model::{Filter, GroupSpec, JobId, QueueId, Resource};
+use allot_state::{Job, Queues, State};
 use rustc_hash::FxHashMap;
 
 use super::Accounts;
@@ -24,25 +24,25 @@ impl Accounts {
         id: JobId,
         job: Option<&Job>,
         may_start: impl Fn(&Job, u32) -> bool,
-        queues: &Queues,
+        state: &State,
     ) {
         let Some(job) = job else { return self.close_job(id) };
         if self.jobs.get(&id).is_none_or(|account| !Arc::ptr_eq(&account.spec, &job.spec)) {
             // A driven job's spec can change. The user is opened before the job's old account is closed, so
             // that the user's account survives.
-            let user = self.open_user(job, queues);
+            let user = self.open_user(job, state.queues());
             self.close_job(id);
             let account = |(spec, group): (&GroupSpec, u32)| {
-                let filter =
-                    || job.spec.filter(group, queues.ancestors(job.queue).map(|queue| &queue.settings));
                 let kind = (spec.request.get(&Resource::Gpu) > 0)
-                    .then(|| Arc::new((spec.request.clone(), filter())));
+                    .then(|| Arc::new((spec.request.clone(), state.filter(job, group))));
                 GroupAccount { kind, ..GroupAccount::default() }
             };
             let groups = job.spec.groups.iter().zip(0..).map(account).collect();
             let spec = job.spec.clone();
             let submitted_at = job.submitted_at;
-            self.jobs.insert(id, JobAccount { spec, submitted_at, user, usage: Usage::default(), groups });
+            let owner = state.owner_class(job);
+            self.jobs
+                .insert(id, JobAccount { spec, submitted_at, owner, user, usage: Usage::default(), groups });
         }
         let is_ready = |at: u32| job.groups[at as usize].startable() == job.spec.groups[at as usize].count;
         let waiting = |at: u32| match job.spec.gang_of(at) {
@@ -98,7 +98,9 @@ impl Accounts {
                 None if tasks.waiting > 0 => {
                     let above =
                         || self.queues[&leaf.id].path.iter().rev().map(|id| &self.queues[id].queue.settings);
-                    self.shapes.acquire(Need::new(&job.spec, at, |group| job.spec.filter(group, above())))
+                    let filter =
+                        |group| Filter { owner: job.owner.clone(), ..job.spec.filter(group, above()) };
+                    self.shapes.acquire(Need::new(&job.spec, at, filter))
                 }
                 None => continue,
             };

@@ -1,0 +1,160 @@
+//! Users and their groups.
+//!
+//! A user's tokens, schedules and live jobs each have a copy of the groups, so that checking a right needs only an
+//! [`Identity`]. `apply/users.rs` updates the copies whenever the groups change.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_model::{Identity, Name, Role, Timestamp, UserView};
+use imbl::OrdMap;
+use serde::{Deserialize, Serialize};
+
+use crate::constants::USER_NUMBERS_SKIPPED;
+use crate::{Job, Rejection, State, Token};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct User {
+    pub name: Name,
+    /// Nodes derive a uid from this. It counts from 1, and is never used again.
+    pub number: u64,
+    /// The order matters, since the first is the primary group of the placement rules.
+    pub groups: Vec<Name>,
+    pub created_at: Timestamp,
+}
+
+/// This is empty below cluster version 2.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Users {
+    last_number: u64,
+    by_name: OrdMap<Name, Arc<User>>,
+}
+
+/// An admin's change to a user. This type is stored.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum UserChange {
+    Add { user: Name, groups: Vec<Name> },
+    SetGroups { user: Name, groups: Vec<Name> },
+    Remove(Name),
+}
+
+impl Users {
+    pub fn get(&self, name: &str) -> Option<&Arc<User>> {
+        self.by_name.get(name)
+    }
+
+    /// The users in order of name, from `name` on.
+    pub fn starting_at<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a Arc<User>> + use<'a> {
+        self.by_name.range(Name::from(name)..).map(|(_, user)| user)
+    }
+
+    /// Adds the user, unless one has that name already. Returns the user's number.
+    pub(crate) fn get_or_add(&mut self, name: &Name, groups: &[Name], now: Timestamp) -> u64 {
+        if let Some(user) = self.get(name) {
+            return user.number;
+        }
+        self.last_number = self.last_number.saturating_add(1);
+        let user =
+            User { name: name.clone(), number: self.last_number, groups: groups.into(), created_at: now };
+        self.by_name.insert(name.clone(), user.into());
+        self.last_number
+    }
+
+    pub(crate) fn set_groups(&mut self, name: &str, groups: Vec<Name>) {
+        if let Some(user) = self.by_name.get_mut(name) {
+            Arc::make_mut(user).groups = groups;
+        }
+    }
+
+    pub(crate) fn remove(&mut self, name: &str) {
+        self.by_name.remove(name);
+    }
+
+    /// Skips the numbers that a lost stretch of history may have used. It skips far fewer than for other ids,
+    /// because the numbers must fit in a range of uids.
+    pub(crate) fn skip_ahead(&mut self, lost: Duration) {
+        self.last_number = self.last_number.saturating_add(USER_NUMBERS_SKIPPED + lost.as_secs() / 60);
+    }
+
+    /// Adds the users of `other` whose names are new, under new numbers.
+    pub(crate) fn adopt(&mut self, other: &Self) {
+        for user in other.by_name.values() {
+            self.get_or_add(&user.name, &user.groups, user.created_at);
+        }
+    }
+}
+
+impl State {
+    pub fn users(&self) -> &Users {
+        &self.users
+    }
+
+    /// Checks that the user exists, or could be added.
+    pub(crate) fn check_room_for_user(&self, name: &str) -> Result<(), Rejection> {
+        let most = self.limits().users;
+        let has_room = self.users.by_name.len() < most || self.users.get(name).is_some();
+        ensure!(has_room, Rejection::TooManyUsers(most as u64));
+        Ok(())
+    }
+
+    /// The number of a job's owner, who is added with no groups if need be. It is 0 below version 2.
+    pub(crate) fn number_for(&mut self, name: &Name) -> u64 {
+        if self.version() < 2 { 0 } else { self.users.get_or_add(name, &[], self.stamp) }
+    }
+
+    /// The user's tokens and sessions, without those of a node or an adapter that has the same name.
+    pub(crate) fn tokens_of(&self, name: &Name) -> impl Iterator<Item = &Arc<Token>> {
+        self.tokens.named(name).filter(|token| token.identity.person().is_some())
+    }
+
+    /// The owner of a finished job, with the groups that the user has now. An adapter's job keeps the groups that
+    /// the adapter gave.
+    pub(crate) fn present_owner(&self, job: &Job) -> Arc<Identity> {
+        let Some(user) = self.users.get(&job.user).filter(|_| job.adapter.is_none()) else {
+            return job.owner.clone();
+        };
+        let of_tokens = self.token_groups(user);
+        let kept = |group: &&Name| user.groups.contains(group) || of_tokens.contains(*group);
+        let kept = Vec::from_iter(job.owner.groups.iter().filter(kept).cloned());
+        let groups = if kept.iter().any(|group| of_tokens.contains(group)) {
+            with_groups(&kept, &user.groups)
+        } else {
+            user.groups.clone()
+        };
+        Identity { groups, ..Identity::clone(&job.owner) }.into()
+    }
+
+    /// The groups that a valid token of the user has, and the user does not. Such a token is from version 1, where
+    /// each token had its own groups.
+    fn token_groups(&self, user: &User) -> BTreeSet<Name> {
+        let valid = self.tokens_of(&user.name).filter(|token| token.is_valid_at(self.stamp));
+        let differing = valid.filter(|token| token.identity.groups != user.groups);
+        let groups = differing.flat_map(|token| &token.identity.groups);
+        groups.filter(|group| !user.groups.contains(group)).cloned().collect()
+    }
+
+    pub fn user_view(&self, user: &User, now: Timestamp) -> UserView {
+        let valid = || self.tokens_of(&user.name).filter(|token| token.is_valid_at(now));
+        UserView {
+            user: user.name.clone(),
+            groups: user.groups.clone(),
+            role: if valid().any(|token| token.identity.is_admin()) { Role::Admin } else { Role::User },
+            number: user.number,
+            token_groups: self.token_groups(user).into_iter().take(self.limits().groups_per_user).collect(),
+            tokens: valid().filter(|token| token.sign_in.is_none()).count() as u32,
+            created_at: user.created_at,
+        }
+    }
+}
+
+pub(crate) fn includes(groups: &[Name], others: &[Name]) -> bool {
+    groups == others || others.iter().all(|group| groups.contains(group))
+}
+
+/// Adds `more` to `groups`. If `more` names all of `groups`, its order is the one that counts.
+pub(crate) fn with_groups(groups: &[Name], more: &[Name]) -> Vec<Name> {
+    let first = if includes(more, groups) { &[][..] } else { groups };
+    let mut seen = BTreeSet::new();
+    first.iter().chain(more).filter(|group| seen.insert(*group)).cloned().collect()
+}
