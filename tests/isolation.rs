@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::harness::{Client, Cluster, Output, eventually, is_alive, until_exists};
+use crate::harness::{BINARY, Client, Cluster, Output, eventually, is_alive, until_exists};
 
 /// Returns a command that uses so many MiB for a moment.
 fn use_memory(mib: u32) -> String {
@@ -19,6 +19,30 @@ fn as_root(flags: &str) -> Cluster {
         &format!("--resources cpu=4 {flags}"),
     );
     cluster
+}
+
+/// Like [`as_root`], with an agent that a shell starts as `LAUNCHER allot agent FLAGS`, after running `setup`.
+fn through(setup: &str, launcher: &str, flags: &str) -> Cluster {
+    let mut cluster = Cluster::start(1, "");
+    // Another account may be unable to reach the build's folder.
+    cluster.home.sh(&format!("chmod 755 .; ln '{BINARY}' allot 2>/dev/null || cp '{BINARY}' allot; {setup}"));
+    let script = format!("#!/bin/sh\nexec {launcher} '{}' \"$@\"\n", cluster.home.path("allot").display());
+    // A file that this process has had open for writing could be busy in another test's child.
+    cluster.home.write("launcher.txt", &script);
+    cluster.home.sh("install -m 755 launcher.txt launcher");
+    let client = cluster.with_env("ALLOT_TASK_USER", "").with_env("ALLOT_SHARED", "");
+    cluster.add_agent_of(&client.with_binary(&cluster.home.path("launcher")), "n1", flags);
+    cluster
+}
+
+/// Starts a cluster whose agent has the uid 4242, which has no name.
+fn not_as_root(flags: &str) -> Cluster {
+    let setup = "mkdir -p n1/data; chown 4242:4242 n1/data";
+    through(setup, "setpriv --reuid 4242 --regid 4242 --clear-groups", flags)
+}
+
+fn uid_of(user: &Client) -> u32 {
+    sh(user, "run", "id -u").ok().trim().parse().unwrap()
 }
 
 fn sh(cluster: &Client, line: &str, script: &str) -> Output {
@@ -146,10 +170,11 @@ fn accounts_keep_a_root_agents_tasks_from_its_token_and_its_files() {
 
     let script =
         r#"id -un > /dev/stdout; id -G | wc -w; echo $USER; touch "$HOME/a" "$ALLOT_TASK_DIR/b"; ls"#;
-    assert_eq!(sh(&cluster, "run", script).ok(), "nobody\n1\nnobody\na\nb\n");
+    assert_eq!(sh(&cluster, "run", script).ok(), "allot-admin\n1\nallot-admin\nb\n");
+    assert_eq!(cluster.run("", "cat /proc/$PPID/environ").exits(1).stdout, "");
     let closed = [
         "cat agent.toml",
-        "cat /proc/$PPID/environ",
+        "cat n1/data/identity.toml",
         "kill -0 $PPID",
         "ls n1/data/tasks",
         "ls n1/data/cache",
@@ -163,7 +188,7 @@ fn accounts_keep_a_root_agents_tasks_from_its_token_and_its_files() {
 
     // Outputs are read with the task's account, although the root agent could read this file.
     cluster.output("run --workdir . --output secret -- true").exits(1).says(&["secret", "Permission denied"]);
-    cluster.output("run --workdir n1/data/keeper -- true").says(&["as nobody", "Permission denied"]);
+    cluster.output("run --workdir n1/data/keeper -- true").says(&["as allot-admin", "Permission denied"]);
 }
 
 #[test]
@@ -171,10 +196,10 @@ fn accounts_keep_a_root_agents_tasks_from_its_token_and_its_files() {
 fn accounts_own_their_inputs_and_outputs_even_below_a_closed_folder() {
     let cluster = as_root("");
     cluster.home.sh("chmod 700 .; mkdir -p small/in big; echo a > small/in/a; head -c 9000000 /dev/zero > big/zeros; tar cf big.tar big");
-    let script = "echo b >> small/in/a; stat -c %U data/big/zeros; wc -c < data/big/zeros; mkdir out; cp small/in/a out; ln -s out/a link";
+    let script = "echo b >> small/in/a; touch ~/file; stat -c %U small/in/a ~/file; wc -c < data/big/zeros; mkdir out; cp small/in/a out; ln -s out/a link";
     let printed =
         sh(&cluster, "run --key k --file small --archive big.tar#data --output *t/* --output link", script);
-    assert_eq!(printed.ok(), "nobody\n9000000\n");
+    assert_eq!(printed.ok(), "allot-admin\nallot-admin\n9000000\n");
     cluster.ok("fetch k");
     assert_eq!(cluster.home.sh("find . -path ./n1 -prune -o -name link -type f -exec cat {} +"), "a\nb\n");
     let inputs = "find n1/data/tasks -name small -o -name data -path '*/work/*' 2>/dev/null || true";
@@ -189,6 +214,7 @@ fn accounts_of_owners_keep_users_apart() {
     let person = cluster.user("nobody");
     let stranger = cluster.user("no-such-account");
     assert_eq!(sh(&person, "run --output out", "id -un | tee out; stat -c %a .").ok(), "nobody\n700\n");
+    assert_ne!(sh(&person, "run", "stat -c %d /dev/shm").ok(), cluster.home.sh("stat -c %d /dev/shm"));
     stranger.output("run -- id").exits(1).says(&["has no account no-such-account"]);
     for name in ["root", "daemon"] {
         cluster.user(name).output("run -- id").exits(1).says(&["one of the system's accounts"]);
@@ -202,4 +228,136 @@ fn accounts_of_owners_keep_users_apart() {
     cluster
         .output("agent --name n2 --dir n2 --task-user no-such-account")
         .refused(&["task_user", "no account"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn accounts_are_the_same_on_every_node_and_have_a_name_and_a_home() {
+    let mut cluster = as_root("--label node=1");
+    cluster.add_agent_of(&cluster.with_env("ALLOT_TASK_USER", ""), "n2", "--label node=2");
+    let users = ["ana", "root", "system:etl"].map(|name| cluster.user(name));
+    let uids = users.each_ref().map(uid_of);
+    assert!(uids[0] > 2_100_000_000 && uids[0] < uids[1] && uids[1] < uids[2], "{uids:?}");
+    let names = ["allot-ana".into(), "allot-root".into(), format!("allot-{}", uids[2])];
+    let script = r#"echo $(id -u) $(id -G) $(whoami) $(id -gn) $USER $LOGNAME $(stat -c %a ~)
+        [ "$(getent passwd $USER | cut -d: -f6)" = "$HOME" ] && touch ~/kept"#;
+    for ((user, uid), name) in users.iter().zip(uids).zip(names) {
+        for node in [1, 2] {
+            let printed = sh(user, &format!("run --selector node={node}"), script).ok();
+            assert_eq!(printed, format!("{uid} {uid} {name} {name} {name} {name} 700\n"));
+        }
+    }
+    assert_eq!(sh(&users[0], "run", "ls ~").ok(), "kept\n");
+    assert_eq!(sh(&users[0], "run --env HOME=/elsewhere", "echo $HOME").ok(), "/elsewhere\n");
+    assert!(!cluster.home.sh("cat /etc/passwd /etc/group").contains("allot-ana"));
+    cluster.output("agent --name n3 --dir n3 --first-task-uid 0").refused(&["is not a uid from 1000"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn accounts_keep_a_task_from_another_users_files_and_processes() {
+    let cluster = as_root("");
+    let (ana, bob) = (cluster.user("ana"), cluster.user("bob"));
+    cluster.home.sh(
+        "mkdir -m 1777 open; echo hush > small; yes hush | head -c 9000000 > large; chmod 600 small large",
+    );
+    let script = r#"for dir in open "$ALLOT_TASK_DIR" "$TMPDIR" ~ /dev/shm; do echo hush > "$dir/anas"; done
+        printf '%s\n' open/anas "$ALLOT_TASK_DIR/anas" "$ALLOT_TASK_DIR/small" "$ALLOT_TASK_DIR/large" \
+            "$TMPDIR/anas" ~/anas /dev/shm/anas /proc/$$/environ /proc/$$/cmdline /proc/$$/mem > open/paths
+        (cat /dev/shm/anas "$ALLOT_TASK_DIR/small" "$ALLOT_TASK_DIR/large" > /dev/null) || exit 1
+        echo $$ > open/pid; exec sleep 300"#;
+    let job = ana.submit("--env PRIVATE=hush --file small --file large", script);
+    let pid = cluster.home.pid("open/pid");
+
+    let cached = cluster.home.sh("find n1/data/cache -type f");
+    let paths = cluster.home.lines("open/paths");
+    assert!(paths.len() == 10 && !cached.is_empty(), "{paths:?} {cached}");
+    for path in paths.iter().map(String::as_str).chain(cached.lines()) {
+        assert_eq!(bob.run("", &format!("head -c 5 '{path}'")).exits(1).stdout, "", "{path}");
+    }
+    bob.run("", &format!("kill -9 {pid}")).exits(1).says(&["not permitted"]);
+    assert!(is_alive(pid));
+    // The user's own tasks share all but /dev/shm.
+    let own = ana.run("", &format!("kill -0 {pid} && cat open/anas ~/anas && ls -A /dev/shm"));
+    assert_eq!(own.ok(), "hush\nhush\n");
+    ana.ok(&format!("cancel {job}"));
+    ana.await_tasks(job, 1, "cancelled");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn accounts_follow_the_machines_accounts_and_mounts() {
+    // The agent's machine is a mount namespace with an /etc of its own.
+    let setup = "mkdir -m 755 etc later; mkdir -m 1777 open; cp /etc/passwd /etc/group etc; chmod 644 etc/*
+        echo allot-ana:x:4242:4242::/:/bin/sh >> etc/passwd";
+    let launcher = r#"unshare -m sh -ec 'mount --bind etc /etc; mount --make-rshared /; exec "$0" "$@"'"#;
+    let mut cluster = through(setup, launcher, "--first-task-uid 1500000");
+    let ana = cluster.user("ana");
+    let uid = uid_of(&ana);
+    let script = "echo $$ > open/pid
+        for i in $(seq 1200); do [ -e later/file ] && id late1 && whoami > open/name && exit; sleep 0.05; done; exit 1";
+    let job = ana.submit("", script);
+    cluster.home.pid("open/pid");
+
+    // This replaces the file as `useradd` does, with accounts that have the next users' uids.
+    let lines = format!("for i in 1 2 3; do echo late$i:x:$(({uid} + i)):4242::/:/bin/sh; done");
+    cluster
+        .home
+        .sh(&format!("(cat etc/passwd; {lines}) > etc/new; chmod 644 etc/new; mv etc/new etc/passwd"));
+    let later = cluster.home.path("later").display().to_string();
+    let agent = cluster.pid("n1");
+    cluster
+        .home
+        .sh(&format!("nsenter -t {agent} -m sh -ec 'mount -t tmpfs later {later}; touch {later}/file'"));
+    ana.wait(job);
+    assert_eq!(cluster.home.read("open/name"), format!("allot-{uid}\n"));
+    cluster.user("bob").output("run -- id").exits(1).says(&["first_task_uid", "belongs to the account late"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn accounts_are_separate_where_mounting_is_not_allowed() {
+    let cluster = through("true", "setpriv --bounding-set -sys_admin --inh-caps -sys_admin", "");
+    let ana = cluster.user("ana");
+    assert_ne!(uid_of(&ana), uid_of(&cluster.user("bob")));
+    assert_eq!(
+        sh(&ana, "run", "touch ~/file; echo $USER $(stat -c %a ~ ~/file)").ok(),
+        "allot-ana 700 640\n"
+    );
+    assert_eq!(cluster.home.read("n1/log").matches("cannot mount these for tasks").count(), 1);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn accounts_of_an_explicit_task_user_serve_everyone() {
+    let cluster = as_root("--task-user nobody");
+    for user in ["ana", "bob"] {
+        assert_eq!(sh(&cluster.user(user), "run", "id -un; umask").ok(), "nobody\n0022\n");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn accounts_of_an_agent_that_is_not_root_serve_only_its_user_and_admins() {
+    let cluster = not_as_root("");
+    let waiting: u64 = sh(&cluster.user("ana"), "submit", "true").ok().trim().parse().unwrap();
+    assert_eq!([uid_of(&cluster), uid_of(&cluster.user("4242"))], [4242; 2]);
+    assert_eq!(cluster.task(waiting)["state"], "waiting");
+    assert!(cluster.ok(&format!("why {waiting}")).contains("shared"));
+    assert!(cluster.home.read("n1/log").contains("cannot separate users"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn accounts_of_a_shared_agent_that_is_not_root_serve_everyone() {
+    let cluster = not_as_root("--shared");
+    assert_eq!(uid_of(&cluster.user("ana")), 4242);
+}
+
+#[test]
+#[ignore = "needs cgroups"]
+fn cgroups_count_a_tasks_dev_shm_as_its_memory() {
+    let cluster = as_root("");
+    let script = format!("head -c 50000000 /dev/zero > /dev/shm/file; {}", use_memory(30));
+    sh(&cluster, "run --memory 64Mi", &script).exits(137).says(&["out of memory"]);
 }
