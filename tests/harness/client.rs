@@ -82,7 +82,9 @@ impl Client {
         command.env_clear().envs(INHERITED.iter().filter_map(|key| Some((key, std::env::var_os(key)?))));
         command.env("HOME", self.home.root()).env("TMPDIR", self.home.root());
         // Under root, tasks run as root too, since they work in the home, which other accounts cannot enter.
-        command.envs(is_root().then_some(("ALLOT_TASK_USER", "root"))).envs(&self.env);
+        // Any other agent must be told to run every user's tasks.
+        let (setting, value) = if is_root() { ("ALLOT_TASK_USER", "root") } else { ("ALLOT_SHARED", "true") };
+        command.env(setting, value).envs(&self.env);
         for (key, _) in self.env.iter().filter(|(_, value)| value.is_empty()) {
             command.env_remove(key);
         }

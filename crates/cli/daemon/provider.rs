@@ -35,6 +35,9 @@ pub struct Provider {
     /// The account under which tasks run, as for `allot agent`
     #[arg(long, value_name = "NAME")]
     task_user: Option<String>,
+    /// Run every user's tasks even if the agents cannot separate users, as for `allot agent`
+    #[arg(long)]
+    shared: bool,
     /// Stop the agents when the process with this id exits
     #[arg(long, hide = true)]
     follows: Option<i32>,
@@ -94,6 +97,7 @@ impl Provider {
         let mut agent = Command::new(std::env::current_exe()?);
         agent.args(["agent", "--config"]).arg(config);
         agent.args(self.task_user.iter().map(|name| format!("--task-user={name}")));
+        agent.args(self.shared.then_some("--shared"));
         agent.args(self.follows.map(|pid| format!("--follows={pid}")));
         // Variables inherited from the server would override the agent's file.
         let is_setting =
