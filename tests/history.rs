@@ -297,7 +297,9 @@ fn the_audit_log_survives_a_snapshot_a_restart_and_a_restore() {
         let own = log.iter().filter(|entry| entry["user"] == user);
         Vec::from_iter(own.map(|entry| entry["action"].as_str().unwrap())).join(" ")
     };
-    let expected = "token_created ".repeat(71) + "job_cancelled token_created token_revoked";
+    let expected = "cluster_founded ".to_owned()
+        + &"token_created ".repeat(71)
+        + "job_cancelled token_created token_revoked";
     assert_eq!(actions(&log, "admin"), expected);
     assert!(log.is_sorted_by_key(|entry| time(&entry["at"])));
     assert!(!cluster.ok("audit --json").contains(ana.token()));

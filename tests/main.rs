@@ -36,6 +36,7 @@ mod membership;
 mod monitoring;
 mod nodes;
 mod output;
+mod peers;
 mod placement;
 mod preemption;
 mod queues;

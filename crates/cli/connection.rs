@@ -21,6 +21,10 @@ pub struct Connection {
     /// A file of CA certificates with which to verify the servers. None means the system's.
     pub ca: Option<PathBuf>,
     pub retry_for: Option<Duration>,
+    /// The user that the servers run as, if they are a development cluster's.
+    pub server_uid: Option<u32>,
+    /// Whether a token was left out because it came with other servers.
+    pub has_foreign_token: bool,
 }
 
 /// Returns a client that is configured by the environment and the user's configuration file.
@@ -30,8 +34,12 @@ pub fn connect() -> Result<Client> {
 
 impl Connection {
     pub fn find() -> Result<Self> {
-        let written = Self::file().as_deref().map(Self::load).transpose()?;
-        Ok(Self::from_variables()?.or(written.unwrap_or_default()))
+        let written = Self::from_file()?;
+        Ok(Self::from_variables()?.or(written))
+    }
+
+    pub fn from_file() -> Result<Self> {
+        Ok(Self::file().as_deref().map(Self::load).transpose()?.unwrap_or_default())
     }
 
     /// Returns the client configuration file in use: ALLOT_CONFIG, else the user's, else a running `allot
@@ -43,7 +51,7 @@ impl Connection {
     }
 
     pub fn load(path: &Path) -> Result<Self> {
-        files::load(path, Self::parse)
+        Ok(Self { server_uid: dev_registry::server_uid(path), ..files::load(path, Self::parse)? })
     }
 
     pub fn from_variables() -> Result<Self> {
@@ -52,6 +60,10 @@ impl Connection {
             token: variable("ALLOT_TOKEN", |token| Ok(token.to_owned()))?,
             ca: variable("ALLOT_CA", |path| Ok(path.into()))?,
             retry_for: variable("ALLOT_RETRY_FOR", parse_duration)?,
+            server_uid: variable(dev_registry::SERVER_UID_VARIABLE, |uid| {
+                uid.parse().map_err(|_| Invalid(format!("{uid:?} is not a uid")))
+            })?,
+            has_foreign_token: false,
         })
     }
 
@@ -65,13 +77,23 @@ impl Connection {
             token: table.read("token", Value::string)?,
             ca: table.read("ca", |value| Ok(folder.join(value.text()?)))?,
             retry_for: table.read("retry_for", Value::duration)?,
+            ..Self::default()
         })
     }
 
+    /// Whether a token from this source may be sent to `servers`: it names them all, or it names no servers.
+    pub fn covers(&self, servers: &[String]) -> bool {
+        self.servers.as_ref().is_none_or(|own| servers.iter().all(|server| own.contains(server)))
+    }
+
+    /// Takes what is missing from `other`, but never a token that `other` has for a different cluster.
     pub fn or(self, other: Self) -> Self {
+        let is_same_cluster = other.covers(self.servers.as_deref().unwrap_or_default());
         Self {
+            has_foreign_token: self.has_foreign_token || (!is_same_cluster && other.token.is_some()),
+            server_uid: self.server_uid.or(other.server_uid.filter(|_| is_same_cluster)),
             servers: self.servers.or(other.servers),
-            token: self.token.or(other.token),
+            token: self.token.or(other.token.filter(|_| is_same_cluster)),
             ca: self.ca.or(other.ca),
             retry_for: self.retry_for.or(other.retry_for),
         }
@@ -89,8 +111,13 @@ impl Connection {
 
     pub fn token(&self) -> Result<&str> {
         self.token.as_deref().map(str::trim).filter(|token| !token.is_empty()).with_context(|| {
+            let reason = if self.has_foreign_token {
+                " for these servers: a file's token goes only to the servers in that file"
+            } else {
+                ""
+            };
             format!(
-                "no token is configured. Set ALLOT_TOKEN, or put `token` in {}; an admin makes one with \
+                "no token is configured{reason}. Set ALLOT_TOKEN, or put `token` in {}; an admin makes one with \
                  `allot token create USER`",
                 describe_user_file()
             )
@@ -107,7 +134,11 @@ impl Connection {
     }
 
     pub fn trust(&self) -> Result<Trust> {
-        Ok(self.ca.as_deref().map(Trust::of).transpose()?.unwrap_or_default())
+        let trust = self.ca.as_deref().map(Trust::of).transpose()?.unwrap_or_default();
+        Ok(match self.server_uid {
+            Some(uid) => trust.served_by(uid),
+            None => trust,
+        })
     }
 
     pub fn client(&self) -> Result<Client> {

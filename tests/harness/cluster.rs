@@ -178,6 +178,11 @@ impl Cluster {
         self.members[server].ports.as_ref().unwrap()[0].to_string()
     }
 
+    /// A server's `HOST:PORT` for the other servers.
+    pub fn peer_address(&self, server: &str) -> String {
+        self.members[server].ports.as_ref().unwrap()[1].to_string()
+    }
+
     /// Returns a copy of the admin's client that knows only one server.
     pub fn through(&self, server: &str) -> Client {
         self.with_env("ALLOT_SERVERS", &self.url(server))

@@ -89,6 +89,7 @@ impl Injection<'_> {
     async fn replace(&mut self, name: &'static str) -> Result<()> {
         self.rig.member(name).kill().await;
         self.rig.disks[name].wipe()?;
+        self.rig.install_key(name)?;
         self.rig.member(name).start().context("on an empty disk")?;
         self.change_membership(&format!("cluster add {}", self.rig.url(name))).await;
         self.rig.voters.send_modify(|voters| {

@@ -17,6 +17,7 @@ use std::time::Duration;
 
 use allot_api::{Client, new_token};
 use allot_model::NodeState;
+use allot_tls::ClusterKey;
 use anyhow::{Context, Result, anyhow, ensure};
 pub use clock::Clock;
 pub use disk::{Disk, STALL_LOCK};
@@ -54,6 +55,8 @@ pub struct Rig {
     members: BTreeMap<&'static str, Member>,
     recorder: Arc<Recorder>,
     token: String,
+    /// Servers in different network namespaces, with no certificates, need a key in common.
+    key: ClusterKey,
 }
 
 /// Returns the folder for the files that are removed when the run ends.
@@ -91,6 +94,7 @@ impl Rig {
             members: BTreeMap::new(),
             recorder: Arc::new(Recorder::open(&out)?),
             token: new_token(),
+            key: ClusterKey::generate()?,
             scratch,
             out,
         };
@@ -125,7 +129,19 @@ impl Rig {
         }
         self.disks.insert(name, disk);
         self.members.insert(name, member);
-        Ok(())
+        self.install_key(name)
+    }
+
+    /// Prepares an empty disk, so that its server can join the cluster even after a loss of power.
+    pub fn install_key(&self, server: &str) -> Result<()> {
+        let dir = self.disks[server].dir();
+        let file = dir.join("cluster.key");
+        fs::create_dir_all(&dir)?;
+        fs::write(&file, self.key.pem())?;
+        file.ancestors()
+            .take(3)
+            .try_for_each(|path| fs::File::open(path)?.sync_all())
+            .context("cannot write the key")
     }
 
     fn define_agent(&mut self, name: &'static str) {
@@ -174,7 +190,8 @@ impl Rig {
         let voters = self.voters.borrow().clone();
         voters.iter().chain(&[BALANCER]).try_for_each(|name| self.member(name).start())?;
         let client = Client::new(voters.iter().map(|name| self.url(name)))?;
-        retry(async || Ok(client.init("admin", &self.token).await?)).await?;
+        let key = Some(self.key.signing_key());
+        retry(async || Ok(client.init_with_key("admin", &self.token, key).await?)).await?;
         NODES.iter().try_for_each(|name| self.member(name).start())?;
         self.await_nodes().await
     }

@@ -21,7 +21,7 @@ pub mod proto {
 pub use client::{
     AppliedQueues, Attempts, Backup, Cancelled, Changed, Client, Download, Error, EventPage, LogEvent,
     LogItem, LogOptions, LogReader, LogTasks, NO_QUORUM, Pages, Purpose, Result, Scheduled, ServerChange,
-    Stream, Submitted, Tenure, Trust, Verification, new_token, server_url,
+    SigningKey, Stream, Submitted, Tenure, Trust, Verification, new_token, server_url,
 };
 pub use convert::{digest, millis, required};
 pub use tonic::Code;

@@ -13,6 +13,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
 use crate::connection::Connection;
+use crate::dev_registry::SERVER_UID_VARIABLE;
 use crate::files;
 
 /// Provision nodes as agents on this machine, to try out autoscaling
@@ -100,8 +101,10 @@ impl Provider {
         agent.args(self.shared.then_some("--shared"));
         agent.args(self.follows.map(|pid| format!("--follows={pid}")));
         // Variables inherited from the server would override the agent's file.
-        let is_setting =
-            |name: &str| name.starts_with("ALLOT_") && name != "ALLOT_LOG" || name == "CUDA_VISIBLE_DEVICES";
+        let is_setting = |name: &str| {
+            name.starts_with("ALLOT_") && !["ALLOT_LOG", SERVER_UID_VARIABLE].contains(&name)
+                || name == "CUDA_VISIBLE_DEVICES"
+        };
         let inherited = std::env::vars_os().filter(|(name, _)| !name.to_str().is_some_and(is_setting));
         agent.env_clear().envs(inherited);
         let pid = agent.stdin(lock).stdout(log.try_clone()?).stderr(log).process_group(0).spawn()?.id();

@@ -53,10 +53,13 @@ impl ConnectionFlags {
     /// Flags override variables, which override the daemon's file. If the servers or the token are still
     /// missing, the client's configuration file is used too.
     pub fn resolve(self, from_file: Connection) -> Result<Connection> {
-        let from_flags = Connection { servers: self.servers, ca: self.ca, ..Connection::default() };
-        let connection = from_flags.or(Connection::from_variables()?).or(from_file);
+        // A token has no flag, so ALLOT_TOKEN goes with --servers too.
+        let mut given = Connection::from_variables()?;
+        given.servers = self.servers.or(given.servers);
+        given.ca = self.ca.or(given.ca);
+        let connection = given.or(from_file);
         let is_complete = connection.servers.is_some() && connection.token.is_some();
-        Ok(if is_complete { connection } else { connection.or(Connection::find()?) })
+        Ok(if is_complete { connection } else { connection.or(Connection::from_file()?) })
     }
 }
 

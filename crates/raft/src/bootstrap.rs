@@ -3,16 +3,17 @@
 //! Every member is inspected, then every member is bound to the cluster, and only then is the first entry
 //! written. Members are bound in order of id, and the first member's answer determines the cluster's id. A
 //! retry after a failure, or a simultaneous bootstrap from another server, therefore completes the same
-//! cluster.
+//! cluster. The first member's key becomes the cluster's, for the same reason.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use allot_tls::ClusterKey;
 use futures_util::future::join_all;
 use openraft::errors::{InitializeError, RaftError};
 
 use crate::lifecycle::blocking;
-use crate::member::{Binding, Inspection};
+use crate::member::{Binding, Inspection, KeyTerms};
 use crate::server::Server;
 use crate::types::MemberInfo;
 use crate::{ClusterId, Error, Member, ServerId, peer};
@@ -33,11 +34,12 @@ impl Server {
             return Ok(cluster);
         }
 
-        let cluster = self.inspect_all(&members, &initial_members).await?;
+        let (cluster, key) = self.inspect_all(&members, &initial_members).await?;
+        let terms = KeyTerms { key, has_old_peers: false };
         let mut binding =
             Binding { cluster: cluster.unwrap_or_else(|| ClusterId(rand::random())), initial_members };
         for (position, member) in members.iter().enumerate() {
-            let actual = self.bind_member(member, binding.clone()).await?;
+            let actual = self.bind_member(member, binding.clone(), &terms).await?;
             let same_members = actual.initial_members == binding.initial_members;
             let same_cluster = position == 0 || actual.cluster == binding.cluster;
             ensure!(same_members && same_cluster, in_other_cluster(member, actual.cluster));
@@ -57,12 +59,12 @@ impl Server {
     }
 
     /// Checks that every member may take part. Returns the cluster id that some are already bound to or
-    /// configured for.
+    /// configured for, and the first member's key.
     async fn inspect_all(
         &self,
         members: &[Member],
         initial_members: &[ServerId],
-    ) -> Result<Option<ClusterId>, Error> {
+    ) -> Result<(Option<ClusterId>, Option<ClusterKey>), Error> {
         let inspect = async |member: &Member| {
             if member.id == self.me.id {
                 return Ok(self.inspection());
@@ -70,8 +72,10 @@ impl Server {
             self.peers.uncached(member).inspect().await.map_err(|failure| failure.to_error(member))
         };
         let mut cluster = None;
+        let mut keys = Vec::new();
         for (member, inspection) in members.iter().zip(join_all(members.iter().map(inspect)).await) {
-            let Inspection { name, binding, required_cluster } = inspection?;
+            let Inspection { name, binding, required_cluster, key } = inspection?;
+            keys.push(key);
             let Member { peer_address, name: expected, .. } = member;
             ensure!(name == *expected, refused!("the server at {peer_address} is {name}, not {expected}"));
             if let Some(other) = binding.as_ref().filter(|binding| binding.initial_members != initial_members)
@@ -82,28 +86,51 @@ impl Server {
                 ensure!(*cluster.get_or_insert(claimed) == claimed, in_other_cluster(member, claimed));
             }
         }
-        Ok(cluster)
+        let key = keys.into_iter().next().flatten().map(|pem| ClusterKey::from_pem(&pem)).transpose();
+        Ok((cluster, key.map_err(|error| refused!("the first server's key is unusable: {error}"))?))
     }
 
-    async fn bind_member(&self, member: &Member, binding: Binding) -> Result<Binding, Error> {
-        if member.id == self.me.id {
-            return self.bind(binding).await;
+    /// Gives every member this server's key.
+    pub async fn share_key(&self) -> Result<(), Error> {
+        let binding = self.identity.binding().ok_or(Error::NotBootstrapped)?;
+        let terms = KeyTerms { key: Some(self.keys.current()), has_old_peers: self.keys.has_old_peers() };
+        let mut others = self.members();
+        others.retain(|member| member.id != self.me.id);
+        for member in &others {
+            // Two servers that both did this could leave the members with different keys.
+            ensure!(self.leadership().leader_period.is_some(), Error::NotLeader);
+            let actual = self.peers.bind(member, binding.clone(), &terms).await?;
+            ensure!(actual == *binding, in_other_cluster(member, actual.cluster));
         }
-        self.peers.uncached(member).bind(binding).await.map_err(|failure| failure.to_error(member))
+        Ok(())
+    }
+
+    async fn bind_member(
+        &self,
+        member: &Member,
+        binding: Binding,
+        terms: &KeyTerms,
+    ) -> Result<Binding, Error> {
+        if member.id == self.me.id {
+            return self.bind(binding, terms.clone()).await;
+        }
+        self.peers.bind(member, binding, terms).await
     }
 
     pub fn inspection(&self) -> Inspection {
         let binding = self.identity.binding().cloned();
-        Inspection { name: self.me.name.clone(), binding, required_cluster: self.config.cluster }
+        let key = (!self.keys.has_old_peers()).then(|| self.keys.current().pem().to_owned());
+        Inspection { name: self.me.name.clone(), binding, required_cluster: self.config.cluster, key }
     }
 
     /// Binds this server's directory unless it is bound already, and returns the binding that is in effect.
-    pub async fn bind(&self, binding: Binding) -> Result<Binding, Error> {
+    pub async fn bind(&self, binding: Binding, terms: KeyTerms) -> Result<Binding, Error> {
         if let Some(required) = self.config.cluster.filter(|&required| required != binding.cluster) {
             return Err(in_other_cluster(&self.me, required));
         }
         let identity = self.identity.clone();
-        blocking(move || identity.bind(binding)).await.map_err(|error| {
+        let keys = self.keys.clone();
+        blocking(move || keys.bind(&identity, binding, terms)).await.map_err(|error| {
             self.lifecycle.fail(format_args!("cannot write to {}: {error}", self.config.dir.display()));
             Error::Stopped
         })

@@ -18,7 +18,7 @@ pub struct Config {
     pub peer_address: String,
     /// The URL at which clients reach this server. This crate only stores it.
     pub client_address: String,
-    /// Without TLS, anyone who reaches the peer port is trusted as a server.
+    /// Without certificates, servers prove themselves by the cluster's key.
     pub tls: Option<MutualTls>,
     /// If this is set, a directory that belongs to any other cluster is refused.
     pub cluster: Option<ClusterId>,

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use allot_tls::ClusterKey;
 use serde::{Deserialize, Serialize};
 
 /// Chosen at random when a cluster is bootstrapped.
@@ -96,10 +97,21 @@ pub struct Binding {
     pub initial_members: Vec<ServerId>,
 }
 
+/// How a server that is being bound is to know its peers.
+#[derive(Clone)]
+pub struct KeyTerms {
+    /// None leaves the server with the key that it has.
+    pub key: Option<ClusterKey>,
+    /// Whether the cluster may have servers of release 0.1, which cannot prove themselves.
+    pub has_old_peers: bool,
+}
+
 /// A server's answer when it is inspected, before a bootstrap or before it is added as a learner.
 pub struct Inspection {
     pub name: String,
     pub binding: Option<Binding>,
     /// The only cluster that the server's configuration lets it join.
     pub required_cluster: Option<ClusterId>,
+    /// The server's key in PEM, unless the caller may not have proved itself.
+    pub key: Option<String>,
 }

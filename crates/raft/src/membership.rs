@@ -15,6 +15,7 @@ use openraft::{ChangeMembers, LogIdOptionExt};
 use tokio::time::{sleep, timeout};
 
 use crate::bootstrap::{check_members, in_other_cluster};
+use crate::member::KeyTerms;
 use crate::server::Server;
 use crate::status::PeerStatus;
 use crate::types::MemberInfo;
@@ -87,7 +88,10 @@ impl Server {
         if let Some(other) = claimed.filter(|&claimed| claimed != binding.cluster) {
             return Err(in_other_cluster(new_member, other));
         }
-        let actual = peer.bind(binding.clone()).await.map_err(|failure| failure.to_error(new_member))?;
+        // A cluster from release 0.1 has no key in common until `share_key`.
+        let has_old_peers = self.keys.has_old_peers();
+        let terms = KeyTerms { key: (!has_old_peers).then(|| self.keys.current()), has_old_peers };
+        let actual = self.peers.bind(new_member, binding.clone(), &terms).await?;
         ensure!(actual.cluster == binding.cluster, in_other_cluster(new_member, actual.cluster));
         // After a recovery, the two logs disagree about what was committed.
         let same_history = actual.initial_members == binding.initial_members;

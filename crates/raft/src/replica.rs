@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use allot_tls::SigningKey;
 use bytes::Bytes;
 use futures_util::future::join_all;
 use tokio::net::TcpListener;
@@ -67,6 +68,28 @@ impl Replica {
     /// succeeds if they already form a cluster.
     pub async fn bootstrap(&self, members: Vec<Member>) -> Result<ClusterId, Error> {
         self.unless_stopped(self.server.bootstrap(members)).await
+    }
+
+    /// The keys with which a caller can show that it may bootstrap this server.
+    pub fn signing_keys(&self) -> [SigningKey; 2] {
+        self.server.keys.signing_keys()
+    }
+
+    /// Whether the cluster was made by release 0.1, and [`Self::require_proof`] has not been called since. Unless
+    /// it has certificates, such a server speaks with peers that do not prove themselves.
+    pub fn has_old_peers(&self) -> bool {
+        self.server.keys.has_old_peers()
+    }
+
+    /// Gives every member the key of this server, which must lead.
+    pub async fn share_key(&self) -> Result<(), Error> {
+        self.unless_stopped(self.server.share_key()).await
+    }
+
+    /// Permanently ends and refuses connections to and from peers that have not proved themselves. Call it on
+    /// every member once [`Self::share_key`] has succeeded.
+    pub fn require_proof(&self) {
+        self.server.keys.require_proof();
     }
 
     /// Commits a proposal through whichever server leads, waiting about two seconds for there to be a leader.

@@ -17,7 +17,7 @@ use crate::peer::{Peer, Peers};
 use crate::queue::{Budget, Queue};
 use crate::rollback::KnownCommit;
 use crate::status::PeerStatus;
-use crate::store::{Identity, Log, Progress, Snapshots, StateMachineHandle};
+use crate::store::{Identity, Keys, Log, Progress, Snapshots, StateMachineHandle};
 use crate::types::{StoredMembership, Types, Vote};
 use crate::{Config, Error, Handler, Leadership, MAX_CALL_BYTES, Member, Role, ServerId};
 
@@ -34,6 +34,7 @@ pub struct Server {
     pub config: Config,
     pub me: Member,
     pub identity: Arc<Identity>,
+    pub keys: Arc<Keys>,
     pub log: Log,
     pub snapshots: Arc<Snapshots>,
     pub raft: openraft::Raft<Types, StateMachineHandle>,

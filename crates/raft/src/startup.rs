@@ -40,7 +40,13 @@ pub async fn start(
         .map_err(|panic| OpenError::damaged(&config.dir, &panic.to_string()))??;
 
     let identity = store.identity.clone();
-    let peers = Arc::new(Peers::new(identity.clone(), config.tls.as_ref(), config.election_timeout.start));
+    let keys = store.keys.clone();
+    let peers = Arc::new(Peers::new(
+        identity.clone(),
+        keys.clone(),
+        config.tls.as_ref(),
+        config.election_timeout.start,
+    ));
     let known_commit = KnownCommit::default();
     let network =
         Network { peers: peers.clone(), known_commit: known_commit.clone(), lifecycle: lifecycle.clone() };
@@ -64,6 +70,7 @@ pub async fn start(
         config,
         me: Member { id: identity.id, name, peer_address, client_address },
         identity,
+        keys,
         log: store.log.clone(),
         snapshots: store.snapshots.clone(),
         raft,
@@ -108,6 +115,7 @@ pub async fn start(
     lifecycle.spawn("the forwarder", proposals::forward_batches(server.clone(), forwards));
     lifecycle.spawn("the reader", reads::serve_rounds(server.clone(), waiting_readers));
     lifecycle.spawn("the membership watch", membership::watch(server.clone()));
+    service::offer_key(&server);
     tokio::spawn(serve_until_stopped(server.clone(), listener, store));
     Ok(server)
 }

@@ -1,4 +1,6 @@
 //! The calls that servers make to each other outside the Raft log. `proto/peer_calls.proto` defines them.
+//!
+//! From cluster version 2, both ends of every call have proved that they are servers, and the call is encrypted.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock, Weak};
@@ -141,6 +143,7 @@ impl Server {
     }
 
     async fn call_for_bytes(&self, peer: ServerId, request: Request, timeout: Duration) -> Result<Bytes> {
+        self.require_proof_if_upgraded();
         let call = encode(proto::Call { request: Some(request) });
         self.replica.call(peer, call, timeout).await.map_err(Error::unavailable)
     }
@@ -261,7 +264,10 @@ impl allot_raft::Handler for PeerHandler {
         let server = self.0.get().and_then(Weak::upgrade);
         Box::pin(async move {
             let server = server.ok_or("the server is starting or stopping")?;
-            server.handle_call(call).await.map_err(|error| error.to_string())
+            let reply = server.handle_call(call).await;
+            // If the version has just risen, this keeps the reply from a caller that has not proved itself.
+            server.require_proof_if_upgraded();
+            reply.map_err(|error| error.to_string())
         })
     }
 }

@@ -17,7 +17,8 @@ use crate::server::Server;
 use crate::state_machine::StateMachine;
 use crate::threads::DedicatedThread;
 use crate::{
-    Config, agents, archive, cache, client_port, consistency, history, leadership, metrics, version,
+    Config, agents, archive, cache, client_port, consistency, history, leadership, metrics, previous_release,
+    version,
 };
 
 /// Closing has a time limit, because a log that has failed may never close.
@@ -65,6 +66,7 @@ pub async fn run(config: Config, mut stop: impl AsyncFnMut()) -> anyhow::Result<
     tasks.spawn(agents::relay_heartbeats(server.clone()));
     tasks.spawn_on(agents::relay_exits(server.clone()), &raft.handle);
     tasks.spawn(version::raise_while_leading(server.clone()));
+    tasks.spawn(previous_release::require_proof_once_upgraded(server.clone()));
     tasks.spawn(consistency::propose_while_leading(server.clone()));
     tasks.spawn(agents::relay_renewals(server.clone()));
     tasks.spawn(supervise(|| cache::CacheActor, server.clone()).map(|never| match never {}));

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use rustls::ServerConfig;
 use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::sign::SingleCertAndKey;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 
@@ -20,7 +21,8 @@ pub struct Acceptor(Arc<Reloading<ServerConfig>>);
 impl Acceptor {
     /// Accepts any client, without asking for a certificate.
     pub fn load(own: &Credentials) -> Result<Self, Error> {
-        let build = |files: &[Pem]| configure(files, WebPkiClientVerifier::no_client_auth());
+        let build =
+            |files: &[Pem]| configure(files[0].with_key(&files[1])?, WebPkiClientVerifier::no_client_auth());
         Reloading::new(&[&own.cert, &own.key], build).map(Self)
     }
 
@@ -28,7 +30,8 @@ impl Acceptor {
         let build = |files: &[Pem]| {
             let verifier =
                 WebPkiClientVerifier::builder_with_provider(files[2].roots()?.into(), provider()).build();
-            configure(files, verifier.map_err(|error| Error::in_file(&files[2].path, error))?)
+            let verifier = verifier.map_err(|error| Error::in_file(&files[2].path, error))?;
+            configure(files[0].with_key(&files[1])?, verifier)
         };
         Reloading::new(&[&own.cert, &own.key, ca], build).map(Self)
     }
@@ -39,8 +42,10 @@ impl Acceptor {
     }
 }
 
-fn configure(files: &[Pem], clients: Arc<dyn ClientCertVerifier>) -> Result<ServerConfig, Error> {
-    let own = files[0].with_key(&files[1])?;
+pub fn configure(
+    own: Arc<SingleCertAndKey>,
+    clients: Arc<dyn ClientCertVerifier>,
+) -> Result<ServerConfig, Error> {
     let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
     let mut config = builder.with_client_cert_verifier(clients).with_cert_resolver(own);
     config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];

@@ -17,23 +17,35 @@ use tonic::transport::Uri;
 
 use crate::pem::Pem;
 use crate::reload::Reloading;
-use crate::{Credentials, Error, Stream, provider};
+use crate::{Credentials, Error, Stream, provider, socket_owner};
 
 /// The CAs that a client trusts to identify a server. The default is the system's CAs.
 #[derive(Clone, Debug, Default)]
-pub struct Trust(Option<Arc<Reloading<ClientConfig>>>);
+pub struct Trust {
+    config: Option<Arc<Reloading<ClientConfig>>>,
+    server_uid: Option<u32>,
+}
 
 impl Trust {
     /// Trusts only the CAs in this PEM file.
     pub fn of(ca: &Path) -> Result<Self, Error> {
-        Reloading::new(&[ca], |files| anonymous(files[0].roots()?)).map(|config| Self(Some(config)))
+        Reloading::new(&[ca], |files| anonymous(files[0].roots()?)).map(Self::with_config)
+    }
+
+    /// Makes a connection in plain text on loopback fail unless a process of this user has accepted it.
+    pub fn served_by(self, uid: u32) -> Self {
+        Self { server_uid: Some(uid), ..self }
+    }
+
+    fn with_config(config: Arc<Reloading<ClientConfig>>) -> Self {
+        Self { config: Some(config), server_uid: None }
     }
 
     pub(crate) fn as_peer(own: &Credentials, ca: &Path) -> Result<Self, Error> {
         let build = |files: &[Pem]| {
             Ok(for_grpc(builder(files[2].roots()?)?.with_client_cert_resolver(files[0].with_key(&files[1])?)))
         };
-        Reloading::new(&[&own.cert, &own.key, ca], build).map(|config| Self(Some(config)))
+        Reloading::new(&[&own.cert, &own.key, ca], build).map(Self::with_config)
     }
 
     fn config(&self) -> Result<Arc<ClientConfig>, Error> {
@@ -42,11 +54,11 @@ impl Trust {
             roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
             anonymous(roots).map(Arc::new)
         });
-        self.0.as_ref().map_or_else(|| SYSTEM.clone(), |config| Ok(config.current()))
+        self.config.as_ref().map_or_else(|| SYSTEM.clone(), |config| Ok(config.current()))
     }
 }
 
-fn builder(roots: RootCertStore) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>, Error> {
+pub fn builder(roots: RootCertStore) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>, Error> {
     let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
     Ok(builder.with_root_certificates(roots))
 }
@@ -55,7 +67,7 @@ fn anonymous(roots: RootCertStore) -> Result<ClientConfig, Error> {
     Ok(for_grpc(builder(roots)?.with_no_client_auth()))
 }
 
-fn for_grpc(mut config: ClientConfig) -> ClientConfig {
+pub fn for_grpc(mut config: ClientConfig) -> ClientConfig {
     config.alpn_protocols = vec![b"h2".into()];
     config
 }
@@ -84,16 +96,35 @@ impl tower_service::Service<Uri> for Connector {
     }
 }
 
-async fn connect(trust: Trust, url: Uri) -> io::Result<Stream> {
-    let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
-    let is_tls = url.scheme_str() == Some("https");
-    let connection =
-        TcpStream::connect((host, url.port_u16().unwrap_or(if is_tls { 443 } else { 80 }))).await?;
+fn host(url: &Uri) -> &str {
+    url.host().unwrap_or_default().trim_matches(['[', ']'])
+}
+
+fn is_tls(url: &Uri) -> bool {
+    url.scheme_str() == Some("https")
+}
+
+/// Opens a TCP connection to the URL's host and port.
+pub async fn dial(url: &Uri) -> io::Result<TcpStream> {
+    let port = url.port_u16().unwrap_or(if is_tls(url) { 443 } else { 80 });
+    let connection = TcpStream::connect((host(url), port)).await?;
     connection.set_nodelay(true)?;
-    if !is_tls {
+    Ok(connection)
+}
+
+async fn connect(trust: Trust, url: Uri) -> io::Result<Stream> {
+    let connection = dial(&url).await?;
+    if !is_tls(&url) {
+        if let Some(expected) = trust.server_uid
+            && let Some(found) = socket_owner::of_other_end(&connection).await?
+            && found != expected
+        {
+            let message = format!("another user (uid {found}) has this port now, so the token was not sent");
+            return Err(io::Error::new(ErrorKind::PermissionDenied, Error(message)));
+        }
         return Ok(Stream::plain(connection));
     }
-    let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+    let name = ServerName::try_from(host(&url).to_owned()).map_err(io::Error::other)?;
     let config = trust.config().map_err(io::Error::other)?;
     TlsConnector::from(config).connect(name, connection).await.map(Stream::new).map_err(explain)
 }

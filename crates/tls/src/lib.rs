@@ -2,10 +2,13 @@
 
 mod accept;
 mod ca;
+mod cluster_key;
 mod connect;
 mod mutual;
 mod pem;
+mod proof;
 mod reload;
+mod socket_owner;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -15,9 +18,11 @@ use std::sync::Arc;
 
 pub use accept::Acceptor;
 pub use ca::{CertAndKey, CertificateAuthority};
-pub use connect::{Connector, Trust, is_permanent};
+pub use cluster_key::{ClusterKey, key_socket};
+pub use connect::{Connector, Trust, dial, is_permanent};
 pub use mutual::MutualTls;
 pub use pem::hosts_in;
+pub use proof::{Proof, SigningKey};
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 pub use stream::Stream;
 

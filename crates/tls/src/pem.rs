@@ -40,6 +40,11 @@ impl Pem {
         self.bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.bytes)
     }
 
+    pub fn private_key(&self) -> Result<PrivateKeyDer<'static>, Error> {
+        PrivateKeyDer::from_pem_slice(self.text())
+            .map_err(|_| Error::in_file(&self.path, "not a private key in PEM, or one with a passphrase"))
+    }
+
     fn certificates(&self) -> Result<Vec<CertificateDer<'static>>, Error> {
         let all = CertificateDer::pem_slice_iter(self.text()).collect::<Result<Vec<_>, _>>().ok();
         all.filter(|all| !all.is_empty())
@@ -55,8 +60,7 @@ impl Pem {
     }
 
     pub fn with_key(&self, key: &Self) -> Result<Arc<SingleCertAndKey>, Error> {
-        let secret = PrivateKeyDer::from_pem_slice(key.text())
-            .map_err(|_| Error::in_file(&key.path, "not a private key in PEM, or one with a passphrase"))?;
+        let secret = key.private_key()?;
         match CertifiedKey::from_der(self.certificates()?, secret, &crate::provider()) {
             Ok(certified) => Ok(Arc::new(certified.into())),
             Err(rustls::Error::InconsistentKeys(_)) => {
@@ -77,7 +81,7 @@ impl Pem {
         self.read_first(|first| !first.is_ca() && !first.validity().is_valid()).unwrap_or(false)
     }
 
-    fn read_first<T>(&self, read: impl FnOnce(&X509Certificate) -> T) -> Option<T> {
+    pub fn read_first<T>(&self, read: impl FnOnce(&X509Certificate) -> T) -> Option<T> {
         let all = self.certificates().ok()?;
         Some(read(&x509_parser::parse_x509_certificate(all.first()?).ok()?.1))
     }

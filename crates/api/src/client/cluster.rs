@@ -227,18 +227,4 @@ impl Client {
         };
         try_join_all((0..self.servers.len()).map(|position| identify(self.pinned_to(position)))).await
     }
-
-    /// Bootstraps a cluster of this client's servers, and returns its id. `user` becomes the first admin, and
-    /// `token`, from [`new_token`], becomes that admin's token. The call can safely be repeated with the same
-    /// token.
-    pub async fn init(&self, user: &str, token: &str) -> Result<String> {
-        allot_model::check_identifier("user", user)?;
-        let request = proto::InitRequest {
-            servers: self.identify().await?.into_iter().map(Into::into).collect(),
-            token_sha256: TokenHash::of(token).0.into(),
-            user: user.to_owned(),
-        };
-        let first = self.pinned_to(0);
-        Ok(call!(first, Kind::Change, init, request).await?.cluster)
-    }
 }

@@ -7,6 +7,7 @@ mod direct;
 mod error;
 mod failover;
 mod history;
+mod init;
 mod jobs;
 mod logs;
 mod nodes;
@@ -24,7 +25,7 @@ use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::time::Duration;
 
 use allot_model::{Invalid, format};
-pub use allot_tls::Trust;
+pub use allot_tls::{SigningKey, Trust};
 use tonic::metadata::AsciiMetadataValue;
 
 pub use adapters::Tenure;

@@ -67,6 +67,10 @@ impl Server {
         &self.url
     }
 
+    pub fn is_on_loopback(&self) -> bool {
+        self.endpoint.uri().host().is_some_and(is_loopback)
+    }
+
     /// Connects before the call is made, so that a failure here is known to have sent nothing.
     pub async fn connect(&self) -> Result<Channel, tonic::transport::Error> {
         if let Some(channel) = self.channel.lock().clone() {

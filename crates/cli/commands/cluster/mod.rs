@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use allot_api::new_token;
+use allot_api::{SigningKey, new_token};
 use allot_model::{Digest, ServerRole, ServerView};
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
@@ -35,6 +35,9 @@ pub struct Cluster {
 enum Action {
     Certs(certs::Certs),
     /// Initialise a cluster from new servers, and print its first admin's token
+    ///
+    /// The first server wants proof that it is yours. That is the CA's key, if it is beside --ca as ca.key is
+    /// beside ca.pem; or, on loopback, that you are the server's user or root; or else --key.
     #[command(
         after_help = "Example:\n  export ALLOT_TOKEN=$(allot cluster init --ca certs/ca.pem s1:7340 s2:7340 s3:7340)"
     )]
@@ -48,6 +51,10 @@ enum Action {
         /// The CA certificates with which to verify the servers [env: ALLOT_CA] [default: the system's]
         #[arg(long, value_name = "FILE")]
         ca: Option<PathBuf>,
+        /// The private key of the first server's certificate or of its CA, or the cluster.key in its directory.
+        /// The key is not sent [default: the CA's key beside --ca]
+        #[arg(long, value_name = "FILE")]
+        key: Option<PathBuf>,
     },
     /// Show the servers, and which of them is the leader
     #[command(after_help = "Example:\n  allot cluster status --json | jq -r .leader")]
@@ -69,8 +76,8 @@ impl Cluster {
     pub async fn run(self, format: Format) -> Result<ExitCode> {
         match self.action {
             Action::Certs(command) => command.run(format),
-            Action::Init { servers, user, ca } => {
-                init(servers, ca, &user.unwrap_or_else(connection::login_name), format).await
+            Action::Init { servers, user, ca, key } => {
+                init(servers, ca, key, &user.unwrap_or_else(connection::login_name), format).await
             }
             Action::Status => status(format).await,
             Action::Add(command) => command.run(format).await,
@@ -85,7 +92,13 @@ impl Cluster {
     }
 }
 
-async fn init(servers: Vec<String>, ca: Option<PathBuf>, user: &str, format: Format) -> Result<()> {
+async fn init(
+    servers: Vec<String>,
+    ca: Option<PathBuf>,
+    key: Option<PathBuf>,
+    user: &str,
+    format: Format,
+) -> Result<()> {
     let servers = Some(servers).filter(|servers| !servers.is_empty());
     let given = Connection { servers, ca, ..Connection::default() };
     let known = match Connection::find() {
@@ -97,8 +110,12 @@ async fn init(servers: Vec<String>, ca: Option<PathBuf>, user: &str, format: For
     let hint = "name the new servers, as in `allot cluster init s1:7340 s2:7340 s3:7340`";
     connection.servers().ok().context(hint)?;
     let client = connection.anonymous_client()?;
+    let key = match key {
+        Some(path) => Some(SigningKey::read(&path)?),
+        None => connection.ca.as_ref().and_then(|ca| SigningKey::read(&ca.with_extension("key")).ok()),
+    };
     let token = new_token();
-    let cluster = client.init(user, &token).await.inspect_err(|error| {
+    let cluster = client.init_with_key(user, &token, key.as_ref()).await.inspect_err(|error| {
         // Without the token, there might be a cluster that nobody can sign in to.
         if error.outcome_unknown() {
             note!("if the cluster was initialised after all, its admin's token is {token}");

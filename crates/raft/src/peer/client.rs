@@ -5,7 +5,7 @@ use std::error::Error as _;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_tls::{Connector, MutualTls, Trust};
+use allot_tls::{MutualTls, Trust};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -15,15 +15,16 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Response, Status};
 
+use super::dialer::Dialer;
 use super::proto::founding_client::FoundingClient;
 use super::proto::peer_client::PeerClient;
 use super::proto::{self, Empty};
 use super::wire::required;
 use super::{CLUSTER_KEY, PING_AFTER, PING_TIMEOUT, SERVER_KEY};
-use crate::member::{Binding, Inspection};
+use crate::member::{Binding, Inspection, KeyTerms};
 use crate::queue::Outcome;
 use crate::status::PeerStatus;
-use crate::store::Identity;
+use crate::store::{Identity, Keys};
 use crate::{Error, Member, ServerId};
 
 /// The timeout of a call that waits for a disk. Pings detect a dead or frozen peer much sooner.
@@ -74,21 +75,25 @@ pub fn endpoint(scheme: &str, address: &str) -> Result<Endpoint, String> {
 /// The connections to other servers, which all of a replica's work shares.
 pub struct Peers {
     identity: Arc<Identity>,
-    scheme: &'static str,
-    connector: Connector,
+    keys: Arc<Keys>,
+    certificates: Option<Trust>,
+    connect_timeout: Duration,
     /// The replica's own runtime. Connections run on it, whichever runtime first asks for them.
     runtime: Handle,
     known: Mutex<HashMap<ServerId, Arc<Peer>>>,
 }
 
 impl Peers {
-    pub fn new(identity: Arc<Identity>, tls: Option<&MutualTls>, timeout: Duration) -> Self {
-        let (scheme, connector) = match tls {
+    pub fn new(identity: Arc<Identity>, keys: Arc<Keys>, tls: Option<&MutualTls>, timeout: Duration) -> Self {
+        Self {
+            identity,
+            keys,
+            certificates: tls.map(|tls| tls.trust.clone()),
             // A TLS handshake takes two more round trips, and some work at each end.
-            Some(tls) => ("https", Connector { trust: tls.trust.clone(), timeout: timeout * 3 }),
-            None => ("http", Connector { trust: Trust::default(), timeout }),
-        };
-        Self { identity, scheme, connector, runtime: Handle::current(), known: Mutex::default() }
+            connect_timeout: timeout * 3,
+            runtime: Handle::current(),
+            known: Mutex::default(),
+        }
     }
 
     pub fn get(&self, member: &Member) -> Arc<Peer> {
@@ -103,10 +108,28 @@ impl Peers {
 
     /// Returns a peer that is not cached, because it may never become a member.
     pub fn uncached(&self, member: &Member) -> Arc<Peer> {
+        self.open(member, false)
+    }
+
+    /// Binds a server's directory, on a connection that is fit for the key if `terms` has one.
+    pub async fn bind(&self, member: &Member, binding: Binding, terms: &KeyTerms) -> Result<Binding, Error> {
+        let peer = self.open(member, terms.key.is_some());
+        peer.bind(proto::BindRequest::new(binding, terms)).await.map_err(|failure| failure.to_error(member))
+    }
+
+    fn open(&self, member: &Member, carries_key: bool) -> Arc<Peer> {
         let _runtime = self.runtime.enter();
-        let channels = endpoint(self.scheme, &member.peer_address).map(|endpoint| {
+        let dialer = Dialer {
+            certificates: self.certificates.clone(),
+            keys: self.keys.clone(),
+            recipient: member.id,
+            carries_key,
+            timeout: self.connect_timeout,
+        };
+        let scheme = if self.certificates.is_some() { "https" } else { "http" };
+        let channels = endpoint(scheme, &member.peer_address).map(|endpoint| {
             let endpoint = endpoint.http2_keep_alive_interval(PING_AFTER).keep_alive_timeout(PING_TIMEOUT);
-            std::array::from_fn(|_| endpoint.connect_with_connector_lazy(self.connector.clone()))
+            std::array::from_fn(|_| endpoint.connect_with_connector_lazy(dialer.clone()))
         });
         let address = Address { identity: self.identity.clone(), recipient: member.id };
         Arc::new(Peer { member: member.clone(), address, channels, reachable: watch::Sender::new(true) })
@@ -164,9 +187,9 @@ impl Peer {
         Ok(within(WRITE_TIMEOUT, client.inspect(Empty {})).await?.into())
     }
 
-    pub async fn bind(&self, binding: Binding) -> Result<Binding, Failure> {
+    async fn bind(&self, request: proto::BindRequest) -> Result<Binding, Failure> {
         let mut client = FoundingClient::new(self.channel(Traffic::Control)?);
-        Ok(within(WRITE_TIMEOUT, client.bind(proto::Binding::from(binding))).await?.into())
+        Ok(within(WRITE_TIMEOUT, client.bind(request)).await?.into())
     }
 
     pub async fn forward(&self, proposals: Vec<Bytes>) -> Result<Vec<Outcome>, Failure> {
@@ -242,6 +265,7 @@ async fn within<T>(
 
 #[cfg(test)]
 mod tests {
+    use allot_tls::Connector;
     use tokio::io::AsyncReadExt;
     use tokio::net::TcpSocket;
 

@@ -2,6 +2,7 @@
 //! `service`.
 
 mod client;
+mod dialer;
 mod network;
 pub mod transfer;
 mod wire;
@@ -9,6 +10,7 @@ mod wire;
 use std::time::Duration;
 
 pub use self::client::{Failure, Peer, Peers, endpoint};
+pub use self::dialer::is_own_user_or_root;
 pub use self::network::Network;
 
 #[allow(unused_qualifications, reason = "generated")]

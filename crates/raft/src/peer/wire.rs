@@ -1,5 +1,6 @@
 //! Conversions to and from the protocol's messages.
 
+use allot_tls::ClusterKey;
 use openraft::LogIdOptionExt;
 use openraft::raft::{
     AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest, VoteResponse,
@@ -7,7 +8,7 @@ use openraft::raft::{
 use tonic::Status;
 
 use super::proto::{self, Empty, append_reply, call_reply, standing, verdict};
-use crate::member::{Binding, Inspection};
+use crate::member::{Binding, Inspection, KeyTerms};
 use crate::queue::Outcome;
 use crate::status::PeerStatus;
 use crate::store::{decode_entry, encode_entry};
@@ -261,14 +262,39 @@ impl From<proto::Binding> for Binding {
     }
 }
 
+impl proto::BindRequest {
+    pub(super) fn new(binding: Binding, terms: &KeyTerms) -> Self {
+        let proto::Binding { cluster, founders } = binding.into();
+        let key = terms.key.as_ref().map(|key| key.pem().to_owned());
+        Self { cluster, founders, key, has_old_peers: terms.has_old_peers }
+    }
+
+    pub(crate) fn parse(self) -> Result<(Binding, KeyTerms), Status> {
+        let Self { cluster, founders, key, has_old_peers } = self;
+        let key = key.as_deref().map(ClusterKey::from_pem).transpose();
+        let key = key.map_err(|error| Status::invalid_argument(error.to_string()))?;
+        Ok((proto::Binding { cluster, founders }.into(), KeyTerms { key, has_old_peers }))
+    }
+}
+
 impl From<Inspection> for proto::Allegiance {
-    fn from(Inspection { name, binding, required_cluster }: Inspection) -> Self {
-        Self { name, binding: binding.map(Into::into), required_cluster: required_cluster.map(|id| id.0) }
+    fn from(Inspection { name, binding, required_cluster, key }: Inspection) -> Self {
+        Self {
+            name,
+            binding: binding.map(Into::into),
+            required_cluster: required_cluster.map(|id| id.0),
+            key,
+        }
     }
 }
 
 impl From<proto::Allegiance> for Inspection {
-    fn from(proto::Allegiance { name, binding, required_cluster }: proto::Allegiance) -> Self {
-        Self { name, binding: binding.map(Into::into), required_cluster: required_cluster.map(ClusterId) }
+    fn from(proto::Allegiance { name, binding, required_cluster, key }: proto::Allegiance) -> Self {
+        Self {
+            name,
+            binding: binding.map(Into::into),
+            required_cluster: required_cluster.map(ClusterId),
+            key,
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! The peer port. It accepts connections, and refuses calls that are meant for another server or cluster.
+//! The peer port. It accepts connections from callers that prove themselves, and refuses calls that are meant
+//! for another server or cluster.
 
 use std::convert::Infallible;
 use std::future::ready;
@@ -20,9 +21,11 @@ use crate::peer::{CLUSTER_KEY, PING_AFTER, PING_TIMEOUT, SERVER_KEY};
 use crate::server::Server;
 use crate::{ClusterId, ServerId};
 
-const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+pub(super) const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 const HANDSHAKES: usize = 512;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(3);
+/// The first byte of a TLS connection. HTTP/2 in plain text starts with another.
+const TLS_HANDSHAKE: u8 = 0x16;
 /// A server that resumes after a freeze finds many cancelled calls, which HTTP/2's default limit would treat
 /// as an attack.
 const MAX_ABANDONED_CALLS: usize = 4096;
@@ -72,14 +75,24 @@ async fn accept(listener: &TcpListener) -> TcpStream {
 }
 
 async fn secure(server: Arc<Server>, connection: TcpStream) -> Option<Stream> {
-    let Some(tls) = &server.config.tls else { return Some(Stream::plain(connection)) };
     let from = connection.peer_addr().ok()?;
-    let handshake = tokio::time::timeout(HANDSHAKE_TIMEOUT, tls.acceptor.accept(connection));
+    let handshake = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake(&server, connection));
     let note = |cause: &std::io::Error| {
         metrics::counter!("allot_raft_refused_handshakes_total").increment(1);
         tracing::debug!("refused {from} on the peer port: {cause}");
     };
     server.lifecycle.unless_stopped(handshake).await?.ok()?.inspect_err(note).ok()
+}
+
+async fn handshake(server: &Server, connection: TcpStream) -> std::io::Result<Stream> {
+    if let Some(tls) = &server.config.tls {
+        return tls.acceptor.accept(connection).await;
+    }
+    let mut first = [0];
+    if server.keys.has_old_peers() && connection.peek(&mut first).await? > 0 && first != [TLS_HANDSHAKE] {
+        return Ok(Stream::plain_while(connection, server.keys.has_old_peers.clone()));
+    }
+    server.keys.current().accept(connection).await
 }
 
 fn named<T: FromStr>(request: &Request<()>, key: &str) -> Option<T> {

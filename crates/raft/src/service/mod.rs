@@ -1,5 +1,6 @@
 //! Answers calls from other servers. The listener has checked that each call is addressed to this server.
 
+mod key_socket;
 mod listener;
 
 use std::fmt::Display;
@@ -17,6 +18,7 @@ use crate::peer::transfer;
 use crate::rollback;
 use crate::server::{LeaderContact, Server};
 use crate::types::Types;
+pub use key_socket::offer_key;
 pub use listener::serve;
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -69,8 +71,9 @@ impl Founding for Service {
         reply(self.server.inspection())
     }
 
-    async fn bind(&self, request: Request<proto::Binding>) -> Reply<proto::Binding> {
-        reply(self.server.bind(request.into_inner().into()).await.map_err(aborted)?)
+    async fn bind(&self, request: Request<proto::BindRequest>) -> Reply<proto::Binding> {
+        let (binding, terms) = request.into_inner().parse()?;
+        reply(self.server.bind(binding, terms).await.map_err(aborted)?)
     }
 }
 

@@ -3,6 +3,8 @@
 //! ```text
 //! lock            locked while a replica has the directory open
 //! identity.toml   the server's id and name, and the cluster that it is bound to
+//! cluster.key     the key by which servers without certificates prove themselves
+//! old-peers       exists while the cluster may have servers of release 0.1
 //! time.toml       the cluster time at which the server last ran
 //! log/            sled: the entries, the vote, and the commit and purge points
 //! log/watermark   how far sled is known to have been flushed
@@ -15,6 +17,7 @@ mod disk;
 mod files;
 mod format;
 mod identity;
+mod keys;
 mod log;
 mod recovery;
 mod saved_time;
@@ -36,6 +39,7 @@ pub use self::disk::explain_storage_panic;
 use self::files::DirectoryLock;
 pub use self::format::{decode_entry, encode_entry};
 pub use self::identity::Identity;
+pub use self::keys::Keys;
 pub use self::log::Log;
 pub use self::recovery::{Recovery, recover};
 pub use self::saved_time::{Jump, SavedBoot, SavedStep, SavedTime};
@@ -48,6 +52,7 @@ use crate::{Config, OpenError, ServerId, StateMachine};
 /// An open directory whose parts agree with each other.
 pub struct Store {
     pub identity: Arc<Identity>,
+    pub keys: Arc<Keys>,
     pub log: Log,
     pub saved_time: Option<SavedTime>,
     pub snapshots: Arc<Snapshots>,
@@ -64,7 +69,9 @@ impl Store {
     ) -> Result<Self, OpenError> {
         let dir = &config.dir;
         Identity::refuse_agent_directory(dir)?;
-        files::create_dir(dir).map_err(OpenError::at(dir))?;
+        if !dir.is_dir() {
+            files::create_private_dir(dir).map_err(OpenError::at(dir))?;
+        }
         let lock = DirectoryLock::take(dir)?;
         let known = Identity::load(config)?;
         files::remove_staged(dir).map_err(OpenError::at(dir))?;
@@ -98,10 +105,12 @@ impl Store {
             }
         };
 
+        let keys = Arc::new(Keys::open(dir, &identity)?);
+
         let state_machine =
             StateMachineHandle::start(machine, snapshots.clone(), lifecycle).map_err(OpenError::at(dir))?;
         let log = Log::start(disk, recovered, lifecycle).map_err(OpenError::at(&log_dir))?;
-        Ok(Self { identity: Arc::new(identity), log, saved_time, snapshots, state_machine, lock })
+        Ok(Self { identity: Arc::new(identity), keys, log, saved_time, snapshots, state_machine, lock })
     }
 
     /// Stops the replica, and frees the directory once nothing can write to it any more.
@@ -110,8 +119,9 @@ impl Store {
         self.log.close();
         self.state_machine.close();
         lifecycle.join().await;
-        let Self { identity, snapshots, lock, .. } = self;
+        let Self { identity, keys, snapshots, lock, .. } = self;
         let release = move || {
+            keys.close();
             identity.close();
             snapshots.close();
             drop(lock);

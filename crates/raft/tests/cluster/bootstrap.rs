@@ -89,7 +89,7 @@ async fn a_bad_list_of_members_is_refused() {
         (with(Member { peer_address: me.peer_address.clone(), ..other.clone() }), "two servers have"),
         (with(Member { peer_address: "no port".into(), ..other.clone() }), "is not host:port"),
         (with(Member { name: "s9".into(), ..other.clone() }), "is s1, not s9"),
-        (with(Member { id: allot_raft::ServerId(7), ..other.clone() }), "another server is there"),
+        (with(Member { id: allot_raft::ServerId(7), ..other.clone() }), "cluster's key"),
     ] {
         let error = servers[0].replica().bootstrap(members).await.unwrap_err().to_string();
         assert!(error.contains(problem), "{error}");

@@ -165,7 +165,7 @@ async fn a_wiped_server_cannot_vote_or_be_bootstrapped_again() {
     eventually("no leader", async || survivor.leadership().borrow().leader.is_none().then_some(())).await;
     assert_eq!(survivor.propose("lost".into()).await, Err(Error::NoLeader));
     let call = survivor.call(old_id, Bytes::new(), std::time::Duration::from_secs(60)).await;
-    assert!(call.unwrap_err().to_string().contains("another server is there: s2"));
+    assert!(call.unwrap_err().to_string().contains("does not have this cluster's key"));
 
     servers[1].start().await.unwrap();
     for server in &servers {

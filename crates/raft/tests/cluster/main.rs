@@ -10,6 +10,7 @@ mod directories;
 mod failures;
 mod harness;
 mod journal;
+mod keys;
 mod membership;
 mod replication;
 mod rollback;

@@ -8,6 +8,7 @@ use allot_model::limits::{BLOBS_IN_A_QUERY, RESTORE_PIECE};
 use allot_model::{TokenHash, TokenId, TokenTerms};
 use allot_raft::ClusterId;
 use allot_state::{Restore, TokenChoice};
+use allot_tls::Proof;
 use futures_util::stream::{self, BoxStream, StreamExt};
 
 use super::{Call, convert_all, duration, request_id};
@@ -56,7 +57,11 @@ pub async fn identify(server: &Server, _: IdentifyRequest) -> Result<ServerIdent
 
 pub async fn init(server: &Server, request: InitRequest) -> Result<InitResponse> {
     let token = token_hash(&request.token_sha256)?;
-    let cluster = server.init(convert_all(request.servers), request.user.into(), token).await?;
+    let message = request.signed_message();
+    let proof = |KeyProof { public_key, signature }| Proof { public_key, signature };
+    let proofs = Vec::from_iter(request.proofs.into_iter().map(proof));
+    let servers = convert_all(request.servers);
+    let cluster = server.init(servers, request.user.into(), token, &message, &proofs).await?;
     Ok(InitResponse { cluster: cluster.to_string() })
 }
 

@@ -9,6 +9,7 @@ use allot_model::{
 };
 use allot_raft::{CLOCK_TOLERANCE, ClusterId, Error as RaftError, Member, MemberStatus, Role, ServerId};
 use allot_state::{Command, Rejection, Reply};
+use allot_tls::Proof;
 use futures_util::future::join_all;
 
 use crate::auth::Caller;
@@ -18,6 +19,10 @@ use crate::peer_proto::membership_change::Change as MembershipChange;
 use crate::server::Server;
 
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(1);
+const MAX_PROOFS: usize = 4;
+const NO_PROOF: &str = "initialising a server takes proof that it is yours. Put the CA's key beside --ca, as ca.key \
+    beside ca.pem; or call the first server on loopback, as its user or root; or give --key, with that server's \
+    TLS key or the cluster.key in its directory";
 
 /// These operations need no token.
 impl Server {
@@ -28,17 +33,22 @@ impl Server {
     }
 
     /// Bootstraps a cluster of `servers`. The cluster counts as bootstrapped only once it has the first admin's
-    /// token, so a call that was interrupted can be made again.
+    /// token, so a call that was interrupted can be made again. One of `proofs` must sign `request`.
     pub async fn init(
         &self,
         servers: Vec<ServerIdentity>,
         admin: Name,
         token: TokenHash,
+        request: &[u8],
+        proofs: &[Proof],
     ) -> Result<ClusterId> {
         check_identifier("user", &admin)?;
         let state = self.state();
         if state.is_bootstrapped() && state.tokens().find(&token).is_none() {
             return Err(Rejection::AlreadyBootstrapped.into());
+        }
+        if !proofs.iter().take(MAX_PROOFS).any(|proof| self.is_operators(proof, request)) {
+            return Err(Error::permission_denied(NO_PROOF));
         }
         let member = |ServerIdentity { id, name, peer_address, address, .. }| Member {
             id: ServerId(id),
@@ -52,10 +62,18 @@ impl Server {
             }
             result => result?,
         };
+        // The version rises first, because the first version has no audit log.
+        self.raise_version().await?;
         self.commit(&Command::Bootstrap { admin, token }).await?;
-        // This lets the first job use every feature. If it fails, the leader tries again by itself.
-        self.raise_version().await;
+        self.log_first_store_settings().await;
         Ok(cluster)
+    }
+
+    /// Whoever has one of these keys could act as this server anyway.
+    fn is_operators(&self, proof: &Proof, request: &[u8]) -> bool {
+        let mut certificates = self.config.credentials.iter().chain(&self.config.peer_credentials);
+        self.replica.signing_keys().iter().any(|key| proof.is_by(key, request))
+            || certificates.any(|own| proof.is_by_holder_or_issuer_of(&own.cert, request))
     }
 }
 
