@@ -46,6 +46,7 @@ mod readiness;
 mod results;
 mod s3;
 mod schedules;
+mod secrets;
 mod simulate;
 mod sweeps;
 mod tls;

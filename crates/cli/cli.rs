@@ -11,7 +11,7 @@ use tokio::runtime::Builder;
 
 use crate::commands::{
     audit, bench, cache, cancel, changes, cluster, events, fetch, history, jobs, logs, nodes, pools, queues,
-    quota, run, schedule, simulate, tasks, token, ui, usage, user, wait, why,
+    quota, run, schedule, secret, simulate, tasks, token, ui, usage, user, wait, why,
 };
 use crate::show::{self, Format};
 use crate::{daemon, dev};
@@ -47,6 +47,7 @@ pub enum Command {
     Jobs(WithFormat<jobs::Jobs>),
     History(WithFormat<history::History>),
     Schedule(WithFormat<schedule::Schedule>),
+    Secret(WithFormat<secret::Secret>),
     Queues(WithFormat<queues::Queues>),
     Nodes(WithFormat<nodes::Nodes>),
     Pools(WithFormat<pools::Pools>),
@@ -122,6 +123,7 @@ impl Command {
             Self::Hold(WithFormat { command, format }) => on_one_thread(command.run(true, format)),
             Self::Release(WithFormat { command, format }) => on_one_thread(command.run(false, format)),
             Self::Schedule(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
+            Self::Secret(WithFormat { command, format }) => on_one_thread(command.run(format)),
             Self::Manual { dir } => Ok(clap_mangen::generate_to(Self::command(), dir).map(done)?),
             Self::Status(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
             Self::Why(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),

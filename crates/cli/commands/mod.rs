@@ -19,6 +19,7 @@ pub mod queues;
 pub mod quota;
 pub mod run;
 pub mod schedule;
+pub mod secret;
 pub mod simulate;
 pub mod tasks;
 pub mod token;

@@ -48,7 +48,7 @@ enum Action {
     /// List users: all of them for an admin, otherwise yourself
     #[command(visible_alias = "list", after_help = "Example:\n  allot user ls")]
     Ls,
-    /// Remove a user, with their tokens, sessions and schedules. Their jobs continue, and are listed
+    /// Remove a user, with their tokens, sessions, schedules and secrets. Their jobs continue, and are listed
     #[command(visible_alias = "remove", after_help = "Example:\n  allot user rm ana")]
     Rm {
         /// The user's name

@@ -65,6 +65,10 @@ pub enum StartFailure {
     /// The node runs tasks as their owners, and has no account for this task's owner.
     #[display("its owner has no account on the node")]
     NoAccount,
+    /// A secret has been removed, or the servers lack its key. Standard error says which.
+    #[display("one of its secrets is missing or unavailable")]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    NoSecret(()),
 }
 
 /// The measured usage of one attempt, or the total of several.

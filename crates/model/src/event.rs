@@ -40,6 +40,10 @@ pub enum Event {
     ScheduleSet { name: Name, by: Name },
     #[display("{by} removed schedule {name}")]
     ScheduleRemoved { name: Name, by: Name },
+    #[display("{by} set secret {name}")]
+    SecretSet { name: Name, by: Name },
+    #[display("{by} removed secret {name}{}", clause(" of ", (by != user).then_some(user)))]
+    SecretRemoved { name: Name, user: Name, by: Name },
     #[display("schedule {name} made no job for {at}: {cause}")]
     FiringSkipped { name: Name, at: Timestamp, cause: String },
     #[display("{} started on {node}", attempt_name(attempt, group))]
@@ -241,6 +245,8 @@ impl Event {
             | Self::JobChanged { by, .. }
             | Self::ScheduleSet { by, .. }
             | Self::ScheduleRemoved { by, .. }
+            | Self::SecretSet { by, .. }
+            | Self::SecretRemoved { by, .. }
             | Self::NodeDraining { by, .. }
             | Self::NodeResumed { by, .. }
             | Self::NodeRemoved { by, .. }

@@ -31,6 +31,9 @@ pub struct Launch {
     /// Paths or globs like `outputs`. They are saved whenever an attempt ends, and put back before the next.
     #[serde(with = "Since::<2>")]
     pub checkpoints: Vec<String>,
+    /// The names of the owner's secrets that the task gets as variables, in order.
+    #[serde(with = "Since::<2>")]
+    pub secrets: Vec<String>,
 }
 
 impl Launch {
@@ -65,6 +68,7 @@ impl Launch {
             inputs: self.inputs.clone(),
             sweep: None,
             checkpoints: self.checkpoints.iter().map(output).collect(),
+            secrets: self.secrets.clone(),
         }
     }
 
@@ -142,6 +146,7 @@ impl Launch {
         self.texts()
             .chain(&self.outputs)
             .chain(&self.checkpoints)
+            .chain(&self.secrets)
             .map(String::len)
             .chain(inputs)
             .map(|bytes| bytes + 8)
@@ -155,6 +160,7 @@ impl Launch {
             "the command or environment has a NUL character"
         );
         self.env.keys().try_for_each(|name| check_variable(name))?;
+        self.check_secrets()?;
         if let Some(sweep) = &self.sweep {
             let fills_env = sweep.placeholders != Placeholders::InCommand || sweep.size().is_some();
             let env = self.env.values().filter(|_| fills_env);

@@ -30,6 +30,7 @@ mod queue;
 mod resources;
 mod schedule;
 mod schema;
+mod secret;
 mod selector;
 mod shared_paths;
 mod storage;
@@ -77,6 +78,7 @@ pub use queue::{
 };
 pub use resources::Resources;
 pub use schedule::{Overlap, Recurrence, SCHEDULE, ScheduleView};
+pub use secret::{SecretView, check_secret_name, check_secret_value};
 pub use selector::{Filter, GPU_MODEL, Labels, NAMESPACE, OwnerClass, Requirement, Selector, Taint, Taints};
 pub use storage::{StorageView, StoredItem, UserStorage};
 pub use sweep::{List, ListWriter, Placeholders, Rows, Sweep, Values};

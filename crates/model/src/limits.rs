@@ -112,6 +112,11 @@ pub const INDEX_RANGES: usize = 1024;
 pub const QUEUE_DEPTH: usize = 16;
 /// The bytes in a name, key or label.
 pub const NAME_BYTES: usize = 255;
+pub const SECRETS_PER_USER: usize = 256;
+/// The bytes of one user's secrets, with their names and records.
+pub const SECRETS_BYTES_PER_USER: usize = 512 << 10;
+/// The same for the whole cluster.
+pub const SECRETS_BYTES: usize = 256 << 20;
 
 // 3. Limits that the state machine does not read.
 
@@ -119,6 +124,8 @@ pub const NAME_BYTES: usize = 255;
 pub const FILE_BYTES: usize = 512 << 10;
 /// The bytes of commands, directories and environments in one job.
 pub const LAUNCH_BYTES: usize = 512 << 10;
+/// The bytes in one secret's value. Linux refuses a variable of over 128 KiB.
+pub const SECRET_BYTES: usize = 64 << 10;
 /// The bytes in one message to a server.
 pub const MESSAGE_BYTES: usize = 2 << 20;
 /// The connections to one server's client port. It is lower if the server's limit on open files is.
@@ -197,6 +204,7 @@ mod tests {
     fn limits_that_apply_reads_at_every_version_never_change() {
         assert_eq!((AMOUNT, NAMED_RESOURCES, GPUS_PER_NODE), (140_737_488_355_328, 16, 64));
         assert_eq!((INDEX_RANGES, QUEUE_DEPTH, NAME_BYTES), (1024, 16, 255));
+        assert_eq!((SECRETS_PER_USER, SECRETS_BYTES_PER_USER, SECRETS_BYTES), (256, 524_288, 268_435_456));
         assert_eq!(Weight::MAX.0, 1_000_000_000_000);
         let retry = Retry { limit: 0, backoff: Duration::from_secs(1) };
         assert_eq!([1, 2, 99].map(|failures| retry.delay(failures).as_secs()), [1, 2, 300]);

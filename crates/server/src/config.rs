@@ -43,6 +43,8 @@ allot_settings::settings! {
         peer_key: Option<PathBuf> = path("FILE").optional(),
         /// Allow a port without TLS to listen on an address other than loopback.
         pub plain_text: bool = switch(),
+        /// The file with the key that encrypts users' secrets. It is made with the first secret, and is in no backup.
+        pub secrets_key: Option<PathBuf> = path("FILE").optional().default_text("secrets.key in --dir"),
         /// Refuse to start if the directory belongs to a cluster with any other id.
         pub cluster: Option<String> = text("ID").optional(),
         /// The interval between an agent's heartbeats.

@@ -3,7 +3,7 @@
 use allot_model::format::TooNew;
 use allot_model::{Invalid, nearest};
 use allot_raft::Error as RaftError;
-use allot_state::{Rejection, Reply, State};
+use allot_state::{Rejection, Reply, SecretRefusal, State};
 
 use crate::quota_hints::QuotaHints;
 
@@ -164,6 +164,11 @@ impl From<Rejection> for Error {
             | TooManyGroups(_)
             | TooManySchedules
             | TooManyQueues => Code::ResourceExhausted,
+            SecretRefused(ref refusal) => match **refusal {
+                SecretRefusal::NotFound { .. } => Code::NotFound,
+                SecretRefusal::NotOwner { .. } => Code::PermissionDenied,
+                SecretRefusal::TooMany { .. } | SecretRefusal::Full => Code::ResourceExhausted,
+            },
             Overloaded | StaleLeaderEpoch => Code::Unavailable,
         };
         Self { code, message: rejection.to_string() }

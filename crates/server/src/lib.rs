@@ -36,6 +36,7 @@ mod quota_hints;
 mod readiness;
 mod recovery;
 mod rest;
+mod secrets;
 mod server;
 mod service;
 mod shutdown;

@@ -1,8 +1,9 @@
 //! Membership changes and leadership transfer, on the leader.
 //!
-//! Raft protects the quorum. This module also makes sure that every blob stays on a majority of the servers,
-//! and that a new server knows the cluster version.
+//! Raft protects the quorum. This module also makes sure that every blob and the secrets' keys stay on a majority of
+//! the servers, and that a new server knows the cluster version.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use allot_api::proto::{AddServerRequest, ServerChange, TransferLeadershipRequest};
@@ -97,6 +98,7 @@ impl Server {
         {
             return Ok(Some(format!("it has yet to fetch {}", plural(missing as u64, "blob"))));
         }
+        self.give_secret_keys_to(&BTreeSet::from([id])).await?;
         match self.replica.promote(id).await {
             Ok(votes) => Ok((!votes).then(|| "it is catching up with the log".to_owned())),
             // The learner may be busy installing a snapshot.
@@ -117,6 +119,9 @@ impl Server {
             // If too few servers answer, Raft refuses the removal with a more accurate message.
             if complete.len() * 2 <= staying.len() && (complete.len() + behind.len()) * 2 > staying.len() {
                 return Ok(Some(format!("{} must first fetch blobs", plural(behind.len() as u64, "server"))));
+            }
+            if complete.len() * 2 > staying.len() {
+                self.give_secret_keys_to(&staying).await?;
             }
         }
         self.replica.remove_member(member.id).await.map_err(refusal)?;

@@ -133,7 +133,7 @@ impl Server {
         reply.change.ok_or_else(|| Status::new(reply.code.into(), reply.message).into())
     }
 
-    async fn call<T: Message + Default>(
+    pub async fn call<T: Message + Default>(
         &self,
         peer: ServerId,
         request: Request,
@@ -184,6 +184,8 @@ impl Server {
                 let missing = self.blobs.missing_among(digests).await?;
                 encode(FindBlobsResponse { missing: missing.iter().map(|digest| digest.0.into()).collect() })
             }
+            Request::GetSecretKeys(()) => encode(self.handle_get_secret_keys().await),
+            Request::StoreSecretKeys(store) => encode(self.handle_store_secret_keys(store).await?),
             Request::GetRelease(()) => {
                 encode(Release { name: env!("CARGO_PKG_VERSION").into(), version: format::LATEST })
             }

@@ -27,6 +27,7 @@ use crate::metrics::EventCounters;
 use crate::observer::Observer;
 use crate::quota_hints::QuotaHints;
 use crate::readiness::{Phase, Readiness};
+use crate::secrets::KeyFile;
 
 pub struct Server {
     pub config: Config,
@@ -38,6 +39,7 @@ pub struct Server {
     pub agents: ConnectedAgents,
     pub archive: Archive,
     pub blobs: Arc<BlobStore>,
+    pub secret_keys: Arc<KeyFile>,
     pub observer: Arc<Observer>,
     pub readiness: Arc<Readiness>,
     /// Has one permit for each call with a token that may be open on this server.
@@ -74,6 +76,7 @@ impl Server {
                 settings,
             ),
             readiness: Arc::new(Readiness::new(replica.clone(), states.clone())),
+            secret_keys: Arc::new(KeyFile::of(&config)),
             observer: Arc::new(Observer::new(states.clone(), replica.clock().clone())),
             config,
             replica,

@@ -18,7 +18,7 @@ use crate::state_machine::StateMachine;
 use crate::threads::DedicatedThread;
 use crate::{
     Config, agents, archive, cache, client_port, consistency, history, leadership, metrics, previous_release,
-    version,
+    secrets, version,
 };
 
 /// Closing has a time limit, because a log that has failed may never close.
@@ -51,6 +51,7 @@ pub async fn run(config: Config, mut stop: impl AsyncFnMut()) -> anyhow::Result<
     // directory.
     let blob_store = BlobStore::open(&config)?;
     let server = Arc::new(Server::new(config, replica.clone(), states, events, checks, counts, blob_store));
+    server.secret_keys.load()?;
     handler.serve(&server);
 
     tracing::info!(name = server.config.name, address = replica.me().client_address, "listening");
@@ -70,6 +71,7 @@ pub async fn run(config: Config, mut stop: impl AsyncFnMut()) -> anyhow::Result<
     tasks.spawn(consistency::propose_while_leading(server.clone()));
     tasks.spawn(agents::relay_renewals(server.clone()));
     tasks.spawn(supervise(|| cache::CacheActor, server.clone()).map(|never| match never {}));
+    tasks.spawn(secrets::keep_keys(server.clone()));
     tasks.spawn(cache::measure_capacity(server.clone()));
     tasks.spawn(cache::move_while_leading(server.clone()));
     tasks.spawn(archive::archive_while_leading(server.clone()));

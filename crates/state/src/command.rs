@@ -14,8 +14,8 @@ use allot_model::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Chunk, ClockId, Flush, NodeSpec, ObjectId, ReadyPeriod, Rejection, Reservation, SegmentSummary, Stale,
-    StoreSettings, UserChange,
+    Chunk, ClockId, Flush, NodeSpec, ObjectId, ReadyPeriod, Rejection, Reservation, SecretChange,
+    SegmentSummary, Stale, StoreSettings, UserChange,
 };
 
 /// One unbroken period of leadership with a quorum. Its value is the index of the entry that begins it.
@@ -171,6 +171,8 @@ pub enum Change {
     Retry(Box<RetryWithRelatives>),
     #[serde(serialize_with = "Since::<2>::variant")]
     User(UserChange),
+    #[serde(serialize_with = "Since::<2>::variant")]
+    Secret(SecretChange),
 }
 
 /// A retry that fails as [`Rejection::NoSuchJob`] unless the `relatives` are in memory. Without that check, a job

@@ -89,7 +89,7 @@ fn group_cost(group: &GroupSpec, job_follows: bool) -> usize {
 fn launch_cost(launch: &Launch) -> usize {
     let paths = launch.outputs.iter().chain(&launch.checkpoints).chain(&launch.workdir);
     let inputs = launch.inputs.iter().map(|input| input.name.len() + 2 * TEXT);
-    texts(launch.command.iter().chain(paths))
+    texts(launch.command.iter().chain(paths).chain(&launch.secrets))
         + labels(&launch.env)
         + inputs.sum::<usize>()
         + launch.sweep.as_ref().map_or(0, sweep_cost)

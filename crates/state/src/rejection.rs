@@ -10,6 +10,7 @@ use allot_model::{
 };
 use serde::{Deserialize, Serialize};
 
+use crate::SecretRefusal;
 use crate::constants::{FOLLOWERS_PER_JOB, OWN_TOKENS_PER_USER};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -172,6 +173,9 @@ pub enum Rejection {
     #[error("your token expires at {0}, and only an admin can create one that lasts longer")]
     #[serde(serialize_with = "Since::<2>::variant")]
     OutlivesAuthor(Timestamp),
+    #[error(transparent)]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    SecretRefused(Box<SecretRefusal>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]

@@ -13,7 +13,7 @@ use crate::time_steps::TimeSteps;
 use crate::usage::UsageHistory;
 use crate::{
     Admission, Blobs, CommandResult, Generation, History, Job, Jobs, LeaderEpoch, Nodes, Provisioning,
-    Queues, ReadyPeriod, Reservation, Schedules, Tokens, Users,
+    Queues, ReadyPeriod, Reservation, Schedules, Secrets, Tokens, Users,
 };
 
 /// The right of one process to act as an adapter.
@@ -64,6 +64,8 @@ pub struct State {
     pub(crate) time_steps: TimeSteps,
     #[serde(with = "Since::<2>")]
     pub(crate) users: Users,
+    #[serde(with = "Since::<2>")]
+    pub(crate) secrets: Secrets,
     #[serde(skip)]
     pub(crate) admission: Admission,
 }
@@ -222,6 +224,10 @@ impl State {
         &self.schedules
     }
 
+    pub fn secrets(&self) -> &Secrets {
+        &self.secrets
+    }
+
     /// The result of a recent request that was made with this token.
     pub fn request_result(&self, id: RequestId, author: TokenId) -> Option<&CommandResult> {
         self.requests.result(id, author, self.version())
@@ -247,6 +253,7 @@ impl State {
         self.blobs.rebuild_indexes();
         self.history.rebuild_indexes(&mut self.blobs);
         self.schedules.rebuild_indexes();
+        self.secrets.rebuild_indexes();
         for schedule in self.schedules.clone().all() {
             self.blobs.retain_inputs(&schedule.spec, &schedule.owner.user, None);
         }

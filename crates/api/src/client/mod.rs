@@ -14,6 +14,7 @@ mod nodes;
 mod operations;
 mod pages;
 mod schedules;
+mod secrets;
 mod server;
 #[cfg(test)]
 mod tests;

@@ -216,8 +216,17 @@ impl TryFrom<proto::GroupSpec> for GroupDraft {
             on_disconnect,
             tiny_memory: _,
         } = group;
-        let proto::Launch { command, env, workdir, attached: _, inputs, mut outputs, sweep, checkpoints } =
-            launch.unwrap_or_default();
+        let proto::Launch {
+            command,
+            env,
+            workdir,
+            attached: _,
+            inputs,
+            mut outputs,
+            sweep,
+            checkpoints,
+            secrets,
+        } = launch.unwrap_or_default();
         // A launch lists the optional outputs too.
         let optional = BTreeSet::from_iter(&optional_outputs);
         outputs.retain(|path| !optional.contains(path));
@@ -260,6 +269,7 @@ impl TryFrom<proto::GroupSpec> for GroupDraft {
             outputs,
             optional_outputs,
             checkpoints,
+            secrets: secrets.into_iter().collect(),
         })
     }
 }
@@ -361,6 +371,7 @@ command = ["work", "{size}", "{seed}"]
 each_row = [["size"], ["1"], ["2"]]
 param.seed = ["7", "8"]
 env.MODE = "{size}"
+secrets = ["DB_PASSWORD", "HF_TOKEN"]
 workdir = "/data"
 files = ["sha256:DIGEST#tool"]
 archives = ["sha256:DIGEST#lib"]

@@ -10,6 +10,7 @@ mod job_change;
 mod placement;
 mod queue;
 mod schedule;
+mod secret;
 mod sweep;
 mod usage;
 mod why;
@@ -110,7 +111,8 @@ impl TryFrom<proto::Resources> for Resources {
 }
 
 impl From<Launch> for proto::Launch {
-    fn from(Launch { command, env, workdir, attached, inputs, outputs, sweep, checkpoints }: Launch) -> Self {
+    fn from(launch: Launch) -> Self {
+        let Launch { command, env, workdir, attached, inputs, outputs, sweep, checkpoints, secrets } = launch;
         Self {
             sweep: sweep.map(Into::into),
             command,
@@ -120,6 +122,7 @@ impl From<Launch> for proto::Launch {
             inputs: inputs.into_iter().map(Into::into).collect(),
             outputs,
             checkpoints,
+            secrets,
         }
     }
 }
@@ -152,6 +155,7 @@ impl From<End> for proto::End {
                     StartFailure::NotExecutable => WireFailure::NotExecutable,
                     StartFailure::BadInput => WireFailure::BadInput,
                     StartFailure::NoAccount => WireFailure::NoAccount,
+                    StartFailure::NoSecret(()) => WireFailure::NoSecret,
                     StartFailure::NoWorkdir => WireFailure::NoWorkdir,
                     StartFailure::NodeFault => WireFailure::NodeFault,
                     StartFailure::Other => WireFailure::Unspecified,
@@ -189,6 +193,7 @@ impl TryFrom<proto::End> for End {
                 WireFailure::NotExecutable => StartFailure::NotExecutable,
                 WireFailure::BadInput => StartFailure::BadInput,
                 WireFailure::NoAccount => StartFailure::NoAccount,
+                WireFailure::NoSecret => StartFailure::NoSecret(()),
                 WireFailure::NoWorkdir => StartFailure::NoWorkdir,
                 WireFailure::NodeFault => StartFailure::NodeFault,
                 WireFailure::Unspecified => StartFailure::Other,

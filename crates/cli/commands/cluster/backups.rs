@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use allot_api::{Client, Code, Error, Purpose};
-use allot_model::Digest;
+use allot_model::{Digest, SecretView};
 use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 use tempfile::NamedTempFile;
 
 use super::archive::{BlobEntry, Contents, Manifest, Writer};
+use crate::commands::secret;
 use crate::connection::connect;
 use crate::files;
 use crate::show::{self, Format, bytes_bar, note, plural, printable, size};
@@ -26,7 +27,7 @@ const MOST_ROUNDS: usize = 10;
 /// The file contains every change that was acknowledged before the command began, including jobs' commands
 /// and environments, their logs and outputs, the history and the audit log. It gets its final name only after it
 /// has been completed and verified. If the cluster has lost a blob, the blob is named, everything else is saved,
-/// and the exit code is 1.
+/// and the exit code is 1. Secrets are in it encrypted, without their key: keep a copy of a server's secrets_key.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  allot cluster backup /backups/allot-$(date +%F).tar")]
 pub struct Backup {
@@ -98,6 +99,11 @@ impl Backup {
         });
         let saved = describe(&manifest, &blobs);
         format.report(summary, format!("Saved {saved} in {} ({}).", path.display(), size(bytes)))?;
+        if !format.json && secret::of_all_users(&client).await.is_ok_and(|secrets| !secrets.is_empty()) {
+            note!(
+                "The secrets' key is not in the backup. Keep a copy of a server's secrets_key file, apart from it."
+            );
+        }
         show::warn(lost.iter().map(|digest| format!("the cluster no longer has blob {digest}")));
         Ok(if lost.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
@@ -182,12 +188,33 @@ impl Restore {
             plural(evicted, "blob")
         );
         client.restore(&manifest.cluster, state.into(), self.gap.skip_ids).await?;
+        let unavailable = unavailable_secrets(&client).await;
         let summary = json!({
             "cluster": manifest.cluster, "taken_at": manifest.taken_at, "jobs": manifest.jobs, "blobs": blobs.len(),
+            "unavailable_secrets": unavailable,
         });
         let restored = describe(&manifest, &blobs);
-        format.report(summary, format!("Restored {restored}, as they were at {}.", manifest.taken_at))
+        format.report(summary, format!("Restored {restored}, as they were at {}.", manifest.taken_at))?;
+        let unavailable = unavailable.unwrap_or_default();
+        show::warn(unavailable.iter().map(|it| format!("secret {} of {} is unavailable", it.name, it.user)));
+        if !unavailable.is_empty() {
+            note!(
+                "These servers lack the key. Put the old secrets_key file on one of them, or set the secrets again."
+            );
+        }
+        Ok(())
     }
+}
+
+/// The restore has succeeded by now, so a failure to list them is only a warning.
+async fn unavailable_secrets(client: &Client) -> Option<Vec<SecretView>> {
+    let warn = |error: &anyhow::Error| {
+        show::warn([format!(
+            "cannot tell which secrets are unavailable; see `allot secret ls --all`: {error}"
+        )]);
+    };
+    let secrets = secret::of_all_users(client).await.inspect_err(warn).ok()?;
+    Some(secrets.into_iter().filter(|secret| !secret.available).collect())
 }
 
 async fn check_space(client: &Client, blobs: &[BlobEntry]) -> Result<()> {

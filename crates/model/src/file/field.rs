@@ -263,8 +263,10 @@ macro_rules! job_fields {
                 name: _, count: _, request: _, after: _, after_each: _, outputs_of: _, launch: _, lease: _,
                 gang: _, driver: _, optional_outputs: _, pauses: _,
             } = group;
-            let Launch { command: _, env: _, workdir: _, attached: _, inputs: _, outputs: _, sweep: _, checkpoints: _ } =
-                launch;
+            let Launch {
+                command: _, env: _, workdir: _, attached: _, inputs: _, outputs: _, sweep: _, checkpoints: _,
+                secrets: _,
+            } = launch;
         };
     };
 }

@@ -258,6 +258,7 @@ impl GroupDraft {
             outputs,
             sweep,
             checkpoints: checkpoints.into_iter().collect(),
+            secrets: self.secrets.into_iter().collect(),
         });
         if let Some(launch) = launch.as_mut().filter(|_| origin == Origin::New) {
             launch.choose_placeholders(self.count.is_some(), &self.passed_on);

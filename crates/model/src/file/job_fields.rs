@@ -28,7 +28,8 @@ use crate::launch::check_variable;
 use crate::{
     Condition, Dependency, Filter, GPU_MODEL, GroupSpec, Indexes, Input, Invalid, JobRef, JobSpec, Labels,
     Launch, List, OnDisconnect, Placeholders, QueuePath, Requirement, Resource, Resources, Retry, Selector,
-    Taint, Taints, check_identifier, check_text, limits, parse_duration, parse_label, parse_request,
+    Taint, Taints, check_identifier, check_secret_name, check_text, limits, parse_duration, parse_label,
+    parse_request,
 };
 
 job_fields! {
@@ -187,6 +188,17 @@ job_fields! {
         read: no_key,
         merge: union,
         print: not_printed,
+    });
+
+    /// Give each task your secret of this name as a variable; see `allot secret` (repeatable)
+    #[arg(long, value_name = "NAME", help_heading = "Each task")]
+    flag(secret: Vec<String>);
+    custom_group(secrets: BTreeSet<String> = Field {
+        keys: &[("secrets", Any)],
+        from_flags: |flags| Ok(flags.secret.iter().cloned().collect()),
+        read: |table, _| table.read_or_default("secrets", read_secrets),
+        merge: union,
+        print: |group, _, lines| lines.put_all("secrets", group.launch.iter().flat_map(|it| &it.secrets)),
     });
 
     /// Where to run, on the node [default: a new directory of its own]
@@ -492,6 +504,14 @@ fn read_env(env: Value) -> Result<BTreeMap<String, String>, ParseError> {
         Ok((entry.key().to_owned(), entry.string()?))
     };
     env.entries()?.into_iter().map(variable).collect()
+}
+
+fn read_secrets(names: Value) -> Result<BTreeSet<String>, ParseError> {
+    let name = |name: Value| {
+        name.locate(check_secret_name(name.text()?))?;
+        name.string()
+    };
+    names.one_or_more(r#"["HF_TOKEN"]"#)?.into_iter().map(name).collect()
 }
 
 fn read_selector(table: &Table) -> Result<Selector, ParseError> {

@@ -100,6 +100,7 @@ impl DesiredState {
                             .and_then(|job| job.checkpoint(task.group, task.index))
                             .map_or_else(Vec::new, |digest| digest.0.into()),
                         failure: None,
+                        lacks_secret: false,
                         delayed: false,
                         job_started_at: (job.and_then(|job| job.started_at))
                             .filter(|_| attempt.number > 1)
@@ -119,16 +120,18 @@ impl DesiredState {
         Some(view)
     }
 
-    /// Adds each sweep task's values to its assignment. An attempt whose values cannot be read waits if the
-    /// cause may pass, and otherwise fails with that cause.
+    /// Adds the secrets, and each sweep task's values. An attempt that cannot have them waits if the cause may
+    /// pass, and otherwise fails with that cause.
     async fn add_values(&mut self, server: &Server, state: &State, view: &mut proto::View) {
+        let without_secrets = server.add_secrets(state, view).await;
         // A read that fails may be slow, so it is not repeated for a group's other tasks.
         let mut unavailable: BTreeMap<_, Error> = BTreeMap::new();
         for assignment in view.assigned.iter_mut().filter(|assignment| assignment.stop.is_none()) {
             let attempt: AttemptId = assignment.attempt.unwrap_or_default().into();
             let task = attempt.task;
             let Some(job) = state.jobs().get(task.job) else { continue };
-            let values = match unavailable.get(&(task.job, task.group)) {
+            let no_secret = without_secrets.get(&(task.job, task.group)).filter(|_| !assignment.inherited);
+            let values = match no_secret.or(unavailable.get(&(task.job, task.group))) {
                 Some(error) => Err(error.clone()),
                 None => server.values_of(job, task.group, task.index).await,
             };
@@ -148,7 +151,12 @@ impl DesiredState {
             if matches!(error.code, Code::Unavailable | Code::NoQuorum) && since.elapsed() < WAIT_FOR_VALUES {
                 assignment.delayed = true;
                 self.delayed.insert(attempt, since);
-                unavailable.insert((task.job, task.group), error);
+                if no_secret.is_none() {
+                    unavailable.insert((task.job, task.group), error);
+                }
+            } else if no_secret.is_some() {
+                assignment.lacks_secret = true;
+                assignment.failure = Some(error.message);
             } else {
                 assignment.failure = Some(format!("cannot read the sweep's list: {error}"));
             }
@@ -186,6 +194,7 @@ fn launch(job: &Job, task: TaskId, own: &Launch) -> Launch {
         attached: own.attached,
         outputs: own.outputs.clone(),
         checkpoints: own.checkpoints.clone(),
+        secrets: own.secrets.clone(),
         inputs: own.inputs.iter().cloned().chain(outputs_for(job, task, false)).collect(),
         sweep: own.sweep.as_ref().map(Sweep::without_values),
     }

@@ -7,7 +7,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::cluster::BackupStream;
-use super::{Service, adapters, blobs, cluster, history, jobs, queues, users};
+use super::{Service, adapters, blobs, cluster, history, jobs, queues, secrets, users};
 use crate::auth::{Audience, Caller, Reads, Rule};
 use crate::call_limits::Size;
 
@@ -54,6 +54,9 @@ methods! {
         SetSchedule:        Users,            Latest, Small => jobs::set_schedule(SetScheduleRequest) -> SetScheduleResponse;
         ListSchedules:      Users,            Latest, Large => jobs::list_schedules(ListSchedulesRequest) -> ListSchedulesResponse;
         RemoveSchedule:     Users,            Local,  Small => jobs::remove_schedule(RemoveScheduleRequest) -> RemoveScheduleResponse;
+        SetSecret:          Users,            Latest, Small => secrets::set_secret(SetSecretRequest) -> SetSecretResponse;
+        ListSecrets:        Users,            Latest, Large => secrets::list_secrets(ListSecretsRequest) -> ListSecretsResponse;
+        RemoveSecret:       Users,            Local,  Small => secrets::remove_secret(RemoveSecretRequest) -> RemoveSecretResponse;
         GetJob:             UsersAndAdapters, Latest, Small => jobs::get_job(GetJobRequest) -> Job;
         Explain:            UsersAndAdapters, Latest, Large => jobs::explain(ExplainRequest) -> Explanation;
         ListJobs:           UsersAndAdapters, Latest, Large => jobs::list_jobs(ListJobsRequest) -> ListJobsResponse;

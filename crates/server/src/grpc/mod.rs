@@ -9,6 +9,7 @@ mod history;
 mod jobs;
 mod methods;
 mod queues;
+mod secrets;
 mod status;
 mod users;
 

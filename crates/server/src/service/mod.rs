@@ -19,6 +19,7 @@ pub mod nodes;
 pub mod queues;
 mod saved_logs;
 pub mod schedules;
+mod secrets;
 mod tasks;
 pub mod tokens;
 pub mod usage;

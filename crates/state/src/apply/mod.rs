@@ -16,6 +16,7 @@ mod results;
 mod retries;
 mod scaling;
 mod schedules;
+mod secrets;
 mod stale;
 mod starts;
 mod submissions;

@@ -96,6 +96,7 @@ impl Applier<'_> {
                 self.set_schedule(author, recurrence, spec, first)
             }
             Change::RemoveSchedule { user, name } => self.remove_schedule(author, user, name),
+            Change::Secret(change) => self.change_secret(author, change),
             Change::StoreBlob(stored) => self.store_blob(author, stored),
             Change::PinBlob { digest, public } => {
                 if let Ok(blob) = self.state.blobs.open_to(digest, author) {

@@ -217,8 +217,10 @@ impl Applier<'_> {
             awaits.retain(|dependency| state.jobs.get(dependency.on).is_some());
             // The job of a removed user keeps its number, unless another user has taken the name.
             let is_orphan = job.user_number > 0 && state.users.get(&job.user).is_none();
+            // With the new user's number, it would get that user's secrets.
+            let keeps_number = is_orphan || job.spec.secrets().next().is_some();
             let owner = state.present_owner(job);
-            let user_number = if is_orphan { job.user_number } else { state.number_for(&job.user) };
+            let user_number = if keeps_number { job.user_number } else { state.number_for(&job.user) };
             let mut job = Job {
                 owner,
                 user_number,

@@ -37,6 +37,7 @@ impl Applier<'_> {
         let awaits = state.resolve_after(&spec, &owner.user)?;
         let after_each = state.resolve_after_each(&spec, &owner.user)?;
         state.jobs.check_followers(after_each, &owner.user, &spec, state.version())?;
+        state.check_secrets(author, &owner.user, &spec)?;
         for digest in spec.blobs() {
             state.blobs.open_to(digest, if author.is_admin() { author } else { owner })?;
         }

@@ -120,6 +120,7 @@ impl Applier<'_> {
         change: Arc<JobChange>,
     ) -> CommandResult {
         let job = self.state.find_to_manage(author, job)?.clone();
+        job.check_use_of_secrets(author, &change)?;
         let version = self.state.version();
         if version < 2 {
             return self.change_found_job(author, &job, &change);

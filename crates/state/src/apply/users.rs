@@ -79,7 +79,8 @@ impl Applier<'_> {
             self.events.push(Event::ScheduleRemoved { name: name.clone(), by: by.clone() });
         }
         state.users.remove(&user);
-        let mut jobs = Vec::from_iter(state.jobs.live_of(&user).map(|job| job.id));
+        self.remove_secrets_of(&user, &by);
+        let mut jobs = Vec::from_iter(self.state.jobs.live_of(&user).map(|job| job.id));
         let live_jobs = jobs.len() as u64;
         jobs.truncate(REMAINING_JOBS_NAMED);
         self.events.push(Event::UserRemoved { user, live_jobs, by });

@@ -56,6 +56,10 @@ fn details(event: &Event) -> Details {
         Event::ScheduleSet { name, .. } | Event::ScheduleRemoved { name, .. } => {
             vec![("schedule", text(name))]
         }
+        Event::SecretSet { name, .. } => vec![("secret", text(name))],
+        Event::SecretRemoved { name, user, by } => {
+            vec![("secret", text(name)), ("owner", text(user).filter(|_| user != by))]
+        }
         Event::NodeDraining { node, reason, .. } => {
             vec![("node", text(node)), ("reason", reason.as_ref().and_then(text))]
         }
