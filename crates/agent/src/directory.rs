@@ -8,7 +8,7 @@
 //! homes/UID-NAME/                 private to a reserved account, and shared by its tasks
 //! identity.toml
 //! keeper/                         open to its owner alone
-//!   lock  journal  log  socket
+//!   lock  journal  log  socket  stopped-boot
 //! tasks/JOB.GROUP.INDEX.ATTEMPT/  exists once the attempt has reached the keeper; last modified when it ended
 //!   work/                         private to the task's account; the working directory, unless the job names one
 //!   tmp/                          the task's TMPDIR while it runs, unless that has to be in /tmp

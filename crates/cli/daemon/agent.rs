@@ -7,7 +7,7 @@ use allot_agent::Config;
 use allot_model::Resources;
 use anyhow::{Context, Result};
 use futures_util::future::OptionFuture;
-use rustix::process::{Signal, geteuid};
+use rustix::process::{Resource, Rlimit, Signal, geteuid, getrlimit, setrlimit};
 
 use super::parent::{Parent, exit_of};
 use super::settings::{CONNECTION_KEYS, ConnectionFlags, DaemonFlags, data_directory};
@@ -65,6 +65,7 @@ impl Agent {
         config.trust = connection.trust()?;
         Resources::from_iter(config.resources.clone()).check_node()?;
 
+        raise_memory_lock_limit();
         let mut signals = StopSignals::catch()?;
         if is_root && (config.run_as_owner || config.task_user.as_deref() != Some("root")) {
             token_file.as_deref().map(make_private).transpose()?;
@@ -83,6 +84,15 @@ impl Agent {
             allot_agent::stop_tasks(&dir, Duration::ZERO)?;
         }
         result
+    }
+}
+
+/// RDMA locks a task's buffers in memory. Tasks inherit this limit, and their cgroups still limit their memory.
+fn raise_memory_lock_limit() {
+    if setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None }).is_err() {
+        // Without privileges, the hard limit is the most that can be had.
+        let maximum = getrlimit(Resource::Memlock).maximum;
+        let _ = setrlimit(Resource::Memlock, Rlimit { current: maximum, maximum });
     }
 }
 

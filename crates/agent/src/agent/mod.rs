@@ -39,7 +39,7 @@ use crate::cleanup::Cleaner;
 use crate::config::Config;
 use crate::directory::Directory;
 use crate::journal::JournalState;
-use crate::keeper::stop_tasks;
+use crate::keeper::{stop_tasks, stopped_boot};
 use crate::output::LogUploader;
 use crate::previous_release::LogSaver;
 use crate::protocol::{KeeperEvent, KeeperRequest, KeeperState, Revision, Unenforced};
@@ -85,6 +85,7 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> anyhow::
         capacity: Some((&capacity).into()),
         directory_id: identity.directory_id,
         boot_id: directory.boot()?,
+        stopped_boot: stopped_boot(&directory),
         only_user: accounts.only_user.clone(),
         ..Default::default()
     };

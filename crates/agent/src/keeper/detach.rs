@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::io::FdFlags;
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGURG, SIGXFSZ};
 
 pub fn detach() -> io::Result<()> {
     // This fails only for a process group's leader, as when the keeper is started by hand from a shell.
@@ -47,11 +47,12 @@ impl Signals {
         let (wakeups, waker) = UnixStream::pair()?;
         wakeups.set_nonblocking(true)?;
         let terminated = Arc::new(AtomicBool::new(false));
-        for signal in [SIGTERM, SIGINT] {
+        // systemd stops the keeper's scope with SIGURG, which its tasks ignore.
+        for signal in [SIGTERM, SIGINT, SIGURG] {
             signal_hook::flag::register(signal, terminated.clone())?;
         }
         // SIGHUP and SIGXFSZ are caught only so that they do not kill the keeper.
-        for signal in [SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGXFSZ] {
+        for signal in [SIGCHLD, SIGTERM, SIGINT, SIGURG, SIGHUP, SIGXFSZ] {
             signal_hook::low_level::pipe::register(signal, waker.try_clone()?)?;
         }
         // The signal mask is inherited, and a keeper that blocks SIGCHLD would never see an exit.

@@ -47,7 +47,7 @@ use self::health::Health;
 use self::leases::Leases;
 pub use self::memory::memory_in_use;
 use self::orphans::Orphans;
-pub use self::shutdown::stop_tasks;
+pub use self::shutdown::{has_systemd, stop_tasks, stopped_boot};
 use self::spawn::StartError;
 use self::supervisor::{Report, Supervisor};
 use crate::directory::Directory;
@@ -96,6 +96,8 @@ struct Keeper {
     outbox: Vec<KeeperEvent>,
     /// Once set, nothing starts, and the keeper exits when its last task is gone.
     shutting_down: bool,
+    /// Whether a signal began the shutdown, as it does when the machine goes down.
+    was_signalled: bool,
     lock_path: PathBuf,
     /// This field is last, so that the lock is released last.
     lock: File,
@@ -137,6 +139,7 @@ impl Keeper {
             health: Health::default(),
             outbox: Vec::new(),
             shutting_down: false,
+            was_signalled: false,
             lock_path: absolute.keeper_lock(),
             lock,
         })
@@ -187,6 +190,10 @@ impl Keeper {
                 needed_at = now;
             }
             if !busy && (self.shutting_down || now >= needed_at + IDLE_TIMEOUT) {
+                // Without this record, the node's next boot only waits for the leases of its tasks.
+                if self.was_signalled {
+                    let _ = shutdown::record_machine_shutdown(&self.directory);
+                }
                 return Ok(());
             }
         }
@@ -254,6 +261,7 @@ impl Keeper {
         // This comes before reaping. When the machine shuts down, tasks die of the same SIGTERM, and must count as
         // lost.
         if self.signals.take_termination() {
+            self.was_signalled = true;
             self.shut_down(None);
         }
         // This comes before any request, so that a task that has exited is not taken for one that was stopped.

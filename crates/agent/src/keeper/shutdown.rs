@@ -1,8 +1,10 @@
-//! Stops a directory's tasks and its keeper from outside.
+//! Stops a directory's tasks and its keeper from outside, and records that they stopped with the machine.
 
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::process::{Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -21,6 +23,8 @@ use crate::{previous_release, remove};
 /// How long after the grace period the processes may take to die of SIGKILL.
 const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// The file, in the keeper's folder, that names the last boot whose tasks all ended as the machine shut down.
+const STOPPED_BOOT: &str = "stopped-boot";
 
 /// Stops every task of a directory whose agent has exited: SIGTERM, and SIGKILL after `grace`.
 ///
@@ -71,6 +75,32 @@ pub fn stop_tasks(dir: &Path, grace: Duration) -> anyhow::Result<()> {
         wait()?;
     }
     Ok(())
+}
+
+pub fn has_systemd() -> bool {
+    Path::new("/run/systemd/system").is_dir()
+}
+
+/// Call this once the last task is gone. If the machine is shutting down, it leaves proof for the next boot that no
+/// task of this boot still runs, so that the servers need not wait for leases to expire.
+///
+/// A machine that keeps running leaves no proof, since an image of its disk may boot elsewhere while it runs new tasks.
+pub fn record_machine_shutdown(directory: &Directory) -> anyhow::Result<()> {
+    if !has_systemd() {
+        return Ok(());
+    }
+    let state = Command::new("systemctl").arg("is-system-running").stdin(Stdio::null()).output()?;
+    if state.stdout.trim_ascii() == b"stopping" {
+        let mut file = File::create(directory.keeper().join(STOPPED_BOOT))?;
+        file.write_all(directory.boot()?.as_bytes())?;
+        file.sync_all()?;
+    }
+    Ok(())
+}
+
+/// Returns the boot that [`record_machine_shutdown`] last recorded, or an empty string.
+pub fn stopped_boot(directory: &Directory) -> String {
+    fs::read_to_string(directory.keeper().join(STOPPED_BOOT)).unwrap_or_default()
 }
 
 fn request_shutdown(directory: &Directory, grace: Duration) -> io::Result<(UnixStream, Process)> {

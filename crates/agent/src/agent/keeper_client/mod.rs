@@ -1,7 +1,9 @@
 //! The agent's end of its connection to the keeper. It starts a keeper if there is none, and retires an outdated one.
 
+mod scope;
 mod watchdog;
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io;
 use std::process::Stdio;
@@ -17,6 +19,7 @@ use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 use tokio::time::{Interval, MissedTickBehavior, interval, sleep, timeout};
 
+use self::scope::Scope;
 use self::watchdog::Watchdog;
 use super::launch::clean_environment;
 use crate::config::Config;
@@ -45,34 +48,44 @@ pub struct KeeperClient {
 
 impl KeeperClient {
     pub async fn open(directory: &Directory, config: &Config) -> anyhow::Result<(Self, KeeperState)> {
-        let open = async {
-            let mut started: Option<Child> = None;
+        let silent = |_| anyhow::anyhow!("the keeper of {} does not answer", directory.root().display());
+        if let Some(opened) = timeout(TIMEOUT, Self::greet(directory)).await.map_err(silent)?? {
+            return Ok(opened);
+        }
+        let mut words = config.keeper_command.clone();
+        words.push(directory.root().into());
+        let scope = Scope::find(&words).await;
+        let start = async {
+            let mut started = start_keeper(directory, config, scope.as_ref())?;
             loop {
-                if let Ok(mut client) = Self::connect(directory).await {
-                    check_version(client.version())?;
-                    if let Ok(KeeperEvent::State(state)) = client.receive().await {
-                        client.watchdog.keepers_fault.clone_from(&state.fault);
-                        // The agent has not seen the silence that the watchdog may have noted meanwhile.
-                        client.watchdog.events.clear();
-                        // Dropping the child leaves it running, and the runtime reaps it.
-                        return Ok((client, state));
-                    }
+                sleep(POLL_INTERVAL).await;
+                if let Some(opened) = Self::greet(directory).await? {
+                    // Dropping the child leaves it running, and the runtime reaps it.
+                    return Ok(opened);
                 }
-                match started.as_mut().map(Child::try_wait).transpose()? {
-                    None => started = Some(start_keeper(directory, config)?),
-                    Some(None) => {}
-                    Some(Some(status)) if status.code().is_some() => {
+                match started.try_wait()? {
+                    None => {}
+                    Some(status) if status.code().is_some() => {
                         let log = fs::read_to_string(directory.keeper_log()).unwrap_or_default();
                         let words: Vec<_> = log.split_whitespace().take(100).collect();
                         bail!("the keeper did not start ({status}): {}", words.join(" "));
                     }
-                    Some(Some(_killed)) => started = None,
+                    Some(_killed) => started = start_keeper(directory, config, scope.as_ref())?,
                 }
-                sleep(POLL_INTERVAL).await;
             }
         };
-        let silent = |_| anyhow::anyhow!("the keeper of {} does not answer", directory.root().display());
-        timeout(TIMEOUT, open).await.map_err(silent)?
+        timeout(TIMEOUT, start).await.map_err(silent)?
+    }
+
+    /// Returns the connection to the running keeper and its state, or `None` if no keeper accepts one.
+    async fn greet(directory: &Directory) -> anyhow::Result<Option<(Self, KeeperState)>> {
+        let Ok(mut client) = Self::connect(directory).await else { return Ok(None) };
+        check_version(client.version())?;
+        let Ok(KeeperEvent::State(state)) = client.receive().await else { return Ok(None) };
+        client.watchdog.keepers_fault.clone_from(&state.fault);
+        // The agent has not seen the silence that the watchdog may have noted meanwhile.
+        client.watchdog.events.clear();
+        Ok(Some((client, state)))
     }
 
     /// Connects to the keeper and learns its version.
@@ -206,19 +219,24 @@ fn check_version(version: u32) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn start_keeper(directory: &Directory, config: &Config) -> anyhow::Result<Child> {
+/// The agent's own environment may contain the token.
+fn clean_command(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.env_clear().envs(clean_environment()).stdin(Stdio::null());
+    command
+}
+
+fn start_keeper(directory: &Directory, config: &Config, scope: Option<&Scope>) -> anyhow::Result<Child> {
     let (program, arguments) =
         config.keeper_command.split_first().context("the keeper's command is empty")?;
     let path = directory.keeper_log();
     let log = File::create(&path).with_context(|| format!("cannot create {}", path.display()))?;
-    Command::new(program)
+    let mut command = scope.map_or_else(|| clean_command(program), |scope| scope.command(program));
+    command
         .args(arguments)
         .arg(directory.root())
-        .env_clear()
-        .envs(clean_environment())
         .envs(KEEPER_ENV.iter().filter_map(|key| Some((key, std::env::var_os(key)?))))
         .envs((!config.cgroups).then_some((protocol::WITHOUT_CGROUPS, "1")))
-        .stdin(Stdio::null())
         .stdout(Stdio::null())
         .stderr(log)
         .spawn()

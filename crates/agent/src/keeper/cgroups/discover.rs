@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use rustix::process::{Pid, getpid, getppid};
 
 const WANTED: [&str; 4] = ["memory", "cpu", "cpuacct", "pids"];
-/// Under v2, a cgroup whose children have limits cannot contain a process. The agent and the keeper therefore run in
-/// this child.
+/// Under v2, a cgroup whose children have limits cannot contain a process. The keeper therefore runs in this
+/// child, and so does its agent if they share a cgroup.
 const LEAF: &str = "allot.self";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -111,7 +111,9 @@ fn move_to_leaf(current: &Path) -> io::Result<Hierarchy> {
             return Err(unusable(&format_args!("its unit needs Delegate=yes and DelegateSubgroup={LEAF}")));
         }
         if !members.lines().all(|pid| ours.iter().any(|own| own == pid)) {
-            return Err(unusable(&"other processes are in it; start the agent in one of its own"));
+            return Err(unusable(
+                &"other processes are in it, and systemd gave the keeper no scope of its own",
+            ));
         }
         let leaf = path.join(LEAF);
         fs::create_dir_all(&leaf)
