@@ -22,6 +22,7 @@ mod drains;
 mod examples;
 mod failover;
 mod frozen;
+mod gpus;
 mod history;
 mod http_api;
 mod import;

@@ -40,10 +40,10 @@ fn gpus_are_found_and_each_task_sees_only_its_own() {
     let parts = cluster.submit("--count 2 --gpu 0.5 --gpu-model T4,V100", &script);
     cluster.await_tasks(parts, 2, "running");
     let visible = |flags| cluster.run(flags, "echo \"[${CUDA_VISIBLE_DEVICES-unset}]\"").ok();
-    assert_eq!([visible("--gpu 2"), visible("")], ["[1,2]\n", "[]\n"]);
+    assert_eq!([visible("--gpu 2"), visible("")], ["[GPU-bbbb,GPU-cccc]\n", "[]\n"]);
     cluster.home.touch("end");
     cluster.wait(parts);
-    assert_eq!(cluster.home.lines("parts"), ["0", "0"]);
+    assert_eq!(cluster.home.lines("parts"), ["GPU-aaaa", "GPU-aaaa"]);
 }
 
 #[test]

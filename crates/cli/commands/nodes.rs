@@ -138,7 +138,7 @@ impl Row for NodeView {
         vec![
             left("NAME", &self.name),
             left("POOL", &self.pool),
-            left("STATE", state(self)).red_if(self.state != NodeState::Ready),
+            left("STATE", state(self)).red_if(self.state != NodeState::Ready || !self.gpu_faults.is_empty()),
             right("TASKS", format_args!("{}{}", self.running, optional(task_limit))),
             right("CPU", used(&Resource::Cpu)),
             right("MEMORY", used(&Resource::Memory)),

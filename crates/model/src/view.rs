@@ -244,10 +244,12 @@ pub struct NodeView {
     pub max_tasks: u32,
     pub labels: BTreeMap<String, String>,
     pub taints: Taints,
-    /// Which of the limits `memory`, `cpu` and `processes` the node cannot enforce.
+    /// Which of the limits `memory`, `cpu`, `processes` and `gpu` the node cannot enforce.
     pub unenforced: Vec<Name>,
     /// If set, the node cannot separate users, and runs only the tasks of admins and of this user.
     pub only_user: Option<Name>,
+    /// Each GPU that takes no new task, with the cause. The capacity includes them.
+    pub gpu_faults: Vec<Name>,
     /// The address at which the other members of a gang reach the node.
     pub address: Name,
     pub capacity: Resources,

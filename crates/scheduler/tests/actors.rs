@@ -72,6 +72,7 @@ impl Log {
             capacity,
             max_tasks: u32::MAX,
             unenforced: Vec::new(),
+            gpu_faults: Default::default(),
             incarnation,
         }))
         .unwrap();

@@ -6,9 +6,13 @@ use allot_model::{Resource, Resources, limits};
 /// One GPU, in the unit of requests.
 pub const WHOLE_GPU: u64 = 1000;
 
-/// The usage of each device. Trailing idle devices are left out.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Gpus(Vec<Device>);
+pub struct Gpus {
+    /// The usage of each device. Trailing idle devices are left out.
+    devices: Vec<Device>,
+    /// A mask of the devices that take no new task. The tasks that they have keep running.
+    pub(crate) faulty: u64,
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Device {
@@ -50,10 +54,17 @@ pub fn device_indexes(mask: u64) -> impl Iterator<Item = usize> {
 }
 
 impl Gpus {
-    /// Every device of a node with this capacity.
+    pub fn unused(faulty: u64) -> Self {
+        Self { devices: Vec::new(), faulty }
+    }
+
+    /// Every device of a node with this capacity. A faulty one appears full, whatever ends on it.
     pub fn of(&self, capacity: &Resources) -> impl Iterator<Item = Device> + Clone {
         let count = (capacity.get(&Resource::Gpu) / WHOLE_GPU).min(limits::GPUS_PER_NODE);
-        (0..count as usize).map(|at| self.0.get(at).copied().unwrap_or_default())
+        (0..count as usize).map(|at| match (self.faulty >> at) & 1 {
+            0 => self.devices.get(at).copied().unwrap_or_default(),
+            _ => Device { live: WHOLE_GPU, projected: WHOLE_GPU },
+        })
     }
 
     /// Whether the mask names the right number of devices, and enough of each is `available`.
@@ -72,16 +83,16 @@ impl Gpus {
     /// Calls `change` for each device in the mask, with the amount that the task takes of it.
     pub fn update(&mut self, mask: u64, request: &Resources, change: impl Fn(&mut Device, u64)) {
         for at in device_indexes(mask) {
-            self.0.resize(self.0.len().max(at + 1), Device::default());
-            change(&mut self.0[at], per_device(request));
+            self.devices.resize(self.devices.len().max(at + 1), Device::default());
+            change(&mut self.devices[at], per_device(request));
         }
-        while self.0.pop_if(|device| *device == Device::default()).is_some() {}
+        while self.devices.pop_if(|device| *device == Device::default()).is_some() {}
     }
 
     /// Raises each device's usage to at least that of the same device in `other`.
     pub fn raise_to(&mut self, other: &Self) {
-        self.0.resize(self.0.len().max(other.0.len()), Device::default());
-        for (own, other) in self.0.iter_mut().zip(&other.0) {
+        self.devices.resize(self.devices.len().max(other.devices.len()), Device::default());
+        for (own, other) in self.devices.iter_mut().zip(&other.devices) {
             *own = Device { live: own.live.max(other.live), projected: own.projected.max(other.projected) };
         }
     }

@@ -256,6 +256,7 @@ impl Node {
             labels: self.spec.labels.clone(),
             taints: self.spec.taints.clone(),
             unenforced: self.spec.unenforced.clone(),
+            gpu_faults: self.spec.gpu_faults.values().cloned().collect(),
             only_user: self.spec.only_user.clone(),
             address: self.spec.address.clone(),
             capacity: self.spec.capacity.clone(),

@@ -19,7 +19,7 @@ same_fields! { ServerIdentity as proto::ServerIdentity { id, name, address, peer
 messages! {
     NodeView as proto::Node {
         name, pool, state, fault, drain, max_tasks, labels, taints, address, unenforced, capacity, usage, running,
-        only_user,
+        only_user, gpu_faults,
     };
     DrainView as proto::NodeDrain { deadline, done, unsaved, reason };
     EventView as proto::Event {

@@ -108,6 +108,8 @@ pub enum Reason {
     NoNodes { pool: Option<Name> },
     /// The `nodes` that a task would fit on are draining or drained. `node` is one of them.
     Draining { node: Name, nodes: u64 },
+    /// The nodes that a task would fit on have `gpus` that take no task. One is on `node`, and has this `fault`.
+    GpuFault { node: Name, fault: Name, gpus: u64 },
     /// The tasks' nodes are lost, and their leases may not have expired yet.
     LeaseNotExpired { tasks: u32, node: Name },
     /// A task is larger than every node.
@@ -231,6 +233,7 @@ impl Reason {
             Self::Nominated { .. } => "held",
             Self::NoNodes { .. } => "no_nodes",
             Self::Draining { .. } => "draining",
+            Self::GpuFault { .. } => "gpu_fault",
             Self::LeaseNotExpired { .. } => "lease",
             Self::TooLarge { .. } => "too_large",
             Self::Unmatched { .. } => "unmatched",
@@ -275,6 +278,7 @@ impl Reason {
             Self::NotShared { node, nodes, only_user } => {
                 Facts { count: Some(nodes), node: Some(node), user: Some(only_user), ..none }
             }
+            Self::GpuFault { node, gpus, .. } => Facts { count: Some(gpus), node: Some(node), ..none },
             Self::Nominated { tasks, node, .. } | Self::LeaseNotExpired { tasks, node } => {
                 Facts { count: Some(tasks.into()), node: Some(node), ..none }
             }

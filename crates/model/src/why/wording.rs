@@ -44,6 +44,12 @@ impl Reason {
             Self::Draining { node, nodes } => {
                 format!("{nodes} nodes could hold it, but are draining or drained; one is {node}")
             }
+            Self::GpuFault { node, fault, gpus: 1 } => {
+                format!("a faulty GPU of node {node} takes no task ({fault})")
+            }
+            Self::GpuFault { node, fault, gpus } => {
+                format!("{gpus} faulty GPUs take no task; one is on node {node} ({fault})")
+            }
             Self::LeaseNotExpired { tasks, node } => format!(
                 "node {node} is lost, and {} there will be replaced once the lease and the grace period have run out",
                 plural(*tasks, "task")
@@ -210,6 +216,7 @@ impl Reason {
                 format!("set preemption.within_queue = true, and a within_queue_timeout, for {queue}")
             }
             Self::Draining { node, .. } => format!("an admin can end that with `allot nodes resume {node}`"),
+            Self::GpuFault { .. } => "`allot nodes` lists the faults; a GPU takes tasks again once it is healthy".into(),
             Self::TooLarge { .. } => "ask for less, or add a larger node".into(),
             Self::Capped { queue, user, request, limit, .. } => {
                 let first =

@@ -105,7 +105,11 @@ impl Projection {
         let is_smaller = |node: &&Arc<Node>| !node.spec.satisfies_template(&scaling.node);
         let smaller = siblings.filter_map(|(name, _)| self.state.nodes().named(name)).find(is_smaller);
         if let Some(smaller) = smaller {
-            let like = NodeSpec { pool: pool.clone(), ..NodeSpec::clone(&smaller.spec) };
+            let like = NodeSpec {
+                pool: pool.clone(),
+                gpu_faults: Default::default(),
+                ..NodeSpec::clone(&smaller.spec)
+            };
             most = self.clone().add_used(&like, most);
         }
 

@@ -35,7 +35,7 @@ impl NodeInfo {
         Self {
             free: spec.capacity.clone(),
             slots: spec.max_tasks as usize,
-            gpus: Gpus::default(),
+            gpus: Gpus::unused(spec.faulty_gpus()),
             projected: Resources::ZERO,
             projected_tasks: 0,
             has_stopping: false,

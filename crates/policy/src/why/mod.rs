@@ -4,7 +4,7 @@ mod pool;
 
 use std::collections::BTreeMap;
 
-use allot_model::{Explanation, Filter, Name, OwnerClass, Reason, Timestamp};
+use allot_model::{Explanation, Filter, Name, OwnerClass, Reason, Resource, Timestamp};
 use allot_state::{Job, ProvisionStage, State};
 
 use crate::autoscale::would_grow;
@@ -89,6 +89,7 @@ fn findings(ledger: &mut Ledger, state: &State, job: &Job, now: Timestamp) -> Ve
         by_pool.sort_by(|(a, _), (b, _)| rules.rank(a).cmp(&rules.rank(b)));
         findings.extend(by_pool.into_iter().map(|(pool, reason)| (Some(group), Some(pool), reason)));
         findings.extend(draining(state, job, group, &need).filter(|_| !is_starting).map(about));
+        findings.extend(gpu_faults(state, job, group, &need).filter(|_| !is_starting).map(about));
         let is_said =
             |(at, _, reason): &Finding| *at == Some(group) && matches!(reason, Reason::NotShared { .. });
         if !is_starting && !findings.iter().any(is_said) {
@@ -178,6 +179,20 @@ fn draining(state: &State, job: &Job, group: u32, need: &Need) -> Option<Reason>
             && need.parts.iter().any(|part| part.could_run_on(&node.spec))
     });
     Some(Reason::Draining { node: nodes.next()?.spec.name.clone(), nodes: 1 + nodes.count() as u64 })
+}
+
+fn gpu_faults(state: &State, job: &Job, group: u32, need: &Need) -> Option<Reason> {
+    let with_gpus = || need.parts.iter().filter(|part| part.request.get(&Resource::Gpu) > 0);
+    let nodes = state.nodes().all().values().filter(|node| {
+        !node.spec.gpu_faults.is_empty()
+            && node.is_schedulable()
+            && may_use(state, job, group, &node.spec.pool)
+            && with_gpus().any(|part| part.could_run_on(&node.spec))
+    });
+    let mut faults = nodes.flat_map(|node| node.spec.gpu_faults.values().map(move |fault| (node, fault)));
+    let (node, fault) = faults.next()?;
+    let gpus = 1 + faults.count() as u64;
+    Some(Reason::GpuFault { node: node.spec.name.clone(), fault: fault.clone(), gpus })
 }
 
 /// Reports the nodes on which a task could start now, if it were another user's.

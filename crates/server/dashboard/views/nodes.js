@@ -67,7 +67,11 @@ export async function nodes({ query }) {
         items,
         {
           "Node.whole": ({ name }) => name,
-          State: ({ state, fault }) => [badge(state), fault && h("div.alarm", fault)],
+          State: ({ state, fault, gpu_faults }) => [
+            badge(state),
+            fault && h("div.alarm", fault),
+            gpu_faults.length > 0 && h("div.alarm", gpu_faults.join("; ")),
+          ],
           Pool: ({ pool }) => pool,
           ...resources,
           "Tasks.number": ({ running }) => number(running),

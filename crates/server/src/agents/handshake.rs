@@ -7,7 +7,7 @@ use allot_api::proto::{self, AgentMessage, ServerMessage, agent_message};
 use allot_model::format::{self, AgentVersion};
 use allot_model::{Invalid, NodeId, Resources, Taint, check_address, check_identifier, check_text, limits};
 use allot_raft::ClusterId;
-use allot_state::{Command, Incarnation, Node, NodeSpec, Rejection, Reply, State, Token};
+use allot_state::{Command, Incarnation, Node, NodeSpec, Rejection, Reply, State, Token, device_count};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
@@ -55,8 +55,9 @@ async fn handshake(server: &Server, token: &Token, inbound: &mut Streaming<Agent
     let last_id = NodeId(hello.node);
     let version = AgentVersion(hello.version.max(format::FIRST));
     let mut spec = node_spec(hello, version.min(AgentVersion(state.version())))?;
-    // Version 1 cannot store this. The agent joins again when the version rises, and its tasks keep running.
+    // Version 1 cannot store these. The agent joins again when the version rises, and its tasks keep running.
     spec.only_user.take_if(|_| state.version() < 2);
+    spec.gpu_faults.retain(|_, _| state.version() >= 2);
     if state.nodes().was_removed(last_id, &spec.name) {
         return Err(removed());
     }
@@ -133,12 +134,19 @@ fn node_spec(hello: proto::Hello, agent_version: AgentVersion) -> Result<NodeSpe
     if let Some(user) = hello.only_user.as_deref().filter(|user| !user.is_empty()) {
         check_text("the node's only user", user)?;
     }
-    let unenforced = ["memory", "cpu", "processes"]
+    for (position, fault) in &hello.gpu_faults {
+        if *position as usize >= device_count(&capacity) {
+            return Err(Invalid(format!("GPU {position} has a fault, but the node has no such GPU")));
+        }
+        check_text("a GPU's fault", fault)?;
+    }
+    let unenforced = ["memory", "cpu", "processes", "gpu"]
         .into_iter()
         .filter(|it| hello.unenforced.iter().any(|said| said == it));
     Ok(NodeSpec {
         adapter: None,
         only_user: hello.only_user.map(Into::into),
+        gpu_faults: hello.gpu_faults.into_iter().map(|(position, fault)| (position, fault.into())).collect(),
         agent_version,
         unenforced: unenforced.map(Into::into).collect(),
         address: address.as_str().into(),

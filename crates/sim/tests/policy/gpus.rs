@@ -1,6 +1,7 @@
 //! GPUs as devices.
 
 use allot_model::End;
+use allot_state::NodeSpec;
 
 use crate::script::Cluster;
 
@@ -32,6 +33,20 @@ fn free_capacity_that_moves_between_gpus_is_noticed() {
     let [whole] = cluster.submit(["- 1x gpu=1"]);
     cluster.end(parts, 2, End::Exited(0));
     assert_eq!(cluster.places(whole), "n1:1");
+}
+
+#[test]
+fn a_faulty_gpu_keeps_its_task_and_takes_no_other_until_it_is_healthy() {
+    let mut cluster = Cluster::new("", &["gpu=2"]);
+    let [first] = cluster.submit(["- 1x gpu=0.5"]);
+    let healthy = NodeSpec::clone(&cluster.0.state().nodes().named("n1").unwrap().spec);
+    cluster.0.join(NodeSpec { gpu_faults: [(0, "GPU-aa: lost".into())].into(), ..healthy.clone() }).unwrap();
+    let [second] = cluster.submit(["- 3x gpu=0.5"]);
+    assert_eq!([first, second].map(|job| cluster.places(job)), ["n1:0", "n1:1 n1:1"]);
+    assert!(cluster.says(second, "gpu_fault").contains("GPU-aa: lost"));
+    cluster.0.join(healthy).unwrap();
+    cluster.run_for("1s");
+    assert_eq!(cluster.running(), [1, 3]);
 }
 
 #[test]

@@ -97,12 +97,14 @@ impl Nodes {
         let spec = Arc::new(NodeSpec { pool, ..spec });
         if let Some(&id) = self.by_name.get(&spec.name) {
             self.update(id, |node| {
+                node.gpus.faulty = spec.faulty_gpus();
                 node.spec = spec;
                 node.status = status;
             });
             return id;
         }
         let id = self.allocate_id();
+        let gpus = Gpus::unused(spec.faulty_gpus());
         let node = Node {
             id,
             spec,
@@ -114,7 +116,7 @@ impl Nodes {
             nominations: Vec::new(),
             attempts: CompactMap::default(),
             usage: ResourceUsage::default(),
-            gpus: Gpus::default(),
+            gpus,
             stopping: 0,
             leased: 0,
         };
@@ -257,6 +259,11 @@ impl Nodes {
         let mut nominations = Vec::new();
         for node in self.by_id.clone().values() {
             self.index(node);
+            if !node.spec.gpu_faults.is_empty()
+                && let Some(owned) = self.get_mut(node.id)
+            {
+                owned.gpus.faulty = node.spec.faulty_gpus();
+            }
             if !node.nominations.is_empty()
                 && let Some(owned) = self.get_mut(node.id)
             {

@@ -1,5 +1,6 @@
 //! One node: its spec, its status, its drain and its free resources.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use allot_model::format::{self, AgentVersion, Since};
@@ -34,6 +35,9 @@ pub struct NodeSpec {
     /// If set, the agent cannot separate users, so the node takes only the tasks of admins and of this user.
     #[serde(with = "Since::<2>")]
     pub only_user: Option<Name>,
+    /// Why a GPU takes no new task, by its position. The capacity includes these GPUs.
+    #[serde(with = "Since::<2>")]
+    pub gpu_faults: BTreeMap<u32, Name>,
 }
 
 impl NodeSpec {
@@ -65,7 +69,13 @@ impl NodeSpec {
             adapter,
             agent_version,
             only_user: None,
+            gpu_faults: BTreeMap::new(),
         }
+    }
+
+    /// A mask of the GPUs that take no new task.
+    pub fn faulty_gpus(&self) -> u64 {
+        self.gpu_faults.keys().filter_map(|at| 1_u64.checked_shl(*at)).sum()
     }
 
     pub fn passes(&self, filter: &Filter) -> bool {
@@ -88,6 +98,7 @@ impl NodeSpec {
         (&self.labels, &self.taints) != (&new.labels, &new.taints)
             || new.agent_version < self.agent_version
             || new.only_user != self.only_user
+            || new.faulty_gpus() & !self.faulty_gpus() != 0
             || device_count(&new.capacity) < device_count(&self.capacity)
     }
 }

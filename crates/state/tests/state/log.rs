@@ -140,6 +140,7 @@ pub fn node(name: &str, capacity: &str) -> NodeSpec {
         capacity: capacity.parse().unwrap(),
         max_tasks: u32::MAX,
         unenforced: Vec::new(),
+        gpu_faults: Default::default(),
         adapter: None,
         agent_version: Default::default(),
         only_user: None,
