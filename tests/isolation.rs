@@ -60,6 +60,7 @@ fn with_cgroups(flags: &str) -> Cluster {
 #[ignore = "needs cgroups"]
 fn cgroups_end_a_task_that_takes_too_much_memory_and_not_its_neighbour() {
     let cluster = with_cgroups("");
+    assert_eq!(cluster.run("", "true").limit_warnings, "");
     let neighbour = cluster.submit("--memory 64Mi", &format!("{}; {}", use_memory(40), until_exists("end")));
     cluster.await_tasks(neighbour, 1, "running");
 
@@ -91,7 +92,8 @@ fn cgroups_lie_beneath_the_agents_and_limit_processes() {
     let own = cluster.home.sh("cat /proc/self/cgroup");
     let tasks = cluster.run("", "cat /proc/self/cgroup").ok();
     for (own, tasks) in own.lines().zip(tasks.lines()) {
-        assert!(tasks.starts_with(own.trim_end_matches("/allot.self")), "{tasks} is not beneath {own}");
+        let is_beneath = tasks.starts_with(own.trim_end_matches("/allot.self"));
+        assert!(is_beneath || tasks.contains("/allot.slice/"), "{tasks} is not beneath {own}");
     }
     let bomb = cluster.run("", "for i in $(seq 100); do sleep 3600 & echo $i; done");
     assert!((10..20).contains(&bomb.stdout.lines().count()), "{bomb:?}");
@@ -142,6 +144,10 @@ fn without_cgroups_tasks_run_and_are_measured_and_the_lack_is_shown() {
     let shown = cluster.ok(&format!("status {job}"));
     assert!(shown.contains("CPU ") && shown.contains("peak 10"), "{shown}");
     assert!(cluster.ok("nodes").contains("memory,cpu,processes"));
+    for flags in ["", "--count 3"] {
+        let warnings = cluster.run(flags, "true").exits(0).limit_warnings;
+        assert_eq!(warnings.matches("on n1 (cpu, memory, processes)").count(), 1, "{warnings}");
+    }
     assert_eq!(cluster.home.read("n1/log").matches("without limits on memory, cpu, processes").count(), 1);
 }
 

@@ -36,6 +36,8 @@ pub struct Output {
     pub code: Option<i32>,
     pub stdout: String,
     pub stderr: String,
+    /// The lines about unenforced limits, which are left out of `stderr`.
+    pub limit_warnings: String,
 }
 
 impl Call {
@@ -126,9 +128,13 @@ impl Running {
     pub fn finish(mut self) -> Output {
         let status = eventually_some(&format!("`{}` ends", self.line), || self.child.try_wait().unwrap());
         let stdout = self.stdout();
-        let stderr = self.stderr();
+        // Whether this warning appears depends on the machine that runs the tests.
+        let printed = self.stderr();
+        let (warnings, rest): (Vec<_>, Vec<_>) =
+            printed.split_inclusive('\n').partition(|line| line.contains("limits are not enforced on"));
+        let (limit_warnings, stderr) = (warnings.concat(), rest.concat());
         assert!(!stderr.contains("panicked"), "`{}` panicked:\n{stderr}", self.line);
-        Output { line: self.line.clone(), code: status.code(), stdout, stderr }
+        Output { line: self.line.clone(), code: status.code(), stdout, stderr, limit_warnings }
     }
 }
 

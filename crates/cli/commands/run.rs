@@ -16,11 +16,13 @@ use crate::job_flags::JobFlags;
 use crate::show::{Format, PipeClosed, note};
 use crate::signals::{PIPE_CLOSED_CODE, StopSignals};
 use crate::upload::Uploader;
-use crate::watch::{self, ProgressMeter};
+use crate::watch::{self, Followed, ProgressMeter};
 
 /// How long an interrupted call may take to finish, so that a job is not left running with nobody watching
 /// it.
 const INTERRUPTED_CALL_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long the search for unenforced limits may delay the exit.
+const LIMITS_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Run a job, show its output, and exit with its exit code
 ///
@@ -147,10 +149,29 @@ impl Run {
     }
 }
 
+/// Prints the job's output until the job ends, and warns once if its tasks run without limits.
+async fn follow_and_warn(client: &Client, id: JobId, tasks: u64, format: Format) -> Result<Followed> {
+    let meter = ProgressMeter::new(client, tasks);
+    let mut following = pin!(watch::follow(client, id, false, format, &meter));
+    let check = || watch::warn_of_unenforced_for(client, id);
+    let check_at_start = async {
+        meter.started().await;
+        check().await
+    };
+    let (followed, is_done) = select! {
+        followed = &mut following => (followed?, false),
+        // Tasks that start later may run on other nodes.
+        has_warned = check_at_start => (following.await?, has_warned || tasks == 1),
+    };
+    if !is_done {
+        let _ = tokio::time::timeout(LIMITS_TIMEOUT, check()).await;
+    }
+    Ok(followed)
+}
+
 /// Prints the job's output until the job ends, and returns this command's exit code.
 async fn follow_to_end(client: &Client, id: JobId, tasks: u64, format: Format) -> Result<ExitCode> {
-    let followed = watch::follow(client, id, false, format, &ProgressMeter::new(client, tasks)).await;
-    let followed = match followed {
+    let followed = match follow_and_warn(client, id, tasks, format).await {
         Ok(followed) => followed,
         Err(error) if error.is::<allot_api::Error>() => {
             return Err(error.context(format!("lost sight of job {id}, which may still be running")));

@@ -17,13 +17,14 @@ use crate::daemon::LocalNodes;
 use crate::dev_registry::{Registration, running_client_file};
 use crate::files;
 use crate::show::{self, amounts, note, plural, shell_words};
+use crate::watch::warn_of_unenforced;
 
 /// The directory of the provider `local`. It also contains the servers' configuration file.
 const PROVISIONED_NODES: &str = "bought";
 const SERVER_FILE: &str = "server.toml";
 const POLL_PERIOD: Duration = Duration::from_millis(5);
 const AGENTS_TIMEOUT: Duration = Duration::from_secs(60);
-/// After a reboot, a node rejoins only once its tasks' leases have run out, which must be within `AGENTS_TIMEOUT`.
+/// After a crash, a node rejoins only once its tasks' leases have run out, which must be within `AGENTS_TIMEOUT`.
 const PAUSE_AFTER: &str = "15s";
 
 pub struct Cluster {
@@ -202,6 +203,7 @@ async fn prepare(client: &Client, config: &DevConfig, queues: Option<&str>) -> R
             missing.retain(|name| !joined().any(|node| *node.name == **name));
             if missing.is_empty() {
                 show::warn(joined().filter_map(why_idle));
+                warn_of_unenforced(joined());
                 return Ok(());
             }
             sleep(POLL_PERIOD).await;

@@ -3,6 +3,7 @@
 mod failures;
 mod printer;
 mod progress;
+mod unenforced;
 
 use allot_api::{Client, LogOptions, LogReader};
 use allot_model::{End, JobId, JobView, Progress, StartFailure};
@@ -10,6 +11,7 @@ use anyhow::Result;
 pub use failures::report_failures;
 pub use printer::{Layout, Printer};
 pub use progress::ProgressMeter;
+pub use unenforced::{warn_of_unenforced, warn_of_unenforced_for};
 
 use crate::show::Format;
 

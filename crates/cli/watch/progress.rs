@@ -7,6 +7,7 @@ use std::time::Duration;
 use allot_api::Client;
 use allot_model::{JobId, JobView, Progress, TaskCounts};
 use indicatif::ProgressBar;
+use tokio::sync::Notify;
 use tokio::task::{AbortHandle, JoinSet};
 
 use crate::show::{count_bar, note, printable, task_counts};
@@ -22,6 +23,7 @@ pub struct ProgressMeter {
     bar: ProgressBar,
     jobs: RefCell<BTreeMap<JobId, JobProgress>>,
     explainers: RefCell<JoinSet<()>>,
+    start: Notify,
 }
 
 #[derive(Default)]
@@ -33,7 +35,18 @@ struct JobProgress {
 impl ProgressMeter {
     pub fn new(client: &Client, tasks: u64) -> Self {
         let bar = if tasks > 1 { count_bar(tasks) } else { ProgressBar::hidden() };
-        Self { client: client.clone(), bar, jobs: RefCell::default(), explainers: RefCell::default() }
+        Self {
+            client: client.clone(),
+            bar,
+            jobs: RefCell::default(),
+            explainers: RefCell::default(),
+            start: Notify::new(),
+        }
+    }
+
+    /// Returns once a job has been seen to start.
+    pub async fn started(&self) {
+        self.start.notified().await;
     }
 
     pub fn has_bar(&self) -> bool {
@@ -44,6 +57,9 @@ impl ProgressMeter {
         let mut jobs = self.jobs.borrow_mut();
         let progress = jobs.entry(job.id).or_default();
         progress.tasks = job.tasks;
+        if job.started_at.is_some() {
+            self.start.notify_one();
+        }
         let mut explainers = self.explainers.borrow_mut();
         while explainers.try_join_next().is_some() {}
         if job.state != Progress::Waiting {

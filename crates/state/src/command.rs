@@ -14,8 +14,8 @@ use allot_model::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Chunk, ClockId, Flush, NodeSpec, ObjectId, ReadyPeriod, Rejection, Reservation, SecretChange,
-    SegmentSummary, Stale, StoreSettings, UserChange,
+    Chunk, ClockId, Flush, Incarnation, NodeSpec, ObjectId, ReadyPeriod, Rejection, Reservation,
+    SecretChange, SegmentSummary, Stale, StoreSettings, UserChange,
 };
 
 /// One unbroken period of leadership with a quorum. Its value is the index of the entry that begins it.
@@ -87,6 +87,18 @@ pub enum Command {
     /// first in its entry, and log time leaves out whatever the total has grown by.
     #[serde(serialize_with = "Since::<2>::variant")]
     UnconfirmedTime(u64),
+    #[serde(serialize_with = "Since::<2>::variant")]
+    Rebooted(Reboot),
+}
+
+/// A node's agent has connected from a later boot of its machine, so the node is lost at once.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reboot {
+    pub node: NodeId,
+    /// The report is ignored unless this is still the node's incarnation.
+    pub earlier: Incarnation,
+    /// Whether all tasks ended as the machine shut down, so that no lease has to expire.
+    pub has_stopped_tasks: bool,
 }
 
 impl Command {

@@ -62,8 +62,8 @@ pub use attempt_log::{AttemptKey, AttemptLog, AttemptRecord, Extent, Flush, Run}
 pub use blobs::{Blob, BlobAccess, BlobUse, Blobs, Footprint, ObjectId, References};
 pub use command::{
     AdapterChange, Archiving, Change, Command, CommandResult, Decision, Exit, Firing, LeaderEpoch, LogPack,
-    NodeChange, Preemption, Purpose, Recall, Reply, Request, Restore, RetryWithRelatives, Scale, StoredBlob,
-    TaskPlacement, TokenChoice, UploadedLog, Victims,
+    NodeChange, Preemption, Purpose, Reboot, Recall, Reply, Request, Restore, RetryWithRelatives, Scale,
+    StoredBlob, TaskPlacement, TokenChoice, UploadedLog, Victims,
 };
 pub use gpus::{Device, Gpus, WHOLE_GPU, device_count, device_indexes, per_device};
 pub use group::{Attempt, AttemptOutcome, Group, Outputs, Stop, StopCause};

@@ -1,11 +1,12 @@
 //! Calls about queues, nodes, events, tokens and servers.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use allot_model::format::TooNew;
 use allot_model::{
-    ClusterView, Cursor, Dimension, EventView, Forecast, Identity, JobId, JobRef, JobSpec, NodeView,
+    ClusterView, Cursor, Dimension, EventView, Forecast, Identity, JobId, JobRef, JobSpec, Name, NodeView,
     Preempted, QueueChanges, QueueView, ServerIdentity, TokenHash, TokenId, TokenTerms, TokenView,
     UsageReport, format,
 };
@@ -93,6 +94,20 @@ impl Client {
             let reply = call!(client, Kind::Read, list_nodes, request).await?;
             Ok((decode_all(reply.nodes)?, reply.next))
         })
+    }
+
+    /// Returns those of the nodes that exist. It reads only the pages that they are on.
+    pub async fn nodes_named(&self, names: &BTreeSet<Name>) -> Result<Vec<NodeView>> {
+        let limit = u32::from(names.len() == 1);
+        let mut found = Vec::new();
+        let mut from = names.first();
+        while let Some(first) = from {
+            let request = proto::ListNodesRequest { from: first.to_string(), limit, ..Default::default() };
+            let page: Vec<NodeView> = decode_all(call!(self, Kind::Read, list_nodes, request).await?.nodes)?;
+            from = page.last().and_then(|last| names.iter().find(|name| **name > last.name && *name > first));
+            found.extend(page.into_iter().filter(|node| names.contains(&node.name)));
+        }
+        Ok(found)
     }
 
     /// Lists the newest events of the cluster, or of one job. It returns at most `limit` events, and never

@@ -12,6 +12,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
+use super::reboots;
 use super::session::{Agent, Session, removed};
 use crate::auth::Caller;
 use crate::error::{Error, Result};
@@ -52,6 +53,7 @@ async fn handshake(server: &Server, token: &Token, inbound: &mut Streaming<Agent
     };
     let state = server.fresh_state().await?;
     let cluster = cluster_for(server, &state, &hello)?;
+    let stopped_boot = hello.stopped_boot.clone();
     let last_id = NodeId(hello.node);
     let version = AgentVersion(hello.version.max(format::FIRST));
     let mut spec = node_spec(hello, version.min(AgentVersion(state.version())))?;
@@ -70,12 +72,18 @@ async fn handshake(server: &Server, token: &Token, inbound: &mut Streaming<Agent
     drop(state);
     match known {
         // An agent that reconnects with nothing changed needs no log entry.
-        Some(node) if *node.spec == spec => Ok(agent(node.id)),
-        Some(node) if node.blocks_join_of(&spec) => Err(refuse_duplicate(server, &node, &spec).await),
-        _ => match server.commit(&Command::Join(spec)).await? {
-            Reply::Joined(node) => server.fresh_state().await.map(|_| agent(node)),
-            other => Err(Error::unexpected(&other)),
-        },
+        Some(node) if *node.spec == spec => return Ok(agent(node.id)),
+        Some(node) if node.blocks_join_of(&spec) => {
+            refuse_duplicate(server, &node, &spec).await?;
+            let reboot = reboots::report(&node, &spec, &stopped_boot).filter(|_| cluster_version >= 2);
+            let reboot = reboot.ok_or_else(|| Rejection::NameInUse(spec.name.clone()))?;
+            server.commit(&Command::Rebooted(reboot)).await?;
+        }
+        _ => {}
+    }
+    match server.commit(&Command::Join(spec)).await? {
+        Reply::Joined(node) => server.fresh_state().await.map(|_| agent(node)),
+        other => Err(Error::unexpected(&other)),
     }
 }
 
@@ -103,18 +111,18 @@ fn cluster_for(server: &Server, state: &State, hello: &proto::Hello) -> Result<S
     }
 }
 
-/// Refuses an agent whose node name is taken. A rebooted machine looks the same as a clone, except that the
-/// previous agent no longer answers. Only a clone is refused for good.
-async fn refuse_duplicate(server: &Server, current: &Node, joining: &NodeSpec) -> Error {
+/// Refuses an agent for good if the one that has its node's name answers. A rebooted machine looks the same as a
+/// clone, except that the previous agent no longer answers.
+async fn refuse_duplicate(server: &Server, current: &Node, joining: &NodeSpec) -> Result<()> {
     let name = &joining.name;
     if server.read_output(current.id, proto::OutputRequest::default()).await.is_none() {
-        return Rejection::NameInUse(name.clone()).into();
+        return Ok(());
     }
     let copied = current.spec.incarnation.directory == joining.incarnation.directory;
     let hint = if copied { " (one's directory or machine is a copy of the other's)" } else { "" };
-    Error::already_exists(format!(
+    Err(Error::already_exists(format!(
         "another agent is running as node {name}{hint}; give this one its own --name"
-    ))
+    )))
 }
 
 fn node_spec(hello: proto::Hello, agent_version: AgentVersion) -> Result<NodeSpec, Invalid> {

@@ -7,6 +7,7 @@ mod desired_state;
 mod exits;
 mod handshake;
 mod leases;
+mod reboots;
 mod session;
 
 use std::sync::Arc;

@@ -131,6 +131,7 @@ impl Applier<'_> {
             }
             Command::Configure(settings) => self.state.configure(settings),
             Command::UnconfirmedTime(_) => {}
+            Command::Rebooted(reboot) => self.reboot(reboot)?,
             Command::Recall(piece) => self.state.recall(piece)?,
             Command::Decide { leader_epoch, decision } => return self.decide(leader_epoch, decision),
         }

@@ -4,7 +4,7 @@
 use allot_model::{AttemptId, End, Event, Name, NodeId};
 
 use super::Applier;
-use crate::{Node, NodeSpec, NodeStatus, ProvisionStage, ReadyPeriod, Rejection, Stale, Stop};
+use crate::{Node, NodeSpec, NodeStatus, ProvisionStage, ReadyPeriod, Reboot, Rejection, Stale, Stop};
 
 impl Applier<'_> {
     pub(super) fn join(&mut self, spec: NodeSpec) -> Result<NodeId, Rejection> {
@@ -45,6 +45,22 @@ impl Applier<'_> {
         self.events.push(Event::NodeLost { node: node.spec.name.clone() });
         self.lose_attempts(&node);
         self.state.nodes.set_status(node.id, NodeStatus::Lost { index: self.state.index });
+        Ok(())
+    }
+
+    pub(super) fn reboot(&mut self, reboot: Reboot) -> Result<(), Rejection> {
+        ensure!(self.state.version() >= 2, Rejection::Malformed);
+        let is_meant = |node: &Node| node.spec.incarnation == reboot.earlier && node.spec.adapter.is_none();
+        let Some(node) = self.state.nodes.get(reboot.node).filter(|node| is_meant(node)).cloned() else {
+            return Ok(());
+        };
+        if let Some(period) = node.ready_period() {
+            // The period is the current one, so it is not stale.
+            let _ = self.mark_lost(period);
+        }
+        if reboot.has_stopped_tasks {
+            node.attempts.keys().for_each(|attempt| self.expire(*attempt));
+        }
         Ok(())
     }
 

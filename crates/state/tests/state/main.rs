@@ -13,6 +13,7 @@ mod no_rerun;
 mod nodes;
 mod random_changes;
 mod ranges;
+mod reboots;
 mod request_ids;
 mod restore;
 mod results;
