@@ -21,15 +21,16 @@ use crate::lifecycle::stopped;
 use crate::member::{Binding, KeyTerms};
 
 const KEY_FILE: &str = "cluster.key";
-/// This empty file exists while the cluster may have servers of release 0.1, which cannot prove themselves.
-const OLD_PEERS_FILE: &str = "old-peers";
+/// A bound directory lacks this empty file while its cluster may have servers of release 0.1, which cannot prove
+/// themselves. The key's own file cannot say so, because an operator may copy it here before the upgrade.
+const PROOF_FILE: &str = "proof-required";
 
 pub struct Keys {
     at_start: ClusterKey,
     current: Mutex<ClusterKey>,
     /// Whether peers may connect without proof.
     pub has_old_peers: Arc<AtomicBool>,
-    old_peers_file: PathBuf,
+    proof_file: PathBuf,
     /// This is locked during a write. It is None once the directory is closed.
     dir: Mutex<Option<PathBuf>>,
 }
@@ -38,18 +39,18 @@ impl Keys {
     pub fn open(dir: &Path, identity: &Identity) -> Result<Self, OpenError> {
         let file = dir.join(KEY_FILE);
         let key = match fs::read_to_string(&file) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => create(dir, identity),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => create(dir),
             text => text.and_then(|text| ClusterKey::from_pem(&text).map_err(damaged)),
         };
         let key = key.map_err(OpenError::at(&file))?;
         // An operator may have copied the file here. If it is another user's, its mode is that user's to choose.
         fs::set_permissions(&file, Permissions::from_mode(0o600)).ok();
-        let old_peers_file = dir.join(OLD_PEERS_FILE);
+        let proof_file = dir.join(PROOF_FILE);
         Ok(Self {
             at_start: key.clone(),
             current: Mutex::new(key),
-            has_old_peers: Arc::new(AtomicBool::new(old_peers_file.exists())),
-            old_peers_file,
+            has_old_peers: Arc::new(AtomicBool::new(identity.binding().is_some() && !proof_file.exists())),
+            proof_file,
             dir: Mutex::new(Some(dir.to_owned())),
         })
     }
@@ -70,8 +71,8 @@ impl Keys {
     /// Ends every connection that was made without proof, and accepts no more.
     pub fn require_proof(&self) {
         if self.has_old_peers() && self.has_old_peers.swap(false, Ordering::SeqCst) {
-            // If the file stays, this is called again at the next start.
-            fs::remove_file(&self.old_peers_file).ok();
+            // If the file is lost, this is called again at the next start.
+            fs::write(&self.proof_file, "").ok();
         }
     }
 
@@ -80,9 +81,14 @@ impl Keys {
     pub fn bind(&self, identity: &Identity, wanted: Binding, terms: KeyTerms) -> io::Result<Binding> {
         let dir = self.dir.lock();
         let dir = dir.as_ref().ok_or_else(stopped)?;
-        if terms.has_old_peers && identity.binding().is_none() {
-            write(dir, OLD_PEERS_FILE, "")?;
-            self.has_old_peers.store(true, Ordering::SeqCst);
+        if identity.binding().is_none() {
+            if terms.has_old_peers {
+                // An earlier binding may have been interrupted after writing the file.
+                fs::remove_file(&self.proof_file).ok();
+            } else {
+                write(dir, PROOF_FILE, "")?;
+            }
+            self.has_old_peers.store(terms.has_old_peers, Ordering::SeqCst);
         }
         let actual = identity.bind(wanted.clone())?;
         if let Some(key) = terms.key.filter(|key| actual == wanted && key.pem() != self.current().pem()) {
@@ -97,11 +103,7 @@ impl Keys {
     }
 }
 
-fn create(dir: &Path, identity: &Identity) -> io::Result<ClusterKey> {
-    // Only release 0.1 binds a directory that has no key.
-    if identity.binding().is_some() {
-        write(dir, OLD_PEERS_FILE, "")?;
-    }
+fn create(dir: &Path) -> io::Result<ClusterKey> {
     let key = ClusterKey::generate().map_err(io::Error::other)?;
     write(dir, KEY_FILE, key.pem()).map(|()| key)
 }

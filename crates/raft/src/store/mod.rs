@@ -4,7 +4,7 @@
 //! lock            locked while a replica has the directory open
 //! identity.toml   the server's id and name, and the cluster that it is bound to
 //! cluster.key     the key by which servers without certificates prove themselves
-//! old-peers       exists while the cluster may have servers of release 0.1
+//! proof-required  exists once the cluster can have no server of release 0.1
 //! time.toml       the cluster time at which the server last ran
 //! log/            sled: the entries, the vote, and the commit and purge points
 //! log/watermark   how far sled is known to have been flushed

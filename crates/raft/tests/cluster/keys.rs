@@ -36,7 +36,9 @@ async fn a_cluster_that_had_no_key_gets_one_and_then_requires_it() {
     let mut servers = cluster(3).await;
     for server in &mut servers {
         server.stop().await;
-        fs::remove_file(server.config.dir.join("cluster.key")).unwrap();
+        for file in ["cluster.key", "proof-required"] {
+            fs::remove_file(server.config.dir.join(file)).unwrap();
+        }
         server.start().await.unwrap();
     }
     servers[0].write("before").await;
