@@ -5,6 +5,7 @@
 //! cache/                          read-only to tasks, where the keeper may mount
 //!   SHA256/                       file  executable  tree/  seal, as far as tasks have asked for them
 //!   scratch/
+//! gpus                            the position of each GPU, for the next agent of this boot
 //! homes/UID-NAME/                 private to a reserved account, and shared by its tasks
 //! identity.toml
 //! keeper/                         open to its owner alone

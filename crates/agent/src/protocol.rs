@@ -94,6 +94,9 @@ pub struct ProcessSpec {
     /// Whether `account` is from the reserved range. The keeper then gives it a name, and adds `HOME` if it is absent.
     #[serde(with = "Since::<2>")]
     pub has_reserved_account: bool,
+    /// The device files of the attempt's GPUs. It cannot open those of any other GPU.
+    #[serde(with = "Since::<2>")]
+    pub gpu_devices: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -153,6 +156,9 @@ pub struct KeeperState {
     pub fault: Option<String>,
     /// Whether tasks see the cache through a read-only mount.
     pub cache_is_read_only: bool,
+    /// Why tasks can open GPUs that are not theirs, if they can.
+    #[serde(with = "Since::<2>")]
+    pub why_unfenced: Option<String>,
 }
 
 /// Shortens the text to a single line that a heartbeat may carry.

@@ -7,6 +7,8 @@ use anyhow::Context;
 use rustix::process::{Resource as Limit, getrlimit, setrlimit};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
+const MIB: u64 = 1 << 20;
+
 /// Returns the declared resources, and detects CPU and memory if they are not declared.
 pub fn capacity(declared: &BTreeMap<Resource, u64>) -> anyhow::Result<Resources> {
     let mut capacity: Resources = declared.clone().into_iter().collect();
@@ -19,10 +21,17 @@ pub fn capacity(declared: &BTreeMap<Resource, u64>) -> anyhow::Result<Resources>
         let open_files = getrlimit(Limit::Nofile);
         let memory = memory();
         let _ = setrlimit(Limit::Nofile, open_files);
-        capacity.set(&Resource::Memory, memory.context("cannot measure the memory; declare it")?);
+        let memory = memory.context("cannot measure the memory; declare it")?;
+        capacity.set(&Resource::Memory, memory - reserve(memory));
     }
     capacity.check_node()?;
     Ok(capacity)
+}
+
+/// The memory that is left for the kernel, the agent and the machine's other programs. Without it, tasks that are
+/// within their requests would meet the machine's OOM killer.
+fn reserve(total: u64) -> u64 {
+    (256 * MIB + total / 32).min(8192 * MIB).min(total / 4)
 }
 
 /// Returns the machine's memory, or the limit of this process's cgroup if that is less.
@@ -34,4 +43,20 @@ fn memory() -> Option<u64> {
     let limits = system.process(own).and_then(|process| process.cgroup_limits());
     let allowed = limits.map_or(u64::MAX, |limits| limits.total_memory);
     Some(system.total_memory().min(allowed)).filter(|bytes| *bytes > 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn detected_memory_has_a_reserve_and_declared_memory_has_none() {
+        assert_eq!(
+            [512, 1973, 64 << 10, 1 << 20].map(|mib| reserve(mib * MIB) / MIB),
+            [128, 317, 2304, 8192]
+        );
+        let offered = |declared: BTreeMap<_, _>| capacity(&declared).unwrap().get(&Resource::Memory);
+        assert!(offered(BTreeMap::new()) < memory().unwrap());
+        assert_eq!(offered([(Resource::Memory, 1973 * MIB)].into()), 1973 * MIB);
+    }
 }

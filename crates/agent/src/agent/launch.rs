@@ -9,7 +9,7 @@ use std::time::Duration;
 use allot_api::proto::{Group, Launch};
 use allot_model::{AttemptId, Resource, Resources};
 
-use super::gpus::VISIBLE_DEVICES;
+use super::gpus::{Gpus, VISIBLE_DEVICES};
 use crate::account::Account;
 use crate::config::Config;
 use crate::directory::Directory;
@@ -34,14 +34,14 @@ pub fn clean_environment() -> BTreeMap<OsString, OsString> {
 /// What all attempts on this node have in common.
 pub struct Launcher {
     pub config: Config,
-    gpus: Vec<String>,
+    pub gpus: Gpus,
     directory: Directory,
     env: BTreeMap<OsString, OsString>,
     pub accounts: Arc<TaskAccounts>,
 }
 
 impl Launcher {
-    pub fn new(config: Config, gpus: Vec<String>, directory: Directory, accounts: Arc<TaskAccounts>) -> Self {
+    pub fn new(config: Config, gpus: Gpus, directory: Directory, accounts: Arc<TaskAccounts>) -> Self {
         Self { config, gpus, directory, env: clean_environment(), accounts }
     }
 
@@ -54,9 +54,8 @@ impl Launcher {
         launch: &Launch,
         prepared: Prepared,
     ) -> ProcessSpec {
-        let granted = self.gpus.iter().zip(0..u64::BITS).filter(|(_, bit)| devices >> bit & 1 == 1);
         let mut task_vars = vec![
-            (VISIBLE_DEVICES, Vec::from_iter(granted.map(|(id, _)| id.as_str())).join(",")),
+            (VISIBLE_DEVICES, self.gpus.ids(devices)),
             ("ALLOT_JOB_ID", id.task.job.to_string()),
             ("ALLOT_GROUP", group.name.clone()),
             ("ALLOT_TASK_INDEX", id.task.index.to_string()),
@@ -114,6 +113,7 @@ impl Launcher {
             },
             pauses: group.pauses,
             has_reserved_account,
+            gpu_devices: self.gpus.devices(devices),
         }
     }
 }

@@ -19,9 +19,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_api::proto;
-use allot_model::{
-    End, GPU_MODEL, GroupSpec, NodeId, Resource, StartFailure, check_address, check_identifier, format,
-};
+use allot_model::{End, GroupSpec, NodeId, StartFailure, check_address, check_identifier, format};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 use tonic::Status;
@@ -29,6 +27,7 @@ use tonic::Status;
 use self::attempt_metrics::AttemptMetrics;
 use self::desired_state::DesiredState;
 use self::exit_batch::ExitBatch;
+use self::gpus::Gpus;
 use self::identity::Identity;
 use self::keeper_client::KeeperClient;
 use self::launch::Launcher;
@@ -61,12 +60,8 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> anyhow::
     check_identifier("the pool's name", &config.pool)?;
     let reconnector = Reconnector::new(&config)?;
     check_address(&config.address)?;
-    let mut capacity = capacity::capacity(&config.resources)?;
-    let per_gpu = Resource::Gpu.scale();
-    let declared_gpus = config.resources.get(&Resource::Gpu).map(|amount| (amount / per_gpu) as usize);
-    let gpus = gpus::Gpus::find(declared_gpus).await?;
-    capacity.set(&Resource::Gpu, gpus.ids.len() as u64 * per_gpu);
-    let model = gpus.model.map(|model| (GPU_MODEL.to_owned(), model));
+    let capacity = capacity::capacity(&config.resources)?;
+    let mut gpus = Gpus::discover(&config, &capacity).await?;
 
     let accounts = Arc::new(TaskAccounts::new(&config)?);
     if accounts.common.is_some() || config.run_as_owner {
@@ -79,10 +74,9 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> anyhow::
     let hello = proto::Hello {
         name: config.name.clone(),
         pool: config.pool.clone(),
-        labels: model.into_iter().chain(config.labels.clone()).collect(),
+        labels: config.labels.clone(),
         taints: config.taints.iter().map(|taint| taint.as_str().into()).collect(),
         address: config.address.clone(),
-        capacity: Some((&capacity).into()),
         directory_id: identity.directory_id,
         boot_id: directory.boot()?,
         stopped_boot: stopped_boot(&directory),
@@ -92,11 +86,12 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> anyhow::
 
     // A shutdown does not cancel this, since `stop_tasks` could miss a keeper that is still starting.
     let (keeper, keeper_state) = KeeperClient::open(&directory, &config).await?;
+    gpus.open(&directory, keeper_state.attempts.iter().any(|(_, end)| end.is_none()))?;
     let (transfers, recovered) = Transfers::open(&config, &directory, accounts.clone()).await?;
     let keep_at_most = config.keep_tasks_at_most;
     let cleaner = Cleaner { directory: directory.clone(), keep_for: config.keep_tasks_for, keep_at_most };
     let mut agent = Agent {
-        launcher: Launcher::new(config.clone(), gpus.ids, directory.clone(), accounts),
+        launcher: Launcher::new(config.clone(), gpus, directory.clone(), accounts),
         logs: LogUploader::new(directory.clone(), transfers.client(), &config),
         log_saver: LogSaver::new(directory.clone(), transfers.client()),
         reconciler: Reconciler::new(recovered, &keeper_state),
@@ -138,6 +133,7 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> anyhow::
 struct Agent {
     directory: Directory,
     identity: Identity,
+    /// This lacks the capacity and all else that depends on the GPUs, which is added for each stream.
     hello: proto::Hello,
     reconnector: Reconnector,
     keeper: KeeperClient,
@@ -161,7 +157,9 @@ impl Agent {
     async fn run(mut self) -> anyhow::Result<()> {
         loop {
             let hello = proto::Hello { cluster: self.identity.cluster.clone(), ..self.hello.clone() };
-            let status = match self.connect(hello.clone()).await? {
+            let mut with_gpus = hello.clone();
+            self.launcher.gpus.describe(&mut with_gpus);
+            let status = match self.connect(with_gpus).await? {
                 Ok(session) => {
                     metrics::gauge!("allot_agent_connected").set(1);
                     let status = self.run_session(session, &hello).await?;
@@ -182,6 +180,7 @@ impl Agent {
             self.serve_keeper().await?;
             tokio::select! {
                 outcome = &mut connecting => return Ok(outcome),
+                () = self.launcher.gpus.checked() => self.update_gpus(),
                 () = self.logs.advance() => {}
                 Some((id, progress)) = self.transfers.next() => self.reconciler.progressed(id, progress),
                 exchanged = self.keeper.exchange() => self.reconnect_to_keeper_on_error(exchanged).await?,
@@ -194,6 +193,7 @@ impl Agent {
         self.identity.join(&self.directory, &session.cluster)?;
         self.hello.node = session.node.0;
         self.logs.connected(session.node, session.cluster_version);
+        self.launcher.gpus.set_cluster_version(session.cluster_version);
         let mut ticks = tokio::time::interval(session.heartbeat_interval);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut first_state_overdue = pin!(tokio::time::sleep(FIRST_STATE_TIMEOUT));
@@ -211,6 +211,9 @@ impl Agent {
                 || now.unenforced != sent.unenforced
             {
                 return Ok(Status::aborted("a new keeper has another version or other limits"));
+            }
+            if self.launcher.gpus.needs_new_hello {
+                return Ok(Status::aborted("the node's GPUs have changed"));
             }
             let settled = revision.and(self.reconciler.settled());
             let batch_deadline = self.exit_batch.deadline(Instant::now());
@@ -241,6 +244,7 @@ impl Agent {
                 () = sleep_until(batch_deadline.unwrap_or_else(Instant::now)), if batch_deadline.is_some() => {}
                 () = self.logs.advance() => {}
                 () = self.log_saver.finished() => {}
+                () = self.launcher.gpus.checked() => self.update_gpus(),
                 _ = ticks.tick() => {
                     self.reconciler.repeat_exits();
                     heartbeat_due = true;
@@ -379,10 +383,18 @@ impl Agent {
             tracing::warn!("tasks run here without limits on {}: {why}", limits.join(", "));
         }
         self.hello.unenforced = limits;
+        let is_old = self.keeper.version() < 2;
+        let why_unfenced =
+            is_old.then(|| "the keeper is of release 0.1, until its tasks have ended".to_owned());
+        self.launcher.gpus.set_unfenced(why_unfenced.or(state.why_unfenced.take()));
         self.set_fault(state.fault.take());
         self.metrics.sync_with_keeper(&state);
         self.logs.sync_with_keeper(&state);
         self.reconciler.sync_with_keeper(state);
+    }
+
+    fn update_gpus(&mut self) {
+        self.launcher.gpus.update(|| self.reconciler.gpus_in_use());
     }
 
     fn set_fault(&mut self, fault: Option<String>) {

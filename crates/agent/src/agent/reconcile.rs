@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use allot_api::proto;
-use allot_model::{AttemptId, End, Spent, limits};
+use allot_model::{AttemptId, End, Spent, StartFailure, limits};
 
 use super::desired_state::{Desired, DesiredState};
 use super::launch::Launcher;
@@ -264,6 +264,12 @@ impl Reconciler {
     fn decide(&self, id: AttemptId, launcher: &Launcher) -> Option<(KeeperRequest, Option<Actual>)> {
         let stopping = |stop| (KeeperRequest::Stop(id, stop), Some(Actual::Stopping(stop)));
         match (self.desired.as_ref()?.get(&id), self.actual.get(&id).copied()) {
+            (Some(Desired::Run(assignment)), None) if !launcher.gpus.can_give(assignment.devices) => {
+                Some(stopping(Stop {
+                    end: End::CouldNotStart(StartFailure::NodeFault),
+                    grace: Duration::ZERO,
+                }))
+            }
             (Some(Desired::Run(assignment)), None) => {
                 let group = &assignment.for_task(id.task.index);
                 // An attempt with no command only reserves resources.
@@ -323,6 +329,15 @@ impl Reconciler {
     /// Whether no attempt is live, or queued to start.
     pub fn is_idle(&self) -> bool {
         !self.actual.values().any(|actual| actual.is_live())
+    }
+
+    /// A mask of the GPUs that live attempts may have. It is all of them, if some attempt's are not known.
+    pub fn gpus_in_use(&self) -> u64 {
+        let live = self.actual.iter().filter(|(_, actual)| actual.is_live());
+        live.fold(0, |mask, (id, _)| match self.desired.as_ref().and_then(|desired| desired.get(id)) {
+            Some(Desired::Run(assignment)) => mask | assignment.devices,
+            _ => u64::MAX,
+        })
     }
 
     pub fn has_exits(&self) -> bool {

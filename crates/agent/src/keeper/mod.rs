@@ -295,6 +295,7 @@ impl Keeper {
             max_attempts: self.supervisor.spawner.max_attempts,
             fault: self.health.fault.clone(),
             cache_is_read_only: self.supervisor.cache_is_read_only,
+            why_unfenced: self.supervisor.cgroups.why_unfenced(),
         })];
         self.agent = Some(connection);
     }

@@ -25,11 +25,14 @@ pub const SOCKET: &str = "v5.sock";
 
 /// Returns what a 0.1 keeper gets in place of a request that it cannot read. It cannot pause an attempt, so it stops
 /// the attempt when the lease ends, which prevents an overlap just as well. It runs a task under a reserved uid, but
-/// makes no home, so the task's own directory stands in.
+/// makes no home, so the task's own directory stands in. It fences no GPU.
 pub fn substitute(request: &KeeperRequest) -> Option<KeeperRequest> {
     match request {
-        KeeperRequest::Start(id, spec) if spec.pauses || spec.has_reserved_account => {
+        KeeperRequest::Start(id, spec)
+            if spec.pauses || spec.has_reserved_account || !spec.gpu_devices.is_empty() =>
+        {
             let mut spec = ProcessSpec { pauses: false, has_reserved_account: false, ..(**spec).clone() };
+            spec.gpu_devices.clear();
             if let Some(own_dir) = spec.env.get(OsStr::new("ALLOT_TASK_DIR")).cloned()
                 && spec.account.is_some()
             {
@@ -97,6 +100,7 @@ mod tests {
                 limits: Limits { memory: 8, millicores: 9, processes: 10 },
                 pauses: false,
                 has_reserved_account: false,
+                gpu_devices: Vec::new(),
             })
         };
         let start = |inputs| {
@@ -140,6 +144,7 @@ mod tests {
             max_attempts: 8,
             fault: None,
             cache_is_read_only: true,
+            why_unfenced: None,
         };
         let events = [
             (

@@ -8,7 +8,10 @@
 //! Under v1 there is such a tree for each controller, and under v2 one for all. Making and removing four cgroups
 //! costs a short task more than its `exec`, so under v1 all but the one for memory are renamed and used again.
 
+mod device_filter;
 mod discover;
+mod fence;
+mod oom;
 #[cfg(test)]
 mod tests;
 
@@ -19,6 +22,9 @@ use std::path::{Path, PathBuf};
 use allot_model::Spent;
 
 use self::discover::{Hierarchy, Version, write};
+use self::fence::Fence;
+pub use self::oom::OomKill;
+use self::oom::Watches;
 use crate::procfs::{Process, Status};
 use crate::protocol::{Limits, Unenforced, WITHOUT_CGROUPS};
 use crate::tag::Tag;
@@ -39,13 +45,20 @@ pub struct Cgroups {
     leftovers: Vec<PathBuf>,
     /// Ended attempts whose cgroups, except the one for memory, are empty and can be reused.
     spares: Vec<Tag>,
+    /// The fence around GPUs, or why there is none.
+    fence: Result<Fence, String>,
+    oom_watches: Watches,
 }
 
 impl Cgroups {
     pub fn open() -> Self {
         let keeper = Status::of(rustix::process::getpid().as_raw_pid()).map(|status| status.process);
         match keeper.filter(|_| std::env::var_os(WITHOUT_CGROUPS).is_none()) {
-            Some(keeper) => Self::beneath(discover::own(), keeper),
+            Some(keeper) => {
+                let mut cgroups = Self::beneath(discover::own(), keeper);
+                cgroups.fence = Fence::open(&cgroups.hierarchies);
+                cgroups
+            }
             None => Self::with(Vec::new(), Vec::new(), Some("cgroups are turned off".into())),
         }
     }
@@ -78,11 +91,25 @@ impl Cgroups {
         let limits = Vec::from_iter(missing.map(|(_, limit)| (*limit).to_owned()));
         let why = why.unwrap_or_else(|| "the agent's cgroup has no such controller".into());
         let unenforced = (!limits.is_empty()).then_some(Unenforced { limits, why });
-        Self { unenforced, hierarchies, _locks: locks, leftovers: Vec::new(), spares: Vec::new() }
+        Self {
+            unenforced,
+            hierarchies,
+            _locks: locks,
+            leftovers: Vec::new(),
+            spares: Vec::new(),
+            fence: Err("cgroups are turned off".into()),
+            oom_watches: Watches::default(),
+        }
     }
 
-    /// Returns the files through which a process enters the attempt's cgroup, by writing `0` to each.
-    pub fn create(&mut self, tag: Tag, limits: &Limits) -> io::Result<Vec<File>> {
+    /// Why tasks can open each other's GPUs, if they can.
+    pub fn why_unfenced(&self) -> Option<String> {
+        self.fence.as_ref().err().cloned()
+    }
+
+    /// Returns the files through which a process enters the attempt's cgroup, by writing `0` to each. `gpus` are the
+    /// device files of its GPUs.
+    pub fn create(&mut self, tag: Tag, limits: &Limits, gpus: &[PathBuf]) -> io::Result<Vec<File>> {
         let spare = self.spares.pop();
         let create = |base: &Hierarchy| {
             let path = base.path.join(tag.cgroup());
@@ -99,7 +126,11 @@ impl Cgroups {
             // A thread that moves only itself takes no machine-wide lock, but only v1 allows that.
             File::options().write(true).open(path.join(base.version.pick("tasks", "cgroup.procs")))
         };
-        self.hierarchies.iter().map(create).collect()
+        let mut entries = self.hierarchies.iter().map(create).collect::<io::Result<Vec<_>>>()?;
+        if let Ok(fence) = &mut self.fence {
+            entries.extend(fence.apply(tag, gpus)?);
+        }
+        Ok(entries)
     }
 
     /// Under v2, the OOM killer kills the whole cgroup. Under v1 it kills one process, and the keeper must kill the
@@ -108,10 +139,17 @@ impl Cgroups {
         self.with_controller("memory").is_some_and(|base| base.version == Version::One)
     }
 
-    pub fn ran_out_of_memory(&self, tag: Tag) -> bool {
-        let Some(base) = self.with_controller("memory") else { return false };
-        let file = base.version.pick("memory.oom_control", "memory.events");
-        read(base, tag, (file, "oom_kill ")).is_some_and(|kills| kills > 0)
+    /// Says why the OOM killer took a process of the attempt, if it took one.
+    pub fn oom_kill(&mut self, tag: Tag) -> Option<OomKill> {
+        let base = self.hierarchies.iter().find(|base| base.has("memory"))?;
+        self.oom_watches.check(base, tag)
+    }
+
+    /// Under v1, this must be called now and then for each running attempt, so that [`Self::oom_kill`] is exact.
+    pub fn watch_memory(&mut self, tag: Tag) {
+        if let Some(base) = self.hierarchies.iter().find(|base| base.has("memory")) {
+            self.oom_watches.watch(base, tag);
+        }
     }
 
     /// Returns the attempt's limit on processes, if a fork has failed because of it.
@@ -152,6 +190,9 @@ impl Cgroups {
     }
 
     pub fn remove(&mut self, tag: Tag) {
+        self.oom_watches.remove(tag);
+        let fenced = self.fence.as_mut().ok().and_then(|fence| fence.release(tag));
+        self.leftovers.extend(fenced.filter(|path| !remove_tree(path)));
         let path = |base: &Hierarchy| base.path.join(tag.cgroup());
         // The kernel removes only an empty cgroup. If the memory cgroup was empty, so are the others, which had the
         // same processes.
@@ -168,6 +209,12 @@ impl Cgroups {
 
     pub fn retry_removals(&mut self) {
         self.leftovers.retain(|path| !remove_tree(path));
+    }
+
+    pub fn refresh_devices(&mut self) {
+        if let Ok(fence) = &mut self.fence {
+            fence.refresh();
+        }
     }
 
     fn with_controller(&self, controller: &str) -> Option<&Hierarchy> {

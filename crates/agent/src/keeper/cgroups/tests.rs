@@ -64,3 +64,30 @@ fn the_cgroups_of_a_live_keeper_that_cannot_be_seen_stay() {
     remove_abandoned(own.path());
     assert_eq!(subdirectories(own.path()).count(), 1);
 }
+
+#[test]
+fn only_an_attempt_that_met_its_own_limit_is_blamed_for_an_oom_kill() {
+    let verdict = |version, files: &[(&str, &str)]| {
+        let own = tempfile::tempdir().unwrap();
+        let cgroup = own.path().join(Tag(1).cgroup());
+        fs::create_dir(&cgroup).unwrap();
+        for (name, text) in files {
+            fs::write(cgroup.join(name), text).unwrap();
+        }
+        let base = Hierarchy { version, path: own.path().into(), controllers: vec!["memory"] };
+        Watches::default().check(&base, Tag(1))
+    };
+    let v2 = |events: &str| verdict(Version::Two, &[("memory.events", events)]);
+    assert_eq!(v2("max 9\noom 1\noom_kill 0\n"), None);
+    assert_eq!(v2("max 9\noom 1\noom_kill 1\n"), Some(OomKill::OverLimit));
+    assert_eq!(v2("max 9\noom 0\noom_kill 1\n"), Some(OomKill::NodeOutOfMemory));
+    let v1 = |peak: &str| {
+        let killed = ("memory.oom_control", "oom_kill_disable 0\noom_kill 1\n");
+        verdict(
+            Version::One,
+            &[killed, ("memory.limit_in_bytes", "67108864"), ("memory.max_usage_in_bytes", peak)],
+        )
+    };
+    assert_eq!(v1("67092480"), Some(OomKill::OverLimit));
+    assert_eq!(v1("60000000"), Some(OomKill::NodeOutOfMemory));
+}

@@ -18,7 +18,7 @@ use rustix::process::Signal;
 
 use self::attempt::Attempt;
 use self::lingering::Linger;
-use super::cgroups::Cgroups;
+use super::cgroups::{Cgroups, OomKill};
 use super::exec::Starting;
 use super::isolation::Isolation;
 use super::leases::{Due, Leases};
@@ -32,6 +32,8 @@ use crate::journal::JournalState;
 use crate::procfs::{self, ProcessTable, Status};
 use crate::tag::Tag;
 
+const NODE_OUT_OF_MEMORY: &str =
+    "the node ran out of memory, and its kernel killed a task that was within its request";
 /// The size of a pipe.
 const BUFFER_BYTES: usize = 64 << 10;
 /// How long an attempt waits for an attached reader that is silent. This is long enough for the reader to change
@@ -239,10 +241,15 @@ impl Supervisor {
     /// Stops the attempts that are still running after the kernel's OOM killer took one of their processes.
     pub fn check_cgroups(&mut self) {
         self.cgroups.retry_removals();
+        self.cgroups.refresh_devices();
         if self.cgroups.oom_kill_is_partial() {
-            let tags = self.attempts.keys().copied().filter(|tag| self.cgroups.ran_out_of_memory(*tag));
-            for tag in Vec::from_iter(tags) {
-                self.stop(tag, End::OutOfMemory { peak_mib: 0 }, Some(Duration::ZERO));
+            for tag in Vec::from_iter(self.attempts.keys().copied()) {
+                if self.cgroups.oom_kill(tag).is_some() {
+                    // Who is to blame is decided when the attempt is gone.
+                    self.stop(tag, End::OutOfMemory { peak_mib: 0 }, Some(Duration::ZERO));
+                } else {
+                    self.cgroups.watch_memory(tag);
+                }
             }
         }
     }
@@ -366,16 +373,25 @@ impl Supervisor {
         let limit = limit.map(|limit| {
             format!("the task met this node's limit of {limit} processes and threads (max_processes)")
         });
-        let last_line = limit.or(note).map(|note| format!("allot: {note}\n"));
+        let ended_by_itself = matches!(end, End::Exited(_) | End::Signalled(_) | End::OutOfMemory { .. });
+        let oom_kill = if ended_by_itself { self.cgroups.oom_kill(tag) } else { None };
+        let shortage = (oom_kill == Some(OomKill::NodeOutOfMemory)).then(|| NODE_OUT_OF_MEMORY.to_owned());
+        let last_line = shortage.or(limit).or(note).map(|note| format!("allot: {note}\n"));
         let [stdout, stderr] = output;
         let saved = stdout.finish(&mut self.buffer, None).and(stderr.finish(&mut self.buffer, last_line));
         self.reports.extend(saved.err().map(|error| Report::LostOutput(id, error)));
         spent.run_time_us = started.elapsed().as_micros() as u64;
         self.cgroups.measure(tag, &mut spent);
-        if matches!(end, End::Exited(_) | End::Signalled(_) | End::OutOfMemory { .. })
-            && self.cgroups.ran_out_of_memory(tag)
-        {
-            end = End::OutOfMemory { peak_mib: ((spent.peak_memory + (1 << 19)) >> 20) as u32 };
+        match oom_kill {
+            Some(OomKill::OverLimit) => {
+                end = End::OutOfMemory { peak_mib: ((spent.peak_memory + (1 << 19)) >> 20) as u32 };
+            }
+            // The servers of every release run a lost task again without using a retry, up to their limit on losses.
+            Some(OomKill::NodeOutOfMemory) => {
+                end = End::NodeLost;
+                self.reports.push(Report::Warning(format!("attempt {id} is lost: {NODE_OUT_OF_MEMORY}")));
+            }
+            None => {}
         }
         self.release(tag, temp_dir);
         self.reports.push(Report::Ended(id, end, Some(spent)));

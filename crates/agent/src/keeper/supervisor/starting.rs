@@ -61,7 +61,7 @@ impl Supervisor {
         self.reports.extend(self.isolation.warning.take().map(Report::Warning));
         let pipes = [stdout_pipe.as_fd(), stderr_pipe.as_fd()];
         let started = Instant::now();
-        let start = (self.cgroups.create(tag, &spec.limits))
+        let start = (self.cgroups.create(tag, &spec.limits, &spec.gpu_devices))
             .map_err(|error| StartError::node("cannot make a cgroup", error))
             .and_then(|cgroups| {
                 self.spawner.spawn(spec, &self.directory.work(id), tag, &cgroups, mounts, pipes)
