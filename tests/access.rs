@@ -64,12 +64,12 @@ fn each_call_is_open_to_its_own_roles_alone() {
     cluster.ok("token revoke --user gone");
     eventually("it has expired", || expired.output("jobs").stderr.contains("the token expired at"));
 
-    let open = "Identify Init";
+    let open = "Identify Init BeginLogin FinishLogin";
     for token in ["", &allot_api::new_token(), expired.token(), revoked.token()] {
         assert_eq!(admitted(token, Code::Unauthenticated), names(open));
     }
     let role = |flags| admitted(cluster.user(flags).token(), Code::PermissionDenied);
-    assert_eq!(role("n1 --node"), names(&format!("{open} Attend ReadBlob UploadBlob WhoAmI")));
+    assert_eq!(role("n1 --node"), names(&format!("{open} Attend ReadBlob UploadBlob WhoAmI Vouch")));
     let jobs = "Submit Cancel GetJob Explain ListJobs ListTasks ReadLogs ListOutputs ReadBlob \
                 ListQueues ListPools ListNodes ListEvents GetCluster WhoAmI";
     assert_eq!(

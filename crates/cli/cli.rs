@@ -10,8 +10,8 @@ use clap_complete::Shell;
 use tokio::runtime::Builder;
 
 use crate::commands::{
-    audit, bench, cache, cancel, changes, cluster, events, fetch, history, jobs, logs, nodes, pools, queues,
-    quota, run, schedule, secret, simulate, tasks, token, ui, usage, user, wait, why,
+    audit, bench, cache, cancel, changes, cluster, events, fetch, history, jobs, login, logs, nodes, pools,
+    queues, quota, run, schedule, secret, simulate, tasks, token, ui, usage, user, wait, why,
 };
 use crate::show::{self, Format};
 use crate::{daemon, dev};
@@ -55,6 +55,8 @@ pub enum Command {
     Usage(WithFormat<usage::Usage>),
     Quota(WithFormat<quota::Quota>),
     Audit(WithFormat<audit::Audit>),
+    Login(WithFormat<login::Login>),
+    Logout(WithFormat<login::Logout>),
     Ui(WithFormat<ui::Ui>),
     Cache(WithFormat<cache::Cache>),
     Whoami(WithFormat<user::Whoami>),
@@ -139,6 +141,8 @@ impl Command {
             Self::Usage(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
             Self::Quota(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
             Self::Audit(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
+            Self::Login(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
+            Self::Logout(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
             Self::Ui(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
             Self::Bench(WithFormat { command, format }) => on_one_thread(command.run(format)),
             Self::Cache(WithFormat { command, format }) => on_one_thread(command.run(format)),

@@ -1,5 +1,7 @@
 //! How a client finds its cluster.
 
+mod signed_in;
+
 use std::env::{self, VarError};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -27,9 +29,9 @@ pub struct Connection {
     pub has_foreign_token: bool,
 }
 
-/// Returns a client that is configured by the environment and the user's configuration file.
+/// Returns a client that is configured as [`Connection::for_user`] describes.
 pub fn connect() -> Result<Client> {
-    Connection::find()?.client()
+    Connection::client_for_user()
 }
 
 impl Connection {
@@ -102,8 +104,8 @@ impl Connection {
     pub fn servers(&self) -> Result<&[String]> {
         self.servers.as_deref().filter(|servers| !servers.is_empty()).with_context(|| {
             format!(
-                "no cluster is configured. Start one here with `allot dev`, or set ALLOT_SERVERS and \
-                 ALLOT_TOKEN, or put `servers` and `token` in {}",
+                "no cluster is configured. Start one here with `allot dev`, or run `allot login --servers \
+                 HOST`, or set ALLOT_SERVERS and ALLOT_TOKEN, or put `servers` and `token` in {}",
                 describe_user_file()
             )
         })
@@ -117,8 +119,8 @@ impl Connection {
                 ""
             };
             format!(
-                "no token is configured{reason}. Set ALLOT_TOKEN, or put `token` in {}; an admin makes one with \
-                 `allot token create USER`",
+                "no token is configured{reason}. Run `allot login`, or set ALLOT_TOKEN, or put `token` in {}; an \
+                 admin makes one with `allot token create USER`",
                 describe_user_file()
             )
         })

@@ -81,6 +81,7 @@ impl Client {
     pub fn call_through(&self, mut command: Command, line: &str) -> Call {
         command.env_clear().envs(INHERITED.iter().filter_map(|key| Some((key, std::env::var_os(key)?))));
         command.env("HOME", self.home.root()).env("TMPDIR", self.home.root());
+        command.env("ALLOT_LOGIN_SOCKET", self.home.path("login.sock"));
         // Under root, tasks run as root too, since they work in the home, which other accounts cannot enter.
         // Any other agent must be told to run every user's tasks.
         let (setting, value) = if is_root() { ("ALLOT_TASK_USER", "root") } else { ("ALLOT_SHARED", "true") };

@@ -12,6 +12,7 @@ pub mod events;
 pub mod fetch;
 pub mod history;
 pub mod jobs;
+pub mod login;
 pub mod logs;
 pub mod nodes;
 pub mod pools;

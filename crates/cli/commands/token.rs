@@ -43,6 +43,9 @@ enum Action {
         /// A token for the agent of the node with this name, and for nothing else
         #[arg(long, group = "role", requires = "user")]
         node: bool,
+        /// With --node, let the node vouch for the users who are logged in to it
+        #[arg(long, requires = "node")]
+        login_node: bool,
         /// A token for a program that submits jobs on behalf of users, and manages those jobs
         #[arg(long, group = "role", requires = "user")]
         adapter: bool,
@@ -73,7 +76,7 @@ impl Token {
     pub async fn run(self, format: Format) -> Result<()> {
         let client = connect()?;
         match self.action {
-            Action::Create { user, group, admin, node, adapter, mut pool, expires } => {
+            Action::Create { user, group, admin, node, login_node, adapter, mut pool, expires } => {
                 let roles = [(admin, Role::Admin), (node, Role::Node), (adapter, Role::Adapter)];
                 let user = match user {
                     Some(user) => user.into(),
@@ -87,8 +90,8 @@ impl Token {
                 if node && pool.is_empty() {
                     pool.push(DEFAULT_POOL.to_owned());
                 }
-                let terms =
-                    TokenTerms { lifetime: expires, pools: pool.into_iter().map(Into::into).collect() };
+                let pools = pool.into_iter().map(Into::into).collect();
+                let terms = TokenTerms { lifetime: expires, pools, vouches: login_node };
                 let (id, token) = client.create_token(&identity, &terms).await?;
                 // The token exists now, so a failure of this extra call must not keep it from being printed.
                 let holder = client.with_token(&token)?.retrying_for(Duration::from_secs(1));
@@ -125,12 +128,18 @@ impl Token {
 
 impl Row for TokenView {
     fn cells(&self) -> Vec<Cell> {
-        let session = self.session_of.map(|parent| format!("session of {parent}"));
+        let role = match (self.session_of, self.vouched_by) {
+            (Some(parent), _) => format!("session of {parent}"),
+            (None, Some(node)) => format!("vouched by {node}"),
+            (None, None) if self.from_provider => "signed in".into(),
+            (None, None) if self.vouches => "login node".into(),
+            (None, None) => self.identity.role.as_str().into(),
+        };
         let has_expired = self.expires_at.is_some_and(|end| end <= SystemTime::now().into());
         vec![
             right("ID", self.id),
             left("USER", &self.identity.user),
-            left("ROLE", session.as_deref().unwrap_or(self.identity.role.as_str())),
+            left("ROLE", role),
             left("GROUPS", self.identity.groups.join(",")),
             left("POOLS", self.pools.join(",")),
             right("CREATED", ago(self.created_at)),

@@ -62,6 +62,7 @@ impl Agent {
         config.dir.clone_from(&dir);
         config.servers = connection.servers()?.to_vec();
         config.token = connection.token()?.to_owned();
+        config.ca_file.clone_from(&connection.ca);
         config.trust = connection.trust()?;
         Resources::from_iter(config.resources.clone()).check_node()?;
 

@@ -98,8 +98,8 @@ impl Cluster {
     pub fn instructions(&self, link: &str) -> String {
         let file = self.dir.client_file();
         let program = program();
-        let found =
-            Connection::find().is_ok_and(|connection| connection.token.as_ref() == Some(&self.config.token));
+        let found = Connection::for_user()
+            .is_ok_and(|connection| connection.token.as_ref() == Some(&self.config.token));
         let setting = if found && running_client_file().as_ref() == Some(&file) {
             String::new()
         } else {

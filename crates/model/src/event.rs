@@ -110,6 +110,9 @@ pub enum Event {
     UserUpdated { user: Name, groups: Vec<Name>, by: Name },
     #[display("{by} removed user {user}, who has {}", plural(*live_jobs, "live job"))]
     UserRemoved { user: Name, live_jobs: u64, by: Name },
+    /// `node` is the login node, or None for the OpenID provider.
+    #[display("{by} signed in{}, with token {token}", clause(" on ", node.as_ref()))]
+    UserSignedIn { token: TokenId, groups: Vec<Name>, node: Option<Name>, by: Name },
     #[display("server {leader} leads")]
     LeaderElected { leader: Name },
     #[display("the cluster version is now {version}")]
@@ -256,6 +259,7 @@ impl Event {
             | Self::UserAdded { by, .. }
             | Self::UserUpdated { by, .. }
             | Self::UserRemoved { by, .. }
+            | Self::UserSignedIn { by, .. }
             | Self::Restored { by, .. }
             | Self::Administered { by, .. } => Some(by),
             _ => None,

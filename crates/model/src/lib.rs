@@ -21,12 +21,14 @@ mod job_filter;
 mod launch;
 pub mod lease;
 pub mod limits;
+mod login;
 mod name;
 mod placeholder;
 mod preemption;
 mod progress;
 mod quantity;
 mod queue;
+mod rate_limit;
 mod resources;
 mod schedule;
 mod schema;
@@ -62,6 +64,10 @@ pub use job::{GroupSpec, JobSpec, OnDisconnect, Provenance, Retry};
 pub use job_change::{JobChange, JobChanged, JobUpdate, UpdateError};
 pub use job_filter::{JobFilter, contains};
 pub use launch::{Launch, SCRIPT_FOLDER};
+pub use login::{
+    BrowserLogin, DeviceLogin, LOGIN_SOCKET, LoggedIn, LoginGrant, LoginProgress, SocketReply, VOUCHED_FOR,
+    usable_groups,
+};
 pub use name::{
     DEFAULT_POOL, Invalid, Name, check_address, check_identifier, check_principal, check_text, nearest,
     parse_label,
@@ -76,6 +82,7 @@ pub use queue::{
     PoolSettings, Precedence, PreemptionSettings, QueuePath, QueuePlacement, QueueSettings, QueueTree,
     Scaling, Template, Threshold, Timeout, Weight,
 };
+pub use rate_limit::RateLimit;
 pub use resources::Resources;
 pub use schedule::{Overlap, Recurrence, SCHEDULE, ScheduleView};
 pub use secret::{SecretView, check_secret_name, check_secret_value};

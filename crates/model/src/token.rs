@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use crate::format::Since;
 use crate::name::{at_most, require};
 use crate::quantity::check_duration;
 use crate::{Invalid, Name, check_identifier, check_principal, limits};
@@ -54,6 +55,9 @@ pub struct TokenTerms {
     pub lifetime: Option<Duration>,
     /// The pools that a node with this token may join.
     pub pools: Vec<Name>,
+    /// Whether this is a login node's token, which may vouch for users.
+    #[serde(with = "Since::<2>")]
+    pub vouches: bool,
 }
 
 impl TokenTerms {
@@ -63,6 +67,7 @@ impl TokenTerms {
         at_most(self.pools.len(), limits::POOLS, "pools")?;
         require!(role == Role::Node || self.pools.is_empty(), "only a node's token names pools");
         require!(role != Role::Node || !self.pools.is_empty(), "a node's token must name a pool");
+        require!(role == Role::Node || !self.vouches, "only a node's token may vouch for users");
         self.pools.iter().try_for_each(|pool| check_identifier("pool", pool))
     }
 }

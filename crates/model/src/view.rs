@@ -301,6 +301,12 @@ pub struct TokenView {
     pub pools: Vec<Name>,
     /// For a browser session, the token that it was made from. The session ends with that token.
     pub session_of: Option<TokenId>,
+    /// Whether this is a login node's token, which may vouch for users.
+    pub vouches: bool,
+    /// The login node's token that this one came from, and ends with.
+    pub vouched_by: Option<TokenId>,
+    /// Whether the token came from a sign-in at the OpenID provider.
+    pub from_provider: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]

@@ -24,13 +24,18 @@ export function session() {
   return JSON.parse(localStorage.getItem(SESSION_KEY) ?? "null");
 }
 
+/** @param {Api["Session"]} started */
+export function storeSession(started) {
+  localStorage.setItem(SESSION_KEY, JSON.stringify(started));
+}
+
 export function forgetSession() {
   localStorage.removeItem(SESSION_KEY);
 }
 
 /** Exchanges a token for a session. Only the session is stored. @param {string} token */
 export async function signIn(token) {
-  localStorage.setItem(SESSION_KEY, await (await call("POST", "/session", token)).text());
+  storeSession(await (await call("POST", "/session", token)).json());
 }
 
 /** @param {string} method @param {string} path @param {string} [token] */

@@ -4,6 +4,7 @@ import { ApiError, call, forgetSession, session, signIn, takeWorkMs } from "./ap
 import { link, nothing } from "./components.js";
 import { element, go, h, redraw, show } from "./dom.js";
 import { sentence } from "./format.js";
+import { returnFromProvider } from "./provider.js";
 import { audit } from "./views/audit.js";
 import { cache } from "./views/cache.js";
 import { job } from "./views/job.js";
@@ -13,7 +14,7 @@ import { preemptions } from "./views/preemptions.js";
 import { queues } from "./views/queues.js";
 import { quota } from "./views/quota.js";
 import { servers } from "./views/servers.js";
-import { explainSignIn, signInForm } from "./views/sign-in.js";
+import { explainFailure, explainSignIn, signInForm } from "./views/sign-in.js";
 import { usage } from "./views/usage.js";
 
 /** @type {Record<string, (route: Route) => Promise<View>>} */
@@ -150,6 +151,7 @@ async function signInFromLink() {
   await refresh();
 }
 
+await returnFromProvider().catch(explainFailure);
 addEventListener("click", followLink);
 for (const event of ["popstate", "hashchange"]) addEventListener(event, signInFromLink);
 for (const event of ["redraw", "visibilitychange", "storage"]) addEventListener(event, refresh);

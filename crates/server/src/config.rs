@@ -45,6 +45,23 @@ allot_settings::settings! {
         pub plain_text: bool = switch(),
         /// The file with the key that encrypts users' secrets. It is made with the first secret, and is in no backup.
         pub secrets_key: Option<PathBuf> = path("FILE").optional().default_text("secrets.key in --dir"),
+        /// The URL of the OpenID provider at which users sign in, exactly as its ID tokens give it.
+        pub oidc_issuer: Option<String> = text("URL").optional().default_text("none"),
+        /// The cluster's client id at the provider.
+        pub oidc_client_id: Option<String> = text("ID").optional(),
+        /// A file with the client's secret, if it has one.
+        pub oidc_client_secret_file: Option<PathBuf> = path("FILE").optional(),
+        /// The CA certificates with which to verify the provider.
+        pub oidc_ca: Option<PathBuf> = path("FILE").optional().default_text("the system's"),
+        /// The claim with the user's name. Users must not be able to choose its value.
+        pub oidc_user_claim: String = text("CLAIM").default("preferred_username"),
+        /// The claim with the user's groups.
+        pub oidc_groups_claim: String = text("CLAIM").default("groups"),
+        /// The scopes to ask the provider for, beside openid.
+        pub oidc_scopes: Vec<String> =
+            text("SCOPE,...").list(&["profile", "email"], r#"["profile", "groups"]"#).default_text("profile,email"),
+        /// How long a sign-in at the provider lasts.
+        pub oidc_token_lifetime: Duration = duration().default("24h"),
         /// Refuse to start if the directory belongs to a cluster with any other id.
         pub cluster: Option<String> = text("ID").optional(),
         /// The interval between an agent's heartbeats.
@@ -115,6 +132,11 @@ impl Config {
             self.peer_ca.is_none() || self.peer_tls().is_some(),
             "peer_ca needs cert and key, or peer_cert and peer_key"
         );
+        ensure!(
+            self.oidc_issuer.is_some() == self.oidc_client_id.is_some(),
+            "oidc_issuer and oidc_client_id go together"
+        );
+        ensure!(!self.oidc_token_lifetime.is_zero(), "oidc_token_lifetime is zero");
         ensure!(self.store_endpoint.is_none() || self.store.is_some(), "store_endpoint needs store");
         ensure!(self.peer_credentials.is_none() || self.peer_ca.is_some(), "peer_cert needs peer_ca");
         for (listen, has_tls, keys) in [

@@ -21,6 +21,7 @@ const FILES: &[(&str, &str)] = files![
     "icon.svg",
     "main.js",
     "api.js",
+    "provider.js",
     "dom.js",
     "format.js",
     "components.js",
@@ -41,7 +42,7 @@ const FILES: &[(&str, &str)] = files![
     "views/sign-in.js",
 ];
 /// Each of these paths serves the same page, whose script then shows the view for the path.
-const VIEWS: [&str; 14] = [
+const VIEWS: [&str; 15] = [
     "/",
     "/queues",
     "/queues/",
@@ -56,6 +57,7 @@ const VIEWS: [&str; 14] = [
     "/quota",
     "/audit",
     "/servers",
+    "/sign-in",
 ];
 
 pub fn routes(server: &Arc<Server>) -> Router {
@@ -89,8 +91,9 @@ fn page(server: &Server) -> impl IntoResponse + use<> {
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self' {servers}; \
          base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
     );
+    let page = PAGE.replace("{servers}", &servers).replace("{provider}", &server.oidc.is_some().to_string());
     (
         [(CONTENT_SECURITY_POLICY, policy), (REFERRER_POLICY, "no-referrer".into())],
-        file("text/html; charset=utf-8", PAGE.replace("{servers}", &servers)),
+        file("text/html; charset=utf-8", page),
     )
 }

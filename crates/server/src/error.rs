@@ -117,6 +117,10 @@ impl From<Rejection> for Error {
             | PriorityTooHigh { .. }
             | WrongRole
             | OutlivesAuthor(_)
+            | NameReserved(_)
+            | NameOfAnotherSubject(_)
+            | NotALoginNode(_)
+            | OnlySignedIn(_)
             | PoolClosed { .. } => Code::PermissionDenied,
             NoSuchSchedule { .. }
             | NoSuchJob(_)

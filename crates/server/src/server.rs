@@ -50,6 +50,8 @@ pub struct Server {
     pub quota_hints: QuotaHints,
     pub history: Arc<History>,
     pub counts: EventCounters,
+    /// The OpenID provider, if the settings name one.
+    pub oidc: Option<allot_oidc::Provider>,
 }
 
 impl Server {
@@ -93,6 +95,7 @@ impl Server {
             quota_hints: QuotaHints::default(),
             history: Arc::default(),
             counts,
+            oidc: None,
         }
     }
 

@@ -14,6 +14,7 @@ use tokio::net::TcpListener;
 use crate::blob_store::BlobStore;
 use crate::peers::PeerHandler;
 use crate::server::Server;
+use crate::service::login::provider_of;
 use crate::state_machine::StateMachine;
 use crate::threads::DedicatedThread;
 use crate::{
@@ -28,6 +29,7 @@ const CLOSE_WAIT: Duration = Duration::from_secs(5);
 /// cuts it short.
 pub async fn run(config: Config, mut stop: impl AsyncFnMut()) -> anyhow::Result<()> {
     config.check()?;
+    let oidc = provider_of(&config)?;
     let metrics = metrics::install()?;
     let tls = config.credentials.as_ref().map(Acceptor::load).transpose()?;
     let clients = bind(config.listen).await?;
@@ -50,7 +52,8 @@ pub async fn run(config: Config, mut stop: impl AsyncFnMut()) -> anyhow::Result<
     // The blob store opens after the log, because the log's lock proves that no other server uses the
     // directory.
     let blob_store = BlobStore::open(&config)?;
-    let server = Arc::new(Server::new(config, replica.clone(), states, events, checks, counts, blob_store));
+    let server = Server::new(config, replica.clone(), states, events, checks, counts, blob_store);
+    let server = Arc::new(Server { oidc, ..server });
     server.secret_keys.load()?;
     handler.serve(&server);
 

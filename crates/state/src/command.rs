@@ -14,8 +14,8 @@ use allot_model::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Chunk, ClockId, Flush, Incarnation, NodeSpec, ObjectId, ReadyPeriod, Rejection, Reservation,
-    SecretChange, SegmentSummary, Stale, StoreSettings, UserChange,
+    Chunk, ClockId, Flush, Incarnation, NodeSpec, ObjectId, ProviderLogin, ReadyPeriod, Rejection,
+    Reservation, SecretChange, SegmentSummary, Stale, StoreSettings, UserChange, Vouch,
 };
 
 /// One unbroken period of leadership with a quorum. Its value is the index of the entry that begins it.
@@ -89,6 +89,8 @@ pub enum Command {
     UnconfirmedTime(u64),
     #[serde(serialize_with = "Since::<2>::variant")]
     Rebooted(Reboot),
+    #[serde(serialize_with = "Since::<2>::variant")]
+    Login(Box<ProviderLogin>),
 }
 
 /// A node's agent has connected from a later boot of its machine, so the node is lost at once.
@@ -185,6 +187,9 @@ pub enum Change {
     User(UserChange),
     #[serde(serialize_with = "Since::<2>::variant")]
     Secret(SecretChange),
+    /// Creates a token for a user of the login node that is the author.
+    #[serde(serialize_with = "Since::<2>::variant")]
+    Vouch(Box<Vouch>),
 }
 
 /// A retry that fails as [`Rejection::NoSuchJob`] unless the `relatives` are in memory. Without that check, a job

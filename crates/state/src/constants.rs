@@ -38,6 +38,8 @@ pub(crate) const LINK_LIFETIME: Duration = Duration::from_secs(3600);
 pub(crate) const SESSION_LIFETIME: Duration = Duration::from_secs(7 * 86_400);
 /// The most links, and the most sessions, that one token may have. A new one replaces the oldest.
 pub(crate) const SIGN_INS_PER_TOKEN: usize = 32;
+/// The most tokens that a user may have from the provider, and from each login node. A new one replaces the oldest.
+pub(crate) const LOGINS_PER_ORIGIN: usize = 32;
 
 pub(crate) const RESULTS_CAPACITY: usize = 1 << 20;
 /// The most request results that one author may have, so that a flood from one token leaves space for others.
@@ -112,7 +114,7 @@ mod tests {
             [UPLOAD_FRESH_FOR, LINK_LIFETIME, SESSION_LIFETIME],
             [600, 3600, 604_800].map(Duration::from_secs)
         );
-        assert_eq!(SIGN_INS_PER_TOKEN, 32);
+        assert_eq!([SIGN_INS_PER_TOKEN, LOGINS_PER_ORIGIN], [32, 32]);
         assert_eq!(
             [RESULTS_CAPACITY, RESULTS_PER_AUTHOR, RESULTS_EXPIRED_PER_COMMAND],
             [1_048_576, 786_432, 256]

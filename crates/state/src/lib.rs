@@ -37,6 +37,7 @@ mod group;
 mod history;
 mod job_cost;
 mod jobs;
+mod logins;
 mod maps;
 mod nodes;
 mod nomination;
@@ -71,6 +72,7 @@ pub use history::{
     Account, Chunk, History, Journal, Segment, SegmentSummary, StoreSettings, UsageRecord, UsageSums,
 };
 pub use jobs::{Job, Jobs, UnmetDependency};
+pub use logins::{ProviderLogin, Vouch};
 pub use maps::{CompactMap, Id, IdMap};
 pub use nodes::{Drain, DrainStage, Incarnation, Node, NodeSpec, NodeStatus, Nodes, ReadyPeriod};
 pub use nomination::{Claim, Generation, Nomination, Reservation};
@@ -82,6 +84,6 @@ pub use results::{LogData, LogPart, Results};
 pub use schedules::{Schedule, Schedules};
 pub use secrets::{Ciphertext, Secret, SecretChange, SecretRefusal, Secrets};
 pub use state::{AdapterLease, State};
-pub use tokens::{SignIn, Token, Tokens};
+pub use tokens::{Origin, SignIn, Token, Tokens};
 pub use users::{User, UserChange, Users};
 pub use views::AttemptLocation;

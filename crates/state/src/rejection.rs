@@ -176,6 +176,23 @@ pub enum Rejection {
     #[error(transparent)]
     #[serde(serialize_with = "Since::<2>::variant")]
     SecretRefused(Box<SecretRefusal>),
+    #[error("the name {0} belongs to an admin, a node or an adapter, so only a token can sign in with it")]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    NameReserved(Name),
+    #[error(
+        "the name {0} belongs to another account at the OpenID provider, until an admin removes that user"
+    )]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    NameOfAnotherSubject(Name),
+    #[error(
+        "this token of {0} may not vouch for users; an admin makes one that may with \
+         `allot token create {0} --node --login-node`"
+    )]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    NotALoginNode(Name),
+    #[error("{0} is signed in without a token of their own, so only an admin can create one")]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    OnlySignedIn(Name),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]

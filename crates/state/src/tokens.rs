@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use allot_model::format::Since;
 use allot_model::limits::Limits;
 use allot_model::{Identity, Name, Role, Timestamp, TokenHash, TokenId, TokenTerms};
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
-use crate::constants::{LINK_LIFETIME, SESSION_LIFETIME, SIGN_INS_PER_TOKEN};
+use crate::constants::{LINK_LIFETIME, LOGINS_PER_ORIGIN, SESSION_LIFETIME, SIGN_INS_PER_TOKEN};
 use crate::{Rejection, TokenChoice};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,6 +22,23 @@ pub struct Token {
     /// The pools that a node with this token may join.
     pub pools: Vec<Name>,
     pub sign_in: Option<SignIn>,
+    /// Whether this is a login node's token, which may vouch for users.
+    #[serde(with = "Since::<2>")]
+    pub vouches: bool,
+    /// A link or a session has the origin of its parent.
+    #[serde(with = "Since::<2>")]
+    pub origin: Origin,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Origin {
+    /// An admin, the user or the cluster itself created the token.
+    #[default]
+    Created,
+    /// The user signed in at the OpenID provider.
+    Provider,
+    /// The login node with this token vouched for the user. Revoking that token revokes this one too.
+    LoginNode(TokenId),
 }
 
 /// Marks a token that was created for a browser.
@@ -33,6 +51,26 @@ pub struct SignIn {
 }
 
 impl Token {
+    /// Returns a token that never expires, and has no id yet.
+    pub(crate) fn new(identity: Identity, hash: TokenHash, created_at: Timestamp) -> Self {
+        Self {
+            id: TokenId::default(),
+            hash,
+            identity,
+            created_at,
+            expires_at: None,
+            pools: Vec::new(),
+            sign_in: None,
+            vouches: false,
+            origin: Origin::Created,
+        }
+    }
+
+    /// Whether the token came from no kind of sign-in.
+    pub(crate) fn is_ordinary(&self) -> bool {
+        self.sign_in.is_none() && self.origin == Origin::Created
+    }
+
     pub fn is_valid_at(&self, now: Timestamp) -> bool {
         self.expires_at.is_none_or(|end| now < end)
     }
@@ -97,9 +135,25 @@ impl Tokens {
         limits: &Limits,
     ) -> Result<TokenId, Rejection> {
         let expires_at = terms.lifetime.map(|lifetime| now + lifetime);
-        let pools = terms.pools;
-        let id = TokenId::default();
-        self.add(Token { id, hash, identity, created_at: now, expires_at, pools, sign_in: None }, limits)
+        let TokenTerms { pools, vouches, .. } = terms;
+        self.add(Token { expires_at, pools, vouches, ..Token::new(identity, hash, now) }, limits)
+    }
+
+    /// Adds a token from the provider or a login node. Drops the user's expired and oldest ones of that origin.
+    pub(crate) fn add_login(&mut self, token: Token, limits: &Limits) -> Result<(), Rejection> {
+        let (user, origin, now) = (token.identity.user.clone(), token.origin, token.created_at);
+        self.add(token, limits)?;
+        let siblings = self.named(&user).filter(|token| token.origin == origin && token.sign_in.is_none());
+        let (mut valid, expired): (Vec<_>, Vec<_>) = siblings.cloned().partition(|it| it.is_valid_at(now));
+        valid.truncate(valid.len().saturating_sub(LOGINS_PER_ORIGIN));
+        self.remove_with_sign_ins(&valid);
+        self.remove_with_sign_ins(&expired);
+        Ok(())
+    }
+
+    pub(crate) fn end_logins_of(&mut self, user: &Name) {
+        let logins = self.named(user).filter(|token| token.origin != Origin::Created);
+        Vec::from_iter(logins.cloned()).iter().for_each(|token| self.remove(token));
     }
 
     /// Creates a link or a session for `author`. If `author` is itself a link, it is used up.
@@ -216,15 +270,20 @@ impl Tokens {
         self.by_id.remove(&token.id);
         self.by_hash.remove(&token.hash);
         self.by_name.remove(&(token.identity.user.clone(), token.id));
+        if token.vouches {
+            let vouched =
+                self.starting_at(token.id).filter(|other| other.origin == Origin::LoginNode(token.id));
+            Vec::from_iter(vouched.cloned()).iter().for_each(|other| self.remove(other));
+        }
     }
 
     pub(crate) fn skip_ahead(&mut self, ids: u64) {
         self.last_id.0 = self.last_id.0.saturating_add(ids);
     }
 
-    /// Adds the tokens of `other` under new ids, as far as the limit allows. Links and sessions are left out.
+    /// Adds the tokens of `other` under new ids, as far as the limit allows. Sign-ins of any kind are left out.
     pub(crate) fn adopt(&mut self, other: &Self, limits: &Limits) {
-        for token in other.by_id.values().filter(|token| token.sign_in.is_none()) {
+        for token in other.by_id.values().filter(|token| token.is_ordinary()) {
             self.add(Token::clone(token), limits).ok();
         }
     }

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_model::{Identity, Name, Role, Timestamp, UserView};
+use allot_model::{Digest, Identity, Name, Role, Timestamp, UserView};
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +22,21 @@ pub struct User {
     /// The order matters, since the first is the primary group of the placement rules.
     pub groups: Vec<Name>,
     pub created_at: Timestamp,
+    /// The groups that an admin gave. `groups` has these, the provider's and the login node's.
+    pub admin_groups: Vec<Name>,
+    /// The groups in the user's latest ID token.
+    pub provider_groups: Vec<Name>,
+    /// The groups that `login_node` gave when it last vouched for the user.
+    pub unix_groups: Vec<Name>,
+    pub login_node: Option<Name>,
+    /// A hash of the only issuer and subject that may sign in as this user.
+    pub subject: Option<Digest>,
+}
+
+impl User {
+    pub(crate) fn outside_groups(&self) -> Vec<Name> {
+        [&self.provider_groups[..], &self.unix_groups[..]].concat()
+    }
 }
 
 /// This is empty below cluster version 2.
@@ -29,6 +44,7 @@ pub struct User {
 pub struct Users {
     last_number: u64,
     by_name: OrdMap<Name, Arc<User>>,
+    by_subject: OrdMap<Digest, Name>,
 }
 
 /// An admin's change to a user. This type is stored.
@@ -55,8 +71,17 @@ impl Users {
             return user.number;
         }
         self.last_number = self.last_number.saturating_add(1);
-        let user =
-            User { name: name.clone(), number: self.last_number, groups: groups.into(), created_at: now };
+        let user = User {
+            name: name.clone(),
+            number: self.last_number,
+            groups: groups.into(),
+            created_at: now,
+            admin_groups: groups.into(),
+            provider_groups: Vec::new(),
+            unix_groups: Vec::new(),
+            login_node: None,
+            subject: None,
+        };
         self.by_name.insert(name.clone(), user.into());
         self.last_number
     }
@@ -67,8 +92,25 @@ impl Users {
         }
     }
 
+    pub(crate) fn get_mut(&mut self, name: &str) -> Option<&mut User> {
+        self.by_name.get_mut(name).map(Arc::make_mut)
+    }
+
+    pub(crate) fn name_of_subject(&self, subject: &Digest) -> Option<&Name> {
+        self.by_subject.get(subject)
+    }
+
+    pub(crate) fn bind(&mut self, name: &Name, subject: Digest) {
+        if let Some(user) = self.get_mut(name) {
+            user.subject = Some(subject);
+            self.by_subject.insert(subject, name.clone());
+        }
+    }
+
     pub(crate) fn remove(&mut self, name: &str) {
-        self.by_name.remove(name);
+        if let Some(subject) = self.by_name.remove(name).and_then(|user| user.subject) {
+            self.by_subject.remove(&subject);
+        }
     }
 
     /// Skips the numbers that a lost stretch of history may have used. It skips far fewer than for other ids,
@@ -80,7 +122,7 @@ impl Users {
     /// Adds the users of `other` whose names are new, under new numbers.
     pub(crate) fn adopt(&mut self, other: &Self) {
         for user in other.by_name.values() {
-            self.get_or_add(&user.name, &user.groups, user.created_at);
+            self.get_or_add(&user.name, &user.admin_groups, user.created_at);
         }
     }
 }
@@ -157,4 +199,14 @@ pub(crate) fn with_groups(groups: &[Name], more: &[Name]) -> Vec<Name> {
     let first = if includes(more, groups) { &[][..] } else { groups };
     let mut seen = BTreeSet::new();
     first.iter().chain(more).filter(|group| seen.insert(*group)).cloned().collect()
+}
+
+/// Adds the new ones of `more` to the end of `groups`, until there are `most`.
+pub(crate) fn appended(mut groups: Vec<Name>, more: &[Name], most: usize) -> Vec<Name> {
+    for group in more {
+        if groups.len() < most && !groups.contains(group) {
+            groups.push(group.clone());
+        }
+    }
+    groups
 }

@@ -10,7 +10,7 @@ use allot_model::{
 use crate::group::Phase;
 use crate::maps::IndexSet;
 use crate::{
-    AttemptOutcome, Blob, DrainStage, Job, Node, Nodes, ProvisionStage, References, State, Token,
+    AttemptOutcome, Blob, DrainStage, Job, Node, Nodes, Origin, ProvisionStage, References, State, Token,
     UnmetDependency,
 };
 
@@ -353,7 +353,17 @@ impl State {
 
 impl Token {
     pub fn view(&self) -> TokenView {
-        let Self { id, identity, created_at, expires_at, pools, sign_in, .. } = self.clone();
-        TokenView { id, identity, created_at, expires_at, pools, session_of: sign_in.map(|it| it.parent) }
+        let Self { id, identity, created_at, expires_at, pools, sign_in, vouches, origin, .. } = self.clone();
+        TokenView {
+            id,
+            identity,
+            created_at,
+            expires_at,
+            pools,
+            session_of: sign_in.map(|it| it.parent),
+            vouches,
+            vouched_by: if let Origin::LoginNode(node) = origin { Some(node) } else { None },
+            from_provider: origin == Origin::Provider,
+        }
     }
 }

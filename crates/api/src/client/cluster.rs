@@ -146,12 +146,16 @@ impl Client {
     pub async fn create_token(&self, identity: &Identity, terms: &TokenTerms) -> Result<(TokenId, String)> {
         identity.check()?;
         terms.check(identity.role)?;
+        if terms.vouches {
+            self.require_version("a login node's token", 2).await?;
+        }
         let token = new_token();
         let request = proto::CreateTokenRequest {
             request_id: request_id(),
             identity: Some(identity.into()),
             lifetime_ms: terms.lifetime.map(millis),
             pools: terms.pools.iter().map(ToString::to_string).collect(),
+            vouches: terms.vouches,
             token_sha256: TokenHash::of(&token).0.into(),
         };
         Ok((TokenId(call!(self, Kind::Change, create_token, request).await?.id), token))

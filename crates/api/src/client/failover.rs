@@ -69,6 +69,8 @@ impl Client {
             Kind::Slow(server_wait) => (server_wait, self.retry_for),
             Kind::Change => (Duration::ZERO, self.retry_for.min(REQUEST_ID_LIFETIME)),
         };
+        // Every try has the same token, because a request id counts only together with its token.
+        let authorization = self.current_authorization()?;
         let start = Instant::now();
         let first = self.preferred.load(Relaxed);
         let mut try_timeout = self.try_timeout;
@@ -87,7 +89,11 @@ impl Client {
                 // Even the last try is long enough for a server to find that it has no quorum, and say so.
                 let deadline =
                     Instant::now() + server_wait + try_timeout.min(left.max(self.try_timeout * 2 / 3));
-                let failure = match self.try_once(server, deadline, message.clone(), &send).await {
+                let mut request = Request::new(message.clone());
+                if let Some(authorization) = &authorization {
+                    request.metadata_mut().insert("authorization", authorization.clone());
+                }
+                let failure = match self.try_once(server, deadline, request, &send).await {
                     Ok(reply) => {
                         self.preferred.store(position, Relaxed);
                         return Ok(reply);
@@ -150,7 +156,7 @@ impl Client {
         &self,
         server: &Server,
         deadline: Instant,
-        message: M,
+        request: Request<M>,
         send: &impl Fn(Rpc, Request<M>) -> F,
     ) -> Result<R, Failure>
     where
@@ -167,10 +173,6 @@ impl Client {
                     Failure::NoConnection(cause)
                 }
             })?;
-        let mut request = Request::new(message);
-        if let Some(authorization) = &self.authorization {
-            request.metadata_mut().insert("authorization", authorization.clone());
-        }
         let rpc = Rpc::new(channel).max_decoding_message_size(LARGEST_REPLY_BYTES);
         let reply = timeout_at(deadline, send(rpc, request)).await.map_err(|_| Failure::TimedOut)?;
         reply.map(Response::into_inner).map_err(|status| classify(server, &status))

@@ -9,6 +9,7 @@ mod failover;
 mod history;
 mod init;
 mod jobs;
+mod login;
 mod logs;
 mod nodes;
 mod operations;
@@ -47,6 +48,7 @@ pub use uploads::Purpose;
 const LONG_POLL: Duration = Duration::from_secs(2);
 
 type DelayHook = Arc<dyn Fn(&str) + Send + Sync>;
+type TokenSource = Arc<dyn Fn() -> String + Send + Sync>;
 
 /// A client of one cluster. Clones are cheap and share their connections.
 ///
@@ -69,6 +71,7 @@ pub struct Client {
     /// The highest cluster version that this client has seen. A cluster's version never falls.
     cluster_version: Arc<AtomicU32>,
     authorization: Option<AsciiMetadataValue>,
+    token_source: Option<TokenSource>,
     retry_for: Duration,
     try_timeout: Duration,
     on_delay: Option<DelayHook>,
@@ -96,6 +99,7 @@ impl Client {
             preferred: Arc::default(),
             cluster_version: Arc::new(format::FIRST.into()),
             authorization: None,
+            token_source: None,
             retry_for: Self::RETRY_FOR,
             try_timeout: Duration::from_secs(3),
             on_delay: None,
@@ -103,14 +107,21 @@ impl Client {
         })
     }
 
-    /// Sends this token with every call. Only [`Self::identify`] and [`Self::init`] need none.
+    /// Sends this token with every call. Only [`Self::identify`], [`Self::init`] and signing in need none.
     pub fn with_token(self, token: &str) -> Result<Self> {
-        let mut header = AsciiMetadataValue::try_from(format!("Bearer {}", token.trim()))
-            .ok()
-            .filter(|_| token.is_ascii())
-            .ok_or_else(|| Invalid("the token has a character that no token has".into()))?;
-        header.set_sensitive(true);
-        Ok(Self { authorization: Some(header), ..self })
+        Ok(Self { authorization: Some(bearer(token)?), token_source: None, ..self })
+    }
+
+    /// Asks `source` for the token before each call, so that a client can outlive its first token.
+    pub fn with_token_source(self, source: impl Fn() -> String + Send + Sync + 'static) -> Self {
+        Self { token_source: Some(Arc::new(source)), ..self }
+    }
+
+    fn current_authorization(&self) -> Result<Option<AsciiMetadataValue>> {
+        match &self.token_source {
+            Some(source) => bearer(&source()).map(Some),
+            None => Ok(self.authorization.clone()),
+        }
     }
 
     /// Verifies the servers' certificates with `trust`, in place of the system's CAs.
@@ -139,6 +150,15 @@ impl Client {
     fn pinned_to(&self, position: usize) -> Self {
         Self { servers: self.servers[position..=position].into(), preferred: Arc::default(), ..self.clone() }
     }
+}
+
+fn bearer(token: &str) -> Result<AsciiMetadataValue> {
+    let mut header = AsciiMetadataValue::try_from(format!("Bearer {}", token.trim()))
+        .ok()
+        .filter(|_| token.is_ascii())
+        .ok_or_else(|| Invalid("the token has a character that no token has".into()))?;
+    header.set_sensitive(true);
+    Ok(header)
 }
 
 fn request_id() -> Vec<u8> {

@@ -26,7 +26,9 @@ messages! {
         cursor, time, kind, job, group, index, attempt, node, by, reason, exit_code, message,
     };
     Identity as proto::Identity { role, user, groups } check Identity::check;
-    TokenView as proto::Token { id, identity, created_at, expires_at, pools, session_of };
+    TokenView as proto::Token {
+        id, identity, created_at, expires_at, pools, session_of, vouches, vouched_by, from_provider,
+    };
     UserView as proto::User { user, groups, role, number, token_groups, tokens, created_at };
     UserRemoved as proto::RemoveUserResponse { tokens, schedules, jobs, live_jobs };
     ClusterView as proto::Cluster { id, leader, version, servers, deletion_delay_seconds };

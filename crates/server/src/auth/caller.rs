@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use allot_model::{Identity, JobRef, RequestId, Timestamp};
-use allot_state::{Change, Command, Job, Rejection, Reply, Request, State, Token};
+use allot_state::{Change, Command, Job, Origin, Rejection, Reply, Request, State, Token};
 use axum::http::Extensions;
 use tracing::Span;
 
@@ -134,9 +134,14 @@ impl Server {
         // Until the server knows the cluster time, the log's is safer than a clock that nothing has checked.
         let now = || self.replica.clock().read().map_or(state.stamp(), |time| Timestamp(time.now_ms));
         match token.expires_at {
-            Some(end) if !token.is_valid_at(now()) => Err(Error::unauthenticated(format!(
-                "the token expired at {end}; an admin can make a new one"
-            ))),
+            Some(end) if !token.is_valid_at(now()) => {
+                let remedy = match token.origin {
+                    Origin::Created => "an admin can make a new one",
+                    Origin::Provider => "sign in again with `allot login`",
+                    Origin::LoginNode(_) => "the login node gives a new one",
+                };
+                Err(Error::unauthenticated(format!("the token expired at {end}; {remedy}")))
+            }
             _ => Ok(()),
         }
     }

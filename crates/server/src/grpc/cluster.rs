@@ -19,14 +19,18 @@ use crate::service::backups::Backup;
 
 pub type BackupStream = BoxStream<'static, Result<BackupPart, tonic::Status>>;
 
-fn token_hash(bytes: &[u8]) -> Result<TokenHash> {
+pub fn token_hash(bytes: &[u8]) -> Result<TokenHash> {
     bytes.try_into().map(TokenHash).map_err(|_| Error::invalid_argument("token_sha256 must be 32 bytes"))
 }
 
 pub async fn create_token((caller, request): Call<CreateTokenRequest>) -> Result<CreateTokenResponse> {
     let identity = required(request.identity, "identity")?;
     let hash = token_hash(&request.token_sha256)?;
-    let terms = TokenTerms { lifetime: request.lifetime_ms.map(duration), pools: convert_all(request.pools) };
+    let terms = TokenTerms {
+        lifetime: request.lifetime_ms.map(duration),
+        pools: convert_all(request.pools),
+        vouches: request.vouches,
+    };
     let token = caller.create_token(request_id(&request.request_id)?, identity, hash, terms).await?;
     Ok(CreateTokenResponse { id: token.0 })
 }

@@ -7,7 +7,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::cluster::BackupStream;
-use super::{Service, adapters, blobs, cluster, history, jobs, queues, secrets, users};
+use super::{Service, adapters, blobs, cluster, history, jobs, login, queues, secrets, users};
 use crate::auth::{Audience, Caller, Reads, Rule};
 use crate::call_limits::Size;
 
@@ -17,7 +17,7 @@ macro_rules! methods {
         with_token {
             $($name:ident: $audience:ident, $reads:ident, $size:ident => $module:ident::$call:ident($request:ident) -> $reply:ident;)+
         }
-        open { $($open_name:ident => $open_call:ident($open_request:ident) -> $open_reply:ident;)+ }
+        open { $($open_name:ident => $open_module:ident::$open_call:ident($open_request:ident) -> $open_reply:ident;)+ }
         other_services { $($path:literal: $other_audience:ident, $other_size:ident;)+ }
     ) => {
         pub const RULES: &[Rule] = &[
@@ -38,7 +38,7 @@ macro_rules! methods {
                 &self,
                 request: Request<$open_request>,
             ) -> Result<Response<$open_reply>, Status> {
-                Ok(Response::new(cluster::$open_call(&self.0, request.into_inner()).await?))
+                Ok(Response::new($open_module::$open_call(&self.0, request.into_inner()).await?))
             })+
         }
     };
@@ -96,6 +96,7 @@ methods! {
         ListTokens:         Users,            Latest, Large => cluster::list_tokens(ListTokensRequest) -> ListTokensResponse;
         RevokeTokens:       Users,            Local,  Small => cluster::revoke_tokens(RevokeTokensRequest) -> RevokeTokensResponse;
         SignIn:             Users,            Local,  Small => cluster::sign_in(SignInRequest) -> SignInResponse;
+        Vouch:              Nodes,            Latest, Small => login::vouch(VouchRequest) -> VouchResponse;
         GetCluster:         UsersAndAdapters, Local,  Large => cluster::get_cluster(GetClusterRequest) -> Cluster;
         AddServer:          Admins,           Latest, Small => cluster::add_server(AddServerRequest) -> ServerChange;
         RemoveServer:       Admins,           Latest, Small => cluster::remove_server(RemoveServerRequest) -> ServerChange;
@@ -105,8 +106,10 @@ methods! {
         Restore:            Admins,           Latest, Small => cluster::restore(RestoreRequest) -> RestoreResponse;
     }
     open {
-        Identify => identify(IdentifyRequest) -> ServerIdentity;
-        Init => init(InitRequest) -> InitResponse;
+        Identify => cluster::identify(IdentifyRequest) -> ServerIdentity;
+        Init => cluster::init(InitRequest) -> InitResponse;
+        BeginLogin => login::begin_login(BeginLoginRequest) -> BeginLoginResponse;
+        FinishLogin => login::finish_login(FinishLoginRequest) -> FinishLoginResponse;
     }
     other_services {
         "/allot.v1.Agents/Attend": Nodes, Session;

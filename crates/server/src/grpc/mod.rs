@@ -7,6 +7,7 @@ mod cluster;
 mod health;
 mod history;
 mod jobs;
+mod login;
 mod methods;
 mod queues;
 mod secrets;

@@ -11,6 +11,7 @@ mod filters;
 mod history;
 mod job_file;
 mod jobs;
+mod login;
 mod logs;
 mod session;
 mod table;
@@ -65,6 +66,7 @@ pub fn routes(server: &Arc<Server>) -> Router {
         .add(post, "/session", "SignIn", session::begin, "Exchange a token or a one-time link for a browser's session")
         .add(delete, "/session", "RevokeTokens", session::end, "End the session that makes this call")
         .into_router()
+        .merge(login::routes(server))
         .layer(allow_members_origins(server.clone()))
 }
 

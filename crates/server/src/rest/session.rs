@@ -2,7 +2,7 @@
 //! another site is not authenticated.
 
 use allot_model::{Identity, RequestId, Timestamp, TokenHash};
-use allot_state::TokenChoice;
+use allot_state::{Origin, TokenChoice};
 use axum::Json;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -13,9 +13,9 @@ use crate::error::Error;
 
 #[derive(Serialize, JsonSchema)]
 pub struct Session {
-    token: String,
-    identity: Identity,
-    expires_at: Timestamp,
+    pub token: String,
+    pub identity: Identity,
+    pub expires_at: Timestamp,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -29,7 +29,7 @@ pub async fn begin(Call { caller, .. }: Call) -> Answer<Session> {
 }
 
 pub async fn end(Call { caller, request_id, .. }: Call) -> Answer<Ended> {
-    if caller.auth.token.sign_in.is_none() {
+    if caller.auth.token.sign_in.is_none() && caller.auth.token.origin != Origin::Provider {
         return Err(Error::failed_precondition("this token is no session; use `allot token revoke`"));
     }
     caller.revoke_tokens(request_id, TokenChoice::Id(caller.auth.token.id)).await?;

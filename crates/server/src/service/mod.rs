@@ -1,6 +1,6 @@
 //! The operations that clients can call, in the model's types.
 //!
-//! Each operation is a method of [`Caller`](crate::auth::Caller), except for the two that need no token. `grpc` and
+//! Each operation is a method of [`Caller`](crate::auth::Caller), except for those that need no token. `grpc` and
 //! `rest` only translate requests and replies, so a check that both need belongs here.
 
 pub mod adapters;
@@ -12,6 +12,7 @@ mod filters;
 pub mod history;
 pub mod job_changes;
 pub mod jobs;
+pub mod login;
 pub mod logs;
 mod named_jobs;
 mod new_jobs;

@@ -7,6 +7,7 @@ mod blobs;
 mod dependencies;
 mod drains;
 mod exits;
+mod logins;
 mod migration;
 mod nodes;
 mod preemption;
@@ -132,6 +133,7 @@ impl Applier<'_> {
             Command::Configure(settings) => self.state.configure(settings),
             Command::UnconfirmedTime(_) => {}
             Command::Rebooted(reboot) => self.reboot(reboot)?,
+            Command::Login(login) => self.provider_login(*login)?,
             Command::Recall(piece) => self.state.recall(piece)?,
             Command::Decide { leader_epoch, decision } => return self.decide(leader_epoch, decision),
         }

@@ -10,7 +10,7 @@ use allot_model::limits::{Limits, QUEUE_DEPTH};
 use allot_model::{AdminAction, Event, Identity, JobRef, QueuePath, QueueTree, Role, Weight};
 
 use super::Applier;
-use crate::{Change, CommandResult, Rejection, Reply, Request};
+use crate::{Change, CommandResult, Origin, Rejection, Reply, Request};
 
 impl Applier<'_> {
     pub(super) fn request(&mut self, Request { id, author, change }: Request) -> CommandResult {
@@ -31,6 +31,11 @@ impl Applier<'_> {
                 token.map(|token| Reply::SignedIn { expires_at: token.expires_at.unwrap_or_default() })
             }
             _ if author.is_link() => Err(Rejection::WrongRole),
+            Change::Vouch(vouch) => self.vouch(&author, *vouch).map(|()| Reply::Done),
+            // A token of their own would outlast a sign-out, or the revocation of the login node's token.
+            Change::CreateToken { .. } if author.origin != Origin::Created => {
+                Err(Rejection::OnlySignedIn(author.identity.user.clone()))
+            }
             // Otherwise a session could give itself a token that outlasts it.
             Change::CreateToken { .. } if has_users && author.sign_in.is_some() => Err(Rejection::WrongRole),
             Change::CreateToken { identity, hash, terms }
@@ -57,8 +62,8 @@ impl Applier<'_> {
         match change {
             _ if !is_allowed_for_role(&change, author.role) => Err(Rejection::WrongRole),
             Change::Submit(spec) | Change::SubmitFor { spec, .. } if spec.driven => Err(Rejection::Malformed),
-            // A sign-in needs the author's token and not only its identity, so `request` handles it.
-            Change::SignIn { .. } => Err(Rejection::Malformed),
+            // These need the author's token and not only its identity, so `request` handles them.
+            Change::SignIn { .. } | Change::Vouch(_) => Err(Rejection::Malformed),
             Change::Adapter { holder, change } => self.change_adapter(author, holder, change),
             Change::Submit(spec) => self.submit(author, author, spec),
             Change::SubmitFor { owner, .. } if owner.role != Role::User => Err(Rejection::Malformed),
@@ -119,6 +124,9 @@ impl Applier<'_> {
                     user: token.identity.user.clone(),
                     by: by.clone(),
                 }));
+                for token in revoked.iter().filter(|token| token.vouches) {
+                    self.withdraw_groups_from(&token.identity.user);
+                }
                 Ok(Reply::TokensRevoked(revoked.iter().map(|token| token.id).collect()))
             }
         }

@@ -55,7 +55,7 @@ impl Applier<'_> {
             Scale::IssueNodeToken { node, token } => {
                 let state = &mut *self.state;
                 let pool = state.provisioning.check_stage(&node, ProvisionStage::Requested)?.pool.clone();
-                let terms = TokenTerms { lifetime: None, pools: vec![pool] };
+                let terms = TokenTerms { pools: vec![pool], ..TokenTerms::default() };
                 let identity = Identity { user: node, groups: Vec::new(), role: Role::Node };
                 let created = state.tokens.create(identity, token, terms, state.stamp, state.limits());
                 created.map_err(|_| Stale::InsufficientResources)?;

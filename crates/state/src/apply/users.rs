@@ -4,7 +4,7 @@ use allot_model::{Event, Identity, Name, Role, TokenHash, TokenTerms, UserRemove
 
 use super::Applier;
 use crate::constants::{OWN_TOKENS_PER_USER, REMAINING_JOBS_NAMED};
-use crate::users::{includes, with_groups};
+use crate::users::{appended, includes, with_groups};
 use crate::{CommandResult, Rejection, Reply, Schedule, State, Token, UserChange};
 
 impl Applier<'_> {
@@ -23,7 +23,12 @@ impl Applier<'_> {
             UserChange::SetGroups { user, groups } => {
                 ensure!(self.state.users.get(&user).is_some(), Rejection::NoSuchUser(user));
                 let groups = self.state.checked_groups(&[], &groups)?;
-                self.change_groups(&user, |_| groups.clone());
+                let most = self.state.limits().groups_per_user;
+                if let Some(known) = self.state.users.get_mut(&user) {
+                    known.admin_groups.clone_from(&groups);
+                    let all = appended(groups.clone(), &known.outside_groups(), most);
+                    self.change_groups(&user, |_| all.clone());
+                }
                 self.events.push(Event::UserUpdated { user, groups, by });
             }
             UserChange::Remove(user) => return self.remove_user(user, by),
@@ -32,7 +37,7 @@ impl Applier<'_> {
     }
 
     /// Applies `change` to the user's groups, and to every copy of them. No running task is affected.
-    fn change_groups(&mut self, user: &Name, change: impl Fn(&[Name]) -> Vec<Name>) {
+    pub(super) fn change_groups(&mut self, user: &Name, change: impl Fn(&[Name]) -> Vec<Name>) {
         let state = &mut *self.state;
         let Some(groups) = state.users.get(user).map(|known| change(&known.groups)) else { return };
         state.users.set_groups(user, groups);
@@ -114,6 +119,14 @@ impl Applier<'_> {
         let token = state.tokens.create(identity.clone(), hash, terms, state.stamp, state.limits())?;
         if is_user {
             state.users.get_or_add(&user, &identity.groups, state.stamp);
+            let most = state.limits().groups_per_user;
+            if let Some(known) = state.users.get_mut(&user) {
+                known.admin_groups = appended(named.clone(), &known.admin_groups, most);
+            }
+        }
+        // Whoever has signed in under the name could otherwise manage the new admin's jobs.
+        if is_user && identity.is_admin() {
+            state.tokens.end_logins_of(&user);
         }
         if is_changed {
             self.change_groups(&user, |groups| with_groups(groups, &named));
@@ -139,11 +152,11 @@ impl Applier<'_> {
         if let (Some(end), Some(lifetime)) = (author.expires_at, terms.lifetime) {
             ensure!(lifetime <= end.since(state.stamp), Rejection::OutlivesAuthor(end));
         }
-        let ordinary = state.tokens_of(&own.user).filter(|token| token.sign_in.is_none()).cloned();
+        let ordinary = state.tokens_of(&own.user).filter(|token| token.is_ordinary()).cloned();
         let (valid, mut expired): (Vec<_>, Vec<_>) =
             ordinary.partition(|token| token.is_valid_at(state.stamp));
         ensure!(valid.len() < OWN_TOKENS_PER_USER, Rejection::TooManyTokensOf(own.user.clone()));
-        let terms = TokenTerms { lifetime: terms.lifetime.or(left), pools: Vec::new() };
+        let terms = TokenTerms { lifetime: terms.lifetime.or(left), ..TokenTerms::default() };
         let token = state.tokens.create(own.clone(), hash, terms, state.stamp, state.limits())?;
         // Expired tokens are otherwise kept until the whole table is full.
         expired.truncate(expired.len().saturating_sub(OWN_TOKENS_PER_USER));

@@ -77,6 +77,12 @@ fn details(event: &Event) -> Details {
         Event::UserRemoved { user, live_jobs, .. } => {
             vec![("name", text(user)), ("live_jobs", text(live_jobs))]
         }
+        Event::UserSignedIn { token, groups, node, .. } => vec![
+            ("token", text(token)),
+            ("through", text(if node.is_some() { "login_node" } else { "provider" })),
+            ("node", node.as_ref().and_then(text)),
+            ("groups", Some(groups.join(",")).filter(|groups| !groups.is_empty())),
+        ],
         Event::Restored { taken_at, .. } => vec![("taken_at", text(taken_at))],
         Event::Administered { act, .. } => match act {
             AdminAction::AddedServer(server)

@@ -118,7 +118,8 @@ fn commands() -> Vec<Command> {
     };
     let change_node = |name: &str, change| Change::Node { reason: None, name: name.into(), change };
     let identity = Identity { user: "ana".into(), groups: vec!["ml".into()], role: Role::User };
-    let terms = TokenTerms { lifetime: Some(Duration::from_secs(60)), pools: vec!["gpu".into()] };
+    let terms =
+        TokenTerms { lifetime: Some(Duration::from_secs(60)), pools: vec!["gpu".into()], vouches: false };
     let Change::Submit(spec) = submission("priority = 1") else { unreachable!() };
     let change_adapter = |id, change| request(id, Change::Adapter { holder: 7, change });
     let driven = JobId(110);

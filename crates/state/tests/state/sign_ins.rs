@@ -17,7 +17,7 @@ fn a_link_works_once_and_its_session_ends_with_the_token_that_it_came_from() {
     let mut log = Log::new();
     let lifetime = Duration::from_secs(7200);
     let identity = Identity { user: "ana".into(), groups: Vec::new(), role: Role::User };
-    let terms = TokenTerms { lifetime: Some(lifetime), pools: Vec::new() };
+    let terms = TokenTerms { lifetime: Some(lifetime), ..TokenTerms::default() };
     let Ok(Reply::TokenCreated(ana)) =
         log.request(ADMIN, Change::CreateToken { identity, hash: TokenHash::of("ana"), terms })
     else {

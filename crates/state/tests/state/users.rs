@@ -32,7 +32,7 @@ fn create(
     let hash = TokenHash::of(&log.state.index().to_string());
     log.request(
         author,
-        Change::CreateToken { identity, hash, terms: TokenTerms { lifetime, pools: Vec::new() } },
+        Change::CreateToken { identity, hash, terms: TokenTerms { lifetime, ..TokenTerms::default() } },
     )
 }
 
