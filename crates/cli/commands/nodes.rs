@@ -120,7 +120,12 @@ fn state(node: &NodeView) -> String {
     };
     let reason = node.drain.as_ref().and_then(|drain| Some(format!(" ({})", drain.reason.as_ref()?)));
     let only = node.only_user.as_ref().map(|user| format!(" (not shared: only admins and {user})"));
-    format!("{}{detail}{}{}", node.state, reason.unwrap_or_default(), only.unwrap_or_default())
+    let gpus = match &node.gpu_faults[..] {
+        [] => String::new(),
+        [fault] => format!(", with a faulty GPU ({fault})"),
+        all @ [first, ..] => format!(", with {} faulty GPUs ({first}, ...)", all.len()),
+    };
+    format!("{}{detail}{}{}{gpus}", node.state, reason.unwrap_or_default(), only.unwrap_or_default())
 }
 
 impl Row for NodeView {
