@@ -1,12 +1,16 @@
 #!/usr/bin/env bash
 # Builds a release archive and a Debian package. The package takes dpkg-dev.
 # Usage: packaging/build.sh [OUTPUT-FOLDER]
+# ALLOT_BINARY may name a binary that is already built.
 set -euo pipefail
 umask 022
 out=$(realpath -m "${1:-$(dirname "$0")/../target/dist}")
+allot=${ALLOT_BINARY:+$(realpath -e "$ALLOT_BINARY")}
 cd "$(dirname "$0")/.."
-cargo build --release --locked
-allot=$(realpath "${CARGO_TARGET_DIR:-target}/release/allot")
+if [ -z "$allot" ]; then
+  cargo build --release --locked
+  allot=$(realpath "${CARGO_TARGET_DIR:-target}/release/allot")
+fi
 version=$("$allot" --version | cut -d' ' -f2)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
