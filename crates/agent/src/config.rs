@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use allot_model::{DEFAULT_POOL, Invalid, Resource, Resources, Taints, parse_label};
+use allot_model::{DEFAULT_POOL, Invalid, LOGIN_SOCKET, Resource, Resources, Taints, parse_label};
 use allot_settings::{
     Kind, address, boolean, duration, host_name, identifier, internal, path, size, switch, text,
 };
@@ -54,6 +54,12 @@ allot_settings::settings! {
         pub first_task_uid: u32 = Kind::new("UID", parse_first_uid).default("2100000000"),
         /// Run every user's tasks even if this agent cannot separate users, as when it is not root.
         pub shared: bool = switch(),
+        /// Give each of this machine's users a token through a socket. The node's token must allow that.
+        pub login_node: bool = switch(),
+        /// Where a login node serves its socket. Clients look at ALLOT_LOGIN_SOCKET, or else at the default.
+        pub login_socket: PathBuf = path("FILE").default(LOGIN_SOCKET),
+        /// Join the cluster as a node, and run tasks.
+        pub run_tasks: Option<bool> = boolean().optional().default_text("true, except on a login node"),
         /// Use cgroups to limit each task to the resources that it requested.
         pub cgroups: bool = boolean().default("true"),
         /// The maximum number of processes and threads in one task.
@@ -64,6 +70,8 @@ allot_settings::settings! {
         pub servers: Vec<String> = internal(Vec::new()),
         pub token: String = internal(String::new()),
         pub trust: Trust = internal(Trust::default()),
+        /// The file that `trust` came from, of which a login node gives its users a copy.
+        pub ca_file: Option<PathBuf> = internal(None),
         /// How many ended attempts are kept. Beyond that, the oldest are deleted early to save inodes.
         pub keep_tasks_at_most: usize = internal(100_000),
         /// A program that calls [`crate::keep`], and its leading arguments. The agent appends its directory.
@@ -75,6 +83,10 @@ impl Config {
     /// Returns the defaults, with this program as the keeper.
     pub fn new(dir: PathBuf, servers: Vec<String>, token: String) -> Self {
         Self { dir, servers, token, ..Self::default() }
+    }
+
+    pub(crate) fn runs_tasks(&self) -> bool {
+        self.run_tasks.unwrap_or(!self.login_node)
     }
 }
 

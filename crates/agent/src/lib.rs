@@ -41,6 +41,7 @@
 //! | `output` | Tasks' standard output and error |
 //! | `cleanup`, `disk`, `remove` | The removal of old directories, and of others when the disk is low on space |
 //! | `account`, `task_accounts` | Unix accounts, and which one a user's tasks get |
+//! | `login` | A login node's socket, which gives the machine's users their tokens |
 //! | `procfs`, `tag`, `uptime` | `/proc`, the mark on a task's processes, the lease clock |
 
 mod account;
@@ -53,6 +54,7 @@ mod directory;
 mod disk;
 mod journal;
 mod keeper;
+mod login;
 mod output;
 mod previous_release;
 mod procfs;

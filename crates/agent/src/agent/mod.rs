@@ -39,6 +39,7 @@ use crate::config::Config;
 use crate::directory::Directory;
 use crate::journal::JournalState;
 use crate::keeper::{stop_tasks, stopped_boot};
+use crate::login::LoginSocket;
 use crate::output::LogUploader;
 use crate::previous_release::LogSaver;
 use crate::protocol::{KeeperEvent, KeeperRequest, KeeperState, Revision, Unenforced};
@@ -56,6 +57,25 @@ const KEEPER_RESTART_DELAY: Duration = Duration::from_millis(50);
 /// In both cases the tasks keep running under the keeper, where the directory's next agent finds them. The agent
 /// stops them first only if another agent has taken over its node, or an admin has removed the node.
 pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> anyhow::Result<()> {
+    if !config.login_node {
+        anyhow::ensure!(config.runs_tasks(), "with run_tasks = false, only a login_node has anything to do");
+        return run_node(config, shutdown).await;
+    }
+    let socket = LoginSocket::bind(&config)?;
+    let node = async {
+        if config.runs_tasks() {
+            return run_node(config, shutdown).await;
+        }
+        shutdown.await;
+        Ok(())
+    };
+    tokio::select! {
+        outcome = node => outcome,
+        never = socket.serve() => match never {},
+    }
+}
+
+async fn run_node(config: Config, shutdown: impl Future<Output = ()>) -> anyhow::Result<()> {
     check_identifier("the node's name", &config.name)?;
     check_identifier("the pool's name", &config.pool)?;
     let reconnector = Reconnector::new(&config)?;
