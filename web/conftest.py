@@ -22,13 +22,13 @@ expect.set_options(timeout=DEADLINE_S * 1000)
 class Cluster:
     """`allot dev`, in a home of its own."""
 
-    def __init__(self, home: Path, flags: str) -> None:
+    def __init__(self, home: Path, flags: str, settings: dict[str, str] | None = None) -> None:
         self.home = home
         self.env = {"PATH": os.environ["PATH"], "HOME": str(home), "ALLOT_CONFIG": str(home / "c/client.toml")}
         log = home / "dev.log"
         with log.open("w") as stderr:
             line = [str(ALLOT), *f"dev --port 0 --dir c {flags}".split()]
-            self.process = subprocess.Popen(line, cwd=home, env=self.env, stderr=stderr)
+            self.process = subprocess.Popen(line, cwd=home, env=self.env | (settings or {}), stderr=stderr)
         deadline = time.monotonic() + DEADLINE_S
         while not (link := re.search(r"(http\S+#sign-in=\w+)\n", log.read_text())):
             assert self.process.poll() is None and time.monotonic() < deadline, log.read_text()

@@ -36,7 +36,12 @@ export function signInForm() {
     { onsubmit: submit },
     h("h1", "Sign in"),
     hasProvider && element("button.primary", { type: "button", onclick: chooseProvider }, "Use single sign-on"),
-    h("p", hasProvider ? "Or run " : "Run ", h("code", "allot ui"), " and open the link that it prints, or paste your token."),
+    h(
+      "p",
+      hasProvider ? "Or run " : "Run ",
+      h("code", "allot ui"),
+      " and open the link that it prints, or paste your token.",
+    ),
     h("label", "Token", element("input", { name: "token", type: "password", autocomplete: "off", required: true })),
     element("p.alarm", { role: "alert" }, explanation),
     h(hasProvider ? "button" : "button.primary", "Sign in"),
