@@ -299,6 +299,10 @@ impl Jobs {
         self.live.len()
     }
 
+    pub fn live_count_of(&self, user: &Name) -> usize {
+        self.load_of(user).jobs
+    }
+
     pub(crate) fn load_of(&self, user: &Name) -> Load {
         self.live_by_user.get(user).copied().unwrap_or_default()
     }

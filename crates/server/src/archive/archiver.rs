@@ -96,13 +96,12 @@ impl Server {
         let heavy = Vec::from_iter(backlog.heavy_jobs().take(FLUSHES_AT_ONCE).cloned());
         let flushed = self.flush_each(state, heavy, |job| job.attempts.weight() > job.results.logs.weight());
         // One step's failure must not keep the others from running.
-        let outcomes = [
-            flushed.await,
-            self.archive_jobs(state, backlog).await,
-            async { self.decide(state, self.flush_audit(state).await?).await }.await,
-            async { self.decide(state, self.flush_usage(state).await?).await }.await,
-        ];
-        for outcome in outcomes {
+        let (jobs, audit, usage) = tokio::join!(
+            async { [flushed.await, self.archive_jobs(state, backlog).await] },
+            async { self.decide(state, self.flush_audit(state).await?).await },
+            async { self.decide(state, self.flush_usage(state).await?).await },
+        );
+        for outcome in jobs.into_iter().chain([audit, usage]) {
             is_busy |= outcome?;
         }
         Ok(is_busy)

@@ -8,9 +8,9 @@ use allot_model::{JobId, Timestamp};
 use allot_state::{IdMap, Job, State};
 
 /// Beyond either of these, the oldest finished jobs are archived before `keep_jobs_for` has passed.
-const FINISHED_JOBS: usize = 20_000;
+pub(super) const FINISHED_JOBS: usize = 8192;
 const FINISHED_BYTES: u64 = 64 << 20;
-const JOBS_IN_A_SEGMENT: usize = 4096;
+pub(super) const JOBS_IN_A_SEGMENT: usize = 4096;
 const BYTES_IN_A_SEGMENT: u64 = 16 << 20;
 /// A job waits past `keep_jobs_for` for a tenth as long again, and at most this long, so that others join it.
 const LONGEST_DELAY: Duration = Duration::from_secs(3600);

@@ -6,6 +6,7 @@
 
 mod archiver;
 mod backlog;
+mod backpressure;
 mod blob_format;
 mod journals;
 mod lookup;

@@ -11,6 +11,7 @@ use std::time::Duration;
 use allot_model::{Digest, JobId, Labels, Name, Progress, QueuePath, Timestamp};
 use allot_state::{Archiving, Flush, Job, LogPack, SegmentSummary, State, codec};
 use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 
 use super::blob_format::{damaged, encode_section, join_sections};
@@ -20,6 +21,7 @@ use crate::threads::run_blocking;
 
 const BLOCK_BYTES: usize = 128 << 10;
 const ID_RANGES: usize = 16;
+const PACKS_AT_ONCE: usize = 8;
 /// The newest segment is rewritten with new jobs while it is below these sizes, so that a quiet cluster does not
 /// leave many small segments.
 const SMALL_SEGMENT_JOBS: u32 = 1024;
@@ -189,26 +191,38 @@ impl Server {
                 None => stored.push(job),
             }
         }
+        let store = |((user, _), jobs)| self.store_log_pack(version, user, jobs, now);
+        let mut storing = stream::iter(by_pack).map(store).buffered(PACKS_AT_ONCE);
         let mut packs = Vec::new();
-        for ((user, _), jobs) in by_pack {
-            let mut blob = Vec::new();
-            let mut runs = Vec::new();
-            for job in &jobs {
-                let parts = Vec::from_iter(job.results.logs.recent().cloned());
-                runs.push((parts.len() as u32, self.append_log_run(version, parts, &mut blob).await?));
-            }
-            let (digest, size) = self.store_archived(blob).await?;
-            let expires_at = jobs.iter().filter_map(|job| job.results.expires_at).max().unwrap_or(now);
-            let id = jobs.first().map(|job| (job.id, job.results.revision)).unwrap_or_default();
-            packs.push(LogPack { id, jobs: jobs.len() as u32, digest, size, user, expires_at });
-            for (mut job, (count, run)) in jobs.into_iter().zip(runs) {
-                let from = job.results.logs.flushed();
-                job.results.logs.flush(Flush { from, count, replaces_last: false, run: run.in_blob(digest) });
-                job.results.log_pack = Some(id);
-                stored.push(job);
-            }
+        while let Some((pack, jobs)) = storing.try_next().await? {
+            packs.push(pack);
+            stored.extend(jobs);
         }
         Ok((stored, packs))
+    }
+
+    async fn store_log_pack(
+        self: &Arc<Self>,
+        version: u32,
+        user: Name,
+        mut jobs: Vec<Job>,
+        now: Timestamp,
+    ) -> Result<(LogPack, Vec<Job>)> {
+        let mut blob = Vec::new();
+        let mut runs = Vec::new();
+        for job in &jobs {
+            let parts = Vec::from_iter(job.results.logs.recent().cloned());
+            runs.push((parts.len() as u32, self.append_log_run(version, parts, &mut blob).await?));
+        }
+        let (digest, size) = self.store_archived(blob).await?;
+        let expires_at = jobs.iter().filter_map(|job| job.results.expires_at).max().unwrap_or(now);
+        let id = jobs.first().map(|job| (job.id, job.results.revision)).unwrap_or_default();
+        for (job, (count, run)) in jobs.iter_mut().zip(runs) {
+            let from = job.results.logs.flushed();
+            job.results.logs.flush(Flush { from, count, replaces_last: false, run: run.in_blob(digest) });
+            job.results.log_pack = Some(id);
+        }
+        Ok((LogPack { id, jobs: jobs.len() as u32, digest, size, user, expires_at }, jobs))
     }
 }
 

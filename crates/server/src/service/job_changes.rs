@@ -39,6 +39,7 @@ pub struct Cancelled {
 impl Caller {
     /// An adapter or an admin may name the `owner` of the job.
     pub async fn submit(&self, id: RequestId, spec: JobSpec, owner: Option<Identity>) -> Result<Submitted> {
+        self.server().wait_for_archiver(&self.identity().user).await;
         let (spec, limitations) = self.accept(spec).await?;
         let server = self.server();
         let trace = allot_telemetry::trace_of(&Span::current()).map(Into::into);
