@@ -380,10 +380,7 @@ fn a_job_outlives_its_node_many_other_jobs_a_restart_and_a_restore() {
     let usage = cpu_hours(&cluster);
     assert_eq!(usage.len() as u64, others.min(100) + 1);
     // The label `run` has too many values for a chunk's totals, so this report has to read the records.
-    assert_eq!(
-        column(&cluster, "usage --label run=107 --by label:project", "labels"),
-        [json!({"project": "p7"})]
-    );
+    assert_eq!(column(&cluster, "usage --label run=107 --by label:project", "label:project"), ["p7"]);
     let check = |cluster: &Cluster| {
         for server in cluster.servers() {
             let ana = cluster.through(&server).with_env("ALLOT_TOKEN", ana.token());
