@@ -43,6 +43,26 @@ fn groups_belong_to_the_user_and_removing_the_user_says_what_still_runs() {
 }
 
 #[test]
+fn a_later_user_with_the_same_name_inherits_nothing() {
+    let cluster = Cluster::with_cpus(1);
+    let ana = cluster.user("ana");
+    cluster.home.write("data", "private");
+    ana.ok("cache put data");
+    let job = ana.submit("--output out", "echo private | tee out");
+    ana.wait(job);
+    cluster.ok("user rm ana");
+
+    let later = cluster.user("ana");
+    for command in ["logs", "fetch", "retry", "cancel"] {
+        later.output(&format!("{command} {job}")).refused(&["belongs to ana (removed)"]);
+    }
+    assert!(later.list("cache ls").is_empty());
+    assert!(!later.ok("audit --json").contains("job_submitted"));
+    assert_eq!(cluster.ok(&format!("logs {job}")), "private\n");
+    assert_eq!(later.run("", "echo own").ok(), "own\n");
+}
+
+#[test]
 fn users_rotate_their_own_tokens() {
     let cluster = Cluster::start(1, "");
     let old = cluster.user("ana --group ml --expires 1h");

@@ -299,6 +299,19 @@ impl Blobs {
         Ok(())
     }
 
+    /// Moves a user's access to every blob to another name. What was pinned or public stays so.
+    pub(crate) fn move_grants(&mut self, from: &Name, to: &Name) {
+        let granted = self.by_digest.iter().filter(|(_, blob)| blob.grants.contains_key(from));
+        for digest in Vec::from_iter(granted.map(|(digest, _)| *digest)) {
+            self.change(digest, |blob| {
+                let Some(moved) = blob.grants.remove(from) else { return };
+                let access = blob.grants.entry(to.clone()).or_insert(moved.clone());
+                access.pinned |= moved.pinned;
+                access.public |= moved.public;
+            });
+        }
+    }
+
     /// Evicts the blob and returns its size, if it is still evictable and has not been used since `used_at`.
     pub(crate) fn evict(&mut self, used_at: Timestamp, digest: Digest) -> Option<u64> {
         self.evictable.blobs.contains(&(used_at, digest)).then(|| self.take(digest))?.map(|blob| blob.size)

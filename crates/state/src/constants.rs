@@ -127,3 +127,6 @@ mod tests {
         assert_eq!(READINGS, [25_000, 50_000, 250_000]);
     }
 }
+
+/// The most names of removed users that are remembered.
+pub const REMOVED_NAMES_KEPT: usize = 100_000;

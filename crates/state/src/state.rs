@@ -148,7 +148,8 @@ impl State {
 
     /// Whether `identity` may cancel the job, and see its commands and output.
     pub fn may_manage(&self, identity: &Identity, job: &Job) -> bool {
-        identity.may_manage(&job.user)
+        identity.is_admin()
+            || identity.may_manage(&job.user) && !self.users.has_removed_owner(job)
             || self.queues.is_admin(job.queue, identity)
             || identity.role == Role::Adapter && job.adapter.as_ref() == Some(&identity.user)
     }

@@ -8,10 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::{Digest, Identity, Name, Role, Timestamp, UserView};
-use imbl::OrdMap;
+use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
-use crate::constants::USER_NUMBERS_SKIPPED;
+use crate::constants::{REMOVED_NAMES_KEPT, USER_NUMBERS_SKIPPED};
 use crate::{Job, Rejection, State, Token};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,6 +31,8 @@ pub struct User {
     pub login_node: Option<Name>,
     /// A hash of the only issuer and subject that may sign in as this user.
     pub subject: Option<Digest>,
+    /// Whether a removed user may have had this name. What was recorded under it before is then not this user's.
+    pub reuses_name: bool,
 }
 
 impl User {
@@ -45,6 +47,10 @@ pub struct Users {
     last_number: u64,
     by_name: OrdMap<Name, Arc<User>>,
     by_subject: OrdMap<Digest, Name>,
+    /// The names of removed users that nobody has taken since.
+    removed: OrdSet<Name>,
+    /// Whether `removed` has had no room for a name. Any name may then have been a removed user's.
+    has_forgotten_names: bool,
 }
 
 /// An admin's change to a user. This type is stored.
@@ -70,10 +76,9 @@ impl Users {
         if let Some(user) = self.get(name) {
             return user.number;
         }
-        self.last_number = self.last_number.saturating_add(1);
         let user = User {
             name: name.clone(),
-            number: self.last_number,
+            number: self.take_number(),
             groups: groups.into(),
             created_at: now,
             admin_groups: groups.into(),
@@ -81,9 +86,35 @@ impl Users {
             unix_groups: Vec::new(),
             login_node: None,
             subject: None,
+            reuses_name: self.may_have_removed(name),
         };
+        self.removed.remove(name);
         self.by_name.insert(name.clone(), user.into());
         self.last_number
+    }
+
+    pub(crate) fn take_number(&mut self) -> u64 {
+        self.last_number = self.last_number.saturating_add(1);
+        self.last_number
+    }
+
+    fn may_have_removed(&self, name: &str) -> bool {
+        self.has_forgotten_names || self.removed.contains(name)
+    }
+
+    /// Whether the job's owner has been removed. A later user with the same name has no right to such a job.
+    pub(crate) fn has_removed_owner(&self, job: &Job) -> bool {
+        match (self.get(&job.user), job.user_number) {
+            // A job that finished at version 1 has no number, and belongs to the first user with its name.
+            (Some(user), 0) => user.reuses_name,
+            (None, 0) => self.may_have_removed(&job.user),
+            (user, number) => user.is_none_or(|user| user.number != number),
+        }
+    }
+
+    /// The name of the job's owner, which for a removed user is one that no user can have.
+    pub fn owner_name(&self, job: &Job) -> Name {
+        if self.has_removed_owner(job) { name_after_removal(&job.user) } else { job.user.clone() }
     }
 
     pub(crate) fn set_groups(&mut self, name: &str, groups: Vec<Name>) {
@@ -108,8 +139,14 @@ impl Users {
     }
 
     pub(crate) fn remove(&mut self, name: &str) {
-        if let Some(subject) = self.by_name.remove(name).and_then(|user| user.subject) {
+        let Some(user) = self.by_name.remove(name) else { return };
+        if let Some(subject) = user.subject {
             self.by_subject.remove(&subject);
+        }
+        if self.removed.len() < REMOVED_NAMES_KEPT {
+            self.removed.insert(user.name.clone());
+        } else {
+            self.has_forgotten_names = true;
         }
     }
 
@@ -153,7 +190,8 @@ impl State {
     /// The owner of a finished job, with the groups that the user has now. An adapter's job keeps the groups that
     /// the adapter gave.
     pub(crate) fn present_owner(&self, job: &Job) -> Arc<Identity> {
-        let Some(user) = self.users.get(&job.user).filter(|_| job.adapter.is_none()) else {
+        let follows_user = job.adapter.is_none() && !self.users.has_removed_owner(job);
+        let Some(user) = self.users.get(&job.user).filter(|_| follows_user) else {
             return job.owner.clone();
         };
         let of_tokens = self.token_groups(user);
@@ -188,6 +226,11 @@ impl State {
             created_at: user.created_at,
         }
     }
+}
+
+/// No user can take this name, because it has a space.
+pub(crate) fn name_after_removal(name: &str) -> Name {
+    format!("{name} (removed)").into()
 }
 
 pub(crate) fn includes(groups: &[Name], others: &[Name]) -> bool {

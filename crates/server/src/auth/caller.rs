@@ -95,7 +95,7 @@ impl Caller {
 
     pub fn check_manages(&self, job: &Job) -> Result<()> {
         if !self.may_manage(job) {
-            return Err(Rejection::NotOwner { job: job.id, owner: job.user.clone() }.into());
+            return Err(Rejection::NotOwner { job: job.id, owner: self.state.users().owner_name(job) }.into());
         }
         Ok(())
     }

@@ -70,6 +70,10 @@ impl Caller {
         if user.is_some_and(|user| !caller.may_manage(user)) {
             return Err(Rejection::NotAdmin.into());
         }
+        // The earlier entries under this name are those of a removed user.
+        let later_user =
+            self.state.users().get(&caller.user).filter(|it| it.reuses_name && !caller.is_admin());
+        let period = Period { since: period.since.max(later_user.map(|it| it.created_at)), ..period };
         let read = |from| self.server().read_audit(&self.state, (user, period), from, page_size(limit));
         let mut page = read(from).await?;
         if from == 0 && user.is_some_and(|user| !self.is_known_user(user)) {

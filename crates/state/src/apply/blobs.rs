@@ -106,8 +106,9 @@ impl Applier<'_> {
                 {
                     let replaced = job.logs.insert(node, digest);
                     job.results.revision += u64::from(state.version_minus_one > 0);
-                    let owner = (job.user.clone(), format!("logs of job {} from {name}", job.id).into());
-                    self.store_output(digest, size, owner, replaced);
+                    let label = format!("logs of job {} from {name}", job.id).into();
+                    let id = job.id;
+                    self.store_output(digest, size, (id, label), replaced);
                 }
             }
             Purpose::Outputs { attempt, missing } => {
@@ -115,8 +116,13 @@ impl Applier<'_> {
                 if let Some(job) = state.jobs.get_mut(task.job).filter(|job| job.attempt(attempt).is_some()) {
                     let outputs = Outputs { attempt: attempt.number, digest, missing };
                     let replaced = job.groups[task.group as usize].outputs.insert(task.index, outputs);
-                    let owner = (job.user.clone(), format!("outputs of job {}", job.id).into());
-                    self.store_output(digest, size, owner, replaced.map(|outputs| outputs.digest));
+                    let label = format!("outputs of job {}", job.id).into();
+                    self.store_output(
+                        digest,
+                        size,
+                        (task.job, label),
+                        replaced.map(|outputs| outputs.digest),
+                    );
                 }
             }
         }
@@ -133,13 +139,19 @@ impl Applier<'_> {
         }
     }
 
-    fn store_output(&mut self, digest: Digest, size: u64, owner: (Name, Name), replaced: Option<Digest>) {
-        let State { blobs, clock, .. } = &mut *self.state;
-        let user = owner.0.clone();
-        blobs.store(digest, size, owner, *clock);
-        blobs.retain(digest, Some(&user), BlobUse::Result, Some(*clock));
+    fn store_output(
+        &mut self,
+        digest: Digest,
+        size: u64,
+        (job, label): (JobId, Name),
+        replaced: Option<Digest>,
+    ) {
+        let State { blobs, clock, jobs, users, .. } = &mut *self.state;
+        let Some(job) = jobs.get(job) else { return };
+        blobs.store(digest, size, (users.owner_name(job), label), *clock);
+        blobs.retain(digest, Some(&job.user), BlobUse::Result, Some(*clock));
         if let Some(replaced) = replaced {
-            blobs.release(replaced, Some(&user), BlobUse::Result, Some(*clock));
+            blobs.release(replaced, Some(&job.user), BlobUse::Result, Some(*clock));
         }
     }
 

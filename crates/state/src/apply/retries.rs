@@ -215,12 +215,13 @@ impl Applier<'_> {
             let state = &mut *self.state;
             let mut awaits = if job.started_at.is_some() { Vec::new() } else { job.after.clone() };
             awaits.retain(|dependency| state.jobs.get(dependency.on).is_some());
-            // The job of a removed user keeps its number, unless another user has taken the name.
-            let is_orphan = job.user_number > 0 && state.users.get(&job.user).is_none();
-            // With the new user's number, it would get that user's secrets.
-            let keeps_number = is_orphan || job.spec.secrets().next().is_some();
             let owner = state.present_owner(job);
-            let user_number = if keeps_number { job.user_number } else { state.number_for(&job.user) };
+            let user_number = match job.user_number {
+                // A later user's number would give the job to that user, and that user's secrets to the job.
+                0 if state.users.has_removed_owner(job) => state.users.take_number(),
+                0 => state.number_for(&job.user),
+                number => number,
+            };
             let mut job = Job {
                 owner,
                 user_number,

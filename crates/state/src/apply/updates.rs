@@ -78,7 +78,10 @@ impl Job {
 impl State {
     pub(super) fn find_to_manage(&self, author: &Identity, job: &JobRef) -> Result<&Arc<Job>, Rejection> {
         let job = self.jobs.find(job, &author.user)?;
-        ensure!(self.may_manage(author, job), Rejection::NotOwner { job: job.id, owner: job.user.clone() });
+        ensure!(
+            self.may_manage(author, job),
+            Rejection::NotOwner { job: job.id, owner: self.users.owner_name(job) }
+        );
         Ok(job)
     }
 

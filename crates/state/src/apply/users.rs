@@ -4,7 +4,7 @@ use allot_model::{Event, Identity, Name, Role, TokenHash, TokenTerms, UserRemove
 
 use super::Applier;
 use crate::constants::{OWN_TOKENS_PER_USER, REMAINING_JOBS_NAMED};
-use crate::users::{appended, includes, with_groups};
+use crate::users::{appended, includes, name_after_removal, with_groups};
 use crate::{CommandResult, Rejection, Reply, Schedule, State, Token, UserChange};
 
 impl Applier<'_> {
@@ -58,7 +58,10 @@ impl Applier<'_> {
             }
         }
         // An adapter's jobs have the groups that the user has in the adapter's system.
-        let jobs = state.jobs.live_of(user).filter(|job| job.adapter.is_none());
+        let jobs = state
+            .jobs
+            .live_of(user)
+            .filter(|job| job.adapter.is_none() && !state.users.has_removed_owner(job));
         let owners = Vec::from_iter(jobs.filter_map(|job| Some((job.id, changed(&job.owner)?))));
         if !owners.is_empty() {
             owners.into_iter().for_each(|(job, owner)| state.jobs.replace_owner(job, owner));
@@ -84,6 +87,7 @@ impl Applier<'_> {
             self.events.push(Event::ScheduleRemoved { name: name.clone(), by: by.clone() });
         }
         state.users.remove(&user);
+        state.blobs.move_grants(&user, &name_after_removal(&user));
         self.remove_secrets_of(&user, &by);
         let mut jobs = Vec::from_iter(self.state.jobs.live_of(&user).map(|job| job.id));
         let live_jobs = jobs.len() as u64;

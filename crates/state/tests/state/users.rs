@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use allot_model::{
-    Digest, Identity, JobChange, JobId, Name, Overlap, Recurrence, Role, Timestamp, TokenHash, TokenId,
-    TokenTerms, UserRemoved,
+    AttemptId, Digest, End, Identity, JobChange, JobId, Name, Overlap, Recurrence, Role, TaskId, Timestamp,
+    TokenHash, TokenId, TokenTerms, UserRemoved,
 };
 use allot_state::{
     Change, Command, CommandResult, Decision, Firing, NodeSpec, Rejection, Reply, Restore, Stale,
     TokenChoice, UserChange, codec,
 };
 
-use crate::log::{ADMIN, Log, add_user, node, queues, snapshot, submission};
+use crate::log::{ADMIN, Log, add_user, blob, node, queues, snapshot, submission, submission_with, upload};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -182,6 +182,56 @@ fn removing_a_user_ends_their_tokens_and_schedules_and_their_number_is_not_used_
     let second = token(&mut log, "ana");
     let later = submit(&mut log, second, "");
     assert_eq!([number_of(&log, job), number_of(&log, later)], [number, number + 1]);
+    assert_survives_a_snapshot(&log);
+}
+
+#[test]
+fn a_later_user_with_the_same_name_gets_no_job_or_file_of_the_removed_one() {
+    let mut log = Log::new();
+    let ana = add_user(&mut log, "ana");
+    let unnumbered = submit(&mut log, ana, "");
+    log.cancel(unnumbered);
+    log.apply(Command::RaiseVersion(2)).unwrap();
+    let n1 = log.join("n1", "cpu=1");
+    let [finished, running] = [(); 2].map(|()| submit(&mut log, ana, "outputs = ['a', 'b']"));
+    log.cancel(finished);
+    log.start(running, n1, 1).unwrap();
+    for (byte, public) in [(1, false), (2, true)] {
+        log.request(ana, upload(byte, None)).unwrap();
+        log.request(ana, Change::PinBlob { digest: blob(byte), public }).unwrap();
+    }
+    let managed = |log: &Log, token| {
+        let identity = &log.state.tokens().get(token).unwrap().identity;
+        [unnumbered, finished, running]
+            .map(|id| log.state.may_manage(identity, log.state.jobs().get(id).unwrap()))
+    };
+    assert_eq!(managed(&log, ana), [true; 3]);
+
+    remove(&mut log, "ana").unwrap();
+    let later = token(&mut log, "ana ml");
+    assert_eq!([managed(&log, later), managed(&log, ADMIN)], [[false; 3], [true; 3]]);
+    let refusal = Rejection::NotOwner { job: running, owner: "ana (removed)".into() };
+    assert_eq!(log.request(later, Change::Cancel { job: running.into(), grace: None }), Err(refusal));
+    set_groups(&mut log, "ana", "eng").unwrap();
+
+    let attempt = AttemptId { task: TaskId { job: running, group: 0, index: 0 }, number: 1 };
+    log.request(ADMIN, upload(3, Some(attempt))).unwrap();
+    log.exit(n1, (running, 0, 1), End::Exited(0));
+    for byte in [1, 3] {
+        assert!(log.state.blobs().get(blob(byte)).is_some());
+        assert_eq!(log.request(later, submission_with(byte)), Err(Rejection::NoSuchBlob(blob(byte))));
+    }
+    log.request(later, submission_with(2)).unwrap();
+    assert_eq!(log.request(later, Change::RemoveBlob(blob(2))), Err(Rejection::NotYourBlob(blob(2))));
+
+    for job in [unnumbered, finished] {
+        let change = JobChange::Retry { tasks: Vec::new(), memory: None, time_limit: None }.into();
+        log.request(ADMIN, Change::Job { job: job.into(), change }).unwrap();
+    }
+    assert_eq!(managed(&log, later), [false; 3]);
+    for job in [unnumbered, finished, running] {
+        assert!(log.state.jobs().get(job).unwrap().owner.groups.is_empty());
+    }
     assert_survives_a_snapshot(&log);
 }
 
