@@ -54,7 +54,8 @@ fn a_later_user_with_the_same_name_inherits_nothing() {
 
     let later = cluster.user("ana");
     for command in ["logs", "fetch", "retry", "cancel"] {
-        later.output(&format!("{command} {job}")).refused(&["belongs to ana (removed)"]);
+        let output = later.output(&format!("{command} {job}")).says(&["belongs to ana (removed)"]);
+        assert!(output.code != Some(0) && output.stdout.is_empty(), "{output:?}");
     }
     assert!(later.list("cache ls").is_empty());
     assert!(!later.ok("audit --json").contains("job_submitted"));

@@ -1,5 +1,6 @@
 //! What a server does when its disk fails it.
 
 mod damaged;
+mod eviction;
 mod full;
 mod transfers;

@@ -6,10 +6,10 @@ use std::process::Command;
 use crate::harness::Cluster;
 
 /// An agent's directory, on a file system of 40 MiB.
-struct SmallNode(PathBuf);
+pub struct SmallNode(PathBuf);
 
 impl SmallNode {
-    fn add(cluster: &mut Cluster, name: &str) -> Self {
+    pub fn add(cluster: &mut Cluster, name: &str) -> Self {
         cluster
             .home
             .sh(&format!("mkdir -p {name}/data; mount -t tmpfs -o size=40m,mode=755 tmpfs {name}/data"));

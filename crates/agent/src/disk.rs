@@ -8,6 +8,8 @@ const MARGIN_BYTES: u64 = 16 << 20;
 const MARGIN_INODES: u64 = 64;
 /// Idle blobs are evicted to keep a tenth of the disk free, but no more than this.
 const HEADROOM_BYTES: u64 = 2 << 30;
+/// A task that has this much may be stopped to make room, even if that is under a tenth of the disk.
+const SUBSTANTIAL_BYTES: u64 = 10 * GIB;
 
 const UNLIMITED: Disk = Disk { size: u64::MAX, free: u64::MAX, inodes: 0, free_inodes: 0 };
 
@@ -18,6 +20,13 @@ pub struct Disk {
     /// This is zero if the file system has no fixed number of inodes.
     inodes: u64,
     free_inodes: u64,
+}
+
+/// What some files take of a disk.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub bytes: u64,
+    pub inodes: u64,
 }
 
 impl Disk {
@@ -66,6 +75,27 @@ impl Disk {
         HEADROOM_BYTES.min(self.size / 10).saturating_sub(self.free)
     }
 
+    /// Whether a running task may be stopped to make room. Everything else that can be deleted goes earlier.
+    pub fn is_nearly_full(&self) -> bool {
+        self.free < HEADROOM_BYTES.min(self.size / 10) / 2 || self.lacks_inodes()
+    }
+
+    fn lacks_inodes(&self) -> bool {
+        self.free_inodes < self.inodes / 20
+    }
+
+    /// The share of the inodes if those are running out, and otherwise the share of the bytes.
+    pub fn percent_used_by(&self, usage: Usage) -> u64 {
+        let (used, all) =
+            if self.lacks_inodes() { (usage.inodes, self.inodes) } else { (usage.bytes, self.size) };
+        used.saturating_mul(100) / all.max(1)
+    }
+
+    /// Whether deleting these files would make a difference.
+    pub fn is_substantial(&self, usage: Usage) -> bool {
+        self.percent_used_by(usage) >= 10 || !self.lacks_inodes() && usage.bytes >= SUBSTANTIAL_BYTES
+    }
+
     /// Whether the disk is too full for any task. Inputs alone never bring it to that.
     pub fn is_full(&self) -> bool {
         self.free < self.margin() / 2 || self.free_inodes < MARGIN_INODES.min(self.inodes)
@@ -79,6 +109,17 @@ pub fn free_bytes(dir: &Path) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_task_with_much_of_what_is_running_out_may_be_stopped() {
+        let disk = |free, free_inodes| Disk { size: 1000 * GIB, free, inodes: 1000, free_inodes };
+        let [large, many] = [Usage { bytes: 10 * GIB, inodes: 1 }, Usage { bytes: GIB, inodes: 100 }];
+        let verdict =
+            |disk: Disk| [disk.is_nearly_full(), disk.is_substantial(large), disk.is_substantial(many)];
+        assert_eq!(verdict(disk(GIB - 1, 500)), [true, true, false]);
+        assert_eq!(verdict(disk(500 * GIB, 49)), [true, false, true]);
+        assert!(!disk(GIB, 50).is_nearly_full() && !UNLIMITED.is_nearly_full());
+    }
 
     #[test]
     fn scratch_files_go_before_logs_on_a_disk_of_any_size() {

@@ -97,6 +97,9 @@ pub struct ProcessSpec {
     /// The device files of the attempt's GPUs. It cannot open those of any other GPU.
     #[serde(with = "Since::<2>")]
     pub gpu_devices: Vec<PathBuf>,
+    /// The job's owner. An attempt is stopped for filling the disk only if another user needs the node.
+    #[serde(with = "Since::<2>")]
+    pub user: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -129,4 +129,4 @@ mod tests {
 }
 
 /// The most names of removed users that are remembered.
-pub const REMOVED_NAMES_KEPT: usize = 100_000;
+pub(crate) const REMOVED_NAMES_KEPT: usize = 100_000;

@@ -114,6 +114,7 @@ impl Launcher {
             pauses: group.pauses,
             has_reserved_account,
             gpu_devices: self.gpus.devices(devices),
+            user: group.user.clone(),
         }
     }
 }

@@ -1,12 +1,13 @@
 //! The keeper is the parent of every task, and outlives its agent.
 //!
 //! It knows nothing of servers. It carries out the agent's requests, journals its attempts, and reports their exits.
-//! It is one thread around one `epoll`, with a second that only removes files.
+//! It is one thread around one `epoll`, with a second that only removes and measures files.
 
 mod capture;
 mod cgroups;
 mod connection;
 mod detach;
+mod disk_usage;
 mod exec;
 mod health;
 mod isolation;
@@ -364,6 +365,7 @@ impl Keeper {
             return self.end_unstarted(id, End::LeaseExpired);
         }
         self.supervisor.scratch.wait_for_space();
+        self.supervisor.note_arrival(&spec.user);
         let tag = Tag::random();
         self.journal.record(Record::Starting(id, tag));
         let started = match self.journal.flush().and_then(|()| self.directory.create_attempt_dir(id)) {

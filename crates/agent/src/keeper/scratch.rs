@@ -33,6 +33,7 @@ enum Request {
     Remove(PathBuf),
     /// The working directory may go. The sender is dropped once the disk has space, or nothing is left to remove.
     Release(AttemptId, Sender<()>),
+    AfterRemovals(Box<dyn FnOnce() + Send>),
     Exit,
 }
 
@@ -85,6 +86,16 @@ impl Scratch {
         }
     }
 
+    /// The ended attempts whose working directories are still needed.
+    pub fn unreleased(&self) -> impl Iterator<Item = AttemptId> {
+        self.unreleased.iter().copied()
+    }
+
+    /// Runs `work` on the removing thread, once that has removed all that is due. It replaces any work that waits.
+    pub fn after_removals(&self, work: impl FnOnce() + Send + 'static) {
+        let _ = self.requests.send(Request::AfterRemovals(Box::new(work)));
+    }
+
     /// Keeps a start from failing on a disk that the task before it has filled.
     pub fn wait_for_space(&mut self) {
         if let Some((is_done, until)) = self.last_release.take()
@@ -122,6 +133,7 @@ impl Remover {
         released.sort_unstable();
         let mut kept = VecDeque::from_iter(released.into_iter().map(|(_, id)| id));
         let mut waiting = None;
+        let mut postponed: Option<Box<dyn FnOnce() + Send>> = None;
         loop {
             let is_due =
                 !kept.is_empty() && (kept.len() > MAX_KEPT || Disk::of(&self.directory.tasks()).is_low());
@@ -130,6 +142,9 @@ impl Remover {
                 Duration::ZERO
             } else {
                 drop(waiting.take());
+                if let Some(work) = postponed.take() {
+                    work();
+                }
                 if kept.is_empty() { Duration::MAX } else { CHECK_INTERVAL }
             };
             match requests.recv_timeout(wait) {
@@ -138,6 +153,7 @@ impl Remover {
                     kept.push_back(id);
                     waiting = Some(done);
                 }
+                Ok(Request::AfterRemovals(work)) => postponed = Some(work),
                 Ok(Request::Exit) | Err(RecvTimeoutError::Disconnected) => return,
                 Err(RecvTimeoutError::Timeout) => {}
             }

@@ -25,14 +25,19 @@ pub const SOCKET: &str = "v5.sock";
 
 /// Returns what a 0.1 keeper gets in place of a request that it cannot read. It cannot pause an attempt, so it stops
 /// the attempt when the lease ends, which prevents an overlap just as well. It runs a task under a reserved uid, but
-/// makes no home, so the task's own directory stands in. It fences no GPU.
+/// makes no home, so the task's own directory stands in. It fences no GPU, and stops no task for
+/// filling the disk.
 pub fn substitute(request: &KeeperRequest) -> Option<KeeperRequest> {
     match request {
         KeeperRequest::Start(id, spec)
-            if spec.pauses || spec.has_reserved_account || !spec.gpu_devices.is_empty() =>
+            if spec.pauses
+                || spec.has_reserved_account
+                || !spec.gpu_devices.is_empty()
+                || !spec.user.is_empty() =>
         {
             let mut spec = ProcessSpec { pauses: false, has_reserved_account: false, ..(**spec).clone() };
             spec.gpu_devices.clear();
+            spec.user.clear();
             if let Some(own_dir) = spec.env.get(OsStr::new("ALLOT_TASK_DIR")).cloned()
                 && spec.account.is_some()
             {
@@ -101,6 +106,7 @@ mod tests {
                 pauses: false,
                 has_reserved_account: false,
                 gpu_devices: Vec::new(),
+                user: String::new(),
             })
         };
         let start = |inputs| {

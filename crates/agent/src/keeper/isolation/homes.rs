@@ -39,6 +39,16 @@ impl Homes {
         Ok(home)
     }
 
+    pub fn discard(&self, home: PathBuf, scratch: &Scratch) {
+        let removed = self.dir.join(format!("{REMOVED_PREFIX}{}", rand::random::<u64>()));
+        if fs::rename(&home, &removed).is_ok() {
+            scratch.discard(removed);
+        } else {
+            // A full disk may refuse even a rename.
+            scratch.discard(home);
+        }
+    }
+
     /// `in_use` returns the uids that have a live task.
     pub fn remove_unused(&mut self, in_use: impl FnOnce() -> HashSet<u32>, scratch: &Scratch) {
         let is_short = Disk::of(&self.dir).is_short();
@@ -48,13 +58,7 @@ impl Homes {
         let is_first = self.swept_at.replace(Instant::now()).is_none();
         let cutoff = SystemTime::now().checked_sub(KEEP_FOR).unwrap_or(SystemTime::UNIX_EPOCH);
         for home in due(&self.dir, &in_use(), cutoff, is_short) {
-            let removed = self.dir.join(format!("{REMOVED_PREFIX}{}", rand::random::<u64>()));
-            if fs::rename(&home, &removed).is_ok() {
-                scratch.discard(removed);
-            } else {
-                // A full disk may refuse even a rename.
-                scratch.discard(home);
-            }
+            self.discard(home, scratch);
         }
         if is_first {
             let left = fs::read_dir(&self.dir).into_iter().flatten().flatten();

@@ -115,6 +115,16 @@ impl Isolation {
         self.live.remove(&tag);
     }
 
+    /// The home that the attempt shares with its user's other tasks, as the keeper names it.
+    pub fn shared_home(&self, tag: Tag) -> Option<PathBuf> {
+        let home = self.live.get(&tag)?.home.strip_prefix(&self.absolute).ok()?;
+        home.starts_with(self.directory.homes()).then(|| home.to_path_buf())
+    }
+
+    pub fn discard_home(&self, home: PathBuf, scratch: &Scratch) {
+        self.homes.discard(home, scratch);
+    }
+
     /// The periodic checks. `is_child` tells whether a pid is still that of an attempt's unreaped process.
     pub fn check(&mut self, scratch: &Scratch, is_child: impl Fn(Tag, i32) -> bool) {
         let in_use = || self.live.values().map(|live| live.account.uid).collect::<HashSet<_>>();

@@ -12,12 +12,17 @@ use crate::keeper::spawn::Start;
 
 pub struct Attempt {
     pub id: AttemptId,
+    pub user: String,
     pub grace: Duration,
     pub tree: ProcessTree,
     /// This is kept until the main process is known to have passed `exec`.
     pub start: Option<Start>,
     pub output: [Capture; 2],
     pub temp_dir: Option<PathBuf>,
+    /// Where inputs are mounted in the attempt's directory.
+    pub mounted: Vec<PathBuf>,
+    /// Whether the attempt has been killed for filling the disk.
+    pub is_evicted: bool,
     pub end: Option<End>,
     /// Whether another attempt may replace this one without waiting for it to end.
     pub is_lost: bool,

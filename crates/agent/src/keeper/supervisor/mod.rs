@@ -1,6 +1,7 @@
 //! The attempts that this keeper started and that still have processes.
 
 mod attempt;
+mod eviction;
 mod lingering;
 mod pausing;
 mod starting;
@@ -17,6 +18,7 @@ use allot_model::{AttemptId, End, Spent, limits};
 use rustix::process::Signal;
 
 use self::attempt::Attempt;
+use self::eviction::Eviction;
 use self::lingering::Linger;
 use super::cgroups::{Cgroups, OomKill};
 use super::exec::Starting;
@@ -60,6 +62,7 @@ pub struct Supervisor {
     pub scratch: Scratch,
     temp_dirs: TempDirs,
     isolation: Isolation,
+    eviction: Eviction,
     attempts: HashMap<Tag, Attempt>,
     /// The keeper's known children, each with its attempt if that is known.
     children: HashMap<i32, Option<Tag>>,
@@ -95,6 +98,7 @@ impl Supervisor {
             leases,
             scratch: Scratch::open(&directory, journal)?,
             isolation: Isolation::new(directory.clone(), &temp_dirs.absolute, cache_is_read_only),
+            eviction: Eviction::new(&directory),
             temp_dirs,
             directory,
             poll,
@@ -115,7 +119,8 @@ impl Supervisor {
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.deadlines.first().map(|(deadline, _)| *deadline)
+        let disk_check = (!self.attempts.is_empty()).then_some(self.eviction.check_at);
+        self.deadlines.first().map(|(deadline, _)| *deadline).into_iter().chain(disk_check).min()
     }
 
     pub fn pump(&mut self, token: u64) {
@@ -260,6 +265,7 @@ impl Supervisor {
 
     /// Acts on deadlines, sends the signals that are due, and ends the attempts that are gone.
     pub fn advance(&mut self, now: Instant) -> Vec<Report> {
+        self.check_disk(now);
         let mut overdue = Vec::new();
         let mut to_pause = Vec::new();
         for (tag, due) in self.leases.take_due() {
@@ -274,7 +280,7 @@ impl Supervisor {
         }
         overdue.extend(self.pause(to_pause));
         let table: LazyCell<ProcessTable> = LazyCell::new(|| ProcessTable::read().unwrap_or_default());
-        while self.next_deadline().is_some_and(|deadline| deadline <= now)
+        while self.deadlines.first().is_some_and(|(deadline, _)| *deadline <= now)
             && let Some((_, tag)) = self.deadlines.pop_first()
             && let Some(attempt) = self.attempts.get_mut(&tag)
         {
@@ -365,6 +371,9 @@ impl Supervisor {
 
     fn finish(&mut self, tag: Tag) {
         let Some(attempt) = self.remove(tag) else { return };
+        if attempt.is_evicted {
+            self.eviction.release_reserve();
+        }
         let Attempt { id, output, end: Some(mut end), temp_dir, note, started, mut spent, .. } = attempt
         else {
             return;

@@ -77,13 +77,22 @@ impl Supervisor {
         }
 
         self.children.insert(pid, Some(tag));
+        let mounted = match &spec.inputs {
+            Inputs::Staged { mounts } => {
+                mounts.iter().map(|(_, name)| self.directory.work(id).join(name)).collect()
+            }
+            Inputs::None | Inputs::Failed(..) => Vec::new(),
+        };
         let attempt = Attempt {
             id,
+            user: spec.user.clone(),
             grace: spec.grace,
             tree: ProcessTree::new(pid),
             start: Some(start),
             output: [stdout, stderr],
             temp_dir,
+            mounted,
+            is_evicted: false,
             end: None,
             is_lost: false,
             deadline: None,
