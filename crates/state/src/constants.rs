@@ -88,6 +88,8 @@ pub(crate) const REMAINING_JOBS_NAMED: usize = 1000;
 pub(crate) const OWN_TOKENS_PER_USER: usize = 16;
 /// A restore or a recovery skips this many user numbers, and one more for each minute of the backup's age.
 pub(crate) const USER_NUMBERS_SKIPPED: u64 = 10_000;
+/// The most names of removed users that are remembered.
+pub(crate) const REMOVED_NAMES_KEPT: usize = 100_000;
 
 #[cfg(test)]
 mod tests {
@@ -124,9 +126,7 @@ mod tests {
             [600, 60, 5].map(Duration::from_secs)
         );
         assert_eq!(TIERS, [(60_000, 3_600_000), (3_600_000, 172_800_000), (86_400_000, 34_560_000_000)]);
+        assert_eq!(REMOVED_NAMES_KEPT, 100_000);
         assert_eq!(READINGS, [25_000, 50_000, 250_000]);
     }
 }
-
-/// The most names of removed users that are remembered.
-pub(crate) const REMOVED_NAMES_KEPT: usize = 100_000;
