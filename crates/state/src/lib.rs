@@ -32,9 +32,11 @@ mod blobs;
 pub mod codec;
 mod command;
 mod constants;
+mod decision;
 mod gpus;
 mod group;
 mod history;
+mod job;
 mod job_cost;
 mod jobs;
 mod logins;
@@ -62,16 +64,17 @@ pub use apply::EntryHeader;
 pub use attempt_log::{AttemptKey, AttemptLog, AttemptRecord, Extent, Flush, Run};
 pub use blobs::{Blob, BlobAccess, BlobUse, Blobs, Footprint, ObjectId, References};
 pub use command::{
-    AdapterChange, Archiving, Change, Command, CommandResult, Decision, Exit, Firing, LeaderEpoch, LogPack,
-    NodeChange, Preemption, Purpose, Reboot, Recall, Reply, Request, Restore, RetryWithRelatives, Scale,
-    StoredBlob, TaskPlacement, TokenChoice, UploadedLog, Victims,
+    AdapterChange, Change, Command, CommandResult, Exit, LeaderEpoch, NodeChange, Purpose, Reboot, Recall,
+    Reply, Request, Restore, RetryWithRelatives, StoredBlob, TokenChoice, UploadedLog,
 };
+pub use decision::{Archiving, Decision, Firing, LogPack, Preemption, Scale, TaskPlacement, Victims};
 pub use gpus::{Device, Gpus, WHOLE_GPU, device_count, device_indexes, per_device};
 pub use group::{Attempt, AttemptOutcome, Group, Outputs, Stop, StopCause};
 pub use history::{
     Account, Chunk, History, Journal, Segment, SegmentSummary, StoreSettings, UsageRecord, UsageSums,
 };
-pub use jobs::{Job, Jobs, UnmetDependency};
+pub use job::{Job, UnmetDependency};
+pub use jobs::Jobs;
 pub use logins::{ProviderLogin, Vouch};
 pub use maps::{CompactMap, Id, IdMap};
 pub use nodes::{Drain, DrainStage, Incarnation, Node, NodeSpec, NodeStatus, Nodes, ReadyPeriod};

@@ -7,8 +7,8 @@ use allot_model::{Digest, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::attempt_log::Entry;
-use crate::command::LogPackId;
 use crate::constants::{LARGE_LOG_PART, LOG_BLOB_WEIGHT};
+use crate::decision::LogPackId;
 use crate::{AttemptKey, AttemptLog, BlobUse, CompactMap, Extent, Job};
 
 /// Consecutive bytes of one stream of an attempt. Parts may overlap.

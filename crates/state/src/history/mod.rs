@@ -13,7 +13,7 @@ use allot_model::{AuditEntry, Digest, JobId, Name, Timestamp};
 use imbl::{OrdMap, OrdSet, Vector};
 use serde::{Deserialize, Serialize};
 
-use crate::command::LogPackId;
+use crate::decision::LogPackId;
 use crate::{BlobUse, Blobs};
 
 pub use journal::{Chunk, Journal};

@@ -1,24 +1,23 @@
 //! Random sequences of commands, both sensible and not. Each runs at the first and at the latest cluster
 //! version. A failure names its seed and version.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use allot_model::{
-    AttemptId, Clock, Demand, End, Identity, JobChange, JobId, JobUpdate, MirroredNode, Move, Name, NodeId,
-    Progress, QueueId, RequestId, Resources, Role, StartFailure, TaskId, Timestamp, TokenHash, TokenId,
-    format,
+    AttemptId, Clock, Demand, End, Identity, JobChange, JobId, JobUpdate, MirroredNode, Move, NodeId,
+    QueueId, RequestId, Role, StartFailure, TaskId, Timestamp, TokenHash, TokenId, format,
 };
 use allot_state::{
     AdapterChange, Change, ClockId, Command, Decision, Exit, Incarnation, Job, LeaderEpoch, NodeChange,
-    NodeSpec, Preemption, Purpose, Request, ResourceUsage, State, StoreSettings, TaskPlacement, TokenChoice,
-    UploadedLog, codec,
+    NodeSpec, Preemption, Purpose, Request, State, StoreSettings, TaskPlacement, TokenChoice, UploadedLog,
+    codec,
 };
 use rand::rngs::SmallRng;
 use rand::seq::{IndexedRandom, IteratorRandom};
 use rand::{RngExt, SeedableRng};
 
 use crate::adapters::{HOLDER, application, demand, mirrored};
+use crate::invariants::{check_counts, check_usage};
 use crate::log::{
     Log, blob, node, placement, preemption, queues, snapshot, submission, submission_with, upload,
     upload_logs,
@@ -453,72 +452,5 @@ fn a_snapshot_and_the_log_after_it_give_the_same_state() {
             assert_eq!(replica.apply(stored), log.apply(command), "{case}");
         }
         assert!(replica.state == log.state && replica.events == log.events, "{case}");
-    }
-}
-
-fn check_usage(state: &State, case: &str) {
-    let mut by_node = BTreeMap::<_, (ResourceUsage, Vec<AttemptId>)>::new();
-    let mut by_queue = BTreeMap::<_, ResourceUsage>::new();
-    let mut by_user = BTreeMap::<_, ResourceUsage>::new();
-    for job in state.jobs().all().values() {
-        let attempts = job.live_attempts().map(|(id, attempt)| {
-            let live = job.spec.groups[id.task.group as usize].request.clone();
-            let stopping = if attempt.stop_cause.is_some() { live.clone() } else { Resources::ZERO };
-            (attempt.node, Some(id), ResourceUsage { live, stopping, ..ResourceUsage::default() })
-        });
-        let nominations = state.nodes().nominations_of(job.id);
-        let nominations = nominations.map(|(node, nomination)| {
-            (
-                node.id,
-                None,
-                ResourceUsage { nominated: nomination.request.clone(), ..ResourceUsage::default() },
-            )
-        });
-        for (node, attempt, part) in attempts.chain(nominations) {
-            let node = state.nodes().get(node).unwrap();
-            let is_leased = attempt.is_some_and(|id| job.spec.groups[id.task.group as usize].lease.is_some());
-            assert!((node.is_ready() || is_leased) && job.is_live(), "{case}");
-            let (usage, attempts) = by_node.entry(node.id).or_default();
-            usage.add(&part);
-            attempts.extend(attempt);
-            by_user.entry((job.user.clone(), node.spec.pool.clone(), job.queue)).or_default().add(&part);
-            for queue in state.queues().ancestors(job.queue) {
-                by_queue.entry((queue.id, node.spec.pool.clone())).or_default().add(&part);
-            }
-        }
-    }
-    for node in state.nodes().all().values() {
-        let recorded = (node.usage.clone(), node.attempts.keys().copied().collect());
-        assert_eq!(recorded, by_node.remove(&node.id).unwrap_or_default(), "{case}");
-    }
-    let totals = state.queues().all().keys().filter_map(|id| Some((*id, state.queues().totals(*id)?)));
-    let recorded = totals.flat_map(|(id, totals)| {
-        totals.pools.iter().map(move |(pool, usage)| ((id, Name::clone(pool)), usage.clone()))
-    });
-    assert_eq!(BTreeMap::from_iter(recorded), by_queue, "{case}");
-    let leaves = state.queues().all().keys().filter_map(|id| Some((*id, &state.queues().totals(*id)?.users)));
-    let recorded = leaves.flat_map(|(id, users)| {
-        users.keys().map(move |(user, pool)| {
-            ((user.clone(), pool.clone(), id), state.queues().user_usage(user, pool, id))
-        })
-    });
-    assert_eq!(BTreeMap::from_iter(recorded), by_user, "{case}");
-}
-
-/// Checks that a job's counts, its whole list of tasks and its lists by state all agree.
-fn check_counts(state: &State, case: &str) {
-    for job in state.jobs().all().values() {
-        let counts = job.counts();
-        assert!(
-            !job.spec.gang || [0, counts.total()].contains(&counts.running),
-            "{case}: part of a gang runs"
-        );
-        let counts = [counts.waiting, counts.running, counts.succeeded, counts.failed, counts.cancelled];
-        for (progress, count) in Progress::ALL.iter().zip(counts) {
-            let all = job.tasks(state.nodes(), (0, 0), None).filter(|(_, task)| task.state == *progress);
-            let only: Vec<_> = job.tasks(state.nodes(), (0, 0), Some(*progress)).collect();
-            assert!(only.len() == count as usize && all.eq(only), "{case}: job {} {progress}", job.id);
-        }
-        assert!(!job.is_live() || state.queues().get(job.queue).is_some_and(|queue| queue.leaf), "{case}");
     }
 }

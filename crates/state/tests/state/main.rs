@@ -8,6 +8,7 @@ mod costs;
 mod followers;
 mod formats;
 mod histories;
+mod invariants;
 mod log;
 mod no_rerun;
 mod nodes;
