@@ -64,7 +64,7 @@ services:
     ports: ["127.0.0.1:${ALLOT_PORT:-7340}:7340"]
     depends_on: [s1, s2, s3]
 
-  # Founds the cluster once, and leaves the admin's token for the agents.
+  # Initialises the cluster once, and leaves the admin's token for the agents. The proof is ca.key, beside --ca.
   init:
     <<: *allot
     restart: "no"
@@ -74,7 +74,7 @@ services:
       - |
         [ ! -s /etc/allot/client.toml ] || exit 0
         cat /var/lib/allot/ca.pem > /etc/allot/ca.pem
-        token=$$(allot cluster init --ca /etc/allot/ca.pem --user admin s1:7340 s2:7340 s3:7340)
+        token=$$(allot cluster init --ca /var/lib/allot/ca.pem --user admin s1:7340 s2:7340 s3:7340)
         printf 'servers = ["balancer:7340"]\nca = "ca.pem"\ntoken = "%s"\n' "$$token" > /etc/allot/client.toml
     volumes: ["client:/etc/allot", "certs:/var/lib/allot:ro"]
     depends_on: [s1, s2, s3]
