@@ -6,7 +6,7 @@
 
 export PATH=$PATH:/usr/sbin
 # Optional data that is kept outside the repository: samples, conformance cases and traces.
-shared=${ALLOT_SHARED:-../shared}
+shared=${ALLOT_CI_DATA:-../shared}
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 summary=()

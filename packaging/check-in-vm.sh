@@ -78,7 +78,7 @@ name = "n1"
 servers = ["vm:7340"]
 ca = "ca.pem"
 token = "$(ALLOT_TOKEN=$(<token) allot token create n1 --node)"
-resources = { cpu = 8 }
+resources = { cpu = 8, gpu = 2 }
 END
 }
 
@@ -133,6 +133,22 @@ separates_users() {
   [ "$(ALLOT_TOKEN=$bob run -- sh -c "$script")" = end ]
   ALLOT_TOKEN=$ana run -- sh -c "$script" | grep -x signal
   allot cancel "$job"
+}
+
+# The two device files are stand-ins, with the numbers of /dev/zero and /dev/full.
+fences_gpus() {
+  # shellcheck disable=SC2016
+  local probe='for name in null nvidia0 nvidia1; do if (true </dev/$name) 2>/dev/null; then echo $name; fi; done | xargs'
+  local holder
+  mknod -m 666 /dev/nvidia0 c 1 5
+  mknod -m 666 /dev/nvidia1 c 1 7
+  trap 'rm /dev/nvidia[01]' EXIT
+  [ "$(run --gpu 2 -- sh -c "$probe")" = "null nvidia0 nvidia1" ]
+  [ "$(run -- sh -c "$probe")" = null ]
+  holder=$(allot submit --gpu 1 -- sleep 4003)
+  eventually pid_of 'sleep 4003'
+  [ "$(run --gpu 1 -- sh -c "$probe")" = "null nvidia1" ]
+  allot cancel "$holder"
 }
 
 enforces_limits_when_started_by_hand() {
@@ -206,6 +222,7 @@ if [ "$BOOT" -eq 1 ]; then
   check "a task that takes too much memory is killed, and nothing else" enforces_memory_limits
   check "a task may lock any amount of memory" may_lock_memory
   check "two users' tasks are separated" separates_users
+  check "a task opens only its own GPUs" fences_gpus
   check "an agent that root starts by hand enforces limits" enforces_limits_when_started_by_hand
   check "allot dev enforces limits in a user's session, and warns elsewhere" dev_enforces_limits_or_warns
   check "a task is running before the reboot" start_a_task_that_saves_at_sigterm

@@ -28,7 +28,7 @@ pub struct Schedule {
 pub enum SkipReason {
     #[error("job {0} was still unfinished")]
     Overlapped(JobId),
-    #[error("its owner no longer has a token with the same role and groups")]
+    #[error("its owner no longer has a valid token with the rights that it was set with")]
     OwnerGone,
     #[error(transparent)]
     Refused(crate::Rejection),

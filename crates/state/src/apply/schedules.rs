@@ -4,7 +4,8 @@
 use std::sync::Arc;
 
 use allot_model::{
-    Condition, Dependency, Event, Identity, JobId, JobSpec, Name, Overlap, Recurrence, SCHEDULE, Timestamp,
+    Condition, Dependency, Event, Identity, JobId, JobSpec, Name, Overlap, Recurrence, Role, SCHEDULE,
+    Timestamp,
 };
 
 use super::Applier;
@@ -112,7 +113,10 @@ impl Applier<'_> {
         };
         let is_usable =
             |token: &Arc<Token>| has_rights(&token.identity) && token.is_valid_at(self.state.stamp);
-        ensure!(self.state.tokens.named(&owner.user).any(is_usable), SkipReason::OwnerGone);
+        // A user who signs in has no token between sign-ins, and their schedules must run then too.
+        let user = self.state.users.get(&owner.user).filter(|_| owner.role == Role::User);
+        let signs_in = user.is_some_and(|user| user.subject.is_some() || user.login_node.is_some());
+        ensure!(signs_in || self.state.tokens.named(&owner.user).any(is_usable), SkipReason::OwnerGone);
         let mut spec = JobSpec::clone(spec);
         spec.labels.insert(SCHEDULE.into(), recurrence.name.to_string());
         for launch in spec.groups.iter_mut().flat_map(|group| &mut group.launch) {

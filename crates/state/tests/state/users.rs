@@ -7,8 +7,8 @@ use allot_model::{
     TokenHash, TokenId, TokenTerms, UserRemoved,
 };
 use allot_state::{
-    Change, Command, CommandResult, Decision, Firing, NodeSpec, Rejection, Reply, Restore, Stale,
-    TokenChoice, UserChange, codec,
+    Change, Command, CommandResult, Decision, Firing, NodeSpec, ProviderLogin, Rejection, Reply, Restore,
+    Stale, TokenChoice, UserChange, codec,
 };
 
 use crate::log::{ADMIN, Log, add_user, blob, node, queues, snapshot, submission, submission_with, upload};
@@ -144,6 +144,20 @@ fn a_retry_uses_the_groups_that_the_owner_has_now() {
     assert!(matches!(log.request(ana, retry.clone()), Err(Rejection::MayNotSubmit { .. })));
     set_groups(&mut log, "ana", "ml").unwrap();
     log.request(ana, retry).unwrap();
+}
+
+#[test]
+fn a_schedule_outlasts_a_sign_in_but_not_an_ordinary_token() {
+    let mut log = Log::at_version(2);
+    let hash = TokenHash::of("login");
+    let subject = Digest::of(b"subject");
+    let login = ProviderLogin { subject, name: "ana".into(), groups: names("ml"), hash, lifetime: HOUR };
+    log.apply(Command::Login(login.into())).unwrap();
+    let ana = log.state.tokens().find(&hash).unwrap().id;
+    let bob = id(create(&mut log, ADMIN, "bob", Role::User, Some(HOUR)));
+    [ana, bob].into_iter().for_each(|author| add_schedule(&mut log, author));
+    log.now = log.now + 2 * HOUR;
+    assert_eq!([fire(&mut log, "ana"), fire(&mut log, "bob")], [Some("ml".into()), None]);
 }
 
 #[test]
