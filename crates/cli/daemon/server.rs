@@ -36,10 +36,20 @@ impl Server {
         config.dir = data_directory(&config.dir, "server")?;
         config.complete()?;
 
+        return_freed_memory_soon();
         exit_on_storage_panic(config.dir.clone());
         let mut signals = StopSignals::catch()?;
         allot_server::run(config, async || _ = signals.next().await).await
     }
+}
+
+/// A busy server copies and frees parts of its state all the time. With mimalloc's default delay of a second, it
+/// keeps over twice the memory that it uses.
+#[allow(unsafe_code)]
+fn return_freed_memory_soon() {
+    const DELAY_MS: std::ffi::c_long = 10;
+    // SAFETY: The call takes no pointer, and stores the value atomically.
+    unsafe { mimalloc::sys::mi_option_set_default(mimalloc::sys::mi_option_purge_delay, DELAY_MS) }
 }
 
 /// The storage library panics on some kinds of corruption. It may do so on a background thread, for which

@@ -8,7 +8,7 @@ use allot_model::{JobId, Timestamp};
 use allot_state::{IdMap, Job, State};
 
 /// Beyond either of these, the oldest finished jobs are archived before `keep_jobs_for` has passed.
-pub(super) const FINISHED_JOBS: usize = 8192;
+pub(super) const FINISHED_JOBS: usize = 4096;
 const FINISHED_BYTES: u64 = 64 << 20;
 pub(super) const JOBS_IN_A_SEGMENT: usize = 4096;
 const BYTES_IN_A_SEGMENT: u64 = 16 << 20;

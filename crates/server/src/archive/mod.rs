@@ -46,7 +46,7 @@ pub struct Archive {
 impl Default for Archive {
     fn default() -> Self {
         Self {
-            pieces: Recent::of_bytes(24 << 20),
+            pieces: Recent::of_bytes(12 << 20),
             indexes: Recent::of_bytes(8 << 20),
             names: Recent::of_bytes(16 << 20),
             jobs: Recent::of_bytes(4 << 20),
