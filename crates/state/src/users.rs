@@ -187,8 +187,8 @@ impl State {
         self.tokens.named(name).filter(|token| token.identity.person().is_some())
     }
 
-    /// The owner of a finished job, with the groups that the user has now. An adapter's job keeps the groups that
-    /// the adapter gave.
+    /// The owner of a finished job, with the groups that the user has now, and as an admin only if they still are
+    /// one. An adapter's job keeps the groups that the adapter gave.
     pub(crate) fn present_owner(&self, job: &Job) -> Arc<Identity> {
         let follows_user = job.adapter.is_none() && !self.users.has_removed_owner(job);
         let Some(user) = self.users.get(&job.user).filter(|_| follows_user) else {
@@ -202,7 +202,13 @@ impl State {
         } else {
             user.groups.clone()
         };
-        Identity { groups, ..Identity::clone(&job.owner) }.into()
+        let is_demoted = job.owner.is_admin() && !self.has_admin_token(&user.name, self.stamp);
+        let role = if is_demoted { Role::User } else { job.owner.role };
+        Identity { user: job.owner.user.clone(), groups, role }.into()
+    }
+
+    fn has_admin_token(&self, name: &Name, now: Timestamp) -> bool {
+        self.tokens_of(name).any(|token| token.identity.is_admin() && token.is_valid_at(now))
     }
 
     /// The groups that a valid token of the user has, and the user does not. Such a token is from version 1, where
@@ -215,14 +221,14 @@ impl State {
     }
 
     pub fn user_view(&self, user: &User, now: Timestamp) -> UserView {
-        let valid = || self.tokens_of(&user.name).filter(|token| token.is_valid_at(now));
+        let valid = self.tokens_of(&user.name).filter(|token| token.is_valid_at(now));
         UserView {
             user: user.name.clone(),
             groups: user.groups.clone(),
-            role: if valid().any(|token| token.identity.is_admin()) { Role::Admin } else { Role::User },
+            role: if self.has_admin_token(&user.name, now) { Role::Admin } else { Role::User },
             number: user.number,
             token_groups: self.token_groups(user).into_iter().take(self.limits().groups_per_user).collect(),
-            tokens: valid().filter(|token| token.sign_in.is_none()).count() as u32,
+            tokens: valid.filter(|token| token.sign_in.is_none()).count() as u32,
             created_at: user.created_at,
         }
     }

@@ -114,8 +114,11 @@ impl Applier<'_> {
         let is_usable =
             |token: &Arc<Token>| has_rights(&token.identity) && token.is_valid_at(self.state.stamp);
         // A user who signs in has no token between sign-ins, and their schedules must run then too.
+        // A schedule from version 1 may have a group that only a revoked token gave.
         let user = self.state.users.get(&owner.user).filter(|_| owner.role == Role::User);
-        let signs_in = user.is_some_and(|user| user.subject.is_some() || user.login_node.is_some());
+        let signs_in = user.is_some_and(|user| {
+            (user.subject.is_some() || user.login_node.is_some()) && includes(&user.groups, &owner.groups)
+        });
         ensure!(signs_in || self.state.tokens.named(&owner.user).any(is_usable), SkipReason::OwnerGone);
         let mut spec = JobSpec::clone(spec);
         spec.labels.insert(SCHEDULE.into(), recurrence.name.to_string());

@@ -161,6 +161,40 @@ fn a_schedule_outlasts_a_sign_in_but_not_an_ordinary_token() {
 }
 
 #[test]
+fn a_sign_in_revives_no_schedule_whose_group_was_revoked_at_version_1() {
+    let mut log = Log::new();
+    let old = token(&mut log, "ana ml");
+    add_schedule(&mut log, old);
+    log.request(ADMIN, Change::RevokeTokens(TokenChoice::Id(old))).unwrap();
+    log.apply(Command::RaiseVersion(2)).unwrap();
+    let (subject, hash) = (Digest::of(b"subject"), TokenHash::of("login"));
+    let login = ProviderLogin { subject, name: "ana".into(), groups: Vec::new(), hash, lifetime: HOUR };
+    log.apply(Command::Login(login.into())).unwrap();
+    assert_eq!(fire(&mut log, "ana"), None);
+
+    set_groups(&mut log, "ana", "eng").unwrap();
+    assert_eq!(fire(&mut log, "ana").as_deref(), Some("eng"));
+}
+
+#[test]
+fn a_former_admin_retries_a_job_as_an_ordinary_user() {
+    let mut log = Log::at_version(2);
+    let admin = id(create(&mut log, ADMIN, "ana", Role::Admin, None));
+    let ordinary = token(&mut log, "ana");
+    let job = submit(&mut log, admin, "");
+    let role_after_retry = |log: &mut Log| {
+        log.cancel(job);
+        let change = JobChange::Retry { tasks: Vec::new(), memory: None, time_limit: None }.into();
+        log.request(ordinary, Change::Job { job: job.into(), change }).unwrap();
+        log.state.jobs().get(job).unwrap().owner.role
+    };
+    assert_eq!(role_after_retry(&mut log), Role::Admin);
+    log.request(ADMIN, Change::RevokeTokens(TokenChoice::Id(admin))).unwrap();
+    assert_eq!(role_after_retry(&mut log), Role::User);
+    assert_survives_a_snapshot(&log);
+}
+
+#[test]
 fn a_new_token_adds_its_groups_to_the_user_and_stops_no_schedule() {
     let mut log = Log::at_version(2);
     let old = token(&mut log, "ana eng");
