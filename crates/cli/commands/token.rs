@@ -78,6 +78,7 @@ impl Token {
         match self.action {
             Action::Create { user, group, admin, node, login_node, adapter, mut pool, expires } => {
                 let roles = [(admin, Role::Admin), (node, Role::Node), (adapter, Role::Adapter)];
+                let names_user = user.is_some();
                 let user = match user {
                     Some(user) => user.into(),
                     None => client.whoami().await?.user,
@@ -95,7 +96,8 @@ impl Token {
                 let (id, token) = client.create_token(&identity, &terms).await?;
                 // The token exists now, so a failure of this extra call must not keep it from being printed.
                 let holder = client.with_token(&token)?.retrying_for(Duration::from_secs(1));
-                if identity.person().is_some()
+                if names_user
+                    && identity.person().is_some()
                     && let Ok(Identity { user, groups, .. }) = holder.whoami().await
                     && groups.iter().any(|group| !identity.groups.contains(group))
                 {
