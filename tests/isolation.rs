@@ -214,6 +214,26 @@ fn accounts_own_their_inputs_and_outputs_even_below_a_closed_folder() {
 
 #[test]
 #[ignore = "needs root"]
+fn accounts_reach_their_directory_by_name_and_nothing_else_in_a_closed_folder() {
+    let cluster = as_root("");
+    cluster.home.sh("chmod 700 .; echo hush > beside; head -c 9000000 /dev/zero > large");
+    let script = r#"echo a > a; cat "$ALLOT_TASK_DIR/a"; wc -c < "$ALLOT_TASK_DIR/large"; whoami"#;
+    assert_eq!(sh(&cluster, "run --file large", script).ok(), "a\n9000000\nallot-admin\n");
+    let beside = format!("cat '{}'", cluster.home.path("beside").display());
+    assert_eq!(sh(&cluster, "run", &beside).exits(1).stdout, "");
+    cluster.output("run --workdir . -- true").says(&["Permission denied"]);
+}
+
+#[test]
+#[ignore = "needs root and git"]
+fn accounts_can_use_a_git_repository_that_is_mounted_from_the_cache() {
+    let cluster = as_root("");
+    cluster.home.sh("git init -q repo; head -c 9000000 /dev/zero > repo/large");
+    assert_eq!(sh(&cluster, "run --file repo", "git -C repo status --porcelain").ok(), "?? large\n");
+}
+
+#[test]
+#[ignore = "needs root"]
 fn accounts_of_owners_keep_users_apart() {
     let cluster = as_root("--run-as-owner");
     // A bare Debian has no ordinary user, but this account's id is high enough to count as one.

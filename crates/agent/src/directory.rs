@@ -10,6 +10,7 @@
 //! identity.toml
 //! keeper/                         open to its owner alone
 //!   lock  journal  log  socket  stopped-boot
+//!   cover/                        empty folders, which tasks see in place of a closed folder above this directory
 //! tasks/JOB.GROUP.INDEX.ATTEMPT/  exists once the attempt has reached the keeper; last modified when it ended
 //!   work/                         private to the task's account; the working directory, unless the job names one
 //!   tmp/                          the task's TMPDIR while it runs, unless that has to be in /tmp

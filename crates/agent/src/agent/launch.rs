@@ -13,7 +13,7 @@ use super::gpus::{Gpus, VISIBLE_DEVICES};
 use crate::account::Account;
 use crate::config::Config;
 use crate::directory::Directory;
-use crate::protocol::{Limits, ProcessSpec};
+use crate::protocol::{Inputs, Limits, ProcessSpec};
 use crate::task_accounts::TaskAccounts;
 use crate::transfer::Prepared;
 
@@ -89,6 +89,12 @@ impl Launcher {
             Resources::from_iter(group.request.clone().unwrap_or_default().parse_one().unwrap_or_default());
         env.extend(launch.env.iter().map(|(key, value)| (key.into(), value.into())));
         env.extend(task_vars.into_iter().map(|(key, value)| (key.into(), value.into())));
+        if let Inputs::Staged { mounts } = &prepared.inputs
+            && has_reserved_account
+        {
+            let work = self.directory.work(id);
+            trust_in_git(&mut env, mounts.iter().map(|(_, name)| work.join(name)));
+        }
         env.insert("ALLOT_TASK_DIR".into(), self.directory.work(id).into());
         // Programs trust this variable, so a job cannot give it another value.
         let tidy = |workdir: &String| PathBuf::from_iter(Path::new(workdir).components());
@@ -116,5 +122,20 @@ impl Launcher {
             gpu_devices: self.gpus.devices(devices),
             user: group.user.clone(),
         }
+    }
+}
+
+/// A mounted input belongs to the account that unpacked it, and git refuses another account's repository. A job that
+/// configures git through these variables keeps its own.
+fn trust_in_git(env: &mut BTreeMap<OsString, OsString>, inputs: impl Iterator<Item = PathBuf>) {
+    const COUNT: &str = "GIT_CONFIG_COUNT";
+    if env.contains_key(OsStr::new(COUNT)) {
+        return;
+    }
+    // From git 2.46, the form with `*` covers the repositories below a folder.
+    for (index, path) in inputs.flat_map(|input| [input.join("*"), input]).enumerate() {
+        env.insert(format!("GIT_CONFIG_KEY_{index}").into(), "safe.directory".into());
+        env.insert(format!("GIT_CONFIG_VALUE_{index}").into(), path.into());
+        env.insert(COUNT.into(), (index + 1).to_string().into());
     }
 }

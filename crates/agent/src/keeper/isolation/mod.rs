@@ -7,6 +7,7 @@
 mod homes;
 mod mounts;
 mod names;
+mod passage;
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -93,6 +94,11 @@ impl Isolation {
                 let dir = self.directory.attempt(id);
                 self.names.write_copies(&dir, account, &home)?;
                 mounts.extend(names::mounts(&self.absolute.join(dir))?);
+            }
+            if support.names && temp_home.is_some() {
+                let tasks = self.absolute.join(self.directory.tasks());
+                let cover = self.absolute.join(self.directory.keeper()).join("cover");
+                mounts.extend(passage::mounts(&tasks, &cover, account, spec.workdir.as_deref())?);
             }
             mounts.extend(support.hidden_processes.then(Mount::own_processes));
             self.live.insert(tag, Live { id, account: account.clone(), home, pid: None });

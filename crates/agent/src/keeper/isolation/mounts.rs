@@ -32,6 +32,15 @@ impl Mount {
         })
     }
 
+    /// This takes along what is mounted below `source`.
+    pub fn bind_tree(source: &Path, target: &Path) -> io::Result<Self> {
+        Ok(Self {
+            target: CString::new(target.as_os_str().as_bytes())?,
+            flags: MountFlags::BIND | MountFlags::REC,
+            ..Self::bind(source, "")?
+        })
+    }
+
     /// A cgroup counts the files as the task's memory. The size bounds them where there is no cgroup.
     pub fn shm(bytes: u64) -> io::Result<Self> {
         Self::tmpfs(SHM, &format!("mode=1777,size={bytes}"))
