@@ -222,7 +222,7 @@ fn every_route_has_the_rules_of_its_call_and_says_what_is_wrong() {
             format!("{} {}", method.to_uppercase(), path.replace("/api/v1", "").replace(['{', '}'], ""));
         nobody.refused(&request, "", 401, "unknown");
         if !request.contains("/cache/") {
-            node.refused(&request, "", 403, "may not");
+            node.refused(&request, "", 403, "do that");
         }
     }
     assert_eq!(http_get(&nobody.address, "/api/v1/jobs").unwrap().0, 401);

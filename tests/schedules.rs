@@ -64,6 +64,6 @@ fn a_schedule_is_its_owners_and_stops_with_their_tokens() {
     bob.output("schedule add x --cron sometimes -- true").refused(&["not a cron expression"]);
     bob.output("schedule add x --cron @daily --time-zone Paris -- true").refused(&["Europe/Paris"]);
     cluster.ok("token revoke --user ana");
-    eventually("it stops", || cluster.ok("schedule ls").contains("no longer has a token"));
+    eventually("it stops", || cluster.ok("schedule ls").contains("no longer has a valid token"));
     cluster.ok("schedule rm mine --user ana");
 }

@@ -8,6 +8,8 @@ mod retention;
 
 use std::fs;
 
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+
 use crate::harness::{Client, Cluster};
 
 pub const UPLOADED: &str = "allot_cache_uploaded_bytes_total";
@@ -58,7 +60,8 @@ pub fn make_unreadable(cluster: &Cluster, server: &str, sum: &str) -> impl FnOnc
     let copy = copy_on(server, sum);
     cluster.home.sh(&format!("mkdir target; mv {copy} intact; ln -s $PWD/target {copy}"));
     let home = cluster.home.clone();
-    move || drop(home.sh("rmdir target; mv intact target"))
+    // The two are swapped in one step, since a read in between would find no copy at all.
+    move || renameat_with(CWD, home.path("intact"), CWD, home.path("target"), RenameFlags::EXCHANGE).unwrap()
 }
 
 /// Counts the files in a server's blob store, including partial uploads.

@@ -20,16 +20,30 @@ fn socket_paths(node: &Node) -> impl Fn(&str) -> String + use<> {
     move |name| format!("/proc/self/fd/{}/{name}", dir.as_raw_fd())
 }
 
-/// Rewrites requests of version 1 for this release's keeper, whose `Start` ends with one more field.
+/// Rewrites requests of version 1 for this release's keeper, whose `Start` ends with four more fields.
 async fn translate_requests(from: &mut ReadHalf<'_>, to: &mut WriteHalf<'_>) -> std::io::Result<()> {
     const START: u8 = 1;
     loop {
         let mut request = vec![0; from.read_u32_le().await? as usize];
         from.read_exact(&mut request).await?;
-        request.extend((request[0] == START).then_some(0));
+        request.extend((request[0] == START).then_some([0; 4]).into_iter().flatten());
         to.write_u32_le(request.len() as u32).await?;
         to.write_all(&request).await?;
     }
+}
+
+/// Rewrites this release's events for an agent that expects version 1, whose state lacks an optional text at its end.
+async fn translate_events(from: &mut ReadHalf<'_>, to: &mut WriteHalf<'_>) -> std::io::Result<u64> {
+    let mut state = vec![0; from.read_u32_le().await? as usize];
+    from.read_exact(&mut state).await?;
+    let is_last_field = |at: &usize| match &state[*at..] {
+        [1, length, text @ ..] => !text.is_empty() && usize::from(*length) == text.len(),
+        rest => rest == [0],
+    };
+    let end = (0..state.len()).rfind(is_last_field).unwrap();
+    to.write_u32_le(end as u32).await?;
+    to.write_all(&state[..end]).await?;
+    tokio::io::copy(from, to).await
 }
 
 /// Returns a node whose agent is stopped, a task that exits with code 5 once `release` is written, and the keeper of
@@ -63,7 +77,7 @@ async fn busy_previous_keeper() -> (Node, Task, Process) {
                 let (mut from_keeper, mut to_keeper) = keeper.split();
                 tokio::select! {
                     _ = translate_requests(&mut from_agent, &mut to_keeper) => {}
-                    _ = tokio::io::copy(&mut from_keeper, &mut to_agent) => {}
+                    _ = translate_events(&mut from_keeper, &mut to_agent) => {}
                 }
             }
         });
