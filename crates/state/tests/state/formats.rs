@@ -355,8 +355,11 @@ fn a_version_1_snapshot_survives_raising_the_version() {
         assert!(log.state.nodes() == released_state().nodes());
         assert_eq!(log.state.jobs().all().len(), released_state().jobs().all().len());
         for released in released_state().jobs().all().values() {
-            // The only change to a job is that its outputs are marked as optional, which they were.
+            // A job's outputs are marked as optional, which they were, and a live job gets its owner's number.
             let mut expected = Job::clone(released);
+            if released.is_live() {
+                expected.user_number = log.state.users().get(&released.user).unwrap().number;
+            }
             for group in &mut Arc::make_mut(&mut expected.spec).groups {
                 group.optional_outputs = group.outputs().to_vec();
             }
@@ -399,7 +402,15 @@ fn the_initial_state_never_changes() {
 /// The constants in `limits` follow the latest version, so `apply` must use `State::limits` instead.
 #[test]
 fn apply_reads_no_limit_that_a_release_may_change() {
-    let allowed = ["AMOUNT", "GPUS_PER_NODE", "QUEUE_DEPTH", "Limits"];
+    let allowed = [
+        "AMOUNT",
+        "GPUS_PER_NODE",
+        "QUEUE_DEPTH",
+        "SECRETS_BYTES",
+        "SECRETS_BYTES_PER_USER",
+        "SECRETS_PER_USER",
+        "Limits",
+    ];
     // `rejection.rs` only formats messages, and `apply` never builds a node from a template.
     let exempt = |file: &Path, name: &str| {
         file.ends_with("rejection.rs") || file.ends_with("node.rs") && name == "TASKS_PER_NODE"
