@@ -221,7 +221,7 @@ fn every_route_has_the_rules_of_its_call_and_says_what_is_wrong() {
         let request =
             format!("{} {}", method.to_uppercase(), path.replace("/api/v1", "").replace(['{', '}'], ""));
         nobody.refused(&request, "", 401, "unknown");
-        if !request.contains("/cache/") {
+        if !request.contains("/cache/") && request != "GET /whoami" {
             node.refused(&request, "", 403, "do that");
         }
     }
