@@ -165,7 +165,7 @@ enforces_limits_when_started_by_hand() {
 }
 
 dev_enforces_limits_or_warns() {
-  local dev=(timeout 120 allot dev --port 0 --servers 1 --agents 1 job.toml)
+  local dev=(timeout 240 allot dev --port 0 --servers 1 --agents 1 job.toml)
   unset ALLOT_SERVERS ALLOT_CA ALLOT_TOKEN
   cd /home/tester
   printf 'memory = "64Mi"\ncommand = ["sh", "-c", "%s"]\n' "${take_600_mib[*]}" >job.toml

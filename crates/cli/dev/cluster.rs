@@ -23,6 +23,8 @@ use crate::watch::warn_of_unenforced;
 const PROVISIONED_NODES: &str = "bought";
 const SERVER_FILE: &str = "server.toml";
 const POLL_PERIOD: Duration = Duration::from_millis(5);
+/// Seeding the random number generator alone can take half a minute on a busy emulated machine.
+const SERVERS_TIMEOUT: Duration = Duration::from_secs(90);
 const AGENTS_TIMEOUT: Duration = Duration::from_secs(60);
 /// After a crash, a node rejoins only once its tasks' leases have run out, which must be within `AGENTS_TIMEOUT`.
 const PAUSE_AFTER: &str = "15s";
@@ -173,7 +175,7 @@ fn program() -> String {
 async fn bootstrap(client: &Client, config: &DevConfig) -> Result<String> {
     // Poll here instead, because the client's backoff would make the start slower.
     let without_retries = client.clone().retrying_for(Duration::ZERO);
-    let deadline = Instant::now() + Client::RETRY_FOR;
+    let deadline = Instant::now() + SERVERS_TIMEOUT;
     let identities = loop {
         match without_retries.identify().await {
             Ok(identities) => break identities,
