@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Checks the Debian package on a machine with systemd and cgroup v2. `.ci/extended vm` runs it in a virtual machine, as
-# root, once for each boot. The current folder has the package, and the previous release's binary and agent unit.
+# root, once for each boot. The current folder has the package, an empty disk image, and the previous release's
+# binary and agent unit.
 set -euo pipefail
 : "${BOOT:?this script changes the whole machine, so only .ci/extended runs it}"
 files=$PWD
@@ -177,7 +178,7 @@ dev_enforces_limits_or_warns() {
 
 # No target of systemd is ordered after a mount with `nofail`, and its unit's name needs an escape.
 mount_a_disk() {
-  mkfs.ext4 -q /disk.img 8M
+  cp "$files/disk.img" /disk.img
   mkdir $disk
   echo "/disk.img $disk ext4 loop,nofail 0 0" >>/etc/fstab
   systemctl daemon-reload
