@@ -146,7 +146,7 @@ impl Caller {
         .await
     }
 
-    /// Returns the checksum if the blob is stored.
+    /// Returns the checksum if the blob is stored and pinned.
     pub async fn upload(&self, bytes: &[u8]) -> Result<Option<Digest>> {
         let digest = checksum(bytes);
         let path = self.rig.scratch.join(format!("{}.upload", self.name));
@@ -154,7 +154,11 @@ impl Caller {
         let file = File::open(path)?;
         let purpose = Purpose::Input { label: self.name.clone() };
         let blob = (digest, bytes.len() as u64);
-        let uploading = async { self.client.upload(file, blob, purpose, drop).await.map(|()| Reply::Done) };
+        // A server whose disk is full rightly evicts the inputs that are neither pinned nor in use.
+        let uploading = async {
+            self.client.upload(file, blob, purpose, drop).await?;
+            self.client.pin_blob(digest, false).await.map(|()| Reply::Done)
+        };
         Ok((self.record(Call::Upload(digest.to_string()), uploading).await == Reply::Done).then_some(digest))
     }
 
