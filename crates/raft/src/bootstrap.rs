@@ -11,6 +11,7 @@ use std::time::Duration;
 use allot_tls::ClusterKey;
 use futures_util::future::join_all;
 use openraft::errors::{InitializeError, RaftError};
+use tokio::time::{Instant, sleep};
 
 use crate::lifecycle::blocking;
 use crate::member::{Binding, Inspection, KeyTerms};
@@ -21,9 +22,23 @@ use crate::{ClusterId, Error, Member, ServerId, peer};
 const MAX_MEMBERS: usize = 64;
 const MAX_FIELD_BYTES: usize = 1024;
 const FIRST_ENTRY_WAIT: Duration = Duration::from_secs(10);
+const RETRY_FOR: Duration = Duration::from_secs(1);
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 impl Server {
-    pub async fn bootstrap(&self, mut members: Vec<Member>) -> Result<ClusterId, Error> {
+    /// A handshake fails if a simultaneous bootstrap replaces either end's key during it, so a quick failure to reach
+    /// a member is tried again.
+    pub async fn bootstrap(&self, members: Vec<Member>) -> Result<ClusterId, Error> {
+        let began = Instant::now();
+        loop {
+            match self.try_bootstrap(members.clone()).await {
+                Err(Error::Unreachable(_)) if began.elapsed() < RETRY_FOR => sleep(RETRY_PAUSE).await,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn try_bootstrap(&self, mut members: Vec<Member>) -> Result<ClusterId, Error> {
         members.sort_by_key(|member| member.id);
         check_members(&members, &self.me)?;
         let initial_members: Vec<ServerId> = members.iter().map(|member| member.id).collect();
