@@ -7,6 +7,7 @@ mod field;
 mod history;
 mod job;
 mod job_change;
+mod job_spec;
 mod placement;
 mod queue;
 mod schedule;

@@ -1,0 +1,275 @@
+//! Jobs' specs. The conversions name every field, with no `..`, so that a new field does not compile until it is
+//! converted in both directions.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use allot_model::file::{GroupDraft, JobDraft};
+use allot_model::{
+    Dependency, Filter, GroupSpec, Invalid, JobSpec, OnDisconnect, Resource, Retry, Selector, Sweep, Taint,
+};
+
+use super::{all, millis, same_variants};
+use crate::proto;
+
+same_variants!(OnDisconnect, proto::OnDisconnect, "`on_disconnect`", [Continue, Stop, Pause]);
+
+impl From<&JobSpec> for proto::JobSpec {
+    fn from(spec: &JobSpec) -> Self {
+        let JobSpec {
+            name,
+            key,
+            queue,
+            priority,
+            pool,
+            after,
+            after_each,
+            max_failures,
+            gang,
+            groups,
+            labels,
+            keep,
+            // Only a server or an adapter sets these.
+            driven: _,
+            provenance: _,
+        } = spec;
+        Self {
+            name: Some(name.to_string()),
+            key: key.as_deref().map(Into::into),
+            queue: queue.as_ref().map(ToString::to_string),
+            priority: *priority,
+            pool: pool.as_deref().map(Into::into),
+            groups: groups.iter().map(|group| group_spec(group, spec)).collect(),
+            after: after.iter().map(Into::into).collect(),
+            gang: *gang,
+            after_each: after_each.as_ref().map(Into::into),
+            max_failures: *max_failures,
+            labels: labels.clone(),
+            keep_ms: keep.map(millis),
+        }
+    }
+}
+
+fn group_spec(group: &GroupSpec, job: &JobSpec) -> proto::GroupSpec {
+    let GroupSpec {
+        name,
+        count,
+        request,
+        filter: Filter { selector, tolerations, adapter: _, min_agent_version: _, owner: _ },
+        after,
+        after_each,
+        outputs_of,
+        indexes,
+        max_running,
+        launch,
+        retry: Retry { limit, backoff },
+        time_limit,
+        grace,
+        gang,
+        driver: _,
+        no_rerun,
+        optional_outputs,
+        // These two make up `on_disconnect`.
+        lease: _,
+        pauses: _,
+    } = group;
+    let dependency = |dependency: &Dependency<u32>| proto::GroupDependency {
+        group: job.group_name(dependency.on),
+        condition: proto::Condition::from(dependency.condition).into(),
+    };
+    let mut request = proto::Resources::from(request);
+    // A zero must be sent for these two, or they would take their defaults.
+    for resource in [Resource::Cpu, Resource::Memory] {
+        request.amounts.entry(resource.name().into()).or_insert(0);
+    }
+    proto::GroupSpec {
+        name: Some(name.to_string()),
+        count: Some(*count),
+        request: Some(request),
+        launch: launch.clone().map(Into::into),
+        retries: *limit,
+        backoff_ms: Some(millis(*backoff)),
+        time_limit_ms: time_limit.map(millis),
+        grace_ms: Some(millis(*grace)),
+        stop_on_disconnect: group.on_disconnect() == OnDisconnect::Stop,
+        on_disconnect: proto::OnDisconnect::from(group.on_disconnect()).into(),
+        tiny_memory: Resource::Memory.is_implausible(group.request.get(&Resource::Memory)),
+        selector: selector.0.iter().map(Into::into).collect(),
+        tolerations: tolerations.iter().map(|taint| taint.as_str().into()).collect(),
+        after: after.iter().map(dependency).collect(),
+        after_each: after_each.map(|on| job.group_name(on)),
+        outputs_of: outputs_of.iter().map(|&on| job.group_name(on)).collect(),
+        indexes: indexes.as_ref().map(ToString::to_string),
+        max_running: *max_running,
+        no_rerun: *no_rerun,
+        optional_outputs: optional_outputs.clone(),
+        gang: *gang,
+    }
+}
+
+/// A message may leave fields out, so it is resolved as a job file is, with the same defaults and checks.
+impl TryFrom<proto::JobSpec> for JobSpec {
+    type Error = Invalid;
+
+    fn try_from(mut spec: proto::JobSpec) -> Result<Self, Invalid> {
+        spec.groups.iter_mut().try_for_each(proto::GroupSpec::read_as_new)?;
+        spec.resolve(JobDraft::resolve)
+    }
+}
+
+impl proto::JobSpec {
+    /// Decodes a job that a cluster has stored. It may be older than some of the rules and defaults for new jobs.
+    pub fn into_stored(self) -> Result<JobSpec, Invalid> {
+        self.resolve(JobDraft::resolve_stored)
+    }
+
+    fn resolve(self, resolve: fn(JobDraft) -> Result<JobSpec, Invalid>) -> Result<JobSpec, Invalid> {
+        let proto::JobSpec {
+            name,
+            key,
+            queue,
+            priority,
+            pool,
+            groups,
+            after,
+            gang,
+            after_each,
+            max_failures,
+            labels,
+            keep_ms,
+        } = self;
+        let attached = groups.iter().flat_map(|group| &group.launch).any(|launch| launch.attached);
+        let draft = JobDraft {
+            name,
+            key,
+            queue: queue.as_deref().map(str::parse).transpose()?,
+            priority: Some(priority),
+            pool,
+            after: all(after)?,
+            gang: Some(gang),
+            after_each: after_each.map(TryInto::try_into).transpose()?,
+            max_failures,
+            labels,
+            keep: keep_ms.map(Duration::from_millis),
+            common: GroupDraft::default(),
+            groups: all(groups)?,
+        };
+        resolve(draft).map(|job| if attached { job.attached() } else { job })
+    }
+}
+
+impl proto::GroupSpec {
+    /// Undoes what resolving added to the message, so that it resolves to the same group again.
+    fn read_as_new(&mut self) -> Result<(), Invalid> {
+        for (resource, amount) in self.request.clone().unwrap_or_default().parse_one()? {
+            if resource.is_implausible(amount) && !self.tiny_memory {
+                return Err(Invalid(format!(
+                    "memory: {amount} is bytes; did you mean {amount}Mi? For so few bytes, set `tiny_memory`"
+                )));
+            }
+        }
+        let Some(launch) = &mut self.launch else { return Ok(()) };
+        let has_no_values = |sweep: &mut proto::Sweep| {
+            self.indexes.is_none()
+                && sweep.params.is_empty()
+                && sweep.columns.is_empty()
+                && sweep.sha256.is_empty()
+        };
+        // A sweep with no values stands for `{index}` and a count. Clients send a count of 1 even if the
+        // submitter gave none, so without a sweep it does not make `{index}` a placeholder.
+        if launch.sweep.take_if(has_no_values).is_some() {
+            self.count.get_or_insert(1);
+        } else if launch.sweep.is_none() && self.indexes.is_none() && self.after_each.is_none() {
+            self.count.take_if(|count| *count == 1);
+        }
+        Ok(())
+    }
+}
+
+impl TryFrom<proto::GroupSpec> for GroupDraft {
+    type Error = Invalid;
+
+    fn try_from(group: proto::GroupSpec) -> Result<Self, Invalid> {
+        let proto::GroupSpec {
+            name,
+            count,
+            request,
+            launch,
+            retries,
+            backoff_ms,
+            time_limit_ms,
+            grace_ms,
+            stop_on_disconnect,
+            selector,
+            tolerations,
+            after,
+            gang,
+            indexes,
+            max_running,
+            after_each,
+            outputs_of,
+            no_rerun,
+            optional_outputs,
+            on_disconnect,
+            tiny_memory: _,
+        } = group;
+        let proto::Launch {
+            command,
+            env,
+            workdir,
+            attached: _,
+            inputs,
+            mut outputs,
+            sweep,
+            checkpoints,
+            secrets,
+        } = launch.unwrap_or_default();
+        // A launch lists the optional outputs too.
+        let optional = BTreeSet::from_iter(&optional_outputs);
+        outputs.retain(|path| !optional.contains(path));
+        let is_sweep = sweep.is_some();
+        let Sweep { list, params, placeholders } = sweep.unwrap_or_default().try_into()?;
+        let on_disconnect = match proto::OnDisconnect::try_from(on_disconnect) {
+            _ if stop_on_disconnect => Some(OnDisconnect::Stop),
+            Ok(proto::OnDisconnect::Unspecified) => None,
+            known => Some(OnDisconnect::try_from(known.unwrap_or_default())?),
+        };
+        Ok(Self {
+            name,
+            count,
+            command: Some(command),
+            resources: request.unwrap_or_default().parse_one()?.into_iter().collect(),
+            selector: Selector(selector.into_iter().map(Into::into).collect()),
+            tolerations: Taint::parse_all(tolerations)?,
+            after: all(after)?,
+            gang,
+            env,
+            workdir: workdir.map(Into::into),
+            retries: Some(retries),
+            no_rerun: Some(no_rerun),
+            backoff: backoff_ms.map(Duration::from_millis),
+            time_limit: time_limit_ms.map(Duration::from_millis),
+            grace: grace_ms.map(Duration::from_millis),
+            on_disconnect,
+            file_refs: Vec::new(),
+            list_file: None,
+            passed_on: BTreeSet::new(),
+            executables: Vec::new(),
+            placeholders: is_sweep.then_some(placeholders),
+            list,
+            params,
+            indexes: indexes.as_deref().map(str::parse).transpose()?,
+            max_running,
+            after_each,
+            outputs_of,
+            inputs: all(inputs)?,
+            outputs,
+            optional_outputs,
+            checkpoints,
+            secrets: secrets.into_iter().collect(),
+        })
+    }
+}
