@@ -29,6 +29,8 @@ pub struct Settings {
     pub priority_first: bool,
     pub max_running_jobs: Option<u32>,
     pub user_max_running_jobs: Option<u32>,
+    pub default_time_limit: Option<Duration>,
+    pub max_time_limit: Option<Duration>,
     /// The preemption settings, by their keys in the queue file.
     pub preemption: BTreeMap<&'static str, toml::Value>,
     pub submit: Option<Acl>,

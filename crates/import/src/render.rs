@@ -6,7 +6,7 @@ use std::fmt::Display;
 use allot_model::file::ParseError;
 use allot_model::{
     Access, Bound, Bounds, Grantee, Invalid, Order, Packing, PlacementRule, PoolBounds, QueuePath,
-    QueuePlacement, Resource, limits,
+    QueuePlacement, Resource, Timeout, limits,
 };
 use toml::Value;
 
@@ -120,6 +120,9 @@ impl Writer {
         self.optional("precedence", own.priority_first.then_some("\"priority_first\""));
         self.optional("max_running_jobs", own.max_running_jobs);
         self.optional("user_max_running_jobs", own.user_max_running_jobs);
+        let quoted = |limit| Value::from(Timeout(Some(limit)).to_string());
+        self.optional("default_time_limit", own.default_time_limit.map(quoted));
+        self.optional("max_time_limit", own.max_time_limit.map(quoted));
         for (key, value) in &own.preemption {
             self.key(format_args!("preemption.{key}"), value);
         }

@@ -1,5 +1,6 @@
 //! Reads `capacity-scheduler.xml`.
 
+mod lifetimes;
 mod mappings;
 mod properties;
 mod shares;
@@ -15,6 +16,7 @@ use allot_model::{
 use crate::plan::{Acl, Plan, Queue, Settings};
 use crate::resources::{CPU_AND_MEMORY, exceeds, is_zero, part, scaled, without_full_caps};
 use crate::tree::Node;
+use lifetimes::Lifetimes;
 use properties::{Properties, items};
 use shares::{Capacity, divide, weights};
 
@@ -29,6 +31,7 @@ struct Effective {
     /// ancestors'.
     partitions: BTreeMap<Name, PoolBounds>,
     default_label: Option<Name>,
+    lifetimes: Lifetimes,
     protected: bool,
     stopped: bool,
 }
@@ -227,6 +230,8 @@ impl Reader<'_> {
         own.default_label = get("default-node-label-expression")
             .map(|label| label.value().into())
             .or(own.default_label.take());
+        let [max, default] = ["maximum-application-lifetime", "default-application-lifetime"].map(get);
+        own.lifetimes = own.lifetimes.of_child(max, default, self.plan)?;
         let is_root = path.depth() == 0 && is_parent;
         // This marks the key as read. It has had its effect in `derive_children`, or has none.
         get(LABELS);
@@ -253,6 +258,7 @@ impl Reader<'_> {
             self.bounds(&mut settings, own, is_parent, path, node);
         }
         if !is_parent {
+            own.lifetimes.set_on_leaf(&mut settings);
             if get("ordering-policy").is_none_or(|policy| !policy.value_is("fair")) {
                 settings.order = Order::Fifo;
                 settings.priority_first = true;

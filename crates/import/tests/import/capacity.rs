@@ -127,3 +127,37 @@ fn mappings_become_rules() {
     )));
     assert_eq!(imported.rules()[..2], ["user parent=root.users create=true only=[@ml]", "requested"]);
 }
+
+#[test]
+fn lifetimes_become_time_limits_of_the_leaves() {
+    let imported = import(&file(
+        "root.queues=plain,short,free,users
+        root.maximum-application-lifetime=7200
+        root.default-application-lifetime=3600
+        root.plain.maximum-application-lifetime=-1
+        root.short.maximum-application-lifetime=60
+        root.free.maximum-application-lifetime=0
+        root.users.auto-create-child-queue.enabled=true
+        root.users.leaf-queue-template.default-application-lifetime=600",
+    ));
+    let limits = |queue: &str| {
+        let table = imported.0.text.split("[queue.").find(|table| table.starts_with(&format!("\"{queue}\"")));
+        Vec::from_iter(table.unwrap().lines().filter(|line| line.contains("time_limit")))
+            .join(", ")
+            .replace('"', "")
+    };
+    assert_eq!(
+        ["root", "root.plain", "root.short", "root.free", "root.users"].map(limits),
+        [
+            "",
+            "default_time_limit = 1h, max_time_limit = 2h",
+            "default_time_limit = 1m, max_time_limit = 1m",
+            "",
+            "template.default_time_limit = 10m, template.max_time_limit = 2h",
+        ]
+    );
+    imported.remarks(2, "from each task's start");
+    let too_long =
+        "root.queues=a\nroot.maximum-application-lifetime=5\nroot.a.default-application-lifetime=6";
+    assert!(refusal(&file(too_long)).contains("longer than the maximum of 5 seconds"));
+}
