@@ -48,6 +48,7 @@ mod results;
 mod s3;
 mod schedules;
 mod secrets;
+mod secrets_over_http;
 mod sign_in;
 mod simulate;
 mod sweeps;

@@ -1,4 +1,4 @@
-use allot_model::{Name, UserRemoved, UserView, plural};
+use allot_model::{LINK_ALLOWED_FOR, Name, UserRemoved, UserView, plural};
 use anyhow::Result;
 use serde_json::json;
 
@@ -45,6 +45,15 @@ enum Action {
         #[arg(long, conflicts_with = "group")]
         no_groups: bool,
     },
+    /// Let an existing user sign in at the OpenID provider
+    ///
+    /// For a week, the first account at the provider that signs in with the user's name becomes that user, with
+    /// their jobs and secrets. A new name needs no link, nor does a user who has never had a token or a job.
+    #[command(after_help = "Examples:\n  allot user link\n  allot user link ana")]
+    Link {
+        /// The user's name, for admins [default: you]
+        user: Option<String>,
+    },
     /// List users: all of them for an admin, otherwise yourself
     #[command(visible_alias = "list", after_help = "Example:\n  allot user ls")]
     Ls,
@@ -72,6 +81,16 @@ impl User {
                 client.update_user(&user, &groups).await?;
                 let text = format!("user {user} is now in {}\n", describe_groups(&groups));
                 format.print(json!({ "user": user, "groups": groups }), text)
+            }
+            Action::Link { user } => {
+                let user = match user {
+                    Some(user) => user,
+                    None => client.whoami().await?.user.to_string(),
+                };
+                client.link_user(&user).await?;
+                let days = LINK_ALLOWED_FOR.as_secs() / 86_400;
+                let text = format!("for {days} days, the first `allot login` as {user} becomes that user\n");
+                format.print(json!({ "user": user }), text)
             }
             Action::Ls => Listing::print_pages(client.users(), format, "no users").await,
             Action::Rm { user } => {
@@ -130,6 +149,7 @@ impl Row for UserView {
             left("ROLE", self.role.as_str()),
             right("NUMBER", self.number),
             right("TOKENS", self.tokens),
+            left("LINKED", if self.linked { "yes" } else { "" }),
             right("CREATED", ago(self.created_at)),
             left("GROUPS", (self.groups.join(",") + &of_tokens).trim_start()),
         ]

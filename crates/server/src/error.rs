@@ -119,6 +119,7 @@ impl From<Rejection> for Error {
             | OutlivesAuthor(_)
             | NameReserved(_)
             | NameOfAnotherSubject(_)
+            | NotLinked(_)
             | NotALoginNode(_)
             | OnlySignedIn(_)
             | PoolClosed { .. } => Code::PermissionDenied,
@@ -131,7 +132,9 @@ impl From<Rejection> for Error {
             | NoTokenOf(_)
             | NoSuchUser(_)
             | NodeUnwanted(_) => Code::NotFound,
-            KeyInUse { .. } | TokenExists | UserExists(_) | AdapterBusy(_) => Code::AlreadyExists,
+            KeyInUse { .. } | TokenExists | UserExists(_) | AlreadyLinked(_) | AdapterBusy(_) => {
+                Code::AlreadyExists
+            }
             UpdateRefused { .. }
             | IndexesDiffer { .. }
             | KeyReused { .. }

@@ -32,6 +32,13 @@ impl Client {
         call!(self, Kind::Change, update_user, request).await.map(drop)
     }
 
+    /// Lets a first sign-in at the OpenID provider become this user.
+    pub async fn link_user(&self, user: &str) -> Result<()> {
+        self.require_version("linking a user", 2).await?;
+        let request = proto::LinkUserRequest { request_id: request_id(), user: user.into() };
+        call!(self, Kind::Change, link_user, request).await.map(drop)
+    }
+
     /// Removes a user, with their tokens and schedules. Their jobs continue.
     pub async fn remove_user(&self, user: &str) -> Result<UserRemoved> {
         self.require_version("removing a user", 2).await?;

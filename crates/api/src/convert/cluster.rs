@@ -29,7 +29,7 @@ messages! {
     TokenView as proto::Token {
         id, identity, created_at, expires_at, pools, session_of, vouches, vouched_by, from_provider,
     };
-    UserView as proto::User { user, groups, role, number, token_groups, tokens, created_at };
+    UserView as proto::User { user, groups, role, number, token_groups, tokens, linked, created_at };
     UserRemoved as proto::RemoveUserResponse { tokens, schedules, jobs, live_jobs };
     ClusterView as proto::Cluster { id, leader, version, servers, deletion_delay_seconds };
     ServerView as proto::Server {

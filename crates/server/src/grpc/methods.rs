@@ -90,6 +90,7 @@ methods! {
         WhoAmI:             AnyToken,         Latest, Small => users::who_am_i(WhoAmIRequest) -> Identity;
         AddUser:            Admins,           Latest, Small => users::add_user(AddUserRequest) -> AddUserResponse;
         UpdateUser:         Admins,           Latest, Small => users::update_user(UpdateUserRequest) -> UpdateUserResponse;
+        LinkUser:           Users,            Latest, Small => users::link_user(LinkUserRequest) -> LinkUserResponse;
         RemoveUser:         Admins,           Latest, Small => users::remove_user(RemoveUserRequest) -> RemoveUserResponse;
         ListUsers:          Users,            Latest, Large => users::list_users(ListUsersRequest) -> ListUsersResponse;
         CreateToken:        Users,            Local,  Small => cluster::create_token(CreateTokenRequest) -> CreateTokenResponse;

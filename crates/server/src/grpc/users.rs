@@ -23,6 +23,11 @@ pub async fn update_user((caller, request): Call<UpdateUserRequest>) -> Result<U
     Ok(UpdateUserResponse {})
 }
 
+pub async fn link_user((caller, request): Call<LinkUserRequest>) -> Result<LinkUserResponse> {
+    caller.link_user(request_id(&request.request_id)?, request.user.into()).await?;
+    Ok(LinkUserResponse {})
+}
+
 pub async fn remove_user((caller, request): Call<RemoveUserRequest>) -> Result<RemoveUserResponse> {
     Ok(caller.remove_user(request_id(&request.request_id)?, request.user.into()).await?.into())
 }

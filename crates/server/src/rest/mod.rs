@@ -13,6 +13,7 @@ mod job_file;
 mod jobs;
 mod login;
 mod logs;
+mod secrets;
 mod session;
 mod table;
 mod users;
@@ -62,7 +63,11 @@ pub fn routes(server: &Arc<Server>) -> Router {
         .add(get, "/users", "ListUsers", users::list, "List the users by name: all of them for an admin, otherwise yourself")
         .add(post, "/users", "AddUser", users::add, "Add a user")
         .add(post, "/users/{user}/update", "UpdateUser", users::update, "Replace a user's groups")
+        .add(post, "/users/{user}/link", "LinkUser", users::link, "Let a first sign-in at the OpenID provider become this user")
         .add(delete, "/users/{user}", "RemoveUser", users::remove, "Remove a user, with their tokens and schedules")
+        .add(get, "/secrets", "ListSecrets", secrets::list, "List your secrets, without their values")
+        .add(post, "/secrets", "SetSecret", secrets::set, "Create a secret, or replace your secret of that name")
+        .add(delete, "/secrets/{name}", "RemoveSecret", secrets::remove, "Remove a secret")
         .add(post, "/session", "SignIn", session::begin, "Exchange a token or a one-time link for a browser's session")
         .add(delete, "/session", "RevokeTokens", session::end, "End the session that makes this call")
         .into_router()

@@ -56,6 +56,12 @@ pub async fn update(
     Ok(Json(UserChanged { user }))
 }
 
+pub async fn link(Call { caller, path_parameter, request_id, .. }: Call) -> Answer<UserChanged> {
+    let user = Name::from(path_parameter);
+    caller.link_user(request_id, user.clone()).await?;
+    Ok(Json(UserChanged { user }))
+}
+
 pub async fn remove(Call { caller, path_parameter, request_id, .. }: Call) -> Answer<UserRemoved> {
     caller.remove_user(request_id, path_parameter.into()).await.map(Json)
 }

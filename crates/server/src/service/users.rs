@@ -22,6 +22,12 @@ impl Caller {
         self.commit_expecting_done(id, Change::User(UserChange::SetGroups { user, groups })).await
     }
 
+    /// Lets a first sign-in at the OpenID provider become the user. Only an admin may name another user.
+    pub async fn link_user(&self, id: RequestId, user: Name) -> Result<()> {
+        self.check_user(&user, &[])?;
+        self.commit_expecting_done(id, Change::User(UserChange::AllowLink(user))).await
+    }
+
     pub async fn remove_user(&self, id: RequestId, user: Name) -> Result<UserRemoved> {
         self.check_user(&user, &[])?;
         match self.commit(id, Change::User(UserChange::Remove(user))).await? {
