@@ -17,7 +17,7 @@ const LONGEST_VALUE: usize = 80;
 /// Prints the resolved job. The result of the dry run is in comments, so the whole output is a valid job
 /// file.
 pub async fn print(client: &Client, spec: &JobSpec, uploader: &Uploader, format: Format) -> Result<()> {
-    let dry_run = client.rehearse(spec).await?;
+    let (dry_run, spec) = client.rehearse_with_defaults(spec).await?;
     let mut total = Resources::ZERO;
     spec.groups.iter().for_each(|group| total.add_times(&group.request, group.count.into()));
     let lists = spec.groups.iter().filter_map(|group| Some((&group.name, group.sweep()?.list.as_ref()?)));

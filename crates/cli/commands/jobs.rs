@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allot_model::{GroupView, JobFilter, JobRef, JobView, Resource};
+use allot_model::{GroupView, JobFilter, JobRef, JobView, Resource, format_duration};
 use anyhow::Result;
 use serde_json::json;
 
@@ -30,6 +30,9 @@ pub struct Jobs {
 }
 
 /// Show one job, of any age
+///
+/// For a waiting job, this includes when it is expected to start. A reserved start slips only for a cause
+/// that `allot why` names. An estimate assumes that tasks run to their time limits and that no job arrives.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot status 12
@@ -89,7 +92,7 @@ impl Status {
             let file = connect()?.spec(&self.job).await?.to_file();
             return format.print(json!({ "spec": file }), &file);
         }
-        let job = connect()?.job(&self.job).await?;
+        let job = connect()?.job_with_estimate(&self.job).await?;
         if format.json {
             return show::json(&job);
         }
@@ -106,6 +109,7 @@ impl Status {
             ("Priority", (job.priority != 0).then(|| job.priority.to_string())),
             ("Preempted", (job.preemptions != 0).then(|| show::plural(job.preemptions, "time"))),
             ("Submitted", Some(when(job.submitted_at))),
+            ("Starts", show::expected_start(&job)),
             ("Started", job.started_at.map(when)),
             ("Finished", job.finished_at.map(when)),
             ("Time", elapsed(&job)),
@@ -125,6 +129,7 @@ impl Row for GroupView {
             left("GROUP", &self.name),
             left("TASKS", task_counts(&self.tasks)),
             left("EACH ASKS FOR", &self.request),
+            right("TIME LIMIT", optional(self.time_limit.map(format_duration))),
             left("USED", optional(used(self))),
             left("COMMAND", console::truncate_str(&show::shell_words(&self.command), 200, "...")),
         ]

@@ -25,6 +25,9 @@ impl Why {
         if job.tasks.waiting == 0 && reasons.is_empty() {
             say!("{}", printable(job.reason.as_deref().unwrap_or("none of its tasks waits")))?;
         }
+        if let Some(start) = show::expected_start(&job) {
+            say!("it starts {start}")?;
+        }
         let subject = |reason: &ReasonView| {
             named(reason, &reasons, "group", |of| &of.group) + &named(reason, &reasons, "pool", |of| &of.pool)
         };

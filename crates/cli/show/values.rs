@@ -94,6 +94,16 @@ pub fn expiry(job: &JobView) -> Option<String> {
     })
 }
 
+/// Says when a waiting job is expected to start, and whether that is a reservation.
+pub fn expected_start(job: &JobView) -> Option<String> {
+    let time = job.expected_start?;
+    Some(if job.reserved {
+        format!("by {time} ({}), which is reserved", from_now(time))
+    } else {
+        format!("at about {time} ({}), which is only an estimate", from_now(time))
+    })
+}
+
 pub fn now() -> Timestamp {
     SystemTime::now().into()
 }

@@ -115,6 +115,7 @@ impl From<Rejection> for Error {
             | MayNotSubmit { .. }
             | NoQueueMatched(_)
             | PriorityTooHigh { .. }
+            | OverCeiling(_)
             | WrongRole
             | OutlivesAuthor(_)
             | NameReserved(_)

@@ -22,6 +22,7 @@ mod consistency;
 mod dashboard;
 mod digests;
 mod error;
+mod estimates;
 mod events;
 mod grpc;
 mod history;

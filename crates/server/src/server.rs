@@ -20,6 +20,7 @@ use crate::clock;
 use crate::connected_agents::ConnectedAgents;
 use crate::digests::ConsistencyChecks;
 use crate::error::{Error, Result, Unready};
+use crate::estimates::Estimates;
 use crate::events::EventLog;
 use crate::history::History;
 use crate::list_cache::ListCache;
@@ -41,6 +42,7 @@ pub struct Server {
     pub blobs: Arc<BlobStore>,
     pub secret_keys: Arc<KeyFile>,
     pub observer: Arc<Observer>,
+    pub estimates: Estimates,
     pub readiness: Arc<Readiness>,
     /// Has one permit for each call with a token that may be open on this server.
     pub open_calls: Semaphore,
@@ -88,6 +90,7 @@ impl Server {
             blobs,
             agents: ConnectedAgents::default(),
             archive: Archive::default(),
+            estimates: Estimates::default(),
             open_calls: Semaphore::new(limits::CALLS as usize),
             call_limits: CallLimits::default(),
             adapter_versions: AdapterVersions::default(),

@@ -18,8 +18,8 @@ use crate::service::login::provider_of;
 use crate::state_machine::StateMachine;
 use crate::threads::DedicatedThread;
 use crate::{
-    Config, agents, archive, cache, client_port, consistency, history, leadership, metrics, previous_release,
-    secrets, version,
+    Config, agents, archive, cache, client_port, consistency, estimates, history, leadership, metrics,
+    previous_release, secrets, version,
 };
 
 /// Closing has a time limit, because a log that has failed may never close.
@@ -74,6 +74,7 @@ pub async fn run(config: Config, mut stop: impl AsyncFnMut()) -> anyhow::Result<
     tasks.spawn(consistency::propose_while_leading(server.clone()));
     tasks.spawn(agents::relay_renewals(server.clone()));
     tasks.spawn(supervise(|| cache::CacheActor, server.clone()).map(|never| match never {}));
+    tasks.spawn(estimates::make_when_asked(server.clone()));
     tasks.spawn(secrets::keep_keys(server.clone()));
     tasks.spawn(cache::measure_capacity(server.clone()));
     tasks.spawn(cache::move_while_leading(server.clone()));

@@ -9,7 +9,10 @@ use allot_model::{
 
 use super::failover::{Kind, call};
 use super::{Client, Error, LONG_POLL, Pages, Result, decode, decode_all, request_id};
-use crate::{millis, proto};
+use crate::{millis, proto, required};
+
+/// The longest that a server delays a reply for an estimate.
+const ESTIMATE_WAIT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Submitted {
@@ -77,8 +80,20 @@ impl Client {
     /// Makes a dry run, which says what would become of the job if it were submitted now. The job's files
     /// need not have been uploaded.
     pub async fn rehearse(&self, spec: &JobSpec) -> Result<Rehearsal> {
+        Ok(self.rehearse_with_defaults(spec).await?.0)
+    }
+
+    /// Like [`Self::rehearse`]. Also returns the job with the defaults of the queue that it would go to.
+    pub async fn rehearse_with_defaults(&self, spec: &JobSpec) -> Result<(Rehearsal, JobSpec)> {
         self.check_job_version(spec).await?;
-        decode(call!(self, Kind::Read, rehearse, proto::RehearseRequest { spec: Some(spec.into()) }).await?)
+        let request = proto::RehearseRequest { spec: Some(spec.into()) };
+        let mut reply = call!(self, Kind::Read, rehearse, request).await?;
+        let mut spec = spec.clone();
+        for (group, resolved) in spec.groups.iter_mut().zip(std::mem::take(&mut reply.groups)) {
+            group.request = required(resolved.request, "request").map_err(Error::BadReply)?;
+            group.time_limit = resolved.time_limit_ms.map(Duration::from_millis);
+        }
+        Ok((decode(reply)?, spec))
     }
 
     /// Returns the job's spec. Only a caller who may cancel the job may see it.
@@ -92,9 +107,16 @@ impl Client {
         self.poll_job(job, Duration::ZERO, None).await
     }
 
-    /// Says why the job waits, and who preempted its tasks.
+    /// Like [`Self::job`], with an estimate of the start of a waiting job that has no reservation.
+    pub async fn job_with_estimate(&self, job: &JobRef) -> Result<JobView> {
+        let request = proto::GetJobRequest { job: Some(job.into()), estimate: true, ..Default::default() };
+        decode(call!(self, Kind::Slow(ESTIMATE_WAIT), get_job, request).await?)
+    }
+
+    /// Says why the job waits, when it may start, and who preempted its tasks.
     pub async fn explain(&self, job: &JobRef) -> Result<Explanation> {
-        decode(call!(self, Kind::Read, explain, proto::ExplainRequest { job: Some(job.into()) }).await?)
+        let request = proto::ExplainRequest { job: Some(job.into()) };
+        decode(call!(self, Kind::Slow(ESTIMATE_WAIT), explain, request).await?)
     }
 
     /// Waits until the job has finished, however long that takes.
@@ -123,6 +145,7 @@ impl Client {
             job: Some(job.into()),
             wait_ms: millis(wait) as u32,
             known: known.map(Into::into),
+            estimate: false,
         };
         decode(call!(self, Kind::Slow(wait), get_job, request).await?)
     }

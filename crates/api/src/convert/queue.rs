@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use allot_model::{
-    Clock, ClockView, Forecast, Invalid, PreemptionSettings, QueueChanges, QueuePath, QueuePoolView,
-    QueueView, ShareMove, Threshold, Timeout, Weight,
+    BudgetAmount, BudgetPeriod, BudgetUnit, BudgetView, Clock, ClockView, Forecast, Invalid,
+    PreemptionSettings, QueueChanges, QueuePath, QueuePoolView, QueueView, ShareMove, Threshold, Timeout,
+    UserUsageView, Weight,
 };
 
 use super::field::messages;
@@ -12,13 +13,22 @@ use super::{millis, same_variants};
 use crate::proto;
 
 same_variants!(Clock, proto::starvation_clock::Kind, "clock", [Guarantee, FairShare]);
+same_variants!(BudgetPeriod, proto::budget::Period, "period of a budget", [Day, Week, Month]);
+same_variants!(BudgetUnit, proto::budget::Unit, "unit of a budget", [CpuHours, GpuHours, Cost]);
 
 messages! {
     QueueView as proto::Queue {
         path, leaf, draining, created, starved, preemption, weight as weight_millionths,
-        running, waiting, running_jobs, waiting_jobs, usage, share, pools,
+        running, waiting, running_jobs, waiting_jobs, usage, share, pools, budgets, users,
+        default_time_limit as default_time_limit_ms, max_time_limit as max_time_limit_ms, default_memory_per_cpu,
+        usage_half_life as usage_half_life_ms,
     };
-    QueuePoolView as proto::QueuePool { usage, demand, share, guaranteed, max, guaranteed_now, max_now, clocks };
+    QueuePoolView as proto::QueuePool {
+        usage, demand, share, guaranteed, max, guaranteed_now, max_now, clocks, past_usage,
+    };
+    BudgetView as proto::Budget { per_user, user, period, renews_at, amounts };
+    BudgetAmount as proto::budget::Amount { unit, limit, spent, committed, left };
+    UserUsageView as proto::UserUsage { user, pool, past_usage };
     ClockView as proto::StarvationClock { clock as kind, since, fires_at, left as left_ms };
     Forecast as proto::Forecast { shares, preemptions, victims, partial };
     ShareMove as proto::forecast::ShareMove { queue, pool, usage, before, after };

@@ -112,6 +112,7 @@ function facts(job) {
     Labels:
       labels.length > 0 && labels.map((label, at) => [at > 0 && ", ", link(address("/jobs", { label, among }), label)]),
     Submitted: ago(job.submitted_at),
+    [job.reserved ? "Reserved to start by" : "Estimated start"]: job.expected_start && date(job.expected_start),
     Waited: job.started_at && span(Date.parse(job.started_at) - Date.parse(job.submitted_at)),
     "Ran for": runTime(job),
     [hasExpired(job) ? "Results expired" : "Results kept until"]: job.expires_at && date(job.expires_at),
@@ -263,6 +264,7 @@ export async function job({ subject, query }) {
         Group: ({ name }) => name,
         Tasks: ({ tasks }) => progress(tasks),
         "Each asks for.whole": ({ request }) => amounts(request),
+        "Time limit.number": ({ time_limit }) => time_limit,
         "Peak memory.number": ({ used }) => used.peak_memory > 0 && bytes(used.peak_memory),
         "CPU time.number": ({ used }) => used.cpu_time_us > 0 && `${number(used.cpu_time_us / 1e6)}s`,
         "Command.prose": ({ command }) => command.length > 0 && h("code", command.map(quoted).join(" ").slice(0, 500)),

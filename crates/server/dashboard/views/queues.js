@@ -1,11 +1,25 @@
 import { address, get } from "../api.js";
 import { chart } from "../chart.js";
-import { badge, choice, filters, here, link, nothing, pages, percent, queueLink, table } from "../components.js";
+import {
+  badge,
+  choice,
+  date,
+  filters,
+  here,
+  link,
+  nothing,
+  pages,
+  percent,
+  queueLink,
+  section,
+  table,
+} from "../components.js";
 import { element, h } from "../dom.js";
-import { amount, msSince, number, resourceName, span } from "../format.js";
+import { amount, bytes, msSince, number, resourceName, span } from "../format.js";
 
 const MOST_ROWS = 200;
 const CLOCKS = { guarantee: "guarantee", fair_share: "fair share" };
+const UNITS = { cpu_hours: "CPU hours", gpu_hours: "GPU hours", cost: "in cost" };
 
 /** @typedef {ReturnType<typeof queueRow>} QueueRow */
 
@@ -17,6 +31,7 @@ function queueRow(queue, poolName, resource) {
     depth: queue.path.split(".").length,
     used: pool?.usage[resource] ?? 0,
     share: pool?.share[resource] ?? 0,
+    pastUsage: pool?.past_usage ?? 0,
     guaranteed: pool?.guaranteed[resource] === undefined ? null : (pool.guaranteed_now[resource] ?? 0),
     max: pool?.max[resource] === undefined ? null : (pool.max_now[resource] ?? 0),
   };
@@ -50,6 +65,50 @@ function clocks(queue) {
     const under = `under its ${CLOCKS[clock]}${pool === "default" ? "" : ` in ${pool}`} for ${span(msSince(since))}`;
     return h("div", left > 0 ? badge("draining", `claims in ${span(left)}`) : badge("failed", "starved"), " ", under);
   });
+}
+
+/** @param {number} fraction */
+const percentage = (fraction) => (fraction > 0 && fraction < 0.001 ? "<0.1%" : `${(100 * fraction).toFixed(1)}%`);
+
+/** Users' budgets are shown only for the first queue, which the page is about. @param {Api["QueueView"][]} queues */
+function budgets(queues) {
+  const rows = queues.flatMap(({ path, budgets }, at) =>
+    budgets
+      .filter(({ user }) => at === 0 || user === null)
+      .flatMap((budget) => budget.amounts.map((one) => ({ path, ...budget, ...one }))),
+  );
+  const list = table(rows.slice(0, MOST_ROWS), {
+    "Queue.whole": ({ path }) => queueLink(path),
+    Of: ({ user, per_user }) => user ?? (per_user ? "each user" : "the queue"),
+    "Limit.whole": ({ limit, unit, period }) => `${number(limit)} ${UNITS[unit]} a ${period}`,
+    "Spent.number": ({ spent }) => number(spent),
+    "Committed.number": ({ committed }) => number(committed),
+    "Left.number": ({ left }) => (left > 0 ? number(left) : badge("failed", "nothing")),
+    "Renews.whole": ({ renews_at }) => date(renews_at),
+  });
+  return rows.length > 0 && section("Budgets", list);
+}
+
+/** @param {Api["QueueView"]} queue @param {string} poolName */
+function users(queue, poolName) {
+  const rows = queue.users.filter(({ pool }) => pool === poolName);
+  const list = table(rows, {
+    User: ({ user }) => link(address("/jobs", { queue: queue.path, user }), user),
+    "Past usage.number": ({ past_usage }) => percentage(past_usage),
+  });
+  return rows.length > 0 && section("Users", list);
+}
+
+/** @param {Api["QueueView"]} queue */
+function settings(queue) {
+  const all = {
+    "Default time limit": queue.default_time_limit,
+    "Longest time limit": queue.max_time_limit,
+    "Default memory per CPU": queue.default_memory_per_cpu && bytes(queue.default_memory_per_cpu),
+    "Half-life of usage": queue.usage_half_life,
+  };
+  const items = Object.entries(all).flatMap(([name, value]) => (value ? h("div", h("dt", name), h("dd", value)) : []));
+  return items.length > 0 && h("dl", items);
 }
 
 /** @param {string} path */
@@ -112,6 +171,7 @@ export async function queues({ subject, query }) {
     ),
     pools.every(({ nodes }) => nodes === 0) &&
       nothing("No node takes work. Start one with ", h("code", "allot agent"), "."),
+    top ? settings(top.queue) : null,
     chart(histories, resource),
     pools.length > 1 && h("p.faint", "The chart sums all pools. The table is of the chosen one."),
     table(rows.slice(from, from + MOST_ROWS), {
@@ -119,6 +179,7 @@ export async function queues({ subject, query }) {
       "Against its share.wide": (row) => bar(row, scales.get(level(row))),
       "Used.number": ({ used }) => amount(resource, used),
       "Share.number": ({ share }) => amount(resource, share),
+      "Past usage.number": ({ pastUsage }) => percentage(pastUsage),
       "Guarantee.number": ({ guaranteed }) => bound(guaranteed),
       "Cap.number": ({ max }) => bound(max),
       "Weight.number": ({ queue }) => number(queue.weight),
@@ -132,6 +193,8 @@ export async function queues({ subject, query }) {
       key.map(([kind, label]) => h("span", h(`i.${kind}`), label)),
     ),
     pages(query, rows.length > from + MOST_ROWS ? String(from + MOST_ROWS) : null),
+    budgets(all),
+    top ? users(top.queue, pool?.name ?? "default") : null,
   ];
   return { title: subject || "Queues", content };
 }

@@ -17,7 +17,8 @@ pub async fn submit((caller, request): Call<SubmitRequest>) -> Result<SubmitResp
 }
 
 pub async fn rehearse((caller, request): Call<RehearseRequest>) -> Result<Rehearsal> {
-    Ok(caller.dry_run_job(required(request.spec, "spec")?).await?.into())
+    let (rehearsal, spec) = caller.dry_run_job(required(request.spec, "spec")?).await?;
+    Ok(Rehearsal { groups: spec.groups.iter().map(Into::into).collect(), ..rehearsal.into() })
 }
 
 pub async fn cancel((caller, request): Call<CancelRequest>) -> Result<CancelResponse> {
@@ -37,7 +38,8 @@ pub async fn change_job((caller, request): Call<ChangeJobRequest>) -> Result<Cha
 
 pub async fn get_job((caller, request): Call<GetJobRequest>) -> Result<Job> {
     let job = required(request.job, "job")?;
-    Ok(caller.get_job(&job, duration(request.wait_ms), request.known.map(Into::into)).await?.into())
+    let known = request.known.map(Into::into);
+    Ok(caller.get_job(&job, duration(request.wait_ms), known, request.estimate).await?.into())
 }
 
 pub async fn get_spec((caller, request): Call<GetSpecRequest>) -> Result<JobSpec> {

@@ -43,6 +43,11 @@ fn record_queue(queue: &QueueView, now: Timestamp) {
     gauge!("allot_queue_starvation_seconds", vec![path.clone()])
         .set(now.since(starving_since.unwrap_or(now)));
     gauge!("allot_queue_starved", vec![path.clone()]).set(u8::from(queue.starved));
+    for amount in queue.budgets.iter().filter(|budget| !budget.per_user).flat_map(|budget| &budget.amounts) {
+        let labels = vec![path.clone(), Label::new("unit", amount.unit.as_str())];
+        gauge!("allot_queue_budget", labels.clone()).set(amount.limit);
+        gauge!("allot_queue_budget_left", labels).set(amount.left);
+    }
     for (name, pool) in &queue.pools {
         let labels = [path.clone(), Label::new("pool", name.clone())];
         let wanted = pool.demand.plus(&pool.usage);
@@ -51,6 +56,9 @@ fn record_queue(queue: &QueueView, now: Timestamp) {
         };
         amounts("allot_queue_guaranteed", &labels, &pool.guaranteed_now, named(&pool.guaranteed));
         amounts("allot_queue_max", &labels, &pool.max_now, named(&pool.max));
+        if **name == *DEFAULT_POOL || pool.past_usage > 0.0 {
+            gauge!("allot_queue_past_usage", labels.to_vec()).set(pool.past_usage);
+        }
         // Most queues never use most pools.
         if **name == *DEFAULT_POOL || !wanted.is_zero() {
             amounts("allot_queue_usage", &labels, &pool.usage, resources_in(&wanted));

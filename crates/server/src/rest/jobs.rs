@@ -35,7 +35,8 @@ pub async fn submit(call: Call<NoQuery, JobFile>) -> Answer<Submitted> {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct GetQuery {
-    /// How long to hold the answer back while the job is unfinished, as in `5s`. It is cut to 10 s.
+    /// How long to hold the answer back while the job is unfinished, as in `5s`. It is cut to 10 s. With
+    /// this, `expected_start` is given only if it is reserved.
     wait: Option<String>,
 }
 
@@ -45,7 +46,7 @@ fn duration(text: Option<String>) -> Result<Option<Duration>> {
 
 pub async fn get(call: Call<GetQuery>) -> Answer<JobView> {
     let wait = duration(call.query.wait)?.unwrap_or_default();
-    call.caller.get_job(&job_ref(&call.path_parameter)?, wait, None).await.map(Json)
+    call.caller.get_job(&job_ref(&call.path_parameter)?, wait, None, wait.is_zero()).await.map(Json)
 }
 
 #[derive(Deserialize, JsonSchema)]

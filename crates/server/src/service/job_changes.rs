@@ -92,8 +92,8 @@ impl Caller {
         })
     }
 
-    /// Says what would become of a job if it were submitted now.
-    pub async fn dry_run_job(&self, spec: JobSpec) -> Result<Rehearsal> {
+    /// Says what would become of a job if it were submitted now. Also returns its spec with its queue's defaults.
+    pub async fn dry_run_job(&self, spec: JobSpec) -> Result<(Rehearsal, Arc<JobSpec>)> {
         let (mut spec, _) = self.accept(spec).await?;
         // A dry run uploads no files, so the job must not refer to any.
         for launch in spec.groups.iter_mut().flat_map(|group| &mut group.launch) {
@@ -103,7 +103,10 @@ impl Caller {
         let (job, state) = self.with_in_memory(Named::Upstream(&spec)).await?.submit_to_copy(spec.into())?;
         // The observer's planner must never place a task, so a new planner does the work. Going through the
         // observer still limits such work to one thread.
-        self.server().observer.observe(move |_, _, now| Planner::default().dry_run(&state, &job, now)).await
+        let dry_run = move |_: &mut Planner, _: &State, now| {
+            (Planner::default().dry_run(&state, &job, now), job.spec.clone())
+        };
+        self.server().observer.observe(dry_run).await
     }
 
     /// Returns the job that a submission would make, and a copy of the state that has the job.

@@ -7,11 +7,11 @@ use allot_api::millis;
 use allot_model::{
     Explanation, JobFilter, JobId, JobRef, JobSpec, JobView, OutputView, Period, TaskCounts, Timestamp,
 };
-use allot_state::Job;
+use allot_state::{Job, State};
 
 use super::{PAGE_SIZE, Page, TaskPosition, page_size, poll_deadline};
 use crate::archive::JobSearch;
-use crate::auth::Caller;
+use crate::auth::{AuthContext, Caller};
 use crate::error::{Error, Result};
 use crate::threads::run_blocking;
 
@@ -33,8 +33,15 @@ pub struct JobQuery {
 }
 
 impl Caller {
-    /// Waits up to `wait` for the job to finish, or for its counts of tasks to differ from `known`.
-    pub async fn get_job(self, job: &JobRef, wait: Duration, known: Option<TaskCounts>) -> Result<JobView> {
+    /// Waits up to `wait` for the job to finish, or for its counts of tasks to differ from `known`. With
+    /// `estimate`, a start that is not reserved is estimated.
+    pub async fn get_job(
+        self,
+        job: &JobRef,
+        wait: Duration,
+        known: Option<TaskCounts>,
+        estimate: bool,
+    ) -> Result<JobView> {
         let mut job = self.job(job).await?;
         let with_commands = self.may_manage(&job);
         let auth = self.release_state();
@@ -53,7 +60,11 @@ impl Caller {
             };
             auth.long_poll(waiting).await?;
         }
-        Ok(job.view(with_commands))
+        let mut view = with_reserved_start(job.view(with_commands), &job, &auth.server.state());
+        if estimate {
+            auth.add_estimate(&mut view).await?;
+        }
+        Ok(view)
     }
 
     pub async fn get_spec(&self, job: &JobRef) -> Result<Arc<JobSpec>> {
@@ -65,13 +76,16 @@ impl Caller {
         Ok(job.spec.clone())
     }
 
-    /// Says why a job waits, and who preempted its tasks.
-    pub async fn explain(&self, job: &JobRef) -> Result<Explanation> {
+    /// Says why a job waits, when it may start, and who preempted its tasks.
+    pub async fn explain(self, job: &JobRef) -> Result<Explanation> {
         let job = self.job(job).await?;
-        let explanation = self.server().observer.observe(move |planner, state, now| {
+        let auth = self.release_state();
+        let explanation = auth.server.observer.observe(move |planner, state, now| {
             planner.explain(state, state.jobs().get(job.id).unwrap_or(&job), now)
         });
-        explanation.await
+        let mut explanation = explanation.await?;
+        auth.add_estimate(&mut explanation.job).await?;
+        Ok(explanation)
     }
 
     pub async fn list_jobs(self, query: JobQuery) -> Result<Page<JobView, u64>> {
@@ -84,12 +98,13 @@ impl Caller {
         let server = self.server();
         let since = Timestamp(server.now().0.saturating_sub(millis(server.config.keep_jobs_for)));
         let period = Period { since: Some(since), until: None };
+        let summary = |job: &Job| with_reserved_start(job.summary(), job, &self.state);
         let page = if all && !managed && !filter.is_for_live_jobs() {
             // A busy cluster archives jobs early, which must not make this list shorter.
             let search = JobSearch { filter: &filter, period, newest_first, from, size };
-            server.search_jobs(&self.state, search, in_memory, |job| Some(job.summary())).await?
+            server.search_jobs(&self.state, search, in_memory, |job| Some(summary(job))).await?
         } else {
-            Page::of(in_memory.iter(), size, |job| job.summary(), |job| job.id.0)
+            Page::of(in_memory.iter(), size, |job| summary(job), |job| job.id.0)
         };
         if from == 0 && page.items.is_empty() {
             self.check_job_filter(&filter, period).await?;
@@ -140,4 +155,25 @@ impl Caller {
         let outputs = self.state.output_views(&job, from);
         Ok(Page::of(outputs, OUTPUTS_IN_A_PAGE, |(_, view)| view, |(group, view)| (group, view.index)))
     }
+}
+
+impl AuthContext {
+    /// Estimates the start of a job that waits, unless a task of it runs or its start is reserved.
+    async fn add_estimate(&self, job: &mut JobView) -> Result<()> {
+        if job.reserved || job.held || job.tasks.running > 0 || job.tasks.waiting == 0 {
+            return Ok(());
+        }
+        let index = self.server.state().index();
+        let estimating = async {
+            let start = self.server.estimates.start_of(job.id, index).await;
+            // An estimate may be minutes old.
+            job.expected_start = start.map(|start| start.max(self.server.now()));
+        };
+        self.long_poll(estimating).await
+    }
+}
+
+fn with_reserved_start(view: JobView, job: &Job, state: &State) -> JobView {
+    let start = state.reserved_start(job);
+    JobView { expected_start: start, reserved: start.is_some(), ..view }
 }

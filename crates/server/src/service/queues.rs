@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use allot_model::file::QueueFile;
 use allot_model::{
-    DEFAULT_POOL, Forecast, QueueChanges, QueuePath, QueueTree, QueueView, RequestId, limits, nearest,
+    DEFAULT_POOL, Forecast, Name, QueueChanges, QueuePath, QueueTree, QueueView, RequestId, limits, nearest,
 };
 use allot_policy::Planner;
 use allot_state::{Change, Rejection, Reply, State};
@@ -15,6 +15,8 @@ use crate::error::{Error, Result};
 
 /// How long a caller who accepts a stale list waits for a fresh one.
 const REFRESH_WAIT: Duration = Duration::from_millis(150);
+/// In a list with more users' figures than this, the queues below the first show only the caller's.
+const MOST_USER_ROWS: usize = 10_000;
 
 pub struct AppliedQueues {
     pub changes: QueueChanges,
@@ -43,12 +45,24 @@ impl Caller {
         if let Some(too_deep) = depths.get(most as usize).filter(|_| most > 0) {
             queues.retain(|queue| queue.path.depth() < (top.depth() + 2).max(*too_deep));
         }
-        Ok(queues.into_iter().cloned().collect())
+        let is_long = queues.iter().map(|queue| queue.users.len() + queue.budgets.len()).sum::<usize>()
+            > MOST_USER_ROWS;
+        let is_listed = |user: &Name| !is_long || *user == self.identity().user;
+        let view = |queue: &QueueView| {
+            let mut queue = queue.clone();
+            if queue.path != top {
+                queue.users.retain(|usage| is_listed(&usage.user));
+                queue.budgets.retain(|budget| budget.user.as_ref().is_none_or(is_listed));
+            }
+            queue
+        };
+        Ok(queues.into_iter().map(view).collect())
     }
 
     /// Replaces the queues with those in the text of a queue file. Without a request id, this is a dry run.
     pub async fn apply_queues(&self, id: Option<RequestId>, file: String) -> Result<AppliedQueues> {
         let QueueFile { tree, mut warnings } = QueueFile::parse(&file).map_err(Error::invalid_argument)?;
+        self.check_version(&tree).await?;
         warnings.extend(self.unknown_names(&tree));
         warnings.extend(self.unnamed_pools(&tree));
         let change = Change::ApplyQueues { tree, source: file.into() };

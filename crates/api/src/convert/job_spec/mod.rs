@@ -32,6 +32,7 @@ impl From<&JobSpec> for proto::JobSpec {
             groups,
             labels,
             keep,
+            within,
             // Only a server or an adapter sets these.
             driven: _,
             provenance: _,
@@ -49,6 +50,7 @@ impl From<&JobSpec> for proto::JobSpec {
             max_failures: *max_failures,
             labels: labels.clone(),
             keep_ms: keep.map(millis),
+            within: within.as_deref().map(Into::into),
         }
     }
 }
@@ -58,7 +60,7 @@ fn group_spec(group: &GroupSpec, job: &JobSpec) -> proto::GroupSpec {
         name,
         count,
         request,
-        filter: Filter { selector, tolerations, adapter: _, min_agent_version: _, owner: _ },
+        filter: Filter { selector, tolerations, adapter: _, min_agent_version: _, owner: _, avoided: _ },
         after,
         after_each,
         outputs_of,
@@ -72,6 +74,10 @@ fn group_spec(group: &GroupSpec, job: &JobSpec) -> proto::GroupSpec {
         driver: _,
         no_rerun,
         optional_outputs,
+        within,
+        has_default_memory,
+        // Only `apply` sets this.
+        has_default_time_limit: _,
         // These two make up `on_disconnect`.
         lease: _,
         pauses: _,
@@ -107,6 +113,8 @@ fn group_spec(group: &GroupSpec, job: &JobSpec) -> proto::GroupSpec {
         no_rerun: *no_rerun,
         optional_outputs: optional_outputs.clone(),
         gang: *gang,
+        within: within.as_deref().map(Into::into),
+        default_memory: *has_default_memory,
     }
 }
 
@@ -140,6 +148,7 @@ impl proto::JobSpec {
             max_failures,
             labels,
             keep_ms,
+            within,
         } = self;
         let attached = groups.iter().flat_map(|group| &group.launch).any(|launch| launch.attached);
         let draft = JobDraft {
@@ -154,6 +163,7 @@ impl proto::JobSpec {
             max_failures,
             labels,
             keep: keep_ms.map(Duration::from_millis),
+            within,
             common: GroupDraft::default(),
             groups: all(groups)?,
         };
@@ -170,6 +180,11 @@ impl proto::GroupSpec {
                     "memory: {amount} is bytes; did you mean {amount}Mi? For so few bytes, set `tiny_memory`"
                 )));
             }
+        }
+        // Any other amount was put there after the job was resolved, and so is meant.
+        let general = GroupSpec::default_request().get(&Resource::Memory);
+        if let Some(request) = self.request.as_mut().filter(|_| self.default_memory) {
+            request.amounts.retain(|name, amount| name != Resource::Memory.name() || *amount != general);
         }
         let Some(launch) = &mut self.launch else { return Ok(()) };
         let has_no_values = |sweep: &mut proto::Sweep| {
@@ -214,7 +229,9 @@ impl TryFrom<proto::GroupSpec> for GroupDraft {
             no_rerun,
             optional_outputs,
             on_disconnect,
+            within,
             tiny_memory: _,
+            default_memory: _,
         } = group;
         let proto::Launch {
             command,
@@ -246,6 +263,7 @@ impl TryFrom<proto::GroupSpec> for GroupDraft {
             tolerations: Taint::parse_all(tolerations)?,
             after: all(after)?,
             gang,
+            within,
             env,
             workdir: workdir.map(Into::into),
             retries: Some(retries),

@@ -62,6 +62,7 @@ no_rerun = true
 "#,
     r#"name = "train"
 gang = true
+within = "zone"
 
 [[group]]
 name = "main"
@@ -71,6 +72,7 @@ workdir = "/data"
 resources.cpu = "1"
 resources.memory = "4001B"
 gang = true
+within = "rack"
 on_disconnect = "continue"
 "#,
 ];
@@ -100,6 +102,19 @@ fn every_declared_field_survives_from_a_file_through_protobuf_and_back() {
         assert_eq!(received.to_file(), file);
         assert_eq!(proto::JobSpec::from(&spec).into_stored().unwrap(), spec);
     }
+}
+
+#[test]
+fn only_memory_that_nobody_chose_is_left_to_the_queue() {
+    let received = |spec: &JobSpec| {
+        let group = JobSpec::try_from(proto::JobSpec::from(spec)).unwrap().groups.remove(0);
+        (group.has_default_memory, group.request.get(&Resource::Memory) >> 20)
+    };
+    let mut spec = resolve("[[group]]\nname = 'a'\ncommand = ['true']");
+    assert_eq!(received(&spec), (true, 256));
+    spec.groups[0].request.set(&Resource::Memory, 1 << 30);
+    assert_eq!(received(&spec), (false, 1024));
+    assert_eq!(received(&resolve("command = ['true']\nmemory = '256Mi'")), (false, 256));
 }
 
 /// A job as a client of release 0.1 sends it, and as a server of that release returns it.

@@ -1,3 +1,7 @@
+//! `queues`.
+
+mod details;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
@@ -6,7 +10,7 @@ use allot_import::Import;
 use allot_model::{
     DEFAULT_POOL, Forecast, Preempted, QueueChanges, QueuePoolView, QueueView, Resources, ShareMove,
 };
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde_json::json;
 
 use crate::connection::connect;
@@ -20,10 +24,14 @@ use crate::show::{
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot queues
+  allot queues --users
   allot queues export > queues.toml
   allot queues apply queues.toml --dry-run
   allot queues import fair-scheduler.xml > queues.toml")]
 pub struct Queues {
+    /// Also show each user's past usage, and all the users' budgets
+    #[arg(long)]
+    users: bool,
     #[command(subcommand)]
     action: Option<Action>,
 }
@@ -56,7 +64,12 @@ enum Action {
 impl Queues {
     pub async fn run(self, format: Format) -> Result<()> {
         match self.action {
-            None => Listing::print(&branches(&connect()?.queues().await?), format, "no queues"),
+            None => {
+                let queues = connect()?.queues().await?;
+                Listing::print(&branches(&queues), format, "no queues")?;
+                if format.json { Ok(()) } else { details::print(&queues, self.users) }
+            }
+            Some(_) if self.users => bail!("--users is only for `allot queues` by itself"),
             Some(Action::Apply { file, dry_run }) => apply(&file, dry_run, format).await,
             Some(Action::Import { file }) => import(&file, format),
             Some(Action::Export) => {
@@ -198,6 +211,7 @@ impl Row for Branch<'_> {
             left("USAGE", amounts(&queue.usage)),
             left("SHARE", amounts(&queue.share)),
             left("OF SHARE", gauge(&queue.usage, &queue.share)),
+            right("PAST USAGE", past_usage(queue)),
             left("GUARANTEED", bounds(queue, |pool| &pool.guaranteed)),
             left("MAX", bounds(queue, |pool| &pool.max)),
             left("STATE", state(queue)).red_if(queue.starved),
@@ -214,6 +228,17 @@ fn gauge(usage: &Resources, share: &Resources) -> String {
     format!("{}{} {:.0}%", "█".repeat(full), "░".repeat(CELLS - full), part * 100.0)
 }
 
+/// Formats the mean part of each pool that the queue has had, as in `12% gpu:3.5%`.
+fn past_usage(queue: &QueueView) -> String {
+    let pools = queue.pools.iter().filter(|(_, pool)| pool.past_usage > 0.0);
+    join(pools.map(|(name, pool)| in_pool(name, details::percentage(pool.past_usage))), " ")
+}
+
+/// Only the default pool's name is omitted.
+fn in_pool(pool: &str, text: String) -> String {
+    if pool == DEFAULT_POOL { text } else { format!("{pool}:{text}") }
+}
+
 fn state(queue: &QueueView) -> String {
     let soonest = queue.pools.values().flat_map(|pool| &pool.clocks).map(|clock| clock.left).min();
     let starving = soonest
@@ -221,14 +246,10 @@ fn state(queue: &QueueView) -> String {
     join(starving.into_iter().chain(queue.draining.then(|| "draining".into())), ", ")
 }
 
-/// Formats a queue's guarantees or maximums, as in `cpu=8 gpu:gpu=4`. Only the default pool's name is
-/// omitted.
+/// Formats a queue's guarantees or maximums, as in `cpu=8 gpu:gpu=4`.
 fn bounds(queue: &QueueView, which: impl Fn(&QueuePoolView) -> &BTreeMap<String, String>) -> String {
-    let pools = queue.pools.iter().filter(|(_, pool)| !which(pool).is_empty()).map(|(name, pool)| {
-        let bounds = pairs(which(pool), ",");
-        if &**name == DEFAULT_POOL { bounds } else { format!("{name}:{bounds}") }
-    });
-    join(pools, " ")
+    let pools = queue.pools.iter().filter(|(_, pool)| !which(pool).is_empty());
+    join(pools.map(|(name, pool)| in_pool(name, pairs(which(pool), ","))), " ")
 }
 
 #[cfg(test)]
@@ -262,6 +283,12 @@ mod tests {
             usage: Resources::ZERO,
             share: Resources::ZERO,
             pools: BTreeMap::new(),
+            default_time_limit: None,
+            max_time_limit: None,
+            default_memory_per_cpu: None,
+            usage_half_life: None,
+            budgets: Vec::new(),
+            users: Vec::new(),
         });
         let lines: Vec<_> = branches(&queues).into_iter().map(|branch| branch.lines).collect();
         assert_eq!(lines, ["", "├─ ", "│  ├─ ", "│  └─ ", "└─ ", "   └─ "]);
