@@ -47,6 +47,7 @@ mod readiness;
 mod results;
 mod s3;
 mod schedules;
+mod scheduling;
 mod secrets;
 mod secrets_over_http;
 mod sign_in;
