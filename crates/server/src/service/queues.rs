@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use allot_model::file::QueueFile;
 use allot_model::{
-    DEFAULT_POOL, Forecast, Name, QueueChanges, QueuePath, QueueTree, QueueView, RequestId, limits, nearest,
+    BudgetView, DEFAULT_POOL, Forecast, Name, QueueChanges, QueuePath, QueueTree, QueueView, RequestId,
+    limits, nearest,
 };
 use allot_policy::Planner;
 use allot_state::{Change, Rejection, Reply, State};
@@ -50,6 +51,10 @@ impl Caller {
         let is_listed = |user: &Name| !is_long || *user == self.identity().user;
         let view = |queue: &QueueView| {
             let mut queue = queue.clone();
+            if let Some((at, own)) = self.own_budget(&queue) {
+                queue.budgets.retain(|budget| budget.user != own.user);
+                queue.budgets.insert(at, own);
+            }
             if queue.path != top {
                 queue.users.retain(|usage| is_listed(&usage.user));
                 queue.budgets.retain(|budget| budget.user.as_ref().is_none_or(is_listed));
@@ -57,6 +62,15 @@ impl Caller {
             queue
         };
         Ok(queues.into_iter().map(view).collect())
+    }
+
+    /// The caller's budget, unless they have spent nothing, and the position that puts it before other users'. The
+    /// view itself has only the users with least left.
+    fn own_budget(&self, queue: &QueueView) -> Option<(usize, BudgetView)> {
+        let general = queue.budgets.iter().position(|budget| budget.per_user && budget.user.is_none())?;
+        let (user, now) = (&self.identity().user, self.state.clock_at(self.server().now()));
+        let own = self.state.budget_view(self.state.queues().at(&queue.path)?.id, Some(user), now)?;
+        (own.amounts != queue.budgets[general].amounts).then_some((general + 1, own))
     }
 
     /// Replaces the queues with those in the text of a queue file. Without a request id, this is a dry run.
