@@ -1,14 +1,15 @@
 //! Decides where a job could ever run, counting the present nodes and those that pools may provision.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::iter::repeat_n;
 use std::sync::Arc;
 
-use allot_model::{Name, Reason, Resource, Resources, Taints, limits};
+use allot_model::{Name, NodeId, Reason, Resource, Resources, Taints, limits};
 use allot_state::{Job, NodeSpec, Queue, State};
 
 use crate::bounds::{Limit, QueueLimits};
 use crate::need::{Need, Part, copies_in};
-use crate::nodes::PoolNodes;
+use crate::nodes::{NodeInfo, PoolNodes, Unfit, fit_on};
 
 /// Whether the group's tasks may start in the pool. Unless its job names the pool, a task or gang that
 /// requests no GPU must neither cause a GPU node to be provisioned nor keep one from being removed.
@@ -63,6 +64,12 @@ pub(crate) fn largest_capacities(state: &State, wanted: impl Fn(&str) -> bool) -
 
 /// Why the need would not fit in the `wanted` pools even if they were empty. Returns `None` if it would fit.
 pub(crate) fn why_unfit(state: &State, need: &Need, wanted: impl Fn(&str) -> bool + Copy) -> Option<Reason> {
+    if let Some(label) = &need.within
+        && !supply(state, wanted).any(|supply| supply.spec.labels.contains_key(&**label))
+    {
+        let (tasks, request) = (need.tasks(), need.total.clone());
+        return Some(Reason::NoDomain { label: label.clone(), tasks, request, domains: 0, most: 0 });
+    }
     for Part { request, filter, .. } in &need.parts {
         let is_selected =
             |spec: &NodeSpec| spec.adapter == filter.adapter && filter.selector.matches(&spec.labels);
@@ -102,25 +109,116 @@ pub(crate) fn not_shared(mut nodes: impl Iterator<Item = Arc<NodeSpec>>) -> Opti
 
 fn why_gang_unfit(state: &State, need: &Need, wanted: impl Fn(&str) -> bool + Copy) -> Option<Reason> {
     let tasks = need.tasks();
-    let mut by_pool = BTreeMap::<Name, Vec<u64>>::new();
-    for Supply { spec, count } in supply(state, wanted) {
-        let fitting = by_pool.entry(spec.pool.clone()).or_insert_with(|| vec![0; need.parts.len()]);
-        for (part, fitting) in need.parts.iter().zip(fitting).filter(|(part, _)| spec.passes(&part.filter)) {
-            let more = copies_in(&spec.capacity, spec.max_tasks, &part.request) * u64::from(count);
-            *fitting = (*fitting + more).min(part.count.into());
+    let mut by_domain = BTreeMap::<_, Vec<Supply>>::new();
+    for supply in supply(state, wanted).filter(|it| need.parts.iter().any(|part| part.could_run_on(&it.spec)))
+    {
+        let value = need.within.as_ref().and_then(|label| supply.spec.labels.get(&**label)).cloned();
+        by_domain.entry((supply.spec.pool.clone(), value)).or_default().push(supply);
+    }
+    let mut most = 0;
+    let mut unfit = Unfit::Proven;
+    for supplies in by_domain.values() {
+        // Provisioned nodes may have labels or resources that their pool's template lacks, so they are tried too.
+        let has_provisioned = supplies.iter().any(|supply| supply.count == 0);
+        for only_present in [false].into_iter().chain(has_provisioned.then_some(true)) {
+            let count = |supply: &Supply| {
+                if only_present { u32::from(!supply.spec.name.is_empty()) } else { supply.count }
+            };
+            let copies =
+                |supply: &Supply| repeat_n(healthy(&supply.spec), tasks.min(count(supply).into()) as usize);
+            let specs = Vec::from_iter(supplies.iter().flat_map(copies));
+            let fitting = |part: &Part| {
+                let passing = specs.iter().filter(|spec| spec.passes(&part.filter));
+                let copies = passing.map(|spec| copies_in(&spec.capacity, spec.max_tasks, &part.request));
+                copies.sum::<u64>().min(part.count.into())
+            };
+            // Each group may fit by itself while the whole gang does not.
+            most = need.parts.iter().map(fitting).sum::<u64>().clamp(most, tasks - 1);
+            unfit = unfit.max(fit_on_empty(need, specs).err()?);
         }
     }
-    // Each group may fit by itself while the whole gang does not.
-    let fits = |pool: &Name| {
-        let copies =
-            |supply: Supply| std::iter::repeat_n(supply.spec, tasks.min(supply.count.into()) as usize);
-        let specs = supply(state, |other| *other == **pool).flat_map(copies);
-        let packing = state.queues().rules().pools.get(pool).map(|pool| pool.packing).unwrap_or_default();
-        need.parts.len() == 1 || PoolNodes::of_empty(specs, packing).picker().fits(need)
+    let request = need.total.clone();
+    Some(match need.within.clone() {
+        _ if unfit == Unfit::GaveUp => Reason::GangSearchGaveUp { tasks },
+        Some(label) => Reason::NoDomain { label, tasks, request, domains: by_domain.len() as u64, most },
+        None => Reason::GangTooLarge { tasks, request, most },
+    })
+}
+
+/// The node without its GPUs' faults, which may be mended, and which have a reason of their own.
+fn healthy(spec: &Arc<NodeSpec>) -> Arc<NodeSpec> {
+    if spec.gpu_faults.is_empty() {
+        return spec.clone();
+    }
+    NodeSpec { gpu_faults: BTreeMap::new(), ..NodeSpec::clone(spec) }.into()
+}
+
+fn fit_on_empty(need: &Need, specs: Vec<Arc<NodeSpec>>) -> Result<(), Unfit> {
+    fit_on(need, &Vec::from_iter((0..).map(NodeId).zip(specs.into_iter().map(NodeInfo::empty)))).map(drop)
+}
+
+impl Need {
+    /// The need of the task or gang that starts at `group`, with the nodes that it keeps off at present.
+    pub(crate) fn of(state: &State, job: &Job, group: u32) -> Self {
+        Self::new(&job.spec, group, |group| state.filter(job, group))
+            .avoiding(&avoided_nodes(state, job, group, None))
+    }
+}
+
+/// The nodes that the task or gang starting at `group` keeps off for now. Of those that its job avoids, it gives up
+/// the least suspect until it could run on the other present nodes, so that avoiding a node never leaves it with none.
+///
+/// `nodes` may be any one pool's. They only make the answer cheaper.
+pub(crate) fn avoided_nodes(
+    state: &State,
+    job: &Job,
+    group: u32,
+    nodes: Option<&PoolNodes>,
+) -> BTreeSet<Name> {
+    if !job.avoids_nodes() {
+        return BTreeSet::new();
+    }
+    let suspects = state.avoided_nodes(job, group);
+    let need = Need::new(&job.spec, group, |group| state.filter(job, group));
+    let known = nodes.and_then(|nodes| Some((&nodes.all().next()?.1.spec.pool, nodes)));
+    let could_run_in = |pool: &Name, need: &Need| match known.filter(|(known, _)| *known == pool) {
+        Some((_, nodes)) => nodes.could_fit(need),
+        None => could_fit_present(state, need, pool),
     };
-    let most_in = |pool, fitting: &[u64]| fitting.iter().sum::<u64>().min(tasks - u64::from(!fits(pool)));
-    let most = by_pool.iter().map(|(pool, fitting)| most_in(pool, fitting)).max().unwrap_or(0);
-    (most < tasks).then(|| Reason::GangTooLarge { tasks, request: need.total.clone(), most })
+    let is_usable = |(pool, capacity): &(&Name, &Resources)| {
+        may_use(state, job, group, pool) && exceeded_cap(state, job, &need.total, pool, capacity).is_none()
+    };
+    let mut pools = Vec::from_iter(state.nodes().pools().iter().filter(is_usable).map(|(pool, _)| pool));
+    pools.sort_by_key(|pool| known.is_none_or(|(known, _)| known != *pool));
+    let kept = |given_up: usize| BTreeSet::from_iter(suspects[given_up..].iter().cloned());
+    let is_stranded = |given_up: &usize| {
+        let need = need.clone().avoiding(&kept(*given_up));
+        !pools.iter().any(|pool| could_run_in(pool, &need))
+    };
+    let choices = Vec::from_iter(0..suspects.len());
+    kept(if choices.first().is_some_and(is_stranded) {
+        1 + choices[1..].partition_point(is_stranded)
+    } else {
+        0
+    })
+}
+
+/// The same answer as [`PoolNodes::could_fit`], from the state.
+fn could_fit_present(state: &State, need: &Need, pool: &Name) -> bool {
+    let nodes = state.nodes().all().values().filter(|node| node.is_schedulable() && node.spec.pool == *pool);
+    let mut specs = nodes.map(|node| &node.spec);
+    match need.one_task() {
+        Some(part) => specs.any(|spec| {
+            spec.passes(&part.filter) && NodeInfo::empty(spec.clone()).fit(&part.request).is_some()
+        }),
+        None => fit_on_empty(need, specs.cloned().collect()) != Err(Unfit::Proven),
+    }
+}
+
+/// Reports the nodes that the need keeps off.
+pub(crate) fn avoidance(need: &Need) -> Option<Reason> {
+    let avoided = &need.parts.first()?.filter.avoided;
+    Some(Reason::AvoidsNodes { node: avoided.first()?.clone(), nodes: avoided.len() as u64 })
 }
 
 /// Why the need can never fit in any pool that the job may use, or nothing if it can. A second reason names a

@@ -5,8 +5,10 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use allot_model::{DEFAULT_POOL, Filter, Name, Obstacle, QueueId, ReasonView, Resources, Timestamp};
-use allot_state::{Admission, Job, State};
+use allot_model::{
+    DEFAULT_POOL, Filter, GroupSpec, Name, Obstacle, QueueId, ReasonView, Resources, Timestamp,
+};
+use allot_state::{Admission, Charge, Job, PlannedSpend, State};
 use rustc_hash::FxHashMap;
 
 use crate::bounds::QueueLimits;
@@ -21,7 +23,7 @@ impl Planner {
         let driven = state.jobs().live().filter(|job| job.is_driven_by(adapter));
         let mut jobs = Vec::from_iter(driven.filter(|job| job.counts().waiting > 0));
         jobs.sort_by_key(|job| (Reverse(job.spec.priority), job.id));
-        let mut headroom = Headroom::default();
+        let mut headroom = Headroom { now, ..Headroom::default() };
         let mut explained = FxHashMap::default();
         let mut obstacles = Vec::new();
         for job in jobs {
@@ -53,9 +55,12 @@ impl Planner {
 
 #[derive(Default)]
 struct Headroom {
+    now: Timestamp,
     /// The resources promised to the waiting tasks counted so far, by queue, pool and user. No user means the
     /// whole queue.
     promised: FxHashMap<(QueueId, Name, Option<Name>), Resources>,
+    /// What the waiting tasks counted so far would take from the budgets.
+    planned: PlannedSpend,
     matching_pools: FxHashMap<Filter, BTreeSet<Name>>,
     /// A copy of the admission state. It also admits the jobs that wait only for a node large enough for
     /// them.
@@ -84,8 +89,8 @@ impl Headroom {
         groups.iter().map(|&at| if fits { waiting(at) } else { 0 }).collect()
     }
 
-    /// How many tasks of size `request` the caps allow, in the cheapest pool that could run one. Up to
-    /// `wanted` of them are added to `promised`.
+    /// How many tasks of size `request` the caps and budgets allow, in the cheapest pool that could run one.
+    /// Up to `wanted` of them are added to `promised`.
     fn promise(&mut self, state: &State, job: &Job, group: usize, request: &Resources, wanted: u64) -> u64 {
         let queues = state.queues();
         // A percentage cap cannot limit a pool that has no node yet.
@@ -109,7 +114,19 @@ impl Headroom {
         let allowed = binding.iter().map(|(key, cap, used)| {
             cap.admits(&used.plus(self.promised.get(key).unwrap_or(&Resources::ZERO)), request)
         });
-        let allowed = allowed.min().unwrap_or(u64::MAX);
+        let mut allowed = allowed.min().unwrap_or(u64::MAX);
+        if state.has_budgets() {
+            let charge_of = |spec: &GroupSpec| state.charge(spec, &pool, None);
+            let charge: Charge = match job.spec.gang {
+                true => job.spec.groups.iter().map(|spec| charge_of(spec).times(spec.count)).sum(),
+                false => charge_of(&job.spec.groups[group]),
+            };
+            match state.affordable(job, charge, &self.planned, self.now) {
+                Ok(u32::MAX) => {}
+                affordable => allowed = allowed.min(affordable.unwrap_or(0).into()),
+            }
+            self.planned.add(state, job, charge.times(allowed.min(wanted) as u32));
+        }
         for (key, ..) in binding {
             self.promised.entry(key).or_default().add_times(request, allowed.min(wanted));
         }

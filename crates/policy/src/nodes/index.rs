@@ -1,210 +1,180 @@
-//! For each node filter in use, an index of the nodes that pass it, sorted by free resources.
-//!
-//! A search thus never visits a node that its task may not use. A change to a node costs one update for each
-//! index that contains it, however many nodes there are.
+//! A set of nodes, sorted by free resources and by size, and the searches in it.
 
+use std::cell::Cell;
 use std::cmp::Reverse;
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 
 use allot_model::{Filter, NodeId, Resource, Resources};
-use rustc_hash::{FxHashMap, FxHashSet};
-use slab::Slab;
+use rustc_hash::FxHashMap;
 
 use super::node_info::NodeInfo;
-
-/// An index that no waiting task needs is kept for the next job, until there are `INDEXES_KEPT` of them or
-/// the average node is in `INDEXES_KEPT_PER_NODE`.
-const INDEXES_KEPT: usize = 4096;
-const INDEXES_KEPT_PER_NODE: usize = 16;
+use super::table::NodeTable;
 
 /// The outer key of an index: one of a node's GPU grants, and its free CPU.
 type OuterKey = (u64, u64);
 /// The inner key of an index: a node's free memory, and its id.
 type InnerKey = (u64, NodeId);
-type NodeInfos = FxHashMap<NodeId, NodeInfo>;
-
-#[derive(Default)]
-pub(super) struct Indexes {
-    indexes: Slab<NodeIndex>,
-    by_filter: FxHashMap<Filter, usize>,
-    by_node: FxHashMap<NodeId, Vec<usize>>,
-    /// The nodes by label key and value, for the keys that selectors have named. A narrow index can then be
-    /// built without visiting every node.
-    by_label: FxHashMap<String, FxHashMap<String, Vec<NodeId>>>,
-    uses: u64,
-    has_grown: bool,
-}
 
 #[derive(Default)]
 pub(super) struct NodeIndex {
-    members: FxHashSet<NodeId>,
+    members: FxHashMap<NodeId, Member>,
     /// The members that have a free task slot. No inner set is empty.
     sorted: BTreeMap<OuterKey, BTreeSet<InnerKey>>,
-    /// How many members have each capacity and `max_tasks`.
-    pub(super) sizes: BTreeMap<(Resources, u32), u64>,
-    last_use: u64,
+    by_size: BTreeMap<Resources, BTreeSet<NodeId>>,
 }
 
-fn keys(id: NodeId, info: &NodeInfo) -> impl Iterator<Item = (OuterKey, InnerKey)> {
-    let cpu = info.free.get(&Resource::Cpu);
-    let memory = info.free.get(&Resource::Memory);
-    info.gpu_grants().filter(|_| info.slots > 0).map(move |grant| ((grant, cpu), (memory, id)))
+/// Where a node is filed, which may be out of date.
+struct Member {
+    size: Resources,
+    keys: Keys,
 }
 
-impl Indexes {
-    pub(super) fn get(&mut self, filter: &Filter, infos: &NodeInfos) -> &NodeIndex {
-        let at = self.by_filter.get(filter).copied().unwrap_or_else(|| self.create(filter, infos));
-        self.uses += 1;
-        self.indexes[at].last_use = self.uses;
-        &self.indexes[at]
-    }
+#[derive(Default, PartialEq)]
+struct Keys {
+    has_slot: bool,
+    cpu: u64,
+    memory: u64,
+    /// The grants other than zero, so that a node without GPUs needs no allocation.
+    grants: Vec<u64>,
+}
 
-    fn create(&mut self, filter: &Filter, infos: &NodeInfos) -> usize {
-        let at = self.indexes.insert(NodeIndex::default());
-        self.by_filter.insert(filter.clone(), at);
-        self.has_grown = true;
-        let narrowing = filter.selector.0.iter().filter(|test| !test.negated && !test.values.is_empty());
-        for test in narrowing.clone() {
-            self.by_label.entry(test.key.clone()).or_insert_with(|| {
-                let mut by_value = FxHashMap::<_, Vec<_>>::default();
-                let labelled =
-                    infos.iter().filter_map(|(id, info)| Some((info.spec.labels.get(&test.key)?, *id)));
-                labelled.for_each(|(value, id)| by_value.entry(value.clone()).or_default().push(id));
-                by_value
-            });
-        }
-        let listed =
-            narrowing.map(|test| test.values.iter().filter_map(|value| self.by_label[&test.key].get(value)));
-        let candidates: Vec<_> = match listed.min_by_key(|lists| lists.clone().map(Vec::len).sum::<usize>()) {
-            Some(lists) => lists.flatten().copied().collect(),
-            None => infos.keys().copied().collect(),
-        };
-        for id in candidates.into_iter().filter(|id| infos[id].spec.passes(filter)) {
-            self.indexes[at].add_node(id, &infos[&id]);
-            self.by_node.entry(id).or_default().push(at);
-        }
-        at
-    }
-
-    pub(super) fn add_node(&mut self, id: NodeId, info: &NodeInfo) {
-        self.by_label.clear();
-        for (_, &at) in self.by_filter.iter().filter(|(filter, _)| info.spec.passes(filter)) {
-            self.indexes[at].add_node(id, info);
-            self.by_node.entry(id).or_default().push(at);
+impl Keys {
+    fn of(info: &NodeInfo) -> Self {
+        Self {
+            has_slot: info.slots > 0,
+            cpu: info.free.get(&Resource::Cpu),
+            memory: info.free.get(&Resource::Memory),
+            grants: info.gpu_grants().filter(|grant| *grant > 0).collect(),
         }
     }
 
-    pub(super) fn remove_node(&mut self, id: NodeId, info: &NodeInfo) {
-        self.by_label.clear();
-        self.remove_keys(id, info);
-        for at in self.by_node.remove(&id).unwrap_or_default() {
-            let index = &mut self.indexes[at];
-            let size = (info.size().clone(), info.spec.max_tasks);
-            index.members.remove(&id);
-            if let Some(count @ 2..) = index.sizes.remove(&size) {
-                index.sizes.insert(size, count - 1);
-            }
-        }
-    }
-
-    /// Removes the node's sort keys. Call it before the node's free resources change.
-    pub(super) fn remove_keys(&mut self, id: NodeId, info: &NodeInfo) {
-        for &at in self.by_node.get(&id).into_iter().flatten() {
-            for (outer, inner) in keys(id, info) {
-                if let Entry::Occupied(mut set) = self.indexes[at].sorted.entry(outer) {
-                    set.get_mut().remove(&inner);
-                    if set.get().is_empty() {
-                        set.remove();
-                    }
-                }
-            }
-        }
-    }
-
-    /// Inserts the node's sort keys. Call it after the node's free resources have changed.
-    pub(super) fn insert_keys(&mut self, id: NodeId, info: &NodeInfo) {
-        for &at in self.by_node.get(&id).into_iter().flatten() {
-            self.indexes[at].insert_keys(id, info);
-        }
-    }
-
-    /// If too many indexes are kept, drops the least recently used of those that are not `needed`.
-    pub(super) fn evict_unused<'a>(&mut self, nodes: usize, needed: impl Iterator<Item = &'a Filter>) {
-        if !std::mem::take(&mut self.has_grown) || self.indexes.len() <= INDEXES_KEPT_PER_NODE {
-            return;
-        }
-        let needed: FxHashSet<_> = needed.collect();
-        let idle = self.by_filter.iter().filter(|(filter, _)| !needed.contains(filter));
-        let mut idle: Vec<_> = idle.map(|(_, at)| *at).collect();
-        idle.sort_unstable_by_key(|at| Reverse(self.indexes[*at].last_use));
-        let mut members = 0;
-        for (rank, at) in idle.into_iter().enumerate() {
-            members += self.indexes[at].members.len();
-            if rank >= INDEXES_KEPT || members > nodes * INDEXES_KEPT_PER_NODE {
-                for id in self.indexes.remove(at).members {
-                    self.by_node.entry(id).or_default().retain(|index| *index != at);
-                }
-            }
-        }
-        self.by_filter.retain(|_, at| self.indexes.contains(*at));
+    fn outer(&self) -> impl Iterator<Item = OuterKey> {
+        let grants = self.grants.iter().copied().chain(self.grants.is_empty().then_some(0));
+        grants.filter(|_| self.has_slot).map(|grant| (grant, self.cpu))
     }
 }
 
 impl NodeIndex {
-    fn add_node(&mut self, id: NodeId, info: &NodeInfo) {
-        self.members.insert(id);
-        self.insert_keys(id, info);
-        *self.sizes.entry((info.size().clone(), info.spec.max_tasks)).or_default() += 1;
+    pub(super) fn len(&self) -> usize {
+        self.members.len()
     }
 
-    fn insert_keys(&mut self, id: NodeId, info: &NodeInfo) {
-        keys(id, info).for_each(|(outer, inner)| _ = self.sorted.entry(outer).or_default().insert(inner));
+    /// Adds a node that is not a member.
+    pub(super) fn insert(&mut self, id: NodeId, info: &NodeInfo) {
+        self.members.insert(id, Member { size: info.size().clone(), keys: Keys::default() });
+        self.by_size.entry(info.size().clone()).or_default().insert(id);
+        self.refile(id, || Keys::of(info));
     }
 
-    /// The distinct GPU grants from `least` upward.
-    pub(super) fn grants(&self, least: u64) -> impl Iterator<Item = u64> {
+    pub(super) fn remove(&mut self, id: NodeId) {
+        self.refile(id, Keys::default);
+        if let Some(member) = self.members.remove(&id) {
+            remove_from(&mut self.by_size, member.size, &id);
+        }
+    }
+
+    /// Reads a node's free resources again, if it is a member.
+    pub(super) fn refresh(&mut self, id: NodeId, table: &NodeTable) {
+        self.refile(id, || table.get(id).map(Keys::of).unwrap_or_default());
+    }
+
+    fn refile(&mut self, id: NodeId, keys: impl FnOnce() -> Keys) {
+        let Some(Member { keys: old, .. }) = self.members.get_mut(&id) else { return };
+        let new = keys();
+        if *old != new {
+            old.outer().for_each(|outer| remove_from(&mut self.sorted, outer, &(old.memory, id)));
+            new.outer().for_each(|outer| _ = self.sorted.entry(outer).or_default().insert((new.memory, id)));
+            *old = new;
+        }
+    }
+}
+
+fn remove_from<K: Ord, V: Ord>(sets: &mut BTreeMap<K, BTreeSet<V>>, key: K, value: &V) {
+    if let Entry::Occupied(mut set) = sets.entry(key) {
+        set.get_mut().remove(value);
+        if set.get().is_empty() {
+            set.remove();
+        }
+    }
+}
+
+/// The nodes that pass one filter, read from an index that may have other nodes too. Which index that is
+/// affects only how long a search takes.
+#[derive(Clone, Copy)]
+pub(super) struct Selection<'a> {
+    pub(super) index: &'a NodeIndex,
+    pub(super) table: &'a NodeTable,
+    /// This is `None` if every node in the index passes.
+    pub(super) filter: Option<&'a Filter>,
+    /// Counts the nodes that were visited and did not pass.
+    pub(super) skipped: &'a Cell<usize>,
+}
+
+impl<'a> Selection<'a> {
+    fn has(self, id: NodeId) -> bool {
+        let passes = |filter| self.table.get(id).is_some_and(|info| info.spec.passes(filter));
+        let passes = self.filter.is_none_or(passes);
+        self.skipped.set(self.skipped.get() + usize::from(!passes));
+        passes
+    }
+
+    /// The distinct GPU grants from `least` upward. Some may belong to no node that passes.
+    pub(super) fn grants(self, least: u64) -> impl Iterator<Item = u64> {
         let mut from = least;
         std::iter::from_fn(move || {
-            let (&(grant, _), _) = self.sorted.range((from, 0)..).next()?;
+            let (&(grant, _), _) = self.index.sorted.range((from, 0)..).next()?;
             from = grant + 1;
             Some(grant)
         })
     }
 
-    /// The nodes with this GPU grant and enough CPU and memory, fullest first.
-    pub(super) fn rising(
-        &self,
+    /// The nodes with this GPU grant and enough CPU and memory. There is a list for each amount of free CPU, least
+    /// first, and each list is in order of free memory.
+    pub(super) fn by_free_cpu(
+        self,
         grant: u64,
         request: &Resources,
-    ) -> impl DoubleEndedIterator<Item = NodeId> + use<'_> {
+    ) -> impl DoubleEndedIterator<Item = impl DoubleEndedIterator<Item = NodeId> + use<'a>> + use<'a> {
         let least = (request.get(&Resource::Memory), NodeId(0));
-        let sets = self.sorted.range((grant, request.get(&Resource::Cpu))..=(grant, u64::MAX));
+        let sets = self.index.sorted.range((grant, request.get(&Resource::Cpu))..=(grant, u64::MAX));
         let with_enough = sets.filter(move |(_, set)| set.last() >= Some(&least));
-        with_enough.flat_map(move |(_, set)| set.range(least..)).map(|(_, id)| *id)
+        with_enough.map(move |(_, set)| set.range(least..).map(|(_, id)| *id).filter(move |id| self.has(*id)))
     }
 
-    /// As [`Self::rising`], but emptiest first.
-    pub(super) fn falling(&self, grant: u64, request: &Resources) -> impl Iterator<Item = NodeId> + use<'_> {
-        self.rising(grant, request).rev()
+    /// The nodes with this GPU grant and enough CPU and memory, fullest first.
+    pub(super) fn rising(
+        self,
+        grant: u64,
+        request: &Resources,
+    ) -> impl DoubleEndedIterator<Item = NodeId> + use<'a> {
+        self.by_free_cpu(grant, request).flatten()
     }
 
     /// Every node on which the task may fit, fullest first. A node with shared GPUs may appear more than
     /// once.
-    pub(super) fn fullest(&self, request: &Resources) -> impl Iterator<Item = NodeId> {
-        self.grants(request.get(&Resource::Gpu)).flat_map(|grant| self.rising(grant, request))
+    pub(super) fn fullest(self, request: &Resources) -> impl Iterator<Item = NodeId> {
+        self.grants(request.get(&Resource::Gpu)).flat_map(move |grant| self.rising(grant, request))
     }
 
     /// As [`Self::fullest`], but emptiest first. A task that needs no GPU still prefers nodes with no free
     /// GPU.
-    pub(super) fn emptiest(&self, request: &Resources) -> impl Iterator<Item = NodeId> {
+    pub(super) fn emptiest(self, request: &Resources) -> impl Iterator<Item = NodeId> {
         let mut grants: Vec<_> = self.grants(request.get(&Resource::Gpu)).collect();
         grants.sort_unstable_by_key(|grant| (*grant != 0, Reverse(*grant)));
-        grants.into_iter().flat_map(|grant| self.falling(grant, request))
+        grants.into_iter().flat_map(move |grant| self.rising(grant, request).rev())
     }
 
-    /// All the nodes, whether or not a task fits, by most free GPUs and then by most free CPU.
-    pub(super) fn most_free_first(&self) -> impl Iterator<Item = NodeId> {
-        self.sorted.values().flatten().rev().map(|(_, id)| *id)
+    /// All the nodes with a free task slot, by most free GPUs and then by most free CPU.
+    pub(super) fn most_free_first(self) -> impl Iterator<Item = NodeId> {
+        self.index.sorted.values().flatten().rev().map(|(_, id)| *id).filter(move |id| self.has(*id))
+    }
+
+    /// The nodes on which the task could run if they were empty, largest first and then oldest first.
+    pub(super) fn hosts(self, request: &Resources) -> impl Iterator<Item = (NodeId, &'a NodeInfo)> {
+        let sizes = self.index.by_size.iter().rev().filter(|(size, _)| request.fits_in(size));
+        let passing = sizes.flat_map(|(_, ids)| ids).filter(move |id| self.has(**id));
+        let infos = passing.filter_map(move |id| Some((*id, self.table.get(*id)?)));
+        infos.filter(|(_, info)| info.copies_when_empty(request) > 0)
     }
 }

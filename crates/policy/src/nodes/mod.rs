@@ -1,36 +1,69 @@
 //! The free resources on one pool's nodes, and the choice of a node for a task.
 //!
-//! `node_info` describes one node, `index` sorts the nodes that pass each filter, `picker` chooses among
-//! them, and `fragmentation` scores GPU nodes.
+//! - `node_info` describes one node, and `table` holds them all, with a log of their changes.
+//! - `index` sorts nodes by free resources, `indexes` decides which index serves a filter, and `domains` sums the free
+//!   resources for each value of a label. These are caches, which catch up from the log when they are used.
+//! - `picker` chooses the node for a task, by the scores in `stranding` and `fragmentation`.
+//! - `gang` arranges the members of a gang.
 
+mod domains;
 mod fragmentation;
+mod gang;
 mod index;
+mod indexes;
 mod node_info;
 pub(crate) mod picker;
+mod stranding;
+mod table;
+#[cfg(test)]
+mod tests;
 
+use std::borrow::Cow;
 use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::hash::Hash;
 use std::sync::Arc;
 
-use allot_model::{Filter, NodeId, Packing, Resource, Resources};
+use allot_model::{Filter, Name, NodeId, Packing, Requirement, Resource, Resources};
 use allot_state::{Node, NodeSpec};
 use rustc_hash::FxHashMap;
 
-use crate::need::{Need, Part, copies_in};
-use index::{Indexes, NodeIndex};
+use crate::need::{Need, Part};
+use domains::Domains;
+use gang::Searches;
+use index::Selection;
+use indexes::Indexes;
+use table::NodeTable;
 
-pub(crate) use fragmentation::{GpuKind, GpuWorkload};
+pub(crate) use fragmentation::{GpuKind, GpuTasks, GpuWorkload};
+pub(crate) use gang::{Unfit, fit_on, fit_projected};
 pub(crate) use node_info::NodeInfo;
+
+/// A cache is emptied when it has this many gangs, or this many labels.
+const GANGS_KEPT: usize = 1024;
+const LABELS_KEPT: usize = 32;
 
 #[derive(Default)]
 pub(crate) struct PoolNodes {
-    capacity: Resources,
     pub(crate) packing: Packing,
-    by_id: FxHashMap<NodeId, NodeInfo>,
-    /// This is a cache. A filter's index is built when a search first needs it.
-    indexes: RefCell<Indexes>,
+    table: NodeTable,
     /// The nodes that have stopping tasks, by the CPU and memory that will be free once those tasks are gone.
     by_projected_free: BTreeSet<(u64, u64, NodeId)>,
+    // The remaining fields are caches.
+    indexes: RefCell<Indexes>,
+    domains: RefCell<FxHashMap<Name, Domains>>,
+    searches: RefCell<Searches>,
+    /// Whether each gang would fit if the present nodes were empty.
+    feasible: RefCell<FxHashMap<Need, bool>>,
+    /// The position in the table's log at which each gang was last found to fit in no domain.
+    without_domain: RefCell<FxHashMap<Need, u64>>,
+}
+
+fn make_room<K: Eq + Hash, V>(cache: &mut FxHashMap<K, V>, most: usize) -> &mut FxHashMap<K, V> {
+    if cache.len() >= most {
+        cache.clear();
+    }
+    cache
 }
 
 fn key(free: &Resources, id: NodeId) -> (u64, u64, NodeId) {
@@ -45,24 +78,24 @@ pub(crate) struct Change {
 }
 
 impl PoolNodes {
-    pub(crate) fn new(capacity: Resources, packing: Packing) -> Self {
-        Self { capacity, packing, ..Self::default() }
+    pub(crate) fn new(packing: Packing) -> Self {
+        Self { packing, ..Self::default() }
     }
 
     /// A pool made of these nodes, with nothing running.
     pub(crate) fn of_empty(specs: impl Iterator<Item = Arc<NodeSpec>>, packing: Packing) -> Self {
-        let mut pool = Self::new(Resources::ZERO, packing);
-        for (spec, id) in specs.zip(0..) {
-            pool.capacity.add(&spec.capacity);
-            pool.by_id.insert(NodeId(id), NodeInfo::empty(spec));
-        }
+        let mut pool = Self::new(packing);
+        specs.zip(0..).for_each(|(spec, id)| pool.table.insert(NodeId(id), NodeInfo::empty(spec)));
         pool
     }
 
     /// Replaces what is known of a node. `node` is `None` if the node is not schedulable in this pool.
     pub(crate) fn set(&mut self, id: NodeId, node: Option<&Node>) -> Change {
-        let new = node.map(NodeInfo::of);
-        if let Some((old, new)) = self.by_id.get(&id).zip(new.as_ref())
+        self.set_info(id, node.map(NodeInfo::of))
+    }
+
+    fn set_info(&mut self, id: NodeId, new: Option<NodeInfo>) -> Change {
+        if let Some((old, new)) = self.table.get(id).zip(new.as_ref())
             && Arc::ptr_eq(&old.spec, &new.spec)
         {
             let gained_free = new.slots > old.slots
@@ -71,94 +104,129 @@ impl PoolNodes {
             if old != new {
                 let new = new.clone();
                 self.update(id, |info| *info = new);
+                self.searches.get_mut().refill();
             }
             return Change { gained_free, specs_changed: false };
         }
-        let old = self.by_id.remove(&id);
+        let old = self.table.remove(id);
         if let Some(old) = &old {
-            self.indexes.get_mut().remove_node(id, old);
             self.by_projected_free.remove(&key(&old.projected_free(), id));
         }
         let change = Change { gained_free: new.is_some(), specs_changed: old.is_some() || new.is_some() };
         if let Some(new) = new {
-            self.indexes.get_mut().add_node(id, &new);
             self.by_projected_free.extend(new.has_stopping.then(|| key(&new.projected_free(), id)));
-            self.by_id.insert(id, new);
+            self.table.insert(id, new);
+        }
+        if change.specs_changed {
+            self.feasible.take();
+            self.searches.get_mut().refill();
         }
         change
     }
 
-    /// Applies `change` to one node, to record a decision, and keeps the indexes in order.
+    /// Applies `change` to one node's usage, to record a decision.
     pub(crate) fn update(&mut self, id: NodeId, change: impl FnOnce(&mut NodeInfo)) {
-        let Some(info) = self.by_id.get_mut(&id) else { return };
-        self.indexes.get_mut().remove_keys(id, info);
-        if info.has_stopping {
-            self.by_projected_free.remove(&key(&info.projected_free(), id));
-        }
-        change(info);
-        self.indexes.get_mut().insert_keys(id, info);
-        self.by_projected_free.extend(info.has_stopping.then(|| key(&info.projected_free(), id)));
-    }
-
-    /// Limits the memory used by the indexes of filters that are not `needed`.
-    pub(crate) fn evict_unused<'a>(&mut self, needed: impl Iterator<Item = &'a Filter>) {
-        self.indexes.get_mut().evict_unused(self.by_id.len(), needed);
+        self.table.update(id, |info| {
+            if info.has_stopping {
+                self.by_projected_free.remove(&key(&info.projected_free(), id));
+            }
+            change(info);
+            self.by_projected_free.extend(info.has_stopping.then(|| key(&info.projected_free(), id)));
+        });
     }
 
     pub(crate) fn info(&self, id: NodeId) -> Option<&NodeInfo> {
-        self.by_id.get(&id)
+        self.table.get(id)
     }
 
-    /// Calls `attempt` with the need's parts largest first. If that fails, it tries again with the parts that
-    /// match the fewest nodes first.
-    pub(crate) fn in_either_order<T>(
-        &self,
-        need: &Need,
-        attempt: impl Fn(&[Part]) -> Option<T>,
-    ) -> Option<T> {
-        attempt(&need.parts).or_else(|| {
-            let choice =
-                |part: &Part| self.with_index(&part.filter, |index| index.sizes.values().sum::<u64>());
-            if need.parts.is_sorted_by_key(choice) {
-                return None;
-            }
-            let mut parts = need.parts.clone();
-            parts.sort_by_cached_key(choice);
-            attempt(&parts)
+    /// Every node, in no order.
+    pub(crate) fn all(&self) -> impl Iterator<Item = (NodeId, &NodeInfo)> {
+        self.table.iter()
+    }
+
+    /// The nodes on which some part could run if they were empty, in order of id.
+    pub(crate) fn candidates(&self, need: &Need) -> Vec<NodeId> {
+        let mut ids = Vec::new();
+        for part in &need.parts {
+            self.select(&part.filter, |nodes| ids.extend(nodes.hosts(&part.request).map(|(id, _)| id)));
+            ids.sort();
+            ids.dedup();
+        }
+        ids
+    }
+
+    /// A node on which one task of the part could run if it were empty.
+    pub(crate) fn host_for(&self, part: &Part) -> Option<NodeId> {
+        self.select(&part.filter, |nodes| nodes.hosts(&part.request).next().map(|(id, _)| id))
+    }
+
+    /// Whether the need would fit if the pool were empty. A gang for which the search gives up counts as fitting, so
+    /// that it is tried again as tasks end.
+    pub(crate) fn could_fit(&self, need: &Need) -> bool {
+        if let Some(part) = need.one_task() {
+            return self.host_for(part).is_some();
+        }
+        if !need.total.fits_in(&self.table.capacity) {
+            return false;
+        }
+        let known = self.feasible.borrow().get(need).copied();
+        known.unwrap_or_else(|| {
+            let could_fit = match &need.within {
+                Some(label) => self.with_domains(label, |domains| {
+                    let mut large =
+                        domains.tightest_first([0; 3]).filter(|(_, it)| need.total.fits_in(&it.capacity));
+                    large.any(|(value, _)| self.fits_on_empty_nodes(&need.in_domain(value)))
+                }),
+                None => self.fits_on_empty_nodes(need),
+            };
+            make_room(&mut self.feasible.borrow_mut(), GANGS_KEPT).insert(need.clone(), could_fit);
+            could_fit
         })
     }
 
-    /// Whether the need would fit if the pool were empty.
-    pub(crate) fn could_fit(&self, need: &Need) -> bool {
-        let has_enough = |part: &Part| {
-            self.with_index(&part.filter, |index| {
-                let mut copies = 0;
-                index.sizes.iter().rev().any(|((size, max_tasks), count)| {
-                    copies += copies_in(size, *max_tasks, &part.request) * count;
-                    copies >= part.count.into()
-                })
+    fn fits_on_empty_nodes(&self, need: &Need) -> bool {
+        let arranged = gang::arrange(need, Packing::Pack, &mut self.searches.borrow_mut(), |part| {
+            self.select(&part.filter, |nodes| {
+                let empty = |(id, info): (_, &NodeInfo)| (id, Cow::Owned(NodeInfo::empty(info.spec.clone())));
+                gang::candidates(need, part, nodes.hosts(&part.request).map(empty))
             })
-        };
-        need.total.fits_in(&self.capacity) && need.parts.iter().all(has_enough)
+        });
+        !matches!(arranged, Err(Unfit::Proven))
+    }
+
+    /// The need, kept to the node's domain. Returns `None` if the need has no `within`, or the node lacks that label.
+    pub(crate) fn domain_of(&self, need: &Need, node: NodeId) -> Option<Need> {
+        Some(need.in_domain(self.info(node)?.spec.labels.get(need.within.as_deref()?)?))
+    }
+
+    /// The nodes that have the same value of the need's `within` label as `node`, in order of id.
+    pub(crate) fn domain_members(&self, need: &Need, node: NodeId) -> Vec<NodeId> {
+        let label =
+            need.within.as_deref().and_then(|label| self.info(node)?.spec.labels.get_key_value(label));
+        let Some((label, value)) = label else { return Vec::new() };
+        let mut ids =
+            self.table.listed(&Requirement { values: [value.clone()].into(), ..Requirement::exists(label) });
+        ids.sort_unstable();
+        ids
     }
 
     /// Up to `most` nodes on which the task may fit, fullest first.
     pub(crate) fn fullest(&self, part: &Part, most: usize) -> Vec<NodeId> {
-        self.with_index(&part.filter, |index| index.fullest(&part.request).take(most).collect())
+        self.select(&part.filter, |nodes| nodes.fullest(&part.request).take(most).collect())
     }
 
     /// Calls `visit` on the nodes that are large enough for the task, most free first, until it returns
-    /// false. A node may be visited twice.
+    /// false. A node may be visited twice. `visit` must not search the pool.
     pub(crate) fn visit_most_free(&self, part: &Part, mut visit: impl FnMut(NodeId) -> bool) {
-        self.with_index(&part.filter, |index| {
-            index.most_free_first().filter(|id| part.request.fits_in(self.by_id[id].size())).all(&mut visit)
-        });
+        let is_large_enough =
+            |id: &NodeId| self.info(*id).is_some_and(|info| part.request.fits_in(info.size()));
+        self.select(&part.filter, |nodes| nodes.most_free_first().filter(is_large_enough).all(&mut visit));
     }
 
     /// For each requested resource, the most that is free on any node that the task may use.
     pub(crate) fn most_free(&self, part: &Part) -> Resources {
         let mut most = Resources::ZERO;
-        for info in self.by_id.values().filter(|info| info.spec.passes(&part.filter)) {
+        for (_, info) in self.all().filter(|(_, info)| info.spec.passes(&part.filter)) {
             let mut free = info.free.clone();
             free.set(&Resource::Gpu, info.gpu_grants().max().unwrap_or(0));
             most.raise_to(&free);
@@ -166,9 +234,17 @@ impl PoolNodes {
         most.of_those_in(&part.request)
     }
 
-    /// Calls `query` with the index of `filter`. `query` must not ask for another index, since the cache is
-    /// borrowed.
-    fn with_index<T>(&self, filter: &Filter, query: impl FnOnce(&NodeIndex) -> T) -> T {
-        query(self.indexes.borrow_mut().get(filter, &self.by_id))
+    /// Calls `query` with the nodes that pass `filter`. `query` must not select again, since the cache is borrowed.
+    fn select<T>(&self, filter: &Filter, query: impl FnOnce(Selection) -> T) -> T {
+        self.indexes.borrow_mut().search(filter, &self.table, query)
+    }
+
+    fn with_domains<T>(&self, label: &Name, query: impl FnOnce(&Domains) -> T) -> T {
+        let mut by_label = self.domains.borrow_mut();
+        let mut domains = by_label.remove(label).unwrap_or_default();
+        domains.catch_up(label, &self.table);
+        let result = query(&domains);
+        make_room(&mut by_label, LABELS_KEPT).insert(label.clone(), domains);
+        result
     }
 }

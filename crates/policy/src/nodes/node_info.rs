@@ -5,6 +5,8 @@ use std::sync::Arc;
 use allot_model::Resources;
 use allot_state::{Device, Gpus, Node, NodeSpec, WHOLE_GPU, device_count, per_device};
 
+use crate::need::copies_in;
+
 #[derive(Clone, PartialEq)]
 pub(crate) struct NodeInfo {
     pub(crate) spec: Arc<NodeSpec>,
@@ -31,7 +33,7 @@ impl NodeInfo {
         }
     }
 
-    pub(super) fn empty(spec: Arc<NodeSpec>) -> Self {
+    pub(crate) fn empty(spec: Arc<NodeSpec>) -> Self {
         Self {
             free: spec.capacity.clone(),
             slots: spec.max_tasks as usize,
@@ -45,6 +47,21 @@ impl NodeInfo {
 
     pub(crate) fn size(&self) -> &Resources {
         &self.spec.capacity
+    }
+
+    /// How many tasks of size `request` the node could run if it were empty. Faulty GPUs do not count.
+    pub(super) fn copies_when_empty(&self, request: &Resources) -> u64 {
+        copies_in(&self.spec.usable_capacity(), self.spec.max_tasks, request)
+    }
+
+    /// This node once its stopping tasks are gone and its nominated tasks have started.
+    pub(super) fn after_stops(&self) -> Self {
+        let mut info = self.clone();
+        info.free = self.projected_free();
+        info.slots = (self.spec.max_tasks as usize).saturating_sub(self.projected_tasks);
+        let all = (0..device_count(self.size()).min(u64::BITS as usize)).map(|at| 1 << at).sum();
+        info.gpus.update(all, &Resources::ZERO, |device, _| device.live = device.projected);
+        info
     }
 
     pub(crate) fn projected_free(&self) -> Resources {

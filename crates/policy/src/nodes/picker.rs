@@ -2,18 +2,23 @@
 
 use std::borrow::Cow;
 
-use allot_model::{NodeId, Packing, Resource};
+use allot_model::{Name, NodeId, Packing, Resource};
 use allot_state::WHOLE_GPU;
 use rustc_hash::FxHashMap;
 
+use super::domains::tightness;
 use super::fragmentation::GpuWorkload;
-use super::index::NodeIndex;
+use super::gang::{self, Unfit};
+use super::index::Selection;
 use super::node_info::NodeInfo;
-use super::{PoolNodes, key};
+use super::stranding::{Proportions, is_clearly_less};
+use super::{GANGS_KEPT, PoolNodes, key, make_room};
 use crate::need::{Need, Part};
 
 /// Of the distinct free fractions of a GPU that are large enough, only this many of the smallest are scored.
 const SHARED_GPUS_SCORED: usize = 32;
+/// Of the distinct amounts of free CPU that are enough, only this many of the smallest are scored.
+const CPU_AMOUNTS_SCORED: usize = 8;
 
 /// The node and GPUs on which one task fits.
 #[derive(Clone, Copy)]
@@ -63,31 +68,31 @@ impl<'a> Picker<'a> {
     /// Chooses the fullest node on which the task fits, so that large gaps remain for large tasks.
     pub(crate) fn best_fit(self, part: &Part) -> Option<Fit> {
         let fit = |node| self.on(node, part);
-        self.nodes.with_index(&part.filter, |index| index.fullest(&part.request).find_map(fit))
+        self.nodes.select(&part.filter, |nodes| nodes.fullest(&part.request).find_map(fit))
     }
 
     /// Chooses the emptiest node on which the task fits.
     pub(crate) fn worst_fit(self, part: &Part) -> Option<Fit> {
         let fit = |node| self.on(node, part);
-        self.nodes.with_index(&part.filter, |index| index.emptiest(&part.request).find_map(fit))
+        self.nodes.select(&part.filter, |nodes| nodes.emptiest(&part.request).find_map(fit))
     }
 
     /// Chooses a node according to the pool's `packing`.
     pub(crate) fn choose(self, part: &Part, workload: &GpuWorkload) -> Option<Fit> {
-        match self.nodes.packing {
-            Packing::Pack if workload.is_empty() => self.best_fit(part),
-            // On a reserved node, the GPU that the index lists may be reserved while another is spare.
-            Packing::Pack => {
-                let fit = self
-                    .nodes
-                    .with_index(&part.filter, |index| self.least_fragmenting(index, part, workload));
-                fit.or_else(|| self.best_fit(part))
-            }
-            Packing::Spread => self.nodes.with_index(&part.filter, |index| {
-                let whole = |node| self.on_gpus_with(WHOLE_GPU, node, part);
-                index.emptiest(&part.request).find_map(|node| whole(node).or_else(|| self.on(node, part)))
+        let request = &part.request;
+        self.nodes.select(&part.filter, |nodes| match self.nodes.packing {
+            // On a reserved node, the GPU that the index lists may be reserved while another is spare. Then no
+            // node may be scored, though the task fits.
+            Packing::Pack => self.least_fragmenting(nodes, part, workload).or_else(|| {
+                nodes
+                    .grants(request.get(&Resource::Gpu))
+                    .find_map(|grant| self.least_stranding(nodes, grant, part))
             }),
-        }
+            Packing::Spread => {
+                let whole = |node| self.on_gpus_with(WHOLE_GPU, node, part);
+                nodes.emptiest(request).find_map(|node| whole(node).or_else(|| self.on(node, part)))
+            }
+        })
     }
 
     /// Fits the task on `node`, if that passes the task's filter and has enough free.
@@ -97,61 +102,95 @@ impl<'a> Picker<'a> {
 
     /// Finds a fit for every member of the gang, or returns `None`.
     pub(crate) fn gang(self, need: &Need) -> Option<Vec<Fit>> {
-        self.nodes.in_either_order(need, |parts| self.parts(parts))
+        need.within
+            .as_ref()
+            .map_or_else(|| self.arrange(need), |label| self.in_tightest_domain(need, label))
+            .ok()
     }
 
-    fn parts(self, parts: &[Part]) -> Option<Vec<Fit>> {
-        let mut fits = Vec::new();
-        let mut infos = FxHashMap::<NodeId, NodeInfo>::default();
-        for part in parts {
-            let wanted = fits.len() + part.count as usize;
-            let spreads = self.nodes.packing == Packing::Spread;
-            while fits.len() < wanted {
-                let before = fits.len();
-                let mut visit = |node| {
-                    let Some(info) = self.info(node) else { return false };
-                    let info = infos.entry(node).or_insert_with(|| info.into_owned());
-                    for _ in 0..if spreads { 1 } else { wanted - fits.len() } {
-                        let Some(devices) = info.fit(&part.request) else { break };
-                        info.take(&part.request, devices);
-                        fits.push(Fit { offset: part.offset, node, devices });
-                    }
-                    fits.len() == wanted
-                };
-                let is_done = self.nodes.with_index(&part.filter, |index| {
-                    if spreads {
-                        index.emptiest(&part.request).any(&mut visit)
-                    } else {
-                        index.fullest(&part.request).any(&mut visit)
-                    }
-                });
-                if !is_done && (!spreads || fits.len() == before) {
-                    return None;
+    fn arrange(self, need: &Need) -> Result<Vec<Fit>, Unfit> {
+        let pool = self.nodes;
+        if !need.total.fits_in(&pool.table.free) {
+            return Err(Unfit::Proven);
+        }
+        gang::arrange(need, pool.packing, &mut pool.searches.borrow_mut(), |part| {
+            let info = |node| Some((node, self.info(node)?));
+            pool.select(&part.filter, |nodes| match pool.packing {
+                Packing::Pack => gang::candidates(need, part, nodes.fullest(&part.request).filter_map(info)),
+                Packing::Spread => {
+                    gang::candidates(need, part, nodes.emptiest(&part.request).filter_map(info))
+                }
+            })
+        })
+    }
+
+    /// A gang that fitted in no domain tries again only in those that have changed since.
+    fn in_tightest_domain(self, need: &Need, label: &Name) -> Result<Vec<Fit>, Unfit> {
+        let pool = self.nodes;
+        let failed_at = pool.without_domain.borrow().get(need).copied();
+        let found = pool.with_domains(label, |domains| {
+            let large =
+                domains.tightest_first(tightness(&need.total)).filter(|(_, it)| need.total.fits_in(&it.free));
+            let changed = large.filter(|(_, domain)| failed_at < Some(domain.changed_at));
+            gang::first_found(changed.map(|(value, _)| self.arrange(&need.in_domain(value))))
+        });
+        if matches!(found, Err(Unfit::Proven)) && self.reserved.iter().all(Option::is_none) {
+            make_room(&mut pool.without_domain.borrow_mut(), GANGS_KEPT)
+                .insert(need.clone(), pool.table.position());
+        }
+        found
+    }
+
+    /// Among the fullest nodes with this GPU grant, chooses the one on which the task strands least. An idle node
+    /// never beats a fuller one, so that it stays whole for a large task, or can be removed.
+    fn least_stranding(self, nodes: Selection, grant: u64, part: &Part) -> Option<Fit> {
+        let (table, request) = (&self.nodes.table, &part.request);
+        let proportions = Proportions::of(table.capacity.minus(&table.free).plus(request));
+        let (ideal, wants_most_memory) =
+            (proportions.ideal_loss(request), proportions.is_memory_heavy(request));
+        let fit = |node| self.on(node, part);
+        let fits = nodes.by_free_cpu(grant, request).filter_map(|mut by_memory| {
+            if wants_most_memory { by_memory.rev().find_map(fit) } else { by_memory.find_map(fit) }
+        });
+        let mut best = None::<(f64, Fit)>;
+        for fit in fits.take(CPU_AMOUNTS_SCORED) {
+            let info = table.get(fit.node)?;
+            let loss = proportions.loss(&info.free, info.size(), request);
+            if best.is_none_or(|(least, _)| is_clearly_less(loss, least) && info.free != *info.size()) {
+                best = Some((loss, fit));
+                if !is_clearly_less(ideal, loss) {
+                    break;
                 }
             }
         }
-        Some(fits)
+        best.map(|(_, fit)| fit)
     }
 
     /// Scores only the fullest and the emptiest node for each GPU grant, so the cost does not grow with the
-    /// pool.
-    fn least_fragmenting(self, index: &NodeIndex, part: &Part, workload: &GpuWorkload) -> Option<Fit> {
+    /// pool. Returns `None` if no task wants a GPU.
+    fn least_fragmenting(self, nodes: Selection, part: &Part, workload: &GpuWorkload) -> Option<Fit> {
         let request = &part.request;
         let gpus = request.get(&Resource::Gpu);
-        let ends = |grant: u64| {
-            let fit = |node| self.on_gpus_with(grant.min(WHOLE_GPU), node, part);
-            Some([index.rising(grant, request).find_map(fit)?, index.falling(grant, request).find_map(fit)?])
-        };
+        if workload.is_empty() {
+            return None;
+        }
         // A node with no free GPU cannot strand one.
         if gpus == 0
-            && let Some(fit) = index.rising(0, request).find_map(|node| self.on(node, part))
+            && let Some(fit) = self.least_stranding(nodes, 0, part)
         {
             return Some(fit);
         }
-        let shared = index.grants(gpus).take_while(|grant| *grant < WHOLE_GPU).filter_map(ends);
-        let fits = shared.take(SHARED_GPUS_SCORED).chain(index.grants(gpus.max(WHOLE_GPU)).filter_map(ends));
-        let loss = |fit: Fit| workload.loss(&self.nodes.by_id[&fit.node], request, fit.devices);
-        fits.flatten().map(|fit| (loss(fit), fit)).min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, fit)| fit)
+        let ends = |grant: u64| {
+            let fit = |node| self.on_gpus_with(grant.min(WHOLE_GPU), node, part);
+            let fullest = nodes.rising(grant, request).find_map(fit)?;
+            let emptiest = nodes.rising(grant, request).rev().find_map(fit);
+            Some([Some(fullest), emptiest.filter(|emptiest| emptiest.node != fullest.node)])
+        };
+        let shared = nodes.grants(gpus).take_while(|grant| *grant < WHOLE_GPU).filter_map(ends);
+        let fits = shared.take(SHARED_GPUS_SCORED).chain(nodes.grants(gpus.max(WHOLE_GPU)).filter_map(ends));
+        let loss =
+            |fit: &Fit| self.nodes.info(fit.node).map(|info| workload.loss(info, request, fit.devices));
+        fits.flatten().flatten().min_by_key(loss)
     }
 
     fn on(self, node: NodeId, part: &Part) -> Option<Fit> {

@@ -1,6 +1,15 @@
 //! Gangs start, fail, retry and are preempted as one.
 
-use allot_model::{End, NodeId, Progress};
+use std::fmt::Write;
+use std::ops::Range;
+
+use allot_model::file::JobDraft;
+use allot_model::{End, NodeId, NodeTemplate, Progress, Resource, Resources};
+use allot_sim::Behaviour;
+use allot_state::{NodeSpec, WHOLE_GPU, device_count, per_device};
+use rand::rngs::SmallRng;
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
 
 use crate::script::Cluster;
 
@@ -136,4 +145,159 @@ fn groups_that_fit_each_but_not_together_get_a_warning() {
     let job =
         cluster.submit_file("gang = true\n[[group]]\ncpu = 5\ncount = 2\n[[group]]\ncpu = 4", None).unwrap();
     assert!(cluster.warnings(job).contains(&cluster.says(job, "gang_too_large")));
+}
+
+#[test]
+fn a_gang_starts_though_placing_one_kind_after_another_fails() {
+    let mut cluster = Cluster::new("", &["cpu=64,gpu=8"; 2]);
+    let file = "gang = true\n[[group]]\ncount = 8\ngpu = 1\ncpu = 4\n[[group]]\ncount = 2\ncpu = 40";
+    let job = cluster.submit_file(file, None).unwrap();
+    assert_eq!((cluster.running(), cluster.warnings(job)), (vec![10], String::new()));
+}
+
+fn within_rack(count: u32, cpu: u32) -> String {
+    format!("gang = true\nwithin = 'rack'\ncount = {count}\ncpu = {cpu}")
+}
+
+#[test]
+fn a_gang_takes_the_tightest_rack_that_holds_it() {
+    let nodes = ["a", "a", "a", "b", "b", "c"].map(|rack| format!("cpu=4 rack={rack}"));
+    let mut cluster = Cluster::new("", &nodes.each_ref().map(String::as_str));
+    cluster.add_node("cpu=8");
+    let jobs = [(); 3].map(|()| cluster.submit_file(&within_rack(2, 4), None).unwrap());
+    assert_eq!(jobs.map(|job| cluster.places(job)), ["n4 n5", "n1 n2", ""]);
+    assert!(cluster.says(jobs[2], "no_room").starts_with("no one rack has room"));
+    cluster.0.cancel(jobs[0]).unwrap();
+    cluster.run_for("1s");
+    assert_eq!(cluster.places(jobs[2]), "n4 n5");
+}
+
+#[test]
+fn a_rack_with_enough_in_total_is_passed_over_if_the_members_do_not_fit() {
+    let mut cluster = Cluster::new("", &["cpu=5 rack=a", "cpu=3 rack=a", "cpu=5 rack=b", "cpu=5 rack=b"]);
+    let job = cluster.submit_file(&within_rack(2, 4), None).unwrap();
+    assert_eq!(cluster.places(job), "n3 n4");
+}
+
+#[test]
+fn a_gang_that_no_rack_could_hold_is_told_so_and_starts_when_one_can() {
+    let mut cluster = Cluster::new("", &["cpu=64"]);
+    let job = cluster.submit_file(&within_rack(3, 4), None).unwrap();
+    assert!(cluster.says(job, "gang_too_large").ends_with("has the label rack"));
+    ["cpu=8 rack=a", "cpu=8 rack=b"].into_iter().for_each(|node| cluster.add_node(node));
+    cluster.0.settle();
+    assert!(cluster.warnings(job).contains("no rack can hold more than 2"), "{}", cluster.warnings(job));
+    cluster.add_node("cpu=4 rack=b");
+    cluster.0.settle();
+    assert_eq!(cluster.places(job), "n4 n3 n3");
+}
+
+/// What is left of a node while it is split among random tasks.
+struct Remainder {
+    free: Resources,
+    slots: u32,
+    devices: Vec<u64>,
+}
+
+impl Remainder {
+    /// Takes a task, on the first GPUs that have room.
+    fn take(&mut self, request: &Resources) -> bool {
+        let has_room = |free: &&mut u64| **free >= per_device(request);
+        let devices = Vec::from_iter(self.devices.iter_mut().filter(has_room).take(device_count(request)));
+        let fits = self.slots > 0 && request.fits_in(&self.free) && devices.len() == device_count(request);
+        if fits {
+            devices.into_iter().for_each(|free| *free -= per_device(request));
+            self.free.subtract(request);
+            self.slots -= 1;
+        }
+        fits
+    }
+}
+
+fn random_request(rng: &mut SmallRng, has_gpus: bool) -> Resources {
+    let gpus = [0, 0, 200, 250, 300, 500, 700, 1000, 1000, 2000, 4000].choose(rng).filter(|_| has_gpus);
+    let most = *[4, 12, 40].choose(rng).unwrap();
+    Resources::from_iter([
+        (Resource::Cpu, rng.random_range(1..=most) * 1000),
+        (Resource::Memory, rng.random_range(0..=2 * most) << 30),
+        (Resource::Gpu, gpus.copied().unwrap_or(0)),
+    ])
+}
+
+/// Makes random nodes, runs some tasks on them, and fills what is free with members of up to three kinds. Returns
+/// the job file of the gang of all those members, unless there are none.
+fn split_free_nodes(cluster: &mut Cluster, rng: &mut SmallRng) -> Option<String> {
+    let has_gpus = rng.random_bool(0.6);
+    let is_within = rng.random_bool(0.2);
+    let kind =
+        |_| (random_request(rng, has_gpus), *[None, None, None, Some(0), Some(1)].choose(rng).unwrap(), 0);
+    let mut kinds = Vec::from_iter((0..3).map(kind));
+    kinds.truncate(rng.random_range(2..=5));
+    let most_nodes = *[3, 6, 12, 40].choose(rng).unwrap();
+    for number in 1..=rng.random_range(2..=most_nodes) {
+        let gpus = if has_gpus { *[0, 1, 2, 4, 8].choose(rng).unwrap() } else { 0 };
+        let (cpus, gib) =
+            *[(8, 32), (16, 30), (32, 128), (48, 64), (64, 256), (96, 190)].choose(rng).unwrap();
+        let resources = format!("cpu={cpus},memory={gib}Gi,gpu={gpus}").parse().unwrap();
+        let (zone, rack) = (rng.random_range(0..2), rng.random_range(0..2));
+        let labels = [("host", number), ("zone", zone), ("rack", rack)];
+        let labels = labels.map(|(key, value)| (key.to_owned(), value.to_string())).into();
+        let template = NodeTemplate { resources, labels, ..NodeTemplate::default() };
+        let spec = NodeSpec::from_template(&template, format!("n{number}").into(), "default".into());
+        let slots = *[2, 5, 48, 48].choose(rng).unwrap();
+        let mut rest = Remainder { free: template.resources, slots, devices: vec![WHOLE_GPU; gpus] };
+        cluster.0.join(NodeSpec { max_tasks: slots, ..spec }).unwrap();
+        let busy = random_request(rng, has_gpus);
+        if rng.random_bool(0.2) && rest.take(&busy) {
+            cluster.enqueue(&format!("- 1x {busy} on=host={number}"));
+        }
+        // Each node favours other kinds, so that the gang needs different mixes on equal nodes.
+        let weights = Vec::from_iter(kinds.iter().map(|_| *[1, 4, 30].choose(rng).unwrap()));
+        let mut open =
+            Vec::from_iter((0..kinds.len()).filter(|at| kinds[*at].1.is_none_or(|own| own == zone)));
+        open.retain(|_| !is_within || rack == 0);
+        while let Ok(&at) = open.choose_weighted(rng, |at| weights[*at]) {
+            if rest.take(&kinds[at].0) { kinds[at].2 += 1 } else { open.retain(|other| *other != at) }
+        }
+    }
+    cluster.0.settle();
+    kinds.retain(|(.., count)| *count > 0);
+    let mut file = format!("gang = true\n{}", if is_within { "within = 'rack'\n" } else { "" });
+    for (request, zone, count) in &kinds {
+        let [cpu, memory, gpu] = [Resource::Cpu, Resource::Memory, Resource::Gpu].map(|it| request.get(&it));
+        let (gib, gpus) = (memory >> 30, gpu as f64 / 1000.0);
+        writeln!(file, "[[group]]\ncount = {count}\ncpu = '{cpu}m'\nmemory = '{gib}Gi'\ngpu = {gpus}")
+            .unwrap();
+        zone.iter().for_each(|zone| writeln!(file, "selector = 'zone={zone}'").unwrap());
+    }
+    (!kinds.is_empty()).then_some(file)
+}
+
+fn start_gangs_split_from_free_nodes(seeds: Range<u64>) {
+    for seed in seeds {
+        let rng = &mut SmallRng::seed_from_u64(seed);
+        let (mut cluster, file) = loop {
+            let mut cluster =
+                Cluster::new(["", "pool.default.packing = 'spread'"][usize::from(seed % 5 == 0)], &[]);
+            if let Some(file) = split_free_nodes(&mut cluster, rng) {
+                break (cluster, file);
+            }
+        };
+        let draft = JobDraft::parse(&format!("command = ['true']\n{file}"), "/".as_ref()).unwrap();
+        let job = cluster.0.submit("ana", draft.resolve().unwrap(), Behaviour::default()).unwrap();
+        assert_eq!(cluster.warnings(job), "", "seed {seed}:\n{file}");
+        cluster.0.settle();
+        assert_eq!(cluster.job(job).counts().waiting, 0, "seed {seed}:\n{file}");
+    }
+}
+
+#[test]
+fn every_gang_split_from_free_nodes_starts() {
+    start_gangs_split_from_free_nodes(0..60);
+}
+
+#[test]
+#[ignore = "takes minutes even when optimised"]
+fn a_hundred_thousand_gangs_split_from_free_nodes_start() {
+    start_gangs_split_from_free_nodes(0..100_000);
 }

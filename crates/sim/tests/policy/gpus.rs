@@ -80,3 +80,12 @@ fn a_gpu_and_a_half_is_refused() {
             .contains("whole GPUs, or part of one")
     );
 }
+
+#[test]
+fn a_part_goes_where_what_it_leaves_can_be_filled() {
+    let mut cluster = Cluster::new("", &["gpu=1 host=a", "gpu=1 host=b", "gpu=1 host=c"]);
+    cluster.submit(["- 1x gpu=0.55 on=host=a", "- 1x gpu=0.4 on=host=b", "- 1x gpu=0.3 on=host=c"]);
+    // The fullest GPU has 0.45 free, and no task is as small as the 0.15 that this one would leave there.
+    let [job] = cluster.submit(["- 1x gpu=0.3"]);
+    assert_ne!(cluster.places(job), "n1:0");
+}

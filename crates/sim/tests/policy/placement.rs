@@ -1,4 +1,6 @@
-//! Placement rules, queues made on the fly, lists of users, and limits on running jobs.
+//! Placement rules, queues made on the fly, lists of users, limits on running jobs, and the choice of a node.
+
+use allot_model::{End, NodeId};
 
 use crate::script::Cluster;
 
@@ -139,4 +141,58 @@ fn a_changed_limit_binds_the_jobs_that_wait_and_stops_none_that_runs() {
     cluster.0.apply_queues("queue.q.max_running_jobs = 4").unwrap();
     cluster.0.settle();
     assert_eq!(cluster.running(), [1, 1, 1, 1, 0]);
+}
+
+#[test]
+fn a_task_goes_where_it_strands_neither_cpu_nor_memory() {
+    let mut cluster = Cluster::new("", &["cpu=8,memory=32Gi host=a", "cpu=8,memory=32Gi host=b"]);
+    cluster.submit(["- 1x cpu=4,memory=4Gi on=host=a", "- 1x cpu=2,memory=20Gi on=host=b"]);
+    // The first node has the least CPU left, but this task would leave its memory with no CPU.
+    let [much_cpu] = cluster.submit(["- 1x cpu=4,memory=4Gi"]);
+    let [much_memory] = cluster.submit(["- 1x cpu=4,memory=28Gi"]);
+    assert_eq!([much_cpu, much_memory].map(|job| cluster.places(job)), ["n2", "n1"]);
+}
+
+#[test]
+fn balance_is_no_reason_to_use_an_idle_node() {
+    let mut cluster = Cluster::new("", &["cpu=8,memory=32Gi"; 2]);
+    cluster.submit(["- 1x cpu=1,memory=16Gi"]);
+    cluster.submit(["- 1x cpu=4,memory=1Gi"]);
+    let [last] = cluster.submit(["- 1x cpu=2,memory=1Gi"]);
+    assert_eq!(cluster.places(last), "n1");
+}
+
+#[test]
+fn a_retry_goes_to_another_node_and_returns_once_there_is_no_other() {
+    let mut cluster = Cluster::new("", &["cpu=1", "other:cpu=1"]);
+    let [job] = cluster.submit(["- 1x cpu=1 retries=3"]);
+    let [_] = cluster.submit(["- 1x cpu=1"]);
+    cluster.end(job, 0, End::Exited(1));
+    cluster.run_for("2s");
+    assert!(cluster.says(job, "avoids_nodes").contains("n1"));
+    cluster.0.lose(&[NodeId(2)]);
+    cluster.0.settle();
+    assert_eq!(cluster.places(job), "n1");
+}
+
+#[test]
+fn a_task_that_has_failed_everywhere_goes_where_it_failed_longest_ago() {
+    let mut cluster = Cluster::new("", &["cpu=1"; 3]);
+    let [job] = cluster.submit(["- 1x cpu=1 retries=9"]);
+    let mut places = vec![cluster.places(job)];
+    for backoff in ["1s", "2s", "4s"] {
+        cluster.end(job, 0, End::Exited(1));
+        cluster.run_for(backoff);
+        places.push(cluster.places(job));
+    }
+    assert_eq!(places, ["n1", "n2", "n3", "n1"]);
+}
+
+#[test]
+fn a_gang_that_needs_the_node_on_which_it_failed_does_not_wait_for_another() {
+    let mut cluster = Cluster::new("", &["cpu=1"; 2]);
+    let [gang] = cluster.submit(["- 2x cpu=1 gang retries=1"]);
+    cluster.end(gang, 0, End::Exited(1));
+    cluster.run_for("1s");
+    assert_eq!(cluster.running(), [2]);
 }
