@@ -111,6 +111,12 @@ mod tests {
             usage: [(Resource::Cpu, cores * 1000)].into_iter().collect(),
             share: Resources::ZERO,
             pools: BTreeMap::new(),
+            default_time_limit: None,
+            max_time_limit: None,
+            default_memory_per_cpu: None,
+            usage_half_life: None,
+            budgets: Vec::new(),
+            users: Vec::new(),
         }
     }
 

@@ -221,6 +221,8 @@ mod tests {
     fn printer(layout: Layout) -> Printer {
         let job = JobView {
             expires_at: None,
+            expected_start: None,
+            reserved: false,
             labels: Default::default(),
             id: JobId(1),
             key: None,

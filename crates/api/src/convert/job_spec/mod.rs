@@ -182,9 +182,10 @@ impl proto::GroupSpec {
             }
         }
         // Any other amount was put there after the job was resolved, and so is meant.
-        let general = GroupSpec::default_request().get(&Resource::Memory);
         if let Some(request) = self.request.as_mut().filter(|_| self.default_memory) {
-            request.amounts.retain(|name, amount| name != Resource::Memory.name() || *amount != general);
+            request.amounts.retain(|name, amount| {
+                name != Resource::Memory.name() || *amount != GroupSpec::DEFAULT_MEMORY
+            });
         }
         let Some(launch) = &mut self.launch else { return Ok(()) };
         let has_no_values = |sweep: &mut proto::Sweep| {
