@@ -6,10 +6,19 @@
 
 use std::sync::LazyLock;
 
-use allot_model::{Timestamp, TokenHash, format};
-use allot_state::{Command, EntryHeader, State, codec};
+use allot_model::file::QueueFile;
+use allot_model::{RequestId, Timestamp, TokenHash, TokenId, format};
+use allot_state::{Change, Command, EntryHeader, Request, State, codec};
 
 const SEPARATOR: u8 = 0xaa;
+const BUDGETS: &str = "
+    [queue.root]
+    max_time_limit = '2h'
+    budget = { cpu_hours = 50, cost = 90, period = 'day' }
+    user_budget = { gpu_hours = 5, period = 'month' }
+    [pool.default]
+    cost = 3
+";
 
 static STARTS: LazyLock<Vec<State>> = LazyLock::new(|| {
     let golden = include_str!("../../crates/state/golden/commands.v1.hex").lines();
@@ -19,7 +28,12 @@ static STARTS: LazyLock<Vec<State>> = LazyLock::new(|| {
         apply(state, command);
         Some(state.clone())
     };
-    [bootstrap].into_iter().chain(golden).scan(State::default(), after).collect()
+    // The last two states are at the latest version, and the very last has budgets over the running tasks.
+    let tree = QueueFile::parse(BUDGETS).unwrap().tree;
+    let change = Change::ApplyQueues { tree, source: BUDGETS.into() };
+    let budgets = Command::Request(Request { id: RequestId(1000), author: TokenId(1), change });
+    let latest = [Command::RaiseVersion(format::LATEST), budgets];
+    [bootstrap].into_iter().chain(golden).chain(latest).scan(State::default(), after).collect()
 });
 
 fn apply(state: &mut State, command: Command) {

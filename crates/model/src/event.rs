@@ -148,6 +148,10 @@ pub enum AdminAction {
     #[display("removed blob {_0}")]
     #[strum(serialize = "blob_removed")]
     RemovedBlob(Digest),
+    #[display("let a first sign-in at the OpenID provider become user {_0}")]
+    #[strum(serialize = "user_link_allowed")]
+    #[serde(serialize_with = "crate::format::Since::<2>::variant")]
+    AllowedLink(Name),
 }
 
 fn attempt_name(AttemptId { task, number }: &AttemptId, group: &str) -> String {

@@ -10,7 +10,7 @@ use crate::format::Since;
 use crate::text::string_enum;
 use crate::{
     Dependency, Digest, Filter, Indexes, Input, JobRef, Labels, Launch, Name, QueuePath, QueueSettings,
-    Resource, Resources, Sweep,
+    Requirement, Resource, Resources, Sweep, limits,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,6 +42,9 @@ pub struct JobSpec {
     /// How long logs and outputs are kept after the job finishes. None means the cluster's default at that time.
     #[serde(with = "Since::<2>")]
     pub keep: Option<Duration>,
+    /// The label that must have one value on all the nodes of a gang, unless the gang's group names its own.
+    #[serde(with = "Since::<2>")]
+    pub within: Option<Name>,
 }
 
 /// Identifies the call that submitted a job, so that attempts can be traced back to that call.
@@ -92,6 +95,15 @@ pub struct GroupSpec {
     /// Whether a task is paused when its `lease` ends, instead of being stopped.
     #[serde(with = "Since::<2>")]
     pub pauses: bool,
+    /// Like [`JobSpec::within`], for a group that is a gang by itself.
+    #[serde(with = "Since::<2>")]
+    pub within: Option<Name>,
+    /// Whether the submitter gave no memory, so that the job's queue decides it.
+    #[serde(with = "Since::<2>")]
+    pub has_default_memory: bool,
+    /// Whether `time_limit` came from the job's queue, so that it changes when the job moves to another.
+    #[serde(with = "Since::<2>")]
+    pub has_default_time_limit: bool,
 }
 
 string_enum! {
@@ -164,10 +176,12 @@ impl JobSpec {
     }
 
     /// Gives the job the meaning that it has at this cluster version, where a later version only changed a
-    /// default. Below version 2, a task with a `workdir` does not pause, and every output is optional.
+    /// default. Below version 2, a task with a `workdir` does not pause, every output is optional, and no
+    /// queue has a default for memory.
     pub fn for_cluster_version(mut self, version: u32) -> Self {
         for group in self.groups.iter_mut().filter(|_| version < 2) {
             group.optional_outputs.clear();
+            group.has_default_memory = false;
             if group.pauses && group.workdir().is_some() {
                 (group.lease, group.pauses) = (None, false);
             }
@@ -187,6 +201,12 @@ impl JobSpec {
         if self.gang { Some(0..self.groups.len() as u32) } else { own }
     }
 
+    /// The label that must have one value on all the nodes of this group's gang.
+    pub fn within_of(&self, group: u32) -> Option<&Name> {
+        let gang = self.gang_of(group)?;
+        self.groups.get(gang.start as usize)?.within.as_ref().or(self.within.as_ref())
+    }
+
     /// The groups that are scheduled as one unit with this group: its gang, or else the group alone.
     pub fn unit_of(&self, group: u32) -> Range<u32> {
         self.gang_of(group).unwrap_or(group..group + 1)
@@ -202,6 +222,7 @@ impl JobSpec {
             defaults.add(&queue.default_selector.yielding_to(&defaults));
         }
         filter.selector.add(&defaults.yielding_to(&filter.selector));
+        filter.selector.0.extend(self.within_of(group).map(|label| Requirement::exists(label)));
         filter
     }
 
@@ -241,12 +262,16 @@ impl Default for GroupSpec {
             no_rerun: false,
             optional_outputs: Vec::new(),
             pauses: false,
+            within: None,
+            has_default_memory: false,
+            has_default_time_limit: false,
         }
     }
 }
 
 impl GroupSpec {
     pub const DEFAULT_NAME: &str = "main";
+    pub const DEFAULT_MEMORY: u64 = 256 << 20;
     pub const DEFAULT_GRACE: Duration = Duration::from_secs(15);
     /// A placeholder. The server that accepts the job replaces it with its own `node_timeout`.
     pub const DEFAULT_LEASE: Duration = Duration::from_secs(15);
@@ -279,9 +304,42 @@ impl GroupSpec {
         self.indexes.clone().unwrap_or_else(|| Indexes::below(self.count))
     }
 
+    /// The longest that a task keeps its resources, as reservations count it. The usual grace period is left out, since
+    /// few tasks use it.
+    pub fn longest_run(&self) -> Option<Duration> {
+        Some(self.time_limit?.saturating_add(self.grace.saturating_sub(Self::DEFAULT_GRACE)))
+    }
+
+    /// Replaces the time limit with one that a user has given, if they have.
+    pub fn set_time_limit(&mut self, given: Option<Duration>) {
+        if given.is_some() {
+            (self.time_limit, self.has_default_time_limit) = (given, false);
+        }
+    }
+
+    /// Fills in the memory and the time limit that the submitter left to the queue.
+    pub fn take_defaults_from(&mut self, queue: &QueueSettings) {
+        if self.has_default_memory {
+            self.request.set(&Resource::Memory, self.default_memory_in(queue));
+        }
+        if self.has_default_time_limit || self.time_limit.is_none() {
+            self.time_limit = queue.time_limit_if_none();
+            self.has_default_time_limit = self.time_limit.is_some();
+        }
+    }
+
+    /// A task that asks for no CPU keeps the built-in default, since a process cannot run in no memory.
+    fn default_memory_in(&self, queue: &QueueSettings) -> u64 {
+        let cpu = u128::from(self.request.get(&Resource::Cpu));
+        let Some(per_cpu) = queue.default_memory_per_cpu.filter(|_| cpu > 0) else {
+            return Self::DEFAULT_MEMORY;
+        };
+        (u128::from(per_cpu) * cpu).div_ceil(Resource::Cpu.scale().into()).min(limits::AMOUNT.into()) as u64
+    }
+
     /// One core and 256 MiB.
     pub fn default_request() -> Resources {
-        [(Resource::Cpu, 1000), (Resource::Memory, 256 << 20)].into_iter().collect()
+        [(Resource::Cpu, 1000), (Resource::Memory, Self::DEFAULT_MEMORY)].into_iter().collect()
     }
 
     fn filter_bytes(&self) -> usize {

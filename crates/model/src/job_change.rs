@@ -173,6 +173,14 @@ pub enum UpdateError {
     #[error("group {0} is running on results that the retry would replace; wait until it ends, or cancel it")]
     #[serde(serialize_with = "Since::<2>::variant")]
     RunsOnOldResults(Name),
+    #[error("its running tasks could then use more than is left of a budget of {0}; `allot queues` shows it")]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    OverBudget(QueuePath),
+    #[error(
+        "job {0} has a reservation on resources that it uses, so its time limit cannot be extended that far; `allot why {0}` says until when"
+    )]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    IntoReservation(JobId),
 }
 
 /// Writes whole days as `200d`, which would otherwise be `6months 17days 8h 38m 24s`.

@@ -28,11 +28,38 @@ impl JobSpec {
             !self.gang || self.groups.iter().all(|group| group.after.is_empty()),
             "the job is one gang, so none of its groups can wait for another; put `gang` in a [[group]] instead"
         );
+        self.check_domains()?;
         require!(
             self.launch_bytes() <= limits::LAUNCH_BYTES,
             "the job's commands, environments, selectors and names of files pass the limit of {} KiB",
             limits::LAUNCH_BYTES >> 10
         );
+        Ok(())
+    }
+
+    /// Refuses a `within` that would apply to no gang, or to only a part of one.
+    fn check_domains(&self) -> Result<(), Invalid> {
+        if let Some(label) = &self.within {
+            check_within(label)?;
+            require!(
+                self.gang || self.groups.iter().any(|group| group.gang),
+                "`within` keeps a gang on nodes with one value of a label, and this job has no gang; add --gang, or \
+                 `gang = true`"
+            );
+        }
+        for group in &self.groups {
+            let Some(label) = &group.within else { continue };
+            check_within(label)?;
+            require!(
+                !self.gang || self.groups.len() == 1,
+                "the job is one gang, so `within` is for the whole job; move it above the first [[group]]"
+            );
+            require!(
+                self.gang || group.gang,
+                "group `{}` has `within`, which is only for a gang; add `gang = true`",
+                group.name
+            );
+        }
         Ok(())
     }
 
@@ -130,6 +157,15 @@ pub(crate) fn check_group_names<'a>(names: impl ExactSizeIterator<Item = &'a Nam
 pub(crate) fn check_key(key: &str) -> Result<(), Invalid> {
     check_text("the key", key)?;
     require!(!key.bytes().all(|byte| byte.is_ascii_digit()), "key {key:?} is all digits, like a job's id");
+    Ok(())
+}
+
+pub(crate) fn check_within(label: &str) -> Result<(), Invalid> {
+    check_text("the label for `within`", label)?;
+    require!(
+        crate::selector::is_key(label),
+        "`within` takes the key of one label, such as rack, and not {label:?}; to choose a value, use a selector"
+    );
     Ok(())
 }
 

@@ -65,8 +65,8 @@ pub use job_change::{JobChange, JobChanged, JobUpdate, UpdateError};
 pub use job_filter::{JobFilter, contains};
 pub use launch::{Launch, SCRIPT_FOLDER};
 pub use login::{
-    BrowserLogin, DeviceLogin, LOGIN_SOCKET, LoggedIn, LoginGrant, LoginProgress, SocketReply, VOUCHED_FOR,
-    usable_groups,
+    BrowserLogin, DeviceLogin, LINK_ALLOWED_FOR, LOGIN_SOCKET, LoggedIn, LoginGrant, LoginProgress,
+    SocketReply, VOUCHED_FOR, usable_groups,
 };
 pub use name::{
     DEFAULT_POOL, Invalid, Name, check_address, check_identifier, check_principal, check_text, nearest,
@@ -78,9 +78,9 @@ pub use quantity::{
     Resource, format_amount, format_duration, parse_amount, parse_duration, parse_request, round_amount,
 };
 pub use queue::{
-    Access, Bound, Bounds, ClusterRules, Grantee, NodeTemplate, Order, Packing, PlacementRule, PoolBounds,
-    PoolSettings, Precedence, PreemptionSettings, QueuePath, QueuePlacement, QueueSettings, QueueTree,
-    Scaling, Template, Threshold, Timeout, Weight,
+    Access, Bound, Bounds, Budget, BudgetPeriod, BudgetUnit, ClusterRules, Grantee, NodeTemplate, Order,
+    Packing, PlacementRule, PoolBounds, PoolSettings, Precedence, PreemptionSettings, QueuePath,
+    QueuePlacement, QueueSettings, QueueTree, Scaling, Template, Threshold, Timeout, Weight,
 };
 pub use rate_limit::RateLimit;
 pub use resources::Resources;
@@ -96,8 +96,10 @@ pub use token::{Identity, Role, TokenHash, TokenTerms};
 pub use usage::{Dimension, UsageQuery, UsageReport, UsageRow};
 pub use user::{UserRemoved, UserView};
 pub use view::{
-    ClockView, ClusterView, DrainView, Forecast, GroupView, HistoryView, JobView, NodeState, NodeView,
-    PoolView, QueueChanges, QueuePoolView, QueueView, Sample, ServerIdentity, ServerRole, ServerView,
-    ShareMove, TaskView, TokenView,
+    BudgetAmount, BudgetView, ClockView, ClusterView, DrainView, Forecast, GroupView, HistoryView, JobView,
+    NodeState, NodeView, PoolView, QueueChanges, QueuePoolView, QueueView, Sample, ServerIdentity,
+    ServerRole, ServerView, ShareMove, TaskView, TokenView, UserUsageView,
 };
-pub use why::{Exemption, Explanation, Facts, OrderingCause, Reason, ReasonView, Rehearsal, Start};
+pub use why::{
+    Exemption, Explanation, Facts, OrderingCause, Reason, ReasonView, Rehearsal, SlipCause, Start,
+};

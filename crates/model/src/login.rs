@@ -11,6 +11,8 @@ use crate::{Identity, Name, Timestamp, TokenId, check_principal, limits};
 pub const LOGIN_SOCKET: &str = "/run/allot/login.sock";
 /// How long a token from a login node is valid.
 pub const VOUCHED_FOR: Duration = Duration::from_secs(12 * 3600);
+/// How long after `allot user link` a first sign-in at the provider may become that user.
+pub const LINK_ALLOWED_FOR: Duration = Duration::from_secs(7 * 86_400);
 
 /// A sign-in that the user completes in a browser.
 #[derive(Clone, Serialize)]

@@ -52,6 +52,10 @@ pub struct Filter {
     /// This is derived from the job's owner whenever a task is placed, and is never stored.
     #[serde(skip)]
     pub owner: OwnerClass,
+    /// The names of the nodes that the task keeps off for now, because its job has failed there. Only the policy sets
+    /// this.
+    #[serde(skip)]
+    pub avoided: BTreeSet<Name>,
 }
 
 /// What a job's owner means to the nodes that run only the tasks of admins and of one user.
@@ -67,6 +71,11 @@ pub enum OwnerClass {
 }
 
 impl Requirement {
+    /// Passes a node that has the label, with any value.
+    pub fn exists(key: &str) -> Self {
+        Self { key: key.to_owned(), values: BTreeSet::new(), negated: false }
+    }
+
     pub fn one_of(key: &str, values: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self, Invalid> {
         let values: BTreeSet<_> = values.into_iter().map(|value| value.as_ref().trim().to_owned()).collect();
         require!(!values.is_empty(), "the selector gives {key:?} no value");
@@ -85,6 +94,11 @@ impl Requirement {
     }
 }
 
+/// Whether a selector can test a label with this key.
+pub(crate) fn is_key(key: &str) -> bool {
+    !key.is_empty() && !key.contains(|c: char| c.is_whitespace() || "!=(),<>".contains(c))
+}
+
 impl FromStr for Requirement {
     type Err = Invalid;
 
@@ -92,10 +106,7 @@ impl FromStr for Requirement {
         let text = text.trim();
         let (key, rest) =
             text.split_at(text.find(|c: char| c.is_whitespace() || "!=(".contains(c)).unwrap_or(text.len()));
-        let is_key = |key: &str| {
-            !key.is_empty() && !key.contains(|c: char| c.is_whitespace() || "!=(),<>".contains(c))
-        };
-        let exists = |key: &str, negated| Self { key: key.to_owned(), values: BTreeSet::new(), negated };
+        let exists = |key: &str, negated| Self { negated, ..Self::exists(key) };
         let list = rest.strip_suffix(')').and_then(|rest| rest.split_once('('));
         let list = list.map(|(word, values)| (word.replace(' ', "").to_lowercase(), values.split(',')));
         let rest = rest.trim();

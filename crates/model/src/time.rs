@@ -37,6 +37,13 @@ pub(crate) fn serialize_duration<S: Serializer>(
     }
 }
 
+pub(crate) fn serialize_optional_duration<S: Serializer>(
+    duration: &Option<Duration>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    duration.map(crate::format_duration).serialize(serializer)
+}
+
 impl From<SystemTime> for Timestamp {
     fn from(time: SystemTime) -> Self {
         Self(millis(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()))

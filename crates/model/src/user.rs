@@ -17,6 +17,8 @@ pub struct UserView {
     pub token_groups: Vec<Name>,
     /// The number of valid tokens, apart from browsers' sessions.
     pub tokens: u32,
+    /// Whether an account at the OpenID provider signs in as this user.
+    pub linked: bool,
     pub created_at: Timestamp,
 }
 

@@ -8,8 +8,9 @@ use serde::{Serialize, Serializer};
 
 use crate::text::string_enum;
 use crate::{
-    Clock, End, Identity, Indexes, JobId, Labels, Name, Packing, Preempted, PreemptionSettings, Progress,
-    QueuePath, Resources, Spent, Taints, TaskCounts, Timestamp, TokenId, Weight,
+    BudgetPeriod, BudgetUnit, Clock, End, Identity, Indexes, JobId, Labels, Name, Packing, Preempted,
+    PreemptionSettings, Progress, QueuePath, Resources, Spent, Taints, TaskCounts, Timestamp, TokenId,
+    Weight,
 };
 
 string_enum! {
@@ -60,6 +61,10 @@ pub struct JobView {
     pub finished_at: Option<Timestamp>,
     /// When the logs and outputs of the finished job are deleted. The job's record stays after that.
     pub expires_at: Option<Timestamp>,
+    /// When a waiting job is expected to start, if that is known.
+    pub expected_start: Option<Timestamp>,
+    /// Whether that start is reserved. Otherwise it is only an estimate.
+    pub reserved: bool,
     /// The job's groups. Lists of jobs leave them out.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub groups: Vec<GroupView>,
@@ -69,6 +74,10 @@ pub struct JobView {
 pub struct GroupView {
     pub name: Name,
     pub request: Resources,
+    /// The time limit of each attempt, which may have come from the job's queue.
+    #[serde(serialize_with = "crate::time::serialize_optional_duration")]
+    #[schemars(with = "Option<String>")]
+    pub time_limit: Option<Duration>,
     /// The command, which is empty unless the caller owns the job or is an admin.
     pub command: Vec<String>,
     pub tasks: TaskCounts,
@@ -155,6 +164,49 @@ pub struct QueueView {
     pub share: Resources,
     pub pools: BTreeMap<Name, QueuePoolView>,
     pub preemption: PreemptionSettings,
+    #[serde(serialize_with = "crate::time::serialize_optional_duration")]
+    #[schemars(with = "Option<String>")]
+    pub default_time_limit: Option<Duration>,
+    #[serde(serialize_with = "crate::time::serialize_optional_duration")]
+    #[schemars(with = "Option<String>")]
+    pub max_time_limit: Option<Duration>,
+    /// In bytes.
+    pub default_memory_per_cpu: Option<u64>,
+    #[serde(serialize_with = "crate::time::serialize_optional_duration")]
+    #[schemars(with = "Option<String>")]
+    pub usage_half_life: Option<Duration>,
+    pub budgets: Vec<BudgetView>,
+    /// The users of a leaf queue who have used most, most first.
+    pub users: Vec<UserUsageView>,
+}
+
+/// A budget in its present period.
+#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
+pub struct BudgetView {
+    /// Whether this is the queue's `user_budget`. With no `user`, it is that of a user who has spent nothing.
+    pub per_user: bool,
+    pub user: Option<Name>,
+    pub period: BudgetPeriod,
+    pub renews_at: Timestamp,
+    pub amounts: Vec<BudgetAmount>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
+pub struct BudgetAmount {
+    pub unit: BudgetUnit,
+    pub limit: f64,
+    pub spent: f64,
+    /// What the tasks that run, or are about to, may still use within their time limits.
+    pub committed: f64,
+    pub left: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
+pub struct UserUsageView {
+    pub user: Name,
+    pub pool: Name,
+    /// The mean fraction of the pool that the user has had in this queue, with older usage counting for less.
+    pub past_usage: f64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, JsonSchema)]
@@ -170,6 +222,8 @@ pub struct QueuePoolView {
     /// The amounts that `max` comes to, for the resources that it names.
     pub max_now: Resources,
     pub clocks: Vec<ClockView>,
+    /// The mean fraction of the pool that the queue has had, with older usage counting for less.
+    pub past_usage: f64,
 }
 
 /// A queue's usage of CPU, memory and GPUs over the last half hour.

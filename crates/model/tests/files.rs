@@ -4,7 +4,7 @@
 use std::path::Path;
 
 use allot_model::file::{GroupDraft, JobDraft, QueueFile};
-use allot_model::{Bound, JobSpec, Order, QueueTree, Resource, Weight};
+use allot_model::{Bound, JobSpec, Order, QueueSettings, QueueTree, Resource, Weight};
 
 const JOB: &str = r#"
 name = "etl"
@@ -352,4 +352,78 @@ fn a_single_text_may_be_a_range_and_a_list_is_literal() {
     assert_eq!(["'1..3'", "['1..3', '1-5']", "'1e-3'"].map(values), ["1 2 3", "1..3 1-5", "1e-3"]);
     let error = JobDraft::parse("param.x = '1,2'", Path::new("/")).unwrap_err().to_string();
     assert!(error.starts_with("line 1: for several values, write x = [1,2]"), "{error}");
+}
+
+#[test]
+fn within_is_for_gangs_and_reads_back() {
+    let labels = |spec: &JobSpec| {
+        Vec::from_iter((0..spec.groups.len() as u32).map(|group| spec.within_of(group).map_or("-", |it| it)))
+            .join(" ")
+    };
+    let file = "command = ['a']\nmemory = '1Gi'\nwithin = 'rack'
+        [[group]]\ngang = true\n[[group]]\n[[group]]\ngang = true\nwithin = 'zone'";
+    let spec = job(file);
+    assert_eq!(labels(&spec), "rack - zone");
+    assert_eq!(spec.filter(2, [].into_iter()).selector.to_string(), "zone");
+    assert_eq!(job(&spec.to_file()), spec);
+    let flags = JobDraft { within: Some("row".into()), ..JobDraft::default() };
+    assert_eq!(labels(&draft(file).overridden_by(flags).resolve().unwrap()), "row - row");
+
+    for (file, cause) in [
+        ("within = 'rack'", "this job has no gang"),
+        ("[[group]]\nwithin = 'rack'", "only for a gang"),
+        ("gang = true\n[[group]]\n[[group]]\nwithin = 'rack'", "is for the whole job"),
+    ] {
+        let error = draft(&format!("command = ['a']\n{file}")).resolve().unwrap_err();
+        assert!(error.0.contains(cause), "{error}");
+    }
+    let error = JobDraft::parse("within = 'rack=a'", Path::new("/")).unwrap_err();
+    assert!(error.message.contains("use a selector"), "{error}");
+}
+
+#[test]
+fn only_memory_that_nobody_gave_is_left_to_the_queue() {
+    let is_default = |spec: JobSpec| Vec::from_iter(spec.groups.iter().map(|group| group.has_default_memory));
+    assert_eq!(is_default(job(JOB)), [false, true]);
+    assert_eq!(is_default(job("command = ['a']\nmemory = '256Mi'")), [false]);
+    let common = GroupDraft { resources: [(Resource::Memory, 256 << 20)].into(), ..GroupDraft::default() };
+    let flags = JobDraft { common, ..JobDraft::default() };
+    assert_eq!(is_default(draft(JOB).overridden_by(flags).resolve().unwrap()), [false; 2]);
+    assert_eq!(allot_model::format::required_version(&job(JOB).for_cluster_version(1)), 1);
+}
+
+#[test]
+fn limits_and_the_half_life_are_inherited_and_budgets_are_not() {
+    let tree = tree(
+        "[queue.p]\ndefault_time_limit = '2h'\nmax_time_limit = '1d'\ndefault_memory_per_cpu = '2Gi'
+         usage_half_life = '7d'\nbudget = { cpu_hours = 5e6, cost = 0.5, period = 'Month' }
+         [queue.p.budgets]
+         [queue.p.open]\ndefault_time_limit = 'never'\nmax_time_limit = 'never'\ndefault_memory_per_cpu = 'off'
+         usage_half_life = 'off'",
+    );
+    let [parent, child, open] = ["p", "p.budgets", "p.open"].map(|path| &tree.queues[&path.parse().unwrap()]);
+    let limits =
+        Vec::from_iter(parent.budget.unwrap().limits().map(|(unit, limit)| format!("{unit}={limit}")));
+    assert_eq!(limits, ["cpu_hours=5000000", "cost=0.5"]);
+    assert_eq!(
+        (child.default_memory_per_cpu, child.usage_half_life.unwrap().as_secs()),
+        (Some(2 << 30), 604_800)
+    );
+    assert_eq!(*child, QueueSettings { budget: None, ..parent.clone() });
+    assert_eq!(*open, QueueSettings::default());
+
+    for (line, cause) in [
+        ("budget = { cpu_hours = 1 }", "needs a `period`"),
+        ("budget = { period = 'day' }", "needs `cpu_hours`"),
+        ("budget = { cpu_hours = 1, period = 'year' }", "day, week, month"),
+        ("user_budget = { cost = -1, period = 'day' }", "must be a number"),
+        ("budgets = { cpu_hours = 1, period = 'day' }", "`budget`"),
+        ("max_time_limit = '1h'\ndefault_time_limit = '2h'", "above the max_time_limit"),
+        ("max_time_limit = '0s'", "is zero"),
+        ("default_memory_per_cpu = 4000", "4000Mi"),
+        ("usage_half_life = '0s'", "at least 1s"),
+    ] {
+        let error = QueueFile::parse(&format!("[queue.q]\n{line}")).unwrap_err();
+        assert!(error.message.contains(cause), "{line}: {error}");
+    }
 }

@@ -64,6 +64,8 @@ pub(crate) const READINGS: [usize; 3] = [25_000, 50_000, 250_000];
 
 /// With this many request results, each is kept only for [`RESULTS_KEPT_AT_LEAST`], to save memory.
 pub(crate) const RESULTS_CROWDED_AT: usize = 1 << 17;
+/// The request results that an idle cluster may keep. With more, its leader writes entries so that they expire.
+pub(crate) const RESULTS_KEPT_WHEN_IDLE: usize = 1024;
 /// The usage records that can still be merged. Closing them is work for one command.
 pub(crate) const OPEN_USAGE_RECORDS: usize = 1024;
 /// A part of a log with this many bytes is worth a blob of its own.
@@ -90,6 +92,37 @@ pub(crate) const OWN_TOKENS_PER_USER: usize = 16;
 pub(crate) const USER_NUMBERS_SKIPPED: u64 = 10_000;
 /// The most names of removed users that are remembered.
 pub(crate) const REMOVED_NAMES_KEPT: usize = 100_000;
+/// How long a pool whose machines differ from its `node` waits before it tries another. It grows fourfold each time.
+pub(crate) const FIRST_DELIVERY_RETRY: Duration = Duration::from_secs(3600);
+pub(crate) const LONGEST_DELIVERY_RETRY: Duration = Duration::from_secs(7 * 86_400);
+/// A task that starts less than this after its promised start is on time.
+pub const PUNCTUALITY: Duration = Duration::from_secs(1);
+/// While a reservation's start is unknown, a task may use its resources for at most this long.
+pub const BACKFILL_WITHOUT_PROMISE: Duration = Duration::from_secs(86_400);
+/// The half-life of past usage where no `usage_half_life` is set.
+pub(crate) const DEFAULT_USAGE_HALF_LIFE: Duration = Duration::from_secs(7 * 86_400);
+/// The most queues, and users in leaves, whose past usage and spending are kept.
+pub(crate) const USAGE_RECORDS_KEPT: usize = 100_000;
+/// Under a `max_time_limit`, a grace period may be as long as that limit, or as this.
+pub(crate) const GRACE_ALWAYS_ALLOWED: Duration = Duration::from_secs(300);
+
+/// The most nodes on which one job's failures are remembered.
+pub(crate) const SUSPECT_NODES_PER_JOB: usize = 64;
+/// After this many failures in a row on a node, all of a job's tasks avoid it, and not only those that are retried.
+pub(crate) const FAILURES_TO_AVOID_A_NODE: u32 = 3;
+/// How long a node is avoided after a failure and its back-off. It is four times as long after each lapse.
+pub(crate) const FIRST_AVOIDANCE: Duration = Duration::from_secs(10);
+pub(crate) const LONGEST_AVOIDANCE: Duration = Duration::from_secs(1800);
+/// While a job gets on elsewhere, its avoidance of a node is extended by this much at a time.
+pub(crate) const AVOIDANCE_EXTENSION: Duration = Duration::from_secs(60);
+/// The extensions end after this many times the length of the avoidance itself: for a node with a few failures, and for
+/// one with [`FAILURES_TO_AVOID_A_NODE`].
+pub(crate) const AVOIDANCE_STRETCH: [u32; 2] = [6, 360];
+pub(crate) const LONGEST_EXTENDED_AVOIDANCE: Duration = Duration::from_secs(86_400);
+/// How many tasks that wait for a retry are examined, to find one that did not fail on a given node.
+pub(crate) const RETRIES_EXAMINED: usize = 64;
+/// While this many of a group's tasks are ready for a retry, no new task starts before them, since each has a record.
+pub(crate) const RETRIES_PASSED_OVER: usize = 1024;
 
 #[cfg(test)]
 mod tests {

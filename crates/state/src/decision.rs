@@ -9,7 +9,7 @@ use allot_model::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Chunk, ClockId, Flush, ObjectId, ReadyPeriod, Reservation, SegmentSummary};
+use crate::{Chunk, ClockId, Flush, ObjectId, ReadyPeriod, Reservation, SegmentSummary, Slip};
 
 /// What the leader's actors decide.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,6 +50,9 @@ pub enum Decision {
     /// Records that blobs have been copied to S3. An item is ignored unless its blob is on the servers' disks.
     #[serde(serialize_with = "Since::<2>::variant")]
     MoveBlobs(Vec<(Digest, ObjectId)>),
+    /// Records why promised starts have not been kept.
+    #[serde(serialize_with = "Since::<2>::variant")]
+    Slips(Vec<Slip>),
 }
 
 /// Moves something from memory to a blob that the leader has stored, or deletes what has expired.

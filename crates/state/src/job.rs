@@ -12,7 +12,8 @@ use allot_model::{
 use serde::{Deserialize, Serialize};
 
 use crate::constants::PREEMPTIONS_KEPT_PER_JOB;
-use crate::{Attempt, AttemptLog, AttemptRecord, Group, Results};
+use crate::suspect_nodes::SuspectNodes;
+use crate::{Attempt, AttemptLog, AttemptRecord, Group, Results, Slip};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Job {
@@ -62,6 +63,12 @@ pub struct Job {
     /// from those of a later user with the same name. It is 0 if the job has not been live at version 2.
     #[serde(with = "Since::<2>")]
     pub user_number: u64,
+    /// A finished job has none.
+    #[serde(with = "Since::<2>")]
+    pub(crate) suspect_nodes: SuspectNodes,
+    /// The last promised start that was not kept, until a task of its group starts.
+    #[serde(with = "Since::<2>")]
+    pub slip: Option<Box<Slip>>,
 }
 
 /// The dependency that ended a job, and how the other job ended.

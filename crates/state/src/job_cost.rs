@@ -50,7 +50,8 @@ impl Job {
 
 /// The bytes that a job counts for before any of its tasks has run.
 pub(crate) fn spec_cost(spec: &JobSpec, owner: &Identity) -> usize {
-    let names = [&spec.name].into_iter().chain(&spec.key).chain(&spec.pool).chain(&owner.groups);
+    let names =
+        [&spec.key, &spec.pool, &spec.within].into_iter().flatten().chain([&spec.name]).chain(&owner.groups);
     let keys = spec.after.iter().map(|dependency| match &dependency.on {
         JobRef::Key(key) => key.len() + TEXT,
         JobRef::Id(_) => 0,
@@ -77,6 +78,7 @@ fn group_cost(group: &GroupSpec, job_follows: bool) -> usize {
     let tolerations = group.filter.tolerations.iter().map(|taint| taint.as_str().len() + TEXT);
     GROUP
         + group.name.len()
+        + texts(&group.within)
         + 8 * (group.after.len() + group.outputs_of.len() + ranges)
         + released
         + resources.sum::<usize>()

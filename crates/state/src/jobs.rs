@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use allot_model::limits::Limits;
 use allot_model::{
-    AttemptId, Dependency, GroupSpec, Identity, JobId, JobRef, JobSpec, Name, TaskId, Timestamp,
+    AttemptId, Dependency, GroupSpec, Identity, JobId, JobRef, JobSpec, Name, NodeId, TaskId, Timestamp,
 };
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
@@ -68,6 +68,9 @@ pub struct Jobs {
     /// The tasks that are backing off, in order of the log time at which the back-off ends.
     #[serde(skip)]
     pub(crate) backoffs: OrdSet<(Timestamp, TaskId)>,
+    /// The nodes that jobs avoid, in order of the log time at which that is reviewed.
+    #[serde(skip)]
+    pub(crate) avoidances: OrdSet<(Timestamp, JobId, NodeId)>,
 }
 
 impl Jobs {
@@ -301,12 +304,16 @@ impl Jobs {
         self.keys.extend(key_entry(&job));
         self.dependents.extend(job.awaits.iter().map(|dependency| (dependency.on, job.id)));
         self.backoffs.extend(job.backoffs());
+        self.avoidances.extend(job.avoidances());
         self.by_id.insert(job.id, Arc::new(job));
     }
 
     pub(crate) fn finish(&mut self, id: JobId, now: Timestamp) {
         let Some(job) = self.by_id.get_mut(&id).map(Arc::make_mut) else { return };
         job.finished_at = Some(now);
+        job.avoidances().for_each(|avoidance| _ = self.avoidances.remove(&avoidance));
+        job.suspect_nodes = Default::default();
+        job.slip = None;
         for dependency in std::mem::take(&mut job.awaits) {
             self.dependents.remove(&(dependency.on, id));
         }

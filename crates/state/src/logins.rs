@@ -29,7 +29,8 @@ pub struct Vouch {
 
 impl State {
     /// Returns the user who signs in. A subject keeps its first name, so that someone who can change their name at
-    /// the provider cannot go on to take other users' names.
+    /// the provider cannot go on to take other users' names. For the same reason, a first sign-in becomes an existing
+    /// user only if that has been arranged.
     pub fn check_provider_login(&self, login: &ProviderLogin) -> Result<Name, Rejection> {
         let name = match self.users.name_of_subject(&login.subject) {
             Some(name) => name,
@@ -38,7 +39,11 @@ impl State {
             }
             None => &login.name,
         };
-        self.check_may_sign_in(name, &login.groups).map(|()| name.clone())
+        self.check_may_sign_in(name, &login.groups)?;
+        let is_allowed =
+            self.users.get(name).is_none_or(|user| user.subject.is_some() || user.may_link(self.stamp));
+        ensure!(is_allowed, Rejection::NotLinked(name.clone()));
+        Ok(name.clone())
     }
 
     pub fn check_vouch(&self, author: &Token, vouch: &Vouch) -> Result<(), Rejection> {

@@ -1,7 +1,10 @@
-//! Resources that are kept for a waiting task: nominations, which follow a preemption, and reservations.
+//! Nominations, which keep resources for a task that has preempted others.
 
-use allot_model::{JobId, NodeId, NominationId, Resources, Rule};
+use allot_model::format::Since;
+use allot_model::{JobId, NominationId, Resources, Rule};
 use serde::{Deserialize, Serialize};
+
+use crate::metering::Spend;
 
 /// Counts the times that something has arrived or ended. The end of a preemption's victim does not count.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -31,18 +34,6 @@ impl Claim {
     }
 }
 
-/// Nodes that are set aside, as they empty, for the task or gang that was first in line in a pool and did not
-/// fit.
-///
-/// Only the policy obeys a reservation. It is in the state so that it outlasts a leader, and so that any
-/// server can explain it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Reservation {
-    pub job: JobId,
-    pub group: u32,
-    pub nodes: Vec<NodeId>,
-}
-
 /// Resources on a node that a claim has won for one waiting task of a group. They are kept for it while its
 /// victims stop.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,6 +47,9 @@ pub struct Nomination {
     pub claim: Claim,
     /// Whether the task also needs what other nominations' victims leave over.
     pub(crate) uses_leftovers: bool,
+    /// What the task may use of its budgets. It is set aside now, so that the task is sure to start.
+    #[serde(with = "Since::<2>")]
+    pub(crate) committed: Spend,
     /// The number of its victims that are still live, on any node.
     #[serde(skip)]
     pub victims: u32,

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use allot_model::format::Since;
 use allot_model::{Name, NodeTemplate, Timestamp};
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
-use crate::Stale;
+use crate::{NodeSpec, Stale};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Provisioning {
@@ -17,6 +18,21 @@ pub struct Provisioning {
     pub nodes: OrdMap<Name, ProvisionedNode>,
     /// The latest failure of each pool, which is kept until one of the pool's nodes joins.
     pub failures: OrdMap<Name, ProvisionFailure>,
+    /// What each pool has learned about its machines.
+    #[serde(with = "Since::<2>")]
+    pub deliveries: OrdMap<Name, Delivery>,
+}
+
+/// The last node that a pool's provider delivered. The pool expects the next to be like it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Delivery {
+    pub provider: Name,
+    pub template: Arc<NodeTemplate>,
+    pub node: Arc<NodeSpec>,
+    /// How many trials in a row have had the same outcome.
+    pub trials: u32,
+    /// The log time from which the pool may order one node for work that only its template would fit.
+    pub retry_at: Timestamp,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

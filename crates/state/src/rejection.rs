@@ -3,10 +3,12 @@
 //! A message quotes the latest version's limit. During an upgrade that changes a limit, `apply` still
 //! enforces the previous number.
 
+use std::time::Duration;
+
 use allot_model::format::Since;
 use allot_model::{
-    Digest, JobId, JobRef, Name, QueueId, QueuePath, Resource, Timestamp, TokenId, limits, plural,
-    round_amount,
+    Digest, JobId, JobRef, Name, QueueId, QueuePath, Resource, Timestamp, TokenId, format_duration, limits,
+    plural, round_amount,
 };
 use serde::{Deserialize, Serialize};
 
@@ -193,6 +195,19 @@ pub enum Rejection {
     #[error("{0} is signed in without a token of their own, so only an admin can create one")]
     #[serde(serialize_with = "Since::<2>::variant")]
     OnlySignedIn(Name),
+    #[error(
+        "the cluster already has a user {0}, whom no account at the OpenID provider signs in as; if that is you, run \
+         `allot user link` with your token or on a login node, or ask an admin for `allot user link {0}`, and then \
+         sign in again"
+    )]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    NotLinked(Name),
+    #[error("an account at the OpenID provider already signs in as user {0}")]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    AlreadyLinked(Name),
+    #[error(transparent)]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    OverCeiling(Box<CeilingRefusal>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -208,6 +223,21 @@ pub enum QuotaRefusal {
     Blobs { user: Name, most: u64 },
     #[error("the store is nearly full, and {user} is among its largest users, with {}", bytes(*used))]
     NearlyFull { user: Name, used: u64 },
+}
+
+/// A task would run for longer than its queue's `max_time_limit` allows.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum CeilingRefusal {
+    #[error(
+        "the time limit of {} is above {}, the max_time_limit of queue {queue}; give a shorter --time-limit",
+        format_duration(*asked), format_duration(*most)
+    )]
+    TimeLimit { queue: QueuePath, asked: Duration, most: Duration },
+    #[error(
+        "the grace period of {} would outlast the max_time_limit of queue {queue}; give a --grace of at most {}",
+        format_duration(*asked), format_duration(*most)
+    )]
+    Grace { queue: QueuePath, asked: Duration, most: Duration },
 }
 
 impl QuotaRefusal {
@@ -233,13 +263,16 @@ pub enum Stale {
     JobLimit,
     /// The node has been lost since the decision, and may have rejoined.
     ReadyPeriodOver,
-    /// The node does not match the task's selector, or has a taint that the task does not tolerate.
+    /// The node does not match the task's selector, has a taint that the task does not tolerate, or is
+    /// outside the domain of the rest of its gang.
     SelectorMismatch,
     PartOfAGang,
     /// The provisioned node has moved to another stage.
     StageOver,
     /// The schedule has been removed, or has already had that firing.
     NotDue,
+    #[serde(serialize_with = "Since::<2>::variant")]
+    OverBudget(QueueId),
 }
 
 fn candidates(first: &[(JobId, Name)], all: u32) -> String {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::CommandResult;
 use crate::constants::{
     RESULTS_CAPACITY, RESULTS_CROWDED_AT, RESULTS_EXPIRED_PER_COMMAND, RESULTS_KEPT_AT_LEAST,
-    RESULTS_KEPT_FOR, RESULTS_LONGEST_STEP, RESULTS_PER_AUTHOR,
+    RESULTS_KEPT_FOR, RESULTS_KEPT_WHEN_IDLE, RESULTS_LONGEST_STEP, RESULTS_PER_AUTHOR,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,6 +67,16 @@ impl Requests {
             };
             self.remove(id);
         }
+    }
+
+    /// Results age and expire only in entries. While there are many, this is how soon the next entry is wanted.
+    pub(crate) fn next_entry_in(&self) -> Option<Duration> {
+        let (oldest, _) = self.by_age.get_min().filter(|_| self.results.len() > RESULTS_KEPT_WHEN_IDLE)?;
+        Some(if self.clock.since(*oldest) >= RESULTS_KEPT_FOR {
+            Duration::ZERO
+        } else {
+            RESULTS_LONGEST_STEP
+        })
     }
 
     fn remove(&mut self, key: RequestId) {

@@ -8,6 +8,7 @@ use allot_model::{Filter, Identity, Name, OwnerClass, Preempted, RequestId, Role
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
+use crate::metering::Metering;
 use crate::requests::Requests;
 use crate::time_steps::TimeSteps;
 use crate::usage::UsageHistory;
@@ -66,6 +67,8 @@ pub struct State {
     pub(crate) users: Users,
     #[serde(with = "Since::<2>")]
     pub(crate) secrets: Secrets,
+    #[serde(with = "Since::<2>")]
+    pub(crate) metering: Metering,
     #[serde(skip)]
     pub(crate) admission: Admission,
 }
@@ -129,9 +132,18 @@ impl State {
         self.time_steps.unconfirmed
     }
 
-    /// The log time at which the next back-off ends or the next drain deadline passes.
+    /// The log time at which the next back-off ends, drain deadline passes, or job may stop avoiding a node.
     pub fn next_timer(&self) -> Option<Timestamp> {
-        self.jobs.next_backoff().into_iter().chain(self.nodes.next_deadline().map(|(time, _)| time)).min()
+        let deadline = self.nodes.next_deadline().map(|(time, _)| time);
+        let lapse = self.jobs.avoidances.get_min().map(|(time, ..)| *time);
+        [self.jobs.next_backoff(), deadline, lapse].into_iter().flatten().min()
+    }
+
+    /// The wall-clock time at which the leader should write an entry even if nothing has happened: when a login
+    /// node's token expires, or so that the results of a burst of requests do.
+    pub fn next_idle_entry(&self) -> Option<Timestamp> {
+        let expiry = self.tokens.login_nodes_expiring_after(self.stamp).next().map(|(end, _)| end);
+        expiry.into_iter().chain(self.requests.next_entry_in().map(|wait| self.stamp + wait)).min()
     }
 
     pub fn leader_epoch(&self) -> LeaderEpoch {
@@ -271,5 +283,6 @@ impl State {
             self.restore_attempt(id, attempt);
         }
         self.usage = usage;
+        self.rebuild_metering_indexes();
     }
 }

@@ -75,6 +75,10 @@ impl Token {
         self.expires_at.is_none_or(|end| now < end)
     }
 
+    fn vouches_until(&self) -> Option<(Timestamp, TokenId)> {
+        self.expires_at.filter(|_| self.vouches).map(|end| (end, self.id))
+    }
+
     pub fn is_link(&self) -> bool {
         self.sign_in.is_some_and(|it| it.is_link)
     }
@@ -101,6 +105,9 @@ pub struct Tokens {
     by_hash: OrdMap<TokenHash, Arc<Token>>,
     #[serde(skip)]
     by_name: OrdSet<(Name, TokenId)>,
+    /// The login nodes' tokens that expire, by that time.
+    #[serde(skip)]
+    vouching_until: OrdSet<(Timestamp, TokenId)>,
 }
 
 impl Tokens {
@@ -124,6 +131,15 @@ impl Tokens {
         self.by_name
             .range((name.clone(), TokenId(0))..=(name.clone(), TokenId(u64::MAX)))
             .filter_map(|(_, id)| self.get(*id))
+    }
+
+    /// The login nodes whose tokens expire after `time`, each with its expiry, soonest first.
+    pub(crate) fn login_nodes_expiring_after(
+        &self,
+        time: Timestamp,
+    ) -> impl Iterator<Item = (Timestamp, &Name)> {
+        let later = self.vouching_until.range((time, TokenId(u64::MAX))..);
+        later.filter_map(|(end, id)| Some((*end, &self.get(*id)?.identity.user)))
     }
 
     pub(crate) fn create(
@@ -211,6 +227,7 @@ impl Tokens {
         let token = Arc::new(token);
         self.by_hash.insert(token.hash, token.clone());
         self.by_name.insert((token.identity.user.clone(), token.id));
+        self.vouching_until.extend(token.vouches_until());
         self.by_id.insert(token.id, token);
     }
 
@@ -270,6 +287,9 @@ impl Tokens {
         self.by_id.remove(&token.id);
         self.by_hash.remove(&token.hash);
         self.by_name.remove(&(token.identity.user.clone(), token.id));
+        if let Some(key) = token.vouches_until() {
+            self.vouching_until.remove(&key);
+        }
         if token.vouches {
             let vouched =
                 self.starting_at(token.id).filter(|other| other.origin == Origin::LoginNode(token.id));
@@ -285,10 +305,15 @@ impl Tokens {
     pub(crate) fn adopt(&mut self, other: &Self, limits: &Limits) {
         for token in other.by_id.values().filter(|token| token.is_ordinary()) {
             self.add(Token::clone(token), limits).ok();
+            // Whoever has signed in under the name could otherwise manage the admin's jobs.
+            if token.identity.is_admin() {
+                self.end_logins_of(&token.identity.user);
+            }
         }
     }
 
     pub(crate) fn rebuild_indexes(&mut self) {
+        self.vouching_until = self.by_id.values().filter_map(|token| token.vouches_until()).collect();
         self.by_hash = self.by_id.values().map(|token| (token.hash, token.clone())).collect();
         self.by_name = self.by_id.values().map(|token| (token.identity.user.clone(), token.id)).collect();
     }

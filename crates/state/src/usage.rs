@@ -13,6 +13,7 @@ use imbl::Vector;
 use serde::{Deserialize, Serialize};
 
 use crate::constants::{HOUR, MINUTE, READINGS, TIERS};
+use crate::metering::Spend;
 use crate::queues::UserAndPool;
 use crate::resource_usage::{UsageChange, UsageKind};
 use crate::{Account, CompactMap, IdMap, Nodes, Queues, UsageRecord};
@@ -107,6 +108,15 @@ impl Reading {
             amount.saturating_mul(cost.0.into()).checked_div(node.get(resource).into())
         };
         Self { cost: self.amounts.iter().filter_map(cost_of).max().unwrap_or(0), ..self }
+    }
+
+    /// The fraction `part / whole` of the reading, as budgets count it.
+    pub(crate) fn spend(&self, part: u64, whole: u64) -> Spend {
+        let mut scaled = Self::default();
+        scaled.add_part(self, part, whole);
+        let amount =
+            |of: Resource| scaled.amounts.iter().find(|(own, _)| *own == of).map_or(0, |(_, it)| *it);
+        Spend::of_reading(amount(Resource::Cpu), amount(Resource::Gpu), scaled.cost)
     }
 
     pub(crate) fn row(self) -> UsageRow {

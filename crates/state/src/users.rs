@@ -33,9 +33,17 @@ pub struct User {
     pub subject: Option<Digest>,
     /// Whether a removed user may have had this name. What was recorded under it before is then not this user's.
     pub reuses_name: bool,
+    /// Whether an admin added the user, who has had no token or job since, and so has nothing to take over.
+    pub is_unused: bool,
+    /// Until this wall-clock time, a first sign-in at the provider may become this user.
+    pub may_link_until: Option<Timestamp>,
 }
 
 impl User {
+    pub(crate) fn may_link(&self, now: Timestamp) -> bool {
+        self.is_unused || self.may_link_until.is_some_and(|end| now < end)
+    }
+
     pub(crate) fn outside_groups(&self) -> Vec<Name> {
         [&self.provider_groups[..], &self.unix_groups[..]].concat()
     }
@@ -56,9 +64,17 @@ pub struct Users {
 /// An admin's change to a user. This type is stored.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum UserChange {
-    Add { user: Name, groups: Vec<Name> },
-    SetGroups { user: Name, groups: Vec<Name> },
+    Add {
+        user: Name,
+        groups: Vec<Name>,
+    },
+    SetGroups {
+        user: Name,
+        groups: Vec<Name>,
+    },
     Remove(Name),
+    /// Lets a first sign-in at the provider become this user. The user may ask for this too.
+    AllowLink(Name),
 }
 
 impl Users {
@@ -71,10 +87,14 @@ impl Users {
         self.by_name.range(Name::from(name)..).map(|(_, user)| user)
     }
 
-    /// Adds the user, unless one has that name already. Returns the user's number.
+    /// Adds the user, unless one has that name already. Returns the user's number. Whatever gives a user a token or
+    /// a job calls this, so the user is no longer unused.
     pub(crate) fn get_or_add(&mut self, name: &Name, groups: &[Name], now: Timestamp) -> u64 {
-        if let Some(user) = self.get(name) {
-            return user.number;
+        if let Some((number, is_unused)) = self.get(name).map(|user| (user.number, user.is_unused)) {
+            if is_unused && let Some(user) = self.get_mut(name) {
+                user.is_unused = false;
+            }
+            return number;
         }
         let user = User {
             name: name.clone(),
@@ -87,6 +107,8 @@ impl Users {
             login_node: None,
             subject: None,
             reuses_name: self.may_have_removed(name),
+            is_unused: false,
+            may_link_until: None,
         };
         self.removed.remove(name);
         self.by_name.insert(name.clone(), user.into());
@@ -229,6 +251,7 @@ impl State {
             number: user.number,
             token_groups: self.token_groups(user).into_iter().take(self.limits().groups_per_user).collect(),
             tokens: valid.filter(|token| token.sign_in.is_none()).count() as u32,
+            linked: user.subject.is_some(),
             created_at: user.created_at,
         }
     }

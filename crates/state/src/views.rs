@@ -54,6 +54,8 @@ impl Job {
             started_at: self.started_at,
             finished_at: self.finished_at,
             expires_at: self.results.expires_at,
+            expected_start: None,
+            reserved: false,
             groups: Vec::new(),
         }
     }
@@ -78,6 +80,7 @@ impl Job {
         let groups = self.groups.iter().zip(&self.spec.groups).map(|(group, spec)| GroupView {
             name: spec.name.clone(),
             request: spec.request.clone(),
+            time_limit: spec.time_limit,
             command: match &spec.launch {
                 Some(launch) if with_commands => launch.command.clone(),
                 _ => Vec::new(),

@@ -228,7 +228,7 @@ macro_rules! job_fields {
         // The flags that set a job's fields. A doc comment here would become the help of each command.
         #[derive(clap::Args)]
         pub struct FieldFlags {
-            $($(#[$($attribute)*])* $($job: $job_type,)? $($group: $group_type,)? $($flag: $flag_type,)?)*
+            $($(#[$($attribute)*])* $($job: $job_type,)? $($group: $group_type,)? $(pub(super) $flag: $flag_type,)?)*
         }
 
         draft! {
@@ -259,9 +259,10 @@ macro_rules! job_fields {
             let GroupSpec {
                 $($($($in_group: _,)?)?)*
                 retry: Retry { $($($($in_retry: _,)?)?)* },
-                filter: Filter { selector: _, tolerations: _, adapter: _, min_agent_version: _, owner: _ },
+                filter: Filter { selector: _, tolerations: _, adapter: _, min_agent_version: _, owner: _, avoided: _ },
                 name: _, count: _, request: _, after: _, after_each: _, outputs_of: _, launch: _, lease: _,
-                gang: _, driver: _, optional_outputs: _, pauses: _,
+                gang: _, driver: _, optional_outputs: _, pauses: _, within: _,
+                has_default_memory: _, has_default_time_limit: _,
             } = group;
             let Launch {
                 command: _, env: _, workdir: _, attached: _, inputs: _, outputs: _, sweep: _, checkpoints: _,

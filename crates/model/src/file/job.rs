@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::mem::take;
 use std::path::Path;
 
-use super::job_fields::{GroupDraft, JobDraft, key_names};
+use super::job_fields::{GroupDraft, JobDraft};
+use super::job_values::key_names;
 use super::reader::{ParseError, read, read_json};
 use crate::blob::normalize_inputs;
 use crate::format::{self, AgentVersion};
@@ -12,7 +13,7 @@ use crate::job_check::check_count;
 use crate::name::{at_most, require};
 use crate::{
     Condition, Dependency, Filter, GroupSpec, Indexes, InputKind, Invalid, JobSpec, Launch, OnDisconnect,
-    Sweep, check_text, inner_path, limits, nearest,
+    Resource, Sweep, check_text, inner_path, limits, nearest,
 };
 
 type JsonObject = serde_json::Map<String, serde_json::Value>;
@@ -90,6 +91,7 @@ impl JobDraft {
         }
         for group in &mut self.groups {
             *group = flags.common.clone().over(take(group));
+            group.within.take_if(|_| flags.within.is_some());
         }
         flags.over(self)
     }
@@ -269,14 +271,15 @@ impl GroupDraft {
             filter: Filter {
                 selector: self.selector,
                 tolerations: self.tolerations,
-                adapter: None,
                 min_agent_version,
-                owner: Default::default(),
+                ..Filter::default()
             },
             after,
             after_each,
             outputs_of: outputs_of.into_iter().collect(),
             count,
+            has_default_memory: origin == Origin::New && !self.resources.contains_key(&Resource::Memory),
+            within: self.within.map(Into::into),
             request: GroupSpec::default_request().iter().chain(self.resources).collect(),
             launch,
             lease: (on_disconnect != OnDisconnect::Continue).then_some(GroupSpec::DEFAULT_LEASE),

@@ -7,29 +7,26 @@
 //! - `group(NAME: TYPE => GroupSpec.FIELD)`, or `=> Retry.FIELD`, is the same for each group. A flag overrides
 //!   a group's key, and a group's key overrides the one at the top of the file.
 //! - `custom_job` and `custom_group` are fields that need their own code. They take their flags from `flag`
-//!   entries, and `resolve` in `job.rs` stores them.
+//!   entries, and `resolve` in `job.rs` stores them. Their longer readers are in `job_values.rs`.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::Display;
 use std::ops::BitOr;
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 use std::time::Duration;
 
 use super::field::Shape::{Any, Arguments, Boolean, Integer, Object};
 use super::field::*;
 use super::inputs::{self, FileRef};
+use super::job_values::*;
 use super::labels;
 use super::reader::{ParseError, Table, Value};
 use super::sweep::{self, ListFile, Param, parse_param};
 use super::write::{Lines, job_ref_text};
-use crate::job_check::{check_count, check_keep, check_key, check_retries, check_time_limit};
-use crate::launch::check_variable;
+use crate::job_check::{check_keep, check_key, check_retries, check_time_limit, check_within};
 use crate::{
-    Condition, Dependency, Filter, GPU_MODEL, GroupSpec, Indexes, Input, Invalid, JobRef, JobSpec, Labels,
-    Launch, List, OnDisconnect, Placeholders, QueuePath, Requirement, Resource, Resources, Retry, Selector,
-    Taint, Taints, check_identifier, check_secret_name, check_text, limits, parse_duration, parse_label,
-    parse_request,
+    Dependency, Filter, GroupSpec, Indexes, Input, Invalid, JobRef, JobSpec, Labels, Launch, List,
+    OnDisconnect, Placeholders, QueuePath, Resource, Resources, Retry, Selector, Taint, Taints,
+    check_identifier, check_text, parse_duration, parse_label, parse_request,
 };
 
 job_fields! {
@@ -151,7 +148,7 @@ job_fields! {
     #[arg(long, value_name = "CORES", allow_negative_numbers = true, help_heading = "Each task")]
     #[arg(value_parser = |text: &str| parse_request(&Resource::Cpu, text))]
     flag(cpu: Option<u64>);
-    /// Memory, such as 4Gi or 500MB [default: 256Mi]
+    /// Memory, such as 4Gi or 500MB [default: the queue's, or 256Mi]
     #[arg(long, value_name = "SIZE", allow_negative_numbers = true, help_heading = "Each task")]
     #[arg(value_parser = |text: &str| parse_request(&Resource::Memory, text))]
     flag(memory: Option<u64>);
@@ -222,7 +219,7 @@ job_fields! {
     /// Run at most once: a task that is preempted, drained or loses its node fails, and never starts again
     #[arg(long, help_heading = "Each task")]
     group(no_rerun: bool => GroupSpec.no_rerun);
-    /// Stop an attempt that has run this long, such as 90s or 2h
+    /// Stop an attempt that has run this long, such as 90s or 2h [default: the queue's, or none]
     #[arg(long, value_name = "TIME", value_parser = parse_duration, help_heading = "Each task")]
     group(time_limit: Option<Duration> => GroupSpec.time_limit, check_time_limit);
     /// From SIGTERM to SIGKILL when it is stopped [default: 15s]
@@ -281,6 +278,17 @@ job_fields! {
         read: |table, _| table.read_or_default("gang", Value::boolean),
         merge: BitOr::bitor,
         print: |group, _, lines| lines.put("gang", group.gang.then_some(true)),
+    });
+
+    /// Keep each gang on nodes that have one value of this label, such as rack
+    #[arg(long, value_name = "LABEL", help_heading = "Where and when")]
+    job(within: Option<String> => JobSpec.within, |label| check_within(&label));
+    custom_group(within: Option<String> = Field {
+        keys: &[("within", Any)],
+        from_flags: no_flag,
+        read: |table, _| read_plain::<String>(table, "within", &[|label| check_within(&label)]),
+        merge: Option::or,
+        print: |group, _, lines| lines.put("within", group.within.as_deref()),
     });
 
     /// Wait for this job to succeed (repeatable)
@@ -406,126 +414,4 @@ job_fields! {
         merge: GroupDraft::over,
         print: not_printed,
     });
-}
-
-impl FieldFlags {
-    fn resources(&self) -> BTreeMap<Resource, u64> {
-        let named = [(Resource::Cpu, self.cpu), (Resource::Memory, self.memory), (Resource::Gpu, self.gpu)];
-        let named = named.into_iter().filter_map(|(resource, amount)| Some((resource, amount?)));
-        self.resource.iter().cloned().chain(named).collect()
-    }
-
-    fn selector(&self) -> Result<Selector, Invalid> {
-        let mut selector = Selector::from_iter(self.selector.clone());
-        if !self.gpu_model.is_empty() {
-            selector.0.insert(Requirement::one_of(GPU_MODEL, &self.gpu_model)?);
-        }
-        Ok(selector)
-    }
-
-    fn dependencies(&self) -> Vec<Dependency<JobRef>> {
-        let mut after = Vec::new();
-        for (jobs, condition) in [
-            (&self.after, Condition::Succeeded),
-            (&self.after_failure, Condition::Failed),
-            (&self.after_any, Condition::Ended),
-        ] {
-            after.extend(jobs.iter().map(|job| Dependency { on: job.clone(), condition }));
-        }
-        after
-    }
-}
-
-pub fn parse_count(text: &str) -> Result<u32, Invalid> {
-    let count = text.trim().parse().ok().filter(|count| (1..=limits::TASKS_PER_JOB).contains(count));
-    count.ok_or_else(|| {
-        Invalid(format!("the count must be at least 1, and at most the limit of {}", limits::TASKS_PER_JOB))
-    })
-}
-
-/// A value of `--env`.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Variable {
-    name: String,
-    value: String,
-    is_passed_on: bool,
-}
-
-/// Reads `NAME=VALUE`, or `NAME` alone for the value that it has in this process.
-fn parse_variable(text: &str) -> Result<Variable, Invalid> {
-    match text.split_once('=') {
-        Some((name, value)) => Ok(Variable { name: name.into(), value: value.into(), is_passed_on: false }),
-        None => std::env::var(text)
-            .map(|value| Variable { name: text.into(), value, is_passed_on: true })
-            .map_err(|error| Invalid(format!("{error}; set it, or write NAME=VALUE"))),
-    }
-}
-
-pub(super) fn key_names(keys: Vec<(&'static str, Shape)>) -> Vec<&'static str> {
-    keys.into_iter().map(|(key, _)| key).collect()
-}
-
-/// Reads the group keys at the top of a file. A key that a job has too, such as `name`, is the job's there.
-fn read_common(file: &Table, folder: &Path) -> Result<GroupDraft, ParseError> {
-    if let Some(entry) = file.get("outputs_of") {
-        return Err(entry.error("`outputs_of` names other groups of the job; move it into a [[group]]"));
-    }
-    GroupDraft::read(&file.without(&key_names(JobDraft::own_keys())), folder)
-}
-
-fn read_groups(value: Value, folder: &Path) -> Result<Vec<GroupDraft>, ParseError> {
-    let tables = if value.is_table() { vec![value] } else { value.list("[[group]]")? };
-    value.at_most(tables.len(), limits::GROUPS_PER_JOB, "groups")?;
-    let keys = key_names(GroupDraft::own_keys());
-    let read_group = |group: Value| {
-        let (table, others) = group.partition(&keys)?;
-        match others.first() {
-            Some(entry) if key_names(JobDraft::own_keys()).contains(&entry.key()) => Err(entry
-                .error(format!("`{}` is for the whole job; move it above the first [[group]]", entry.key()))),
-            Some(entry) => Err(entry.unknown(&keys)),
-            None => GroupDraft::read(&table, folder),
-        }
-    };
-    tables.into_iter().map(read_group).collect()
-}
-
-fn read_count(value: Value) -> Result<u32, ParseError> {
-    value.locate(check_count(value.integer()?))?;
-    value.integer()
-}
-
-fn read_command(value: Value) -> Result<Vec<String>, ParseError> {
-    value.list(r#"["sh", "-c", "echo hi"]"#)?.into_iter().map(Value::string).collect()
-}
-
-fn read_env(env: Value) -> Result<BTreeMap<String, String>, ParseError> {
-    let variable = |entry: Value| {
-        entry.locate(check_variable(entry.key()))?;
-        Ok((entry.key().to_owned(), entry.string()?))
-    };
-    env.entries()?.into_iter().map(variable).collect()
-}
-
-fn read_secrets(names: Value) -> Result<BTreeSet<String>, ParseError> {
-    let name = |name: Value| {
-        name.locate(check_secret_name(name.text()?))?;
-        name.string()
-    };
-    names.one_or_more(r#"["HF_TOKEN"]"#)?.into_iter().map(name).collect()
-}
-
-fn read_selector(table: &Table) -> Result<Selector, ParseError> {
-    let selector = table.read("selector", Value::selector)?;
-    let models = table.read("gpu_model", |models| models.one_of(GPU_MODEL))?;
-    Ok(selector.into_iter().chain(models).collect())
-}
-
-fn read_dependencies<T: FromStr<Err: Display>>(table: &Table) -> Result<Vec<Dependency<T>>, ParseError> {
-    let mut after = Vec::new();
-    for (key, condition) in Condition::KEYS {
-        for name in table.read_or_default(key, |value| value.one_or_more(r#"["fetch", "build"]"#))? {
-            after.push(Dependency { on: name.parse()?, condition });
-        }
-    }
-    Ok(after)
 }

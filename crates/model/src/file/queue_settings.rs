@@ -1,9 +1,11 @@
 //! The keys of one queue, or of its template.
 
-use super::{ParseError, Table, Value};
+use std::time::Duration;
+
+use super::{ParseError, Table, Value, budgets};
 use crate::{
     Access, Bound, Bounds, Order, PoolBounds, Precedence, PreemptionSettings, QueueSettings, Resource,
-    Template, Timeout, Weight, check_identifier, parse_request,
+    Template, Timeout, Weight, check_identifier, format_duration, parse_request,
 };
 
 /// `template` must be last, because a template takes all the keys before it.
@@ -25,6 +27,12 @@ pub(super) const KEYS: &[&str] = &[
     "submit",
     "admin",
     "preemption",
+    "default_time_limit",
+    "max_time_limit",
+    "default_memory_per_cpu",
+    "usage_half_life",
+    "budget",
+    "user_budget",
     "template",
 ];
 pub(super) const PREEMPTION_KEYS: &[&str] = &[
@@ -57,6 +65,7 @@ impl QueueDraft<'_> {
         let orders = Vec::from_iter(Order::ALL.iter().map(|order| (order.as_str(), *order)));
         let precedences =
             [("user_limit_first", Precedence::UserLimitFirst), ("priority_first", Precedence::PriorityFirst)];
+        let (default_time_limit, max_time_limit) = read_time_limits(table, &plain)?;
         Ok(QueueSettings {
             weight: table.read("weight", Value::parse)?.unwrap_or(Weight::ONE),
             unqualified: read_bounds(table)?,
@@ -77,6 +86,14 @@ impl QueueDraft<'_> {
             preemption: table
                 .read("preemption", |value| read_preemption(value, inherited, warnings))?
                 .unwrap_or(inherited),
+            default_time_limit,
+            max_time_limit,
+            default_memory_per_cpu: table
+                .read("default_memory_per_cpu", read_memory_per_cpu)?
+                .unwrap_or(plain.default_memory_per_cpu),
+            usage_half_life: table.read("usage_half_life", read_half_life)?.unwrap_or(plain.usage_half_life),
+            budget: table.read("budget", budgets::read)?,
+            user_budget: table.read("user_budget", budgets::read)?,
         })
     }
 
@@ -126,6 +143,53 @@ fn read_preemption(
         within_queue_timeout: timeout("within_queue_timeout", parent.within_queue_timeout)?,
         observe_only: table.read("observe_only", Value::boolean)?.unwrap_or(parent.observe_only),
     })
+}
+
+/// Returns the default and the ceiling. An inherited default may be above the ceiling, which then takes its place.
+fn read_time_limits(
+    table: &Table,
+    inherited: &QueueSettings,
+) -> Result<(Option<Duration>, Option<Duration>), ParseError> {
+    let limit = |value: Value| match read_timeout(value)?.0 {
+        Some(limit) if limit.as_millis() == 0 => {
+            Err(value.error(format!("`{}` is zero; for no limit, write \"never\"", value.key())))
+        }
+        limit => Ok(limit),
+    };
+    let most = table.read("max_time_limit", limit)?.unwrap_or(inherited.max_time_limit);
+    let default = table.read("default_time_limit", |value| match (limit(value)?, most) {
+        (Some(default), Some(most)) if default > most => Err(value
+            .error(format!("`default_time_limit` is above the max_time_limit of {}", format_duration(most)))),
+        (default, _) => Ok(default),
+    })?;
+    Ok((default.unwrap_or(inherited.default_time_limit), most))
+}
+
+/// Whether the value undoes an inherited setting.
+fn is_off(value: Value) -> Result<bool, ParseError> {
+    Ok(value.text()?.trim().eq_ignore_ascii_case("off"))
+}
+
+fn read_memory_per_cpu(value: Value) -> Result<Option<u64>, ParseError> {
+    if is_off(value)? {
+        return Ok(None);
+    }
+    match value.locate(parse_request(&Resource::Memory, value.text()?))? {
+        0 => Err(value.error("`default_memory_per_cpu` is zero; for no default, write \"off\"")),
+        bytes => Ok(Some(bytes)),
+    }
+}
+
+fn read_half_life(value: Value) -> Result<Option<Duration>, ParseError> {
+    if is_off(value)? {
+        return Ok(None);
+    }
+    match value.duration()? {
+        short if short.as_secs() == 0 => {
+            Err(value.error("`usage_half_life` must be at least 1s, or \"off\""))
+        }
+        half_life => Ok(Some(half_life)),
+    }
 }
 
 fn read_timeout(value: Value) -> Result<Timeout, ParseError> {

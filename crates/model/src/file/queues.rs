@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::queue_settings::{KEYS, PREEMPTION_KEYS, QueueDraft};
-use super::{ParseError, Table, Value, placement, pools, read};
+use super::{ParseError, Table, Value, budgets, placement, pools, read};
 use crate::{
     ClusterRules, DEFAULT_POOL, Name, QueuePath, QueueSettings, QueueTree, Resource, check_principal, limits,
 };
@@ -120,10 +120,11 @@ fn declare<'a>(value: Value<'a>, path: QueuePath, declared: &mut Declared<'a>) -
 /// TOML, but only a mistyped key is close to a known key or contains amounts.
 fn is_queue(value: Value) -> bool {
     let is_typo = |known: &&str| strsim::osa_distance(&value.key().to_lowercase(), known) <= known.len() / 4;
-    let is_amount =
-        |entry: &Value| !entry.is_table() && ["cpu", "memory", "gpu"].contains(&&*entry.key().to_lowercase());
-    // These keys never have tables as values, so a table called `admins` is a queue and not a typo.
-    let mut tables = KEYS.iter().filter(|key| !["submit", "admin", "ageing"].contains(key));
+    let amounts = [&["cpu", "memory", "gpu"][..], budgets::KEYS].concat();
+    let is_amount = |entry: &Value| !entry.is_table() && amounts.contains(&&*entry.key().to_lowercase());
+    // The first three never have tables as values, so a table called `admins` is a queue and not a typo. A mistyped
+    // `budget` is known by its amounts.
+    let mut tables = KEYS.iter().filter(|key| !["submit", "admin", "ageing", "budget"].contains(key));
     !tables.any(is_typo) && value.entries().is_ok_and(|entries| !entries.iter().any(is_amount))
 }
 

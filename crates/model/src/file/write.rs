@@ -11,7 +11,7 @@ use crate::{
 /// The order in which keys are printed. A key that is not listed comes last.
 const KEY_ORDER: &str = "name key queue priority pool labels keep count indexes command each_row param env \
     secrets workdir files archives executables outputs optional_outputs checkpoints resources selector tolerations gang \
-    max_failures max_running after after_failure after_any after_each outputs_of retries backoff time_limit \
+    within max_failures max_running after after_failure after_any after_each outputs_of retries backoff time_limit \
     grace on_disconnect";
 
 pub(super) fn job_ref_text(job: &JobRef) -> String {

@@ -2,6 +2,7 @@
 
 mod access;
 mod amounts;
+mod budget;
 mod path;
 mod placement;
 mod pool;
@@ -19,6 +20,7 @@ use crate::text::string_enum;
 use crate::{DEFAULT_POOL, Invalid, Name, Resource, Resources, Selector, limits};
 pub use access::{Access, Grantee};
 pub use amounts::{Bound, Bounds, PoolBounds, Threshold, Weight};
+pub use budget::{Budget, BudgetPeriod, BudgetUnit};
 pub use path::QueuePath;
 pub use placement::{PlacementRule, QueuePlacement};
 pub use pool::{NodeTemplate, Packing, PoolSettings, Scaling};
@@ -75,6 +77,24 @@ pub struct QueueSettings {
     pub submit: Option<Access>,
     pub admin: Option<Access>,
     pub preemption: PreemptionSettings,
+    /// The time limit of a task that gives none.
+    #[serde(with = "Since::<2>")]
+    pub default_time_limit: Option<Duration>,
+    #[serde(with = "Since::<2>")]
+    pub max_time_limit: Option<Duration>,
+    /// The memory of a task that gives none, in bytes for each core.
+    #[serde(with = "Since::<2>")]
+    pub default_memory_per_cpu: Option<u64>,
+    /// If set, past usage counts in the order of this queue's children, or of a leaf's users. Otherwise it only breaks
+    /// ties.
+    #[serde(with = "Since::<2>")]
+    pub usage_half_life: Option<Duration>,
+    /// What the whole subtree may use in a period, over all pools.
+    #[serde(with = "Since::<2>")]
+    pub budget: Option<Budget>,
+    /// The same for each user.
+    #[serde(with = "Since::<2>")]
+    pub user_budget: Option<Budget>,
 }
 
 /// The settings of the child queues that placement rules create.
@@ -108,6 +128,12 @@ impl Default for QueueSettings {
             submit: None,
             admin: None,
             preemption: PreemptionSettings::default(),
+            default_time_limit: None,
+            max_time_limit: None,
+            default_memory_per_cpu: None,
+            usage_half_life: None,
+            budget: None,
+            user_budget: None,
         }
     }
 }
@@ -119,8 +145,21 @@ impl QueueSettings {
             preemption: self.preemption,
             reserve_after: self.reserve_after,
             ageing: self.ageing,
+            default_time_limit: self.default_time_limit,
+            max_time_limit: self.max_time_limit,
+            default_memory_per_cpu: self.default_memory_per_cpu,
+            usage_half_life: self.usage_half_life,
             ..Self::default()
         }
+    }
+
+    /// The time limit that a task gets if it gives none: the default, or the ceiling if that is lower or alone.
+    pub fn time_limit_if_none(&self) -> Option<Duration> {
+        self.default_time_limit.into_iter().chain(self.max_time_limit).min()
+    }
+
+    pub fn has_budget(&self) -> bool {
+        self.budget.is_some() || self.user_budget.is_some()
     }
 
     /// The cap on `resource` in a pool that has `capacity` at its largest.

@@ -1,5 +1,6 @@
 //! Why a job waits, as `allot why` explains it.
 
+mod slip;
 mod wording;
 
 use std::time::Duration;
@@ -10,9 +11,10 @@ use serde::{Serialize, Serializer};
 
 use crate::text::string_enum;
 use crate::{
-    Clock, Condition, JobId, JobView, Name, Preempted, PreemptionView, QueuePath, Resources, Selector,
-    Taints, Timestamp,
+    BudgetAmount, BudgetPeriod, Clock, Condition, JobId, JobView, Name, Preempted, PreemptionView, QueuePath,
+    Resources, Selector, Taints, Timestamp,
 };
+pub use slip::SlipCause;
 
 /// Why a running task is not eligible as a preemption victim.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display)]
@@ -44,6 +46,10 @@ pub enum OrderingCause {
     QueueDominantShare,
     #[display("belongs to a user who uses less")]
     UserDominantShare,
+    #[display("is in a queue that has used less in the past, for its weight")]
+    QueuePastUsage,
+    #[display("belongs to a user who has used less in the past")]
+    UserPastUsage,
     #[display("has a higher priority")]
     Priority,
     #[display("uses less")]
@@ -132,6 +138,8 @@ pub enum Reason {
     /// The job has a reservation on `nodes`, of which `node` is one. `left` is unknown if a task there has no
     /// time limit.
     Reserved { node: Name, nodes: u64, left: Option<Duration> },
+    /// The start that was reserved for the wall-clock time `promised` has not been kept.
+    Slipped { promised: Timestamp, cause: SlipCause },
     /// A task would fit, but the free resources are reserved for another job.
     ReservedForOther { job: JobId, left: Option<Duration> },
     /// Too little is free for the whole gang.
@@ -146,6 +154,29 @@ pub enum Reason {
     PoolBackingOff { pool: Name, cause: Name, left: Duration },
     /// A task would exceed `max`, or `user_max` if `user` is set. The amounts cover only the limiting resources.
     Capped { queue: QueuePath, user: Option<Name>, request: Resources, usage: Resources, limit: Resources },
+    /// Too little is left of the queue's `budget`, or of its `user_budget` if `user` is set. `needed` is what the task
+    /// or the gang may use by its time limit, and is zero if it has none.
+    OverBudget {
+        queue: QueuePath,
+        user: Option<Name>,
+        period: BudgetPeriod,
+        amount: BudgetAmount,
+        needed: f64,
+        renews_at: Timestamp,
+    },
+    /// The queue, or `user` in it, has had this mean `fraction` of the pool, and that counts in the order of service.
+    PastUsage { queue: QueuePath, user: Option<Name>, fraction: f64, half_life: Duration },
+    /// Even when empty, none of the `domains` that have one value of `label` can hold more than `most` of the gang's
+    /// tasks.
+    NoDomain { label: Name, tasks: u64, request: Resources, domains: u64, most: u64 },
+    /// Too little is free for the whole gang on the nodes that have any one value of `label`.
+    NoRoomInDomain { label: Name, tasks: u64, request: Resources },
+    /// The search for a way to arrange the gang on empty nodes reached its limit.
+    GangSearchGaveUp { tasks: u64 },
+    /// The job keeps off `nodes` on which its tasks have failed. `node` is one of them.
+    AvoidsNodes { node: Name, nodes: u64 },
+    /// The task fits the pool's `node` setting, but not the machines that were delivered, of which `node` is the last.
+    PoolNodesDiffer { pool: Name, node: Name, difference: Name, left: Duration },
     /// Nothing prevents a task from starting.
     Starting,
     /// No node has enough free resources.
@@ -205,7 +236,7 @@ pub struct Facts {
     /// What `request` or `usage` is compared with: a cap, a share, a node's size or its free resources.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limit: Option<Resources>,
-    /// When a starvation clock fires, or when the job is expected to start.
+    /// When a starvation clock fires, when a budget renews, or when the job is expected to start.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub at: Option<Timestamp>,
 }
@@ -243,12 +274,20 @@ impl Reason {
             Self::PoolClosed { .. } => "pool_closed",
             Self::AfterJob { .. } | Self::AfterGroup { .. } | Self::AfterEach { .. } => "dependency",
             Self::Reserved { .. } => "reserved",
+            Self::Slipped { .. } => "slipped",
             Self::ReservedForOther { .. } => "kept_for_another",
             Self::Growing { .. } => "pool_growing",
             Self::PoolAtLimit { .. } | Self::PoolTooBusy { .. } => "max_nodes",
             Self::PoolBackingOff { .. } => "pool_backing_off",
             Self::Capped { user: None, .. } => "queue_max",
             Self::Capped { .. } => "user_max",
+            Self::OverBudget { user: None, .. } => "budget",
+            Self::OverBudget { .. } => "user_budget",
+            Self::PastUsage { .. } => "past_usage",
+            Self::NoDomain { .. } | Self::GangSearchGaveUp { .. } => "gang_too_large",
+            Self::NoRoomInDomain { .. } => "no_room",
+            Self::AvoidsNodes { .. } => "avoids_nodes",
+            Self::PoolNodesDiffer { .. } => "pool_nodes_differ",
             Self::Starting => "starting",
             Self::InsufficientResources { .. } | Self::GangInsufficientResources { .. } => "no_room",
             Self::Share { .. } => "share",
@@ -274,7 +313,17 @@ impl Reason {
             Self::BackingOff { tasks, left } => {
                 Facts { count: Some(tasks.into()), at: Some(now + left), ..none }
             }
-            Self::Draining { node, nodes } => Facts { count: Some(nodes), node: Some(node), ..none },
+            Self::OverBudget { queue, user, renews_at, .. } => {
+                Facts { queue: Some(queue), user, at: Some(renews_at), ..none }
+            }
+            Self::PastUsage { queue, user, .. } => Facts { queue: Some(queue), user, ..none },
+            Self::GangSearchGaveUp { tasks } => Facts { count: Some(tasks), ..none },
+            Self::PoolNodesDiffer { node, left, .. } => {
+                Facts { node: Some(node), at: Some(now + left), ..none }
+            }
+            Self::Draining { node, nodes } | Self::AvoidsNodes { node, nodes } => {
+                Facts { count: Some(nodes), node: Some(node), ..none }
+            }
             Self::NotShared { node, nodes, only_user } => {
                 Facts { count: Some(nodes), node: Some(node), user: Some(only_user), ..none }
             }
@@ -310,6 +359,8 @@ impl Reason {
             Self::NoVictims { eligible, .. } => Facts { count: Some(eligible), ..none },
             Self::Preempting { victims, .. } => Facts { count: Some(victims.into()), ..none },
             Self::GangTooLarge { tasks, request, .. }
+            | Self::NoDomain { tasks, request, .. }
+            | Self::NoRoomInDomain { tasks, request, .. }
             | Self::GangInsufficientResources { tasks, request } => {
                 Facts { count: Some(tasks), request: Some(request), ..none }
             }
@@ -319,6 +370,7 @@ impl Reason {
             Self::Reserved { node, nodes, left } => {
                 Facts { node: Some(node), count: Some(nodes), at: left.map(|left| now + left), ..none }
             }
+            Self::Slipped { promised, cause } => Facts { at: Some(promised), ..cause.facts() },
             Self::ReservedForOther { job, left } => {
                 Facts { job: Some(job), at: left.map(|left| now + left), ..none }
             }

@@ -3,11 +3,28 @@
 use std::time::Duration;
 
 use super::{OrderingCause, Reason};
-use crate::{Clock, Taint, format_duration, plural};
+use crate::text::clause;
+use crate::{BudgetAmount, BudgetPeriod, Clock, Taint, format_duration, plural};
 
 /// Rounds up to a second, so that a wait is never shown as over before it is.
 fn countdown(left: Duration) -> String {
     format_duration(Duration::from_secs(left.as_secs() + u64::from(left.subsec_nanos() > 0)))
+}
+
+/// Says how a budget falls short of what is `needed`.
+fn shortfall(budget: &str, period: BudgetPeriod, amount: &BudgetAmount, needed: f64) -> String {
+    let [limit, left, committed, asked] =
+        [amount.limit, amount.left, amount.committed, needed].map(|it| amount.unit.describe(it));
+    let asks = format!("it may use {asked} by its time limit");
+    let kept = (amount.committed > 0.0).then(|| format!("{committed} for running tasks"));
+    let kept = clause(", after setting aside ", kept);
+    if needed > amount.limit {
+        format!("{asks}, which is more than all of {budget}, {limit} a {period}")
+    } else if amount.left > 0.0 {
+        format!("{asks}, and {budget} has {left} left, of {limit} a {period}{kept}")
+    } else {
+        format!("nothing is left of {budget}, {limit} a {period}{kept}")
+    }
 }
 
 impl Reason {
@@ -101,6 +118,9 @@ impl Reason {
                     ),
                 }
             }
+            Self::Slipped { promised, cause } => {
+                format!("its reserved start at {promised} has slipped, because {cause}")
+            }
             Self::ReservedForOther { job, left: Some(left) } => format!(
                 "the free room is kept for job {job}, which is expected to start within {}",
                 countdown(*left)
@@ -133,6 +153,51 @@ impl Reason {
                 };
                 format!("{who} {usage}, and {request} more would pass {cap}, {limit}")
             }
+            Self::OverBudget { queue, user, period, amount, needed, renews_at } => {
+                let budget = match user {
+                    Some(user) => format!("the budget (user_budget) of {user} in {queue}"),
+                    None => format!("the budget of {queue}"),
+                };
+                format!("{}; the budget renews at {renews_at}", shortfall(&budget, *period, amount, *needed))
+            }
+            Self::PastUsage { queue, user, fraction, half_life } => {
+                let who =
+                    user.as_ref().map_or_else(|| queue.to_string(), |user| format!("{user} in {queue}"));
+                let percent = fraction * 100.0;
+                let percent = if percent < 0.1 { "under 0.1".into() } else { format!("{percent:.1}") };
+                format!(
+                    "the past usage of {who} is {percent}% of the pool, as a mean with a half-life of {}",
+                    format_duration(*half_life)
+                )
+            }
+            Self::NoDomain { label, domains: 0, .. } => {
+                format!("no node that the gang may use has the label {label}")
+            }
+            Self::NoDomain { label, tasks, request, most, .. } => format!(
+                "the gang must stay within one {label}: its {} ask for {request} in all, and no {label} can hold more \
+                 than {most} of them",
+                plural(*tasks, "task")
+            ),
+            Self::NoRoomInDomain { label, tasks, request } => format!(
+                "no one {label} has room for the whole gang: its {} ask for {request} in all",
+                plural(*tasks, "task")
+            ),
+            Self::GangSearchGaveUp { tasks } => format!(
+                "no way to arrange the gang's {} on the nodes was found within the search's limit",
+                plural(*tasks, "task")
+            ),
+            Self::AvoidsNodes { node, nodes: 0 | 1 } => {
+                format!("its tasks failed on {node}, so for now it waits for another node")
+            }
+            Self::AvoidsNodes { node, nodes } => format!(
+                "its tasks failed on {node} and {}, so for now it waits for another node",
+                plural(*nodes - 1, "other node")
+            ),
+            Self::PoolNodesDiffer { pool, node, difference, left } => format!(
+                "pool {pool} does not grow for it, because its machines differ from its `node` setting: {node} came \
+                 with {difference}; the pool tries one more machine in {}",
+                countdown(*left)
+            ),
             Self::Starting => "there is room, and it is about to start".into(),
             Self::InsufficientResources { request, most_free } => format!(
                 "no node has room: a task asks for {request}, and the most that is free on any is {}",
@@ -241,7 +306,25 @@ impl Reason {
             Self::ReservedForOther { left: Some(_), .. } => {
                 "a task whose --time-limit ends by then may use that room".into()
             }
-            Self::ReservedForOther { .. } => "a task with a --time-limit may use that room".into(),
+            Self::ReservedForOther { .. } => "a task with a --time-limit of at most a day may use that room".into(),
+            Self::OverBudget { queue, user, amount, needed, .. } => {
+                let first = if amount.limit == 0.0 {
+                    "use another queue"
+                } else if *needed > amount.limit {
+                    "give it a shorter --time-limit"
+                } else if amount.left > 0.0 {
+                    "give it a shorter --time-limit, wait for the next period"
+                } else {
+                    "wait for the next period"
+                };
+                let key = if user.is_some() { "user_budget" } else { "budget" };
+                format!("{first}, or raise `{key}` of {queue}")
+            }
+            Self::NoDomain { domains: 0, .. } => "label the nodes, or leave out --within".into(),
+            Self::NoDomain { .. } => "ask for fewer or smaller tasks, or leave out --within".into(),
+            Self::NoRoomInDomain { .. } => "wait for tasks to end, ask for less, or leave out --within".into(),
+            Self::GangSearchGaveUp { .. } => "use fewer kinds of member, or add nodes".into(),
+            Self::PoolNodesDiffer { pool, .. } => format!("ask for less, or correct `node` of pool {pool}"),
             Self::PoolAtLimit { pool, .. } => format!("raise max_nodes of pool {pool}"),
             Self::InsufficientResources { .. } | Self::GangInsufficientResources { .. } => {
                 "wait for tasks to end, ask for less, or add a node".into()

@@ -1,7 +1,7 @@
 //! Resource accounting. Usage changes only here, so it always equals the sum of the live attempts and the
 //! nominations.
 
-use allot_model::{AttemptId, JobId, NodeId, Resources};
+use allot_model::{AttemptId, JobId, NodeId, Resources, Timestamp};
 
 use crate::resource_usage::{UsageChange, UsageKind};
 use crate::{Attempt, State, Stop, StopCause};
@@ -37,9 +37,11 @@ impl State {
 
     /// Orders a live attempt to stop. An attempt that already has a stop cause keeps it.
     pub(super) fn stop(&mut self, id: AttemptId, stop: Stop, cause: Option<StopCause>) {
+        let stop_by = if self.version() >= 2 { self.clock + stop.grace } else { Timestamp::default() };
         let Some(attempt) = self.jobs.get_mut(id.task.job).and_then(|job| job.attempt_mut(id)) else {
             return;
         };
+        attempt.stop_by = attempt.stop.map_or(stop_by, |_| attempt.stop_by.min(stop_by));
         attempt.stop = Some(stop.after(attempt.stop));
         let location = (attempt.node, attempt.devices);
         let cause = cause.filter(|_| attempt.stop_cause.is_none());
@@ -55,7 +57,7 @@ impl State {
         };
         let location = (attempt.node, attempt.devices);
         let cause = attempt.stop_cause.take();
-        attempt.stop = None;
+        (attempt.stop, attempt.stop_by) = (None, Timestamp::default());
         self.nodes.attach(location.0, id, None);
         self.update_stopping(id, location, cause, false);
     }

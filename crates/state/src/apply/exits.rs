@@ -40,7 +40,9 @@ impl Applier<'_> {
         let attempt = state.jobs.get(task.job).and_then(|job| job.attempt(id));
         let Some(attempt) = attempt.filter(|attempt| attempt.node == node_id).cloned() else { return };
         state.record_attempt(id, &attempt, spent);
+        state.meter_end(id, &attempt);
         state.remove_attempt(id, &attempt);
+        state.judge_node(id, &attempt, end);
         let Some(job) = state.jobs.get_mut(task.job) else { return };
         let before = job.counts();
         let gang = job.spec.gang_of(task.group);
@@ -156,7 +158,7 @@ impl Applier<'_> {
         let spec = job.spec.clone();
         let victims_grace = state.queues.get(job.queue).map(|queue| queue.settings.preemption.grace);
         for id in live {
-            let grace = grace.unwrap_or(spec.groups[id.task.group as usize].grace);
+            let grace = state.allowed_grace(id, grace.unwrap_or(spec.groups[id.task.group as usize].grace));
             let cause = (Some(grace) <= victims_grace).then_some(StopCause::Cancelled);
             state.stop(id, Stop { end: End::Cancelled, grace }, cause);
         }
@@ -217,6 +219,7 @@ impl Applier<'_> {
     pub(super) fn remove_drained_queues(&mut self, leaf: QueueId) {
         for queue in self.state.queues.remove_drained(leaf, self.state.clock) {
             self.events.push(Event::QueueDrained { queue });
+            self.state.metering.forget_removed(&self.state.queues);
         }
     }
 }

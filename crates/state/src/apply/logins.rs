@@ -1,5 +1,7 @@
 //! Signs users in, and keeps the groups that the provider and login nodes give them.
 
+use std::collections::BTreeSet;
+
 use allot_model::{Event, Identity, Name, Role, Timestamp, TokenHash, VOUCHED_FOR};
 
 use super::Applier;
@@ -36,6 +38,15 @@ impl Applier<'_> {
         });
         self.announce_sign_in(&vouch.hash, Some(node));
         Ok(())
+    }
+
+    /// Takes back the groups of the login nodes whose tokens have expired between `earlier` and this entry.
+    pub(super) fn withdraw_expired_groups(&mut self, earlier: Timestamp) {
+        let now = self.state.stamp;
+        let expired =
+            self.state.tokens.login_nodes_expiring_after(earlier).take_while(|(end, _)| *end <= now);
+        let nodes = BTreeSet::from_iter(expired.map(|(_, node)| node.clone()));
+        nodes.iter().for_each(|node| self.withdraw_groups_from(node));
     }
 
     /// Takes back the groups that a login node gave, unless it has another token with which to vouch. So the

@@ -9,10 +9,14 @@ use crate::{Job, State};
 
 impl State {
     pub(super) fn migrate_to(&mut self, version: u32) {
-        if self.version() < 2 && version >= 2 {
+        let reaches_2 = self.version() < 2 && version >= 2;
+        if reaches_2 {
             self.migrate_to_2();
         }
         self.version_minus_one = version.saturating_sub(1);
+        if reaches_2 {
+            self.start_metering();
+        }
         self.withdraw_idle_followers();
     }
 

@@ -4,6 +4,7 @@ mod accounting;
 mod adapters;
 mod archiving;
 mod blobs;
+mod ceilings;
 mod dependencies;
 mod drains;
 mod exits;
@@ -12,6 +13,7 @@ mod migration;
 mod nodes;
 mod preemption;
 mod requests;
+mod reservations;
 mod restore;
 mod results;
 mod retries;
@@ -44,14 +46,18 @@ impl State {
     /// one exception is that exits take effect even if their refill is from an earlier leader epoch.
     pub fn apply(&mut self, header: EntryHeader, command: Command, events: &mut Vec<Event>) -> CommandResult {
         self.requests.expire(header.stamp.since(self.stamp), self.version());
+        let (previous_stamp, previous_clock) = (self.stamp, self.clock);
         self.advance_time(header.stamp, &command);
         self.advance_to(header.index);
         self.blobs.expire(self.clock);
         self.usage.close_periods(self.clock, &self.queues, &self.nodes);
+        self.step_usage(previous_clock);
+        self.review_avoidances();
         let first_event = events.len();
         let mut applier = Applier { state: self, events };
         applier.end_backoffs();
         applier.enforce_deadlines();
+        applier.withdraw_expired_groups(previous_stamp);
         let result = applier.dispatch(command);
         if self.version() >= 2 {
             events[first_event..].iter().for_each(|event| self.history.audit(event, header.stamp));
@@ -74,6 +80,7 @@ impl State {
     /// The state that would result from applying these exits in an entry stamped `now`.
     pub fn apply_speculatively(&self, exits: &[(NodeId, Exit)], now: Timestamp) -> Self {
         let mut state = Self { clock: self.clock_at(now), stamp: now, ..self.clone() };
+        state.step_usage(self.clock);
         let mut applier = Applier { state: &mut state, events: &mut Vec::new() };
         exits.iter().for_each(|(node, exit)| applier.apply_exit(*node, exit.clone()));
         state
@@ -186,24 +193,28 @@ impl Applier<'_> {
             Decision::Retire(queues) => {
                 let retired = queues.into_iter().filter_map(|queue| self.state.queues.retire(queue));
                 self.events.extend(retired.map(|queue| Event::QueueRemoved { queue }));
+                self.state.metering.forget_removed(&self.state.queues);
             }
             Decision::MarkLost(periods) => stale = failures(periods, |period| self.mark_lost(period)),
             Decision::Expire(attempts) => attempts.into_iter().for_each(|attempt| self.expire(attempt)),
             Decision::PurgeJobs(jobs) => jobs.into_iter().for_each(|job| self.state.purge(job)),
             Decision::Evict(blobs) => self.evict(blobs),
             Decision::Fire(firings) => stale = failures(firings, |firing| self.fire(firing)),
-            Decision::Archive(_) | Decision::MoveBlobs(_) if self.state.version() < 2 => {
+            Decision::Archive(_) | Decision::MoveBlobs(_) | Decision::Slips(_)
+                if self.state.version() < 2 =>
+            {
                 return Err(Rejection::Malformed);
             }
             Decision::MoveBlobs(blobs) => self.move_blobs(blobs),
             Decision::Archive(step) => stale = failures(vec![*step], |step| self.state.archive(step)),
+            Decision::Slips(slips) => slips.into_iter().for_each(|slip| self.state.record_slip(slip)),
             Decision::Tick => {}
         }
         Ok(Reply::Decided { stale })
     }
 
     /// Like [`failures`], except that the consecutive parts for one gang are applied together and share one
-    /// outcome.
+    /// outcome. Each must also fit the budgets of its job.
     fn by_gang<T>(
         &mut self,
         parts: &[T],
@@ -212,7 +223,14 @@ impl Applier<'_> {
     ) -> Vec<(u32, Stale)> {
         let units: Vec<_> =
             parts.chunk_by(|a, b| self.state.in_one_gang(placement(a), placement(b))).collect();
-        let outcomes = units.into_iter().flat_map(|unit| std::iter::repeat_n(apply(self, unit), unit.len()));
+        let before = self.state.has_budgets().then(|| self.state.clone());
+        let mut apply = |unit: &[T]| {
+            if let Some(before) = &before {
+                self.state.check_budgets(&Vec::from_iter(unit.iter().map(placement)), before)?;
+            }
+            apply(self, unit)
+        };
+        let outcomes = units.into_iter().flat_map(|unit| std::iter::repeat_n(apply(unit), unit.len()));
         failures(outcomes.collect(), |outcome| outcome)
     }
 

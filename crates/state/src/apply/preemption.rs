@@ -53,7 +53,7 @@ impl Applier<'_> {
         self.state.check_victims(claim, observed)?;
         if !observed {
             // Something else may have ended since the victims were chosen.
-            match self.state.check_start(&Vec::from_iter(claim.iter().map(Preemption::as_placement))) {
+            match self.state.check_fit(&Vec::from_iter(claim.iter().map(Preemption::as_placement))) {
                 Ok(()) => return Err(Stale::Unnecessary),
                 Err(Stale::InsufficientResources | Stale::OverCap(_)) => {}
                 Err(stale) => return Err(stale),
@@ -121,7 +121,10 @@ impl State {
         for victim in preemption.attempts().filter(|victim| node.attempts.contains_key(victim)) {
             available.add(self.jobs.spec_of(victim).map_or(&Resources::ZERO, |spec| &spec.request));
         }
+        let charge =
+            self.charge(&job.spec.groups[group as usize], &node.spec.pool, Some(&node.spec.capacity));
         let nomination = Nomination {
+            committed: if self.version() >= 2 { charge.committed } else { Default::default() },
             id: self.nodes.next_nomination_id(),
             job: id,
             group,
@@ -171,6 +174,7 @@ impl State {
     pub(crate) fn add_nomination(&mut self, node: NodeId, nomination: Nomination) {
         let change = UsageChange::Add(UsageKind::Nominated, 1);
         self.update_usage(nomination.job, nomination.group, (node, nomination.devices), change);
+        self.commit_nomination(&nomination, true);
         self.nodes.add_nomination(node, nomination);
     }
 
@@ -178,6 +182,7 @@ impl State {
         let (node, nomination) = self.nodes.remove_nomination(job, id)?;
         let change = UsageChange::Remove(UsageKind::Nominated);
         self.update_usage(job, nomination.group, (node, nomination.devices), change);
+        self.commit_nomination(&nomination, false);
         Some(nomination)
     }
 }

@@ -78,7 +78,10 @@ impl Applier<'_> {
             Change::ApplyQueues { mut tree, source } => {
                 let closes_any = tree.rules.closed_pools().next().is_some();
                 tree.rules.closes_unnamed_pools = closes_any && self.state.version() >= 2;
+                let has_new_pools = tree.rules.pools != self.state.queues.rules().pools;
                 let changes = self.state.queues.apply(&tree, source)?;
+                self.state.reconfigure_metering(has_new_pools);
+                self.state.forget_outdated_deliveries();
                 self.reapply_job_limits();
                 self.state.release_forbidden_nominations();
                 self.next_generation();

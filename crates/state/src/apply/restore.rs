@@ -39,6 +39,7 @@ impl Applier<'_> {
                 self.begin_restore_epoch(skip_ids, new.stamp.since(taken_at));
                 self.state.tokens.adopt(&new.tokens, new.limits());
                 self.state.users.adopt(&new.users);
+                self.withdraw_expired_groups(taken_at);
                 self.events.push(Event::Restored { by, taken_at });
             }
         }

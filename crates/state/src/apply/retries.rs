@@ -126,11 +126,20 @@ impl Applier<'_> {
             ensure!((1..=AMOUNT).contains(&bytes), Rejection::Malformed);
         }
         let mut spec = JobSpec::clone(&job.spec);
-        for (_, group) in spec.groups.iter_mut().enumerate().filter(|(at, _)| is_touched(at)) {
+        let destination = match self.state.queues.get(job.queue).filter(|_| job.is_live()) {
+            Some(queue) => Destination::Existing(queue.clone()),
+            None => self.state.check_reopen(job)?,
+        };
+        for (at, group) in spec.groups.iter_mut().enumerate().filter(|(at, _)| is_touched(at)) {
             if let Some(bytes) = memory {
                 group.request.set(&Resource::Memory, bytes);
+                group.has_default_memory = false;
             }
-            group.time_limit = time_limit.or(group.time_limit);
+            group.set_time_limit(time_limit);
+            match job.groups[at].counts().running {
+                0 => destination.accept_group(group)?,
+                _ => destination.check_ceiling(group)?,
+            }
         }
         if !job.is_live() {
             // The client that was attached to the finished job has gone.

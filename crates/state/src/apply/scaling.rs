@@ -1,10 +1,12 @@
 //! Applies the autoscaler's decisions to grow and shrink pools.
 
-use allot_model::{Event, Identity, Name, NodeTemplate, Role, TokenTerms};
+use allot_model::{Event, Identity, Name, NodeTemplate, Role, Scaling, TokenTerms};
 
 use super::Applier;
-use crate::constants::{FIRST_POOL_BACKOFF, LONGEST_POOL_BACKOFF};
-use crate::{NodeSpec, ProvisionFailure, ProvisionStage, ProvisionedNode, Scale, Stale, State};
+use crate::constants::{
+    FIRST_DELIVERY_RETRY, FIRST_POOL_BACKOFF, LONGEST_DELIVERY_RETRY, LONGEST_POOL_BACKOFF,
+};
+use crate::{Delivery, NodeSpec, ProvisionFailure, ProvisionStage, ProvisionedNode, Scale, Stale, State};
 
 const AUTOSCALER: &str = "the autoscaler";
 
@@ -19,12 +21,64 @@ impl State {
         });
         (self.provisioning.of(pool).count() + others.count()) as u32
     }
+
+    /// What the pool has learned about its machines. Returns None once its provider or its `node` has changed.
+    pub fn delivery(&self, pool: &str) -> Option<&Delivery> {
+        let scaling = self.queues.rules().scaling(pool)?;
+        self.provisioning
+            .deliveries
+            .get(pool)
+            .filter(|it| it.provider == scaling.provider && it.template == scaling.node)
+    }
+
+    pub(super) fn forget_outdated_deliveries(&mut self) {
+        for pool in self.provisioning.deliveries.clone().keys() {
+            if self.delivery(pool).is_none() {
+                self.provisioning.deliveries.remove(pool);
+            }
+        }
+    }
+
+    /// Learns from a provisioned node that joins, or whose spec has changed.
+    fn record_delivery(&mut self, spec: &NodeSpec) {
+        let order = self.provisioning.nodes.get(&spec.name).filter(|_| self.version() >= 2).cloned();
+        let Some(ProvisionedNode { pool, provider, template, stage, .. }) = order else { return };
+        let is_current = |scaling: &Scaling| scaling.provider == provider && scaling.node == template;
+        if !self.queues.rules().scaling(&pool).is_some_and(is_current) {
+            return;
+        }
+        let is_as_ordered = |node: &NodeSpec| node.pool == pool && node.satisfies_template(&template);
+        let earlier = self.delivery(&pool);
+        let (trials, retry_at) =
+            match (stage, earlier.filter(|it| is_as_ordered(&it.node) == is_as_ordered(spec))) {
+                (ProvisionStage::Requested, Some(same)) if self.clock < same.retry_at => {
+                    (same.trials, same.retry_at)
+                }
+                (ProvisionStage::Requested, same) => {
+                    let trials = same.map_or(0, |same| same.trials.saturating_add(1));
+                    let wait = FIRST_DELIVERY_RETRY.saturating_mul(4_u32.saturating_pow(trials));
+                    (trials, self.clock + wait.min(LONGEST_DELIVERY_RETRY))
+                }
+                // An agent may find its GPUs only after it has joined.
+                (ProvisionStage::Up, _) => {
+                    let has_grown = |it: &&Delivery| {
+                        it.node.name == spec.name
+                            && it.node.usable_capacity().fits_in(&spec.usable_capacity())
+                    };
+                    let Some(earlier) = earlier.filter(has_grown) else { return };
+                    (earlier.trials, earlier.retry_at)
+                }
+                _ => return,
+            };
+        let delivery = Delivery { provider, template, node: spec.clone().into(), trials, retry_at };
+        self.provisioning.deliveries.insert(pool, delivery);
+    }
 }
 
 impl NodeSpec {
     /// Whether this node can run every task that a node made from the template could.
     pub fn satisfies_template(&self, template: &NodeTemplate) -> bool {
-        template.resources.fits_in(&self.capacity)
+        template.resources.fits_in(&self.usable_capacity())
             && template.labels.iter().all(|(key, value)| self.labels.get(key) == Some(value))
             && self.taints.is_subset(&template.taints)
             && self.only_user.is_none()
@@ -105,8 +159,9 @@ impl Applier<'_> {
         Ok(())
     }
 
-    /// Marks a requested node as up, now that it has joined. It does nothing for any other node.
+    /// Marks a requested node as up, now that it has joined.
     pub(super) fn mark_provisioned(&mut self, spec: &NodeSpec) {
+        self.state.record_delivery(spec);
         let provisioning = &mut self.state.provisioning;
         let Ok(provisioned) = provisioning.check_stage(&spec.name, ProvisionStage::Requested) else { return };
         let pool = provisioned.pool.clone();

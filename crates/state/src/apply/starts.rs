@@ -4,7 +4,7 @@ use allot_model::{AttemptId, Event, JobId, Name, NodeId, NominationId, Resources
 
 use super::Applier;
 use crate::resource_usage::{UsageChange, UsageKind};
-use crate::{Claim, Device, Job, Node, Stale, State, TaskPlacement};
+use crate::{Attempt, Claim, Device, Job, Node, Stale, State, TaskPlacement};
 
 /// A pool's name and capacity.
 type Pool<'a> = (&'a Name, &'a Resources);
@@ -33,6 +33,12 @@ impl State {
 
     /// Checks that a single placement, or all the placements of a gang, would be accepted.
     pub fn check_start(&self, placements: &[TaskPlacement]) -> Result<(), Stale> {
+        self.check_budgets(placements, self)?;
+        self.check_fit(placements)
+    }
+
+    /// Checks everything about a start but its budgets.
+    pub(super) fn check_fit(&self, placements: &[TaskPlacement]) -> Result<(), Stale> {
         self.check_gang(placements)?;
         match placements {
             [placement] => self.check_placement(*placement),
@@ -40,7 +46,7 @@ impl State {
         }
     }
 
-    /// Checks that a gang starts with all its tasks, and in one pool.
+    /// Checks that a gang starts with all its tasks, in one pool, and on nodes with one value of its `within` label.
     pub(super) fn check_gang(&self, placements: &[TaskPlacement]) -> Result<(), Stale> {
         let first = placements.first().ok_or(Stale::NotWaiting)?;
         let job = self.jobs.get(first.job).ok_or(Stale::NotWaiting)?;
@@ -56,6 +62,11 @@ impl State {
         let is_like_first =
             |other: &TaskPlacement| other.nomination.is_some() == is_nominated && pool(other) == pool(first);
         ensure!(is_whole && placements.iter().all(is_like_first), Stale::PartOfAGang);
+        if let Some(label) = job.spec.within_of(first.group) {
+            let domain =
+                |placement: &TaskPlacement| self.nodes.get(placement.node)?.spec.labels.get(&**label);
+            ensure!(placements.iter().all(|other| domain(other) == domain(first)), Stale::SelectorMismatch);
+        }
         Ok(())
     }
 
@@ -141,11 +152,16 @@ impl Applier<'_> {
         let TaskPlacement { job: id, group, node, count, devices, .. } = placement;
         let state = &mut *self.state;
         let node_name = state.nodes.get(node).ok_or(Stale::NodeNotReady)?.spec.name.clone();
+        let cost_rate = state.cost_rate_on(id, group, node);
+        let template =
+            Attempt { node, started_at: state.clock, claim, devices, cost_rate, ..Attempt::default() };
         let job = state.jobs.get_mut(id).ok_or(Stale::NotWaiting)?;
         let before = job.counts();
+        // The order in which a gang's members start decides their ranks.
+        let is_suspect = job.suspect_nodes.is_avoided(node) && job.spec.gang_of(group).is_none();
         let tasks = &mut job.groups[group as usize];
         let spec = &job.spec.groups[group as usize];
-        for (index, number) in (0..count).map_while(|_| tasks.start(node, devices, claim, state.clock)) {
+        for (index, number) in (0..count).map_while(|_| tasks.start(&template, is_suspect)) {
             let attempt = AttemptId { task: TaskId { job: id, group, index }, number };
             state.nodes.attach(node, attempt, None);
             self.events.push(Event::TaskStarted {
@@ -155,8 +171,10 @@ impl Applier<'_> {
             });
         }
         state.nodes.note_cached_blobs(node, spec.inputs());
+        job.slip.take_if(|slip| slip.group == group);
         job.started_at.get_or_insert(state.stamp);
         state.update_usage(id, group, (node, devices), UsageChange::Add(UsageKind::Live, count));
+        state.meter_start(id, group, &template, count);
         self.recount(id, before);
         Ok(())
     }

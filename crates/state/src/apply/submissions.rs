@@ -16,7 +16,7 @@ impl Applier<'_> {
         &mut self,
         author: &Identity,
         owner: &Identity,
-        spec: Arc<JobSpec>,
+        mut spec: Arc<JobSpec>,
     ) -> CommandResult {
         let state = &mut *self.state;
         let limits = state.limits();
@@ -25,6 +25,7 @@ impl Applier<'_> {
         state.check_room_for_user(&owner.user)?;
         let destination = state.queues.place(spec.queue.as_ref(), &spec.labels, owner, limits)?;
         state.queues.check_priority(&destination, spec.priority, owner)?;
+        destination.accept_job(&mut spec)?;
         if let Some(key) = &spec.key
             && let Some(holder) = state.jobs.newest_with_key(key, &owner.user).filter(|job| job.is_live())
         {
@@ -87,6 +88,8 @@ impl Applier<'_> {
             results,
             tasks_cost: 0,
             user_number,
+            suspect_nodes: Default::default(),
+            slip: None,
         };
         if after_each.is_some() {
             job.groups.iter_mut().for_each(Group::wait_per_index);

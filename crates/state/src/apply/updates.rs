@@ -136,6 +136,13 @@ impl Applier<'_> {
             let names_tasks = matches!(*change, JobChange::Retry { .. } | JobChange::CancelTasks { .. });
             let fits = !names_tasks || new <= old.max(before.limits().launch_bytes_per_user);
             ensure!(fits, Rejection::TooManyBytesOf(job.user.clone()));
+            self.state
+                .check_extension(&job)
+                .map_err(|reserver| job.refusal(UpdateError::IntoReservation(reserver)))?;
+            self.state.recommit(&job, &before).map_err(|queue| {
+                let path = before.queues.get(queue).map_or(&job.queue_path, |queue| &queue.path);
+                job.refusal(UpdateError::OverBudget(path.clone()))
+            })?;
             Ok(reply)
         });
         if result.is_err() {
@@ -202,11 +209,13 @@ impl Applier<'_> {
         let mut count = 0;
         for (at, tasks) in merge(&chosen) {
             let task = |index| TaskId { job: job.id, group: at as u32, index };
-            let stop = Stop { end: End::Cancelled, grace: grace.unwrap_or(job.spec.groups[at].grace) };
+            let grace = grace.unwrap_or(job.spec.groups[at].grace);
             let mut live = Vec::new();
             for (index, active) in job.groups[at].tasks.active_in(&tasks) {
                 if let Phase::Live(attempt) = &active.phase {
-                    state.stop(AttemptId { task: task(index), number: attempt.number }, stop, None);
+                    let id = AttemptId { task: task(index), number: attempt.number };
+                    let grace = state.allowed_grace(id, grace);
+                    state.stop(id, Stop { end: End::Cancelled, grace }, None);
                     live.push(index);
                 }
             }
@@ -232,9 +241,8 @@ impl Applier<'_> {
         let only = if names_group { Some(job.group_named(update.group.as_ref())?) } else { None };
         spec.priority = update.priority.unwrap_or(spec.priority);
         spec.keep = update.keep.or(spec.keep);
-        for group in &mut spec.groups[only.map_or(0..job.groups.len(), |at| at..at + 1)] {
-            group.time_limit = update.time_limit.or(group.time_limit);
-        }
+        let chosen = only.map_or(0..job.groups.len(), |at| at..at + 1);
+        spec.groups[chosen.clone()].iter_mut().for_each(|group| group.set_time_limit(update.time_limit));
         if let Some((at, count)) = only.zip(update.count) {
             state.check_count(job, at, count).map_err(|why| job.refusal(why))?;
             spec.groups[at].count = count;
@@ -249,6 +257,11 @@ impl Applier<'_> {
         };
         if update.priority.is_some() || update.queue.is_some() {
             state.queues.check_priority(&destination, spec.priority, author)?;
+        }
+        if !matches!(&destination, Destination::Existing(queue) if queue.id == job.queue) {
+            spec.groups.iter_mut().try_for_each(|group| destination.accept_group(group))?;
+        } else if update.time_limit.is_some() {
+            spec.groups[chosen].iter().try_for_each(|group| destination.check_ceiling(group))?;
         }
         spec.queue = update.queue.clone().or(spec.queue);
 

@@ -1,6 +1,8 @@
 //! Adds, changes and removes users, and creates their tokens.
 
-use allot_model::{Event, Identity, Name, Role, TokenHash, TokenTerms, UserRemoved};
+use allot_model::{
+    AdminAction, Event, Identity, LINK_ALLOWED_FOR, Name, Role, TokenHash, TokenTerms, UserRemoved,
+};
 
 use super::Applier;
 use crate::constants::{OWN_TOKENS_PER_USER, REMAINING_JOBS_NAMED};
@@ -10,7 +12,8 @@ use crate::{CommandResult, Rejection, Reply, Schedule, State, Token, UserChange}
 impl Applier<'_> {
     pub(super) fn change_user(&mut self, author: &Identity, change: UserChange) -> CommandResult {
         ensure!(self.state.version() >= 2, Rejection::Malformed);
-        ensure!(author.is_admin(), Rejection::NotAdmin);
+        let is_own_link = matches!(&change, UserChange::AllowLink(user) if author.person() == Some(user));
+        ensure!(author.is_admin() || is_own_link, Rejection::NotAdmin);
         let by = author.user.clone();
         match change {
             UserChange::Add { user, groups } => {
@@ -18,6 +21,9 @@ impl Applier<'_> {
                 self.state.check_room_for_user(&user)?;
                 let groups = self.state.checked_groups(&[], &groups)?;
                 self.state.users.get_or_add(&user, &groups, self.state.stamp);
+                if let Some(added) = self.state.users.get_mut(&user) {
+                    added.is_unused = true;
+                }
                 self.events.push(Event::UserAdded { user, groups, by });
             }
             UserChange::SetGroups { user, groups } => {
@@ -30,6 +36,15 @@ impl Applier<'_> {
                     self.change_groups(&user, |_| all.clone());
                 }
                 self.events.push(Event::UserUpdated { user, groups, by });
+            }
+            UserChange::AllowLink(user) => {
+                let end = self.state.stamp + LINK_ALLOWED_FOR;
+                let Some(known) = self.state.users.get_mut(&user) else {
+                    return Err(Rejection::NoSuchUser(user));
+                };
+                ensure!(known.subject.is_none(), Rejection::AlreadyLinked(user));
+                known.may_link_until = Some(end);
+                self.events.push(Event::Administered { act: AdminAction::AllowedLink(user), by });
             }
             UserChange::Remove(user) => return self.remove_user(user, by),
         }

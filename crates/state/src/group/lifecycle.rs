@@ -6,19 +6,15 @@ use imbl::OrdSet;
 
 use super::task::{Attempt, NextState, Phase, RetryCounters, Task};
 use super::{AttemptOutcome, DependencyState, Group};
-use crate::Claim;
-use crate::constants::{ATTEMPTS_SKIPPED, EARLIER_ATTEMPTS_KEPT, TASKS_WITH_EARLIER_ATTEMPTS};
+use crate::constants::{
+    ATTEMPTS_SKIPPED, EARLIER_ATTEMPTS_KEPT, RETRIES_EXAMINED, TASKS_WITH_EARLIER_ATTEMPTS,
+};
 
 impl Group {
-    /// Starts the startable task with the lowest index, and returns that index and the attempt's number.
-    pub(crate) fn start(
-        &mut self,
-        node: NodeId,
-        devices: u64,
-        claim: Option<Claim>,
-        clock: Timestamp,
-    ) -> Option<(u32, u32)> {
-        let index = self.next_to_start()?;
+    /// Starts the startable task with the lowest index in an attempt like `template`, and returns that index and the
+    /// attempt's number. If the node `is_suspect`, tasks whose last attempt was there go last.
+    pub(crate) fn start(&mut self, template: &Attempt, is_suspect: bool) -> Option<(u32, u32)> {
+        let index = self.next_to_start(is_suspect.then_some(template.node))?;
         let (last, retries) = match self.tasks.active.get(&index) {
             Some(Task { phase: Phase::Waiting { last, .. }, retries }) => (Some(*last), *retries),
             Some(_) => return None,
@@ -30,8 +26,8 @@ impl Group {
         self.started =
             self.started.max(self.indexes.as_ref().map_or(index, |indexes| indexes.position(index)) + 1);
         let number = last.map_or(0, |last| last.attempt).max(self.pre_restore_attempts) + 1;
-        let claim = claim.map(|claim| claim.after_lost_claims(retries.claims_lost));
-        let attempt = Attempt { number, node, started_at: clock, claim, devices, ..Attempt::default() };
+        let claim = template.claim.map(|claim| claim.after_lost_claims(retries.claims_lost));
+        let attempt = Attempt { number, claim, ..template.clone() };
         self.tasks.active.insert(index, Task { phase: Phase::Live(attempt), retries });
         self.counts.waiting -= 1;
         self.counts.running += 1;
@@ -39,11 +35,11 @@ impl Group {
     }
 
     /// Tasks that run again go before those that have not started.
-    fn next_to_start(&mut self) -> Option<u32> {
+    fn next_to_start(&mut self, suspect: Option<NodeId>) -> Option<u32> {
         // A task that was nominated before the limit on back-offs was reached must still be able to start.
         let is_passed_over = self.has_too_many_backoffs() && !self.ready.is_empty();
         let reopened = self.tasks.reopened.first().filter(|_| !is_passed_over);
-        if let Some(index) = self.ready.get_min().copied().into_iter().chain(reopened).min() {
+        if let Some(index) = self.next_retry(suspect).into_iter().chain(reopened).min() {
             self.ready.remove(&index);
             return Some(index);
         }
@@ -51,6 +47,18 @@ impl Group {
         let index = self.next_unstarted()?;
         self.unstarted = left;
         Some(index)
+    }
+
+    /// Returns None if no task is ready for a retry, or if another task should start in its place.
+    fn next_retry(&self, suspect: Option<NodeId>) -> Option<u32> {
+        let lowest = self.ready.get_min().copied();
+        let Some(suspect) = suspect else { return lowest };
+        let ran_elsewhere = |index: &u32| match self.tasks.active.get(index).map(|task| &task.phase) {
+            Some(Phase::Waiting { last, .. }) => last.node != suspect,
+            _ => false,
+        };
+        let other = self.ready.iter().copied().take(RETRIES_EXAMINED).find(ran_elsewhere);
+        other.or(lowest.filter(|_| self.starts_only_retries()))
     }
 
     fn next_unstarted(&mut self) -> Option<u32> {

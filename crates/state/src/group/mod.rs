@@ -13,7 +13,7 @@ use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use crate::TaskUsage;
-use crate::constants::BACKOFFS_PER_GROUP;
+use crate::constants::{BACKOFFS_PER_GROUP, RETRIES_PASSED_OVER};
 use crate::maps::IndexSet;
 use crate::resource_usage::UsageChange;
 pub use outcomes::AttemptOutcome;
@@ -112,10 +112,23 @@ impl Group {
             return 0;
         }
         let allowed = self.max_running.map_or(u32::MAX, |most| most.saturating_sub(self.counts.running));
-        let others = self.unstarted - self.unreleased() + self.tasks.reopened.len();
-        (self.ready.len() as u32 + if self.has_too_many_backoffs() { 0 } else { others })
+        (self.ready.len() as u32 + self.first_attempts())
             .min(allowed)
             .saturating_sub(self.task_usage.iter().map(|(_, tasks)| tasks.nominated).sum())
+    }
+
+    /// The tasks that could start and are not automatic retries.
+    fn first_attempts(&self) -> u32 {
+        if self.has_too_many_backoffs() {
+            0
+        } else {
+            self.unstarted - self.unreleased() + self.tasks.reopened.len()
+        }
+    }
+
+    /// Whether no other task may start in place of an automatic retry.
+    pub(crate) fn starts_only_retries(&self) -> bool {
+        self.first_attempts() == 0 || self.ready.len() >= RETRIES_PASSED_OVER
     }
 
     /// Each task that backs off has a record, so beyond a limit only those tasks start.

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use allot_model::format::Since;
 use allot_model::limits::Limits;
-use allot_model::{Digest, End, NodeId, NominationId, Retry, Timestamp};
+use allot_model::{Digest, End, GroupSpec, NodeId, NominationId, Retry, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::outcomes::AttemptOutcome;
@@ -59,6 +60,27 @@ pub struct Attempt {
     pub devices: u64,
     /// Always None. The field stays because it is part of the stored format.
     pub behind: Option<u32>,
+    /// What the attempt costs an hour, in billionths. It is stored because the size of its node may change.
+    #[serde(with = "Since::<2>")]
+    pub cost_rate: u64,
+    /// The log time at which the grace period of `stop` ends. It is zero if that was ordered at version 1.
+    #[serde(with = "Since::<2>")]
+    pub stop_by: Timestamp,
+}
+
+impl Attempt {
+    /// The log time at which the attempt reaches its time limit.
+    pub fn deadline(&self, group: &GroupSpec) -> Option<Timestamp> {
+        group.time_limit.map(|limit| self.started_at + limit)
+    }
+
+    /// The log time by which the attempt will have ended, as reservations count it.
+    pub fn ends_by(&self, group: &GroupSpec) -> Option<Timestamp> {
+        match self.stop {
+            Some(_) => Some(self.stop_by),
+            None => group.longest_run().map(|run| self.started_at + run),
+        }
+    }
 }
 
 /// The output files of a task's latest attempt.

@@ -89,6 +89,7 @@ fn details(event: &Event) -> Details {
             | AdminAction::RemovedServer(server)
             | AdminAction::TransferredLeadership(server) => vec![("server", text(server))],
             AdminAction::RemovedBlob(digest) => vec![("sha256", text(digest))],
+            AdminAction::AllowedLink(user) => vec![("name", text(user))],
             AdminAction::Bootstrapped | AdminAction::TookBackup => Vec::new(),
         },
         _ => Vec::new(),

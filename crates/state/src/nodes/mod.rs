@@ -30,7 +30,7 @@ pub struct Nodes {
     nominations: OrdMap<(JobId, NominationId), NodeId>,
     #[serde(skip)]
     by_name: OrdMap<Name, NodeId>,
-    /// The total capacity of each pool's schedulable nodes. A pool with none is left out.
+    /// The total capacity of each pool's schedulable nodes, without their faulty GPUs. A pool with none is left out.
     #[serde(skip)]
     pools: OrdMap<Name, Resources>,
     #[serde(skip)]
@@ -299,7 +299,7 @@ impl Nodes {
         if node.is_schedulable()
             && let Some(total) = self.pools.get_mut(&node.spec.pool)
         {
-            total.subtract(&node.spec.capacity);
+            total.subtract(&node.spec.usable_capacity());
             if total.is_zero() {
                 self.pools.remove(&node.spec.pool);
             }
@@ -312,8 +312,9 @@ impl Nodes {
             *self.only_users.entry(user.clone()).or_default() += 1;
         }
         self.deadlines.extend(node.pending_deadline());
-        if node.is_schedulable() && !node.spec.capacity.is_zero() {
-            self.pools.entry(node.spec.pool.clone()).or_default().add(&node.spec.capacity);
+        let capacity = node.spec.usable_capacity();
+        if node.is_schedulable() && !capacity.is_zero() {
+            self.pools.entry(node.spec.pool.clone()).or_default().add(&capacity);
         }
     }
 }

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use allot_model::format::{self, AgentVersion, Since};
 use allot_model::{
     AttemptId, Digest, Filter, Labels, MirroredNode, Name, NodeId, NodeTemplate, NominationId, OwnerClass,
-    Resources, Taints, Timestamp, limits,
+    Resource, Resources, Taints, Timestamp, limits,
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{CompactMap, Gpus, Nomination, ResourceUsage, Stop, device_count};
+use crate::{CompactMap, Gpus, Nomination, ResourceUsage, Stop, WHOLE_GPU, device_count};
 
 /// What an agent reports about its machine.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,11 +78,21 @@ impl NodeSpec {
         self.gpu_faults.keys().filter_map(|at| 1_u64.checked_shl(*at)).sum()
     }
 
+    /// The capacity without the GPUs that take no new task.
+    pub fn usable_capacity(&self) -> Resources {
+        let devices = device_count(&self.capacity);
+        let faulty = self.gpu_faults.keys().filter(|at| (**at as usize) < devices).count() as u64;
+        let mut usable = self.capacity.clone();
+        usable.set(&Resource::Gpu, self.capacity.get(&Resource::Gpu).saturating_sub(faulty * WHOLE_GPU));
+        usable
+    }
+
     pub fn passes(&self, filter: &Filter) -> bool {
         self.adapter == filter.adapter
             && self.agent_version >= filter.min_agent_version
             && self.takes_tasks_of(&filter.owner)
             && filter.admits(&self.labels, &self.taints)
+            && !filter.avoided.contains(&self.name)
     }
 
     pub fn takes_tasks_of(&self, owner: &OwnerClass) -> bool {

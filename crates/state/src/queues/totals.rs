@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use allot_model::{Name, QueueId, Resource, Resources, TaskCounts};
 
-use super::{Queues, ancestors};
+use super::{Queue, Queues, ancestors};
 use crate::resource_usage::UsageChange;
 use crate::{CompactMap, Job, ResourceUsage, Stale};
 
@@ -98,19 +98,35 @@ impl Queues {
         counted: impl Fn(&ResourceUsage) -> Resources,
     ) -> Result<(), Stale> {
         let capacity = &*self.rules().largest(pool, capacity);
-        let exceeds = |usage: &dyn Fn() -> ResourceUsage, cap: &dyn Fn(&Resource) -> Option<u64>| {
-            amount.iter().any(|(resource, more)| {
-                cap(&resource).is_some_and(|cap| counted(&usage()).get(&resource).saturating_add(more) > cap)
-            })
+        let exceeds = |queue: &&Arc<Queue>| {
+            [None, Some(&job.user)]
+                .into_iter()
+                .any(|user| self.exceeds_cap(queue, user, (pool, capacity), amount, &counted))
         };
-        for queue in self.ancestors(job.queue) {
-            let by_all = || self.pool_usage(queue.id, pool).cloned().unwrap_or_default();
-            let by_user = || self.user_usage(&job.user, pool, queue.id);
-            let is_over = exceeds(&by_all, &|resource| queue.settings.cap(pool, capacity, resource))
-                || exceeds(&by_user, &|resource| queue.settings.user_cap(capacity, resource));
-            ensure!(!is_over, Stale::OverCap(queue.id));
-        }
-        Ok(())
+        self.ancestors(job.queue).find(exceeds).map_or(Ok(()), |queue| Err(Stale::OverCap(queue.id)))
+    }
+
+    /// Whether adding `amount` exceeds the queue's `max` or, with a user, its `user_max`. `largest` is the pool's
+    /// capacity at its largest.
+    pub(crate) fn exceeds_cap(
+        &self,
+        queue: &Queue,
+        user: Option<&Name>,
+        (pool, largest): (&Name, &Resources),
+        amount: &Resources,
+        counted: impl Fn(&ResourceUsage) -> Resources,
+    ) -> bool {
+        let cap = |resource: &Resource| match user {
+            Some(_) => queue.settings.user_cap(largest, resource),
+            None => queue.settings.cap(pool, largest, resource),
+        };
+        let usage = || match user {
+            Some(user) => self.user_usage(user, pool, queue.id),
+            None => self.pool_usage(queue.id, pool).cloned().unwrap_or_default(),
+        };
+        amount.iter().any(|(resource, more)| {
+            cap(&resource).is_some_and(|cap| counted(&usage()).get(&resource).saturating_add(more) > cap)
+        })
     }
 
     /// A user's usage in a pool, summed over the subtree of `queue`.

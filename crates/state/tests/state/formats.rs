@@ -203,7 +203,7 @@ fn commands() -> Vec<Command> {
         request(23, submission("after = 4")),
         recovered(Decision::Reserve(vec![(
             "default".into(),
-            vec![Reservation { job, group: 0, nodes: vec![n1] }],
+            vec![Reservation { job, group: 0, nodes: vec![n1], terms: None }],
         )])),
         recovered(Decision::Scale(vec![
             Scale::Provision { pool: "gpu".into(), count: 2 },

@@ -17,7 +17,7 @@ use rand::seq::{IndexedRandom, IteratorRandom};
 use rand::{RngExt, SeedableRng};
 
 use crate::adapters::{HOLDER, application, demand, mirrored};
-use crate::invariants::{check_counts, check_usage};
+use crate::invariants::{check_budgets, check_counts, check_usage};
 use crate::log::{
     Log, blob, node, placement, preemption, queues, snapshot, submission, submission_with, upload,
     upload_logs,
@@ -210,6 +210,13 @@ impl Generator {
             0 => {
                 Change::Cancel { job: self.job(state).into(), grace: self.pick(&[None, Some(Duration::MAX)]) }
             }
+            1 if state.version() >= 2 => queues(self.pick(&[
+                "queue.root.user_budget = { cpu_hours = 2, period = 'day' }\n[queue.default]\n[queue.'p.a']",
+                "queue.root.budget = { cost = 9, gpu_hours = 1, period = 'week' }\npool.default.cost = 7\n\
+                 queue.default.default_time_limit = '2m'\n[queue.'p.a']\nmax_time_limit = '4s'",
+                "queue.p.template = { default_time_limit = '1m', budget = { cpu_hours = 1, period = 'month' } }\n\
+                 placement = [{ rule = 'requested', parent = 'p', create = true }]",
+            ])),
             1 | 2 => queues(self.pick(&[
                 "[queue.default]\n[queue.'p.a']",
                 "queue.p.max.cpu = 5\n[queue.'p.a']\n[queue.'p.b']\n[queue.default]",
@@ -394,6 +401,9 @@ impl Generator {
     /// Moves the clock, sometimes backwards, and returns the next command.
     fn step(&mut self, log: &mut Log) -> Command {
         log.now = Timestamp(log.now.0.saturating_add_signed(self.pick(&[0, 1, 300, 2000, 90_000, -5000])));
+        if self.rng.random_bool(0.01) {
+            log.now = log.now + Duration::from_secs(86_400);
+        }
         self.command(&log.state)
     }
 }
@@ -414,6 +424,7 @@ fn check_usage_of_histories(version: u32) {
             let command = generator.step(&mut log);
             let _ = log.apply(command);
             check_usage(&log.state, case);
+            check_budgets(&log.state, case);
             let mut needed = log.state.jobs().live().flat_map(|job| job.spec.blobs());
             assert!(
                 needed.all(|digest| log.state.blobs().get(digest).is_some()),

@@ -1,9 +1,10 @@
 //! What must be true of the state after any command.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use allot_model::{AttemptId, Name, Progress, Resources};
-use allot_state::{ResourceUsage, State};
+use allot_model::{AttemptId, BudgetUnit, Name, Progress, Resource, Resources};
+use allot_state::{Job, ResourceUsage, State};
 
 pub fn check_usage(state: &State, case: &str) {
     let mut by_node = BTreeMap::<_, (ResourceUsage, Vec<AttemptId>)>::new();
@@ -26,7 +27,10 @@ pub fn check_usage(state: &State, case: &str) {
         for (node, attempt, part) in attempts.chain(nominations) {
             let node = state.nodes().get(node).unwrap();
             let is_leased = attempt.is_some_and(|id| job.spec.groups[id.task.group as usize].lease.is_some());
-            assert!((node.is_ready() || is_leased) && job.is_live(), "{case}");
+            // An adapter's report that a task runs is a fact, which is accepted whatever the node's status.
+            let may_be_adopted = attempt.is_some() && node.spec.adapter.is_some();
+            assert!(node.is_ready() || is_leased || may_be_adopted, "{case}: {attempt:?} is on {node:?}");
+            assert!(job.is_live(), "{case}: job {} has finished, and has {attempt:?}", job.id);
             let (usage, attempts) = by_node.entry(node.id).or_default();
             usage.add(&part);
             attempts.extend(attempt);
@@ -69,5 +73,35 @@ pub fn check_counts(state: &State, case: &str) {
             assert!(only.len() == count as usize && all.eq(only), "{case}: job {} {progress}", job.id);
         }
         assert!(!job.is_live() || state.queues().get(job.queue).is_some_and(|queue| queue.leaf), "{case}");
+    }
+}
+
+/// Checks that the CPU hours committed in each queue's budget are the rest of its tasks' time limits.
+pub fn check_budgets(state: &State, case: &str) {
+    for queue in state.queues().all().values() {
+        for view in state
+            .budget_views(queue.id, state.clock())
+            .iter()
+            .filter(|view| view.per_user == view.user.is_some())
+        {
+            let counts = |job: &&Arc<Job>| {
+                view.user.as_ref().is_none_or(|user| *user == job.user)
+                    && state.queues().ancestors(job.queue).any(|above| above.id == queue.id)
+            };
+            let mut expected = 0.0;
+            for job in state.jobs().live().filter(counts) {
+                let running = job.live_attempts().map(|(id, attempt)| (id.task.group, attempt.started_at));
+                let nominated = state.nodes().nominations_of(job.id).map(|(_, it)| (it.group, state.clock()));
+                for (group, start) in running.chain(nominated) {
+                    let group = &job.spec.groups[group as usize];
+                    let left = (start + group.time_limit.unwrap_or_default()).since(state.clock());
+                    expected +=
+                        left.as_secs_f64() / 3600.0 * group.request.get(&Resource::Cpu) as f64 / 1000.0;
+                }
+            }
+            for amount in view.amounts.iter().filter(|amount| amount.unit == BudgetUnit::CpuHours) {
+                assert!((amount.committed - expected).abs() < 1e-9, "{case}: {amount:?}, and not {expected}");
+            }
+        }
     }
 }

@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use allot_model::file::{JobDraft, QueueFile};
 use allot_model::{
-    AttemptId, Digest, End, Event, Grounds, Identity, Input, InputKind, JobId, NodeId, RequestId, Role, Rule,
-    Side, TaskCounts, TaskId, Timestamp, TokenHash, TokenId,
+    AttemptId, Digest, End, Event, Grounds, Identity, Input, InputKind, JobChange, JobId, JobUpdate, NodeId,
+    QueueId, RequestId, Role, Rule, Side, TaskCounts, TaskId, Timestamp, TokenHash, TokenId, parse_duration,
 };
 use allot_state::{
     Change, Command, CommandResult, Decision, EntryHeader, Exit, Incarnation, NodeChange, NodeSpec,
-    Preemption, Purpose, ReadyPeriod, Reply, Request, Stale, State, StoredBlob, TaskPlacement, Victims,
-    codec,
+    Preemption, Purpose, ReadyPeriod, Rejection, Reply, Request, Stale, State, StoredBlob, TaskPlacement,
+    Victims, codec,
 };
 
 pub const ADMIN: TokenId = TokenId(1);
@@ -63,10 +63,43 @@ impl Log {
     }
 
     pub fn submit(&mut self, file: &str) -> JobId {
-        let Ok(Reply::Submitted { job: id, .. }) = self.request(ADMIN, submission(file)) else {
-            panic!("not submitted: {file}")
-        };
-        id
+        self.submit_as(ADMIN, file)
+    }
+
+    /// A cluster at version 2 with this queue file. The time is midnight at the start of Thursday, 31 December 2026.
+    pub fn with_queues(file: &str) -> Self {
+        let mut log = Self::new();
+        log.now = Timestamp(20_818 * 86_400_000);
+        log.apply(Command::RaiseVersion(2)).unwrap();
+        log.request(ADMIN, queues(file)).unwrap();
+        log
+    }
+
+    /// Lets time pass, and then writes an entry.
+    pub fn wait(&mut self, time: &str) {
+        self.now = self.now + parse_duration(time).unwrap();
+        self.decide_one(Decision::Tick).unwrap();
+    }
+
+    pub fn queue(&self, path: &str) -> QueueId {
+        self.state.queues().at(&path.parse().unwrap()).unwrap().id
+    }
+
+    pub fn submit_as(&mut self, author: TokenId, file: &str) -> JobId {
+        match self.request(author, submission(file)) {
+            Ok(Reply::Submitted { job, .. }) => job,
+            other => panic!("{other:?} for {file}"),
+        }
+    }
+
+    pub fn set_time_limit(&mut self, job: JobId, limit: &str) -> Result<(), Rejection> {
+        let update = JobUpdate { time_limit: parse_duration(limit).ok(), ..JobUpdate::default() };
+        self.change(job, JobChange::Update(update)).map(drop)
+    }
+
+    /// Checks that the indexes equal those that a snapshot rebuilds.
+    pub fn check_snapshot(&self) {
+        assert!(codec::read_snapshot(&mut &snapshot(&self.state)[..]).unwrap() == self.state);
     }
 
     pub fn cancel(&mut self, job: JobId) {

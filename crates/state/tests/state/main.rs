@@ -2,20 +2,28 @@
 #![allow(clippy::unwrap_used)]
 
 mod adapters;
+mod avoided_nodes;
 mod blobs;
+mod budgets;
+mod ceilings;
 mod changes;
 mod costs;
+mod deliveries;
+mod domains;
 mod followers;
 mod formats;
 mod histories;
 mod invariants;
 mod log;
+mod logins;
 mod no_rerun;
 mod nodes;
+mod past_usage;
 mod random_changes;
 mod ranges;
 mod reboots;
 mod request_ids;
+mod reservations;
 mod restore;
 mod results;
 mod rules;

@@ -67,3 +67,22 @@ fn the_last_step_of_a_restore_can_be_repeated_although_it_renumbers_its_token() 
     assert_ne!(before, after);
     assert_eq!([before, after].map(|author| send(&mut new, 77, author, finish.clone()).is_ok()), [true; 2]);
 }
+
+#[test]
+fn an_idle_cluster_expires_the_results_of_a_burst_and_then_writes_no_more_entries() {
+    let mut log = Log::at_version(2);
+    let (began, burst) = (log.now, 3000);
+    for id in 0..burst {
+        send(&mut log, id, ADMIN, Change::Cancel { job: JobId(9).into(), grace: None }).unwrap_err();
+    }
+    let mut entries = 0;
+    while let Some(due) = log.state.next_idle_entry() {
+        log.now = due;
+        log.decide(allot_state::Decision::Tick).unwrap();
+        entries += 1;
+        assert!(entries < 200);
+    }
+    assert_eq!(log.now.since(began).as_secs(), 600);
+    let kept = (0..burst).filter(|id| log.state.request_result(RequestId(*id), ADMIN).is_some());
+    assert!(kept.count() <= 1024);
+}

@@ -169,6 +169,7 @@ fn a_sign_in_revives_no_schedule_whose_group_was_revoked_at_version_1() {
     log.apply(Command::RaiseVersion(2)).unwrap();
     let (subject, hash) = (Digest::of(b"subject"), TokenHash::of("login"));
     let login = ProviderLogin { subject, name: "ana".into(), groups: Vec::new(), hash, lifetime: HOUR };
+    log.request(ADMIN, Change::User(UserChange::AllowLink("ana".into()))).unwrap();
     log.apply(Command::Login(login.into())).unwrap();
     assert_eq!(fire(&mut log, "ana"), None);
 
