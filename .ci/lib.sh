@@ -100,5 +100,5 @@ cargo_test() {
 }
 
 # Usage: ignored_tests FILTER... [FLAG...]
-# Runs end-to-end tests that a plain `cargo test` leaves out.
-ignored_tests() { cargo_test --test e2e -- --ignored "$@"; }
+# Runs end-to-end tests that a plain `cargo test` leaves out. Many of them keep a core busy, so each gets one.
+ignored_tests() { RUST_TEST_THREADS=$(nproc) cargo_test --test e2e -- --ignored "$@"; }

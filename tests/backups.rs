@@ -12,6 +12,7 @@ use crate::failover::last_numbers;
 use crate::harness::{Cluster, eventually, until_exists};
 
 #[test]
+#[ignore = "slow; .ci/run runs it"]
 fn a_backup_taken_under_load_is_restored_on_new_servers_and_agents_carry_on() {
     let mut cluster = Cluster::start(3, "").with_agents(2, 3);
     let queues = "[queue.'root.default']\n[queue.'root.team']\nweight = 2\n";

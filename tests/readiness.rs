@@ -73,6 +73,7 @@ fn grpc_health_follows_a_server_from_its_initialisation_to_its_stop() {
 }
 
 #[test]
+#[ignore = "slow; .ci/run runs it"]
 fn a_server_is_ready_only_with_a_quorum_and_once_it_has_caught_up() {
     let mut cluster = Cluster::start(3, "");
     let leader = cluster.leader();

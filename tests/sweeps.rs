@@ -43,6 +43,7 @@ fn the_one_failure_of_twelve_is_on_the_screen_and_one_retry_completes_the_sweep(
 }
 
 #[test]
+#[ignore = "slow; .ci/run runs it"]
 fn a_second_stage_gets_the_first_ones_outputs_with_no_shared_directory() {
     let cluster = Cluster::start(1, "").with_agents(2, 2);
     let mut totals = BTreeMap::<String, u32>::new();
@@ -98,6 +99,7 @@ fn values_reach_arguments_outputs_and_the_environment_as_text() {
 }
 
 #[test]
+#[ignore = "slow; .ci/run runs it"]
 fn a_list_of_a_million_lines_goes_through_the_cache() {
     let cluster = Cluster::start(3, "").with_agents(1, 2);
     cluster.home.sh("seq 0 999999 | sed s/^/item-/ > list");
@@ -112,6 +114,7 @@ fn a_list_of_a_million_lines_goes_through_the_cache() {
 }
 
 #[test]
+#[ignore = "slow; .ci/run runs it"]
 fn a_list_that_is_lost_fails_its_tasks_with_that_cause_and_one_that_is_out_of_reach_delays_them() {
     let mut cluster = Cluster::start(3, "");
     let [lost, distant] = [("lost", 1), ("distant", 2)].map(|(key, first)| {

@@ -37,6 +37,7 @@ fn a_client_takes_no_server_that_it_cannot_verify() {
 }
 
 #[test]
+#[ignore = "slow; .ci/run runs it"]
 fn a_peer_with_another_cas_certificate_can_neither_join_nor_vote() {
     let mut cluster = Cluster::secure(3);
     cluster.ok("cluster certs --dir other 127.0.0.1");

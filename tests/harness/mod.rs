@@ -26,6 +26,7 @@ pub use s3::{S3Store, client_for_endpoint};
 
 /// Only a failing test waits this long, so the deadline can be long enough for a loaded machine.
 pub const DEADLINE: Duration = Duration::from_secs(90);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 /// Waits until `is_true` returns true.
@@ -39,11 +40,13 @@ pub fn eventually(what: &str, mut is_true: impl FnMut() -> bool) {
 pub fn eventually_some<T>(what: &str, mut find: impl FnMut() -> Option<T>) -> T {
     let began = Instant::now();
     loop {
+        let asked = Instant::now();
         if let Some(found) = find() {
             return found;
         }
         assert!(began.elapsed() < DEADLINE, "gave up at {} waiting until {what}", Location::caller());
-        sleep((began.elapsed() / 8).clamp(Duration::from_millis(2), LONGEST_PAUSE));
+        // Many checks start a process. Without a pause as long, they would take the CPU from what they wait for.
+        sleep(asked.elapsed().max(began.elapsed() / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
     }
 }
 
