@@ -21,6 +21,15 @@ fn the_core_keeps_its_nodes_nearly_full() {
 }
 
 #[test]
+fn node_events_are_timed_in_a_full_cluster() {
+    let result = Client::new().json("bench node-events --jobs 100 --nodes 2 --queues 3");
+    assert!(
+        result["waiting"].as_u64() > Some(0) && result["cpu_us_per_event"].as_f64() > Some(0.0),
+        "{result}"
+    );
+}
+
+#[test]
 #[ignore = "slow; .ci/run runs it"]
 fn real_processes_are_timed_and_leave_nothing_behind() {
     let client = Client::new();

@@ -21,7 +21,10 @@ fn after_a_preemption() -> (Cluster, String) {
     let mut cluster = Cluster::start(1, "");
     let port = Port::reserve();
     cluster.add_agent("n1", &format!("--resources cpu=2,memory=4Gi --metrics-listen {port}"));
-    cluster.apply_queues("[queue.batch]\n[queue.prod]\nguaranteed = { cpu = '50%' }\nmax = { cpu = 1 }\npreemption.guarantee_timeout = '10ms'");
+    cluster.apply_queues(
+        "[queue.batch]\nbudget = { cpu_hours = 100, period = 'day' }\n\
+         [queue.prod]\nguaranteed = { cpu = '50%' }\nmax = { cpu = 1 }\npreemption.guarantee_timeout = '10ms'",
+    );
     cluster.await_tasks(cluster.submit("-q batch -n 2", "sleep 3600"), 2, "running");
     cluster.await_tasks(cluster.submit("-q prod -n 3", "sleep 3600"), 1, "running");
     eventually("the queues' figures are new", || {

@@ -1,5 +1,6 @@
 //! Signing in at an OpenID provider, and through a login node.
 
+mod links;
 mod login_nodes;
 mod provider;
 

@@ -248,6 +248,13 @@ impl Upgrade {
         for server in SERVERS {
             let client = self.new.with_env("ALLOT_SERVERS", &self.cluster.url(server));
             client.output("submit --name refused --no-rerun -- true").refused(&["cluster version"]);
+            client
+                .output("submit --name refused --gang --within rack -- true")
+                .refused(&["`within`", "cluster version"]);
+            client.home.write("budget.toml", "[queue.default]\nbudget = { cpu_hours = 1, period = 'day' }");
+            for flags in ["", "--dry-run"] {
+                client.output(&format!("queues apply budget.toml {flags}")).refused(&["budget"]);
+            }
         }
         assert!(self.old.list("jobs --name refused").is_empty());
     }
