@@ -66,6 +66,7 @@ fn no_later_job_and_no_update_delays_a_reserved_start() {
 }
 
 #[test]
+#[ignore = "slow; .ci/run runs it"]
 fn a_reserved_start_outlasts_its_leader_and_slips_only_with_a_cause() {
     let mut cluster = Cluster::start(3, "").with_agents(2, 4);
     let [ana, bo] = ["ana", "bo"].map(|user| cluster.user(user));
