@@ -73,6 +73,7 @@ impl StoreBuilder<Types, Log, StateMachineHandle, TempDir> for FreshStores {
 }
 
 #[tokio::test]
+#[ignore = "the suite sleeps for 8 s; .ci/run runs it"]
 async fn passes_the_storage_suite_of_openraft() {
     Suite::test_all(FreshStores).await.unwrap();
 }
