@@ -38,6 +38,9 @@ impl Ratio {
 
 impl Ord for Ratio {
     fn cmp(&self, other: &Self) -> Ordering {
+        if self.denominator == other.denominator {
+            return self.numerator.cmp(&other.numerator);
+        }
         let product = |a: u128, b: u128| {
             let (low, high) = a.carrying_mul(b, 0);
             (high, low)
@@ -67,7 +70,7 @@ impl Eq for Ratio {}
 pub(crate) struct Contention(pub(crate) Vec<(Resource, Ratio)>);
 
 /// The scale factor of a resource that counts in full.
-const FULL: u64 = 1 << 52;
+pub(crate) const FULL: u64 = 1 << 52;
 
 impl Contention {
     fn get(&self, resource: &Resource) -> Option<Ratio> {
@@ -106,6 +109,12 @@ fn scaled(
         Ratio::new(u128::from(usage.get(&resource)) * u128::from(scale(&resource)), pool.get(&resource))
     };
     request.iter().map(part).max().unwrap_or(Ratio::ZERO)
+}
+
+/// Whether two capacities put any two usages in the same order, because one is a multiple of the other.
+pub(crate) fn are_proportional(a: &Resources, b: &Resources) -> bool {
+    let ratios = || a.iter().map(|(resource, amount)| Ratio::new(amount, b.get(&resource)));
+    a.names_the_same_as(b) && ratios().min() == ratios().max()
 }
 
 /// Usage over guarantee in the dominant resource. Returns `None` unless a task of size `request` fits within

@@ -48,6 +48,16 @@ impl<'a> Thresholds<'a> {
     /// The queue must be below its threshold in every resource that limits the task. Otherwise a queue that
     /// has all its CPU would starve for ever for memory that it cannot use.
     pub(crate) fn is_under(&self, clock: Clock, usage: &Resources, request: &Resources) -> bool {
+        self.is_short(clock, request, |resource| usage.get(&resource) < self.threshold(clock, &resource))
+    }
+
+    /// As [`Self::is_under`], for the whole of the fair share.
+    pub(crate) fn is_under_share(&self, usage: &Resources, request: &Resources) -> bool {
+        let share = &self.entitlement.share;
+        self.is_short(Clock::FairShare, request, |resource| usage.get(&resource) < share.get(&resource))
+    }
+
+    fn is_short(&self, clock: Clock, request: &Resources, is_short: impl Fn(Resource) -> bool) -> bool {
         let Entitlement { share, demand } = self.entitlement;
         let limiting = || {
             let asked = request.iter().map(|(resource, _)| resource);
@@ -56,7 +66,6 @@ impl<'a> Thresholds<'a> {
                 Clock::FairShare => share.get(resource) < demand.get(resource),
             })
         };
-        let is_short = |resource: Resource| usage.get(&resource) < self.threshold(clock, &resource);
         match limiting().next() {
             Some(_) => limiting().all(is_short),
             None => request.iter().map(|(resource, _)| resource).any(is_short),

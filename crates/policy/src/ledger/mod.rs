@@ -2,10 +2,12 @@
 //!
 //! # Vocabulary
 //!
-//! - A **need** is what must start at once: one task, or a whole gang. A **shape** is a distinct need.
+//! - A **need** is what must start at once: one task, or a whole gang.
 //! - An **entity** is a queue, a user in a leaf queue, or a job. Each has an **account** in each pool.
-//! - A **line** is one user's waiting tasks of one shape in one leaf. A line is *active*, *blocked* (it found
-//!   no free resources) or *parked* (it is skipped for another reason, such as a cap).
+//! - A **line** is one user's waiting tasks of one need in one leaf, and its **shape** is that need. A line is
+//!   *active*, *blocked* (it found no free resources), *parked* (it is skipped for another reason, such as a cap)
+//!   or *stopped* (it fits on no node, or a budget forbids it, so it is not demand).
+//! - A **family** is one user's lines that differ only in time limit, or in which hosts they may use.
 //! - An **ask** is the best waiting task of an entity. Siblings are ordered by weighted dominant share.
 //! - A **reservation** keeps nodes for the first blocked ask, the *reserver*. Tasks that end in time may
 //!   backfill.
@@ -27,14 +29,17 @@
 //!
 //! # Files
 //!
-//! - `pool` reads the state into one pool, `accounts` tracks usage and order, and `ask` has the sort keys.
+//! - `sync` finds what changed, and `pool` reads it into one pool.
+//! - `accounts` tracks usage and order, and `ask` has the sort keys.
 //! - `allocation` is the placement loop. It uses `shapes`, `reservation`, `nominations` and `locality`.
-//! - `demand` computes a leaf's demand, and `admission` applies the limits on running jobs.
+//! - `demand` computes a leaf's demand, `budgets` tracks the budgets, and `admission` applies the
+//!   limits on running jobs.
 //! - `pending_claims` is what preemption remembers between passes.
 //!
 //! # Invariants
 //!
-//! - A round costs what changed. It does not visit every node or every waiting task.
+//! - A round costs what changed. It does not visit every node or every waiting task. That holds when
+//!   nodes come and go. Only a change to the queue file, or a pool's first node, builds a pool anew.
 //! - A decision is recorded in the ledger as it is made. Whatever it touched is read again from the next state,
 //!   so a placement that was rejected, or never proposed, needs no undoing.
 //! - A line that cannot start stays parked until an event that could let it start.
@@ -43,6 +48,7 @@ pub(crate) mod accounts;
 mod admission;
 mod allocation;
 pub(crate) mod ask;
+pub(crate) mod budgets;
 mod demand;
 mod locality;
 mod nominations;
@@ -50,20 +56,21 @@ pub(crate) mod pending_claims;
 pub(crate) mod pool;
 pub(crate) mod reservation;
 mod shapes;
+mod sync;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::{JobId, Name, NodeId, QueueId, Resources, Timestamp};
-use allot_state::{Admission, ClockId, Decision, State, TaskPlacement};
-use imbl::ordmap::DiffItem;
+use allot_state::{ClockId, Decision, State, TaskPlacement};
 
 use crate::bounds::Entitlement;
-use crate::shares::{ClockChanges, DemandDelta, LeafDemand, QueueStatus, ShareAllocation, StarvationInput};
+use crate::shares::{ClockChanges, QueueStatus, ShareAllocation, StarvationInput};
 use crate::starvation::{self, clocks};
+use admission::Admitter;
 use allocation::Allocation;
 use pool::Pool;
+use sync::EmptyPool;
 
 /// This keeps one plan well inside one log entry. The remaining tasks are placed in the next round.
 pub const PLACEMENTS_PER_PLAN: usize = 8192;
@@ -85,13 +92,14 @@ pub struct Ledger {
     /// The state as of the last call of `sync`.
     pub(crate) seen: Option<State>,
     pub(crate) pools: BTreeMap<Name, Pool>,
+    /// The pools that have lost their last node, oldest first.
+    empty_pools: Vec<EmptyPool>,
     /// The jobs and nodes that this round's decisions changed, which must be read again.
     pub(crate) touched_jobs: Vec<JobId>,
     pub(crate) touched_nodes: Vec<NodeId>,
     /// The queues, each with a pool, whose starvation clocks in the log may be wrong.
     dirty_clocks: BTreeSet<(QueueId, Name)>,
-    /// The last version of the admission state in which no job could be admitted.
-    exhausted_admission: Option<Admission>,
+    admitter: Admitter,
     /// The last plan reached its size limit, so waiting tasks may still fit in free resources.
     plan_was_full: bool,
     claims: Claims,
@@ -103,42 +111,6 @@ pub struct Ledger {
 impl Ledger {
     pub(crate) fn for_sizing() -> Self {
         Self { is_sizing: true, ..Self::default() }
-    }
-
-    /// Catches up with `state`, and returns the changes in demand.
-    pub fn sync(&mut self, state: &State) -> DemandDelta {
-        let mut jobs = std::mem::take(&mut self.touched_jobs);
-        let mut nodes = std::mem::take(&mut self.touched_nodes);
-        let mut is_reset = true;
-        if let Some(seen) = self.seen.replace(state.clone()) {
-            jobs.extend(state.jobs().all().changed_since(seen.jobs().all()));
-            nodes.extend(state.nodes().all().changed_since(seen.nodes().all()));
-            self.mark_clocks_dirty(seen.queues().clocks().diff(state.queues().clocks()).map(changed_clock));
-            is_reset = self.discard_outdated(&seen, state);
-        }
-        sort_and_dedup(&mut jobs);
-        sort_and_dedup(&mut nodes);
-        for pool in self.pools.values_mut() {
-            nodes.iter().for_each(|id| pool.read_node(*id, state.nodes().get(*id)));
-            jobs.iter().for_each(|id| pool.read_job(*id, state));
-            is_reset |= pool.unblock();
-        }
-        for (name, capacity) in state.nodes().pools() {
-            if !self.pools.contains_key(name) {
-                self.pools.insert(name.clone(), Pool::build(name, capacity, state, self.is_sizing));
-                is_reset = true;
-            }
-        }
-        if is_reset {
-            self.mark_clocks_dirty(state.queues().clocks().keys().cloned());
-            self.exhausted_admission = None;
-        }
-        let mut leaves = Vec::new();
-        for (name, pool) in &mut self.pools {
-            let demands = pool.take_demands(is_reset).into_iter();
-            leaves.extend(demands.map(|(queue, demand)| LeafDemand { queue, pool: name.clone(), demand }));
-        }
-        DemandDelta { queues: state.queues().clone(), pools: state.nodes().pools().clone(), is_reset, leaves }
     }
 
     /// Records the fair shares that the queues computed from the demand.
@@ -157,18 +129,16 @@ impl Ledger {
         let mut released = Vec::new();
         let mut budget = PLACEMENTS_PER_PLAN;
         let Some(state) = self.seen.clone() else { return Vec::new() };
-        let gone = state.reservations().keys().filter(|pool| !self.pools.contains_key(*pool));
-        let mut reserved: Vec<_> = gone.map(|pool| (pool.clone(), Vec::new())).collect();
+        let mut is_demand_stale = false;
+        self.pools.values_mut().for_each(|pool| is_demand_stale |= pool.accounts.advance_budgets(now));
+        let mut reserved = reservation::Changes::of_lost_pools(&state, |pool| self.pools.contains_key(pool));
         let is_sizing = self.is_sizing;
         let mut capped_groups = Vec::new();
         self.in_each_pool(|pool| {
             for &(job, group) in &capped_groups {
                 pool.accounts.update(job, group, |tasks| tasks.waiting = 0);
             }
-            let (placements, reservations) = Allocation::new(pool, &state, now).allocate(&mut budget);
-            if reservations != state.reservations_in(&pool.name) {
-                reserved.push((pool.name.clone(), reservations));
-            }
+            let placements = Allocation::new(pool, &state, now).allocate(&mut budget, &mut reserved);
             if is_sizing {
                 capped_groups.extend(pool.capped_groups());
             }
@@ -186,17 +156,19 @@ impl Ledger {
                 .filter(|node| *node != placement.node)
         });
         let vacated: Vec<_> = nominated_nodes.chain(released.iter().map(|(node, ..)| *node)).collect();
-        self.defer_claims_if(!vacated.is_empty());
+        self.defer_claims_if(!vacated.is_empty() || is_demand_stale);
         self.touched_nodes.extend(vacated);
         self.touched_jobs.extend(released.iter().map(|(_, job, _)| *job));
         let released = released.into_iter().take(PLACEMENTS_PER_PLAN).map(|(_, job, id)| (job, id)).collect();
         let decisions = [
             non_empty(plan, Decision::Plan),
             non_empty(released, Decision::ReleaseNominations),
-            non_empty(self.admit(), Decision::Admit),
-            non_empty(reserved, Decision::Reserve),
+            non_empty(self.admitter.admit(&state, &self.pools, now), Decision::Admit),
+            // A budget has run out or renewed by time alone. The entry shows that to every server, and brings the
+            // round in which the shares follow.
+            is_demand_stale.then_some(Decision::Tick),
         ];
-        decisions.into_iter().flatten().collect()
+        decisions.into_iter().flatten().chain(reserved.into_decisions()).collect()
     }
 
     /// Returns what the queues need to run their starvation clocks. Call it after [`Self::allocate`], so that
@@ -238,6 +210,14 @@ impl Ledger {
         self.deadlines().filter(|deadline| *deadline > now).min()
     }
 
+    /// The first log time after `now` at which a round is due even if nothing changes: for a claim, a budget or
+    /// a reservation.
+    pub fn next_wake(&self, now: Timestamp) -> Option<Timestamp> {
+        let of_pools =
+            self.pools.values().flat_map(|pool| [pool.accounts.budgets.wake(), pool.reservations.wake()]);
+        of_pools.chain([self.admitter.wake(), self.next_deadline(now)]).flatten().filter(|at| *at > now).min()
+    }
+
     fn defer_claims_if(&mut self, condition: bool) {
         if condition && self.claims == Claims::Ready {
             self.claims = Claims::Deferred;
@@ -263,17 +243,14 @@ impl Ledger {
                 self.touched_jobs.push(placement.job);
                 self.touched_nodes.push(placement.node);
             }
+            let charges = pools[at].accounts.budgets.take_unshared();
+            for (_, pool) in
+                pools.iter_mut().enumerate().filter(|(other, _)| *other != at && !charges.is_empty())
+            {
+                let crossed = pool.accounts.budgets.share(&charges);
+                pool.accounts.review_stopped(crossed);
+            }
         }
-    }
-
-    fn admit(&mut self) -> Vec<JobId> {
-        let Some(state) = self.seen.as_ref() else { return Vec::new() };
-        if self.exhausted_admission.as_ref().is_some_and(|admission| admission.ptr_eq(state.admission())) {
-            return Vec::new();
-        }
-        let admitted = admission::choose(state, &self.pools, PLACEMENTS_PER_PLAN);
-        self.exhausted_admission = admitted.is_empty().then(|| state.admission().clone());
-        admitted
     }
 
     fn mark_clocks_dirty(&mut self, clocks: impl Iterator<Item = ClockId>) {
@@ -283,46 +260,9 @@ impl Ledger {
     pub(crate) fn entitlement(&self, queue: QueueId, pool: &str) -> Option<&Entitlement> {
         Some(&self.pools.get(pool)?.accounts.queues.get(&queue)?.entitlement)
     }
-
-    /// Drops the pools whose dominant shares are all out of date, because their capacity, their settings or a
-    /// queue's settings changed. Returns whether the queue tree or the pools changed at all.
-    fn discard_outdated(&mut self, seen: &State, state: &State) -> bool {
-        let mut changed = !Arc::ptr_eq(seen.queues().rules(), state.queues().rules());
-        let pools_before = self.pools.len();
-        let (old, new) = (seen.queues().rules(), state.queues().rules());
-        if changed && (old.pools != new.pools || old.closes_unnamed_pools != new.closes_unnamed_pools) {
-            self.pools.clear();
-        }
-        // The filters in the accounts have each job's owner class, which depends on these names.
-        let (old, new) = (seen.nodes().only_users(), state.nodes().only_users());
-        if !old.ptr_eq(new) && !old.keys().eq(new.keys()) {
-            self.pools.clear();
-        }
-        for id in state.queues().all().changed_since(seen.queues().all()) {
-            match (seen.queues().get(id), state.queues().get(id)) {
-                (old, new) if old == new => continue,
-                (None, _) => {}
-                (_, Some(_)) => self.pools.clear(),
-                (_, None) => self.pools.values_mut().for_each(|pool| pool.accounts.retire(id)),
-            }
-            changed = true;
-        }
-        self.pools.retain(|name, pool| state.nodes().pools().get(name) == Some(&pool.accounts.capacity));
-        changed || self.pools.len() != pools_before
-    }
 }
 
 /// Makes a decision from `parts`, unless there are none.
 pub(crate) fn non_empty<T>(parts: Vec<T>, decision: impl Fn(Vec<T>) -> Decision) -> Option<Decision> {
     (!parts.is_empty()).then(|| decision(parts))
-}
-
-fn sort_and_dedup<T: Ord>(ids: &mut Vec<T>) {
-    ids.sort_unstable();
-    ids.dedup();
-}
-
-fn changed_clock(change: DiffItem<ClockId, Timestamp>) -> ClockId {
-    let (DiffItem::Add(id, _) | DiffItem::Remove(id, _) | DiffItem::Update { new: (id, _), .. }) = change;
-    id.clone()
 }

@@ -5,15 +5,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use allot_model::{Clock, JobId, Name, NodeId, NominationId, Packing, QueueId, Resources, Timestamp};
-use allot_state::{ClockId, Job, Node, Nomination, Reservation, State, TaskPlacement};
+use allot_state::{ClockId, Job, Node, Nomination, State, TaskPlacement};
 use rustc_hash::FxHashMap;
 
 use super::accounts::{Accounts, QueueAccount, Usage};
-use super::ask::{Ask, ShapeId, UserId};
+use super::ask::{ShapeId, UserId};
 use super::demand;
 use super::locality::Locality;
 use super::pending_claims::PendingClaims;
-use crate::feasibility::is_suitable;
+use super::reservation::Reservations;
+use crate::feasibility::{avoided_nodes, is_suitable};
 use crate::need::Need;
 use crate::nodes::PoolNodes;
 use crate::shares::{QueueStatus, ShareAllocation};
@@ -29,9 +30,13 @@ pub(crate) struct Pool {
     /// Whether tasks go where they fragment GPUs least, rather than on the fewest nodes.
     pub(super) packs_gpus: bool,
     pub(crate) pending_claims: PendingClaims,
+    pub(crate) reservations: Reservations,
     /// The nodes that have more free resources than when they were last read.
     gained: Vec<NodeId>,
-    specs_changed: bool,
+    /// A node has come with a size that no other has, or the last of a size has gone.
+    sizes_changed: bool,
+    /// The waiting jobs that have failed on some nodes. Whether they keep off those depends on the other nodes.
+    avoiding: BTreeSet<JobId>,
     /// The queues whose demand or share has changed since their starvation clocks were last checked.
     dirty_clocks: BTreeSet<QueueId>,
 }
@@ -42,24 +47,33 @@ impl Pool {
         let packing = settings.map_or(Packing::Pack, |settings| settings.packing);
         let mut pool = Self {
             name: name.clone(),
-            nodes: PoolNodes::new(capacity.clone(), packing),
+            nodes: PoolNodes::new(packing),
             packs_gpus: !is_sizing,
             accounts: Accounts::new(name.clone(), capacity.clone()),
             ..Self::default()
         };
+        pool.accounts.budgets.follow(state, None);
+        pool.accounts.read_past(state, state, &[]);
         state.nodes().all().values().for_each(|node| pool.read_node(node.id, Some(node)));
         state.jobs().live().for_each(|job| pool.read_job(job.id, state));
-        pool.unblock();
+        pool.settle(state);
         pool
     }
 
     pub(crate) fn read_node(&mut self, id: NodeId, node: Option<&Arc<Node>>) {
         let node = node.filter(|node| node.is_schedulable() && node.spec.pool == self.name);
+        let old = self.nodes.info(id).map(|info| info.spec.clone());
         let change = self.nodes.set(id, node.map(AsRef::as_ref));
         self.nominations.read_node(id, node);
         self.locality.read_node(id, node.map(|node| &node.cached_blobs));
+        self.reservations.note_change(id);
         self.gained.extend(change.gained_free.then_some(id));
-        self.specs_changed |= change.specs_changed;
+        if change.specs_changed {
+            let [old, new] = [old.as_deref(), node.map(|node| &*node.spec)];
+            self.accounts.shapes.replace_node(id, old, new);
+            let [old, new] = [old, new].map(|spec| spec.map(|spec| &spec.capacity));
+            self.sizes_changed |= self.accounts.budgets.replace_node(old, new);
+        }
     }
 
     pub(crate) fn read_job(&mut self, id: JobId, state: &State) {
@@ -70,18 +84,38 @@ impl Pool {
             is_open || job.groups.iter().any(|group| group.task_usage(&self.name) != Default::default())
         });
         let may_start = |job: &Job, group| is_open && is_suitable(state, job, group, &self.name);
-        self.accounts.read_job(id, job.map(AsRef::as_ref), may_start, state);
+        self.avoiding.remove(&id);
+        let avoided = |job: &Job, group| {
+            self.avoiding.extend(job.avoids_nodes().then_some(id));
+            avoided_nodes(state, job, group, Some(&self.nodes))
+        };
+        self.accounts.read_job(id, job.map(AsRef::as_ref), may_start, avoided, state);
     }
 
-    /// Unparks the lines that may fit now that nodes and jobs have been read. Returns whether the nodes'
-    /// sizes or labels changed, in which case any leaf's demand may have changed.
-    pub(crate) fn unblock(&mut self) -> bool {
-        let lines =
-            self.accounts.shapes.unblock(&std::mem::take(&mut self.gained), self.specs_changed, &self.nodes);
-        self.nodes.evict_unused(self.accounts.shapes.filters());
-        self.accounts.unpark(lines);
-        self.accounts.close_retired();
-        std::mem::take(&mut self.specs_changed)
+    /// The jobs that must be read again when a node of any pool comes, goes or changes its spec.
+    pub(super) fn jobs_that_depend_on_nodes(&self) -> Vec<JobId> {
+        self.avoiding.iter().copied().collect()
+    }
+
+    pub(super) fn resize(&mut self, capacity: &Resources, state: &State) {
+        self.accounts.resize(capacity, state.queues().rules());
+        self.pending_claims.shortlists.clear();
+        // A cap that is a percentage may now allow a nominated task.
+        self.nominations.due.extend(self.nominations.nodes.keys());
+    }
+
+    /// Stops, resumes and unparks lines, once the nodes and jobs have been read.
+    pub(super) fn settle(&mut self, state: &State) {
+        let Self { accounts, nodes, .. } = self;
+        let changed = accounts.shapes.check_feasibility(nodes);
+        accounts.review_stopped(changed);
+        if std::mem::take(&mut self.sizes_changed) {
+            accounts.reprice();
+        }
+        accounts.advance_budgets(state.clock());
+        let unblocked = accounts.shapes.unblock(&std::mem::take(&mut self.gained), nodes);
+        accounts.unpark(unblocked);
+        accounts.close_retired();
     }
 
     /// Returns the demand of each leaf that changed, or of every leaf after a reset. For each parent above
@@ -98,9 +132,9 @@ impl Pool {
         let above = leaves.iter().flat_map(|leaf| self.accounts.ancestors(*leaf).skip(1));
         let capped = above.filter(|parent| !parent.limits.user_cap.is_empty());
         let capped = BTreeMap::from_iter(capped.map(|parent| (parent.queue.id, parent)));
-        let Self { accounts, nodes, .. } = &*self;
-        let ceilings = capped.into_iter().map(|(id, parent)| (id, demand::ceiling(parent, accounts, nodes)));
-        leaves.iter().map(|&leaf| (leaf, demand::of_leaf(leaf, accounts, nodes))).chain(ceilings).collect()
+        let accounts = &self.accounts;
+        let ceilings = capped.into_iter().map(|(id, parent)| (id, demand::ceiling(parent, accounts)));
+        leaves.iter().map(|&leaf| (leaf, demand::of_leaf(leaf, accounts))).chain(ceilings).collect()
     }
 
     pub(super) fn set_shares(&mut self, allocation: ShareAllocation) {
@@ -117,7 +151,7 @@ impl Pool {
             let mut with_clocks = self.accounts.ancestors(id).filter(has_clock).peekable();
             if with_clocks.peek().is_some() {
                 queues.extend(with_clocks.map(|account| (account.queue.id, self.name.clone())));
-                self.accounts.set_request_kinds(id, demand::request_kinds(id, &self.accounts, &self.nodes));
+                self.accounts.set_request_kinds(id, demand::request_kinds(id, &self.accounts));
             }
         }
     }
@@ -138,30 +172,6 @@ impl Pool {
         }
     }
 
-    /// The first in order of the asks that wait only for free resources. Blocked lines that a cap also stops
-    /// are parked on the way.
-    pub(super) fn first_blocked(&mut self) -> Option<Ask> {
-        loop {
-            let ask = self.accounts.first_blocked()?;
-            match self.accounts.blocking_cap(ask.line).map(|cap| cap.queue) {
-                Some(queue) => self.accounts.park(ask.line, Some(queue)),
-                None => return Some(ask),
-            }
-        }
-    }
-
-    /// The ask of a reservation's task. Returns `None` unless the task still waits, and only for free
-    /// resources.
-    pub(crate) fn reserver_ask(&self, reservation: &Reservation) -> Option<Ask> {
-        let ask = self.accounts.ask_of(reservation.job, reservation.group);
-        ask.filter(|ask| self.waits_only_for_resources(*ask))
-    }
-
-    pub(super) fn waits_only_for_resources(&self, ask: Ask) -> bool {
-        let need = self.accounts.shapes.need(ask.line.shape);
-        self.accounts.blocking_cap(ask.line).is_none() && self.nodes.could_fit(need)
-    }
-
     /// Whether only a cap that applies to every pool keeps the need from running here. If so, no more
     /// expensive pool should grow for it.
     pub(crate) fn is_capped_everywhere(&self, user: UserId, need: &Need) -> bool {
@@ -178,20 +188,7 @@ impl Pool {
             let need = |shape: &ShapeId| self.accounts.shapes.need(*shape);
             user.lines.iter().filter(move |(shape, _)| self.is_capped_everywhere(id, need(shape)))
         });
-        lines.flat_map(|(_, line)| line.asks.iter()).map(|ask| (ask.job, ask.group))
-    }
-
-    /// Whether `ask` may take the resources reserved for `reserver`, because it outranks the reserver or
-    /// could preempt it.
-    pub(crate) fn overtakes(&self, ask: Ask, reserver: Ask, state: &State, now: Timestamp) -> bool {
-        let is_below = |ask, queue| self.accounts.is_below(self.accounts.leaf_of(ask), queue);
-        let request = self.accounts.shapes.request(ask.line.shape);
-        let could_preempt = |&ClockId { queue, clock, .. }: &ClockId| {
-            is_below(ask, queue)
-                && !is_below(reserver, queue)
-                && self.accounts.queues[&queue].is_under(clock, request)
-        };
-        self.accounts.compare(ask, reserver).outranks() || self.starved(state, now).any(could_preempt)
+        lines.flat_map(|(_, line)| line.asks.groups())
     }
 
     /// The starvation clocks that have fired in this pool.

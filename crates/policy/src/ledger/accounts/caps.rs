@@ -8,7 +8,7 @@ use allot_state::Queues;
 use super::Accounts;
 use super::records::{Usage, UserAccount};
 use crate::bounds::Limit;
-use crate::ledger::ask::{Ask, LineId, UserId};
+use crate::ledger::ask::{LineId, UserId};
 
 pub(crate) struct Cap<'a> {
     pub(crate) queue: QueueId,
@@ -50,17 +50,6 @@ impl Accounts {
     /// The first cap that stops a task of the line from starting now.
     pub(crate) fn blocking_cap(&self, line: LineId) -> Option<Cap<'_>> {
         self.capped_by(line.user, self.shapes.request(line.shape), Usage::committed)
-    }
-
-    /// Whether starting `ask` would leave too little under some cap for `other`.
-    pub(crate) fn would_cap(&self, ask: Ask, other: Ask) -> bool {
-        let user = &self.users[ask.line.user];
-        let [more, wanted] = [ask, other].map(|ask| self.shapes.request(ask.line.shape));
-        self.caps(other.line.user).any(|cap| {
-            self.is_below(user.leaf, cap.queue)
-                && (!cap.per_user || user.name == self.users[other.line.user].name)
-                && cap.limit.admits(&cap.usage.committed().plus(more), wanted) == 0
-        })
     }
 
     pub(crate) fn users_below(&self, queue: QueueId, queues: &Queues) -> impl Iterator<Item = &UserAccount> {

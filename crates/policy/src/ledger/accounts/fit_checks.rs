@@ -8,11 +8,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use allot_model::Resources;
 
-use crate::ledger::ask::{Entity, LineId, ShapeId};
+use crate::ledger::ask::{Entity, LineId};
 use crate::ledger::shapes::Shapes;
 
-/// If an entity has more waiting shapes than this, its ask is always checked, without comparing the shapes.
-const SHAPES_COMPARED: usize = 8;
+/// If an entity has more waiting sizes than this, its ask is always checked, without comparing the sizes.
+const SIZES_COMPARED: usize = 8;
 
 #[derive(Default)]
 pub(crate) struct FitChecks {
@@ -27,15 +27,14 @@ impl FitChecks {
         &mut self,
         entity: Entity,
         ask: Option<LineId>,
-        mut waiting: impl ExactSizeIterator<Item = ShapeId>,
+        sizes: &BTreeMap<Resources, u64>,
         shapes: &Shapes,
         could_beat: impl Fn(&Resources) -> bool,
     ) {
         let needs_check = |ask: &LineId| {
             let own = shapes.request(ask.shape);
             let may_rank_better = |other| !own.names_the_same_as(other) || could_beat(other);
-            waiting.len() > SHAPES_COMPARED
-                || waiting.any(|other| other != ask.shape && may_rank_better(shapes.request(other)))
+            sizes.len() > SIZES_COMPARED || sizes.keys().any(|other| other != own && may_rank_better(other))
         };
         if let Some(ask) = ask.filter(needs_check) {
             self.asks.insert(entity, ask);

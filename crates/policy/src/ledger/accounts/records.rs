@@ -1,4 +1,4 @@
-//! The accounts of queues, users, lines, jobs and groups, and the usage that they record.
+//! The accounts of queues, users, jobs and groups, and the usage that they record.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -6,9 +6,12 @@ use std::sync::Arc;
 use allot_model::{Clock, JobId, JobSpec, Name, OwnerClass, QueueId, Resources, Timestamp};
 use allot_state::{Queue, TaskUsage};
 
+use super::lines::{Family, Line};
+use super::past::{Past, PastRole};
 use crate::bounds::{Entitlement, Limit, QueueLimits};
 use crate::dominant_share::{Contention, Ratio, dominant_share};
-use crate::ledger::ask::{Ask, Asks, ByState, LineId, ShapeId, UserId};
+use crate::ledger::ask::{Ask, Asks, ByState, FamilyId, GroupAsk, OutlineId, ShapeId, UserId};
+use crate::ledger::budgets::BudgetSlot;
 use crate::nodes::GpuKind;
 use crate::starvation::Thresholds;
 
@@ -34,10 +37,13 @@ pub(crate) struct QueueAccount {
     pub(super) asks: ByState<Asks>,
     /// This queue's entries in its parent's `asks`.
     pub(super) indexed: ByState<Option<Ask>>,
-    /// How many lines of each shape wait below this queue.
-    pub(super) shapes: BTreeMap<ShapeId, u32>,
-    /// The lines that this queue's caps stop.
-    pub(super) parked: BTreeSet<LineId>,
+    /// For each request of a line that is not stopped, how many tasks wait in this leaf, or in how many leaves
+    /// some wait below this parent.
+    pub(crate) sizes: BTreeMap<Resources, u64>,
+    /// The families that this queue's caps stop. Some may have gone since.
+    pub(super) parked: BTreeSet<FamilyId>,
+    pub(super) past: Past,
+    pub(super) past_role: PastRole,
 }
 
 /// The account of one user in one leaf.
@@ -49,34 +55,31 @@ pub(crate) struct UserAccount {
     /// The user's jobs that have some usage.
     pub(crate) running: BTreeSet<JobId>,
     pub(crate) usage: Usage,
+    pub(super) past: Past,
+    /// The class of the user's jobs, other than those submitted as an admin.
+    pub(super) owner: OwnerClass,
+    pub(super) budgets: Vec<BudgetSlot>,
     pub(crate) lines: BTreeMap<ShapeId, Line>,
+    /// The lines whose order depends on the pool's capacity.
+    pub(super) scaled_lines: BTreeSet<ShapeId>,
+    pub(super) families: BTreeMap<OutlineId, Family>,
+    /// How many tasks of each request wait in the lines that are not stopped.
+    pub(crate) sizes: BTreeMap<Resources, u64>,
+    /// The best ask of each family.
     pub(super) asks: ByState<Asks>,
     pub(super) indexed: ByState<Option<Ask>>,
+    /// Whether the user has both usage and lines.
+    pub(super) is_contender: bool,
 }
 
-/// One user's waiting tasks of one shape in one leaf, with an ask for each waiting group.
-#[derive(Default)]
-pub(crate) struct Line {
-    pub(crate) waiting: u64,
-    pub(super) state: LineState,
-    pub(crate) asks: Asks,
-    pub(super) indexed: ByState<Option<Ask>>,
-}
-
-#[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) enum LineState {
-    #[default]
-    Active,
-    /// The line found no free resources, and may get a reservation.
-    Blocked,
-    /// The line is skipped for another reason, such as a cap.
-    Parked,
-}
+pub(super) type Avoided = BTreeMap<u32, BTreeSet<Name>>;
 
 pub(crate) struct JobAccount {
     pub(crate) spec: Arc<JobSpec>,
     pub(super) submitted_at: Timestamp,
-    pub(super) owner: OwnerClass,
+    pub(super) is_admins: bool,
+    /// The nodes that each waiting group keeps off. A group that keeps off none is left out.
+    pub(super) avoided: Avoided,
     pub(crate) user: UserId,
     pub(crate) usage: Usage,
     pub(crate) groups: Vec<GroupAccount>,
@@ -85,7 +88,9 @@ pub(crate) struct JobAccount {
 #[derive(Clone, Default)]
 pub(crate) struct GroupAccount {
     pub(crate) tasks: Tasks,
-    pub(super) indexed: Option<Ask>,
+    pub(super) indexed: Option<GroupAsk>,
+    /// How many nominations have been charged to the budgets since the job was read.
+    pub(super) charged_nominations: u32,
     /// This is `None` if the group requests no GPU.
     pub(super) kind: Option<GpuKind>,
 }
@@ -138,6 +143,12 @@ impl Usage {
     }
 }
 
+impl UserAccount {
+    pub(crate) fn best_active(&self) -> Option<Ask> {
+        self.asks.active.best()
+    }
+}
+
 impl QueueAccount {
     pub(crate) fn thresholds(&self) -> Thresholds<'_> {
         Thresholds::new(&self.queue, &self.limits, &self.entitlement)
@@ -149,26 +160,29 @@ impl QueueAccount {
     }
 
     pub(crate) fn has_waiting(&self) -> bool {
-        !self.shapes.is_empty()
+        !self.sizes.is_empty()
     }
 
     pub(crate) fn is_capped(&self) -> bool {
         !self.limits.cap.is_empty() || !self.limits.user_cap.is_empty()
     }
 
-    /// The queue's weighted dominant share, given the `contention` in its parent.
-    pub(super) fn weighted_share(
+    /// The queue's dominant share, given the `contention` in its parent.
+    pub(super) fn dominant_share(
         &self,
         contention: &Contention,
         usage: &Resources,
         request: &Resources,
         capacity: &Resources,
     ) -> Ratio {
-        let share = if self.queue.leaf {
+        if self.queue.leaf {
             dominant_share(usage, request, capacity)
         } else {
             contention.parent_share(usage, request, capacity)
-        };
+        }
+    }
+
+    pub(super) fn for_weight(&self, share: Ratio) -> Ratio {
         share.divided_by(self.queue.settings.weight.0.max(1))
     }
 

@@ -4,46 +4,32 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use allot_model::{Filter, GroupSpec, JobId, QueueId, Resource};
-use allot_state::{Job, Queues, State};
-use rustc_hash::FxHashMap;
+use allot_model::{Filter, GroupSpec, JobId, Name, OwnerClass, QueueId, Resource, Resources};
+use allot_state::{Job, State};
 
 use super::Accounts;
-use super::records::{GroupAccount, JobAccount, QueueAccount, Tasks, Usage, UserAccount};
+use super::node_events::owner_class;
+use super::past::{Past, PastRole};
+use super::records::{Avoided, GroupAccount, JobAccount, QueueAccount, Tasks, Usage, UserAccount};
 use crate::bounds::{Entitlement, Limit, QueueLimits};
-use crate::dominant_share::Contention;
-use crate::ledger::ask::{Ask, ByState, LineId, ShapeId, UserId};
+use crate::dominant_share::{Contention, Ratio};
+use crate::ledger::ask::{Ask, ByState, GroupAsk, LineId, UserId};
+use crate::ledger::shapes::ShapeKey;
 use crate::need::Need;
-use crate::order::job_score;
+use crate::order::{balances_jobs, job_score};
 
 impl Accounts {
     /// Makes the job's account match the state. `job` is `None` if the job can neither run nor start in this
-    /// pool.
+    /// pool. `avoided` gives the nodes that a waiting group keeps off.
     pub(crate) fn read_job(
         &mut self,
         id: JobId,
         job: Option<&Job>,
         may_start: impl Fn(&Job, u32) -> bool,
+        mut avoided: impl FnMut(&Job, u32) -> BTreeSet<Name>,
         state: &State,
     ) {
         let Some(job) = job else { return self.close_job(id) };
-        if self.jobs.get(&id).is_none_or(|account| !Arc::ptr_eq(&account.spec, &job.spec)) {
-            // A driven job's spec can change. The user is opened before the job's old account is closed, so
-            // that the user's account survives.
-            let user = self.open_user(job, state.queues());
-            self.close_job(id);
-            let account = |(spec, group): (&GroupSpec, u32)| {
-                let kind = (spec.request.get(&Resource::Gpu) > 0)
-                    .then(|| Arc::new((spec.request.clone(), state.filter(job, group))));
-                GroupAccount { kind, ..GroupAccount::default() }
-            };
-            let groups = job.spec.groups.iter().zip(0..).map(account).collect();
-            let spec = job.spec.clone();
-            let submitted_at = job.submitted_at;
-            let owner = state.owner_class(job);
-            self.jobs
-                .insert(id, JobAccount { spec, submitted_at, owner, user, usage: Usage::default(), groups });
-        }
         let is_ready = |at: u32| job.groups[at as usize].startable() == job.spec.groups[at as usize].count;
         let waiting = |at: u32| match job.spec.gang_of(at) {
             Some(gang) if gang.start != at => 0,
@@ -51,9 +37,19 @@ impl Accounts {
             Some(mut gang) => gang.all(is_ready).into(),
             None => job.groups[at as usize].startable(),
         };
-        let pool = self.pool.clone();
-        let here = |at: u32| job.groups[at as usize].task_usage(&pool);
-        self.update_job(id, |at, tasks| *tasks = Tasks { here: here(at), waiting: waiting(at) });
+        let tasks =
+            |at: u32| Tasks { here: job.groups[at as usize].task_usage(&self.pool), waiting: waiting(at) };
+        let tasks = Vec::from_iter((0..job.groups.len() as u32).map(tasks));
+        let waiting = tasks.iter().zip(0..).filter(|(tasks, _)| tasks.waiting > 0);
+        let avoided = waiting.map(|(_, at)| (at, avoided(job, at))).filter(|(_, nodes)| !nodes.is_empty());
+        let avoided = Avoided::from_iter(avoided);
+        match self.jobs.get_mut(&id) {
+            Some(account) if Arc::ptr_eq(&account.spec, &job.spec) && account.avoided == avoided => {
+                account.groups.iter_mut().for_each(|group| group.charged_nominations = 0)
+            }
+            _ => self.open_job(job, avoided, state),
+        }
+        self.set_tasks(id, |at, own| *own = tasks[at as usize]);
     }
 
     /// Applies `change` to one group's task counts, to record a decision.
@@ -65,11 +61,15 @@ impl Accounts {
         });
     }
 
-    /// Applies `change` to the task counts of each of the job's groups, and updates everything that depends on
-    /// them.
+    /// Applies `change` to the task counts of each of the job's groups, to record a decision. The budgets are
+    /// charged for the tasks that it starts or nominates.
     pub(crate) fn update_job(&mut self, id: JobId, change: impl Fn(u32, &mut Tasks)) {
+        self.charge(id, &change);
+        self.set_tasks(id, change);
+    }
+
+    fn set_tasks(&mut self, id: JobId, change: impl Fn(u32, &mut Tasks)) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        let user = &mut self.users[job.user];
         let mut usage = Usage::default();
         let mut changed = false;
         for ((group, spec), at) in job.groups.iter().zip(&job.spec.groups).zip(0..) {
@@ -81,87 +81,105 @@ impl Accounts {
         if !changed {
             return;
         }
-        let leaf = self.queues[&user.leaf].queue.clone();
-        for (group, at) in job.groups.iter_mut().zip(0..) {
-            let before = group.tasks;
-            change(at, &mut group.tasks);
-            let tasks = group.tasks;
-            if let Some(kind) = &group.kind {
-                let count = |tasks: Tasks| u64::from(tasks.waiting) + u64::from(tasks.here.live);
-                match self.gpu_tasks.remove(kind).unwrap_or(0) + count(tasks) - count(before) {
-                    0 => {}
-                    tasks => drop(self.gpu_tasks.insert(kind.clone(), tasks)),
-                }
-            }
-            let shape = match group.indexed {
-                Some(indexed) => indexed.line.shape,
-                None if tasks.waiting > 0 => {
-                    let above =
-                        || self.queues[&leaf.id].path.iter().rev().map(|id| &self.queues[id].queue.settings);
-                    let filter =
-                        |group| Filter { owner: job.owner.clone(), ..job.spec.filter(group, above()) };
-                    self.shapes.acquire(Need::new(&job.spec, at, filter))
-                }
-                None => continue,
-            };
-            let need = self.shapes.need(shape);
-            let ask = (tasks.waiting > 0).then(|| Ask {
-                class: -i64::from(job.spec.priority),
-                score: job_score(&leaf.settings, &usage.projected, job.submitted_at, need, &self.capacity),
-                priority: Reverse(job.spec.priority),
-                job: id,
-                group: at,
-                line: LineId { user: job.user, shape },
-            });
-            let had_line = user.lines.contains_key(&shape);
-            let line = user.lines.entry(shape).or_default();
-            line.waiting = line.waiting + u64::from(tasks.waiting) - u64::from(before.waiting);
-            line.asks.reindex(&mut group.indexed, ask);
-            user.reindex_line(shape);
-            if had_line != user.lines.contains_key(&shape) {
-                count_line(&mut self.queues, user.leaf, shape, !had_line);
-            }
-            if ask.is_none() {
-                self.shapes.release(shape);
-            }
-        }
+        let (user, groups) = (job.user, job.groups.len() as u32);
         match (job.usage.projected.is_zero(), usage.projected.is_zero()) {
-            (true, false) => drop(user.running.insert(id)),
-            (false, true) => drop(user.running.remove(&id)),
+            (true, false) => drop(self.users[user].running.insert(id)),
+            (false, true) => drop(self.users[user].running.remove(&id)),
             _ => {}
         }
         let before = std::mem::replace(&mut job.usage, usage.clone());
-        let user = job.user;
+        (0..groups).for_each(|at| self.set_group(id, at, |tasks| change(at, tasks)));
         self.propagate_usage(user, &before, &usage);
         self.reindex_user(user);
     }
 
-    fn open_user(&mut self, job: &Job, queues: &Queues) -> UserId {
-        let mut subtree = None;
-        for queue in queues.ancestors(job.queue) {
-            let account = self.queues.entry(queue.id).or_insert_with(|| QueueAccount {
-                queue: queue.clone(),
-                limits: QueueLimits::new(queue, queues.rules(), &self.pool, &self.capacity),
-                path: Vec::from_iter(queues.ancestors(queue.id)).iter().rev().map(|above| above.id).collect(),
-                usage: Usage::default(),
-                users: BTreeMap::new(),
-                protected: Limit::default(),
-                request_kinds: BTreeMap::new(),
-                shapes: BTreeMap::new(),
-                entitlement: Entitlement::default(),
-                contention: Contention::default(),
-                subtrees: BTreeSet::new(),
-                asks: ByState::default(),
-                indexed: ByState::default(),
-                parked: BTreeSet::new(),
-            });
-            account.subtrees.extend(subtree);
-            subtree = (!queue.leaf).then_some(queue.id);
+    /// Changes one group's task counts, and its place in its line. The job's usage is already up to date.
+    fn set_group(&mut self, id: JobId, at: u32, change: impl Fn(&mut Tasks)) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let group = &mut job.groups[at as usize];
+        let before = group.tasks;
+        change(&mut group.tasks);
+        let tasks = group.tasks;
+        if let Some(kind) = &group.kind {
+            let count = |tasks: Tasks| u64::from(tasks.waiting) + u64::from(tasks.here.live);
+            self.gpu_tasks.recount(kind, count(before), count(tasks));
         }
+        let user = &mut self.users[job.user];
+        let leaf = &self.queues[&user.leaf];
+        let shape = match &group.indexed {
+            Some(indexed) => indexed.ask.line.shape,
+            None if tasks.waiting > 0 => {
+                let above = || leaf.path.iter().rev().map(|id| &self.queues[id].queue.settings);
+                let filter = |group| Filter {
+                    owner: if job.is_admins { OwnerClass::Admin } else { OwnerClass::Other },
+                    avoided: job.avoided.get(&at).cloned().unwrap_or_default(),
+                    ..job.spec.filter(group, above())
+                };
+                let need = Arc::new(Need::new(&job.spec, at, filter));
+                let members = job.spec.unit_of(at).filter(|_| need.parts.len() > 1);
+                let time_limits = members.map(|member| job.spec.groups[member as usize].time_limit).collect();
+                self.shapes.acquire(ShapeKey { user: job.user, need, time_limits }, &user.owner)
+            }
+            None => return,
+        };
+        let line = LineId { user: job.user, shape };
+        let ask = (tasks.waiting > 0).then(|| {
+            let need = self.shapes.need(shape);
+            let settings = &leaf.queue.settings;
+            let (usage, score) = match balances_jobs(settings.order) {
+                true => (usage_in_order(&job.usage.projected, need), Ratio::ZERO),
+                false => (Resources::ZERO, job_score(settings, job.submitted_at, need)),
+            };
+            let priority = job.spec.priority;
+            let (class, priority) = (-i64::from(priority), Reverse(priority));
+            let ask = Ask { class, is_blended: false, score, priority, past: 0, job: id, group: at, line };
+            GroupAsk { usage, ask }
+        });
+        let own = user.lines.entry(shape).or_default();
+        let waiting = own.waiting + u64::from(tasks.waiting) - u64::from(before.waiting);
+        own.asks.reindex(&mut job.groups[at as usize].indexed, ask, &self.scale);
+        self.set_waiting(line, waiting);
+        if tasks.waiting == 0 {
+            self.shapes.release(shape);
+        }
+    }
+
+    /// A driven job's spec can change, and so can the nodes that a job keeps off. Its old account is then closed.
+    fn open_job(&mut self, job: &Job, avoided: Avoided, state: &State) {
+        // The user is opened first, so that the user's account survives.
+        let user = self.open_user(job, state);
+        self.close_job(job.id);
+        let account = |(spec, group): (&GroupSpec, u32)| {
+            // A kind leaves out whose tasks a node takes, since that changes as nodes come and go.
+            let filter = || Filter { owner: OwnerClass::Admin, ..state.filter(job, group) };
+            let kind =
+                (spec.request.get(&Resource::Gpu) > 0).then(|| Arc::new((spec.request.clone(), filter())));
+            GroupAccount { kind, ..GroupAccount::default() }
+        };
+        let account = JobAccount {
+            spec: job.spec.clone(),
+            submitted_at: job.submitted_at,
+            is_admins: job.owner.is_admin(),
+            avoided,
+            user,
+            usage: Usage::default(),
+            groups: job.spec.groups.iter().zip(0..).map(account).collect(),
+        };
+        self.jobs.insert(job.id, account);
+    }
+
+    fn open_user(&mut self, job: &Job, state: &State) -> UserId {
+        self.open_queue(job.queue, state);
         let leaf = self.queues.get_mut(&job.queue).expect("a live job's queue exists");
         let user = *leaf.users.entry(job.user.clone()).or_insert_with(|| {
-            let account = UserAccount { name: job.user.clone(), leaf: job.queue, ..Default::default() };
-            let id = self.users.insert(account);
+            let id = self.users.insert(UserAccount {
+                name: job.user.clone(),
+                leaf: job.queue,
+                past: Past::of_user(state, job.queue, &job.user, &self.pool),
+                owner: owner_class(state, &job.user),
+                budgets: self.budgets.open(job.queue, &job.user),
+                ..UserAccount::default()
+            });
             self.users_by_name.entry(job.user.clone()).or_default().push(id);
             id
         });
@@ -169,12 +187,41 @@ impl Accounts {
         user
     }
 
+    /// Opens the accounts of the queue and of those above it.
+    fn open_queue(&mut self, id: QueueId, state: &State) {
+        let queues = state.queues();
+        let Some(queue) = queues.get(id).filter(|_| !self.queues.contains_key(&id)) else { return };
+        queue.parent.into_iter().for_each(|parent| self.open_queue(parent, state));
+        let mut parent = queue.parent.and_then(|parent| self.queues.get_mut(&parent));
+        parent.iter_mut().filter(|_| !queue.leaf).for_each(|parent| _ = parent.subtrees.insert(id));
+        let account = QueueAccount {
+            queue: queue.clone(),
+            limits: QueueLimits::new(queue, queues.rules(), &self.pool, &self.capacity),
+            path: parent.iter().flat_map(|parent| parent.path.iter().copied()).chain([id]).collect(),
+            usage: Usage::default(),
+            users: BTreeMap::new(),
+            protected: Limit::default(),
+            request_kinds: BTreeMap::new(),
+            sizes: BTreeMap::new(),
+            entitlement: Entitlement::default(),
+            contention: Contention::default(),
+            subtrees: BTreeSet::new(),
+            asks: ByState::default(),
+            indexed: ByState::default(),
+            parked: BTreeSet::new(),
+            past: Past::of_queue(state, queue, &self.pool),
+            past_role: PastRole::new(queue, parent.map(|parent| parent.past_role)),
+        };
+        self.queues.insert(id, account);
+    }
+
     fn close_job(&mut self, id: JobId) {
-        self.update_job(id, |_, tasks| *tasks = Tasks::default());
+        self.set_tasks(id, |_, tasks| *tasks = Tasks::default());
         let Some(job) = self.jobs.remove(&id) else { return };
         self.users[job.user].jobs -= 1;
         if self.users[job.user].jobs == 0 {
             let user = self.users.remove(job.user);
+            self.budgets.close(&user.budgets);
             if let Some(leaf) = self.queues.get_mut(&user.leaf) {
                 leaf.users.remove(&user.name);
             }
@@ -204,15 +251,8 @@ impl Accounts {
     }
 }
 
-/// Counts a line that opens or closes in the leaf and in every queue above it.
-fn count_line(queues: &mut FxHashMap<QueueId, QueueAccount>, leaf: QueueId, shape: ShapeId, opens: bool) {
-    let mut next = Some(leaf);
-    while let Some(account) = next.and_then(|queue| queues.get_mut(&queue)) {
-        let lines = account.shapes.entry(shape).or_default();
-        *lines = if opens { *lines + 1 } else { *lines - 1 };
-        if *lines == 0 {
-            account.shapes.remove(&shape);
-        }
-        next = account.queue.parent;
-    }
+/// The usage by which a job is ranked among its user's. It is zero until the job has as much as it asks for.
+/// Otherwise a gang whose small driver is running would stay behind new jobs for ever.
+fn usage_in_order(usage: &Resources, need: &Need) -> Resources {
+    if need.total.fits_in(usage) { usage.of_those_in(&need.total) } else { Resources::ZERO }
 }
