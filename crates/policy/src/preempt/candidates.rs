@@ -9,6 +9,7 @@ use allot_model::{AttemptId, GroupSpec, JobId, NodeId, QueueId, Resources, TaskI
 use allot_state::{Attempt, Job, State};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::cost::{size_of, work_of};
 use crate::ledger::accounts::Accounts;
 use crate::ledger::ask::{Entity, UserId};
 use crate::nodes::PoolNodes;
@@ -32,6 +33,8 @@ pub(crate) struct Owner<'a> {
     pub(crate) priority: i32,
     pub(crate) user: UserId,
     pub(crate) leaf: QueueId,
+    /// The size of one task, or of its whole gang, as [`size_of`] defines it.
+    pub(super) size: f64,
     /// The first group of the task's gang, and the group after its last.
     gang: Option<(u32, u32)>,
 }
@@ -50,10 +53,24 @@ impl<'a> Owner<'a> {
         let spec = job.spec.groups.get(group as usize)?;
         let user = accounts.jobs.get(&job.id)?.user;
         let gang = job.spec.gang_of(group).map(|gang| (gang.start, gang.end));
-        Some(Self { job: job.id, group, spec, priority: job.spec.priority, user, leaf: job.queue, gang })
+        let size_of_one = |group: &GroupSpec| size_of(&group.request, &accounts.capacity);
+        let size = gang.map_or(size_of_one(spec), |(start, end)| {
+            let members = job.spec.groups[start as usize..end as usize].iter();
+            members.map(|group| size_of_one(group) * f64::from(group.count)).sum()
+        });
+        Some(Self {
+            job: job.id,
+            group,
+            spec,
+            priority: job.spec.priority,
+            user,
+            leaf: job.queue,
+            size,
+            gang,
+        })
     }
 
-    fn gang(self) -> Option<Range<u32>> {
+    pub(super) fn gang(self) -> Option<Range<u32>> {
         self.gang.map(|(start, end)| start..end)
     }
 
@@ -89,8 +106,10 @@ pub(crate) struct Candidate<'a> {
     pub(super) owner: Owner<'a>,
     pub(super) id: AttemptId,
     pub(super) node: NodeId,
-    devices: u64,
+    pub(super) devices: u64,
     pub(super) started_at: Timestamp,
+    /// The work that would be lost, as [`work_of`] defines it.
+    pub(super) work: f64,
     /// The strength of the claim that started the task, while that still protects it. Only a stronger claim
     /// may preempt it.
     pub(super) protection: Option<u8>,
@@ -99,17 +118,20 @@ pub(crate) struct Candidate<'a> {
 }
 
 impl<'a> Candidate<'a> {
-    fn new(owner: Owner<'a>, index: u32, attempt: &Attempt, state: &State) -> Option<Self> {
+    fn new(owner: Owner<'a>, index: u32, attempt: &Attempt, state: &State, now: Timestamp) -> Option<Self> {
         let task = TaskId { job: owner.job, group: owner.group, index };
         let claim = attempt.claim.filter(|claim| claim.protects_in(state.generation()));
+        let is_cancelled = attempt.stop.is_some();
+        let size = if is_cancelled { 0.0 } else { owner.size };
         (attempt.stop_cause.is_none() && !attempt.protected).then(|| Self {
             owner,
             id: AttemptId { task, number: attempt.number },
             node: attempt.node,
             devices: attempt.devices,
             started_at: attempt.started_at,
+            work: work_of(size, now.since(attempt.started_at)),
             protection: claim.map(|claim| claim.rule.strength()),
-            is_cancelled: attempt.stop.is_some(),
+            is_cancelled,
         })
     }
 
@@ -122,6 +144,11 @@ impl<'a> Candidate<'a> {
     pub(super) fn is_like(&self, other: &Self) -> bool {
         let key = |task: &Self| (task.protection, task.is_cancelled, task.devices);
         self.owner.is(other.owner) && key(self) == key(other)
+    }
+
+    /// Whether preempting the candidate may free a GPU.
+    pub(super) fn has_devices(&self) -> bool {
+        self.devices != 0 || self.owner.gang.is_some()
     }
 
     pub(super) fn is_in_gang_of(&self, other: &Self) -> bool {
@@ -157,6 +184,8 @@ impl<'a> Candidate<'a> {
 
 #[derive(Default)]
 pub(super) struct Candidates<'a> {
+    /// The log time up to which their work is counted.
+    pub(super) now: Timestamp,
     /// Candidates that are alike are adjacent, youngest first.
     by_node: FxHashMap<NodeId, Vec<Candidate<'a>>>,
     /// Each group's candidates are sorted with the youngest last.
@@ -171,7 +200,7 @@ impl<'a> Candidates<'a> {
             let mut candidates = Vec::from_iter(attempts.filter_map(|id| {
                 let job = state.jobs().get(id.task.job)?;
                 let owner = Owner::new(job, id.task.group, accounts)?;
-                Candidate::new(owner, id.task.index, job.attempt(*id)?, state)
+                Candidate::new(owner, id.task.index, job.attempt(*id)?, state, self.now)
             }));
             candidates.sort_by_key(|task| {
                 Reverse((task.owner.job, task.owner.group, task.protection, task.devices, task.start_order()))
@@ -194,8 +223,9 @@ impl<'a> Candidates<'a> {
             let group = state.jobs().get(owner.job).map(|job| &job.groups[owner.group as usize]);
             let attempts = group.into_iter().flat_map(|group| group.live_attempts());
             let here = attempts.filter(|(_, attempt)| nodes.info(attempt.node).is_some());
-            let mut candidates =
-                Vec::from_iter(here.filter_map(|(at, live)| Candidate::new(owner, at, live, state)));
+            let mut candidates = Vec::from_iter(
+                here.filter_map(|(at, live)| Candidate::new(owner, at, live, state, self.now)),
+            );
             candidates.sort_by_key(Candidate::start_order);
             candidates
         });
@@ -213,9 +243,14 @@ impl<'a> Candidates<'a> {
         self.taken.insert(id);
     }
 
-    pub(super) fn restore(&mut self, ids: impl Iterator<Item = AttemptId>) {
-        ids.for_each(|id| _ = self.taken.remove(&id));
-        self.by_node.clear();
-        self.by_group.clear();
+    pub(super) fn is_taken(&self, candidate: &Candidate) -> bool {
+        self.taken.contains(&candidate.id)
+    }
+
+    /// Undoes [`Self::take`].
+    pub(super) fn restore(&mut self, id: AttemptId, node: NodeId) {
+        self.taken.remove(&id);
+        self.by_node.remove(&node);
+        self.by_group.remove(&(id.task.job, id.task.group));
     }
 }

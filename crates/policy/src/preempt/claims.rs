@@ -12,7 +12,7 @@ use super::search::Scratch;
 use crate::dominant_share::{Ratio, dominant_share};
 use crate::ledger::Ledger;
 use crate::ledger::accounts::QueueAccount;
-use crate::ledger::ask::{Ask, LineId, ShapeId};
+use crate::ledger::ask::{Ask, LineId};
 use crate::ledger::pending_claims::Shortlists;
 use crate::ledger::pool::Pool;
 
@@ -80,8 +80,8 @@ struct Pass<'a, 'b> {
     found: &'b mut Preemptions,
     scratch: Scratch<'a>,
     shortlists: Shortlists,
-    /// The shapes that fitted when the pass began.
-    fitting: BTreeSet<ShapeId>,
+    /// Whether the pool has resources set aside for a claimant that the log will not hear of.
+    has_unlogged: bool,
     /// The lines that are parked because no more of their claims can be met.
     parked: Vec<LineId>,
     /// The claimants for which resources have been found.
@@ -96,16 +96,15 @@ fn serve(
     mode: Mode,
     found: &mut Preemptions,
 ) -> Vec<TaskPlacement> {
-    let mut scratch = Scratch::default();
+    let mut scratch = Scratch::at(now);
     found.taken.iter().for_each(|(victim, _)| scratch.candidates.take(*victim));
     let is_real = mode == Mode::Real;
     let shortlists =
         if is_real { std::mem::take(&mut pool.pending_claims.shortlists) } else { BTreeMap::new() };
-    let fitting = pool.accounts.shapes.active().filter(|(_, need)| pool.nodes.picker().fits(need));
-    let fitting = fitting.map(|(shape, _)| shape).collect();
     let parked = Vec::new();
     let served = Vec::new();
-    let mut pass = Pass { state, pool, now, mode, found, scratch, shortlists, fitting, parked, served };
+    let mut pass =
+        Pass { state, pool, now, mode, found, scratch, shortlists, has_unlogged: false, parked, served };
     pass.across_queues();
     pass.unpark_all();
     let due = pass.pool.pending_claims.leaves.iter().filter(|(_, from)| **from <= now);
@@ -192,7 +191,7 @@ impl<'a> Pass<'a, '_> {
         let need = self.pool.accounts.shapes.need(ask.line.shape).clone();
         let claim = Claim { job, group: ask.group, need: &need, scope };
         // A task that fits and still waits is yielding to a reservation, and must not preempt instead.
-        let fits = self.fitting.contains(&ask.line.shape);
+        let fits = self.pool.accounts.shapes.may_fit(ask.line.shape) && self.pool.nodes.picker().fits(&need);
         if fits && self.pool.accounts.blocking_cap(ask.line).is_none() {
             return Err(Unmet::NoVictims);
         }
@@ -204,15 +203,18 @@ impl<'a> Pass<'a, '_> {
         }
         let plan = preemptor.plan(claim, shortlist).ok_or(Unmet::NoVictims)?;
         let placements: Vec<_> = plan.preemptions.iter().map(Preemption::as_placement).collect();
-        if fits && self.state.check_start(&placements).is_ok() {
+        if (fits || self.has_unlogged) && self.state.check_start(&placements).is_ok() {
             preemptor.roll_back(plan);
             return Err(Unmet::NoVictims);
         }
+        self.pool.book_claim(ask, &plan.preemptions, self.state, self.now);
         self.pool.accounts.update(ask.job, ask.group, |tasks| tasks.waiting -= 1);
         self.served.extend(placements);
         self.found.taken.extend(plan.victims);
         if plan.preemptions.iter().any(|preemption| self.must_be_logged(preemption)) {
             self.found.chosen.push(plan.preemptions);
+        } else {
+            self.has_unlogged = true;
         }
         Ok(())
     }

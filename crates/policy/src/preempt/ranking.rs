@@ -67,11 +67,16 @@ impl Ranking {
     /// Ranks the entities on a group's path again, after their usage has changed.
     pub(super) fn reindex(&mut self, owner: Owner, accounts: &Accounts, queues: &Queues) {
         for (entity, parent) in owner.path(accounts).rev().zip(owner.path(accounts).rev().skip(1)) {
-            let Some(old) = self.indexed.remove(&entity) else { continue };
+            let is_protected = matches!(entity, Entity::Queue(id)
+                if !accounts.queues[&id].queue.settings.preemption.preemptable);
+            if is_protected || !self.children.contains_key(&parent) {
+                continue;
+            }
+            let old = self.indexed.remove(&entity);
             let new = self.rank(entity, accounts, queues);
             self.indexed.extend(new.map(|new| (entity, new)));
             if let Some(ranks) = self.children.get_mut(&parent) {
-                ranks.remove(&old);
+                old.iter().for_each(|old| _ = ranks.remove(old));
                 ranks.extend(new);
             }
         }

@@ -137,6 +137,30 @@ impl<'a> VictimRules<'a> {
         self.queue(side).protected.covers(&usage, self.request())
     }
 
+    /// Whether the victim's side has more than its share at every level. That is the fair share for a queue, and
+    /// an even split for a user, and for a job that could preempt its user's other jobs.
+    pub(super) fn is_over_share(&self, victim: Owner, freed: &Freed) -> bool {
+        let request = &victim.spec.request;
+        let leaf = self.queue(victim.leaf);
+        let settings = &leaf.queue.settings;
+        let has_even_split = |entity, of, among: usize| {
+            let share = |entity| dominant_share(&self.usage(entity, freed), request, &self.accounts.capacity);
+            among <= 1 || share(entity) >= share(of).divided_by(among as u64)
+        };
+        let (theirs, _) = self.sides(victim, self.claimant.owner);
+        victim.path(self.accounts).skip_while(|entity| *entity != theirs).all(|entity| match entity {
+            Entity::Queue(id) => {
+                request.overlaps(&self.usage(entity, freed).minus(&self.queue(id).entitlement.share))
+            }
+            Entity::User(_) => has_even_split(entity, Entity::Queue(victim.leaf), leaf.users.len()),
+            Entity::Job(_) if settings.preemption.within_queue && balances_jobs(settings.order) => {
+                let jobs = self.accounts.users[victim.user].running.len();
+                has_even_split(entity, Entity::User(victim.user), jobs)
+            }
+            Entity::Job(_) => true,
+        })
+    }
+
     /// The rule for a claim across queues. No queue on the victim's side may be within its guarantee. Unless a
     /// guarantee backs the claim, all of them must also be above their fair share.
     fn across(&self, victim: Owner, starved: QueueId, freed: &Freed) -> Result<Rule, Exemption> {

@@ -3,21 +3,24 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::ControlFlow::{Break, Continue};
 
-use allot_model::{Exemption, NodeId, QueueId, Resources};
+use allot_model::{Exemption, NodeId, QueueId, Resources, Timestamp};
 use allot_state::{Preemption, Queues, State, Victims};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::candidates::{Candidates, Owner};
+use super::candidates::{Candidate, Candidates, Owner};
+use super::cheaper::ByWork;
+use super::cost::Best;
+use super::domains::Domain;
+use super::least_work::EFFORT_TO_CHECK_A_TASK;
 use super::ranking::Ranking;
 use super::rules::{Freed, Mode, Scope, VictimRules};
 use super::victims::VictimSet;
 use crate::ledger::accounts::JobAccount;
 use crate::ledger::pending_claims::Shortlist;
-use crate::nodes::picker::Fit;
 use crate::nodes::{NodeInfo, PoolNodes};
 
-/// Once a node is found, this many more are tried for fewer victims. Many more are tried if a driver would be
-/// a victim.
+/// Once a node is found, this many more are tried in the order of victims. Many more are tried if a driver
+/// would be a victim.
 const EXTRA_NODES: usize = 16;
 const EXTRA_NODES_TO_SPARE_A_DRIVER: usize = 1024;
 /// After this many unsuitable nodes, it is faster to build a shortlist.
@@ -25,31 +28,32 @@ const FAILURES_BEFORE_A_SHORTLIST: usize = 16;
 const FIRST_SHORTLIST: usize = 128;
 /// The steps of exhaustive search that one claim may take.
 pub(super) const SEARCH_BUDGET: u32 = 2000;
-/// These costs are measured in steps of a walk over the candidates.
-const EFFORT_TO_CHECK_A_TASK: u64 = 8;
+/// Effort is measured in steps of a walk over the candidates.
 const EFFORT_OF_A_SEARCH_STEP: u64 = 40;
 
-/// The best node so far for one claim.
+/// The progress of the search for one claim's node.
 #[derive(Default)]
-struct BestSoFar<'a> {
-    best: Option<Solution<'a>>,
-    /// The cost of `best`.
-    cost: Option<(usize, usize)>,
-    /// No node can cost less than this.
-    least: (usize, usize),
+struct Progress<'a> {
+    best: Best<Solution<'a>>,
+    /// The drivers that are victims on any node.
+    least_drivers: usize,
     tried: FxHashSet<NodeId>,
     /// How many nodes had been tried when the first solution was found.
     found_after: usize,
+    /// The effort of the pass at which to settle for the best so far.
+    until: u64,
 }
 
-impl BestSoFar<'_> {
-    fn is_optimal(&self) -> bool {
-        self.cost.is_some_and(|cost| cost <= self.least)
-    }
-
-    fn is_done(&self) -> bool {
-        let extra = |(drivers, _)| if drivers == 0 { EXTRA_NODES } else { EXTRA_NODES_TO_SPARE_A_DRIVER };
-        self.is_optimal() || self.cost.is_some_and(|cost| self.tried.len() - self.found_after >= extra(cost))
+impl Progress<'_> {
+    fn is_done(&self, effort: u64) -> bool {
+        let more = self.tried.len() - self.found_after;
+        self.best.cost().is_some_and(|cost| {
+            if cost.drivers > self.least_drivers {
+                more >= EXTRA_NODES_TO_SPARE_A_DRIVER
+            } else {
+                more >= EXTRA_NODES || effort >= self.until
+            }
+        })
     }
 }
 
@@ -58,10 +62,18 @@ impl BestSoFar<'_> {
 pub(crate) struct Scratch<'a> {
     pub(super) candidates: Candidates<'a>,
     pub(super) ranking: Ranking,
-    /// For each resource, the most that any running task has.
-    largest: Option<Resources>,
+    pub(super) by_work: Option<ByWork<'a>>,
     pub(super) effort: u64,
     pub(super) saw_observe_only: bool,
+}
+
+impl Scratch<'_> {
+    /// For a pass at log time `now`.
+    pub(crate) fn at(now: Timestamp) -> Self {
+        let mut scratch = Self::default();
+        scratch.candidates.now = now;
+        scratch
+    }
 }
 
 /// A node and its victims. With no victims, the tasks that are already stopping there free enough.
@@ -71,10 +83,32 @@ pub(crate) struct Solution<'a> {
     pub(super) set: VictimSet<'a>,
 }
 
+/// The nodes among which a search chooses.
+#[derive(Clone, Copy)]
+pub(super) enum Area<'a, 'b> {
+    Pool,
+    Domain(&'b Domain<'a>),
+    Node(NodeId),
+}
+
+impl Area<'_, '_> {
+    /// A walk over the whole pool would seldom come upon the nodes of a smaller area, so those are listed.
+    pub(super) fn shortlist(self) -> Shortlist {
+        match self {
+            Self::Pool => Shortlist::NotNeeded,
+            Self::Domain(domain) => Shortlist::Nodes { nodes: domain.nodes.clone().into(), next: None },
+            Self::Node(node) => Shortlist::Nodes { nodes: [node].into(), next: None },
+        }
+    }
+}
+
 /// The search for one claimant's node.
 pub(crate) struct Search<'a, 'b> {
     pub(super) state: &'a State,
     pub(super) nodes: &'b PoolNodes,
+    pub(super) area: Area<'a, 'b>,
+    /// The nodes that are reserved for a job to which the claimant yields.
+    pub(super) reserved: &'b [NodeId],
     pub(super) rules: VictimRules<'b>,
     pub(super) scratch: &'b mut Scratch<'a>,
     pub(super) budget: u32,
@@ -82,18 +116,19 @@ pub(crate) struct Search<'a, 'b> {
 
 impl<'a: 'b, 'b> Search<'a, 'b> {
     /// Finds a node and its victims.
-    pub(crate) fn solve(&mut self, shortlist: &mut Shortlist) -> Option<Solution<'a>> {
+    pub(super) fn solve(&mut self, shortlist: &mut Shortlist) -> Option<Solution<'a>> {
         let start = VictimSet::under_caps(&self.rules)?;
         let solution = match start.capped_by() {
             _ if matches!(shortlist, Shortlist::Infeasible) => None,
-            None => match self.nodes.find_projected(self.rules.claimant.part) {
-                Some(Fit { node, devices, .. }) => Some(Solution { node, devices, set: start }),
-                None => self.best_node(&start, self.top(), Vec::new(), shortlist),
+            None => match self.without_victims() {
+                Some((node, devices)) => Some(Solution { node, devices, set: start }),
+                None => self.best_node(&start, self.top(), Vec::new(), shortlist).into_inner(),
             },
             Some(capped) => {
                 let under_cap = if self.rules.claimant.scope == Scope::Within { self.top() } else { capped };
-                self.best_node(&start, under_cap, Vec::new(), shortlist)
-                    .or_else(|| self.across_nodes(start, under_cap))
+                let mut best = self.best_node(&start, under_cap, Vec::new(), shortlist);
+                self.across_nodes(&start, under_cap, &mut best);
+                best.into_inner()
             }
         };
         self.scratch.effort += u64::from(SEARCH_BUDGET - self.budget) * EFFORT_OF_A_SEARCH_STEP;
@@ -145,53 +180,80 @@ impl<'a: 'b, 'b> Search<'a, 'b> {
         if self.rules.claimant.scope == Scope::Within { self.rules.claimant.owner.leaf } else { Queues::ROOT }
     }
 
-    /// Handles a cap that no single node's victims can relieve. It first takes victims under the cap on any
-    /// nodes, and then finds a node for the claimant.
-    fn across_nodes(&mut self, mut set: VictimSet<'a>, under_cap: QueueId) -> Option<Solution<'a>> {
+    /// The node and GPUs on which the claimant fits once the tasks that are already stopping have gone.
+    fn without_victims(&self) -> Option<(NodeId, u64)> {
+        let part = self.rules.claimant.part;
+        let fit = |node| Some((node, self.suitable_node(node)?.projected_fit(&part.request)?));
+        if let Area::Node(node) = self.area {
+            return fit(node);
+        }
+        let found = self.nodes.find_projected(part)?;
+        if self.suitable_node(found.node).is_some() {
+            return Some((found.node, found.devices));
+        }
+        self.nodes.all().filter_map(|(node, _)| fit(node)).min()
+    }
+
+    /// Relieves a cap with victims on any nodes, and then finds a node for the claimant. `best` has the solution
+    /// whose victims are all on one node, if there is one.
+    fn across_nodes(&mut self, start: &VictimSet<'a>, under_cap: QueueId, best: &mut Best<Solution<'a>>) {
         let rules = self.rules;
-        let freed_cap = self.walk(under_cap, None, &mut |_, candidate| {
-            if let Some(rule) = set.would_take(&candidate, &rules) {
-                set.take(candidate, rule, &rules);
+        let mut in_order = best.to_beat::<VictimSet<'a>>();
+        if best.get().is_none() {
+            let mut set = start.clone();
+            let walk = self.walk(under_cap, None, &mut |_, candidate| {
+                if let Some(rule) = set.would_take(&candidate, &rules) {
+                    set.take(candidate, rule, &rules);
+                }
+                if set.is_met(&rules) { Break(()) } else { Continue(()) }
+            });
+            if walk.is_continue() {
+                return;
             }
-            if set.is_met(&rules) { Break(()) } else { Continue(()) }
-        });
-        freed_cap.break_value()?;
-        let vacated = set.victims.iter().map(|(victim, _)| victim.node);
-        let projected = self.nodes.find_projected(rules.claimant.part).map(|fit| fit.node);
-        let first = projected.into_iter().chain(vacated).collect();
-        self.best_node(&set, self.top(), first, &mut Shortlist::default())
+            let cost = set.cost(&rules);
+            in_order.offer(set, cost);
+        }
+        let cheapest = self.cheapest_under_caps(start, &in_order);
+        for set in in_order.into_inner().into_iter().chain(cheapest) {
+            let vacated = set.victims.iter().map(|(victim, _)| victim.node);
+            let first = self.without_victims().map(|(node, _)| node).into_iter().chain(vacated).collect();
+            let found = self.best_node(&set, self.top(), first, &mut self.area.shortlist());
+            if let Some(Solution { node, set, .. }) = found.into_inner() {
+                self.offer(node, set, best);
+            }
+        }
     }
 
     /// Tries the `first` nodes, then the nodes of the eligible victims below `top` in their order, and then
-    /// the nodes with the most free.
+    /// the nodes on which less work might be lost.
     fn best_node(
         &mut self,
         start: &VictimSet<'a>,
         top: QueueId,
         first: Vec<NodeId>,
         shortlist: &mut Shortlist,
-    ) -> Option<Solution<'a>> {
-        let mut so_far = BestSoFar { least: start.cost(&self.rules).max((0, 1)), ..BestSoFar::default() };
+    ) -> Best<Solution<'a>> {
+        let mut so_far = Progress { least_drivers: start.cost(&self.rules).drivers, ..Progress::default() };
         for node in first {
-            if !so_far.is_done() {
-                self.try_node(node, start, &mut so_far);
+            self.try_node(node, start, &mut so_far);
+            if so_far.best.get().is_some_and(|best| best.set.victims.iter().all(|(own, _)| start.has(own))) {
+                return so_far.best;
             }
         }
-        if !so_far.is_done() && matches!(shortlist, Shortlist::NotNeeded) {
+        if !so_far.is_done(self.scratch.effort) && matches!(shortlist, Shortlist::NotNeeded) {
             let walk = self.walk(top, None, &mut |search, candidate| {
                 search.try_node(candidate.node, start, &mut so_far);
-                let is_hard = so_far.best.is_none() && so_far.tried.len() >= FAILURES_BEFORE_A_SHORTLIST;
-                if is_hard || so_far.is_done() { Break(()) } else { Continue(()) }
+                let is_hard =
+                    so_far.best.get().is_none() && so_far.tried.len() >= FAILURES_BEFORE_A_SHORTLIST;
+                if is_hard || so_far.is_done(search.scratch.effort) { Break(()) } else { Continue(()) }
             });
-            match walk {
-                Continue(()) => return so_far.best,
-                Break(()) if so_far.best.is_none() => *shortlist = self.shortlist(start, FIRST_SHORTLIST),
-                Break(()) => {}
+            if walk.is_break() && so_far.best.get().is_none() {
+                *shortlist = self.shortlist(start, FIRST_SHORTLIST);
             }
         }
         while let Shortlist::Nodes { nodes, next } = shortlist {
             let mut at = 0;
-            while let Some(&node) = nodes.get(at).filter(|_| !so_far.is_done()) {
+            while let Some(&node) = nodes.get(at).filter(|_| !so_far.is_done(self.scratch.effort)) {
                 // Victims only get scarcer during a pass, so an unsuitable node is not tried again.
                 if self.try_node(node, start, &mut so_far) {
                     at += 1;
@@ -199,92 +261,70 @@ impl<'a: 'b, 'b> Search<'a, 'b> {
                     nodes.remove(at);
                 }
             }
-            let Some(wanted) = next.filter(|_| so_far.best.is_none()) else { break };
+            let Some(wanted) = next.filter(|_| so_far.best.get().is_none()) else { break };
             *shortlist = self.shortlist(start, wanted);
         }
-        let mut most_free_first = Vec::new();
-        if so_far.best.is_some() && !so_far.is_optimal() {
-            self.nodes.visit_most_free(self.rules.claimant.part, |node| {
-                most_free_first.push(node);
-                most_free_first.len() < EXTRA_NODES
-            });
-        }
-        for node in most_free_first {
-            if !so_far.is_optimal() {
-                self.try_node(node, start, &mut so_far);
-            }
-        }
+        self.improve(start, &mut so_far.best);
         so_far.best
     }
 
     /// Builds a shortlist by adding up the eligible victims on each node, which costs far less than choosing
     /// among them.
     fn shortlist(&mut self, start: &VictimSet<'a>, wanted: usize) -> Shortlist {
-        let mut lacks = FxHashMap::<NodeId, Option<Resources>>::default();
+        let mut lacks = FxHashMap::default();
         let mut nodes = VecDeque::new();
         let walk = self.walk(self.top(), None, &mut |search, candidate| {
-            let lack = lacks.entry(candidate.node).or_insert_with(|| {
-                Some(start.least_needed(candidate.node, search.suitable_node(candidate.node)?, &search.rules))
-            });
-            if let Some(lack) = lack {
-                lack.subtract(&candidate.owner.spec.request);
-            }
-            nodes.extend(lack.take_if(|lack| lack.is_zero()).map(|_| candidate.node));
+            nodes.extend(search.is_now_enough(&mut lacks, &candidate, start).then_some(candidate.node));
             if nodes.len() < wanted { Continue(()) } else { Break(()) }
         });
         Shortlist::Nodes { nodes, next: walk.is_break().then_some(wanted * 4) }
     }
 
-    /// Tries a node, unless it cannot beat the best so far. Returns `false` if the node proves unsuitable.
-    fn try_node(&mut self, node: NodeId, start: &VictimSet<'a>, so_far: &mut BestSoFar<'a>) -> bool {
+    /// Subtracts the candidate from what its node lacks. Returns `true` once for a node, when nothing is left.
+    pub(super) fn is_now_enough(
+        &self,
+        lacks: &mut FxHashMap<NodeId, Option<Resources>>,
+        candidate: &Candidate,
+        start: &VictimSet<'a>,
+    ) -> bool {
+        let lack = lacks.entry(candidate.node).or_insert_with(|| {
+            Some(start.least_needed(candidate.node, self.suitable_node(candidate.node)?, &self.rules))
+        });
+        if let Some(lack) = lack {
+            lack.subtract(&candidate.owner.spec.request);
+        }
+        lack.take_if(|lack| lack.is_zero()).is_some()
+    }
+
+    /// Takes the node's victims in their order. Returns `false` if the node proves unsuitable.
+    fn try_node(&mut self, node: NodeId, start: &VictimSet<'a>, so_far: &mut Progress<'a>) -> bool {
         let Some(info) = self.suitable_node(node) else { return false };
-        let to_beat = so_far.cost;
-        let lack = info.lack(&self.rules.claimant.part.request);
-        let is_beaten = |largest: &Resources| {
-            let each =
-                lack.iter().map(|(resource, lack)| lack.div_ceil(largest.get(&resource).max(1)) as usize);
-            start.victims.is_empty() && to_beat <= Some((0, each.max().unwrap_or(0)))
-        };
-        if !so_far.tried.insert(node) || to_beat.is_some() && is_beaten(self.largest()) {
+        if !so_far.tried.insert(node) {
             return true;
         }
         let candidates = self.scratch.candidates.on(node, self.state, self.rules.accounts);
-        self.scratch.effort += candidates.len() as u64;
-        let requests = candidates.iter().map(|candidate| &candidate.owner.spec.request);
-        if to_beat.is_some() && is_beaten(&largest_of(requests)) {
-            return true;
-        }
         self.scratch.effort += candidates.len() as u64 * EFFORT_TO_CHECK_A_TASK;
         let set = start.on(node, info, &self.rules).complete(candidates, &self.rules, &mut self.budget);
         let Some(set) = set else { return false };
-        let cost = set.cost(&self.rules);
-        let devices = set.devices(None, &self.rules);
-        if let Some(devices) = devices
-            && to_beat.is_none_or(|to_beat| cost < to_beat)
-        {
-            so_far.found_after = if to_beat.is_none() { so_far.tried.len() } else { so_far.found_after };
-            so_far.best = Some(Solution { node, devices, set });
-            so_far.cost = Some(cost);
+        if so_far.best.get().is_none() {
+            so_far.found_after = so_far.tried.len();
+            so_far.until = self.scratch.effort + self.scratch.spare_effort() / 8;
         }
+        self.offer(node, set, &mut so_far.best);
         true
     }
 
+    pub(super) fn offer(&self, node: NodeId, set: VictimSet<'a>, best: &mut Best<Solution<'a>>) {
+        if let Some(devices) = set.devices(None, &self.rules) {
+            let cost = set.cost(&self.rules);
+            best.offer(Solution { node, devices, set }, cost);
+        }
+    }
+
     /// Returns `None` if the claimant could not run on the node, however many victims were taken.
-    fn suitable_node(&self, node: NodeId) -> Option<&'b NodeInfo> {
-        self.nodes.info(node).filter(|info| self.rules.claimant.part.could_run_on(&info.spec))
+    pub(super) fn suitable_node(&self, node: NodeId) -> Option<&'b NodeInfo> {
+        let is_allowed = !matches!(self.area, Area::Node(only) if only != node)
+            && self.reserved.binary_search(&node).is_err();
+        self.nodes.info(node).filter(|info| is_allowed && self.rules.claimant.part.could_run_on(&info.spec))
     }
-
-    fn largest(&mut self) -> &Resources {
-        self.scratch.largest.get_or_insert_with(|| {
-            let groups =
-                self.rules.accounts.jobs.values().flat_map(|job| job.groups.iter().zip(&job.spec.groups));
-            largest_of(groups.filter(|(group, _)| group.tasks.here.live > 0).map(|(_, spec)| &spec.request))
-        })
-    }
-}
-
-fn largest_of<'a>(requests: impl Iterator<Item = &'a Resources>) -> Resources {
-    let mut largest = Resources::ZERO;
-    requests.for_each(|request| largest.raise_to(request));
-    largest
 }

@@ -6,6 +6,7 @@ use allot_model::{AttemptId, NodeId, QueueId, Resource, Resources, Rule};
 use rustc_hash::FxHashSet;
 
 use super::candidates::{Candidate, Owner};
+use super::cost::Cost;
 use super::rules::{Freed, VictimRules};
 use crate::dominant_share::Ratio;
 use crate::nodes::NodeInfo;
@@ -129,11 +130,40 @@ impl<'a> VictimSet<'a> {
         info.projected_devices(&rules.claimant.part.request)
     }
 
-    /// The number of drivers, and then of attempts, that would be stopped. Lower is better.
-    pub(super) fn cost(&self, rules: &VictimRules) -> (usize, usize) {
-        let attempts =
-            self.victims.iter().map(|(victim, _)| victim.owner.preempted_with(rules.accounts).0).sum();
-        (self.victims.iter().filter(|(victim, _)| victim.owner.spec.driver).count(), attempts)
+    pub(super) fn cost(&self, rules: &VictimRules) -> Cost {
+        let mut cost = Cost::default();
+        let mut freed = Freed::default();
+        let mut victims = self.victims.iter().peekable();
+        while let Some((victim, _)) = victims.next() {
+            cost = cost.with(victim, &freed, rules);
+            if victims.peek().is_some() {
+                freed.add(victim.owner, rules.accounts);
+            }
+        }
+        cost
+    }
+
+    /// Each amount that is still lacking, in any place.
+    pub(super) fn lacks(&self) -> Vec<u64> {
+        let mut lacks = Vec::new();
+        for deficit in &self.deficits {
+            lacks.extend(deficit.need.minus(&deficit.freed).iter().map(|(_, amount)| amount));
+        }
+        lacks
+    }
+
+    /// What the candidate would free of each of the amounts in [`Self::lacks`].
+    pub(super) fn gains(&self, candidate: &Candidate, rules: &VictimRules) -> Vec<u64> {
+        let mut gains = Vec::new();
+        for deficit in &self.deficits {
+            let gain = deficit.gain(candidate, rules);
+            gains.extend(deficit.need.minus(&deficit.freed).iter().map(|(resource, _)| gain.get(&resource)));
+        }
+        gains
+    }
+
+    pub(super) fn needs_devices(&self) -> bool {
+        self.gpus.is_some()
     }
 
     /// The rule under which the candidate may be added, if it frees something that is still lacking.
@@ -248,7 +278,7 @@ impl<'a> VictimSet<'a> {
 
     /// Drops the victims that later victims made unnecessary, and checks the rules again for those that
     /// remain.
-    fn without_needless(mut self, rules: &VictimRules) -> Option<Self> {
+    pub(super) fn without_needless(mut self, rules: &VictimRules) -> Option<Self> {
         let chosen = self.victims.len();
         for at in (0..chosen).rev() {
             let victim = self.victims[at].0;
@@ -274,7 +304,7 @@ impl<'a> VictimSet<'a> {
         self.victims.iter().all(is_fair).then_some(self)
     }
 
-    fn has(&self, candidate: &Candidate) -> bool {
+    pub(super) fn has(&self, candidate: &Candidate) -> bool {
         self.victims.iter().any(|(victim, _)| victim.id == candidate.id)
     }
 }

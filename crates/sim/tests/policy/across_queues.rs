@@ -1,7 +1,7 @@
 //! Starvation, and preemption across queues. Many of these are faults that other schedulers have had.
 
-use allot_model::{Event, Rule};
-use allot_state::Decision;
+use allot_model::{Event, Resource, Rule};
+use allot_state::{Decision, NodeSpec};
 
 use crate::script::Cluster;
 
@@ -435,4 +435,50 @@ fn a_claim_with_no_timeout_comes_before_any_within_the_queue() {
         [queue.a]\n[queue.b]\nguaranteed.cpu = 4";
     let cluster = in_turn(queues, &["cpu=8"], &["b 2x cpu=1", "a 6x cpu=1", "b 2x cpu=1 priority=1"]);
     assert_eq!(cluster.preempted(), [0, 2, 0]);
+}
+
+#[test]
+fn past_usage_causes_no_preemption_and_weakens_no_guarantee() {
+    let half_life = "queue.root.usage_half_life = '7d'";
+    let mut cluster = Cluster::new(&eager(&format!("{half_life}\n[queue.a]\n[queue.b]")), &["cpu=8"]);
+    cluster.submit(["a 8x cpu=1 for=1d"]);
+    cluster.run_for("1d");
+    cluster.submit(["a 900x cpu=1 for=7m", "b 900x cpu=1 for=3m"]);
+    cluster.run_for("2h");
+    assert_eq!((cluster.running(), cluster.preempted()), (vec![0, 4, 4], vec![0; 3]));
+
+    let mut cluster =
+        Cluster::new(&format!("{half_life}\nqueue.a.guaranteed.cpu = 6\n[queue.b]"), &["cpu=8"]);
+    cluster.submit(["a 8x cpu=1 for=1d"]);
+    cluster.run_for("1d");
+    cluster.submit(["b 9x cpu=1"]);
+    cluster.submit(["a 9x cpu=1"]);
+    cluster.run_for("1h");
+    assert_eq!((cluster.running(), cluster.preempted()), (vec![0, 2, 6], vec![0, 6, 0]));
+}
+
+#[test]
+fn only_the_tasks_that_a_budget_allows_have_a_claim() {
+    let queues =
+        eager("[queue.a]\n[queue.b]\nguaranteed.cpu = 4\nbudget = { cpu_hours = 2, period = 'day' }");
+    let mut cluster = Cluster::new(&queues, &["cpu=4"]);
+    cluster.submit(["a 4x cpu=1 stubborn"]);
+    cluster.submit(["b 1x cpu=1 limit=3h", "b 3x cpu=1 limit=1h for=1h"]);
+    cluster.run_for("30m");
+    assert_eq!((cluster.running(), cluster.preempted()), (vec![2, 0, 2], vec![2, 0, 0]));
+    cluster.run_for("23h");
+    assert_eq!((cluster.running(), cluster.preempted()), (vec![4, 0, 0], vec![2, 0, 0]));
+    cluster.run_for("1h");
+    assert_eq!((cluster.running(), cluster.preempted()), (vec![3, 0, 1], vec![3, 0, 0]));
+}
+
+#[test]
+fn a_faulty_gpu_is_in_no_share() {
+    let mut cluster = Cluster::new(&eager("[queue.a]\n[queue.b]"), &["gpu=8"]);
+    let mut spec = NodeSpec::clone(&cluster.0.state().nodes().named("n1").unwrap().spec);
+    spec.gpu_faults = (0..4).map(|at| (at, "fell off the bus".into())).collect();
+    cluster.0.join(spec).unwrap();
+    cluster.submit(["a 8x gpu=1"]);
+    cluster.submit(["b 8x gpu=1"]);
+    assert_eq!((cluster.running(), cluster.queue("b").share.get(&Resource::Gpu)), (vec![2, 2], 2000));
 }

@@ -1,5 +1,7 @@
 //! Preemption between the jobs and users of one leaf.
 
+use allot_model::JobId;
+
 use crate::across_queues::in_turn;
 use crate::script::Cluster;
 
@@ -93,4 +95,25 @@ fn each_pool_is_evened_out_on_its_own() {
         "p.q 4x cpu=1 pool=default user=bo",
     ];
     assert_eq!(in_turn(&leaf(""), &["cpu=4", "x:cpu=4"], &jobs).running(), [2; 4]);
+}
+
+#[test]
+fn past_usage_makes_nobody_a_victim() {
+    let mut cluster = Cluster::new(&leaf("usage_half_life = '7d'"), &["cpu=8"]);
+    cluster.submit(["p.q 8x cpu=1 for=1d"]);
+    cluster.run_for("1d");
+    cluster.submit(["p.q 900x cpu=1 for=7m", "p.q 900x cpu=1 for=3m user=bo"]);
+    cluster.run_for("2h");
+    assert_eq!((cluster.running(), cluster.preempted()), (vec![0, 4, 4], vec![0; 3]));
+}
+
+#[test]
+fn evening_out_users_does_not_delay_another_queues_reserved_start() {
+    let mut cluster = Cluster::new(&leaf(""), &["cpu=4"]);
+    cluster.submit(["p.q 4x cpu=1 limit=10m for=10m"]);
+    let [reserver] = cluster.submit(["empty 1x cpu=4 for=1m"]);
+    cluster.submit(["p.q 1x cpu=1 limit=2d user=bo", "p.q 1x cpu=1 limit=1m for=1m user=cy"]);
+    cluster.run_for("10m");
+    assert_eq!((cluster.start_of(reserver), cluster.start_of(JobId(3))), (Some(600), None));
+    assert_eq!(cluster.start_of(JobId(4)), Some(30));
 }
