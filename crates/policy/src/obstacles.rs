@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use allot_model::{
     DEFAULT_POOL, Filter, GroupSpec, Name, Obstacle, QueueId, ReasonView, Resources, Timestamp,
 };
-use allot_state::{Admission, Charge, Job, PlannedSpend, State};
+use allot_state::{Admission, BudgetId, Charge, Job, State};
 use rustc_hash::FxHashMap;
 
 use crate::bounds::QueueLimits;
@@ -59,8 +59,8 @@ struct Headroom {
     /// The resources promised to the waiting tasks counted so far, by queue, pool and user. No user means the
     /// whole queue.
     promised: FxHashMap<(QueueId, Name, Option<Name>), Resources>,
-    /// What the waiting tasks counted so far would take from the budgets.
-    planned: PlannedSpend,
+    /// What the waiting tasks counted so far would leave of each budget.
+    left: FxHashMap<BudgetId, [u128; 3]>,
     matching_pools: FxHashMap<Filter, BTreeSet<Name>>,
     /// A copy of the admission state. It also admits the jobs that wait only for a node large enough for
     /// them.
@@ -121,14 +121,30 @@ impl Headroom {
                 true => job.spec.groups.iter().map(|spec| charge_of(spec).times(spec.count)).sum(),
                 false => charge_of(&job.spec.groups[group]),
             };
-            match state.affordable(job, charge, &self.planned, self.now) {
-                Ok(u32::MAX) => {}
-                affordable => allowed = allowed.min(affordable.unwrap_or(0).into()),
-            }
-            self.planned.add(state, job, charge.times(allowed.min(wanted) as u32));
+            allowed = allowed.min(self.afford(state, job, charge, allowed.min(wanted)));
         }
         for (key, ..) in binding {
             self.promised.entry(key).or_default().add_times(request, allowed.min(wanted));
+        }
+        allowed
+    }
+
+    /// How many starts with this charge the job's budgets allow. Up to `wanted` of them are taken from `left`.
+    fn afford(&mut self, state: &State, job: &Job, charge: Charge, wanted: u64) -> u64 {
+        let budgets = Vec::from_iter(state.queues().budgets_of(job.queue, &job.user));
+        let mut allowed = u64::MAX;
+        for id in &budgets {
+            let balance = || state.balance(id, self.now).map_or([u128::MAX; 3], |balance| balance.left);
+            let left = self.left.entry(id.clone()).or_insert_with(balance);
+            for ((left, needed), amount) in left.iter().zip(charge.needs()).zip(charge.amounts()) {
+                let starts = if *left < needed { 0 } else { left.checked_div(amount).unwrap_or(u128::MAX) };
+                allowed = allowed.min(starts.try_into().unwrap_or(u64::MAX));
+            }
+        }
+        for id in &budgets {
+            for (left, amount) in self.left.get_mut(id).into_iter().flatten().zip(charge.amounts()) {
+                *left -= amount * u128::from(allowed.min(wanted));
+            }
         }
         allowed
     }

@@ -194,11 +194,6 @@ impl PoolNodes {
         !matches!(arranged, Err(Unfit::Proven))
     }
 
-    /// The need, kept to the node's domain. Returns `None` if the need has no `within`, or the node lacks that label.
-    pub(crate) fn domain_of(&self, need: &Need, node: NodeId) -> Option<Need> {
-        Some(need.in_domain(self.info(node)?.spec.labels.get(need.within.as_deref()?)?))
-    }
-
     /// The nodes that have the same value of the need's `within` label as `node`, in order of id.
     pub(crate) fn domain_members(&self, need: &Need, node: NodeId) -> Vec<NodeId> {
         let label =
