@@ -157,6 +157,126 @@ fn run_times_cover_their_range_evenly() {
 }
 
 #[test]
+fn a_queues_defaults_and_ceiling_apply() {
+    // Two CPUs have memory for one task at a time, and each task is stopped after 10 s.
+    let queue = "queue.default = { default_memory_per_cpu = '5Gi', default_time_limit = '10s', max_time_limit = '1m' }";
+    let report = simulate(&format!("{queue}\n{TWO_CPUS}[[job]]\ncount = 2"));
+    check(&report, "root", json!({ "tasks.failed": 2, "waiting.longest_s": 10 }));
+    let client = with_scenario(&format!("{queue}\n{TWO_CPUS}[[job]]\ntime_limit = '2m'"));
+    client.output("simulate s.toml").refused(&["s.toml:5: at 0s:"]);
+}
+
+#[test]
+fn a_budget_stops_tasks_until_it_renews() {
+    // Three tasks fit each day's budget, so the seventh starts on the third day.
+    let client = with_scenario(&format!(
+        "queue.default.budget = {{ cpu_hours = 3.5, period = 'day' }}
+        job = [{{ count = 7, runs_for = '1h', time_limit = '1h' }}]
+        {TWO_CPUS}"
+    ));
+    let report = client.json("simulate s.toml");
+    check(&report, "root", json!({ "tasks.succeeded": 7, "waiting.longest_s": 2 * 86_400 }));
+    let day = |spent: f64, day: f64| json!({ "spent": spent, "renews_s": day * 86_400.0 });
+    assert_eq!(
+        report["queues"][1]["budgets"][0]["periods"],
+        json!([day(3.0, 1.0), day(3.0, 2.0), day(1.0, 3.0)])
+    );
+    let table = client.ok("simulate s.toml");
+    assert!(
+        table.contains("root.default  the queue  3.5 CPU hours a day        3        3.00    7.00"),
+        "{table}"
+    );
+}
+
+#[test]
+fn past_usage_is_shown_where_it_counts() {
+    // Ana has the whole pool for one half-life, and Bo then has it for another.
+    let client = with_scenario(&format!(
+        "queue.root.usage_half_life = '1h'
+        queue.default = {{}}
+        job = [{{ user = 'ana', cpu = 2, runs_for = '1h' }}, {{ user = 'bo', cpu = 2, runs_for = '1h', at = '1h' }}]
+        {TWO_CPUS}"
+    ));
+    let table = client.ok("simulate s.toml --plot p.svg");
+    let rows = ["75.0%\n", "root.default  bo         50.0%\n", "root.default  ana        25.0%\n"];
+    assert!(rows.iter().all(|row| table.contains(row)), "{table}");
+    assert!(fs::read_to_string(client.home.path("p.svg")).unwrap().contains("past usage"));
+}
+
+#[test]
+fn an_update_takes_effect_unless_it_would_break_a_reservation() {
+    let scenario = |waiting: &str| {
+        simulate(&format!(
+            "job = [{{ name = 'long', time_limit = '1m', runs_for = '5m' }}, {waiting}]
+            change = [{{ at = '20s', update = {{ job = 'long', time_limit = '1h' }} }}]
+            {TWO_CPUS}"
+        ))
+    };
+    let alone = scenario("");
+    assert_eq!((&alone["duration_s"], &alone["warnings"]), (&json!(300.0), &json!([])));
+    let refused = scenario("{ at = '10s', cpu = 2, runs_for = '1m' }");
+    check(&refused, "root", json!({ "waiting.longest_s": 50, "tasks.failed": 1, "slips": 0 }));
+    assert!(
+        refused["warnings"][0].as_str().unwrap().contains("line 2: at 20s: the update is refused"),
+        "{refused}"
+    );
+}
+
+#[test]
+fn a_job_that_is_moved_counts_in_its_new_queue() {
+    let report = simulate(&format!(
+        "queue = {{ closed.max.cpu = 0, open = {{}} }}
+        job = [{{ name = 'stuck', queue = 'closed', runs_for = '10s' }}]
+        change = [{{ at = '10s', update = {{ job = 'stuck', queue = 'open', count = 2 }} }}]
+        {TWO_CPUS}"
+    ));
+    check(&report, "root.closed", json!({ "jobs": 0 }));
+    check(&report, "root.open", json!({ "jobs": 1, "tasks.succeeded": 2, "usage.cpu": 1 }));
+}
+
+#[test]
+fn a_gang_waits_for_a_rack_and_its_start_slips_with_a_lost_node() {
+    // Each rack has one free node. The gang is promised rack x at 60 s, and then rack y at 120 s.
+    let client = with_scenario(
+        "node = [{ name = 'x', count = 2, cpu = 1, labels.rack = 'x' }, { count = 2, cpu = 1, labels.rack = 'y' }]
+        job = [
+            { memory = 0, selector.rack = 'x', runs_for = '1m', time_limit = '1m' },
+            { memory = 0, selector.rack = 'y', runs_for = '2m', time_limit = '2m' },
+            { at = '1s', memory = 0, count = 2, gang = true, within = 'rack', runs_for = '1m' },
+        ]
+        change = [{ at = '30s', lose = 'x2' }]",
+    );
+    check(&client.json("simulate s.toml"), "root", json!({ "waiting.longest_s": 119, "slips": 1 }));
+    assert!(client.ok("simulate s.toml").ends_with("1 reserved start slipped.\n"));
+}
+
+#[test]
+fn retries_avoid_a_node_on_which_tasks_fail() {
+    let nodes = "node = [{ cpu = 1, fails_after = '1s' }, { count = 2, cpu = 1 }]";
+    let sweep =
+        |keys: &str| simulate(&format!("{nodes}\n[[job]]\ncount = 40\nmemory = 0\nruns_for = '10s'\n{keys}"));
+    assert!(sweep("")["queues"][0]["tasks"]["failed"].as_u64() > Some(0));
+    check(&sweep("retries = 3"), "root", json!({ "tasks.succeeded": 40 }));
+    check(&sweep("retries = 3\nfails = true"), "root", json!({ "tasks.failed": 40, "waiting.count": 160 }));
+}
+
+#[test]
+fn a_pool_stops_ordering_machines_that_are_too_small() {
+    let with_memory = |memory: &str| {
+        simulate(&format!(
+            "until = '30m'
+            pool.default = {{ provider = 'p', max_nodes = 1, idle_timeout = '1m', node = {{ cpu = 1, memory = '16Gi' }} }}
+            delivered.default = {{ cpu = 1, memory = '{memory}' }}
+            job = [{{ memory = '16Gi', runs_for = '1m' }}]"
+        ))
+    };
+    check(&with_memory("16Gi"), "root", json!({ "tasks.succeeded": 1 }));
+    let report = with_memory("15Gi");
+    check(&report, "root", json!({ "tasks.waiting": 1 }));
+    assert_eq!(report["nodes_ordered"], 1);
+}
+
+#[test]
 fn what_can_never_run_or_never_happens_is_warned_of() {
     let client = with_scenario(&format!("until = '1m'\n{TWO_CPUS}[[job]]\ncpu = 3\n[[job]]\nat = '1m'"));
     let output = client.output("simulate s.toml --plot p.svg");
@@ -195,6 +315,10 @@ fn a_mistake_is_refused_with_its_line() {
         ("[[job]]\n[[change]]\nat = '1s'", ":5: the change does nothing"),
         ("[[job]]\n[[node]]\nname = 'n1'\ncpu = 1", ":5: two nodes are named n1"),
         ("[[job]]\n[[node]]\ncount = 2", ":5: the node has nothing"),
+        ("[[job]]\nfails = true", ":4: `fails` needs `runs_for`"),
+        ("[[job]]\n[delivered.default]\ncpu = 1", ":5: there is no pool default with a `provider`"),
+        ("[[job]]\n[[change]]\nat = '1s'\nupdate.priority = 1", ":7: the update has no `job`"),
+        ("[[job]]\n[[change]]\nat = '1s'\nupdate.job = 'job'", ":7: there is nothing to change"),
         ("[[job]]\n[queues.a]", ":5: `queues` is the path of a queue file"),
         ("", ": there is no job"),
         ("[[job]]\n[[node]]\ncount = 100_000\ncpu = 1", ":5: the scenario passes the limit of 100000 nodes"),
@@ -239,20 +363,21 @@ fn a_plot_of_many_queues_shows_the_busiest() {
 }
 
 #[test]
-fn the_manual_has_the_plot_and_the_table_that_the_command_gives() {
-    let client = Client::new();
-    let table =
-        client.call("simulate --plot p.svg").args([shipped("config/scenarios/lending.toml")]).output().ok();
-    let [drawn, kept] =
-        [client.home.path("p.svg"), shipped("docs/lending.svg").into()].map(fs::read_to_string);
-    let remedy = "allot simulate config/scenarios/lending.toml --plot docs/lending.svg";
-    assert!(drawn.unwrap() == kept.unwrap(), "docs/lending.svg is out of date; run `{remedy}`");
-    assert!(fs::read_to_string(shipped("docs/simulation.md")).unwrap().contains(&table), "{table}");
+fn the_manual_has_the_plots_and_the_tables_that_the_command_gives() {
+    for name in ["lending", "month"] {
+        let client = Client::new();
+        let [scenario, plot] = [format!("config/scenarios/{name}.toml"), format!("docs/{name}.svg")];
+        let table = client.call("simulate --plot p.svg").args([shipped(&scenario)]).output().ok();
+        let [drawn, kept] = [client.home.path("p.svg"), shipped(&plot).into()].map(fs::read_to_string);
+        let remedy = format!("allot simulate {scenario} --plot {plot}");
+        assert!(drawn.unwrap() == kept.unwrap(), "{plot} is out of date; run `{remedy}`");
+        assert!(fs::read_to_string(shipped("docs/simulation.md")).unwrap().contains(&table), "{table}");
+    }
 }
 
 #[test]
 fn the_small_examples_do_what_their_comments_say() {
-    assert_eq!(fs::read_dir(shipped("config/scenarios")).unwrap().count(), 3, "each example needs a test");
+    assert_eq!(fs::read_dir(shipped("config/scenarios")).unwrap().count(), 4, "each example needs a test");
 
     // In 30 minutes Ana runs 28 tasks for 6 and loses 4 after 4, and Bo runs 12 for 5. Batch has the rest.
     let lending = example("lending.toml");

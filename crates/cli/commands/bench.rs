@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use allot_bench::{ClusterLoad, Target, measure_failover, measure_history, measure_submit, measure_tasks};
 use allot_model::{limits, parse_duration};
-use allot_sim::{Workload, measure_core};
+use allot_sim::{Workload, measure_core, measure_node_events};
 use anyhow::{Result, ensure};
 use clap::value_parser;
+use rustix::time::{ClockId, clock_gettime};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -18,8 +19,8 @@ const CORES: u64 = 8;
 
 /// Benchmark Allot on this machine
 ///
-/// No existing cluster is needed. Every benchmark except `core` starts real servers on loopback, which sync
-/// their data to the disk under TMPDIR. `history` starts one server, and the others three.
+/// No existing cluster is needed. Every benchmark except `core` and `node-events` starts real servers on
+/// loopback, which sync their data to the disk under TMPDIR. `history` starts one server, and the others three.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   allot bench tasks
@@ -41,6 +42,22 @@ enum Kind {
         /// How long to measure
         #[arg(long, value_name = "TIME", default_value = "10s", value_parser = parse_duration)]
         duration: Duration,
+    },
+    /// Measure the CPU time that the state machine and the policy take when a node comes or goes
+    ///
+    /// Jobs of 5 tasks on average fill the nodes, and the rest wait. Further nodes then join, are drained, are lost,
+    /// return and are removed.
+    #[command(after_help = "Example:\n  allot bench node-events --jobs 4000")]
+    NodeEvents {
+        /// How many jobs are live
+        #[arg(long, value_name = "N", default_value_t = 100_000, value_parser = value_parser!(u32).range(1..=limits::LIVE_JOBS as i64))]
+        jobs: u32,
+        /// How many nodes there are at first
+        #[arg(long, value_name = "N", default_value_t = 200, value_parser = value_parser!(u32).range(1..limits::NODES as i64))]
+        nodes: u32,
+        /// How many leaf queues
+        #[arg(long, value_name = "N", default_value_t = 100, value_parser = value_parser!(u32).range(1..=8000))]
+        queues: u32,
     },
     /// Measure real servers with simulated agents, connected by real streams
     ///
@@ -140,6 +157,11 @@ impl Bench {
         match self.kind {
             Kind::Core { size, duration } => {
                 print(measure_core(size.workload(), duration)?, format).map(|()| ExitCode::SUCCESS)
+            }
+            Kind::NodeEvents { jobs, nodes, queues } => {
+                let cpu_time = || clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default();
+                let result = measure_node_events(Workload::new(nodes, queues, 5), jobs, cpu_time)?;
+                print(result, format).map(|()| ExitCode::SUCCESS)
             }
             Kind::Cluster { size, load, task_time, duration, sharing, dir } => {
                 let load = ClusterLoad {

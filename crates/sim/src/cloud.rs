@@ -1,20 +1,28 @@
 //! Simulates every provider, and the agents on provisioned nodes.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use allot_model::Timestamp;
+use allot_model::{Name, NodeTemplate, Timestamp};
 use allot_policy::Autoscaler;
 use allot_state::{Command, Decision, NodeSpec, ProvisionStage, Scale, State};
 
 pub(crate) struct Cloud {
     autoscaler: Autoscaler,
     pub(crate) boot_time: Duration,
+    /// What the providers of some pools deliver in place of what was ordered.
+    pub(crate) deliveries: BTreeMap<Name, NodeTemplate>,
     next_arrival: Option<Timestamp>,
 }
 
 impl Default for Cloud {
     fn default() -> Self {
-        Self { autoscaler: Autoscaler::default(), boot_time: Duration::from_secs(60), next_arrival: None }
+        Self {
+            autoscaler: Autoscaler::default(),
+            boot_time: Duration::from_secs(60),
+            deliveries: BTreeMap::new(),
+            next_arrival: None,
+        }
     }
 }
 
@@ -23,7 +31,8 @@ impl Cloud {
     pub(crate) fn reports(&self, state: &State, now: Timestamp) -> Vec<Command> {
         let reports = state.provisioning().nodes.iter().filter_map(|(name, node)| match node.stage {
             ProvisionStage::Requested if node.since + self.boot_time <= now => {
-                Some(Command::Join(NodeSpec::from_template(&node.template, name.clone(), node.pool.clone())))
+                let machine = self.deliveries.get(&node.pool).unwrap_or(&node.template);
+                Some(Command::Join(NodeSpec::from_template(machine, name.clone(), node.pool.clone())))
             }
             ProvisionStage::Retiring => {
                 let joined = state.nodes().named(name)?;

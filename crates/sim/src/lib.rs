@@ -6,6 +6,7 @@
 mod cloud;
 mod journals;
 pub mod limits;
+mod node_events;
 mod record;
 mod report;
 mod scenario;
@@ -14,8 +15,9 @@ pub mod traces;
 mod workload;
 mod world;
 
+pub use node_events::{NodeEventsResult, measure_node_events};
 pub use record::Recorder;
-pub use report::{QueueReport, Report, Start, Stretch, Tasks, Waiting};
+pub use report::{BudgetReport, QueueReport, Report, Spending, Start, Stretch, Tasks, Waiting};
 pub use scenario::Scenario;
 pub use throughput::{CoreResult, measure_core};
 pub use workload::Workload;

@@ -1,8 +1,11 @@
 //! The results of a simulation. `allot simulate --json` prints them as JSON.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use allot_model::{Name, QueuePath, Resources, TaskCounts, Timestamp};
+use allot_model::{
+    BudgetPeriod, BudgetUnit, Name, QueuePath, Resources, TaskCounts, Timestamp, UserUsageView,
+};
 use serde::{Serialize, Serializer};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -13,6 +16,8 @@ pub struct Report {
     pub at_rest: bool,
     /// The mean capacity of the ready nodes.
     pub capacity: Resources,
+    /// How many nodes the pools ordered from their providers.
+    pub nodes_ordered: u64,
     /// Every queue that ever existed, with each parent just before its subtree.
     pub queues: Vec<QueueReport>,
     pub warnings: Vec<String>,
@@ -54,9 +59,45 @@ pub struct QueueReport {
     /// The CPU time of the preempted attempts.
     #[serde(rename = "lost_cpu_s", serialize_with = "seconds")]
     pub lost_cpu: Duration,
+    /// How often a reserved start of one of the queue's jobs slipped.
+    pub slips: u64,
+    /// The past usage at the end, as a fraction of each pool in which there is any.
+    pub past_usage: BTreeMap<Name, f64>,
+    /// The parent's `usage_half_life` at the end. With `None`, past usage only breaks ties.
+    #[serde(skip)]
+    pub half_life: Option<Duration>,
+    /// The users of a leaf who have the most past usage at the end.
+    pub users: Vec<UserUsageView>,
+    /// Whether past usage counts in the order of those users.
+    #[serde(skip)]
+    pub orders_users_by_past_usage: bool,
+    pub budgets: Vec<BudgetReport>,
     /// This is empty unless a resource was traced.
     #[serde(skip)]
     pub history: Vec<Stretch>,
+    /// The past usage at some times, as an amount of the traced resource. It is known only while it counts in the order.
+    #[serde(skip)]
+    pub past_usage_history: Vec<(Duration, f64)>,
+}
+
+/// What was spent against one amount of a budget.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct BudgetReport {
+    /// With a user, the budget is the queue's `user_budget`.
+    pub user: Option<Name>,
+    pub unit: BudgetUnit,
+    pub limit: f64,
+    pub period: BudgetPeriod,
+    /// The periods in which anything was spent.
+    pub periods: Vec<Spending>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Spending {
+    pub spent: f64,
+    /// When the period ends.
+    #[serde(rename = "renews_s", serialize_with = "seconds")]
+    pub renews: Duration,
 }
 
 /// As [`TaskCounts`], but wide enough for a million jobs.

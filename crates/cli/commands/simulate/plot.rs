@@ -17,6 +17,7 @@ use crate::show::{note, printable};
 const TEXT: RGBColor = RGBColor(0x73, 0x7c, 0x87);
 const USAGE: RGBColor = RGBColor(0x38, 0x8b, 0xfd);
 const SHARE: RGBColor = RGBColor(0xd9, 0x7b, 0x06);
+const PAST_USAGE: RGBColor = RGBColor(0x1a, 0x9b, 0x5c);
 const PREEMPTED: RGBColor = RGBColor(0xe5, 0x48, 0x4d);
 
 const MAX_PANELS: usize = 16;
@@ -43,7 +44,8 @@ pub fn draw(report: &Report, resource: &Resource, title: Option<&str>) -> Result
     let mut svg = String::new();
     let canvas =
         SVGBackend::with_string(&mut svg, (WIDTH as u32, (bottom + FOOTER) as u32)).into_drawing_area();
-    header(&canvas, title.unwrap_or("Usage against share"), resource)?;
+    let has_past_usage = queues.iter().any(|queue| !queue.past_usage_history.is_empty());
+    header(&canvas, title.unwrap_or("Usage against share"), resource, has_past_usage)?;
     for (queue, at) in queues.into_iter().zip(1..) {
         // A common scale makes queues easy to compare, but a queue that it would flatten gets a scale to
         // itself.
@@ -73,14 +75,21 @@ fn choose<'a>(queues: &'a [QueueReport], resource: &Resource) -> Vec<&'a QueueRe
 }
 
 fn peak(queue: &QueueReport) -> f64 {
-    queue.history.iter().map(|stretch| stretch.usage.max(stretch.share)).fold(0.0, f64::max)
+    let past_usage = queue.past_usage_history.iter().map(|(_, amount)| *amount);
+    queue.history.iter().map(|stretch| stretch.usage.max(stretch.share)).chain(past_usage).fold(0.0, f64::max)
 }
 
-fn header(canvas: &Canvas, title: &str, resource: &Resource) -> Result<()> {
+fn header(canvas: &Canvas, title: &str, resource: &Resource, has_past_usage: bool) -> Result<()> {
     let y = 20;
     let label = || font(13, TEXT, HPos::Left);
-    write(canvas, &shortened(title, 48), (LEFT, y), bold(16))?;
+    write(canvas, &shortened(title, if has_past_usage { 36 } else { 48 }), (LEFT, y), bold(16))?;
     let [usage, share, preempted] = [316, 212, 128].map(|from_right| WIDTH - RIGHT - from_right);
+    let [usage, share] = [usage, share].map(|x| if has_past_usage { x - 112 } else { x });
+    if has_past_usage {
+        let x = preempted - 112;
+        canvas.draw(&PathElement::new([(x, y), (x + 18, y)], PAST_USAGE.stroke_width(2)))?;
+        write(canvas, "past usage", (x + 24, y), label())?;
+    }
     canvas.draw(&Rectangle::new([(usage, y - 6), (usage + 18, y + 6)], USAGE.mix(0.45).filled()))?;
     let used = if resource.name().len() <= 3 { format!("{resource} used") } else { "usage".into() };
     write(canvas, &used, (usage + 24, y), label())?;
@@ -122,6 +131,9 @@ impl Panel<'_, '_> {
         canvas.draw(&Polygon::new(usage, USAGE.mix(0.45)))?;
         let share = self.steps(&queue.history, |stretch| stretch.share);
         canvas.draw(&PathElement::new(share, SHARE.stroke_width(2)))?;
+        if !queue.past_usage_history.is_empty() {
+            canvas.draw(&PathElement::new(self.past_usage(queue), PAST_USAGE.stroke_width(2)))?;
+        }
         let marks = self.preemptions(&queue.history);
         for (at, &(x, count)) in marks.iter().enumerate() {
             canvas.draw(&mark((x, top - 2)))?;
@@ -151,6 +163,23 @@ impl Panel<'_, '_> {
         points.extend(points.last().map(|&(_, level)| (WIDTH - RIGHT, level)));
         points.dedup();
         points
+    }
+
+    /// Returns the line of past usage. Usage is constant between samples that are far apart, so it is exponential there.
+    fn past_usage(&self, queue: &QueueReport) -> Vec<(i32, i32)> {
+        const STEP: usize = 3;
+        let samples = &queue.past_usage_history;
+        let decayed =
+            |time: Duration| 1.0 - (-time.div_duration_f64(queue.half_life.unwrap_or(self.duration))).exp2();
+        let point = |x: i32| {
+            let time = self.duration.mul_f64(f64::from(x - LEFT) / f64::from(WIDTH - LEFT - RIGHT));
+            let next = samples.partition_point(|(sampled, _)| *sampled <= time);
+            let (from, before) = *samples.get(next.checked_sub(1)?)?;
+            let change =
+                |(to, after): &(Duration, f64)| (after - before) * decayed(time - from) / decayed(*to - from);
+            Some((x, self.y_of(before + samples.get(next).map_or(0.0, change))))
+        };
+        (LEFT..=WIDTH - RIGHT).step_by(STEP).filter_map(point).collect()
     }
 
     /// Returns each marker's position and number of preemptions. Markers that would overlap are merged.

@@ -1,20 +1,25 @@
 //! Observes a world, and records each queue's statistics.
 
+mod budgets;
 mod gauge;
 mod history;
+mod past_usage;
 mod waits;
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use allot_model::{
-    End, Event, JobId, QueueId, QueuePath, Resource, Resources, TaskCounts, TaskId, Timestamp,
+    End, Event, JobChange, JobId, QueueId, QueuePath, Resource, Resources, SlipCause, TaskCounts, TaskId,
+    Timestamp,
 };
 use allot_state::{Decision, Job, Queues};
 
 use crate::{QueueReport, Report, Tasks, World};
+use budgets::Budgets;
 use gauge::{Gauge, Starvation};
 use history::History;
+use past_usage::PastUsageHistory;
 use waits::Waits;
 
 /// An account's index. An account outlives its queue, so a queue that is created again continues in the same
@@ -35,6 +40,7 @@ struct Account {
     /// How many of `preemptions` are not in `history` yet.
     untraced_preemptions: u64,
     lost_cpu: Duration,
+    slips: u64,
     history: History,
 }
 
@@ -57,6 +63,9 @@ pub struct Recorder {
     jobs: HashMap<JobId, LiveJob>,
     capacity: Gauge,
     starts: u64,
+    nodes_ordered: u64,
+    budgets: Budgets,
+    past_usage: PastUsageHistory,
 }
 
 impl Recorder {
@@ -78,6 +87,7 @@ impl Recorder {
             match (job, &event) {
                 (Some(job), _) => self.record_event(now, &event, job, world.state().queues()),
                 (None, Event::QueuesApplied { .. }) => self.open_all(world.state().queues()),
+                (None, Event::NodesOrdered { nodes, .. }) => self.nodes_ordered += nodes.len() as u64,
                 _ => {}
             }
             if let Event::JobFinished { job, .. } = event {
@@ -89,12 +99,32 @@ impl Recorder {
         }
     }
 
+    pub fn record_slips(&mut self, decisions: &[Decision]) {
+        for decision in decisions {
+            let Decision::Slips(slips) = decision else { continue };
+            // A job that preempts gives up its reservation for a nomination, and as a rule starts earlier.
+            for slip in slips.iter().filter(|slip| slip.cause != SlipCause::Preemption(slip.job)) {
+                if let Some(leaf) = self.jobs.get(&slip.job).map(|job| job.account) {
+                    self.up_from(leaf, |account| account.slips += 1);
+                }
+            }
+        }
+    }
+
+    /// Call this before the world skips to `time`, so that the periods of budgets that end by then are recorded.
+    pub fn look_ahead(&mut self, world: &World, time: Timestamp) {
+        self.budgets.read_periods_ending_by(world.state(), time);
+    }
+
     /// Samples every active queue. Call it once at each instant, after the world has settled and its events
     /// have been recorded.
     pub fn sample(&mut self, world: &World) {
         let now = world.now();
         let queues = world.state().queues();
         self.capacity.set(now, sum(world.state().nodes().pools().values()));
+        if let Some(resource) = &self.traced {
+            self.past_usage.sample(world.state(), resource);
+        }
         let mut clocks = BTreeMap::new();
         for (id, fires) in allot_policy::clocks(queues) {
             clocks.entry(id.queue).and_modify(|first| *first = fires.min(*first)).or_insert(fires);
@@ -122,7 +152,12 @@ impl Recorder {
 
     pub fn report(mut self, world: &World) -> Report {
         let now = world.now();
-        self.open_all(world.state().queues());
+        let state = world.state();
+        self.open_all(state.queues());
+        self.budgets.read(state, now);
+        if let Some(resource) = &self.traced {
+            self.past_usage.add(state, resource);
+        }
         for job in world.state().jobs().live() {
             self.close(now, job.id, job.counts());
         }
@@ -132,6 +167,7 @@ impl Recorder {
             let waiting = Waits::summary(subtree.map(|(_, id)| &self.accounts[*id].waits));
             let mut account = std::mem::take(&mut self.accounts[*id]);
             account.starvation.set(now, None);
+            let queue = state.queues().at(path);
             QueueReport {
                 path: path.clone(),
                 jobs: account.jobs,
@@ -143,7 +179,15 @@ impl Recorder {
                 starved: account.starvation.starved,
                 preemptions: account.preemptions,
                 lost_cpu: account.lost_cpu,
+                slips: account.slips,
+                past_usage: queue.into_iter().flat_map(|queue| past_usage::by_pool(state, queue)).collect(),
+                half_life: queue.and_then(|queue| past_usage::half_life(state, queue)),
+                users: queue.map(|queue| state.user_usage_views(queue.id, now)).unwrap_or_default(),
+                orders_users_by_past_usage: queue
+                    .is_some_and(|queue| queue.settings.usage_half_life.is_some()),
+                budgets: self.budgets.take(path),
                 history: account.history.close(elapsed(now)),
+                past_usage_history: self.past_usage.take(path),
             }
         };
         Report {
@@ -151,6 +195,7 @@ impl Recorder {
             at_rest: false,
             queues: paths.iter().enumerate().map(report).collect(),
             capacity: self.capacity.mean(now),
+            nodes_ordered: self.nodes_ordered,
             warnings: Vec::new(),
             schedule: Vec::new(),
         }
@@ -161,7 +206,7 @@ impl Recorder {
             (Event::JobSubmitted { tasks, .. }, _) => self.open_job(now, job, *tasks, queues),
             (Event::TaskStarted { attempt, .. }, Some(live)) => {
                 let since = live.waiting_again.remove(&attempt.task).unwrap_or_else(|| {
-                    live.never_started -= 1;
+                    live.never_started = live.never_started.saturating_sub(1);
                     live.submitted
                 });
                 self.accounts[live.account].waits.add(now.since(since), 1);
@@ -183,6 +228,9 @@ impl Recorder {
                     });
                 }
             }
+            (Event::JobChanged { change, .. }, Some(_)) if matches!(**change, JobChange::Update(_)) => {
+                self.update_job(job, queues);
+            }
             (Event::JobCancelled { .. }, Some(live)) => live.cut_short(now, &mut self.accounts),
             (Event::JobFinished { .. }, _) => self.close(now, job.id, job.counts()),
             _ => {}
@@ -190,6 +238,22 @@ impl Recorder {
     }
 
     fn open_job(&mut self, now: Timestamp, job: &Job, tasks: u64, queues: &Queues) {
+        let account = self.enter(job, queues);
+        self.jobs
+            .insert(job.id, LiveJob { account, submitted: now, never_started: tasks, ..Default::default() });
+    }
+
+    /// An update may change the job's count, or move it. A job that has moved counts in its new queue.
+    fn update_job(&mut self, job: &Job, queues: &Queues) {
+        let Some(mut live) = self.jobs.remove(&job.id) else { return };
+        self.up_from(live.account, |account| account.jobs -= 1);
+        live.account = self.enter(job, queues);
+        live.never_started = u64::from(job.counts().waiting).saturating_sub(live.waiting_again.len() as u64);
+        self.jobs.insert(job.id, live);
+    }
+
+    /// Counts the job in its queue's account, and returns that.
+    fn enter(&mut self, job: &Job, queues: &Queues) -> AccountId {
         for queue in queues.ancestors(job.queue) {
             if !self.active.contains_key(&queue.id) {
                 let account = self.open(&queue.path);
@@ -198,8 +262,7 @@ impl Recorder {
         }
         let account = self.open(&job.queue_path);
         self.up_from(account, |account| account.jobs += 1);
-        self.jobs
-            .insert(job.id, LiveJob { account, submitted: now, never_started: tasks, ..Default::default() });
+        account
     }
 
     fn close(&mut self, now: Timestamp, job: JobId, counts: TaskCounts) {

@@ -5,14 +5,15 @@ use std::time::Duration;
 
 use allot_model::file::{ParseError, QueueFile, Table, Value};
 use allot_model::limits::NAME_BYTES;
-use allot_model::{Name, QueueTree, nearest};
+use allot_model::{JobChange, JobUpdate, Name, QueueTree, nearest};
 
 use super::jobs::Arrivals;
 use super::nodes::Fleet;
-use super::values::{Load, duration, one_or_more, read_queues};
+use super::values::{Load, duration, one_or_more, positive_duration, read_queues};
 use crate::limits;
 
-const KEYS: &[&str] = &["at", "queues", "lose", "restore", "cancel"];
+const KEYS: &[&str] = &["at", "queues", "lose", "restore", "update", "cancel"];
+const UPDATE_KEYS: &[&str] = &["job", "priority", "queue", "group", "time_limit", "count"];
 
 pub(super) struct Change {
     pub line: usize,
@@ -20,6 +21,8 @@ pub(super) struct Change {
     pub queues: Option<QueueTree>,
     pub lose: Vec<Name>,
     pub restore: Vec<Name>,
+    /// The names of the jobs to update, and the update.
+    pub update: Option<(Vec<Name>, JobChange)>,
     /// The names of the jobs to cancel.
     pub cancel: Vec<Name>,
 }
@@ -60,16 +63,35 @@ pub(super) fn read(
             queues: read_queues(&table, load, warnings)?,
             lose: nodes.resolve(&table, "lose")?,
             restore: nodes.resolve(&table, "restore")?,
+            update: table.read("update", |update| read_update(update, &jobs))?,
             cancel: jobs.resolve(&table, "cancel")?,
         };
         let has_no_names = change.lose.is_empty() && change.restore.is_empty() && change.cancel.is_empty();
-        if change.queues.is_none() && has_no_names {
-            let message = "the change does nothing; give it `queues`, `lose`, `restore` or `cancel`";
+        if change.queues.is_none() && change.update.is_none() && has_no_names {
+            let message =
+                "the change does nothing; give it `queues`, `lose`, `restore`, `update` or `cancel`";
             return Err(value.error(message));
         }
         Ok(change)
     };
     tables.into_iter().map(read_one).collect()
+}
+
+fn read_update(value: Value, jobs: &Index) -> Result<(Vec<Name>, JobChange), ParseError> {
+    let table = value.table(UPDATE_KEYS)?;
+    let names = jobs.resolve(&table, "job")?;
+    if names.is_empty() {
+        return Err(value.error("the update has no `job`, which is the name of the jobs to update"));
+    }
+    let change = JobChange::Update(JobUpdate {
+        priority: table.read("priority", Value::integer)?,
+        queue: table.read("queue", Value::parse)?,
+        group: table.read("group", Value::string)?.map(Into::into),
+        time_limit: table.read("time_limit", positive_duration)?,
+        count: table.read("count", Value::integer)?,
+        keep: None,
+    });
+    value.locate(change.check()).map(|()| (names, change))
 }
 
 impl Index<'_> {

@@ -9,7 +9,7 @@ use allot_model::file::{JobDraft, ParseError, Table, Value};
 use super::values::{duration, identifier, one_or_more, positive_count, positive_duration};
 use crate::{Behaviour, limits};
 
-const KEYS: &[&str] = &["at", "user", "runs_for", "ignores_sigterm", "every", "times"];
+const KEYS: &[&str] = &["at", "user", "runs_for", "fails", "ignores_sigterm", "every", "times"];
 const DEFAULT_USER: &str = "user";
 
 /// A job, submitted `times` times.
@@ -72,6 +72,10 @@ fn read_one(
         })?,
     };
     let run_time = table.read("runs_for", read_run_time)?;
+    let fails = table.read("fails", Value::boolean)?.unwrap_or(false);
+    if fails && run_time.is_none() {
+        return Err(value.error("`fails` needs `runs_for`, the time until a task fails"));
+    }
     Ok(Arrivals {
         line,
         at,
@@ -81,6 +85,7 @@ fn read_one(
         spec: value.locate(draft.resolve())?,
         behaviour: Behaviour {
             runs_for: run_time.map(|(least, _)| least),
+            fails,
             ignores_sigterm: table.read("ignores_sigterm", Value::boolean)?.unwrap_or(false),
             gives_up: false,
         },

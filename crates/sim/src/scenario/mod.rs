@@ -10,14 +10,17 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use allot_model::file::{ParseError, QueueFile, Value, read};
-use allot_model::{Invalid, QueueTree, Resource, Resources, check_identifier, check_text, limits};
+use allot_model::{
+    Invalid, NodeTemplate, QueueTree, Resource, Resources, check_identifier, check_text, limits,
+};
 
 use changes::Change;
 use jobs::Arrivals;
 use nodes::Fleet;
 use values::{duration, identifier, one_or_more, positive_duration, read_queues};
 
-const KEYS: &[&str] = &["title", "until", "boot_time", "queues", "groups", "node", "job", "change"];
+const KEYS: &[&str] =
+    &["title", "until", "boot_time", "delivered", "queues", "groups", "node", "job", "change"];
 
 pub struct Scenario {
     pub title: Option<String>,
@@ -25,6 +28,8 @@ pub struct Scenario {
     until: Option<Duration>,
     /// How long a provisioned node takes to join.
     boot_time: Option<Duration>,
+    /// The machines that some pools get, in place of their `node`.
+    deliveries: Vec<(String, NodeTemplate)>,
     queues: QueueTree,
     /// Each user's groups.
     users: BTreeMap<String, Vec<String>>,
@@ -57,15 +62,22 @@ impl Scenario {
             }
             let changes =
                 file.read("change", |changes| changes::read(changes, &fleets, &jobs, &load, &mut warnings))?;
+            let changes = changes.unwrap_or_default();
+            let is_scaled = |pool: &str| {
+                let later = changes.iter().filter_map(|change| change.queues.as_ref());
+                later.chain([&queues]).any(|tree| tree.rules.scaling(pool).is_some())
+            };
+            let deliveries = file.read("delivered", |pools| nodes::read_deliveries(pools, is_scaled))?;
             Ok(Self {
                 title,
                 until,
                 boot_time: file.read("boot_time", duration)?,
+                deliveries: deliveries.unwrap_or_default(),
                 queues,
                 users,
                 fleets,
                 jobs,
-                changes: changes.unwrap_or_default(),
+                changes,
                 warnings,
             })
         })

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use allot_model::file::{ParseError, Value};
-use allot_model::{DEFAULT_POOL, Name, NodeTemplate, limits};
+use allot_model::{DEFAULT_POOL, Name, NodeTemplate, check_identifier, limits};
 
-use super::values::{duration, identifier, positive_count};
+use super::values::{duration, identifier, positive_count, positive_duration};
 
-const KEYS: &[&str] = &["name", "count", "pool", "at"];
+const KEYS: &[&str] = &["name", "count", "pool", "at", "fails_after"];
 const DEFAULT_NAME: &str = "n";
 
 /// A set of identical nodes that join together.
@@ -20,6 +20,8 @@ pub(super) struct Fleet {
     pub names: Vec<Name>,
     pub pool: String,
     pub node: NodeTemplate,
+    /// Every task on these nodes fails after this long.
+    pub fails_after: Option<Duration>,
 }
 
 pub(super) fn read(nodes: Value) -> Result<Vec<Fleet>, ParseError> {
@@ -49,7 +51,24 @@ pub(super) fn read(nodes: Value) -> Result<Vec<Fleet>, ParseError> {
         let node = NodeTemplate::read(value, &table)?;
         let pool = table.read("pool", identifier("pool"))?.unwrap_or(DEFAULT_POOL.into());
         let at = table.read("at", duration)?.unwrap_or_default();
-        fleets.push(Fleet { line, at, name, names, pool, node });
+        let fails_after = table.read("fails_after", positive_duration)?;
+        fleets.push(Fleet { line, at, name, names, pool, node, fails_after });
     }
     Ok(fleets)
+}
+
+/// Reads the machine that each named pool's provider really delivers. `is_scaled` says which pools have a provider.
+pub(super) fn read_deliveries(
+    pools: Value,
+    is_scaled: impl Fn(&str) -> bool,
+) -> Result<Vec<(String, NodeTemplate)>, ParseError> {
+    let read_one = |pool: Value| {
+        let name = pool.key();
+        pool.locate(check_identifier("pool", name))?;
+        if !is_scaled(name) {
+            return Err(pool.error(format!("there is no pool {name} with a `provider`")));
+        }
+        Ok((name.to_owned(), NodeTemplate::read(pool, &pool.table(NodeTemplate::KEYS)?)?))
+    };
+    pools.entries()?.into_iter().map(read_one).collect()
 }

@@ -31,6 +31,8 @@ struct Run<'a> {
     timeline: BTreeSet<(Timestamp, Action)>,
     /// For each `[[job]]`, the jobs that it has submitted.
     submitted: Vec<Vec<JobId>>,
+    /// The first refusal of each `[[change]]` whose update was refused, by its line.
+    refusals: BTreeMap<usize, String>,
 }
 
 impl Scenario {
@@ -57,7 +59,9 @@ impl Scenario {
             let next = [action, run.world.next_event(), end].into_iter().flatten().min();
             let too_late =
                 || Invalid("the scenario has not come to rest after ten years; set `until`".into());
-            run.world.skip_to(next.filter(|next| *next <= LATEST).ok_or_else(too_late)?);
+            let next = next.filter(|next| *next <= LATEST).ok_or_else(too_late)?;
+            run.recorder.look_ahead(&run.world, next);
+            run.world.skip_to(next);
         }
     }
 }
@@ -69,6 +73,7 @@ impl<'a> Run<'a> {
         if let Some(time) = scenario.boot_time {
             world.set_boot_time(time);
         }
+        scenario.deliveries.iter().for_each(|(pool, node)| world.deliver(pool, node.clone()));
         world.apply_tree(scenario.queues.clone(), "")?;
         recorder.record_events(&mut world);
         for (user, groups) in &scenario.users {
@@ -79,7 +84,8 @@ impl<'a> Run<'a> {
         let jobs = scenario.jobs.iter().zip(0..).map(|(jobs, at)| (jobs.at, Action::Submit(at)));
         let timeline =
             joins.chain(changes).chain(jobs).map(|(after, action)| (START + after, action)).collect();
-        Ok(Self { scenario, world, recorder, timeline, submitted: vec![Vec::new(); scenario.jobs.len()] })
+        let submitted = vec![Vec::new(); scenario.jobs.len()];
+        Ok(Self { scenario, world, recorder, timeline, submitted, refusals: BTreeMap::new() })
     }
 
     fn run_due_actions(&mut self) -> Result<(), ParseError> {
@@ -101,10 +107,11 @@ impl<'a> Run<'a> {
     /// instant.
     fn settle(&mut self) -> Result<(), Invalid> {
         loop {
-            let decided = !self.world.step().is_empty();
+            let decisions = self.world.step();
+            self.recorder.record_slips(&decisions);
             self.recorder.record_events(&mut self.world);
             self.check_limits()?;
-            if !decided && self.world.next_event().is_none_or(|next| next > self.world.now()) {
+            if decisions.is_empty() && self.world.next_event().is_none_or(|next| next > self.world.now()) {
                 self.recorder.sample(&self.world);
                 return Ok(());
             }
@@ -125,6 +132,9 @@ impl<'a> Run<'a> {
 
     fn join(&mut self, fleet: &Fleet) -> Result<(), Invalid> {
         let join = |name: &Name| {
+            if let Some(after) = fleet.fails_after {
+                self.world.fail_tasks_on(name, after);
+            }
             self.world
                 .join(NodeSpec::from_template(&fleet.node, name.clone(), fleet.pool.as_str().into()))
                 .map(drop)
@@ -141,9 +151,23 @@ impl<'a> Run<'a> {
             let command = Command::NodeRejoined { node, settled: self.world.state().index() };
             self.world.apply(command).map_err(|rejection| Invalid(rejection.to_string()))?;
         }
-        let names = BTreeSet::from_iter(&change.cancel);
-        let named = self.world.state().jobs().live().filter(|job| names.contains(&job.spec.name));
-        named.map(|job| job.id).collect::<Vec<_>>().into_iter().try_for_each(|job| self.world.cancel(job))
+        if let Some((names, update)) = &change.update {
+            for job in self.live_jobs(names) {
+                // Whether an update is allowed is among the things that a simulation finds out.
+                if let Err(error) = self.world.change_job(job, update.clone()) {
+                    let refusal = format!("at {}: the update is refused: {error}", self.clock());
+                    self.refusals.entry(change.line).or_insert(refusal);
+                }
+            }
+        }
+        self.live_jobs(&change.cancel).into_iter().try_for_each(|job| self.world.cancel(job))
+    }
+
+    fn live_jobs(&self, names: &[Name]) -> Vec<JobId> {
+        let names = BTreeSet::from_iter(names);
+        // A change that names no job must not cost a pass over all of them.
+        let jobs = self.world.state().jobs().live().take_while(|_| !names.is_empty());
+        jobs.filter(|job| names.contains(&job.spec.name)).map(|job| job.id).collect()
     }
 
     fn nodes(&self, names: &[Name]) -> Result<Vec<NodeId>, Invalid> {
@@ -165,7 +189,7 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    /// Warns, at the end, of jobs that can never start and of tables whose time never came.
+    /// Warns, at the end, of jobs that can never start, of refused updates, and of tables whose time never came.
     fn warnings(&self) -> Vec<String> {
         let state = self.world.state();
         let mut warnings = BTreeMap::<usize, Vec<String>>::new();
@@ -175,6 +199,9 @@ impl<'a> Run<'a> {
         });
         for (line, job) in stuck.take(STUCK_JOBS_EXAMINED) {
             warnings.entry(line).or_default().extend(submission_warnings(state, job));
+        }
+        for (line, refusal) in &self.refusals {
+            warnings.entry(*line).or_default().push(refusal.clone());
         }
         let is_unused =
             |action: &Action| !matches!(action, Action::Submit(at) if !self.submitted[*at].is_empty());

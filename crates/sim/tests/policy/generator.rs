@@ -95,6 +95,7 @@ impl Generator {
             self.pick(&[1.0, 1.0, 0.5]),
             self.pick(&[true, true, false]),
         );
+        file += self.extra(&["", "", "[queue.root]\nusage_half_life = '1h'\n"]);
         for path in ["q2", "p", "p.q1", "p.q2", "p.p", "p.p.q1", "p.p.q2", "r", "r.q1"] {
             if path.ends_with('2') && self.rng.random_bool(0.3) {
                 continue;

@@ -20,7 +20,7 @@ const CYCLES: [u64; 3] = [14_271, 23_405, 26_609];
 const MOST_PREEMPTIONS: usize = 150;
 const MOST_ROUNDS: usize = 5000;
 
-fn seeds() -> Range<u64> {
+pub fn seeds() -> Range<u64> {
     let range = std::env::var("ALLOT_SEEDS").unwrap_or("0..2000".into());
     let (from, to) = range.split_once("..").unwrap();
     from.parse().unwrap()..to.parse().unwrap()

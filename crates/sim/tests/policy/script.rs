@@ -39,8 +39,9 @@ impl Cluster {
     }
 
     /// Submits `QUEUE COUNTx RESOURCES`, followed by any of `user=`, `priority=`, `pool=`, `for=`, `blob=`, `limit=`,
-    /// `retries=`, `on=` (a selector), `tolerate=`, `after=`, `after_failure=`, `after_any=`, `gang`, `driver`, `leased` and
-    /// `stubborn`. Nothing is placed until the cluster settles.
+    /// `grace=`, `retries=`, `on=` (a selector), `tolerate=`, `after=`, `after_failure=`, `after_any=`, `within=`, `gang`,
+    /// `driver`, `leased`, `fails` and `stubborn`. `and=COUNTxRESOURCES` adds a second group that is otherwise alike.
+    /// Nothing is placed until the cluster settles.
     pub fn enqueue(&mut self, job: &str) -> JobId {
         self.try_enqueue(job).unwrap()
     }
@@ -74,6 +75,7 @@ impl Cluster {
             priority: option("priority").map(|priority| priority.parse().unwrap()),
             pool: option("pool").map(Into::into),
             common,
+            within: option("within").map(Into::into),
             gang: Some(words.contains(&"gang")),
             after: Condition::KEYS
                 .iter()
@@ -83,12 +85,18 @@ impl Cluster {
                 .collect(),
             ..JobDraft::default()
         };
-        let mut spec = draft.resolve().unwrap();
+        let mut spec = draft.resolve()?;
         spec.groups[0].driver = words.contains(&"driver");
         spec.groups[0].lease = words.contains(&"leased").then_some(GroupSpec::DEFAULT_LEASE);
+        spec.groups[0].grace = option("grace").map_or(GroupSpec::DEFAULT_GRACE, duration);
+        if let Some((count, request)) = option("and").and_then(|group| group.split_once('x')) {
+            let (count, request) = (count.parse().unwrap(), request.parse().unwrap());
+            spec.groups.push(GroupSpec { name: "second".into(), count, request, ..spec.groups[0].clone() });
+        }
         let behaviour = Behaviour {
             runs_for: option("for").map(duration),
             ignores_sigterm: words.contains(&"stubborn"),
+            fails: words.contains(&"fails"),
             gives_up: false,
         };
         self.0.submit(option("user").unwrap_or("ana"), spec, behaviour)

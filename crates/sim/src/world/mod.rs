@@ -1,36 +1,28 @@
 //! A whole cluster on one thread. It takes the place of the log, the actors and the agents.
 
+mod tasks;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use allot_model::file::QueueFile;
 use allot_model::{
-    AttemptId, End, Event, Explanation, Identity, Invalid, JobId, JobSpec, Name, NodeId, NodeTemplate,
-    QueueChanges, QueueId, QueueTree, QueueView, RequestId, Resources, Role, TaskId, Timestamp, TokenHash,
-    TokenId, format,
+    AttemptId, End, Event, Explanation, Identity, Invalid, JobChange, JobId, JobSpec, Name, NodeId,
+    NodeTemplate, QueueChanges, QueueId, QueueTree, QueueView, RequestId, Resources, Role, Timestamp,
+    TokenHash, TokenId, format,
 };
 use allot_policy::{Planner, Retention, Round};
 use allot_state::{
-    Change, Command, CommandResult, Decision, EntryHeader, Exit, NodeChange, NodeSpec, Preemption, Reply,
-    Request, State, device_indexes,
+    Change, Command, CommandResult, Decision, EntryHeader, NodeChange, NodeSpec, Preemption, Reply, Request,
+    State,
 };
 
 use crate::cloud::Cloud;
 use crate::{Start, journals};
+pub use tasks::Behaviour;
 
 const ADMIN: TokenId = TokenId(1);
 const KEEP_JOBS: Retention = Retention { age: Duration::MAX, count: usize::MAX };
-
-/// How a job's tasks behave. The scheduler never sees this.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Behaviour {
-    /// With `None`, the task runs for ever.
-    pub runs_for: Option<Duration>,
-    /// The task ignores SIGTERM, and so takes its whole grace period to stop.
-    pub ignores_sigterm: bool,
-    /// Once preempted, the task does not ask to run again.
-    pub gives_up: bool,
-}
 
 pub struct World {
     state: State,
@@ -44,6 +36,8 @@ pub struct World {
     behaviours: BTreeMap<JobId, Behaviour>,
     /// The most by which each job's tasks run longer than its behaviour says.
     spreads: BTreeMap<JobId, Duration>,
+    /// The nodes on which every task exits with 1, and after how long.
+    failing_nodes: BTreeMap<Name, Duration>,
     /// When each attempt will end. An attempt that has already ended by then is ignored, as a late report
     /// would be.
     endings: BTreeMap<(Timestamp, AttemptId), (NodeId, End)>,
@@ -64,6 +58,7 @@ impl Default for World {
             users: BTreeMap::new(),
             behaviours: BTreeMap::new(),
             spreads: BTreeMap::new(),
+            failing_nodes: BTreeMap::new(),
             endings: BTreeMap::new(),
             events: Vec::new(),
             cloud: Cloud::default(),
@@ -101,6 +96,16 @@ impl World {
     /// Sets how long a provisioned node takes to join.
     pub fn set_boot_time(&mut self, time: Duration) {
         self.cloud.boot_time = time;
+    }
+
+    /// Makes the pool's provider deliver machines like `node`, whatever the pool ordered.
+    pub fn deliver(&mut self, pool: &str, node: NodeTemplate) {
+        self.cloud.deliveries.insert(pool.into(), node);
+    }
+
+    /// Makes every task that starts on the node from now on exit with 1, if it runs for that long.
+    pub fn fail_tasks_on(&mut self, node: &str, after: Duration) {
+        self.failing_nodes.insert(node.into(), after);
     }
 
     /// Returns the starts since the last call. None are recorded before the first call.
@@ -161,9 +166,18 @@ impl World {
         Ok(())
     }
 
+    /// Changes a job as its owner.
+    pub fn change_job(&mut self, job: JobId, change: JobChange) -> Result<(), Invalid> {
+        let owner = self.state.jobs().get(job).and_then(|job| self.users.get(&job.user)).copied();
+        self.request(owner.unwrap_or(ADMIN), Change::Job { job: job.into(), change: change.into() })?;
+        self.plan_endings(job);
+        self.signal_all(job);
+        Ok(())
+    }
+
     /// Declares these nodes lost, unless they already are.
     pub fn lose(&mut self, nodes: &[NodeId]) {
-        let ready = self.state.nodes().all().values().filter(|node| nodes.contains(&node.id));
+        let ready = BTreeSet::from_iter(nodes).into_iter().filter_map(|id| self.state.nodes().get(*id));
         self.decide(Decision::MarkLost(ready.filter_map(|node| node.ready_period()).collect()));
         // Simulated tasks die with their nodes, so there is no need to wait for their leases.
         let leased =
@@ -173,7 +187,9 @@ impl World {
 
     pub fn change_node(&mut self, name: &str, change: NodeChange) -> Result<(), Invalid> {
         self.request(ADMIN, Change::Node { reason: None, name: name.into(), change })?;
-        self.signal_drained();
+        if let Some(node) = self.state.nodes().named(name).cloned() {
+            self.signal_drained(&node);
+        }
         Ok(())
     }
 
@@ -240,7 +256,7 @@ impl World {
         let is_due = self.state.nodes().next_deadline().is_some_and(|(deadline, _)| deadline <= self.now);
         self.decide(Decision::Tick);
         if is_due {
-            self.signal_drained();
+            self.state.nodes().all().clone().values().for_each(|node| self.signal_drained(node));
         }
     }
 
@@ -261,10 +277,8 @@ impl World {
 
     /// Whether no task will ever start or end by itself. An empty queue may still be due for removal.
     pub fn is_at_rest(&mut self) -> bool {
-        let is_live =
-            |id: AttemptId| self.state.jobs().get(id.task.job).is_some_and(|job| job.attempt(id).is_some());
-        while let Some(stale) = self.endings.first_entry().filter(|entry| !is_live(entry.key().1)) {
-            stale.remove();
+        while self.endings.first_key_value().is_some_and(|(when, (_, end))| self.is_void(*when, *end)) {
+            self.endings.pop_first();
         }
         self.endings.is_empty()
             && self.wake.or(self.cloud.next_event()).is_none()
@@ -301,87 +315,6 @@ impl World {
         match self.request(ADMIN, change)? {
             Reply::TokenCreated(token) => Ok(*self.users.entry(user.into()).or_insert(token)),
             other => Err(unexpected(&other)),
-        }
-    }
-
-    fn launch(&mut self, attempt: AttemptId) {
-        let Some(job) = self.state.jobs().get(attempt.task.job) else { return };
-        let group = attempt.task.group as usize;
-        let Some(live) = job.groups[group].live(attempt.task.index) else { return };
-        if let Some(schedule) = &mut self.schedule {
-            let node = self.state.nodes().name_of(live.node).cloned();
-            let gpus = device_indexes(live.devices).collect();
-            schedule.push(Start { job: job.id.to_string(), time: Some(self.now), node, gpus });
-        }
-        let run_time = self.behaviours.get(&job.id).and_then(|behaviour| behaviour.runs_for);
-        let done = run_time.map(|time| (time + self.overrun(attempt.task), End::Exited(0)));
-        let out_of_time = job.spec.groups[group].time_limit.map(|limit| (limit, End::TimedOut));
-        if let Some((after, end)) = done.into_iter().chain(out_of_time).min_by_key(|(after, _)| *after) {
-            self.endings.insert((self.now + after, attempt), (live.node, end));
-        }
-    }
-
-    /// Steps of the golden ratio cover a range evenly however few tasks there are, and need no seed.
-    fn overrun(&self, task: TaskId) -> Duration {
-        const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
-        const SILVER: u64 = 0x6a09_e667_f3bc_c908;
-        let Some(spread) = self.spreads.get(&task.job) else { return Duration::ZERO };
-        let start = task.job.0.wrapping_add(u64::from(task.group) << 32).wrapping_mul(SILVER);
-        let part = start.wrapping_add(u64::from(task.index).wrapping_mul(GOLDEN));
-        Duration::from_millis((((spread.as_millis() + 1) * u128::from(part)) >> u64::BITS) as u64)
-    }
-
-    /// Delivers SIGTERM to an attempt, if it has been ordered to stop.
-    fn signal(&mut self, id: AttemptId) {
-        let behaviour = self.behaviours.get(&id.task.job).copied().unwrap_or_default();
-        if let Some(attempt) = self.state.jobs().get(id.task.job).and_then(|job| job.attempt(id))
-            && let Some(stop) = attempt.stop
-        {
-            let after = if behaviour.ignores_sigterm { stop.grace } else { Duration::ZERO };
-            let end = if behaviour.gives_up && stop.end == End::Preempted { End::Released } else { stop.end };
-            self.endings.entry((self.now + after, id)).or_insert((attempt.node, end));
-        }
-    }
-
-    fn signal_all(&mut self, job: JobId) {
-        let live = self.state.jobs().get(job).into_iter().flat_map(|job| job.live_attempts());
-        live.map(|(id, _)| id).collect::<Vec<_>>().into_iter().for_each(|id| self.signal(id));
-    }
-
-    /// The jobs in which the command may cause the other members of a gang to be stopped.
-    fn gangs_stopped_by(&self, command: &Command) -> BTreeSet<JobId> {
-        let is_failure = |exit: &&Exit| {
-            !exit.end.is_success() && !matches!(exit.end, End::GangFailed | End::Preempted | End::Cancelled)
-        };
-        let attempts: Vec<_> = match command {
-            Command::Exits { exits, .. } => {
-                exits.iter().map(|(_, exit)| exit).filter(is_failure).map(|exit| exit.attempt).collect()
-            }
-            Command::Decide { decision: Decision::Expire(attempts), .. } => attempts.clone(),
-            Command::Decide { decision: Decision::MarkLost(periods), .. } => {
-                let nodes = periods.iter().filter_map(|period| self.state.nodes().get(period.node));
-                nodes.flat_map(|node| node.attempts.keys().copied()).collect()
-            }
-            _ => Vec::new(),
-        };
-        let is_member = |task: &TaskId| {
-            self.state.jobs().get(task.job).is_some_and(|job| job.spec.gang_of(task.group).is_some())
-        };
-        attempts.into_iter().map(|id| id.task).filter(is_member).map(|task| task.job).collect()
-    }
-
-    fn signal_drained(&mut self) {
-        let nodes = self.state.nodes().all().clone();
-        let attempts = nodes.values().flat_map(|node| node.attempts.iter());
-        for (id, _) in attempts.filter(|(_, stop)| stop.is_some_and(|stop| stop.end == End::Drained)) {
-            self.signal(*id);
-        }
-    }
-
-    fn report_endings(&mut self) {
-        while let Some(entry) = self.endings.first_entry().filter(|entry| entry.key().0 <= self.now) {
-            let ((_, attempt), (node, end)) = entry.remove_entry();
-            let _ = self.apply(Command::exits(node, [Exit::unmeasured(attempt, end)]));
         }
     }
 }
