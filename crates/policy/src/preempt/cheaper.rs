@@ -117,7 +117,7 @@ impl<'a: 'b, 'b> Search<'a, 'b> {
             let check = || {
                 self.scratch.effort += EFFORT_TO_CHECK_A_TASK;
                 rules.eligible(candidate, &start.freed).is_ok()
-                    && best.is_beaten_by(&cost.clone().with(candidate, &start.freed, &rules))
+                    && best.is_beaten_by(&cost.clone().with(candidate, &rules))
             };
             if *is_promising.entry(key).or_insert_with(check) {
                 visit(self, candidate, best);

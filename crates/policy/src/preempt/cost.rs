@@ -8,7 +8,7 @@ use std::time::Duration;
 use allot_model::{Precedence, Resources};
 
 use super::candidates::Candidate;
-use super::rules::{Freed, VictimRules};
+use super::rules::VictimRules;
 use crate::ledger::ask::Entity;
 
 /// Starting again costs something too. This also makes size decide among tasks that have only just started.
@@ -43,8 +43,8 @@ pub(super) struct Cost {
 }
 
 impl Cost {
-    /// The cost once `victim` is taken too. `freed` is what the victims in this cost free.
-    pub(super) fn with(mut self, victim: &Candidate, freed: &Freed, rules: &VictimRules) -> Self {
+    /// The cost once `victim` is taken too.
+    pub(super) fn with(mut self, victim: &Candidate, rules: &VictimRules) -> Self {
         self.work += victim.work;
         if victim.is_cancelled {
             return self;
@@ -52,7 +52,7 @@ impl Cost {
         let owner = victim.owner;
         self.drivers += usize::from(owner.spec.driver);
         self.size += owner.size;
-        self.is_within_share = self.is_within_share || !rules.is_over_share(owner, freed);
+        self.is_within_share = self.is_within_share || !rules.is_over_share(owner);
         let among = match rules.queue(owner.leaf).queue.settings.precedence {
             Precedence::PriorityFirst => Entity::Queue(owner.leaf),
             Precedence::UserLimitFirst => Entity::User(owner.user),

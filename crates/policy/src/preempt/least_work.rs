@@ -87,8 +87,7 @@ pub(super) fn least_work<'a, T>(
         let mut cheap = alike.iter().filter(is_cheap).filter(|candidate| !start.has(candidate)).peekable();
         let Some(first) = cheap.peek() else { continue };
         *effort += EFFORT_TO_CHECK_A_TASK;
-        if start.would_take(first, rules).is_none()
-            || !to_beat.is_beaten_by(&cost.clone().with(first, &start.freed, rules))
+        if start.would_take(first, rules).is_none() || !to_beat.is_beaten_by(&cost.clone().with(first, rules))
         {
             continue;
         }

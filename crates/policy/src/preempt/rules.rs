@@ -139,18 +139,20 @@ impl<'a> VictimRules<'a> {
 
     /// Whether the victim's side has more than its share at every level. That is the fair share for a queue, and
     /// an even split for a user, and for a job that could preempt its user's other jobs.
-    pub(super) fn is_over_share(&self, victim: Owner, freed: &Freed) -> bool {
+    pub(super) fn is_over_share(&self, victim: Owner) -> bool {
         let request = &victim.spec.request;
         let leaf = self.queue(victim.leaf);
         let settings = &leaf.queue.settings;
         let has_even_split = |entity, of, among: usize| {
-            let share = |entity| dominant_share(&self.usage(entity, freed), request, &self.accounts.capacity);
+            let share = |entity: Entity| {
+                dominant_share(entity.usage(self.accounts), request, &self.accounts.capacity)
+            };
             among <= 1 || share(entity) >= share(of).divided_by(among as u64)
         };
         let (theirs, _) = self.sides(victim, self.claimant.owner);
         victim.path(self.accounts).skip_while(|entity| *entity != theirs).all(|entity| match entity {
             Entity::Queue(id) => {
-                request.overlaps(&self.usage(entity, freed).minus(&self.queue(id).entitlement.share))
+                request.overlaps(&entity.usage(self.accounts).minus(&self.queue(id).entitlement.share))
             }
             Entity::User(_) => has_even_split(entity, Entity::Queue(victim.leaf), leaf.users.len()),
             Entity::Job(_) if settings.preemption.within_queue && balances_jobs(settings.order) => {

@@ -131,16 +131,7 @@ impl<'a> VictimSet<'a> {
     }
 
     pub(super) fn cost(&self, rules: &VictimRules) -> Cost {
-        let mut cost = Cost::default();
-        let mut freed = Freed::default();
-        let mut victims = self.victims.iter().peekable();
-        while let Some((victim, _)) = victims.next() {
-            cost = cost.with(victim, &freed, rules);
-            if victims.peek().is_some() {
-                freed.add(victim.owner, rules.accounts);
-            }
-        }
-        cost
+        self.victims.iter().fold(Cost::default(), |cost, (victim, _)| cost.with(victim, rules))
     }
 
     /// Each amount that is still lacking, in any place.

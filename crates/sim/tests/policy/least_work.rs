@@ -193,7 +193,7 @@ fn a_gang_preempts_in_the_one_domain_that_loses_least() {
     // Room in the other rack, while the victims stop, tempts no member away.
     cluster.add_node("cpu=4 rack=z");
     cluster.run_for("15s");
-    assert_eq!((cluster.preempted(), cluster.places(gang)), (vec![0, 2, 0, 0], "n3 n4".into()));
+    assert_eq!((cluster.preempted(), cluster.places(gang)), (vec![0, 2, 0, 0], "n4 n3".into()));
 }
 
 #[test]
