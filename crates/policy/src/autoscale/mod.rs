@@ -1,5 +1,6 @@
 //! Autoscaling: grows pools for waiting work, and removes nodes that stay idle.
 
+mod deliveries;
 mod sizing;
 
 use std::collections::BTreeMap;
@@ -12,6 +13,8 @@ use allot_state::{
 };
 
 use crate::planner::Planner;
+pub(crate) use deliveries::why_nodes_differ;
+use sizing::Orders;
 
 /// A lost node is removed after this time. It counts towards `max_nodes`, and its tasks have moved elsewhere.
 const LOST_TIMEOUT: Duration = Duration::from_secs(60);
@@ -24,8 +27,9 @@ pub struct Autoscaler {
     /// Each idle node, with the log time since which it has been unchanged. A task that started and ended
     /// between two checks also counts as a change.
     idle: BTreeMap<Name, (Arc<Node>, Timestamp)>,
-    /// The inputs of the last check that found that no pool had to grow.
-    unchanged_inputs: Option<Inputs>,
+    /// The inputs of the last check that found that no pool had to grow, and the log time at which that finding
+    /// expires.
+    unchanged_inputs: Option<(Inputs, Option<Timestamp>)>,
     wake: Option<Timestamp>,
 }
 
@@ -33,8 +37,11 @@ pub struct Autoscaler {
 struct Inputs {
     generation: Generation,
     waiting: u64,
+    /// This changes when a task's back-off ends, or its job stops avoiding a node.
+    next_timer: Option<Timestamp>,
     provisioning: Provisioning,
-    backing_off: usize,
+    /// How many back-offs and waits for a trial have yet to end.
+    pauses: usize,
 }
 
 impl Autoscaler {
@@ -58,18 +65,28 @@ impl Autoscaler {
     }
 
     fn grow(&mut self, state: &State, now: Timestamp) -> Vec<Scale> {
-        let failures = state.provisioning().failures.values();
-        let backing_off = failures.filter(|failure| !self.has_come(failure.until, now)).count();
-        let generation = state.generation();
-        let waiting = sizing::waiting(state);
         let provisioning = state.provisioning().clone();
-        let inputs = Some(Inputs { generation, waiting, provisioning, backing_off });
-        if inputs == self.unchanged_inputs {
+        let waiting = sizing::waiting(state);
+        let backoffs = provisioning.failures.values().map(|failure| failure.until);
+        let trials =
+            provisioning.deliveries.values().filter(|_| waiting > 0).map(|delivery| delivery.retry_at);
+        let pauses = backoffs.chain(trials).filter(|until| !self.has_come(*until, now)).count();
+        let inputs = Inputs {
+            generation: state.generation(),
+            waiting,
+            next_timer: state.next_timer(),
+            provisioning,
+            pauses,
+        };
+        let known =
+            self.unchanged_inputs.as_ref().filter(|(known, _)| *known == inputs).map(|(_, until)| *until);
+        if known.is_some_and(|until| until.is_none_or(|until| !self.has_come(until, now))) {
             return Vec::new();
         }
-        let orders = sizing::orders(state, now);
-        self.unchanged_inputs = inputs.filter(|_| orders.is_empty());
-        orders
+        let Orders { steps, valid_until, .. } = sizing::orders(state, now);
+        self.wake = self.wake.into_iter().chain(valid_until).min();
+        self.unchanged_inputs = steps.is_empty().then_some((inputs, valid_until));
+        steps
     }
 
     fn give_up(&mut self, state: &State, now: Timestamp) -> Vec<Scale> {
@@ -140,6 +157,7 @@ impl Autoscaler {
 
 pub(crate) fn would_grow(state: &State, pool: &Name, now: Timestamp) -> bool {
     sizing::orders(state, now)
+        .steps
         .iter()
         .any(|order| matches!(order, Scale::Provision { pool: growing, .. } if growing == pool))
 }

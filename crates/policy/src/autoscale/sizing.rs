@@ -2,7 +2,7 @@
 //!
 //! It adds imaginary nodes to a copy of the state, lets the allocator fill them, and counts the nodes that
 //! were used. So whatever would keep a task off a real node also keeps a node from being provisioned for it:
-//! a closed pool, a selector, a cap, a limit on jobs, or a dependency.
+//! a closed pool, a selector, a gang's `within`, a cap, a budget, a limit on jobs, or a dependency.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -12,6 +12,7 @@ use allot_state::{
     Command, EntryHeader, Node, NodeSpec, ProvisionStage, ProvisionedNode, Queues, Scale, State,
 };
 
+use super::deliveries::{Expectations, is_trial_due};
 use crate::planner::Planner;
 
 /// This is enough for any gang. If more nodes are needed, the next check finds that out.
@@ -28,35 +29,53 @@ enum Purpose {
     Reserving,
 }
 
-pub(super) fn orders(state: &State, now: Timestamp) -> Vec<Scale> {
-    match orders_for(Purpose::Running, state, now) {
-        (orders, true) if orders.is_empty() => orders_for(Purpose::Reserving, state, now).0,
-        (orders, _) => orders,
+/// What to order now.
+#[derive(Default)]
+pub(super) struct Orders {
+    pub(super) steps: Vec<Scale>,
+    /// The log time at which waiting work may become able to start though nothing else changes, as when a budget
+    /// renews.
+    pub(super) valid_until: Option<Timestamp>,
+    /// Whether a new node would have been reserved.
+    would_reserve: bool,
+}
+
+pub(super) fn orders(state: &State, now: Timestamp) -> Orders {
+    let orders = orders_for(Purpose::Running, state, now);
+    if orders.steps.is_empty() && orders.would_reserve {
+        orders_for(Purpose::Reserving, state, now)
+    } else {
+        orders
     }
 }
 
-/// Tries the cheapest pool first, and gives each later pool only the remaining work. Also returns whether a
-/// new node would have been reserved.
-fn orders_for(purpose: Purpose, state: &State, now: Timestamp) -> (Vec<Scale>, bool) {
+/// Tries the cheapest pool first, and gives each later pool only the remaining work.
+fn orders_for(purpose: Purpose, state: &State, now: Timestamp) -> Orders {
     let rules = state.queues().rules();
     let headroom = |pool: &Name, scaling: &Scaling| match state.provisioning().failures.get(pool) {
         Some(failure) if failure.until > now => 0,
         _ => scaling.max_nodes.saturating_sub(state.pool_size(pool)),
     };
-    let mut orders = Vec::new();
+    let mut steps = Vec::new();
+    let expected = Expectations::new(state);
     let mut projection = None::<Projection>;
     for (pool, scaling) in rules.scaled().into_iter().filter(|(pool, scaling)| headroom(pool, scaling) > 0) {
         let mut count = 0;
         if waiting(state) > 0 {
-            let projection =
-                projection.get_or_insert_with(|| Projection::with_booting_nodes(purpose, state, now));
-            count = projection.grow(pool, scaling, headroom(pool, scaling));
+            let projection = projection
+                .get_or_insert_with(|| Projection::with_booting_nodes(purpose, state, &expected, now));
+            count = projection.grow(pool, scaling, &expected, headroom(pool, scaling));
         }
         let short = scaling.min_nodes.saturating_sub(staying(state, pool));
         let count = count.max(short.min(headroom(pool, scaling)));
-        orders.extend((count > 0).then(|| Scale::Provision { pool: pool.clone(), count }));
+        steps.extend((count > 0).then(|| Scale::Provision { pool: pool.clone(), count }));
     }
-    (orders, projection.is_some_and(|projection| projection.would_reserve))
+    let valid_until = projection.as_ref().and_then(|projection| projection.wake);
+    Orders {
+        steps,
+        valid_until,
+        would_reserve: projection.is_some_and(|projection| projection.would_reserve),
+    }
 }
 
 /// How many of the pool's nodes are not being removed.
@@ -79,41 +98,34 @@ pub(super) fn waiting(state: &State) -> u64 {
 struct Projection {
     purpose: Purpose,
     would_reserve: bool,
+    wake: Option<Timestamp>,
     state: State,
     now: Timestamp,
 }
 
 impl Projection {
-    fn with_booting_nodes(purpose: Purpose, state: &State, now: Timestamp) -> Self {
-        let mut projection = Self { purpose, would_reserve: false, state: state.clone(), now };
+    fn with_booting_nodes(purpose: Purpose, state: &State, expected: &Expectations, now: Timestamp) -> Self {
+        let mut projection = Self { purpose, would_reserve: false, wake: None, state: state.clone(), now };
         for (name, node) in booting(state) {
-            projection.apply(Command::Join(NodeSpec::from_template(
-                &node.template,
-                name.clone(),
-                node.pool.clone(),
-            )));
+            let spec = expected.node(&node.pool, &node.template);
+            projection.apply(Command::Join(NodeSpec { name: name.clone(), ..spec }));
         }
         projection.settle();
         projection
     }
 
     /// Adds the nodes that waiting work would use, and returns their number.
-    fn grow(&mut self, pool: &Name, scaling: &Scaling, headroom: u32) -> u32 {
-        let mut most = waiting(&self.state).min(NODES_AT_ONCE).min(headroom.into()) as u32;
-        // If the provider's nodes have been smaller than the template, the next ones may be too.
-        let siblings = self.state.provisioning().of(pool).filter(|(_, node)| node.template == scaling.node);
-        let is_smaller = |node: &&Arc<Node>| !node.spec.satisfies_template(&scaling.node);
-        let smaller = siblings.filter_map(|(name, _)| self.state.nodes().named(name)).find(is_smaller);
-        if let Some(smaller) = smaller {
-            let like = NodeSpec {
-                pool: pool.clone(),
-                gpu_faults: Default::default(),
-                ..NodeSpec::clone(&smaller.spec)
-            };
-            most = self.clone().add_used(&like, most);
+    fn grow(&mut self, pool: &Name, scaling: &Scaling, expected: &Expectations, headroom: u32) -> u32 {
+        let most = waiting(&self.state).min(NODES_AT_ONCE).min(headroom.into()) as u32;
+        let like = expected.node(pool, &scaling.node);
+        let promised = NodeSpec::from_template(&scaling.node, Name::default(), pool.clone());
+        match self.add_used(&like, most) {
+            // One node shows whether the provider has been mended. No work counts on it until it has joined.
+            0 if like != promised && is_trial_due(expected.state, pool, self.now) => {
+                self.clone().add_used(&promised, most).min(1)
+            }
+            count => count,
         }
-
-        self.add_used(&NodeSpec::from_template(&scaling.node, Name::default(), pool.clone()), most)
     }
 
     fn add_used(&mut self, like: &NodeSpec, mut count: u32) -> u32 {
@@ -136,6 +148,7 @@ impl Projection {
             let reservations = copy.state.reservations_in(pool).iter();
             let reservations = reservations.filter(|own| !elsewhere.contains(&(own.job, own.group)));
             let reserved = BTreeSet::from_iter(reservations.flat_map(|reservation| &reservation.nodes));
+            self.wake = copy.wake;
             self.would_reserve |= nodes.iter().any(|node| reserved.contains(&node.id));
             let is_used = |node: &&Arc<Node>| {
                 !node.attempts.is_empty() || self.purpose == Purpose::Reserving && reserved.contains(&node.id)
@@ -155,6 +168,7 @@ impl Projection {
         for _ in 0..ROUNDS {
             let decisions = planner.allocate(&self.state, self.now);
             if decisions.is_empty() {
+                self.wake = self.wake.into_iter().chain(planner.ledger.next_wake(self.now)).min();
                 break;
             }
             for decision in decisions {

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use allot_model::{Event, NodeTemplate};
-use allot_state::NodeSpec;
+use allot_model::{End, Event, NodeTemplate, Resource, Taint};
+use allot_state::{NodeSpec, ProvisionStage};
 
 use crate::script::Cluster;
 
@@ -203,4 +203,140 @@ fn a_lost_node_is_deleted_and_its_place_is_filled() {
     cluster.0.lose(&[cluster.0.state().nodes().named("small-1").unwrap().id]);
     cluster.run_for("2m");
     assert_eq!(cluster.places(job), "small-3 small-2");
+}
+
+const PROMISING: &str = "pool.small = { provider = 'p', max_nodes = 4, \
+    node = { cpu = 8, memory = '16Gi', gpu = 2, labels = { rack = 'x' } } }";
+
+/// Lets the minutes pass while the provider delivers machines as `change` makes them. Returns their number.
+fn deliver(cluster: &mut Cluster, minutes: u32, change: impl Fn(&mut NodeSpec)) -> usize {
+    let mut delivered = 0;
+    for _ in 0..minutes {
+        let state = cluster.0.state().clone();
+        for (name, node) in state.provisioning().nodes.iter() {
+            if node.stage == ProvisionStage::Requested {
+                let mut spec = NodeSpec::from_template(&node.template, name.clone(), node.pool.clone());
+                change(&mut spec);
+                cluster.0.join(spec).unwrap();
+                delivered += 1;
+            }
+        }
+        cluster.run_for("1m");
+    }
+    delivered
+}
+
+fn promising() -> Cluster {
+    let mut cluster = Cluster::new(PROMISING, &[]);
+    cluster.0.set_boot_time(Duration::from_secs(120));
+    cluster
+}
+
+fn with_15gi(spec: &mut NodeSpec) {
+    spec.capacity.set(&Resource::Memory, 15 << 30);
+}
+
+#[test]
+fn a_pool_learns_how_its_machines_differ_and_stops_ordering_them() {
+    type Change = fn(&mut NodeSpec);
+    let cases: [(&str, Change, &str); 8] = [
+        ("1x gpu=1,memory=16Gi", with_15gi, "memory=15Gi, not memory=16Gi"),
+        ("8x gpu=0.5,memory=8Gi gang", with_15gi, "memory=15Gi, not memory=16Gi"),
+        ("1x gpu=1", |spec| spec.capacity.set(&Resource::Gpu, 0), "gpu=0, not gpu=2"),
+        ("1x gpu=2", |spec| _ = spec.gpu_faults.insert(0, "too hot".into()), "gpu=1, not gpu=2"),
+        ("1x gpu=1 on=rack=x", |spec| spec.labels.clear(), "no label rack"),
+        ("1x gpu=1 on=zone!=b", |spec| _ = spec.labels.insert("zone".into(), "b".into()), "the label zone=b"),
+        ("1x gpu=1", |spec| spec.taints = Taint::parse_all(["spot"]).unwrap(), "the taint spot"),
+        ("1x gpu=1", |spec| spec.only_user = Some("bo".into()), "the tasks of admins and of bo"),
+    ];
+    for (job, change, difference) in cases {
+        let mut cluster = promising();
+        let [id] = cluster.submit([&format!("- {job}")]);
+        assert_eq!(deliver(&mut cluster, 1, change), if job.ends_with("gang") { 4 } else { 1 }, "{job}");
+        cluster.0.change_leader();
+        assert_eq!((deliver(&mut cluster, 50, change), sizes(&cluster)), (0, [0; 3]), "{job}");
+        let message = cluster.says(id, "pool_nodes_differ");
+        assert!(message.contains(difference), "{message}");
+    }
+}
+
+#[test]
+fn a_pool_of_smaller_machines_orders_enough_for_the_work_that_fits_them() {
+    let mut cluster = promising();
+    cluster.submit(["- 1x gpu=1,memory=16Gi"]);
+    deliver(&mut cluster, 20, with_15gi);
+    cluster.submit(["- 3x gpu=1,memory=8Gi"]);
+    assert_eq!((deliver(&mut cluster, 1, with_15gi), cluster.running()), (3, vec![0, 3]));
+}
+
+#[test]
+fn a_pool_tries_one_machine_ever_more_seldom_and_notices_when_they_are_mended() {
+    let mut cluster = promising();
+    cluster.submit(["- 3x gpu=1,memory=16Gi"]);
+    let each_hour = [(); 7].map(|()| deliver(&mut cluster, 60, with_15gi));
+    assert_eq!(each_hour, [3, 1, 0, 0, 0, 1, 0]);
+    cluster.run_for("15h");
+    assert_eq!(cluster.running(), [3]);
+}
+
+#[test]
+fn a_pool_forgets_when_its_node_is_changed_or_a_machine_turns_out_larger() {
+    let mut cluster = promising();
+    cluster.submit(["- 1x gpu=1,memory=16Gi"]);
+    deliver(&mut cluster, 20, with_15gi);
+    cluster.0.apply_queues(&PROMISING.replace("16Gi", "32Gi")).unwrap();
+    cluster.run_for("2m");
+    assert_eq!(cluster.running(), [1]);
+
+    let mut cluster = promising();
+    cluster.submit(["- 1x gpu=2"]);
+    deliver(&mut cluster, 1, |spec| spec.capacity.set(&Resource::Gpu, 0));
+    let mut spec = NodeSpec::clone(&cluster.0.state().nodes().named("small-1").unwrap().spec);
+    spec.capacity.set(&Resource::Gpu, 2000);
+    cluster.0.join(spec).unwrap();
+    cluster.submit(["- 1x gpu=2"]);
+    cluster.run_for("2m");
+    assert_eq!(cluster.running(), [1, 1]);
+}
+
+#[test]
+fn a_pool_grows_for_a_gang_only_within_one_domain() {
+    let gang = |label: &str| format!("gang = true\nwithin = '{label}'\ncount = 2\ngpu = 2");
+    for (label, present, ordered) in [("rack", "rack=x", 1), ("rack", "rack=y", 2), ("zone", "zone=a", 0)] {
+        let mut cluster = promising();
+        cluster.add_node(&format!("small:cpu=8,gpu=2 {present}"));
+        cluster.submit_file(&gang(label), None).unwrap();
+        assert_eq!(deliver(&mut cluster, 30, |_| {}), ordered, "{label} beside {present}");
+        assert_eq!(cluster.running(), [if ordered > 0 { 2 } else { 0 }]);
+    }
+
+    let mut cluster = promising();
+    cluster.submit_file(&gang("rack"), None).unwrap();
+    let in_its_own_rack = |spec: &mut NodeSpec| _ = spec.labels.insert("rack".into(), spec.name.to_string());
+    assert_eq!(deliver(&mut cluster, 50, in_its_own_rack), 2);
+}
+
+#[test]
+fn a_pool_grows_only_for_what_a_budget_allows_and_again_when_it_renews() {
+    let queues = format!("{FOUR}\nqueue.default.budget = {{ cpu_hours = 16, period = 'day' }}");
+    let mut cluster = Cluster::new(&queues, &[]);
+    let [job] = cluster.submit(["- 4x cpu=8 limit=1h for=1h"]);
+    assert_eq!(sizes(&cluster), [2, 0, 0]);
+    cluster.run_for("23h");
+    assert_eq!(sizes(&cluster), [0; 3]);
+    let why = cluster.why(job);
+    assert!(why.contains(&"budget".into()) && !why.contains(&"pool_growing".into()), "{why:?}");
+    cluster.run_for("62m");
+    assert_eq!((sizes(&cluster), cluster.running()), ([2, 0, 0], vec![2]));
+}
+
+#[test]
+fn a_pool_grows_for_a_retry_that_avoids_the_only_free_node() {
+    let mut cluster = Cluster::new(FOUR, &[]);
+    cluster.0.set_boot_time(Duration::from_secs(2));
+    let [job, _] = cluster.submit(["- 1x cpu=8 retries=3", "- 1x cpu=8"]);
+    cluster.run_for("2s");
+    cluster.end(job, 0, End::Exited(1));
+    cluster.run_for("5s");
+    assert_eq!(cluster.places(job), "small-3");
 }
