@@ -1,5 +1,5 @@
-//! The allocator actor. It runs a scheduling round whenever the state changes or a starvation clock fires,
-//! and proposes the decisions.
+//! The allocator actor. It runs a scheduling round whenever the state changes, a starvation clock fires, a
+//! reserved start is due or a budget renews, and proposes the decisions.
 
 use std::time::Duration;
 
@@ -91,8 +91,7 @@ impl Repeat for Allocator {
             wake = wake.or(is_due_again.then_some(self.next_preemption));
         }
         // Log time is in whole milliseconds, so the deadline may be almost one millisecond later.
-        let deadline =
-            self.ledger.next_deadline(now).map(|at| began + at.since(now) + Duration::from_millis(1));
+        let deadline = self.ledger.next_wake(now).map(|at| began + at.since(now) + Duration::from_millis(1));
         match wake.into_iter().chain(deadline).min() {
             Some(wake) if wake <= Instant::now() => {}
             Some(wake) => drop(tokio::time::timeout_at(wake, self.wait_for_change()).await),

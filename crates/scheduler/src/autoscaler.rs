@@ -140,25 +140,43 @@ impl Autoscaler {
     }
 }
 
-/// Puts the new nodes' tokens in the log, and then runs the provider.
-async fn call_provider(
-    context: Context,
-    name: Name,
-    request: Request,
-    limit: Duration,
-) -> (Request, Result<(), String>) {
+/// Puts the new nodes' tokens in the log. A machine without a token could never join, so none must be ordered.
+async fn issue_tokens(context: &mut Context, request: &mut Request) -> Result<(), String> {
     let issue_token = |(node, token): (&Name, &String)| Scale::IssueNodeToken {
         node: node.clone(),
         token: TokenHash::of(token),
     };
     let steps = Vec::from_iter(request.tokens.iter().map(issue_token));
     for chunk in steps.chunks(TOKENS_AT_ONCE) {
-        // A lost proposal ends the leader epoch, and the next leader repeats the request.
         context.decide(Decision::Scale(chunk.to_vec())).await;
     }
-    let command = context.settings.providers.get(&*name).map_or(&[][..], Vec::as_slice);
-    let outcome =
-        provider::call(command, &request, limit).await.map_err(|cause| format!("provider {name} {cause}"));
+    let state = context.state();
+    let stage = |node: &Name| state.provisioning().nodes.get(node).map(|provisioned| provisioned.stage);
+    // A node that an earlier leader ordered may have joined meanwhile.
+    request.tokens.retain(|node, _| stage(node) == Some(ProvisionStage::Requested));
+    match request.tokens.iter().find(|(_, token)| state.tokens().find(&TokenHash::of(token)).is_none()) {
+        Some((node, _)) => {
+            Err(format!("the token for node {node} was refused, as when the cluster has too many tokens"))
+        }
+        None => Ok(()),
+    }
+}
+
+/// Runs the provider, once any new nodes have their tokens.
+async fn call_provider(
+    mut context: Context,
+    name: Name,
+    mut request: Request,
+    limit: Duration,
+) -> (Request, Result<(), String>) {
+    let mut outcome = issue_tokens(&mut context, &mut request).await;
+    let mut sent = request.clone();
+    sent.nodes.retain(|node| request.action == Action::Delete || request.tokens.contains_key(node));
+    if outcome.is_ok() && !sent.nodes.is_empty() {
+        let command = context.settings.providers.get(&*name).map_or(&[][..], Vec::as_slice);
+        outcome =
+            provider::call(command, &sent, limit).await.map_err(|cause| format!("provider {name} {cause}"));
+    }
     if let Err(cause) = &outcome {
         tracing::warn!(action = ?request.action, nodes = ?request.nodes, cause);
         metrics::counter!("allot_provider_failures_total").increment(1);

@@ -67,6 +67,9 @@ impl Timekeeper {
         if is_in_doubt && now.since(state.stamp()) > UNCONFIRMED_TICK {
             return self.context.decide(Decision::Tick).await;
         }
+        if state.next_idle_entry().is_some_and(|due| due <= now) {
+            return self.context.decide(Decision::Tick).await;
+        }
         // After the time steps back, log time stands still until the next entry.
         if timer.is_some_and(|left| left.is_zero()) || now < state.stamp() {
             return self.context.decide(Decision::Tick).await;

@@ -3,7 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
@@ -12,7 +12,7 @@ use allot_model::{End, Overlap, Recurrence, RequestId, Timestamp, TokenHash, Tok
 use allot_policy::Retention;
 use allot_scheduler::{Propose, Scheduler, Settings};
 use allot_state::{
-    Change, Command, CommandResult, Decision, EntryHeader, Exit, Incarnation, NodeSpec, Request, State,
+    Change, Command, CommandResult, Decision, EntryHeader, Exit, Incarnation, NodeSpec, Request, Scale, State,
 };
 use futures_util::future::BoxFuture;
 use tokio::sync::watch;
@@ -23,12 +23,23 @@ struct Log {
     published: watch::Sender<Arc<State>>,
     /// This many plans make their proposer panic.
     fatal_plans: AtomicU32,
+    /// Node tokens are given the hash of the admin's token, so that they are refused.
+    refuses_node_tokens: AtomicBool,
     /// For each command that has exits, the number of tasks that it starts.
     refills: Mutex<Vec<u32>>,
 }
 
 impl Propose for Log {
-    fn propose(&self, command: Command) -> BoxFuture<'_, Option<CommandResult>> {
+    fn propose(&self, mut command: Command) -> BoxFuture<'_, Option<CommandResult>> {
+        if let Command::Decide { decision: Decision::Scale(steps), .. } = &mut command
+            && self.refuses_node_tokens.load(Ordering::SeqCst)
+        {
+            for step in steps {
+                if let Scale::IssueNodeToken { token, .. } = step {
+                    *token = TokenHash([0; 32]);
+                }
+            }
+        }
         if matches!(command, Command::Decide { decision: Decision::Plan(_), .. }) {
             let left =
                 self.fatal_plans.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |n| n.checked_sub(1));
@@ -105,7 +116,8 @@ impl Log {
 
     fn scheduler(self: &Arc<Self>, node_timeout: Duration) -> Scheduler {
         let retention = Retention { age: Duration::MAX, count: usize::MAX };
-        let settings = Settings { name: "s1".into(), node_timeout, retention, providers: Default::default() };
+        let providers = Arc::new(BTreeMap::from([("failing".to_owned(), vec!["false".to_owned()])]));
+        let settings = Settings { name: "s1".into(), node_timeout, retention, providers };
         Scheduler::new(self.clone(), self.published.subscribe(), settings)
     }
 
@@ -187,4 +199,22 @@ async fn a_schedule_that_a_wrong_clock_left_days_ahead_is_moved_back_without_run
     let state = log.published.borrow().clone();
     assert_eq!(state.schedules().named(&"admin".into(), &"soon".into()).unwrap().next, Some(soon));
     assert!(state.schedules().all().all(|schedule| schedule.runs == 0));
+}
+
+#[tokio::test]
+async fn the_provider_is_asked_for_a_machine_only_once_its_token_is_in_the_log() {
+    for (refuses, cause) in
+        [(false, "provider failing failed"), (true, "the token for node cloud-1 was refused")]
+    {
+        let log = Log::with_a_cluster();
+        log.refuses_node_tokens.store(refuses, Ordering::SeqCst);
+        let source = "pool.cloud = { provider = 'failing', min_nodes = 1, max_nodes = 1, node.cpu = 8 }";
+        log.request(Change::ApplyQueues {
+            tree: QueueFile::parse(source).unwrap().tree,
+            source: source.into(),
+        });
+        log.lead_until(LONG_TIMEOUT, |state| !state.provisioning().failures.is_empty()).await;
+        let failure = log.published.borrow().provisioning().failures.get("cloud").cloned().unwrap();
+        assert!(failure.cause.starts_with(cause), "{failure:?}");
+    }
 }
