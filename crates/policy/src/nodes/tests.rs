@@ -289,7 +289,7 @@ fn exact_split(random: &mut Random, members: u64) -> (Need, Vec<(NodeId, NodeInf
     (gang(parts.filter(|(count, ..)| *count > 0), None), nodes)
 }
 
-fn arrange_exact_splits(seeds: std::ops::Range<u64>, members: u64) {
+fn failures_of_exact_splits(seeds: std::ops::Range<u64>, members: u64) -> Vec<(u64, Unfit)> {
     let mut failures = Vec::new();
     for seed in seeds {
         let (need, nodes) = exact_split(&mut Random(seed), members);
@@ -298,19 +298,19 @@ fn arrange_exact_splits(seeds: std::ops::Range<u64>, members: u64) {
             Err(unfit) => failures.push((seed, unfit)),
         }
     }
-    assert_eq!(failures, []);
+    failures
 }
 
 #[test]
 fn a_gang_that_needs_every_last_resource_is_arranged() {
-    arrange_exact_splits(0..10, 200);
+    assert_eq!(failures_of_exact_splits(0..10, 200), []);
 }
 
 #[test]
 #[ignore = "takes minutes unless optimised"]
 fn the_largest_gangs_that_need_every_last_resource_are_arranged() {
-    arrange_exact_splits(0..300, 500);
-    arrange_exact_splits(0..300, allot_model::limits::GANG);
+    let sizes = [120, 500, allot_model::limits::GANG];
+    assert_eq!(sizes.map(|members| failures_of_exact_splits(0..1000, members)), [[], [], []]);
 }
 
 #[test]

@@ -5,7 +5,7 @@
 //!
 //! Whole tables are too large for thousands of items. So the search starts from a division that has only the first
 //! two kinds, and improves it using just the cells near it. It looks further whenever that gains nothing, until it
-//! succeeds or has used the whole tables.
+//! succeeds or has used the whole tables. To make that affordable, it first rules out the mixes that waste too much.
 
 use std::ops::Range;
 
@@ -22,12 +22,14 @@ const UNREACHABLE: Cell = Cell::MIN;
 const _: () = assert!(2 * limits::GANG <= Cell::MAX as u64);
 
 const FIRST_RADIUS: usize = 2;
+/// Up to this radius every mix is used, since the way to a good division may lead through wasteful ones.
+const LAST_RADIUS_WITH_ALL_MIXES: usize = 4;
 const WEIGHINGS: usize = 32;
 /// These costs are in steps, each of which updates one cell.
 const COST_OF_A_ROW: u64 = 16;
 const COST_OF_A_NEW_CELL: u64 = 4;
 const COST_OF_A_TABLE: u64 = 256;
-const COST_OF_WEIGHING_A_MIX: u64 = 4;
+const COST_OF_WEIGHING_A_MIX: u64 = 8;
 
 /// The steps that a search may still take.
 pub(super) struct Work(pub(super) u64);
@@ -41,7 +43,8 @@ impl Work {
 }
 
 /// The mixes that fit in one bin: `self.0[first][second]` is the most of the third kind. Any smaller mix fits too.
-#[derive(Default)]
+/// A mix that is ruled out is `UNREACHABLE`.
+#[derive(Clone, Default)]
 pub(super) struct Mixes(Vec<Vec<Cell>>);
 
 impl Mixes {
@@ -53,8 +56,24 @@ impl Mixes {
 
     fn iter(&self) -> impl Iterator<Item = Counts> {
         self.0.iter().enumerate().flat_map(|(first, row)| {
-            row.iter().enumerate().map(move |(second, third)| [first, second, *third as usize])
+            row.iter()
+                .enumerate()
+                .filter_map(move |(second, third)| Some([first, second, (*third).try_into().ok()?]))
         })
+    }
+
+    fn len(&self) -> u64 {
+        self.0.iter().map(|row| row.len() as u64).sum()
+    }
+
+    fn retain(&mut self, keeps: impl Fn(Counts) -> bool) {
+        for (first, row) in self.0.iter_mut().enumerate() {
+            for (second, third) in row.iter_mut().enumerate() {
+                if *third >= 0 && !keeps([first, second, *third as usize]) {
+                    *third = UNREACHABLE;
+                }
+            }
+        }
     }
 
     /// The most of the first kind, and the most of the second.
@@ -89,7 +108,7 @@ impl Table {
     /// The table after one more bin. No cell is more than `most`.
     fn next(&self, bin: &Mixes, window: Window, most: usize, work: &mut Work) -> Result<Self, Unfit> {
         let size = window[0].len() * window[1].len();
-        work.spend(COST_OF_A_TABLE + COST_OF_A_NEW_CELL * size as u64)?;
+        work.spend(COST_OF_A_TABLE + COST_OF_A_NEW_CELL * size as u64 + bin.len())?;
         let mut next = Self { window: window.clone(), cells: vec![UNREACHABLE; size] };
         // These are the numbers of items that lead from this window into the next, and the cells that they lead from.
         let useful = |at: usize, limit: usize| {
@@ -102,7 +121,7 @@ impl Table {
         };
         for first in useful(0, bin.0.len()) {
             for second in useful(1, bin.0[first].len()) {
-                let third = bin.0[first][second];
+                let third @ 0.. = bin.0[first][second] else { continue };
                 let (rows, columns) = (sources(0, first), sources(1, second));
                 work.spend(rows.len() as u64 * (COST_OF_A_ROW + columns.len() as u64))?;
                 for row in rows {
@@ -204,10 +223,11 @@ pub(super) fn divide(
     target: Counts,
     work: &mut Work,
 ) -> Result<Vec<Counts>, Unfit> {
-    if is_outweighed(classes, target, work)? {
-        return Err(Unfit::Proven);
-    }
-    let bins = Vec::from_iter(classes.iter().flat_map(|(mixes, bins)| std::iter::repeat_n(mixes, *bins)));
+    let useful = useful_mixes(classes, target, work)?;
+    let class_of =
+        classes.iter().enumerate().flat_map(|(class, (_, bins))| std::iter::repeat_n(class, *bins));
+    let class_of = Vec::from_iter(class_of);
+    let bins = Vec::from_iter(class_of.iter().map(|class| &classes[*class].0));
     let mut shares = divide_first_two(&bins, target, work)?;
     let mut placed = 0;
     let mut radius = FIRST_RADIUS;
@@ -218,7 +238,14 @@ pub(super) fn divide(
         stride = stride.wrapping_mul(0x9e37_79b9_7f4a_7c15);
         order.sort_unstable_by_key(|at| (*at as u64).wrapping_mul(stride));
         let near = Vec::from_iter(order.iter().map(|at| shares[*at]));
-        let sweep = Sweep::near(order.iter().map(|at| bins[*at]).collect(), &near, radius, target, work)?;
+        let mut allowed = useful.clone();
+        for (&class, &[first, second, _]) in class_of.iter().zip(&shares) {
+            allowed[class].0[first][second] = classes[class].0.0[first][second];
+        }
+        let bin = |at: &usize| {
+            if radius <= LAST_RADIUS_WITH_ALL_MIXES { bins[*at] } else { &allowed[class_of[*at]] }
+        };
+        let sweep = Sweep::near(order.iter().map(bin).collect(), &near, radius, target, work)?;
         let most = sweep.most_of_third(target[0], target[1]).ok_or(Unfit::Proven)?;
         if most < target[2] && radius >= target[0].max(target[1]) {
             return Err(Unfit::Proven);
@@ -246,32 +273,47 @@ fn divide_first_two(
     Ok(sweep.shares(target).into_iter().map(|[_, first, second]| [first, second, 0]).collect())
 }
 
-/// Looks for a weight for each kind by which `target` is heavier than the heaviest mixes of all the bins together.
-/// That proves that it does not fit, and is far cheaper than the whole tables.
+/// For each class, the mixes that can be part of a division of `target`.
 ///
-/// The weights that could prove it form a polygon. Each attempt tries its centre, and then cuts off all the weights
-/// that the same mixes would defeat.
-fn is_outweighed(classes: &[(Mixes, usize)], target: Counts, work: &mut Work) -> Result<bool, Unfit> {
+/// Give each kind any weight. If `target` is heavier than the heaviest mixes of all the bins together, it does not
+/// fit. If it is a little lighter, no bin can fall short of its heaviest mix by more than that surplus.
+///
+/// The weights that could leave no surplus form a polygon. Each attempt tries its centre, and then cuts off all the
+/// weights that the same mixes would defeat.
+fn useful_mixes(classes: &[(Mixes, usize)], target: Counts, work: &mut Work) -> Result<Vec<Mixes>, Unfit> {
+    /// This is far more than the rounding errors, since `target` weighs about 1.
+    const MARGIN: f64 = 1e-9;
     type Point = [f64; 3];
     let dot = |a: Point, b: Point| a[0] * b[0] + a[1] * b[1] + a[2] * b[2];
     let point = |counts: Counts| counts.map(|count| count as f64);
-    let mixes: usize = classes.iter().flat_map(|(mixes, _)| &mixes.0).map(Vec::len).sum();
+    let mut useful = Vec::from_iter(classes.iter().map(|(mixes, _)| mixes.clone()));
+    let mixes: u64 = useful.iter().map(Mixes::len).sum();
     let corner = |kind: usize| [0, 1, 2].map(|at| if at == kind { 1.0 / target[kind] as f64 } else { 0.0 });
     let mut polygon = Vec::from_iter((0..3).filter(|kind| target[*kind] > 0).map(corner));
     for _ in 0..WEIGHINGS {
         if polygon.is_empty() {
             break;
         }
-        work.spend(COST_OF_A_TABLE + COST_OF_WEIGHING_A_MIX * mixes as u64)?;
+        work.spend(COST_OF_A_TABLE + COST_OF_WEIGHING_A_MIX * mixes)?;
         let weights = [0, 1, 2].map(|at| polygon.iter().map(|corner| corner[at]).sum::<f64>());
         let mut surplus = point(target).map(|count| -count);
-        for (mixes, bins) in classes {
-            let heaviest =
-                mixes.iter().map(point).max_by(|a, b| dot(*a, weights).total_cmp(&dot(*b, weights)));
-            surplus = [0, 1, 2].map(|at| surplus[at] + heaviest.unwrap_or_default()[at] * *bins as f64);
+        let heaviest = |mixes: &Mixes| {
+            mixes
+                .iter()
+                .map(point)
+                .max_by(|a, b| dot(*a, weights).total_cmp(&dot(*b, weights)))
+                .unwrap_or_default()
+        };
+        let heaviest = Vec::from_iter(useful.iter().map(heaviest));
+        for (mix, (_, bins)) in heaviest.iter().zip(classes) {
+            surplus = [0, 1, 2].map(|at| surplus[at] + mix[at] * *bins as f64);
         }
-        if dot(surplus, weights) < -1e-9 {
-            return Ok(true);
+        let spare = dot(surplus, weights) + MARGIN;
+        if spare < 0.0 {
+            return Err(Unfit::Proven);
+        }
+        for (mixes, heaviest) in useful.iter_mut().zip(heaviest) {
+            mixes.retain(|mix| dot(point(mix), weights) + spare >= dot(heaviest, weights));
         }
         let mut rest = Vec::new();
         for (&from, &to) in polygon.iter().zip(polygon.iter().cycle().skip(1)) {
@@ -283,5 +325,5 @@ fn is_outweighed(classes: &[(Mixes, usize)], target: Counts, work: &mut Work) ->
         }
         polygon = rest;
     }
-    Ok(false)
+    Ok(useful)
 }
