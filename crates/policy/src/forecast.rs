@@ -20,7 +20,9 @@ pub fn forecast(before: &[QueueView], mut state: State, mut stamp: Timestamp) ->
     for _ in 0..ROUNDS {
         let now = state.clock_at(stamp);
         let round = planner.round(&state, now);
-        match round.wake {
+        // Only claims are waited for. The other reasons to wake suppose that tasks end, or that budgets renew.
+        let wake = round.wake.filter(|wake| *wake <= now).or_else(|| planner.ledger.next_deadline(now));
+        match wake {
             _ if !round.decisions.is_empty() => {}
             Some(wake) => stamp = stamp + wake.since(now),
             None => return Forecast { partial: false, ..forecast },

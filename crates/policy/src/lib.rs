@@ -18,6 +18,7 @@ mod autoscale;
 mod bounds;
 mod dominant_share;
 mod dry_run;
+mod estimate;
 mod eviction;
 mod feasibility;
 mod forecast;
@@ -37,6 +38,7 @@ mod warnings;
 mod why;
 
 pub use autoscale::Autoscaler;
+pub use estimate::estimate_starts;
 pub use eviction::CacheLimits;
 pub use feasibility::may_use;
 pub use forecast::forecast;

@@ -2,37 +2,49 @@
 //!
 //! Every match here is exhaustive, so the compiler lists what a new order must define.
 
-use allot_model::{Order, OrderingCause, QueueSettings, Resources, Timestamp};
+use std::time::Duration;
 
-use crate::dominant_share::{Ratio, dominant_share};
+use allot_model::{Order, OrderingCause, QueueSettings, Timestamp};
+
+use crate::dominant_share::Ratio;
 use crate::need::Need;
 
-/// Under `shortest_first`, a job counts as submitted later by this many times its time limit. Jobs that
-/// arrive together thus run shortest first, and no job is overtaken for longer than a few times its own
-/// limit.
-const DELAY_PER_LIMIT: u32 = 4;
+/// Under `shortest_first`, a job counts as submitted later by this many times its time limit, up to `LONGEST_DELAY`.
+/// Jobs that arrive together thus run shortest first, and no job is overtaken for long.
+const DELAY_PER_LIMIT: u32 = 8;
+const LONGEST_DELAY: Duration = Duration::from_secs(4 * 86_400);
+const MOST_SLACK: Duration = Duration::from_secs(18 * 3600);
 
-/// The score that orders one user's waiting jobs of equal priority. The lowest goes first, and the older job
-/// wins a tie.
-pub(crate) fn job_score(
-    leaf: &QueueSettings,
-    usage: &Resources,
-    submitted_at: Timestamp,
-    need: &Need,
-    capacity: &Resources,
-) -> Ratio {
+/// The score that orders one user's waiting jobs of equal priority, unless [`balances_jobs`] is true. The lowest goes
+/// first, and the older job wins a tie.
+pub(crate) fn job_score(leaf: &QueueSettings, submitted_at: Timestamp, need: &Need) -> Ratio {
     match leaf.order {
-        Order::Fair => {
-            let [used, asked] =
-                [usage, &need.total].map(|amount| dominant_share(amount, &need.total, capacity));
-            // Without this, a gang whose small driver is running would stay behind new jobs for ever.
-            if used < asked { Ratio::ZERO } else { used }
-        }
-        Order::Fifo => Ratio::ZERO,
-        Order::ShortestFirst => {
-            let delay = need.time_limit.map_or(leaf.ageing, |limit| limit.saturating_mul(DELAY_PER_LIMIT));
-            Ratio::new((submitted_at + delay.min(leaf.ageing)).0, 1u8)
-        }
+        Order::Fair | Order::Fifo => Ratio::ZERO,
+        Order::ShortestFirst => Ratio::new((submitted_at + delay(leaf, need)).0, 1u8),
+    }
+}
+
+fn delay(leaf: &QueueSettings, need: &Need) -> Duration {
+    let by_limit = |limit: Duration| limit.saturating_mul(DELAY_PER_LIMIT).min(LONGEST_DELAY);
+    need.time_limit.map_or(leaf.ageing, by_limit).min(leaf.ageing)
+}
+
+/// How much later than its earliest start, which is `wait` from now, a reserver's start is promised.
+///
+/// Most tasks end long before their limits. A promise of the earliest start therefore keeps resources idle from tasks
+/// that would have ended in time. `shortest_first` lets more of them backfill, the longer the reserver is itself.
+pub(crate) fn slack(leaf: &QueueSettings, need: &Need, wait: Duration) -> Duration {
+    match leaf.order {
+        Order::Fair | Order::Fifo => Duration::ZERO,
+        Order::ShortestFirst => wait.saturating_add(delay(leaf, need) / 2).min(MOST_SLACK).min(leaf.ageing),
+    }
+}
+
+/// Whether a job that is ahead of another of the same user may take its reservation, as one of higher priority may.
+pub(crate) fn shorter_jobs_overtake(order: Order) -> bool {
+    match order {
+        Order::Fair | Order::Fifo => false,
+        Order::ShortestFirst => true,
     }
 }
 

@@ -37,7 +37,7 @@ impl Planner {
         self.check_starvation(Queues::ROOT, input, &mut changes);
         decisions.extend(self.ledger.set_clocks(changes));
         let preemptions = self.ledger.preempt(now);
-        let wake = if preemptions.unfinished { Some(now) } else { self.ledger.next_deadline(now) };
+        let wake = if preemptions.unfinished { Some(now) } else { self.ledger.next_wake(now) };
         decisions.extend(preemptions.into_decisions());
         Round { decisions, wake }
     }
@@ -55,12 +55,7 @@ impl Planner {
     /// The pool's reserved nodes, except those of open-ended reservations.
     pub(crate) fn reserved_nodes(&mut self, state: &State, pool: &str, now: Timestamp) -> Vec<NodeId> {
         self.sync(state);
-        let plans =
-            self.ledger.pools.get(pool).into_iter().flat_map(|pool| pool.plan_reservations(state, now));
-        plans
-            .filter(|(_, plan)| !plan.is_open_ended)
-            .flat_map(|(_, plan)| plan.reserved.into_keys())
-            .collect()
+        self.ledger.pools.get_mut(pool).map(|pool| pool.reserved_nodes(state, now)).unwrap_or_default()
     }
 
     /// Every queue with its usage and share, each parent just before its subtree.
@@ -153,6 +148,12 @@ impl Planner {
             usage: pools.values().fold(Resources::ZERO, |sum, pool| sum.plus(&pool.usage)),
             share: pools.values().fold(Resources::ZERO, |sum, pool| sum.plus(&pool.share)),
             pools,
+            default_time_limit: queue.settings.default_time_limit,
+            max_time_limit: queue.settings.max_time_limit,
+            default_memory_per_cpu: queue.settings.default_memory_per_cpu,
+            usage_half_life: queue.settings.usage_half_life,
+            budgets: state.budget_views(queue.id, now),
+            users: state.user_usage_views(queue.id, now),
         }
     }
 
@@ -177,6 +178,7 @@ impl Planner {
             guaranteed_now: amounts(&bounds.guaranteed, &capacity),
             max_now: amounts(&bounds.max, &largest),
             clocks: clocks.collect(),
+            past_usage: state.past_usage(queue.id, None, pool).fraction(now),
             usage: state.queues().usage(queue.id, pool).cloned().unwrap_or_default(),
             demand: entitlement.demand,
             share: entitlement.share,

@@ -1,70 +1,64 @@
 //! One round of allocating one pool's free resources, with reservations and backfill.
 
-use allot_model::{JobId, NodeId, QueueId, Timestamp};
-use allot_state::{Queues, Reservation, State, TaskPlacement};
-use rustc_hash::{FxHashMap, FxHashSet};
+use std::time::Duration;
+
+use allot_model::{JobId, NodeId, Timestamp};
+use allot_state::{Queues, State, TaskPlacement};
+use rustc_hash::FxHashMap;
 
 use super::accounts::LineState;
-use super::ask::{Ask, LineId};
+use super::ask::{Ask, FamilyId, LineId};
 use super::pool::Pool;
-use super::reservation::{CapReservation, Estimator, ReservationPlan};
+use super::reservation::{ByReserver, Changes, Context, Reservations};
 use crate::need::Need;
 use crate::nodes::GpuWorkload;
-use crate::nodes::picker::{Fit, ReservedNodes};
+use crate::nodes::picker::Fit;
 
-/// After this many lines have been barred from reserved resources, it is faster to check by shape whether all
-/// the rest are barred too.
-const BARRED_BEFORE_CHECKING_ALL: usize = 16;
-/// A round stops trying to make new reservations after this many have failed.
-const MOST_FAILED_RESERVATIONS: usize = 4;
-
-/// A task or gang that has a reservation. A pool has one, and may have a second while the first is
-/// open-ended.
-struct Reserver {
-    reservation: Reservation,
-    /// The plan is computed only when another task first wants the resources.
-    plan: Option<ReservationPlan>,
-}
+/// After this many lines have been barred from reserved resources, it is faster to check by outline whether a line's
+/// whole family is barred too.
+const BARRED_BEFORE_CHECKING_FAMILIES: usize = 4;
+/// Whether all the rest are barred is checked when the first line is, and again after each this many.
+const BARRED_BETWEEN_CHECKING_ALL: usize = 16;
+/// In a full pool, at most this many lines are parked to find the ask that is first in turn. They stay parked, so a
+/// later round carries on.
+const MOST_PARKED_FOR_FIRST: usize = 64;
 
 /// One round of allocation in one pool. An ask is *barred* if it fits but must yield to a reservation.
 pub(super) struct Allocation<'a> {
     pool: &'a mut Pool,
+    /// The pool's reservations, which are put back at the end of the round.
+    reservations: Reservations,
     state: &'a State,
     now: Timestamp,
     placements: Vec<TaskPlacement>,
     /// The index in `placements` to which further tasks of a group on a node are added.
     placement_at: FxHashMap<(JobId, u32, NodeId), usize>,
     workload: GpuWorkload,
-    reservers: Vec<Reserver>,
-    /// The lines for which no reservation could be planned in this round.
-    unreservable: FxHashSet<LineId>,
-    cap_reservations: FxHashMap<QueueId, Option<CapReservation>>,
-    /// The lines that are parked for this round, because they would take resources that are reserved for
-    /// another.
+    /// The lines and families that are out of the order for this round, because they are barred.
     barred: Vec<LineId>,
+    barred_families: Vec<FamilyId>,
 }
 
 impl<'a> Allocation<'a> {
     pub(super) fn new(pool: &'a mut Pool, state: &'a State, now: Timestamp) -> Self {
-        let reservations = state.reservations_in(&pool.name).iter().cloned();
         let workload =
             if pool.packs_gpus { GpuWorkload::of(&pool.accounts.gpu_tasks) } else { Default::default() };
         Self {
-            reservers: reservations.map(|reservation| Reserver { reservation, plan: None }).collect(),
+            reservations: std::mem::take(&mut pool.reservations),
             workload,
             pool,
             state,
             now,
             placements: Vec::new(),
             placement_at: FxHashMap::default(),
-            unreservable: FxHashSet::default(),
-            cap_reservations: FxHashMap::default(),
             barred: Vec::new(),
+            barred_families: Vec::new(),
         }
     }
 
     /// Repeatedly places the best ask that fits, and subtracts the placed tasks from `budget`.
-    pub(super) fn allocate(mut self, budget: &mut usize) -> (Vec<TaskPlacement>, Vec<Reservation>) {
+    pub(super) fn allocate(mut self, budget: &mut usize, changes: &mut Changes) -> Vec<TaskPlacement> {
+        self.with_reservations(Reservations::read);
         self.placements = self.pool.start_nominated(self.state, *budget);
         *budget = budget.saturating_sub(self.placements.len());
         if self.pool.accounts.shapes.any_fits(&self.pool.nodes) {
@@ -75,24 +69,48 @@ impl<'a> Allocation<'a> {
         {
             match self.serve(ask) {
                 Some(tasks) => *budget = budget.saturating_sub(tasks),
-                None if self.barred.len() == BARRED_BEFORE_CHECKING_ALL && self.all_are_barred() => break,
-                None => {
-                    self.pool.accounts.set_parked(ask.line, true);
-                    self.barred.push(ask.line);
+                None if self.barred.len().is_multiple_of(BARRED_BETWEEN_CHECKING_ALL)
+                    && self.all_are_barred() =>
+                {
+                    break;
                 }
+                None => self.bar(ask),
             }
         }
-        self.reservers.retain(|reserver| self.pool.reserver_ask(&reserver.reservation).is_some());
-        self.reserve_for_a_gang_to_grow_into();
+        self.with_reservations(Reservations::drop_withdrawn);
+        while *budget > 0
+            && let Some(tasks) = self.start_a_reserver(self.reserver_asks())
+        {
+            *budget = budget.saturating_sub(tasks);
+        }
+        if *budget > 0 {
+            self.reserve_for_the_first_in_turn();
+        }
+        self.with_reservations(Reservations::review_all);
         self.barred.iter().for_each(|line| self.pool.accounts.set_parked(*line, false));
-        self.placements.extend(self.pool.start_nominated_elsewhere(self.state, budget));
-        (self.placements, self.reservers.into_iter().map(|reserver| reserver.reservation).collect())
+        self.barred_families.iter().for_each(|family| self.pool.accounts.set_family_barred(*family, false));
+        let elsewhere =
+            self.pool.start_nominated_elsewhere(&mut self.reservations, self.state, self.now, budget);
+        self.placements.extend(elsewhere);
+        self.with_reservations(|reservations, context| reservations.log(context, changes));
+        self.pool.reservations = self.reservations;
+        self.placements
+    }
+
+    fn context(&self) -> Context<'_> {
+        Context { state: self.state, pool: self.pool, planned: &self.placements, now: self.now }
+    }
+
+    fn with_reservations<T>(&mut self, change: impl FnOnce(&mut Reservations, Context) -> T) -> T {
+        let context =
+            Context { state: self.state, pool: self.pool, planned: &self.placements, now: self.now };
+        change(&mut self.reservations, context)
     }
 
     /// Returns the best ask that can start now, and parks the better ones that cannot.
     fn next_that_fits(&mut self) -> Option<Ask> {
-        let Pool { accounts, nodes, .. } = &mut *self.pool;
         loop {
+            let Pool { accounts, nodes, .. } = &mut *self.pool;
             let unchecked = accounts.fit_checks.next_to_check();
             let ask = accounts.next_ask(Queues::ROOT)?;
             let line = unchecked.unwrap_or(ask.line);
@@ -101,202 +119,232 @@ impl<'a> Allocation<'a> {
             if !fits && !accounts.shapes.any_fits(nodes) {
                 return None;
             }
-            let need = accounts.shapes.need(line.shape);
-            match accounts.blocking_cap(line).map(|cap| cap.queue) {
-                _ if !fits && !nodes.could_fit(need) => accounts.park_infeasible(line),
-                None if fits && unchecked.is_none() => return Some(ask),
-                None if fits => {}
-                capped_by => accounts.park(line, capped_by),
+            if !self.park_unless_it_can_start(line, fits) && unchecked.is_none() {
+                return Some(ask);
             }
         }
+    }
+
+    /// Returns whether the line was parked.
+    fn park_unless_it_can_start(&mut self, line: LineId, fits: bool) -> bool {
+        let cap =
+            if fits { self.pool.accounts.blocking_cap(line) } else { self.pool.tight_blocking_cap(line) };
+        let capped_by = cap.map(|cap| cap.queue);
+        if let Some(queue) = capped_by
+            && let Some(ask) =
+                self.pool.accounts.users[line.user].lines.get(&line.shape).and_then(|own| own.asks.best())
+        {
+            self.reservations.note_capped(ask, queue, self.pool);
+        }
+        let cannot_start = !fits || capped_by.is_some();
+        if cannot_start {
+            self.pool.accounts.park(line, capped_by);
+        }
+        cannot_start
     }
 
     /// Places the ask, or a reserver that comes before it. Returns the number of tasks placed, or `None` if
     /// the ask is barred.
     fn serve(&mut self, ask: Ask) -> Option<usize> {
-        let reservers = self.review_reservations(ask);
-        for (at, &reserver) in reservers.iter().enumerate() {
-            if self.pool.overtakes(ask, reserver, self.state, self.now) {
-                continue;
-            }
-            if self.pool.accounts.shapes.fits(reserver.line.shape, &self.pool.nodes)
-                && let Some(tasks) = self.place(reserver, &reservers[..at])
-            {
-                return Some(tasks);
-            }
-            if self.pool.accounts.would_cap(ask, reserver) {
-                return None;
-            }
+        self.with_reservations(Reservations::drop_withdrawn);
+        self.reserve_for_one_ahead_of(ask);
+        let yields = self.reservations.yields(ask, self.context());
+        if let Some(tasks) = self.start_a_reserver(yields) {
+            return Some(tasks);
         }
-        if self.is_reserved_under_a_cap(ask) {
-            return None;
+        // A review may leave a place for another reservation, which must be made before the ask is placed.
+        if self.with_reservations(|reservations, context| {
+            reservations.review(yields.map(|it| it.is_some()), context)
+        }) {
+            return Some(0);
         }
-        let placed = self.place(ask, &reservers);
+        if let Some(uncapped) =
+            self.with_reservations(|reservations, context| reservations.review_caps(ask, context))
+        {
+            let can_start = self.can_start(uncapped);
+            return Some(can_start.then(|| self.place(uncapped)).flatten().unwrap_or(0));
+        }
+        let placed = self.place(ask);
         // An ask that fits only in reserved resources is in effect blocked, so it may get a reservation too.
-        if placed.is_none() && self.can_add_reservation() {
-            self.reserve(ask, self.reservers.len());
+        if placed.is_none()
+            && self.reservations.barring_by_limits(ask, yields, self.context()).is_none()
+            && self.reservations.has_place_for(ask, self.context())
+        {
+            self.with_reservations(|reservations, context| reservations.reserve(ask, false, context));
         }
         placed
     }
 
-    /// Gives a reservation to the first blocked ask, if that comes before `ask`, and returns the reservers'
-    /// asks. A reserver keeps its reservation as dominant shares change, or else small tasks would always get
-    /// ahead of it again.
-    fn review_reservations(&mut self, ask: Ask) -> Vec<Ask> {
-        let reservers = self.renew_reservations();
-        let mut passed = Vec::new();
-        while let Some(blocked) = self.pool.first_blocked()
-            && self.pool.accounts.compare(blocked, ask).is_ahead()
-            && self.unreservable.len() < MOST_FAILED_RESERVATIONS
-        {
-            let outranks = |other: &Ask| self.pool.accounts.compare(blocked, *other).outranks();
-            let next = self.can_add_reservation().then_some(reservers.len());
-            let Some(at) = reservers.iter().position(outranks).or(next) else { break };
-            if reservers[..at].iter().all(|ahead| ahead.line != blocked.line) && self.reserve(blocked, at) {
+    fn reserver_asks(&self) -> ByReserver<Option<Ask>> {
+        [0, 1].map(|at| self.pool.reserver_ask(self.reservations.of_nodes().nth(at)?))
+    }
+
+    fn can_start(&mut self, ask: Ask) -> bool {
+        let Pool { accounts, nodes, .. } = &mut *self.pool;
+        accounts.shapes.fits(ask.line.shape, nodes) && accounts.blocking_cap(ask.line).is_none()
+    }
+
+    /// Starts the first of these reservers that can start, and returns its number of tasks.
+    fn start_a_reserver(&mut self, reservers: ByReserver<Option<Ask>>) -> Option<usize> {
+        reservers.into_iter().flatten().find_map(|reserver| {
+            self.can_start(reserver).then(|| self.place(reserver)).flatten().or_else(|| {
+                let is_allowed = self.pool.accounts.blocking_cap(reserver.line).is_none();
+                let fits = self.reservations.due_places(reserver, self.context()).filter(|_| is_allowed)?;
+                Some(self.start(reserver, &fits))
+            })
+        })
+    }
+
+    /// Gives a reservation to the first blocked ask that can have one, if that comes before `ask`.
+    fn reserve_for_one_ahead_of(&mut self, ask: Ask) {
+        self.reserve_for_first(|this| {
+            let blocked = this.pool.first_blocked()?;
+            this.pool.accounts.compare(blocked, ask).is_ahead().then_some((blocked, false))
+        });
+    }
+
+    /// Promises a start to the first in turn, though no later task wants its resources yet. A job that arrives next
+    /// may be ahead of it by usage, and would take them.
+    ///
+    /// A group that already runs tasks gets no such promise. It is not kept waiting, and reserving for each of its
+    /// tasks would cost a search for each. Nor is anything reserved without a promise, since that could keep a new
+    /// job from idle resources for ever. The exception is a gang in an autoscaled pool, which is seldom large enough
+    /// for it unless nodes are reserved.
+    fn reserve_for_the_first_in_turn(&mut self) {
+        let is_autoscaled = self.state.queues().rules().scaling(&self.pool.name).is_some();
+        let has_waiting = self.pool.accounts.queues.get(&Queues::ROOT).is_some_and(|root| root.has_waiting());
+        if !has_waiting || !is_autoscaled && !self.with_reservations(Reservations::could_promise) {
+            return;
+        }
+        loop {
+            self.reserve_for_first(|this| {
+                let first = this.first_in_turn()?;
+                let accounts = &this.pool.accounts;
+                let is_gang = accounts.shapes.need(first.line.shape).one_task().is_none();
+                let is_running = accounts.jobs[&first.job].groups[first.group as usize].tasks.here.live > 0;
+                (!is_running).then_some((first, !(is_autoscaled && is_gang)))
+            });
+            // The review comes second so that it costs nothing for a reservation that has just been displaced.
+            if !self.with_reservations(|reservations, context| reservations.review([true; 2], context)) {
                 break;
             }
+        }
+    }
+
+    /// Tries the blocked asks that `next` gives, each with whether it may have only a promise, until one gets a
+    /// reservation or the pool has no place for one.
+    fn reserve_for_first(&mut self, next: impl Fn(&mut Self) -> Option<(Ask, bool)>) {
+        let mut passed = Vec::new();
+        while let Some((ask, only_with_promise)) = next(self)
+            && self.reservations.has_place_for(ask, self.context())
+            && !self.with_reservations(|reservations, context| {
+                reservations.reserve(ask, only_with_promise, context)
+            })
+        {
             // The line is parked for a moment, to see which blocked line comes after it.
-            self.pool.accounts.set_state(blocked.line, LineState::Parked);
-            passed.push(blocked.line);
+            self.pool.accounts.set_state(ask.line, LineState::Parked);
+            passed.push(ask.line);
         }
         passed.into_iter().for_each(|line| self.pool.accounts.set_state(line, LineState::Blocked));
-        self.renew_reservations()
     }
 
-    /// An autoscaled pool is seldom large enough for a gang unless nodes are reserved. So the gang gets a
-    /// reservation even if no other task wants the resources.
-    fn reserve_for_a_gang_to_grow_into(&mut self) {
-        if self.reservers.is_empty()
-            && self.state.queues().rules().scaling(&self.pool.name).is_some()
-            && let Some(first) =
-                self.pool.first_blocked().or_else(|| self.pool.accounts.next_ask(Queues::ROOT))
-            && self.pool.accounts.shapes.need(first.line.shape).one_task().is_none()
-            && self.pool.waits_only_for_resources(first)
-        {
-            self.reserve(first, 0);
-        }
-    }
-
-    /// Ends each reservation whose task no longer waits only for resources, or for which no plan exists.
-    /// Returns the asks of the remaining reservers.
-    fn renew_reservations(&mut self) -> Vec<Ask> {
-        let mut asks = Vec::new();
-        for Reserver { mut reservation, plan } in std::mem::take(&mut self.reservers) {
-            let ask = self.pool.reserver_ask(&reservation);
-            let Some(ask) = ask.filter(|_| self.can_add_reservation()) else { continue };
-            let plan = plan.or_else(|| {
-                self.plan(ask, &reservation.nodes, self.reservers.len())
-                    .inspect(|plan| reservation.nodes = plan.nodes())
-            });
-            if plan.is_some() {
-                self.reservers.push(Reserver { reservation, plan });
-                asks.push(ask);
+    /// The first blocked ask. A round in a full pool ends before it has looked at the asks that are first.
+    fn first_in_turn(&mut self) -> Option<Ask> {
+        for _ in 0..MOST_PARKED_FOR_FIRST {
+            let blocked = self.pool.first_blocked();
+            let Pool { accounts, nodes, .. } = &mut *self.pool;
+            let is_first =
+                |ask: &Ask| blocked.is_none_or(|blocked| accounts.compare(*ask, blocked).is_ahead());
+            let Some(ask) = accounts.next_ask(Queues::ROOT).filter(is_first) else { return blocked };
+            let fits = accounts.shapes.fits(ask.line.shape, nodes);
+            if !self.park_unless_it_can_start(ask.line, fits) {
+                return blocked;
             }
         }
-        asks
+        None
     }
 
-    fn can_add_reservation(&self) -> bool {
-        match &self.reservers[..] {
-            [only] => only.plan.as_ref().is_some_and(|plan| plan.is_open_ended),
-            reservers => reservers.is_empty(),
+    fn bar(&mut self, ask: Ask) {
+        let (outline, run) = self.pool.accounts.shapes.outline(ask.line.shape);
+        let yields = || self.reservations.yields(ask, self.context()).map(|reserver| reserver.is_some());
+        if self.barred.len() >= BARRED_BEFORE_CHECKING_FAMILIES
+            && !self.fits_beside(outline, run, yields())
+            && let Some(family) = self.pool.accounts.family_of(ask.line)
+        {
+            self.pool.accounts.set_family_barred(family, true);
+            self.barred_families.push(family);
         }
+        self.pool.accounts.set_parked(ask.line, true);
+        self.barred.push(ask.line);
     }
 
-    /// Makes the ask the reserver at position `at`, if a reservation can be planned for it.
-    fn reserve(&mut self, ask: Ask, at: usize) -> bool {
-        let Some(plan) = self.plan(ask, &[], at) else { return false };
-        let reservation = Reservation { job: ask.job, group: ask.group, nodes: plan.nodes() };
-        self.reservers.truncate(at);
-        self.reservers.push(Reserver { reservation, plan: Some(plan) });
-        true
+    fn fits_beside(&self, need: &Need, run: Option<Duration>, yields: ByReserver<bool>) -> bool {
+        self.pool.nodes.picker_excluding(self.reservations.nodes_kept_from(run, yields, self.now)).fits(need)
     }
 
-    fn plan(&mut self, ask: Ask, previous: &[NodeId], at: usize) -> Option<ReservationPlan> {
-        let has_given_up = previous.is_empty() && self.unreservable.len() >= MOST_FAILED_RESERVATIONS;
-        if has_given_up || self.unreservable.contains(&ask.line) {
+    /// Whether no ask that is left can start. That is not known while one of them may overtake a reserver.
+    fn all_are_barred(&self) -> bool {
+        let Pool { accounts, .. } = &*self.pool;
+        let is_overtaken = |reserver: Ask| {
+            let own = accounts.users[reserver.line.user].best_active();
+            let others =
+                accounts.ancestors(accounts.leaf_of(reserver)).map(|above| accounts.next_ask(above.queue.id));
+            others
+                .chain([own])
+                .flatten()
+                .any(|ask| self.pool.overtakes(ask, reserver, self.state, self.now).is_some())
+        };
+        self.pool.starved(self.state, self.now).next().is_none()
+            && !self.reserver_asks().into_iter().flatten().any(is_overtaken)
+            && accounts.shapes.outlines().all(|(outline, run)| !self.fits_beside(outline, run, [true; 2]))
+    }
+
+    /// Places the ask outside the reservations that it yields to.
+    fn place(&mut self, ask: Ask) -> Option<usize> {
+        let yields = self.reservations.yields(ask, self.context());
+        if self.reservations.barring_by_limits(ask, yields, self.context()).is_some() {
             return None;
         }
-        let first = self.reservers[..at].first().and_then(|first| first.plan.as_ref());
-        let plan =
-            Estimator::new(self.state, self.pool, &self.placements, ask, self.now).plan(previous, first);
-        self.unreservable.extend(plan.is_none().then_some(ask.line));
-        plan
+        let yields = yields.map(|reserver| reserver.is_some());
+        let promised = self.reservations.promised_to_others(ask.job, ask.group);
+        // Even an ask that may break a promise does so only if it fits nowhere else.
+        let preferred = [0, 1].map(|at| yields[at] || promised[at]);
+        let fits = self
+            .choose(ask, preferred)
+            .or_else(|| (preferred != yields).then(|| self.choose(ask, yields))?)?;
+        Some(self.start(ask, &fits))
     }
 
-    /// The nodes of each reservation that `need` must yield to, because it would still be running when the
-    /// reserver is due to start.
-    fn reserved_from(&self, need: &Need, yields: impl Fn(usize) -> bool) -> [Option<&ReservedNodes>; 2] {
-        [0, 1].map(|at| {
-            let plan = self.reservers.get(at)?.plan.as_ref()?;
-            (!plan.start.leaves_time_for(need, self.now) && yields(at)).then_some(&plan.reserved)
-        })
-    }
-
-    /// Whether the ask would use what is left under a cap that an earlier ask is waiting for.
-    fn is_reserved_under_a_cap(&mut self, ask: Ask) -> bool {
-        let Self { pool, state, now, placements, cap_reservations, .. } = self;
-        let accounts = &pool.accounts;
-        accounts.ancestors(accounts.leaf_of(ask)).filter(|account| account.is_capped()).any(|account| {
-            let plan = cap_reservations.entry(account.queue.id).or_insert_with(|| {
-                let head = accounts.first_parked(account)?;
-                Estimator::new(state, pool, placements, head, *now).plan_under_cap(account.queue.id)
-            });
-            let barring = plan.as_ref().filter(|plan| plan.bars(ask, accounts, *now));
-            barring.is_some_and(|plan| !pool.overtakes(ask, plan.head, state, *now))
-        })
-    }
-
-    fn all_are_barred(&self) -> bool {
-        let is_barred =
-            |need: &Need| !self.pool.nodes.picker_excluding(self.reserved_from(need, |_| true)).fits(need);
-        !self.reservers.is_empty()
-            && self.pool.starved(self.state, self.now).next().is_none()
-            && self.pool.accounts.shapes.active().all(|(_, need)| is_barred(need))
-    }
-
-    /// Places the ask outside the reservations of `ahead`, except those that it may overtake. `ahead` is a
-    /// prefix of the reservers.
-    fn place(&mut self, ask: Ask, ahead: &[Ask]) -> Option<usize> {
+    fn choose(&self, ask: Ask, kept_out_of: ByReserver<bool>) -> Option<Vec<Fit>> {
         let Pool { accounts, nodes, locality, .. } = &*self.pool;
-        let need = &*accounts.shapes.need(ask.line.shape).clone();
-        let reserved = self.reserved_from(need, |at| {
-            ahead.get(at).is_some_and(|reserver| !self.pool.overtakes(ask, *reserver, self.state, self.now))
-        });
-        let picker = nodes.picker_excluding(reserved);
-        let yields = reserved.map(|reserved| reserved.is_some());
-        let spec = &accounts.jobs[&ask.job].spec;
-        match need.one_task() {
-            Some(part) => {
-                let inputs = spec.groups[ask.group as usize].inputs();
-                let local = locality.best(inputs, part, picker, self.state.blobs());
-                self.assign(ask, need, local.or_else(|| picker.choose(part, &self.workload))?, yields);
-            }
-            None => picker.gang(need)?.into_iter().for_each(|fit| self.assign(ask, need, fit, yields)),
-        }
+        let need = accounts.shapes.need(ask.line.shape);
+        let picker = nodes.picker_excluding(self.reservations.nodes_kept_from(
+            need.longest_run,
+            kept_out_of,
+            self.now,
+        ));
+        let Some(part) = need.one_task() else { return picker.gang(need) };
+        let inputs = accounts.jobs[&ask.job].spec.groups[ask.group as usize].inputs();
+        let local = locality.best(inputs, part, picker, self.state.blobs());
+        Some(vec![local.or_else(|| picker.choose(part, &self.workload))?])
+    }
+
+    /// Records the ask's tasks in the pool and in the plan, and returns their number.
+    fn start(&mut self, ask: Ask, fits: &[Fit]) -> usize {
+        self.with_reservations(|reservations, context| reservations.note_start(ask, fits, context));
+        let need = self.pool.accounts.shapes.need(ask.line.shape).clone();
+        fits.iter().for_each(|fit| self.assign(ask, &need, *fit));
         self.pool.accounts.update_job(ask.job, |group, tasks| {
             tasks.waiting -= u32::from(group == ask.group);
             tasks.here.live +=
                 need.parts.iter().find(|part| ask.group + part.offset == group).map_or(0, |part| part.count);
         });
-        self.reservers
-            .retain(|Reserver { reservation: own, .. }| (own.job, own.group) != (ask.job, ask.group));
-        Some(need.tasks() as usize)
+        fits.len()
     }
 
-    /// Records one task in the pool and in the plan. `yields` says which reservations the task keeps out of.
-    fn assign(&mut self, ask: Ask, need: &Need, Fit { offset, node, devices }: Fit, yields: [bool; 2]) {
+    fn assign(&mut self, ask: Ask, need: &Need, Fit { offset, node, devices }: Fit) {
         let Some(part) = need.parts.iter().find(|part| part.offset == offset) else { return };
         self.pool.nodes.update(node, |info| info.take(&part.request, devices));
-        for (reserver, yields) in self.reservers.iter_mut().zip(yields) {
-            let Some(plan) = &mut reserver.plan else { continue };
-            let Some(later) = plan.reserved.get_mut(&node) else { continue };
-            if yields {
-                later.add_projected(&part.request, devices);
-            } else if !plan.start.leaves_time_for(need, self.now) {
-                reserver.plan = None;
-            }
-        }
         let group = ask.group + offset;
         match self.placement_at.get(&(ask.job, group, node)) {
             Some(&at) if devices == 0 => self.placements[at].count += 1,

@@ -3,12 +3,13 @@
 
 use std::collections::BTreeSet;
 
-use allot_model::{Filter, JobId, NodeId, NominationId, Resources};
+use allot_model::{Filter, JobId, NodeId, NominationId, Resources, Timestamp};
 use allot_state::{Device, Nomination, State, TaskPlacement};
 
 use super::accounts::{Accounts, Usage};
 use super::pool::{Nominations, Pool};
-use crate::need::Part;
+use super::reservation::Reservations;
+use crate::need::Need;
 use crate::nodes::NodeInfo;
 use crate::nodes::picker::Fit;
 
@@ -75,11 +76,13 @@ impl Pool {
         record_start(&mut self.accounts, placement_on(node, nomination))
     }
 
-    /// Starts the remaining nominated tasks on resources that no other task wants, so that a slow victim does
-    /// not make a task wait beside idle resources.
+    /// Starts the remaining nominated tasks on resources that no other task wants and no promise counts on, so that
+    /// a slow victim does not make a task wait beside idle resources.
     pub(super) fn start_nominated_elsewhere(
         &mut self,
+        reservations: &mut Reservations,
         state: &State,
+        now: Timestamp,
         budget: &mut usize,
     ) -> Vec<TaskPlacement> {
         let Self { accounts, nodes, nominations: Nominations { by_request, .. }, .. } = self;
@@ -90,19 +93,23 @@ impl Pool {
                 && let Some((&key, &group)) = nominations.range(from..).next()
                 && let Some(job) = state.jobs().get(key.0)
             {
-                let part =
-                    Part { offset: 0, count: 1, request: request.clone(), filter: state.filter(job, group) };
-                let fit = nodes.picker().best_fit(&part);
-                if fit.is_none() && part.filter == Filter::default() {
+                let need = job.spec.gang_of(group).is_none().then(|| Need::of(state, job, group));
+                let Some((need, part)) = need.as_ref().and_then(|need| Some((need, need.one_task()?))) else {
+                    from = (key.0, NominationId(u64::MAX));
+                    continue;
+                };
+                if part.filter == Filter::default() && nodes.picker().best_fit(part).is_none() {
                     break;
                 }
-                if let Some(Fit { node, devices, .. }) = fit
-                    && job.spec.gang_of(group).is_none()
+                let promised = reservations.promised_to_others(job.id, group);
+                let kept = reservations.nodes_kept_from(need.longest_run, promised, now);
+                if let Some(Fit { node, devices, .. }) = nodes.picker_excluding(kept).best_fit(part)
                     && caps_allow(accounts, key.0, request, false)
                 {
                     nodes.update(node, |info| info.take(request, devices));
                     let placement =
                         TaskPlacement { job: key.0, group, node, count: 1, devices, nomination: Some(key.1) };
+                    reservations.note_nominated_start(&placement, state, now);
                     placements.push(record_start(accounts, placement));
                     nominations.remove(&key);
                     *budget -= 1;

@@ -4,12 +4,13 @@ mod pool;
 
 use std::collections::BTreeMap;
 
-use allot_model::{Explanation, Filter, Name, OwnerClass, Reason, Resource, Timestamp};
+use allot_model::{Explanation, Filter, JobView, Name, OwnerClass, Reason, Resource, SlipCause, Timestamp};
 use allot_state::{Job, ProvisionStage, State};
 
-use crate::autoscale::would_grow;
-use crate::feasibility::{largest_capacities, may_use, not_shared, why_infeasible, why_unfit};
+use crate::autoscale::{why_nodes_differ, would_grow};
+use crate::feasibility::{avoidance, largest_capacities, may_use, not_shared, why_infeasible, why_unfit};
 use crate::ledger::Ledger;
+use crate::ledger::budgets::over_budget;
 use crate::ledger::pool::Pool;
 use crate::need::{Need, Part, first_groups};
 use crate::planner::Planner;
@@ -25,11 +26,14 @@ impl Planner {
     /// Says why the job's tasks wait, at log time `now`.
     pub fn explain(&mut self, state: &State, job: &Job, now: Timestamp) -> Explanation {
         self.sync(state);
-        let reasons = findings(&mut self.ledger, state, job, now).into_iter().map(|(group, pool, reason)| {
+        let findings = findings(&mut self.ledger, state, job, now);
+        let reasons = findings.into_iter().chain(slip(state, job, now)).map(|(group, pool, reason)| {
             reason.view(group.map(|at| job.spec.groups[at as usize].name.clone()), pool, state.stamp_at(now))
         });
         let preemptions = job.preempted.iter().map(|record| (**record).clone()).collect();
-        Explanation { job: job.summary(), reasons: reasons.collect(), preemptions }
+        let expected_start = state.reserved_start(job);
+        let view = JobView { expected_start, reserved: expected_start.is_some(), ..job.summary() };
+        Explanation { job: view, reasons: reasons.collect(), preemptions }
     }
 }
 
@@ -72,7 +76,9 @@ fn findings(ledger: &mut Ledger, state: &State, job: &Job, now: Timestamp) -> Ve
         let is_starting = by_pool.iter().any(|(_, reason)| *reason == Reason::Starting);
         if is_feasible && !is_starting && limit.is_none() {
             let is_capped = |pool: &Name| {
-                by_pool.iter().any(|(name, reason)| name == pool && matches!(reason, Reason::Capped { .. }))
+                let is_limit =
+                    |reason: &Reason| matches!(reason, Reason::Capped { .. } | Reason::OverBudget { .. });
+                by_pool.iter().any(|(name, reason)| name == pool && is_limit(reason))
             };
             let stops_growth = |pool: &&Pool| {
                 let account = pool.accounts.jobs.get(&job.id).filter(|_| is_capped(&pool.name));
@@ -89,6 +95,7 @@ fn findings(ledger: &mut Ledger, state: &State, job: &Job, now: Timestamp) -> Ve
         by_pool.sort_by(|(a, _), (b, _)| rules.rank(a).cmp(&rules.rank(b)));
         findings.extend(by_pool.into_iter().map(|(pool, reason)| (Some(group), Some(pool), reason)));
         findings.extend(draining(state, job, group, &need).filter(|_| !is_starting).map(about));
+        findings.extend(avoidance(&need).filter(|_| !is_starting).map(about));
         findings.extend(gpu_faults(state, job, group, &need).filter(|_| !is_starting).map(about));
         let is_said =
             |(at, _, reason): &Finding| *at == Some(group) && matches!(reason, Reason::NotShared { .. });
@@ -97,6 +104,18 @@ fn findings(ledger: &mut Ledger, state: &State, job: &Job, now: Timestamp) -> Ve
         }
     }
     findings
+}
+
+/// The last promise to the job that was not kept, while the tasks that had it still wait.
+fn slip(state: &State, job: &Job, now: Timestamp) -> Option<Finding> {
+    let slip = job.slip.as_ref()?;
+    job.groups.get(slip.group as usize).filter(|group| group.counts().waiting > 0)?;
+    // A job that preempts gives up its reservation in order to start sooner.
+    if slip.cause == SlipCause::Preemption(job.id) && now <= slip.promised {
+        return None;
+    }
+    let reason = Reason::Slipped { promised: state.stamp_at(slip.promised), cause: slip.cause.clone() };
+    Some((Some(slip.group), None, reason))
 }
 
 /// The reasons that lie within the job: back-offs, dependencies, and its own limit on running tasks.
@@ -140,7 +159,10 @@ fn growth(
         let failure = state.provisioning().failures.get(pool).filter(|failure| failure.until > now);
         let nodes = state.provisioning().count(pool, ProvisionStage::Requested);
         let limit = scaling.max_nodes;
-        let reason = match (forbidding_cap(state, job, need, pool, capacity), pool.clone(), failure) {
+        let obstacle = forbidding_cap(state, job, need, pool, capacity)
+            .or_else(|| over_budget(state, job, group, pool, None, now))
+            .or_else(|| why_nodes_differ(state, pool, need, now));
+        let reason = match (obstacle, pool.clone(), failure) {
             (Some(reason), ..) => reason,
             (_, pool, _) if nodes > 0 => Reason::Growing { pool, nodes },
             (_, pool, Some(failure)) => {

@@ -1,15 +1,18 @@
 //! Explains why one task or gang does not start in one pool.
 
+use std::time::Duration;
+
 use allot_model::{Clock, QueueId, Reason, Resources, Timeout, Timestamp};
-use allot_state::{ClockId, Job, Queue, Queues, State};
+use allot_state::{ClockId, Job, Queue, Queues, Reservation, State};
 
 use crate::bounds::Limit;
 use crate::feasibility::{exceeded_cap, why_unfit};
 use crate::ledger::accounts::Usage;
 use crate::ledger::ask::Ask;
+use crate::ledger::budgets::over_budget;
 use crate::ledger::pending_claims::Shortlist;
 use crate::ledger::pool::Pool;
-use crate::ledger::reservation::Estimator;
+use crate::ledger::reservation::{Context, start_of};
 use crate::need::Need;
 use crate::preempt::{Claim, Mode, Preemptor, Scope, Scratch};
 use crate::starvation::fires_at;
@@ -57,11 +60,16 @@ impl PoolExplainer<'_> {
         if let Some(reason) = forbidding_cap(self.state, self.job, self.need, name, &accounts.capacity) {
             return vec![reason];
         }
+        if let Some(reason) = over_budget(self.state, self.job, self.group, name, Some(self.pool), self.now) {
+            return vec![reason];
+        }
         let Some(leaf) = self.state.queues().get(self.job.queue).filter(|_| self.job.admitted) else {
             return vec![Reason::Starting];
         };
+        self.pool.read_reservations(self.state, self.now);
         if let Some(capped) = self.capped() {
-            return [vec![capped], self.behind(leaf.id), self.claims(leaf)].concat();
+            return [vec![capped], Vec::from_iter(self.reserved()), self.behind(leaf.id), self.claims(leaf)]
+                .concat();
         }
         if self.pool.nodes.picker().fits(self.need) {
             return vec![self.reserved_for_another().unwrap_or(Reason::Starting)];
@@ -71,19 +79,20 @@ impl PoolExplainer<'_> {
         let share = account.entitlement.share.of_those_in(&request);
         let under_share = leaf.settings.preemption.fair_share_timeout == Timeout::NEVER
             && account.thresholds().is_under(Clock::FairShare, &usage, &request);
-        let no_fit = match self.need.one_task() {
-            Some(part) => {
+        let tasks = self.need.tasks();
+        let no_fit = match (self.need.one_task(), self.need.within.clone()) {
+            (Some(part), _) => {
                 Reason::InsufficientResources { request, most_free: self.pool.nodes.most_free(part) }
             }
-            None => Reason::GangInsufficientResources { tasks: self.need.tasks(), request },
+            (None, Some(label)) => Reason::NoRoomInDomain { label, tasks, request },
+            (None, None) => Reason::GangInsufficientResources { tasks, request },
         };
         let has_nominations = !account.usage.nominated.is_zero();
         let mut reasons =
             vec![no_fit, Reason::Share { queue: leaf.path.clone(), usage, share, has_nominations }];
-        let behind = self.behind(Queues::ROOT);
-        match self.reserved(behind.is_empty()) {
+        match self.reserved() {
             Some(reserved) => reasons.insert(1, reserved),
-            None => reasons.extend(behind),
+            None => reasons.extend(self.behind(Queues::ROOT)),
         }
         let claims = self.claims(leaf);
         // If no other queue uses what the task requests, the queue's share and clocks are irrelevant.
@@ -115,79 +124,83 @@ impl PoolExplainer<'_> {
         self.pool.accounts.ask_of(self.job.id, self.group)
     }
 
-    /// Reports the job's reservation. The first ask in order gets one as soon as another ask wants the same
-    /// resources, so that case is reported too.
-    fn reserved(&self, is_first: bool) -> Option<Reason> {
+    fn time_until_start(&self, reservation: &Reservation) -> Option<Duration> {
+        start_of(reservation).map(|start| start.since(self.now))
+    }
+
+    fn reserved(&self) -> Option<Reason> {
+        let reservations = &self.pool.reservations;
+        let own = reservations.of_nodes().nth(reservations.position(self.ask()?)?)?;
+        let node = self.state.nodes().name_of(*own.nodes.first()?)?.clone();
+        Some(Reason::Reserved { node, nodes: own.nodes.len() as u64, left: self.time_until_start(own) })
+    }
+
+    fn reserved_for_another(&self) -> Option<Reason> {
         let ask = self.ask()?;
-        let mut plans = self.pool.plan_reservations(self.state, self.now);
-        let outranks = |(other, _): &(Ask, _)| self.pool.accounts.compare(ask, *other).outranks();
-        let plan = match plans.iter().position(|(reserver, _)| *reserver == ask) {
-            Some(at) => plans.swap_remove(at).1,
-            None if is_first && plans.first().is_none_or(outranks) => {
-                Estimator::new(self.state, self.pool, &[], ask, self.now)
-                    .plan(&[], None)
-                    .filter(|plan| plan.start.0.is_some())?
-            }
-            None => return None,
+        let Pool { reservations, nodes, .. } = &*self.pool;
+        let context = Context { state: self.state, pool: self.pool, planned: &[], now: self.now };
+        let yields = reservations.yields(ask, context);
+        let [first, second] = yields.map(|reserver| reserver.is_some());
+        let fits_beside = |kept_out_of| {
+            let kept = reservations.nodes_kept_from(self.need.longest_run, kept_out_of, self.now);
+            nodes.picker_excluding(kept).fits(self.need)
         };
-        let nodes = plan.nodes();
-        let node = self.state.nodes().name_of(*nodes.first()?)?.clone();
-        Some(Reason::Reserved { node, nodes: nodes.len() as u64, left: plan.start.left(self.now) })
+        let by_nodes = || {
+            reservations
+                .of_nodes()
+                .zip([[first, false], [first, second]])
+                .find(|(_, kept)| !fits_beside(*kept))
+        };
+        let barring = reservations.barring_by_limits(ask, yields, context).or_else(|| Some(by_nodes()?.0))?;
+        Some(Reason::ReservedForOther { job: barring.job, left: self.time_until_start(barring) })
     }
 
-    fn reserved_for_another(&mut self) -> Option<Reason> {
-        let ask = self.ask()?;
-        let capped: Vec<_> = self.pool.accounts.caps(ask.line.user).map(|cap| cap.queue).collect();
-        let firsts: Vec<_> =
-            capped.into_iter().filter_map(|queue| Some((queue, self.first_competitor(queue)?))).collect();
-        let Pool { accounts, nodes, .. } = &*self.pool;
-        let yields_to = |head| head != ask && !self.pool.overtakes(ask, head, self.state, self.now);
-        let plans = self.pool.plan_reservations(self.state, self.now);
-        let mut reserved = [None; 2];
-        for ((reserver, plan), at) in plans.iter().zip(0..2).filter(|((reserver, _), _)| yields_to(*reserver))
-        {
-            reserved[at] = (!plan.start.leaves_time_for(self.need, self.now)).then_some(&plan.reserved);
-            if accounts.would_cap(ask, *reserver) || !nodes.picker_excluding(reserved).fits(self.need) {
-                return Some(Reason::ReservedForOther { job: reserver.job, left: plan.start.left(self.now) });
-            }
-        }
-        firsts.into_iter().filter(|(_, first)| yields_to(*first)).find_map(|(queue, first)| {
-            let plan = Estimator::new(self.state, self.pool, &[], first, self.now).plan_under_cap(queue)?;
-            let reason = Reason::ReservedForOther { job: first.job, left: plan.start.left(self.now) };
-            plan.bars(ask, accounts, self.now).then_some(reason)
-        })
-    }
-
-    /// The job that is first in order in the leaf, and the one that is first below `top`, unless they are
-    /// this job.
+    /// The job that is first in order in the leaf, and the one that is first below `top`, unless they are this job.
+    /// Where past usage puts one of them ahead, that usage follows.
     fn behind(&mut self, top: QueueId) -> Vec<Reason> {
-        let mut reasons: Vec<_> =
-            [self.job.queue, top].into_iter().filter_map(|queue| self.first_below(queue)).collect();
-        reasons.dedup();
-        reasons
+        let mut firsts = Vec::from_iter(
+            [self.job.queue, top].into_iter().filter_map(|queue| self.first_competitor(queue)),
+        );
+        firsts.retain(|first| first.job != self.job.id);
+        firsts.dedup_by_key(|first| first.job);
+        firsts.into_iter().filter_map(|first| self.ahead(first)).flatten().collect()
     }
 
-    fn first_below(&mut self, queue: QueueId) -> Option<Reason> {
-        let first = self.first_competitor(queue).filter(|ask| ask.job != self.job.id)?;
+    fn ahead(&self, first: Ask) -> Option<Vec<Reason>> {
         let Job { id, user, queue_path, .. } = &**self.state.jobs().get(first.job)?;
-        let because = self.pool.accounts.compare(first, self.ask()?).reason();
-        Some(Reason::Behind { job: *id, user: user.clone(), queue: queue_path.clone(), because })
+        let comparison = self.pool.accounts.compare(first, self.ask()?);
+        let behind = Reason::Behind {
+            job: *id,
+            user: user.clone(),
+            queue: queue_path.clone(),
+            because: comparison.reason(),
+        };
+        let past_usage = comparison.past_usage_of_other().and_then(|(queue, user)| {
+            let past = self.state.past_usage(queue, user.as_ref(), &self.pool.name);
+            let queue = self.state.queues().get(queue)?.path.clone();
+            Some(Reason::PastUsage {
+                queue,
+                user,
+                fraction: past.fraction(self.now),
+                half_life: past.half_life(),
+            })
+        });
+        Some([behind].into_iter().chain(past_usage).collect())
     }
 
     /// The first ask below `queue` that competes for the same resources. It may be this job's.
     fn first_competitor(&mut self, queue: QueueId) -> Option<Ask> {
-        let Pool { accounts, nodes, .. } = &mut *self.pool;
+        let accounts = &mut self.pool.accounts;
         let own_user = accounts.jobs.get(&self.job.id)?.user;
         let mut parked = Vec::new();
         let first = loop {
             let Some(ask) = accounts.next_ask(queue) else { break None };
-            let need = accounts.shapes.need(ask.line.shape);
             let cap = accounts.blocking_cap(ask.line);
             // An ask that waits under the same cap competes for what is freed under that cap.
             let competes = cap.is_none_or(|cap| {
                 accounts.is_below(self.job.queue, cap.queue) && (!cap.per_user || ask.line.user == own_user)
             });
-            if ask.job == self.job.id || competes && nodes.could_fit(need) {
+            if ask.job == self.job.id || competes {
                 break Some(ask);
             }
             accounts.set_parked(ask.line, true);
@@ -239,7 +252,7 @@ impl PoolExplainer<'_> {
     fn preemption_outcome(&mut self, leaf: &Queue, scope: Scope) -> Option<Reason> {
         let state = self.state;
         let claim = Claim { job: self.job, group: self.group, need: self.need, scope };
-        let scratch = &mut Scratch::default();
+        let scratch = &mut Scratch::at(self.now);
         let mut preemptor = Preemptor { state, pool: self.pool, mode: Mode::Observing, scratch };
         let Some(plan) = preemptor.plan(claim, &mut Shortlist::default()) else {
             let (eligible, exempt) = preemptor.search(claim)?.count_eligible();
@@ -255,7 +268,7 @@ impl PoolExplainer<'_> {
 
     fn outranks_any(&mut self) -> bool {
         let claim = Claim { job: self.job, group: self.group, need: self.need, scope: Scope::Within };
-        let scratch = &mut Scratch::default();
+        let scratch = &mut Scratch::at(self.now);
         Preemptor { state: self.state, pool: self.pool, mode: Mode::Observing, scratch }.outranks_any(claim)
     }
 }

@@ -141,6 +141,6 @@ fn shortest_first_lets_short_jobs_pass_but_not_for_ever() {
         cluster.start_of(JobId(2))
     };
     assert_eq!(start_of_long("queue.default.order = 'fifo'"), Some(10));
-    assert_eq!(start_of_long("queue.default.order = 'shortest_first'"), Some(370));
-    assert_eq!(start_of_long("queue.default = { order = 'shortest_first', ageing = '140s' }"), Some(110));
+    assert_eq!(start_of_long("queue.default.order = 'shortest_first'"), Some(730));
+    assert_eq!(start_of_long("queue.default = { order = 'shortest_first', ageing = '140s' }"), Some(70));
 }

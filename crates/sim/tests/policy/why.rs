@@ -123,3 +123,22 @@ fn a_job_is_told_only_of_what_could_help_it() {
     assert_eq!(cluster.why(allot_model::JobId(2)), ["no_room", "share", "within_queue_off"]);
     assert_eq!(cluster.why(allot_model::JobId(3)), ["max_running_jobs", "too_large"]);
 }
+
+#[test]
+fn a_job_that_is_behind_by_past_usage_is_told_that_usage() {
+    let mut cluster = Cluster::new("", &["cpu=1"]);
+    cluster.submit(["- 1x cpu=1 for=1d"]);
+    cluster.run_for("1d");
+    cluster.submit(["- 1x cpu=1 user=cy"]);
+    let [own, other] = cluster.submit(["- 1x cpu=1", "- 1x cpu=1 user=bo"]);
+    assert!(cluster.says(own, "behind").starts_with(&format!("it is behind job {other} of bo")));
+    assert!(cluster.says(own, "past_usage").starts_with("the past usage of ana in root.default is 9.4%"));
+}
+
+#[test]
+fn a_job_over_its_budget_is_told_when_that_renews() {
+    let mut cluster = Cluster::new("queue.default.budget = { cpu_hours = 3, period = 'day' }", &["cpu=8"]);
+    let [_, second] = cluster.submit(["- 1x cpu=2 limit=1h", "- 1x cpu=2 limit=1h"]);
+    assert_eq!(cluster.why(second), ["budget"]);
+    assert!(cluster.says(second, "budget").contains("renews at 1970-01-02T00:00:00"));
+}

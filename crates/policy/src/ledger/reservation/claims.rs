@@ -1,0 +1,108 @@
+//! Holds preemption to the promises. A claimant that does not overtake a reserver may preempt on its nodes only if
+//! it will have ended by the promised start, or the reserver will fit beside it.
+
+use std::collections::BTreeSet;
+
+use allot_model::{AttemptId, NodeId, Resources, Timestamp};
+use allot_state::{Preemption, State};
+
+use super::timeline::{EndTime, end_from};
+use super::{Context, is_for};
+use crate::ledger::ask::Ask;
+use crate::ledger::pool::Pool;
+use crate::nodes::NodeInfo;
+
+/// A task that a claim adds to a node or takes from it, and that would be running there at a promised start.
+struct Change<'a> {
+    node: NodeId,
+    is_added: bool,
+    request: &'a Resources,
+    devices: u64,
+}
+
+impl Change<'_> {
+    fn apply(&self, later: &mut NodeInfo) {
+        match self.is_added {
+            true => later.add_projected(self.request, self.devices),
+            false => later.remove_projected(self.request, self.devices),
+        }
+    }
+}
+
+/// What the claim changes at `start`. A victim stays for its grace period, and the claimant starts after the last.
+fn changes_at<'a>(
+    start: Timestamp,
+    claim: &[Preemption],
+    state: &'a State,
+    now: Timestamp,
+) -> Vec<Change<'a>> {
+    let victims = || claim.iter().flat_map(|member| &member.victims);
+    let mut changes = Vec::new();
+    for (id, grace) in victims().flat_map(|victims| victims.attempts.iter().map(|id| (*id, victims.grace))) {
+        let AttemptId { task, .. } = id;
+        let Some(job) = state.jobs().get(task.job) else { continue };
+        let Some(attempt) = job.attempt(id) else { continue };
+        let spec = &job.spec.groups[task.group as usize];
+        let would_stay = attempt.ends_by(spec).map_or(EndTime::Unknown, EndTime::By).outlasts(start);
+        let will_stay = EndTime::By(now + grace).outlasts(start) && (would_stay || attempt.stop.is_none());
+        if will_stay != would_stay {
+            changes.push(Change {
+                node: attempt.node,
+                is_added: will_stay,
+                request: &spec.request,
+                devices: attempt.devices,
+            });
+        }
+    }
+    let victims_gone = now + victims().map(|victims| victims.grace).max().unwrap_or_default();
+    for &Preemption { job, group, node, devices, .. } in claim {
+        let Some(spec) = state.jobs().get(job).map(|job| &job.spec.groups[group as usize]) else { continue };
+        if end_from(victims_gone, spec).outlasts(start) {
+            changes.push(Change { node, is_added: true, request: &spec.request, devices });
+        }
+    }
+    changes.sort_by_key(|change| change.node);
+    changes
+}
+
+impl Pool {
+    /// The positions of the promises that the ask must keep.
+    fn promises_binding(&self, ask: Ask, state: &State, now: Timestamp) -> impl Iterator<Item = usize> {
+        let promised = self.reservations.promised_to_others(ask.job, ask.group);
+        let yields = self.reservations.yields(ask, Context { state, pool: self, planned: &[], now });
+        (0..2).filter(move |at| promised[*at] && yields[*at].is_some())
+    }
+
+    /// Whether the claim leaves every promise that binds the ask intact.
+    pub(crate) fn may_claim(&self, ask: Ask, claim: &[Preemption], state: &State, now: Timestamp) -> bool {
+        self.promises_binding(ask, state, now).all(|at| {
+            let reserver = &self.reservations.of_nodes[at];
+            let reservation = &reserver.reservation;
+            let Some((job, start)) = state.jobs().get(reservation.job).zip(reservation.promise()) else {
+                return true;
+            };
+            changes_at(start, claim, state, now).chunk_by(|a, b| a.node == b.node).all(|here| {
+                !here.iter().any(|change| change.is_added)
+                    || reserver
+                        .allows(here[0].node, job, |later| here.iter().for_each(|change| change.apply(later)))
+            })
+        })
+    }
+
+    /// Records a claim that will be proposed, so that later claims of the same pass see what it leaves.
+    pub(crate) fn book_claim(&mut self, ask: Ask, claim: &[Preemption], state: &State, now: Timestamp) {
+        for reserver in self.reservations.of_nodes.iter_mut().filter(|own| !is_for(&own.reservation, ask)) {
+            let Some(start) = reserver.reservation.promise() else { continue };
+            for change in changes_at(start, claim, state, now) {
+                reserver.change_node(change.node, |later| change.apply(later));
+            }
+        }
+    }
+
+    /// The nodes of the promises that bind the ask, sorted.
+    pub(crate) fn promised_nodes(&self, ask: Ask, state: &State, now: Timestamp) -> Vec<NodeId> {
+        let binding =
+            self.promises_binding(ask, state, now).map(|at| &self.reservations.of_nodes[at].reservation);
+        Vec::from_iter(BTreeSet::from_iter(binding.flat_map(|reservation| reservation.nodes.iter().copied())))
+    }
+}

@@ -1,0 +1,380 @@
+//! When the tasks on a node will end, and so how long another task must wait for them.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use allot_model::{AttemptId, GroupSpec, JobId, NodeId, Resources, SlipCause, Timestamp};
+use allot_state::{
+    Attempt, Job, Node, Nomination, PUNCTUALITY, State, TaskPlacement, WHOLE_GPU, device_indexes,
+};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::Context;
+use crate::nodes::NodeInfo;
+
+/// When a task will free its resources.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum EndTime {
+    By(Timestamp),
+    Unknown,
+    /// The task has no time limit, and has been running for much of the reserver's wait.
+    LongRunning,
+}
+
+impl EndTime {
+    pub(super) const ALREADY: Self = Self::By(Timestamp(0));
+
+    pub(super) fn known(self) -> Option<Timestamp> {
+        if let Self::By(time) = self { Some(time) } else { None }
+    }
+
+    /// Whether a task that waits for this end misses a promised `start`.
+    pub(super) fn outlasts(self, start: Timestamp) -> bool {
+        self.known().is_none_or(|end| end >= start + PUNCTUALITY)
+    }
+}
+
+/// How long a task must wait for its places. The least is the best.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Wait {
+    pub(super) until: EndTime,
+    /// How many tasks with no time limit must end first.
+    pub(super) unknowns: usize,
+}
+
+impl Wait {
+    pub(super) const NONE: Self = Self { until: EndTime::ALREADY, unknowns: 0 };
+
+    pub(super) fn and(self, other: Self) -> Self {
+        Self { until: self.until.max(other.until), unknowns: self.unknowns + other.unknowns }
+    }
+}
+
+/// What is unusual about a task. Where a promise is broken, the first of these is the most likely to be why.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Status {
+    Nominated,
+    LateOrStopping,
+    StartedByClaim,
+    Ordinary,
+}
+
+/// A task that runs on a node, is nominated for it, or has been placed there in this round.
+pub(super) struct Occupant<'a> {
+    pub(super) ends: EndTime,
+    pub(super) request: &'a Resources,
+    pub(super) devices: u64,
+    job: JobId,
+    status: Status,
+}
+
+/// What a node lacks for some tasks.
+pub(super) struct Shortage {
+    resources: Resources,
+    has_no_slot: bool,
+    /// A mask of the GPUs on which freeing something may help.
+    devices: u64,
+}
+
+impl Shortage {
+    /// What the node lacks for one more task.
+    pub(super) fn for_task(info: &NodeInfo, request: &Resources) -> Self {
+        let devices = if info.projected_devices(request).is_some() { 0 } else { u64::MAX };
+        Self { resources: info.lack(request), has_no_slot: info.slots_lacking() > 0, devices }
+    }
+
+    pub(super) fn is_none(&self) -> bool {
+        self.resources.is_zero() && !self.has_no_slot && self.devices == 0
+    }
+
+    fn is_eased_by(&self, occupant: &Occupant) -> bool {
+        self.has_no_slot || self.devices & occupant.devices != 0 || self.resources.overlaps(occupant.request)
+    }
+}
+
+/// What a reserver's places on one node take.
+#[derive(Default)]
+pub(super) struct Load {
+    resources: Resources,
+    devices: u64,
+}
+
+impl Load {
+    pub(super) fn of(job: &Job, places: &[TaskPlacement]) -> Self {
+        let mut load = Self::default();
+        for (place, request) in with_requests(job, places) {
+            load.resources.add_times(request, place.count.into());
+            load.devices |= place.devices;
+        }
+        load
+    }
+
+    /// Adds the places to the node's projected usage.
+    pub(super) fn add_to(info: &mut NodeInfo, job: &Job, places: &[TaskPlacement]) -> Self {
+        for (place, request) in with_requests(job, places) {
+            (0..place.count).for_each(|_| info.add_projected(request, place.devices));
+        }
+        Self::of(job, places)
+    }
+
+    /// By how much the node is overfull in what the places take. They must have been added to it.
+    pub(super) fn shortage(&self, info: &NodeInfo) -> Shortage {
+        let is_overfull =
+            |at: &usize| info.gpus.of(info.size()).nth(*at).is_none_or(|gpu| gpu.projected > WHOLE_GPU);
+        let overfull: u64 = device_indexes(self.devices).filter(is_overfull).map(|at| 1 << at).sum();
+        Shortage {
+            resources: info.projected.of_those_in(&self.resources).minus(info.size()),
+            has_no_slot: info.slots_lacking() > 1,
+            devices: overfull | self.devices & info.spec.faulty_gpus(),
+        }
+    }
+}
+
+fn with_requests<'a>(
+    job: &'a Job,
+    places: &[TaskPlacement],
+) -> impl Iterator<Item = (TaskPlacement, &'a Resources)> {
+    places.iter().filter_map(|place| Some((*place, &job.spec.groups.get(place.group as usize)?.request)))
+}
+
+/// One node, whose projected usage is the sum of its occupants.
+pub(super) struct Timeline<'a> {
+    pub(super) info: NodeInfo,
+    /// By earliest end, and then by largest request.
+    pub(super) occupants: Vec<Occupant<'a>>,
+}
+
+impl Timeline<'_> {
+    /// Ends the occupants of `info` one by one, until it has no shortage. Returns `None` if that never happens.
+    pub(super) fn wait(
+        &self,
+        info: &mut NodeInfo,
+        may_wait_for_unknowns: bool,
+        shortage: impl Fn(&NodeInfo) -> Shortage,
+    ) -> Option<Wait> {
+        let mut wait = Wait::NONE;
+        let mut occupants = self.occupants.iter();
+        loop {
+            let shortage = shortage(info);
+            if shortage.is_none() {
+                return Some(wait);
+            }
+            // There is no need to wait for a task that frees nothing that is lacking.
+            let next = occupants.find(|next| next.ends.known().is_some() || shortage.is_eased_by(next))?;
+            let is_unknown = next.ends.known().is_none();
+            if is_unknown && !may_wait_for_unknowns {
+                return None;
+            }
+            info.remove_projected(next.request, next.devices);
+            wait = wait.and(Wait { until: next.ends, unknowns: is_unknown.into() });
+        }
+    }
+
+    /// The node at a promised `start`. With no promise, it is the node once its tasks with time limits have ended.
+    pub(super) fn at(&self, start: Option<Timestamp>) -> NodeInfo {
+        let has_ended = |ends: EndTime| start.map_or(ends.known().is_some(), |start| !ends.outlasts(start));
+        let mut info = self.info.clone();
+        let ended = self.occupants.iter().take_while(|occupant| has_ended(occupant.ends));
+        ended.for_each(|occupant| info.remove_projected(occupant.request, occupant.devices));
+        info
+    }
+
+    /// The task that a promise of `start` is least likely to have allowed for, among those that cause the shortage.
+    pub(super) fn blame(&self, start: Timestamp, shortage: &Shortage) -> Option<SlipCause> {
+        let late = self.occupants.iter().filter(|occupant| occupant.ends > EndTime::By(start));
+        let culprit =
+            late.filter(|occupant| shortage.is_eased_by(occupant)).min_by_key(|occupant| occupant.status)?;
+        match culprit.status {
+            Status::Nominated | Status::StartedByClaim => Some(SlipCause::Preemption(culprit.job)),
+            Status::LateOrStopping | Status::Ordinary => {
+                culprit.ends.known().map(|_| SlipCause::Overrun(culprit.job))
+            }
+        }
+    }
+}
+
+/// Reads the timelines of a pool's nodes as they are wanted.
+pub(super) struct Timelines<'a> {
+    context: Context<'a>,
+    /// A task with no time limit that started before this time is long-running.
+    long_running_before: Timestamp,
+    planned: Option<FxHashMap<NodeId, Vec<&'a TaskPlacement>>>,
+    by_node: FxHashMap<NodeId, Timeline<'a>>,
+    /// How many nodes and tasks have been read.
+    pub(super) effort: usize,
+}
+
+impl<'a> Timelines<'a> {
+    pub(super) fn new(context: Context<'a>, long_running_before: Timestamp) -> Self {
+        Self { context, long_running_before, planned: None, by_node: FxHashMap::default(), effort: 0 }
+    }
+
+    /// Returns `None` unless the node is schedulable in the pool.
+    pub(super) fn read(&mut self, id: NodeId) -> Option<&Timeline<'a>> {
+        if !self.by_node.contains_key(&id) {
+            let timeline = self.build(id)?;
+            self.effort += 1 + timeline.occupants.len();
+            self.by_node.insert(id, timeline);
+        }
+        self.by_node.get(&id)
+    }
+
+    /// A timeline that has been read.
+    pub(super) fn get(&self, id: NodeId) -> Option<&Timeline<'a>> {
+        self.by_node.get(&id)
+    }
+
+    fn build(&mut self, id: NodeId) -> Option<Timeline<'a>> {
+        let Context { state, pool, planned, now } = self.context;
+        let mut info = pool.nodes.info(id)?.clone();
+        let node = state.nodes().get(id)?;
+        let mut occupants = Vec::with_capacity(node.attempts.len());
+        let mut victims_gone = now;
+        for (id, job, attempt) in attempts_on(node, state) {
+            let occupant = self.running(job, id, attempt);
+            if attempt.stop_cause.is_some() {
+                info.add_projected(occupant.request, occupant.devices);
+                victims_gone = victims_gone.max(occupant.ends.known().unwrap_or(now));
+            }
+            occupants.push(occupant);
+        }
+        occupants.extend(node.nominations.iter().filter_map(|own| self.nominated(own, victims_gone)));
+        let planned = self.planned.get_or_insert_with(|| {
+            let mut by_node = FxHashMap::<_, Vec<_>>::default();
+            planned.iter().for_each(|placement| by_node.entry(placement.node).or_default().push(placement));
+            by_node
+        });
+        occupants.extend(planned.get(&id).into_iter().flatten().flat_map(|own| placed(own, state, now)));
+        occupants.sort_by_key(|occupant| (occupant.ends, Reverse(occupant.request)));
+        Some(Timeline { info, occupants })
+    }
+
+    pub(super) fn running(&self, job: &'a Job, id: AttemptId, attempt: &Attempt) -> Occupant<'a> {
+        let spec = &job.spec.groups[id.task.group as usize];
+        let due = due_to_end(attempt, spec, self.context);
+        let expected = due.map(|due| expected_end(due, self.context.now));
+        let ends = match expected {
+            Some(end) => EndTime::By(end),
+            None if attempt.started_at < self.long_running_before => EndTime::LongRunning,
+            None => EndTime::Unknown,
+        };
+        let status = match attempt.claim {
+            _ if attempt.stop.is_some() || expected != due => Status::LateOrStopping,
+            Some(_) => Status::StartedByClaim,
+            None => Status::Ordinary,
+        };
+        Occupant { ends, request: &spec.request, devices: attempt.devices, job: job.id, status }
+    }
+
+    pub(super) fn nominated(&self, nomination: &'a Nomination, start: Timestamp) -> Option<Occupant<'a>> {
+        let Nomination { job, group, ref request, devices, .. } = *nomination;
+        let spec = self.context.state.jobs().get(job)?.spec.groups.get(group as usize)?;
+        Some(Occupant { ends: end_from(start, spec), request, devices, job, status: Status::Nominated })
+    }
+}
+
+/// The tasks that a placement of this round starts. A task with a nomination is left out, as the state has that.
+pub(super) fn placed<'a>(
+    placement: &TaskPlacement,
+    state: &'a State,
+    now: Timestamp,
+) -> impl Iterator<Item = Occupant<'a>> + use<'a> {
+    let TaskPlacement { job, group, count, devices, nomination, .. } = *placement;
+    let spec =
+        state.jobs().get(job).filter(|_| nomination.is_none()).map(|job| &job.spec.groups[group as usize]);
+    (0..count).map_while(move |_| {
+        Some(Occupant {
+            ends: end_from(now, spec?),
+            request: &spec?.request,
+            devices,
+            job,
+            status: Status::Ordinary,
+        })
+    })
+}
+
+pub(super) fn end_from(start: Timestamp, spec: &GroupSpec) -> EndTime {
+    spec.longest_run().map_or(EndTime::Unknown, |run| EndTime::By(start + run))
+}
+
+fn due_to_end(attempt: &Attempt, spec: &GroupSpec, context: Context) -> Option<Timestamp> {
+    match attempt.stop {
+        // Version 1 did not record when the grace period began.
+        Some(stop) if attempt.stop_by == Timestamp(0) => Some(context.now + stop.grace),
+        _ => attempt.ends_by(spec),
+    }
+}
+
+/// A task that is past its time is expected to use its grace period, and after that to be four times as late each
+/// time. A reservation then stays put while a task saves its outputs, and moves away from one that is stuck.
+fn expected_end(due: Timestamp, now: Timestamp) -> Timestamp {
+    let mut lateness = Duration::ZERO;
+    while due + lateness.saturating_add(PUNCTUALITY) <= now {
+        lateness = lateness.saturating_mul(4).max(GroupSpec::DEFAULT_GRACE);
+    }
+    due + lateness
+}
+
+fn attempts_on<'a>(
+    node: &'a Node,
+    state: &'a State,
+) -> impl Iterator<Item = (AttemptId, &'a Job, &'a Attempt)> {
+    node.attempts.keys().filter_map(|&id| {
+        let job = state.jobs().get(id.task.job)?;
+        Some((id, &**job, job.attempt(id)?))
+    })
+}
+
+/// A pool's nodes, by the first time at which one of their tasks must end. It is brought up to date only when a
+/// search needs it, so it costs nothing in a pool where nothing waits.
+#[derive(Default)]
+pub(super) struct FirstEnds {
+    by_node: FxHashMap<NodeId, EndTime>,
+    sorted: BTreeSet<(EndTime, NodeId)>,
+    /// `None` stands for every node.
+    changed: Option<FxHashSet<NodeId>>,
+}
+
+/// Changes are reported for the nodes of every pool, so they are listed only up to this many more than the pool has.
+const FOREIGN_CHANGES_KEPT: usize = 16_384;
+
+impl FirstEnds {
+    pub(super) fn note_change(&mut self, node: NodeId) {
+        self.changed.take_if(|changed| {
+            changed.insert(node) && changed.len() > self.by_node.len() + FOREIGN_CHANGES_KEPT
+        });
+    }
+
+    pub(super) fn catch_up(&mut self, Context { state, pool, .. }: Context) {
+        let changed = self.changed.replace(FxHashSet::default());
+        let changed = changed.unwrap_or_else(|| {
+            self.by_node.keys().copied().chain(pool.nodes.all().map(|(id, _)| id)).collect()
+        });
+        for id in changed {
+            let node = state.nodes().get(id).filter(|_| pool.nodes.info(id).is_some());
+            let new = node.map(|node| first_end(node, state));
+            let old = match new {
+                Some(new) => self.by_node.insert(id, new),
+                None => self.by_node.remove(&id),
+            };
+            if old != new {
+                self.sorted.remove(&(old.unwrap_or(EndTime::Unknown), id));
+                self.sorted.extend(new.map(|new| (new, id)));
+            }
+        }
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (EndTime, NodeId)> {
+        self.sorted.iter().copied()
+    }
+}
+
+fn first_end(node: &Node, state: &State) -> EndTime {
+    let ends = node.attempts.iter().filter_map(|(id, stop)| {
+        let job = state.jobs().get(id.task.job)?;
+        let spec = &job.spec.groups[id.task.group as usize];
+        if stop.is_none() && spec.time_limit.is_none() { None } else { job.attempt(*id)?.ends_by(spec) }
+    });
+    ends.min().map_or(EndTime::Unknown, EndTime::By)
+}
