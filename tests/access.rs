@@ -78,7 +78,7 @@ fn each_call_is_open_to_its_own_roles_alone() {
     );
     let own = "FindBlobs UploadBlob ListBlobs PinBlob RemoveBlob ExportQueues ListTokens RevokeTokens \
  SignIn GetUsage GetHistory ListPreemptions ChangeJob Rehearse GetSpec SetSchedule ListSchedules RemoveSchedule \
- ListFinishedJobs ListAudit GetStorage SetSecret ListSecrets RemoveSecret CreateToken ListUsers";
+ ListFinishedJobs ListAudit GetStorage SetSecret ListSecrets RemoveSecret CreateToken ListUsers LinkUser";
     assert_eq!(role("ana"), names(&format!("{open} {jobs} {own}")));
     assert_eq!(role("ops --admin").len(), calls().len());
 }

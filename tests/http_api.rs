@@ -59,6 +59,18 @@ impl Api {
     }
 }
 
+/// Past usage decays between any two calls, so this keeps only whether there is any.
+fn timeless(mut value: Value) -> Value {
+    if let Some(usage) = value.get_mut("past_usage") {
+        *usage = (usage.as_f64().unwrap() > 0.0).into();
+    }
+    match value {
+        Value::Array(items) => items.into_iter().map(timeless).collect(),
+        Value::Object(fields) => fields.into_iter().map(|(key, field)| (key, timeless(field))).collect(),
+        other => other,
+    }
+}
+
 #[test]
 fn a_job_goes_from_submission_to_its_outputs() {
     let cluster = Cluster::with_cpus(2);
@@ -71,7 +83,7 @@ fn a_job_goes_from_submission_to_its_outputs() {
     for (path, line) in
         [("/jobs/1", "status 1"), ("/jobs/1/why", "why 1"), ("/queues", "queues"), ("/pools", "pools")]
     {
-        assert_eq!(api.ok(&format!("GET {path}"), ""), cluster.json(line));
+        assert_eq!(timeless(api.ok(&format!("GET {path}"), "")), timeless(cluster.json(line)));
     }
     for (path, line) in
         [("/jobs", "jobs"), ("/jobs/1/tasks", "tasks 1"), ("/nodes", "nodes"), ("/cache", "cache ls")]
