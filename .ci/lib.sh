@@ -89,15 +89,17 @@ build_debug() { cargo build --workspace --bins --tests --locked; }
 
 build_release() { cargo build --release --locked; }
 
-# Usage: cargo_test [ARGUMENT...]
-# Runs `cargo test --workspace`, which on its own would succeed when a filter matches no test.
-cargo_test() {
-  cargo test --workspace "$@" | tee "$scratch/tests"
+# Usage: some_tests [ARGUMENT...]
+# Runs `cargo test`, which on its own would succeed when a filter matches no test.
+some_tests() {
+  cargo test "$@" | tee "$scratch/tests"
   if ! grep -Eq '^test result: .* [1-9][0-9]* passed' "$scratch/tests"; then
     echo "No test matches: $*" >&2
     return 1
   fi
 }
+
+cargo_test() { some_tests --workspace "$@"; }
 
 # Usage: ignored_tests FILTER... [FLAG...]
 # Runs end-to-end tests that a plain `cargo test` leaves out. Many of them keep a core busy, so each gets one.
