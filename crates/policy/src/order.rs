@@ -13,6 +13,8 @@ use crate::need::Need;
 /// Jobs that arrive together thus run shortest first, and no job is overtaken for long.
 const DELAY_PER_LIMIT: u32 = 8;
 const LONGEST_DELAY: Duration = Duration::from_secs(4 * 86_400);
+/// Its promised start is later than its earliest by its wait again, plus this many times its limit, up to `MOST_SLACK`.
+const SLACK_PER_LIMIT: u32 = 4;
 const MOST_SLACK: Duration = Duration::from_secs(18 * 3600);
 
 /// The score that orders one user's waiting jobs of equal priority, unless [`balances_jobs`] is true. The lowest goes
@@ -20,13 +22,12 @@ const MOST_SLACK: Duration = Duration::from_secs(18 * 3600);
 pub(crate) fn job_score(leaf: &QueueSettings, submitted_at: Timestamp, need: &Need) -> Ratio {
     match leaf.order {
         Order::Fair | Order::Fifo => Ratio::ZERO,
-        Order::ShortestFirst => Ratio::new((submitted_at + delay(leaf, need)).0, 1u8),
+        Order::ShortestFirst => {
+            let by_limit = |limit: Duration| limit.saturating_mul(DELAY_PER_LIMIT).min(LONGEST_DELAY);
+            let delay = need.time_limit.map_or(leaf.ageing, by_limit).min(leaf.ageing);
+            Ratio::new((submitted_at + delay).0, 1u8)
+        }
     }
-}
-
-fn delay(leaf: &QueueSettings, need: &Need) -> Duration {
-    let by_limit = |limit: Duration| limit.saturating_mul(DELAY_PER_LIMIT).min(LONGEST_DELAY);
-    need.time_limit.map_or(leaf.ageing, by_limit).min(leaf.ageing)
 }
 
 /// How much later than its earliest start, which is `wait` from now, a reserver's start is promised.
@@ -36,7 +37,10 @@ fn delay(leaf: &QueueSettings, need: &Need) -> Duration {
 pub(crate) fn slack(leaf: &QueueSettings, need: &Need, wait: Duration) -> Duration {
     match leaf.order {
         Order::Fair | Order::Fifo => Duration::ZERO,
-        Order::ShortestFirst => wait.saturating_add(delay(leaf, need) / 2).min(MOST_SLACK).min(leaf.ageing),
+        Order::ShortestFirst => {
+            let for_its_length = need.time_limit.unwrap_or_default().saturating_mul(SLACK_PER_LIMIT);
+            wait.saturating_add(for_its_length).min(MOST_SLACK).min(leaf.ageing)
+        }
     }
 }
 

@@ -12,7 +12,7 @@ use super::pool::Pool;
 use super::reservation::{ByReserver, Changes, Context, Reservations};
 use crate::need::Need;
 use crate::nodes::GpuWorkload;
-use crate::nodes::picker::Fit;
+use crate::nodes::picker::{Fit, Picker};
 
 /// After this many lines have been barred from reserved resources, it is faster to check by outline whether a line's
 /// whole family is barred too.
@@ -37,6 +37,8 @@ pub(super) struct Allocation<'a> {
     /// The lines and families that are out of the order for this round, because they are barred.
     barred: Vec<LineId>,
     barred_families: Vec<FamilyId>,
+    /// Whether the last ask that could not be placed fits only in gaps that are kept for another.
+    is_kept_from_gaps: bool,
 }
 
 impl<'a> Allocation<'a> {
@@ -53,14 +55,17 @@ impl<'a> Allocation<'a> {
             placement_at: FxHashMap::default(),
             barred: Vec::new(),
             barred_families: Vec::new(),
+            is_kept_from_gaps: false,
         }
     }
 
     /// Repeatedly places the best ask that fits, and subtracts the placed tasks from `budget`.
     pub(super) fn allocate(mut self, budget: &mut usize, changes: &mut Changes) -> Vec<TaskPlacement> {
+        self.pool.gaps_kept_until = None;
         self.with_reservations(Reservations::read);
         self.placements = self.pool.start_nominated(self.state, *budget);
         *budget = budget.saturating_sub(self.placements.len());
+        self.placements.iter().for_each(|placement| self.reservations.fulfil(placement.job, placement.group));
         if self.pool.accounts.shapes.any_fits(&self.pool.nodes) {
             self.pool.accounts.fit_checks.renew();
         }
@@ -167,6 +172,7 @@ impl<'a> Allocation<'a> {
         let placed = self.place(ask);
         // An ask that fits only in reserved resources is in effect blocked, so it may get a reservation too.
         if placed.is_none()
+            && !self.is_kept_from_gaps
             && self.reservations.barring_by_limits(ask, yields, self.context()).is_none()
             && self.reservations.has_place_for(ask, self.context())
         {
@@ -235,11 +241,13 @@ impl<'a> Allocation<'a> {
     /// reservation or the pool has no place for one.
     fn reserve_for_first(&mut self, next: impl Fn(&mut Self) -> Option<(Ask, bool)>) {
         let mut passed = Vec::new();
-        while let Some((ask, only_with_promise)) = next(self)
+        while self.reservations.may_try()
+            && let Some((ask, only_with_promise)) = next(self)
             && self.reservations.has_place_for(ask, self.context())
             && !self.with_reservations(|reservations, context| {
                 reservations.reserve(ask, only_with_promise, context)
             })
+            && self.reservations.may_try()
         {
             // The line is parked for a moment, to see which blocked line comes after it.
             self.pool.accounts.set_state(ask.line, LineState::Parked);
@@ -268,7 +276,7 @@ impl<'a> Allocation<'a> {
         let (outline, run) = self.pool.accounts.shapes.outline(ask.line.shape);
         let yields = || self.reservations.yields(ask, self.context()).map(|reserver| reserver.is_some());
         if self.barred.len() >= BARRED_BEFORE_CHECKING_FAMILIES
-            && !self.fits_beside(outline, run, yields())
+            && !self.picker(run, yields()).fits(outline)
             && let Some(family) = self.pool.accounts.family_of(ask.line)
         {
             self.pool.accounts.set_family_barred(family, true);
@@ -276,10 +284,6 @@ impl<'a> Allocation<'a> {
         }
         self.pool.accounts.set_parked(ask.line, true);
         self.barred.push(ask.line);
-    }
-
-    fn fits_beside(&self, need: &Need, run: Option<Duration>, yields: ByReserver<bool>) -> bool {
-        self.pool.nodes.picker_excluding(self.reservations.nodes_kept_from(run, yields, self.now)).fits(need)
     }
 
     /// Whether no ask that is left can start. That is not known while one of them may overtake a reserver.
@@ -296,11 +300,12 @@ impl<'a> Allocation<'a> {
         };
         self.pool.starved(self.state, self.now).next().is_none()
             && !self.reserver_asks().into_iter().flatten().any(is_overtaken)
-            && accounts.shapes.outlines().all(|(outline, run)| !self.fits_beside(outline, run, [true; 2]))
+            && accounts.shapes.outlines().all(|(outline, run)| !self.picker(run, [true; 2]).fits(outline))
     }
 
     /// Places the ask outside the reservations that it yields to.
     fn place(&mut self, ask: Ask) -> Option<usize> {
+        self.is_kept_from_gaps = false;
         let yields = self.reservations.yields(ask, self.context());
         if self.reservations.barring_by_limits(ask, yields, self.context()).is_some() {
             return None;
@@ -309,20 +314,34 @@ impl<'a> Allocation<'a> {
         let promised = self.reservations.promised_to_others(ask.job, ask.group);
         // Even an ask that may break a promise does so only if it fits nowhere else.
         let preferred = [0, 1].map(|at| yields[at] || promised[at]);
-        let fits = self
+        let mut fits = self
             .choose(ask, preferred)
             .or_else(|| (preferred != yields).then(|| self.choose(ask, yields))?)?;
+        if let ([fit], None) = (&mut fits[..], self.reservations.position(ask)) {
+            *fit = self.outside_kept_gaps(ask, *fit, preferred)?;
+        }
         Some(self.start(ask, &fits))
     }
 
+    fn outside_kept_gaps(&mut self, ask: Ask, chosen: Fit, kept_out_of: ByReserver<bool>) -> Option<Fit> {
+        let picker = self.picker(self.pool.accounts.shapes.need(ask.line.shape).longest_run, kept_out_of);
+        let outside = self.pool.outside_kept_gaps(ask, chosen, picker, self.state, self.now);
+        if let Err(gap) = outside {
+            self.pool.gaps_kept_until = self.pool.gaps_kept_until.into_iter().chain([gap.until]).min();
+            self.is_kept_from_gaps = true;
+        }
+        outside.ok()
+    }
+
+    /// A picker for a task that runs for at most `run`, and must not delay the reservations that it is kept out of.
+    fn picker(&self, run: Option<Duration>, kept_out_of: ByReserver<bool>) -> Picker<'_> {
+        self.pool.nodes.picker_excluding(self.reservations.nodes_kept_from(run, kept_out_of, self.now))
+    }
+
     fn choose(&self, ask: Ask, kept_out_of: ByReserver<bool>) -> Option<Vec<Fit>> {
-        let Pool { accounts, nodes, locality, .. } = &*self.pool;
+        let Pool { accounts, locality, .. } = &*self.pool;
         let need = accounts.shapes.need(ask.line.shape);
-        let picker = nodes.picker_excluding(self.reservations.nodes_kept_from(
-            need.longest_run,
-            kept_out_of,
-            self.now,
-        ));
+        let picker = self.picker(need.longest_run, kept_out_of);
         let Some(part) = need.one_task() else { return picker.gang(need) };
         let inputs = accounts.jobs[&ask.job].spec.groups[ask.group as usize].inputs();
         let local = locality.best(inputs, part, picker, self.state.blobs());

@@ -72,7 +72,7 @@ impl PoolExplainer<'_> {
                 .concat();
         }
         if self.pool.nodes.picker().fits(self.need) {
-            return vec![self.reserved_for_another().unwrap_or(Reason::Starting)];
+            return self.kept_for_another().unwrap_or_else(|| vec![Reason::Starting]);
         }
         let account = &self.pool.accounts.queues[&leaf.id];
         let usage = account.usage.projected.of_those_in(&request);
@@ -135,24 +135,30 @@ impl PoolExplainer<'_> {
         Some(Reason::Reserved { node, nodes: own.nodes.len() as u64, left: self.time_until_start(own) })
     }
 
-    fn reserved_for_another(&self) -> Option<Reason> {
+    /// Why a task that fits does not start, unless it is about to.
+    fn kept_for_another(&self) -> Option<Vec<Reason>> {
         let ask = self.ask()?;
         let Pool { reservations, nodes, .. } = &*self.pool;
         let context = Context { state: self.state, pool: self.pool, planned: &[], now: self.now };
         let yields = reservations.yields(ask, context);
         let [first, second] = yields.map(|reserver| reserver.is_some());
-        let fits_beside = |kept_out_of| {
-            let kept = reservations.nodes_kept_from(self.need.longest_run, kept_out_of, self.now);
-            nodes.picker_excluding(kept).fits(self.need)
+        let picker = |kept_out_of| {
+            nodes.picker_excluding(reservations.nodes_kept_from(self.need.longest_run, kept_out_of, self.now))
         };
-        let by_nodes = || {
-            reservations
-                .of_nodes()
-                .zip([[first, false], [first, second]])
-                .find(|(_, kept)| !fits_beside(*kept))
-        };
-        let barring = reservations.barring_by_limits(ask, yields, context).or_else(|| Some(by_nodes()?.0))?;
-        Some(Reason::ReservedForOther { job: barring.job, left: self.time_until_start(barring) })
+        let mut of_nodes = reservations.of_nodes().zip([[first, false], [first, second]]);
+        let by_nodes = || Some(of_nodes.find(|(_, kept_out_of)| !picker(*kept_out_of).fits(self.need))?.0);
+        if let Some(barring) = reservations.barring_by_limits(ask, yields, context).or_else(by_nodes) {
+            return Some(vec![Reason::ReservedForOther {
+                job: barring.job,
+                left: self.time_until_start(barring),
+            }]);
+        }
+        let picker = picker([first, second]);
+        let chosen =
+            picker.best_fit(self.need.one_task()?).filter(|_| reservations.position(ask).is_none())?;
+        let gap = self.pool.outside_kept_gaps(ask, chosen, picker, self.state, self.now).err()?;
+        let kept = Reason::ReservedForOther { job: gap.ask.job, left: None };
+        Some([kept].into_iter().chain(self.ahead(gap.ask).into_iter().flatten()).collect())
     }
 
     /// The job that is first in order in the leaf, and the one that is first below `top`, unless they are this job.

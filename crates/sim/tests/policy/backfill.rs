@@ -144,3 +144,16 @@ fn shortest_first_lets_short_jobs_pass_but_not_for_ever() {
     assert_eq!(start_of_long("queue.default.order = 'shortest_first'"), Some(730));
     assert_eq!(start_of_long("queue.default = { order = 'shortest_first', ageing = '140s' }"), Some(70));
 }
+
+#[test]
+fn a_sweep_of_large_tasks_wins_its_share_from_small_ones() {
+    for limit in ["", "limit=2h"] {
+        let mut cluster = Cluster::new("", &["cpu=16"; 2]);
+        let small = cluster.enqueue(&format!("- 10000x cpu=1 for=40m user=bo {limit}"));
+        cluster.0.spread(small, std::time::Duration::from_secs(3600));
+        cluster.run_for("5h");
+        let [large] = cluster.submit([&format!("- 10000x cpu=4 for=10m {}", limit.replace("2h", "10m"))]);
+        cluster.run_for("12h");
+        assert!(cluster.job(large).counts().running >= 3, "{limit} {:?}", cluster.running());
+    }
+}

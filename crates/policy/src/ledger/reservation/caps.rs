@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use allot_model::{QueueId, Resources, Timestamp};
+use allot_model::{JobId, QueueId, Resources, Timestamp};
 use allot_state::{PUNCTUALITY, Reservation, ReservationTerms};
 use rustc_hash::FxHashMap;
 
@@ -74,8 +74,8 @@ impl UnderCaps {
         }
     }
 
-    pub(super) fn forget(&mut self, ask: Ask) {
-        self.reservers.retain(|reserver| !is_for(&reserver.reservation, ask));
+    pub(super) fn forget(&mut self, job: JobId, group: u32) {
+        self.reservers.retain(|Reserver { reservation: own, .. }| (own.job, own.group) != (job, group));
     }
 
     pub(super) fn drop_uncapped(&mut self, Context { pool, .. }: Context) {
@@ -196,7 +196,7 @@ impl Reservations {
         if let Some(rival) =
             rivals.find(|rival| is_allowed(rival) && pool.overtakes(ask, *rival, state, now).is_none())
         {
-            self.under_caps.forget(rival);
+            self.under_caps.forget(rival.job, rival.group);
             return Some(rival);
         }
         self.under_caps.review(ask, context);

@@ -34,10 +34,26 @@ impl<'a> Changes<'a> {
     /// The slips go first, so that a promise never leaves the state without its cause.
     pub(crate) fn into_decisions(mut self) -> impl Iterator<Item = Decision> + use<> {
         self.end_those_started_elsewhere();
+        self.drop_slips_covered_elsewhere();
         let reservations = self.reservations.into_iter().collect();
         [non_empty(self.slips, Decision::Slips), non_empty(reservations, Decision::Reserve)]
             .into_iter()
             .flatten()
+    }
+
+    /// A promise has not slipped while another pool promises the same task a start that is no later.
+    fn drop_slips_covered_elsewhere(&mut self) {
+        let Self { state, reservations, slips, .. } = self;
+        let in_pool = |pool: &Name| reservations.get(pool).map_or(state.reservations_in(pool), Vec::as_slice);
+        slips.retain(|slip| {
+            let own = state
+                .nodes()
+                .pools()
+                .keys()
+                .flat_map(in_pool)
+                .filter(|own| (own.job, own.group) == (slip.job, slip.group));
+            own.filter_map(Reservation::promise).all(|start| start > slip.promised)
+        });
     }
 
     /// A task that may use several pools has had what it was promised once it starts in any of them.
@@ -92,10 +108,9 @@ impl Reservations {
             slip(old, cause.clone()).filter(|_| !is_kept)
         }));
         if state.nodes().pools().len() > 1 {
-            let started = planned.iter().filter(|placement| placement.nomination.is_none());
-            changes
-                .started_in
-                .extend(started.map(|placement| ((placement.job, placement.group), pool.name.clone())));
+            changes.started_in.extend(
+                planned.iter().map(|placement| ((placement.job, placement.group), pool.name.clone())),
+            );
         }
     }
 }

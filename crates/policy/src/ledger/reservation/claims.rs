@@ -6,8 +6,9 @@ use std::collections::BTreeSet;
 use allot_model::{AttemptId, NodeId, Resources, Timestamp};
 use allot_state::{Preemption, State};
 
+use super::is_for;
+use super::reserver::Reserver;
 use super::timeline::{EndTime, end_from};
-use super::{Context, is_for};
 use crate::ledger::ask::Ask;
 use crate::ledger::pool::Pool;
 use crate::nodes::NodeInfo;
@@ -66,17 +67,28 @@ fn changes_at<'a>(
 }
 
 impl Pool {
-    /// The positions of the promises that the ask must keep.
-    fn promises_binding(&self, ask: Ask, state: &State, now: Timestamp) -> impl Iterator<Item = usize> {
-        let promised = self.reservations.promised_to_others(ask.job, ask.group);
-        let yields = self.reservations.yields(ask, Context { state, pool: self, planned: &[], now });
-        (0..2).filter(move |at| promised[*at] && yields[*at].is_some())
+    /// The promises that the ask must keep, each with its reserver's ask.
+    fn promises_binding(
+        &self,
+        ask: Ask,
+        state: &State,
+        now: Timestamp,
+    ) -> impl Iterator<Item = (&Reserver, Ask)> {
+        self.reservations.of_nodes.iter().filter_map(move |reserver| {
+            let reservation =
+                Some(&reserver.reservation).filter(|own| own.promise().is_some() && !is_for(own, ask))?;
+            let own = self.accounts.ask_of(reservation.job, reservation.group)?;
+            self.overtakes(ask, own, state, now).is_none().then_some((reserver, own))
+        })
     }
 
-    /// Whether the claim leaves every promise that binds the ask intact.
+    /// Whether the claim leaves every promise that binds the ask intact. The accounts must have recorded it, so that
+    /// they show what it leaves of the budgets.
     pub(crate) fn may_claim(&self, ask: Ask, claim: &[Preemption], state: &State, now: Timestamp) -> bool {
-        self.promises_binding(ask, state, now).all(|at| {
-            let reserver = &self.reservations.of_nodes[at];
+        self.promises_binding(ask, state, now).all(|(reserver, own)| {
+            if self.accounts.is_stopped(own.line) {
+                return false;
+            }
             let reservation = &reserver.reservation;
             let Some((job, start)) = state.jobs().get(reservation.job).zip(reservation.promise()) else {
                 return true;
@@ -101,8 +113,7 @@ impl Pool {
 
     /// The nodes of the promises that bind the ask, sorted.
     pub(crate) fn promised_nodes(&self, ask: Ask, state: &State, now: Timestamp) -> Vec<NodeId> {
-        let binding =
-            self.promises_binding(ask, state, now).map(|at| &self.reservations.of_nodes[at].reservation);
+        let binding = self.promises_binding(ask, state, now).map(|(reserver, _)| &reserver.reservation);
         Vec::from_iter(BTreeSet::from_iter(binding.flat_map(|reservation| reservation.nodes.iter().copied())))
     }
 }

@@ -198,15 +198,26 @@ impl Reservations {
         found.map(|(reservation, _)| reservation).or_else(under_cap)
     }
 
+    /// Ends the group's reservation, because one of its tasks starts.
+    pub(super) fn fulfil(&mut self, job: JobId, group: u32) {
+        self.of_nodes.retain(|Reserver { reservation: own, .. }| (own.job, own.group) != (job, group));
+        self.under_caps.forget(job, group);
+        self.setbacks.retain(|own| (own.0, own.1) != (job, group));
+    }
+
     /// Records that the ask is about to start on `fits`, before the accounts do.
     pub(super) fn note_start(&mut self, ask: Ask, fits: &[Fit], context: Context) {
         let Context { state, pool, now, .. } = context;
-        self.of_nodes.retain(|reserver| !is_for(&reserver.reservation, ask));
-        self.under_caps.forget(ask);
-        self.setbacks.retain(|(job, group, _)| (*job, *group) != (ask.job, ask.group));
+        self.fulfil(ask.job, ask.group);
         let need = pool.accounts.shapes.need(ask.line.shape);
         for reserver in &mut self.of_nodes {
-            if ends_in_time(&reserver.reservation, need.longest_run, now) {
+            let other = pool.reserver_ask(&reserver.reservation);
+            // A reserver whose group runs tasks does not count on the end of its user's like tasks.
+            let is_like = |other: Ask| {
+                other.line.user == ask.line.user
+                    && *pool.accounts.shapes.request(other.line.shape) == need.total
+            };
+            if ends_in_time(&reserver.reservation, need.longest_run, now) && !other.is_some_and(is_like) {
                 continue;
             }
             let mut is_affected = false;
@@ -216,7 +227,7 @@ impl Reservations {
                         .change_node(fit.node, |later| later.add_projected(&part.request, fit.devices));
                 }
             }
-            if let Some(other) = pool.reserver_ask(&reserver.reservation)
+            if let Some(other) = other
                 && (is_affected || pool.competes_under_a_cap(ask, other))
                 && let Some(cause) = pool.overtakes(ask, other, state, now)
             {
@@ -227,6 +238,7 @@ impl Reservations {
 
     /// Records a task that starts by its nomination, on a node other than the nominated one.
     pub(super) fn note_nominated_start(&mut self, placement: &TaskPlacement, state: &State, now: Timestamp) {
+        self.fulfil(placement.job, placement.group);
         let Some(job) = state.jobs().get(placement.job) else { return };
         let spec = &job.spec.groups[placement.group as usize];
         for reserver in &mut self.of_nodes {

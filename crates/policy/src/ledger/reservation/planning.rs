@@ -39,7 +39,7 @@ pub(super) fn pause_after(effort: usize, now: Timestamp) -> Timestamp {
 pub(super) struct SearchKind {
     pub(super) need: Arc<Need>,
     pub(super) may_wait_for_unknowns: bool,
-    pub(super) is_second: bool,
+    pub(super) may_be_open_ended: bool,
 }
 
 /// What a pool's searches share.
@@ -51,8 +51,8 @@ pub(super) struct Searches {
     wide_from: Timestamp,
     /// The searches that failed at some cost, each with the end of its pause.
     paused: FxHashMap<SearchKind, Timestamp>,
-    /// The log time from which a second reservation is tried again.
-    pub(super) second_from: Timestamp,
+    /// Whether this round has met one of those. It then tries no other ask, as that would be the cost of every round.
+    pub(super) has_met_pause: bool,
     /// The lines that have got no reservation in this round, though they were tried.
     pub(super) failed: FxHashSet<LineId>,
 }
@@ -65,6 +65,7 @@ impl Searches {
 
     pub(super) fn begin_round(&mut self) {
         self.failed.clear();
+        self.has_met_pause = false;
     }
 
     /// The log time from which a search of that effort is worth repeating for better places.
@@ -89,7 +90,6 @@ impl Searches {
         // A narrow search is cheap only because the pool is large and busy.
         let until = pause_after(if self.wide_from > now { effort + FREE_EFFORT } else { effort }, now);
         if until > now {
-            self.second_from = if kind.is_second { until } else { self.second_from };
             self.paused.retain(|_, until| *until > now);
             self.paused.insert(kind, until);
         }
@@ -140,9 +140,7 @@ impl<'a> Planning<'a> {
         let job = state.jobs().get(ask.job)?;
         let since = job.groups.get(ask.group as usize)?.waiting_since();
         let due = state.queues().get(job.queue)?.settings.reserve_after.after(since);
-        // The longer the job has waited, the longer a task must have run to count as long-running. Tasks that do end
-        // eventually stop counting, so the reservation does not keep moving between nodes.
-        let timelines = Timelines::new(context, since + now.since(since) / 2);
+        let timelines = Timelines::new(job, ask.group, context)?;
         let need = pool.accounts.shapes.need(ask.line.shape);
         Some(Self {
             context,
@@ -400,8 +398,7 @@ impl<'a> Planning<'a> {
                 .filter(|(_, attempt)| attempt.stop_cause.is_none() && is_here(attempt.node));
             occupants.extend(live.map(|(id, attempt)| self.timelines.running(job, id, attempt)));
             let nominations = state.nodes().nominations_of(job.id).filter(|(node, _)| is_here(node.id));
-            occupants
-                .extend(nominations.filter_map(|(_, nomination)| self.timelines.nominated(nomination, now)));
+            occupants.extend(nominations.filter_map(|(_, nomination)| self.timelines.nominated(nomination)));
         }
         let planned = planned.iter().filter(|placement| running.contains(&placement.job));
         occupants.extend(planned.flat_map(|placement| placed(placement, state, now)));
@@ -418,9 +415,20 @@ impl<'a> Planning<'a> {
         if lack.is_zero() { until } else { EndTime::LongRunning }
     }
 
+    /// An open-ended reservation may keep resources idle for ever. So a pool has only one, and not for a group that
+    /// already runs tasks.
+    pub(super) fn may_be_open_ended(&self, is_second: bool) -> bool {
+        !is_second && !self.timelines.is_growing()
+    }
+
+    /// Whether resources may be kept for a wait that lasts `until` then.
+    pub(super) fn may_wait(&self, until: EndTime, is_second: bool) -> bool {
+        (until != EndTime::LongRunning || self.may_be_open_ended(is_second)) && self.is_worth_its_cost(until)
+    }
+
     /// In an autoscaled pool, whole nodes would be paid for while they are kept idle for a gang. So its reservation
     /// must not last much longer than it has already waited.
-    pub(super) fn is_worth_its_cost(&self, until: EndTime) -> bool {
+    fn is_worth_its_cost(&self, until: EndTime) -> bool {
         let Context { state, pool, now, .. } = self.context;
         let scaling = state.queues().rules().scaling(&pool.name).filter(|_| self.need.one_task().is_none());
         let waited = now.since(self.job.groups[self.ask.group as usize].waiting_since());

@@ -89,10 +89,12 @@ impl Reserver {
 
     pub(super) fn read_changed_nodes(&mut self, context: Context) {
         self.overtaken_by = None;
-        if let Some(job) = context.state.jobs().get(self.reservation.job).filter(|_| !self.changed.is_empty())
+        if !self.changed.is_empty()
+            && let Some(job) = context.state.jobs().get(self.reservation.job)
+            && let Some(mut timelines) = Timelines::new(job, self.reservation.group, context)
         {
             self.has_news = true;
-            self.project_changed(job, &mut Timelines::new(context, Timestamp(0)), context);
+            self.project_changed(job, &mut timelines, context);
         }
     }
 

@@ -18,15 +18,18 @@ use crate::order::slack;
 const MOST_FAILURES: usize = 4;
 
 impl Reservations {
+    /// Whether this round may still try to make a reservation.
+    pub(crate) fn may_try(&self) -> bool {
+        self.searches.failed.len() < MOST_FAILURES && !self.searches.has_met_pause
+    }
+
     /// Whether a reservation for the ask could have a place beside, or instead of, those that the pool has.
     pub(crate) fn has_place_for(&self, ask: Ask, context: Context) -> bool {
         let outranked = self.outranked_by(ask, context);
-        self.searches.failed.len() < MOST_FAILURES
+        self.may_try()
             && match &self.of_nodes[..] {
                 [first, others @ ..] if outranked[0].is_none() => {
-                    first.is_open_ended()
-                        && self.searches.second_from <= context.now
-                        && (others.is_empty() || outranked[1].is_some())
+                    first.is_open_ended() && (others.is_empty() || outranked[1].is_some())
                 }
                 _ => true,
             }
@@ -74,7 +77,7 @@ impl Reservations {
             }
         }
         self.of_nodes.insert(if is_second { self.of_nodes.len() } else { 0 }, reserver);
-        self.under_caps.forget(ask);
+        self.under_caps.forget(ask.job, ask.group);
         self.drop_needless_second();
         true
     }
@@ -90,15 +93,14 @@ impl Reservations {
         let mut planning = Planning::new(ask, context)?;
         planning.may_wait_for_unknowns &= !only_with_promise;
         let may_wait_for_unknowns = planning.may_wait_for_unknowns;
-        let kind = SearchKind { need: planning.need.clone(), may_wait_for_unknowns, is_second };
+        let may_be_open_ended = planning.may_be_open_ended(is_second);
+        let kind = SearchKind { need: planning.need.clone(), may_wait_for_unknowns, may_be_open_ended };
         if self.searches.is_paused(&kind, context.now) {
+            self.searches.has_met_pause = true;
             return None;
         }
         let plan = planning.search(&mut self.searches, &[], avoided);
-        // An open-ended reservation may keep resources idle for ever, so a pool has only one.
-        let is_allowed =
-            |until| planning.is_worth_its_cost(until) && !(is_second && until == EndTime::LongRunning);
-        let Some(plan) = plan.filter(|plan| is_allowed(plan.wait.until)) else {
+        let Some(plan) = plan.filter(|plan| planning.may_wait(plan.wait.until, is_second)) else {
             self.searches.pause(kind, planning.timelines.effort, context.now);
             return None;
         };
@@ -119,7 +121,7 @@ impl Reservations {
     fn drop_needless_second(&mut self) {
         if let [first, second] = &self.of_nodes[..]
             && second.reservation.promise().is_none()
-            && (!first.is_open_ended() || second.is_open_ended() || second.shares_a_node_with(first))
+            && (!first.is_open_ended() || second.shares_a_node_with(first))
         {
             self.of_nodes.pop();
         }
@@ -218,7 +220,7 @@ impl Reservations {
             self.setbacks.extend(setback(&reserver.reservation, cause));
         }
         let is_allowed =
-            |until: &EndTime| is_kept || stopping_cap.is_none() && planning.is_worth_its_cost(*until);
+            |until: &EndTime| is_kept || stopping_cap.is_none() && planning.may_wait(*until, at > 0);
         let Some((plan, until)) = plan.zip(until.filter(is_allowed)) else { return false };
 
         let start = until.known().map(|earliest| promise(earliest, &planning, context));

@@ -138,11 +138,13 @@ fn with_requests<'a>(
     places.iter().filter_map(|place| Some((*place, &job.spec.groups.get(place.group as usize)?.request)))
 }
 
-/// One node, whose projected usage is the sum of its occupants.
+/// One node, whose projected usage includes all its occupants.
 pub(super) struct Timeline<'a> {
     pub(super) info: NodeInfo,
     /// By earliest end, and then by largest request.
     pub(super) occupants: Vec<Occupant<'a>>,
+    /// The other occupants, whose places the reserver's group will take anyway.
+    replaced: Vec<Occupant<'a>>,
 }
 
 impl Timeline<'_> {
@@ -183,8 +185,11 @@ impl Timeline<'_> {
     /// The task that a promise of `start` is least likely to have allowed for, among those that cause the shortage.
     pub(super) fn blame(&self, start: Timestamp, shortage: &Shortage) -> Option<SlipCause> {
         let late = self.occupants.iter().filter(|occupant| occupant.ends > EndTime::By(start));
-        let culprit =
-            late.filter(|occupant| shortage.is_eased_by(occupant)).min_by_key(|occupant| occupant.status)?;
+        let nominated = self.replaced.iter().filter(|occupant| occupant.status == Status::Nominated);
+        let culprit = late
+            .chain(nominated)
+            .filter(|occupant| shortage.is_eased_by(occupant))
+            .min_by_key(|occupant| occupant.status)?;
         match culprit.status {
             Status::Nominated | Status::StartedByClaim => Some(SlipCause::Preemption(culprit.job)),
             Status::LateOrStopping | Status::Ordinary => {
@@ -199,22 +204,44 @@ pub(super) struct Timelines<'a> {
     context: Context<'a>,
     /// A task with no time limit that started before this time is long-running.
     long_running_before: Timestamp,
+    /// The reserver's job and request, if its group already runs tasks. Its user's like tasks then never count as
+    /// ending, since its other tasks take their places. If they counted, the group would reserve only what it has
+    /// already, and could never win resources from smaller tasks.
+    growing: Option<(&'a Job, &'a Resources)>,
     planned: Option<FxHashMap<NodeId, Vec<&'a TaskPlacement>>>,
+    nominated_starts: FxHashMap<JobId, Timestamp>,
     by_node: FxHashMap<NodeId, Timeline<'a>>,
     /// How many nodes and tasks have been read.
     pub(super) effort: usize,
 }
 
 impl<'a> Timelines<'a> {
-    pub(super) fn new(context: Context<'a>, long_running_before: Timestamp) -> Self {
-        Self { context, long_running_before, planned: None, by_node: FxHashMap::default(), effort: 0 }
+    /// The timelines as the group's next task or gang sees them.
+    pub(super) fn new(job: &'a Job, group: u32, context: Context<'a>) -> Option<Self> {
+        let since = job.groups.get(group as usize)?.waiting_since();
+        let account = context.pool.accounts.jobs.get(&job.id).and_then(|job| job.groups.get(group as usize));
+        let is_growing = account.is_some_and(|account| account.tasks.here.live > 0);
+        Some(Self {
+            context,
+            // The longer the job has waited, the longer a task must have run to count as long-running. Tasks that do
+            // end eventually stop counting, so the reservation does not keep moving between nodes.
+            long_running_before: since + context.now.since(since) / 2,
+            growing: is_growing.then(|| (job, &job.spec.groups[group as usize].request)),
+            planned: None,
+            nominated_starts: FxHashMap::default(),
+            by_node: FxHashMap::default(),
+            effort: 0,
+        })
+    }
+
+    pub(super) fn is_growing(&self) -> bool {
+        self.growing.is_some()
     }
 
     /// Returns `None` unless the node is schedulable in the pool.
     pub(super) fn read(&mut self, id: NodeId) -> Option<&Timeline<'a>> {
         if !self.by_node.contains_key(&id) {
             let timeline = self.build(id)?;
-            self.effort += 1 + timeline.occupants.len();
             self.by_node.insert(id, timeline);
         }
         self.by_node.get(&id)
@@ -230,24 +257,32 @@ impl<'a> Timelines<'a> {
         let mut info = pool.nodes.info(id)?.clone();
         let node = state.nodes().get(id)?;
         let mut occupants = Vec::with_capacity(node.attempts.len());
-        let mut victims_gone = now;
         for (id, job, attempt) in attempts_on(node, state) {
             let occupant = self.running(job, id, attempt);
             if attempt.stop_cause.is_some() {
                 info.add_projected(occupant.request, occupant.devices);
-                victims_gone = victims_gone.max(occupant.ends.known().unwrap_or(now));
             }
             occupants.push(occupant);
         }
-        occupants.extend(node.nominations.iter().filter_map(|own| self.nominated(own, victims_gone)));
+        occupants.extend(node.nominations.iter().filter_map(|own| self.nominated(own)));
         let planned = self.planned.get_or_insert_with(|| {
             let mut by_node = FxHashMap::<_, Vec<_>>::default();
             planned.iter().for_each(|placement| by_node.entry(placement.node).or_default().push(placement));
             by_node
         });
         occupants.extend(planned.get(&id).into_iter().flatten().flat_map(|own| placed(own, state, now)));
+        self.effort += 1 + occupants.len();
+        let is_replaced = |occupant: &mut Occupant| {
+            self.growing.filter(|(_, request)| occupant.request == *request).is_some_and(|(own, _)| {
+                state
+                    .jobs()
+                    .get(occupant.job)
+                    .is_some_and(|job| (job.queue, &job.user) == (own.queue, &own.user))
+            })
+        };
+        let replaced = occupants.extract_if(.., is_replaced).collect();
         occupants.sort_by_key(|occupant| (occupant.ends, Reverse(occupant.request)));
-        Some(Timeline { info, occupants })
+        Some(Timeline { info, occupants, replaced })
     }
 
     pub(super) fn running(&self, job: &'a Job, id: AttemptId, attempt: &Attempt) -> Occupant<'a> {
@@ -267,9 +302,18 @@ impl<'a> Timelines<'a> {
         Occupant { ends, request: &spec.request, devices: attempt.devices, job: job.id, status }
     }
 
-    pub(super) fn nominated(&self, nomination: &'a Nomination, start: Timestamp) -> Option<Occupant<'a>> {
+    /// A nominated task starts once the victims on its job's nominated nodes have gone.
+    pub(super) fn nominated(&mut self, nomination: &'a Nomination) -> Option<Occupant<'a>> {
         let Nomination { job, group, ref request, devices, .. } = *nomination;
-        let spec = self.context.state.jobs().get(job)?.spec.groups.get(group as usize)?;
+        let Context { state, now, .. } = self.context;
+        let spec = state.jobs().get(job)?.spec.groups.get(group as usize)?;
+        let start = *self.nominated_starts.entry(job).or_insert_with(|| {
+            let nodes =
+                FxHashMap::from_iter(state.nodes().nominations_of(job).map(|(node, _)| (node.id, node)));
+            let attempts = nodes.into_values().flat_map(|node| attempts_on(node, state));
+            let victims = attempts.filter(|(.., attempt)| attempt.stop_cause.is_some());
+            victims.map(|(.., attempt)| attempt.stop_by).fold(now, Timestamp::max)
+        });
         Some(Occupant { ends: end_from(start, spec), request, devices, job, status: Status::Nominated })
     }
 }
