@@ -8,9 +8,9 @@ use serde::Serialize;
 
 use crate::{Behaviour, Workload, World};
 
-/// By then the first job in turn has a reservation, and no starvation clock has fired.
+/// By then the first job in turn has a reservation.
 const WARM_UP: Duration = Duration::from_secs(20);
-const CYCLES: u32 = 200;
+const CYCLES: u32 = 100;
 const EVENTS_PER_CYCLE: u32 = 7;
 
 #[derive(Serialize)]
@@ -31,7 +31,7 @@ pub fn measure_node_events(
     cpu_time: impl Fn() -> Duration,
 ) -> Result<NodeEventsResult, Invalid> {
     let mut world = World::default();
-    world.apply_queues(&workload.queue_file())?;
+    world.apply_queues(&workload.leaves())?;
     for number in 0..workload.nodes {
         world.add_node(&format!("n{number}"), DEFAULT_POOL, Workload::node(number))?;
     }

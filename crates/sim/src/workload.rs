@@ -40,8 +40,12 @@ impl Workload {
 
     /// A queue file of three levels, with unequal weights and every kind of preemption.
     pub fn queue_file(&self) -> String {
-        let mut file =
-            String::from("[queue.root.preemption]\nfair_share_timeout = '30s'\nwithin_queue = true\n");
+        format!("[queue.root.preemption]\nfair_share_timeout = '30s'\nwithin_queue = true\n{}", self.leaves())
+    }
+
+    /// The same queues, with the default settings for preemption.
+    pub(crate) fn leaves(&self) -> String {
+        let mut file = String::new();
         for (leaf, weight) in self.leaves.iter().zip((1..=3).cycle()) {
             let _ = writeln!(file, "[queue.'{leaf}']\nweight = {weight}");
         }

@@ -8,7 +8,7 @@ const EXAMPLE: &str = include_str!("../../../../config/scenarios/month.toml");
 fn ratio(scenario: &str) -> f64 {
     let report = Scenario::parse(scenario, |_| unreachable!()).unwrap().run(None, false).unwrap();
     let [root, bursty, steady] = &report.queues[..] else { panic!("{report:?}") };
-    assert_eq!(root.preemptions, 0);
+    assert!(root.preemptions == 0 && bursty.tasks.waiting > 0 && steady.tasks.waiting > 0, "{report:?}");
     let [bursty, steady] = [bursty, steady].map(|team| team.usage.get(&allot_model::Resource::Cpu) as f64);
     (bursty / steady).max(steady / bursty)
 }

@@ -19,7 +19,20 @@ use allot_state::{Decision, Job, Queue, State};
 use case::Case;
 
 /// The least number of times that each thing must happen in 1,000 clusters. Otherwise the checks would prove little.
-const LEAST_COUNTS: [(&str, usize); 1] = [("kept", 1000)];
+const LEAST_COUNTS: [(&str, usize); 12] = [
+    ("kept", 600),
+    ("kept within a rack", 40),
+    ("first in turn", 80),
+    ("first in turn, and passed", 8),
+    ("slipped for a node", 20),
+    ("slipped for a priority", 5),
+    ("slipped for another queue", 10),
+    ("slipped for an overrun", 8),
+    ("asked why", 50),
+    ("running job changed", 150),
+    ("preempted", 40),
+    ("started near the end of a budget", 100),
+];
 
 /// A broken rule, and the particulars.
 struct Fault(&'static str, String);

@@ -106,13 +106,8 @@ impl Promises {
         for (pool, reservations) in round.after.reservations() {
             for (reservation, start) in reservations.iter().filter_map(|it| Some((it, it.promise()?))) {
                 let (job, group) = (reservation.job, reservation.group);
-                let earlier = open.remove(&(pool.clone(), job, group));
-                if let Some(earlier) = earlier.as_ref().filter(|earlier| earlier.start < start) {
-                    return Err(
-                        earlier.fault("a later start has a cause", &format!("it is now {}s", seconds(start)))
-                    );
-                }
-                let causes = earlier.map(|earlier| earlier.causes).unwrap_or_default();
+                let key = (pool.clone(), job, group);
+                let causes = open.get(&key).map(|earlier| earlier.causes.clone()).unwrap_or_default();
                 let nodes = reservation.nodes.clone();
                 let mut promise = Promise { job, group, pool: pool.clone(), start, nodes, causes };
                 // Preemption comes after the reservations of the same round.
@@ -120,8 +115,16 @@ impl Promises {
                 self.0.push(promise);
             }
         }
-        match open.into_values().next() {
-            Some(promise) => Err(promise.fault("a withdrawn promise has a cause", "it has none")),
+        // A promise may move to an earlier time. A job's owner is told only the earliest of its promises in several pools.
+        let is_covered = |lost: &Promise| {
+            self.0
+                .iter()
+                .any(|other| (other.job, other.group) == (lost.job, lost.group) && other.start <= lost.start)
+        };
+        match open.into_values().find(|lost| !is_covered(lost)) {
+            Some(promise) => {
+                Err(promise.fault("a promise is withdrawn or delayed only for a cause", "it has none"))
+            }
             None => Ok(slipped),
         }
     }
@@ -177,7 +180,8 @@ impl Promise {
             request.add_times(&group.request, if taker.spec.gang { group.count.into() } else { 1 });
         }
         let is_within_guarantee = |queue: &Queue| {
-            let usage = queues.usage(queue.id, &self.pool).cloned().unwrap_or_default().plus(&request);
+            let usage = queues.pool_usage(queue.id, &self.pool).map(|it| it.live.minus(&it.stopping));
+            let usage = usage.unwrap_or_default().plus(&request);
             let guarantee = queue.settings.bounds_in(&self.pool).guaranteed;
             let mut named = guarantee.iter().filter(|(resource, _)| request.get(resource) > 0).peekable();
             named.peek().is_some()
@@ -190,6 +194,7 @@ impl Promise {
             })
         };
         let is_shorter = (taker.queue, &taker.user) == (job.queue, &job.user)
+            && taker.id != job.id
             && taker.spec.priority == job.spec.priority
             && queues.get(job.queue).unwrap().settings.order == Order::ShortestFirst;
         let rights = [
@@ -201,27 +206,31 @@ impl Promise {
         rights.into_iter().flatten().collect()
     }
 
+    /// Whether a task of `late` is in its grace period, and keeps promised resources or room under a cap of `job`.
+    fn is_overrun_by(&self, round: &Round, job: &Job, late: &Job) -> bool {
+        let shares_a_cap = queues_of(round.before, job)
+            .any(|own| is_capped(own) && queues_of(round.before, late).any(|other| other.id == own.id));
+        // A task that is told to stop at about its time limit gets the usual grace period from then.
+        let grace = self.start..=self.start + PUNCTUALITY + GroupSpec::DEFAULT_GRACE;
+        late.live_attempts().any(|(id, attempt)| {
+            let end = expected_end(attempt, &late.spec.groups[id.task.group as usize]);
+            let is_late =
+                end.is_some_and(|end| end < round.now || attempt.stop.is_some() && grace.contains(&end));
+            is_late && (shares_a_cap || self.nodes.contains(&attempt.node))
+        })
+    }
+
     fn check_cause(&self, round: &Round, job: &Job, cause: &SlipCause, tally: &Tally) -> Result<(), Fault> {
+        let jobs = round.before.jobs();
         let (is_true, rule) = match cause {
             SlipCause::Overrun(late) => {
-                let late = round.before.jobs().get(*late).unwrap();
-                let shares_a_cap = queues_of(round.before, job).any(|own| {
-                    is_capped(own) && queues_of(round.before, late).any(|other| other.id == own.id)
-                });
-                let is_late = late.live_attempts().any(|(id, attempt)| {
-                    let end = expected_end(attempt, &late.spec.groups[id.task.group as usize]);
-                    // A task that is told to stop just before its limit gets the usual grace period from then.
-                    let is_in_grace = attempt.stop.is_some()
-                        && (self.start..=self.start + GroupSpec::DEFAULT_GRACE).contains(&attempt.stop_by);
-                    (is_in_grace || end.is_some_and(|end| end < round.now))
-                        && (shares_a_cap || self.nodes.contains(&attempt.node))
-                });
-                (is_late, "an overrun is real")
+                (self.is_overrun_by(round, job, jobs.get(*late).unwrap()), "an overrun is real")
             }
             SlipCause::Budget => (tally.may_stop(round.after, job, round.now), "a budget is really short"),
-            SlipCause::Cap(_) => {
-                (self.causes.contains(cause), "no ordinary task takes promised room under a cap")
-            }
+            SlipCause::Cap(_) => (
+                self.causes.contains(cause) || jobs.live().any(|late| self.is_overrun_by(round, job, late)),
+                "no ordinary task takes promised room under a cap",
+            ),
             _ => (self.causes.contains(cause), "a named cause has happened"),
         };
         if is_true {
