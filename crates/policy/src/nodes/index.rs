@@ -79,6 +79,10 @@ impl NodeIndex {
         self.refile(id, || table.get(id).map(Keys::of).unwrap_or_default());
     }
 
+    pub(super) fn refresh_all(&mut self, table: &NodeTable) {
+        Vec::from_iter(self.members.keys().copied()).into_iter().for_each(|id| self.refresh(id, table));
+    }
+
     fn refile(&mut self, id: NodeId, keys: impl FnOnce() -> Keys) {
         let Some(Member { keys: old, .. }) = self.members.get_mut(&id) else { return };
         let new = keys();

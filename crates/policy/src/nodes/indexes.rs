@@ -25,6 +25,8 @@ use super::table::NodeTable;
 const SKIPS_PER_NODE_INDEXED: usize = 4;
 /// Reading this many entries of the log costs about as much as adding one node to an index.
 const CHANGES_PER_NODE_INDEXED: usize = 16;
+/// And reading this many costs about as much as checking that one node is filed in the right place.
+const CHANGES_PER_NODE_REFRESHED: usize = 4;
 /// This many nodes are cheap both to skip and to index.
 const FEW_NODES: usize = 64;
 /// A test that only one node in this many passes gets an index at once, since one search could skip all the rest.
@@ -179,7 +181,7 @@ impl Scope {
         }
     }
 
-    /// Brings the index up to date, from the log or by building it anew, whichever is cheaper.
+    /// Brings the index up to date, from the log, from its members or by building it anew, whichever is cheapest.
     fn catch_up(&mut self, table: &NodeTable) -> &NodeIndex {
         if self.index.as_ref().is_none_or(|(_, position)| *position != table.position()) {
             let caught_up =
@@ -190,6 +192,11 @@ impl Scope {
     }
 
     fn replay(&self, mut index: NodeIndex, position: u64, table: &NodeTable) -> Option<NodeIndex> {
+        let changes = (table.position() - position) as usize;
+        if table.membership_changed_at <= position && changes > index.len() * CHANGES_PER_NODE_REFRESHED {
+            index.refresh_all(table);
+            return Some(index);
+        }
         let most = (self.considered.max(index.len()) + 1) * CHANGES_PER_NODE_INDEXED;
         for change in table.changes_since(position).filter(|changes| changes.len() <= most)? {
             if !change.is_membership {

@@ -20,6 +20,8 @@ pub(super) struct NodeTable {
     log: Vec<LoggedChange>,
     /// How many changes have been dropped from the start of the log.
     dropped: u64,
+    /// The position in the log after a node was last added or removed.
+    pub(super) membership_changed_at: u64,
 }
 
 /// The nodes that have one label.
@@ -95,6 +97,9 @@ impl NodeTable {
             self.dropped += self.log.drain(..self.log.len() - kept).len() as u64;
         }
         self.log.push(LoggedChange { node, is_membership });
+        if is_membership {
+            self.membership_changed_at = self.position();
+        }
     }
 
     /// The position in the log after the latest change.

@@ -296,3 +296,26 @@ impl Room {
 fn pieces(limits: [Limit; 3], counts: Counts) -> Counts {
     [0, 1, 2].map(|at| counts[at] * device_count(limits[at].request))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn failures_use_up_the_allowance_until_nodes_change_and_an_outcome_is_remembered() {
+        let room =
+            Room { free: "cpu=11".parse().unwrap(), slots: 11, devices: Vec::new(), kinds: vec![0, 1, 2] };
+        let run = |searches: &mut Searches, large: usize| {
+            let wanted = [("cpu=5", large), ("cpu=3", 900), ("cpu=1", 600)];
+            let wanted = wanted.map(|(request, count)| (request.parse().unwrap(), count));
+            searches.run(&wanted, vec![room.clone(); 500]).map(|members| members.len())
+        };
+        let searches = &mut Searches { spent: ALLOWANCE - STEPS + 1, ..Searches::default() };
+        assert_eq!(run(searches, 400), Err(Unfit::GaveUp));
+        assert_eq!(searches.spent, ALLOWANCE - STEPS + 1 + FEW_STEPS);
+        (0..=FEW_STEPS / REFILL).for_each(|_| searches.refill());
+        assert_eq!(run(searches, 400), Ok(1900));
+        searches.spent = ALLOWANCE;
+        assert_eq!([run(searches, 400), run(searches, 399)], [Ok(1900), Err(Unfit::GaveUp)]);
+    }
+}
