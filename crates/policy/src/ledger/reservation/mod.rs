@@ -48,7 +48,7 @@ use super::pool::Pool;
 use crate::nodes::picker::{Fit, ReservedNodes};
 use caps::UnderCaps;
 use changes::is_logged_as;
-use planning::Searches;
+use planning::{Planning, Searches};
 use reserver::Reserver;
 
 pub(super) use changes::Changes;
@@ -252,7 +252,9 @@ impl Reservations {
 
     /// The reserver's own places, if its promised start has come and they are free. A search for a gang may miss them.
     pub(super) fn due_places(&self, ask: Ask, context: Context) -> Option<Vec<Fit>> {
-        self.of_nodes[self.position(ask)?].due_places(context)
+        let reserver = &self.of_nodes[self.position(ask)?];
+        let fits = reserver.due_places(context)?;
+        Planning::new(ask, context)?.check_nodes(reserver.places()).is_ok().then_some(fits)
     }
 }
 
