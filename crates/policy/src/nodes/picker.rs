@@ -114,7 +114,7 @@ impl<'a> Picker<'a> {
             return Err(Unfit::Proven);
         }
         gang::arrange(need, pool.packing, &mut pool.searches.borrow_mut(), |part| {
-            let info = |node| Some((node, self.info(node)?));
+            let info = |node| Some((node, self.spare(node, part)?));
             pool.select(&part.filter, |nodes| match pool.packing {
                 Packing::Pack => gang::candidates(need, part, nodes.fullest(&part.request).filter_map(info)),
                 Packing::Spread => {
@@ -198,11 +198,16 @@ impl<'a> Picker<'a> {
     }
 
     fn on_gpus_with(self, free: u64, node: NodeId, part: &Part) -> Option<Fit> {
-        Some(Fit { offset: part.offset, node, devices: self.info(node)?.fit_on(&part.request, free)? })
+        Some(Fit { offset: part.offset, node, devices: self.spare(node, part)?.fit_on(&part.request, free)? })
     }
 
-    fn info(self, node: NodeId) -> Option<Cow<'a, NodeInfo>> {
+    /// The node without its reserved resources. Returns `None` if a reservation leaves too little for the part, as most
+    /// do, so that the node need not be copied.
+    fn spare(self, node: NodeId, part: &Part) -> Option<Cow<'a, NodeInfo>> {
         let later = self.reserved.iter().flatten().filter_map(|reserved| reserved.get(&node));
+        if later.clone().any(|later| !part.request.fits_in(&later.projected_free())) {
+            return None;
+        }
         let now = Cow::Borrowed(self.nodes.info(node)?);
         Some(later.fold(now, |info, later| Cow::Owned(info.excluding(later))))
     }
