@@ -19,7 +19,7 @@ for goal in 'fifo 93 73' 'shortest_first 35 100'; do
       exit !(NF == 3 && $1 <= slowdown && $3 <= hours * 3600) }'
 done
 
-for goal in default=96 gpuspec33=94 multigpu50=96.5; do
+for goal in default=96 gpuspec33=95.48 multigpu50=97.26; do
   for seed in $(seq 10); do
     report=$("$allot" simulate --json --seed "$seed" --openb-nodes "$traces/openb_node_list_gpu_node.csv" \
       --openb-tasks "$traces/openb_pod_list_${goal%=*}.csv")

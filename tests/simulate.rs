@@ -274,6 +274,7 @@ fn a_pool_stops_ordering_machines_that_are_too_small() {
     let report = with_memory("15Gi");
     check(&report, "root", json!({ "tasks.waiting": 1 }));
     assert_eq!(report["nodes_ordered"], 1);
+    assert!(report["warnings"][0].as_str().unwrap().contains("memory=15Gi"), "{report}");
 }
 
 #[test]

@@ -15,6 +15,8 @@ const START: Timestamp = Timestamp(0);
 const LATEST: Timestamp = Timestamp(allot_model::limits::DURATION_SECS * 1000);
 /// Examining a job may cost a pass over the nodes, so only this many are examined.
 const STUCK_JOBS_EXAMINED: usize = 100;
+/// The kinds of reason in `why` that free resources would not remove, and that a submission does not warn of.
+const LASTING_REASONS: [&str; 3] = ["budget", "user_budget", "pool_nodes_differ"];
 
 /// A table of the scenario, by index. Actions that are due at the same time run in this order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -190,8 +192,8 @@ impl<'a> Run<'a> {
     }
 
     /// Warns, at the end, of jobs that can never start, of refused updates, and of tables whose time never came.
-    fn warnings(&self) -> Vec<String> {
-        let state = self.world.state();
+    fn warnings(&mut self) -> Vec<String> {
+        let state = &self.world.state().clone();
         let mut warnings = BTreeMap::<usize, Vec<String>>::new();
         let stuck = self.submitted.iter().zip(&self.scenario.jobs).filter_map(|(ids, arrivals)| {
             let mut jobs = ids.iter().filter_map(|id| state.jobs().get(*id));
@@ -199,6 +201,12 @@ impl<'a> Run<'a> {
         });
         for (line, job) in stuck.take(STUCK_JOBS_EXAMINED) {
             warnings.entry(line).or_default().extend(submission_warnings(state, job));
+            if state.has_budgets() || !self.scenario.deliveries.is_empty() {
+                let reasons = self.world.explain(job.id).into_iter().flat_map(|why| why.reasons);
+                let lasting = reasons.filter(|reason| LASTING_REASONS.contains(&reason.kind.as_str()));
+                let texts = lasting.map(|reason| format!("at the end, the job waits: {}", reason.message));
+                warnings.entry(line).or_default().extend(texts.take(1));
+            }
         }
         for (line, refusal) in &self.refusals {
             warnings.entry(*line).or_default().push(refusal.clone());
