@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allot_model::{JobId, NodeId, Timestamp};
+use allot_model::{JobId, NodeId, QueueId, Timestamp};
 use allot_state::{Queues, State, TaskPlacement};
 use rustc_hash::FxHashMap;
 
@@ -34,9 +34,10 @@ pub(super) struct Allocation<'a> {
     /// The index in `placements` to which further tasks of a group on a node are added.
     placement_at: FxHashMap<(JobId, u32, NodeId), usize>,
     workload: GpuWorkload,
-    /// The lines and families that are out of the order for this round, because they are barred.
+    /// The lines, families and queues that are out of the order for this round, because they are barred.
     barred: Vec<LineId>,
     barred_families: Vec<FamilyId>,
+    barred_queues: Vec<QueueId>,
     /// Whether the last ask that could not be placed fits only in gaps that are kept for another.
     is_kept_from_gaps: bool,
 }
@@ -55,6 +56,7 @@ impl<'a> Allocation<'a> {
             placement_at: FxHashMap::default(),
             barred: Vec::new(),
             barred_families: Vec::new(),
+            barred_queues: Vec::new(),
             is_kept_from_gaps: false,
         }
     }
@@ -94,6 +96,7 @@ impl<'a> Allocation<'a> {
         self.with_reservations(Reservations::review_all);
         self.barred.iter().for_each(|line| self.pool.accounts.set_parked(*line, false));
         self.barred_families.iter().for_each(|family| self.pool.accounts.set_family_barred(*family, false));
+        self.barred_queues.iter().for_each(|queue| self.pool.accounts.set_queue_barred(*queue, false));
         let elsewhere =
             self.pool.start_nominated_elsewhere(&mut self.reservations, self.state, self.now, budget);
         self.placements.extend(elsewhere);
@@ -284,6 +287,13 @@ impl<'a> Allocation<'a> {
         }
         self.pool.accounts.set_parked(ask.line, true);
         self.barred.push(ask.line);
+        let picker = |run| self.picker(run, [true; 2]);
+        if self.is_kept_from_gaps
+            && let Some(queue) = self.pool.queue_kept_from_gaps(ask, picker, self.state, self.now)
+        {
+            self.pool.accounts.set_queue_barred(queue, true);
+            self.barred_queues.push(queue);
+        }
     }
 
     /// Whether no ask that is left can start. That is not known while one of them may overtake a reserver.
