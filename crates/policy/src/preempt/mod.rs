@@ -17,7 +17,8 @@
 //! 3. `search` chooses the node. If tasks that are already stopping free enough, there is no victim. Otherwise
 //!    it tries a few nodes in the order of their victims.
 //! 4. `walk` proposes those nodes. It visits the tasks that `candidates` lists, in the order of `ranking`:
-//!    queues above their guarantee first, and then by highest dominant share.
+//!    queues above their guarantee first, and then by highest dominant share. If many of them fail,
+//!    `shortlists` lists the nodes that could do.
 //! 5. `victims` chooses the victims on one node. It adds candidates until every deficit is met, and then drops
 //!    the victims that later ones made unnecessary.
 //! 6. `rules` says which candidate is eligible, and which goes first: cancelled tasks first, drivers last, and
@@ -50,6 +51,7 @@ mod plan;
 mod ranking;
 mod rules;
 mod search;
+mod shortlists;
 mod victims;
 mod walk;
 

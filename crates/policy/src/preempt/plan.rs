@@ -217,6 +217,7 @@ impl<'a> Preemptor<'a, '_> {
             rules,
             scratch: self.scratch,
             budget: SEARCH_BUDGET,
+            tasks_per_group: usize::MAX,
         }
     }
 
@@ -233,6 +234,7 @@ impl<'a> Preemptor<'a, '_> {
                     info.remove_projected(attempt.request, attempt.devices);
                 });
                 self.scratch.candidates.take(attempt.id);
+                self.scratch.complete_lists.vacated.push(attempt.node);
                 self.scratch.effort += EFFORT_OF_A_VICTIM;
                 plan.victims.push((attempt.id, attempt.node));
             }
@@ -261,8 +263,9 @@ impl<'a> Preemptor<'a, '_> {
                 self.scratch.ranking.reindex(owner, accounts, self.state.queues());
             }
         }
-        if let Some(by_work) = self.scratch.by_work.as_mut().filter(|_| !plan.members.is_empty()) {
-            by_work.taken = 0;
+        if !plan.members.is_empty() {
+            self.scratch.by_work.iter_mut().for_each(|by_work| by_work.taken = 0);
+            self.scratch.complete_lists = Default::default();
         }
     }
 }

@@ -1,19 +1,20 @@
 //! Chooses the node for one claimant: among the nodes tried, the one whose victims cost least.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::ops::ControlFlow::{Break, Continue};
 
-use allot_model::{Exemption, NodeId, QueueId, Resources, Timestamp};
+use allot_model::{Exemption, NodeId, QueueId, Timestamp};
 use allot_state::{Preemption, Queues, State, Victims};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
-use super::candidates::{Candidate, Candidates, Owner};
+use super::candidates::{Candidates, Owner};
 use super::cheaper::ByWork;
 use super::cost::Best;
 use super::domains::Domain;
 use super::least_work::EFFORT_TO_CHECK_A_TASK;
 use super::ranking::Ranking;
 use super::rules::{Freed, Mode, Scope, VictimRules};
+use super::shortlists::CompleteLists;
 use super::victims::VictimSet;
 use crate::ledger::accounts::JobAccount;
 use crate::ledger::pending_claims::Shortlist;
@@ -63,6 +64,7 @@ pub(crate) struct Scratch<'a> {
     pub(super) candidates: Candidates<'a>,
     pub(super) ranking: Ranking,
     pub(super) by_work: Option<ByWork<'a>>,
+    pub(super) complete_lists: CompleteLists,
     pub(super) effort: u64,
     pub(super) saw_observe_only: bool,
 }
@@ -112,6 +114,8 @@ pub(crate) struct Search<'a, 'b> {
     pub(super) rules: VictimRules<'b>,
     pub(super) scratch: &'b mut Scratch<'a>,
     pub(super) budget: u32,
+    /// A walk visits at most this many tasks of each group.
+    pub(super) tasks_per_group: usize,
 }
 
 impl<'a: 'b, 'b> Search<'a, 'b> {
@@ -266,34 +270,6 @@ impl<'a: 'b, 'b> Search<'a, 'b> {
         }
         self.improve(start, &mut so_far.best);
         so_far.best
-    }
-
-    /// Builds a shortlist by adding up the eligible victims on each node, which costs far less than choosing
-    /// among them.
-    fn shortlist(&mut self, start: &VictimSet<'a>, wanted: usize) -> Shortlist {
-        let mut lacks = FxHashMap::default();
-        let mut nodes = VecDeque::new();
-        let walk = self.walk(self.top(), None, &mut |search, candidate| {
-            nodes.extend(search.is_now_enough(&mut lacks, &candidate, start).then_some(candidate.node));
-            if nodes.len() < wanted { Continue(()) } else { Break(()) }
-        });
-        Shortlist::Nodes { nodes, next: walk.is_break().then_some(wanted * 4) }
-    }
-
-    /// Subtracts the candidate from what its node lacks. Returns `true` once for a node, when nothing is left.
-    pub(super) fn is_now_enough(
-        &self,
-        lacks: &mut FxHashMap<NodeId, Option<Resources>>,
-        candidate: &Candidate,
-        start: &VictimSet<'a>,
-    ) -> bool {
-        let lack = lacks.entry(candidate.node).or_insert_with(|| {
-            Some(start.least_needed(candidate.node, self.suitable_node(candidate.node)?, &self.rules))
-        });
-        if let Some(lack) = lack {
-            lack.subtract(&candidate.owner.spec.request);
-        }
-        lack.take_if(|lack| lack.is_zero()).is_some()
     }
 
     /// Takes the node's victims in their order. Returns `false` if the node proves unsuitable.

@@ -114,7 +114,7 @@ impl<'a: 'b, 'b> Search<'a, 'b> {
                 continue;
             }
             let count = self.scratch.candidates.in_group(owner, self.state, self.nodes).len();
-            for position in (0..count).rev() {
+            for position in (0..count).rev().take(self.tasks_per_group) {
                 self.scratch.effort += 1;
                 if let Some(candidate) = self.scratch.candidates.nth_in_group(owner, position) {
                     visit(self, candidate)?;

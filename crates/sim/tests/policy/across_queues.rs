@@ -482,3 +482,24 @@ fn a_faulty_gpu_is_in_no_share() {
     cluster.submit(["b 8x gpu=1"]);
     assert_eq!((cluster.running(), cluster.queue("b").share.get(&Resource::Gpu)), (vec![2, 2], 2000));
 }
+
+#[test]
+fn claimants_with_the_same_victims_each_get_one_of_the_few_nodes_in_one_pass() {
+    let guaranteed = ["b", "c", "d"].map(|queue| format!("queue.{queue}.guaranteed.cpu = 2\n")).concat();
+    let queues = format!("queue.a.order = 'fifo'\nqueue.safe.preemption.preemptable = false\n{guaranteed}");
+    let mut cluster = Cluster::new(&queues, &["cpu=2"; 2]);
+    cluster.submit(["a 4x cpu=1"]);
+    for _ in 0..40 {
+        cluster.add_node("cpu=2");
+        cluster.submit(["a 1x cpu=1", "safe 1x cpu=1"]);
+    }
+    cluster.submit(["b 1x cpu=2", "c 1x cpu=2", "d 1x cpu=2"]);
+    cluster.0.skip_to(cluster.0.next_event().unwrap());
+    let claims = cluster.0.step().into_iter().filter_map(|decision| match decision {
+        Decision::Preempt(all) => Some(all.len()),
+        _ => None,
+    });
+    assert_eq!(Vec::from_iter(claims), [2]);
+    cluster.run_for("1m");
+    assert_eq!((cluster.preempted()[0], cluster.preempted().iter().sum::<u64>()), (4, 4));
+}
