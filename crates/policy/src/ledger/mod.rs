@@ -31,7 +31,7 @@
 //!
 //! - `sync` finds what changed, and `pool` reads it into one pool.
 //! - `accounts` tracks usage and order, and `ask` has the sort keys.
-//! - `allocation` is the placement loop. It uses `shapes`, `reservation`, `nominations` and `locality`.
+//! - `allocation` is the placement loop. It uses `shapes`, `reservation`, `gaps`, `nominations` and `locality`.
 //! - `demand` computes a leaf's demand, `budgets` tracks the budgets, and `admission` applies the
 //!   limits on running jobs.
 //! - `pending_claims` is what preemption remembers between passes.
@@ -50,6 +50,7 @@ mod allocation;
 pub(crate) mod ask;
 pub(crate) mod budgets;
 mod demand;
+pub(crate) mod gaps;
 mod locality;
 mod nominations;
 pub(crate) mod pending_claims;
@@ -210,11 +211,13 @@ impl Ledger {
         self.deadlines().filter(|deadline| *deadline > now).min()
     }
 
-    /// The first log time after `now` at which a round is due even if nothing changes: for a claim, a budget or
-    /// a reservation.
+    /// The first log time after `now` at which a round is due even if nothing changes: for a claim, a budget, a
+    /// reservation or a kept gap.
     pub fn next_wake(&self, now: Timestamp) -> Option<Timestamp> {
-        let of_pools =
-            self.pools.values().flat_map(|pool| [pool.accounts.budgets.wake(), pool.reservations.wake()]);
+        let of_pools = self
+            .pools
+            .values()
+            .flat_map(|pool| [pool.accounts.budgets.wake(), pool.reservations.wake(), pool.gaps_kept_until]);
         of_pools.chain([self.admitter.wake(), self.next_deadline(now)]).flatten().filter(|at| *at > now).min()
     }
 

@@ -31,6 +31,8 @@ pub(crate) struct Pool {
     pub(super) packs_gpus: bool,
     pub(crate) pending_claims: PendingClaims,
     pub(crate) reservations: Reservations,
+    /// When the first of the gaps that barred a task in the last round is given up.
+    pub(super) gaps_kept_until: Option<Timestamp>,
     /// The nodes that have more free resources than when they were last read.
     gained: Vec<NodeId>,
     /// A node has come with a size that no other has, or the last of a size has gone.

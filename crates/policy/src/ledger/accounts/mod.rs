@@ -37,6 +37,7 @@ use fit_checks::FitChecks;
 
 pub(crate) use caps::Cap;
 pub(crate) use lines::LineState;
+pub(crate) use past::Rival;
 pub(crate) use records::{JobAccount, QueueAccount, Usage, UserAccount};
 
 #[derive(Default)]
@@ -53,7 +54,7 @@ pub(crate) struct Accounts {
     pub(crate) users: Slab<UserAccount>,
     /// One user name has an account in each leaf that it uses.
     users_by_name: FxHashMap<Name, Vec<UserId>>,
-    /// The users whose ranks depend on the capacity, because they have both usage and lines.
+    /// The users whose ranks depend on the capacity, because they have lines and a score that is not zero.
     contenders: BTreeSet<UserId>,
     /// The step of past usage that the accounts have read.
     past_read_at: Timestamp,

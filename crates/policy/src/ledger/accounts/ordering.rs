@@ -16,7 +16,13 @@ use crate::ledger::ask::{Ask, Entity, UserId};
 impl Accounts {
     /// The first active ask below `queue`.
     pub(crate) fn next_ask(&self, queue: QueueId) -> Option<Ask> {
-        self.queues.get(&queue)?.asks.active.best()
+        self.queues.get(&queue).filter(|account| !account.is_barred)?.asks.active.best()
+    }
+
+    /// Takes the active asks below a queue out of the order, or puts them back.
+    pub(crate) fn set_queue_barred(&mut self, queue: QueueId, is_barred: bool) {
+        self.queues.entry(queue).and_modify(|account| account.is_barred = is_barred);
+        self.reindex_queues(vec![queue]);
     }
 
     /// The first of the asks that are blocked for lack of free resources.
@@ -39,10 +45,10 @@ impl Accounts {
 
     /// Ranks a user's best ask among those of the leaf's other users.
     pub(super) fn rank_user(&self, user: &UserAccount, leaf: &QueueAccount, best: Ask) -> Ask {
-        let share = |of| dominant_share(&user.usage.projected, self.shapes.request(best.line.shape), of);
+        let request = self.shapes.request(best.line.shape);
         let score = match leaf.past_role.blends_children {
-            true => user.past.blend(share(&self.capacity)),
-            false => share(&self.scale),
+            true => self.blend_of_user(user, request, 1),
+            false => dominant_share(&user.usage.projected, request, &self.scale),
         };
         let class = if leaf.queue.settings.precedence == Precedence::PriorityFirst { best.class } else { 0 };
         Ask { class, score, past: user.past.rank, ..best }
@@ -58,7 +64,7 @@ impl Accounts {
             guaranteed.is_none() && parent.past_role.blends_children && !self.is_owed(account, best);
         let (class, score) = match guaranteed {
             Some(used) => (0, used),
-            None if is_blended => (1, account.for_weight(account.past.blend(share()))),
+            None if is_blended => (1, self.blend_of_queue(account, parent, request, 1)),
             None => (1, account.for_weight(share())),
         };
         // Priority applies only within a queue. It must not win resources from another queue.
@@ -96,12 +102,13 @@ impl Accounts {
         let Some(leaf) = self.queues.get(&user.leaf) else { return user.leaf };
         let asks = user.asks.best(|best| self.rank_user(user, leaf, best));
         let line = asks.active.map(|ask| ask.line);
-        self.fit_checks.review(Entity::User(id), line, &user.sizes, &self.shapes, |_| false);
+        let is_blended = leaf.past_role.blends_children;
+        self.fit_checks.review(Entity::User(id), line, &user.sizes, &self.shapes, |_| is_blended);
         let user = &mut self.users[id];
         if let Some(leaf) = self.queues.get_mut(&user.leaf) {
             leaf.asks.reindex(&mut user.indexed, asks);
         }
-        let is_contender = !user.lines.is_empty() && !user.usage.projected.is_zero();
+        let is_contender = !user.lines.is_empty() && (is_blended || !user.usage.projected.is_zero());
         if std::mem::replace(&mut user.is_contender, is_contender) != is_contender {
             _ = if is_contender { self.contenders.insert(id) } else { self.contenders.remove(&id) };
         }
@@ -113,12 +120,15 @@ impl Accounts {
         let account = self.queues.get(&id)?;
         let parent_id = account.queue.parent?;
         let parent = self.queues.get(&parent_id)?;
-        let asks = account.asks.best(|best| self.rank_queue(account, parent, best));
+        let mut asks = account.asks.best(|best| self.rank_queue(account, parent, best));
+        asks.active.take_if(|_| account.is_barred);
         let is_within = |request: &Resources| {
             guarantee_used(&account.limits.guarantee, &account.usage.projected, request, &self.capacity)
                 .is_some()
         };
-        let could_beat = |other: &Resources| asks.active.is_some_and(|ask| ask.class > 0) && is_within(other);
+        let could_beat = |other: &Resources| {
+            asks.active.is_some_and(|ask| ask.is_blended || ask.class > 0 && is_within(other))
+        };
         let line = asks.active.map(|ask| ask.line);
         self.fit_checks.review(Entity::Queue(id), line, &account.sizes, &self.shapes, could_beat);
         if let [Some(account), Some(parent)] = self.queues.get_disjoint_mut([&id, &parent_id]) {

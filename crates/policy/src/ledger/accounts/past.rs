@@ -3,12 +3,14 @@
 //! By default it only breaks ties. Below a queue with a `usage_half_life`, an entity's score is a blend of its
 //! past and its present usage.
 
-use allot_model::{Clock, Name, QueueId, Timeout, Weight};
-use allot_state::{PastUsage, Queue, State};
+use std::time::Duration;
+
+use allot_model::{Clock, Name, QueueId, Resources, Timeout, Weight};
+use allot_state::{Job, PastUsage, Queue, State};
 
 use super::Accounts;
-use super::records::QueueAccount;
-use crate::dominant_share::{FULL, Ratio};
+use super::records::{QueueAccount, UserAccount};
+use crate::dominant_share::{FULL, Ratio, dominant_share};
 use crate::ledger::ask::{Ask, UserId};
 
 /// Past usage counts for this many times as much as present usage. With no present usage in the score, whoever
@@ -39,7 +41,7 @@ impl Past {
         Self { rank: usage.rank(weight), mean: usage.at(state.usage_stepped_at()) }
     }
 
-    pub(super) fn blend(self, dominant_share: Ratio) -> Ratio {
+    fn blend(self, dominant_share: Ratio) -> Ratio {
         Ratio::new(
             u128::from(self.mean) * PAST_PARTS + u128::from(dominant_share.times(UNITS_PER_SHARE)),
             1u8,
@@ -70,26 +72,124 @@ impl PastRole {
     }
 }
 
+/// A waiting task whose side is ahead of another's by past usage, and would still be once the task has started.
+pub(crate) struct Rival {
+    pub(crate) ask: Ask,
+    pub(crate) half_life: Duration,
+    /// The queue at which the two sides part.
+    pub(crate) parent: QueueId,
+    /// The side's queue. It is `None` if the two are users of one leaf.
+    queue: Option<QueueId>,
+}
+
+impl Rival {
+    /// Whether the job is on the rival's side.
+    pub(crate) fn has(&self, job: &Job, accounts: &Accounts) -> bool {
+        accounts.jobs.get(&job.id).is_some_and(|own| match self.queue {
+            Some(queue) => accounts.is_below(job.queue, queue),
+            None => own.user == self.ask.line.user,
+        })
+    }
+}
+
 impl Accounts {
+    /// The queue's score once it has started this many more tasks. A score counts the task that it is for, or else
+    /// the side with the larger tasks would overshoot by more at each turn.
+    pub(super) fn blend_of_queue(
+        &self,
+        account: &QueueAccount,
+        parent: &QueueAccount,
+        request: &Resources,
+        tasks: u64,
+    ) -> Ratio {
+        let mut usage = account.usage.projected.clone();
+        usage.add_times(request, tasks);
+        account.for_weight(account.past.blend(account.dominant_share(
+            &parent.contention,
+            &usage,
+            request,
+            &self.capacity,
+        )))
+    }
+
+    /// As [`Self::blend_of_queue`], for a user.
+    pub(super) fn blend_of_user(&self, user: &UserAccount, request: &Resources, tasks: u64) -> Ratio {
+        let mut usage = user.usage.projected.clone();
+        usage.add_times(request, tasks);
+        user.past.blend(dominant_share(&usage, request, &self.capacity))
+    }
+
     /// Whether the ask's side at `top` must be served before past usage counts. That is so if a queue on its path
-    /// lacks its guarantee or could preempt for its fair share, and the queues above that one, up to `top`, are
-    /// under their fair shares. If past usage came first there, preemption would take back what it gave.
+    /// is entitled to more, and the queues above that one, up to `top`, are under their fair shares.
     pub(super) fn is_owed(&self, top: &QueueAccount, ask: Ask) -> bool {
         let request = self.shapes.request(ask.line.shape);
         for id in &self.queues[&self.leaf_of(ask)].path[top.path.len() - 1..] {
             let account = &self.queues[id];
-            let thresholds = account.thresholds();
-            let has_guarantee = account.limits.guarantee.binding(request).next().is_some();
-            if has_guarantee && account.is_under(Clock::Guarantee, request)
-                || thresholds.has(Clock::FairShare) && account.is_under(Clock::FairShare, request)
-            {
+            if account.is_entitled(request) {
                 return true;
             }
-            if !thresholds.is_under_share(&account.usage.projected, request) {
+            if !account.thresholds().is_under_share(&account.usage.projected, request) {
                 break;
             }
         }
         false
+    }
+
+    /// Whether a queue at or below `top` is entitled to more for its first active ask.
+    pub(crate) fn has_entitled_below(&self, top: QueueId) -> bool {
+        self.queues.values().filter(|account| account.path.contains(&top)).any(|account| {
+            account
+                .asks
+                .active
+                .best()
+                .is_some_and(|ask| account.is_entitled(self.shapes.request(ask.line.shape)))
+        })
+    }
+
+    /// The rivals of an ask, from its leaf up: at each queue that blends, the first ask of another side, if that has more
+    /// such tasks waiting.
+    pub(crate) fn rivals(&self, ask: Ask) -> Vec<Rival> {
+        let user = &self.users[ask.line.user];
+        let leaf = &self.queues[&user.leaf];
+        let request = self.shapes.request(ask.line.shape);
+        let mut rivals = Vec::new();
+        if !(leaf.past_role.blends_children || leaf.past_role.is_below_half_life)
+            || self.ancestors(user.leaf).any(|account| account.is_entitled(request))
+        {
+            return rivals;
+        }
+        for parent in self.ancestors(user.leaf).filter(|account| account.past_role.blends_children) {
+            // A ledger that only answers questions has found no ask to be blocked.
+            for other in [parent.asks.blocked.best(), parent.asks.active.best()].into_iter().flatten() {
+                let their_user = &self.users[other.line.user];
+                let their_leaf = &self.queues[&their_user.leaf];
+                let wanted = self.shapes.request(other.line.shape);
+                let [ours, theirs] = [leaf, their_leaf].map(|leaf| leaf.path.get(parent.path.len()).copied());
+                let is_ahead = match ours.zip(theirs) {
+                    Some((ours, theirs)) => {
+                        let blend = |id, request, tasks| {
+                            self.blend_of_queue(&self.queues[&id], parent, request, tasks)
+                        };
+                        ours != theirs && blend(theirs, wanted, 2) < blend(ours, request, 1)
+                    }
+                    None => {
+                        other.line.user != ask.line.user
+                            && self.blend_of_user(their_user, wanted, 2)
+                                < self.blend_of_user(user, request, 1)
+                    }
+                };
+                if let Some(half_life) = parent.queue.settings.usage_half_life
+                    && is_ahead
+                    && their_user.sizes.get(wanted).is_some_and(|tasks| *tasks > 1)
+                    && their_leaf.queue.settings.reserve_after != Timeout::NEVER
+                    && self.blocking_cap(other.line).is_none()
+                    && self.compare(other, ask).is_ahead()
+                {
+                    rivals.push(Rival { ask: other, half_life, parent: parent.queue.id, queue: theirs });
+                }
+            }
+        }
+        rivals
     }
 
     /// Reads past usage again if the state has taken a step. `charged` lists the accounts that have changed since
@@ -127,5 +227,14 @@ impl Accounts {
         users.retain(|id| !self.users[*id].lines.is_empty());
         self.reindex_users(users);
         self.reindex_queues(queues);
+    }
+}
+
+impl QueueAccount {
+    /// Whether the queue lacks its guarantee, or could preempt for its fair share. If past usage kept a task of such
+    /// a queue waiting, preemption would take back what it gave to others.
+    fn is_entitled(&self, request: &Resources) -> bool {
+        self.limits.guarantee.binding(request).next().is_some() && self.is_under(Clock::Guarantee, request)
+            || self.thresholds().has(Clock::FairShare) && self.is_under(Clock::FairShare, request)
     }
 }

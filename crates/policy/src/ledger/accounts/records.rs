@@ -44,6 +44,8 @@ pub(crate) struct QueueAccount {
     pub(super) parked: BTreeSet<FamilyId>,
     pub(super) past: Past,
     pub(super) past_role: PastRole,
+    /// The active asks below this queue are skipped for this round.
+    pub(super) is_barred: bool,
 }
 
 /// The account of one user in one leaf.
@@ -68,7 +70,7 @@ pub(crate) struct UserAccount {
     /// The best ask of each family.
     pub(super) asks: ByState<Asks>,
     pub(super) indexed: ByState<Option<Ask>>,
-    /// Whether the user has both usage and lines.
+    /// Whether the user is among the accounts' `contenders`.
     pub(super) is_contender: bool,
 }
 

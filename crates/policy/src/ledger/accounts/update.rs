@@ -209,6 +209,7 @@ impl Accounts {
             asks: ByState::default(),
             indexed: ByState::default(),
             parked: BTreeSet::new(),
+            is_barred: false,
             past: Past::of_queue(state, queue, &self.pool),
             past_role: PastRole::new(queue, parent.map(|parent| parent.past_role)),
         };
