@@ -9,13 +9,16 @@ use allot_model::{Clock, Name, QueueId, Resources, Timeout, Weight};
 use allot_state::{Job, PastUsage, Queue, State};
 
 use super::Accounts;
-use super::records::{QueueAccount, UserAccount};
+use super::records::{QueueAccount, Usage, UserAccount};
 use crate::dominant_share::{FULL, Ratio, dominant_share};
 use crate::ledger::ask::{Ask, UserId};
 
 /// Past usage counts for this many times as much as present usage. With no present usage in the score, whoever
 /// is behind would take the whole pool, and with long tasks would end up far ahead.
 const PAST_PARTS: u128 = 31;
+/// A side is a rival only if it would stay ahead after growing by one part in this many, and by one more task. Keeping
+/// gaps idles resources and slows rounds, which a small difference is not worth.
+const GROWTH_MARGIN: u64 = 4;
 /// Past usage has a finer unit than a dominant share.
 const UNITS_PER_SHARE: u64 = PastUsage::WHOLE / FULL;
 
@@ -72,7 +75,7 @@ impl PastRole {
     }
 }
 
-/// A waiting task whose side is ahead of another's by past usage, and would still be once the task has started.
+/// A waiting task whose side is well ahead of another's, where past usage counts.
 pub(crate) struct Rival {
     pub(crate) ask: Ask,
     pub(crate) half_life: Duration,
@@ -165,16 +168,19 @@ impl Accounts {
                 let their_leaf = &self.queues[&their_user.leaf];
                 let wanted = self.shapes.request(other.line.shape);
                 let [ours, theirs] = [leaf, their_leaf].map(|leaf| leaf.path.get(parent.path.len()).copied());
+                let well_ahead = |usage: &Usage| 2 + usage.projected.count_fitting(wanted) / GROWTH_MARGIN;
                 let is_ahead = match ours.zip(theirs) {
                     Some((ours, theirs)) => {
                         let blend = |id, request, tasks| {
                             self.blend_of_queue(&self.queues[&id], parent, request, tasks)
                         };
-                        ours != theirs && blend(theirs, wanted, 2) < blend(ours, request, 1)
+                        ours != theirs
+                            && blend(theirs, wanted, well_ahead(&self.queues[&theirs].usage))
+                                < blend(ours, request, 1)
                     }
                     None => {
                         other.line.user != ask.line.user
-                            && self.blend_of_user(their_user, wanted, 2)
+                            && self.blend_of_user(their_user, wanted, well_ahead(&their_user.usage))
                                 < self.blend_of_user(user, request, 1)
                     }
                 };
