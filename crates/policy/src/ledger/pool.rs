@@ -24,6 +24,8 @@ use crate::starvation::clocks;
 pub(crate) struct Pool {
     pub(crate) name: Name,
     pub(crate) nodes: PoolNodes,
+    /// The pool's nodes that take no new task but still run some. Those count against caps, and not in the capacity.
+    pub(crate) busy_unschedulable: BTreeSet<NodeId>,
     pub(crate) accounts: Accounts,
     pub(super) nominations: Nominations,
     pub(super) locality: Locality,
@@ -63,7 +65,10 @@ impl Pool {
     }
 
     pub(crate) fn read_node(&mut self, id: NodeId, node: Option<&Arc<Node>>) {
-        let node = node.filter(|node| node.is_schedulable() && node.spec.pool == self.name);
+        let node = node.filter(|node| node.spec.pool == self.name);
+        let is_busy = node.is_some_and(|node| !node.is_schedulable() && !node.attempts.is_empty());
+        _ = if is_busy { self.busy_unschedulable.insert(id) } else { self.busy_unschedulable.remove(&id) };
+        let node = node.filter(|node| node.is_schedulable());
         let old = self.nodes.info(id).map(|info| info.spec.clone());
         let change = self.nodes.set(id, node.map(AsRef::as_ref));
         self.nominations.read_node(id, node);
