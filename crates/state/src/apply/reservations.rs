@@ -58,7 +58,9 @@ impl State {
         };
         let Some(job) = self.jobs.get(old.id).filter(|job| is_changed(job)) else { return Ok(()) };
         for (pool, reservation, reserver) in self.wanted_reservations() {
-            let Some(terms) = &reservation.terms else { continue };
+            // A user may delay their own waiting work, as long as no start has been promised for it.
+            let binds = reserver.user != job.user || reservation.promise().is_some();
+            let Some(terms) = reservation.terms.as_ref().filter(|_| binds) else { continue };
             let horizon = terms.start.unwrap_or(self.clock + BACKFILL_WITHOUT_PROMISE) + PUNCTUALITY;
             let mut extended = BTreeMap::<NodeId, Footprint>::new();
             for (id, attempt) in job.live_attempts() {

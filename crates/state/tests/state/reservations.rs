@@ -5,7 +5,7 @@ use std::time::Duration;
 use allot_model::{End, JobChange, JobId, NodeId, SlipCause, Timestamp, UpdateError};
 use allot_state::{Change, Decision, Rejection, Reservation, ReservationTerms, Slip};
 
-use crate::log::{ADMIN, Log, placement};
+use crate::log::{ADMIN, Log, add_user, placement};
 
 const TEN_MINUTES: Duration = Duration::from_secs(600);
 
@@ -71,13 +71,23 @@ fn a_reservation_under_a_cap_binds_the_jobs_under_that_cap() {
     let node = log.join("n1", "cpu=64");
     let [inside, outside] = ["default", "other"]
         .map(|queue| start(&mut log, &format!("queue = '{queue}'\ntime_limit = '1m'"), node));
-    let reserver = log.submit("cpu = 4");
+    let ana = add_user(&mut log, "ana");
+    let reserver = log.submit_as(ana, "queue = 'default'\ncpu = 4");
     reserve(&mut log, reserver, &[]);
     assert_eq!(log.state.reserved_start(log.job(reserver)), None);
     assert_eq!(
         [inside, outside].map(|job| log.set_time_limit(job, "2d")),
         [refusal(inside, reserver), Ok(())]
     );
+}
+
+#[test]
+fn a_capped_sweep_may_be_extended_into_its_own_reservation() {
+    let mut log = Log::with_queues("queue.default.user_max.cpu = 1");
+    let node = log.join("n1", "cpu=64");
+    let sweep = start(&mut log, "count = 2\ntime_limit = '1m'", node);
+    reserve(&mut log, sweep, &[]);
+    log.set_time_limit(sweep, "2d").unwrap();
 }
 
 #[test]
