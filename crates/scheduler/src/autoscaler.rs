@@ -51,6 +51,8 @@ impl Repeat for Autoscaler {
         }
         let state = self.context.state();
         if !allot_policy::Autoscaler::is_needed(&state) {
+            // The policy holds the last state that it saw.
+            self.policy = allot_policy::Autoscaler::default();
             drop(state);
             self.context.changed().await;
             sleep(PAUSE).await;

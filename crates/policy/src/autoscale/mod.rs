@@ -2,6 +2,7 @@
 
 mod deliveries;
 mod sizing;
+mod waiting_jobs;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use allot_state::{
 use crate::planner::Planner;
 pub(crate) use deliveries::why_nodes_differ;
 use sizing::Orders;
+use waiting_jobs::WaitingJobs;
 
 /// A lost node is removed after this time. It counts towards `max_nodes`, and its tasks have moved elsewhere.
 const LOST_TIMEOUT: Duration = Duration::from_secs(60);
@@ -30,6 +32,7 @@ pub struct Autoscaler {
     /// The inputs of the last check that found that no pool had to grow, and the log time at which that finding
     /// expires.
     unchanged_inputs: Option<(Inputs, Option<Timestamp>)>,
+    waiting_jobs: WaitingJobs,
     wake: Option<Timestamp>,
 }
 
@@ -59,6 +62,7 @@ impl Autoscaler {
     /// Returns the next scaling steps at log time `now`.
     pub fn decide(&mut self, state: &State, now: Timestamp) -> Vec<Scale> {
         self.wake = None;
+        self.waiting_jobs.catch_up(state);
         let steps = [self.give_up(state, now), self.shrink(state, now)].concat();
         // These steps may change how many nodes can be provisioned, so growth waits for the next check.
         if steps.is_empty() { self.grow(state, now) } else { steps }
@@ -83,7 +87,8 @@ impl Autoscaler {
         if known.is_some_and(|until| until.is_none_or(|until| !self.has_come(until, now))) {
             return Vec::new();
         }
-        let Orders { steps, valid_until, .. } = sizing::orders(state, now);
+        let Orders { steps, valid_until, .. } =
+            sizing::orders(state, &|pool| self.waiting_jobs.has_any_for(pool), now);
         self.wake = self.wake.into_iter().chain(valid_until).min();
         self.unchanged_inputs = steps.is_empty().then_some((inputs, valid_until));
         steps
@@ -156,7 +161,7 @@ impl Autoscaler {
 }
 
 pub(crate) fn would_grow(state: &State, pool: &Name, now: Timestamp) -> bool {
-    sizing::orders(state, now)
+    sizing::orders(state, &|_| true, now)
         .steps
         .iter()
         .any(|order| matches!(order, Scale::Provision { pool: growing, .. } if growing == pool))

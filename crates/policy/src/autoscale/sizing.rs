@@ -40,17 +40,18 @@ pub(super) struct Orders {
     would_reserve: bool,
 }
 
-pub(super) fn orders(state: &State, now: Timestamp) -> Orders {
-    let orders = orders_for(Purpose::Running, state, now);
+/// A pool for which `has_work` is false grows only to its `min_nodes`.
+pub(super) fn orders(state: &State, has_work: &dyn Fn(&Name) -> bool, now: Timestamp) -> Orders {
+    let orders = orders_for(Purpose::Running, state, has_work, now);
     if orders.steps.is_empty() && orders.would_reserve {
-        orders_for(Purpose::Reserving, state, now)
+        orders_for(Purpose::Reserving, state, has_work, now)
     } else {
         orders
     }
 }
 
 /// Tries the cheapest pool first, and gives each later pool only the remaining work.
-fn orders_for(purpose: Purpose, state: &State, now: Timestamp) -> Orders {
+fn orders_for(purpose: Purpose, state: &State, has_work: &dyn Fn(&Name) -> bool, now: Timestamp) -> Orders {
     let rules = state.queues().rules();
     let headroom = |pool: &Name, scaling: &Scaling| match state.provisioning().failures.get(pool) {
         Some(failure) if failure.until > now => 0,
@@ -61,7 +62,7 @@ fn orders_for(purpose: Purpose, state: &State, now: Timestamp) -> Orders {
     let mut projection = None::<Projection>;
     for (pool, scaling) in rules.scaled().into_iter().filter(|(pool, scaling)| headroom(pool, scaling) > 0) {
         let mut count = 0;
-        if waiting(state) > 0 {
+        if waiting(state) > 0 && has_work(pool) {
             let projection = projection
                 .get_or_insert_with(|| Projection::with_booting_nodes(purpose, state, &expected, now));
             count = projection.grow(pool, scaling, &expected, headroom(pool, scaling));

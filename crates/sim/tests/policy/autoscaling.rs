@@ -95,6 +95,32 @@ fn a_group_with_no_gpu_provisions_no_gpu_node_though_another_has_one() {
     assert_eq!((sizes(&cluster), cluster.running()), ([2, 0, 1], vec![17]));
 }
 
+#[test]
+fn a_pool_that_was_of_no_use_to_the_backlog_grows_once_a_job_a_queue_or_its_node_changes() {
+    let stuck = || {
+        let mut cluster = cloud("queue.default.required_selector = 'role!=worker'");
+        cluster.submit(["- 1x cpu=1"]);
+        cluster.run_for("1h");
+        assert_eq!(sizes(&cluster), [0, 0, 0]);
+        cluster
+    };
+    let mut cluster = stuck();
+    cluster.submit(["- 1x cpu=1 user=insider"]);
+    cluster.run_for("1h");
+    assert_eq!(sizes(&cluster), [0, 1, 0]);
+
+    let relabelled = POOLS.replace("'worker'", "'other'");
+    for source in [
+        format!("queue.default.weight = 1\n{POOLS}"),
+        format!("queue.default.required_selector = 'role!=worker'\n{relabelled}"),
+    ] {
+        let mut cluster = stuck();
+        cluster.0.apply_queues(&source).unwrap();
+        cluster.run_for("1h");
+        assert_eq!(sizes(&cluster), [1, 0, 0], "{source}");
+    }
+}
+
 const FOUR: &str = "pool.small = { provider = 'p', max_nodes = 4, node.cpu = 8 }";
 
 #[test]
