@@ -103,7 +103,11 @@ impl State {
             self.change_suspect(id.task.job, attempt.node, |known| {
                 let known = known.unwrap_or(Suspect { node: attempt.node, ..Suspect::default() });
                 let failures = known.failures.saturating_add((!is_outlasted).into());
-                let until = known.until.max(Some(clock + backoff + known.avoidance()));
+                // A last retry is not spent on a node that has failed every time, unless the others stay busy for long.
+                let is_last = id.number >= retry.limit
+                    && (1..=failures).contains(&retry.limit.min(FAILURES_TO_AVOID_A_NODE));
+                let length = known.avoidance() * if is_last { AVOIDANCE_STRETCH[1] } else { 1 };
+                let until = known.until.max(Some(clock + backoff + length.min(LONGEST_EXTENDED_AVOIDANCE)));
                 Some(Suspect { failures, failed_at: clock, until, ..known })
             });
         } else if end.is_success() && !job.suspect_nodes.0.is_empty() {

@@ -55,13 +55,21 @@ fn retries_go_elsewhere_and_after_three_failures_the_whole_job_does() {
 fn a_task_is_never_stranded_but_waits_longer_each_time() {
     let (mut log, [bad, _]) = cluster();
     let job = log.submit("retries = 3\nbackoff = '0s'");
-    for seconds in [10, 40, 160] {
+    for seconds in [10, 40, 57_600] {
         run(&mut log, job, bad, End::Signalled(11));
         assert_eq!(avoided(&log, job), "bad");
         assert_eq!(time_to_lapse(&mut log, job).as_secs(), seconds);
     }
     run(&mut log, job, bad, End::Exited(1));
     assert_eq!((log.counts(job), log.state.next_timer()), ([0, 0, 0, 1, 0], None));
+}
+
+#[test]
+fn an_only_retry_waits_an_hour_for_another_node() {
+    let (mut log, [bad, _]) = cluster();
+    let job = log.submit("retries = 1\nbackoff = '0s'");
+    run(&mut log, job, bad, End::Exited(1));
+    assert_eq!(time_to_lapse(&mut log, job).as_secs(), 3600);
 }
 
 #[test]
