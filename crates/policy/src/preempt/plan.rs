@@ -109,7 +109,13 @@ impl<'a> Preemptor<'a, '_> {
             return Some(plan);
         }
         self.roll_back(plan);
-        self.plan_outside(&reserved, claim, &mut Shortlist::default())
+        let plan = self.plan_outside(&reserved, claim, &mut Shortlist::default())?;
+        // Other nodes do not help if the claim leaves too little under the reserver's cap, or in its budget.
+        if ask.is_none_or(|ask| self.pool.may_claim(ask, &plan.preemptions, self.state, now)) {
+            return Some(plan);
+        }
+        self.roll_back(plan);
+        None
     }
 
     fn plan_outside(
