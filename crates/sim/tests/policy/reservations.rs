@@ -112,6 +112,27 @@ fn preempting_ones_own_task_does_not_break_anothers_promise() {
 }
 
 #[test]
+fn nor_does_it_take_the_room_under_a_cap_that_the_promise_needs() {
+    let mut cluster = Cluster::new("[queue.a]\nmax.cpu = 6\npreemption.within_queue = true", &["cpu=6"]);
+    cluster.submit(["a 1x cpu=4 limit=10m"]);
+    let [promised] = cluster.submit(["a 1x cpu=4 user=cy"]);
+    cluster.add_node("cpu=4");
+    cluster.submit(["a 1x cpu=3 priority=1"]);
+    cluster.run_for("15m");
+    assert_eq!(cluster.start_of(promised), Some(600));
+}
+
+#[test]
+fn nothing_is_promised_while_tasks_on_a_draining_node_fill_the_cap() {
+    let mut cluster = Cluster::new("queue.a.max.cpu = 4\n[queue.b]", &["cpu=4", "cpu=8"]);
+    cluster.submit(["b 1x cpu=4 limit=10m"]);
+    cluster.submit(["a 1x cpu=4"]);
+    cluster.0.change_node("n2", NodeChange::Drain { deadline: None }).unwrap();
+    let [capped] = cluster.submit(["a 1x cpu=1"]);
+    assert_eq!(promise(&mut cluster, capped), None);
+}
+
+#[test]
 fn other_jobs_cannot_spend_the_budget_that_a_promise_needs() {
     let (mut cluster, gang) =
         with_a_promised_gang("queue.default.budget = { cpu_hours = 9, period = 'month' }", "-");

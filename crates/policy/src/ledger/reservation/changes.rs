@@ -1,5 +1,6 @@
 //! Turns what a round has done to the reservations into decisions.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use allot_model::{JobId, Name, SlipCause};
@@ -35,6 +36,8 @@ impl<'a> Changes<'a> {
     pub(crate) fn into_decisions(mut self) -> impl Iterator<Item = Decision> + use<> {
         self.end_those_started_elsewhere();
         self.drop_slips_covered_elsewhere();
+        // A job keeps only its last slip, and the earliest promise is the one that its owner was shown.
+        self.slips.sort_by_key(|slip| Reverse(slip.promised));
         let reservations = self.reservations.into_iter().collect();
         [non_empty(self.slips, Decision::Slips), non_empty(reservations, Decision::Reserve)]
             .into_iter()

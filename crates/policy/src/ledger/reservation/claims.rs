@@ -6,9 +6,9 @@ use std::collections::BTreeSet;
 use allot_model::{AttemptId, NodeId, Resources, Timestamp};
 use allot_state::{Preemption, State};
 
-use super::is_for;
 use super::reserver::Reserver;
 use super::timeline::{EndTime, end_from};
+use super::{ends_in_time, is_for};
 use crate::ledger::ask::Ask;
 use crate::ledger::pool::Pool;
 use crate::nodes::NodeInfo;
@@ -28,6 +28,15 @@ impl Change<'_> {
             false => later.remove_projected(self.request, self.devices),
         }
     }
+}
+
+fn victims_gone(claim: &[Preemption], now: Timestamp) -> Timestamp {
+    now + claim
+        .iter()
+        .flat_map(|member| &member.victims)
+        .map(|victims| victims.grace)
+        .max()
+        .unwrap_or_default()
 }
 
 /// What the claim changes at `start`. A victim stays for its grace period, and the claimant starts after the last.
@@ -55,7 +64,7 @@ fn changes_at<'a>(
             });
         }
     }
-    let victims_gone = now + victims().map(|victims| victims.grace).max().unwrap_or_default();
+    let victims_gone = victims_gone(claim, now);
     for &Preemption { job, group, node, devices, .. } in claim {
         let Some(spec) = state.jobs().get(job).map(|job| &job.spec.groups[group as usize]) else { continue };
         if end_from(victims_gone, spec).outlasts(start) {
@@ -83,7 +92,7 @@ impl Pool {
     }
 
     /// Whether the claim leaves every promise that binds the ask intact. The accounts must have recorded it, so that
-    /// they show what it leaves of the budgets.
+    /// they show what it leaves of the caps and budgets.
     pub(crate) fn may_claim(&self, ask: Ask, claim: &[Preemption], state: &State, now: Timestamp) -> bool {
         self.promises_binding(ask, state, now).all(|(reserver, own)| {
             if self.accounts.is_stopped(own.line) {
@@ -93,6 +102,10 @@ impl Pool {
             let Some((job, start)) = state.jobs().get(reservation.job).zip(reservation.promise()) else {
                 return true;
             };
+            let run = self.accounts.shapes.need(ask.line.shape).longest_run;
+            if !ends_in_time(reservation, run, victims_gone(claim, now)) && self.has_filled_a_cap(ask, own) {
+                return false;
+            }
             changes_at(start, claim, state, now).chunk_by(|a, b| a.node == b.node).all(|here| {
                 !here.iter().any(|change| change.is_added)
                     || reserver

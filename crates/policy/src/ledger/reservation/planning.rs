@@ -152,6 +152,10 @@ impl<'a> Planning<'a> {
         })
     }
 
+    pub(super) fn without_growing(self) -> Self {
+        Self { timelines: self.timelines.without_growing(), ..self }
+    }
+
     /// How long the task waits for these places.
     pub(super) fn wait_for(&mut self, places: &[TaskPlacement]) -> Option<Wait> {
         by_node(places).try_fold(Wait::NONE, |wait, (node, here)| {

@@ -48,13 +48,16 @@ impl Pool {
     }
 
     /// The line's caps that are below the pool's size. A cap as large as the pool is reached only when the pool is
-    /// full, so a task that does not fit waits for nodes and not for that cap.
+    /// full, so a task that does not fit waits for nodes and not for that cap. That is not so while
+    /// tasks run on nodes that have left the pool's capacity.
     pub(crate) fn tight_caps(&self, line: LineId) -> impl Iterator<Item = Cap<'_>> {
         let request = self.accounts.shapes.request(line.shape);
         self.accounts.caps(line.user).filter(move |cap| {
-            cap.limit
-                .binding(request)
-                .any(|(resource, limit, _)| limit < self.accounts.capacity.get(resource))
+            !self.busy_unschedulable.is_empty()
+                || cap
+                    .limit
+                    .binding(request)
+                    .any(|(resource, limit, _)| limit < self.accounts.capacity.get(resource))
         })
     }
 
@@ -70,6 +73,15 @@ impl Pool {
         self.tight_caps(other.line).any(|cap| {
             self.counts_under(ask, &cap, other)
                 && cap.limit.lack(&cap.usage.committed().plus(more), wanted).overlaps(more)
+        })
+    }
+
+    /// Whether `claimant`, which the accounts already count, has left too little under some cap for `other`.
+    pub(super) fn has_filled_a_cap(&self, claimant: Ask, other: Ask) -> bool {
+        let [taken, wanted] = [claimant, other].map(|ask| self.accounts.shapes.request(ask.line.shape));
+        self.tight_caps(other.line).any(|cap| {
+            self.counts_under(claimant, &cap, other)
+                && cap.limit.lack(&cap.usage.projected, wanted).overlaps(taken)
         })
     }
 

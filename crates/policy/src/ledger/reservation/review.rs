@@ -202,6 +202,17 @@ impl Reservations {
             search_from = self.searches.next_after(planning.timelines.effort, now);
         }
 
+        // A promise still holds if the task can take the place of one of its user's own. `apply` counts on that too.
+        if planning.timelines.is_growing()
+            && plan.as_ref().map_or(promised.is_some(), |plan| breaks(plan.wait.until))
+            && let Some((places, plain)) = own.zip(Planning::new(ask, context))
+        {
+            let mut plain = plain.without_growing();
+            if let Some(wait) = plain.wait_for(places).filter(|wait| !breaks(wait.until)) {
+                (planning, plan) = (plain, Some(Plan { wait, places: places.to_vec() }));
+            }
+        }
+
         let before_caps = planning.timelines.effort;
         let capped = match plan.as_ref().map(|plan| plan.wait) {
             Some(Wait::NONE) => planning.wait_under(pool.accounts.caps(ask.line.user)),

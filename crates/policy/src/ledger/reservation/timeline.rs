@@ -234,6 +234,11 @@ impl<'a> Timelines<'a> {
         })
     }
 
+    /// Makes every task count as ending, even for a group that already runs tasks.
+    pub(super) fn without_growing(self) -> Self {
+        Self { growing: None, by_node: FxHashMap::default(), ..self }
+    }
+
     pub(super) fn is_growing(&self) -> bool {
         self.growing.is_some()
     }
