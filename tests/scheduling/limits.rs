@@ -62,6 +62,12 @@ fn a_task_starts_only_if_its_time_limit_fits_what_is_left_of_each_budget() {
             user_budget = {{ cpu_hours = 2, period = 'week' }}"
         ))
     };
+    for (pool, is_warned) in [("", true), ("[pool.default]\ncost = 1", false)] {
+        let file = format!("[queue.default]\nuser_budget = {{ cost = 100, period = 'day' }}\n{pool}");
+        cluster.home.write("cost.toml", &file);
+        let applied = cluster.output("queues apply cost.toml --dry-run").exits(0);
+        assert_eq!(applied.stderr.contains("no pool has a `cost`"), is_warned, "{applied:?}");
+    }
     budgets("3");
     let [ana, bo] = ["ana", "bo"].map(|user| cluster.user(user));
     let first = ana.submit("--time-limit 90m", &until_exists("end"));

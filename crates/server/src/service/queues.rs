@@ -79,6 +79,7 @@ impl Caller {
         self.check_version(&tree).await?;
         warnings.extend(self.unknown_names(&tree));
         warnings.extend(self.unnamed_pools(&tree));
+        warnings.extend(cost_budget_without_prices(&tree));
         let change = Change::ApplyQueues { tree, source: file.into() };
         let (reply, forecast) = if let Some(id) = id {
             (self.commit(id, change).await?, None)
@@ -150,4 +151,16 @@ impl Caller {
     pub fn export_queues(&self) -> String {
         self.state.queues().source().to_owned()
     }
+}
+
+/// Warns of the first budget for cost, if every pool is free.
+fn cost_budget_without_prices(tree: &QueueTree) -> Option<String> {
+    if tree.rules.pools.values().any(|pool| pool.cost.0 > 0) {
+        return None;
+    }
+    let templates = tree.templates.iter().map(|(path, template)| (path, &template.settings));
+    let (path, _) = tree.queues.iter().chain(templates).find(|(_, queue)| {
+        queue.budget.iter().chain(&queue.user_budget).any(|budget| budget.cost.is_some())
+    })?;
+    Some(format!("{path} has a budget for cost, but no pool has a `cost`, so that amount limits nothing"))
 }
