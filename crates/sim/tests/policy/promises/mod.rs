@@ -34,6 +34,9 @@ const LEAST_COUNTS: [(&str, usize); 12] = [
     ("started near the end of a budget", 100),
 ];
 
+/// The seeds of rare clusters, each of which has shown a fault.
+const RARE: [u64; 7] = [33_734, 38_119, 68_085, 80_584, 83_383, 86_798, 99_196];
+
 /// A broken rule, and the particulars.
 struct Fault(&'static str, String);
 
@@ -76,6 +79,11 @@ fn is_capped(queue: &Queue) -> bool {
 #[test]
 fn the_scheduler_keeps_its_word_in_random_clusters() {
     check(crate::random::seeds());
+}
+
+#[test]
+fn the_scheduler_keeps_its_word_in_rare_clusters() {
+    RARE.into_iter().for_each(|seed| check(seed..seed + 1));
 }
 
 #[test]

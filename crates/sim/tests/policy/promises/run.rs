@@ -143,7 +143,7 @@ impl Run<'_> {
                 Event::TaskEnded { attempt, end, .. } if *end != End::Preempted => {
                     self.preemptions = 0;
                     if !end.is_success() {
-                        self.promises.note_failure(state, attempt.task.job);
+                        self.promises.failed.insert(attempt.task.job);
                     }
                 }
                 _ => {}

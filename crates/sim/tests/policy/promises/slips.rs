@@ -1,6 +1,6 @@
 //! Follows every promised start. It is kept, or it slips for one of the causes that this check saw happen.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use allot_model::{GroupSpec, JobId, Name, NodeId, Order, Precedence, Resources, Rule, SlipCause, Timestamp};
 use allot_state::{Attempt, Decision, Job, Node, PUNCTUALITY, Queue, Slip, State};
@@ -20,7 +20,11 @@ struct Promise {
 }
 
 #[derive(Default)]
-pub struct Promises(Vec<Promise>);
+pub struct Promises {
+    open: Vec<Promise>,
+    /// These jobs have had a task fail, and so may come to avoid a node.
+    pub failed: BTreeSet<JobId>,
+}
 
 /// When an attempt ends at the latest, if it takes no notice of the usual grace period.
 pub fn expected_end(attempt: &Attempt, spec: &GroupSpec) -> Option<Timestamp> {
@@ -31,39 +35,31 @@ pub fn expected_end(attempt: &Attempt, spec: &GroupSpec) -> Option<Timestamp> {
 
 impl Promises {
     pub fn earliest(&self) -> Option<Timestamp> {
-        self.0.iter().map(|promise| promise.start).min()
+        self.open.iter().map(|promise| promise.start).min()
     }
 
     pub fn check_none_is_overdue(&self, now: Timestamp) -> Result<(), Fault> {
-        let overdue = self.0.iter().find(|promise| promise.start + PUNCTUALITY <= now);
+        let overdue = self.open.iter().find(|promise| promise.start + PUNCTUALITY <= now);
         overdue.map_or(Ok(()), |promise| Err(promise.fault("a missed start has a cause", "it has none")))
     }
 
     /// The node has shrunk or gone. Caps that are percentages shrink with it.
     pub fn note_smaller(&mut self, state: &State, node: &Node, is_gone: bool) {
         let cause = if is_gone { SlipCause::NodeUnavailable } else { SlipCause::NodeChanged };
-        for promise in self.0.iter_mut().filter(|promise| promise.nodes.contains(&node.id)) {
+        for promise in self.open.iter_mut().filter(|promise| promise.nodes.contains(&node.id)) {
             promise.causes.push(cause(node.spec.name.clone()));
         }
         self.note_new_caps(state);
     }
 
     pub fn note_new_caps(&mut self, state: &State) {
-        self.0.iter_mut().for_each(|promise| promise.allow_caps(state));
+        self.open.iter_mut().for_each(|promise| promise.allow_caps(state));
     }
 
     pub fn note_update(&mut self, state: &State, job: JobId) {
-        for promise in self.0.iter_mut().filter(|promise| promise.job == job) {
+        for promise in self.open.iter_mut().filter(|promise| promise.job == job) {
             promise.causes.push(SlipCause::Withdrawn);
             promise.allow_caps(state);
-        }
-    }
-
-    /// A job avoids the nodes on which it has failed.
-    pub fn note_failure(&mut self, state: &State, job: JobId) {
-        for promise in self.0.iter_mut().filter(|promise| promise.job == job) {
-            let names = promise.nodes.iter().filter_map(|node| state.nodes().name_of(*node).cloned());
-            promise.causes.extend(names.map(SlipCause::NodeChanged));
         }
     }
 
@@ -76,9 +72,14 @@ impl Promises {
         let mut slips = Vec::from_iter(slips);
         let mut slipped = Vec::new();
         let mut open = BTreeMap::new();
-        for mut promise in std::mem::take(&mut self.0) {
+        for mut promise in std::mem::take(&mut self.open) {
             let job = round.before.jobs().get(promise.job).unwrap();
             promise.note_takers(round, job);
+            if self.failed.contains(&job.id) {
+                let names =
+                    promise.nodes.iter().filter_map(|node| round.before.nodes().name_of(*node).cloned());
+                promise.causes.extend(names.map(SlipCause::NodeChanged));
+            }
             let is_own = |slip: &&Slip| {
                 (slip.job, slip.group, slip.promised) == (job.id, promise.group, promise.start)
             };
@@ -94,7 +95,7 @@ impl Promises {
                 promise.check_cause(round, job, &slip.cause, tally)?;
                 counts.add(name_of(slip));
                 slipped.extend(Some(slip.clone()).filter(|_| !has_started && job.counts().waiting > 0));
-            } else if has_started && round.now < promise.start + PUNCTUALITY {
+            } else if has_started && round.now <= promise.start + PUNCTUALITY {
                 counts.add(if job.spec.within.is_some() { "kept within a rack" } else { "kept" });
             } else if is_wanted(job, promise.group) {
                 open.insert((promise.pool.clone(), promise.job, promise.group), promise);
@@ -112,12 +113,12 @@ impl Promises {
                 let mut promise = Promise { job, group, pool: pool.clone(), start, nodes, causes };
                 // Preemption comes after the reservations of the same round.
                 promise.note_preemptions(round, round.before.jobs().get(job).unwrap());
-                self.0.push(promise);
+                self.open.push(promise);
             }
         }
         // A promise may move to an earlier time. A job's owner is told only the earliest of its promises in several pools.
         let is_covered = |lost: &Promise| {
-            self.0
+            self.open
                 .iter()
                 .any(|other| (other.job, other.group) == (lost.job, lost.group) && other.start <= lost.start)
         };
