@@ -249,9 +249,9 @@ impl State {
                     sums.commit(Change::Remove.of(rate), from);
                     sums.commit(rate, to);
                 });
-                if let Some((from, to)) = from.zip(to) {
-                    extension = extension + rate * to.0.saturating_sub(from.max(self.clock).0);
-                }
+                // A task that had no limit had nothing committed, so all the rest of its first limit must fit.
+                let covered = from.unwrap_or(self.clock).max(self.clock);
+                extension = extension + rate * to.map_or(0, |to| to.0.saturating_sub(covered.0));
             }
         }
         before.short_budgets(old, extension.0, self.clock).next().map_or(Ok(()), |(id, _)| Err(id.queue))

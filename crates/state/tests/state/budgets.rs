@@ -155,6 +155,18 @@ fn extending_a_time_limit_must_fit_too() {
 }
 
 #[test]
+fn a_first_time_limit_of_a_running_task_must_fit_too() {
+    let mut log = Log::with_queues(TEN_HOURS_A_DAY);
+    let (node, job) = (log.join("n1", "cpu=64"), log.submit(""));
+    log.start(job, node, 1).unwrap();
+    log.wait("1h");
+    let why = UpdateError::OverBudget("default".parse().unwrap());
+    assert_eq!(log.set_time_limit(job, "30d"), Err(Rejection::UpdateRefused { job, why }));
+    log.set_time_limit(job, "10h").unwrap();
+    assert_eq!(figures(&log, "default", None), [1.0, 9.0, 0.0]);
+}
+
+#[test]
 fn no_task_is_preempted_for_one_that_its_budget_would_stop() {
     let mut log = Log::with_queues(&format!("{TEN_HOURS_A_DAY}\n[queue.other]"));
     let [node, spare] = ["n1", "n2"].map(|name| log.join(name, "cpu=1"));
