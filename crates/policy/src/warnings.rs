@@ -4,6 +4,7 @@ use allot_model::Reason;
 use allot_state::{Job, State};
 
 use crate::feasibility::{exceeded_cap, largest_capacities, may_use, why_infeasible};
+use crate::ledger::budgets::over_budget;
 use crate::need::{Need, first_groups};
 
 /// Checking many groups against many nodes must not delay a submission.
@@ -26,13 +27,19 @@ fn warning(state: &State, job: &Job, group: u32) -> Option<String> {
         let place = pool.as_ref().map_or("the cluster".into(), |pool| format!("pool {pool}"));
         return Some(format!("{place} has no ready node, so the job waits until one joins"));
     }
+    let is_whole_job = job.groups.len() == 1 || job.spec.gang;
+    let subject = if is_whole_job { "the job".into() } else { format!("group {name}") };
     if !reasons.is_empty() {
-        let is_whole_job = job.groups.len() == 1 || job.spec.gang;
-        let subject = if is_whole_job { "the job".into() } else { format!("group {name}") };
         let messages = Vec::from_iter(reasons.iter().map(Reason::message));
         return Some(format!("{subject} waits: {}", messages.join("; ")));
     }
     let pools = largest_capacities(state, |pool| may_use(state, job, group, pool));
+    let budgets = pools
+        .keys()
+        .map(|pool| over_budget(state, job, group, pool, None, state.clock()).filter(exceeds_whole_budget));
+    if let Some([reason, ..]) = budgets.collect::<Option<Vec<_>>>().as_deref() {
+        return Some(format!("{subject} waits: {}", reason.message()));
+    }
     let caps = pools.iter().map(|(pool, capacity)| exceeded_cap(state, job, &need.total, pool, capacity));
     let &(queue, per_user, _) = caps.collect::<Option<Vec<_>>>()?.first()?;
     let key = if per_user { "user_max" } else { "max" };
@@ -41,4 +48,9 @@ fn warning(state: &State, job: &Job, group: u32) -> Option<String> {
         "{asker} of group {name} asks for {}, more than the {key} of {}, so it waits until that is raised",
         need.total, queue.path
     ))
+}
+
+/// Whether no renewal of the budget would let the task start.
+fn exceeds_whole_budget(reason: &Reason) -> bool {
+    matches!(reason, Reason::OverBudget { amount, needed, .. } if amount.limit == 0.0 || *needed > amount.limit)
 }

@@ -15,7 +15,7 @@ const START: Timestamp = Timestamp(0);
 const LATEST: Timestamp = Timestamp(allot_model::limits::DURATION_SECS * 1000);
 /// Examining a job may cost a pass over the nodes, so only this many are examined.
 const STUCK_JOBS_EXAMINED: usize = 100;
-/// The kinds of reason in `why` that free resources would not remove, and that a submission does not warn of.
+/// The kinds of reason in `why` that free resources would not remove, and that a submission may not warn of.
 const LASTING_REASONS: [&str; 3] = ["budget", "user_budget", "pool_nodes_differ"];
 
 /// A table of the scenario, by index. Actions that are due at the same time run in this order.
@@ -200,8 +200,10 @@ impl<'a> Run<'a> {
             Some((arrivals.line, jobs.find(|job| job.counts().waiting > 0)?))
         });
         for (line, job) in stuck.take(STUCK_JOBS_EXAMINED) {
-            warnings.entry(line).or_default().extend(submission_warnings(state, job));
-            if state.has_budgets() || !self.scenario.deliveries.is_empty() {
+            let at_submission = submission_warnings(state, job);
+            let is_explained = !at_submission.is_empty();
+            warnings.entry(line).or_default().extend(at_submission);
+            if !is_explained && (state.has_budgets() || !self.scenario.deliveries.is_empty()) {
                 let reasons = self.world.explain(job.id).into_iter().flat_map(|why| why.reasons);
                 let lasting = reasons.filter(|reason| LASTING_REASONS.contains(&reason.kind.as_str()));
                 let texts = lasting.map(|reason| format!("at the end, the job waits: {}", reason.message));

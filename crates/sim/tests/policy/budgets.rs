@@ -21,6 +21,15 @@ fn a_task_with_a_limit_starts_only_if_all_of_it_fits_what_is_left() {
 }
 
 #[test]
+fn only_a_task_that_exceeds_the_whole_budget_gets_a_warning() {
+    let mut cluster = with_budget("cpu_hours = 10", "", &["cpu=100"]);
+    let [_, later, never] =
+        cluster.submit(["a 1x cpu=1 limit=8h", "a 1x cpu=1 limit=8h", "a 1x cpu=1 limit=11h"]);
+    assert_eq!(cluster.warnings(later), "");
+    assert!(cluster.warnings(never).contains("the budget of root.a"), "{}", cluster.warnings(never));
+}
+
+#[test]
 fn a_task_that_ends_early_gives_back_the_rest_of_its_limit() {
     let mut cluster = with_budget("cpu_hours = 10", "", &["cpu=100"]);
     let jobs = cluster.submit(["a 1x cpu=1 limit=8h for=1h"; 4]);
