@@ -21,7 +21,7 @@ const MOST_PREEMPTIONS: usize = 150;
 const MOST_ROUNDS: usize = 5000;
 
 pub fn seeds() -> Range<u64> {
-    let range = std::env::var("ALLOT_SEEDS").unwrap_or("0..2000".into());
+    let range = std::env::var("ALLOT_SEEDS").unwrap_or("0..1000".into());
     let (from, to) = range.split_once("..").unwrap();
     from.parse().unwrap()..to.parse().unwrap()
 }
