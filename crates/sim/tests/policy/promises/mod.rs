@@ -35,7 +35,7 @@ const LEAST_COUNTS: [(&str, usize); 12] = [
 ];
 
 /// The seeds of rare clusters, each of which has shown a fault.
-const RARE: [u64; 7] = [33_734, 38_119, 68_085, 80_584, 83_383, 86_798, 99_196];
+const RARE: [u64; 8] = [33_734, 38_119, 68_085, 80_584, 83_383, 86_798, 88_134, 99_196];
 
 /// A broken rule, and the particulars.
 struct Fault(&'static str, String);

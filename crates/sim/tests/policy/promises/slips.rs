@@ -46,7 +46,10 @@ impl Promises {
     /// The node has shrunk or gone. Caps that are percentages shrink with it.
     pub fn note_smaller(&mut self, state: &State, node: &Node, is_gone: bool) {
         let cause = if is_gone { SlipCause::NodeUnavailable } else { SlipCause::NodeChanged };
-        for promise in self.open.iter_mut().filter(|promise| promise.nodes.contains(&node.id)) {
+        // A slip does not say in which pool it is, so the cause holds for the job's equal promises in the others.
+        let on_node = self.open.iter().filter(|promise| promise.nodes.contains(&node.id));
+        let broken = Vec::from_iter(on_node.map(|promise| (promise.job, promise.start)));
+        for promise in self.open.iter_mut().filter(|promise| broken.contains(&(promise.job, promise.start))) {
             promise.causes.push(cause(node.spec.name.clone()));
         }
         self.note_new_caps(state);
