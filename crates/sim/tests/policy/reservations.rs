@@ -63,13 +63,13 @@ fn a_backfilled_task_cannot_be_extended_into_the_reservation() {
 }
 
 #[test]
-fn nor_into_one_under_a_cap() {
+fn nor_into_another_users_under_a_cap() {
     let mut cluster = Cluster::new("queue.default.max.cpu = 8", &["cpu=64"]);
     cluster.submit(["- 1x cpu=4 limit=10m"]);
-    let [large, short] = cluster.submit(["- 1x cpu=8", "- 1x cpu=4 limit=1m"]);
-    assert!(set_limit(&mut cluster, short, "2d").is_err());
+    let [large, short] = cluster.submit(["- 1x cpu=8 user=bo", "- 1x cpu=4 limit=1m"]);
+    assert!(set_limit(&mut cluster, short, "2d").unwrap_err().contains(&format!("job {large}")));
     cluster.run_for("2m");
-    cluster.submit(["- 1x cpu=4 limit=2d user=bo"]);
+    cluster.submit(["- 1x cpu=4 limit=2d user=cy"]);
     cluster.run_for("15m");
     assert_eq!(cluster.start_of(large), Some(600));
 }
