@@ -26,6 +26,7 @@ mod gpus;
 mod history;
 mod http_api;
 mod import;
+mod inside;
 mod isolation;
 mod jobs;
 mod json;

@@ -1,5 +1,6 @@
 //! The list of commands.
 
+use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -10,13 +11,12 @@ use clap_complete::Shell;
 use tokio::runtime::Builder;
 
 use crate::commands::{
-    audit, bench, cache, cancel, changes, cluster, events, fetch, history, jobs, login, logs, nodes, pools,
-    queues, quota, run, schedule, secret, simulate, tasks, token, ui, usage, user, wait, why,
+    audit, bench, cache, cancel, changes, cluster, events, exec, fetch, history, jobs, login, logs, mpi,
+    nodes, pools, port_forward, queues, quota, requeue, run, schedule, secret, signal, simulate, tasks,
+    token, ui, usage, user, wait, why,
 };
 use crate::show::{self, Format};
 use crate::{daemon, dev};
-
-const DASHES_HINT: &str = "to run a command, put -- before it, as in `allot run -- ls -l`";
 
 /// A cluster scheduler that shares machines fairly between teams
 #[derive(Parser)]
@@ -32,6 +32,7 @@ pub enum Command {
     Wait(WithFormat<wait::Wait>),
     Cancel(WithFormat<cancel::Cancel>),
     Retry(WithFormat<changes::Retry>),
+    Requeue(WithFormat<requeue::Requeue>),
     Update(WithFormat<changes::Update>),
     /// Put jobs on hold: none of their tasks starts until they are released, but running tasks continue
     #[command(after_help = "Example:\n  allot hold 12 nightly")]
@@ -43,6 +44,9 @@ pub enum Command {
     Why(WithFormat<why::Why>),
     Tasks(WithFormat<tasks::Tasks>),
     Logs(WithFormat<logs::Logs>),
+    Exec(exec::Exec),
+    Signal(WithFormat<signal::Signal>),
+    PortForward(WithFormat<port_forward::PortForward>),
     Fetch(WithFormat<fetch::Fetch>),
     Jobs(WithFormat<jobs::Jobs>),
     History(WithFormat<history::History>),
@@ -83,6 +87,8 @@ pub enum Command {
     Manual {
         dir: PathBuf,
     },
+    #[command(hide = true)]
+    Mpi(mpi::Mpi),
     /// Run the keeper: the parent process of an agent's tasks, which lets them outlive the agent
     #[command(hide = true)]
     Keeper {
@@ -103,9 +109,16 @@ pub struct WithFormat<C: clap::Args> {
 pub fn parse() -> Command {
     Command::try_parse().unwrap_or_else(|mut error| {
         // For `allot run ls -l`, clap's own hint would be to write `-- -l`, which is wrong.
-        let takes_command = std::env::args_os().nth(1).is_some_and(|name| name == "run" || name == "submit");
-        if takes_command && error.kind() == ErrorKind::UnknownArgument {
-            let hint = error.get(ContextKind::SuggestedArg).is_none().then(|| DASHES_HINT.into());
+        let example = match std::env::args_os().nth(1).as_deref().and_then(OsStr::to_str) {
+            Some("run" | "submit") => Some("run"),
+            Some("exec") => Some("exec 12"),
+            _ => None,
+        };
+        if let Some(example) = example
+            && error.kind() == ErrorKind::UnknownArgument
+        {
+            let hint = format!("to run a command, put -- before it, as in `allot {example} -- ls -l`");
+            let hint = error.get(ContextKind::SuggestedArg).is_none().then(|| hint.into());
             error.insert(ContextKind::Suggested, ContextValue::StyledStrs(Vec::from_iter(hint)));
         }
         error.exit()
@@ -121,6 +134,11 @@ impl Command {
             Self::Wait(WithFormat { command, format }) => on_one_thread(command.run(format)),
             Self::Cancel(WithFormat { command, format }) => on_one_thread(command.run(format)),
             Self::Retry(WithFormat { command, format }) => on_one_thread(command.run(format)),
+            Self::Requeue(WithFormat { command, format }) => on_one_thread(command.run(format)),
+            Self::Exec(command) => on_one_thread(command.run()),
+            Self::Signal(WithFormat { command, format }) => on_one_thread(command.run(format)),
+            Self::PortForward(WithFormat { command, format }) => on_one_thread(command.run(format)),
+            Self::Mpi(command) => on_one_thread(command.run()),
             Self::Update(WithFormat { command, format }) => on_one_thread(command.run(format)).map(done),
             Self::Hold(WithFormat { command, format }) => on_one_thread(command.run(true, format)),
             Self::Release(WithFormat { command, format }) => on_one_thread(command.run(false, format)),

@@ -12,6 +12,7 @@ mod job_flags;
 mod login_socket;
 mod queue_file;
 mod saved_logins;
+mod session;
 mod show;
 mod signals;
 mod upload;

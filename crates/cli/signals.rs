@@ -23,6 +23,15 @@ impl StopSignals {
         Self::of([SignalKind::interrupt(), SignalKind::terminate()].into_iter().chain(hangup))
     }
 
+    /// Also catches SIGQUIT, SIGUSR1 and SIGUSR2, for a command that passes its signals on to a remote process.
+    pub fn catch_to_forward() -> Result<Self> {
+        let mut signals = Self::catch_with_hangup()?;
+        let others =
+            Self::of([SignalKind::quit(), SignalKind::user_defined1(), SignalKind::user_defined2()])?;
+        signals.0.extend(others.0);
+        Ok(signals)
+    }
+
     fn of(kinds: impl IntoIterator<Item = SignalKind>) -> Result<Self> {
         let signals = kinds.into_iter().map(|kind| Ok((kind, signal(kind).context("cannot catch signals")?)));
         signals.collect::<Result<_>>().map(Self)
@@ -31,10 +40,14 @@ impl StopSignals {
     /// Waits for a signal, and returns the exit code that a shell reports for a process which that signal
     /// killed.
     pub async fn next(&mut self) -> ExitCode {
+        ExitCode::from(128 + self.next_number().await)
+    }
+
+    pub async fn next_number(&mut self) -> u8 {
         let arrivals = self.0.iter_mut().map(|(kind, signal)| {
             Box::pin(async move {
                 signal.recv().await;
-                ExitCode::from(128 + kind.as_raw_value() as u8)
+                kind.as_raw_value() as u8
             })
         });
         futures_util::future::select_all(arrivals).await.0

@@ -53,6 +53,10 @@ impl Client {
         self.with_env("ALLOT_TOKEN", self.ok(&format!("token create {user_and_flags}")).trim_end())
     }
 
+    pub fn binary(&self) -> &Path {
+        &self.binary
+    }
+
     pub fn token(&self) -> &str {
         &self.env["ALLOT_TOKEN"]
     }
@@ -75,6 +79,12 @@ impl Client {
         let mut shell = Command::new("sh");
         shell.args(["-c", &format!(r#"ulimit {flags} && exec "$0" "$@""#)]).arg(&self.binary);
         self.call_through(shell, line)
+    }
+
+    /// Prepares a shell script on the client's machine, in which `allot` is the binary that is being tested.
+    pub fn shell(&self, script: &str) -> Call {
+        let script = format!("allot() {{ \"$0\" \"$@\"; }}\n{script}");
+        self.call_through(Command::new("sh"), "-c").args([script.as_ref(), self.binary.as_os_str()])
     }
 
     /// Prepares any program, with this client's home and variables.

@@ -9,7 +9,7 @@ use std::process::{Child, Command, Stdio};
 
 use serde_json::Value;
 
-use super::{Signal, eventually, eventually_some, signal};
+use super::{Signal, Terminal, eventually, eventually_some, signal};
 
 /// The most that a refusal may print.
 const SHORT_MESSAGE_BYTES: usize = 700;
@@ -17,6 +17,7 @@ const SHORT_MESSAGE_BYTES: usize = 700;
 /// A command line that has not run yet.
 pub struct Call {
     command: Command,
+    stdin: Stdio,
     stdout: Option<Stdio>,
 }
 
@@ -42,7 +43,7 @@ pub struct Output {
 
 impl Call {
     pub(super) fn new(command: Command) -> Self {
-        Self { command, stdout: None }
+        Self { command, stdin: Stdio::null(), stdout: None }
     }
 
     /// Adds arguments exactly as they are.
@@ -54,6 +55,16 @@ impl Call {
     /// Ends a `run` or `submit` with a shell script, which runs in the test's home.
     pub fn sh(self, script: &str) -> Self {
         self.args(["--workdir", ".", "--", "sh", "-c", script])
+    }
+
+    /// Gives the command a standard input, in place of /dev/null.
+    pub fn stdin(self, stdin: impl Into<Stdio>) -> Self {
+        Self { stdin: stdin.into(), ..self }
+    }
+
+    /// Starts the command on a pseudo-terminal of 24 rows and 80 columns.
+    pub fn spawn_on_terminal(self) -> Terminal {
+        Terminal::spawn(self.command)
     }
 
     /// Gives the command a standard output whose reader has closed it.
@@ -81,7 +92,7 @@ impl Call {
         let line = format!("{program} {}", words.join(" "));
         let stdout = tempfile::tempfile().unwrap();
         self.command.stdout(self.stdout.unwrap_or_else(|| stdout.try_clone().unwrap().into()));
-        let child = self.command.stdin(Stdio::null()).stderr(stderr.try_clone().unwrap()).spawn().unwrap();
+        let child = self.command.stdin(self.stdin).stderr(stderr.try_clone().unwrap()).spawn().unwrap();
         Running { line, child, stdout, stderr }
     }
 

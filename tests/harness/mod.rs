@@ -10,6 +10,7 @@ mod haproxy;
 mod home;
 mod net;
 mod s3;
+mod terminal;
 
 use std::panic::Location;
 use std::thread::sleep;
@@ -23,6 +24,7 @@ pub use home::{Home, is_alive, signal};
 pub use net::{Port, Proxy, Stall, http_get, http_reply, http_send};
 pub use rustix::process::Signal;
 pub use s3::{S3Store, client_for_endpoint};
+pub use terminal::Terminal;
 
 /// Only a failing test waits this long, so the deadline can be long enough for a loaded machine.
 pub const DEADLINE: Duration = Duration::from_secs(90);

@@ -5,7 +5,8 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use allot_api::Client;
-use allot_model::JobId;
+use allot_model::{JobId, JobSpec, Stdin};
+use allot_stdio::{Input, window_size};
 use anyhow::Result;
 use serde_json::json;
 use tokio::select;
@@ -13,6 +14,7 @@ use tokio::select;
 use super::dry_run;
 use crate::connection::connect;
 use crate::job_flags::JobFlags;
+use crate::session::{self, JobInput};
 use crate::show::{Format, PipeClosed, note};
 use crate::signals::{PIPE_CLOSED_CODE, StopSignals};
 use crate::upload::Uploader;
@@ -29,7 +31,7 @@ const LIMITS_TIMEOUT: Duration = Duration::from_secs(2);
 /// With one task, the output is printed unchanged, and the task's exit code is this command's. With several,
 /// each line has a label, and the exit code is 0 if all succeeded and 1 otherwise. If the job succeeded but
 /// some of its output was unavailable, the exit code is 125. Ctrl-C cancels the job, and a second Ctrl-C
-/// exits at once.
+/// exits at once. Piped input reaches a job of one task, or the leader of a gang.
 ///
 /// To run a job array, use --count. For a parameter sweep, which is a job array whose tasks get different
 /// values, use --param.
@@ -37,12 +39,17 @@ const LIMITS_TIMEOUT: Duration = Duration::from_secs(2);
 #[command(override_usage = "allot run [OPTIONS] (JOB.toml | -- CMD...)")]
 #[command(after_help = "Examples:
   allot run -- hostname
+  allot run --gpu 1 -t -- bash
+  seq 1000 | allot run -- wc -l
   allot run --cpu 4 --memory 8Gi --workdir . -- make -j4
   allot run --count 20 --output part-{index} -- ./split.sh {index} 20
   allot run --file a/job.jar#foo.jar --file b/job.jar#bar.jar -- java -cp foo.jar:bar.jar Main
   allot run --param lr=0.1,0.01 --param seed=1..3 -- ./train.sh --lr {lr} --seed {seed}
   allot run --queue prod etl.toml")]
 pub struct Run {
+    /// Run the task on a terminal, as ssh does. To disconnect, type ~. at the start of a line
+    #[arg(long, short = 't', conflicts_with = "json")]
+    tty: bool,
     #[command(flatten)]
     submission: Submission,
 }
@@ -92,7 +99,8 @@ impl Run {
     pub async fn run(self) -> Result<ExitCode> {
         let Submission { dry_run, format, job } = self.submission;
         let mut uploader = Uploader::default();
-        let spec = job.resolve(&mut uploader)?.attached();
+        let spec = job.resolve(&mut uploader)?;
+        let spec = if self.tty { with_terminal(spec)? } else { spec.attached() };
         let client = connect()?;
         if dry_run {
             return dry_run::print(&client, &spec, &uploader, format).await.map(|()| ExitCode::SUCCESS);
@@ -104,11 +112,12 @@ impl Run {
             code = signals.next() => return Ok(code),
         }
 
-        let mut submission = pin!(uploader.submit(&client, &spec));
-        let (id, interrupted) = select! {
-            id = &mut submission => (id?, None),
+        let input = if self.tty { None } else { Input::from_stdin()? };
+        let mut submission = pin!(JobInput::submit(&client, &uploader, &spec, input));
+        let ((id, input), interrupted) = select! {
+            submitted = &mut submission => (submitted?, None),
             code = signals.next() => match tokio::time::timeout(INTERRUPTED_CALL_TIMEOUT, submission).await {
-                Ok(id) => (id?, Some(code)),
+                Ok(submitted) => (submitted?, Some(code)),
                 Err(_) => {
                     note!("interrupted before the cluster answered; `allot jobs` shows whether it took the job");
                     return Ok(code);
@@ -116,7 +125,10 @@ impl Run {
             },
         };
 
-        let mut following = pin!(follow_to_end(&client, id, spec.task_count(), format));
+        if self.tty && interrupted.is_none() {
+            return Ok(session::run_on_terminal(&client, id, &mut signals).await);
+        }
+        let mut following = pin!(follow_to_end(&client, id, &input, spec.task_count(), format));
         let code = match interrupted {
             Some(code) => code,
             None => select! {
@@ -149,6 +161,16 @@ impl Run {
     }
 }
 
+fn with_terminal(spec: JobSpec) -> Result<JobSpec> {
+    let mut spec = spec.with_stdin(Stdin::Terminal(window_size()))?;
+    for launch in spec.groups.iter_mut().flat_map(|group| &mut group.launch) {
+        for (name, value) in session::terminal_variables() {
+            launch.env.entry(name).or_insert(value);
+        }
+    }
+    Ok(spec)
+}
+
 /// Prints the job's output until the job ends, and warns once if its tasks run without limits.
 async fn follow_and_warn(client: &Client, id: JobId, tasks: u64, format: Format) -> Result<Followed> {
     let meter = ProgressMeter::new(client, tasks);
@@ -170,13 +192,20 @@ async fn follow_and_warn(client: &Client, id: JobId, tasks: u64, format: Format)
 }
 
 /// Prints the job's output until the job ends, and returns this command's exit code.
-async fn follow_to_end(client: &Client, id: JobId, tasks: u64, format: Format) -> Result<ExitCode> {
-    let followed = match follow_and_warn(client, id, tasks, format).await {
+async fn follow_to_end(
+    client: &Client,
+    id: JobId,
+    input: &JobInput,
+    tasks: u64,
+    format: Format,
+) -> Result<ExitCode> {
+    let followed = match input.serve_during(client, id, follow_and_warn(client, id, tasks, format)).await {
         Ok(followed) => followed,
         Err(error) if error.is::<allot_api::Error>() => {
             return Err(error.context(format!("lost sight of job {id}, which may still be running")));
         }
-        // The output cannot be written. That would kill a local program, so the job is cancelled.
+        // The output cannot be written, or the input read. That would end a local program, so the job is
+        // cancelled.
         Err(error) => {
             client.cancel(&id.into(), None).await?;
             if error.is::<PipeClosed>() {

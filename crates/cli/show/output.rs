@@ -96,6 +96,11 @@ pub fn write_stdout(bytes: &[u8]) -> Result<()> {
 
 /// Writes this program's own text to standard error, starting on a new line.
 pub fn write_note(bytes: &[u8]) {
+    if allot_stdio::is_raw() && io::stderr().is_terminal() {
+        return write_stderr(
+            format!("\n{}", String::from_utf8_lossy(bytes)).replace('\n', "\r\n").as_bytes(),
+        );
+    }
     if MID_LINE.load(Relaxed) {
         write_stderr(b"\n");
     }

@@ -9,7 +9,7 @@ use allot_api::{Client, LogOptions, LogReader};
 use allot_model::{End, JobId, JobView, Progress, StartFailure};
 use anyhow::Result;
 pub use failures::report_failures;
-pub use printer::{Layout, Printer};
+pub use printer::{Layout, Printer, Sink};
 pub use progress::ProgressMeter;
 pub use unenforced::{warn_of_unenforced, warn_of_unenforced_for};
 
@@ -33,12 +33,19 @@ impl Followed {
             _ if job.state == Progress::Succeeded && self.incomplete => INCOMPLETE_CODE,
             _ if job.state == Progress::Succeeded => 0,
             _ if job.tasks.total() > 1 => 1,
-            Some(End::CouldNotStart(StartFailure::ProgramNotFound)) => 127,
-            Some(End::CouldNotStart(StartFailure::NotExecutable)) => 126,
-            Some(End::TimedOut) => 124,
-            Some(End::OutOfMemory { .. }) => 128 + 9,
-            other => other.and_then(End::exit_code).unwrap_or(1).max(1),
+            _ => failure.and_then(shell_code).unwrap_or(1).max(1),
         }
+    }
+}
+
+/// Returns the code that a shell or `timeout` would give for a process that ended in this way.
+pub fn shell_code(end: End) -> Option<u8> {
+    match end {
+        End::CouldNotStart(StartFailure::ProgramNotFound) => Some(127),
+        End::CouldNotStart(StartFailure::NotExecutable) => Some(126),
+        End::TimedOut => Some(124),
+        End::OutOfMemory { .. } => Some(128 + 9),
+        other => other.exit_code(),
     }
 }
 
@@ -73,13 +80,7 @@ pub async fn print_logs(
     while let Some(items) = reader.next().await? {
         on_update(reader.job());
         has_any |= !items.is_empty();
-        let pieces = printer.render(items)?;
-        if pieces.is_empty() {
-            continue;
-        }
-        // The write is on another thread, so that a slow reader does not delay the handling of signals.
-        let write = move || pieces.iter().try_for_each(|(sink, bytes)| sink.write(bytes));
-        tokio::task::spawn_blocking(write).await??;
+        Sink::write_all(printer.render(items)?).await?;
     }
     Ok(has_any)
 }

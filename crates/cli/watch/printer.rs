@@ -46,7 +46,16 @@ pub enum Sink {
 }
 
 impl Sink {
-    pub fn write(self, bytes: &[u8]) -> Result<()> {
+    /// Writes on another thread, so that a slow reader does not delay the handling of signals.
+    pub async fn write_all(pieces: Vec<(Self, Vec<u8>)>) -> Result<()> {
+        if pieces.is_empty() {
+            return Ok(());
+        }
+        tokio::task::spawn_blocking(move || pieces.iter().try_for_each(|(sink, bytes)| sink.write(bytes)))
+            .await?
+    }
+
+    fn write(self, bytes: &[u8]) -> Result<()> {
         match self {
             Self::Task(Stream::Stdout) => show::write_stdout(bytes)?,
             Self::Task(Stream::Stderr) => show::write_stderr(bytes),
@@ -226,6 +235,7 @@ mod tests {
             labels: Default::default(),
             id: JobId(1),
             key: None,
+            parent: None,
             name: "sweep".into(),
             queue: QueuePath::default_leaf(),
             user: "ana".into(),
