@@ -15,7 +15,7 @@ use tonic_prost::ProstCodec;
 use crate::harness::{Cluster, eventually};
 
 /// Lists the calls from the protocol's descriptors, so that a new call is tried without being listed here.
-fn calls() -> Vec<(String, String)> {
+pub fn calls() -> Vec<(String, String)> {
     let mut calls = Vec::new();
     for file in FileDescriptorSet::decode(proto::DESCRIPTORS).unwrap().file {
         for service in &file.service {
@@ -27,7 +27,7 @@ fn calls() -> Vec<(String, String)> {
 }
 
 /// Sends an empty message, and returns the first reply's status.
-async fn try_call(channel: Channel, path: &str, token: &str) -> Result<(), Status> {
+pub async fn try_call(channel: Channel, path: &str, token: &str) -> Result<(), Status> {
     let mut grpc = tonic::client::Grpc::new(channel);
     let mut request = Request::new(());
     if !token.is_empty() {
@@ -39,7 +39,7 @@ async fn try_call(channel: Channel, path: &str, token: &str) -> Result<(), Statu
     reply.into_inner().message().await.map(drop)
 }
 
-fn names(list: &str) -> BTreeSet<String> {
+pub fn names(list: &str) -> BTreeSet<String> {
     list.split_whitespace().map(Into::into).collect()
 }
 
@@ -78,7 +78,8 @@ fn each_call_is_open_to_its_own_roles_alone() {
     );
     let own = "FindBlobs UploadBlob ListBlobs PinBlob RemoveBlob ExportQueues ListTokens RevokeTokens \
  SignIn GetUsage GetHistory ListPreemptions ChangeJob Rehearse GetSpec SetSchedule ListSchedules RemoveSchedule \
- ListFinishedJobs ListAudit GetStorage SetSecret ListSecrets RemoveSecret CreateToken ListUsers LinkUser";
+ ListFinishedJobs ListAudit GetStorage SetSecret ListSecrets RemoveSecret CreateToken ListUsers LinkUser \
+ ListAttempts RelaySteps";
     assert_eq!(role("ana"), names(&format!("{open} {jobs} {own}")));
     assert_eq!(role("ops --admin").len(), calls().len());
 }

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, http_get, http_reply, http_send, shipped};
+use crate::harness::{Cluster, eventually, http_get, http_reply, http_send, shipped};
 
 struct Api {
     address: String,
@@ -69,6 +69,43 @@ fn timeless(mut value: Value) -> Value {
         Value::Object(fields) => fields.into_iter().map(|(key, field)| (key, timeless(field))).collect(),
         other => other,
     }
+}
+
+#[test]
+fn tasks_are_signalled_once_for_each_key_and_requeued() {
+    let cluster = Cluster::with_cpus(2);
+    let http = Api::of(&cluster, "s1", cluster.token());
+    let script = r#"trap 'echo USR1 >> got-$ALLOT_TASK_INDEX' USR1; trap 'echo USR2 >> got-$ALLOT_TASK_INDEX' USR2
+        touch up-$ALLOT_TASK_INDEX-$ALLOT_ATTEMPT; while :; do sleep 0.05; done"#;
+    let job = cluster.submit("--count 2", script);
+    let await_file = |name: &str| eventually(name, || cluster.home.path(name).exists());
+    ["up-0-1", "up-1-1"].into_iter().for_each(await_file);
+
+    let request = format!("POST /jobs/{job}/signal?signal=usr1&tasks=1");
+    for _ in 0..2 {
+        let reply = http.call(&request, &["Idempotency-Key: once"], "");
+        assert_eq!(reply, (200, json!({ "id": job, "tasks": 1 })));
+        await_file("got-1");
+    }
+    assert_eq!(http.ok(&format!("POST /jobs/{job}/signal?signal=12"), "")["tasks"], 2);
+    await_file("got-0");
+    eventually("task 1 has both signals", || cluster.home.lines("got-1").len() >= 2);
+    assert_eq!([0, 1].map(|task| cluster.home.lines(&format!("got-{task}")).join(" ")), ["USR2", "USR1 USR2"]);
+
+    http.refused(&format!("POST /jobs/{job}/signal"), "", 400, "signal");
+    http.refused(&format!("POST /jobs/{job}/signal?signal=USR3"), "", 400, "is not a signal");
+    http.refused(&format!("POST /jobs/{job}/signal?signal=HUP&tasks=2"), "", 409, "no task 2");
+    let stranger = Api::of(&cluster, "s1", cluster.user("bo").token());
+    for action in ["signal?signal=KILL", "requeue"] {
+        stranger.refused(&format!("POST /jobs/{job}/{action}"), "", 403, "job");
+    }
+
+    assert_eq!(http.ok(&format!("POST /jobs/{job}/requeue?tasks=0"), "")["tasks"], 1);
+    await_file("up-0-2");
+    assert_eq!(cluster.tasks(job)[1]["attempt"], 1);
+    cluster.ok(&format!("cancel {job}"));
+    cluster.await_tasks(job, 2, "cancelled");
+    http.refused(&format!("POST /jobs/{job}/signal?signal=HUP"), "", 409, "is running");
 }
 
 #[test]

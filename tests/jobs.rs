@@ -68,7 +68,7 @@ fn a_task_gets_its_own_variables_and_none_of_the_clients_or_the_agents() {
     ] {
         assert!(variables.contains(&expected), "no {expected} in {variables:?}");
     }
-    assert!(!printed.contains("PRIVATE") && !printed.contains("ALLOT_TOKEN"), "{printed}");
+    assert!(!printed.contains("PRIVATE") && !printed.contains(cluster.token()), "{printed}");
 }
 
 #[test]

@@ -80,6 +80,15 @@ fn printed_url(login: &mut Running) -> String {
 }
 
 #[test]
+fn a_task_has_the_groups_of_a_user_who_signed_in() {
+    let provider = Provider::start();
+    let cluster = start(1, &provider.issuer(), "").with_agents(1, 2);
+    cluster.apply_queues(QUEUES);
+    let user = sign_in(&cluster, &provider, json!({ "groups": ["ml"] })).unwrap();
+    assert_eq!(user.run("", "allot run --queue ml -- allot whoami --json").json(), user.json("whoami"));
+}
+
+#[test]
 fn a_wrong_id_token_is_refused_and_new_keys_are_fetched() {
     let provider = Provider::start();
     let cluster = start(1, &provider.issuer(), "");

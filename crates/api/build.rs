@@ -10,6 +10,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .bytes(".allot.v1.ReadBlobResponse.data")
         .bytes(".allot.v1.BackupPart.state")
         .bytes(".allot.v1.RestoreRequest.Piece.data")
+        .bytes(".allot.v1.StepWrite.data")
         .bytes(".allot.v1.SecretBytes.data")
         .skip_debug([".allot.v1.SecretBytes"])
         .compile_fds(descriptors)?;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use allot_api::{Client, Trust, server_url};
 use allot_model::file::{self, ParseError, Table, Value};
-use allot_model::{Invalid, parse_duration};
+use allot_model::{Invalid, TokenHash, parse_duration};
 use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
 
@@ -56,7 +56,23 @@ impl Connection {
         Ok(Self { server_uid: dev_registry::server_uid(path), ..files::load(path, Self::parse)? })
     }
 
+    /// A task's own variables give way to ALLOT_CONFIG, with which a program in the task asks for something else.
     pub fn from_variables() -> Result<Self> {
+        if named_file().is_some() { Self::for_daemon() } else { Self::read_variables() }
+    }
+
+    /// The variables, without those that a node gives to its tasks. No daemon can use a task's credential, and the
+    /// servers that come with it must not override the daemon's file.
+    pub fn for_daemon() -> Result<Self> {
+        let given = Self::read_variables()?;
+        Ok(if given.is_tasks() { Self { retry_for: given.retry_for, ..Self::default() } } else { given })
+    }
+
+    fn is_tasks(&self) -> bool {
+        self.token.as_deref().is_some_and(|token| token.trim().starts_with(TokenHash::TASK_PREFIX))
+    }
+
+    fn read_variables() -> Result<Self> {
         Ok(Self {
             servers: variable("ALLOT_SERVERS", parse_servers)?,
             token: variable("ALLOT_TOKEN", |token| Ok(token.to_owned()))?,

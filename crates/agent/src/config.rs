@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -34,7 +35,14 @@ allot_settings::settings! {
         /// Accept only tasks that tolerate this taint (repeatable).
         pub taints: Taints = Kind::new("K[=V]", str::parse).merged(|value| value.taints()).flag("taint"),
         /// The address at which the other members of a gang reach this machine.
-        pub address: String = text("HOST").computed_default(host_name(), "the host's name"),
+        pub address: Option<String> = text("HOST")
+            .optional()
+            .default_text("the host's name if it means this machine, or else the address that reaches the servers"),
+        /// The ports from which tasks get those that they ask for, and gangs those at which they meet.
+        // The default is below the kernel's ephemeral ports, Kubernetes' node ports and PyTorch's usual ones.
+        pub port_range: RangeInclusive<u16> = Kind::new("FIRST-LAST", parse_port_range).default("20000-28999"),
+        /// Give each task that asks for whole CPUs those of its own, near its GPUs.
+        pub pin_cpus: bool = switch(),
         /// How long a task's directory stays on the node after it ends.
         pub keep_tasks_for: Duration = duration().default("72h"),
         /// How much to keep of each attempt's standard output, and of its standard error. Past it, the middle is dropped.
@@ -98,6 +106,14 @@ fn parse_first_uid(text: &str) -> Result<u32, Invalid> {
     let uid = text.trim().parse().ok().filter(|uid| (FIRST_USER_UID..LAST_TASK_UID).contains(uid));
     uid.ok_or_else(|| {
         Invalid(format!("{text:?} is not a uid from {FIRST_USER_UID} to {}", LAST_TASK_UID - 1))
+    })
+}
+
+fn parse_port_range(text: &str) -> Result<RangeInclusive<u16>, Invalid> {
+    let port = |text: &str| text.trim().parse().ok().filter(|port| *port >= 1024);
+    let range = text.split_once('-').and_then(|(first, last)| Some(port(first)?..=port(last)?));
+    range.filter(|range| !range.is_empty()).ok_or_else(|| {
+        Invalid(format!("{text:?} is not a range of ports from 1024 to 65535, such as 20000-28999"))
     })
 }
 

@@ -16,6 +16,7 @@
 //!   tmp/                          the task's TMPDIR while it runs, unless that has to be in /tmp
 //!   passwd  group                 what a task under a reserved account sees in /etc, while it runs
 //!   stdout.OFFSET  stderr.OFFSET  output, each file named by the offset of its first byte
+//! tools/                          bin/allot and ca.pem, for tasks; in tasks/.tools if a folder above is closed to them
 //! transfers/JOB.GROUP.INDEX.ATTEMPT/
 //!   plan.checked  end.checked     the attempt's inputs and outputs, and its exit reason once the outputs are saved
 //!   plan  end                     the same, in the format of release 0.1

@@ -1,7 +1,7 @@
 //! The machine's processes, as `/proc` shows them.
 
 use std::collections::{HashMap, HashSet};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -188,6 +188,40 @@ pub fn input_has_ended(pid: i32) -> bool {
 
 fn is_pipe(descriptor: &str) -> bool {
     fs::read_link(descriptor).is_ok_and(|target| target.to_string_lossy().starts_with("pipe:"))
+}
+
+/// Whether a thread of the process is blocked in a read of this pipe.
+pub fn waits_to_read(pid: i32, pipe: impl AsFd) -> bool {
+    let Ok(inode) = rustix::fs::fstat(pipe).map(|found| found.st_ino) else { return false };
+    let target_of_read = |thread: fs::DirEntry| {
+        let call = fs::read_to_string(thread.path().join("syscall")).ok()?;
+        let mut words = call.split(' ');
+        let number = words.next()?.parse().ok()?;
+        let fd = u32::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok()?;
+        let is_read = [libc::SYS_read, libc::SYS_readv, libc::SYS_splice].contains(&number);
+        is_read.then(|| inode_behind(Path::new(&format!("/proc/{pid}/fd/{fd}")), "pipe"))?
+    };
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    threads.filter_map(target_of_read).any(|target| target == inode)
+}
+
+/// Returns the inodes of the sockets that a process has open.
+pub fn sockets(pid: i32) -> impl Iterator<Item = u64> {
+    let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    descriptors.filter_map(|descriptor| inode_behind(&descriptor.path(), "socket"))
+}
+
+/// This reads only the link, since following it could block on a network file system.
+fn inode_behind(descriptor: &Path, kind: &str) -> Option<u64> {
+    let target = fs::read_link(descriptor).ok()?;
+    target.to_str()?.strip_prefix(kind)?.strip_prefix(":[")?.strip_suffix(']')?.parse().ok()
+}
+
+pub fn ignores(pid: i32, signal: Signal) -> bool {
+    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    let mask = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:\t")?, 16).ok());
+    mask.is_some_and(|mask| mask & (1 << (signal.as_raw() - 1)) != 0)
 }
 
 pub fn resident_bytes(pid: i32) -> Option<u64> {

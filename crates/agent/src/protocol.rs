@@ -10,8 +10,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use allot_model::format::Since;
-use allot_model::{AttemptId, End, JobId, Spent, StartFailure};
-use bytes::BytesMut;
+use allot_model::{AttemptId, EarlySignal, End, JobId, Spent, StartFailure, Stdin};
+use bytes::{Bytes, BytesMut};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio_util::codec::{Decoder, Encoder, LengthDelimitedCodec};
@@ -60,6 +60,13 @@ pub enum KeeperRequest {
     RenewLeases(Uptime),
     /// Replaces an attempt's time limit, which still counts from the attempt's start.
     SetTimeLimit(AttemptId, Duration),
+    /// An encoded `StepRequest` of steps.proto. It gets one [`KeeperEvent::Step`], unless the connection ends first.
+    #[serde(serialize_with = "Since::<2>::variant")]
+    Step(Bytes),
+    /// Whether the agent has a session with a server. A step's client counts as silent only while it has. Each
+    /// connection starts without one.
+    #[serde(serialize_with = "Since::<2>::variant")]
+    Reachable(bool),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -100,6 +107,38 @@ pub struct ProcessSpec {
     /// The job's owner. An attempt is stopped for filling the disk only if another user needs the node.
     #[serde(with = "Since::<2>")]
     pub user: String,
+    #[serde(with = "Since::<2>")]
+    pub extras: Extras,
+}
+
+/// What most attempts do without.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Extras {
+    pub held: Held,
+    pub stdin: Stdin,
+    pub early_signal: Option<EarlySignal>,
+    /// Whether the attempt runs no command. It then lasts until it is stopped, and only steps run in it.
+    pub is_idle: bool,
+    /// The name and text of each file to write in the attempt's directory, for the task to read.
+    pub files: Vec<(String, String)>,
+    pub pmi: Option<Pmi>,
+}
+
+/// What the agent has chosen for an attempt, and must not give to another.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Held {
+    /// The only ports that a client may connect to, by name.
+    pub ports: BTreeMap<String, u16>,
+    /// The CPUs that the attempt's processes are pinned to. With none, they are not pinned.
+    pub cpus: Vec<u32>,
+}
+
+/// The program that serves the socket in `PMI_FD`, as its standard input. It starts when the task first writes there.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pmi {
+    pub command: Vec<String>,
+    /// These are added to the task's variables, for this program alone.
+    pub env: BTreeMap<OsString, OsString>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -145,6 +184,9 @@ pub enum KeeperEvent {
     /// Why no task can start, or None once tasks can start again. It comes before the exits that the fault causes.
     /// From version 2, it is also repeated every second.
     Health(Option<String>),
+    /// An encoded `StepReply` of steps.proto, which has the id of its request.
+    #[serde(serialize_with = "Since::<2>::variant")]
+    Step(Bytes),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -162,6 +204,9 @@ pub struct KeeperState {
     /// Why tasks can open GPUs that are not theirs, if they can.
     #[serde(with = "Since::<2>")]
     pub why_unfenced: Option<String>,
+    /// This lists only the live attempts that hold something.
+    #[serde(with = "Since::<2>")]
+    pub held: BTreeMap<AttemptId, Held>,
 }
 
 /// Shortens the text to a single line that a heartbeat may carry.
@@ -184,7 +229,7 @@ impl Codec {
     }
 
     pub fn put(&mut self, buffer: &mut BytesMut, message: &impl Serialize) -> io::Result<()> {
-        self.frames.encode(bytes::Bytes::from(records::encode(self.version, message)?), buffer)
+        self.frames.encode(Bytes::from(records::encode(self.version, message)?), buffer)
     }
 
     /// Takes the first message out of the buffer, if all of it has arrived.

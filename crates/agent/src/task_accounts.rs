@@ -75,6 +75,11 @@ impl TaskAccounts {
         })
     }
 
+    /// Whether each user's tasks get a uid from the reserved range.
+    pub fn are_reserved(&self) -> bool {
+        self.first_uid.is_some()
+    }
+
     /// Whether the group's tasks simply run under [`Self::common`].
     pub fn is_common(&self, group: &Group) -> bool {
         !self.run_as_owner && self.first_uid_for(group).is_none() && self.refusal(group).is_none()

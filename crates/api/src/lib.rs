@@ -16,12 +16,32 @@ pub mod proto {
     pub const REASON_KEY: &str = "allot-reason";
     /// The value of [`REASON_KEY`] when a server is `UNAVAILABLE` because it cannot reach a majority.
     pub const NO_QUORUM_REASON: &str = "no-quorum";
+
+    /// The `step` of a [`StepRequest`] that names the task's first process.
+    pub const FIRST_PROCESS: [u8; 16] = [0; 16];
+    /// The most data in one [`StepWrite`] or [`StepOutput`].
+    pub const STEP_CHUNK_BYTES: usize = 512 << 10;
+
+    impl StepReply {
+        pub fn done(id: u64) -> Self {
+            Self { id, outcome: Some(step_reply::Outcome::Done(StepDone {})) }
+        }
+
+        pub fn failure(id: u64, code: tonic::Code, message: impl ToString) -> Self {
+            let failure = StepFailure { code: code.into(), message: message.to_string() };
+            Self { id, outcome: Some(step_reply::Outcome::Failure(failure)) }
+        }
+    }
 }
 
 pub use client::{
     AppliedQueues, Attempts, Backup, Cancelled, Changed, Client, Download, Error, EventPage, LogEvent,
     LogItem, LogOptions, LogReader, LogTasks, NO_QUORUM, Pages, Purpose, Result, Scheduled, ServerChange,
     SigningKey, Stream, Submitted, Tenure, Trust, Verification, new_token, server_url,
+};
+pub use client::{
+    InputState, Step, StepControl, StepEnd, StepEvent, StepInput, StepOutput, StepSpec, Steps, TaskAttempt,
+    TaskFilter,
 };
 pub use convert::{digest, millis, required};
 pub use tonic::Code;

@@ -86,6 +86,26 @@ fn state(job: &JobView) -> String {
     format!("{}{}", job.state, if job.held { " (held)" } else { "" })
 }
 
+/// Joins what `describe` says of each group, and names the groups if there are several.
+fn per_group(job: &JobView, describe: fn(&GroupView) -> Option<String>) -> Option<String> {
+    let named = |group: &GroupView| {
+        describe(group).map(|text| if job.groups.len() > 1 { format!("{}: {text}", group.name) } else { text })
+    };
+    job.groups.iter().filter_map(named).reduce(|list, text| format!("{list}; {text}"))
+}
+
+/// As in `4 tasks` or `3 gangs of 2 tasks, ending with rank 0`.
+fn gang(group: &GroupView) -> Option<String> {
+    let size = group.gang_size?;
+    let gangs = group.tasks.total().checked_div(size).filter(|gangs| *gangs > 1);
+    Some(format!(
+        "{}{}{}",
+        gangs.map(|gangs| format!("{gangs} gangs of ")).unwrap_or_default(),
+        show::plural(size, "task"),
+        if group.end_with_leader { ", ending with rank 0" } else { "" }
+    ))
+}
+
 impl Status {
     pub async fn run(self, format: Format) -> Result<()> {
         if self.spec {
@@ -105,6 +125,9 @@ impl Status {
             ("Tasks", Some(task_counts(&job.tasks))),
             ("Queue", Some(job.queue.to_string())),
             ("User", Some(job.user.to_string())),
+            ("Parent", job.parent.map(|parent| format!("job {parent}"))),
+            ("Gang", per_group(&job, gang)),
+            ("Ports", per_group(&job, |group| (!group.ports.is_empty()).then(|| group.ports.join(", ")))),
             ("Labels", (!job.labels.is_empty()).then(|| pairs(&job.labels, ", "))),
             ("Priority", (job.priority != 0).then(|| job.priority.to_string())),
             ("Preempted", (job.preemptions != 0).then(|| show::plural(job.preemptions, "time"))),

@@ -47,7 +47,7 @@ impl Agent {
     pub async fn run(self) -> Result<()> {
         self.parent.signal_on_exit(Signal::TERM)?;
         let (mut config, telemetry, from_file) = self.flags.load(self.config.as_deref(), CONNECTION_KEYS)?;
-        let token_file = match (&from_file.token, Connection::from_variables()?.token) {
+        let token_file = match (&from_file.token, Connection::for_daemon()?.token) {
             (Some(_), _) => self.config,
             (None, Some(_)) => None,
             (None, None) => Connection::file(),

@@ -54,7 +54,7 @@ impl ConnectionFlags {
     /// missing, the client's configuration file is used too.
     pub fn resolve(self, from_file: Connection) -> Result<Connection> {
         // A token has no flag, so ALLOT_TOKEN goes with --servers too.
-        let mut given = Connection::from_variables()?;
+        let mut given = Connection::for_daemon()?;
         given.servers = self.servers.or(given.servers);
         given.ca = self.ca.or(given.ca);
         let connection = given.or(from_file);

@@ -43,6 +43,12 @@ pub enum End {
     /// names them.
     #[serde(serialize_with = "Since::<2>::variant")]
     OutputMissing(u8),
+    /// A user, or the task itself, asked for it to stop and wait again.
+    #[serde(serialize_with = "Since::<2>::variant")]
+    Requeued(()),
+    /// The gang ends with its leader, and the leader succeeded.
+    #[serde(serialize_with = "Since::<2>::variant")]
+    LeaderEnded(()),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
@@ -95,7 +101,7 @@ impl End {
     }
 
     pub fn is_success(self) -> bool {
-        matches!(self, Self::Exited(0) | Self::Released)
+        matches!(self, Self::Exited(0) | Self::Released | Self::LeaderEnded(()))
     }
 
     /// Whether the node was at fault, so that the next attempt does not count as a retry.
@@ -133,6 +139,7 @@ impl fmt::Display for End {
             Self::OutputMissing(count) => write!(f, "exited without {}", plural(*count, "required output")),
             Self::Drained => f.write_str("stopped, to drain its node"),
             Self::GangFailed => f.write_str("stopped with the rest of its gang"),
+            Self::LeaderEnded(()) => f.write_str("ended with its gang's leader"),
             other => f.write_str(&other.reason().replace('_', " ")),
         }
     }

@@ -10,7 +10,7 @@ use strum::IntoStaticStr;
 
 use crate::text::clause;
 use crate::{
-    AttemptId, Digest, End, Identity, JobChange, JobId, Name, Preempted, Progress, QueuePath, Resource,
+    AttemptId, Digest, End, Identity, JobAccess, JobChange, JobId, Name, Preempted, Progress, QueuePath, Resource,
     Timestamp, TokenId, format_duration, plural, round_amount,
 };
 
@@ -31,6 +31,8 @@ pub enum Event {
     JobFinished { job: JobId, state: Progress },
     #[display("{by} {}", change.describe(*job, *tasks))]
     JobChanged { job: JobId, by: Name, change: Arc<JobChange>, tasks: u32 },
+    #[display("{by} {}", access.describe(*job))]
+    JobAccessed { job: JobId, by: Name, access: JobAccess },
     /// The job depends on `after`, which is being retried. It had given up on that job, or used its results.
     #[display("job {job} waits again, since job {after} does")]
     JobRevived { job: JobId, after: JobId },
@@ -224,6 +226,7 @@ impl Event {
     pub fn kind(&self) -> &'static str {
         match self {
             Self::JobChanged { change, .. } => change.kind(),
+            Self::JobAccessed { access, .. } => access.kind(),
             Self::TaskPreempted(record) if record.observed => "preemption_observed",
             Self::Administered { act, .. } => act.into(),
             other => other.into(),
@@ -235,6 +238,7 @@ impl Event {
             Self::JobSubmitted { job, .. }
             | Self::JobCancelled { job, .. }
             | Self::JobChanged { job, .. }
+            | Self::JobAccessed { job, .. }
             | Self::JobRevived { job, .. }
             | Self::JobGaveUp { job, .. }
             | Self::JobFinished { job, .. } => Some(*job),
@@ -250,6 +254,7 @@ impl Event {
             Self::JobSubmitted { by, .. }
             | Self::JobCancelled { by, .. }
             | Self::JobChanged { by, .. }
+            | Self::JobAccessed { by, .. }
             | Self::ScheduleSet { by, .. }
             | Self::ScheduleRemoved { by, .. }
             | Self::SecretSet { by, .. }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::name::at_most;
+use crate::name::{at_most, require};
 use crate::text::serialize_as_text;
 use crate::{Invalid, Name, check_identifier, limits};
 
@@ -69,6 +69,18 @@ impl Indexes {
             Some(own) => (own.end < wanted.end).then_some(own.end),
             None => Some(wanted.start),
         })
+    }
+
+    /// Replaces each index K with the `size` indexes from `K * size` on.
+    pub(crate) fn multiplied_by(&self, size: u32) -> Result<Self, Invalid> {
+        let fits = (u64::from(self.last()) + 1) * u64::from(size) <= u64::from(HIGHEST) + 1;
+        require!(fits, "index {} is too high for gangs of {size} tasks", self.last());
+        Ok(Self(self.0.iter().map(|range| range.start * size..range.end * size).collect()))
+    }
+
+    /// Undoes [`Self::multiplied_by`].
+    pub(crate) fn divided_by(&self, size: u32) -> Self {
+        Self(self.0.iter().map(|range| range.start / size..range.end / size).collect())
     }
 
     pub fn starting_at(&self, from: u32) -> impl Iterator<Item = u32> + use<> {

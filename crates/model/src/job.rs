@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::format::Since;
+use crate::format::{self, AgentVersion, Since};
 use crate::text::string_enum;
 use crate::{
-    Dependency, Digest, Filter, Indexes, Input, JobRef, Labels, Launch, Name, QueuePath, QueueSettings,
+    Dependency, Digest, Filter, Indexes, Input, JobRef, Labels, Launch, Name, NodeSize, QueuePath, QueueSettings,
     Requirement, Resource, Resources, Sweep, limits,
 };
 
@@ -104,6 +104,26 @@ pub struct GroupSpec {
     /// Whether `time_limit` came from the job's queue, so that it changes when the job moves to another.
     #[serde(with = "Since::<2>")]
     pub has_default_time_limit: bool,
+    /// In a sweep of gangs, the number of tasks in each. `count`, `indexes` and `max_running` are still of tasks.
+    #[serde(with = "Since::<2>")]
+    pub gang_size: Option<u32>,
+    /// Whether each member of the gang has a different node.
+    #[serde(with = "Since::<2>")]
+    pub one_per_node: bool,
+    /// Whether the gang ends when rank 0 does, and with its result.
+    #[serde(with = "Since::<2>")]
+    pub end_with_leader: bool,
+    /// Whether each task has a whole node.
+    #[serde(with = "Since::<2>")]
+    pub exclusive: bool,
+    /// Set once the leader has raised the `request` of an exclusive group to the size of a node.
+    #[serde(with = "Since::<2>")]
+    pub node_size: Option<Box<NodeSize>>,
+    /// The names of the only nodes that the tasks may use, if there are any.
+    #[serde(with = "Since::<2>")]
+    pub on_nodes: BTreeSet<String>,
+    #[serde(with = "Since::<2>")]
+    pub not_on_nodes: BTreeSet<String>,
 }
 
 string_enum! {
@@ -223,6 +243,10 @@ impl JobSpec {
         }
         filter.selector.add(&defaults.yielding_to(&filter.selector));
         filter.selector.0.extend(self.within_of(group).map(|label| Requirement::exists(label)));
+        if let Some(group) = self.groups.get(group as usize) {
+            filter.selector.0.extend(Requirement::of_names(&group.on_nodes, &group.not_on_nodes));
+            filter.largest = group.largest_node();
+        }
         filter
     }
 
@@ -230,12 +254,6 @@ impl JobSpec {
     pub fn launch_bytes(&self) -> usize {
         let launches = self.groups.iter().filter_map(|group| group.launch.as_ref());
         launches.map(Launch::bytes).chain(self.groups.iter().map(GroupSpec::filter_bytes)).sum()
-    }
-
-    /// The number of tasks in the largest gang.
-    pub fn largest_gang(&self) -> u64 {
-        let gangs = self.groups.iter().filter(|group| group.gang).map(|group| group.count.into());
-        if self.gang { self.task_count() } else { gangs.max().unwrap_or(0) }
     }
 }
 
@@ -265,6 +283,13 @@ impl Default for GroupSpec {
             within: None,
             has_default_memory: false,
             has_default_time_limit: false,
+            gang_size: None,
+            one_per_node: false,
+            end_with_leader: false,
+            exclusive: false,
+            node_size: None,
+            on_nodes: BTreeSet::new(),
+            not_on_nodes: BTreeSet::new(),
         }
     }
 }
@@ -319,6 +344,7 @@ impl GroupSpec {
 
     /// Fills in the memory and the time limit that the submitter left to the queue.
     pub fn take_defaults_from(&mut self, queue: &QueueSettings) {
+        self.forget_node_size();
         if self.has_default_memory {
             self.request.set(&Resource::Memory, self.default_memory_in(queue));
         }
@@ -342,9 +368,17 @@ impl GroupSpec {
         [(Resource::Cpu, 1000), (Resource::Memory, Self::DEFAULT_MEMORY)].into_iter().collect()
     }
 
+    /// Keeps the tasks off agents that would ignore part of the launch, or not know why they must stop.
+    pub(crate) fn set_min_agent_version(&mut self) {
+        let needs_version_2 = self.end_with_leader || self.one_per_node || self.gang_size.is_some();
+        let least = if needs_version_2 { 2 } else { format::FIRST };
+        self.filter.min_agent_version = AgentVersion(format::required_version(&self.launch).max(least));
+    }
+
     fn filter_bytes(&self) -> usize {
         let tests = self.filter.selector.0.iter().flat_map(|test| test.values.iter().chain([&test.key]));
         let tolerations = self.filter.tolerations.iter().map(|taint| taint.as_str().len());
+        let tests = tests.chain(&self.on_nodes).chain(&self.not_on_nodes);
         tests.map(String::len).chain(tolerations).map(|bytes| bytes + 8).sum()
     }
 }

@@ -26,6 +26,9 @@ pub enum JobChange {
         tasks: Vec<TaskChoice>,
         grace: Option<Duration>,
     },
+    /// Stops running tasks, and makes them wait again. An empty list means all that run.
+    #[serde(serialize_with = "Since::<2>::variant")]
+    Requeue(Vec<TaskChoice>),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,6 +78,7 @@ impl JobChange {
                 (&[][..], update.time_limit)
             }
             Self::Hold(_) => return Ok(()),
+            Self::Requeue(tasks) => (&tasks[..], None),
             Self::CancelTasks { tasks, .. } => {
                 require!(!tasks.is_empty(), "no task is named");
                 (&tasks[..], None)
@@ -89,6 +93,7 @@ impl JobChange {
         match *self {
             Self::Retry { memory, time_limit, .. } => Self::Retry { tasks: Vec::new(), memory, time_limit },
             Self::CancelTasks { grace, .. } => Self::CancelTasks { tasks: Vec::new(), grace },
+            Self::Requeue(_) => Self::Requeue(Vec::new()),
             _ => self.clone(),
         }
     }
@@ -100,6 +105,7 @@ impl JobChange {
             Self::Hold(true) => "job_held",
             Self::Hold(false) => "job_released",
             Self::CancelTasks { .. } => "tasks_cancelled",
+            Self::Requeue(_) => "job_requeued",
         }
     }
 
@@ -130,6 +136,7 @@ impl JobChange {
             Self::Hold(true) => format!("held job {job}"),
             Self::Hold(false) => format!("released job {job}"),
             Self::CancelTasks { .. } => format!("cancelled {tasks} of job {job}"),
+            Self::Requeue(_) => format!("requeued {tasks} of job {job}"),
         }
     }
 }
@@ -181,6 +188,12 @@ pub enum UpdateError {
     )]
     #[serde(serialize_with = "Since::<2>::variant")]
     IntoReservation(JobId),
+    #[error("it has consumed standard input, and would get only the rest; submit a new job")]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    InputConsumed(()),
+    #[error("none of those tasks is running; `allot retry` runs failed tasks again")]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    NothingToRequeue(()),
 }
 
 /// Writes whole days as `200d`, which would otherwise be `6months 17days 8h 38m 24s`.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::limits::{DEPENDENCIES, TASKS_PER_JOB};
 use crate::name::{at_most, require};
 use crate::quantity::check_duration;
-use crate::{GroupSpec, Input, Invalid, JobSpec, Name, check_identifier, check_text, limits};
+use crate::{GroupSpec, Input, Invalid, JobSpec, Name, check_identifier, check_text, format_duration, limits};
 
 impl JobSpec {
     pub fn check(&self) -> Result<(), Invalid> {
@@ -73,11 +73,7 @@ impl JobSpec {
         let group = &self.groups[at];
         let name = &group.name;
         let follows = group.after_each.is_some() || self.after_each.is_some();
-        require!(
-            self.gang_of(at as u32).is_none()
-                || !follows && group.max_running.is_none() && group.indexes.is_none(),
-            "a gang's tasks all start together, so it takes no `max_running`, `after_each` or `indexes`"
-        );
+        self.check_gang(at).map_err(|error| self.in_group(group, error))?;
         // The groups of a gang run again together, so one group's setting binds the others.
         let mut together = self.unit_of(at as u32).map(|other| &self.groups[other as usize]);
         require!(
@@ -131,9 +127,40 @@ impl GroupSpec {
         at_most(self.filter.tolerations.len(), limits::LABELS, "tolerations")
     }
 
+    fn check_node_names(&self) -> Result<(), Invalid> {
+        at_most(self.on_nodes.len() + self.not_on_nodes.len(), limits::SELECTOR_VALUES, "names of nodes")?;
+        self.on_nodes.iter().chain(&self.not_on_nodes).try_for_each(|name| check_text("a node's name", name))?;
+        if let Some(name) = self.on_nodes.intersection(&self.not_on_nodes).next() {
+            return Err(Invalid(format!("node {name} is in both `on_nodes` and `not_on_nodes`")));
+        }
+        let named = self.on_nodes.len();
+        require!(
+            !self.one_per_node || named == 0 || named >= self.tasks_per_gang() as usize,
+            "the gang needs {} nodes, and `on_nodes` names only {named}",
+            self.tasks_per_gang()
+        );
+        Ok(())
+    }
+
+    /// A signal at the very start would kill the task before it could catch it.
+    fn check_early_signal(&self) -> Result<(), Invalid> {
+        let early = self.launch.as_ref().and_then(|launch| launch.signal);
+        let Some((early, limit)) = early.zip(self.time_limit) else { return Ok(()) };
+        require!(
+            early.before < limit,
+            "{} cannot come {} before a time limit of {}; give a shorter time after the @",
+            early.signal,
+            format_duration(early.before),
+            format_duration(limit)
+        );
+        Ok(())
+    }
+
     fn check(&self) -> Result<(), Invalid> {
         check_count(self.count.into())?;
         self.check_requirements()?;
+        self.check_node_names()?;
+        self.check_early_signal()?;
         check_retries(self.retry.limit)?;
         require!(self.max_running != Some(0), "max_running is zero; to start no task, hold the job");
         check_duration("the back-off", self.retry.backoff)?;

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::format::Since;
-use crate::name::require;
+use crate::name::{at_most, require};
 use crate::placeholder::{self, INDEX, escape, fill};
-use crate::{Digest, Input, Invalid, Placeholders, Sweep, Values, check_text, inner_path};
+use crate::{Digest, EarlySignal, Input, Invalid, Placeholders, Stdin, Sweep, Values, check_text, inner_path, limits};
 
 /// The input `SCRIPT_FOLDER/NAME` of a task with a `workdir` is its script as it was submitted. The agent runs it
 /// in place of the file `NAME` in the command, if that file has changed.
@@ -34,6 +34,16 @@ pub struct Launch {
     /// The names of the owner's secrets that the task gets as variables, in order.
     #[serde(with = "Since::<2>")]
     pub secrets: Vec<String>,
+    /// The names of the free ports that each attempt gets, sorted and in lower case.
+    #[serde(with = "Since::<2>")]
+    pub ports: Vec<String>,
+    #[serde(with = "Since::<2>")]
+    pub signal: Option<EarlySignal>,
+    #[serde(with = "Since::<2>")]
+    pub stdin: Stdin,
+    /// Whether only rank 0 of the gang runs the command. The other members only run steps, until it ends.
+    #[serde(with = "Since::<2>")]
+    pub leader_only: bool,
 }
 
 impl Launch {
@@ -69,6 +79,10 @@ impl Launch {
             sweep: None,
             checkpoints: self.checkpoints.iter().map(output).collect(),
             secrets: self.secrets.clone(),
+            ports: self.ports.clone(),
+            signal: self.signal,
+            stdin: self.stdin,
+            leader_only: self.leader_only,
         }
     }
 
@@ -147,6 +161,7 @@ impl Launch {
             .chain(&self.outputs)
             .chain(&self.checkpoints)
             .chain(&self.secrets)
+            .chain(&self.ports)
             .map(String::len)
             .chain(inputs)
             .map(|bytes| bytes + 8)
@@ -161,6 +176,16 @@ impl Launch {
         );
         self.env.keys().try_for_each(|name| check_variable(name))?;
         self.check_secrets()?;
+        at_most(self.ports.len(), limits::PORTS, "ports for a task")?;
+        for name in &self.ports {
+            require!(parse_port_name(name)? == *name, "the port's name {name:?} is not in lower case");
+            let variable = port_variable(name);
+            require!(
+                !self.env.contains_key(&variable),
+                "{variable} is set to the port `{name}`, so leave it out of `env`"
+            );
+        }
+        self.signal.as_ref().map_or(Ok(()), EarlySignal::check)?;
         if let Some(sweep) = &self.sweep {
             let fills_env = sweep.placeholders != Placeholders::InCommand || sweep.size().is_some();
             let env = self.env.values().filter(|_| fills_env);
@@ -177,6 +202,22 @@ impl Launch {
 /// The variable in which a task finds the value of this name.
 pub(crate) fn variable_for(name: &str) -> String {
     format!("ALLOT_PARAM_{}", name.to_ascii_uppercase())
+}
+
+/// The variable in which a task finds the port of this name.
+pub fn port_variable(name: &str) -> String {
+    format!("ALLOT_PORT_{}", name.to_ascii_uppercase())
+}
+
+/// Returns the name in lower case. It starts with a letter, so that it cannot be taken for a port's number.
+pub fn parse_port_name(name: &str) -> Result<String, Invalid> {
+    check_text("a port's name", name)?;
+    require!(
+        name.starts_with(|c: char| c.is_ascii_alphabetic())
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'),
+        "{name:?} cannot name a port; Allot picks the number, so give a name such as web, of letters, digits and _"
+    );
+    Ok(name.to_ascii_lowercase())
 }
 
 pub(crate) fn check_variable(name: &str) -> Result<(), Invalid> {

@@ -10,11 +10,13 @@ mod end;
 mod event;
 pub mod file;
 pub mod format;
+mod gang;
 mod grouping;
 mod history;
 mod id;
 mod indexes;
 mod job;
+mod job_access;
 mod job_change;
 mod job_check;
 mod job_filter;
@@ -35,6 +37,8 @@ mod schema;
 mod secret;
 mod selector;
 mod shared_paths;
+mod signal;
+mod stdin;
 mod storage;
 mod submission;
 mod sweep;
@@ -45,6 +49,7 @@ mod token;
 mod usage;
 mod user;
 mod view;
+mod whole_nodes;
 mod why;
 
 pub use blob::{BlobView, Digest, Input, InputKind, OutputView, inner_path};
@@ -61,9 +66,10 @@ pub use history::{AuditEntry, Period};
 pub use id::{AttemptId, JobId, JobRef, NodeId, NominationId, QueueId, RequestId, TaskId, TokenId};
 pub use indexes::{Indexes, TaskChoice};
 pub use job::{GroupSpec, JobSpec, OnDisconnect, Provenance, Retry};
+pub use job_access::JobAccess;
 pub use job_change::{JobChange, JobChanged, JobUpdate, UpdateError};
 pub use job_filter::{JobFilter, contains};
-pub use launch::{Launch, SCRIPT_FOLDER};
+pub use launch::{Launch, SCRIPT_FOLDER, parse_port_name, port_variable};
 pub use login::{
     BrowserLogin, DeviceLogin, LINK_ALLOWED_FOR, LOGIN_SOCKET, LoggedIn, LoginGrant, LoginProgress,
     SocketReply, VOUCHED_FOR, usable_groups,
@@ -86,7 +92,9 @@ pub use rate_limit::RateLimit;
 pub use resources::Resources;
 pub use schedule::{Overlap, Recurrence, SCHEDULE, ScheduleView};
 pub use secret::{SecretView, check_secret_name, check_secret_value};
-pub use selector::{Filter, GPU_MODEL, Labels, NAMESPACE, OwnerClass, Requirement, Selector, Taint, Taints};
+pub use selector::{Filter, GPU_MODEL, Labels, NAMESPACE, NODE_NAME, OwnerClass, Requirement, Selector, Taint, Taints};
+pub use signal::{EarlySignal, Signal, SignalTarget};
+pub use stdin::{Stdin, TerminalSize};
 pub use storage::{StorageView, StoredItem, UserStorage};
 pub use sweep::{List, ListWriter, Placeholders, Rows, Sweep, Values};
 pub use sweep_check::RowCheck;
@@ -100,6 +108,7 @@ pub use view::{
     NodeState, NodeView, PoolView, QueueChanges, QueuePoolView, QueueView, Sample, ServerIdentity,
     ServerRole, ServerView, ShareMove, TaskView, TokenView, UserUsageView,
 };
+pub use whole_nodes::{Hardware, NodeSize};
 pub use why::{
     Exemption, Explanation, Facts, OrderingCause, Reason, ReasonView, Rehearsal, SlipCause, Start,
 };

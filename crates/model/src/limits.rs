@@ -153,6 +153,8 @@ pub const INPUTS: usize = 1024;
 /// The `outputs` patterns of one task, each of which may match many files. A 64-bit mask records which
 /// matched nothing.
 pub const OUTPUTS: usize = 64;
+/// The named ports of one task.
+pub const PORTS: usize = 16;
 /// The bytes of a backup that one log command carries during a restore.
 pub const RESTORE_PIECE: usize = 512 << 10;
 /// Blobs are transferred and checked in pieces of this many bytes.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::format::{AgentVersion, Since};
 use crate::name::{at_most, require};
-use crate::{Invalid, Name, check_text, limits};
+use crate::{Hardware, Invalid, Name, check_text, limits};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -17,6 +17,9 @@ pub const GPU_MODEL: &str = "gpu_model";
 
 /// The label that has the Kubernetes namespace of a job.
 pub const NAMESPACE: &str = "namespace";
+
+/// The key of a test of a node's name. It has a space, so no written selector can use it.
+pub const NODE_NAME: &str = "node name";
 
 /// A test of one label.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -56,6 +59,9 @@ pub struct Filter {
     /// this.
     #[serde(skip)]
     pub avoided: BTreeSet<Name>,
+    /// The largest node that the task may take, if it takes a whole node. This is derived from the task's group.
+    #[serde(skip)]
+    pub largest: Option<Hardware>,
 }
 
 /// What a job's owner means to the nodes that run only the tasks of admins and of one user.
@@ -83,9 +89,19 @@ impl Requirement {
         requirement.check().map(|()| requirement)
     }
 
+    /// The tests that keep a task to the nodes named in `only`, if it has any, and off those in `never`.
+    pub fn of_names(only: &BTreeSet<String>, never: &BTreeSet<String>) -> impl Iterator<Item = Self> {
+        let lists = [(only, false), (never, true)].into_iter().filter(|(names, _)| !names.is_empty());
+        lists.map(|(names, negated)| Self { key: NODE_NAME.to_owned(), values: names.clone(), negated })
+    }
+
     pub fn matches(&self, labels: &Labels) -> bool {
-        let is_listed = |value| self.values.is_empty() || self.values.contains(value);
-        labels.get(&self.key).is_some_and(is_listed) != self.negated
+        self.passes(labels.get(&self.key).map(String::as_str))
+    }
+
+    /// Whether a node passes if this is its value of the key.
+    pub fn passes(&self, value: Option<&str>) -> bool {
+        value.is_some_and(|value| self.values.is_empty() || self.values.contains(value)) != self.negated
     }
 
     fn check(&self) -> Result<(), Invalid> {

@@ -125,7 +125,10 @@ impl<'a> PathCheck<'a> {
     /// Returns `None` if there is nothing to compare.
     pub fn of(group: &'a GroupSpec) -> Option<Self> {
         let launch = group.launch.as_ref()?;
-        let workdir = launch.workdir.as_deref().filter(|_| group.count > 1)?;
+        // The members of a gang that have one result, or the same values, are one program that shares its files.
+        let is_one_program = group.end_with_leader || launch.leader_only;
+        let writers = if is_one_program && group.gang_size.is_none() { 1 } else { group.unscaled().count };
+        let workdir = launch.workdir.as_deref().filter(|_| writers > 1)?;
         let no_sweep = Sweep::default();
         let sweep = launch.sweep.as_ref().unwrap_or(&no_sweep);
         let shapes = Vec::from_iter(sweep.params.iter().map(|(_, values)| Shape::of(values)));

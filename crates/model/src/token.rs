@@ -18,6 +18,8 @@ pub struct TokenHash(pub [u8; 32]);
 impl TokenHash {
     /// Every token starts with this, so that people and secret scanners recognise it.
     pub const PREFIX: &str = "allot_";
+    /// A task's credential starts with this. No other token does, since the rest of it is hexadecimal.
+    pub const TASK_PREFIX: &str = "allot_task_";
 
     /// Formats 256 random bits as a token.
     pub fn format_token(random: [u8; 32]) -> String {

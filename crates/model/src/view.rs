@@ -47,12 +47,14 @@ pub struct JobView {
     pub queue: QueuePath,
     pub user: Name,
     pub priority: i32,
+    /// The job whose task submitted this one with its credential.
+    pub parent: Option<JobId>,
     /// The labels that the user gave, and those that Allot sets, such as `namespace`.
     pub labels: Labels,
     pub state: Progress,
     /// Whether the job is on hold. No task starts until the job is released.
     pub held: bool,
-    /// Why the job ended, if the cause was a dependency or `max_failures`.
+    /// Why the job ended, if the cause was a dependency, `max_failures` or consumed input.
     pub reason: Option<String>,
     pub preemptions: u64,
     pub tasks: TaskCounts,
@@ -88,6 +90,12 @@ pub struct GroupView {
     pub started: u32,
     /// Whether the group declares outputs.
     pub has_outputs: bool,
+    /// The names of each task's ports.
+    pub ports: Vec<String>,
+    /// The number of tasks in the gang that the group belongs to, or in each gang of a sweep of gangs.
+    pub gang_size: Option<u32>,
+    /// Whether that gang ends when its leader does.
+    pub end_with_leader: bool,
     /// The measured usage of the attempts that have ended.
     pub used: Spent,
 }

@@ -9,6 +9,9 @@ use crate::warnings::submission_warnings;
 impl Planner {
     /// `state` is a copy of the state to which the job has been submitted.
     pub fn dry_run(mut self, state: &State, job: &Job, now: Timestamp) -> Rehearsal {
+        let sized = self.with_node_sizes(state, job, now);
+        let state = sized.as_ref().unwrap_or(state);
+        let job = state.jobs().get(job.id).map_or(job, AsRef::as_ref);
         let mut reasons = self.explain(state, job, now).reasons;
         let warnings = submission_warnings(state, job);
         let mut tasks_now = 0;

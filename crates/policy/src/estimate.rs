@@ -189,7 +189,7 @@ fn time_to_run(state: &State, job: &Job, usage: &Resources) -> Option<Duration> 
     first_groups(job).try_fold(Duration::ZERO, |sum, group| {
         let need = Need::of(state, job, group);
         let waiting = job.groups[group as usize].counts().waiting;
-        let count = if job.spec.gang_of(group).is_some() { waiting.min(1) } else { waiting };
+        let count = waiting.div_ceil(job.spec.members_of(group).max(1));
         let part = need
             .total
             .iter()

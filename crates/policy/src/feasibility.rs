@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::iter::repeat_n;
 use std::sync::Arc;
 
-use allot_model::{Name, NodeId, Reason, Resource, Resources, Taints, limits};
+use allot_model::{Hardware, Name, NodeId, Reason, Resource, Resources, Taints, limits};
 use allot_state::{Job, NodeSpec, Queue, State};
 
 use crate::bounds::{Limit, QueueLimits};
@@ -22,7 +22,7 @@ pub(crate) fn is_suitable(state: &State, job: &Job, group: u32, pool: &str) -> b
     let has_gpus = |resources: &Resources| resources.get(&Resource::Gpu) > 0;
     job.spec.pool.is_some()
         || state.queues().rules().scaling(pool).is_none_or(|scaling| !has_gpus(&scaling.node.resources))
-        || job.spec.unit_of(group).any(|member| has_gpus(&job.spec.groups[member as usize].request))
+        || job.spec.unit_of(group).any(|member| has_gpus(job.spec.groups[member as usize].asked()))
 }
 
 /// One present node, or all the nodes that a pool may provision.
@@ -72,10 +72,12 @@ pub(crate) fn why_unfit(state: &State, need: &Need, wanted: impl Fn(&str) -> boo
     }
     for Part { request, filter, .. } in &need.parts {
         let is_selected =
-            |spec: &NodeSpec| spec.adapter == filter.adapter && filter.selector.matches(&spec.labels);
+            |spec: &NodeSpec| spec.adapter == filter.adapter && filter.selector.0.iter().all(|test| spec.meets(test));
         let selected = || supply(state, wanted).map(|supply| supply.spec).filter(|spec| is_selected(spec));
         let tolerated = || selected().filter(|spec| filter.untolerated(&spec.taints).next().is_none());
-        let fitting = || tolerated().filter(|spec| request.fits_in(&spec.capacity));
+        let is_small_enough =
+            |spec: &NodeSpec| filter.largest.is_none_or(|largest| Hardware::of(&spec.capacity).fits_in(largest));
+        let fitting = || tolerated().filter(|spec| request.fits_in(&spec.capacity) && is_small_enough(spec));
         let new_enough = || fitting().filter(|spec| spec.agent_version >= filter.min_agent_version);
         if new_enough().any(|spec| spec.takes_tasks_of(&filter.owner)) {
             continue;
@@ -129,7 +131,7 @@ fn why_gang_unfit(state: &State, need: &Need, wanted: impl Fn(&str) -> bool + Co
             let specs = Vec::from_iter(supplies.iter().flat_map(copies));
             let fitting = |part: &Part| {
                 let passing = specs.iter().filter(|spec| spec.passes(&part.filter));
-                let copies = passing.map(|spec| copies_in(&spec.capacity, spec.max_tasks, &part.request));
+                let copies = passing.map(|spec| copies_in(&spec.capacity, spec.max_tasks, &part.request).min(part.most_per_node()));
                 copies.sum::<u64>().min(part.count.into())
             };
             // Each group may fit by itself while the whole gang does not.
@@ -141,6 +143,7 @@ fn why_gang_unfit(state: &State, need: &Need, wanted: impl Fn(&str) -> bool + Co
     Some(match need.within.clone() {
         _ if unfit == Unfit::GaveUp => Reason::GangSearchGaveUp { tasks },
         Some(label) => Reason::NoDomain { label, tasks, request, domains: by_domain.len() as u64, most },
+        None if need.parts.iter().all(|part| part.most_per_node() == 1) => Reason::TooFewNodes { nodes: tasks, most },
         None => Reason::GangTooLarge { tasks, request, most },
     })
 }
@@ -158,6 +161,12 @@ fn fit_on_empty(need: &Need, specs: Vec<Arc<NodeSpec>>) -> Result<(), Unfit> {
 }
 
 impl Need {
+    /// As [`Self::of`], but with exclusive tasks as they were submitted. This decides whether they could ever run, since
+    /// they are given another size of node if they need one.
+    pub(crate) fn asked_by(state: &State, job: &Job, group: u32) -> Self {
+        Self::of(state, job, group).into_asked(&job.spec, group)
+    }
+
     /// The need of the task or gang that starts at `group`, with the nodes that it keeps off at present.
     pub(crate) fn of(state: &State, job: &Job, group: u32) -> Self {
         Self::new(&job.spec, group, |group| state.filter(job, group))
@@ -209,7 +218,7 @@ fn could_fit_present(state: &State, need: &Need, pool: &Name) -> bool {
     let mut specs = nodes.map(|node| &node.spec);
     match need.one_task() {
         Some(part) => specs.any(|spec| {
-            spec.passes(&part.filter) && NodeInfo::empty(spec.clone()).fit(&part.request).is_some()
+            spec.passes(&part.filter) && NodeInfo::empty(spec.clone()).fit(part.size()).is_some()
         }),
         None => fit_on_empty(need, specs.cloned().collect()) != Err(Unfit::Proven),
     }
@@ -236,6 +245,17 @@ pub(crate) fn why_infeasible(state: &State, job: &Job, group: u32, need: &Need) 
     let closed = closed.find(|pool| why_unfit(state, need, |other| *other == **pool).is_none());
     let closed = closed.map(|pool| Reason::PoolClosed { by_name: state.is_open(&pool, job), pool });
     [reason].into_iter().chain(closed).collect()
+}
+
+/// Raises each exclusive task of a need, as it was asked, to the least that it would be charged on any node.
+pub(crate) fn at_least_one_node(state: &State, job: &Job, group: u32, asked: Need) -> Need {
+    asked.parts.clone().iter().filter(|part| part.is_exclusive).fold(asked, |need, part| {
+        let hosts = supply(state, |pool| may_use(state, job, group, pool)).filter(|it| part.could_run_on(&it.spec));
+        let sizes = hosts.map(|host| Hardware::of(&host.spec.capacity).resources());
+        let mut request = sizes.reduce(|a, b| a.minus(&a.minus(&b))).unwrap_or_default();
+        request.raise_to(&part.request);
+        need.resized(part.offset, request, None)
+    })
 }
 
 /// The deepest cap above the job that one task or gang of size `request` exceeds by itself, in a pool of that

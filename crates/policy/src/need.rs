@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use allot_model::{Filter, JobSpec, Name, Requirement, Resource, Resources};
+use allot_model::{Filter, GroupSpec, Hardware, JobSpec, Name, Requirement, Resource, Resources};
 use allot_state::{Job, NodeSpec, WHOLE_GPU, device_count};
 
 /// The resources that must be found all at once. For fair shares, caps and ordering, a gang counts as one
@@ -25,7 +25,7 @@ pub(crate) struct Need {
 /// The tasks of one group.
 ///
 /// A rule about which nodes a task may use belongs in `filter`, and a rule about all the members together in
-/// [`Need`]. How many members may share a node follows from `request` and the node's task slots.
+/// [`Need`]. How many members may share a node follows from `request`, the node's task slots and `one_per_node`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Part {
     /// The index of the group, counted from the gang's first group.
@@ -33,9 +33,36 @@ pub(crate) struct Part {
     pub(crate) count: u32,
     pub(crate) request: Resources,
     pub(crate) filter: Filter,
+    /// Whether each task has a node to itself.
+    pub(crate) is_exclusive: bool,
+    /// Whether the tasks keep off the nodes of the gang's other members that have this rule.
+    pub(crate) one_per_node: bool,
+}
+
+/// What one task takes of a node.
+#[derive(Clone, Copy)]
+pub(crate) struct TaskSize<'a> {
+    pub(crate) request: &'a Resources,
+    /// Whether it also takes all the node's task slots, so that no other task fits beside it.
+    pub(crate) is_exclusive: bool,
+}
+
+impl<'a> TaskSize<'a> {
+    pub(crate) fn of(group: &'a GroupSpec) -> Self {
+        Self { request: &group.request, is_exclusive: group.exclusive }
+    }
 }
 
 impl Part {
+    pub(crate) fn size(&self) -> TaskSize<'_> {
+        TaskSize { request: &self.request, is_exclusive: self.is_exclusive }
+    }
+
+    /// The most of its tasks that one node may have, whatever the node's size.
+    pub(crate) fn most_per_node(&self) -> u64 {
+        if self.is_exclusive || self.one_per_node { 1 } else { u64::MAX }
+    }
+
     /// Whether one task of this part could run on the node if the node were empty.
     pub(crate) fn could_run_on(&self, node: &NodeSpec) -> bool {
         self.request.fits_in(&node.capacity) && node.passes(&self.filter)
@@ -45,7 +72,6 @@ impl Part {
 impl Need {
     pub(crate) fn new(spec: &JobSpec, group: u32, filter: impl Fn(u32) -> Filter) -> Self {
         let unit = spec.unit_of(group);
-        let is_gang = spec.gang_of(group).is_some();
         let mut need = Self {
             total: Resources::ZERO,
             parts: Vec::new(),
@@ -55,14 +81,46 @@ impl Need {
         };
         for (at, offset) in unit.zip(0..) {
             let own = &spec.groups[at as usize];
-            let count = if is_gang { own.count } else { 1 };
+            let count = spec.members_of(at);
             need.total.add_times(&own.request, count.into());
             need.time_limit = need.time_limit.zip(own.time_limit).map(|(a, b)| a.max(b));
             need.longest_run = need.longest_run.zip(own.longest_run()).map(|(a, b)| a.max(b));
-            need.parts.push(Part { offset, count, request: own.request.clone(), filter: filter(at) });
+            need.parts.push(Part {
+                offset,
+                count,
+                request: own.request.clone(),
+                filter: filter(at),
+                is_exclusive: own.exclusive,
+                one_per_node: own.one_per_node,
+            });
         }
-        need.parts.sort_by_key(|part| Reverse((part.request.get(&Resource::Gpu), part.request.clone())));
-        need
+        need.sorted()
+    }
+
+    fn sorted(mut self) -> Self {
+        self.parts.sort_by_key(|part| (Reverse((part.request.get(&Resource::Gpu), part.request.clone())), part.offset));
+        self
+    }
+
+    /// This need, with another request and limit on the size of nodes for the part at `offset`.
+    pub(crate) fn resized(mut self, offset: u32, request: Resources, largest: Option<Hardware>) -> Self {
+        if let Some(part) = self.parts.iter_mut().find(|part| part.offset == offset) {
+            (part.request, part.filter.largest) = (request, largest);
+        }
+        self.total = Resources::ZERO;
+        self.parts.iter().for_each(|part| self.total.add_times(&part.request, part.count.into()));
+        self.sorted()
+    }
+
+    /// The need of `group` of `spec` as it was submitted, when its exclusive tasks could take nodes of any size.
+    pub(crate) fn into_asked(self, spec: &JobSpec, group: u32) -> Self {
+        let members = spec.unit_of(group).map(|at| &spec.groups[at as usize]).zip(0..);
+        let exclusive = members.filter(|(own, _)| own.exclusive);
+        exclusive.fold(self, |need, (own, offset)| need.resized(offset, own.asked().clone(), None))
+    }
+
+    pub(crate) fn takes_whole_nodes(&self) -> bool {
+        self.parts.iter().any(|part| part.is_exclusive)
     }
 
     /// This need, kept off the nodes that have these names.

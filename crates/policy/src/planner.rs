@@ -6,7 +6,7 @@ use allot_model::{
     Bounds, Clock, ClockView, DEFAULT_POOL, JobId, Name, NodeId, QueueId, QueuePoolView, QueueView,
     Resources, Timestamp,
 };
-use allot_state::{ClockId, Decision, Queue, Queues, State};
+use allot_state::{ClockId, Command, Decision, EntryHeader, Job, Queue, Queues, State};
 
 use crate::ledger::Ledger;
 use crate::shares::{ByPool, ClockChanges, DemandDelta, ShareAllocation, StarvationInput, Subtree};
@@ -50,6 +50,17 @@ impl Planner {
     pub(crate) fn allocate(&mut self, state: &State, now: Timestamp) -> Vec<Decision> {
         self.sync(state);
         self.ledger.allocate(now)
+    }
+
+    /// A copy of `state` in which the job's exclusive groups have the sizes that they are about to get. Returns `None` if
+    /// none would change.
+    pub(crate) fn with_node_sizes(&mut self, state: &State, job: &Job, now: Timestamp) -> Option<State> {
+        self.sync(state);
+        let sizes = Some(self.ledger.sizes_for(job.id, state, now)).filter(|sizes| !sizes.is_empty())?;
+        let mut sized = state.clone();
+        let decide = Command::Decide { leader_epoch: state.leader_epoch(), decision: Decision::SizeWholeNodes(sizes) };
+        sized.apply(EntryHeader { index: state.index(), stamp: state.stamp() }, decide, &mut Vec::new()).ok()?;
+        Some(sized)
     }
 
     /// The pool's reserved nodes, except those of open-ended reservations.

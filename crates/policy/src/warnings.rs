@@ -3,7 +3,7 @@
 use allot_model::Reason;
 use allot_state::{Job, State};
 
-use crate::feasibility::{exceeded_cap, largest_capacities, may_use, why_infeasible};
+use crate::feasibility::{at_least_one_node, exceeded_cap, largest_capacities, may_use, why_infeasible};
 use crate::ledger::budgets::over_budget;
 use crate::need::{Need, first_groups};
 
@@ -20,7 +20,7 @@ pub fn submission_warnings(state: &State, job: &Job) -> Vec<String> {
 }
 
 fn warning(state: &State, job: &Job, group: u32) -> Option<String> {
-    let need = Need::of(state, job, group);
+    let need = Need::asked_by(state, job, group);
     let name = &job.spec.groups[group as usize].name;
     let reasons = why_infeasible(state, job, group, &need);
     if let [Reason::NoNodes { pool }] = &reasons[..] {
@@ -40,6 +40,7 @@ fn warning(state: &State, job: &Job, group: u32) -> Option<String> {
     if let Some([reason, ..]) = budgets.collect::<Option<Vec<_>>>().as_deref() {
         return Some(format!("{subject} waits: {}", reason.message()));
     }
+    let need = at_least_one_node(state, job, group, need);
     let caps = pools.iter().map(|(pool, capacity)| exceeded_cap(state, job, &need.total, pool, capacity));
     let &(queue, per_user, _) = caps.collect::<Option<Vec<_>>>()?.first()?;
     let key = if per_user { "user_max" } else { "max" };

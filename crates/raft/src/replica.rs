@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use tokio_util::sync::DropGuard;
 
 use crate::membership::not_a_member;
-use crate::peer::Failure;
+use crate::peer::{Failure, Traffic};
 use crate::server::Server;
 use crate::status::PeerStatus;
 use crate::{
@@ -75,6 +75,11 @@ impl Replica {
         self.server.keys.signing_keys()
     }
 
+    /// A secret that only the servers know. It is the same on all of them once [`Self::has_old_peers`] is false.
+    pub fn shared_secret(&self) -> Arc<[u8]> {
+        self.server.keys.current().secret().clone()
+    }
+
     /// Whether the cluster was made by release 0.1, and [`Self::require_proof`] has not been called since. Unless
     /// it has certificates, such a server speaks with peers that do not prove themselves.
     pub fn has_old_peers(&self) -> bool {
@@ -115,6 +120,21 @@ impl Replica {
     /// Calls a member's [`Handler`], directly if it is this server. After [`Error::Unreachable`], which
     /// includes a timeout, the handler may or may not have run.
     pub async fn call(&self, to: ServerId, request: Bytes, timeout: Duration) -> Result<Bytes, Error> {
+        self.call_on(Traffic::Bulk, to, request, timeout).await
+    }
+
+    /// As [`Self::call`], but on a connection of its own, so that what clients send delays no other call.
+    pub async fn relay(&self, to: ServerId, request: Bytes, timeout: Duration) -> Result<Bytes, Error> {
+        self.call_on(Traffic::Relay, to, request, timeout).await
+    }
+
+    async fn call_on(
+        &self,
+        traffic: Traffic,
+        to: ServerId,
+        request: Bytes,
+        timeout: Duration,
+    ) -> Result<Bytes, Error> {
         let server = &self.server;
         Error::check_size(request.len(), MAX_CALL_BYTES)?;
         self.unless_stopped(async {
@@ -124,7 +144,7 @@ impl Replica {
             }
             server.check_bootstrapped()?;
             let peer = server.peer(to).ok_or_else(|| not_a_member(to))?;
-            peer.call(request, timeout).await.map_err(|failure| failure.to_error(&peer.member))?
+            peer.call(traffic, request, timeout).await.map_err(|failure| failure.to_error(&peer.member))?
         })
         .await
     }

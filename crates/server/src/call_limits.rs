@@ -27,7 +27,7 @@ pub enum Size {
     Watch,
     /// An agent's stream. Each node has one.
     Session,
-    /// An endless stream of small requests and replies.
+    /// An endless stream of requests and replies, whose handler bounds their memory.
     Bidirectional,
 }
 
@@ -52,6 +52,15 @@ pub struct CallSlot {
 impl CallLimits {
     pub fn open(&self, path: &'static str, size: Size, identity: Option<&Identity>) -> Result<CallSlot> {
         let key = identity.map_or((path, None), |user| (user.role.as_str(), Some(user.user.clone())));
+        self.open_in(key, size)
+    }
+
+    /// A user's tasks share a quota of their own, so that the user can still cancel a job that floods the servers.
+    pub fn open_for_task(&self, size: Size, owner: &Identity) -> Result<CallSlot> {
+        self.open_in(("task", Some(owner.user.clone())), size)
+    }
+
+    fn open_in(&self, key: (&'static str, Option<Name>), size: Size) -> Result<CallSlot> {
         let mut quotas = self.0.lock();
         if quotas.len() >= FIRST_CLEANUP && quotas.len() == quotas.capacity() {
             quotas.retain(|_, quota| quota.open.available_permits() < limits::CALLS_PER_USER);
@@ -124,6 +133,8 @@ mod tests {
         assert!(open(&all, "ana").err().unwrap().message.contains("at most 4096 calls"));
         assert!(flood[served].try_acquire_large().unwrap_err().message.contains("at most 16 large calls"));
         assert!(open(&all, "bo").unwrap().acquire().now_or_never().is_some());
+        let ana = Identity { user: "ana".into(), groups: Vec::new(), role: Role::User };
+        assert!(all.open_for_task(Size::Small, &ana).unwrap().acquire().now_or_never().is_some());
 
         flood[0].release();
         assert!(flood[served].acquire().now_or_never().is_some());

@@ -11,6 +11,8 @@ use allot_state::{Exit, ReadyPeriod};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot};
 
+use crate::agent_steps::AgentSteps;
+
 const READS_QUEUED: usize = 64;
 const READ_TIMEOUT: Duration = Duration::from_millis(1500);
 
@@ -28,6 +30,7 @@ pub struct ConnectedAgents {
 struct Handle {
     changed: Arc<Notify>,
     reads: mpsc::Sender<OutputRead>,
+    steps: Arc<AgentSteps>,
 }
 
 /// A session's entry in [`ConnectedAgents`]. Dropping it removes the entry.
@@ -39,11 +42,11 @@ pub struct Registration<'a> {
 
 impl ConnectedAgents {
     /// Replaces any earlier session of the node. That session ends, because its channel of reads closes.
-    pub fn register(&self, node: NodeId) -> (Registration<'_>, mpsc::Receiver<OutputRead>) {
+    pub fn register(&self, node: NodeId, steps: Arc<AgentSteps>) -> (Registration<'_>, mpsc::Receiver<OutputRead>) {
         let changed = Arc::new(Notify::new());
         let (reads, queued) = mpsc::channel(READS_QUEUED);
         let mut open = self.open.lock();
-        open.insert(node, Handle { changed: changed.clone(), reads });
+        open.insert(node, Handle { changed: changed.clone(), reads, steps });
         metrics::gauge!("allot_agent_streams").set(open.len() as f64);
         (Registration { agents: self, node, changed }, queued)
     }
@@ -56,6 +59,11 @@ impl ConnectedAgents {
         if let Some(handle) = self.open.lock().get(&node) {
             handle.changed.notify_one();
         }
+    }
+
+    /// `None` if the node's stream is not here.
+    pub fn steps_of(&self, node: NodeId) -> Option<Arc<AgentSteps>> {
+        self.open.lock().get(&node).map(|handle| handle.steps.clone())
     }
 
     pub fn note_heartbeat(&self, node: NodeId) {

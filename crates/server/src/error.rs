@@ -117,6 +117,7 @@ impl From<Rejection> for Error {
             | PriorityTooHigh { .. }
             | OverCeiling(_)
             | WrongRole
+            | TaskRefused(_)
             | OutlivesAuthor(_)
             | NameReserved(_)
             | NameOfAnotherSubject(_)
@@ -140,6 +141,7 @@ impl From<Rejection> for Error {
             | IndexesDiffer { .. }
             | KeyReused { .. }
             | KeepHasPassed(_)
+            | AttemptOver
             | StaleFollower(_)
             | NoSuchBlob(_)
             | BlobInUse { .. }

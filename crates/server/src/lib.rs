@@ -7,6 +7,7 @@
 //! and calls an operation of `service`, which returns model values or an `error::Error`.
 
 mod adapter_versions;
+mod agent_steps;
 mod agents;
 mod archive;
 mod auth;
@@ -43,6 +44,9 @@ mod service;
 mod shutdown;
 mod startup;
 mod state_machine;
+mod step_budgets;
+mod step_routes;
+mod steps;
 mod store_url;
 mod sweep_values;
 mod threads;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use allot_api::digest;
 use allot_api::proto::{
     FindBlobsRequest, FindBlobsResponse, OutputReply, OutputRequest, ReadBlobRequest, ServerChange,
-    UploadBlobRequest,
+    StepReply, StepRequest, UploadBlobRequest,
 };
 use allot_model::{Digest, NodeId, TokenId, format};
 use allot_raft::ServerId;
@@ -71,6 +71,21 @@ impl Server {
     ) -> Option<OutputReply> {
         let read = proto::ReadOutput { node: node.0, request: Some(request) };
         self.call(peer, Request::ReadOutput(read), TIMEOUT).await.ok()
+    }
+
+    /// Steps have a connection of their own, so that their bytes delay no heartbeat or lease.
+    pub async fn relay_step_through(
+        &self,
+        peer: ServerId,
+        node: NodeId,
+        owner: u64,
+        request: StepRequest,
+        timeout: Duration,
+    ) -> Option<StepReply> {
+        self.require_proof_if_upgraded();
+        let step = proto::RelayStep { node: node.0, owner, request: Some(request) };
+        let call = encode(proto::Call { request: Some(Request::RelayStep(step)) });
+        StepReply::decode(self.replica.relay(peer, call, timeout).await.ok()?).ok()
     }
 
     /// Fails with [`Code::ResourceExhausted`] if the peer's disk is full.
@@ -203,6 +218,10 @@ impl Server {
                         message: status.message().into(),
                     },
                 })
+            }
+            Request::RelayStep(proto::RelayStep { node, owner, request }) => {
+                let reply = self.ask_own_agent(NodeId(node), owner, request.unwrap_or_default()).await;
+                encode(reply.context("the node's agent does not answer here")?)
             }
             Request::ReadOutput(read) => {
                 let reply =

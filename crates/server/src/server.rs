@@ -29,6 +29,8 @@ use crate::observer::Observer;
 use crate::quota_hints::QuotaHints;
 use crate::readiness::{Phase, Readiness};
 use crate::secrets::KeyFile;
+use crate::step_budgets::StepBudgets;
+use crate::step_routes::StepRoutes;
 
 pub struct Server {
     pub config: Config,
@@ -47,6 +49,8 @@ pub struct Server {
     /// Has one permit for each call with a token that may be open on this server.
     pub open_calls: Semaphore,
     pub call_limits: CallLimits,
+    pub step_budgets: StepBudgets,
+    pub step_routes: StepRoutes,
     pub adapter_versions: AdapterVersions,
     pub list_cache: ListCache,
     pub quota_hints: QuotaHints,
@@ -93,6 +97,8 @@ impl Server {
             estimates: Estimates::default(),
             open_calls: Semaphore::new(limits::CALLS as usize),
             call_limits: CallLimits::default(),
+            step_budgets: StepBudgets::default(),
+            step_routes: StepRoutes::default(),
             adapter_versions: AdapterVersions::default(),
             list_cache: ListCache::default(),
             quota_hints: QuotaHints::default(),

@@ -10,10 +10,11 @@ use crate::server::Server;
 impl Server {
     /// The result is empty unless the group is a sweep.
     pub async fn values_of(&self, job: &Job, group: u32, index: u32) -> Result<Values> {
-        let Some(sweep) = job.spec.groups.get(group as usize).and_then(|group| group.sweep()) else {
+        let group = job.spec.groups.get(group as usize);
+        let Some((group, sweep)) = group.and_then(|group| Some((group, group.sweep()?))) else {
             return Ok(Values::new());
         };
-        let (row, mut values) = sweep.locate(index);
+        let (row, mut values) = sweep.locate(group.sweep_index(index));
         if let Some(list) = &sweep.list {
             let row = self.list_row(list, row as usize).await?;
             let row = row.filter(|row| row.iter().map(String::len).sum::<usize>() <= ROW_BYTES);

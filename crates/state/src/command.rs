@@ -7,15 +7,15 @@ use std::time::Duration;
 
 use allot_model::format::Since;
 use allot_model::{
-    AdminAction, AttemptId, Digest, End, Identity, JobChange, JobChanged, JobId, JobRef, JobSpec, Move, Name,
+    AdminAction, AttemptId, Digest, End, Identity, JobAccess, JobChange, JobChanged, JobId, JobRef, JobSpec, Move, Name,
     NodeId, QueueChanges, QueuePath, QueueTree, Recurrence, RequestId, Spent, Timestamp, TokenHash, TokenId,
     TokenTerms, UserRemoved,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Decision, Incarnation, NodeSpec, ObjectId, ProviderLogin, Rejection, SecretChange, Stale, StoreSettings,
-    TaskPlacement, UserChange, Vouch,
+    Decision, GangPorts, Incarnation, NodeSpec, ObjectId, ProviderLogin, Rejection, SecretChange, Stale, StoreSettings,
+    TaskPlacement, TaskRequest, UserChange, Vouch,
 };
 
 /// One unbroken period of leadership with a quorum. Its value is the index of the entry that begins it.
@@ -91,6 +91,20 @@ pub enum Command {
     Rebooted(Reboot),
     #[serde(serialize_with = "Since::<2>::variant")]
     Login(Box<ProviderLogin>),
+    #[serde(serialize_with = "Since::<2>::variant")]
+    Fact(AttemptFact),
+    #[serde(serialize_with = "Since::<2>::variant")]
+    TaskRequest(Box<TaskRequest>),
+}
+
+/// Something that has happened on a running attempt's node.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum AttemptFact {
+    /// The agent of rank 0 has picked its gang's ports. This is ignored unless the gang waits for them.
+    GangPorts { node: NodeId, attempt: AttemptId, ports: GangPorts },
+    /// The task has read some of its submitter's input, so the job never runs again. This is rejected as
+    /// [`Rejection::AttemptOver`] if the task is already to run again, and the submitter must then keep that input.
+    InputConsumed(AttemptId),
 }
 
 /// A piece of an encoded job. A job that fits in a command has only one.
@@ -202,6 +216,15 @@ pub enum Change {
     /// Creates a token for a user of the login node that is the author.
     #[serde(serialize_with = "Since::<2>::variant")]
     Vouch(Box<Vouch>),
+    /// Changes nothing. It checks that the author may reach into the job, and records that in the audit log.
+    #[serde(serialize_with = "Since::<2>::variant")]
+    Access(Box<Access>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Access {
+    pub job: JobId,
+    pub access: JobAccess,
 }
 
 /// A retry that fails as [`Rejection::NoSuchJob`] unless the `relatives` are in memory. Without that check, a job

@@ -123,6 +123,10 @@ pub(crate) const LONGEST_EXTENDED_AVOIDANCE: Duration = Duration::from_secs(86_4
 pub(crate) const RETRIES_EXAMINED: usize = 64;
 /// While this many of a group's tasks are ready for a retry, no new task starts before them, since each has a record.
 pub(crate) const RETRIES_PASSED_OVER: usize = 1024;
+/// How many of the jobs that a job descends from may control it. The nearest are kept.
+pub(crate) const ANCESTORS_KEPT: usize = 32;
+/// The most bytes of a step's command, or of a port's name, in the audit log.
+pub(crate) const ACCESS_TEXT_BYTES: usize = 255;
 
 #[cfg(test)]
 mod tests {

@@ -9,7 +9,7 @@ use allot_model::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Chunk, ClockId, Flush, ObjectId, ReadyPeriod, Reservation, SegmentSummary, Slip};
+use crate::{Chunk, ClockId, Flush, GroupSize, ObjectId, ReadyPeriod, Reservation, SegmentSummary, Slip};
 
 /// What the leader's actors decide.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,6 +53,9 @@ pub enum Decision {
     /// Records why promised starts have not been kept.
     #[serde(serialize_with = "Since::<2>::variant")]
     Slips(Vec<Slip>),
+    /// Chooses the size of node for `exclusive` groups. A stale item is ignored.
+    #[serde(serialize_with = "Since::<2>::variant")]
+    SizeWholeNodes(Vec<GroupSize>),
 }
 
 /// Moves something from memory to a blob that the leader has stored, or deletes what has expired.

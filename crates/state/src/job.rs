@@ -69,6 +69,12 @@ pub struct Job {
     /// The last promised start that was not kept, until a task of its group starts.
     #[serde(with = "Since::<2>")]
     pub slip: Option<Box<Slip>>,
+    /// The job whose task submitted this one, and then those of that job's ancestors that were live at the time.
+    #[serde(with = "Since::<2>")]
+    pub ancestors: Vec<JobId>,
+    /// Whether a task has read some of its submitter's input. The job then never runs again.
+    #[serde(with = "Since::<2>")]
+    pub input_consumed: bool,
 }
 
 /// The dependency that ended a job, and how the other job ended.

@@ -85,13 +85,15 @@ fn group_cost(group: &GroupSpec, job_follows: bool) -> usize {
         + tree(selector.sum())
         + tree(tolerations.sum())
         + texts(&group.optional_outputs)
+        + tree(texts(&group.on_nodes))
+        + tree(texts(&group.not_on_nodes))
         + group.launch.as_ref().map_or(0, launch_cost)
 }
 
 fn launch_cost(launch: &Launch) -> usize {
     let paths = launch.outputs.iter().chain(&launch.checkpoints).chain(&launch.workdir);
     let inputs = launch.inputs.iter().map(|input| input.name.len() + 2 * TEXT);
-    texts(launch.command.iter().chain(paths).chain(&launch.secrets))
+    texts(launch.command.iter().chain(paths).chain(&launch.secrets).chain(&launch.ports))
         + labels(&launch.env)
         + inputs.sum::<usize>()
         + launch.sweep.as_ref().map_or(0, sweep_cost)

@@ -33,6 +33,7 @@ pub mod codec;
 mod command;
 mod constants;
 mod decision;
+mod gang;
 mod gpus;
 mod group;
 mod history;
@@ -56,6 +57,7 @@ mod schedules;
 mod secrets;
 mod state;
 mod suspect_nodes;
+mod task_credentials;
 mod time_steps;
 mod tokens;
 mod usage;
@@ -63,15 +65,16 @@ mod users;
 mod views;
 
 pub use admission::{Admission, AdmissionKey};
-pub use apply::EntryHeader;
+pub use apply::{EntryHeader, GroupSize};
 pub use attempt_log::{AttemptKey, AttemptLog, AttemptRecord, Extent, Flush, Run};
 pub use blobs::{Blob, BlobAccess, BlobUse, Blobs, Footprint, ObjectId, References};
 pub use command::{
-    AdapterChange, Change, Command, CommandResult, Exit, LeaderEpoch, NodeChange, Purpose, Reboot, Recall,
+    Access, AdapterChange, AttemptFact, Change, Command, CommandResult, Exit, LeaderEpoch, NodeChange, Purpose, Reboot, Recall,
     Reply, Request, Restore, RetryWithRelatives, StoredBlob, TokenChoice, UploadedLog,
 };
 pub use constants::{BACKFILL_WITHOUT_PROMISE, PUNCTUALITY};
 pub use decision::{Archiving, Decision, Firing, LogPack, Preemption, Scale, TaskPlacement, Victims};
+pub use gang::{Gang, GangMember, GangPorts};
 pub use gpus::{Device, Gpus, WHOLE_GPU, device_count, device_indexes, per_device};
 pub use group::{Attempt, AttemptOutcome, Group, Outputs, Stop, StopCause};
 pub use history::{
@@ -93,6 +96,7 @@ pub use results::{LogData, LogPart, Results};
 pub use schedules::{Schedule, Schedules};
 pub use secrets::{Ciphertext, Secret, SecretChange, SecretRefusal, Secrets};
 pub use state::{AdapterLease, State};
+pub use task_credentials::{TaskAuthor, TaskRefusal, TaskRequest};
 pub use tokens::{Origin, SignIn, Token, Tokens};
 pub use users::{User, UserChange, Users};
 pub use views::AttemptLocation;

@@ -12,8 +12,8 @@ use allot_model::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::SecretRefusal;
 use crate::constants::{FOLLOWERS_PER_JOB, OWN_TOKENS_PER_USER};
+use crate::{SecretRefusal, TaskRefusal};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Rejection {
@@ -208,6 +208,12 @@ pub enum Rejection {
     #[error(transparent)]
     #[serde(serialize_with = "Since::<2>::variant")]
     OverCeiling(Box<CeilingRefusal>),
+    #[error(transparent)]
+    #[serde(serialize_with = "Since::<2>::variant")]
+    TaskRefused(TaskRefusal),
+    /// Only commands of version 2 give this, so it is never written at version 1.
+    #[error("the attempt has ended")]
+    AttemptOver,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]

@@ -45,6 +45,7 @@ impl Job {
             queue: self.queue_path.clone(),
             user: self.user.clone(),
             priority: self.spec.priority,
+            parent: self.parent(),
             state: self.progress(),
             held: self.is_held(),
             reason: self.reason(),
@@ -72,12 +73,24 @@ impl Job {
         if let Some(most) = self.spec.max_failures.filter(|_| self.gave_up) {
             return Some(format!("it reached its max_failures of {most}"));
         }
+        if self.input_consumed && self.progress() == Progress::Failed && self.would_have_run_again() {
+            return Some("it had consumed standard input, so it could not run again".into());
+        }
         let job = self.after_each.filter(|_| !self.cancelled && self.progress() == Progress::Cancelled)?;
         Some(format!("it goes index by index with job {job}, and not all of those succeeded"))
     }
 
+    /// Whether a failed job of one task, or of one gang, had a right to another attempt.
+    fn would_have_run_again(&self) -> bool {
+        let is_interrupted = |end: End| end.is_loss() || matches!(end, End::Preempted | End::Requeued(()));
+        self.groups.iter().zip(&self.spec.groups).any(|(group, spec)| {
+            let mut outcomes = spec.all_indexes().starting_at(0).filter_map(|index| group.tasks.outcome(index));
+            !spec.no_rerun && outcomes.any(|last| is_interrupted(last.end) || last.attempt <= spec.retry.limit)
+        })
+    }
+
     pub fn view(&self, with_commands: bool) -> JobView {
-        let groups = self.groups.iter().zip(&self.spec.groups).map(|(group, spec)| GroupView {
+        let groups = self.groups.iter().zip(&self.spec.groups).zip(0..).map(|((group, spec), at)| GroupView {
             name: spec.name.clone(),
             request: spec.request.clone(),
             time_limit: spec.time_limit,
@@ -89,6 +102,9 @@ impl Job {
             started: group.started(),
             indexes: spec.indexes.clone(),
             has_outputs: !spec.outputs().is_empty(),
+            ports: spec.launch.as_ref().map(|launch| launch.ports.clone()).unwrap_or_default(),
+            gang_size: self.spec.gang_size_of(at),
+            end_with_leader: self.spec.ends_with_leader(at),
             used: group.spent,
         });
         JobView { groups: groups.collect(), ..self.summary() }
@@ -142,16 +158,6 @@ impl Job {
 
     fn state_of_unstarted(&self, group: u32, index: u32) -> Progress {
         self.end_of_inactive(group, index).map_or(Progress::Waiting, |_| Progress::Cancelled)
-    }
-
-    /// The node of each member of a running gang, in order of rank.
-    pub fn gang_nodes(&self, gang: std::ops::Range<u32>) -> impl Iterator<Item = NodeId> {
-        let members = gang
-            .flat_map(|group| (0..self.spec.groups[group as usize].count).map(move |index| (group, index)));
-        members.filter_map(|(group, index)| match self.latest(group, index) {
-            AttemptLocation::Live { node, .. } => Some(node),
-            _ => None,
-        })
     }
 
     fn task(&self, nodes: &Nodes, group: u32, index: u32) -> TaskView {

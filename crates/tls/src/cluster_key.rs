@@ -26,6 +26,7 @@ const LOCAL_TIMEOUT: Duration = Duration::from_secs(3);
 #[derive(Clone)]
 pub struct ClusterKey {
     pem: Arc<str>,
+    der: Arc<[u8]>,
     signing_key: SigningKey,
     server: Arc<ServerConfig>,
     client: Arc<ClientConfig>,
@@ -58,7 +59,8 @@ impl ClusterKey {
         let clients = WebPkiClientVerifier::builder_with_provider(roots.clone().into(), provider()).build();
         let server = accept::configure(own.clone(), clients.map_err(|cause| Error(cause.to_string()))?)?;
         let client = connect::for_grpc(connect::builder(roots)?.with_client_cert_resolver(own));
-        Ok(Self { pem: pem.into(), signing_key, server: server.into(), client: client.into() })
+        let der = pair.serialize_der().into();
+        Ok(Self { pem: pem.into(), der, signing_key, server: server.into(), client: client.into() })
     }
 
     /// Asks a server on this machine for its key. Also returns the user who answered, which may be anyone if that
@@ -76,6 +78,11 @@ impl ClusterKey {
 
     pub fn pem(&self) -> &str {
         &self.pem
+    }
+
+    /// The key's bytes, from which to derive other keys. Unlike the PEM, they do not depend on how a file was copied.
+    pub fn secret(&self) -> &Arc<[u8]> {
+        &self.der
     }
 
     pub fn signing_key(&self) -> &SigningKey {
@@ -114,6 +121,8 @@ mod tests {
         let other = ClusterKey::generate().unwrap();
         assert_eq!(handshake(&key, &ClusterKey::from_pem(key.pem()).unwrap()).await, [true, true]);
         assert_eq!(handshake(&other, &key).await, [false, false]);
+        let copy = ClusterKey::from_pem(&format!("{}\n", key.pem().replace('\n', "\r\n"))).unwrap();
+        assert!(copy.secret() == key.secret() && other.secret() != key.secret());
         assert!(ClusterKey::from_pem("a password").is_err());
     }
 }

@@ -37,6 +37,10 @@ impl Trust {
         Self { server_uid: Some(uid), ..self }
     }
 
+    pub fn server_uid(&self) -> Option<u32> {
+        self.server_uid
+    }
+
     fn with_config(config: Arc<Reloading<ClientConfig>>) -> Self {
         Self { config: Some(config), server_uid: None }
     }

@@ -24,6 +24,7 @@ pub use mutual::MutualTls;
 pub use pem::hosts_in;
 pub use proof::{Proof, SigningKey};
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
+pub use socket_owner::is_from_this_user;
 pub use stream::Stream;
 
 /// The message is written for the operator, and never quotes a key.

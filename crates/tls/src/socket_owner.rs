@@ -45,6 +45,25 @@ pub async fn of_other_end(connection: &TcpStream) -> io::Result<Option<u32>> {
     }
 }
 
+/// Whether a connection that was accepted on IPv4's loopback was made by this user or by root. It is also true if
+/// this kernel does not answer such questions.
+pub fn is_from_this_user(accepted: &TcpStream) -> bool {
+    let (Ok(SocketAddr::V4(here)), Ok(SocketAddr::V4(there))) = (accepted.local_addr(), accepted.peer_addr())
+    else {
+        return false;
+    };
+    let Some(reply) = describe(there, here) else { return !kernel_answers() };
+    match field(&reply, UID_AT) {
+        // A socket that has been closed may show root's uid, whoever had it.
+        0 => field(&reply, INODE_AT) != 0,
+        uid => uid == rustix::process::geteuid().as_raw(),
+    }
+}
+
+fn field(reply: &[u8; 512], at: usize) -> u32 {
+    u32::from_ne_bytes([reply[at], reply[at + 1], reply[at + 2], reply[at + 3]])
+}
+
 /// This asks about a socket of its own, whose state the other end cannot change.
 fn kernel_answers() -> bool {
     static ANSWERS: LazyLock<bool> = LazyLock::new(|| {
@@ -57,9 +76,8 @@ fn kernel_answers() -> bool {
 
 fn owner(local: SocketAddrV4, remote: SocketAddrV4) -> Option<u32> {
     let reply = describe(local, remote)?;
-    let field = |at: usize| u32::from_ne_bytes([reply[at], reply[at + 1], reply[at + 2], reply[at + 3]]);
     // A socket that no process has, before `accept` or after `close`, has no inode and may show root's uid.
-    (reply[STATE_AT] == TCP_ESTABLISHED && field(INODE_AT) != 0).then(|| field(UID_AT))
+    (reply[STATE_AT] == TCP_ESTABLISHED && field(&reply, INODE_AT) != 0).then(|| field(&reply, UID_AT))
 }
 
 /// Describes the socket with these addresses or, if there is none, the one that listens on `local`.
@@ -113,9 +131,9 @@ mod tests {
         for uid in [own, own + 1] {
             let trust = Trust::default().served_by(uid);
             let mut connector = Connector { trust, timeout: Duration::from_secs(60) };
-            let (connected, _accepted) =
-                tokio::join!(connector.call(url.parse().unwrap()), listener.accept());
+            let (connected, accepted) = tokio::join!(connector.call(url.parse().unwrap()), listener.accept());
             assert_eq!(connected.is_ok(), uid == own);
+            assert!(connected.is_err() || is_from_this_user(&accepted.unwrap().0));
         }
     }
 }

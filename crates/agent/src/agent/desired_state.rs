@@ -9,6 +9,7 @@ use allot_api::{digest, proto, required};
 use allot_model::{AttemptId, End, Invalid, Launch, StartFailure, Values};
 
 use super::secrets::Secrets;
+use crate::previous_release;
 use crate::protocol::{Revision, Stop};
 use crate::transfer::Earlier;
 
@@ -40,11 +41,30 @@ pub struct Assignment {
     /// If set, the attempt fails in this way and with this text, instead of starting.
     pub failure: Option<(StartFailure, String)>,
     pub secrets: Secrets,
+    pub credential: Option<proto::SecretBytes>,
+    pub member: Option<Member>,
+    /// In a sweep of gangs, the index that all the members of one gang share.
+    pub sweep_index: Option<u32>,
     values: Values,
     inputs: Vec<proto::Input>,
 }
 
+/// An attempt's place in its gang.
+pub struct Member {
+    pub rank: u32,
+    pub gang: Arc<proto::Gang>,
+    pub ports: Option<proto::GangPorts>,
+    /// Whether this agent is to pick the gang's ports.
+    pub picks_ports: bool,
+    awaits_ports: bool,
+}
+
 impl Assignment {
+    /// Whether the attempt cannot start until its gang's ports are committed.
+    pub fn awaits_gang_ports(&self) -> bool {
+        self.failure.is_none() && self.member.as_ref().is_some_and(|member| member.awaits_ports)
+    }
+
     /// Returns the attempt's group, with this task's own inputs and sweep values filled in.
     pub fn for_task(&self, index: u32) -> Arc<proto::Group> {
         let mut group = self.group.clone();
@@ -69,7 +89,7 @@ impl Assignment {
                     checkpoints: launch.checkpoints,
                     workdir: launch.workdir,
                     ..
-                } = template.for_task(index, &self.values);
+                } = template.for_task(self.sweep_index.unwrap_or(index), &self.values);
             }
         }
         group
@@ -97,9 +117,25 @@ impl TryFrom<proto::View> for DesiredState {
         let groups: HashMap<_, _> =
             view.groups.into_iter().map(|group| ((group.job, group.group), Arc::new(group))).collect();
         let secrets = Secrets::new(view.secrets);
+        let gangs = Vec::from_iter(view.gangs.into_iter().map(Arc::new));
+        let mut gangs_of_groups = HashMap::new();
         let assigned = view.assigned.into_iter().map(|assignment| {
             let id: AttemptId = required(assignment.attempt, "attempt")?;
-            let desired = match (assignment.stop, groups.get(&(id.task.job.0, id.task.group))) {
+            let group = groups.get(&(id.task.job.0, id.task.group));
+            let place = match (assignment.gang, group) {
+                (Some(at), _) => {
+                    let gang = gangs.get(at as usize).filter(|it| (assignment.rank as usize) < it.members.len());
+                    let gang = gang.ok_or_else(|| Invalid(format!("attempt {id} is not in its gang")))?;
+                    Some((assignment.rank, gang.clone()))
+                }
+                (None, Some(group)) if !group.peers.is_empty() => {
+                    let gang = gangs_of_groups.entry((group.job, group.group));
+                    let gang = gang.or_insert_with(|| Arc::new(previous_release::gang_of(group)));
+                    Some((group.first_rank.saturating_add(id.task.index), gang.clone()))
+                }
+                (None, _) => None,
+            };
+            let desired = match (assignment.stop, group) {
                 (Some(stop), _) => Desired::Stop(Stop {
                     // A newer server may give a reason that this release does not know. The attempt must still
                     // stop. Every server accepts `NodeLost`, which is no success and does not count as a retry.
@@ -122,6 +158,15 @@ impl TryFrom<proto::View> for DesiredState {
                     },
                     failure: failure(assignment.failure, assignment.lacks_secret, secrets.missing_for(group)),
                     secrets: secrets.clone(),
+                    credential: assignment.credential,
+                    member: place.map(|(rank, gang)| Member {
+                        rank,
+                        gang,
+                        ports: assignment.gang_ports,
+                        picks_ports: assignment.picks_gang_ports,
+                        awaits_ports: assignment.awaits_gang_ports,
+                    }),
+                    sweep_index: assignment.sweep_index,
                     values: assignment.values,
                     inputs: assignment.inputs,
                 }),

@@ -2,18 +2,23 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use allot_api::proto::{Group, Launch};
-use allot_model::{AttemptId, Resource, Resources};
+use allot_model::{AttemptId, Resource, Resources, Stdin};
 
+use super::desired_state::{Assignment, Member};
 use super::gpus::{Gpus, VISIBLE_DEVICES};
+use super::network::Network;
+use super::tools::Tools;
+use super::{mpi, variables};
 use crate::account::Account;
 use crate::config::Config;
 use crate::directory::Directory;
-use crate::protocol::{Inputs, Limits, ProcessSpec};
+use crate::protocol::{Extras, Inputs, Limits, ProcessSpec};
 use crate::task_accounts::TaskAccounts;
 use crate::transfer::Prepared;
 
@@ -38,22 +43,32 @@ pub struct Launcher {
     directory: Directory,
     env: BTreeMap<OsString, OsString>,
     pub accounts: Arc<TaskAccounts>,
+    pub network: Network,
+    tools: Arc<Tools>,
 }
 
 impl Launcher {
-    pub fn new(config: Config, gpus: Gpus, directory: Directory, accounts: Arc<TaskAccounts>) -> Self {
-        Self { config, gpus, directory, env: clean_environment(), accounts }
+    pub fn new(config: Config, gpus: Gpus, directory: Directory, accounts: Arc<TaskAccounts>, network: Network, tools: Arc<Tools>) -> Self {
+        Self { config, gpus, directory, env: clean_environment(), accounts, network, tools }
     }
 
-    /// `devices` is the bit mask of the attempt's GPUs.
+    /// `group` and `launch` are the assignment's, with the task's own values. The spec still lacks its ports and CPUs.
     pub fn spec(
         &self,
         id: AttemptId,
-        devices: u64,
+        assignment: &Assignment,
         group: &Group,
         launch: &Launch,
         prepared: Prepared,
     ) -> ProcessSpec {
+        let devices = assignment.devices;
+        let request = Resources::from_iter(group.request.clone().unwrap_or_default().parse_one().unwrap_or_default());
+        let limits = Limits {
+            memory: request.get(&Resource::Memory).max(MIN_MEMORY),
+            millicores: request.get(&Resource::Cpu),
+            processes: self.config.max_processes.into(),
+        };
+        let cpus = limits.millicores.div_ceil(Resource::Cpu.scale()).max(1);
         let mut task_vars = vec![
             (VISIBLE_DEVICES, self.gpus.ids(devices)),
             ("ALLOT_JOB_ID", id.task.job.to_string()),
@@ -62,16 +77,20 @@ impl Launcher {
             ("ALLOT_TASK_COUNT", group.count.to_string()),
             ("ALLOT_ATTEMPT", id.number.to_string()),
             ("ALLOT_NODE", self.config.name.clone()),
+            ("ALLOT_CPUS", cpus.to_string()),
+            ("ALLOT_MEMORY", limits.memory.to_string()),
         ];
         // This is the order in which nvidia-smi numbers the GPUs. CUDA's default order puts the fastest first.
         if devices != 0 {
             task_vars.push(("CUDA_DEVICE_ORDER", "PCI_BUS_ID".to_owned()));
         }
-        if !group.peers.is_empty() {
-            task_vars.push(("ALLOT_RANK", group.first_rank.saturating_add(id.task.index).to_string()));
-            task_vars.push(("ALLOT_GANG_SIZE", group.peers.len().to_string()));
-            task_vars.push(("ALLOT_PEERS", group.peers.join(",")));
+        if let Some(Member { rank, gang, .. }) = &assignment.member {
+            let peers = Vec::from_iter(gang.members.iter().map(|member| member.address.as_str()));
+            task_vars.push(("ALLOT_RANK", rank.to_string()));
+            task_vars.push(("ALLOT_GANG_SIZE", peers.len().to_string()));
+            task_vars.push(("ALLOT_PEERS", peers.join(",")));
         }
+        task_vars.extend(assignment.sweep_index.map(|index| ("ALLOT_GANG_INDEX", index.to_string())));
         let mut env = self.env.clone();
         let account = prepared.owner.or_else(|| self.accounts.common.clone());
         let has_reserved_account = account.as_ref().is_some_and(|account| account.is_reserved);
@@ -85,8 +104,6 @@ impl Launcher {
                 env.insert("HOME".into(), home.into());
             }
         }
-        let request =
-            Resources::from_iter(group.request.clone().unwrap_or_default().parse_one().unwrap_or_default());
         env.extend(launch.env.iter().map(|(key, value)| (key.into(), value.into())));
         env.extend(task_vars.into_iter().map(|(key, value)| (key.into(), value.into())));
         if let Inputs::Staged { mounts } = &prepared.inputs
@@ -101,7 +118,27 @@ impl Launcher {
         let pwd = prepared.pwd.or_else(|| launch.workdir.as_ref().map(tidy));
         env.insert("PWD".into(), pwd.unwrap_or_else(|| self.directory.work(id)).into());
         let min_output = if launch.attached { MIN_ATTACHED_OUTPUT } else { 0 };
-        ProcessSpec {
+        env.extend(assignment.secrets.variables_for(group));
+        variables::add_thread_counts(&mut env, cpus);
+        if let Some(credential) = &assignment.credential {
+            variables::add_credential(&mut env, OsStr::from_bytes(&credential.data).into(), &self.config, &self.tools);
+        }
+        // The folder comes last, so it hides none of the job's programs and costs no lookup in most starts.
+        let path = env.entry("PATH".into()).or_default();
+        path.push(":");
+        path.push(self.tools.bin());
+
+        let is_leader = assignment.member.as_ref().is_none_or(|member| member.rank == 0);
+        let extras = Extras {
+            stdin: match launch.read_stdin() {
+                Stdin::Stream | Stdin::Terminal(_) if !is_leader => Stdin::Null,
+                stdin => stdin,
+            },
+            early_signal: launch.signal.and_then(|signal| signal.try_into().ok()),
+            is_idle: launch.leader_only && !is_leader,
+            ..Extras::default()
+        };
+        let mut spec = ProcessSpec {
             command: launch.command.clone(),
             env,
             workdir: launch.workdir.clone(),
@@ -112,16 +149,39 @@ impl Launcher {
             attached: launch.attached,
             inputs: prepared.inputs,
             account,
-            limits: Limits {
-                memory: request.get(&Resource::Memory).max(MIN_MEMORY),
-                millicores: request.get(&Resource::Cpu),
-                processes: self.config.max_processes.into(),
-            },
+            limits,
             pauses: group.pauses,
             has_reserved_account,
             gpu_devices: self.gpus.devices(devices),
             user: group.user.clone(),
+            extras,
+        };
+        if let Some(member) = &assignment.member {
+            self.introduce(id, member, &mut spec);
         }
+        spec
+    }
+
+    /// Tells PyTorch and MPI where the gang's other members are. A gang has no ports while release 0.1 is involved.
+    fn introduce(&self, id: AttemptId, member: &Member, spec: &mut ProcessSpec) {
+        let Some(ports) = member.ports else { return };
+        variables::add_pytorch(&mut spec.env, member, ports.master, &self.network);
+        let (Some(key), Ok(pmi_port)) = (&member.gang.key, ports.pmi.try_into()) else { return };
+        let peers = Vec::from_iter(member.gang.members.iter().map(|peer| mpi::Peer {
+            address: peer.address.clone(),
+            group: peer.group,
+            index: peer.index,
+            millicores: peer.millicores,
+        }));
+        let member = mpi::Member {
+            rank: member.rank,
+            peers: &peers,
+            key: &key.data,
+            pmi_port,
+            program: &self.tools.program(),
+            attempt_dir: &self.directory.attempt(id),
+        };
+        mpi::prepare(&member, spec);
     }
 }
 

@@ -5,21 +5,30 @@ mod capacity;
 mod desired_state;
 mod exit_batch;
 mod gpus;
+mod holdings;
 mod identity;
 mod keeper_client;
 mod launch;
+mod mpi;
+mod network;
+mod pinning;
+mod ports;
 mod reconcile;
 mod reconnect;
 mod secrets;
+mod serve_keeper;
 mod session;
+mod step_relay;
+mod tools;
+mod variables;
 
-use std::io;
+use std::path::Path;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use allot_api::proto;
-use allot_model::{End, GroupSpec, NodeId, StartFailure, check_address, check_identifier, format};
+use allot_model::{GroupSpec, NodeId, Resource, check_address, check_identifier};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 use tonic::Status;
@@ -28,12 +37,18 @@ use self::attempt_metrics::AttemptMetrics;
 use self::desired_state::DesiredState;
 use self::exit_batch::ExitBatch;
 use self::gpus::Gpus;
+use self::holdings::Holdings;
 use self::identity::Identity;
 use self::keeper_client::KeeperClient;
 use self::launch::Launcher;
+use self::network::Network;
+use self::pinning::Pinning;
+use self::ports::Ports;
 use self::reconcile::Reconciler;
 use self::reconnect::{NodeRevoked, Reconnector};
 use self::session::{ServerEvent, Session};
+use self::step_relay::StepRelay;
+use self::tools::{Access, Tools};
 use crate::cleanup::Cleaner;
 use crate::config::Config;
 use crate::directory::Directory;
@@ -42,15 +57,13 @@ use crate::keeper::{stop_tasks, stopped_boot};
 use crate::login::LoginSocket;
 use crate::output::LogUploader;
 use crate::previous_release::LogSaver;
-use crate::protocol::{KeeperEvent, KeeperRequest, KeeperState, Revision, Unenforced};
+use crate::protocol::Revision;
 use crate::task_accounts::TaskAccounts;
 use crate::transfer::Transfers;
 use crate::uptime::Uptime;
 
 /// How long a server may take from its welcome to the first desired state, which may be large.
 const FIRST_STATE_TIMEOUT: Duration = Duration::from_secs(60);
-/// This delay prevents a keeper that dies at once from being restarted in a tight loop.
-const KEEPER_RESTART_DELAY: Duration = Duration::from_millis(50);
 
 /// Runs the agent until `shutdown` resolves or a permanent error occurs.
 ///
@@ -79,9 +92,11 @@ async fn run_node(config: Config, shutdown: impl Future<Output = ()>) -> anyhow:
     check_identifier("the node's name", &config.name)?;
     check_identifier("the pool's name", &config.pool)?;
     let reconnector = Reconnector::new(&config)?;
-    check_address(&config.address)?;
+    let network = Network::discover(&config).await;
+    check_address(&network.address)?;
     let capacity = capacity::capacity(&config.resources)?;
     let mut gpus = Gpus::discover(&config, &capacity).await?;
+    let pinning = Pinning::new(&config, capacity.get(&Resource::Cpu)).await?;
 
     let accounts = Arc::new(TaskAccounts::new(&config)?);
     if accounts.common.is_some() || config.run_as_owner {
@@ -96,7 +111,7 @@ async fn run_node(config: Config, shutdown: impl Future<Output = ()>) -> anyhow:
         pool: config.pool.clone(),
         labels: config.labels.clone(),
         taints: config.taints.iter().map(|taint| taint.as_str().into()).collect(),
-        address: config.address.clone(),
+        address: network.address.clone(),
         directory_id: identity.directory_id,
         boot_id: directory.boot()?,
         stopped_boot: stopped_boot(&directory),
@@ -108,10 +123,20 @@ async fn run_node(config: Config, shutdown: impl Future<Output = ()>) -> anyhow:
     let (keeper, keeper_state) = KeeperClient::open(&directory, &config).await?;
     gpus.open(&directory, keeper_state.attempts.iter().any(|(_, end)| end.is_none()))?;
     let (transfers, recovered) = Transfers::open(&config, &directory, accounts.clone()).await?;
+    let access = match &accounts.common {
+        None if !config.run_as_owner => Access::Own,
+        // Only a keeper that may mount makes the cache read-only.
+        _ if accounts.are_reserved() && keeper_state.cache_is_read_only => Access::Passage,
+        _ => Access::ByMode,
+    };
+    let tools = Tools::install(&config, &directory, identity.directory_id, access).await;
+    let journal = directory.journal();
     let keep_at_most = config.keep_tasks_at_most;
     let cleaner = Cleaner { directory: directory.clone(), keep_for: config.keep_tasks_for, keep_at_most };
     let mut agent = Agent {
-        launcher: Launcher::new(config.clone(), gpus, directory.clone(), accounts),
+        launcher: Launcher::new(config.clone(), gpus, directory.clone(), accounts, network, tools.clone()),
+        holdings: Holdings::new(Ports::new(config.port_range.clone()), pinning),
+        steps: StepRelay::default(),
         logs: LogUploader::new(directory.clone(), transfers.client(), &config),
         log_saver: LogSaver::new(directory.clone(), transfers.client()),
         reconciler: Reconciler::new(recovered, &keeper_state),
@@ -134,7 +159,11 @@ async fn run_node(config: Config, shutdown: impl Future<Output = ()>) -> anyhow:
         () = shutdown => Ok(()),
         failure = agent.run() => failure,
         never = cleaner.run() => match never {},
+        never = tools.clone().keep_fresh() => match never {},
     };
+    if is_idle(&journal) {
+        tools.remove_if_temporary();
+    }
     if let Some(revoked) = outcome.as_ref().err().and_then(|error| error.downcast_ref::<NodeRevoked>()) {
         // The servers have moved this node's tasks elsewhere, and will send no desired state that says so.
         drop(lock);
@@ -150,6 +179,11 @@ async fn run_node(config: Config, shutdown: impl Future<Output = ()>) -> anyhow:
     outcome
 }
 
+/// Whether every attempt in the keeper's journal has ended.
+fn is_idle(journal: &Path) -> bool {
+    JournalState::read(journal).is_ok_and(|state| state.is_some_and(|it| it.is_idle()))
+}
+
 struct Agent {
     directory: Directory,
     identity: Identity,
@@ -159,6 +193,8 @@ struct Agent {
     keeper: KeeperClient,
     launcher: Launcher,
     reconciler: Reconciler,
+    holdings: Holdings,
+    steps: StepRelay,
     transfers: Transfers,
     logs: LogUploader,
     log_saver: LogSaver,
@@ -179,10 +215,15 @@ impl Agent {
             let hello = proto::Hello { cluster: self.identity.cluster.clone(), ..self.hello.clone() };
             let mut with_gpus = hello.clone();
             self.launcher.gpus.describe(&mut with_gpus);
-            let status = match self.connect(with_gpus).await? {
+            let connected = self.connect(with_gpus).await?;
+            if connected.is_ok() && self.has_found_address().await {
+                continue;
+            }
+            let status = match connected {
                 Ok(session) => {
                     metrics::gauge!("allot_agent_connected").set(1);
                     let status = self.run_session(session, &hello).await?;
+                    self.steps.session_ended();
                     metrics::gauge!("allot_agent_connected").set(0);
                     metrics::counter!("allot_agent_streams_lost_total").increment(1);
                     status
@@ -193,11 +234,21 @@ impl Agent {
         }
     }
 
+    /// Chooses the node's address again if the network was not up before, and returns whether that has changed it.
+    async fn has_found_address(&mut self) -> bool {
+        if self.launcher.network.is_provisional {
+            self.launcher.network = Network::discover(&self.launcher.config).await;
+        }
+        let address = &self.launcher.network.address;
+        std::mem::replace(&mut self.hello.address, address.clone()) != *address
+    }
+
     /// Tries one server, and keeps serving the keeper meanwhile.
     async fn connect(&mut self, hello: proto::Hello) -> anyhow::Result<Result<Session, Status>> {
         let mut connecting = pin!(self.reconnector.connect(hello, self.directory.clone()));
         loop {
             self.serve_keeper().await?;
+            self.keeper.set_reachable(false);
             tokio::select! {
                 outcome = &mut connecting => return Ok(outcome),
                 () = self.launcher.gpus.checked() => self.update_gpus(),
@@ -216,6 +267,8 @@ impl Agent {
         self.launcher.gpus.set_cluster_version(session.cluster_version);
         let mut ticks = tokio::time::interval(session.heartbeat_interval);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut step_checks = tokio::time::interval(step_relay::CHECK_INTERVAL);
+        step_checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut first_state_overdue = pin!(tokio::time::sleep(FIRST_STATE_TIMEOUT));
         // Nothing is reported until this stream has brought a desired state, since its restore epoch may differ.
         let mut revision: Option<Revision> = None;
@@ -225,6 +278,7 @@ impl Agent {
         let mut saved_sent = None;
         loop {
             self.serve_keeper().await?;
+            self.keeper.set_reachable(true);
             let now = &self.hello;
             if now.version != sent.version
                 || now.max_tasks != sent.max_tasks
@@ -241,6 +295,7 @@ impl Agent {
             let saved = revision.and(self.logs.saved_for_drain().or_else(|| self.log_saver.saved.clone()));
             let has_update = (self.reconciler.is_lost() && settled > settled_sent)
                 || self.fault != fault_sent
+                || self.holdings.has_new_offers
                 || (saved.is_some() && saved != saved_sent)
                 || (revision.is_some() && has_exits && batch_deadline.is_none());
             tokio::select! {
@@ -259,6 +314,12 @@ impl Agent {
                     Ok(ServerEvent::Lease(_)) if revision.is_none() => {}
                     Ok(ServerEvent::Lease(sent_at)) => self.reconciler.renew(sent_at),
                     Ok(ServerEvent::ReaderProgress(request)) => self.keeper.queue_droppable(&request),
+                    Ok(ServerEvent::Step(request)) if self.keeper.is_of_previous_release() => {
+                        self.steps.refuse(request.id, "the node's keeper is of release 0.1, until its tasks have ended");
+                    }
+                    Ok(ServerEvent::Step(request)) => {
+                        self.steps.receive(request, Instant::now(), |id| self.reconciler.is_yet_to_start(id));
+                    }
                     Err(status) => return Ok(status),
                 },
                 () = sleep_until(batch_deadline.unwrap_or_else(Instant::now)), if batch_deadline.is_some() => {}
@@ -269,6 +330,12 @@ impl Agent {
                     self.reconciler.repeat_exits();
                     heartbeat_due = true;
                 }
+                _ = step_checks.tick(), if self.steps.has_calls() => self.steps.expire(Instant::now()),
+                Ok(permit) = session.step_replies.reserve(), if self.steps.has_replies() => {
+                    if let Some(reply) = self.steps.next_reply() {
+                        permit.send(reply);
+                    }
+                }
                 // If the stream has closed, the inbox reports why.
                 Ok(permit) = session.heartbeats.reserve(), if (heartbeat_due || has_update) && !self.rejected_state => {
                     let due = if revision.is_some() { self.reconciler.take_exits() } else { Vec::new() };
@@ -278,6 +345,7 @@ impl Agent {
                         fault: self.fault.clone(),
                         sent_at: Uptime::now().0,
                         logs_saved: saved.clone(),
+                        gang_ports: self.holdings.offers(),
                     });
                     metrics::counter!("allot_agent_heartbeats_total").increment(1);
                     heartbeat_due = false;
@@ -296,13 +364,15 @@ impl Agent {
     fn accept(&mut self, state: proto::View, previous: Option<Revision>) -> Result<Revision, Status> {
         let save_logs = state.save_logs.filter(|_| !self.logs.is_enabled());
         self.logs.follow(&state);
-        let state = DesiredState::try_from(state)
+        let mut state = DesiredState::try_from(state)
             .map_err(|error| Status::internal(format!("bad desired state: {error}")))?;
         if state.base.is_some() && state.base != previous {
             return Err(Status::aborted("a delta does not follow the last desired state"));
         }
         let revision = state.revision;
-        self.reconciler.apply(state).map_err(|stale| Status::aborted(stale.to_string()))?;
+        self.reconciler.check(revision).map_err(|stale| Status::aborted(stale.to_string()))?;
+        self.holdings.follow(&mut state);
+        self.reconciler.apply(state);
         self.log_saver.follow(save_logs, NodeId(self.hello.node));
         if previous.is_none() {
             self.reconnector.succeeded();
@@ -310,120 +380,10 @@ impl Agent {
         Ok(revision)
     }
 
-    /// Handles the events that have arrived from the keeper, and queues the next requests and transfer steps.
-    async fn serve_keeper(&mut self) -> anyhow::Result<()> {
-        while let Some(event) = self.keeper.take().transpose() {
-            match event {
-                Ok(KeeperEvent::State(state)) => self.sync_with_keeper(state),
-                Ok(KeeperEvent::Health(fault)) => self.set_fault(fault),
-                Ok(KeeperEvent::Ended(id, end)) => {
-                    self.metrics.ended(id, end);
-                    self.exit_batch.ended(id);
-                    self.reconciler.ended(id, end);
-                }
-                Ok(KeeperEvent::Spent(id, spent)) => self.reconciler.measured(id, spent),
-                Ok(KeeperEvent::Warning(warning)) => tracing::warn!("{warning}"),
-                Err(error) => self.reconnect_to_keeper_on_error(Err(error)).await?,
-            }
-        }
-        self.replace_outdated_keeper().await?;
-        while self.keeper.has_capacity()
-            && let Some(mut request) = self.reconciler.next_request(&self.launcher)
-        {
-            match &mut request {
-                KeeperRequest::Start(id, spec) => {
-                    if let Some(group) = self.reconciler.group_of(*id) {
-                        self.logs.starting(*id, &group.user, spec);
-                    }
-                }
-                KeeperRequest::Forget(id) => self.logs.forget(*id),
-                _ => {}
-            }
-            let queued = self.keeper.queue(&request);
-            let KeeperRequest::Start(id, _) = request else { continue };
-            if let Some(group) = self.reconciler.group_of(id) {
-                self.metrics.started(id, group);
-                self.exit_batch.started(id, Instant::now());
-            }
-            if let Err(error) = queued {
-                tracing::warn!("attempt {id} did not start: {error}");
-                self.metrics.ended(id, End::CouldNotStart(StartFailure::Other));
-                self.reconciler.ended(id, End::CouldNotStart(StartFailure::Other));
-            }
-        }
-        for (id, step) in self.reconciler.take_transfer_steps() {
-            self.transfers.submit(id, step);
-        }
-        self.logs.start_uploads();
-        Ok(())
-    }
-
-    /// Replaces a keeper of an older release, once no attempt is live.
-    ///
-    /// No start is lost, because an attempt counts as live from the moment that its start is queued, and nothing more
-    /// is queued until the new keeper has answered. No exit is lost, because the new keeper reads the journal.
-    async fn replace_outdated_keeper(&mut self) -> anyhow::Result<()> {
-        let is_outdated = self.keeper.version() < format::LATEST && !self.replaced_keeper;
-        // A keeper with a full disk reports exits that it could not journal, so it must stay to remember them.
-        let exits_are_journalled = || {
-            JournalState::read(&self.directory.journal())
-                .is_ok_and(|state| state.is_some_and(|it| it.is_idle()))
-        };
-        if is_outdated && self.reconciler.is_idle() && exits_are_journalled() {
-            self.replaced_keeper = true;
-            tracing::info!("replacing the idle keeper of version {}", self.keeper.version());
-            self.keeper.shut_down(&self.directory).await?;
-            self.open_keeper().await?;
-        }
-        Ok(())
-    }
-
-    async fn reconnect_to_keeper_on_error(&mut self, outcome: io::Result<()>) -> anyhow::Result<()> {
-        let Err(error) = outcome else { return Ok(()) };
-        tracing::warn!("lost the keeper ({error}); if it has died, its tasks will be reported lost");
-        metrics::counter!("allot_agent_keeper_losses_total").increment(1);
-        tokio::time::sleep(KEEPER_RESTART_DELAY).await;
-        self.open_keeper().await
-    }
-
-    async fn open_keeper(&mut self) -> anyhow::Result<()> {
-        let (keeper, state) = KeeperClient::open(&self.directory, &self.launcher.config).await?;
-        self.keeper = keeper;
-        self.sync_with_keeper(state);
-        Ok(())
-    }
-
-    fn sync_with_keeper(&mut self, mut state: KeeperState) {
-        // A keeper is never newer than its agent, so this is the lower of their two versions.
-        self.hello.version = self.keeper.version();
-        self.hello.max_tasks = Some(state.max_attempts);
-        self.transfers.set_may_mount(state.cache_is_read_only);
-        let Unenforced { limits, why } = state.unenforced.take().unwrap_or_default();
-        if !limits.is_empty() && limits != self.hello.unenforced {
-            tracing::warn!("tasks run here without limits on {}: {why}", limits.join(", "));
-        }
-        self.hello.unenforced = limits;
-        let is_old = self.keeper.version() < 2;
-        let why_unfenced =
-            is_old.then(|| "the keeper is of release 0.1, until its tasks have ended".to_owned());
-        self.launcher.gpus.set_unfenced(why_unfenced.or(state.why_unfenced.take()));
-        self.set_fault(state.fault.take());
-        self.metrics.sync_with_keeper(&state);
-        self.logs.sync_with_keeper(&state);
-        self.reconciler.sync_with_keeper(state);
-    }
-
     fn update_gpus(&mut self) {
         self.launcher.gpus.update(|| self.reconciler.gpus_in_use());
-    }
-
-    fn set_fault(&mut self, fault: Option<String>) {
-        match (&self.fault, &fault) {
-            (None, Some(cause)) => tracing::warn!("this node takes no work for now: {cause}"),
-            (Some(_), None) => tracing::info!("this node can start tasks again"),
-            _ => {}
+        if self.launcher.gpus.needs_new_hello {
+            drop(self.holdings.pinning.locate_gpus());
         }
-        metrics::gauge!("allot_agent_faulty").set(u8::from(fault.is_some()));
-        self.fault = fault;
     }
 }

@@ -108,17 +108,18 @@ impl Reconciler {
         self.mark_all_dirty();
     }
 
-    /// The caller must have checked that a delta follows the previous revision.
-    pub fn apply(&mut self, state: DesiredState) -> Result<(), StaleRevision> {
-        if state.revision < self.observed {
-            return Err(StaleRevision);
-        }
+    pub fn check(&self, revision: Revision) -> Result<(), StaleRevision> {
+        if revision < self.observed { Err(StaleRevision) } else { Ok(()) }
+    }
+
+    /// The revision must have passed [`Self::check`], and a delta must follow the previous revision.
+    pub fn apply(&mut self, state: DesiredState) {
         self.observed = state.revision;
         self.lost = state.lost;
         if state.base.is_none() {
             self.desired = Some(state.assigned.into_iter().collect());
             self.mark_all_dirty();
-            return Ok(());
+            return;
         }
         for (id, wanted) in state.assigned {
             self.desired.get_or_insert_default().insert(id, wanted);
@@ -128,7 +129,6 @@ impl Reconciler {
             self.desired.get_or_insert_default().remove(&id);
             self.mark_dirty(id);
         }
-        Ok(())
     }
 
     pub fn renew(&mut self, sent_at: Uptime) {
@@ -151,6 +151,16 @@ impl Reconciler {
             Desired::Run(assignment) => Some(&assignment.group),
             Desired::Keep | Desired::Delay | Desired::Stop(_) => None,
         }
+    }
+
+    /// Whether the attempt is to run a command here, and has not gone to the keeper yet.
+    pub fn is_yet_to_start(&self, id: AttemptId) -> bool {
+        let is_wanted = match self.desired.as_ref().and_then(|desired| desired.get(&id)) {
+            Some(Desired::Run(assignment)) => assignment.group.launch.is_some(),
+            Some(Desired::Delay) => true,
+            Some(Desired::Keep | Desired::Stop(_)) | None => false,
+        };
+        is_wanted && !self.actual.contains_key(&id)
     }
 
     pub fn measured(&mut self, id: AttemptId, spent: Spent) {
@@ -284,10 +294,9 @@ impl Reconciler {
                     Some(_) => return None,
                 };
                 let no_other_attempt = !self.actual.range(same_task(id)).any(|(_, other)| other.is_live());
-                (no_other_attempt && self.has_lease_for(group)).then(|| {
+                (no_other_attempt && self.has_lease_for(group) && !assignment.awaits_gang_ports()).then(|| {
                     let script = prepared.script.clone();
-                    let mut spec = launcher.spec(id, assignment.devices, group, launch, prepared);
-                    spec.env.extend(assignment.secrets.variables_for(group));
+                    let mut spec = launcher.spec(id, assignment, group, launch, prepared);
                     if let Some(script) = script
                         && let Some(argument) = spec.command.get_mut(script.position)
                     {

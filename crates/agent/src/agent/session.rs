@@ -31,6 +31,8 @@ pub struct Session {
     pub heartbeat_interval: Duration,
     /// The channel's capacity is one, so that a heartbeat is composed only when it can be sent.
     pub heartbeats: mpsc::Sender<proto::Heartbeat>,
+    /// This has a capacity of one too, so that the agent decides which reply goes next.
+    pub step_replies: mpsc::Sender<proto::StepReply>,
     pub inbox: Inbox,
 }
 
@@ -40,6 +42,7 @@ pub enum ServerEvent {
     Lease(Uptime),
     /// How far an attached reader has read, to be forwarded to the keeper.
     ReaderProgress(KeeperRequest),
+    Step(proto::StepRequest),
 }
 
 /// The messages from the server. Requests for output are answered in the background.
@@ -73,6 +76,8 @@ impl Session {
             })
             .buffer_unordered(CONCURRENT_READS)
             .filter_map(|reply| std::future::ready(reply.ok().map(agent_message::Message::Output)));
+        let (step_replies, of_steps) = mpsc::channel(1);
+        let replies = stream::select(replies, ReceiverStream::new(of_steps).map(agent_message::Message::Step));
         let heartbeats_first = stream::select_with_strategy(to_send, replies, |(): &mut ()| PollNext::Left);
         let outgoing = stream::iter([agent_message::Message::Hello(hello)])
             .chain(heartbeats_first)
@@ -89,6 +94,7 @@ impl Session {
                 node: NodeId(welcome.node),
                 heartbeat_interval: Duration::from_millis(welcome.heartbeat_ms.max(10).into()),
                 heartbeats,
+                step_replies,
                 inbox: Inbox { messages, reads },
             }),
             _ => Err(Status::unavailable("the server sent no welcome")),
@@ -113,6 +119,7 @@ impl Inbox {
                         return Ok(ServerEvent::ReaderProgress(progress));
                     }
                 }
+                Some(server_message::Message::Step(request)) => return Ok(ServerEvent::Step(request)),
                 // A newer server may send what this release does not know.
                 Some(server_message::Message::Welcome(_)) | None => {}
             }

@@ -1,12 +1,13 @@
 //! The keeper's end of its connection to an agent. It never blocks on the agent.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 
 use allot_model::format::LATEST;
 use bytes::{Buf, BytesMut};
 use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::io::Errno;
 
 use crate::protocol::{Codec, KeeperEvent, KeeperRequest};
 
@@ -14,11 +15,16 @@ use crate::protocol::{Codec, KeeperEvent, KeeperRequest};
 const MAX_BACKLOG: usize = 4 << 20;
 /// Requests are read in chunks this small, so that a burst of starts does not delay exits for long.
 const READ_BYTES: usize = 8 << 10;
+/// The rest of a request that is larger than that, such as a step's input, is read in these.
+const BULK_READ_BYTES: usize = 256 << 10;
+/// Steps' output is sent only while less than this waits, so that it delays no exit for long.
+const OUTPUT_BACKLOG: usize = 512 << 10;
 
 pub struct Connection {
     stream: UnixStream,
     token: EventData,
     codec: Codec,
+    chunk: Vec<u8>,
     incoming: BytesMut,
     outgoing: BytesMut,
     awaiting_writable: bool,
@@ -37,18 +43,23 @@ impl Connection {
         let mut outgoing = BytesMut::new();
         // In every release, the first message is the keeper's version.
         codec.put(&mut outgoing, &LATEST)?;
-        Ok(Self { stream, token, codec, incoming: BytesMut::new(), outgoing, awaiting_writable: false })
+        let chunk = vec![0; BULK_READ_BYTES];
+        Ok(Self { stream, token, codec, chunk, incoming: BytesMut::new(), outgoing, awaiting_writable: false })
     }
 
     pub fn receive(&mut self) -> io::Result<Vec<KeeperRequest>> {
-        let mut chunk = [0; READ_BYTES];
-        match self.stream.read(&mut chunk) {
+        let wanted = if self.incoming.len() < READ_BYTES { READ_BYTES } else { BULK_READ_BYTES };
+        match rustix::io::read(&self.stream, &mut self.chunk[..wanted]) {
             Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-            Ok(count) => self.incoming.extend_from_slice(&chunk[..count]),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-            Err(error) => return Err(error),
+            Ok(count) => self.incoming.extend_from_slice(&self.chunk[..count]),
+            Err(Errno::AGAIN) => {}
+            Err(error) => return Err(error.into()),
         }
         std::iter::from_fn(|| self.codec.take(&mut self.incoming).transpose()).collect()
+    }
+
+    pub fn room_for_output(&self) -> usize {
+        OUTPUT_BACKLOG.saturating_sub(self.outgoing.len())
     }
 
     /// Queues these events, and sends as much of the queue as the socket accepts.

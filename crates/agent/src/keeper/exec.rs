@@ -3,26 +3,32 @@
 //! The child shares the keeper's memory until `exec`, as with `posix_spawn`, since a fork would cost several times
 //! more. Unlike with `posix_spawn`, the keeper runs on meanwhile. Only the child touches the paths that a job names,
 //! so a mount that hangs blocks only that child.
+//!
+//! A step is forked all the same. It enters a cgroup that may be running out of memory, and the kernel would kill the
+//! keeper along with a child that shared its memory.
 
 use std::convert::Infallible;
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::os::fd::{BorrowedFd, RawFd};
 use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
+use std::sync::atomic::AtomicI32;
 use std::{io, mem, ptr};
 
 use rustix::fs::{FileType, Mode, stat, statfs};
-use rustix::io::{Errno, Result};
+use rustix::io::{Errno, FdFlags, Result, fcntl_setfd};
 use rustix::process::{
-    Gid, Pid, Resource, Rlimit, Signal, Uid, chdir, fchdir, getrlimit, kill_process, setrlimit, setsid, umask,
+    Gid, Pid, Resource, Rlimit, Signal, Uid, chdir, fchdir, getrlimit, ioctl_tiocsctty, kill_process, setrlimit, setsid, umask,
 };
-use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+use rustix::thread::{CpuSet, LinkNameSpaceType, move_into_link_name_space, sched_setaffinity, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
 use super::isolation::{Mount, enter_new_namespace};
+use super::progress::{Progress, Shared};
 use super::syscall::{SPARES_ERRNO, syscall};
 use crate::account::RESERVED_UMASK;
 
+/// The descriptor of the PMI socket. Scripts use those below 10 as they please.
+pub const PMI_FD: usize = 20;
 const STACK_BYTES: usize = 64 << 10;
 /// The size of the kernel's signal set, which also covers the signals that the C library reserves.
 const SIGNAL_SET_BYTES: usize = 8;
@@ -32,10 +38,19 @@ pub struct Program {
     pub path: Lookup,
     pub arguments: Vec<CString>,
     pub env: Vec<CString>,
-    pub workdir: Workdir,
+    /// This is entered with the keeper's rights.
+    pub base: Option<Base>,
+    /// This is entered next, with the task's rights.
+    pub workdir: Option<CString>,
     /// Standard input, output and error.
     pub streams: [RawFd; 3],
+    /// Whether standard input becomes the controlling terminal.
+    pub is_terminal: bool,
+    pub pmi: Option<RawFd>,
     pub cgroups: Vec<RawFd>,
+    pub cpus: Option<CpuSet>,
+    /// Whether the child gets a copy of the keeper's memory.
+    pub is_forked: bool,
     /// Each limit is set only if the hard limit allows it.
     pub soft_limits: [(Resource, Option<u64>); 2],
     pub account: Option<(Uid, Gid, Vec<Gid>)>,
@@ -51,16 +66,15 @@ pub enum Lookup {
     Search(Vec<CString>),
 }
 
-pub enum Workdir {
-    /// This is entered with the keeper's rights.
-    Open(RawFd),
-    /// This is entered with the task's rights.
-    Named(CString),
+pub enum Base {
+    Directory(RawFd),
+    /// A mount namespace, and the absolute path of a directory in it.
+    Namespace(RawFd, CString),
 }
 
 /// What the child does, in order.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Step {
+pub enum Stage {
     Cgroups,
     Session,
     Descriptors,
@@ -78,10 +92,7 @@ struct Child {
     envp: Vec<*const c_char>,
     /// The kernel sets this to zero when the child stops using this memory, at `exec` or at its exit.
     is_here: AtomicI32,
-    step: AtomicUsize,
-    /// The error of the step, or zero.
-    errno: AtomicI32,
-    program_exists: AtomicBool,
+    progress: Shared,
 }
 
 /// A child that may not have passed `exec` yet.
@@ -100,15 +111,14 @@ impl Program {
         let child = Rc::new(Child {
             argv: pointers(&self.arguments),
             envp: pointers(&self.env),
+            is_here: AtomicI32::new((!self.is_forked).into()),
+            progress: if self.is_forked { Shared::mapped()? } else { Shared::Inline(Progress::default()) },
             program: self,
-            is_here: AtomicI32::new(1),
-            step: AtomicUsize::new(0),
-            errno: AtomicI32::new(0),
-            program_exists: AtomicBool::new(false),
         });
         let mut stack = Vec::<u128>::with_capacity(STACK_BYTES / size_of::<u128>());
         let top = stack.spare_capacity_mut().as_mut_ptr_range().end;
-        let flags = libc::CLONE_VM | libc::SIGCHLD | if SPARES_ERRNO { 0 } else { libc::CLONE_VFORK };
+        let sharing = libc::CLONE_VM | if SPARES_ERRNO { 0 } else { libc::CLONE_VFORK };
+        let flags = libc::SIGCHLD | if child.program.is_forked { 0 } else { sharing };
         // The child shares this process's memory, so none of this process's signal handlers may run in it.
         let mask = set_signal_mask(u64::MAX);
         // SAFETY: `Starting` frees `child` and `stack` only once the child has left them. The child writes only to
@@ -116,28 +126,31 @@ impl Program {
         let pid = unsafe { libc::clone(run, top.cast(), flags, Rc::as_ptr(&child).cast_mut().cast()) };
         let error = io::Error::last_os_error();
         set_signal_mask(mask);
+        if child.program.is_forked {
+            stack = Vec::new();
+        }
         if pid < 0 { Err(error) } else { Ok(Starting { pid, child, stack }) }
     }
 }
 
 impl Starting {
-    /// Whether the child has neither passed `exec` nor exited.
+    /// Whether the child shares the keeper's memory, and has neither passed `exec` nor exited.
     pub fn is_pending(&self) -> bool {
         self.child.is_here.load(SeqCst) != 0
     }
 
-    pub fn step(&self) -> Step {
-        use Step::{Account, Cgroups, Descriptors, Exec, Mounts, Search, Session, Workdir};
-        [Cgroups, Session, Descriptors, Mounts, Account, Workdir, Search, Exec][self.child.step.load(SeqCst)]
+    pub fn stage(&self) -> Stage {
+        use Stage::{Account, Cgroups, Descriptors, Exec, Mounts, Search, Session, Workdir};
+        [Cgroups, Session, Descriptors, Mounts, Account, Workdir, Search, Exec][self.child.progress.stage.load(SeqCst)]
     }
 
-    /// Why the child gave up at its [`Self::step`], if it has.
+    /// Why the child gave up at its [`Self::stage`], if it has.
     pub fn error(&self) -> Option<io::Error> {
-        Some(self.child.errno.load(SeqCst)).filter(|errno| *errno != 0).map(io::Error::from_raw_os_error)
+        Some(self.child.progress.errno.load(SeqCst)).filter(|errno| *errno != 0).map(io::Error::from_raw_os_error)
     }
 
     pub fn program_exists(&self) -> bool {
-        self.child.program_exists.load(SeqCst)
+        self.child.progress.program_exists.load(SeqCst)
     }
 
     /// Kills the child unless it has passed `exec`. Returns whether it did, in which case the program never runs,
@@ -169,13 +182,13 @@ extern "C" fn run(child: *mut c_void) -> c_int {
     // SAFETY: it is the `Child` that `start` passed, which lives until this process has left it.
     let child = unsafe { &*child.cast::<Child>() };
     let Err(error) = child.exec();
-    child.errno.store(error.raw_os_error(), SeqCst);
+    child.progress.errno.store(error.raw_os_error(), SeqCst);
     127
 }
 
 impl Child {
-    fn begin(&self, step: Step) {
-        self.step.store(step as usize, SeqCst);
+    fn begin(&self, stage: Stage) {
+        self.progress.stage.store(stage as usize, SeqCst);
     }
 
     #[expect(unsafe_code)]
@@ -188,34 +201,54 @@ impl Child {
         for cgroup in &program.cgroups {
             rustix::io::write(borrow(*cgroup), b"0")?;
         }
-        self.begin(Step::Session);
+        self.begin(Stage::Session);
         setsid()?;
         for (resource, current) in program.soft_limits {
             let _ = setrlimit(resource, Rlimit { current, ..getrlimit(resource) });
         }
+        // This fails only if all of the CPUs have gone offline, and the task is then better off with any.
+        let _ = program.cpus.as_ref().map(|cpus| sched_setaffinity(None, cpus));
 
-        self.begin(Step::Descriptors);
+        self.begin(Stage::Descriptors);
         for (number, stream) in program.streams.into_iter().enumerate() {
             // SAFETY: the child's table of descriptors is a copy, in which nothing owns these three.
             unsafe { syscall(libc::SYS_dup3, [stream as usize, number, 0, 0]) }?;
         }
-        if let Workdir::Open(directory) = program.workdir {
-            fchdir(borrow(directory))?;
+        if program.is_terminal {
+            ioctl_tiocsctty(borrow(0))?;
+        }
+        match &program.base {
+            Some(Base::Directory(directory)) => fchdir(borrow(*directory))?,
+            Some(Base::Namespace(namespace, path)) => {
+                move_into_link_name_space(borrow(*namespace), Some(LinkNameSpaceType::Mount))?;
+                chdir(path.as_c_str())?;
+            }
+            None => {}
+        }
+        match program.pmi {
+            Some(socket) if socket as usize == PMI_FD => fcntl_setfd(borrow(socket), FdFlags::empty())?,
+            // SAFETY: the child has finished with whatever had that number.
+            Some(socket) => unsafe { syscall(libc::SYS_dup3, [socket as usize, PMI_FD, 0, 0]) }?,
+            None => {}
         }
         // A child that hangs must not hold the keeper's lock, or other tasks' pipes and kill switches. It has its tag
         // by now, so the next keeper can find it. Before Linux 5.9 this fails, and they are closed at `exec`.
         // SAFETY: the child uses none of these descriptors again.
-        let _ = unsafe { syscall(libc::SYS_close_range, [3, u32::MAX as usize, 0, 0]) };
+        let close = |first, last| _ = unsafe { syscall(libc::SYS_close_range, [first, last, 0, 0]) };
+        if program.pmi.is_some() {
+            close(3, PMI_FD - 1);
+        }
+        close(if program.pmi.is_some() { PMI_FD + 1 } else { 3 }, u32::MAX as usize);
         reset_signals();
 
         // This follows `fchdir`, so that the working directory moves to the new namespace too.
-        self.begin(Step::Mounts);
+        self.begin(Stage::Mounts);
         if !program.mounts.is_empty() {
             enter_new_namespace()?;
             program.mounts.iter().try_for_each(Mount::apply)?;
         }
 
-        self.begin(Step::Account);
+        self.begin(Stage::Account);
         if program.has_reserved_account {
             umask(Mode::from_raw_mode(RESERVED_UMASK));
             // Otherwise all users' tasks would share the keeper's session keyring. A container may forbid keyrings.
@@ -228,22 +261,22 @@ impl Child {
             set_thread_res_gid(*gid, *gid, *gid)?;
             set_thread_res_uid(*uid, *uid, *uid)?;
         }
-        self.begin(Step::Workdir);
-        if let Workdir::Named(path) = &program.workdir {
+        self.begin(Stage::Workdir);
+        if let Some(path) = &program.workdir {
             chdir(path.as_c_str())?;
             // The kernel may have answered from its cache. This call reaches the server of a network file system, so
             // a hung mount shows now, while the task can still go to another node.
             let _ = statfs(c".");
         }
-        self.begin(Step::Search);
+        self.begin(Stage::Search);
         let path = program.path.find().ok_or(Errno::NOENT)?;
 
-        self.begin(Step::Exec);
+        self.begin(Stage::Exec);
         set_signal_mask(0);
         let arguments = [path.as_ptr() as usize, argv.as_ptr() as usize, envp.as_ptr() as usize, 0];
         // SAFETY: every string and both arrays are terminated.
         let failed = unsafe { syscall(libc::SYS_execve, arguments) };
-        self.program_exists.store(mode_of_file(path).is_some(), SeqCst);
+        self.progress.program_exists.store(mode_of_file(path).is_some(), SeqCst);
         Err(failed.err().unwrap_or(Errno::NOEXEC))
     }
 }

@@ -28,4 +28,11 @@ impl KillSwitch {
         }
         Ok(())
     }
+
+    /// Closes the switch without killing anything.
+    pub fn disarm(self) {
+        for end in &self.0 {
+            let _ = rustix::fs::fcntl_setfl(end, rustix::fs::OFlags::empty());
+        }
+    }
 }

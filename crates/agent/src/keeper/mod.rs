@@ -16,11 +16,13 @@ mod leases;
 mod memory;
 mod orphans;
 mod process_tree;
+mod progress;
 mod read_only_cache;
 mod reaping;
 mod scratch;
 mod shutdown;
 mod spawn;
+mod steps;
 mod supervisor;
 mod syscall;
 mod temp_dirs;
@@ -35,8 +37,10 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use allot_api::proto::StepRequest;
 use allot_model::{AttemptId, End, JobId, StartFailure, TaskId};
 use anyhow::Context;
+use prost::Message;
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll;
 use rustix::io::Errno;
@@ -59,7 +63,7 @@ use crate::tag::Tag;
 
 /// How long a keeper with no agent and no task waits before it exits. The next keeper reads its journal.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
-/// The interval of the periodic checks. No step in starting or ending a task waits for them.
+/// The interval of the periodic checks. No start or end of a task waits for them.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// The grace period of tasks when the agent's directory has been deleted.
 const DELETED_GRACE: Duration = Duration::from_secs(2);
@@ -67,7 +71,7 @@ const DELETED_GRACE: Duration = Duration::from_secs(2);
 const SEARCH_INTERVAL: Duration = Duration::from_millis(5);
 const EVENTS_PER_TURN: usize = 64;
 
-/// The tokens in the poll. Any other token is a task's pipe.
+/// The tokens in the poll. The supervisor has all others.
 const SIGNALS: u64 = 0;
 const LISTENER: u64 = 1;
 const AGENT: u64 = 2;
@@ -206,6 +210,7 @@ impl Keeper {
         self.supervisor.check_cgroups();
         self.supervisor.check_starts();
         self.supervisor.check_isolation();
+        self.supervisor.check_steps(now);
         if self.supervisor.scratch.take_freed() {
             self.health.space_freed();
         }
@@ -270,7 +275,7 @@ impl Keeper {
         if has_requests {
             match self.agent.as_mut().map(Connection::receive) {
                 Some(Ok(requests)) => requests.into_iter().for_each(|request| self.handle_request(request)),
-                _ => self.agent = None,
+                _ => self.disconnect(),
             }
         }
         if has_connection {
@@ -283,6 +288,7 @@ impl Keeper {
         let accepted =
             self.listener.accept().and_then(|(stream, _)| Connection::new(stream, self.poll.as_fd(), AGENT));
         let Ok(connection) = accepted else { return };
+        self.disconnect();
         let state = self.journal.state();
         let attempts = state.attempts.iter().map(|(id, entry)| match entry {
             Entry::Live { .. } => (*id, None),
@@ -297,15 +303,24 @@ impl Keeper {
             fault: self.health.fault.clone(),
             cache_is_read_only: self.supervisor.cache_is_read_only,
             why_unfenced: self.supervisor.cgroups.why_unfenced(),
+            held: self.supervisor.held(),
         })];
         self.agent = Some(connection);
     }
 
+    fn disconnect(&mut self) {
+        self.agent = None;
+        self.supervisor.disconnected();
+    }
+
     fn report(&mut self) {
+        let replies = self.supervisor.steps.replies.drain(..);
+        self.outbox.extend(replies.map(|reply| KeeperEvent::Step(reply.encode_to_vec().into())));
         if self.agent.as_mut().is_some_and(|agent| agent.send(&self.outbox, self.poll.as_fd()).is_err()) {
-            self.agent = None;
+            self.disconnect();
         }
         self.outbox.clear();
+        self.supervisor.steps.room = self.agent.as_ref().map_or(0, Connection::room_for_output);
     }
 
     fn entry(&self, id: AttemptId) -> Option<Entry> {
@@ -316,9 +331,9 @@ impl Keeper {
         match request {
             KeeperRequest::Observed(revision) => self.journal.record(Record::Observed(revision)),
             // A keeper that is shutting down starts nothing. The agent repeats the request to the next keeper.
-            KeeperRequest::Start(id, mut spec) => {
+            KeeperRequest::Start(id, spec) => {
                 if self.entry(id).is_none() && !self.shutting_down {
-                    self.start(id, &mut spec);
+                    self.start(id, spec);
                 }
             }
             KeeperRequest::Stop(id, Stop { end, grace }) => match self.entry(id) {
@@ -345,6 +360,11 @@ impl Keeper {
             KeeperRequest::ReaderProgress { job, offsets } => self.reader_progressed(job, offsets),
             KeeperRequest::RenewLeases(sent_at) => self.supervisor.leases.renew(sent_at),
             KeeperRequest::Shutdown { grace } => self.shut_down(Some(grace)),
+            KeeperRequest::Step(encoded) => match StepRequest::decode(encoded) {
+                Ok(request) => self.supervisor.handle_step(request, self.journal.state()),
+                Err(error) => self.outbox.push(KeeperEvent::Warning(format!("a step's request is garbled: {error}"))),
+            },
+            KeeperRequest::Reachable(is_reachable) => self.supervisor.steps.is_reachable = is_reachable,
         }
     }
 
@@ -360,7 +380,7 @@ impl Keeper {
         }
     }
 
-    fn start(&mut self, id: AttemptId, spec: &mut ProcessSpec) {
+    fn start(&mut self, id: AttemptId, spec: Box<ProcessSpec>) {
         if spec.lease.is_some_and(|length| self.supervisor.leases.end_of(length).is_none()) {
             return self.end_unstarted(id, End::LeaseExpired);
         }
@@ -426,6 +446,7 @@ impl Keeper {
 
     fn ended(&mut self, id: AttemptId, end: End) {
         self.supervisor.scratch.ended(id);
+        self.supervisor.steps.attempt_ended(id, end);
         self.journal.record(Record::Ended(id, end));
         self.outbox.push(KeeperEvent::Ended(id, end));
     }

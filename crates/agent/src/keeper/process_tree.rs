@@ -1,8 +1,8 @@
 //! The processes of one attempt.
 //!
 //! The keeper is a subreaper, so every process descends from one of the keeper's children, which is either the main
-//! process or an orphan. Those children are the roots. The attempt is gone exactly when it has no root. The keeper
-//! hears of every root's death, and a root's pid cannot be reused until the keeper has reaped it.
+//! process, a step or an orphan. Those children are the roots. The attempt is gone exactly when it has no root. The
+//! keeper hears of every root's death, and a root's pid cannot be reused until the keeper has reaped it.
 
 use std::cell::LazyCell;
 use std::collections::HashSet;
@@ -33,8 +33,20 @@ pub struct ProcessTree {
 }
 
 impl ProcessTree {
-    pub fn new(leader: i32) -> Self {
-        Self { leader, roots: HashSet::from([leader]), ..Self::default() }
+    /// An attempt that runs no command has no `leader`.
+    pub fn new(leader: Option<i32>) -> Self {
+        let roots = HashSet::from_iter(leader);
+        Self { leader: leader.unwrap_or(0), leader_reaped: leader.is_none(), roots, ..Self::default() }
+    }
+
+    /// The main process, until it has been reaped.
+    pub fn main(&self) -> Option<i32> {
+        (!self.leader_reaped).then_some(self.leader)
+    }
+
+    /// Whether SIGTERM or SIGKILL is due, or has been sent.
+    pub fn is_stopping(&self) -> bool {
+        self.signal.is_some()
     }
 
     pub fn is_gone(&self) -> bool {
@@ -63,6 +75,11 @@ impl ProcessTree {
     /// Returns the processes, each after its parent.
     pub fn members(&self, table: &ProcessTable) -> Vec<Status> {
         table.with_descendants(self.roots.iter().copied())
+    }
+
+    /// Like [`Self::members`], for only some of the roots.
+    pub fn members_below(&self, table: &ProcessTable, is_wanted: impl Fn(i32) -> bool) -> Vec<Status> {
+        table.with_descendants(self.roots.iter().copied().filter(|root| is_wanted(*root)))
     }
 
     /// Sends SIGSTOP to every process. Returns whether all of them had had it before, so that none can have forked.

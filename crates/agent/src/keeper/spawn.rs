@@ -1,18 +1,19 @@
-//! Starts an attempt's first process.
+//! Starts an attempt's first process, and its steps.
 
-use std::ffi::{CString, OsStr};
+use std::collections::BTreeMap;
+use std::ffi::{CString, OsStr, OsString};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::fchown;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use allot_model::StartFailure;
 use rustix::fs::{Mode, OFlags, open};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::CpuSet;
 
-use super::exec::{Lookup, Program, Starting, Step, Workdir};
+use super::exec::{Base, Lookup, Program, Stage, Starting};
 use super::isolation::Mount;
 use crate::account::Account;
 use crate::protocol::{Inputs, ProcessSpec};
@@ -20,6 +21,8 @@ use crate::tag::Tag;
 
 /// Each stream needs a pipe and a file, and a lease needs the two ends of a kill switch.
 const FILES_PER_ATTEMPT: u64 = 6;
+/// A step has at most four for its streams, and a kill switch.
+const FILES_PER_STEP: u64 = 6;
 const OWN_FILES: u64 = 32;
 
 /// Why an attempt did not start, with one line for its standard error.
@@ -41,6 +44,27 @@ impl StartError {
 /// Whether any other spawn would have failed too. A task must not be able to make the node look faulty.
 pub fn is_resource_shortage(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::ENOMEM | libc::EMFILE | libc::ENFILE))
+}
+
+/// What differs between the processes that the keeper starts in one attempt.
+pub struct Command<'a> {
+    pub arguments: &'a [String],
+    pub env: &'a BTreeMap<OsString, OsString>,
+    /// A relative path starts at the task's working directory, which is the default.
+    pub workdir: Option<&'a str>,
+    /// Standard input, output and error.
+    pub streams: [BorrowedFd<'a>; 3],
+    pub is_terminal: bool,
+    pub pmi: Option<BorrowedFd<'a>>,
+}
+
+pub enum Place<'a> {
+    /// The attempt's first process, which makes these mounts.
+    First(Vec<Mount>),
+    /// A further process of an attempt that is in the keeper's mount namespace.
+    Beside,
+    /// A further process in this mount namespace, in which the attempt's own directory has this path.
+    Within(BorrowedFd<'a>, PathBuf),
 }
 
 pub struct Spawner {
@@ -67,32 +91,38 @@ impl Spawner {
         Err(StartError::node("too many tasks", format!("the agent's limit on open files allows {running}")))
     }
 
-    /// Creates the process that will lead the attempt's session. It starts in `own_dir` unless the spec names another
+    /// How many steps the keeper has descriptors for. They get half of those that running attempts leave.
+    pub fn affordable_steps(&self, running: usize) -> usize {
+        let spare = u64::from(self.max_attempts).saturating_sub(running as u64) * FILES_PER_ATTEMPT;
+        (spare / 2 / FILES_PER_STEP) as usize
+    }
+
+    /// Creates a process that leads a new session. It starts in `own_dir` unless the spec or the command names another
     /// place.
     pub fn spawn(
         &self,
         spec: &ProcessSpec,
+        command: Command,
+        place: Place,
         own_dir: &Path,
         tag: Tag,
         cgroups: &[File],
-        mounts: Vec<Mount>,
-        [stdout, stderr]: [BorrowedFd; 2],
     ) -> Result<Start, StartError> {
-        let name = spec.command.first().map_or("", String::as_str);
-        if let Some(Account { uid, gid, .. }) = spec.account {
-            // Otherwise the task could not open /dev/stdout.
-            let _ = [stdout, stderr].map(|pipe| fchown(pipe, Some(uid), Some(gid)));
-        }
-        let stdin =
-            File::open("/dev/null").map_err(|error| StartError::node("cannot open /dev/null", error))?;
-        let own_dir = open(own_dir, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
+        let name = command.arguments.first().map_or("", String::as_str);
+        let is_first = matches!(place, Place::First(_));
+        let workdir = match (&spec.workdir, command.workdir) {
+            (Some(base), Some(path)) => Some(Path::new(base).join(path).to_string_lossy().into_owned()),
+            (base, path) => path.or(base.as_deref()).map(str::to_owned),
+        };
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let own_dir = (spec.workdir.is_none().then(|| open(own_dir, flags, Mode::empty())).transpose())
             .map_err(|error| StartError::node("cannot open the task's directory", error))?;
         let text =
             |bytes: &[u8]| CString::new(bytes).map_err(|error| cannot_run(name, StartFailure::Other, &error));
-        let arguments = spec.command.iter().map(|argument| text(argument.as_bytes()));
+        let arguments = command.arguments.iter().map(|argument| text(argument.as_bytes()));
         let env =
-            spec.env.iter().map(|(key, value)| text(&[key.as_bytes(), b"=", value.as_bytes()].concat()));
-        let search = spec.env.get(OsStr::new("PATH")).map_or(OsStr::new(""), |path| path);
+            command.env.iter().map(|(key, value)| text(&[key.as_bytes(), b"=", value.as_bytes()].concat()));
+        let search = command.env.get(OsStr::new("PATH")).map_or(OsStr::new(""), |path| path);
         let candidates = std::env::split_paths(search).map(|dir| text(dir.join(name).as_os_str().as_bytes()));
         let program = Program {
             path: if name.contains('/') {
@@ -102,25 +132,38 @@ impl Spawner {
             },
             arguments: arguments.collect::<Result<_, _>>()?,
             env: env.collect::<Result<_, _>>()?,
-            workdir: match &spec.workdir {
-                Some(path) => Workdir::Named(text(path.as_bytes())?),
-                None => Workdir::Open(own_dir.as_raw_fd()),
+            base: match &place {
+                Place::Within(namespace, path) => {
+                    Some(Base::Namespace(namespace.as_raw_fd(), text(path.as_os_str().as_bytes())?))
+                }
+                _ => own_dir.as_ref().map(|directory| Base::Directory(directory.as_raw_fd())),
             },
-            streams: [stdin.as_raw_fd(), stdout.as_raw_fd(), stderr.as_raw_fd()],
+            workdir: workdir.as_ref().map(|path| text(path.as_bytes())).transpose()?,
+            streams: command.streams.map(|stream| stream.as_raw_fd()),
+            is_terminal: command.is_terminal,
+            pmi: command.pmi.map(|socket| socket.as_raw_fd()),
+            cpus: cpu_set(&spec.extras.held.cpus),
+            is_forked: !is_first,
             cgroups: cgroups.iter().map(File::as_raw_fd).collect(),
             soft_limits: [(Resource::Nofile, self.open_files), (Resource::Locks, Some(tag.0))],
             account: spec.account.as_ref().map(Account::ids),
             has_reserved_account: spec.has_reserved_account,
-            mounts,
+            mounts: if let Place::First(mounts) = place { mounts } else { Vec::new() },
         };
         Ok(Start {
             process: program.start().map_err(|error| StartError::node("cannot start a process", error))?,
             program: name.into(),
-            workdir: spec.workdir.clone(),
+            workdir,
             account: spec.account.as_ref().map(|account| account.name.clone()),
-            starts_empty: spec.workdir.is_none() && spec.inputs == Inputs::None,
+            starts_empty: is_first && spec.workdir.is_none() && spec.inputs == Inputs::None,
         })
     }
+}
+
+fn cpu_set(cpus: &[u32]) -> Option<CpuSet> {
+    let mut set = CpuSet::new();
+    cpus.iter().map(|cpu| *cpu as usize).filter(|cpu| *cpu < CpuSet::MAX_CPU).for_each(|cpu| set.set(cpu));
+    (!cpus.is_empty()).then_some(set)
 }
 
 /// A start that is under way, with what it takes to explain a failure.
@@ -136,31 +179,31 @@ impl Start {
     /// Why the process gave up before `exec`, if it has.
     pub fn failure(&self) -> Option<StartError> {
         let error = self.process.error()?;
-        Some(match self.process.step() {
-            Step::Cgroups => StartError::node("cannot enter the task's cgroup", error),
-            Step::Session => StartError::node("cannot start a session", error),
-            Step::Descriptors => StartError::node("cannot give the task its output and its directory", error),
-            Step::Mounts => StartError::node("cannot give the task a mount namespace", error),
-            Step::Account => StartError::node("cannot change to the task's account", error),
-            Step::Workdir => {
+        Some(match self.process.stage() {
+            Stage::Cgroups => StartError::node("cannot enter the task's cgroup", error),
+            Stage::Session => StartError::node("cannot start a session", error),
+            Stage::Descriptors => StartError::node("cannot give the task its output and its directory", error),
+            Stage::Mounts => StartError::node("cannot give the task a mount namespace", error),
+            Stage::Account => StartError::node("cannot change to the task's account", error),
+            Stage::Workdir => {
                 let path = self.workdir.as_deref().unwrap_or_default();
                 let who = self.account.as_ref().map(|name| format!(" as {name}")).unwrap_or_default();
                 let explanation = format!("cannot enter the working directory {path:?}{who}: {error}");
                 StartError { kind: StartFailure::NoWorkdir, explanation }
             }
-            Step::Search => {
+            Stage::Search => {
                 cannot_run(&self.program, StartFailure::ProgramNotFound, &"it is not in the task's PATH")
             }
-            Step::Exec => self.explain_exec(error),
+            Stage::Exec => self.explain_exec(error),
         })
     }
 
     /// Names what a start that hangs is waiting for.
     pub fn obstacle(&self) -> String {
-        match (self.process.step(), &self.workdir) {
-            (Step::Workdir, Some(path)) => format!("the working directory {path:?}"),
-            (Step::Search, _) => "a directory in the task's PATH".into(),
-            (Step::Exec, _) => format!("the file system of the program {:?}", self.program),
+        match (self.process.stage(), &self.workdir) {
+            (Stage::Workdir, Some(path)) => format!("the working directory {path:?}"),
+            (Stage::Search, _) => "a directory in the task's PATH".into(),
+            (Stage::Exec, _) => format!("the file system of the program {:?}", self.program),
             _ => "the kernel".into(),
         }
     }

@@ -1,4 +1,4 @@
-//! A copy of the cluster's CA certificates beside the socket, because the agent's own file may be private.
+//! A copy of the cluster's CA certificates that anyone may read, because the agent's own file may be private.
 
 use std::fs::{self, Permissions};
 use std::io::Write;
@@ -19,8 +19,9 @@ pub struct CaCopy {
 }
 
 impl CaCopy {
-    pub fn new(source: &Path, socket: &Path) -> Self {
-        Self { source: source.into(), path: socket.with_added_extension("pem"), written: Mutex::default() }
+    /// The copy is `beside`, with `.pem` added.
+    pub fn new(source: &Path, beside: &Path) -> Self {
+        Self { source: source.into(), path: beside.with_added_extension("pem"), written: Mutex::default() }
     }
 
     /// Brings the copy up to date, and returns its path. Blocks.

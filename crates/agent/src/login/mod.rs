@@ -22,7 +22,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
-use self::ca_copy::CaCopy;
+pub use self::ca_copy::CaCopy;
 use self::peer::{Peer, TaskUids};
 use self::tokens::Tokens;
 use crate::blocking::blocking;

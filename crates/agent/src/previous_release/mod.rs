@@ -10,11 +10,12 @@ use std::ffi::OsStr;
 use std::path::Path;
 use std::{fs, io};
 
+use allot_api::proto;
 pub use log_saver::LogSaver;
 use serde::Serialize;
 
 use crate::procfs::{Process, Status};
-use crate::protocol::{KeeperRequest, ProcessSpec};
+use crate::protocol::{Extras, KeeperRequest, ProcessSpec};
 use crate::records;
 
 /// The format version of the previous release. An older keeper is refused.
@@ -26,18 +27,22 @@ pub const SOCKET: &str = "v5.sock";
 /// Returns what a 0.1 keeper gets in place of a request that it cannot read. It cannot pause an attempt, so it stops
 /// the attempt when the lease ends, which prevents an overlap just as well. It runs a task under a reserved uid, but
 /// makes no home, so the task's own directory stands in. It fences no GPU, and stops no task for
-/// filling the disk.
+/// filling the disk. It pins no task and serves no PMI. The servers send it no task that needs the other extras.
 pub fn substitute(request: &KeeperRequest) -> Option<KeeperRequest> {
     match request {
         KeeperRequest::Start(id, spec)
             if spec.pauses
                 || spec.has_reserved_account
                 || !spec.gpu_devices.is_empty()
-                || !spec.user.is_empty() =>
+                || !spec.user.is_empty()
+                || spec.extras != Extras::default() =>
         {
             let mut spec = ProcessSpec { pauses: false, has_reserved_account: false, ..(**spec).clone() };
             spec.gpu_devices.clear();
             spec.user.clear();
+            if std::mem::take(&mut spec.extras).pmi.is_some() {
+                spec.env.retain(|name, _| name != "PMI_RANK" && name != "PMI_SIZE");
+            }
             if let Some(own_dir) = spec.env.get(OsStr::new("ALLOT_TASK_DIR")).cloned()
                 && spec.account.is_some()
             {
@@ -47,6 +52,12 @@ pub fn substitute(request: &KeeperRequest) -> Option<KeeperRequest> {
         }
         _ => None,
     }
+}
+
+/// A 0.1 server tells only the addresses of a gang's members, and does so in their groups.
+pub fn gang_of(group: &proto::Group) -> proto::Gang {
+    let member = |address: &String| proto::gang::Member { address: address.clone(), ..Default::default() };
+    proto::Gang { members: group.peers.iter().map(member).collect(), key: None }
 }
 
 /// A 0.1 keeper sends nothing while nothing happens, so only its process shows whether it is stuck.
@@ -107,6 +118,7 @@ mod tests {
                 has_reserved_account: false,
                 gpu_devices: Vec::new(),
                 user: String::new(),
+                extras: Extras::default(),
             })
         };
         let start = |inputs| {
@@ -151,6 +163,7 @@ mod tests {
             fault: None,
             cache_is_read_only: true,
             why_unfenced: None,
+            held: Default::default(),
         };
         let events = [
             (

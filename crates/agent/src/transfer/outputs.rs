@@ -43,8 +43,9 @@ impl Transfer {
         self.note([format!("cannot save the outputs: {failure}")]).await;
         match failure {
             _ if !end.is_success() => end,
-            Failure::Stopped(stop, _) => stop,
-            Failure::Final(_) => End::OutputsNotSaved,
+            // A member that is stopped because its leader has ended counts as a success, but not without its outputs.
+            Failure::Stopped(stop, _) if !stop.is_success() => stop,
+            Failure::Stopped(..) | Failure::Final(_) => End::OutputsNotSaved,
         }
     }
 

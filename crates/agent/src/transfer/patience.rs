@@ -26,7 +26,7 @@ impl Patience {
         let for_space = match end {
             // This is how a user or an admin ends a wait for space at once.
             End::Cancelled if grace.is_zero() => Duration::ZERO,
-            End::Preempted => FOR_SPACE_IF_PREEMPTED,
+            End::Preempted | End::Requeued(()) => FOR_SPACE_IF_PREEMPTED,
             _ => FOR_SPACE,
         };
         let for_disk = if end == End::Cancelled { FOR_DISK_IF_CANCELLED } else { STALL };

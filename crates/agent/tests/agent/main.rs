@@ -4,13 +4,16 @@
 #![allow(clippy::unwrap_used)]
 
 mod files;
+mod gangs;
 mod leases;
 mod node;
+mod relay;
 mod restarts;
 mod secrets;
 mod server;
 mod sessions;
 mod starts;
+mod steps;
 mod stopping;
 mod tasks;
 mod upgrades;

@@ -24,3 +24,29 @@ async fn a_task_gets_only_its_owners_secrets_that_it_names_and_never_starts_with
     assert_eq!(peer.end_of(&lacking).await, End::CouldNotStart(StartFailure::NoSecret(())));
     assert_eq!(peer.text(&lacking).await, ["", "allot: the servers sent no value for secret C\n"]);
 }
+
+#[tokio::test]
+async fn a_task_gets_its_credential_and_the_way_to_its_cluster_unless_the_job_has_its_own() {
+    let mut node = Node::new().await;
+    let certificate = "-----BEGIN CERTIFICATE-----\nabc\n-----END CERTIFICATE-----\n";
+    std::fs::write(node.path("ca"), format!("a private key\n{certificate}")).unwrap();
+    node.config.ca_file = Some(node.path("ca"));
+    let mut peer = node.connect(1, &[]).await;
+    let url = &node.server.url;
+    let cases = [
+        (&[][..], format!("signed {url}\n{certificate}")),
+        (&["ALLOT_TOKEN"], format!("own {url}\n{certificate}")),
+        (&["ALLOT_SERVERS"], format!("signed own\n{certificate}")),
+        (&["ALLOT_SERVERS", "ALLOT_TOKEN"], "own own\n".into()),
+        (&["ALLOT_CONFIG"], "\n".into()),
+    ];
+    for (job, (own, expected)) in (2..).zip(cases) {
+        let mut task = task(job, &["sh", "-c", "echo $ALLOT_TOKEN $ALLOT_SERVERS; cat $ALLOT_CA"]);
+        task.launch.env = own.iter().map(|name| (name.to_string(), "own".into())).collect();
+        let mut view = full(job, &[&task]);
+        view.assigned[0].credential = Some("signed".as_bytes().into());
+        peer.send_state(view).await;
+        assert_eq!(peer.end_of(&task).await, End::Exited(0));
+        assert_eq!(peer.text(&task).await[0], expected, "{own:?}");
+    }
+}

@@ -242,6 +242,22 @@ impl Peer {
         .await
     }
 
+    pub async fn send_step(&self, request: proto::StepRequest) {
+        self.send(server_message::Message::Step(request)).await;
+    }
+
+    /// Waits for the reply to any request.
+    pub async fn step_reply(&mut self) -> proto::StepReply {
+        soon("a step's reply", async {
+            loop {
+                if let agent_message::Message::Step(reply) = self.receive().await {
+                    return reply;
+                }
+            }
+        })
+        .await
+    }
+
     /// Standard output and standard error.
     pub async fn text(&mut self, task: &Task) -> [String; 2] {
         let output = self.read(task.id, 0).await;

@@ -46,7 +46,11 @@ async fn the_environment_is_clean_and_allots_variables_take_precedence() {
 
     let [stdout, _] = peer.text(&env).await;
     let mut seen: BTreeMap<_, _> = stdout.lines().map(|line| line.split_once('=').unwrap()).collect();
-    for key in ["PATH", "USER", "LOGNAME", "LANG", "LC_ALL", "TZ"] {
+    let path = format!("{}:{}/tools/bin", std::env::var("PATH").unwrap(), node.config.dir.display());
+    assert_eq!(seen.remove("PATH"), Some(path.as_str()));
+    let thread_counts = seen.extract_if(.., |key, _| ["THREADS", "PROCS", "CPU_COUNT"].iter().any(|it| key.ends_with(it)));
+    assert_eq!(Vec::from_iter(thread_counts.map(|(_, count)| count)), ["1"; 12]);
+    for key in ["USER", "LOGNAME", "LANG", "LC_ALL", "TZ"] {
         assert_eq!(seen.remove(key), std::env::var(key).ok().as_deref());
     }
     for key in ["ALLOT_TASK_DIR", "PWD"] {
@@ -54,8 +58,10 @@ async fn the_environment_is_clean_and_allots_variables_take_precedence() {
     }
     let expected = [
         ("ALLOT_ATTEMPT", "2"),
+        ("ALLOT_CPUS", "1"),
         ("ALLOT_GROUP", "main"),
         ("ALLOT_JOB_ID", "5"),
+        ("ALLOT_MEMORY", "33554432"),
         ("ALLOT_NODE", "n1"),
         ("ALLOT_TASK_COUNT", "10"),
         ("ALLOT_TASK_INDEX", "3"),

@@ -20,22 +20,25 @@ fn socket_paths(node: &Node) -> impl Fn(&str) -> String + use<> {
     move |name| format!("/proc/self/fd/{}/{name}", dir.as_raw_fd())
 }
 
-/// Rewrites requests of version 1 for this release's keeper, whose `Start` ends with four more fields.
+/// Rewrites requests of version 1 for this release's keeper, whose `Start` ends with more fields.
+/// Their defaults are all zeros.
 async fn translate_requests(from: &mut ReadHalf<'_>, to: &mut WriteHalf<'_>) -> std::io::Result<()> {
     const START: u8 = 1;
     loop {
         let mut request = vec![0; from.read_u32_le().await? as usize];
         from.read_exact(&mut request).await?;
-        request.extend((request[0] == START).then_some([0; 4]).into_iter().flatten());
+        request.extend((request[0] == START).then_some([0; 11]).into_iter().flatten());
         to.write_u32_le(request.len() as u32).await?;
         to.write_all(&request).await?;
     }
 }
 
-/// Rewrites this release's events for an agent that expects version 1, whose state lacks an optional text at its end.
+/// Rewrites this release's events for an agent that expects version 1, whose state ends before an optional text and
+/// an empty map.
 async fn translate_events(from: &mut ReadHalf<'_>, to: &mut WriteHalf<'_>) -> std::io::Result<u64> {
     let mut state = vec![0; from.read_u32_le().await? as usize];
     from.read_exact(&mut state).await?;
+    assert_eq!(state.pop(), Some(0));
     let is_last_field = |at: &usize| match &state[*at..] {
         [1, length, text @ ..] => !text.is_empty() && usize::from(*length) == text.len(),
         rest => rest == [0],

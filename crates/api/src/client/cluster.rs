@@ -223,6 +223,11 @@ impl Client {
         self.check_version(&spec.clone().for_cluster_version(format::FIRST)).await
     }
 
+    /// Whether the cluster's version is at least `needed`.
+    pub async fn has_version(&self, needed: u32) -> Result<bool> {
+        Ok(self.version_for(needed).await? >= needed)
+    }
+
     /// Fails with a message that names `feature` if the cluster's version is below `needed`.
     pub(super) async fn require_version(&self, feature: &str, needed: u32) -> Result<()> {
         match self.version_for(needed).await? {

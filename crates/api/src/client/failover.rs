@@ -14,11 +14,11 @@ use super::{Client, Error, Result, Server};
 use crate::proto::allot_client::AllotClient;
 use crate::proto::{NO_QUORUM_REASON, REASON_KEY};
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(10);
-const LONGEST_BACKOFF: Duration = Duration::from_millis(250);
+pub(super) const FIRST_BACKOFF: Duration = Duration::from_millis(10);
+pub(super) const LONGEST_BACKOFF: Duration = Duration::from_millis(250);
 const REQUEST_ID_LIFETIME: Duration = Duration::from_secs(60);
 /// A delay is reported only after this long, so that an ordinary election goes unmentioned.
-const NOTABLE_DELAY: Duration = Duration::from_secs(4);
+pub(super) const NOTABLE_DELAY: Duration = Duration::from_secs(4);
 /// If no server can even be connected to, the cause is no election, and it is reported sooner.
 const NOTABLE_ABSENCE: Duration = Duration::from_secs(1);
 const LARGEST_REPLY_BYTES: usize = 64 << 20;
@@ -150,6 +150,21 @@ impl Client {
             sleep(backoff.mul_f64(rand::random_range(0.5..1.0))).await;
             backoff = (backoff * 2).min(LONGEST_BACKOFF);
         }
+    }
+
+    /// Gives up the server whose stream has failed, so that the next call starts at another. Returns the cause,
+    /// or an error if another server would refuse the stream too.
+    pub(super) fn leave_server(&self, status: &Status) -> Result<String> {
+        let position = self.preferred.load(Relaxed);
+        let server = &self.servers[position];
+        let cause = match classify(server, status) {
+            Failure::Final(error) => return Err(error),
+            Failure::NoResult(cause) | Failure::NoQuorum(cause) => cause,
+            _ => root_cause(status),
+        };
+        server.disconnect();
+        self.preferred.store((position + 1) % self.servers.len(), Relaxed);
+        Ok(describe(&[(server.url(), cause)].into()))
     }
 
     async fn try_once<M, R, F>(

@@ -65,7 +65,7 @@ impl Client {
         Ok(Cancelled { id: JobId(reply.id), already_finished: reply.already_finished })
     }
 
-    /// Retries, updates, holds or releases a job, or cancels some of its tasks.
+    /// Retries, updates, holds or releases a job, or cancels or requeues some of its tasks.
     pub async fn change_job(&self, job: &JobRef, change: JobChange) -> Result<Changed> {
         self.check_version(&change).await?;
         let request = proto::ChangeJobRequest {

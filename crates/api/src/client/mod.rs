@@ -1,6 +1,7 @@
 //! The Rust client. Its calls take and return the model's types, and fail over from one server to the next.
 
 mod adapters;
+mod attempts;
 mod blobs;
 mod cluster;
 mod direct;
@@ -17,6 +18,7 @@ mod pages;
 mod schedules;
 mod secrets;
 mod server;
+mod steps;
 #[cfg(test)]
 mod tests;
 mod uploads;
@@ -31,6 +33,7 @@ pub use allot_tls::{SigningKey, Trust};
 use tonic::metadata::AsciiMetadataValue;
 
 pub use adapters::Tenure;
+pub use attempts::{TaskAttempt, TaskFilter};
 pub use blobs::Download;
 pub use cluster::{AppliedQueues, EventPage, new_token};
 pub use error::{Error, NO_QUORUM, Result};
@@ -41,6 +44,7 @@ pub use pages::Pages;
 pub use schedules::Scheduled;
 use server::Server;
 pub use server::server_url;
+pub use steps::{InputState, Step, StepControl, StepEnd, StepEvent, StepInput, StepOutput, StepSpec, Steps};
 pub use uploads::Purpose;
 
 /// How long a server may wait before it answers a long poll. It is short, because until then a frozen server

@@ -12,6 +12,8 @@ use tonic::transport::{Channel, Endpoint, Uri};
 const DEFAULT_PORT: u16 = 7340;
 /// This is only a backstop, since a call's own deadline comes sooner.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+const PING_AFTER: Duration = Duration::from_secs(1);
+const PING_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// Checks a server's address, given as a URL, `HOST:PORT` or `HOST`, and returns it as a URL. Without a scheme it
 /// means TLS, except on loopback, so that no token crosses a network in plain text by default.
@@ -61,6 +63,13 @@ impl Server {
 
     pub fn trusting(&self, trust: Trust) -> Self {
         Self { trust, channel: Arc::default(), ..self.clone() }
+    }
+
+    /// The same server on a connection of its own, which fails if the server stops answering pings. A stream
+    /// has no deadline that would show a frozen server, and its bytes must not delay other calls.
+    pub fn for_stream(&self) -> Self {
+        let endpoint = self.endpoint.clone().http2_keep_alive_interval(PING_AFTER);
+        Self { endpoint: endpoint.keep_alive_timeout(PING_TIMEOUT), channel: Arc::default(), ..self.clone() }
     }
 
     pub fn url(&self) -> &str {

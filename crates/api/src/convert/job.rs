@@ -67,10 +67,11 @@ fields! {
 messages! {
     JobView as proto::Job {
         id, key, name, queue, user, priority, state, reason, held, labels, preemptions, tasks, submitted_at,
-        started_at, finished_at, expires_at, expected_start, reserved, groups,
+        started_at, finished_at, expires_at, expected_start, reserved, groups, parent,
     };
     GroupView as proto::JobGroup {
-        name, request, time_limit as time_limit_ms, command, tasks, used, indexes, started, has_outputs,
+        name, request, time_limit as time_limit_ms, command, tasks, used, indexes, started, has_outputs, ports,
+        gang_size, end_with_leader,
     };
     TaskView as proto::Task {
         group, index, state, attempt, values, node, end, started_at, finished_at, cpu_time_us, peak_memory, memory,

@@ -6,7 +6,7 @@ use allot_model::{Invalid, JobChange, JobChanged, JobId, JobUpdate, TaskChoice};
 
 use super::millis;
 use crate::proto;
-use crate::proto::change_job_request::{CancelTasks, Change, Retry, Update};
+use crate::proto::change_job_request::{CancelTasks, Change, Requeue, Retry, Update};
 
 impl From<JobChange> for Change {
     fn from(change: JobChange) -> Self {
@@ -25,6 +25,7 @@ impl From<JobChange> for Change {
                     keep_ms: keep.map(millis),
                 })
             }
+            JobChange::Requeue(tasks) => Self::Requeue(Requeue { tasks: write(tasks) }),
             JobChange::Hold(is_held) => Self::Hold(is_held),
             JobChange::CancelTasks { tasks, grace } => {
                 Self::CancelTasks(CancelTasks { tasks: write(tasks), grace_ms: grace.map(millis) })
@@ -55,6 +56,7 @@ impl TryFrom<Change> for JobChange {
                     keep: keep_ms.map(Duration::from_millis),
                 })
             }
+            Change::Requeue(Requeue { tasks }) => Self::Requeue(read(tasks)?),
             Change::Hold(is_held) => Self::Hold(is_held),
             Change::CancelTasks(CancelTasks { tasks, grace_ms }) => {
                 Self::CancelTasks { tasks: read(tasks)?, grace: grace_ms.map(Duration::from_millis) }

@@ -8,6 +8,7 @@ mod history;
 mod job;
 mod job_change;
 mod job_spec;
+mod launch;
 mod placement;
 mod queue;
 mod schedule;
@@ -19,7 +20,7 @@ mod why;
 use std::time::Duration;
 
 use allot_model::{
-    AttemptId, Digest, End, Invalid, JobId, Launch, Resource, Resources, Spent, StartFailure, TaskId, limits,
+    AttemptId, Digest, End, Invalid, JobId, Resource, Resources, Spent, StartFailure, TaskId, limits,
 };
 
 use crate::proto;
@@ -111,23 +112,6 @@ impl TryFrom<proto::Resources> for Resources {
     }
 }
 
-impl From<Launch> for proto::Launch {
-    fn from(launch: Launch) -> Self {
-        let Launch { command, env, workdir, attached, inputs, outputs, sweep, checkpoints, secrets } = launch;
-        Self {
-            sweep: sweep.map(Into::into),
-            command,
-            env,
-            workdir,
-            attached,
-            inputs: inputs.into_iter().map(Into::into).collect(),
-            outputs,
-            checkpoints,
-            secrets,
-        }
-    }
-}
-
 impl From<AttemptId> for proto::AttemptId {
     fn from(AttemptId { task, number }: AttemptId) -> Self {
         Self { job: task.job.0, group: task.group, index: task.index, number }
@@ -170,6 +154,8 @@ impl From<End> for proto::End {
             End::OutputsNotSaved => plain(Reason::OutputsNotSaved),
             End::LeaseExpired => plain(Reason::LeaseExpired),
             End::Drained => plain(Reason::Drained),
+            End::Requeued(()) => plain(Reason::Requeued),
+            End::LeaderEnded(()) => plain(Reason::LeaderEnded),
             End::GangFailed => plain(Reason::GangFailed),
             End::DependencyNotMet => plain(Reason::DependencyNotMet),
             End::OutputMissing(count) => Self { code: count.into(), ..plain(Reason::OutputMissing) },
@@ -206,6 +192,8 @@ impl TryFrom<proto::End> for End {
             Reason::OutputsNotSaved => Self::OutputsNotSaved,
             Reason::LeaseExpired => Self::LeaseExpired,
             Reason::Drained => Self::Drained,
+            Reason::Requeued => Self::Requeued(()),
+            Reason::LeaderEnded => Self::LeaderEnded(()),
             Reason::GangFailed => Self::GangFailed,
             Reason::DependencyNotMet => Self::DependencyNotMet,
             Reason::OutputMissing => Self::OutputMissing(code),

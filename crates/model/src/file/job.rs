@@ -5,15 +5,15 @@ use std::mem::take;
 use std::path::Path;
 
 use super::job_fields::{GroupDraft, JobDraft};
-use super::job_values::key_names;
+use super::job_values::{GangSize, key_names};
 use super::reader::{ParseError, read, read_json};
 use crate::blob::normalize_inputs;
-use crate::format::{self, AgentVersion};
+use crate::gang::check_gang_size;
 use crate::job_check::check_count;
 use crate::name::{at_most, require};
 use crate::{
     Condition, Dependency, Filter, GroupSpec, Indexes, InputKind, Invalid, JobSpec, Launch, OnDisconnect,
-    Resource, Sweep, check_text, inner_path, limits, nearest,
+    Resource, Stdin, Sweep, check_text, inner_path, limits, nearest,
 };
 
 type JsonObject = serde_json::Map<String, serde_json::Value>;
@@ -30,7 +30,7 @@ impl JobSpec {
         let mut text = JobDraft::print(self, self);
         for group in &self.groups {
             text += "\n[[group]]\n";
-            text += &GroupDraft::print(&with_text_escaped(group), self);
+            text += &GroupDraft::print(&with_text_escaped(&group.unscaled()), self);
         }
         text
     }
@@ -123,10 +123,12 @@ impl JobDraft {
         let names: Vec<_> = self.groups.iter().zip(1..).map(name).collect();
         self.groups = self.groups.into_iter().map(|group| group.over(self.common.clone())).collect();
         self.inherit_sweeps(&names);
-        let plain = self.plain_spec();
-        let groups =
-            self.groups.into_iter().zip(&names).map(|(group, name)| group.resolve(name, &names, origin));
+        let mut plain = self.plain_spec();
+        let groups = self.groups.into_iter().zip(&names);
+        let groups = groups.map(|(group, name)| group.resolve(name, &names, origin, plain.gang));
         let groups = groups.collect::<Result<Vec<_>, _>>()?;
+        // With a sweep of gangs, `--gang` only repeats what `--nodes` says.
+        plain.gang &= !(alone && groups[0].gang_size.is_some());
         let name = self.name.unwrap_or_else(|| name_after_program(&groups)).into();
         Ok(JobSpec { name, after: self.after, labels: self.labels, groups, ..plain })
     }
@@ -179,6 +181,15 @@ impl GroupDraft {
             );
         }
         let own = self.indexes.as_ref().map(|indexes| indexes.count().into()).or(size);
+        if let Some(tasks) = self.gang_size.map(GangSize::tasks) {
+            check_gang_size(tasks)?;
+            require!(
+                self.count.is_none_or(|count| count == tasks && own.is_none()),
+                "`nodes` and `gang_size` give the number of tasks in a gang, so leave the count out; for several \
+                 gangs, add a sweep such as --indexes 0-3"
+            );
+            self.count = own.is_none().then_some(tasks);
+        }
         if let Some((own, count)) = own.zip(self.count) {
             let selects_indexes =
                 size.is_none() && self.indexes.as_ref().is_some_and(|indexes| indexes.last() < count);
@@ -191,7 +202,7 @@ impl GroupDraft {
         check_count(count).map(|()| (sweep, count as u32))
     }
 
-    fn resolve(mut self, name: &str, names: &[String], origin: Origin) -> Result<GroupSpec, Invalid> {
+    fn resolve(mut self, name: &str, names: &[String], origin: Origin, job_is_gang: bool) -> Result<GroupSpec, Invalid> {
         require!(
             self.after.len().max(self.outputs_of.len()) <= limits::GROUPS_PER_JOB,
             "group `{name}` waits for more than {} others",
@@ -209,6 +220,7 @@ impl GroupDraft {
         };
         let plain = self.plain_spec();
         let (sweep, count) = self.take_sweep()?;
+        let has_many_gangs = self.indexes.is_some() || sweep.as_ref().and_then(Sweep::size).is_some();
         let after_each = self.after_each.as_ref().map(position).transpose()?;
         let outputs_of: BTreeSet<_> = self.outputs_of.iter().map(position).collect::<Result<_, _>>()?;
         let mut after = Vec::new();
@@ -261,17 +273,19 @@ impl GroupDraft {
             sweep,
             checkpoints: checkpoints.into_iter().collect(),
             secrets: self.secrets.into_iter().collect(),
+            ports: self.ports.into_iter().collect(),
+            signal: self.signal,
+            stdin: Stdin::Null,
+            leader_only: false,
         });
         if let Some(launch) = launch.as_mut().filter(|_| origin == Origin::New) {
             launch.choose_placeholders(self.count.is_some(), &self.passed_on);
         }
-        let min_agent_version = AgentVersion(format::required_version(&launch));
-        Ok(GroupSpec {
+        let mut group = GroupSpec {
             name: name.into(),
             filter: Filter {
                 selector: self.selector,
                 tolerations: self.tolerations,
-                min_agent_version,
                 ..Filter::default()
             },
             after,
@@ -284,9 +298,22 @@ impl GroupDraft {
             launch,
             lease: (on_disconnect != OnDisconnect::Continue).then_some(GroupSpec::DEFAULT_LEASE),
             pauses: on_disconnect == OnDisconnect::Pause,
-            gang: self.gang,
+            gang: self.gang || self.gang_size.is_some(),
+            one_per_node: plain.one_per_node || matches!(self.gang_size, Some(GangSize::Nodes(_))),
+            on_nodes: self.on_nodes,
+            not_on_nodes: self.not_on_nodes,
             optional_outputs: optional_outputs.into_iter().collect(),
             ..plain
-        })
+        };
+        if let Some(size) = self.gang_size.filter(|_| has_many_gangs) {
+            group = group.into_sweep_of_gangs(size.tasks())?;
+        }
+        // Otherwise every member would start all the ranks again.
+        let by_default = origin == Origin::New && (job_is_gang || group.gang) && group.runs_mpi_launcher();
+        if let Some(launch) = &mut group.launch {
+            launch.leader_only = self.leader_only.unwrap_or(by_default);
+        }
+        group.set_min_agent_version();
+        Ok(group)
     }
 }

@@ -22,11 +22,12 @@ use super::labels;
 use super::reader::{ParseError, Table, Value};
 use super::sweep::{self, ListFile, Param, parse_param};
 use super::write::{Lines, job_ref_text};
+use crate::gang::check_gang_size;
 use crate::job_check::{check_keep, check_key, check_retries, check_time_limit, check_within};
 use crate::{
-    Dependency, Filter, GroupSpec, Indexes, Input, Invalid, JobRef, JobSpec, Labels, Launch, List,
+    Dependency, EarlySignal, Filter, GroupSpec, Indexes, Input, Invalid, JobRef, JobSpec, Labels, Launch, List,
     OnDisconnect, Placeholders, QueuePath, Resource, Resources, Retry, Selector, Taint, Taints,
-    check_identifier, check_text, parse_duration, parse_label, parse_request,
+    check_identifier, check_text, parse_duration, parse_label, parse_port_name, parse_request,
 };
 
 job_fields! {
@@ -165,7 +166,7 @@ job_fields! {
         from_flags: |flags| Ok(flags.resources()),
         read: |table, _| table.resources(),
         merge: union,
-        print: |group, _, lines| lines.put_request(&group.request),
+        print: |group, _, lines| lines.put_request(group.asked()),
     });
 
     /// Set an environment variable, or with no =V pass yours on (repeatable)
@@ -198,6 +199,17 @@ job_fields! {
         print: |group, _, lines| lines.put_all("secrets", group.launch.iter().flat_map(|it| &it.secrets)),
     });
 
+    /// Give each task a free port, in ALLOT_PORT_NAME; see `allot port-forward` (repeatable)
+    #[arg(long, value_name = "NAME", value_parser = parse_port_name, help_heading = "Each task")]
+    flag(port: Vec<String>);
+    custom_group(ports: BTreeSet<String> = Field {
+        keys: &[("ports", Any)],
+        from_flags: |flags| Ok(flags.port.iter().cloned().collect()),
+        read: |table, _| table.read_or_default("ports", read_ports),
+        merge: union,
+        print: |group, _, lines| lines.put_all("ports", group.launch.iter().flat_map(|it| &it.ports)),
+    });
+
     /// Where to run, on the node [default: a new directory of its own]
     #[arg(long, value_name = "DIR", help_heading = "Each task")]
     flag(workdir: Option<PathBuf>);
@@ -225,6 +237,20 @@ job_fields! {
     /// From SIGTERM to SIGKILL when it is stopped [default: 15s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration, help_heading = "Each task")]
     group(grace: Option<Duration> => GroupSpec.grace);
+
+    /// Send this signal so long before the time limit, and at preemption, as in USR1@60s; steps: or all: before it
+    /// reaches more than the first process
+    #[arg(long, value_name = "SIGNAL@TIME", help_heading = "Each task")]
+    flag(signal: Option<EarlySignal>);
+    custom_group(signal: Option<EarlySignal> = Field {
+        keys: &[("signal", Any)],
+        from_flags: |flags| Ok(flags.signal),
+        read: |table, _| table.read("signal", Value::parse),
+        merge: Option::or,
+        print: |group, _, lines| {
+            lines.put("signal", group.launch.as_ref().and_then(|it| it.signal).map(|it| it.to_string()));
+        },
+    });
 
     /// When its node is cut off; only with continue may two attempts of a task overlap [default: pause with a
     /// workdir, or else continue]
@@ -269,8 +295,53 @@ job_fields! {
         },
     });
 
-    /// Start all its tasks together or none; each sees ALLOT_RANK and ALLOT_PEERS
+    /// Run only on these nodes (repeatable)
+    #[arg(long, value_name = "NODE,...", value_delimiter = ',', help_heading = "Where and when")]
+    flag(on_node: Vec<String>);
+    custom_group(on_nodes: BTreeSet<String> = Field {
+        keys: &[("on_nodes", Any)],
+        from_flags: |flags| Ok(flags.on_node.iter().cloned().collect()),
+        read: |table, _| table.read_or_default("on_nodes", read_node_names),
+        merge: |own, base| if own.is_empty() { base } else { own },
+        print: |group, _, lines| lines.put_all("on_nodes", &group.on_nodes),
+    });
+    /// Keep off these nodes (repeatable)
+    #[arg(long, value_name = "NODE,...", value_delimiter = ',', help_heading = "Where and when")]
+    flag(not_on_node: Vec<String>);
+    custom_group(not_on_nodes: BTreeSet<String> = Field {
+        keys: &[("not_on_nodes", Any)],
+        from_flags: |flags| Ok(flags.not_on_node.iter().cloned().collect()),
+        read: |table, _| table.read_or_default("not_on_nodes", read_node_names),
+        merge: union,
+        print: |group, _, lines| lines.put_all("not_on_nodes", &group.not_on_nodes),
+    });
+    /// Give each task a whole node, with all its resources
     #[arg(long, help_heading = "Where and when")]
+    group(exclusive: bool => GroupSpec.exclusive);
+
+    /// A gang with one task on each of N nodes; with a sweep, such a gang for each value
+    #[arg(long, value_name = "N", value_parser = parse_gang_size, help_heading = "Gangs")]
+    flag(nodes: Option<u32>);
+    /// Like --nodes, but the N tasks may share nodes
+    #[arg(long, value_name = "N", value_parser = parse_gang_size, help_heading = "Gangs")]
+    #[arg(conflicts_with = "nodes")]
+    flag(gang_size: Option<u32>);
+    custom_group(gang_size: Option<GangSize> = Field {
+        keys: &[("nodes", Integer), ("gang_size", Integer)],
+        from_flags: |flags| Ok(flags.nodes.map(GangSize::Nodes).or(flags.gang_size.map(GangSize::Tasks))),
+        read: |table, _| {
+            let [nodes, tasks] = ["nodes", "gang_size"].map(|key| read_plain::<u32>(table, key, &[check_gang_size]));
+            if let Some(entry) = table.get("nodes").and(table.get("gang_size")) {
+                return Err(entry.error("`nodes` is the size of the gang, so leave `gang_size` out"));
+            }
+            Ok(nodes?.map(GangSize::Nodes).or(tasks?.map(GangSize::Tasks)))
+        },
+        merge: Option::or,
+        print: |group, _, lines| lines.put("gang_size", group.gang_size),
+    });
+
+    /// Start all its tasks together or none; each sees ALLOT_RANK and ALLOT_PEERS
+    #[arg(long, help_heading = "Gangs")]
     job(gang: bool => JobSpec.gang);
     custom_group(gang: bool = Field {
         keys: &[("gang", Boolean)],
@@ -280,8 +351,28 @@ job_fields! {
         print: |group, _, lines| lines.put("gang", group.gang.then_some(true)),
     });
 
+    /// Put each task of a gang on a different node, as --nodes does
+    #[arg(long, help_heading = "Gangs")]
+    group(one_per_node: bool => GroupSpec.one_per_node);
+    /// End the gang when rank 0 ends, with its result
+    #[arg(long, help_heading = "Gangs")]
+    group(end_with_leader: bool => GroupSpec.end_with_leader);
+    /// Run the command only on rank 0, and end with it; the others only run steps [default: for mpirun and mpiexec]
+    #[arg(long, help_heading = "Gangs")]
+    flag(leader_only: bool);
+    custom_group(leader_only: Option<bool> = Field {
+        keys: &[("leader_only", Boolean)],
+        from_flags: |flags| Ok(flags.leader_only.given()),
+        read: |table, _| table.read("leader_only", Value::boolean),
+        merge: Option::or,
+        print: |group, _, lines| {
+            let is_set = group.is_leader_only();
+            lines.put("leader_only", (is_set || group.runs_mpi_launcher()).then_some(is_set));
+        },
+    });
+
     /// Keep each gang on nodes that have one value of this label, such as rack
-    #[arg(long, value_name = "LABEL", help_heading = "Where and when")]
+    #[arg(long, value_name = "LABEL", help_heading = "Gangs")]
     job(within: Option<String> => JobSpec.within, |label| check_within(&label));
     custom_group(within: Option<String> = Field {
         keys: &[("within", Any)],

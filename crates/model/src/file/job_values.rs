@@ -9,11 +9,12 @@ use std::str::FromStr;
 use super::field::Shape;
 use super::job_fields::{FieldFlags, GroupDraft, JobDraft};
 use super::reader::{ParseError, Table, Value};
+use crate::gang::check_gang_size;
 use crate::job_check::check_count;
 use crate::launch::check_variable;
 use crate::{
     Condition, Dependency, GPU_MODEL, Invalid, JobRef, Requirement, Resource, Selector, check_secret_name,
-    limits,
+    limits, parse_port_name,
 };
 
 impl FieldFlags {
@@ -49,6 +50,26 @@ pub fn parse_count(text: &str) -> Result<u32, Invalid> {
     count.ok_or_else(|| {
         Invalid(format!("the count must be at least 1, and at most the limit of {}", limits::TASKS_PER_JOB))
     })
+}
+
+/// The value of `nodes` or of `gang_size`. Each overrides the other.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum GangSize {
+    /// One task on each of so many nodes.
+    Nodes(u32),
+    Tasks(u32),
+}
+
+impl GangSize {
+    pub(super) fn tasks(self) -> u32 {
+        let (Self::Nodes(tasks) | Self::Tasks(tasks)) = self;
+        tasks
+    }
+}
+
+pub(super) fn parse_gang_size(text: &str) -> Result<u32, Invalid> {
+    let size = text.trim().parse().unwrap_or(0);
+    check_gang_size(size).map(|()| size)
 }
 
 /// A value of `--env`.
@@ -120,6 +141,15 @@ pub(super) fn read_secrets(names: Value) -> Result<BTreeSet<String>, ParseError>
         name.string()
     };
     names.one_or_more(r#"["HF_TOKEN"]"#)?.into_iter().map(name).collect()
+}
+
+pub(super) fn read_ports(names: Value) -> Result<BTreeSet<String>, ParseError> {
+    let name = |name: Value| name.locate(parse_port_name(name.text()?));
+    names.one_or_more(r#"["web"]"#)?.into_iter().map(name).collect()
+}
+
+pub(super) fn read_node_names(names: Value) -> Result<BTreeSet<String>, ParseError> {
+    names.one_or_more(r#"["node1", "node2"]"#)?.into_iter().map(Value::string).collect()
 }
 
 pub(super) fn read_selector(table: &Table) -> Result<Selector, ParseError> {

@@ -20,7 +20,7 @@ mod write;
 
 pub use inputs::FileRef;
 pub use job_fields::{FieldFlags, GroupDraft, JobDraft};
-pub use job_values::parse_count;
+pub use job_values::{GangSize, parse_count};
 pub use queues::{DEFAULT_QUEUE_FILE, QueueFile};
 pub use reader::{ParseError, Table, Value, read};
 pub use sweep::{LINE, ListFile};

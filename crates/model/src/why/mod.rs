@@ -129,6 +129,12 @@ pub enum Reason {
     NotShared { node: Name, nodes: u64, only_user: Name },
     /// Even on empty nodes, only `most` of the gang's tasks would fit.
     GangTooLarge { tasks: u64, request: Resources, most: u64 },
+    /// The gang needs one node for each member, and no pool has more than `most` that could hold one.
+    TooFewNodes { nodes: u64, most: u64 },
+    /// The task or gang needs whole `nodes`, which have `request` in all, and too few are idle.
+    TooFewIdleNodes { nodes: u64, request: Resources },
+    /// The gang needs one node for each member, and too few have room.
+    NoRoomOnEnoughNodes { nodes: u64, request: Resources },
     /// A task would fit in a pool that the job may not use. `by_name` means that naming the pool would allow it.
     PoolClosed { pool: Name, by_name: bool },
     /// The job depends on `job`, and on a number of `others`.
@@ -270,7 +276,8 @@ impl Reason {
             Self::Unmatched { .. } => "unmatched",
             Self::AgentsTooOld => "agents_too_old",
             Self::NotShared { .. } => "not_shared",
-            Self::GangTooLarge { .. } => "gang_too_large",
+            Self::GangTooLarge { .. } | Self::TooFewNodes { .. } => "gang_too_large",
+            Self::TooFewIdleNodes { .. } | Self::NoRoomOnEnoughNodes { .. } => "no_room",
             Self::PoolClosed { .. } => "pool_closed",
             Self::AfterJob { .. } | Self::AfterGroup { .. } | Self::AfterEach { .. } => "dependency",
             Self::Reserved { .. } => "reserved",
@@ -317,7 +324,7 @@ impl Reason {
                 Facts { queue: Some(queue), user, at: Some(renews_at), ..none }
             }
             Self::PastUsage { queue, user, .. } => Facts { queue: Some(queue), user, ..none },
-            Self::GangSearchGaveUp { tasks } => Facts { count: Some(tasks), ..none },
+            Self::GangSearchGaveUp { tasks } | Self::TooFewNodes { nodes: tasks, .. } => Facts { count: Some(tasks), ..none },
             Self::PoolNodesDiffer { node, left, .. } => {
                 Facts { node: Some(node), at: Some(now + left), ..none }
             }
@@ -361,6 +368,8 @@ impl Reason {
             Self::GangTooLarge { tasks, request, .. }
             | Self::NoDomain { tasks, request, .. }
             | Self::NoRoomInDomain { tasks, request, .. }
+            | Self::TooFewIdleNodes { nodes: tasks, request }
+            | Self::NoRoomOnEnoughNodes { nodes: tasks, request }
             | Self::GangInsufficientResources { tasks, request } => {
                 Facts { count: Some(tasks), request: Some(request), ..none }
             }

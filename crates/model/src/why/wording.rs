@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{OrderingCause, Reason};
 use crate::text::clause;
-use crate::{BudgetAmount, BudgetPeriod, Clock, Taint, format_duration, plural};
+use crate::{BudgetAmount, BudgetPeriod, Clock, NODE_NAME, Taint, format_duration, plural};
 
 /// Rounds up to a second, so that a wait is never shown as over before it is.
 fn countdown(left: Duration) -> String {
@@ -93,6 +93,18 @@ impl Reason {
             Self::GangTooLarge { tasks, request, most } => format!(
                 "the gang is too large: its {} ask for {request} in all, and no pool can hold more than {most} of them",
                 plural(*tasks, "task")
+            ),
+            Self::TooFewNodes { nodes, most } => {
+                format!("the gang needs {nodes} nodes, and no pool has more than {most} that could hold one of its tasks")
+            }
+            Self::TooFewIdleNodes { nodes: 1, request } => {
+                format!("it needs a whole node with {}, and none is idle", request.rounded())
+            }
+            Self::TooFewIdleNodes { nodes, request } => {
+                format!("it needs {nodes} whole nodes with {} in all, and too few are idle", request.rounded())
+            }
+            Self::NoRoomOnEnoughNodes { nodes, request } => format!(
+                "the gang needs room on {nodes} different nodes, and too few have it: its tasks ask for {request} in all"
             ),
             Self::PoolClosed { pool, by_name: true } => {
                 format!("pool {pool} could hold it, but buys GPU nodes, and the job asks for no GPU")
@@ -288,6 +300,9 @@ impl Reason {
                     if request.fits_in(limit) { "wait for some of that to end" } else { "ask for less" };
                 format!("{first}, or raise {} of {queue}", if user.is_some() { "user_max" } else { "max" })
             }
+            Self::Unmatched { selector, taints } if taints.is_empty() && selector.0.iter().any(|test| test.key == NODE_NAME) => {
+                "`allot nodes` shows the nodes' names and labels; check --on-node and --not-on-node".into()
+            }
             Self::Unmatched { taints, .. } if taints.is_empty() => {
                 "`allot nodes` shows the labels; its queue may add to the job's own selector".into()
             }
@@ -301,6 +316,9 @@ impl Reason {
                     .into()
             }
             Self::GangTooLarge { .. } => "ask for fewer or smaller tasks, or add nodes".into(),
+            Self::TooFewNodes { .. } => "ask for fewer nodes or smaller tasks, or add nodes".into(),
+            Self::TooFewIdleNodes { .. } => "wait for tasks to end, or leave out --exclusive".into(),
+            Self::NoRoomOnEnoughNodes { .. } => "wait for tasks to end, or ask for fewer nodes or smaller tasks".into(),
             Self::PoolClosed { pool, by_name: true } => format!("submit it with --pool {pool}"),
             Self::PoolClosed { pool, .. } => format!("an admin can add its owner to `allow` of pool {pool}"),
             Self::ReservedForOther { left: Some(_), .. } => {

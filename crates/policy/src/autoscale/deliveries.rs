@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::iter::repeat_n;
 use std::sync::Arc;
 
-use allot_model::{Name, NodeTemplate, Packing, Reason, Resources, Timestamp, format_amount};
+use allot_model::{Hardware, Name, NodeId, NodeTemplate, Packing, Reason, Resources, Timestamp, format_amount};
 use allot_state::{NodeSpec, ProvisionStage, State};
 
 use crate::need::{Need, Part};
@@ -18,11 +18,13 @@ pub(super) struct Expectations<'a> {
     pub(super) state: &'a State,
     /// The labels by which some job's selector rules nodes out.
     excluding: OnceCell<BTreeSet<String>>,
+    /// The nodes of the exclusive groups that also have waiting tasks. Those can take only nodes of the same size.
+    taken_whole: OnceCell<BTreeSet<NodeId>>,
 }
 
 impl<'a> Expectations<'a> {
     pub(super) fn new(state: &'a State) -> Self {
-        Self { state, excluding: OnceCell::new() }
+        Self { state, excluding: OnceCell::new(), taken_whole: OnceCell::new() }
     }
 
     /// The node to expect of an order. It has no name.
@@ -35,10 +37,27 @@ impl<'a> Expectations<'a> {
             specs.find(|spec| !spec.satisfies_template(template))
         };
         let can_exclude = |key: &str| self.excluding.get_or_init(|| self.list_excluding()).contains(key);
-        match delivery.map(|delivery| &delivery.node).or_else(present) {
+        let mut spec = match delivery.map(|delivery| &delivery.node).or_else(present) {
             Some(node) => expected(template, node, pool, can_exclude),
             None => NodeSpec::from_template(template, Name::default(), pool.clone()),
+        };
+        // The machines may be larger than the template says, and a group that takes them whole asks for all of that.
+        let taken_whole = self.taken_whole.get_or_init(|| self.list_taken_whole()).iter();
+        let mut nodes = taken_whole.filter_map(|id| Some(&self.state.nodes().get(*id)?.spec));
+        let is_alike = |node: &&Arc<NodeSpec>| {
+            let provisioned = self.state.provisioning().nodes.get(&node.name);
+            provisioned.is_some_and(|it| it.pool == *pool && *it.template == *template)
+        };
+        if let Some(node) = nodes.rfind(is_alike).filter(|_| spec.capacity == template.resources) {
+            spec.capacity.raise_to(&Hardware::of(&node.capacity).resources());
         }
+        spec
+    }
+
+    fn list_taken_whole(&self) -> BTreeSet<NodeId> {
+        let groups = self.state.jobs().live().flat_map(|job| job.spec.groups.iter().zip(&job.groups));
+        let waiting = groups.filter(|(spec, tasks)| spec.exclusive && tasks.counts().waiting > 0);
+        waiting.flat_map(|(_, tasks)| tasks.live_attempts()).map(|(_, attempt)| attempt.node).collect()
     }
 
     fn list_excluding(&self) -> BTreeSet<String> {
@@ -114,7 +133,7 @@ fn difference(node: &NodeSpec, promised: &NodeSpec, part: &Part, total: &Resourc
             .0
             .iter()
             .find(|test| {
-                !test.matches(&node.labels)
+                !node.meets(test)
                     || !test.negated && node.labels.get(&test.key) != promised.labels.get(&test.key)
             })?
             .key;

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use allot_model::{JobId, Name};
+use allot_model::{Filter, JobId, Name};
 use allot_state::{Job, NodeSpec, State};
 
 use crate::feasibility::may_use;
@@ -60,8 +60,8 @@ fn has_same_settings(seen: &State, state: &State) -> bool {
 
 fn could_use(state: &State, job: &Job, node: &NodeSpec) -> bool {
     job.spec.groups.iter().zip(0..).any(|(spec, group)| {
-        spec.request.fits_in(&node.capacity)
+        spec.asked().fits_in(&node.capacity)
             && may_use(state, job, group, &node.pool)
-            && node.passes(&state.filter(job, group))
+            && node.passes(&Filter { largest: None, ..state.filter(job, group) })
     })
 }

@@ -363,6 +363,10 @@ impl<'a> Allocation<'a> {
         self.with_reservations(|reservations, context| reservations.note_start(ask, fits, context));
         let need = self.pool.accounts.shapes.need(ask.line.shape).clone();
         fits.iter().for_each(|fit| self.assign(ask, &need, *fit));
+        // The state tells the gangs of a sweep apart by their order in the plan, so no two may share a placement.
+        if self.pool.accounts.jobs[&ask.job].spec.groups[ask.group as usize].gang_size.is_some() {
+            fits.iter().for_each(|fit| _ = self.placement_at.remove(&(ask.job, ask.group, fit.node)));
+        }
         self.pool.accounts.update_job(ask.job, |group, tasks| {
             tasks.waiting -= u32::from(group == ask.group);
             tasks.here.live +=
@@ -373,7 +377,7 @@ impl<'a> Allocation<'a> {
 
     fn assign(&mut self, ask: Ask, need: &Need, Fit { offset, node, devices }: Fit) {
         let Some(part) = need.parts.iter().find(|part| part.offset == offset) else { return };
-        self.pool.nodes.update(node, |info| info.take(&part.request, devices));
+        self.pool.nodes.update(node, |info| info.take(part.size(), devices));
         let group = ask.group + offset;
         match self.placement_at.get(&(ask.job, group, node)) {
             Some(&at) if devices == 0 => self.placements[at].count += 1,

@@ -38,7 +38,7 @@ pub(crate) struct Budgets {
     /// The charges that the other pools have not been told of.
     unshared: BTreeMap<BudgetId, Amounts>,
     /// How many of the pool's nodes have each capacity.
-    node_sizes: BTreeMap<Resources, usize>,
+    pub(super) node_sizes: BTreeMap<Resources, usize>,
 }
 
 struct Budget {
@@ -72,8 +72,7 @@ pub(crate) fn over_budget(
 
 /// The charge for the task or the whole gang that starts at `group`.
 pub(super) fn unit_charge(spec: &JobSpec, group: u32, charge: impl Fn(&GroupSpec) -> Charge) -> Charge {
-    let members = spec.unit_of(group).map(|at| &spec.groups[at as usize]);
-    members.map(|own| charge(own).times(if spec.gang_of(group).is_some() { own.count } else { 1 })).sum()
+    spec.unit_of(group).map(|at| charge(&spec.groups[at as usize]).times(spec.members_of(at))).sum()
 }
 
 /// Whether a task's cost depends on the size of its node.

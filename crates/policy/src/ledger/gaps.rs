@@ -13,7 +13,7 @@ use allot_state::{BACKFILL_WITHOUT_PROMISE, State};
 use super::accounts::Rival;
 use super::ask::Ask;
 use super::pool::Pool;
-use crate::need::Need;
+use crate::need::{Need, TaskSize};
 use crate::nodes::NodeInfo;
 use crate::nodes::picker::{Fit, Picker};
 
@@ -83,7 +83,7 @@ impl Pool {
     ) -> Option<KeptGap> {
         let wanted = self.accounts.shapes.need(rival.ask.line.shape);
         let part = wanted.one_task().filter(|part| part.request.overlaps(&need.total))?;
-        let is_too_small = |info: &NodeInfo| info.projected_fit(&part.request).is_none();
+        let is_too_small = |info: &NodeInfo| info.projected_fit(part.size()).is_none();
         let info = self.nodes.info(node).filter(|info| part.could_run_on(&info.spec) && is_too_small(info));
         let mut info = info?.clone();
         let longest_wait = rival.half_life / WAITS_PER_HALF_LIFE;
@@ -95,12 +95,12 @@ impl Pool {
             let end = attempt.ends_by(spec);
             let until = end.unwrap_or(attempt.started_at + longest_wait);
             let is_awaited = now < until && until <= now + longest_wait;
-            is_awaited.then_some((end, until, &spec.request, attempt.devices))
+            is_awaited.then_some((end, until, TaskSize::of(spec), attempt.devices))
         }));
         // Tasks with time limits come first, and then the youngest, which may be waited for longest.
         ending.sort_by_key(|&(end, until, ..)| (end.is_none(), end, Reverse(until)));
-        let (end, until, ..) = ending.into_iter().find(|(.., request, devices)| {
-            info.remove_projected(request, *devices);
+        let (end, until, ..) = ending.into_iter().find(|(.., size, devices)| {
+            info.remove_projected(*size, *devices);
             !is_too_small(&info)
         })?;
         let backfill = end.map_or(BACKFILL_WITHOUT_PROMISE.min(longest_wait), |end| end.since(now));

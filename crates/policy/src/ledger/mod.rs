@@ -34,6 +34,7 @@
 //! - `allocation` is the placement loop. It uses `shapes`, `reservation`, `gaps`, `nominations` and `locality`.
 //! - `demand` computes a leaf's demand, `budgets` tracks the budgets, and `admission` applies the
 //!   limits on running jobs.
+//! - `whole_nodes` chooses the size of node for exclusive tasks.
 //! - `pending_claims` is what preemption remembers between passes.
 //!
 //! # Invariants
@@ -58,6 +59,7 @@ pub(crate) mod pool;
 pub(crate) mod reservation;
 mod shapes;
 mod sync;
+mod whole_nodes;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -72,6 +74,7 @@ use admission::Admitter;
 use allocation::Allocation;
 use pool::Pool;
 use sync::EmptyPool;
+use whole_nodes::WholeNodes;
 
 /// This keeps one plan well inside one log entry. The remaining tasks are placed in the next round.
 pub const PLACEMENTS_PER_PLAN: usize = 8192;
@@ -101,6 +104,7 @@ pub struct Ledger {
     /// The queues, each with a pool, whose starvation clocks in the log may be wrong.
     dirty_clocks: BTreeSet<(QueueId, Name)>,
     admitter: Admitter,
+    whole_nodes: WholeNodes,
     /// The last plan reached its size limit, so waiting tasks may still fit in free resources.
     plan_was_full: bool,
     claims: Claims,
@@ -143,7 +147,7 @@ impl Ledger {
             if is_sizing {
                 capped_groups.extend(pool.capped_groups());
             }
-            released.extend(pool.release_nominations());
+            released.extend(pool.release_nominations(&state));
             pool.pending_claims.drop_idle(&pool.accounts);
             plan.extend(&placements);
             placements
@@ -157,12 +161,15 @@ impl Ledger {
                 .filter(|node| *node != placement.node)
         });
         let vacated: Vec<_> = nominated_nodes.chain(released.iter().map(|(node, ..)| *node)).collect();
-        self.defer_claims_if(!vacated.is_empty() || is_demand_stale);
+        let sizes = self.whole_nodes.choose(&state, &mut self.pools, &plan, now);
+        self.touched_jobs.extend(sizes.iter().map(|size| size.job));
+        self.defer_claims_if(!vacated.is_empty() || is_demand_stale || !sizes.is_empty());
         self.touched_nodes.extend(vacated);
         self.touched_jobs.extend(released.iter().map(|(_, job, _)| *job));
         let released = released.into_iter().take(PLACEMENTS_PER_PLAN).map(|(_, job, id)| (job, id)).collect();
         let decisions = [
             non_empty(plan, Decision::Plan),
+            non_empty(sizes, Decision::SizeWholeNodes),
             non_empty(released, Decision::ReleaseNominations),
             non_empty(self.admitter.admit(&state, &self.pools, now), Decision::Admit),
             // A budget has run out or renewed by time alone. The entry shows that to every server, and brings the
@@ -240,9 +247,10 @@ impl Ledger {
             pools.sort_by(|a, b| rules.rank(&a.name).cmp(&rules.rank(&b.name)));
         }
         for at in 0..pools.len() {
-            for placement in place(pools[at]) {
-                let others = pools.iter_mut().enumerate().filter(|(other, _)| *other != at);
-                others.for_each(|(_, pool)| pool.withdraw(&placement));
+            let placements = place(pools[at]);
+            let others = pools.iter_mut().enumerate().filter(|(other, _)| *other != at);
+            others.for_each(|(_, pool)| pool.withdraw(&placements));
+            for placement in placements {
                 self.touched_jobs.push(placement.job);
                 self.touched_nodes.push(placement.node);
             }

@@ -9,7 +9,7 @@ use allot_state::{Device, Nomination, State, TaskPlacement};
 use super::accounts::{Accounts, Usage};
 use super::pool::{Nominations, Pool};
 use super::reservation::Reservations;
-use crate::need::Need;
+use crate::need::{Need, TaskSize};
 use crate::nodes::NodeInfo;
 use crate::nodes::picker::Fit;
 
@@ -25,20 +25,21 @@ impl Pool {
             }
             let Some(node) = self.nominations.nodes.get(&id).cloned() else { continue };
             let mut idle = node.spec.capacity.minus(&node.usage.live);
-            let mut slots = node.slots().saturating_sub(node.attempts.len());
+            let mut slots = node.idle_slots();
             for nomination @ Nomination { job, request, devices, victims, .. } in &node.nominations {
                 let is_free = |info: &NodeInfo| {
                     request.minus(&nomination.need()).fits_in(&info.free)
                         && info.gpus.can_give(*devices, request, info.size(), Device::idle)
                 };
-                let fits = slots > 0 && request.fits_in(&idle) && self.nodes.info(id).is_some_and(is_free);
+                let own_slots = node.spec.slots_of(size_of(state, nomination).is_exclusive);
+                let fits = slots >= own_slots && request.fits_in(&idle) && self.nodes.info(id).is_some_and(is_free);
                 if fits
                     && gang_of(state, nomination).is_none()
                     && caps_allow(&self.accounts, *job, request, *victims == 0)
                 {
                     placements.push(self.start_on_nominated_node(id, nomination));
                     idle.subtract(request);
-                    slots -= 1;
+                    slots -= own_slots;
                 } else {
                     idle.subtract(&nomination.need());
                     self.nominations.due.extend((*victims == 0).then_some(id));
@@ -56,12 +57,13 @@ impl Pool {
         for (job, gang) in BTreeSet::from_iter(due.filter_map(|own| Some((own.job, gang_of(state, own)?)))) {
             let of_job = state.nodes().nominations_of(job);
             let members = Vec::from_iter(of_job.filter(|(_, member)| gang_of(state, member) == Some(gang)));
-            let plan = || Vec::from_iter(members.iter().map(|(node, member)| placement_on(node.id, member)));
-            if members.iter().all(|(_, member)| member.victims == 0) && state.check_start(&plan()).is_ok() {
-                return members
-                    .iter()
-                    .map(|(node, own)| self.start_on_nominated_node(node.id, own))
-                    .collect();
+            // The gangs of a sweep are nominated one after another.
+            let size = state.jobs().get(job).and_then(|job| job.spec.groups[gang as usize].gang_size);
+            for members in members.chunks(size.map_or(usize::MAX, |size| size.max(1) as usize)) {
+                let plan = || Vec::from_iter(members.iter().map(|(node, member)| placement_on(node.id, member)));
+                if members.iter().all(|(_, member)| member.victims == 0) && state.check_start(&plan()).is_ok() {
+                    return members.iter().map(|(node, own)| self.start_on_nominated_node(node.id, own)).collect();
+                }
             }
         }
         Vec::new()
@@ -106,7 +108,7 @@ impl Pool {
                 if let Some(Fit { node, devices, .. }) = nodes.picker_excluding(kept).best_fit(part)
                     && caps_allow(accounts, key.0, request, false)
                 {
-                    nodes.update(node, |info| info.take(request, devices));
+                    nodes.update(node, |info| info.take(part.size(), devices));
                     let placement =
                         TaskPlacement { job: key.0, group, node, count: 1, devices, nomination: Some(key.1) };
                     reservations.note_nominated_start(&placement, state, now);
@@ -124,12 +126,12 @@ impl Pool {
 
     /// Releases the nominations that could not start even after all stopping tasks have gone, because a node
     /// shrank or a cap was lowered.
-    pub(super) fn release_nominations(&mut self) -> Vec<(NodeId, JobId, NominationId)> {
+    pub(super) fn release_nominations(&mut self, state: &State) -> Vec<(NodeId, JobId, NominationId)> {
         let Self { accounts, nodes, nominations, .. } = self;
         let mut released = Vec::new();
         for node in nominations.due.iter().filter_map(|id| nominations.nodes.get(id)) {
             let without_victims = node.nominations.iter().rev().filter(|nomination| nomination.victims == 0);
-            for &Nomination { id, job, group, ref request, devices, .. } in without_victims {
+            for nomination @ &Nomination { id, job, group, ref request, devices, .. } in without_victims {
                 let waits =
                     nominations.by_request.get(request).is_some_and(|all| all.contains_key(&(job, id)));
                 let Some(info) = nodes.info(node.id).filter(|_| waits) else { continue };
@@ -137,7 +139,7 @@ impl Pool {
                 let others = |usage: &Usage| usage.projected.minus(request);
                 let is_overfull = !info.projected.of_those_in(request).fits_in(info.size());
                 if is_overfull || accounts.capped_by(account.user, request, others).is_some() {
-                    nodes.update(node.id, |info| info.remove_projected(request, devices));
+                    nodes.update(node.id, |info| info.remove_projected(size_of(state, nomination), devices));
                     accounts.update(job, group, |tasks| tasks.here.nominated -= 1);
                     released.push((node.id, job, id));
                 }
@@ -151,6 +153,11 @@ impl Pool {
 fn caps_allow(accounts: &Accounts, job: JobId, request: &Resources, is_ready: bool) -> bool {
     let counted = |usage: &Usage| if is_ready { usage.live() } else { usage.committed().minus(request) };
     accounts.jobs.get(&job).is_some_and(|job| accounts.capped_by(job.user, request, counted).is_none())
+}
+
+fn size_of<'a>(state: &State, nomination: &'a Nomination) -> TaskSize<'a> {
+    let group = state.jobs().get(nomination.job).and_then(|job| job.spec.groups.get(nomination.group as usize));
+    TaskSize { request: &nomination.request, is_exclusive: group.is_some_and(|group| group.exclusive) }
 }
 
 /// The first group of the nominated task's gang, if it is in a gang.

@@ -86,6 +86,13 @@ impl Ledger {
             }
             is_reset = self.read_queues(&seen, state) || changes.has_node_event;
             self.read_pools(&seen, state, &changes);
+            self.whole_nodes.read_nodes(&changes.nodes, is_reset, &seen, state);
+            // A job that waits for admission is skipped until it has a size of node.
+            if self.whole_nodes.read_jobs(changes.jobs.iter().copied(), state) {
+                self.admitter = Default::default();
+            }
+        } else {
+            self.whole_nodes.read_jobs(state.jobs().live().map(|job| job.id), state);
         }
         for (name, capacity) in state.nodes().pools() {
             if !self.pools.contains_key(name) {

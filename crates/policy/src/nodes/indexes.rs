@@ -177,7 +177,7 @@ impl Scope {
     fn contains(&self, spec: &NodeSpec) -> bool {
         match &self.filter {
             Some(filter) => spec.passes(filter),
-            None => self.test.as_ref().is_none_or(|test| test.matches(&spec.labels)),
+            None => self.test.as_ref().is_none_or(|test| spec.meets(test)),
         }
     }
 

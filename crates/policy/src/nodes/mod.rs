@@ -221,7 +221,7 @@ impl PoolNodes {
     /// For each requested resource, the most that is free on any node that the task may use.
     pub(crate) fn most_free(&self, part: &Part) -> Resources {
         let mut most = Resources::ZERO;
-        for (_, info) in self.all().filter(|(_, info)| info.spec.passes(&part.filter)) {
+        for (_, info) in self.all().filter(|(_, info)| info.slots > 0 && info.spec.passes(&part.filter)) {
             let mut free = info.free.clone();
             free.set(&Resource::Gpu, info.gpu_grants().max().unwrap_or(0));
             most.raise_to(&free);

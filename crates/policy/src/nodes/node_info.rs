@@ -5,7 +5,7 @@ use std::sync::Arc;
 use allot_model::Resources;
 use allot_state::{Device, Gpus, Node, NodeSpec, WHOLE_GPU, device_count, per_device};
 
-use crate::need::copies_in;
+use crate::need::{TaskSize, copies_in};
 
 #[derive(Clone, PartialEq)]
 pub(crate) struct NodeInfo {
@@ -16,7 +16,7 @@ pub(crate) struct NodeInfo {
     pub(crate) gpus: Gpus,
     /// The node's usage once its stopping tasks are gone and its nominated tasks have started.
     pub(crate) projected: Resources,
-    projected_tasks: usize,
+    projected_slots: usize,
     pub(crate) has_stopping: bool,
 }
 
@@ -28,7 +28,7 @@ impl NodeInfo {
             slots: node.free_slots(),
             gpus: node.gpus.clone(),
             projected: node.usage.projected(),
-            projected_tasks: node.projected_tasks(),
+            projected_slots: node.projected_slots(),
             has_stopping: !node.usage.stopping.is_zero(),
         }
     }
@@ -39,7 +39,7 @@ impl NodeInfo {
             slots: spec.max_tasks as usize,
             gpus: Gpus::unused(spec.faulty_gpus()),
             projected: Resources::ZERO,
-            projected_tasks: 0,
+            projected_slots: 0,
             has_stopping: false,
             spec,
         }
@@ -58,7 +58,7 @@ impl NodeInfo {
     pub(super) fn after_stops(&self) -> Self {
         let mut info = self.clone();
         info.free = self.projected_free();
-        info.slots = (self.spec.max_tasks as usize).saturating_sub(self.projected_tasks);
+        info.slots = (self.spec.max_tasks as usize).saturating_sub(self.projected_slots);
         let all = (0..device_count(self.size()).min(u64::BITS as usize)).map(|at| 1 << at).sum();
         info.gpus.update(all, &Resources::ZERO, |device, _| device.live = device.projected);
         info
@@ -68,21 +68,25 @@ impl NodeInfo {
         self.size().minus(&self.projected)
     }
 
-    /// The GPUs that a task of size `request` would get, as a bit mask, if it can start here now.
-    pub(crate) fn fit(&self, request: &Resources) -> Option<u64> {
-        self.fit_on(request, 0)
+    pub(crate) fn slots_of(&self, task: TaskSize) -> usize {
+        self.spec.slots_of(task.is_exclusive)
+    }
+
+    /// The GPUs that the task would get, as a bit mask, if it can start here now.
+    pub(crate) fn fit(&self, task: TaskSize) -> Option<u64> {
+        self.fit_on(task, 0)
     }
 
     /// As [`Self::fit`], using only GPUs that have `at_least` this much free.
-    pub(super) fn fit_on(&self, request: &Resources, at_least: u64) -> Option<u64> {
-        let fits = self.slots > 0 && request.fits_in(&self.free);
-        if fits { self.devices(request, Device::free, at_least) } else { None }
+    pub(super) fn fit_on(&self, task: TaskSize, at_least: u64) -> Option<u64> {
+        let fits = self.slots >= self.slots_of(task) && task.request.fits_in(&self.free);
+        if fits { self.devices(task.request, Device::free, at_least) } else { None }
     }
 
     /// As [`Self::fit`], against the projected usage.
-    pub(crate) fn projected_fit(&self, request: &Resources) -> Option<u64> {
-        let fits = self.slots_lacking() == 0 && request.fits_in(&self.projected_free());
-        if fits { self.projected_devices(request) } else { None }
+    pub(crate) fn projected_fit(&self, task: TaskSize) -> Option<u64> {
+        let fits = self.slots_lacking(task) == 0 && task.request.fits_in(&self.projected_free());
+        if fits { self.projected_devices(task.request) } else { None }
     }
 
     pub(crate) fn projected_devices(&self, request: &Resources) -> Option<u64> {
@@ -123,31 +127,36 @@ impl NodeInfo {
         self.projected.of_those_in(request).plus(request).minus(self.size())
     }
 
-    /// How many tasks must end before another may start.
-    pub(crate) fn slots_lacking(&self) -> usize {
-        (self.projected_tasks + 1).saturating_sub(self.spec.max_tasks as usize)
+    /// How many task slots must be freed before the task may start.
+    pub(crate) fn slots_lacking(&self, task: TaskSize) -> usize {
+        (self.projected_slots + self.slots_of(task)).saturating_sub(self.spec.max_tasks as usize)
+    }
+
+    /// Whether the projected usage has more task slots than the node does.
+    pub(crate) fn is_over_its_slots(&self) -> bool {
+        self.projected_slots > self.spec.max_tasks as usize
     }
 
     /// Allocates resources to a task that is neither running nor nominated here yet.
-    pub(crate) fn take(&mut self, request: &Resources, devices: u64) {
-        self.free.subtract(request);
-        self.slots = self.slots.saturating_sub(1);
-        self.gpus.update(devices, request, |device, amount| device.live += amount);
-        self.add_projected(request, devices);
+    pub(crate) fn take(&mut self, task: TaskSize, devices: u64) {
+        self.free.subtract(task.request);
+        self.slots = self.slots.saturating_sub(self.slots_of(task));
+        self.gpus.update(devices, task.request, |device, amount| device.live += amount);
+        self.add_projected(task, devices);
     }
 
     /// Adds a task to the projected usage.
-    pub(crate) fn add_projected(&mut self, request: &Resources, devices: u64) {
-        self.projected.add(request);
-        self.projected_tasks += 1;
-        self.gpus.update(devices, request, |device, amount| device.projected += amount);
+    pub(crate) fn add_projected(&mut self, task: TaskSize, devices: u64) {
+        self.projected.add(task.request);
+        self.projected_slots += self.slots_of(task);
+        self.gpus.update(devices, task.request, |device, amount| device.projected += amount);
     }
 
     /// Removes a task from the projected usage.
-    pub(crate) fn remove_projected(&mut self, request: &Resources, devices: u64) {
-        self.projected.subtract(request);
-        self.projected_tasks = self.projected_tasks.saturating_sub(1);
-        self.gpus.update(devices, request, |device, amount| {
+    pub(crate) fn remove_projected(&mut self, task: TaskSize, devices: u64) {
+        self.projected.subtract(task.request);
+        self.projected_slots = self.projected_slots.saturating_sub(self.slots_of(task));
+        self.gpus.update(devices, task.request, |device, amount| {
             device.projected = device.projected.saturating_sub(amount)
         });
         self.has_stopping = true;
@@ -158,7 +167,7 @@ impl NodeInfo {
     pub(super) fn excluding(&self, later: &Self) -> Self {
         let mut info = self.clone();
         info.free.lower_to(&later.projected_free());
-        info.slots = info.slots.min((self.spec.max_tasks as usize).saturating_sub(later.projected_tasks));
+        info.slots = info.slots.min((self.spec.max_tasks as usize).saturating_sub(later.projected_slots));
         info.gpus.raise_to(&later.gpus);
         info
     }

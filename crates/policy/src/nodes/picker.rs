@@ -53,7 +53,7 @@ impl PoolNodes {
     pub(crate) fn find_projected(&self, part: &Part) -> Option<Fit> {
         let fit = |&(.., node): &(u64, u64, NodeId)| {
             let info = self.info(node).filter(|info| info.spec.passes(&part.filter))?;
-            Some(Fit { offset: part.offset, node, devices: info.projected_fit(&part.request)? })
+            Some(Fit { offset: part.offset, node, devices: info.projected_fit(part.size())? })
         };
         let mut with_stopping = self.by_projected_free.range(key(&part.request, NodeId(0))..);
         with_stopping.find_map(fit).or_else(|| self.picker().best_fit(part))
@@ -198,7 +198,7 @@ impl<'a> Picker<'a> {
     }
 
     fn on_gpus_with(self, free: u64, node: NodeId, part: &Part) -> Option<Fit> {
-        Some(Fit { offset: part.offset, node, devices: self.spare(node, part)?.fit_on(&part.request, free)? })
+        Some(Fit { offset: part.offset, node, devices: self.spare(node, part)?.fit_on(part.size(), free)? })
     }
 
     /// The node without its reserved resources. Returns `None` if a reservation leaves too little for the part, as most

@@ -53,10 +53,10 @@ impl NodeTable {
 
     /// Adds a node that is not in the table.
     pub(super) fn insert(&mut self, id: NodeId, info: NodeInfo) {
-        for (key, value) in &info.spec.labels {
-            let label = self.by_label.entry(key.clone()).or_default();
+        for (key, value) in info.spec.testable() {
+            let label = self.by_label.entry(key.to_owned()).or_default();
             label.nodes += 1;
-            label.by_value.entry(value.clone()).or_default().insert(id);
+            label.by_value.entry(value.to_owned()).or_default().insert(id);
         }
         self.capacity.add(info.size());
         self.free.add(&info.free);
@@ -66,7 +66,7 @@ impl NodeTable {
 
     pub(super) fn remove(&mut self, id: NodeId) -> Option<NodeInfo> {
         let info = self.by_id.remove(&id)?;
-        for (key, value) in &info.spec.labels {
+        for (key, value) in info.spec.testable() {
             let Some(label) = self.by_label.get_mut(key) else { continue };
             label.nodes -= 1;
             if label.by_value.get_mut(value).is_some_and(|nodes| nodes.remove(&id) && nodes.is_empty()) {

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
-use allot_model::{Filter, NodeId, NodeTemplate, Packing, Resource, Resources, Taint};
+use allot_model::{Filter, NodeId, NodeTemplate, Packing, Requirement, Resource, Resources, Selector, Taint};
 use allot_state::{Device, NodeSpec, device_count};
 
 use super::picker::{Fit, ReservedNodes};
 use super::{GpuWorkload, NodeInfo, PoolNodes, Unfit, fit_on, fit_projected};
-use crate::need::{Need, Part};
+use crate::need::{Need, Part, TaskSize};
 
 struct Random(u64);
 
@@ -39,6 +39,13 @@ impl Random {
         format!("cpu={},memory={},{other}", self.below(4), self.below(4)).parse().unwrap()
     }
 
+    /// Gives some of the need's parts a node of their own, or one task on each node.
+    fn add_rules(&mut self, need: &mut Need) {
+        for part in &mut need.parts {
+            (part.is_exclusive, part.one_per_node) = (self.below(5) == 0, self.below(3) == 0);
+        }
+    }
+
     fn filter(&mut self, hosts: u64) -> Filter {
         let mut tests = Vec::new();
         for _ in 0..self.below(3) {
@@ -53,8 +60,13 @@ impl Random {
                 _ => format!("host!={host}"),
             });
         }
+        let mut selector: Selector = tests.join(",").parse().unwrap();
+        let [only, never] = [(); 2].map(|()| {
+            BTreeSet::from_iter((0..self.pick(&[0, 0, 0, 0, 3])).map(|_| format!("n{}", self.below(hosts))))
+        });
+        selector.0.extend(Requirement::of_names(&only, &never));
         Filter {
-            selector: tests.join(",").parse().unwrap(),
+            selector,
             tolerations: Taint::parse_all((self.below(2) == 0).then_some("spot")).unwrap(),
             avoided: (0..self.pick(&[0, 0, 2])).map(|_| format!("n{}", self.below(hosts)).into()).collect(),
             ..Filter::default()
@@ -70,8 +82,9 @@ impl Random {
             (2, Some(info)) => _ = pool.set_info(id, Some(NodeInfo::empty(info.spec.clone()))),
             (_, Some(info)) => {
                 let request = self.request();
-                if let Some(devices) = info.fit(&request) {
-                    pool.update(id, |info| info.take(&request, devices));
+                let size = TaskSize { request: &request, is_exclusive: self.below(8) == 0 };
+                if let Some(devices) = info.fit(size) {
+                    pool.update(id, |info| info.take(size, devices));
                 }
             }
         }
@@ -91,14 +104,14 @@ fn gang(parts: impl IntoIterator<Item = (u64, Resources, Filter)>, within: Optio
     for ((count, request, mut filter), offset) in parts.into_iter().zip(0..) {
         filter.selector.add(&need.within.as_deref().unwrap_or_default().parse().unwrap());
         need.total.add_times(&request, count);
-        need.parts.push(Part { offset, count: count as u32, request, filter });
+        need.parts.push(Part { offset, count: count as u32, request, filter, ..task("") });
     }
     need
 }
 
 fn task(selector: &str) -> Part {
     let filter = Filter { selector: selector.parse().unwrap(), ..Filter::default() };
-    Part { offset: 0, count: 1, request: "cpu=1".parse().unwrap(), filter }
+    Part { offset: 0, count: 1, request: "cpu=1".parse().unwrap(), filter, is_exclusive: false, one_per_node: false }
 }
 
 fn infos(pool: &PoolNodes) -> BTreeMap<NodeId, NodeInfo> {
@@ -119,9 +132,9 @@ fn every_search_for_a_node_agrees_with_a_scan_and_with_new_indexes() {
             (0..changes).for_each(|_| random.disturb(&mut pool, hosts));
             let filter =
                 common.get(random.below(9) as usize).cloned().unwrap_or_else(|| random.filter(hosts));
-            let part = &Part { offset: 0, count: 1, request: random.request(), filter };
+            let part = &Part { request: random.request(), filter, is_exclusive: random.below(8) == 0, ..task("") };
             let passing = || pool.all().filter(|(_, info)| info.spec.passes(&part.filter));
-            let fitting = || passing().filter(|(_, info)| info.fit(&part.request).is_some());
+            let fitting = || passing().filter(|(_, info)| info.fit(part.size()).is_some());
             let fullest = fitting().min_by_key(|(id, info)| {
                 let grant =
                     info.gpu_grants().filter(|grant| *grant >= part.request.get(&Resource::Gpu)).min();
@@ -136,7 +149,7 @@ fn every_search_for_a_node_agrees_with_a_scan_and_with_new_indexes() {
                 assert!(chosen.map_or(fullest.is_none(), |chosen| fitting().any(|(id, _)| id == chosen)));
             }
             let hosts =
-                passing().filter(|(_, info)| NodeInfo::empty(info.spec.clone()).fit(&part.request).is_some());
+                passing().filter(|(_, info)| NodeInfo::empty(info.spec.clone()).fit(part.size()).is_some());
             let hosts = Vec::from_iter(BTreeSet::from_iter(hosts.map(|(id, _)| id)));
             let need = gang([(1, part.request.clone(), part.filter.clone())], None);
             assert_eq!((pool.could_fit(&need), pool.candidates(&need)), (!hosts.is_empty(), hosts));
@@ -171,15 +184,16 @@ fn distinct_selectors_share_indexes_and_a_selective_one_gets_its_own() {
     assert_eq!(indexed(), 1551);
 }
 
-/// Tries every node and every set of GPUs for each member in turn.
-fn fits_by_brute_force(members: &[&Part], nodes: &mut [NodeInfo], first: usize) -> bool {
+/// Tries every node and every set of GPUs for each member in turn. `closed` is a mask of the nodes that have a member
+/// with `one_per_node`.
+fn fits_by_brute_force(members: &[&Part], nodes: &mut [NodeInfo], first: usize, closed: u64) -> bool {
     let Some((part, rest)) = members.split_first() else { return true };
-    (first..nodes.len()).any(|at| {
+    (first..nodes.len()).filter(|at| !part.one_per_node || closed & 1 << at == 0).any(|at| {
         let before = nodes[at].clone();
         (0..1 << device_count(before.size())).filter(|devices| can_take(&before, part, *devices)).any(
             |devices| {
-                nodes[at].take(&part.request, devices);
-                let fits = fits_by_brute_force(rest, nodes, if rest.first() == Some(part) { at } else { 0 });
+                nodes[at].take(part.size(), devices);
+                let fits = fits_by_brute_force(rest, nodes, if rest.first() == Some(part) { at } else { 0 }, closed | u64::from(part.one_per_node) << at);
                 nodes[at] = before.clone();
                 fits
             },
@@ -189,6 +203,7 @@ fn fits_by_brute_force(members: &[&Part], nodes: &mut [NodeInfo], first: usize) 
 
 fn can_take(info: &NodeInfo, part: &Part, devices: u64) -> bool {
     info.slots > 0
+        && (!part.is_exclusive || info.slots == info.spec.max_tasks as usize)
         && part.request.fits_in(&info.free)
         && info.gpus.can_give(devices, &part.request, info.size(), Device::free)
         && info.spec.passes(&part.filter)
@@ -206,15 +221,16 @@ fn check(need: &Need, nodes: &BTreeMap<NodeId, NodeInfo>, fits: Option<Vec<Fit>>
         for value in BTreeSet::from_iter(nodes.values().map(|info| domain(need, info))) {
             let mut inside =
                 Vec::from_iter(nodes.values().filter(|info| domain(need, info) == value).cloned());
-            assert!(!fits_by_brute_force(&members, &mut inside, 0), "{need:?}");
+            assert!(!fits_by_brute_force(&members, &mut inside, 0, 0), "{need:?}");
         }
         return false;
     };
     let mut nodes = nodes.clone();
+    let mut closed = BTreeSet::new();
     for fit in &fits {
         let (info, part) = (nodes.get_mut(&fit.node).unwrap(), &need.parts[fit.offset as usize]);
-        assert!(can_take(info, part, fit.devices), "{need:?}");
-        info.take(&part.request, fit.devices);
+        assert!(can_take(info, part, fit.devices) && (!part.one_per_node || closed.insert(fit.node)), "{need:?}");
+        info.take(part.size(), fit.devices);
     }
     for part in &need.parts {
         assert_eq!(fits.iter().filter(|fit| fit.offset == part.offset).count(), part.count as usize);
@@ -236,12 +252,16 @@ fn compare_gangs_with_brute_force(seeds: std::ops::Range<u64>) {
             let filter = if random.below(4) == 0 { random.filter(hosts) } else { Filter::default() };
             (1 + random.below(7 / kinds), random.request(), filter)
         };
-        let need = &gang(Vec::from_iter((0..kinds).map(part)), within);
+        let mut need = gang(Vec::from_iter((0..kinds).map(part)), within);
+        if seed % 3 == 2 {
+            random.add_rules(&mut need);
+        }
+        let need = &need;
         // The same gang is tried after each change, which tests what is remembered.
         for _ in 0..4 {
             let nodes = infos(&pool);
             let mut reserved = ReservedNodes::from_iter(nodes.clone().pop_first());
-            reserved.values_mut().for_each(|later| later.add_projected(&"cpu=3".parse().unwrap(), 0));
+            reserved.values_mut().for_each(|later| later.add_projected(TaskSize { request: &"cpu=3".parse().unwrap(), is_exclusive: false }, 0));
             let mut spare = nodes.clone();
             reserved.iter().for_each(|(id, later)| _ = spare.insert(*id, nodes[id].excluding(later)));
             check(need, &spare, pool.picker_excluding([Some(&reserved), None]).gang(need));

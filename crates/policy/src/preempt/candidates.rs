@@ -12,6 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::cost::{size_of, work_of};
 use crate::ledger::accounts::Accounts;
 use crate::ledger::ask::{Entity, UserId};
+use crate::need::TaskSize;
 use crate::nodes::PoolNodes;
 
 impl Entity {
@@ -37,14 +38,26 @@ pub(crate) struct Owner<'a> {
     pub(super) size: f64,
     /// The first group of the task's gang, and the group after its last.
     gang: Option<(u32, u32)>,
+    /// In a sweep of gangs, which of the group's gangs the task is in.
+    in_sweep: Option<SweepGang>,
 }
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct SweepGang {
+    index: u32,
+    /// How many of its members run, and are not stopping.
+    members: u32,
+}
+
+/// A job, the first group of a gang, and the gang's index in a sweep.
+pub(super) type GangId = (JobId, u32, Option<u32>);
 
 /// One attempt that is stopped when a candidate is preempted.
 #[derive(Clone, Copy)]
 pub(super) struct VictimAttempt<'a> {
     pub(super) id: AttemptId,
     pub(super) node: NodeId,
-    pub(super) request: &'a Resources,
+    pub(super) size: TaskSize<'a>,
     pub(super) devices: u64,
 }
 
@@ -56,7 +69,7 @@ impl<'a> Owner<'a> {
         let size_of_one = |group: &GroupSpec| size_of(&group.request, &accounts.capacity);
         let size = gang.map_or(size_of_one(spec), |(start, end)| {
             let members = job.spec.groups[start as usize..end as usize].iter();
-            members.map(|group| size_of_one(group) * f64::from(group.count)).sum()
+            members.map(|group| size_of_one(group) * f64::from(group.tasks_per_gang())).sum()
         });
         Some(Self {
             job: job.id,
@@ -67,6 +80,8 @@ impl<'a> Owner<'a> {
             leaf: job.queue,
             size,
             gang,
+            // Until the owner is that of one candidate, it stands for any whole gang of the sweep.
+            in_sweep: spec.gang_size.map(|members| SweepGang { index: 0, members }),
         })
     }
 
@@ -74,13 +89,21 @@ impl<'a> Owner<'a> {
         self.gang.map(|(start, end)| start..end)
     }
 
+    pub(super) fn gang_id(self) -> Option<GangId> {
+        Some((self.job, self.gang?.0, self.in_sweep.map(|gang| gang.index)))
+    }
+
     /// How many attempts stop when one task is preempted, and what they free. That is the task alone, or its
     /// whole gang.
     pub(super) fn preempted_with(self, accounts: &Accounts) -> (usize, Cow<'a, Resources>) {
         let Some(gang) = self.gang() else { return (1, Cow::Borrowed(&self.spec.request)) };
+        let mut sum = Resources::ZERO;
+        if let Some(SweepGang { members, .. }) = self.in_sweep {
+            sum.add_times(&self.spec.request, members.into());
+            return (members as usize, Cow::Owned(sum));
+        }
         let job = &accounts.jobs[&self.job];
         let mut count = 0;
-        let mut sum = Resources::ZERO;
         for group in gang.map(|group| group as usize) {
             let here = job.groups[group].tasks.here;
             count += (here.live - here.stopping) as usize;
@@ -93,6 +116,27 @@ impl<'a> Owner<'a> {
     pub(super) fn path(self, accounts: &Accounts) -> impl DoubleEndedIterator<Item = Entity> {
         let queues = accounts.queues[&self.leaf].path.iter().map(|queue| Entity::Queue(*queue));
         queues.chain([Entity::User(self.user), Entity::Job(self.job)])
+    }
+
+    /// The indexes of the task's gang in each of its groups.
+    fn gang_indexes(self) -> Range<u32> {
+        let size = self.spec.tasks_per_gang();
+        self.in_sweep.map_or(0..u32::MAX, |gang| gang.index * size..(gang.index * size).saturating_add(size))
+    }
+
+    /// The owner of the group's task with this index. `known` has the gangs of sweeps that have been counted.
+    fn of_task(mut self, index: u32, state: &State, known: &mut FxHashMap<GangId, u32>) -> Self {
+        if self.in_sweep.is_some() {
+            let index = self.spec.sweep_index(index);
+            self.in_sweep = Some(SweepGang { index, members: 0 });
+            let members = *known.entry((self.job, self.group, Some(index))).or_insert_with(|| {
+                let tasks = state.jobs().get(self.job).map(|job| &job.groups[self.group as usize]);
+                let live = self.gang_indexes().filter_map(|index| tasks?.live(index));
+                live.filter(|attempt| attempt.stop_cause.is_none()).count() as u32
+            });
+            self.in_sweep = Some(SweepGang { index, members });
+        }
+        self
     }
 
     pub(super) fn is(self, other: Self) -> bool {
@@ -142,7 +186,7 @@ impl<'a> Candidate<'a> {
 
     /// Whether the two differ only in age, as far as the rules and the order of victims are concerned.
     pub(super) fn is_like(&self, other: &Self) -> bool {
-        let key = |task: &Self| (task.protection, task.is_cancelled, task.devices);
+        let key = |task: &Self| (task.protection, task.is_cancelled, task.devices, task.owner.in_sweep);
         self.owner.is(other.owner) && key(self) == key(other)
     }
 
@@ -152,7 +196,7 @@ impl<'a> Candidate<'a> {
     }
 
     pub(super) fn is_in_gang_of(&self, other: &Self) -> bool {
-        self.owner.gang.is_some() && (self.owner.job, self.owner.gang) == (other.owner.job, other.owner.gang)
+        self.owner.gang.is_some() && self.owner.gang_id() == other.owner.gang_id()
     }
 
     /// The attempts that stop with this candidate: all of them, or only those `on` one node.
@@ -161,25 +205,37 @@ impl<'a> Candidate<'a> {
         state: &'a State,
         on: Option<NodeId>,
     ) -> impl Iterator<Item = VictimAttempt<'a>> + use<'a> {
-        let request = &self.owner.spec.request;
-        let own = VictimAttempt { id: self.id, node: self.node, request, devices: self.devices };
+        let owner = self.owner;
+        let own = VictimAttempt { id: self.id, node: self.node, size: TaskSize::of(owner.spec), devices: self.devices };
         let own = (self.owner.gang.is_none() && on.is_none_or(|node| node == self.node)).then_some(own);
         let gang = self.owner.gang().and_then(|gang| Some((state.jobs().get(self.owner.job)?, gang)));
         own.into_iter().chain(gang.into_iter().flat_map(move |(job, gang)| {
-            let first = |group| AttemptId { task: TaskId { job: job.id, group, index: 0 }, number: 0 };
+            let id = |group, index, number| AttemptId { task: TaskId { job: job.id, group, index }, number };
+            let indexes = owner.gang_indexes();
             let ids: Vec<_> = match on.and_then(|node| state.nodes().get(node)) {
                 Some(node) => {
-                    node.attempts.range(first(gang.start)..first(gang.end)).map(|(id, _)| *id).collect()
+                    let members = id(gang.start, indexes.start, 0)..id(gang.end - 1, indexes.end, 0);
+                    node.attempts.range(members).map(|(id, _)| *id).collect()
+                }
+                None if owner.in_sweep.is_some() => {
+                    let live = |index| Some(id(owner.group, index, job.groups[owner.group as usize].live(index)?.number));
+                    indexes.filter_map(live).collect()
                 }
                 None => job.attempts_in(gang).map(|(id, _)| id).collect(),
             };
             ids.into_iter().filter_map(|id| {
                 let attempt = job.attempt(id).filter(|attempt| attempt.stop_cause.is_none())?;
-                let request = &job.spec.groups[id.task.group as usize].request;
-                Some(VictimAttempt { id, node: attempt.node, request, devices: attempt.devices })
+                let size = TaskSize::of(&job.spec.groups[id.task.group as usize]);
+                Some(VictimAttempt { id, node: attempt.node, size, devices: attempt.devices })
             })
         }))
     }
+}
+
+/// Keeps the first member of each gang, which stands for the others.
+pub(super) fn keep_one_of_each_gang(candidates: &mut Vec<Candidate>) {
+    let mut seen = FxHashSet::default();
+    candidates.retain(|candidate| candidate.owner.gang_id().is_none_or(|gang| seen.insert(gang)));
 }
 
 #[derive(Default)]
@@ -191,6 +247,8 @@ pub(super) struct Candidates<'a> {
     /// Each group's candidates are sorted with the youngest last.
     by_group: FxHashMap<(JobId, u32), Vec<Candidate<'a>>>,
     taken: FxHashSet<AttemptId>,
+    /// The number of running members of each gang of a sweep that has been visited.
+    members: FxHashMap<GangId, u32>,
 }
 
 impl<'a> Candidates<'a> {
@@ -199,13 +257,13 @@ impl<'a> Candidates<'a> {
             let attempts = state.nodes().get(node).into_iter().flat_map(|node| node.attempts.keys());
             let mut candidates = Vec::from_iter(attempts.filter_map(|id| {
                 let job = state.jobs().get(id.task.job)?;
-                let owner = Owner::new(job, id.task.group, accounts)?;
+                let owner = Owner::new(job, id.task.group, accounts)?.of_task(id.task.index, state, &mut self.members);
                 Candidate::new(owner, id.task.index, job.attempt(*id)?, state, self.now)
             }));
             candidates.sort_by_key(|task| {
                 Reverse((task.owner.job, task.owner.group, task.protection, task.devices, task.start_order()))
             });
-            candidates.dedup_by(|a, b| a.is_in_gang_of(b));
+            keep_one_of_each_gang(&mut candidates);
             candidates
         });
         candidates.retain(|candidate| !self.taken.contains(&candidate.id));
@@ -224,7 +282,7 @@ impl<'a> Candidates<'a> {
             let attempts = group.into_iter().flat_map(|group| group.live_attempts());
             let here = attempts.filter(|(_, attempt)| nodes.info(attempt.node).is_some());
             let mut candidates = Vec::from_iter(
-                here.filter_map(|(at, live)| Candidate::new(owner, at, live, state, self.now)),
+                here.filter_map(|(at, live)| Candidate::new(owner.of_task(at, state, &mut self.members), at, live, state, self.now)),
             );
             candidates.sort_by_key(Candidate::start_order);
             candidates

@@ -10,7 +10,7 @@ use std::rc::Rc;
 use allot_model::{NodeId, Resources};
 use rustc_hash::FxHashMap;
 
-use super::candidates::Candidate;
+use super::candidates::{Candidate, keep_one_of_each_gang};
 use super::cost::{Best, is_less};
 use super::least_work::{EFFORT_TO_CHECK_A_TASK, least_work};
 use super::search::{Area, Scratch, Search, Solution};
@@ -71,7 +71,7 @@ impl<'a: 'b, 'b> Search<'a, 'b> {
                 cheap.push(*candidate);
             }
         });
-        cheap.dedup_by(|a, b| a.is_in_gang_of(b));
+        keep_one_of_each_gang(&mut cheap);
         least_work(start, &cheap, to_beat, &self.rules, &mut self.scratch.effort)
     }
 

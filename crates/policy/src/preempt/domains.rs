@@ -13,7 +13,7 @@ use super::candidates::Candidate;
 use super::cheaper::sort_by_work;
 use super::rules::Freed;
 use super::search::Search;
-use crate::need::Need;
+use crate::need::{Need, TaskSize};
 use crate::nodes::picker::Fit;
 use crate::nodes::{NodeInfo, PoolNodes, fit_projected};
 
@@ -129,24 +129,24 @@ impl Solver<'_> {
         for task in tasks {
             let info = self.pool.info(task.node)?;
             let info = changed.entry(task.node).or_insert_with(|| info.clone());
-            info.remove_projected(&task.owner.spec.request, task.devices);
+            info.remove_projected(TaskSize::of(task.owner.spec), task.devices);
         }
         let info = |node: &NodeId| Some((*node, changed.get(node).or_else(|| self.pool.info(*node))?));
         let fits = fit_projected(self.need, self.nodes.iter().filter_map(info))?;
         for fit in &fits {
             let part = self.need.parts.iter().find(|part| part.offset == fit.offset)?;
-            changed.entry(fit.node).and_modify(|info| info.add_projected(&part.request, fit.devices));
+            changed.entry(fit.node).and_modify(|info| info.add_projected(part.size(), fit.devices));
         }
         // The tasks that fit beside the gang stay, and the last in the list have the first chance.
         let used = FxHashSet::from_iter(fits.iter().map(|fit| fit.node));
         let mut gangs = FxHashSet::default();
         let mut work = 0.0;
         for task in tasks.iter().rev().filter(|task| used.contains(&task.node)) {
-            let request = &task.owner.spec.request;
+            let size = TaskSize::of(task.owner.spec);
             let info = changed.get_mut(&task.node)?;
-            match info.projected_fit(request) {
-                Some(devices) => info.add_projected(request, devices),
-                None if task.owner.gang().is_none_or(|gang| gangs.insert((task.owner.job, gang.start))) => {
+            match info.projected_fit(size) {
+                Some(devices) => info.add_projected(size, devices),
+                None if task.owner.gang_id().is_none_or(|gang| gangs.insert(gang)) => {
                     work += task.work
                 }
                 None => {}

@@ -4,6 +4,7 @@ use std::ops::ControlFlow::Break;
 
 use allot_model::{AttemptId, NodeId};
 use allot_state::{Job, Preemption, State};
+use rustc_hash::FxHashSet;
 
 use super::candidates::{Candidate, Owner};
 use super::cost::{Best, Cost};
@@ -11,7 +12,7 @@ use super::rules::{Claimant, Mode, Scope, VictimRules};
 use super::search::{Area, SEARCH_BUDGET, Scratch, Search, Solution};
 use crate::ledger::pending_claims::Shortlist;
 use crate::ledger::pool::Pool;
-use crate::need::{Need, Part};
+use crate::need::{Need, Part, TaskSize};
 use crate::nodes::NodeInfo;
 use crate::nodes::picker::Fit;
 
@@ -186,19 +187,20 @@ impl<'a> Preemptor<'a, '_> {
         let job = self.state.jobs().get(claim.job.id)?;
         let mut plan = PreemptionPlan::default();
         let mut rest = claim.need.total.clone();
+        let mut occupied = FxHashSet::default();
         for (part, area, count) in members {
             let owner = Owner::new(job, claim.group + part.offset, &self.pool.accounts)?;
             let mut own_shortlist = area.shortlist();
             for _ in 0..count {
                 let claimant = Claimant { owner, scope: claim.scope, part, request: &rest };
-                let mut search = Search { area, reserved, ..self.search_for(claimant) };
+                let mut search = Search { area, reserved, occupied: part.one_per_node.then_some(&occupied), ..self.search_for(claimant) };
                 let Some(solution) = search.solve(shortlist.as_deref_mut().unwrap_or(&mut own_shortlist))
                 else {
                     self.roll_back(plan);
                     return None;
                 };
                 plan.preemptions.push(search.decision(&solution));
-                let Solution { set, .. } = solution;
+                let Solution { set, node, .. } = solution;
                 if claim.need.one_task().is_none() {
                     plan.cost.add(&set.cost(&search.rules));
                 }
@@ -206,6 +208,7 @@ impl<'a> Preemptor<'a, '_> {
                 let member = plan.members.len() - 1;
                 self.record(&mut plan, member);
                 rest.subtract(&part.request);
+                occupied.extend(part.one_per_node.then_some(node));
             }
         }
         Some(plan)
@@ -220,6 +223,7 @@ impl<'a> Preemptor<'a, '_> {
             nodes,
             area: Area::Pool,
             reserved: &[],
+            occupied: None,
             rules,
             scratch: self.scratch,
             budget: SEARCH_BUDGET,
@@ -237,7 +241,7 @@ impl<'a> Preemptor<'a, '_> {
                 accounts.update(attempt.id.task.job, attempt.id.task.group, |tasks| tasks.here.stopping += 1);
                 nodes.update(attempt.node, |info| {
                     plan.infos.push((attempt.node, info.clone()));
-                    info.remove_projected(attempt.request, attempt.devices);
+                    info.remove_projected(attempt.size, attempt.devices);
                 });
                 self.scratch.candidates.take(attempt.id);
                 self.scratch.complete_lists.vacated.push(attempt.node);
@@ -249,7 +253,7 @@ impl<'a> Preemptor<'a, '_> {
         accounts.update(owner.job, owner.group, |tasks| tasks.here.nominated += 1);
         nodes.update(node, |info| {
             plan.infos.push((node, info.clone()));
-            info.take(&owner.spec.request, devices);
+            info.take(TaskSize::of(owner.spec), devices);
         });
         self.scratch.ranking.reindex(*owner, accounts, self.state.queues());
     }

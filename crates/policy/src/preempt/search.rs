@@ -111,6 +111,8 @@ pub(crate) struct Search<'a, 'b> {
     pub(super) area: Area<'a, 'b>,
     /// The nodes that are reserved for a job to which the claimant yields.
     pub(super) reserved: &'b [NodeId],
+    /// If the claimant has `one_per_node`, the nodes of the earlier members of its gang that have it too.
+    pub(super) occupied: Option<&'b FxHashSet<NodeId>>,
     pub(super) rules: VictimRules<'b>,
     pub(super) scratch: &'b mut Scratch<'a>,
     pub(super) budget: u32,
@@ -187,7 +189,7 @@ impl<'a: 'b, 'b> Search<'a, 'b> {
     /// The node and GPUs on which the claimant fits once the tasks that are already stopping have gone.
     fn without_victims(&self) -> Option<(NodeId, u64)> {
         let part = self.rules.claimant.part;
-        let fit = |node| Some((node, self.suitable_node(node)?.projected_fit(&part.request)?));
+        let fit = |node| Some((node, self.suitable_node(node)?.projected_fit(part.size())?));
         if let Area::Node(node) = self.area {
             return fit(node);
         }
@@ -300,7 +302,8 @@ impl<'a: 'b, 'b> Search<'a, 'b> {
     /// Returns `None` if the claimant could not run on the node, however many victims were taken.
     pub(super) fn suitable_node(&self, node: NodeId) -> Option<&'b NodeInfo> {
         let is_allowed = !matches!(self.area, Area::Node(only) if only != node)
-            && self.reserved.binary_search(&node).is_err();
+            && self.reserved.binary_search(&node).is_err()
+            && self.occupied.is_none_or(|occupied| !occupied.contains(&node));
         self.nodes.info(node).filter(|info| is_allowed && self.rules.claimant.part.could_run_on(&info.spec))
     }
 }

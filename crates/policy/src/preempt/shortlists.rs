@@ -39,7 +39,7 @@ impl<'a: 'b, 'b> Search<'a, 'b> {
     /// The first `wanted` nodes in the order of their victims, or all of them if those are known.
     pub(super) fn shortlist(&mut self, start: &VictimSet<'a>, wanted: usize) -> Shortlist {
         let is_plain =
-            start.capped_by().is_none() && matches!(self.area, Area::Pool) && self.reserved.is_empty();
+            start.capped_by().is_none() && matches!(self.area, Area::Pool) && self.reserved.is_empty() && self.occupied.is_none();
         let groups = is_plain.then(|| self.eligible_groups());
         if let Some(nodes) = groups.as_ref().and_then(|groups| self.narrow_known_list(groups, start)) {
             return Shortlist::Nodes { nodes: nodes.into(), next: None };
@@ -118,7 +118,7 @@ impl<'a: 'b, 'b> Search<'a, 'b> {
         };
         let attempts =
             candidates.iter().filter(may_be_listed).flat_map(|task| task.attempts(self.state, Some(node)));
-        attempts.for_each(|attempt| lack.subtract(attempt.request));
+        attempts.for_each(|attempt| lack.subtract(attempt.size.request));
         lack.is_zero()
     }
 }

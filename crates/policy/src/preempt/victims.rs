@@ -41,8 +41,8 @@ pub(super) struct VictimSet<'a> {
     pub(super) freed: Freed,
 }
 
-fn one_slot() -> Resources {
-    Resources::from_iter([(Resource::Cpu, 1)])
+fn slots(count: usize) -> Resources {
+    Resources::from_iter([(Resource::Cpu, count as u64)])
 }
 
 impl Deficit {
@@ -60,8 +60,11 @@ impl Deficit {
         let name = |owner: Owner| &rules.accounts.users[owner.user].name;
         let on = |node| candidate.attempts(rules.state, Some(node));
         match self.place {
-            Place::Slot(node) => on(node).fold(Resources::ZERO, |sum, _| sum.plus(&one_slot())),
-            Place::Node(node) => on(node).fold(Resources::ZERO, |sum, attempt| sum.plus(attempt.request)),
+            Place::Slot(node) => {
+                let slots_of = |is_exclusive| Some(rules.state.nodes().get(node)?.spec.slots_of(is_exclusive));
+                slots(on(node).filter_map(|attempt| slots_of(attempt.size.is_exclusive)).sum())
+            }
+            Place::Node(node) => on(node).fold(Resources::ZERO, |sum, attempt| sum.plus(attempt.size.request)),
             Place::Cap { per_user: true, .. } if name(owner) != name(rules.claimant.owner) => Resources::ZERO,
             Place::Cap { queue, .. } if !rules.accounts.is_below(owner.leaf, queue) => Resources::ZERO,
             Place::Cap { .. } => owner.preempted_with(rules.accounts).1.into_owned(),
@@ -97,8 +100,7 @@ impl<'a> VictimSet<'a> {
         let mut set = self.clone();
         let request = &rules.claimant.part.request;
         set.gpus = (request.get(&Resource::Gpu) > 0).then(|| (node, info.clone()));
-        let mut slot = Resources::ZERO;
-        slot.add_times(&one_slot(), info.slots_lacking() as u64);
+        let slot = slots(info.slots_lacking(rules.claimant.part.size()));
         for (place, need) in [(Place::Node(node), info.lack(request)), (Place::Slot(node), slot)] {
             let Some(mut deficit) = Deficit::new(place, need) else { continue };
             self.victims.iter().for_each(|(victim, _)| deficit.freed.add(&deficit.gain(victim, rules)));
@@ -111,7 +113,7 @@ impl<'a> VictimSet<'a> {
     pub(super) fn least_needed(&self, node: NodeId, info: &NodeInfo, rules: &VictimRules) -> Resources {
         let here = self.victims.iter().flat_map(|(victim, _)| victim.attempts(rules.state, Some(node)));
         let mut least =
-            here.fold(info.lack(&rules.claimant.part.request), |lack, attempt| lack.minus(attempt.request));
+            here.fold(info.lack(&rules.claimant.part.request), |lack, attempt| lack.minus(attempt.size.request));
         self.deficits.iter().for_each(|deficit| least.raise_to(&deficit.need.minus(&deficit.freed)));
         least
     }
@@ -125,7 +127,7 @@ impl<'a> VictimSet<'a> {
         let Some((node, mut info)) = self.gpus.clone() else { return Some(0) };
         let victims = self.victims.iter().enumerate().filter(|(at, _)| Some(*at) != spared);
         for attempt in victims.flat_map(|(_, (victim, _))| victim.attempts(rules.state, Some(node))) {
-            info.remove_projected(attempt.request, attempt.devices);
+            info.remove_projected(attempt.size, attempt.devices);
         }
         info.projected_devices(&rules.claimant.part.request)
     }
@@ -190,7 +192,7 @@ impl<'a> VictimSet<'a> {
         if let Some(set) = self.clone().greedily(left.clone(), rules, in_order) {
             return Some(set);
         }
-        if self.gpus.is_none() && left.iter().all(|candidate| candidate.owner.is(left[0].owner)) {
+        if self.gpus.is_none() && left.iter().all(|candidate| candidate.owner.is(left[0].owner) && candidate.owner.gang().is_none()) {
             return None;
         }
         let need = self.deficits.iter().fold(Resources::ZERO, |sum, deficit| sum.plus(&deficit.need));

@@ -25,6 +25,9 @@ type Finding = (Option<u32>, Option<Name>, Reason);
 impl Planner {
     /// Says why the job's tasks wait, at log time `now`.
     pub fn explain(&mut self, state: &State, job: &Job, now: Timestamp) -> Explanation {
+        let sized = self.with_node_sizes(state, job, now);
+        let state = sized.as_ref().unwrap_or(state);
+        let job = sized.as_ref().and_then(|sized| sized.jobs().get(job.id)).map_or(job, AsRef::as_ref);
         self.sync(state);
         let findings = findings(&mut self.ledger, state, job, now);
         let reasons = findings.into_iter().chain(slip(state, job, now)).map(|(group, pool, reason)| {
@@ -62,7 +65,8 @@ fn findings(ledger: &mut Ledger, state: &State, job: &Job, now: Timestamp) -> Ve
         if job.groups[group as usize].startable() == 0 {
             continue;
         }
-        let need = Need::of(state, job, group);
+        let sized = Need::of(state, job, group);
+        let need = sized.clone().into_asked(&job.spec, group);
         let infeasible = why_infeasible(state, job, group, &need);
         let is_feasible = infeasible.is_empty();
         findings.extend(infeasible.into_iter().map(about));
@@ -70,7 +74,7 @@ fn findings(ledger: &mut Ledger, state: &State, job: &Job, now: Timestamp) -> Ve
         let pools = ledger.pools.values_mut().filter(|pool| may_use(state, job, group, &pool.name));
         for pool in pools.filter(|_| is_feasible) {
             let name = pool.name.clone();
-            let reasons = PoolExplainer { state, pool, job, group, need: &need, now }.reasons();
+            let reasons = PoolExplainer { state, pool, job, group, need: &sized, now }.reasons();
             by_pool.extend(reasons.into_iter().map(|reason| (name.clone(), reason)));
         }
         let is_starting = by_pool.iter().any(|(_, reason)| *reason == Reason::Starting);
@@ -82,7 +86,7 @@ fn findings(ledger: &mut Ledger, state: &State, job: &Job, now: Timestamp) -> Ve
             };
             let stops_growth = |pool: &&Pool| {
                 let account = pool.accounts.jobs.get(&job.id).filter(|_| is_capped(&pool.name));
-                account.is_some_and(|job| pool.is_capped_everywhere(job.user, &need))
+                account.is_some_and(|job| pool.is_capped_everywhere(job.user, &sized))
             };
             let cost_limit =
                 ledger.pools.values().filter(stops_growth).map(|pool| rules.rank(&pool.name)).min();
@@ -225,6 +229,7 @@ fn free_but_not_shared(state: &State, job: &Job, group: u32, need: &Need) -> Opt
     let nodes = state.nodes().all().values().filter(|node| {
         !node.spec.takes_tasks_of(&owner)
             && node.is_schedulable()
+            && node.free_slots() >= node.spec.slots_of(need.takes_whole_nodes())
             && may_use(state, job, group, &node.spec.pool)
             && parts.iter().any(|(request, filter)| request.fits_in(&node.free()) && node.spec.passes(filter))
     });

@@ -54,7 +54,11 @@ impl PoolExplainer<'_> {
     pub(super) fn reasons(mut self) -> Vec<Reason> {
         let request = self.need.total.clone();
         if !self.pool.nodes.could_fit(self.need) {
-            return Vec::from_iter(why_unfit(self.state, self.need, |pool| *pool == *self.pool.name));
+            let asked = self.need.clone().into_asked(&self.job.spec, self.group);
+            if asked.takes_whole_nodes() && self.pool.nodes.could_fit(&asked) {
+                return vec![Reason::TooFewIdleNodes { nodes: self.need.tasks(), request: asked.total }];
+            }
+            return Vec::from_iter(why_unfit(self.state, &asked, |pool| *pool == *self.pool.name));
         }
         let Pool { name, accounts, .. } = &*self.pool;
         if let Some(reason) = forbidding_cap(self.state, self.job, self.need, name, &accounts.capacity) {
@@ -81,6 +85,12 @@ impl PoolExplainer<'_> {
             && account.thresholds().is_under(Clock::FairShare, &usage, &request);
         let tasks = self.need.tasks();
         let no_fit = match (self.need.one_task(), self.need.within.clone()) {
+            (_, None) if self.need.parts.iter().all(|part| part.is_exclusive) => {
+                Reason::TooFewIdleNodes { nodes: tasks, request }
+            }
+            (None, None) if self.need.parts.iter().all(|part| part.one_per_node) => {
+                Reason::NoRoomOnEnoughNodes { nodes: tasks, request }
+            }
             (Some(part), _) => {
                 Reason::InsufficientResources { request, most_free: self.pool.nodes.most_free(part) }
             }

@@ -147,10 +147,12 @@ impl Peers {
 /// Each kind of traffic has its own connection, opened on first use, so that small calls never queue behind
 /// large ones.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Traffic {
+pub enum Traffic {
     Control,
     Log,
     Bulk,
+    /// Bytes that a server passes on for its clients, who decide how many there are.
+    Relay,
 }
 
 /// Adds the ids of the cluster and the recipient to every call.
@@ -177,7 +179,7 @@ pub struct Peer {
     pub member: Member,
     address: Address,
     /// A channel that has no connection dials on each call, so the next call finds a peer that has come back.
-    channels: Result<[Channel; 3], String>,
+    channels: Result<[Channel; 4], String>,
     reachable: watch::Sender<bool>,
 }
 
@@ -207,8 +209,13 @@ impl Peer {
         Ok(status.try_into()?)
     }
 
-    pub async fn call(&self, body: Bytes, timeout: Duration) -> Result<Result<Bytes, Error>, Failure> {
-        let reply = self.send(timeout, self.client(Traffic::Bulk)?.call(proto::CallRequest { body })).await?;
+    pub async fn call(
+        &self,
+        traffic: Traffic,
+        body: Bytes,
+        timeout: Duration,
+    ) -> Result<Result<Bytes, Error>, Failure> {
+        let reply = self.send(timeout, self.client(traffic)?.call(proto::CallRequest { body })).await?;
         Ok(required(reply.outcome)?.into())
     }
 

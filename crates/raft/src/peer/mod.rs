@@ -9,7 +9,7 @@ mod wire;
 
 use std::time::Duration;
 
-pub use self::client::{Failure, Peer, Peers, endpoint};
+pub use self::client::{Failure, Peer, Peers, Traffic, endpoint};
 pub use self::dialer::is_own_user_or_root;
 pub use self::network::Network;
 

@@ -100,6 +100,21 @@ function explanation(job, why, failures) {
 /** @param {Api["JobView"]} job */
 const hasExpired = ({ expires_at }) => expires_at !== null && msSince(expires_at) >= 0;
 
+/** @param {Api["JobView"]} job @param {(group: Api["GroupView"]) => string} describe */
+const perGroup = ({ groups = [] }, describe) =>
+  groups
+    .filter(describe)
+    .map((group) => (groups.length > 1 ? `${group.name}: ` : "") + describe(group))
+    .join("; ");
+
+/** @param {Api["GroupView"]} group */
+function gang({ gang_size, end_with_leader, tasks }) {
+  if (gang_size === null) return "";
+  const gangs = Object.values(tasks).reduce((sum, count) => sum + count) / gang_size;
+  const ending = end_with_leader ? ", ending with rank 0" : "";
+  return `${gangs > 1 ? `${gangs} gangs of ` : ""}${plural(gang_size, "task")}${ending}`;
+}
+
 /** @param {Api["JobView"]} job */
 function facts(job) {
   const labels = Object.entries(job.labels ?? {}).map(([key, value]) => `${key}=${value}`);
@@ -108,6 +123,9 @@ function facts(job) {
     Queue: queueLink(job.queue),
     User: link(address("/jobs", { user: job.user }), job.user),
     Key: job.key,
+    Parent: job.parent !== null && jobLink(job.parent),
+    Gang: perGroup(job, gang),
+    Ports: perGroup(job, ({ ports }) => ports.join(", ")),
     Priority: job.priority !== 0 && String(job.priority),
     Labels:
       labels.length > 0 && labels.map((label, at) => [at > 0 && ", ", link(address("/jobs", { label, among }), label)]),

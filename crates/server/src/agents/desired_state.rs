@@ -9,6 +9,7 @@ use allot_model::{AttemptId, End, Input, InputKind, Launch, Sweep, TaskId};
 use allot_state::{AttemptLocation, CompactMap, Job, Node, State};
 use tokio::time::Instant;
 
+use super::gangs;
 use crate::error::{Code, Error};
 use crate::server::Server;
 
@@ -31,6 +32,9 @@ impl DesiredState {
     pub async fn next(&mut self, server: &Server, state: &State, node: &Arc<Node>) -> Option<proto::View> {
         let mut view = self.changes(state, node)?;
         self.add_values(server, state, &mut view).await;
+        if node.spec.agent_version.0 >= 2 {
+            gangs::add_gangs(server, state, &mut view);
+        }
         Some(view)
     }
 
@@ -71,18 +75,17 @@ impl DesiredState {
                         .last()
                         .is_none_or(|last| (last.job, last.group) != (task.job.0, task.group))
                     {
-                        view.groups.extend(group(state, task));
+                        view.groups.extend(group(state, *attempt));
                     }
                     let stop = stop
                         .map(|stop| proto::Stop { end: Some(stop.end.into()), grace_ms: millis(stop.grace) });
                     let job = state.jobs().get(task.job);
+                    let spec = job.and_then(|job| job.spec.groups.get(task.group as usize));
                     let inherited = job
                         .and_then(|job| job.groups.get(task.group as usize))
                         .is_some_and(|tasks| tasks.predates_restore(attempt.number));
                     // An agent that was downgraded after the task was placed must not start it either.
-                    let is_too_new = job
-                        .and_then(|job| job.spec.groups.get(task.group as usize))
-                        .is_some_and(|group| group.filter.min_agent_version > node.spec.agent_version);
+                    let is_too_new = spec.is_some_and(|group| group.filter.min_agent_version > node.spec.agent_version);
                     let devices =
                         job.and_then(|job| job.attempt(*attempt)).map_or(0, |attempt| attempt.devices);
                     view.assigned.push(proto::Assignment {
@@ -95,17 +98,17 @@ impl DesiredState {
                             .flat_map(|job| outputs_for(job, task, true))
                             .map(Into::into)
                             .collect(),
-                        values: Default::default(),
                         checkpoint: job
                             .and_then(|job| job.checkpoint(task.group, task.index))
                             .map_or_else(Vec::new, |digest| digest.0.into()),
-                        failure: None,
-                        lacks_secret: false,
-                        delayed: false,
                         job_started_at: (job.and_then(|job| job.started_at))
                             .filter(|_| attempt.number > 1)
                             .map(|time| time.0),
                         resumes: job.is_some_and(|job| resumes(job, *attempt)),
+                        sweep_index: spec
+                            .filter(|spec| spec.gang_size.is_some())
+                            .map(|spec| spec.sweep_index(task.index)),
+                        ..proto::Assignment::default()
                     });
                 }
             }
@@ -120,7 +123,7 @@ impl DesiredState {
         Some(view)
     }
 
-    /// Adds the secrets, and each sweep task's values. An attempt that cannot have them waits if the cause may
+    /// Adds the secrets, the credentials, and each sweep task's values. An attempt that cannot have them waits if the cause may
     /// pass, and otherwise fails with that cause.
     async fn add_values(&mut self, server: &Server, state: &State, view: &mut proto::View) {
         let without_secrets = server.add_secrets(state, view).await;
@@ -130,6 +133,7 @@ impl DesiredState {
             let attempt: AttemptId = assignment.attempt.unwrap_or_default().into();
             let task = attempt.task;
             let Some(job) = state.jobs().get(task.job) else { continue };
+            assignment.credential = server.task_credential(state, job, attempt);
             let no_secret = without_secrets.get(&(task.job, task.group)).filter(|_| !assignment.inherited);
             let values = match no_secret.or(unavailable.get(&(task.job, task.group))) {
                 Some(error) => Err(error.clone()),
@@ -172,7 +176,7 @@ fn resumes(job: &Job, AttemptId { task, number }: AttemptId) -> bool {
     let previous = (number > 1).then(|| job.attempt_location(task.group, task.index, number - 1));
     let Some(AttemptLocation::Ended { outcome, .. }) = previous.flatten() else { return false };
     let end = outcome.end;
-    end.is_loss() || end.is_success() || matches!(end, End::Preempted | End::Cancelled | End::GangFailed)
+    end.is_loss() || end.is_success() || matches!(end, End::Preempted | End::Cancelled | End::GangFailed | End::Requeued(()))
 }
 
 /// The outputs of other groups that a task gets as inputs. With `same_index`, these are the outputs of the
@@ -195,24 +199,20 @@ fn launch(job: &Job, task: TaskId, own: &Launch) -> Launch {
         outputs: own.outputs.clone(),
         checkpoints: own.checkpoints.clone(),
         secrets: own.secrets.clone(),
+        ports: own.ports.clone(),
+        signal: own.signal,
+        stdin: own.stdin,
+        leader_only: own.leader_only,
         inputs: own.inputs.iter().cloned().chain(outputs_for(job, task, false)).collect(),
         sweep: own.sweep.as_ref().map(Sweep::without_values),
     }
 }
 
-fn group(state: &State, task: TaskId) -> Option<proto::Group> {
+fn group(state: &State, attempt: AttemptId) -> Option<proto::Group> {
+    let task = attempt.task;
     let job = state.jobs().get(task.job)?;
     let spec = job.spec.groups.get(task.group as usize)?;
-    let gang = job.spec.gang_of(task.group);
-    let address = |node| {
-        let nodes = state.nodes();
-        nodes
-            .get(node)
-            .map(|node| &node.spec.address)
-            .or(nodes.name_of(node))
-            .map(ToString::to_string)
-            .unwrap_or_default()
-    };
+    let gang = spec.gang_size.is_none().then(|| job.gang(attempt)).flatten();
     Some(proto::Group {
         job: task.job.0,
         group: task.group,
@@ -232,6 +232,8 @@ fn group(state: &State, task: TaskId) -> Option<proto::Group> {
         first_rank: (job.spec.unit_of(task.group).start..task.group)
             .map(|at| job.spec.groups[at as usize].count)
             .sum(),
-        peers: gang.into_iter().flat_map(|gang| job.gang_nodes(gang)).map(address).collect(),
+        peers: (gang.into_iter().flat_map(|gang| gang.members))
+            .map(|member| gangs::address_of(state, member.node))
+            .collect(),
     })
 }

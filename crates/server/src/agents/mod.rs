@@ -5,6 +5,7 @@
 
 mod desired_state;
 mod exits;
+mod gangs;
 mod handshake;
 mod leases;
 mod reboots;

@@ -6,17 +6,21 @@ use std::sync::Arc;
 
 use allot_api::millis;
 use allot_api::proto::{self, AgentMessage, OutputReply, ServerMessage, agent_message, server_message};
-use allot_model::{Name, NodeId, check_text, limits};
-use allot_state::{Command, Exit, Incarnation, Node, NodeStatus, State, Token};
+use allot_model::{AttemptId, Name, NodeId, check_text, limits};
+use allot_state::{AttemptFact, Command, Exit, Incarnation, Node, NodeStatus, State, Token};
+use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot};
 use tonic::Streaming;
 
 use super::desired_state::DesiredState;
-use super::exits;
+use super::{exits, gangs};
+use crate::agent_steps::AgentSteps;
 use crate::connected_agents::OutputRead;
 use crate::error::{Error, Result};
 use crate::server::Server;
+
+const PORT_COMMITS_AT_ONCE: usize = 64;
 
 type Outbound = mpsc::Sender<Result<ServerMessage, tonic::Status>>;
 
@@ -36,6 +40,7 @@ pub struct Session {
     agent: Agent,
     pending: Mutex<Pending>,
     has_reports: Notify,
+    has_gang_ports: Notify,
     /// Notified when the node has attempts that run under a lease, and the lease can be renewed.
     wants_lease: Notify,
 }
@@ -54,6 +59,8 @@ struct Pending {
     drained: Option<(u64, Option<Name>)>,
     /// The send time of the newest heartbeat. It is taken when a lease is requested for that heartbeat.
     sent_at: Option<u64>,
+    /// The ports that the agent has picked for gangs, by the attempt of their rank 0.
+    gang_ports: HashMap<AttemptId, AttemptFact>,
     /// The reads of task output that the agent has yet to answer, by request id.
     reads: HashMap<u64, oneshot::Sender<OutputReply>>,
 }
@@ -66,6 +73,7 @@ impl Session {
             agent,
             pending: Mutex::default(),
             has_reports: Notify::new(),
+            has_gang_ports: Notify::new(),
             wants_lease: Notify::new(),
         }
     }
@@ -73,10 +81,12 @@ impl Session {
     /// Returns why the stream ended. The parts run concurrently, so that neither a slow commit nor a slow
     /// agent delays heartbeats.
     pub async fn run(self, inbound: Streaming<AgentMessage>, outbound: &Outbound) -> Error {
-        let (registration, reads) = self.server.agents.register(self.agent.node);
+        let (steps, step_requests) = AgentSteps::new();
+        let (registration, reads) = self.server.agents.register(self.agent.node, steps.clone());
         let Err(error) = tokio::select! {
-            ended = self.receive(inbound) => ended,
-            ended = self.send_updates(outbound, &registration.changed, reads) => ended,
+            ended = self.receive(inbound, &steps) => ended,
+            ended = self.send_updates(outbound, &registration.changed, reads, step_requests) => ended,
+            ended = self.commit_gang_ports() => ended,
             ended = self.commit_reports() => ended,
             ended = self.renew_leases(outbound) => ended,
             ended = self.disconnect_when_unready() => ended,
@@ -84,7 +94,7 @@ impl Session {
         error
     }
 
-    async fn receive(&self, mut inbound: Streaming<AgentMessage>) -> Result<Infallible> {
+    async fn receive(&self, mut inbound: Streaming<AgentMessage>, steps: &AgentSteps) -> Result<Infallible> {
         loop {
             let message = tokio::time::timeout(self.server.config.node_timeout, inbound.message()).await;
             let message = message.map_err(|_| Error::unavailable("no heartbeat came"))??;
@@ -95,6 +105,7 @@ impl Session {
                         let _ = reader.send(reply);
                     }
                 }
+                Some(agent_message::Message::Step(reply)) => steps.deliver(reply),
                 Some(agent_message::Message::Hello(_)) => {
                     return Err(Error::invalid_argument("a second Hello"));
                 }
@@ -143,6 +154,12 @@ impl Session {
             unsaved.map_or(Ok(()), |unsaved| check_text("what is unsaved", unsaved))?;
             pending.drained = Some((saved.drain, unsaved.map(Name::from)));
         }
+        for picked in heartbeat.gang_ports.into_iter().take(limits::TASKS_PER_NODE) {
+            if let Some(fact) = gangs::parse_ports(&state, node, picked)? {
+                pending.gang_ports.insert(picked.attempt.unwrap_or_default().into(), fact);
+                self.has_gang_ports.notify_one();
+            }
+        }
         pending.sent_at = Some(heartbeat.sent_at);
         if node.period_needing_leases().is_some() {
             self.wants_lease.notify_one();
@@ -183,6 +200,20 @@ impl Session {
         }
     }
 
+    /// The agent repeats these too. Gangs wait for them, so they do not queue behind other reports.
+    async fn commit_gang_ports(&self) -> Result<Infallible> {
+        loop {
+            self.has_gang_ports.notified().await;
+            let facts = Vec::from_iter(std::mem::take(&mut self.pending.lock().gang_ports).into_values());
+            let commit = |fact| async move {
+                if let Err(error) = self.server.commit(&Command::Fact(fact)).await {
+                    tracing::debug!(node = %self.agent.node, cause = error.message, "a gang's ports were not committed");
+                }
+            };
+            stream::iter(facts).for_each_concurrent(PORT_COMMITS_AT_ONCE, commit).await;
+        }
+    }
+
     async fn renew_leases(&self, outbound: &Outbound) -> Result<Infallible> {
         loop {
             self.wants_lease.notified().await;
@@ -201,6 +232,7 @@ impl Session {
         outbound: &Outbound,
         changed: &Notify,
         mut reads: mpsc::Receiver<OutputRead>,
+        mut steps: mpsc::Receiver<proto::StepRequest>,
     ) -> Result<Infallible> {
         let reserve_slot =
             async || outbound.reserve().await.map_err(|_| Error::unavailable("the agent has gone"));
@@ -242,6 +274,8 @@ impl Session {
                     pending.reads.insert(last_read, reader);
                     slot.send(wrap(server_message::Message::Output(proto::OutputRequest { id: last_read, ..request })));
                 }
+                // Steps come last, so that they delay no desired state.
+                Some(request) = steps.recv() => slot.send(wrap(server_message::Message::Step(request))),
             }
         }
     }

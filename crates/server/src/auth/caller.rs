@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
-use allot_model::{Identity, JobRef, RequestId, Timestamp};
-use allot_state::{Change, Command, Job, Origin, Rejection, Reply, Request, State, Token};
+use allot_model::{AttemptId, Identity, JobRef, RequestId, Timestamp};
+use allot_state::{
+    Change, Command, Job, Origin, Rejection, Reply, Request, State, TaskRefusal, TaskRequest, Token,
+};
 use axum::http::Extensions;
 use tracing::Span;
 
+use super::task_credentials::token_of_attempt;
 use crate::call_limits::CallSlot;
 use crate::error::{Error, Result};
 use crate::server::Server;
@@ -23,7 +26,10 @@ pub struct Caller {
 #[derive(Clone)]
 pub struct AuthContext {
     pub server: Arc<Server>,
+    /// A task's is not in the state, so check it with [`Self::check`], and not with [`Server::check_token`].
     pub token: Arc<Token>,
+    /// The attempt whose credential the call came with.
+    pub attempt: Option<AttemptId>,
     pub slot: Arc<CallSlot>,
 }
 
@@ -48,7 +54,11 @@ impl Caller {
     /// Commits a change in the caller's name. A change that is sent again with the same `id` happens once.
     pub async fn commit(&self, id: RequestId, change: Change) -> Result<Reply> {
         Span::current().record("request", id.to_hex());
-        self.server().commit(&Command::Request(Request { id, author: self.auth.token.id, change })).await
+        let command = match self.auth.attempt {
+            Some(attempt) => Command::TaskRequest(TaskRequest { id, attempt, change }.into()),
+            None => Command::Request(Request { id, author: self.auth.token.id, change }),
+        };
+        self.server().commit(&command).await
     }
 
     /// Commits a change that has nothing to return.
@@ -61,7 +71,11 @@ impl Caller {
 
     /// Applies a change to a copy of the state, and returns the reply and the copy.
     pub fn dry_run(&self, change: Change) -> Result<(Reply, State)> {
-        self.state.dry_run(self.identity(), change).map_err(|rejection| self.refuse(rejection))
+        let outcome = match self.auth.attempt {
+            Some(attempt) => self.state.dry_run_as_task(attempt, change),
+            None => self.state.dry_run(self.identity(), change),
+        };
+        outcome.map_err(|rejection| self.refuse(rejection))
     }
 
     pub fn refuse(&self, rejection: Rejection) -> Error {
@@ -75,9 +89,30 @@ impl Caller {
         Ok(job)
     }
 
-    /// Whether the caller may cancel the job, and see its commands and output.
+    /// Whether the caller may cancel the job, and see its commands and output. A task may see those of its owner's
+    /// jobs, even if the owner is a queue's admin, and `apply` says which of them it may cancel.
     pub fn may_manage(&self, job: &Job) -> bool {
-        self.state.may_manage(self.identity(), job)
+        match self.auth.attempt {
+            Some(_) => self.state.may_access(self.identity(), job),
+            None => self.state.may_manage(self.identity(), job),
+        }
+    }
+
+    /// Fails unless the caller may start steps in the job, signal it and reach its ports. That gives the use of its
+    /// account and secrets, so it is not for a queue's admin or an adapter.
+    pub fn check_may_enter(&self, job: &Job) -> Result<()> {
+        if let Some(attempt) = self.auth.attempt
+            && !self.state.task_controls(attempt, job)
+        {
+            return Err(Rejection::from(TaskRefusal::NotItsJob(job.id)).into());
+        }
+        if !self.state.may_access(self.identity(), job) {
+            let (id, owner) = (job.id, self.state.users().owner_name(job));
+            return Err(Error::permission_denied(format!(
+                "job {id} belongs to {owner}, and only its owner or an admin of the cluster may work inside it"
+            )));
+        }
+        Ok(())
     }
 
     pub fn check_not_expired(&self, job: &Job) -> Result<()> {
@@ -104,9 +139,24 @@ impl Caller {
 impl AuthContext {
     /// Checks that the token is still valid, and returns a caller with this server's newest state.
     pub fn refresh(&self) -> Result<Caller> {
+        self.clone().with_state(self.server.state())
+    }
+
+    pub(super) fn with_state(self, state: Arc<State>) -> Result<Caller> {
+        let token = match self.attempt {
+            Some(attempt) => token_of_attempt(&state, attempt)?,
+            None => self.server.current_token(&state, &self.token)?,
+        };
+        Ok(Caller { state, auth: Self { token, ..self } })
+    }
+
+    /// Fails once the token has been revoked or has expired, or the task's attempt has ended.
+    pub fn check(&self) -> Result<()> {
         let state = self.server.state();
-        let token = self.server.current_token(&state, &self.token)?;
-        Ok(Caller { state, auth: Self { token, ..self.clone() } })
+        match self.attempt {
+            Some(attempt) => token_of_attempt(&state, attempt).map(drop),
+            None => self.server.check_token(&state, &self.token),
+        }
     }
 
     /// Lets the user's other calls run while this one waits, and then checks that the token is still valid.
@@ -114,7 +164,7 @@ impl AuthContext {
         self.slot.release();
         waiting.await;
         self.slot.acquire().await;
-        self.server.check_token(&self.server.state(), &self.token)
+        self.check()
     }
 }
 

@@ -1,11 +1,13 @@
 //! Authentication and authorisation, which every call passes before its request is decoded.
 //!
 //! [`Server::admit`] finds the call's token, checks its role against the method's [`Rule`], applies the user's
-//! call limits, and hands the operation a [`Caller`].
+//! call limits, and hands the operation a [`Caller`]. A task's credential counts as a user's token, for the methods
+//! that `task_credentials.rs` lists.
 
 mod body;
 mod caller;
 mod rule;
+mod task_credentials;
 
 use std::sync::Arc;
 
@@ -19,6 +21,7 @@ use bytes::Bytes;
 pub use caller::{AuthContext, Caller};
 use http_body_util::BodyExt;
 pub use rule::{Audience, Protocol, Reads, Rule};
+use task_credentials::TaskCredential;
 use tracing::field::Empty;
 use tracing::{Instrument, Span};
 
@@ -60,14 +63,23 @@ impl Server {
         serve: impl FnOnce(Request) -> F,
     ) -> Result<Response> {
         let (mut head, body) = request.into_parts();
+        let mut attempt = None;
         let (token, _counted) = match rule.audience {
             Audience::Anyone => (None, None),
             _ => {
-                let hash = bearer(&head.headers, protocol)?;
+                let bearer = bearer(&head.headers, protocol)?;
                 if *self.readiness.phase.borrow() >= Phase::FinishingCalls {
                     return Err(Unready::Stopping.into());
                 }
-                let token = self.authenticate(hash).await?;
+                let token = match TaskCredential::parse(bearer) {
+                    Some(credential) => {
+                        let token = self.authenticate_task(&credential).await?;
+                        rule.check_open_to_tasks()?;
+                        attempt = Some(credential.attempt);
+                        token
+                    }
+                    None => self.authenticate(TokenHash::of(bearer)).await?,
+                };
                 rule.audience.check(token.identity.role)?;
                 if token.is_link() && rule.method() != "SignIn" {
                     return Err(Error::unauthenticated(
@@ -79,7 +91,10 @@ impl Server {
             }
         };
         let identity = token.as_ref().map(|token| &token.identity);
-        let slot = Arc::new(self.call_limits.open(rule.path, rule.size, identity)?);
+        let slot = Arc::new(match identity.filter(|_| attempt.is_some()) {
+            Some(owner) => self.call_limits.open_for_task(rule.size, owner)?,
+            None => self.call_limits.open(rule.path, rule.size, identity)?,
+        });
         let body = match rule.size {
             Size::Session | Size::Bidirectional => body,
             _ => body::receive(body, protocol, &slot).await?,
@@ -90,9 +105,8 @@ impl Server {
                 Reads::Latest => self.fresh_state().await?,
                 Reads::Local => self.state(),
             };
-            let token = self.current_token(&state, &token)?;
-            let auth = AuthContext { server: self.clone(), token, slot: slot.clone() };
-            head.extensions.insert(Caller { state, auth });
+            let auth = AuthContext { server: self.clone(), token, attempt, slot: slot.clone() };
+            head.extensions.insert(auth.with_state(state)?);
         }
         let response = serve(Request::from_parts(head, body)).await;
         Ok(match rule.size {
@@ -113,11 +127,11 @@ impl Server {
     }
 }
 
-fn bearer(headers: &HeaderMap, protocol: Protocol) -> Result<TokenHash> {
+fn bearer(headers: &HeaderMap, protocol: Protocol) -> Result<&str> {
     let header = headers.get("authorization").and_then(|value| value.to_str().ok()?.split_once(' '));
     let token =
         header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
-    token.map(TokenHash::of).ok_or_else(|| {
+    token.ok_or_else(|| {
         Error::unauthenticated(match protocol {
             Protocol::Grpc => "no token was sent; set ALLOT_TOKEN, or `token` in the client's file",
             Protocol::Http => "no token was sent; send the header `Authorization: Bearer TOKEN`",

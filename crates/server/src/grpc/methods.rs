@@ -7,7 +7,8 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::cluster::BackupStream;
-use super::{Service, adapters, blobs, cluster, history, jobs, login, queues, secrets, users};
+use super::steps::{StepReplies, StepRequests};
+use super::{Service, adapters, blobs, cluster, history, jobs, login, queues, secrets, steps, users};
 use crate::auth::{Audience, Caller, Reads, Rule};
 use crate::call_limits::Size;
 
@@ -29,6 +30,7 @@ macro_rules! methods {
         #[tonic::async_trait]
         impl Allot for Service {
             type BackupStream = BackupStream;
+            type RelayStepsStream = StepReplies;
 
             $(async fn $call(&self, mut request: Request<$request>) -> Result<Response<$reply>, Status> {
                 let caller = Caller::take_from(request.extensions_mut())?;
@@ -61,6 +63,8 @@ methods! {
         Explain:            UsersAndAdapters, Latest, Large => jobs::explain(ExplainRequest) -> Explanation;
         ListJobs:           UsersAndAdapters, Latest, Large => jobs::list_jobs(ListJobsRequest) -> ListJobsResponse;
         ListTasks:          UsersAndAdapters, Latest, Large => jobs::list_tasks(ListTasksRequest) -> ListTasksResponse;
+        ListAttempts:       Users,            Latest, Large => steps::list_attempts(ListAttemptsRequest) -> ListAttemptsResponse;
+        RelaySteps:         Users,            Latest, Bidirectional => steps::relay_steps(StepRequests) -> StepReplies;
         ReadLogs:           UsersAndAdapters, Latest, Large => jobs::read_logs(ReadLogsRequest) -> ReadLogsResponse;
         ListOutputs:        UsersAndAdapters, Latest, Large => jobs::list_outputs(ListOutputsRequest) -> ListOutputsResponse;
         FindBlobs:          Users,            Latest, Small => blobs::find_blobs(FindBlobsRequest) -> FindBlobsResponse;

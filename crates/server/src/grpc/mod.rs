@@ -12,6 +12,7 @@ mod methods;
 mod queues;
 mod secrets;
 mod status;
+mod steps;
 mod users;
 
 use std::sync::Arc;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use allot_model::{
     Explanation, JobChange, JobChanged, JobFilter, JobUpdate, JobView, OutputView, Progress, Resource,
-    TaskView, parse_duration, parse_request,
+    SignalTarget, TaskView, parse_duration, parse_request,
 };
 use axum::Json;
 use schemars::JsonSchema;
@@ -17,6 +17,7 @@ use crate::error::Result;
 use crate::service::TaskPosition;
 use crate::service::job_changes::{Cancelled, Submitted};
 use crate::service::jobs::JobQuery;
+use crate::service::signals::Signalled;
 
 job_list_query!(ListQuery {});
 
@@ -117,6 +118,38 @@ pub async fn update(call: Call<UpdateQuery>) -> Answer<Changed> {
     let (changed, warnings) =
         call.caller.change_job(call.request_id, job_ref(&call.path_parameter)?, change).await?;
     Ok(Json(Changed { changed, warnings }))
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RequeueQuery {
+    /// As in `3`, `3-5,9` or `GROUP.3`. By default, all that run.
+    tasks: Option<String>,
+}
+
+pub async fn requeue(call: Call<RequeueQuery>) -> Answer<Changed> {
+    let change = JobChange::Requeue(call.query.tasks.iter().map(|tasks| tasks.parse()).collect::<Result<_, _>>()?);
+    let (changed, warnings) =
+        call.caller.change_job(call.request_id, job_ref(&call.path_parameter)?, change).await?;
+    Ok(Json(Changed { changed, warnings }))
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SignalQuery {
+    /// A name such as `USR1` or `SIGTERM`, or Linux's number.
+    signal: String,
+    /// As in `3`, `3-5,9` or `GROUP.3`. By default, all that run.
+    tasks: Option<String>,
+    /// By default, each task's first process.
+    to: Option<SignalTarget>,
+}
+
+pub async fn signal(call: Call<SignalQuery>) -> Answer<Signalled> {
+    let tasks = call.query.tasks.as_deref().map(str::parse).transpose()?;
+    let signal = (call.query.signal.parse()?, call.query.to.unwrap_or_default());
+    let job = job_ref(&call.path_parameter)?;
+    call.caller.signal_job(call.request_id, &job, tasks.as_ref(), signal).await.map(Json)
 }
 
 pub async fn why(call: Call) -> Answer<Explanation> {

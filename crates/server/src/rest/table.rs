@@ -117,12 +117,13 @@ impl Table {
             json!({ "name": "Idempotency-Key", "in": "header", "description": description, "schema": { "type": "string", "minLength": 1 } })
         });
         let query = requests.subschema_for::<Q>();
+        let required = query.get("required").and_then(Value::as_array).cloned().unwrap_or_default();
         let query = query
             .get("properties")
             .and_then(Value::as_object)
             .into_iter()
             .flatten()
-            .map(|(name, schema)| parameter(name, schema.clone()));
+            .map(|(name, schema)| parameter(name, schema.clone(), required.iter().any(|it| it == name)));
         let mut operation = json!({
             "operationId": call,
             "summary": summary,
@@ -170,7 +171,7 @@ impl Table {
 
 /// Describes a query parameter. An optional parameter is left out of a query, so its schema must not allow
 /// null.
-fn parameter(name: &str, mut schema: Value) -> Value {
+fn parameter(name: &str, mut schema: Value, is_required: bool) -> Value {
     let description = schema.get("description").cloned().unwrap_or_else(|| json!(""));
     if let Some(inner) = schema.pointer("/anyOf/0") {
         schema = inner.clone();
@@ -181,5 +182,5 @@ fn parameter(name: &str, mut schema: Value) -> Value {
     if let Some(words) = schema.get_mut("enum").and_then(Value::as_array_mut) {
         words.retain(|word| !word.is_null());
     }
-    json!({ "name": name, "in": "query", "description": description, "schema": schema })
+    json!({ "name": name, "in": "query", "required": is_required, "description": description, "schema": schema })
 }

@@ -126,7 +126,7 @@ impl Caller {
         }
     }
 
-    /// Retries, updates, holds or releases a job, or cancels some of its tasks. Also returns any warnings.
+    /// Retries, updates, holds or releases a job, or cancels or requeues some of its tasks. Also returns any warnings.
     pub async fn change_job(
         &self,
         id: RequestId,

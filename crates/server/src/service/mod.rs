@@ -4,6 +4,7 @@
 //! `rest` only translate requests and replies, so a check that both need belongs here.
 
 pub mod adapters;
+pub mod attempts;
 pub mod backups;
 pub mod blobs;
 pub mod cluster;
@@ -21,6 +22,7 @@ pub mod queues;
 mod saved_logs;
 pub mod schedules;
 mod secrets;
+pub mod signals;
 mod tasks;
 pub mod tokens;
 pub mod usage;

@@ -24,6 +24,9 @@ impl Caller {
             let message = format!("{:?} names no time that is yet to come", recurrence.cron);
             return Err(Error::invalid_argument(message));
         };
+        if spec.stdin().needs_client() {
+            return Err(Error::invalid_argument("a schedule's runs can have no terminal or standard input"));
+        }
         let (spec, mut warnings) = self.accept(spec).await?;
         let config = &self.server().config;
         let mut spec = spec.with_leases_of(config.node_timeout, config.pause_after);

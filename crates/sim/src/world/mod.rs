@@ -210,7 +210,7 @@ impl World {
             }
             self.events.push((self.now, event));
         }
-        gangs.into_iter().for_each(|job| self.signal_all(job));
+        gangs.into_iter().for_each(|leader| self.signal_gang(leader));
         answer
     }
 

@@ -60,7 +60,8 @@ impl World {
         let (attempt, spec) = (job.attempt(id)?, &job.spec.groups[id.task.group as usize]);
         let behaviour = self.behaviours.get(&job.id).copied().unwrap_or_default();
         let code = u8::from(behaviour.fails);
-        let done = behaviour.runs_for.map(|time| (time + self.overrun(id.task), End::Exited(code)));
+        let runs_command = !spec.is_leader_only() || job.spec.rank_of(id.task) == Some(0);
+        let done = behaviour.runs_for.filter(|_| runs_command).map(|time| (time + self.overrun(id.task), End::Exited(code)));
         let failing = self.state.nodes().name_of(attempt.node).and_then(|name| self.failing_nodes.get(name));
         let exit =
             done.into_iter().chain(failing.map(|after| (*after, End::Exited(1)))).min_by_key(|it| it.0);
@@ -110,18 +111,25 @@ impl World {
         self.live_attempts(job).into_iter().for_each(|id| self.signal(id));
     }
 
+    pub(super) fn signal_gang(&mut self, member: TaskId) {
+        let job = self.state.jobs().get(member.job).into_iter();
+        let members = Vec::from_iter(job.flat_map(|job| job.gang_attempts(member)).map(|(id, _)| id));
+        members.into_iter().for_each(|id| self.signal(id));
+    }
+
     fn live_attempts(&self, job: JobId) -> Vec<AttemptId> {
         self.state.jobs().get(job).into_iter().flat_map(|job| job.live_attempts()).map(|(id, _)| id).collect()
     }
 
-    /// The jobs in which the command may cause the other members of a gang to be stopped.
-    pub(super) fn gangs_stopped_by(&self, command: &Command) -> BTreeSet<JobId> {
-        let is_failure = |exit: &&Exit| {
-            !exit.end.is_success() && !matches!(exit.end, End::GangFailed | End::Preempted | End::Cancelled)
+    /// The leaders of the gangs in which the command may cause members to be stopped.
+    pub(super) fn gangs_stopped_by(&self, command: &Command) -> BTreeSet<TaskId> {
+        let leader_of = |task: TaskId| self.state.jobs().get(task.job)?.spec.leader_of(task);
+        let may_stop_others = |exit: &&Exit| {
+            leader_of(exit.attempt.task) == Some(exit.attempt.task) || !exit.end.is_success() && !matches!(exit.end, End::GangFailed | End::Preempted | End::Cancelled)
         };
         let attempts: Vec<_> = match command {
             Command::Exits { exits, .. } => {
-                exits.iter().map(|(_, exit)| exit).filter(is_failure).map(|exit| exit.attempt).collect()
+                exits.iter().map(|(_, exit)| exit).filter(may_stop_others).map(|exit| exit.attempt).collect()
             }
             Command::Decide { decision: Decision::Expire(attempts), .. } => attempts.clone(),
             Command::Decide { decision: Decision::MarkLost(periods), .. } => {
@@ -130,10 +138,7 @@ impl World {
             }
             _ => Vec::new(),
         };
-        let is_member = |task: &TaskId| {
-            self.state.jobs().get(task.job).is_some_and(|job| job.spec.gang_of(task.group).is_some())
-        };
-        attempts.into_iter().map(|id| id.task).filter(is_member).map(|task| task.job).collect()
+        attempts.into_iter().filter_map(|id| leader_of(id.task)).collect()
     }
 
     pub(super) fn signal_drained(&mut self, node: &Node) {

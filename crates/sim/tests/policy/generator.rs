@@ -15,15 +15,21 @@ use crate::script::Cluster;
 pub struct Generator {
     rng: SmallRng,
     is_rich: bool,
+    /// Whether jobs also take whole nodes, name nodes, spread over nodes, and are sweeps of gangs.
+    has_gang_rules: bool,
 }
 
 impl Generator {
     pub fn new(seed: u64) -> Self {
-        Self { rng: SmallRng::seed_from_u64(seed), is_rich: false }
+        Self { rng: SmallRng::seed_from_u64(seed), is_rich: false, has_gang_rules: false }
     }
 
     pub fn rich(seed: u64) -> Self {
-        Self { rng: SmallRng::seed_from_u64(seed), is_rich: true }
+        Self { is_rich: true, ..Self::new(seed) }
+    }
+
+    pub fn with_gang_rules(seed: u64) -> Self {
+        Self { has_gang_rules: true, ..Self::rich(seed) }
     }
 
     fn extra(&mut self, choices: &[&'static str]) -> &'static str {
@@ -140,6 +146,19 @@ impl Generator {
     }
 
     fn job(&mut self, cluster: &Cluster) -> String {
+        let job = self.job_without_gang_rules(cluster);
+        if !self.has_gang_rules {
+            return job;
+        }
+        format!(
+            "{job} {} {} {}",
+            self.pick(&["", "", "", "nodes", "nodes gangs=3", "gangs=2", "gangs=4"]),
+            self.pick(&["", "", "", "exclusive"]),
+            self.pick(&["", "", "", "", "", "only=n1,n3", "never=n2"]),
+        )
+    }
+
+    fn job_without_gang_rules(&mut self, cluster: &Cluster) -> String {
         let leaves = cluster.0.state().queues().in_tree_order().filter(|queue| queue.leaf && !queue.draining);
         let sizes = [
             "cpu=1",

@@ -22,6 +22,7 @@ enum Theme {
     Nodes,
     PastUsage,
     Budgets,
+    GangRules,
 }
 
 #[test]
@@ -37,6 +38,11 @@ fn so_does_past_usage() {
 #[test]
 fn so_do_budgets() {
     follow_random_clusters(Theme::Budgets);
+}
+
+#[test]
+fn so_do_whole_nodes_and_sweeps_of_gangs() {
+    follow_random_clusters(Theme::GangRules);
 }
 
 fn follow_random_clusters(theme: Theme) {
@@ -150,7 +156,10 @@ impl Run {
                 self.cluster.0.skip_to(later);
             }
             _ => {
-                let job = self.job();
+                let mut job = self.job();
+                if self.theme == Theme::GangRules {
+                    job += self.pick(&["", " exclusive", " exclusive", " nodes", " gangs=3", " only=n1,n2"]);
+                }
                 let _ = self.cluster.try_enqueue(&job);
             }
         }
@@ -187,7 +196,7 @@ impl Run {
         let mut file = String::from(self.pick(&["", "[pool.default]\ncost = 2\n[pool.other]\ncost = 1\n"]));
         for path in ["root", "a", "p", "p.a", "p.b"] {
             let own = match self.theme {
-                Theme::Nodes => "",
+                Theme::Nodes | Theme::GangRules => "",
                 Theme::PastUsage => self.pick(&["", "usage_half_life = '1d'", "usage_half_life = '2h'"]),
                 Theme::Budgets => self.pick(&[
                     "",
@@ -216,7 +225,7 @@ impl Run {
     }
 }
 
-/// How many tasks of each job start. A job that is only admitted has none.
+/// How many tasks of each job start. A job that is only admitted, or given a size of node, has none.
 fn tasks_started(decisions: &[Decision]) -> BTreeMap<JobId, u32> {
     let mut tasks = BTreeMap::new();
     for decision in decisions {
@@ -224,6 +233,7 @@ fn tasks_started(decisions: &[Decision]) -> BTreeMap<JobId, u32> {
             Decision::Plan(plan) => {
                 plan.iter().for_each(|own| *tasks.entry(own.job).or_default() += own.count)
             }
+            Decision::SizeWholeNodes(sizes) => sizes.iter().for_each(|own| _ = tasks.entry(own.job).or_default()),
             Decision::Admit(jobs) => tasks.extend(jobs.iter().map(|job| (*job, 0))),
             _ => {}
         }

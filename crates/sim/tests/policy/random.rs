@@ -1,15 +1,16 @@
 //! Properties of random clusters. A failure prints its seed. Set `ALLOT_SEEDS=FROM..TO` to run other seeds.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::sync::Arc;
 
-use allot_model::{Event, JobId, QueuePoolView, QueueView, Resource, Resources, Weight};
+use allot_model::{Event, GroupSpec, JobId, QueuePoolView, QueueView, Resource, Resources, Weight};
 use allot_policy::Planner;
-use allot_state::{Decision, State, device_indexes};
+use allot_state::{Decision, Job, Node, State, device_indexes};
 
 use crate::generator::Generator;
 use crate::oracle::unmet_guarantee;
-use crate::reference::Reference;
+use crate::reference::{Reference, may_run_on};
 use crate::script::Cluster;
 
 const DISTURBANCES: usize = 8;
@@ -55,6 +56,12 @@ fn so_do_those_with_pools_gpus_gangs_and_dependencies() {
     );
 }
 
+#[test]
+fn so_do_those_with_whole_nodes_named_nodes_and_sweeps_of_gangs() {
+    let (_, gangs) = come_to_a_fair_rest(seeds().step_by(2), Generator::with_gang_rules);
+    assert!(gangs.iter().all(|tasks| *tasks > seeds().count() / 100), "gangs lost and won only {gangs:?} tasks");
+}
+
 /// Returns the number of preemptions, and how many of them had a gang as victim and as claimant.
 fn come_to_a_fair_rest(
     chosen: impl Iterator<Item = u64>,
@@ -80,6 +87,7 @@ fn come_to_a_fair_rest(
             check_no_resources_idle(&mut cluster);
             let views = cluster.0.queues();
             let state = cluster.0.state();
+            check_whole_nodes(state, &views);
             check_shares(state, &views);
             assert_eq!(unmet_guarantee(state, &views), None, "{}", describe(state, &views));
             assert_eq!(
@@ -101,7 +109,7 @@ fn come_to_a_fair_rest(
                 && !record.observed
             {
                 for (tasks, job) in gangs.iter_mut().zip([record.job, record.by_job]) {
-                    *tasks += usize::from(cluster.job(job).spec.gang);
+                    *tasks += usize::from(cluster.job(job).spec.gang_of(0).is_some());
                 }
             }
         }
@@ -174,9 +182,12 @@ fn describe(state: &State, views: &[QueueView]) -> String {
         let nodes: Vec<_> = job.live_attempts().map(|(_, attempt)| (attempt.node.0, attempt.claim)).collect();
         let request = &job.spec.groups[0].request;
         let waiting = job.counts().waiting;
-        let gang = if job.spec.gang { " as a gang" } else { "" };
+        let group = &job.spec.groups[0];
+        let gang = job.spec.gang_size_of(0).map(|size| format!(" in gangs of {size}")).unwrap_or_default();
+        let rules = [(group.exclusive, " exclusive"), (group.one_per_node, " one per node")];
+        let rules = String::from_iter(rules.into_iter().filter_map(|(is_set, name)| is_set.then_some(name)));
         format!(
-            "job {} of {} in {}: {request}, {waiting} waiting{gang}, on {nodes:?}\n",
+            "job {} of {} in {}: {request}, {waiting} waiting{gang}{rules}, on {nodes:?}\n",
             job.id, job.user, job.queue_path
         )
     });
@@ -205,16 +216,69 @@ fn check_no_resources_idle(cluster: &mut Cluster) {
     }
 }
 
+/// Checks that an exclusive job which no cap limits has a size if it could ever run, and that it does not wait beside an
+/// idle node of another size.
+fn check_whole_nodes(state: &State, views: &[QueueView]) {
+    let is_capped = |job: &Job| {
+        let mut settings = state.queues().ancestors(job.queue).map(|queue| &queue.settings);
+        settings.any(|own| !own.unqualified.max.is_empty() || !own.user_max.is_empty())
+    };
+    let is_waiting = |job: &&Arc<Job>| job.groups[0].startable() > 0 && job.counts().running == 0 && !is_capped(job);
+    for job in state.jobs().live().filter(|job| job.spec.groups[0].exclusive).filter(is_waiting) {
+        let group = &job.spec.groups[0];
+        let as_asked = GroupSpec { exclusive: false, ..group.clone() };
+        let hosts = Vec::from_iter(state.nodes().all().values().filter(|node| {
+            node.is_schedulable()
+                && allot_policy::may_use(state, job, 0, &node.spec.pool)
+                && may_run_on(&as_asked, node)
+                && group.asked().fits_in(&node.spec.capacity)
+        }));
+        let members = job.spec.members_of(0) as usize;
+        let pools = || state.nodes().pools().iter();
+        let could_run = pools().any(|(pool, _)| hosts.iter().filter(|node| node.spec.pool == *pool).count() >= members);
+        let is_sized = pools().any(|(pool, capacity)| Reference { state, pool, capacity }.fits(job, true));
+        assert_eq!(is_sized, could_run, "job {}\n{}", job.id, describe(state, views));
+
+        let reservations = || state.reservations().values().flatten();
+        let is_open = |node: &&&Arc<Node>| {
+            node.attempts.is_empty()
+                && node.spec.capacity.get(&Resource::Gpu) == 0
+                && reservations().all(|own| !own.nodes.contains(&node.id))
+        };
+        let is_excused = members > 1 || !job.admitted || reservations().any(|own| own.job == job.id || own.nodes.is_empty());
+        let is_kept_for_another = reservations().next().is_some()
+            && pools().any(|(pool, capacity)| Reference { state, pool, capacity }.fits(job, false));
+        assert!(
+            is_excused || is_kept_for_another || hosts.iter().find(is_open).is_none(),
+            "job {} could start\n{}",
+            job.id,
+            describe(state, views)
+        );
+    }
+}
+
+fn check_gang_rules(state: &State, job: &Job) {
+    let group = &job.spec.groups[0];
+    let mut places = BTreeSet::new();
+    for (id, attempt) in job.live_attempts() {
+        let node = state.nodes().get(attempt.node).unwrap();
+        let gang = job.spec.gang_indexes(id.task).start;
+        assert!(!group.one_per_node || places.insert((gang, node.id)), "two members of job {} share a node", job.id);
+        assert!(!group.exclusive || node.attempts.len() == 1, "job {} shares its whole node", job.id);
+        assert!(group.on_nodes.is_empty() || group.on_nodes.contains(&*node.spec.name));
+        assert!(!group.not_on_nodes.contains(&*node.spec.name));
+        let mut members = job.gang_attempts(id.task);
+        assert!(members.all(|(_, other)| other.started_at == attempt.started_at), "a gang of job {} is mixed", job.id);
+    }
+}
+
 fn check_what_runs(state: &State) {
     let mut gpus = BTreeMap::<_, u64>::new();
     for job in state.jobs().live() {
         let counts = job.counts();
         let asked = job.spec.groups[0].request.get(&Resource::Gpu);
-        assert!(
-            !job.spec.gang || [0, counts.total()].contains(&counts.running),
-            "part of gang {} runs",
-            job.id
-        );
+        assert!(counts.running.is_multiple_of(job.spec.members_of(0)), "part of gang {} runs", job.id);
+        check_gang_rules(state, job);
         for dependency in job.spec.after.iter().filter(|_| counts.running > 0) {
             let progress = state.jobs().find(&dependency.on, &job.user).unwrap().progress();
             assert_eq!(dependency.condition.is_met_by(progress), Some(true), "job {} did not wait", job.id);
@@ -253,7 +317,7 @@ fn a_planner_whose_decisions_are_all_lost_decides_as_a_new_one_does() {
         // After these decisions, claims are deferred for a round, unless they were just deferred.
         let is_unsettled = decisions.iter().any(|decision| match decision {
             Decision::Plan(placements) => placements.iter().any(|placement| placement.nomination.is_some()),
-            other => matches!(other, Decision::Clocks(_) | Decision::ReleaseNominations(_)),
+            other => matches!(other, Decision::Clocks(_) | Decision::ReleaseNominations(_) | Decision::SizeWholeNodes(_)),
         });
         let mut outline = BTreeMap::<_, usize>::new();
         for decision in decisions {
@@ -271,7 +335,7 @@ fn a_planner_whose_decisions_are_all_lost_decides_as_a_new_one_does() {
         outline
     };
     for (seed, mut generator) in
-        seeds().step_by(4).flat_map(|seed| [(seed, Generator::new(seed)), (seed, Generator::rich(seed))])
+        seeds().step_by(4).flat_map(|seed| [Generator::new, Generator::rich, Generator::with_gang_rules].map(|new| (seed, new(seed))))
     {
         let _seed = Seed(seed);
         let mut long_lived = Planner::default();

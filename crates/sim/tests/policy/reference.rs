@@ -3,12 +3,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use allot_model::{QueueId, Resource, Resources};
+use allot_model::{AttemptId, GroupSpec, Hardware, QueueId, Resource, Resources};
 use allot_policy::may_use;
 use allot_state::{Job, Node, Queue, Queues, State};
 
 fn members(job: &Job) -> u64 {
-    if job.spec.gang { job.spec.task_count() } else { 1 }
+    job.spec.members_of(0).into()
+}
+
+pub fn may_run_on(group: &GroupSpec, node: &Node) -> bool {
+    let name = &*node.spec.name;
+    node.spec.passes(&group.filter)
+        && (group.on_nodes.is_empty() || group.on_nodes.contains(name))
+        && !group.not_on_nodes.contains(name)
+        && group.largest_node().is_none_or(|largest| Hardware::of(&node.spec.capacity).fits_in(largest))
 }
 
 pub struct Reference<'a> {
@@ -96,9 +104,12 @@ impl Reference<'_> {
             .all()
             .values()
             .filter(|node| node.is_schedulable() && *node.spec.pool == *self.pool);
-        nodes.filter(|node| {
-            may_use(self.state, job, 0, self.pool) && node.spec.passes(&job.spec.groups[0].filter)
-        })
+        nodes.filter(|node| may_use(self.state, job, 0, self.pool) && may_run_on(&job.spec.groups[0], node))
+    }
+
+    /// The node's attempts that must have it to themselves.
+    pub fn exclusive_on(&self, node: &Node) -> Vec<AttemptId> {
+        node.attempts.keys().copied().filter(|id| self.state.jobs().spec_of(*id).unwrap().exclusive).collect()
     }
 
     /// The request that must be met at once, and how many such requests wait.
@@ -117,7 +128,7 @@ impl Reference<'_> {
 
     /// Whether the job's next task or gang fits now, or would fit on `empty` nodes.
     pub fn fits(&self, job: &Job, empty: bool) -> bool {
-        let request = &job.spec.groups[0].request;
+        let group @ GroupSpec { request, .. } = &job.spec.groups[0];
         let copies = self.nodes_for(job).map(|node| {
             let gpus = node.gpus.of(&node.spec.capacity).map(|gpu| if empty { 1000 } else { gpu.free() });
             let on_gpus = match request.get(&Resource::Gpu) {
@@ -125,7 +136,13 @@ impl Reference<'_> {
                 part @ ..1000 => gpus.map(|free| free / part).sum(),
                 whole => gpus.filter(|free| *free == 1000).sum::<u64>() / whole,
             };
-            on_gpus.min(if empty {
+            let is_closed = group.exclusive && !node.attempts.is_empty() || !self.exclusive_on(node).is_empty();
+            let by_rules = match group.exclusive || group.one_per_node {
+                _ if is_closed && !empty => 0,
+                true => 1,
+                false => u64::MAX,
+            };
+            on_gpus.min(by_rules).min(if empty {
                 node.spec.capacity.count_fitting(request)
             } else {
                 node.free().count_fitting(request)

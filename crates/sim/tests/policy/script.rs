@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allot_model::file::{GroupDraft, JobDraft};
+use allot_model::file::{GangSize, GroupDraft, JobDraft};
 use allot_model::{
     Condition, DEFAULT_POOL, Dependency, Digest, End, GroupSpec, Input, InputKind, Invalid, JobId,
     NodeTemplate, Progress, QueueView, Resource, Resources, Taint, TaskView, parse_duration, parse_label,
@@ -41,6 +41,8 @@ impl Cluster {
     /// Submits `QUEUE COUNTx RESOURCES`, followed by any of `user=`, `priority=`, `pool=`, `for=`, `blob=`, `limit=`,
     /// `grace=`, `retries=`, `on=` (a selector), `tolerate=`, `after=`, `after_failure=`, `after_any=`, `within=`, `gang`,
     /// `driver`, `leased`, `fails` and `stubborn`. `and=COUNTxRESOURCES` adds a second group that is otherwise alike.
+    /// `nodes` makes a gang with one task on each node, `gangs=K` a sweep of K gangs of the count, and `exclusive` takes
+    /// whole nodes. `only=` and `never=` list nodes by name.
     /// Nothing is placed until the cluster settles.
     pub fn enqueue(&mut self, job: &str) -> JobId {
         self.try_enqueue(job).unwrap()
@@ -52,8 +54,17 @@ impl Cluster {
         let option =
             |name: &str| words[3..].iter().find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
         let request: Resources = words[2].parse().unwrap();
+        let count = words[1].trim_end_matches('x').parse().unwrap();
+        let gangs = option("gangs").map(|gangs| gangs.parse::<u32>().unwrap());
+        let names = |key| option(key).into_iter().flat_map(|names| names.split(',')).map(Into::into).collect();
         let common = GroupDraft {
-            count: Some(words[1].trim_end_matches('x').parse().unwrap()),
+            count: gangs.is_none().then_some(count),
+            gang_size: gangs.map(|_| GangSize::Tasks(count)),
+            indexes: gangs.map(|gangs| format!("0-{}", gangs - 1).parse().unwrap()),
+            one_per_node: Some(words.contains(&"nodes")),
+            exclusive: Some(words.contains(&"exclusive")),
+            on_nodes: names("only"),
+            not_on_nodes: names("never"),
             command: Some(vec!["true".into()]),
             resources: [(Resource::Cpu, 0), (Resource::Memory, 0)]
                 .into_iter()
@@ -76,7 +87,7 @@ impl Cluster {
             pool: option("pool").map(Into::into),
             common,
             within: option("within").map(Into::into),
-            gang: Some(words.contains(&"gang")),
+            gang: Some(gangs.is_none() && (words.contains(&"gang") || words.contains(&"nodes"))),
             after: Condition::KEYS
                 .iter()
                 .filter_map(|&(key, condition)| {

@@ -1,16 +1,15 @@
 //! Ends attempts, cancels tasks and finishes jobs.
 
-use std::ops::Range;
 use std::time::Duration;
 
 use allot_model::{
-    AttemptId, End, Event, JobId, JobSpec, NodeId, QueueId, Spent, StartFailure, TaskCounts, TaskId,
+    AttemptId, End, Event, GroupSpec, JobId, NodeId, QueueId, Spent, StartFailure, TaskCounts, TaskId,
 };
 
 use super::Applier;
 use crate::constants::BACKOFFS_PER_COMMAND;
 use crate::group::NextState;
-use crate::{Attempt, Exit, Stop, StopCause};
+use crate::{Attempt, Exit, Group, Job, Stop, StopCause};
 
 impl Applier<'_> {
     pub(super) fn apply_exit(&mut self, node: NodeId, Exit { attempt, mut end, spent, log }: Exit) {
@@ -20,7 +19,11 @@ impl Applier<'_> {
         {
             job.groups[attempt.task.group as usize].spent.add(spent);
             if keeps_results && end == End::Exited(0) {
-                end = job.check_outputs(attempt);
+                end = match job.check_outputs(attempt) {
+                    // Where the gang's result is the leader's, only the leader must leave the outputs.
+                    End::OutputMissing(_) if job.follows_leader(attempt.task) => end,
+                    checked => checked,
+                };
             }
             if let Some(log) = log.filter(|_| keeps_results) {
                 self.state.add_inline_log(attempt, log);
@@ -39,17 +42,17 @@ impl Applier<'_> {
         let task = id.task;
         let attempt = state.jobs.get(task.job).and_then(|job| job.attempt(id));
         let Some(attempt) = attempt.filter(|attempt| attempt.node == node_id).cloned() else { return };
+        let end = attempt.exit_reason(end);
         state.record_attempt(id, &attempt, spent);
         state.meter_end(id, &attempt);
         state.remove_attempt(id, &attempt);
         state.judge_node(id, &attempt, end);
         let Some(job) = state.jobs.get_mut(task.job) else { return };
         let before = job.counts();
-        let gang = job.spec.gang_of(task.group);
         job.groups[task.group as usize].mark_exited(task.index, end);
         let is_cancelled = attempt.stop.is_some_and(|stop| stop.end == End::Cancelled);
-        match gang {
-            Some(gang) => self.leave_gang(task.job, gang, &attempt, end),
+        match job.spec.gang_of(task.group) {
+            Some(_) => self.leave_gang(task, &attempt, end),
             None => self.resolve_exit(task, end, task.group, is_cancelled),
         }
         if !matches!(attempt.stop_cause, Some(StopCause::Preempted { .. })) {
@@ -62,8 +65,10 @@ impl Applier<'_> {
     fn limit_failures(&mut self, id: JobId, before: TaskCounts) {
         let Some(job) = self.state.jobs.get(id).filter(|job| job.is_live() && !job.cancelled) else { return };
         let Some(most) = job.spec.max_failures else { return };
-        let failures = job.counts().failed;
-        if failures > before.failed
+        // In a sweep of gangs, a gang that fails is one failure.
+        let in_units = |(group, spec): (&Group, &GroupSpec)| group.counts().failed.div_ceil(spec.gang_size.unwrap_or(1));
+        let failures: u32 = job.groups.iter().zip(&job.spec.groups).map(in_units).sum();
+        if job.counts().failed > before.failed
             && failures >= most
             && let Some(job) = self.state.jobs.get_mut(id)
         {
@@ -73,45 +78,15 @@ impl Applier<'_> {
         }
     }
 
-    /// Handles the exit of a gang's member. A member that did not succeed stops the others. Once the last has
-    /// exited, all the members finish or are retried together.
-    fn leave_gang(&mut self, id: JobId, gang: Range<u32>, attempt: &Attempt, end: End) {
-        let Some(job) = self.state.jobs.get(id).cloned() else { return };
-        let groups = || gang.clone().map(|at| (at, &job.groups[at as usize]));
-        if groups().all(|(_, group)| group.live_count() == 0) {
-            let members =
-                || groups().flat_map(|(at, group)| group.exited().map(move |(index, end)| (at, index, end)));
-            // A member often fails because its peer was lost or preempted, and that must not count as a retry
-            // for the gang.
-            let weight = |end: &End| {
-                (*end == End::Cancelled, *end == End::Preempted, end.is_loss(), !end.is_success())
-            };
-            let cause = members().map(|(.., end)| end).max_by_key(weight).unwrap_or(end);
-            for (group, index, _) in members() {
-                self.resolve_exit(TaskId { job: id, group, index }, cause, gang.start, false);
-            }
-            return;
-        }
-        let stops_whole_gang =
-            |stop: Stop| matches!(stop.end, End::GangFailed | End::Preempted | End::Cancelled);
-        if !end.is_success() && !attempt.stop.is_some_and(stops_whole_gang) {
-            for (member, _) in job.attempts_in(gang).filter(|(_, member)| member.stop.is_none()) {
-                let grace = job.spec.groups[member.task.group as usize].grace;
-                self.state.stop(member, Stop { end: End::GangFailed, grace }, None);
-            }
-        }
-    }
-
     /// Finishes an exited task or puts it back to waiting, according to `cause` and the retry policy of group
     /// `retry_group`.
-    fn resolve_exit(&mut self, task: TaskId, cause: End, retry_group: u32, is_cancelled: bool) {
+    pub(super) fn resolve_exit(&mut self, task: TaskId, cause: End, retry_group: u32, is_cancelled: bool) {
         let state = &mut *self.state;
         let limits = state.limits();
         let limits_backoffs = state.version() >= 2;
         let Some(job) = state.jobs.get_mut(task.job) else { return };
+        let retry = may_run_again(job, task.group, cause).then_some(job.spec.groups[retry_group as usize].retry);
         let group = &mut job.groups[task.group as usize];
-        let retry = may_run_again(&job.spec, task.group, cause)
-            .then_some(job.spec.groups[retry_group as usize].retry);
         let retry = retry.map(|retry| (retry, limits));
         let is_cancelled = job.cancelled || is_cancelled;
         let Some((last, next)) = group.resolve_exit(task.index, cause, retry, is_cancelled, state.clock)
@@ -154,7 +129,7 @@ impl Applier<'_> {
         let backoffs: Vec<_> = job.backoffs().collect();
         let live: Vec<_> = job.live_attempts().map(|(attempt, _)| attempt).collect();
         job.cancelled = true;
-        job.groups.iter_mut().for_each(crate::Group::cancel_waiting);
+        job.groups.iter_mut().for_each(Group::cancel_waiting);
         let spec = job.spec.clone();
         let victims_grace = state.queues.get(job.queue).map(|queue| queue.settings.preemption.grace);
         for id in live {
@@ -171,9 +146,14 @@ impl Applier<'_> {
 
     pub(super) fn end_backoffs(&mut self) {
         let jobs = &mut self.state.jobs;
-        for _ in 0..BACKOFFS_PER_COMMAND {
+        for ended in 0.. {
             let Some(&(until, task)) = jobs.backoffs.get_min() else { break };
-            if until > self.state.clock {
+            // In a sweep of gangs, part of a gang must never be ready without the rest.
+            let splits_gang = || {
+                let size = jobs.get(task.job).and_then(|job| job.spec.groups[task.group as usize].gang_size);
+                size.is_some_and(|size| !task.index.is_multiple_of(size))
+            };
+            if until > self.state.clock || ended >= BACKOFFS_PER_COMMAND && !splits_gang() {
                 break;
             }
             jobs.backoffs.remove(&(until, task));
@@ -225,10 +205,11 @@ impl Applier<'_> {
 }
 
 /// Whether a task of `group` may get another attempt after one that ended with `cause`.
-fn may_run_again(spec: &JobSpec, group: u32, cause: End) -> bool {
+fn may_run_again(job: &Job, group: u32, cause: End) -> bool {
+    let spec = &job.spec;
     // The members of a gang run again together, so one group with `no_rerun` decides for all of them.
     let no_rerun = spec.unit_of(group).any(|group| spec.groups[group as usize].no_rerun);
     // In a gang, other members may have started even though this one could not.
     let never_started = cause == End::CouldNotStart(StartFailure::NodeFault) && spec.gang_of(group).is_none();
-    !spec.driven && (!no_rerun || never_started)
+    !spec.driven && !job.input_consumed && (!no_rerun || never_started)
 }

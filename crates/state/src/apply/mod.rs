@@ -8,6 +8,7 @@ mod ceilings;
 mod dependencies;
 mod drains;
 mod exits;
+mod gangs;
 mod logins;
 mod migration;
 mod nodes;
@@ -17,14 +18,17 @@ mod reservations;
 mod restore;
 mod results;
 mod retries;
+mod running;
 mod scaling;
 mod schedules;
 mod secrets;
 mod stale;
 mod starts;
 mod submissions;
+mod task_requests;
 mod updates;
 mod users;
+mod whole_nodes;
 
 use allot_model::{AdminAction, Event, Identity, Name, NodeId, Role, Timestamp, TokenHash, TokenTerms};
 
@@ -32,6 +36,7 @@ use crate::{
     Change, Command, CommandResult, Decision, Exit, LeaderEpoch, Preemption, Rejection, Reply, Stale, State,
     TaskPlacement,
 };
+pub use whole_nodes::GroupSize;
 
 /// The position and time of the log entry that carries a command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,13 +59,14 @@ impl State {
         self.step_usage(previous_clock);
         self.review_avoidances();
         let first_event = events.len();
+        let from_attempt = if let Command::TaskRequest(request) = &command { Some(request.attempt) } else { None };
         let mut applier = Applier { state: self, events };
         applier.end_backoffs();
         applier.enforce_deadlines();
         applier.withdraw_expired_groups(previous_stamp);
         let result = applier.dispatch(command);
         if self.version() >= 2 {
-            events[first_event..].iter().for_each(|event| self.history.audit(event, header.stamp));
+            events[first_event..].iter().for_each(|event| self.history.audit(event, header.stamp, from_attempt));
         }
         result
     }
@@ -105,6 +111,8 @@ impl Applier<'_> {
         match command {
             Command::Bootstrap { admin, token } => self.bootstrap(admin, token)?,
             Command::Request(request) => return self.request(request),
+            Command::TaskRequest(request) => return self.task_request(*request),
+            Command::Fact(fact) => self.state.record_fact(fact)?,
             Command::Join(spec) => return self.join(spec).map(Reply::Joined),
             Command::Exits { exits, refill } => {
                 exits.into_iter().for_each(|(node, exit)| self.apply_exit(node, exit));
@@ -200,7 +208,7 @@ impl Applier<'_> {
             Decision::PurgeJobs(jobs) => jobs.into_iter().for_each(|job| self.state.purge(job)),
             Decision::Evict(blobs) => self.evict(blobs),
             Decision::Fire(firings) => stale = failures(firings, |firing| self.fire(firing)),
-            Decision::Archive(_) | Decision::MoveBlobs(_) | Decision::Slips(_)
+            Decision::Archive(_) | Decision::MoveBlobs(_) | Decision::Slips(_) | Decision::SizeWholeNodes(_)
                 if self.state.version() < 2 =>
             {
                 return Err(Rejection::Malformed);
@@ -208,6 +216,7 @@ impl Applier<'_> {
             Decision::MoveBlobs(blobs) => self.move_blobs(blobs),
             Decision::Archive(step) => stale = failures(vec![*step], |step| self.state.archive(step)),
             Decision::Slips(slips) => slips.into_iter().for_each(|slip| self.state.record_slip(slip)),
+            Decision::SizeWholeNodes(sizes) => self.size_whole_nodes(&sizes),
             Decision::Tick => {}
         }
         Ok(Reply::Decided { stale })
@@ -221,8 +230,7 @@ impl Applier<'_> {
         placement: fn(&T) -> TaskPlacement,
         apply: fn(&mut Self, &[T]) -> Result<(), Stale>,
     ) -> Vec<(u32, Stale)> {
-        let units: Vec<_> =
-            parts.chunk_by(|a, b| self.state.in_one_gang(placement(a), placement(b))).collect();
+        let units = self.state.units(parts, placement);
         let before = self.state.has_budgets().then(|| self.state.clone());
         let mut apply = |unit: &[T]| {
             if let Some(before) = &before {

@@ -21,9 +21,11 @@ impl State {
             let settings = self.queues.get(job.queue).ok_or(Stale::Protected)?.settings.preemption;
             let is_allowed = settings.preemptable && (observed || !settings.observe_only);
             ensure!(is_allowed && !attempt.protected, Stale::Protected);
-            gangs.extend(job.spec.gang_of(victim.task.group).map(|gang| ((job.id, gang.start), (job, gang))));
+            if let Some(gang) = job.spec.gang_of(victim.task.group) {
+                gangs.insert((job.id, gang.start, job.spec.gang_indexes(victim.task).start), (job, victim.task));
+            }
         }
-        let mut members = gangs.into_values().flat_map(|(job, gang)| job.attempts_in(gang));
+        let mut members = gangs.into_values().flat_map(|(job, task)| job.gang_attempts(task));
         let is_whole = members.all(|(id, attempt)| attempt.stop_cause.is_some() || seen.contains(&id));
         ensure!(is_whole, Stale::PartOfAGang);
         if seen.is_empty() { Err(Stale::Unnecessary) } else { Ok(()) }
@@ -36,7 +38,7 @@ impl State {
         others.update(nomination.devices, &nomination.request, |device, amount| device.projected -= amount);
         let capacity = &node.spec.capacity;
         let fits = node.usage.projected().of_those_in(&nomination.request).fits_in(capacity)
-            && node.projected_tasks() <= node.slots()
+            && node.projected_slots() <= node.slots()
             && others.can_give(nomination.devices, &nomination.request, capacity, Device::free_after_stops);
         ensure!(fits, Stale::InsufficientResources);
         self.queues
@@ -146,12 +148,20 @@ impl State {
 
     /// Releases a nomination, and the others of its gang, which are useless without it.
     pub(super) fn release_nomination(&mut self, job: JobId, id: NominationId) {
-        let Some(removed) = self.remove_nomination(job, id) else { return };
-        let Some(gang) = self.jobs.get(job).and_then(|job| job.spec.gang_of(removed.group)) else { return };
-        let members = self.nodes.nominations_of(job).filter(|(_, member)| gang.contains(&member.group));
-        for id in Vec::from_iter(members.map(|(_, member)| member.id)) {
+        for id in self.nominated_with(job, id).unwrap_or_else(|| vec![id]) {
             self.remove_nomination(job, id);
         }
+    }
+
+    /// The nominations of the gang that has nomination `id`. Those of a sweep's gangs follow one another by id.
+    fn nominated_with(&self, job: JobId, id: NominationId) -> Option<Vec<NominationId>> {
+        let group = self.nodes.nomination(job, id)?.1.group;
+        let spec = &self.jobs.get(job)?.spec;
+        let gang = spec.gang_of(group)?;
+        let members = self.nodes.nominations_of(job).filter(|(_, member)| gang.contains(&member.group));
+        let ids = Vec::from_iter(members.map(|(_, member)| member.id));
+        let size = spec.groups[group as usize].gang_size.map_or(usize::MAX, |size| size.max(1) as usize);
+        ids.chunks(size).find(|ids| ids.contains(&id)).map(<[_]>::to_vec)
     }
 
     pub(super) fn release_nominations_of(&mut self, job: JobId) {

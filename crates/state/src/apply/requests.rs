@@ -104,6 +104,7 @@ impl Applier<'_> {
                 self.set_schedule(author, recurrence, spec, first)
             }
             Change::RemoveSchedule { user, name } => self.remove_schedule(author, user, name),
+            Change::Access(access) => self.record_access(author, *access),
             Change::Secret(change) => self.change_secret(author, change),
             Change::StoreBlob(stored) => self.store_blob(author, stored),
             Change::PinBlob { digest, public } => {

@@ -16,12 +16,16 @@ use crate::{
 struct Footprint {
     resources: Resources,
     tasks: usize,
+    /// Whether one of the tasks must have the node to itself.
+    has_exclusive: bool,
     /// The amount of each GPU, by its position.
     devices: BTreeMap<usize, u64>,
 }
 
 impl Footprint {
-    fn add(&mut self, request: &Resources, devices: u64, count: u32) {
+    fn add(&mut self, group: &GroupSpec, devices: u64, count: u32) {
+        let request = &group.request;
+        self.has_exclusive |= group.exclusive;
         self.resources.add_times(request, count.into());
         self.tasks += count as usize;
         device_indexes(devices).for_each(|at| *self.devices.entry(at).or_default() += per_device(request));
@@ -67,7 +71,7 @@ impl State {
                 let [old, new] = [old, job].map(|job| &job.spec.groups[id.task.group as usize]);
                 let is_in_pool = || self.nodes.get(attempt.node).is_some_and(|node| node.spec.pool == *pool);
                 if outlasts(attempt, new, horizon) && !outlasts(attempt, old, horizon) && is_in_pool() {
-                    extended.entry(attempt.node).or_default().add(&new.request, attempt.devices, 1);
+                    extended.entry(attempt.node).or_default().add(new, attempt.devices, 1);
                 }
             }
             let crowds_node = |places: &[TaskPlacement]| {
@@ -96,7 +100,7 @@ impl State {
         let mut all = Footprint::default();
         for place in places {
             let group = reserver.spec.groups.get(place.group as usize);
-            all.add(group.map_or(&Resources::ZERO, |group| &group.request), place.devices, place.count);
+            group.into_iter().for_each(|group| all.add(group, place.devices, place.count));
         }
         let contended = all.resources.of_those_in(&extended.resources);
         let shared_devices =
@@ -106,12 +110,15 @@ impl State {
                 self.jobs.get(id.task.job).and_then(|job| job.attempt(*id)).zip(self.jobs.spec_of(*id));
             if let Some((attempt, group)) = found.filter(|(attempt, group)| outlasts(attempt, group, horizon))
             {
-                all.add(&group.request, attempt.devices, 1);
+                all.add(group, attempt.devices, 1);
             }
         }
-        node.nominations.iter().for_each(|nomination| all.add(&nomination.request, nomination.devices, 1));
+        for nomination in &node.nominations {
+            let group = self.jobs.get(nomination.job).and_then(|job| job.spec.groups.get(nomination.group as usize));
+            group.into_iter().for_each(|group| all.add(group, nomination.devices, 1));
+        }
         !all.resources.of_those_in(&contended).fits_in(&node.spec.capacity)
-            || all.tasks > node.slots()
+            || all.tasks > if all.has_exclusive { 1 } else { node.slots() }
             || shared_devices.iter().any(|at| all.devices[at] > WHOLE_GPU)
     }
 
@@ -125,8 +132,7 @@ impl State {
         let mut amount = Resources::ZERO;
         for at in reserver.spec.unit_of(group) {
             let member = &reserver.spec.groups[at as usize];
-            let count = if reserver.spec.gang_of(at).is_some() { member.count } else { 1 };
-            amount.add_times(&member.request.of_those_in(extended), count.into());
+            amount.add_times(&member.request.of_those_in(extended), reserver.spec.members_of(at).into());
         }
         let capacity = self.nodes.pools().get(pool).cloned().unwrap_or_default();
         let largest = self.queues.rules().largest(pool, &capacity);

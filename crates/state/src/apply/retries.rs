@@ -7,6 +7,7 @@ use allot_model::limits::{AMOUNT, Limits};
 use allot_model::{Event, JobChanged, JobId, JobSpec, Progress, Resource, TaskChoice, UpdateError};
 
 use super::Applier;
+use super::gangs::with_whole_gangs;
 use super::updates::{Tasks, merge};
 use crate::constants::RETRIED_JOBS_NAMED;
 use crate::jobs::Load;
@@ -30,7 +31,12 @@ impl Job {
         }
         tasks.retain(|_, indexes| !indexes.is_empty());
         for at in BTreeSet::from_iter(tasks.keys().filter_map(|at| self.spec.gang_of(*at as u32)).flatten()) {
-            tasks.insert(at as usize, IndexSet::from(0..self.spec.groups[at as usize].count));
+            let (at, spec) = (at as usize, &self.spec.groups[at as usize]);
+            let members = match tasks.remove(&at).filter(|_| spec.gang_size.is_some()) {
+                Some(chosen) => with_whole_gangs(&self.spec, at, chosen),
+                None => IndexSet::from(0..spec.count),
+            };
+            tasks.insert(at, members);
         }
         for (&at, indexes) in &tasks {
             let spec = &self.spec.groups[at];
@@ -112,6 +118,7 @@ impl Applier<'_> {
         time_limit: Option<Duration>,
     ) -> Result<JobChanged, Rejection> {
         let tasks = job.tasks_to_retry(choices, self.state.limits())?;
+        ensure!(!job.input_consumed, job.refusal(UpdateError::InputConsumed(())));
         let has_unstarted_cancelled = job.has_unstarted_cancelled();
         let is_touched = |at: &usize| tasks.contains_key(at) || has_unstarted_cancelled;
         if let Some(unmet) = job.unmet {
@@ -132,6 +139,7 @@ impl Applier<'_> {
         };
         for (at, group) in spec.groups.iter_mut().enumerate().filter(|(at, _)| is_touched(at)) {
             if let Some(bytes) = memory {
+                group.forget_node_size();
                 group.request.set(&Resource::Memory, bytes);
                 group.has_default_memory = false;
             }

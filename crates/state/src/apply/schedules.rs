@@ -31,6 +31,7 @@ impl Applier<'_> {
         first: Timestamp,
     ) -> CommandResult {
         let state = &mut *self.state;
+        ensure!(!spec.stdin().needs_client(), Rejection::Malformed);
         state.dry_run(owner, Change::Submit(spec.clone()))?;
         let limits = state.limits();
         let owned =

@@ -76,7 +76,8 @@ impl Job {
         let spreads_secrets = match change {
             JobChange::Retry { .. } => true,
             JobChange::Update(update) => update.count.is_some() || update.queue.is_some(),
-            JobChange::Hold(_) | JobChange::CancelTasks { .. } => false,
+            // A requeue gives no task more than a preemption would.
+            JobChange::Hold(_) | JobChange::CancelTasks { .. } | JobChange::Requeue(_) => false,
         };
         if spreads_secrets { check_owner(author, &self.user, &self.spec) } else { Ok(()) }
     }

@@ -56,6 +56,9 @@ impl Job {
                     let name = spec.name.clone();
                     return Err(self.refusal(UpdateError::NoRerun(name)));
                 }
+                if self.input_consumed {
+                    return Err(self.refusal(UpdateError::InputConsumed(())));
+                }
                 group.tasks.reset(&tasks);
                 if !self.cancelled {
                     group.wait_again(!spec.after.is_empty(), clock);

@@ -90,6 +90,8 @@ impl Applier<'_> {
             user_number,
             suspect_nodes: Default::default(),
             slip: None,
+            ancestors: Vec::new(),
+            input_consumed: false,
         };
         if after_each.is_some() {
             job.groups.iter_mut().for_each(Group::wait_per_index);
@@ -172,17 +174,22 @@ pub(super) fn is_valid_job(spec: &JobSpec, limits: &Limits) -> bool {
         && spec.largest_gang() <= limits.gang
         && spec.after.len() <= limits.dependencies
         && spec.groups.iter().zip(0..).all(|(group, at)| is_valid_group(spec, group, at, limits))
+        && (!spec.stdin().needs_client() || spec.can_take_input())
 }
 
 fn is_valid_group(job: &JobSpec, group: &GroupSpec, at: u32, limits: &Limits) -> bool {
     let other = |at: u32| job.groups.get(at as usize);
     let has_same_indexes = |at| other(at).is_some_and(|other| other.all_indexes() == group.all_indexes());
-    let may_be_in_gang = group.indexes.is_none() && group.after_each.is_none() && job.after_each.is_none();
+    let may_be_in_gang = (group.indexes.is_none() || group.gang_size.is_some()) && group.after_each.is_none() && job.after_each.is_none();
     group.after.iter().all(|dependency| other(dependency.on).is_some())
         && group.outputs_of.iter().all(|at| other(*at).is_some())
         && group.indexes.as_ref().is_none_or(|indexes| indexes.is_valid() && indexes.count() == group.count)
         && group.after_each.is_none_or(has_same_indexes)
         && (may_be_in_gang || job.gang_of(at).is_none())
+        && group.has_whole_gangs()
+        && (group.gang_size.is_none() || !job.gang && !job.driven)
+        && group.node_size.is_none()
+        && !(group.exclusive && job.driven)
         && (group.count > 0 || job.driven && !job.gang)
         && group.request.has_valid_gpus()
         && group.request.is_valid()

@@ -11,6 +11,7 @@ use allot_model::{
 };
 
 use super::Applier;
+use super::gangs::with_whole_gangs;
 use crate::group::Phase;
 use crate::maps::IndexSet;
 use crate::queues::Destination;
@@ -54,6 +55,16 @@ impl Job {
         position.ok_or_else(|| self.refusal(UpdateError::NoSuchGroup(name.clone())))
     }
 
+    /// Checks that the chosen tasks exist, and returns the position of their group.
+    pub fn group_of(&self, TaskChoice { group, indexes }: &TaskChoice) -> Result<u32, Rejection> {
+        let at = self.group_named(group.as_ref())?;
+        ensure!(indexes.is_valid(), Rejection::Malformed);
+        match self.spec.groups[at].all_indexes().first_missing(indexes) {
+            Some(index) => Err(self.refusal(UpdateError::NoSuchTask(index))),
+            None => Ok(at as u32),
+        }
+    }
+
     /// Checks that the chosen tasks exist, and returns each choice's indexes with its group's position.
     pub(super) fn find_tasks<'a>(
         &self,
@@ -61,13 +72,8 @@ impl Job {
         limits: &Limits,
     ) -> Result<Vec<(usize, &'a Indexes)>, Rejection> {
         let mut found = Vec::new();
-        for TaskChoice { group, indexes } in choices {
-            let at = self.group_named(group.as_ref())?;
-            ensure!(indexes.is_valid(), Rejection::Malformed);
-            if let Some(index) = self.spec.groups[at].all_indexes().first_missing(indexes) {
-                return Err(self.refusal(UpdateError::NoSuchTask(index)));
-            }
-            found.push((at, indexes));
+        for choice in choices {
+            found.push((self.group_of(choice)? as usize, &choice.indexes));
         }
         let total: u64 = found.iter().map(|(_, indexes)| u64::from(indexes.count())).sum();
         ensure!(total <= limits.tasks_per_job.into(), self.refusal(UpdateError::TooManyTasks));
@@ -168,6 +174,7 @@ impl Applier<'_> {
             }
             _ if !job.is_live() => return Err(job.refusal(UpdateError::Finished)),
             JobChange::Update(update) => self.update(author, job, update)?,
+            JobChange::Requeue(tasks) => changed.tasks = self.requeue(job, tasks)?,
             JobChange::Hold(is_held) => self.set_held(job, *is_held),
             JobChange::CancelTasks { tasks, grace } => {
                 changed.tasks = self.cancel_chosen_tasks(job, tasks, *grace)?
@@ -203,11 +210,12 @@ impl Applier<'_> {
     ) -> Result<u32, Rejection> {
         let state = &mut *self.state;
         let chosen = job.find_tasks(choices, state.limits())?;
-        let has_gang = chosen.iter().any(|(group, _)| job.spec.gang_of(*group as u32).is_some());
-        ensure!(!has_gang, job.refusal(UpdateError::Gang));
+        let is_one_gang = |at: usize| job.spec.gang_of(at as u32).is_some() && job.spec.groups[at].gang_size.is_none();
+        ensure!(!chosen.iter().any(|(at, _)| is_one_gang(*at)), job.refusal(UpdateError::Gang));
         state.release_nominations_of(job.id);
         let mut count = 0;
         for (at, tasks) in merge(&chosen) {
+            let tasks = with_whole_gangs(&job.spec, at, tasks);
             let task = |index| TaskId { job: job.id, group: at as u32, index };
             let grace = grace.unwrap_or(job.spec.groups[at].grace);
             let mut live = Vec::new();

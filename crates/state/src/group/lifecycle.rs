@@ -90,6 +90,13 @@ impl Group {
         }
     }
 
+    /// Changes the exit reason of a gang's member that waits for the others.
+    pub(crate) fn replace_exit(&mut self, index: u32, end: End) {
+        if let Some(Task { phase: Phase::Exited(last), .. }) = self.tasks.active.get_mut(&index) {
+            last.end = end;
+        }
+    }
+
     /// Finishes an exited task, or puts it back to waiting. `cause` is the task's own exit reason, or its
     /// gang's. Without `retry`, the task never runs again.
     pub(crate) fn resolve_exit(

@@ -8,7 +8,7 @@ mod table;
 mod task;
 
 use allot_model::format::Since;
-use allot_model::{End, GroupSpec, Indexes, Name, Progress, Spent, TaskCounts, Timestamp};
+use allot_model::{GroupSpec, Indexes, Name, Progress, Spent, TaskCounts, Timestamp};
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
@@ -167,14 +167,6 @@ impl Group {
 
     pub fn live_count(&self) -> u32 {
         self.task_usage.iter().map(|(_, tasks)| tasks.live).sum()
-    }
-
-    /// The index and exit reason of each gang member that has exited and waits for the others.
-    pub(crate) fn exited(&self) -> impl Iterator<Item = (u32, End)> {
-        self.tasks.active.iter().filter_map(|(index, task)| match task.phase {
-            Phase::Exited(last) => Some((*index, last.end)),
-            _ => None,
-        })
     }
 
     pub fn waiting_since(&self) -> Timestamp {

@@ -8,7 +8,7 @@ use allot_model::{Digest, End, GroupSpec, NodeId, NominationId, Retry, Timestamp
 use serde::{Deserialize, Serialize};
 
 use super::outcomes::AttemptOutcome;
-use crate::Claim;
+use crate::{Claim, GangPorts};
 
 /// An order to end an attempt. The attempt's resources stay in use until its agent reports the exit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,6 +66,14 @@ pub struct Attempt {
     /// The log time at which the grace period of `stop` ends. It is zero if that was ordered at version 1.
     #[serde(with = "Since::<2>")]
     pub stop_by: Timestamp,
+    /// Whether the task is to wait again, however this attempt ends.
+    #[serde(with = "Since::<2>")]
+    pub requeued: bool,
+    /// Whether the attempt is a gang's member that must not start yet, because rank 0's agent is to pick the ports.
+    #[serde(with = "Since::<2>")]
+    pub awaits_gang_ports: bool,
+    #[serde(with = "Since::<2>")]
+    pub gang_ports: Option<GangPorts>,
 }
 
 impl Attempt {
@@ -117,6 +125,7 @@ pub(crate) enum Phase {
 pub(super) struct RetryCounters {
     failures: u32,
     losses: u32,
+    /// Requeues count as preemptions.
     preemptions: u32,
     /// How many of those preemptions stopped an attempt that had itself started by a claim.
     pub(super) claims_lost: u32,
@@ -133,16 +142,16 @@ impl RetryCounters {
     /// Counts an attempt that ended for the reason `end`, and decides whether the task runs again.
     pub(super) fn after(&mut self, end: End, retry: Retry, limits: &Limits, clock: Timestamp) -> NextState {
         let (count, limit) = match end {
-            End::Exited(0) | End::Cancelled | End::Released => return NextState::Finished,
+            End::Exited(0) | End::Cancelled | End::Released | End::LeaderEnded(()) => return NextState::Finished,
             _ if end.is_loss() => (&mut self.losses, limits.losses_per_task),
-            End::Preempted => (&mut self.preemptions, limits.preemptions_per_task),
+            End::Preempted | End::Requeued(()) => (&mut self.preemptions, limits.preemptions_per_task),
             _ => (&mut self.failures, retry.limit),
         };
         if *count >= limit {
             return NextState::Finished;
         }
         *count += 1;
-        let backs_off = !end.is_loss() && end != End::Preempted && !retry.backoff.is_zero();
+        let backs_off = !end.is_loss() && !matches!(end, End::Preempted | End::Requeued(())) && !retry.backoff.is_zero();
         NextState::Waiting { until: backs_off.then(|| clock + retry.delay(self.failures)) }
     }
 }

@@ -2,16 +2,18 @@
 //!
 //! An entry is part of the replicated state, so it has facts and no prose, which a release could reword.
 
-use allot_model::{AdminAction, AuditEntry, Event, JobChange, JobUpdate, Timestamp};
+use allot_model::{AdminAction, AttemptId, AuditEntry, Event, JobAccess, JobChange, JobUpdate, Timestamp};
 
 use super::History;
 
 type Details = Vec<(&'static str, Option<String>)>;
 
 impl History {
-    pub(crate) fn audit(&mut self, event: &Event, at: Timestamp) {
+    /// `from_attempt` is the attempt that caused the event with its credential, if one did.
+    pub(crate) fn audit(&mut self, event: &Event, at: Timestamp, from_attempt: Option<AttemptId>) {
         let Some(user) = event.author() else { return };
-        let details = details(event).into_iter().filter_map(|(name, value)| Some((name.into(), value?)));
+        let details = details(event).into_iter().chain([("from_attempt", from_attempt.and_then(text))]);
+        let details = details.filter_map(|(name, value)| Some((name.into(), value?)));
         let action = event.kind().into();
         self.audit.push(AuditEntry {
             at,
@@ -50,8 +52,16 @@ fn details(event: &Event) -> Details {
                 ("count", count.and_then(text)),
                 ("keep", seconds(keep)),
             ],
-            JobChange::CancelTasks { .. } => vec![("tasks", text(tasks))],
+            JobChange::CancelTasks { .. } | JobChange::Requeue(_) => vec![("tasks", text(tasks))],
             JobChange::Hold(_) => Vec::new(),
+        },
+        Event::JobAccessed { access, .. } => match access {
+            JobAccess::Exec { command, terminal } => {
+                vec![("command", text(command)), ("terminal", text(terminal).filter(|_| *terminal))]
+            }
+            JobAccess::Signal(signal, to) => vec![("signal", text(signal.0)), ("to", text(to))],
+            JobAccess::PortForward(port) => vec![("port", text(port))],
+            JobAccess::Attach => Vec::new(),
         },
         Event::ScheduleSet { name, .. } | Event::ScheduleRemoved { name, .. } => {
             vec![("schedule", text(name))]

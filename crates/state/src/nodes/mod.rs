@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::constants::CACHED_BLOBS_PER_NODE;
 use crate::resource_usage::{UsageChange, UsageKind};
-use crate::{CompactMap, Gpus, IdMap, Nomination, ResourceUsage, Stop};
+use crate::{CompactMap, Gpus, IdMap, Nomination, ResourceUsage, Stop, TaskUsage};
 pub use node::{Drain, DrainStage, Incarnation, Node, NodeSpec, NodeStatus, ReadyPeriod};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -119,6 +119,7 @@ impl Nodes {
             gpus,
             stopping: 0,
             leased: 0,
+            exclusive: TaskUsage::default(),
         };
         self.index(&node);
         self.by_id.insert(id, Arc::new(node));
@@ -178,6 +179,9 @@ impl Nodes {
     ) -> Option<&Name> {
         let node = self.get_mut(id)?;
         node.usage.update(change, &spec.request);
+        if spec.exclusive {
+            node.exclusive.update(change);
+        }
         node.gpus.update(devices, &spec.request, |device, amount| match change {
             UsageChange::Add(UsageKind::Live, _) => {
                 device.live += amount;

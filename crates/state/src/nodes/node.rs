@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use allot_model::format::{self, AgentVersion, Since};
 use allot_model::{
-    AttemptId, Digest, Filter, Labels, MirroredNode, Name, NodeId, NodeTemplate, NominationId, OwnerClass,
-    Resource, Resources, Taints, Timestamp, limits,
+    AttemptId, Digest, Filter, Hardware, Labels, MirroredNode, NODE_NAME, Name, NodeId, NodeTemplate, NominationId, OwnerClass,
+    Requirement, Resource, Resources, Taints, Timestamp, limits,
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{CompactMap, Gpus, Nomination, ResourceUsage, Stop, WHOLE_GPU, device_count};
+use crate::{CompactMap, Gpus, Nomination, ResourceUsage, Stop, TaskUsage, WHOLE_GPU, device_count};
 
 /// What an agent reports about its machine.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -91,8 +91,25 @@ impl NodeSpec {
         self.adapter == filter.adapter
             && self.agent_version >= filter.min_agent_version
             && self.takes_tasks_of(&filter.owner)
-            && filter.admits(&self.labels, &self.taints)
+            && filter.selector.0.iter().all(|test| self.meets(test))
+            && filter.untolerated(&self.taints).next().is_none()
             && !filter.avoided.contains(&self.name)
+            && filter.largest.is_none_or(|largest| Hardware::of(&self.capacity).fits_in(largest))
+    }
+
+    pub fn meets(&self, test: &Requirement) -> bool {
+        if test.key == NODE_NAME { test.passes(Some(&self.name)) } else { test.matches(&self.labels) }
+    }
+
+    /// The keys that a selector can test, each with this node's value: its labels and its name.
+    pub fn testable(&self) -> impl Iterator<Item = (&str, &str)> {
+        let labels = self.labels.iter().map(|(key, value)| (key.as_str(), value.as_str()));
+        labels.filter(|(key, _)| *key != NODE_NAME).chain([(NODE_NAME, &*self.name)])
+    }
+
+    /// How many of the node's task slots one task takes. One that takes them all has the node to itself.
+    pub fn slots_of(&self, is_exclusive: bool) -> usize {
+        if is_exclusive { self.max_tasks.max(1) as usize } else { 1 }
     }
 
     pub fn takes_tasks_of(&self, owner: &OwnerClass) -> bool {
@@ -189,6 +206,9 @@ pub struct Node {
     /// The number of attempts that run under a lease.
     #[serde(skip)]
     pub(super) leased: usize,
+    /// The tasks that have the node to themselves.
+    #[serde(skip)]
+    pub(super) exclusive: TaskUsage,
 }
 
 impl Node {
@@ -251,11 +271,22 @@ impl Node {
 
     /// The number of further tasks that the node may run, however small they are.
     pub fn free_slots(&self) -> usize {
-        self.slots().saturating_sub(self.attempts.len() + self.nominations.len())
+        self.idle_slots().saturating_sub(self.slots_taken(self.nominations.len(), self.exclusive.nominated))
     }
 
-    /// The number of tasks once the stopping attempts have gone and the nominated tasks have started.
-    pub fn projected_tasks(&self) -> usize {
-        self.attempts.len() + self.nominations.len() - self.stopping
+    /// The task slots that no attempt uses.
+    pub fn idle_slots(&self) -> usize {
+        self.slots().saturating_sub(self.slots_taken(self.attempts.len(), self.exclusive.live))
+    }
+
+    /// The task slots in use once the stopping attempts have gone and the nominated tasks have started.
+    pub fn projected_slots(&self) -> usize {
+        let TaskUsage { live, stopping, nominated } = self.exclusive;
+        self.slots_taken(self.attempts.len() + self.nominations.len() - self.stopping, live + nominated - stopping)
+    }
+
+    /// The slots of that many tasks, of which some are `exclusive`.
+    fn slots_taken(&self, tasks: usize, exclusive: u32) -> usize {
+        tasks + exclusive as usize * (self.spec.slots_of(true) - 1)
     }
 }

@@ -280,6 +280,7 @@ impl Generator {
         let time_limit = self.pick(&[None, Some(Duration::from_secs(5))]);
         let change = match self.rng.random_range(0..10) {
             0 => JobChange::Hold(self.rng.random_bool(0.3)),
+            1 if state.version() >= 2 => JobChange::Requeue(Vec::from_iter(time_limit.map(|_| some))),
             1..4 => JobChange::CancelTasks { tasks: vec![some], grace: None },
             4..6 => JobChange::Update(JobUpdate {
                 priority: self.pick(&[None, Some(3)]),

@@ -21,6 +21,8 @@ use allot_model::{GPU_MODEL, Resource, Resources, check_text, limits};
 use anyhow::Context;
 
 use self::discovery::Discovery;
+pub use self::listing::{DRIVER, device_file};
+pub use self::smi::parse_information;
 use self::table::{Selection, Slot, Table};
 use crate::config::Config;
 use crate::directory::Directory;

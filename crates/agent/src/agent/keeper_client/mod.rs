@@ -44,6 +44,8 @@ pub struct KeeperClient {
     outgoing: BytesMut,
     watchdog: Watchdog,
     checks: Interval,
+    /// What the keeper was last told of the session with a server.
+    is_reachable: bool,
 }
 
 impl KeeperClient {
@@ -115,10 +117,11 @@ impl KeeperClient {
             outgoing: BytesMut::new(),
             watchdog: Watchdog::new(directory.clone(), keeper.map(|keeper| keeper.process)),
             checks,
+            is_reachable: false,
         }
     }
 
-    fn is_of_previous_release(&self) -> bool {
+    pub fn is_of_previous_release(&self) -> bool {
         self.version() == previous_release::VERSION
     }
 
@@ -153,6 +156,13 @@ impl KeeperClient {
             self.watchdog.start_queued(*id);
         }
         Ok(())
+    }
+
+    /// Tells the keeper whether the clients of steps can reach it, if that has changed.
+    pub fn set_reachable(&mut self, is_reachable: bool) {
+        if std::mem::replace(&mut self.is_reachable, is_reachable) != is_reachable && !self.is_of_previous_release() {
+            let _ = self.queue(&KeeperRequest::Reachable(is_reachable));
+        }
     }
 
     /// Queues a request that may be dropped because it will be repeated. The limit is above [`MAX_BACKLOG`], so

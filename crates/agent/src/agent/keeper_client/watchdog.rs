@@ -61,7 +61,7 @@ impl Watchdog {
                 self.requested.remove(id);
                 return !self.withdrawn.remove(id);
             }
-            KeeperEvent::State(_) | KeeperEvent::Spent(..) | KeeperEvent::Warning(_) => {}
+            KeeperEvent::State(_) | KeeperEvent::Spent(..) | KeeperEvent::Warning(_) | KeeperEvent::Step(_) => {}
         }
         true
     }

@@ -92,6 +92,11 @@ impl Fence {
         }
     }
 
+    /// Returns the file through which a further process enters the attempt's fence, if that is a cgroup of its own.
+    pub fn entry(&self, tag: Tag) -> Option<PathBuf> {
+        self.with_cgroup.contains(&tag).then(|| self.base.path.join(tag.cgroup()).join("tasks"))
+    }
+
     /// Returns the cgroup that the caller must remove, if there is one.
     pub fn release(&mut self, tag: Tag) -> Option<PathBuf> {
         self.with_cgroup.remove(&tag).then(|| self.base.path.join(tag.cgroup()))

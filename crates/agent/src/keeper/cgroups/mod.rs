@@ -123,14 +123,20 @@ impl Cgroups {
                 write(&path.join(file), &value.to_string())
                     .or_else(|error| if is_required { Err(error) } else { Ok(()) })?;
             }
-            // A thread that moves only itself takes no machine-wide lock, but only v1 allows that.
-            File::options().write(true).open(path.join(base.version.pick("tasks", "cgroup.procs")))
+            File::options().write(true).open(base.entry(tag))
         };
         let mut entries = self.hierarchies.iter().map(create).collect::<io::Result<Vec<_>>>()?;
         if let Ok(fence) = &mut self.fence {
             entries.extend(fence.apply(tag, gpus)?);
         }
         Ok(entries)
+    }
+
+    /// Returns the same files as [`Self::create`] did, for a further process.
+    pub fn entries(&self, tag: Tag) -> io::Result<Vec<File>> {
+        let fence = self.fence.as_ref().ok().and_then(|fence| fence.entry(tag));
+        let paths = self.hierarchies.iter().map(|base| base.entry(tag)).chain(fence);
+        paths.map(|path| File::options().write(true).open(path)).collect()
     }
 
     /// Under v2, the OOM killer kills the whole cgroup. Under v1 it kills one process, and the keeper must kill the
@@ -230,6 +236,11 @@ impl Hierarchy {
         lock.lock()?;
         self.enable_for_children()?;
         Ok(lock)
+    }
+
+    /// A thread that moves only itself takes no machine-wide lock, but only v1 allows that.
+    fn entry(&self, tag: Tag) -> PathBuf {
+        self.path.join(tag.cgroup()).join(self.version.pick("tasks", "cgroup.procs"))
     }
 
     /// A memory cgroup is not reused, since it would keep the last task's page cache and peak.

@@ -7,6 +7,7 @@
 mod homes;
 mod mounts;
 mod names;
+mod namespace;
 mod passage;
 
 use std::collections::{HashMap, HashSet};
@@ -20,6 +21,7 @@ use self::mounts::SHM;
 pub use self::mounts::{Mount, enter_new_namespace};
 use self::names::Names;
 pub use self::names::remove_copies;
+pub use self::namespace::Namespace;
 use super::scratch::Scratch;
 use crate::account::Account;
 use crate::directory::Directory;
@@ -46,7 +48,6 @@ struct Live {
     id: AttemptId,
     account: Account,
     home: PathBuf,
-    pid: Option<i32>,
 }
 
 /// Which mounts work on this machine.
@@ -101,7 +102,7 @@ impl Isolation {
                 mounts.extend(passage::mounts(&tasks, &cover, account, spec.workdir.as_deref())?);
             }
             mounts.extend(support.hidden_processes.then(Mount::own_processes));
-            self.live.insert(tag, Live { id, account: account.clone(), home, pid: None });
+            self.live.insert(tag, Live { id, account: account.clone(), home });
         }
         // A new file system there would hide the working directory.
         let works_in_shm = spec.workdir.as_ref().is_some_and(|path| Path::new(path).starts_with(SHM));
@@ -109,12 +110,6 @@ impl Isolation {
             mounts.push(Mount::shm(spec.limits.memory)?);
         }
         Ok(mounts)
-    }
-
-    pub fn started(&mut self, tag: Tag, pid: i32) {
-        if let Some(live) = self.live.get_mut(&tag) {
-            live.pid = Some(pid);
-        }
     }
 
     pub fn release(&mut self, tag: Tag) {
@@ -131,19 +126,19 @@ impl Isolation {
         self.homes.discard(home, scratch);
     }
 
-    /// The periodic checks. `is_child` tells whether a pid is still that of an attempt's unreaped process.
-    pub fn check(&mut self, scratch: &Scratch, is_child: impl Fn(Tag, i32) -> bool) {
+    /// The periodic checks. `namespaces` gives the paths of the mount namespaces that an attempt's processes use.
+    pub fn check(&mut self, scratch: &Scratch, namespaces: impl Fn(Tag) -> Vec<String>) {
         let in_use = || self.live.values().map(|live| live.account.uid).collect::<HashSet<_>>();
         self.homes.remove_unused(in_use, scratch);
         if !self.support.is_some_and(|support| support.names) || !self.names.refresh() {
             return;
         }
         let mut running = Vec::new();
-        for (tag, Live { id, account, home, pid }) in &self.live {
+        for (tag, Live { id, account, home }) in &self.live {
             let dir = self.directory.attempt(*id);
             // On a full disk, the task goes without its name.
             let _ = self.names.write_copies(&dir, account, home);
-            running.extend(pid.filter(|pid| is_child(*tag, *pid)).map(|pid| (pid, self.absolute.join(dir))));
+            running.extend(namespaces(*tag).into_iter().map(|path| (path, self.absolute.join(&dir))));
         }
         names::mount_again(&running);
     }

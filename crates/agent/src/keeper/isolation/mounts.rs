@@ -13,6 +13,7 @@ use crate::keeper::syscall::syscall;
 
 pub const SHM: &str = "/dev/shm";
 
+#[derive(Clone)]
 pub struct Mount {
     source: CString,
     target: CString,

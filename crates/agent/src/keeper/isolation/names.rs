@@ -10,6 +10,7 @@ use allot_cache::{Stamp, stamp};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::mounts::{Mount, on_own_thread};
+use super::namespace::is_trusted;
 use crate::account::Account;
 
 pub const FILES: [&str; 2] = ["/etc/passwd", "/etc/group"];
@@ -78,17 +79,15 @@ fn stamps() -> [Option<Stamp>; 2] {
 
 /// When the host replaces a file, as `useradd` does, the kernel unmounts what covers it in every namespace.
 ///
-/// Each item is a task's first process, with the absolute path of the directory that has its copies.
-pub fn mount_again(tasks: &[(i32, PathBuf)]) {
+/// Each item is the path of a task's namespace, with the absolute path of the directory that has its copies.
+pub fn mount_again(tasks: &[(String, PathBuf)]) {
     on_own_thread(|| {
         let own_mounts = identity("/proc/self/ns/mnt")?;
-        let own_users = identity("/proc/self/ns/user");
-        for (pid, dir) in tasks {
-            let Ok(namespace) = File::open(format!("/proc/{pid}/ns/mnt")) else { continue };
-            // A process that has only just been created is still in the keeper's namespace. One that has made a user
-            // namespace decides where its paths lead, and could have root mount any file for it.
+        for (path, dir) in tasks {
+            let Ok(namespace) = File::open(path) else { continue };
+            // A process that has only just been created is still in the keeper's namespace.
             let is_as_made = namespace.metadata().is_ok_and(|found| (found.dev(), found.ino()) != own_mounts)
-                && identity(format!("/proc/{pid}/ns/user")) == own_users;
+                && is_trusted(&namespace);
             if !is_as_made
                 || move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Mount)).is_err()
             {

@@ -6,14 +6,21 @@ use std::time::{Duration, Instant};
 use allot_model::{AttemptId, End, Spent};
 
 use super::lingering::Linger;
+use super::pmi::PmiSocket;
 use crate::keeper::capture::Capture;
+use crate::keeper::isolation::Namespace;
 use crate::keeper::process_tree::ProcessTree;
 use crate::keeper::spawn::Start;
+use crate::protocol::ProcessSpec;
 
 pub struct Attempt {
     pub id: AttemptId,
-    pub user: String,
-    pub grace: Duration,
+    /// Its environment is complete, as the first process got it.
+    pub spec: Box<ProcessSpec>,
+    pub namespace: Namespace,
+    pub pmi: Option<PmiSocket>,
+    /// The inodes of listening sockets that are known to be the attempt's.
+    pub listeners: Vec<u64>,
     pub tree: ProcessTree,
     /// This is kept until the main process is known to have passed `exec`.
     pub start: Option<Start>,
@@ -30,6 +37,9 @@ pub struct Attempt {
     /// time for SIGKILL.
     pub deadline: Option<Instant>,
     pub linger: Option<Linger>,
+    /// This is the time for the early signal until the exit reason is decided, and then for a SIGTERM that follows it.
+    pub signal_at: Option<Instant>,
+    pub has_had_early_signal: bool,
     /// A line that explains the attempt's end, for its standard error.
     pub note: Option<String>,
     pub warned: bool,
@@ -45,6 +55,11 @@ pub struct Attempt {
 }
 
 impl Attempt {
+    /// Whether the first process has yet to pass `exec`, or has failed to.
+    pub fn is_starting(&self) -> bool {
+        self.start.as_ref().is_some_and(|start| start.process.is_pending() || start.process.error().is_some())
+    }
+
     pub fn has_open_pipe(&self) -> bool {
         self.output.iter().any(Capture::is_open)
     }

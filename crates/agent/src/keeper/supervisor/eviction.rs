@@ -97,7 +97,7 @@ impl Supervisor {
             }
         } else if disk.is_nearly_full()
             && now >= eviction.measure_at
-            && self.attempts.values().next().is_some_and(|any| self.has_user_other_than(&any.user))
+            && self.attempts.values().next().is_some_and(|any| self.has_user_other_than(&any.spec.user))
         {
             self.measure(disk, now);
         }
@@ -105,7 +105,7 @@ impl Supervisor {
 
     fn has_user_other_than(&self, user: &str) -> bool {
         let arrived = self.eviction.arrivals.iter().filter(|(_, at)| at.elapsed() < ARRIVAL_COUNTS_FOR);
-        let running = self.attempts.values().map(|attempt| &attempt.user);
+        let running = self.attempts.values().map(|attempt| &attempt.spec.user);
         running.chain(arrived.map(|(other, _)| other)).any(|other| other != user)
     }
 
@@ -138,7 +138,7 @@ impl Supervisor {
         let is_due = disk.is_nearly_full()
             && disk.is_substantial(largest.usage)
             && (has_waited || disk.percent_used_by(largest.usage) >= OVERWHELMING_PERCENT);
-        if !is_due || attempt.is_evicted || !self.has_user_other_than(&attempt.user) {
+        if !is_due || attempt.is_evicted || !self.has_user_other_than(&attempt.spec.user) {
             return;
         }
         let note = format!(

@@ -60,7 +60,7 @@ impl Supervisor {
         let Some(attempt) = self.attempts.get_mut(&tag) else { return };
         let waits_for_reader = attempt.waits_for_reader();
         let Some(linger) = &mut attempt.linger else { return };
-        let members = attempt.tree.members(table);
+        let members = attempt.tree.members_below(table, |root| !self.steps.has_process(root));
         let pids = || members.iter().map(|member| member.process.pid);
         linger.has_filter |= pids().any(procfs::reads_a_pipe);
         // A filter whose input has ended will exit by itself. One such as `sort` or `xz` is silent until then.

@@ -2,15 +2,18 @@
 
 mod attempt;
 mod eviction;
+mod finishing;
 mod lingering;
 mod pausing;
+mod pmi;
+mod signals;
 mod starting;
+mod steps;
 
 use std::cell::LazyCell;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -20,7 +23,8 @@ use rustix::process::Signal;
 use self::attempt::Attempt;
 use self::eviction::Eviction;
 use self::lingering::Linger;
-use super::cgroups::{Cgroups, OomKill};
+use self::steps::{Deferred, RETRY_INTERVAL};
+use super::cgroups::Cgroups;
 use super::exec::Starting;
 use super::isolation::Isolation;
 use super::leases::{Due, Leases};
@@ -28,14 +32,14 @@ use super::read_only_cache;
 use super::reaping::{self, ChildExit};
 use super::scratch::Scratch;
 use super::spawn::{Spawner, StartError};
+use super::steps::{Steps, TOKENS as STEP_TOKENS};
 use super::temp_dirs::TempDirs;
 use crate::directory::Directory;
 use crate::journal::JournalState;
 use crate::procfs::{self, ProcessTable, Status};
+use crate::protocol::Held;
 use crate::tag::Tag;
 
-const NODE_OUT_OF_MEMORY: &str =
-    "the node ran out of memory, and its kernel killed a task that was within its request";
 /// The size of a pipe.
 const BUFFER_BYTES: usize = 64 << 10;
 /// How long an attempt waits for an attached reader that is silent. This is long enough for the reader to change
@@ -60,6 +64,8 @@ pub struct Supervisor {
     pub cgroups: Cgroups,
     pub leases: Leases,
     pub scratch: Scratch,
+    pub steps: Steps,
+    deferred: Vec<Deferred>,
     temp_dirs: TempDirs,
     isolation: Isolation,
     eviction: Eviction,
@@ -71,6 +77,7 @@ pub struct Supervisor {
     /// The attempts whose exit reason is decided.
     ending: BTreeSet<Tag>,
     deadlines: BTreeSet<(Instant, Tag)>,
+    signal_timers: BTreeSet<(Instant, Tag)>,
     /// The attempts whose output is blocked until their readers catch up.
     blocked: BTreeSet<Tag>,
     /// Whether a process has died, or a signal has become due, since the last sweep.
@@ -99,6 +106,8 @@ impl Supervisor {
             scratch: Scratch::open(&directory, journal)?,
             isolation: Isolation::new(directory.clone(), &temp_dirs.absolute, cache_is_read_only),
             eviction: Eviction::new(&directory),
+            steps: Steps::new(poll.clone()),
+            deferred: Vec::new(),
             temp_dirs,
             directory,
             poll,
@@ -107,6 +116,7 @@ impl Supervisor {
             withdrawn: HashMap::new(),
             ending: BTreeSet::new(),
             deadlines: BTreeSet::new(),
+            signal_timers: BTreeSet::new(),
             blocked: BTreeSet::new(),
             needs_sweep: false,
             reports: Vec::new(),
@@ -120,10 +130,22 @@ impl Supervisor {
 
     pub fn next_deadline(&self) -> Option<Instant> {
         let disk_check = (!self.attempts.is_empty()).then_some(self.eviction.check_at);
-        self.deadlines.first().map(|(deadline, _)| *deadline).into_iter().chain(disk_check).min()
+        let retry = (!self.deferred.is_empty()).then(|| after(RETRY_INTERVAL));
+        let [deadline, signal] = [&self.deadlines, &self.signal_timers].map(|it| it.first().map(|(at, _)| *at));
+        [disk_check, retry, deadline, signal, self.steps.next_deadline()].into_iter().flatten().min()
+    }
+
+    pub fn held(&self) -> BTreeMap<AttemptId, Held> {
+        let all = self.attempts.values().map(|attempt| (attempt.id, attempt.spec.extras.held.clone()));
+        all.filter(|(_, held)| *held != Held::default()).collect()
     }
 
     pub fn pump(&mut self, token: u64) {
+        if STEP_TOKENS.contains(&token) {
+            return self.steps.wake(token);
+        } else if token & pmi::TOKEN_BIT != 0 {
+            return self.pump_pmi(Tag(token ^ pmi::TOKEN_BIT));
+        }
         let tag = Tag(token >> 1);
         let Some(attempt) = self.attempts.get_mut(&tag) else { return };
         attempt.output[(token & 1) as usize].pump(&mut self.buffer);
@@ -164,21 +186,31 @@ impl Supervisor {
         if self.withdraw(tag, end) {
             return;
         }
+        let term_delay = self.term_delay(tag, end, grace);
         let Some(attempt) = self.attempts.get_mut(&tag) else { return };
+        let is_first_stop = attempt.end.is_none();
         attempt.is_lost |= end == End::NodeLost;
         let grace = if attempt.is_lost && attempt.paused_at.is_some() { Some(Duration::ZERO) } else { grace };
         attempt.end = Some(attempt.end.map_or(end, |earlier| merge_reasons(earlier, end)));
-        self.terminate(tag, grace);
+        self.schedule_kill(tag, grace);
+        match term_delay {
+            Some(delay) => self.delay_term(tag, delay, is_first_stop),
+            None => self.send_term(tag),
+        }
     }
 
     /// Makes SIGTERM due now, and SIGKILL after the grace period.
     fn terminate(&mut self, tag: Tag, grace: Option<Duration>) {
+        self.schedule_kill(tag, grace);
+        self.send_term(tag);
+    }
+
+    fn schedule_kill(&mut self, tag: Tag, grace: Option<Duration>) {
         let Some(attempt) = self.attempts.get_mut(&tag) else { return };
-        let kill_at = after(grace.unwrap_or(attempt.grace));
+        let kill_at = after(grace.unwrap_or(attempt.spec.grace));
         let is_first = self.ending.insert(tag) || attempt.linger.take().is_some();
         let deadline =
             if is_first { Some(kill_at) } else { attempt.deadline.map(|earlier| earlier.min(kill_at)) };
-        attempt.tree.set_signal(Signal::TERM);
         self.set_deadline(tag, deadline);
         self.needs_sweep = true;
     }
@@ -194,6 +226,7 @@ impl Supervisor {
     fn schedule_time_limit(&mut self, tag: Tag) {
         if let Some(attempt) = self.attempts.get(&tag).filter(|attempt| attempt.end.is_none()) {
             self.set_deadline(tag, attempt.time_left().map(after));
+            self.schedule_early_signal(tag);
         }
     }
 
@@ -220,8 +253,11 @@ impl Supervisor {
             let Some(Some(tag)) = self.children.remove(&pid) else { continue };
             let Some(attempt) = self.attempts.get_mut(&tag) else { continue };
             attempt.spent.add(spent);
+            self.steps.reaped(pid, end, attempt.tree.is_stopping());
             if attempt.tree.reaped(pid) {
                 self.main_exited(tag, end);
+            } else {
+                self.note_helper_exit(tag, pid);
             }
         }
     }
@@ -238,8 +274,12 @@ impl Supervisor {
             let deadline = attempt.linger.insert(Linger::new(Instant::now())).ends_at();
             self.ending.insert(tag);
             self.set_deadline(tag, Some(deadline));
+            self.set_signal_timer(tag, None);
         } else if attempt.end.is_none() {
             self.stop(tag, end, None);
+        } else {
+            // The task has finished acting on its early signal, if it had one.
+            self.send_term(tag);
         }
     }
 
@@ -260,12 +300,16 @@ impl Supervisor {
     }
 
     pub fn check_isolation(&mut self) {
-        self.isolation.check(&self.scratch, |tag, pid| self.children.get(&pid) == Some(&Some(tag)));
+        self.isolation.check(&self.scratch, |tag| {
+ self.attempts.get(&tag).map(|it| it.namespace.paths(it.tree.main())).unwrap_or_default()
+});
     }
 
     /// Acts on deadlines, sends the signals that are due, and ends the attempts that are gone.
     pub fn advance(&mut self, now: Instant) -> Vec<Report> {
         self.check_disk(now);
+        self.advance_steps(now);
+        self.send_due_signals(now);
         let mut overdue = Vec::new();
         let mut to_pause = Vec::new();
         for (tag, due) in self.leases.take_due() {
@@ -322,7 +366,7 @@ impl Supervisor {
                 let warning = format!("cannot stop a process of attempt {}: {error}", attempt.id);
                 self.reports.push(Report::Warning(warning));
             }
-            if listed && attempt.tree.is_gone() {
+            if listed && attempt.tree.is_gone() && !self.kill_helper(tag) {
                 self.finish(tag);
             }
         }
@@ -352,58 +396,6 @@ impl Supervisor {
             let orphan = Status::of(orphan)?;
             self.attempts.iter().find(|(_, attempt)| attempt.tree.owns(&orphan)).map(|(tag, _)| *tag)
         })
-    }
-
-    fn remove(&mut self, tag: Tag) -> Option<Attempt> {
-        self.set_deadline(tag, None);
-        self.ending.remove(&tag);
-        self.leases.remove(tag);
-        self.attempts.remove(&tag)
-    }
-
-    fn release(&mut self, tag: Tag, temp_dir: Option<PathBuf>) {
-        self.cgroups.remove(tag);
-        self.isolation.release(tag);
-        if let Some(dir) = temp_dir {
-            self.scratch.discard(dir);
-        }
-    }
-
-    fn finish(&mut self, tag: Tag) {
-        let Some(attempt) = self.remove(tag) else { return };
-        if attempt.is_evicted {
-            self.eviction.release_reserve();
-        }
-        let Attempt { id, output, end: Some(mut end), temp_dir, note, started, mut spent, .. } = attempt
-        else {
-            return;
-        };
-        let limit = (!end.is_success()).then(|| self.cgroups.process_limit_met(tag)).flatten();
-        let limit = limit.map(|limit| {
-            format!("the task met this node's limit of {limit} processes and threads (max_processes)")
-        });
-        let ended_by_itself = matches!(end, End::Exited(_) | End::Signalled(_) | End::OutOfMemory { .. });
-        let oom_kill = if ended_by_itself { self.cgroups.oom_kill(tag) } else { None };
-        let shortage = (oom_kill == Some(OomKill::NodeOutOfMemory)).then(|| NODE_OUT_OF_MEMORY.to_owned());
-        let last_line = shortage.or(limit).or(note).map(|note| format!("allot: {note}\n"));
-        let [stdout, stderr] = output;
-        let saved = stdout.finish(&mut self.buffer, None).and(stderr.finish(&mut self.buffer, last_line));
-        self.reports.extend(saved.err().map(|error| Report::LostOutput(id, error)));
-        spent.run_time_us = started.elapsed().as_micros() as u64;
-        self.cgroups.measure(tag, &mut spent);
-        match oom_kill {
-            Some(OomKill::OverLimit) => {
-                end = End::OutOfMemory { peak_mib: ((spent.peak_memory + (1 << 19)) >> 20) as u32 };
-            }
-            // The servers of every release run a lost task again without using a retry, up to their limit on losses.
-            Some(OomKill::NodeOutOfMemory) => {
-                end = End::NodeLost;
-                self.reports.push(Report::Warning(format!("attempt {id} is lost: {NODE_OUT_OF_MEMORY}")));
-            }
-            None => {}
-        }
-        self.release(tag, temp_dir);
-        self.reports.push(Report::Ended(id, end, Some(spent)));
     }
 }
 

@@ -7,9 +7,10 @@ mod tests;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use allot_model::file::{GroupDraft, JobDraft};
+use allot_model::file::{GangSize, GroupDraft, JobDraft};
 use allot_model::{
-    Dependency, Filter, GroupSpec, Invalid, JobSpec, OnDisconnect, Resource, Retry, Selector, Sweep, Taint,
+    Dependency, Filter, GroupSpec, Invalid, JobSpec, OnDisconnect, Resource, Retry, Selector, Stdin, Sweep, Taint,
+    parse_port_name,
 };
 
 use super::{all, millis, same_variants};
@@ -43,7 +44,7 @@ impl From<&JobSpec> for proto::JobSpec {
             queue: queue.as_ref().map(ToString::to_string),
             priority: *priority,
             pool: pool.as_deref().map(Into::into),
-            groups: groups.iter().map(|group| group_spec(group, spec)).collect(),
+            groups: groups.iter().map(|group| group_spec(&group.unscaled(), spec)).collect(),
             after: after.iter().map(Into::into).collect(),
             gang: *gang,
             after_each: after_each.as_ref().map(Into::into),
@@ -59,8 +60,10 @@ fn group_spec(group: &GroupSpec, job: &JobSpec) -> proto::GroupSpec {
     let GroupSpec {
         name,
         count,
-        request,
-        filter: Filter { selector, tolerations, adapter: _, min_agent_version: _, owner: _, avoided: _ },
+        // The leader raises the request of an exclusive group, and `asked` gives it as it was.
+        request: _,
+        node_size: _,
+        filter: Filter { selector, tolerations, adapter: _, min_agent_version: _, owner: _, avoided: _, largest: _ },
         after,
         after_each,
         outputs_of,
@@ -76,6 +79,12 @@ fn group_spec(group: &GroupSpec, job: &JobSpec) -> proto::GroupSpec {
         optional_outputs,
         within,
         has_default_memory,
+        gang_size,
+        one_per_node,
+        end_with_leader,
+        exclusive,
+        on_nodes,
+        not_on_nodes,
         // Only `apply` sets this.
         has_default_time_limit: _,
         // These two make up `on_disconnect`.
@@ -86,14 +95,14 @@ fn group_spec(group: &GroupSpec, job: &JobSpec) -> proto::GroupSpec {
         group: job.group_name(dependency.on),
         condition: proto::Condition::from(dependency.condition).into(),
     };
-    let mut request = proto::Resources::from(request);
+    let mut request = proto::Resources::from(group.asked());
     // A zero must be sent for these two, or they would take their defaults.
     for resource in [Resource::Cpu, Resource::Memory] {
         request.amounts.entry(resource.name().into()).or_insert(0);
     }
     proto::GroupSpec {
         name: Some(name.to_string()),
-        count: Some(*count),
+        count: gang_size.is_none().then_some(*count),
         request: Some(request),
         launch: launch.clone().map(Into::into),
         retries: *limit,
@@ -102,7 +111,7 @@ fn group_spec(group: &GroupSpec, job: &JobSpec) -> proto::GroupSpec {
         grace_ms: Some(millis(*grace)),
         stop_on_disconnect: group.on_disconnect() == OnDisconnect::Stop,
         on_disconnect: proto::OnDisconnect::from(group.on_disconnect()).into(),
-        tiny_memory: Resource::Memory.is_implausible(group.request.get(&Resource::Memory)),
+        tiny_memory: Resource::Memory.is_implausible(group.asked().get(&Resource::Memory)),
         selector: selector.0.iter().map(Into::into).collect(),
         tolerations: tolerations.iter().map(|taint| taint.as_str().into()).collect(),
         after: after.iter().map(dependency).collect(),
@@ -115,6 +124,13 @@ fn group_spec(group: &GroupSpec, job: &JobSpec) -> proto::GroupSpec {
         gang: *gang,
         within: within.as_deref().map(Into::into),
         default_memory: *has_default_memory,
+        gang_size: *gang_size,
+        one_per_node: *one_per_node,
+        end_with_leader: *end_with_leader,
+        exclusive: *exclusive,
+        on_nodes: on_nodes.iter().cloned().collect(),
+        not_on_nodes: not_on_nodes.iter().cloned().collect(),
+        on_every_member: !group.is_leader_only() && group.runs_mpi_launcher(),
     }
 }
 
@@ -151,6 +167,8 @@ impl proto::JobSpec {
             within,
         } = self;
         let attached = groups.iter().flat_map(|group| &group.launch).any(|launch| launch.attached);
+        let mut inputs = groups.iter().flat_map(|group| &group.launch).map(proto::Launch::read_stdin);
+        let stdin = inputs.find(|stdin| *stdin != Stdin::Null);
         let draft = JobDraft {
             name,
             key,
@@ -167,7 +185,11 @@ impl proto::JobSpec {
             common: GroupDraft::default(),
             groups: all(groups)?,
         };
-        resolve(draft).map(|job| if attached { job.attached() } else { job })
+        let job = resolve(draft).map(|job| if attached { job.attached() } else { job })?;
+        match stdin {
+            Some(stdin) => job.with_stdin(stdin),
+            None => Ok(job),
+        }
     }
 }
 
@@ -197,7 +219,7 @@ impl proto::GroupSpec {
         // A sweep with no values stands for `{index}` and a count. Clients send a count of 1 even if the
         // submitter gave none, so without a sweep it does not make `{index}` a placeholder.
         if launch.sweep.take_if(has_no_values).is_some() {
-            self.count.get_or_insert(1);
+            self.count.get_or_insert(self.gang_size.unwrap_or(1));
         } else if launch.sweep.is_none() && self.indexes.is_none() && self.after_each.is_none() {
             self.count.take_if(|count| *count == 1);
         }
@@ -233,6 +255,13 @@ impl TryFrom<proto::GroupSpec> for GroupDraft {
             within,
             tiny_memory: _,
             default_memory: _,
+            gang_size,
+            one_per_node,
+            end_with_leader,
+            exclusive,
+            on_nodes,
+            not_on_nodes,
+            on_every_member,
         } = group;
         let proto::Launch {
             command,
@@ -244,7 +273,13 @@ impl TryFrom<proto::GroupSpec> for GroupDraft {
             sweep,
             checkpoints,
             secrets,
+            ports,
+            signal,
+            stdin,
+            terminal_size: _,
+            leader_only,
         } = launch.unwrap_or_default();
+        proto::Stdin::try_from(stdin).map_err(|_| Invalid("unknown `stdin`".into()))?;
         // A launch lists the optional outputs too.
         let optional = BTreeSet::from_iter(&optional_outputs);
         outputs.retain(|path| !optional.contains(path));
@@ -289,6 +324,15 @@ impl TryFrom<proto::GroupSpec> for GroupDraft {
             optional_outputs,
             checkpoints,
             secrets: secrets.into_iter().collect(),
+            ports: ports.iter().map(|name| parse_port_name(name)).collect::<Result<_, _>>()?,
+            signal: signal.map(TryInto::try_into).transpose()?,
+            leader_only: (leader_only || on_every_member).then_some(leader_only),
+            gang_size: gang_size.map(GangSize::Tasks),
+            one_per_node: Some(one_per_node),
+            end_with_leader: Some(end_with_leader),
+            exclusive: Some(exclusive),
+            on_nodes: on_nodes.into_iter().collect(),
+            not_on_nodes: not_on_nodes.into_iter().collect(),
         })
     }
 }

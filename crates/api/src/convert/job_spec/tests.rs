@@ -4,11 +4,11 @@ use allot_model::{Input, InputKind};
 
 use super::*;
 
-/// Keys that are other spellings of `resources`, `selector` and `each_row`, and so are never printed.
-const SHORT_KEYS: [&str; 5] = ["cpu", "memory", "gpu", "gpu_model", "each_line"];
+/// Keys that are other spellings of `resources`, `selector`, `each_row` and `gang_size`, and so are never printed.
+const SHORT_KEYS: [&str; 6] = ["cpu", "memory", "gpu", "gpu_model", "each_line", "nodes"];
 
 /// Jobs as `to_file` prints them. Between them they give every key a value that is not its default.
-const FILES: [&str; 2] = [
+const FILES: [&str; 3] = [
     r#"name = "etl"
 key = "nightly"
 queue = "root.prod"
@@ -75,6 +75,36 @@ gang = true
 within = "rack"
 on_disconnect = "continue"
 "#,
+    r#"name = "search"
+
+[[group]]
+name = "trials"
+indexes = "0,2"
+command = ["mpirun", "train", "{lr}"]
+param.lr = ["1", "2", "3"]
+resources.cpu = "1"
+resources.memory = "1Gi"
+on_nodes = ["n1", "n2", "n3"]
+not_on_nodes = ["n4"]
+gang = true
+gang_size = 2
+one_per_node = true
+exclusive = true
+end_with_leader = true
+leader_only = true
+ports = ["board", "web"]
+signal = "all:USR1@30s"
+max_running = 1
+
+[[group]]
+name = "everywhere"
+count = 2
+command = ["mpirun", "probe"]
+resources.cpu = "1"
+resources.memory = "1Gi"
+gang = true
+leader_only = false
+"#,
 ];
 
 fn resolve(file: &str) -> JobSpec {
@@ -101,6 +131,21 @@ fn every_declared_field_survives_from_a_file_through_protobuf_and_back() {
         assert_eq!(received, spec);
         assert_eq!(received.to_file(), file);
         assert_eq!(proto::JobSpec::from(&spec).into_stored().unwrap(), spec);
+    }
+}
+
+#[test]
+fn standard_input_survives_protobuf_and_needs_one_reader() {
+    let terminal = Stdin::Terminal(allot_model::TerminalSize { rows: 24, columns: 80 });
+    for stdin in [Stdin::Stream, terminal, Stdin::Unreadable] {
+        let spec = resolve("command = ['cat']\nnodes = 2").with_stdin(stdin).unwrap();
+        assert_eq!(spec.groups[0].no_rerun, stdin == terminal);
+        assert_eq!(JobSpec::try_from(proto::JobSpec::from(&spec)).unwrap(), spec);
+
+        let mut several = proto::JobSpec::from(&spec);
+        let group = &mut several.groups[0];
+        (group.gang, group.one_per_node) = (false, false);
+        assert_eq!(JobSpec::try_from(several).is_ok(), stdin == Stdin::Unreadable, "{stdin:?}");
     }
 }
 

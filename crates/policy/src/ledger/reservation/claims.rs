@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use allot_model::{AttemptId, NodeId, Resources, Timestamp};
+use allot_model::{AttemptId, NodeId, Timestamp};
 use allot_state::{Preemption, State};
 
 use super::reserver::Reserver;
@@ -11,21 +11,22 @@ use super::timeline::{EndTime, end_from};
 use super::{ends_in_time, is_for};
 use crate::ledger::ask::Ask;
 use crate::ledger::pool::Pool;
+use crate::need::TaskSize;
 use crate::nodes::NodeInfo;
 
 /// A task that a claim adds to a node or takes from it, and that would be running there at a promised start.
 struct Change<'a> {
     node: NodeId,
     is_added: bool,
-    request: &'a Resources,
+    size: TaskSize<'a>,
     devices: u64,
 }
 
 impl Change<'_> {
     fn apply(&self, later: &mut NodeInfo) {
         match self.is_added {
-            true => later.add_projected(self.request, self.devices),
-            false => later.remove_projected(self.request, self.devices),
+            true => later.add_projected(self.size, self.devices),
+            false => later.remove_projected(self.size, self.devices),
         }
     }
 }
@@ -59,7 +60,7 @@ fn changes_at<'a>(
             changes.push(Change {
                 node: attempt.node,
                 is_added: will_stay,
-                request: &spec.request,
+                size: TaskSize::of(spec),
                 devices: attempt.devices,
             });
         }
@@ -68,7 +69,7 @@ fn changes_at<'a>(
     for &Preemption { job, group, node, devices, .. } in claim {
         let Some(spec) = state.jobs().get(job).map(|job| &job.spec.groups[group as usize]) else { continue };
         if end_from(victims_gone, spec).outlasts(start) {
-            changes.push(Change { node, is_added: true, request: &spec.request, devices });
+            changes.push(Change { node, is_added: true, size: TaskSize::of(spec), devices });
         }
     }
     changes.sort_by_key(|change| change.node);

@@ -45,6 +45,7 @@ use allot_state::{BACKFILL_WITHOUT_PROMISE, PUNCTUALITY, Reservation, State, Tas
 
 use super::ask::Ask;
 use super::pool::Pool;
+use crate::need::TaskSize;
 use crate::nodes::picker::{Fit, ReservedNodes};
 use caps::UnderCaps;
 use changes::is_logged_as;
@@ -224,7 +225,7 @@ impl Reservations {
             for fit in fits {
                 if let Some(part) = need.parts.iter().find(|part| part.offset == fit.offset) {
                     is_affected |= reserver
-                        .change_node(fit.node, |later| later.add_projected(&part.request, fit.devices));
+                        .change_node(fit.node, |later| later.add_projected(part.size(), fit.devices));
                 }
             }
             if let Some(other) = other
@@ -244,7 +245,7 @@ impl Reservations {
         for reserver in &mut self.of_nodes {
             if !ends_in_time(&reserver.reservation, spec.longest_run(), now) {
                 reserver.change_node(placement.node, |later| {
-                    later.add_projected(&spec.request, placement.devices)
+                    later.add_projected(TaskSize::of(spec), placement.devices)
                 });
             }
         }

@@ -201,7 +201,7 @@ impl<'a> Planning<'a> {
             let timeline = self.timelines.read(node)?;
             let mut info = timeline.info.clone();
             let ended = timeline.occupants.iter().take_while(|occupant| occupant.ends <= EndTime::By(start));
-            ended.for_each(|occupant| info.remove_projected(occupant.request, occupant.devices));
+            ended.for_each(|occupant| info.remove_projected(occupant.size, occupant.devices));
             let shortage =
                 Some(Load::add_to(&mut info, self.job, here).shortage(&info)).filter(|it| !it.is_none())?;
             let culprit = timeline.blame(start, &shortage).filter(|_| !has_shrunk);
@@ -257,8 +257,8 @@ impl<'a> Planning<'a> {
                 .filter(|info| part.could_run_on(&info.spec) && avoided.binary_search(&node).is_err())?;
             let timeline = self.timelines.read(node)?;
             let mut info = timeline.info.clone();
-            let wait = timeline.wait(&mut info, may_wait, |info| Shortage::for_task(info, &part.request));
-            Some(wait.zip(info.projected_fit(&part.request)).map(|(wait, devices)| (wait, node, devices)))
+            let wait = timeline.wait(&mut info, may_wait, |info| Shortage::for_task(info, part.size()));
+            Some(wait.zip(info.projected_fit(part.size())).map(|(wait, devices)| (wait, node, devices)))
         };
         let mut found = Vec::new();
         let (mut read, mut promising) = (0, 0);
@@ -353,7 +353,7 @@ impl<'a> Planning<'a> {
             let mut infos = Vec::from_iter(timelines.iter().map(|timeline| timeline.info.clone()));
             ends[..count]
                 .iter()
-                .for_each(|(_, at, ended)| infos[*at].remove_projected(ended.request, ended.devices));
+                .for_each(|(_, at, ended)| infos[*at].remove_projected(ended.size, ended.devices));
             fit_projected(self.need, nodes.iter().copied().zip(&infos))
         };
         let (mut low, mut high) = (0, ends.len());
@@ -411,8 +411,8 @@ impl<'a> Planning<'a> {
         let mut lack = cap.limit.lack(&cap.usage.projected, &self.need.total);
         let mut until = EndTime::ALREADY;
         for occupant in occupants {
-            if lack.overlaps(occupant.request) {
-                lack.subtract(occupant.request);
+            if lack.overlaps(occupant.size.request) {
+                lack.subtract(occupant.size.request);
                 until = occupant.ends;
             }
         }

@@ -9,7 +9,7 @@ use rustc_hash::FxHashSet;
 use super::planning::by_node;
 use super::timeline::{Load, Timelines};
 use super::{Context, start_of};
-use crate::need::Need;
+use crate::need::{Need, TaskSize};
 use crate::nodes::NodeInfo;
 use crate::nodes::picker::{Fit, ReservedNodes};
 use crate::order::shorter_jobs_overtake;
@@ -151,11 +151,11 @@ impl Reserver {
         for (node, here) in by_node(self.places()) {
             let mut info = pool.nodes.info(node)?.clone();
             for &TaskPlacement { group, count, devices, .. } in here {
-                let request = &job.spec.groups.get(group as usize)?.request;
+                let size = TaskSize::of(job.spec.groups.get(group as usize)?);
                 for _ in 0..count {
-                    info.fit(request)
-                        .filter(|_| info.gpus.can_give(devices, request, info.size(), Device::free))?;
-                    info.take(request, devices);
+                    info.fit(size)
+                        .filter(|_| info.gpus.can_give(devices, size.request, info.size(), Device::free))?;
+                    info.take(size, devices);
                     fits.push(Fit { offset: group.checked_sub(self.reservation.group)?, node, devices });
                 }
             }

@@ -11,6 +11,7 @@ use allot_state::{
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Context;
+use crate::need::TaskSize;
 use crate::nodes::NodeInfo;
 
 /// When a task will free its resources.
@@ -63,7 +64,7 @@ enum Status {
 /// A task that runs on a node, is nominated for it, or has been placed there in this round.
 pub(super) struct Occupant<'a> {
     pub(super) ends: EndTime,
-    pub(super) request: &'a Resources,
+    pub(super) size: TaskSize<'a>,
     pub(super) devices: u64,
     job: JobId,
     status: Status,
@@ -79,9 +80,9 @@ pub(super) struct Shortage {
 
 impl Shortage {
     /// What the node lacks for one more task.
-    pub(super) fn for_task(info: &NodeInfo, request: &Resources) -> Self {
-        let devices = if info.projected_devices(request).is_some() { 0 } else { u64::MAX };
-        Self { resources: info.lack(request), has_no_slot: info.slots_lacking() > 0, devices }
+    pub(super) fn for_task(info: &NodeInfo, task: TaskSize) -> Self {
+        let devices = if info.projected_devices(task.request).is_some() { 0 } else { u64::MAX };
+        Self { resources: info.lack(task.request), has_no_slot: info.slots_lacking(task) > 0, devices }
     }
 
     pub(super) fn is_none(&self) -> bool {
@@ -89,7 +90,7 @@ impl Shortage {
     }
 
     fn is_eased_by(&self, occupant: &Occupant) -> bool {
-        self.has_no_slot || self.devices & occupant.devices != 0 || self.resources.overlaps(occupant.request)
+        self.has_no_slot || self.devices & occupant.devices != 0 || self.resources.overlaps(occupant.size.request)
     }
 }
 
@@ -103,8 +104,8 @@ pub(super) struct Load {
 impl Load {
     pub(super) fn of(job: &Job, places: &[TaskPlacement]) -> Self {
         let mut load = Self::default();
-        for (place, request) in with_requests(job, places) {
-            load.resources.add_times(request, place.count.into());
+        for (place, size) in with_sizes(job, places) {
+            load.resources.add_times(size.request, place.count.into());
             load.devices |= place.devices;
         }
         load
@@ -112,8 +113,8 @@ impl Load {
 
     /// Adds the places to the node's projected usage.
     pub(super) fn add_to(info: &mut NodeInfo, job: &Job, places: &[TaskPlacement]) -> Self {
-        for (place, request) in with_requests(job, places) {
-            (0..place.count).for_each(|_| info.add_projected(request, place.devices));
+        for (place, size) in with_sizes(job, places) {
+            (0..place.count).for_each(|_| info.add_projected(size, place.devices));
         }
         Self::of(job, places)
     }
@@ -125,17 +126,17 @@ impl Load {
         let overfull: u64 = device_indexes(self.devices).filter(is_overfull).map(|at| 1 << at).sum();
         Shortage {
             resources: info.projected.of_those_in(&self.resources).minus(info.size()),
-            has_no_slot: info.slots_lacking() > 1,
+            has_no_slot: info.is_over_its_slots(),
             devices: overfull | self.devices & info.spec.faulty_gpus(),
         }
     }
 }
 
-fn with_requests<'a>(
+fn with_sizes<'a>(
     job: &'a Job,
     places: &[TaskPlacement],
-) -> impl Iterator<Item = (TaskPlacement, &'a Resources)> {
-    places.iter().filter_map(|place| Some((*place, &job.spec.groups.get(place.group as usize)?.request)))
+) -> impl Iterator<Item = (TaskPlacement, TaskSize<'a>)> {
+    places.iter().filter_map(|place| Some((*place, TaskSize::of(job.spec.groups.get(place.group as usize)?))))
 }
 
 /// One node, whose projected usage includes all its occupants.
@@ -168,7 +169,7 @@ impl Timeline<'_> {
             if is_unknown && !may_wait_for_unknowns {
                 return None;
             }
-            info.remove_projected(next.request, next.devices);
+            info.remove_projected(next.size, next.devices);
             wait = wait.and(Wait { until: next.ends, unknowns: is_unknown.into() });
         }
     }
@@ -178,7 +179,7 @@ impl Timeline<'_> {
         let has_ended = |ends: EndTime| start.map_or(ends.known().is_some(), |start| !ends.outlasts(start));
         let mut info = self.info.clone();
         let ended = self.occupants.iter().take_while(|occupant| has_ended(occupant.ends));
-        ended.for_each(|occupant| info.remove_projected(occupant.request, occupant.devices));
+        ended.for_each(|occupant| info.remove_projected(occupant.size, occupant.devices));
         info
     }
 
@@ -265,7 +266,7 @@ impl<'a> Timelines<'a> {
         for (id, job, attempt) in attempts_on(node, state) {
             let occupant = self.running(job, id, attempt);
             if attempt.stop_cause.is_some() {
-                info.add_projected(occupant.request, occupant.devices);
+                info.add_projected(occupant.size, occupant.devices);
             }
             occupants.push(occupant);
         }
@@ -278,7 +279,7 @@ impl<'a> Timelines<'a> {
         occupants.extend(planned.get(&id).into_iter().flatten().flat_map(|own| placed(own, state, now)));
         self.effort += 1 + occupants.len();
         let is_replaced = |occupant: &mut Occupant| {
-            self.growing.filter(|(_, request)| occupant.request == *request).is_some_and(|(own, _)| {
+            self.growing.filter(|(_, request)| occupant.size.request == *request).is_some_and(|(own, _)| {
                 state
                     .jobs()
                     .get(occupant.job)
@@ -286,7 +287,7 @@ impl<'a> Timelines<'a> {
             })
         };
         let replaced = occupants.extract_if(.., is_replaced).collect();
-        occupants.sort_by_key(|occupant| (occupant.ends, Reverse(occupant.request)));
+        occupants.sort_by_key(|occupant| (occupant.ends, Reverse(occupant.size.request)));
         Some(Timeline { info, occupants, replaced })
     }
 
@@ -304,12 +305,12 @@ impl<'a> Timelines<'a> {
             Some(_) => Status::StartedByClaim,
             None => Status::Ordinary,
         };
-        Occupant { ends, request: &spec.request, devices: attempt.devices, job: job.id, status }
+        Occupant { ends, size: TaskSize::of(spec), devices: attempt.devices, job: job.id, status }
     }
 
     /// A nominated task starts once the victims on its job's nominated nodes have gone.
     pub(super) fn nominated(&mut self, nomination: &'a Nomination) -> Option<Occupant<'a>> {
-        let Nomination { job, group, ref request, devices, .. } = *nomination;
+        let Nomination { job, group, devices, .. } = *nomination;
         let Context { state, now, .. } = self.context;
         let spec = state.jobs().get(job)?.spec.groups.get(group as usize)?;
         let start = *self.nominated_starts.entry(job).or_insert_with(|| {
@@ -319,7 +320,7 @@ impl<'a> Timelines<'a> {
             let victims = attempts.filter(|(.., attempt)| attempt.stop_cause.is_some());
             victims.map(|(.., attempt)| attempt.stop_by).fold(now, Timestamp::max)
         });
-        Some(Occupant { ends: end_from(start, spec), request, devices, job, status: Status::Nominated })
+        Some(Occupant { ends: end_from(start, spec), size: TaskSize::of(spec), devices, job, status: Status::Nominated })
     }
 }
 
@@ -335,7 +336,7 @@ pub(super) fn placed<'a>(
     (0..count).map_while(move |_| {
         Some(Occupant {
             ends: end_from(now, spec?),
-            request: &spec?.request,
+            size: TaskSize::of(spec?),
             devices,
             job,
             status: Status::Ordinary,

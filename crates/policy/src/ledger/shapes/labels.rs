@@ -31,12 +31,12 @@ struct KeyCounts {
 impl LabelCounts {
     pub(super) fn replace_node(&mut self, old: Option<&NodeSpec>, new: Option<&NodeSpec>) {
         self.nodes = self.nodes + usize::from(new.is_some()) - usize::from(old.is_some());
-        for (key, value) in new.iter().flat_map(|spec| &spec.labels) {
-            let counts = self.by_key.entry(key.clone()).or_default();
+        for (key, value) in new.iter().flat_map(|spec| spec.testable()) {
+            let counts = self.by_key.entry(key.to_owned()).or_default();
             counts.nodes += 1;
-            *counts.by_value.entry(value.clone()).or_default() += 1;
+            *counts.by_value.entry(value.to_owned()).or_default() += 1;
         }
-        for (key, value) in old.iter().flat_map(|spec| &spec.labels) {
+        for (key, value) in old.iter().flat_map(|spec| spec.testable()) {
             let Some(counts) = self.by_key.get_mut(key) else { continue };
             counts.nodes -= 1;
             if let Some((value, nodes @ 2..)) = counts.by_value.remove_entry(value) {

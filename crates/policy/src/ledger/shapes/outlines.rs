@@ -167,7 +167,7 @@ impl Outlines {
         }
         let mut candidates = Vec::from_iter(self.watching.iter().map(|id| (*id, gained)));
         for node in gained.iter().filter(|_| !self.by_label.is_empty()) {
-            let labels = nodes.info(*node).into_iter().flat_map(|info| &info.spec.labels);
+            let labels = nodes.info(*node).into_iter().flat_map(|info| info.spec.testable());
             let listing = labels.filter_map(|(key, value)| self.by_label.get(key)?.get(value)).flatten();
             let watching = listing.filter(|id| self.outlines[**id].is_watching());
             candidates.extend(watching.map(|id| (*id, std::slice::from_ref(node))));

@@ -1,6 +1,6 @@
 //! Finds a node and GPUs for every member of a gang.
 //!
-//! Members that have the same request and filter are of one *kind*. A greedy pass places one kind after another,
+//! Members that have the same request, filter and rules are of one *kind*. A greedy pass places one kind after another,
 //! which is enough for most gangs, and for all that have one kind. If it fails, `search` looks for any arrangement
 //! at all, using `mixes`. Every caller comes through [`arrange`], so that placement, reservation, preemption and
 //! `why` agree on whether a gang fits.
@@ -34,7 +34,8 @@ pub(crate) enum Unfit {
 pub(super) type Candidates<'a> = Vec<(NodeId, Cow<'a, NodeInfo>)>;
 
 struct Kind<'a> {
-    request: &'a Resources,
+    /// The first of `parts`, which differ only in their counts.
+    like: &'a Part,
     parts: Vec<&'a Part>,
     count: usize,
     nodes: Candidates<'a>,
@@ -46,6 +47,8 @@ struct Arrangement {
     /// Each member's kind, node and GPUs.
     members: Vec<(usize, NodeId, u64)>,
     infos: FxHashMap<NodeId, NodeInfo>,
+    /// The nodes that have a member with `one_per_node`.
+    closed: FxHashSet<NodeId>,
 }
 
 /// The first of `nodes` on which the part fits, without repeats.
@@ -58,7 +61,7 @@ pub(super) fn candidates<'a>(
     nodes: impl Iterator<Item = (NodeId, Cow<'a, NodeInfo>)>,
 ) -> Candidates<'a> {
     let mut seen = FxHashSet::default();
-    let fitting = nodes.filter(|(id, info)| info.fit(&part.request).is_some() && seen.insert(*id));
+    let fitting = nodes.filter(|(id, info)| info.fit(part.size()).is_some() && seen.insert(*id));
     fitting.take(need.tasks() as usize).collect()
 }
 
@@ -71,9 +74,12 @@ pub(super) fn arrange<'a>(
 ) -> Result<Vec<Fit>, Unfit> {
     let mut kinds = Vec::<Kind>::new();
     for part in &need.parts {
-        let is_alike = |kind: &Kind| *kind.request == part.request && kind.parts[0].filter == part.filter;
+        let is_alike = |&Kind { like, .. }: &Kind| {
+            (&like.request, &like.filter, like.is_exclusive, like.one_per_node)
+                == (&part.request, &part.filter, part.is_exclusive, part.one_per_node)
+        };
         let at = kinds.iter().position(is_alike).unwrap_or_else(|| {
-            kinds.push(Kind { request: &part.request, parts: Vec::new(), count: 0, nodes: nodes_for(part) });
+            kinds.push(Kind { like: part, parts: Vec::new(), count: 0, nodes: nodes_for(part) });
             kinds.len() - 1
         });
         kinds[at].parts.push(part);
@@ -115,11 +121,13 @@ fn searched(
     let mut rooms = Vec::from_iter(rooms.into_iter().map(|(id, (room, info))| (room, (id, info))));
     rooms.sort_by(|a, b| a.0.cmp(&b.0));
     let (rooms, nodes): (Vec<_>, Vec<_>) = rooms.into_iter().unzip();
-    let wanted = Vec::from_iter(scarce.iter().map(|at| (kinds[*at].request.clone(), kinds[*at].count)));
+    let wanted = Vec::from_iter(scarce.iter().map(|at| (search::request_of(kinds[*at].like, need), kinds[*at].count)));
     let mut arrangement = Arrangement::default();
     for search::Member { kind, room, devices } in searches.run(&wanted, rooms)? {
         let (id, info) = nodes[room];
-        arrangement.infos.entry(id).or_insert_with(|| info.clone()).take(&wanted[kind].0, devices);
+        let like = kinds[scarce[kind]].like;
+        arrangement.infos.entry(id).or_insert_with(|| info.clone()).take(like.size(), devices);
+        arrangement.closed.extend(like.one_per_node.then_some(id));
         arrangement.members.push((scarce[kind], id, devices));
     }
     arrangement.extend(kinds, &ample, packing).ok_or(Unfit::Proven)
@@ -127,7 +135,7 @@ fn searched(
 
 impl Kind<'_> {
     fn may_fit_alone(&self) -> bool {
-        let copies = |info: &NodeInfo| info.free.count_fitting(self.request).min(info.slots as u64);
+        let copies = |info: &NodeInfo| info.free.count_fitting(&self.like.request).min(info.slots as u64).min(self.like.most_per_node());
         self.nodes.iter().map(|(_, info)| copies(info)).sum::<u64>() >= self.count as u64
     }
 }
@@ -136,7 +144,7 @@ impl Arrangement {
     /// Places the kinds in that order, each on the first of its nodes that have room.
     fn extend(mut self, kinds: &[Kind], order: &[usize], packing: Packing) -> Option<Self> {
         for &at in order {
-            let Kind { request, count, nodes, .. } = &kinds[at];
+            let Kind { like, count, nodes, .. } = &kinds[at];
             let wanted = self.members.len() + count;
             let in_a_turn = if packing == Packing::Spread { 1 } else { *count };
             let mut open = VecDeque::from_iter(nodes);
@@ -145,9 +153,10 @@ impl Arrangement {
                 let info = self.infos.entry(*id).or_insert_with(|| NodeInfo::clone(info));
                 let before = self.members.len();
                 while self.members.len() < wanted.min(before + in_a_turn)
-                    && let Some(devices) = info.fit(request)
+                    && let Some(devices) = info.fit(like.size())
+                    && (!like.one_per_node || self.closed.insert(*id))
                 {
-                    info.take(request, devices);
+                    info.take(like.size(), devices);
                     self.members.push((at, *id, devices));
                 }
                 open.extend((self.members.len() == before + in_a_turn).then_some(node));

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 
 use super::Unfit;
 use super::mixes::{self, Counts, Mixes, Sweep, Work};
-use crate::need::Need;
+use crate::need::{Need, Part};
 use crate::nodes::NodeInfo;
 
 /// The steps that one search may take. A step updates one cell of a table.
@@ -29,6 +29,23 @@ const OUTCOMES_KEPT: usize = 256;
 
 /// A kind's request, and its number of members.
 type Wanted = (Resources, usize);
+
+/// The search knows only resources, so the rules about sharing a node become two more. No real name has a space.
+///
+/// A node has one place for a member with `one_per_node`. It also has a share for each of the gang's members, and an
+/// exclusive member takes them all.
+fn rules_as_resources(need: &Need, places: u64, shares: u64) -> Resources {
+    let has_places = need.parts.iter().any(|part| part.one_per_node);
+    let amounts = [("node place", places, has_places), ("node share", shares, need.takes_whole_nodes())];
+    let needed = amounts.into_iter().filter(|(.., is_needed)| *is_needed);
+    needed.map(|(name, amount, _)| (Resource::Named(name.into()), amount)).collect()
+}
+
+/// What one member of the part takes from a [`Room`].
+pub(super) fn request_of(part: &Part, need: &Need) -> Resources {
+    let shares = if part.is_exclusive { need.tasks() } else { 1 };
+    part.request.plus(&rules_as_resources(need, part.one_per_node.into(), shares))
+}
 
 /// What one node can give the gang. Amounts that the gang could not use are left out, so that more nodes are equal.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -185,6 +202,7 @@ impl Room {
     pub(super) fn of(info: &NodeInfo, need: &Need) -> Self {
         let mut free = info.free.clone();
         free.lower_to(&need.total);
+        free.add(&rules_as_resources(need, 1, need.tasks()));
         let devices = info.free_gpus().filter(|_| need.total.get(&Resource::Gpu) > 0).collect();
         Self { free, slots: info.slots.min(need.tasks() as usize), devices, kinds: Vec::new() }
     }

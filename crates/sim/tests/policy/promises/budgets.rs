@@ -63,7 +63,7 @@ impl Run {
 /// What the job's next task or gang may use, or `None` if it has no time limit.
 fn charge(job: &Job) -> Option<u64> {
     let charge = |group: &GroupSpec| {
-        let tasks = if job.spec.gang { u64::from(group.count) } else { 1 };
+        let tasks = if job.spec.gang_of(0).is_some() { u64::from(group.tasks_per_gang()) } else { 1 };
         Some(tasks * group.request.get(&Resource::Cpu) * group.time_limit?.as_millis() as u64)
     };
     job.spec.groups.iter().map(charge).sum()

@@ -104,6 +104,24 @@ impl Case {
         Self { settings, nodes, actions }
     }
 
+    /// A random case in which some jobs take whole nodes, name nodes, spread over nodes, or are sweeps of gangs.
+    pub fn with_gang_rules(seed: u64) -> Self {
+        let mut case = Self::random(seed);
+        let rng = &mut SmallRng::seed_from_u64(!seed);
+        for (_, action) in &mut case.actions {
+            let Action::Submit(_, job) = action else { continue };
+            let gang: &[_] = match job.contains("gang") {
+                true if job.contains("and=") => &["", " nodes"],
+                true => &["", " nodes", " gangs=2", " nodes gangs=3"],
+                false => &[""],
+            };
+            for choices in [gang, &["", "", " exclusive"], &["", "", "", "", " only=n1,n2", " never=n1"]] {
+                *job += choices.choose(rng).unwrap();
+            }
+        }
+        case
+    }
+
     /// The cases that lack one thing of this one.
     pub fn smaller(&self) -> Vec<Self> {
         let mut smaller = Vec::new();

@@ -78,25 +78,37 @@ fn is_capped(queue: &Queue) -> bool {
 
 #[test]
 fn the_scheduler_keeps_its_word_in_random_clusters() {
-    check(crate::random::seeds());
+    check(crate::random::seeds(), Case::random);
+}
+
+#[test]
+fn so_it_does_with_whole_nodes_named_nodes_and_sweeps_of_gangs() {
+    let seeds = crate::random::seeds();
+    check_with_fewer(seeds.start..seeds.start.midpoint(seeds.end), Case::with_gang_rules, 4);
 }
 
 #[test]
 fn the_scheduler_keeps_its_word_in_rare_clusters() {
-    RARE.into_iter().for_each(|seed| check(seed..seed + 1));
+    RARE.into_iter().for_each(|seed| check(seed..seed + 1, Case::random));
 }
 
 #[test]
 #[ignore = "slow; .ci/extended runs it"]
 fn the_scheduler_keeps_its_word_in_100_000_random_clusters() {
-    check(0..100_000);
+    check(0..100_000, Case::random);
+    check_with_fewer(0..50_000, Case::with_gang_rules, 4);
 }
 
-fn check(seeds: Range<u64>) {
+fn check(seeds: Range<u64>, make: fn(u64) -> Case) {
+    check_with_fewer(seeds, make, 1);
+}
+
+/// Each thing need happen only one in `times` as often as [`LEAST_COUNTS`] says.
+fn check_with_fewer(seeds: Range<u64>, make: fn(u64) -> Case, times: usize) {
     let mut counts = Counts::default();
     let mut failures = BTreeMap::<_, Vec<u64>>::new();
     for seed in seeds.clone() {
-        if let Err(Fault(rule, _)) = run::run(&Case::random(seed), &mut counts) {
+        if let Err(Fault(rule, _)) = run::run(&make(seed), &mut counts) {
             failures.entry(rule).or_default().push(seed);
         }
     }
@@ -107,19 +119,18 @@ fn check(seeds: Range<u64>) {
         seeds
             .iter()
             .take(3)
-            .for_each(|seed| writeln!(report, "seed {seed}: {}", shrink(*seed, rule)).unwrap());
+            .for_each(|seed| writeln!(report, "seed {seed}: {}", shrink(make(*seed), rule)).unwrap());
     }
     assert!(report.is_empty(), "{report}");
     for (what, least) in LEAST_COUNTS {
         let count = counts.0.get(what).copied().unwrap_or(0);
-        assert!(count >= least * (seeds.clone().count() / 1000), "too few of \"{what}\" in {counts:?}");
+        assert!(count >= least * seeds.clone().count() / (1000 * times), "too few of \"{what}\" in {counts:?}");
     }
 }
 
-/// Describes a case that breaks the same rule as the seed's, and from which nothing more can be left out.
-fn shrink(seed: u64, rule: &str) -> String {
+/// Describes a case that breaks the same rule as `case`, and from which nothing more can be left out.
+fn shrink(mut case: Case, rule: &str) -> String {
     let fault = |case: &Case| run::run(case, &mut Counts::default()).err().filter(|fault| fault.0 == rule);
-    let mut case = Case::random(seed);
     while let Some(smaller) = case.smaller().into_iter().find(|smaller| fault(smaller).is_some()) {
         case = smaller;
     }

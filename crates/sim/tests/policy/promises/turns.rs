@@ -1,13 +1,14 @@
 //! The job that is first in turn starts, or is promised the earliest start that brute force can find. So no later job
 //! that was placed in the same round can have delayed it.
 
-use allot_model::{DEFAULT_POOL, Name, Order, Precedence, Resource, Resources, Timestamp};
-use allot_state::{Job, Node, Reservation, State};
+use allot_model::{DEFAULT_POOL, GroupSpec, Hardware, Name, Order, Precedence, Resource, Resources, Timestamp};
+use allot_state::{Decision, Job, Node, Reservation, State};
 
 use super::budgets::fits_whole_budgets;
 use super::run::seconds;
 use super::slips::{expected_end, has_priority};
 use super::{Counts, Fault, Round, is_capped, queues_of};
+use crate::reference::may_run_on;
 
 const FOR_EVER: Timestamp = Timestamp(u64::MAX);
 
@@ -19,8 +20,11 @@ pub fn check(round: &Round, counts: &mut Counts) -> Result<(), Fault> {
         let job = state.jobs().get(reservation.job).unwrap();
         is_waiting(job) && !reservation.nodes.is_empty() && !has_priority(state, first, job)
     };
+    // A job that is given a size of node has its turn in the next round.
+    let is_sized = |decision: &Decision| matches!(decision, Decision::SizeWholeNodes(all) if all.iter().any(|it| it.job == first.id));
     if state.reservations_in(DEFAULT_POOL).iter().any(stands)
         || round.starts().any(|(job, _)| job == first.id)
+        || round.decisions.iter().any(is_sized)
     {
         return Ok(());
     }
@@ -68,8 +72,12 @@ pub fn check(round: &Round, counts: &mut Counts) -> Result<(), Fault> {
 /// Checks that no job which could run still waits, once the cluster is at rest.
 pub fn check_nothing_is_left(state: &State) -> Result<(), Fault> {
     let could_run = |job: &Job| {
+        let mut asked = job.clone();
+        for group in std::sync::Arc::make_mut(&mut asked.spec).groups.iter_mut().filter(|group| group.exclusive) {
+            group.set_node_size(Hardware::default(), Hardware { gpu: u64::MAX, cpu: u64::MAX, memory: u64::MAX });
+        }
         let pool = |pool: &Name| {
-            job.spec.pool.as_ref().is_none_or(|own| own == pool) && fits_at(state, job, pool, FOR_EVER)
+            job.spec.pool.as_ref().is_none_or(|own| own == pool) && fits_at(state, &asked, pool, FOR_EVER)
         };
         !queues_of(state, job).any(is_capped)
             && fits_whole_budgets(state, job)
@@ -143,40 +151,53 @@ fn is_ahead(state: &State, job: &Job, other: &Job) -> bool {
         && runs_on(&|any| any.queue == other.queue)
 }
 
+/// A node, with the groups of the tasks that it would have.
+struct Room<'a> {
+    node: &'a Node,
+    others: Vec<&'a GroupSpec>,
+    members: Vec<&'a GroupSpec>,
+}
+
+impl Room<'_> {
+    fn takes(&self, member: &GroupSpec) -> bool {
+        let all = || self.others.iter().chain(&self.members);
+        let used = all().fold(Resources::ZERO, |sum, group| sum.plus(&group.request));
+        may_run_on(member, self.node)
+            && member.request.fits_in(&self.node.spec.capacity.minus(&used))
+            && all().all(|other| !other.exclusive && !member.exclusive)
+            && self.members.iter().all(|other| !other.one_per_node || !member.one_per_node)
+    }
+}
+
 /// Whether the job's next task or gang fits once the attempts that are expected to have ended by `time` are gone.
 fn fits_at(state: &State, job: &Job, pool: &str, time: Timestamp) -> bool {
-    let free = |node: &Node| {
-        node.attempts.keys().fold(node.spec.capacity.clone(), |free, id| {
+    let staying = |node: &Node| {
+        Vec::from_iter(node.attempts.keys().filter_map(|id| {
             let running = state.jobs().get(id.task.job).unwrap();
             let spec = &running.spec.groups[id.task.group as usize];
-            let has_ended = expected_end(running.attempt(*id).unwrap(), spec).unwrap_or(FOR_EVER) <= time;
-            if has_ended { free } else { free.minus(&spec.request) }
-        })
+            (expected_end(running.attempt(*id).unwrap(), spec).unwrap_or(FOR_EVER) > time).then_some(spec)
+        }))
     };
-    let copies = |count: u32| if job.spec.gang { count as usize } else { 1 };
-    let members =
-        job.spec.groups.iter().flat_map(|group| std::iter::repeat_n(&group.request, copies(group.count)));
+    let groups = job.spec.groups.iter().zip(0..);
+    let members = groups.flat_map(|(group, at)| std::iter::repeat_n(group, job.spec.members_of(at) as usize));
     let members = Vec::from_iter(members);
-    let nodes = || {
-        let open =
-            state.nodes().all().values().filter(|node| node.is_schedulable() && *node.spec.pool == *pool);
-        open.filter(|node| node.spec.passes(&job.spec.groups[0].filter))
-    };
+    let nodes = || state.nodes().all().values().filter(|node| node.is_schedulable() && *node.spec.pool == *pool);
     let racks: &[_] = if job.spec.within.is_some() { &[Some("x"), Some("y")] } else { &[None] };
     racks.iter().any(|rack| {
         let in_rack = nodes()
             .filter(|node| rack.is_none() || node.spec.labels.get("rack").map(String::as_str) == *rack);
-        fits(&members, &mut Vec::from_iter(in_rack.map(|node| free(node))))
+        let rooms = in_rack.map(|node| Room { node, others: staying(node), members: Vec::new() });
+        fits(&members, &mut Vec::from_iter(rooms))
     })
 }
 
-fn fits(members: &[&Resources], free: &mut [Resources]) -> bool {
+fn fits<'a>(members: &[&'a GroupSpec], rooms: &mut [Room<'a>]) -> bool {
     let Some((member, rest)) = members.split_first() else { return true };
-    (0..free.len()).any(|at| {
-        member.fits_in(&free[at]) && {
-            free[at].subtract(member);
-            let rest_fits = fits(rest, free);
-            free[at].add(member);
+    (0..rooms.len()).any(|at| {
+        rooms[at].takes(member) && {
+            rooms[at].members.push(member);
+            let rest_fits = fits(rest, rooms);
+            rooms[at].members.pop();
             rest_fits
         }
     })

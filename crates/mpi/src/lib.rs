@@ -1,0 +1,1 @@
+//! MPI in gangs.
