@@ -1,5 +1,7 @@
 //! A rolling upgrade from the previous release, under load. `.ci/extended upgrade` builds that release and runs these.
 
+mod steps;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

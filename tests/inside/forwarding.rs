@@ -1,7 +1,7 @@
 //! `port-forward`.
 
 use std::io::{Read, Write};
-use std::net::{Shutdown, TcpStream};
+use std::net::{Shutdown, TcpListener, TcpStream};
 
 use serde_json::Value;
 
@@ -61,6 +61,9 @@ fn connections_reach_a_named_port_and_nothing_else() {
     eventually("it says why", || client.stderr().contains("a connection to unused failed"));
 
     let taken = addresses[0].rsplit_once(':').unwrap().1;
+    if TcpListener::bind("[::1]:0").is_ok() {
+        assert_eq!(exchange(&format!("[::1]:{taken}"), b"six").unwrap(), b"1:six");
+    }
     cluster.output(&format!("port-forward {job} {taken}:echo")).refused(&["cannot listen", taken]);
     cluster.output(&format!("port-forward {job} web")).refused(&["no port web", "echo, unused"]);
     cluster.output(&format!("port-forward {job} 2222:22")).refused(&["not a number"]);

@@ -136,3 +136,20 @@ fn a_signal_reaches_the_tasks_that_are_chosen() {
     assert_eq!(cluster.status(job)["tasks"]["running"], 2);
     cluster.output(&format!("signal {job} NOPE")).refused(&["NOPE"]);
 }
+
+#[test]
+fn a_gang_that_follows_its_leader_looks_like_the_leader() {
+    let cluster = Cluster::with_cpus(2);
+    assert_eq!(cluster.run("--gang-size 2 --leader-only", "echo hi; exit 3").exits(3).stdout, "hi\n");
+    assert_eq!(cluster.ok("logs 1"), "hi\n");
+    assert!(cluster.ok("status 1").contains("2 tasks, of which only rank 0 runs the command"));
+    assert!(cluster.ok("tasks 1").contains("INDEX  RANK  STATE"));
+
+    let script = "[ $RANK = 0 ] || exec sleep 600; echo $ALLOT_GANG_INDEX > result";
+    let line = "run --gang-size 2 --indexes 0-1 --end-with-leader --output result -- sh -c";
+    cluster.call(line).args([script]).output().ok();
+    let ranks = Vec::from_iter(cluster.tasks(2).iter().map(|task| task["rank"].clone()));
+    assert_eq!(ranks, [0, 1, 0, 1]);
+    cluster.ok("fetch 2 out");
+    assert_eq!(cluster.home.sh("cat out/*/result"), "0\n1\n");
+}

@@ -89,7 +89,8 @@ fn state(job: &JobView) -> String {
 /// Joins what `describe` says of each group, and names the groups if there are several.
 fn per_group(job: &JobView, describe: fn(&GroupView) -> Option<String>) -> Option<String> {
     let named = |group: &GroupView| {
-        describe(group).map(|text| if job.groups.len() > 1 { format!("{}: {text}", group.name) } else { text })
+        describe(group)
+            .map(|text| if job.groups.len() > 1 { format!("{}: {text}", group.name) } else { text })
     };
     job.groups.iter().filter_map(named).reduce(|list, text| format!("{list}; {text}"))
 }
@@ -102,7 +103,11 @@ fn gang(group: &GroupView) -> Option<String> {
         "{}{}{}",
         gangs.map(|gangs| format!("{gangs} gangs of ")).unwrap_or_default(),
         show::plural(size, "task"),
-        if group.end_with_leader { ", ending with rank 0" } else { "" }
+        match (group.leader_only, group.end_with_leader) {
+            (true, _) => ", of which only rank 0 runs the command",
+            (false, true) => ", ending with rank 0",
+            (false, false) => "",
+        }
     ))
 }
 

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 
 use crate::connection::connect;
 use crate::show::{Format, note, print_error};
-use crate::watch::{INCOMPLETE_CODE, Layout, Printer, ProgressMeter, print_logs};
+use crate::watch::{INCOMPLETE_CODE, Layout, Printer, ProgressMeter, is_leader_only, print_logs};
 
 /// Print a job's output
 ///
@@ -59,6 +59,7 @@ impl Logs {
             // With --failed, even a single task is labelled, because the user wants to know which one failed.
             LogTasks::These(tasks) if !self.failed => tasks.len() as u32,
             LogTasks::Group(at) => job.groups[*at as usize].tasks.total(),
+            LogTasks::All if is_leader_only(&job) => 1,
             _ => job.tasks.total(),
         };
         let attempts =

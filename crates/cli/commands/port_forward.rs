@@ -1,4 +1,5 @@
-use std::net::Ipv4Addr;
+use std::io::{self, ErrorKind};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,7 +31,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(500);
 
 /// Reach a port of a running task from this machine
 ///
-/// It listens on 127.0.0.1, prints the address, and runs until Ctrl-C or until the task has finished. It follows a
+/// It listens on localhost, prints the address, and runs until Ctrl-C or until the task has finished. It follows a
 /// task that starts again on another node. Only the ports that the job asked for with --port can be reached.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -70,9 +71,9 @@ impl PortForward {
         let mut listeners = Vec::new();
         for (local, name) in self.ports {
             check_port(&task, &name)?;
-            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local)).await;
-            let listener = listener.with_context(|| format!("cannot listen on 127.0.0.1:{local}"))?;
-            listeners.push((listener.local_addr()?, name, listener));
+            let (address, sockets) =
+                listen(local).await.with_context(|| format!("cannot listen on localhost:{local}"))?;
+            listeners.push((address, name, sockets));
         }
         let mut signals = StopSignals::catch_with_hangup()?;
         let listed = listeners.iter().map(|(address, name, _)| json!({ "name": name, "address": address }));
@@ -86,8 +87,10 @@ impl PortForward {
         let forward =
             Forward { relay: client.steps(), attempt, slots: slots.clone(), any_user: self.any_user };
         let mut accepting = JoinSet::new();
-        for (_, name, listener) in listeners {
-            accepting.spawn(forward.clone().accept(listener, name));
+        for (_, name, sockets) in listeners {
+            for listener in sockets {
+                accepting.spawn(forward.clone().accept(listener, name.clone()));
+            }
         }
         let serving = async {
             follow_attempts(&client, &task, &current).await?;
@@ -100,6 +103,22 @@ impl PortForward {
         select! {
             code = serving => code,
             code = signals.next() => Ok(code),
+        }
+    }
+}
+
+/// Takes the port on both loopback addresses. A browser tries `::1` first for `localhost`, and would send its
+/// requests, with their tokens, to any other account that listened there.
+async fn listen(port: u16) -> io::Result<(SocketAddr, Vec<TcpListener>)> {
+    loop {
+        let v4 = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await?;
+        let address = v4.local_addr()?;
+        match TcpListener::bind((Ipv6Addr::LOCALHOST, address.port())).await {
+            Ok(v6) => return Ok((address, vec![v4, v6])),
+            // Without IPv6 here, nobody else can listen on it either.
+            Err(error) if error.kind() != ErrorKind::AddrInUse => return Ok((address, vec![v4])),
+            Err(error) if port != 0 => return Err(error),
+            Err(_) => {}
         }
     }
 }
@@ -139,7 +158,7 @@ async fn follow_attempts(
 
 impl Forward {
     async fn accept(self, listener: TcpListener, port: String) {
-        while let Ok(slot) = self.slots.clone().acquire_owned().await {
+        loop {
             let mut socket = match listener.accept().await {
                 Ok((socket, _)) => socket,
                 Err(error) => {
@@ -148,13 +167,14 @@ impl Forward {
                     continue;
                 }
             };
+            let Ok(slot) = self.slots.clone().acquire_owned().await else { return };
             let (forward, port) = (self.clone(), port.clone());
             tokio::spawn(async move {
                 if let Err(error) = forward.carry(&mut socket, &port).await {
                     // A reset tells the local program that what it has received is not the whole reply.
                     let _ = socket.set_zero_linger();
                     // A browser drops its connections all the time, which is not worth a line.
-                    if !error.is::<std::io::Error>() {
+                    if !error.is::<io::Error>() {
                         show::warn([format!("a connection to {port} failed: {error:#}")]);
                     }
                 }

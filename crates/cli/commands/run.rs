@@ -40,6 +40,7 @@ const LIMITS_TIMEOUT: Duration = Duration::from_secs(2);
 #[command(after_help = "Examples:
   allot run -- hostname
   allot run --gpu 1 -t -- bash
+  allot run --nodes 2 --gpu 1 --file train.py -- python train.py
   seq 1000 | allot run -- wc -l
   allot run --cpu 4 --memory 8Gi --workdir . -- make -j4
   allot run --count 20 --output part-{index} -- ./split.sh {index} 20
@@ -214,7 +215,8 @@ async fn follow_to_end(
             return Err(error.context(format!("cancelled job {id}")));
         }
     };
-    // If there is only one task, its standard error has just been printed, so it is not quoted again.
-    let end = watch::report_failures(client, &followed.job, tasks > 1 || format.json).await?;
+    // If only one task runs a command, its standard error has just been printed, so it is not quoted again.
+    let quote = (tasks > 1 && !watch::is_leader_only(&followed.job)) || format.json;
+    let end = watch::report_failures(client, &followed.job, quote).await?;
     Ok(followed.exit_code(end).into())
 }

@@ -2,6 +2,7 @@ use std::time::Duration;
 
 use allot_model::{JobRef, Progress, TaskView};
 use anyhow::Result;
+use serde::Serialize;
 
 use crate::connection::connect;
 use crate::job_filters::state_parser;
@@ -28,7 +29,27 @@ impl Tasks {
         // Later calls use the id, because a key may pass to a newer job between pages.
         let job = client.job(&self.job).await?;
         let if_empty = format!("job {} has no {} tasks", job.id, self.state.map_or("", Progress::as_str));
-        Listing::print_pages(client.tasks(job.id, self.state), format, &if_empty).await
+        let mut pages = client.tasks(job.id, self.state);
+        if job.groups.iter().all(|group| group.gang_size.is_none()) {
+            return Listing::print_pages(pages, format, &if_empty).await;
+        }
+        let mut listing = Listing::new(format);
+        while let Some(page) = pages.next().await? {
+            listing.add(&Vec::from_iter(page.into_iter().map(WithRank)))?;
+        }
+        listing.finish(&if_empty)
+    }
+}
+
+/// A task of a job that has gangs.
+#[derive(Serialize)]
+struct WithRank(TaskView);
+
+impl Row for WithRank {
+    fn cells(&self) -> Vec<Cell> {
+        let mut cells = self.0.cells();
+        cells.insert(2, right("RANK", optional(self.0.rank)));
+        cells
     }
 }
 

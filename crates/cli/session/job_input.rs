@@ -1,18 +1,19 @@
 //! What `run` does with a file or a pipe on its standard input.
 
+use std::convert::Infallible;
 use std::pin::pin;
 
-use allot_api::{Client, Step, TaskFilter};
+use allot_api::{Client, Step, StepControl, TaskFilter};
 use allot_model::{JobId, JobSpec, Progress, Stdin};
 use allot_stdio::{Input, unless_ended};
 use anyhow::Result;
 use tokio::select;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::LAST_INPUT_TIMEOUT;
-use crate::show;
+use crate::show::{self, note};
 use crate::upload::Uploader;
-use crate::watch::Followed;
+use crate::watch::{EXPLAIN_AFTER, Followed};
 
 /// The cluster version that brought standard input.
 const FIRST_VERSION: u32 = 2;
@@ -58,25 +59,16 @@ impl JobInput {
         match self {
             Self::None => following.await,
             Self::Sent(input) => {
-                let mut feeding = pin!(feed(client, job, input));
-                select! {
-                    followed = &mut following => {
-                        if followed.is_ok() {
-                            let _ = timeout(LAST_INPUT_TIMEOUT, feeding).await;
-                        }
-                        followed
-                    }
-                    fed = &mut feeding => {
-                        match fed {
-                            // The node fails the task if it reads any further, and otherwise no harm is done.
-                            Err(allot_stdio::Error::Cluster(error)) => {
-                                show::warn([format!("standard input no longer reaches job {job}: {error}")]);
-                            }
-                            other => other?,
-                        }
-                        following.await
-                    }
+                let mut attached = None;
+                let followed = select! {
+                    followed = feed_during(feed(client, job, input, &mut attached), job, following) => followed,
+                    never = explain_wait_for_upgrade(client, job) => match never {},
+                };
+                // Otherwise the node would count the input among the user's steps for another minute.
+                if let Some(control) = attached {
+                    control.close().await;
                 }
+                followed
             }
             Self::Withheld(input, reason) => {
                 let warn = || {
@@ -102,8 +94,39 @@ impl JobInput {
     }
 }
 
+async fn feed_during(
+    feeding: impl Future<Output = allot_stdio::Result<()>>,
+    job: JobId,
+    following: impl Future<Output = Result<Followed>>,
+) -> Result<Followed> {
+    let (mut feeding, mut following) = (pin!(feeding), pin!(following));
+    select! {
+        followed = &mut following => {
+            if followed.is_ok() {
+                let _ = timeout(LAST_INPUT_TIMEOUT, feeding).await;
+            }
+            followed
+        }
+        fed = &mut feeding => {
+            match fed {
+                // The node fails the task if it reads any further, and otherwise no harm is done.
+                Err(allot_stdio::Error::Cluster(error)) => {
+                    show::warn([format!("standard input no longer reaches job {job}: {error}")]);
+                }
+                other => other?,
+            }
+            following.await
+        }
+    }
+}
+
 /// Offers the input to each attempt of the job's first task, until one has read some or the task has finished.
-async fn feed(client: &Client, job: JobId, input: &Input) -> allot_stdio::Result<()> {
+async fn feed(
+    client: &Client,
+    job: JobId,
+    input: &Input,
+    attached: &mut Option<StepControl>,
+) -> allot_stdio::Result<()> {
     let relay = client.steps();
     let mut after = 0;
     while !input.is_consumed()
@@ -111,8 +134,20 @@ async fn feed(client: &Client, job: JobId, input: &Input) -> allot_stdio::Result
     {
         after = attempt.id.number;
         if let Some(Step { input: pipe, control, .. }) = unless_ended(relay.attach(attempt.id, None).await)? {
+            *attached = Some(control.clone());
             input.feed(vec![(pipe, control)]).await?;
         }
     }
     Ok(())
+}
+
+/// A script may have an input without meaning to, so its user would not guess which setting needs a newer agent.
+async fn explain_wait_for_upgrade(client: &Client, job: JobId) -> Infallible {
+    sleep(EXPLAIN_AFTER).await;
+    if let Ok(why) = client.explain(&job.into()).await
+        && why.reasons.iter().any(|reason| &*reason.kind == "agents_too_old")
+    {
+        note!("standard input reaches only an upgraded node; add </dev/null if job {job} needs none");
+    }
+    std::future::pending().await
 }

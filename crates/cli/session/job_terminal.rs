@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use allot_api::{Client, StepControl, TaskAttempt, TaskFilter};
-use allot_model::JobId;
+use allot_model::{End, JobId};
 use allot_stdio::{unless_ended, window_size};
 use anyhow::Result;
 use tokio::select;
@@ -56,21 +56,23 @@ enum Ended {
 
 async fn session(client: &Client, job: JobId, control: &mut Option<StepControl>) -> Result<Ended> {
     let relay = client.steps();
-    let mut after = 0;
+    let (mut after, mut own_code) = (0, None);
     while let Some(attempt) = explain_until_placed(client, job, after).await? {
         after = attempt.id.number;
         watch::warn_of_unenforced_for(client, job).await;
         // The terminal stays in its usual mode until here, so that Ctrl-C cancels a job that is waiting.
         let Some(step) = unless_ended(relay.attach(attempt.id, Some(window_size())).await)? else { continue };
         *control = Some(step.control.clone());
-        if interact(step).await?.is_none() {
-            return Ok(Ended::Left(DISCONNECTED_CODE.into()));
-        }
+        let Some(ended) = interact(step).await? else { return Ok(Ended::Left(DISCONNECTED_CODE.into())) };
+        own_code = ended.end.exit_code().filter(|code| *code != 0);
     }
     let job = client.wait(job).await?;
     // The terminal's output is logged as standard output, so standard error has only what the node said.
     let failure = watch::report_failures(client, &job, true).await?;
-    Ok(Ended::Finished(Followed { job, incomplete: false }.exit_code(failure).into()))
+    // The user's own process gives the code, also in a gang that would otherwise give 1.
+    let own_code = own_code.filter(|code| failure.and_then(End::exit_code) == Some(*code));
+    let code = own_code.unwrap_or_else(|| Followed { job, incomplete: false }.exit_code(failure));
+    Ok(Ended::Finished(code.into()))
 }
 
 async fn explain_until_placed(client: &Client, job: JobId, after: u32) -> Result<Option<TaskAttempt>> {

@@ -52,12 +52,16 @@ pub async fn exec(
         match result {
             Ok(step) => steps.push(step),
             Err(error) if tasks.len() == 1 => return Err(error.into()),
-            Err(error) if refused < FAILURES_SHOWN => {
+            Err(error) => {
                 refused += 1;
-                print_error(&anyhow::Error::from(error).context(describe(task)));
+                if refused <= FAILURES_SHOWN {
+                    print_error(&anyhow::Error::from(error).context(describe(task)));
+                }
             }
-            Err(_) => {}
         }
+    }
+    if refused > FAILURES_SHOWN {
+        note!("it could not start in {} other tasks either", refused - FAILURES_SHOWN);
     }
 
     let controls = Vec::from_iter(steps.iter().map(|step| step.control.clone()));

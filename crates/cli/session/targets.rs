@@ -28,10 +28,11 @@ pub async fn running_tasks(
         if let Some(attempts) = find(client, job, choice).await? {
             return Ok(attempts);
         }
-        match timeout_at(deadline, client.job_changed(&view)).await {
-            Ok(changed) if view.tasks.waiting > 0 => view = changed?,
-            _ => break,
+        if view.tasks.waiting == 0 {
+            break;
         }
+        let Ok(changed) = timeout_at(deadline, client.job_changed(&view)).await else { break };
+        view = changed?;
     }
     let id = view.id;
     match choice {

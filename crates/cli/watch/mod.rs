@@ -10,7 +10,7 @@ use allot_model::{End, JobId, JobView, Progress, StartFailure};
 use anyhow::Result;
 pub use failures::report_failures;
 pub use printer::{Layout, Printer, Sink};
-pub use progress::ProgressMeter;
+pub use progress::{EXPLAIN_AFTER, ProgressMeter};
 pub use unenforced::{warn_of_unenforced, warn_of_unenforced_for};
 
 use crate::show::Format;
@@ -25,17 +25,29 @@ pub struct Followed {
 }
 
 impl Followed {
-    /// Returns a finished job's exit code. For a single task, it is the code that a shell or `timeout` would
-    /// give.
+    /// Returns a finished job's exit code. For a single task, or a gang that ends with its leader, it is the
+    /// code that a shell or `timeout` would give.
     pub fn exit_code(&self, failure: Option<End>) -> u8 {
         let job = &self.job;
         match failure {
             _ if job.state == Progress::Succeeded && self.incomplete => INCOMPLETE_CODE,
             _ if job.state == Progress::Succeeded => 0,
-            _ if job.tasks.total() > 1 => 1,
+            _ if job.tasks.total() > 1 && !ends_with_leader(job) => 1,
             _ => failure.and_then(shell_code).unwrap_or(1).max(1),
         }
     }
+}
+
+/// Whether the whole job is one gang, which ends with its leader.
+fn ends_with_leader(job: &JobView) -> bool {
+    job.groups
+        .first()
+        .is_some_and(|group| group.end_with_leader && group.gang_size == Some(job.tasks.total()))
+}
+
+/// Whether the job is one gang in which only the leader runs a command, and so has the output of one task.
+pub fn is_leader_only(job: &JobView) -> bool {
+    ends_with_leader(job) && job.groups.iter().all(|group| group.leader_only)
 }
 
 /// Returns the code that a shell or `timeout` would give for a process that ended in this way.
@@ -59,8 +71,8 @@ pub async fn follow(
     meter: &ProgressMeter,
 ) -> Result<Followed> {
     let job = client.job(&id.into()).await?;
-    let layout =
-        if name_job && !format.json { Layout::LabelledByJob } else { Layout::of(job.tasks.total(), format) };
+    let tasks = if is_leader_only(&job) { 1 } else { job.tasks.total() };
+    let layout = if name_job && !format.json { Layout::LabelledByJob } else { Layout::of(tasks, format) };
     let printer = Printer::new(&job, layout);
     let mut reader = client.logs(job, LogOptions { follow: true, attached: true, ..LogOptions::default() });
     tokio::select! {

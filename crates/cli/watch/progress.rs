@@ -13,7 +13,7 @@ use tokio::task::{AbortHandle, JoinSet};
 use crate::show::{count_bar, note, printable, task_counts};
 
 /// A job that starts sooner than this gets no explanation.
-const EXPLAIN_AFTER: Duration = Duration::from_millis(1500);
+pub const EXPLAIN_AFTER: Duration = Duration::from_millis(1500);
 const POLL_PERIOD: Duration = Duration::from_secs(10);
 const JOBS_EXPLAINED: usize = 4;
 

@@ -8,13 +8,13 @@ use std::sync::atomic::Ordering::SeqCst;
 use rustix::stdio::stdin;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcsetattr};
 use signal_hook::consts::{
-    SIGABRT, SIGALRM, SIGPROF, SIGQUIT, SIGUSR1, SIGUSR2, SIGVTALRM, SIGXCPU, SIGXFSZ,
+    SIGABRT, SIGALRM, SIGPROF, SIGQUIT, SIGSYS, SIGTRAP, SIGUSR1, SIGUSR2, SIGVTALRM, SIGXCPU, SIGXFSZ,
 };
 use signal_hook::low_level::{emulate_default_handler, register};
 
 /// The signals that end a program without unwinding, less those that [`RawMode`]'s owner catches.
-const FATAL_SIGNALS: [i32; 9] =
-    [SIGABRT, SIGALRM, SIGPROF, SIGQUIT, SIGUSR1, SIGUSR2, SIGVTALRM, SIGXCPU, SIGXFSZ];
+const FATAL_SIGNALS: [i32; 11] =
+    [SIGABRT, SIGALRM, SIGPROF, SIGQUIT, SIGSYS, SIGTRAP, SIGUSR1, SIGUSR2, SIGVTALRM, SIGXCPU, SIGXFSZ];
 
 // These are static because a signal handler and the panic hook read them.
 static ORIGINAL: OnceLock<Termios> = OnceLock::new();

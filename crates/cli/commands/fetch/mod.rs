@@ -46,6 +46,8 @@ pub struct Fetch {
 struct TaskOutputs {
     last_attempt: Option<u32>,
     outputs: Option<OutputView>,
+    /// In a gang that ends with its leader, the other members need not leave any outputs.
+    is_optional: bool,
 }
 
 #[derive(Serialize)]
@@ -113,8 +115,9 @@ async fn list_outputs(client: &Client, job: &JobView) -> Result<BTreeMap<TaskId,
     let mut pages = client.tasks(job.id, None);
     while let Some(page) = pages.next().await? {
         for task in page.iter().filter(|task| task.state.is_finished() && task.attempt > 0) {
-            let found = TaskOutputs { last_attempt: Some(task.attempt), outputs: None };
-            tasks.extend(id(&task.group, task.index).map(|id| (id, found)));
+            let Some(id) = id(&task.group, task.index) else { continue };
+            let is_optional = job.groups[id.group as usize].end_with_leader && task.rank > Some(0);
+            tasks.insert(id, TaskOutputs { last_attempt: Some(task.attempt), outputs: None, is_optional });
         }
     }
     let mut pages = client.outputs(job.id);
@@ -124,6 +127,10 @@ async fn list_outputs(client: &Client, job: &JobView) -> Result<BTreeMap<TaskId,
                 tasks.entry(id).or_default().outputs = Some(outputs);
             }
         }
+    }
+    tasks.retain(|_, task| !task.is_optional || task.outputs.is_some());
+    for outputs in tasks.values_mut().filter(|task| task.is_optional).flat_map(|task| &mut task.outputs) {
+        outputs.missing.clear();
     }
     Ok(tasks)
 }
