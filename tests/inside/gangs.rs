@@ -88,7 +88,7 @@ fn with_leader_only_the_other_members_keep_their_places_and_run_nothing() {
     cluster.home.touch("end");
     cluster.wait(job);
     assert_eq!(cluster.home.lines("ran"), ["0"]);
-    assert_eq!(cluster.run("--nodes 2 --leader-only", "exit 3").code, cluster.run("--nodes 2", "exit 3").code);
+    assert_eq!(cluster.run("--nodes 2 --leader-only", "echo $ALLOT_RANK; exit 3").exits(3).stdout, "0\n");
     cluster.assert_idle();
 }
 

@@ -85,6 +85,11 @@ impl JobSpec {
         }
         if let Some(source) = group.after_each.map(|on| &self.groups[on as usize]) {
             require!(
+                source.gang_size.is_none() || source.count == group.count,
+                "group `{name}` cannot go index by index with the gangs of `{}`; use `after`",
+                source.name
+            );
+            require!(
                 source.all_indexes() == group.all_indexes(),
                 "group `{name}` goes index by index with `{}`, so they must have the same count and indexes",
                 source.name

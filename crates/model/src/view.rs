@@ -96,6 +96,8 @@ pub struct GroupView {
     pub gang_size: Option<u32>,
     /// Whether that gang ends when its leader does.
     pub end_with_leader: bool,
+    /// Whether only the gang's leader runs a command.
+    pub leader_only: bool,
     /// The measured usage of the attempts that have ended.
     pub used: Spent,
 }
@@ -110,6 +112,9 @@ impl GroupView {
 pub struct TaskView {
     pub group: Name,
     pub index: u32,
+    /// The task's rank, if it is in a gang.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rank: Option<u32>,
     pub state: Progress,
     /// The number of the latest attempt, or 0 before the first.
     pub attempt: u32,

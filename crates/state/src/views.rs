@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use allot_model::{
     BlobView, DEFAULT_POOL, Digest, DrainView, End, GroupView, Identity, JobView, Name, NodeId, NodeState,
-    NodeView, OutputView, PoolView, Progress, Resources, TaskView, TokenView,
+    NodeView, OutputView, PoolView, Progress, Resources, TaskId, TaskView, TokenView,
 };
 
 use crate::group::Phase;
@@ -105,6 +105,7 @@ impl Job {
             ports: spec.launch.as_ref().map(|launch| launch.ports.clone()).unwrap_or_default(),
             gang_size: self.spec.gang_size_of(at),
             end_with_leader: self.spec.ends_with_leader(at),
+            leader_only: self.spec.unit_of(at).all(|at| self.spec.groups[at as usize].is_leader_only()),
             used: group.spent,
         });
         JobView { groups: groups.collect(), ..self.summary() }
@@ -170,10 +171,10 @@ impl Job {
             _ => (self.state_of_unstarted(group, index), 0, None, self.end_of_inactive(group, index)),
         };
         let node = node.and_then(|id| nodes.name_of(id)).cloned();
-        let group = self.spec.groups[group as usize].name.clone();
         TaskView {
-            group,
+            group: self.spec.groups[group as usize].name.clone(),
             index,
+            rank: self.rank(TaskId { job: self.id, group, index }),
             state,
             attempt,
             node,

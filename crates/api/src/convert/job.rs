@@ -71,9 +71,10 @@ messages! {
     };
     GroupView as proto::JobGroup {
         name, request, time_limit as time_limit_ms, command, tasks, used, indexes, started, has_outputs, ports,
-        gang_size, end_with_leader,
+        gang_size, end_with_leader, leader_only,
     };
     TaskView as proto::Task {
         group, index, state, attempt, values, node, end, started_at, finished_at, cpu_time_us, peak_memory, memory,
+        rank,
     };
 }

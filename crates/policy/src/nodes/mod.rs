@@ -160,6 +160,11 @@ impl PoolNodes {
         self.select(&part.filter, |nodes| nodes.hosts(&part.request).next().map(|(id, _)| id))
     }
 
+    /// How many such nodes there are, up to `most`.
+    pub(crate) fn count_hosts(&self, part: &Part, most: usize) -> usize {
+        self.select(&part.filter, |nodes| nodes.hosts(&part.request).take(most).count())
+    }
+
     /// Whether the need would fit if the pool were empty. A gang for which the search gives up counts as fitting, so
     /// that it is tried again as tasks end.
     pub(crate) fn could_fit(&self, need: &Need) -> bool {

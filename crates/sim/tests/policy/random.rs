@@ -245,7 +245,8 @@ fn check_whole_nodes(state: &State, views: &[QueueView]) {
                 && node.spec.capacity.get(&Resource::Gpu) == 0
                 && reservations().all(|own| !own.nodes.contains(&node.id))
         };
-        let is_excused = members > 1 || !job.admitted || reservations().any(|own| own.job == job.id || own.nodes.is_empty());
+        // A sweep waits for the size that has most nodes.
+        let is_excused = job.counts().waiting > 1 || !job.admitted || reservations().any(|own| own.nodes.is_empty());
         let is_kept_for_another = reservations().next().is_some()
             && pools().any(|(pool, capacity)| Reference { state, pool, capacity }.fits(job, false));
         assert!(

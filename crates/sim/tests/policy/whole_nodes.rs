@@ -173,3 +173,34 @@ fn a_node_with_a_faulty_gpu_can_still_be_taken_whole() {
     let [job] = cluster.submit(["a 1x cpu=1,gpu=1 exclusive"]);
     assert_eq!(cluster.places(job), "n1:1");
 }
+
+#[test]
+fn a_sweep_takes_the_size_that_has_most_nodes_and_waits_for_it() {
+    let mut cluster = Cluster::new("[queue.a]", &["cpu=2", "cpu=8", "cpu=8", "cpu=8"]);
+    cluster.submit(["a 3x cpu=8 for=1m"]);
+    let [sweep] = cluster.submit(["a 30x cpu=1 exclusive"]);
+    assert_eq!(cluster.places(sweep), "");
+    cluster.run_for("1m");
+    assert_eq!(cluster.places(sweep), "n2 n3 n4");
+}
+
+#[test]
+fn a_job_with_a_promised_start_takes_another_size_that_is_idle_sooner() {
+    let mut cluster = Cluster::new("[queue.a]", &["cpu=4", "cpu=8"]);
+    cluster.submit(["a 1x cpu=8 for=1m limit=20h", "a 1x cpu=4 for=10h limit=10h"]);
+    let [job] = cluster.submit(["a 1x cpu=1 exclusive"]);
+    assert!(cluster.says(job, "reserved").contains("within 10h"));
+    cluster.run_for("2m");
+    assert_eq!((cluster.start_of(job), cluster.places(job)), (Some(60), "n2".into()));
+}
+
+#[test]
+fn a_pool_grows_for_a_job_that_was_sized_for_its_busy_machines() {
+    let file = "[queue.a]\n[pool.cloud]\nprovider = 'p'\nmin_nodes = 1\nmax_nodes = 3\nnode = { cpu = 8 }";
+    let mut cluster = Cluster::new(file, &[]);
+    cluster.0.deliver("cloud", NodeTemplate { resources: "cpu=12".parse().unwrap(), ..NodeTemplate::default() });
+    cluster.run_for("3m");
+    cluster.submit(["a 1x cpu=1 for=10h limit=10h", "a 1x cpu=1 exclusive"]);
+    cluster.run_for("3m");
+    assert_eq!(cluster.running(), [1, 1]);
+}

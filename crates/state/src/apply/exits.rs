@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use allot_model::{
-    AttemptId, End, Event, GroupSpec, JobId, NodeId, QueueId, Spent, StartFailure, TaskCounts, TaskId,
+    AttemptId, End, Event, JobId, NodeId, QueueId, Spent, StartFailure, TaskCounts, TaskId,
 };
 
 use super::Applier;
 use crate::constants::BACKOFFS_PER_COMMAND;
 use crate::group::NextState;
-use crate::{Attempt, Exit, Group, Job, Stop, StopCause};
+use crate::{Exit, Group, Job, Stop, StopCause};
 
 impl Applier<'_> {
     pub(super) fn apply_exit(&mut self, node: NodeId, Exit { attempt, mut end, spent, log }: Exit) {
@@ -65,11 +65,12 @@ impl Applier<'_> {
     fn limit_failures(&mut self, id: JobId, before: TaskCounts) {
         let Some(job) = self.state.jobs.get(id).filter(|job| job.is_live() && !job.cancelled) else { return };
         let Some(most) = job.spec.max_failures else { return };
-        // In a sweep of gangs, a gang that fails is one failure.
-        let in_units = |(group, spec): (&Group, &GroupSpec)| group.counts().failed.div_ceil(spec.gang_size.unwrap_or(1));
-        let failures: u32 = job.groups.iter().zip(&job.spec.groups).map(in_units).sum();
-        if job.counts().failed > before.failed
-            && failures >= most
+        let failed = job.counts().failed;
+        if failed <= before.failed || failed < most {
+            return;
+        }
+        let failures = job.failures();
+        if failures >= most
             && let Some(job) = self.state.jobs.get_mut(id)
         {
             job.gave_up = true;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use allot_model::{AttemptId, End, Event, JobSpec, NodeId, TaskId};
+use allot_model::{AttemptId, End, Event, JobSpec, NodeId, Progress, TaskId};
 
 use super::Applier;
 use crate::maps::IndexSet;
@@ -22,6 +22,15 @@ impl Job {
     /// Whether the task is in a gang whose result is that of another member.
     pub(super) fn follows_leader(&self, task: TaskId) -> bool {
         self.spec.ends_with_leader(task.group) && self.spec.leader_of(task) != Some(task)
+    }
+
+    /// The number that `max_failures` limits. In a sweep of gangs a gang is one failure, however many members failed.
+    pub(super) fn failures(&self) -> u32 {
+        let of_group = |at: usize| match self.spec.groups[at].gang_size {
+            Some(size) => with_whole_gangs(&self.spec, at, self.groups[at].tasks.finished_as(Progress::Failed)).len() / size,
+            None => self.groups[at].counts().failed,
+        };
+        (0..self.groups.len()).map(of_group).sum()
     }
 
     fn has_live_member(&self, task: TaskId) -> bool {
@@ -56,23 +65,24 @@ impl State {
 }
 
 impl Applier<'_> {
-    /// Makes the gang members that have started since `first_event` wait for their ports, if rank 0's agent is one
-    /// that picks them.
-    pub(super) fn note_gang_starts(&mut self, first_event: usize) {
+    /// Makes the members of a gang, which have started since `first_event`, wait for their ports if rank 0's agent is
+    /// one that picks them.
+    pub(super) fn await_gang_ports(&mut self, first_event: usize) {
         let state = &mut *self.state;
-        for event in &self.events[first_event..] {
-            let Event::TaskStarted { attempt, .. } = *event else { continue };
-            let leaders_node = || {
-                let job = state.jobs.get(attempt.task.job).filter(|job| !job.spec.driven)?;
-                let leader = job.spec.leader_of(attempt.task)?;
-                state.nodes.get(job.groups[leader.group as usize].live(leader.index)?.node)
-            };
-            if state.version() >= 2
-                && leaders_node().is_some_and(|node| node.spec.agent_version.0 >= 2)
-                && let Some(attempt) = state.jobs.get_mut(attempt.task.job).and_then(|job| job.attempt_mut(attempt))
-            {
-                attempt.awaits_gang_ports = true;
-            }
+        let started = self.events[first_event..].iter().filter_map(|event| match event {
+            Event::TaskStarted { attempt, .. } => Some(*attempt),
+            _ => None,
+        });
+        let Some(first) = started.clone().next().filter(|_| state.version() >= 2) else { return };
+        let leaders_node = || {
+            let job = state.jobs.get(first.task.job).filter(|job| !job.spec.driven)?;
+            let leader = job.spec.leader_of(first.task)?;
+            state.nodes.get(job.groups[leader.group as usize].live(leader.index)?.node)
+        };
+        if leaders_node().is_some_and(|node| node.spec.agent_version.0 >= 2)
+            && let Some(job) = state.jobs.get_mut(first.task.job)
+        {
+            started.for_each(|id| job.attempt_mut(id).into_iter().for_each(|it| it.awaits_gang_ports = true));
         }
     }
 

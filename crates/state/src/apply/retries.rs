@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use allot_model::limits::{AMOUNT, Limits};
-use allot_model::{Event, JobChanged, JobId, JobSpec, Progress, Resource, TaskChoice, UpdateError};
+use allot_model::{Event, JobChanged, JobId, JobSpec, Progress, Resource, Stdin, TaskChoice, UpdateError};
 
 use super::Applier;
 use super::gangs::with_whole_gangs;
@@ -223,10 +223,13 @@ impl Applier<'_> {
 
     /// Puts `tasks` back to waiting, with all the job's tasks that were skipped for a dependency or are stale. A
     /// finished job becomes live. Returns how many stale tasks had succeeded.
-    fn reopen(&mut self, job: &Job, spec: JobSpec, tasks: &Tasks) -> Result<u32, Rejection> {
+    fn reopen(&mut self, job: &Job, mut spec: JobSpec, tasks: &Tasks) -> Result<u32, Rejection> {
         if job.is_live() {
             self.state.release_nominations_of(job.id);
         } else {
+            // The client that supplied the input has gone. A read must fail, and neither wait nor find it empty.
+            let launches = spec.groups.iter_mut().flat_map(|group| &mut group.launch);
+            launches.filter(|launch| launch.stdin.needs_client()).for_each(|launch| launch.stdin = Stdin::Unreadable);
             let queue =
                 self.state.check_reopen(job).map(|destination| self.get_or_create_queue(destination))?;
             let state = &mut *self.state;

@@ -44,7 +44,7 @@ impl State {
         let in_one_gang = |a: &T, b: &T| {
             let (a, b) = (placement(a), placement(b));
             members = members.saturating_add(a.count);
-            let job = self.jobs.get(a.job).filter(|_| a.job == b.job);
+            let job = if a.job == b.job { self.jobs.get(a.job) } else { None };
             let continues = job.is_some_and(|job| {
                 job.spec.gang_of(a.group).is_some_and(|gang| gang.contains(&b.group))
                     && job.spec.groups[a.group as usize].gang_size.is_none_or(|size| members < size)
@@ -163,7 +163,7 @@ impl Applier<'_> {
             self.events.truncate(first_event);
         }
         outcome?;
-        self.note_gang_starts(first_event);
+        self.await_gang_ports(first_event);
         if let Some(first) = placements.first() {
             self.clear_gang(first.job);
         }

@@ -136,6 +136,18 @@ fn cancelling_a_task_of_a_sweep_cancels_its_gang_and_max_failures_counts_gangs()
 }
 
 #[test]
+fn a_gang_in_which_only_one_member_fails_is_one_of_max_failures() {
+    let (mut log, job, node) = Log::running("gang_size = 3\nindexes = '0-4'\nmax_running = 1\nmax_failures = 2");
+    for (first, cancelled) in [(0, 0), (3, 9)] {
+        log.start_all(job, node);
+        for (rank, end) in [SUCCESS, SUCCESS, FAILURE].into_iter().enumerate() {
+            log.exit(node, (job, first + rank as u32, 1), end);
+        }
+        assert_eq!(log.job(job).counts().cancelled, cancelled);
+    }
+}
+
+#[test]
 fn more_back_offs_than_one_command_ends_leave_no_gang_partly_ready() {
     let (mut log, job, _) = Log::running("gang_size = 1500\nindexes = '0-3'\nretries = 1");
     log.end_attempts(job, |_| Some(FAILURE));

@@ -214,3 +214,11 @@ fn a_late_report_of_consumption_counts_only_if_no_attempt_follows() {
     // It would have failed anyway, so the input is not given as the reason.
     assert_eq!(log.job(job).summary().reason, None);
 }
+
+#[test]
+fn a_job_that_is_retried_after_its_client_has_gone_cannot_read_its_input() {
+    let (mut log, job, node) = reading("");
+    log.exit(node, (job, 0, 1), FAILURE);
+    log.retry(job, "").unwrap();
+    assert_eq!(log.job(job).spec.stdin(), Stdin::Unreadable);
+}

@@ -4,32 +4,30 @@
 //!
 //! - It has none, or no longer fits the pools even when they are empty. It then gets the smallest that does fit.
 //! - It cannot start, and nodes of another size are idle and would let it. So no node idles beside a job that could
-//!   use it. A unit with a promised start keeps its size, since the promise rests on that.
+//!   use it, and a pool that can grow does so.
+//!
+//! A sweep keeps its size for as long as any of its tasks runs. So in both cases it passes over a size that has far
+//! fewer nodes for it than another has.
 //!
 //! Units that are alike form a *kind*, and the work is for each kind. A kind is looked at when a unit joins it and when
 //! a node comes or goes. If the nodes differ in size, it is also looked at when one of them falls idle, and at
 //! any change to a node while idle nodes would fit it.
 
 mod classes;
+mod waiting;
 
-use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::iter::Peekable;
 use std::sync::Arc;
 
-use allot_model::{GroupSpec, JobId, Name, NodeId, QueueId, Resource, Timestamp};
-use allot_state::{Charge, GroupSize, Job, State, TaskPlacement};
+use allot_model::{JobId, Name, NodeId, QueueId, Timestamp};
+use allot_state::{GroupSize, Job, State, TaskPlacement};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::accounts::Usage;
-use super::ask::Ask;
 use super::pool::Pool;
 use super::{Ledger, PLACEMENTS_PER_PLAN};
-use crate::feasibility::{exceeded_cap, may_use};
-use crate::need::{Need, Part, first_groups};
-use crate::nodes::NodeInfo;
-use crate::nodes::picker::Fit;
+use crate::need::{Need, first_groups};
 use classes::{Class, Sizing, classes_of};
+use waiting::{Waiting, move_to_idle_nodes};
 
 /// A job, and the first group of the unit.
 type Unit = (JobId, u32);
@@ -45,6 +43,8 @@ struct Kind {
     asked: Need,
     sized: Need,
     can_start: bool,
+    /// How many of its tasks or gangs could run at once, given enough nodes.
+    at_once: u32,
     /// A job that avoids some nodes is like no other.
     avoiding: Option<JobId>,
 }
@@ -60,7 +60,9 @@ impl Kind {
         if !state.has_budgets() {
             (sized.time_limit, sized.longest_run) = (None, None);
         }
+        let most_running = job.spec.groups[group as usize].max_running.unwrap_or(u32::MAX);
         Some(Self {
+            at_once: job.groups[group as usize].counts().waiting.min(most_running) / job.spec.members_of(group).max(1),
             queue: job.queue,
             user: job.user.clone(),
             is_admins: job.owner.is_admin(),
@@ -178,134 +180,6 @@ impl WholeNodes {
         self.are_all_due = sizes.len() >= PLACEMENTS_PER_PLAN;
         sizes
     }
-}
-
-/// The units of one kind that have not been given a new size in this round. `job` and `group` stand for them all.
-struct Waiting<'a, Units: Iterator> {
-    kind: &'a Arc<Kind>,
-    units: Peekable<Units>,
-    state: &'a State,
-    job: &'a Job,
-    group: u32,
-    now: Timestamp,
-    asked: Need,
-    /// The size to give them, if the one that they have will not do.
-    smallest: Option<Sizing>,
-    /// Whether they should take idle nodes of another size.
-    may_move: bool,
-    /// A job that could do without GPUs is not charged for some, only to start sooner.
-    may_take_gpus: bool,
-    /// Whether idle nodes have been found that they fit on.
-    is_close: Cell<bool>,
-}
-
-impl<'a, Units: Iterator<Item = Unit>> Waiting<'a, Units> {
-    fn new(
-        kind: &'a Arc<Kind>,
-        units: Units,
-        state: &'a State,
-        pools: &[(&mut Pool, &[Class])],
-        now: Timestamp,
-    ) -> Option<Self> {
-        let mut units = units.peekable();
-        let &(id, group) = units.peek()?;
-        let job = state.jobs().get(id)?;
-        let usable = || pools.iter().filter(|(pool, _)| may_use(state, job, group, &pool.name));
-        let is_forbidden = |pool: &Pool, need: &Need| {
-            exceeded_cap(state, job, &need.total, &pool.name, &pool.accounts.capacity).is_some()
-        };
-        let has_gpus = |need: &Need| need.total.get(&Resource::Gpu) > 0;
-        let sized = Need::new(&job.spec, group, |at| state.filter(job, at));
-        let asked = sized.clone().into_asked(&job.spec, group);
-        let will_do = usable().any(|(pool, _)| pool.nodes.could_fit(&sized) && !is_forbidden(pool, &sized));
-        let options = usable().filter(|(pool, _)| !will_do && pool.nodes.could_fit(&asked));
-        let options = options.filter_map(|(pool, classes)| {
-            let sizing = Sizing::smallest(&asked, classes, |need| pool.nodes.could_fit(need))?;
-            Some(((is_forbidden(pool, &sizing.need), has_gpus(&sizing.need)), sizing))
-        });
-        let smallest = options.min_by_key(|(drawbacks, _)| *drawbacks).map(|(_, sizing)| sizing);
-        let mut waiting = Self {
-            may_take_gpus: has_gpus(smallest.as_ref().map_or(&sized, |sizing| &sizing.need)),
-            may_move: kind.can_start && (will_do || smallest.is_some()),
-            smallest: smallest.filter(|sizing| sizing.need != sized),
-            asked: Need::asked_by(state, job, group),
-            is_close: Cell::new(false),
-            kind,
-            units,
-            state,
-            job,
-            group,
-            now,
-        };
-        // A unit that could start as it is waits for some other reason, and another size would not help.
-        let sized = Need::of(state, job, group);
-        waiting.may_move = waiting.may_move && usable().all(|(pool, _)| waiting.places(pool, &sized).is_none());
-        Some(waiting)
-    }
-
-    /// Where the need could start now, outside the reserved nodes and within the job's caps and budgets.
-    fn places(&self, pool: &Pool, need: &Need) -> Option<Vec<Fit>> {
-        let Self { state, job, group, now, .. } = *self;
-        let reserved = pool.reservations.nodes_kept_from(None, [true; 2], now);
-        let fits = pool.nodes.picker_excluding(reserved).gang(need)?;
-        self.is_close.set(true);
-        let user = pool.accounts.jobs.get(&job.id)?.user;
-        let charge = |part: &Part| {
-            let spec = job.spec.groups[(group + part.offset) as usize].clone();
-            let spec = GroupSpec { request: part.request.clone(), ..spec };
-            pool.accounts.budgets.charge_of(&spec, &pool.name).times(part.count)
-        };
-        let is_over_budget = state.has_budgets()
-            && state.over_budget(job, need.parts.iter().map(charge).sum::<Charge>(), now).is_some();
-        let is_capped = pool.accounts.capped_by(user, &need.total, Usage::committed).is_some();
-        (!is_over_budget && !is_capped).then_some(fits)
-    }
-
-    /// The next unit's ask, and the smallest size with which it could start in the pool now.
-    fn opening(&mut self, pool: &Pool, classes: &[Class]) -> Option<(Ask, Sizing)> {
-        let promised = self.state.reservations().values().flatten().filter(|own| own.promise().is_some());
-        let is_promised = |unit: &Unit| promised.clone().any(|own| (own.job, own.group) == *unit);
-        if !self.may_move || !may_use(self.state, self.job, self.group, &pool.name) {
-            return None;
-        }
-        while self.smallest.is_none() && self.units.next_if(is_promised).is_some() {}
-        let &(job, group) = self.units.peek()?;
-        let allowed = classes.partition_point(|class| self.may_take_gpus || class.smallest.gpu == 0);
-        let sizing = Sizing::uniform(&self.asked, &classes[..allowed], |need| self.places(pool, need).is_some())?;
-        Some((pool.accounts.ask_of(job, group)?, sizing))
-    }
-}
-
-/// Gives units the sizes of the pool's idle nodes, in the order in which they would be served.
-fn move_to_idle_nodes(
-    waiting: &mut [Waiting<impl Iterator<Item = Unit>>],
-    pool: &mut Pool,
-    classes: &[Class],
-    sizes: &mut Vec<GroupSize>,
-) {
-    let mut hopeful = Vec::from_iter(0..waiting.len());
-    let mut taken = Vec::<(NodeId, NodeInfo)>::new();
-    while sizes.len() < PLACEMENTS_PER_PLAN {
-        let mut first = None::<(usize, Ask, Sizing)>;
-        hopeful.retain(|&at| {
-            let Some((ask, sizing)) = waiting[at].opening(pool, classes) else { return false };
-            if first.as_ref().is_none_or(|(_, best, _)| pool.accounts.compare(ask, *best).is_ahead()) {
-                first = Some((at, ask, sizing));
-            }
-            true
-        });
-        let Some((at, _, sizing)) = first else { break };
-        // The nodes are taken for a moment, so that no more units move than can start.
-        for Fit { offset, node, devices } in waiting[at].places(pool, &sizing.need).into_iter().flatten() {
-            let Some(part) = sizing.need.parts.iter().find(|part| part.offset == offset) else { continue };
-            pool.nodes.update(node, |info| {
-                taken.push((node, info.clone()));
-                info.take(part.size(), devices);
-            });
-        }
-        sizes.extend(waiting[at].units.next().into_iter().flat_map(|unit| group_sizes(unit, &sizing)));
-    }
-    taken.into_iter().rev().for_each(|(node, was)| pool.nodes.update(node, |info| *info = was));
 }
 
 fn group_sizes((job, group): Unit, sizing: &Sizing) -> impl Iterator<Item = GroupSize> {
