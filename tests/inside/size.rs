@@ -63,12 +63,15 @@ fn accounts_that_cannot_reach_the_agents_files_can_still_call_allot_over_tls() {
     let mut cluster = Cluster::secure(1);
     let closed = cluster.home.path("closed/allot");
     let binary = cluster.binary().display();
-    cluster.home.sh(&format!("mkdir -m 700 closed; ln '{binary}' closed/allot || cp '{binary}' closed/allot; chmod 700 ."));
+    cluster.home.sh(&format!(
+        "mkdir -m 700 closed; ln '{binary}' closed/allot || cp '{binary}' closed/allot; chmod 700 ."
+    ));
     let agents = cluster.with_env("ALLOT_TASK_USER", "").with_binary(&closed);
     for (name, flags) in [("reserved", ""), ("common", "--task-user nobody")] {
         cluster.add_agent_of(&agents, name, &format!("--label kind={name} {flags}"));
         let script = "[ $(id -u) != 0 ] && allot status $ALLOT_JOB_ID > /dev/null && command -v allot";
-        let found = cluster.call(&format!("run --selector kind={name} -- sh -c")).args([script]).output().ok();
+        let found =
+            cluster.call(&format!("run --selector kind={name} -- sh -c")).args([script]).output().ok();
         cluster.stop(name);
         let is_temporary = found.starts_with("/tmp/allot-tools-");
         assert!(!is_temporary || !std::path::Path::new(found.trim()).exists(), "{found} is left behind");

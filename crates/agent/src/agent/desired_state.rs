@@ -25,7 +25,7 @@ pub struct DesiredState {
 
 /// What the servers want of one attempt.
 pub enum Desired {
-    Run(Assignment),
+    Run(Box<Assignment>),
     /// The attempt dates from before a restore. It may keep running, but it must never start.
     Keep,
     /// The attempt may keep running, but it cannot start until the servers have read its values.
@@ -124,7 +124,8 @@ impl TryFrom<proto::View> for DesiredState {
             let group = groups.get(&(id.task.job.0, id.task.group));
             let place = match (assignment.gang, group) {
                 (Some(at), _) => {
-                    let gang = gangs.get(at as usize).filter(|it| (assignment.rank as usize) < it.members.len());
+                    let gang =
+                        gangs.get(at as usize).filter(|it| (assignment.rank as usize) < it.members.len());
                     let gang = gang.ok_or_else(|| Invalid(format!("attempt {id} is not in its gang")))?;
                     Some((assignment.rank, gang.clone()))
                 }
@@ -144,7 +145,7 @@ impl TryFrom<proto::View> for DesiredState {
                 }),
                 (None, _) if assignment.delayed => Desired::Delay,
                 (None, _) if assignment.inherited && assignment.failure.is_none() => Desired::Keep,
-                (None, Some(group)) => Desired::Run(Assignment {
+                (None, Some(group)) => Desired::Run(Box::new(Assignment {
                     group: group.clone(),
                     devices: assignment.devices,
                     earlier: Earlier {
@@ -169,7 +170,7 @@ impl TryFrom<proto::View> for DesiredState {
                     sweep_index: assignment.sweep_index,
                     values: assignment.values,
                     inputs: assignment.inputs,
-                }),
+                })),
                 (None, None) => return Err(Invalid(format!("attempt {id} has no group"))),
             };
             Ok((id, desired))

@@ -48,7 +48,14 @@ pub struct Launcher {
 }
 
 impl Launcher {
-    pub fn new(config: Config, gpus: Gpus, directory: Directory, accounts: Arc<TaskAccounts>, network: Network, tools: Arc<Tools>) -> Self {
+    pub fn new(
+        config: Config,
+        gpus: Gpus,
+        directory: Directory,
+        accounts: Arc<TaskAccounts>,
+        network: Network,
+        tools: Arc<Tools>,
+    ) -> Self {
         Self { config, gpus, directory, env: clean_environment(), accounts, network, tools }
     }
 
@@ -62,7 +69,8 @@ impl Launcher {
         prepared: Prepared,
     ) -> ProcessSpec {
         let devices = assignment.devices;
-        let request = Resources::from_iter(group.request.clone().unwrap_or_default().parse_one().unwrap_or_default());
+        let request =
+            Resources::from_iter(group.request.clone().unwrap_or_default().parse_one().unwrap_or_default());
         let limits = Limits {
             memory: request.get(&Resource::Memory).max(MIN_MEMORY),
             millicores: request.get(&Resource::Cpu),
@@ -119,14 +127,18 @@ impl Launcher {
         env.insert("PWD".into(), pwd.unwrap_or_else(|| self.directory.work(id)).into());
         let min_output = if launch.attached { MIN_ATTACHED_OUTPUT } else { 0 };
         env.extend(assignment.secrets.variables_for(group));
-        variables::add_thread_counts(&mut env, cpus);
+        // MPI's launchers start one rank for each CPU.
+        let threads = if allot_mpi::is_launcher(&launch.command) { 1 } else { cpus };
+        variables::add_thread_counts(&mut env, threads);
         if let Some(credential) = &assignment.credential {
-            variables::add_credential(&mut env, OsStr::from_bytes(&credential.data).into(), &self.config, &self.tools);
+            variables::add_credential(
+                &mut env,
+                OsStr::from_bytes(&credential.data).into(),
+                &self.config,
+                &self.tools,
+            );
         }
-        // The folder comes last, so it hides none of the job's programs and costs no lookup in most starts.
-        let path = env.entry("PATH".into()).or_default();
-        path.push(":");
-        path.push(self.tools.bin());
+        variables::add_to_path(&mut env, &self.tools.bin());
 
         let is_leader = assignment.member.as_ref().is_none_or(|member| member.rank == 0);
         let extras = Extras {
@@ -157,13 +169,13 @@ impl Launcher {
             extras,
         };
         if let Some(member) = &assignment.member {
-            self.introduce(id, member, &mut spec);
+            self.introduce(id, member, launch, &mut spec);
         }
         spec
     }
 
     /// Tells PyTorch and MPI where the gang's other members are. A gang has no ports while release 0.1 is involved.
-    fn introduce(&self, id: AttemptId, member: &Member, spec: &mut ProcessSpec) {
+    fn introduce(&self, id: AttemptId, member: &Member, launch: &Launch, spec: &mut ProcessSpec) {
         let Some(ports) = member.ports else { return };
         variables::add_pytorch(&mut spec.env, member, ports.master, &self.network);
         let (Some(key), Ok(pmi_port)) = (&member.gang.key, ports.pmi.try_into()) else { return };
@@ -178,6 +190,7 @@ impl Launcher {
             peers: &peers,
             key: &key.data,
             pmi_port,
+            is_leader_only: launch.leader_only,
             program: &self.tools.program(),
             attempt_dir: &self.directory.attempt(id),
         };

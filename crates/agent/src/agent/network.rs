@@ -41,7 +41,8 @@ struct Findings {
 impl Network {
     pub async fn discover(config: &Config) -> Self {
         let name = config.address.clone().unwrap_or_else(allot_settings::host_name);
-        let servers = config.servers.iter().filter_map(|url| Some(url.parse::<Uri>().ok()?.host()?.to_owned()));
+        let servers =
+            config.servers.iter().filter_map(|url| Some(url.parse::<Uri>().ok()?.host()?.to_owned()));
         let (resolved, servers) = tokio::join!(resolve(name.clone()), async {
             futures_util::future::join_all(servers.map(resolve)).await.concat()
         });
@@ -52,7 +53,9 @@ impl Network {
             resolved,
             towards_servers,
             has_server: towards_servers.is_some_and(|own| servers.contains(&own)),
-            default_interface: default_interface(&std::fs::read_to_string("/proc/net/route").unwrap_or_default()),
+            default_interface: default_interface(
+                &std::fs::read_to_string("/proc/net/route").unwrap_or_default(),
+            ),
         };
         let mut network = findings.choose(name, config.address.is_some());
         network.leaves_nccl_alone |=
@@ -70,10 +73,12 @@ impl Findings {
             |ip: &IpAddr| self.interfaces.iter().find(|(_, own)| own == ip).map(|(name, _)| name.clone());
         let is_literal = name.parse::<IpAddr>().is_ok();
         let is_usable = |ip: &&IpAddr| {
-            (is_literal || !ip.is_loopback()) && (is_configured || !self.has_server || self.towards_servers == Some(**ip))
+            (is_literal || !ip.is_loopback())
+                && (is_configured || !self.has_server || self.towards_servers == Some(**ip))
         };
         let named = self.resolved.iter().filter(is_usable).find_map(interface_of);
-        let on_default_route = self.interfaces.iter().find(|(name, _)| Some(name) == self.default_interface.as_ref());
+        let on_default_route =
+            self.interfaces.iter().find(|(name, _)| Some(name) == self.default_interface.as_ref());
         let address = match (self.towards_servers, on_default_route) {
             _ if is_configured || named.is_some() => name,
             (Some(own), _) => own.to_string(),
@@ -84,7 +89,10 @@ impl Findings {
         };
         let is_on_loopback = address.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback());
         let interface = is_on_loopback.then(|| "lo".to_owned()).or(named).or_else(|| {
-            self.towards_servers.as_ref().and_then(interface_of).or(on_default_route.map(|(name, _)| name.clone()))
+            self.towards_servers
+                .as_ref()
+                .and_then(interface_of)
+                .or(on_default_route.map(|(name, _)| name.clone()))
         });
         let has_infiniband = self.interfaces.iter().any(|(name, _)| name.starts_with("ib"));
         Network { address, interface, leaves_nccl_alone: has_infiniband, is_provisional: false }

@@ -294,16 +294,18 @@ impl Reconciler {
                     Some(_) => return None,
                 };
                 let no_other_attempt = !self.actual.range(same_task(id)).any(|(_, other)| other.is_live());
-                (no_other_attempt && self.has_lease_for(group) && !assignment.awaits_gang_ports()).then(|| {
-                    let script = prepared.script.clone();
-                    let mut spec = launcher.spec(id, assignment, group, launch, prepared);
-                    if let Some(script) = script
-                        && let Some(argument) = spec.command.get_mut(script.position)
-                    {
-                        *argument = script.path;
-                    }
-                    (KeeperRequest::Start(id, spec.into()), Some(Actual::Running(group.time_limit_ms)))
-                })
+                (no_other_attempt && self.has_lease_for(group) && !assignment.awaits_gang_ports()).then(
+                    || {
+                        let script = prepared.script.clone();
+                        let mut spec = launcher.spec(id, assignment, group, launch, prepared);
+                        if let Some(script) = script
+                            && let Some(argument) = spec.command.get_mut(script.position)
+                        {
+                            *argument = script.path;
+                        }
+                        (KeeperRequest::Start(id, spec.into()), Some(Actual::Running(group.time_limit_ms)))
+                    },
+                )
             }
             (Some(Desired::Run(assignment)), Some(Actual::Running(given))) => {
                 let limit = assignment.group.time_limit_ms.filter(|limit| Some(*limit) != given)?;

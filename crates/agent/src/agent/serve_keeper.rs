@@ -90,7 +90,10 @@ impl Agent {
         Ok(())
     }
 
-    pub(super) async fn reconnect_to_keeper_on_error(&mut self, outcome: io::Result<()>) -> anyhow::Result<()> {
+    pub(super) async fn reconnect_to_keeper_on_error(
+        &mut self,
+        outcome: io::Result<()>,
+    ) -> anyhow::Result<()> {
         let Err(error) = outcome else { return Ok(()) };
         tracing::warn!("lost the keeper ({error}); if it has died, its tasks will be reported lost");
         metrics::counter!("allot_agent_keeper_losses_total").increment(1);

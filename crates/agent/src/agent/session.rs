@@ -77,7 +77,8 @@ impl Session {
             .buffer_unordered(CONCURRENT_READS)
             .filter_map(|reply| std::future::ready(reply.ok().map(agent_message::Message::Output)));
         let (step_replies, of_steps) = mpsc::channel(1);
-        let replies = stream::select(replies, ReceiverStream::new(of_steps).map(agent_message::Message::Step));
+        let replies =
+            stream::select(replies, ReceiverStream::new(of_steps).map(agent_message::Message::Step));
         let heartbeats_first = stream::select_with_strategy(to_send, replies, |(): &mut ()| PollNext::Left);
         let outgoing = stream::iter([agent_message::Message::Hello(hello)])
             .chain(heartbeats_first)

@@ -25,6 +25,7 @@ const KEEPER_TIMEOUT: Duration = Duration::from_secs(1);
 pub const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// Keystrokes and control messages are smaller than this.
 const SMALL_BYTES: usize = 4 << 10;
+const NOT_STARTED: &str = "the attempt has not started yet";
 
 #[derive(Default)]
 pub struct StepRelay {
@@ -57,9 +58,11 @@ impl StepRelay {
         request.id = self.last_id;
         match request.attempt.map(AttemptId::from).filter(|id| is_early(*id)) {
             // A download of inputs may take hours, so the requests that wait for one must not use up all the room.
-            Some(_) if self.early_bytes + bytes > MAX_BYTES / 4 => self.fail(request.id, NOT_STARTED),
+            Some(_) if self.early_bytes + early_cost(&request) > MAX_BYTES / 4 => {
+                self.fail(request.id, NOT_STARTED)
+            }
             Some(id) => {
-                self.early_bytes += request.encoded_len();
+                self.early_bytes += early_cost(&request);
                 self.early.entry(id).or_default().push(request);
             }
             None => self.requests.push(request),
@@ -69,7 +72,7 @@ impl StepRelay {
     /// Queues the requests whose attempts have gone to the keeper, or never will.
     pub fn release_early(&mut self, is_early: impl Fn(AttemptId) -> bool) {
         for request in self.early.extract_if(.., |id, _| !is_early(*id)).flat_map(|(_, requests)| requests) {
-            self.early_bytes -= request.encoded_len();
+            self.early_bytes -= early_cost(&request);
             self.requests.push(request);
         }
     }
@@ -110,11 +113,13 @@ impl StepRelay {
     pub fn expire(&mut self, now: Instant) {
         let mut late = Vec::new();
         self.early.retain(|_, requests| {
-            late.extend(requests.extract_if(.., |it| self.calls.get(&it.id).is_none_or(|it| it.until <= now)));
+            late.extend(
+                requests.extract_if(.., |it| self.calls.get(&it.id).is_none_or(|it| it.until <= now)),
+            );
             !requests.is_empty()
         });
         for request in late {
-            self.early_bytes -= request.encoded_len();
+            self.early_bytes -= early_cost(&request);
             self.fail(request.id, NOT_STARTED);
         }
         for (_, call) in Vec::from_iter(self.calls.extract_if(|_, call| call.until + KEEPER_TIMEOUT <= now)) {
@@ -154,7 +159,10 @@ impl StepRelay {
     }
 }
 
-const NOT_STARTED: &str = "the attempt has not started yet";
+/// Small requests count for more than their size, so that a share of the bytes is the same share of the calls.
+fn early_cost(request: &StepRequest) -> usize {
+    request.encoded_len().max(MAX_BYTES / MAX_CALLS)
+}
 
 /// A queue in which small and large messages take turns, so that a terminal stays responsive beside a bulk transfer.
 #[derive(Default)]
@@ -240,6 +248,15 @@ mod tests {
         relay.expire(now + Duration::from_secs(7));
         relay.keeper_replied(late);
         assert_eq!((replies(&mut relay), relay.early_bytes), (vec![(2, true)], 0));
+    }
+
+    #[test]
+    fn requests_for_attempts_that_have_not_started_leave_room_for_the_others() {
+        let mut relay = StepRelay::default();
+        (0..MAX_CALLS as u64).for_each(|id| relay.receive(write(id, 0), Instant::now(), |_| true));
+        assert_eq!(replies(&mut relay).len(), MAX_CALLS * 3 / 4);
+        relay.receive(write(0, 0), Instant::now(), |_| false);
+        assert!(relay.next_request().is_some());
     }
 
     #[test]

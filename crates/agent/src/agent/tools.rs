@@ -8,7 +8,7 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, ensure};
 
@@ -43,14 +43,23 @@ pub enum Access {
 
 impl Tools {
     /// A failure is only logged, since most tasks need none of this.
-    pub async fn install(config: &Config, directory: &Directory, directory_id: u64, access: Access) -> Arc<Self> {
+    pub async fn install(
+        config: &Config,
+        directory: &Directory,
+        directory_id: u64,
+        access: Access,
+    ) -> Arc<Self> {
         let program = PathBuf::from(config.keeper_command.first().cloned().unwrap_or_default());
         let source = fs::canonicalize(&program).unwrap_or(program);
         let root = fs::canonicalize(directory.root()).unwrap_or_else(|_| directory.root().into());
         let is_open = access == Access::Own || root.ancestors().all(anyone_may_use);
         // A path with a colon cannot be part of `PATH`.
         let is_temporary = root.to_string_lossy().contains(':') || !is_open && access == Access::ByMode;
-        let dir = if is_temporary { format!("/tmp/allot-tools-{directory_id:x}").into() } else { root.join(if is_open { "tools" } else { "tasks/.tools" }) };
+        let dir = if is_temporary {
+            claim_temporary(format!("/tmp/allot-tools-{directory_id:x}").into())
+        } else {
+            root.join(if is_open { "tools" } else { "tasks/.tools" })
+        };
         let tools = Arc::new(Self {
             is_source_open: access == Access::Own || source.ancestors().all(anyone_may_use),
             ca: config.ca_file.as_deref().map(|source| CaCopy::new(source, &dir.join("ca"))),
@@ -99,6 +108,10 @@ impl Tools {
     fn refresh(&self, is_new_agent: bool) -> anyhow::Result<()> {
         make_open_dir(&self.dir)?;
         make_open_dir(&self.bin())?;
+        if self.is_temporary {
+            // If the folder were cleaned up for its age, another account could take its name.
+            fs::File::open(&self.dir)?.set_modified(SystemTime::now())?;
+        }
         let ca = self.ca.as_ref().map(CaCopy::refresh).transpose();
         if is_new_agent || fs::symlink_metadata(self.program()).is_err() {
             self.place_program().with_context(|| format!("cannot make {}", self.program().display()))?;
@@ -122,6 +135,15 @@ impl Tools {
     }
 }
 
+/// Returns the usual folder, which running tasks may know, or else one whose name nobody can foresee. Another account's
+/// folder must never be on a task's `PATH`.
+fn claim_temporary(usual: PathBuf) -> PathBuf {
+    if make_open_dir(&usual).is_ok() {
+        return usual;
+    }
+    usual.with_added_extension(format!("{:x}", rand::random::<u64>()))
+}
+
 /// In `/tmp`, another account may have taken the name first.
 fn make_open_dir(dir: &Path) -> anyhow::Result<()> {
     let made = DirBuilder::new().mode(0o755).create(dir);
@@ -139,4 +161,18 @@ fn make_open_dir(dir: &Path) -> anyhow::Result<()> {
 /// Whether every account may enter the folder, or run the file.
 fn anyone_may_use(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|found| found.mode() & 0o011 == 0o011)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_temporary_name_that_is_taken_is_not_used() {
+        let temp = tempfile::tempdir().unwrap();
+        let [free, taken] = ["free", "taken"].map(|name| temp.path().join(name));
+        symlink(temp.path(), &taken).unwrap();
+        assert_eq!([claim_temporary(free.clone()), claim_temporary(free.clone())], [free.clone(), free]);
+        assert!(!claim_temporary(taken).exists());
+    }
 }

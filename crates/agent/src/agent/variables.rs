@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
+use std::path::Path;
 
 use super::desired_state::Member;
 use super::network::Network;
@@ -48,6 +49,16 @@ pub fn add_thread_counts(env: &mut Env, cpus: u64) {
     }
     for name in OTHER_THREAD_COUNTS {
         default(env, name, &cpus);
+    }
+}
+
+/// The folder comes last, so it hides none of the job's programs and costs no lookup in most starts. A job that a task
+/// has submitted with its own `PATH` may have it already.
+pub fn add_to_path(env: &mut Env, folder: &Path) {
+    let path = env.entry("PATH".into()).or_default();
+    if !std::env::split_paths(path).any(|known| known == folder) {
+        path.push(":");
+        path.push(folder);
     }
 }
 

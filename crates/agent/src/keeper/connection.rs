@@ -44,7 +44,15 @@ impl Connection {
         // In every release, the first message is the keeper's version.
         codec.put(&mut outgoing, &LATEST)?;
         let chunk = vec![0; BULK_READ_BYTES];
-        Ok(Self { stream, token, codec, chunk, incoming: BytesMut::new(), outgoing, awaiting_writable: false })
+        Ok(Self {
+            stream,
+            token,
+            codec,
+            chunk,
+            incoming: BytesMut::new(),
+            outgoing,
+            awaiting_writable: false,
+        })
     }
 
     pub fn receive(&mut self) -> io::Result<Vec<KeeperRequest>> {

@@ -11,16 +11,20 @@ use std::convert::Infallible;
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::os::fd::{BorrowedFd, RawFd};
 use std::rc::Rc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::SeqCst;
 use std::{io, mem, ptr};
 
 use rustix::fs::{FileType, Mode, stat, statfs};
 use rustix::io::{Errno, FdFlags, Result, fcntl_setfd};
 use rustix::process::{
-    Gid, Pid, Resource, Rlimit, Signal, Uid, chdir, fchdir, getrlimit, ioctl_tiocsctty, kill_process, setrlimit, setsid, umask,
+    Gid, Pid, Resource, Rlimit, Signal, Uid, chdir, fchdir, getrlimit, ioctl_tiocsctty, kill_process,
+    setrlimit, setsid, umask,
 };
-use rustix::thread::{CpuSet, LinkNameSpaceType, move_into_link_name_space, sched_setaffinity, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+use rustix::thread::{
+    CpuSet, LinkNameSpaceType, move_into_link_name_space, sched_setaffinity, set_thread_groups,
+    set_thread_res_gid, set_thread_res_uid,
+};
 
 use super::isolation::{Mount, enter_new_namespace};
 use super::progress::{Progress, Shared};
@@ -141,12 +145,15 @@ impl Starting {
 
     pub fn stage(&self) -> Stage {
         use Stage::{Account, Cgroups, Descriptors, Exec, Mounts, Search, Session, Workdir};
-        [Cgroups, Session, Descriptors, Mounts, Account, Workdir, Search, Exec][self.child.progress.stage.load(SeqCst)]
+        [Cgroups, Session, Descriptors, Mounts, Account, Workdir, Search, Exec]
+            [self.child.progress.stage.load(SeqCst)]
     }
 
     /// Why the child gave up at its [`Self::stage`], if it has.
     pub fn error(&self) -> Option<io::Error> {
-        Some(self.child.progress.errno.load(SeqCst)).filter(|errno| *errno != 0).map(io::Error::from_raw_os_error)
+        Some(self.child.progress.errno.load(SeqCst))
+            .filter(|errno| *errno != 0)
+            .map(io::Error::from_raw_os_error)
     }
 
     pub fn program_exists(&self) -> bool {

@@ -19,6 +19,7 @@ mod process_tree;
 mod progress;
 mod read_only_cache;
 mod reaping;
+mod requests;
 mod scratch;
 mod shutdown;
 mod spawn;
@@ -27,7 +28,6 @@ mod supervisor;
 mod syscall;
 mod temp_dirs;
 
-use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -37,8 +37,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use allot_api::proto::StepRequest;
-use allot_model::{AttemptId, End, JobId, StartFailure, TaskId};
+use allot_model::{AttemptId, End, StartFailure};
 use anyhow::Context;
 use prost::Message;
 use rustix::buffer::spare_capacity;
@@ -58,8 +57,7 @@ use self::supervisor::{Report, Supervisor};
 use crate::directory::Directory;
 use crate::journal::{Entry, Journal, Record};
 use crate::output;
-use crate::protocol::{self, KeeperEvent, KeeperRequest, KeeperState, ProcessSpec, Stop};
-use crate::tag::Tag;
+use crate::protocol::{self, KeeperEvent, KeeperState};
 
 /// How long a keeper with no agent and no task waits before it exits. The next keeper reads its journal.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -323,86 +321,6 @@ impl Keeper {
         self.supervisor.steps.room = self.agent.as_ref().map_or(0, Connection::room_for_output);
     }
 
-    fn entry(&self, id: AttemptId) -> Option<Entry> {
-        self.journal.state().attempts.get(&id).copied()
-    }
-
-    fn handle_request(&mut self, request: KeeperRequest) {
-        match request {
-            KeeperRequest::Observed(revision) => self.journal.record(Record::Observed(revision)),
-            // A keeper that is shutting down starts nothing. The agent repeats the request to the next keeper.
-            KeeperRequest::Start(id, spec) => {
-                if self.entry(id).is_none() && !self.shutting_down {
-                    self.start(id, spec);
-                }
-            }
-            KeeperRequest::Stop(id, Stop { end, grace }) => match self.entry(id) {
-                Some(Entry::Live { tag, .. }) => self.supervisor.stop(tag, end, Some(grace)),
-                Some(Entry::Ended(_)) => {}
-                None => self.end_unstarted(id, end),
-            },
-            KeeperRequest::StopSuperseded(id) => {
-                if let Some(Entry::Live { tag, .. }) = self.entry(id) {
-                    self.supervisor.stop(tag, End::NodeLost, None);
-                }
-            }
-            KeeperRequest::SetTimeLimit(id, limit) => {
-                if let Some(Entry::Live { tag, .. }) = self.entry(id) {
-                    self.supervisor.limit(tag, limit);
-                }
-            }
-            KeeperRequest::Forget(id) => {
-                if let Some(Entry::Ended(_)) = self.entry(id) {
-                    self.journal.record(Record::Forgotten(id));
-                    self.supervisor.scratch.release(id);
-                }
-            }
-            KeeperRequest::ReaderProgress { job, offsets } => self.reader_progressed(job, offsets),
-            KeeperRequest::RenewLeases(sent_at) => self.supervisor.leases.renew(sent_at),
-            KeeperRequest::Shutdown { grace } => self.shut_down(Some(grace)),
-            KeeperRequest::Step(encoded) => match StepRequest::decode(encoded) {
-                Ok(request) => self.supervisor.handle_step(request, self.journal.state()),
-                Err(error) => self.outbox.push(KeeperEvent::Warning(format!("a step's request is garbled: {error}"))),
-            },
-            KeeperRequest::Reachable(is_reachable) => self.supervisor.steps.is_reachable = is_reachable,
-        }
-    }
-
-    fn reader_progressed(&mut self, job: JobId, offsets: Vec<(AttemptId, [u64; 2])>) {
-        let offsets: HashMap<_, _> = offsets.into_iter().collect();
-        let first = AttemptId { task: TaskId { job, group: 0, index: 0 }, number: 0 };
-        let attempts = self.journal.state().attempts.range(first..);
-        for (id, entry) in attempts.take_while(|(id, _)| id.task.job == job) {
-            if let Entry::Live { tag, .. } = entry {
-                let read_to = offsets.get(id).copied().unwrap_or_default();
-                self.supervisor.reader_progressed(*tag, read_to);
-            }
-        }
-    }
-
-    fn start(&mut self, id: AttemptId, spec: Box<ProcessSpec>) {
-        if spec.lease.is_some_and(|length| self.supervisor.leases.end_of(length).is_none()) {
-            return self.end_unstarted(id, End::LeaseExpired);
-        }
-        self.supervisor.scratch.wait_for_space();
-        self.supervisor.note_arrival(&spec.user);
-        let tag = Tag::random();
-        self.journal.record(Record::Starting(id, tag));
-        let started = match self.journal.flush().and_then(|()| self.directory.create_attempt_dir(id)) {
-            Ok(()) => self.supervisor.start(id, tag, spec),
-            // The attempt has been here before, although the journal no longer says so. It must not start twice.
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                return self.ended(id, End::NodeLost);
-            }
-            Err(error) => Err(StartError::disk(error)),
-        };
-        match started {
-            Ok(Some(main)) => self.journal.record(Record::Started(id, main)),
-            Ok(None) => {}
-            Err(error) => self.could_not_start(id, error),
-        }
-    }
-
     fn could_not_start(&mut self, id: AttemptId, StartError { kind, explanation }: StartError) {
         let explained =
             output::append_to_stderr(&self.directory.attempt(id), &format!("allot: {explanation}\n"));
@@ -436,12 +354,6 @@ impl Keeper {
 
     fn report_health(&mut self) {
         self.outbox.push(KeeperEvent::Health(self.health.fault.clone()));
-    }
-
-    fn end_unstarted(&mut self, id: AttemptId, end: End) {
-        // If this fails, the attempt's output is reported as missing rather than empty, which is harmless.
-        let _ = self.directory.create_attempt_dir(id);
-        self.ended(id, end);
     }
 
     fn ended(&mut self, id: AttemptId, end: End) {

@@ -49,6 +49,11 @@ impl ProcessTree {
         self.signal.is_some()
     }
 
+    /// Whether this process has been sent SIGTERM or SIGKILL.
+    pub fn has_signalled(&self, pid: i32) -> bool {
+        self.signalled.iter().any(|process| process.pid == pid)
+    }
+
     pub fn is_gone(&self) -> bool {
         self.roots.is_empty()
     }

@@ -182,7 +182,9 @@ impl Start {
         Some(match self.process.stage() {
             Stage::Cgroups => StartError::node("cannot enter the task's cgroup", error),
             Stage::Session => StartError::node("cannot start a session", error),
-            Stage::Descriptors => StartError::node("cannot give the task its output and its directory", error),
+            Stage::Descriptors => {
+                StartError::node("cannot give the task its output and its directory", error)
+            }
             Stage::Mounts => StartError::node("cannot give the task a mount namespace", error),
             Stage::Account => StartError::node("cannot change to the task's account", error),
             Stage::Workdir => {

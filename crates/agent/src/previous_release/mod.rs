@@ -41,7 +41,8 @@ pub fn substitute(request: &KeeperRequest) -> Option<KeeperRequest> {
             spec.gpu_devices.clear();
             spec.user.clear();
             if std::mem::take(&mut spec.extras).pmi.is_some() {
-                spec.env.retain(|name, _| name != "PMI_RANK" && name != "PMI_SIZE");
+                // With a bad descriptor an MPI program fails. With none, it would run alone as rank 0 of 1.
+                spec.env.insert("PMI_FD".into(), i32::MAX.to_string().into());
             }
             if let Some(own_dir) = spec.env.get(OsStr::new("ALLOT_TASK_DIR")).cloned()
                 && spec.account.is_some()

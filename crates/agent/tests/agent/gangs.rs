@@ -6,7 +6,8 @@ use allot_model::{End, StartFailure};
 use crate::node::Node;
 use crate::server::{Peer, Task, full, task};
 
-const PRINT: &str = "echo $ALLOT_RANK/$ALLOT_GANG_SIZE $ALLOT_PEERS $RANK/$WORLD_SIZE $MASTER_ADDR:$MASTER_PORT";
+const PRINT: &str =
+    "echo $ALLOT_RANK/$ALLOT_GANG_SIZE $ALLOT_PEERS $RANK/$WORLD_SIZE $MASTER_ADDR:$MASTER_PORT";
 
 /// A desired state in which the task is rank 0 of two.
 fn leading(index: u64, task: &Task, ports: Option<proto::GangPorts>) -> proto::View {

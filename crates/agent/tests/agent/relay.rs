@@ -33,7 +33,9 @@ async fn read_to_end(peer: &mut Peer, task: &Task) -> (String, End) {
     let mut text = String::new();
     loop {
         let read = proto::StepRead { stdout_offset: text.len() as u64, stderr_offset: 0, max_bytes: 1 << 16 };
-        let Outcome::Output(output) = call(peer, task, Operation::Read(read)).await else { panic!("no output") };
+        let Outcome::Output(output) = call(peer, task, Operation::Read(read)).await else {
+            panic!("no output")
+        };
         text += str::from_utf8(&output.stdout.unwrap_or_default().data).unwrap();
         if let Some(end) = output.end {
             return (text, end.end.unwrap().try_into().unwrap());

@@ -48,7 +48,8 @@ async fn the_environment_is_clean_and_allots_variables_take_precedence() {
     let mut seen: BTreeMap<_, _> = stdout.lines().map(|line| line.split_once('=').unwrap()).collect();
     let path = format!("{}:{}/tools/bin", std::env::var("PATH").unwrap(), node.config.dir.display());
     assert_eq!(seen.remove("PATH"), Some(path.as_str()));
-    let thread_counts = seen.extract_if(.., |key, _| ["THREADS", "PROCS", "CPU_COUNT"].iter().any(|it| key.ends_with(it)));
+    let thread_counts =
+        seen.extract_if(.., |key, _| ["THREADS", "PROCS", "CPU_COUNT"].iter().any(|it| key.ends_with(it)));
     assert_eq!(Vec::from_iter(thread_counts.map(|(_, count)| count)), ["1"; 12]);
     for key in ["USER", "LOGNAME", "LANG", "LC_ALL", "TZ"] {
         assert_eq!(seen.remove(key), std::env::var(key).ok().as_deref());

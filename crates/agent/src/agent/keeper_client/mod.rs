@@ -160,7 +160,9 @@ impl KeeperClient {
 
     /// Tells the keeper whether the clients of steps can reach it, if that has changed.
     pub fn set_reachable(&mut self, is_reachable: bool) {
-        if std::mem::replace(&mut self.is_reachable, is_reachable) != is_reachable && !self.is_of_previous_release() {
+        if std::mem::replace(&mut self.is_reachable, is_reachable) != is_reachable
+            && !self.is_of_previous_release()
+        {
             let _ = self.queue(&KeeperRequest::Reachable(is_reachable));
         }
     }

@@ -61,7 +61,10 @@ impl Watchdog {
                 self.requested.remove(id);
                 return !self.withdrawn.remove(id);
             }
-            KeeperEvent::State(_) | KeeperEvent::Spent(..) | KeeperEvent::Warning(_) | KeeperEvent::Step(_) => {}
+            KeeperEvent::State(_)
+            | KeeperEvent::Spent(..)
+            | KeeperEvent::Warning(_)
+            | KeeperEvent::Step(_) => {}
         }
         true
     }

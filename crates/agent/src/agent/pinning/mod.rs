@@ -79,7 +79,9 @@ impl Pinning {
             let part = (count * (at + 1)).div_ceil(nearby.len()) - chosen.len();
             chosen.extend(take(&mut free, part, |cpu| near.contains(&cpu.number)));
         }
-        chosen.extend(take(&mut free, count - chosen.len(), |cpu| nearby.iter().any(|it| it.contains(&cpu.number))));
+        chosen.extend(take(&mut free, count - chosen.len(), |cpu| {
+            nearby.iter().any(|it| it.contains(&cpu.number))
+        }));
         chosen.extend(take(&mut free, count - chosen.len(), |_| true));
         chosen.sort_unstable();
         self.held.insert(id, chosen.clone());
@@ -102,9 +104,13 @@ fn take(free: &mut Vec<Cpu>, count: usize, test: impl Fn(&Cpu) -> bool) -> Vec<u
     while taken.len() < count {
         let missing = count - taken.len();
         let eligible = Vec::from_iter(free.iter().copied().filter(&test));
-        let Some(node) = best_fit(eligible.chunk_by(|a, b| a.numa_node == b.numa_node), missing) else { break };
+        let Some(node) = best_fit(eligible.chunk_by(|a, b| a.numa_node == b.numa_node), missing) else {
+            break;
+        };
         let mut cores = Vec::from_iter(node.chunk_by(|a, b| a.core == b.core));
-        while let Some(core) = best_fit(cores.iter().copied(), count - taken.len()).filter(|_| taken.len() < count) {
+        while let Some(core) =
+            best_fit(cores.iter().copied(), count - taken.len()).filter(|_| taken.len() < count)
+        {
             cores.retain(|other| other[0] != core[0]);
             taken.extend(core.iter().take(count - taken.len()).map(|cpu| cpu.number));
         }
@@ -141,7 +147,10 @@ mod tests {
         for (node, bus, list) in [(0, "3b", "0-3,8-11"), (1, "af", "4-7,12-15")] {
             write(format!("sys/devices/system/node/node{node}/cpulist"), list.into());
             write(format!("sys/bus/pci/devices/0000:{bus}:00.0/local_cpulist"), list.into());
-            write(format!("proc/driver/nvidia/gpus/0000:{bus}:00.0/information"), format!("Device Minor: \t {node}"));
+            write(
+                format!("proc/driver/nvidia/gpus/0000:{bus}:00.0/information"),
+                format!("Device Minor: \t {node}"),
+            );
         }
         for cpu in 0..16 {
             let path = format!("sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");

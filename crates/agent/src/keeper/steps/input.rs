@@ -39,6 +39,8 @@ pub struct Input {
     has_end: bool,
     is_within_line: bool,
     interval: Duration,
+    /// A socket reports a reset only once, and a read that follows such a write sees an orderly end.
+    pub was_reset: bool,
 }
 
 impl Input {
@@ -85,7 +87,10 @@ impl Input {
                     self.written += count as u64;
                 }
                 Err(Errno::AGAIN | Errno::INTR) => {}
-                Err(_) => return self.close(),
+                Err(error) => {
+                    self.was_reset = error != Errno::PIPE;
+                    return self.close();
+                }
             }
             let _ = sink.set_polled(!self.buffer.is_empty());
             if self.has_end && self.buffer.is_empty() {

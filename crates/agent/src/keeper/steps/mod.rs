@@ -125,11 +125,11 @@ impl Steps {
         self.due.insert(token);
     }
 
-    pub fn reaped(&mut self, pid: i32, end: End, with_attempt: bool) {
+    pub fn reaped(&mut self, pid: i32, end: End, with_attempt: impl FnOnce() -> bool) {
         let Some(token) = self.pids.remove(&pid) else { return };
         match self.steps.get_mut(&token) {
             Some(step) if step.role == Role::First => step.pid = None,
-            Some(step) => step.exited(end, with_attempt),
+            Some(step) => step.exited(end, with_attempt()),
             None => {}
         }
         self.wake(token);

@@ -120,7 +120,10 @@ impl Step {
 
     pub fn exited(&mut self, end: End, with_attempt: bool) {
         self.pid = None;
-        self.streams.slave = None;
+        // The poll would report a terminal that nothing has open again and again, while input waits for it.
+        if self.streams.slave.take().is_some() {
+            self.streams.input.close();
+        }
         if let Some(error) = self.start.take().and_then(|start| start.failure()) {
             return self.could_not_start(error);
         }
@@ -183,7 +186,7 @@ impl Step {
     fn conclude(&mut self) {
         if self.role == Role::Connection {
             // The other direction may still be in use.
-            let end = End::Exited(self.streams.output[0].has_failed.into());
+            let end = End::Exited((self.streams.output[0].has_failed || self.streams.input.was_reset).into());
             self.end = Some(StepEnd { end: Some(end.into()), with_attempt: false });
         } else if let Some(exit) = &self.exit {
             self.end = Some(exit.end);

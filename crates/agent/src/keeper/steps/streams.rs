@@ -92,7 +92,8 @@ impl Streams {
     /// The kernel tells the terminal's foreground processes.
     pub fn resize(&self, TerminalSize { rows, columns }: TerminalSize) {
         if let Some(master) = self.master() {
-            let _ = tcsetwinsize(master, Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 });
+            let _ =
+                tcsetwinsize(master, Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 });
         }
     }
 

@@ -82,6 +82,8 @@ pub struct Supervisor {
     blocked: BTreeSet<Tag>,
     /// Whether a process has died, or a signal has become due, since the last sweep.
     needs_sweep: bool,
+    /// One turn may signal every process of hundreds of attempts, and reads the table only once for that.
+    table_of_turn: Option<ProcessTable>,
     reports: Vec<Report>,
     buffer: Vec<u8>,
 }
@@ -119,6 +121,7 @@ impl Supervisor {
             signal_timers: BTreeSet::new(),
             blocked: BTreeSet::new(),
             needs_sweep: false,
+            table_of_turn: None,
             reports: Vec::new(),
             buffer: vec![0; BUFFER_BYTES],
         })
@@ -131,7 +134,8 @@ impl Supervisor {
     pub fn next_deadline(&self) -> Option<Instant> {
         let disk_check = (!self.attempts.is_empty()).then_some(self.eviction.check_at);
         let retry = (!self.deferred.is_empty()).then(|| after(RETRY_INTERVAL));
-        let [deadline, signal] = [&self.deadlines, &self.signal_timers].map(|it| it.first().map(|(at, _)| *at));
+        let [deadline, signal] =
+            [&self.deadlines, &self.signal_timers].map(|it| it.first().map(|(at, _)| *at));
         [disk_check, retry, deadline, signal, self.steps.next_deadline()].into_iter().flatten().min()
     }
 
@@ -253,7 +257,8 @@ impl Supervisor {
             let Some(Some(tag)) = self.children.remove(&pid) else { continue };
             let Some(attempt) = self.attempts.get_mut(&tag) else { continue };
             attempt.spent.add(spent);
-            self.steps.reaped(pid, end, attempt.tree.is_stopping());
+            // A step that exits along with the first process, before any signal, keeps its own result.
+            self.steps.reaped(pid, end, || attempt.tree.has_signalled(pid));
             if attempt.tree.reaped(pid) {
                 self.main_exited(tag, end);
             } else {
@@ -300,9 +305,8 @@ impl Supervisor {
     }
 
     pub fn check_isolation(&mut self) {
-        self.isolation.check(&self.scratch, |tag| {
- self.attempts.get(&tag).map(|it| it.namespace.paths(it.tree.main())).unwrap_or_default()
-});
+        let namespaces = |tag| self.attempts.get(&tag).map(|it| it.namespace.paths(it.tree.main()));
+        self.isolation.check(&self.scratch, |tag| namespaces(tag).unwrap_or_default());
     }
 
     /// Acts on deadlines, sends the signals that are due, and ends the attempts that are gone.
@@ -346,6 +350,7 @@ impl Supervisor {
         }
         self.sweep();
         self.leases.update_timers();
+        self.table_of_turn = None;
         std::mem::take(&mut self.reports)
     }
 

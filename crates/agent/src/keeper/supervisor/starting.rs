@@ -58,12 +58,13 @@ impl Supervisor {
             .map(|stream| Capture::new(Writer::new(self.directory.attempt(id), stream, spec.output_limit)));
         let is_terminal = matches!(spec.extras.stdin, Stdin::Terminal(_));
         let standard = (!spec.extras.is_idle).then(|| self.open_streams(tag, &spec, &mut output)).transpose();
-        let standard = standard.map_err(|error| match error.raw_os_error() {
-            // Any task can use up the machine's terminals, and must not make the node look faulty that way.
-            Some(libc::EAGAIN) if is_terminal => {
-                StartError { kind: StartFailure::Other, explanation: "the node has no terminal left".into() }
+        let standard = standard.map_err(|error| {
+            // Any task can use up the machine's terminals, and a node that has none can still run other tasks.
+            if is_terminal {
+                let explanation = format!("the node cannot make a terminal: {error}");
+                return StartError { kind: StartFailure::Other, explanation };
             }
-            _ => StartError::node("cannot capture output", error),
+            StartError::node("cannot capture output", error)
         })?;
         let waker = || Waker { poll: self.poll.clone(), token: pmi::TOKEN_BIT | tag.0 };
         let pmi = (spec.extras.pmi.as_ref().map(|_| PmiSocket::open(waker())).transpose())
@@ -80,9 +81,10 @@ impl Supervisor {
         }
         let needs_temp_home = spec.has_reserved_account && !self.temp_dirs.is_reachable();
         let temp_dir = self.make_temp_dir(id, tag, &mut spec, needs_temp_home)?;
-        let mounts = (self.isolation.prepare(id, tag, &mut spec, temp_dir.as_deref().filter(|_| needs_temp_home)))
-            .map_err(|error| StartError::node("cannot give the task's account a name and a home", error))
-            .inspect_err(|_| self.release(tag, temp_dir.clone()))?;
+        let mounts =
+            (self.isolation.prepare(id, tag, &mut spec, temp_dir.as_deref().filter(|_| needs_temp_home)))
+                .map_err(|error| StartError::node("cannot give the task's account a name and a home", error))
+                .inspect_err(|_| self.release(tag, temp_dir.clone()))?;
         self.reports.extend(self.isolation.warning.take().map(Report::Warning));
         let started = Instant::now();
         let start = (self.cgroups.create(tag, &spec.limits, &spec.gpu_devices))
@@ -110,6 +112,7 @@ impl Supervisor {
         }
 
         self.children.extend(pid.map(|pid| (pid, Some(tag))));
+        self.table_of_turn = None;
         if let Some((waker, streams)) = standard.and_then(|standard| standard.for_client) {
             let mut step = Step::new(id, tag, FIRST_PROCESS, spec.user.clone(), Role::First, streams);
             step.pid = pid.and_then(Pid::from_raw);

@@ -215,8 +215,10 @@ impl Supervisor {
             None => Place::Beside,
         };
         let pmi = attempt.pmi.as_ref().filter(|_| inherits_pmi).map(|pmi| pmi.task_end.as_fd());
-        let start = self.spawner.spawn(&attempt.spec, Command { pmi, ..command }, place, &own_dir, tag, &cgroups)?;
+        let start =
+            self.spawner.spawn(&attempt.spec, Command { pmi, ..command }, place, &own_dir, tag, &cgroups)?;
         self.children.insert(start.process.pid, Some(tag));
+        self.table_of_turn = None;
         Ok(start)
     }
 
@@ -224,7 +226,8 @@ impl Supervisor {
         let attempt = self.attempts.get(&tag).ok_or_else(ended)?;
         let port = attempt.spec.extras.held.ports.get(name).copied();
         let port = port.ok_or_else(|| Refusal(Code::NotFound, format!("the task has no port {name:?}")))?;
-        let refused = |why: &str| Refusal(Code::FailedPrecondition, format!("{why} the port {name} ({port})"));
+        let refused =
+            |why: &str| Refusal(Code::FailedPrecondition, format!("{why} the port {name} ({port})"));
         let mut listeners = steps::listeners(port);
         if listeners.iter().any(|listener| !attempt.listeners.contains(&listener.inode)) {
             let members = self.members(tag);
@@ -246,12 +249,16 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Returns all processes of the attempt, including its daemons. This is expensive.
+    /// Returns all processes of the attempt, including its daemons. The first call of each turn is expensive.
     pub(super) fn members(&mut self, tag: Tag) -> Vec<Status> {
-        let table = ProcessTable::read().unwrap_or_default();
-        self.adopt(procfs::own_children().unwrap_or_default());
-        self.needs_sweep = true;
-        self.attempts.get(&tag).map(|attempt| attempt.tree.members(&table)).unwrap_or_default()
+        let table = self.table_of_turn.take().unwrap_or_else(|| {
+            let table = ProcessTable::read().unwrap_or_default();
+            self.adopt(procfs::own_children().unwrap_or_default());
+            self.needs_sweep = true;
+            table
+        });
+        let table = self.table_of_turn.insert(table);
+        self.attempts.get(&tag).map(|attempt| attempt.tree.members(table)).unwrap_or_default()
     }
 
     /// Call this once a second.

@@ -44,3 +44,24 @@ async fn a_port_is_reached_only_by_name_and_only_while_the_attempt_listens_on_it
     step.write(&mut peer, vec![b'x'; 400_000], true).await;
     assert_eq!((step.finish(&mut peer).await, step.text(0)), (End::Exited(0), "400000".into()));
 }
+
+#[tokio::test]
+async fn a_reset_does_not_look_like_the_end_of_a_reply() {
+    let mut node = Node::new().await;
+    // Closing a socket with unread bytes resets the connection.
+    let script = r#"perl -MIO::Socket::INET -e '
+        $server = IO::Socket::INET->new(LocalPort => $ENV{ALLOT_PORT_WEB}, Listen => 5) or die $!;
+        `echo > listening`;
+        while ($client = $server->accept) { sysread $client, $first, 1; close $client }'"#;
+    let mut task = node.script(1, script);
+    task.launch.ports = vec!["web".into()];
+    let mut peer = node.connect(1, &[&task]).await;
+    node.lines("listening").await;
+    // The keeper meets the reset in a read, or with more to send, in a write.
+    for bytes in [2, 500_000] {
+        let mut step = Step::new(&task);
+        step.done(&mut peer, connect("web")).await;
+        step.write(&mut peer, vec![b'x'; bytes], false).await;
+        assert_eq!(step.finish(&mut peer).await, End::Exited(1), "{bytes}");
+    }
+}

@@ -21,7 +21,8 @@ const SURROUNDINGS: &str = "pwd -P; id; umask; echo $TMPDIR $HOME $ALLOT_JOB_ID;
 #[tokio::test]
 async fn a_step_has_its_attempts_surroundings_and_its_own_variables_directory_and_exit() {
     let mut node = Node::new().await;
-    let mut task = task(1, &["sh", "-c", &format!("mkdir sub; ({SURROUNDINGS}) > it; mv it seen; sleep 600")]);
+    let mut task =
+        task(1, &["sh", "-c", &format!("mkdir sub; ({SURROUNDINGS}) > it; mv it seen; sleep 600")]);
     task.launch.env = [("A", "task"), ("B", "task")].map(|(name, value)| (name.into(), value.into())).into();
     let mut peer = node.connect(1, &[&task]).await;
     let expected = run(&mut peer, &task, "until cat seen; do sleep 0.01; done").await;
@@ -47,7 +48,8 @@ async fn a_step_under_another_account_shares_only_a_mount_namespace_that_the_kee
     node.config.task_user = Some("nobody".into());
     let script = "echo shared > /dev/shm/file; echo $$ > pid; exec sleep 600";
     let plain = task(1, &["sh", "-c", &format!("({SURROUNDINGS}) > seen; {script}")]);
-    let covering = task(2, &["unshare", "-Urm", "sh", "-c", &format!("mount -t tmpfs own /usr/share; {script}")]);
+    let covering =
+        task(2, &["unshare", "-Urm", "sh", "-c", &format!("mount -t tmpfs own /usr/share; {script}")]);
     let mut peer = node.connect(1, &[&plain, &covering]).await;
     for task in ["1.0.0.1", "2.0.0.1"] {
         let pid = node.config.dir.join("tasks").join(task).join("work/pid");
@@ -103,6 +105,24 @@ async fn steps_and_what_they_left_behind_die_with_the_attempt_and_their_output_r
     peer.catch_up().await;
     assert_eq!(step.finish(&mut peer).await, End::Signalled(15));
     assert_eq!((step.text(0), step.end.unwrap().with_attempt), ("last\n".into(), true));
+}
+
+#[tokio::test]
+async fn a_step_that_exits_just_after_the_first_process_keeps_its_own_result() {
+    let mut node = Node::new().await;
+    let task = node.script(1, "echo $PPID > keeper; echo $$ > first; await release");
+    let mut peer = node.connect(1, &[&task]).await;
+    let script = "echo $$ > step; until [ -s release ]; do sleep 0.01; done";
+    let mut step = Step::start(&mut peer, &task, shell(script)).await;
+    let keeper = node.process("keeper").await;
+    keeper.signal(Signal::STOP);
+    node.write("release");
+    for name in ["first", "step"] {
+        node.process(name).await.gone().await;
+    }
+    keeper.signal(Signal::CONT);
+    assert_eq!(step.finish(&mut peer).await, End::Exited(0));
+    assert!(!step.end.unwrap().with_attempt);
 }
 
 #[tokio::test]
