@@ -79,7 +79,7 @@ async fn explain_until_placed(client: &Client, job: JobId, after: u32) -> Result
     let meter = ProgressMeter::new(client, 1);
     let explaining = async {
         meter.update(&client.job(&job.into()).await?);
-        allot_api::Result::Ok(())
+        Ok::<_, allot_api::Error>(())
     };
     let filter = TaskFilter::default();
     let mut placing = pin!(client.next_attempt(job, &filter, after));

@@ -120,8 +120,9 @@ async fn forward(signals: &mut StopSignals, controls: &[StepControl]) -> ExitCod
     let mut was_interrupted = false;
     let mut signal = Signal(signals.next_number().await);
     while signal != Signal::INT || !std::mem::replace(&mut was_interrupted, true) {
-        let sends =
-            controls.iter().map(async |control| allot_stdio::unless_ended(control.signal(signal).await));
+        let sends = controls
+            .iter()
+            .map(move |control| async move { allot_stdio::unless_ended(control.signal(signal).await) });
         let mut sending = pin!(timeout(FORWARD_TIMEOUT, try_join_all(sends)));
         let mut queued = None;
         let sent = select! {
