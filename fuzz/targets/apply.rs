@@ -4,9 +4,10 @@
 //! [`SEPARATOR`] between them.
 #![no_main]
 
+use std::path::Path;
 use std::sync::LazyLock;
 
-use allot_model::file::QueueFile;
+use allot_model::file::{JobDraft, QueueFile};
 use allot_model::{RequestId, Timestamp, TokenHash, TokenId, format};
 use allot_state::{Change, Command, EntryHeader, Request, State, codec};
 
@@ -19,6 +20,10 @@ const BUDGETS: &str = "
     [pool.default]
     cost = 3
 ";
+const JOBS: [&str; 2] = [
+    "command = ['true']\ngang_size = 2\nindexes = '1,3'\nend_with_leader = true\nmax_failures = 1",
+    "command = ['true']\nexclusive = true\nnot_on_nodes = 'n2'",
+];
 
 static STARTS: LazyLock<Vec<State>> = LazyLock::new(|| {
     let golden = include_str!("../../crates/state/golden/commands.v1.hex").lines();
@@ -28,11 +33,16 @@ static STARTS: LazyLock<Vec<State>> = LazyLock::new(|| {
         apply(state, command);
         Some(state.clone())
     };
-    // The last two states are at the latest version, and the very last has budgets over the running tasks.
+    // The last states are at the latest version. They add the jobs in `JOBS`, and then budgets over the running tasks.
     let tree = QueueFile::parse(BUDGETS).unwrap().tree;
     let change = Change::ApplyQueues { tree, source: BUDGETS.into() };
     let budgets = Command::Request(Request { id: RequestId(1000), author: TokenId(1), change });
-    let latest = [Command::RaiseVersion(format::LATEST), budgets];
+    let submit = |(file, id): (&str, u128)| {
+        let spec = JobDraft::parse(file, Path::new("/")).unwrap().resolve().unwrap();
+        Command::Request(Request { id: RequestId(id), author: TokenId(1), change: Change::Submit(spec.into()) })
+    };
+    let jobs = JOBS.into_iter().zip(2000..).map(submit);
+    let latest = [Command::RaiseVersion(format::LATEST)].into_iter().chain(jobs).chain([budgets]);
     [bootstrap].into_iter().chain(golden).chain(latest).scan(State::default(), after).collect()
 });
 

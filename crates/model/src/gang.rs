@@ -138,6 +138,12 @@ impl JobSpec {
                 None => Ok(()),
             };
         }
+        let first = &self.groups[self.unit_of(at as u32).start as usize];
+        let [own, leaders] = [group, first].map(|group| group.launch.as_ref().map(|launch| &launch.command));
+        require!(
+            !(group.runs_mpi_launcher() && group.is_leader_only()) || own == leaders,
+            "its MPI launcher would never run, since only rank 0 runs one; make this group the first"
+        );
         let follows = group.after_each.is_some() || self.after_each.is_some();
         if group.gang_size.is_none() {
             require!(

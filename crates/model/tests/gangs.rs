@@ -69,6 +69,7 @@ fn settings_that_would_do_nothing_or_contradict_each_other_are_refused() {
         ("nodes = 2\nindexes = '0-1'\nafter_each = 1", "no `after_each`"),
         ("gang = true\n[[group]]\n[[group]]\nnodes = 2\nindexes = '0-1'", "the job is one gang"),
         ("[[group]]\nname = 'a'\nnodes = 2\nindexes = '0-1'\n[[group]]\nafter_each = 'a'", "with the gangs of `a`"),
+        ("gang = true\n[[group]]\ncommand = ['db']\n[[group]]\ncommand = ['mpirun']", "would never run"),
         ("leader_only = true", "`leader_only` is only for a gang"),
         ("count = 2\nend_with_leader = true", "`end_with_leader` is only for a gang"),
         ("count = 2\none_per_node = true", "`one_per_node` is only for a gang"),

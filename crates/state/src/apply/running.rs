@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use allot_model::{AttemptId, End, Event, Identity, JobAccess, NodeId, TaskChoice, UpdateError};
+use allot_model::{AttemptId, End, Event, Identity, JobAccess, NodeId, TaskChoice, TaskId, UpdateError};
 
 use super::Applier;
-use super::updates::merge;
+use super::updates::{Tasks, merge};
 use crate::constants::ACCESS_TEXT_BYTES;
+use crate::group::Phase;
 use crate::{
     Access, Attempt, AttemptFact, AttemptLocation, CommandResult, Job, Rejection, Reply, State, Stop, StopCause,
 };
@@ -18,6 +19,29 @@ impl Attempt {
         let is_victim = reported == End::Preempted && matches!(self.stop_cause, Some(StopCause::Preempted { .. }));
         let is_cancelled = self.stop.is_some_and(|stop| stop.end == End::Cancelled);
         if self.requeued && !(is_victim || is_cancelled || reported.is_loss()) { End::Requeued(()) } else { reported }
+    }
+}
+
+impl Job {
+    /// The `chosen` tasks that run, or all that do if none is chosen. A gang's leader stands for its members.
+    fn running_units(&self, chosen: &Tasks) -> BTreeSet<TaskId> {
+        let unit_of = |task: TaskId| self.spec.leader_of(task).unwrap_or(task);
+        if chosen.is_empty() {
+            return self.live_attempts().map(|(id, _)| unit_of(id.task)).collect();
+        }
+        // Each task of a large sweep may requeue itself, so this must not read the others.
+        let running = chosen.iter().flat_map(|(&at, indexes)| {
+            let active = self.groups[at].tasks.active_in(indexes);
+            let running = active.filter(|(_, task)| !matches!(task.phase, Phase::Waiting { .. }));
+            running.map(move |(index, _)| TaskId { job: self.id, group: at as u32, index })
+        });
+        running.map(unit_of).collect()
+    }
+
+    /// The live attempts of the task's gang, or else the task's own.
+    fn attempts_of_unit(&self, task: TaskId) -> impl Iterator<Item = (AttemptId, &Attempt)> {
+        let own = self.groups[task.group as usize].live(task.index).filter(|_| self.spec.gang_of(task.group).is_none());
+        own.map(|attempt| (AttemptId { task, number: attempt.number }, attempt)).into_iter().chain(self.gang_attempts(task))
     }
 }
 
@@ -61,18 +85,10 @@ impl Applier<'_> {
     pub(super) fn requeue(&mut self, job: &Job, choices: &[TaskChoice]) -> Result<u32, Rejection> {
         let state = &mut *self.state;
         ensure!(state.version() >= 2, Rejection::Malformed);
-        let chosen = merge(&job.find_tasks(choices, state.limits())?);
-        // A gang is known by its leader, and any other task by itself.
-        let unit_of = |id: AttemptId| job.spec.leader_of(id.task).unwrap_or(id.task);
-        let is_chosen = |id: &AttemptId| {
-            choices.is_empty() || chosen.get(&(id.task.group as usize)).is_some_and(|it| it.contains(id.task.index))
-        };
-        let units = BTreeSet::from_iter(job.live_attempts().map(|(id, _)| id).filter(is_chosen).map(unit_of));
+        let units = job.running_units(&merge(&job.find_tasks(choices, state.limits())?));
         let is_finishing = |stop: Stop| matches!(stop.end, End::Cancelled | End::LeaderEnded(()));
-        let attempts = Vec::from_iter(
-            job.live_attempts()
-                .filter(|(id, attempt)| units.contains(&unit_of(*id)) && !attempt.stop.is_some_and(is_finishing)),
-        );
+        let mut attempts = Vec::from_iter(units.iter().flat_map(|unit| job.attempts_of_unit(*unit)));
+        attempts.retain(|(_, attempt)| !attempt.stop.is_some_and(is_finishing));
         ensure!(!attempts.is_empty(), job.refusal(UpdateError::NothingToRequeue(())));
         let groups = BTreeSet::from_iter(units.iter().map(|unit| unit.group));
         for group in groups.into_iter().flat_map(|group| job.spec.unit_of(group)) {

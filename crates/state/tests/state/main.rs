@@ -8,6 +8,7 @@ mod budgets;
 mod ceilings;
 mod changes;
 mod costs;
+mod damaged_commands;
 mod deliveries;
 mod domains;
 mod followers;

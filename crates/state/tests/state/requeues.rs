@@ -122,7 +122,7 @@ fn only_the_chosen_tasks_are_requeued_each_with_its_whole_gang() {
 fn a_member_that_had_succeeded_runs_again_with_its_requeued_gang() {
     let (mut log, job, node) = Log::running("gang_size = 2");
     log.exit(node, (job, 0, 1), SUCCESS);
-    log.requeue(job, "").unwrap();
+    log.requeue(job, "0").unwrap();
     log.exit(node, (job, 1, 1), FAILURE);
     assert_eq!(log.counts(job), [2, 0, 0, 0, 0]);
 }
