@@ -90,7 +90,10 @@ fn tasks_are_signalled_once_for_each_key_and_requeued() {
     assert_eq!(http.ok(&format!("POST /jobs/{job}/signal?signal=12"), "")["tasks"], 2);
     await_file("got-0");
     eventually("task 1 has both signals", || cluster.home.lines("got-1").len() >= 2);
-    assert_eq!([0, 1].map(|task| cluster.home.lines(&format!("got-{task}")).join(" ")), ["USR2", "USR1 USR2"]);
+    assert_eq!(
+        [0, 1].map(|task| cluster.home.lines(&format!("got-{task}")).join(" ")),
+        ["USR2", "USR1 USR2"]
+    );
 
     http.refused(&format!("POST /jobs/{job}/signal"), "", 400, "signal");
     http.refused(&format!("POST /jobs/{job}/signal?signal=USR3"), "", 400, "is not a signal");
@@ -319,7 +322,7 @@ fn a_stream_of_events_resumes_on_another_server_and_ends_with_its_token() {
         BufReader::new(stream).lines().map(Result::unwrap)
     };
     let leader = cluster.leader();
-    crate::harness::eventually("all are ready", || {
+    eventually("all are ready", || {
         cluster.servers().iter().all(|server| cluster.is_ready(server))
     });
     let mut lines = open(&cluster, &leader, "X: y");
@@ -338,7 +341,7 @@ fn a_stream_of_events_resumes_on_another_server_and_ends_with_its_token() {
     cluster.kill(&leader);
     cluster.submit("", "true");
     let successor = cluster.leader();
-    crate::harness::eventually("the new leader is ready", || cluster.is_ready(&successor));
+    eventually("the new leader is ready", || cluster.is_ready(&successor));
     let mut lines = open(&cluster, &successor, &format!("Last-Event-ID: {id}"));
     assert!(lines.find(|line| line.contains("submitted job")).unwrap().contains("job 2"));
     cluster.ok("token revoke --user ana");

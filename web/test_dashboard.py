@@ -81,6 +81,38 @@ def test_a_log_is_followed_as_text_and_its_job_cancelled_by_keyboard(page: Page,
     expect(page.get_by_label("Search")).to_have_value("<img")
 
 
+def test_a_job_is_signalled_once_although_the_call_is_repeated_and_is_requeued(
+    page: Page, console: Console, cluster: Cluster
+) -> None:
+    console.expected_failures = "400"
+    script = "trap 'echo saved' USR1; trap 'echo hup' HUP; echo attempt $ALLOT_ATTEMPT; while :; do sleep 0.05; done"
+    cluster.run(f"submit -- sh -c {shlex.quote(script)}")
+    sign_in(page, cluster, "/jobs/1")
+    expect(page.get_by_role("log")).to_have_text("attempt 1")
+
+    def send(name: str) -> None:
+        page.get_by_label("Signal running tasks").fill(name)
+        page.keyboard.press("Enter")
+
+    def deliver_twice(route: Route) -> None:
+        route.fetch()
+        route.fulfill(response=route.fetch())
+
+    send("NOPE")
+    expect(page.get_by_role("alert").filter(has_text="is not a signal")).to_be_visible()
+    page.route("**/signal?signal=USR1", deliver_twice)
+    send("USR1")
+    expect(page.get_by_text("Sent USR1 to 1 task.")).to_be_visible()
+    expect(page.get_by_role("log")).to_contain_text("saved")
+    send("HUP")
+    expect(page.get_by_role("log")).to_have_text("attempt 1 saved hup")
+    assert [entry["action"] for entry in cluster.json("audit")].count("job_signalled") == 2
+
+    page.get_by_role("button", name="Requeue", exact=True).click()
+    page.get_by_role("button", name="Yes, requeue").click()
+    expect(page.get_by_role("log")).to_have_text("attempt 2")
+
+
 def test_a_job_is_shown_while_its_output_is_slow_to_come(page: Page, cluster: Cluster) -> None:
     cluster.run("run --name slow -- echo at last")
     held: list[Route] = []

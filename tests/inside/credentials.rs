@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader};
 
+use allot_api::StepSpec;
+use allot_model::{AttemptId, JobId, TaskId};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 use tonic::Code;
@@ -24,7 +26,8 @@ const SUBMITS_A_CHILD: &str = "allot run --cpu 0.1 -- sh -c 'allot whoami --json
 /// Starts a task that runs until the file `NAME.end` exists. Returns its job, and a client with its credential.
 fn start_task(owner: &Client, name: &str, flags: &str) -> (u64, Client) {
     let save = format!("echo $ALLOT_TOKEN > {name}.$ALLOT_ATTEMPT");
-    let job = owner.submit(&format!("--cpu 0.1 {flags}"), &format!("{save}; {}", until_exists(&format!("{name}.end"))));
+    let job = owner
+        .submit(&format!("--cpu 0.1 {flags}"), &format!("{save}; {}", until_exists(&format!("{name}.end"))));
     (job, as_attempt(owner, name, 1))
 }
 
@@ -54,18 +57,21 @@ fn even_an_admins_task_can_make_only_the_calls_for_tasks_and_none_once_it_has_en
     assert_is_user(&task.ok("whoami --json"), "admin");
     let address = cluster.address("s1");
     let runtime = Runtime::new().unwrap();
-    let channel = runtime.block_on(Endpoint::try_from(format!("http://{address}")).unwrap().connect()).unwrap();
+    let channel =
+        runtime.block_on(Endpoint::try_from(format!("http://{address}")).unwrap().connect()).unwrap();
     let over_grpc = |refusal: Code| {
         let call = |path: &str| runtime.block_on(try_call(channel.clone(), path, task.token()));
         let passed =
             calls().into_iter().filter(|(_, path)| call(path).err().is_none_or(|it| it.code() != refusal));
         BTreeSet::from_iter(passed.map(|(name, _)| name))
     };
-    let description: Value = serde_json::from_str(&http_get(&address, "/api/v1/openapi.json").unwrap().1).unwrap();
+    let description: Value =
+        serde_json::from_str(&http_get(&address, "/api/v1/openapi.json").unwrap().1).unwrap();
     let over_http = |refusal: u16| {
         let mut passed = BTreeSet::new();
         for (path, methods) in description["paths"].as_object().unwrap() {
-            let path = Vec::from_iter(path.split('/').map(|part| if part.starts_with('{') { "99" } else { part }));
+            let path =
+                Vec::from_iter(path.split('/').map(|part| if part.starts_with('{') { "99" } else { part }));
             for (method, operation) in methods.as_object().unwrap() {
                 let request = format!("{} {}", method.to_uppercase(), path.join("/"));
                 let reply = http_reply(http_send(&address, &request, &[&bearer(&task)], "").unwrap());
@@ -79,7 +85,7 @@ fn even_an_admins_task_can_make_only_the_calls_for_tasks_and_none_once_it_has_en
 
     let open = "Identify Init BeginLogin FinishLogin";
     assert_eq!(over_grpc(Code::PermissionDenied), names(&format!("{open} {FOR_TASKS}")));
-    let routes = "Submit Cancel ChangeJob UpdateJob GetJob Explain ListJobs ListTasks ReadLogs ListOutputs \
+    let routes = "Submit Cancel ChangeJob UpdateJob RequeueJob SignalJob GetJob Explain ListJobs ListTasks ReadLogs ListOutputs \
         ListFinishedJobs ReadBlob ListBlobs ListQueues ListPreemptions GetHistory GetUsage GetStorage ListPools \
         ListNodes ListEvents GetCluster WhoAmI";
     assert_eq!(over_http(403), names(routes));
@@ -118,6 +124,11 @@ fn a_task_controls_its_own_job_and_its_descendants_and_only_reads_its_owners_oth
         let refused = exec(job);
         assert!(refused.code != Some(0) && refused.stdout.is_empty(), "{refused:?}");
     }
+    // `exec` stops at the search for attempts, which a program can leave out.
+    let attempt = AttemptId { task: TaskId { job: JobId(sibling), group: 0, index: 0 }, number: 1 };
+    let spec = StepSpec { command: vec!["true".into()], ..StepSpec::default() };
+    let refusal = Runtime::new().unwrap().block_on(task.api().steps().start(attempt, &spec)).err().unwrap();
+    assert!(refusal.to_string().contains("controls only its own job"), "{refusal}");
     for job in [parent, grandchild] {
         assert_eq!(exec(job).ok(), "inside\n");
     }
@@ -160,7 +171,8 @@ fn a_credential_works_on_every_server_and_ends_with_its_attempt_even_on_an_open_
     }
     let other_attempt = first.token().replacen(".0.0.1_", ".0.0.2_", 1);
     let follower = cluster.address(&cluster.followers()[0]);
-    let stream = http_send(&follower, "GET /api/v1/events", &[&bearer(&first), "Accept: text/event-stream"], "");
+    let stream =
+        http_send(&follower, "GET /api/v1/events", &[&bearer(&first), "Accept: text/event-stream"], "");
     let mut lines = BufReader::new(stream.unwrap()).lines().map(Result::unwrap);
     lines.find(|line| line.starts_with("id: ")).unwrap();
 

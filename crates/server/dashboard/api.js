@@ -38,13 +38,17 @@ export async function signIn(token) {
   storeSession(await (await call("POST", "/session", token)).json());
 }
 
-/** @param {string} method @param {string} path @param {string} [token] */
-export async function call(method, path, token = session()?.token ?? "") {
+/** Makes a change that takes effect once, even if it has to be sent to a second server. @param {string} path */
+export const change = (path) =>
+  call("POST", path, undefined, { "Idempotency-Key": crypto.getRandomValues(new Uint32Array(4)).join("-") });
+
+/** @param {string} method @param {string} path @param {string} [token] @param {Record<string, string>} [headers] */
+export async function call(method, path, token = session()?.token ?? "", headers = {}) {
   let cause = "No server answers";
   for (const server of [...servers]) {
     const stop = new AbortController();
     const timer = setTimeout(() => stop.abort(), TIMEOUT_MS);
-    const request = { method, headers: { Authorization: `Bearer ${token}` }, signal: stop.signal };
+    const request = { method, headers: { ...headers, Authorization: `Bearer ${token}` }, signal: stop.signal };
     const response = await fetch(`${server}/api/v1${path}`, request).catch(() => null);
     clearTimeout(timer);
     if (response?.ok) return response;

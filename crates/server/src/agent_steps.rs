@@ -42,7 +42,8 @@ impl AgentSteps {
     pub async fn ask(&self, owner: u64, request: StepRequest) -> Option<StepReply> {
         let (caller, reply) = oneshot::channel();
         let Some(entry) = self.enter(owner, caller) else {
-            let message = format!("one user may have at most {REQUESTS_PER_OWNER} step requests open on a node");
+            let message =
+                format!("one user may have at most {REQUESTS_PER_OWNER} step requests open on a node");
             return Some(StepReply::failure(0, tonic::Code::Unavailable, message));
         };
         self.queue.send(StepRequest { id: entry.id, ..request }).await.ok()?;

@@ -42,7 +42,11 @@ pub struct Registration<'a> {
 
 impl ConnectedAgents {
     /// Replaces any earlier session of the node. That session ends, because its channel of reads closes.
-    pub fn register(&self, node: NodeId, steps: Arc<AgentSteps>) -> (Registration<'_>, mpsc::Receiver<OutputRead>) {
+    pub fn register(
+        &self,
+        node: NodeId,
+        steps: Arc<AgentSteps>,
+    ) -> (Registration<'_>, mpsc::Receiver<OutputRead>) {
         let changed = Arc::new(Notify::new());
         let (reads, queued) = mpsc::channel(READS_QUEUED);
         let mut open = self.open.lock();

@@ -30,6 +30,7 @@ const FILES: &[(&str, &str)] = files![
     "views/queues.js",
     "views/jobs.js",
     "views/job.js",
+    "views/job-actions.js",
     "views/timeline.js",
     "views/logs.js",
     "views/preemptions.js",

@@ -63,17 +63,23 @@ impl StepBudgets {
         };
         let user = users.entry(spender).or_insert_with(new).clone();
         let _stream = user.streams.try_acquire_owned().map_err(|_| {
-            Error::unavailable(format!("one user may have at most {STREAMS_PER_USER} step streams on a server"))
+            Error::unavailable(format!(
+                "one user may have at most {STREAMS_PER_USER} step streams on a server"
+            ))
         })?;
         metrics::gauge!("allot_step_streams").increment(1);
-        Ok(StreamBudget { bytes: [Semaphore::new(BYTES_PER_STREAM).into(), user.bytes, self.bytes.clone()], _stream })
+        Ok(StreamBudget {
+            bytes: [Semaphore::new(BYTES_PER_STREAM).into(), user.bytes, self.bytes.clone()],
+            _stream,
+        })
     }
 }
 
 impl StreamBudget {
     pub fn reserve(&self, bytes: usize) -> Result<Reservation> {
         let take = |budget: &Arc<Semaphore>, whose| {
-            let permit = u32::try_from(bytes).ok().and_then(|n| budget.clone().try_acquire_many_owned(n).ok());
+            let permit =
+                u32::try_from(bytes).ok().and_then(|n| budget.clone().try_acquire_many_owned(n).ok());
             permit.ok_or_else(|| {
                 metrics::counter!("allot_step_requests_refused_total").increment(1);
                 Error::unavailable(format!("{whose} has too many step requests open"))

@@ -22,7 +22,11 @@ fn only_the_owner_and_admins_may_and_each_command_is_audited() {
     let owner = User::of(&ana);
     let attempt = owner.attempt_of(job);
 
-    for line in [format!("exec {job} -- touch intruded"), format!("signal {job} KILL"), format!("port-forward {job} web")] {
+    for line in [
+        format!("exec {job} -- touch intruded"),
+        format!("signal {job} KILL"),
+        format!("port-forward {job} web"),
+    ] {
         bo.output(&line).says(&["belongs to ana"]);
     }
     // The commands above stop at the search for attempts, which a program can leave out. cy is the queue's admin.
@@ -59,6 +63,24 @@ fn only_the_owner_and_admins_may_and_each_command_is_audited() {
     assert!(!bo.ok("events --json").contains("private") && !bo.ok("audit --json").contains("private"));
     assert!(!cluster.home.path("intruded").exists());
     assert_eq!(cluster.task(job)["state"], "running");
+}
+
+#[test]
+fn a_session_continues_with_the_token_that_replaces_its_first() {
+    let cluster = Cluster::with_cpus(1);
+    let ana = cluster.user("ana");
+    let (replace, token) = tokio::sync::watch::channel(ana.token().to_owned());
+    let mut user = User::of(&ana);
+    user.api = user.api.with_token_source(move || token.borrow().clone());
+    let mut step = user.start(user.attempt_of(idle_job(&ana, "")), "cat").unwrap();
+    user.wait(step.input.write("one ".into())).unwrap();
+
+    let first = cluster.list("token ls").into_iter().find(|token| token["user"] == "ana").unwrap();
+    replace.send_replace(cluster.user("ana").token().to_owned());
+    cluster.ok(&format!("token revoke {}", first["id"]));
+    user.wait(step.input.write("two".into())).unwrap();
+    user.wait(step.input.finish()).unwrap();
+    assert_eq!(user.wait(read_to_end(&mut step.output)).0, b"one two");
 }
 
 #[test]

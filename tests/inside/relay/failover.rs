@@ -14,7 +14,12 @@ fn bytes_from(offset: usize, size: usize) -> Vec<u8> {
 }
 
 /// Sends bytes through `cat` without a pause, and disturbs the cluster so many times while they are on their way.
-fn echo_through(mut cluster: Cluster, user: User, rounds: usize, mut disturb: impl FnMut(&mut Cluster, usize)) {
+fn echo_through(
+    mut cluster: Cluster,
+    user: User,
+    rounds: usize,
+    mut disturb: impl FnMut(&mut Cluster, usize),
+) {
     let job = idle_job(&cluster, "");
     let step = user.start(user.attempt_of(job), "echo >> starts; cat; exit 3").unwrap();
     let (mut input, mut output) = (step.input, step.output);
@@ -35,7 +40,10 @@ fn echo_through(mut cluster: Cluster, user: User, rounds: usize, mut disturb: im
             match output.next().await.unwrap() {
                 StepEvent::Output(stream, bytes) => {
                     let expected = bytes_from(read / 4 * 4, bytes.len() + 8);
-                    assert!(stream == Stream::Stdout && expected[read % 4..].starts_with(&bytes), "at {read}");
+                    assert!(
+                        stream == Stream::Stdout && expected[read % 4..].starts_with(&bytes),
+                        "at {read}"
+                    );
                     read += bytes.len();
                     progress.send_replace(read);
                 }

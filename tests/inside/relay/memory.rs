@@ -3,9 +3,8 @@
 use allot_api::proto::allot_client::AllotClient;
 use allot_api::proto::step_request::Operation;
 use allot_api::proto::{self, STEP_CHUNK_BYTES, StepRequest};
-use tonic::Request;
 
-use super::{User, idle_job, read_to_end};
+use super::{User, authorised, idle_job, read_to_end};
 use crate::harness::{Cluster, eventually};
 
 const MIB: f64 = (1 << 20) as f64;
@@ -56,8 +55,7 @@ fn a_client_that_asks_for_gigabytes_and_reads_nothing_is_held_to_its_budget() {
         operation: Some(operation),
     };
     let open = |operations: Vec<Operation>| {
-        let mut call = Request::new(futures_util::stream::iter(operations.into_iter().map(request)));
-        call.metadata_mut().insert("authorization", format!("Bearer {}", ana.token()).parse().unwrap());
+        let call = authorised(&ana, futures_util::stream::iter(operations.into_iter().map(request)));
         let mut grpc = user.wait(AllotClient::connect(format!("http://{}", cluster.address("s1")))).unwrap();
         user.wait(grpc.relay_steps(call)).unwrap().into_inner()
     };
@@ -67,7 +65,8 @@ fn a_client_that_asks_for_gigabytes_and_reads_nothing_is_held_to_its_budget() {
     let read = Operation::Read(proto::StepRead { max_bytes: STEP_CHUNK_BYTES as u32, ..Default::default() });
     let unread = [(); 4].map(|()| open(vec![read.clone(); 4096]));
     eventually("the budget is used up", || {
-        cluster.metric("s1", "allot_step_requests_refused_total") > 0.0 && cluster.metric("s1", SENT) > 32.0 * MIB
+        cluster.metric("s1", "allot_step_requests_refused_total") > 0.0
+            && cluster.metric("s1", SENT) > 32.0 * MIB
     });
 
     let other = User::of(&bo);

@@ -6,8 +6,9 @@ mod memory;
 
 use std::collections::BTreeMap;
 
-use allot_api::{Code, Error, Step, StepEvent, StepOutput, StepSpec, Stream, TaskFilter};
-use allot_model::{AttemptId, End, JobId};
+use allot_api::proto::allot_client::AllotClient;
+use allot_api::{Code, Error, Step, StepEvent, StepOutput, StepSpec, Stream, TaskFilter, proto};
+use allot_model::{AttemptId, End, JobId, JobRef};
 use tokio::runtime::Runtime;
 
 use crate::harness::{Client, Cluster, DEADLINE, eventually, until_exists};
@@ -36,6 +37,13 @@ impl User {
     fn start(&self, attempt: AttemptId, script: &str) -> Result<Step, Error> {
         self.wait(self.api.steps().start(attempt, &shell(script)))
     }
+}
+
+/// A request for a call that is made without the Rust client.
+fn authorised<T>(client: &Client, message: T) -> tonic::Request<T> {
+    let mut request = tonic::Request::new(message);
+    request.metadata_mut().insert("authorization", format!("Bearer {}", client.token()).parse().unwrap());
+    request
 }
 
 fn shell(script: &str) -> StepSpec {
@@ -81,10 +89,20 @@ fn a_command_on_all_tasks_goes_through_a_follower_and_is_one_audit_entry() {
     let attempts = user.wait(user.api.attempts(JobId(job), &TaskFilter::default())).unwrap();
     assert_eq!(Vec::from_iter(attempts.iter().map(|it| it.id.task.index)), [0, 1, 2, 3]);
 
+    let next_page = proto::ListAttemptsRequest {
+        job: Some((&JobRef::Id(JobId(job))).into()),
+        past: Some(attempts[1].id.into()),
+        ..Default::default()
+    };
+    let mut grpc = user.wait(AllotClient::connect(cluster.url(&first))).unwrap();
+    let next_page = user.wait(grpc.list_attempts(authorised(&cluster, next_page))).unwrap().into_inner();
+    assert_eq!(Vec::from_iter(next_page.attempts.iter().map(|it| it.attempt.unwrap().index)), [2, 3]);
+
     let script = "echo $ALLOT_TASK_INDEX $OWN; cat >&2; exit $ALLOT_TASK_INDEX";
     let spec = |own: &str| StepSpec { env: BTreeMap::from([("OWN".into(), own.into())]), ..shell(script) };
     // The last step is the second in its attempt.
-    let wanted = Vec::from_iter(attempts.iter().map(|it| (it.id, &*it.node)).chain([(attempts[0].id, "again")]));
+    let wanted =
+        Vec::from_iter(attempts.iter().map(|it| (it.id, &*it.node)).chain([(attempts[0].id, "again")]));
     let steps = user.wait(user.api.steps().start_all(wanted.iter().map(|(id, own)| (*id, spec(own)))));
     for (step, (id, own)) in steps.into_iter().zip(&wanted) {
         let mut step = step.unwrap();
@@ -113,7 +131,8 @@ fn a_missing_or_ended_attempt_is_refused_by_name_and_a_dropped_step_is_hung_up()
     assert_refused(user.start(attempt, "a\0b"), Code::InvalidArgument, "NUL");
     assert_refused(user.wait(user.api.steps().connect(attempt, "22")), Code::NotFound, "it has web");
 
-    let step = user.start(attempt, &format!("trap 'touch hung-up; exit' HUP; echo; {}", until_exists("never")));
+    let step =
+        user.start(attempt, &format!("trap 'touch hung-up; exit' HUP; echo; {}", until_exists("never")));
     user.wait(async { step.unwrap().output.next().await }).unwrap();
     eventually("the step is hung up", || cluster.home.path("hung-up").exists());
 

@@ -1,11 +1,10 @@
 //! Finds the attempts in which to start steps.
 
-use std::time::Duration;
-
 use allot_model::{AttemptId, Invalid, JobRef};
+use tonic::Code;
 
 use super::failover::{Kind, call};
-use super::{Client, LONG_POLL, Result, decode_all};
+use super::{Client, Error, LONG_POLL, Result, decode_all};
 use crate::{proto, required};
 
 /// Chooses among a job's tasks. The default is all of them.
@@ -40,11 +39,27 @@ impl TryFrom<proto::TaskAttempt> for TaskAttempt {
     }
 }
 
+impl TaskFilter {
+    fn request(&self, job: &JobRef) -> proto::ListAttemptsRequest {
+        let Self { group, index } = self.clone();
+        proto::ListAttemptsRequest { job: Some(job.into()), group, index, ..Default::default() }
+    }
+}
+
 impl Client {
     /// The live attempts of these tasks, sorted by group and index. It is refused unless the caller may start
     /// steps in the job.
     pub async fn attempts(&self, job: impl Into<JobRef>, tasks: &TaskFilter) -> Result<Vec<TaskAttempt>> {
-        decode_all(self.list_attempts(&job.into(), tasks, None, Duration::ZERO).await?.attempts)
+        let mut request = tasks.request(&job.into());
+        let mut attempts: Vec<TaskAttempt> = Vec::new();
+        loop {
+            let page = self.list_attempts(Kind::Read, request.clone()).await?;
+            attempts.extend(decode_all::<TaskAttempt, _>(page.attempts)?);
+            let Some(last) = attempts.last().filter(|_| page.more) else { return Ok(attempts) };
+            // A key could name another job by the next page.
+            request.job = Some((&JobRef::Id(last.id.task.job)).into());
+            request.past = Some(last.id.into());
+        }
     }
 
     /// Waits until the first of these tasks has an attempt whose number is above `after`, and returns its latest,
@@ -55,9 +70,11 @@ impl Client {
         tasks: &TaskFilter,
         after: u32,
     ) -> Result<Option<TaskAttempt>> {
-        let job = job.into();
+        let wait_ms = LONG_POLL.as_millis() as u32;
+        let request =
+            proto::ListAttemptsRequest { after: Some(after), wait_ms, ..tasks.request(&job.into()) };
         loop {
-            let reply = self.list_attempts(&job, tasks, Some(after), LONG_POLL).await?;
+            let reply = self.list_attempts(Kind::Slow(LONG_POLL), request.clone()).await?;
             if reply.finished || !reply.attempts.is_empty() {
                 return Ok(decode_all(reply.attempts)?.pop());
             }
@@ -66,18 +83,14 @@ impl Client {
 
     async fn list_attempts(
         &self,
-        job: &JobRef,
-        tasks: &TaskFilter,
-        after: Option<u32>,
-        wait: Duration,
+        kind: Kind,
+        request: proto::ListAttemptsRequest,
     ) -> Result<proto::ListAttemptsResponse> {
-        let request = proto::ListAttemptsRequest {
-            job: Some(job.into()),
-            group: tasks.group.clone(),
-            index: tasks.index,
-            after,
-            wait_ms: wait.as_millis() as u32,
-        };
-        call!(self, Kind::Slow(wait), list_attempts, request).await
+        let reply = call!(self, kind, list_attempts, request).await;
+        // The version is asked for only to explain a refusal, so that a step starts one round trip sooner.
+        if let Err(Error::Refused { code: Code::Unimplemented, .. }) = reply {
+            self.require_version("working inside a job", 2).await?;
+        }
+        reply
     }
 }

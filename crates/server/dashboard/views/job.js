@@ -16,30 +16,16 @@ import {
   section,
   table,
 } from "../components.js";
-import { element, h, redraw } from "../dom.js";
+import { element, h } from "../dom.js";
 import { amounts, bytes, msSince, number, plural, sentence, span } from "../format.js";
 import { latestResult } from "../latest.js";
+import { cancelButton, keepForm, outcome, retryButton, runAction, runningTaskActions } from "./job-actions.js";
 import { runTime } from "./jobs.js";
 import { logs } from "./logs.js";
 import { timeline } from "./timeline.js";
 
 const TASKS_SHOWN = 600;
 const FAILURES_SHOWN = 5;
-
-/** Why the user's last action failed, if it did. */
-let lastError = { job: 0, message: "" };
-
-/** @param {number} job @param {Promise<unknown>} work */
-async function runAction(job, work) {
-  lastError = {
-    job,
-    message: await work.then(
-      () => "",
-      (/** @type {Error} */ error) => `${sentence(error.message)}.`,
-    ),
-  };
-  redraw();
-}
 
 /** In a large cluster the answer can be slow. @type {ReturnType<typeof latestResult<Api["Explanation"]>>} */
 const latestWhy = latestResult();
@@ -141,40 +127,6 @@ function facts(job) {
   );
 }
 
-/** @param {Api["JobView"]} job */
-function cancelButton({ id }) {
-  const dialog = () => document.querySelector("dialog");
-  const confirm = () => {
-    dialog()?.close();
-    return runAction(id, call("POST", `/jobs/${id}/cancel`));
-  };
-  return [
-    element("button.danger", { onclick: () => dialog()?.showModal() }, "Cancel job"),
-    element(
-      "dialog",
-      { "aria-label": "Cancel the job" },
-      h("p", `Cancel job ${id}? Its running tasks are stopped, and the rest never start.`),
-      h(
-        "div.beside",
-        element("button", { onclick: () => dialog()?.close() }, "Keep it"),
-        element("button.danger", { onclick: confirm }, "Yes, cancel"),
-      ),
-    ),
-  ];
-}
-
-/** @param {Api["JobView"]} job */
-function keepForm({ id }) {
-  /** @param {Event} event */
-  const onsubmit = (event) => {
-    event.preventDefault();
-    const keep = String(new FormData(/** @type {HTMLFormElement} */ (event.currentTarget)).get("keep")).trim();
-    return runAction(id, call("POST", address(`/jobs/${id}/update`, { keep })));
-  };
-  const input = element("input", { name: "keep", placeholder: "365d", required: true });
-  return element("form.filters", { onsubmit }, h("label", "Keep results for", input), h("button", "Change"));
-}
-
 /** @param {Api["TaskView"]} task */
 function measurements({ started_at, finished_at, cpu_time_us, peak_memory, memory }) {
   const parts = [
@@ -251,7 +203,8 @@ export async function job({ subject, query }) {
   ]);
   // Commands are shown only to those who may also read the output.
   const mayManage = groups.some(({ command }) => command.length > 0);
-  const mayCancel = !job.finished_at && (mayManage || me?.user === job.user || me?.role === "admin");
+  const isOwnerOrAdmin = me?.user === job.user || me?.role === "admin";
+  const mayCancel = !job.finished_at && (mayManage || isOwnerOrAdmin);
   const defaultTask = failures?.items[0] ?? tasks.items[0];
   const chosen = query.get("task") ?? (defaultTask ? taskName(defaultTask) : `${groups[0]?.name}.0`);
   const [log, attempts, outputList] = await Promise.all([
@@ -269,11 +222,9 @@ export async function job({ subject, query }) {
       h("h1", h("span.faint", `${job.id} `), job.name),
       badge(job.state),
       mayCancel && cancelButton(job),
-      mayManage &&
-        job.tasks.failed > 0 &&
-        element("button", { onclick: () => runAction(job.id, call("POST", `${path}/retry`)) }, "Retry failures"),
+      mayManage && job.tasks.failed > 0 && retryButton(job),
     ),
-    element("p.alarm", { role: "alert" }, lastError.job === job.id && lastError.message),
+    outcome(job),
     explanation(job, why, failures?.items ?? []),
     facts(job),
     section(
@@ -290,6 +241,7 @@ export async function job({ subject, query }) {
       filters(choice("State", "state", query.get("state"), ["", ...STATES])),
       grid(tasks.items, chosen),
       pages(query, tasks.next),
+      mayManage && job.tasks.running > 0 && runningTaskActions(job, isOwnerOrAdmin),
     ),
     section("Log", log),
     section("Attempts", attempts),

@@ -12,8 +12,8 @@ const MOST_EVENTS = 2000;
 
 /** @param {Api["EventView"] | Api["TaskView"]} ended */
 function stateOf({ reason, exit_code }) {
-  if (exit_code === 0 || reason === "released") return "succeeded";
-  return reason === "preempted" || reason === "cancelled" ? reason : "failed";
+  if (exit_code === 0 || reason === "released" || reason === "leader_ended") return "succeeded";
+  return reason === "preempted" || reason === "requeued" || reason === "cancelled" ? reason : "failed";
 }
 
 /** @param {Api["JobView"]} job @param {Api["TaskView"][]} records some of its tasks */

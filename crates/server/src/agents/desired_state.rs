@@ -85,7 +85,8 @@ impl DesiredState {
                         .and_then(|job| job.groups.get(task.group as usize))
                         .is_some_and(|tasks| tasks.predates_restore(attempt.number));
                     // An agent that was downgraded after the task was placed must not start it either.
-                    let is_too_new = spec.is_some_and(|group| group.filter.min_agent_version > node.spec.agent_version);
+                    let is_too_new =
+                        spec.is_some_and(|group| group.filter.min_agent_version > node.spec.agent_version);
                     let devices =
                         job.and_then(|job| job.attempt(*attempt)).map_or(0, |attempt| attempt.devices);
                     view.assigned.push(proto::Assignment {
@@ -176,7 +177,9 @@ fn resumes(job: &Job, AttemptId { task, number }: AttemptId) -> bool {
     let previous = (number > 1).then(|| job.attempt_location(task.group, task.index, number - 1));
     let Some(AttemptLocation::Ended { outcome, .. }) = previous.flatten() else { return false };
     let end = outcome.end;
-    end.is_loss() || end.is_success() || matches!(end, End::Preempted | End::Cancelled | End::GangFailed | End::Requeued(()))
+    end.is_loss()
+        || end.is_success()
+        || matches!(end, End::Preempted | End::Cancelled | End::GangFailed | End::Requeued(()))
 }
 
 /// The outputs of other groups that a task gets as inputs. With `same_index`, these are the outputs of the

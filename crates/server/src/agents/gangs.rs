@@ -18,7 +18,8 @@ pub fn add_gangs(server: &Server, state: &State, view: &mut proto::View) {
         if !known.contains_key(&id)
             && let Some(gang) = job.gang(id)
         {
-            let ids = gang.members.iter().map(|member| AttemptId { task: member.task, number: member.attempt });
+            let ids =
+                gang.members.iter().map(|member| AttemptId { task: member.task, number: member.attempt });
             known.extend(ids.zip(0..).map(|(id, rank)| (id, (view.gangs.len() as u32, rank))));
             let members = gang.members.iter().map(|member| proto::gang::Member {
                 group: member.task.group,
@@ -31,8 +32,9 @@ pub fn add_gangs(server: &Server, state: &State, view: &mut proto::View) {
         }
         let (Some(&(gang, rank)), Some(attempt)) = (known.get(&id), job.attempt(id)) else { continue };
         (assignment.gang, assignment.rank) = (Some(gang), rank);
-        assignment.gang_ports =
-            attempt.gang_ports.map(|ports| proto::GangPorts { master: ports.master.into(), pmi: ports.pmi.into() });
+        assignment.gang_ports = attempt
+            .gang_ports
+            .map(|ports| proto::GangPorts { master: ports.master.into(), pmi: ports.pmi.into() });
         assignment.awaits_gang_ports = attempt.awaits_gang_ports;
         assignment.picks_gang_ports = attempt.awaits_gang_ports && rank == 0;
     }
@@ -45,10 +47,17 @@ pub fn address_of(state: &State, node: NodeId) -> String {
 }
 
 /// The fact to commit. `None` if the gang does not wait for this node's ports.
-pub fn parse_ports(state: &State, node: &Node, picked: proto::PickedPorts) -> Result<Option<AttemptFact>, Invalid> {
+pub fn parse_ports(
+    state: &State,
+    node: &Node,
+    picked: proto::PickedPorts,
+) -> Result<Option<AttemptFact>, Invalid> {
     let attempt: AttemptId = allot_api::required(picked.attempt, "attempt")?;
     let port = |number: u32| {
-        u16::try_from(number).ok().filter(|port| *port > 0).ok_or_else(|| Invalid(format!("{number} is not a port")))
+        u16::try_from(number)
+            .ok()
+            .filter(|port| *port > 0)
+            .ok_or_else(|| Invalid(format!("{number} is not a port")))
     };
     let proto::GangPorts { master, pmi } = picked.ports.unwrap_or_default();
     let ports = GangPorts { master: port(master)?, pmi: port(pmi)? };

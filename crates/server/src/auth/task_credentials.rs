@@ -124,7 +124,9 @@ impl Server {
         let job = state.jobs().get(attempt.task.job).filter(|_| state.version() >= 2);
         let signed = message(Purpose::Credential, job.ok_or_else(ended)?, *attempt);
         hmac::verify(&self.signing_key(), signed.as_bytes(), &tag.0).map_err(|_| {
-            Error::unauthenticated("the task's credential is damaged, or is from another cluster or cluster key")
+            Error::unauthenticated(
+                "the task's credential is damaged, or is from another cluster or cluster key",
+            )
         })?;
         token_of_attempt(state, *attempt)
     }

@@ -128,7 +128,8 @@ pub struct RequeueQuery {
 }
 
 pub async fn requeue(call: Call<RequeueQuery>) -> Answer<Changed> {
-    let change = JobChange::Requeue(call.query.tasks.iter().map(|tasks| tasks.parse()).collect::<Result<_, _>>()?);
+    let change =
+        JobChange::Requeue(call.query.tasks.iter().map(|tasks| tasks.parse()).collect::<Result<_, _>>()?);
     let (changed, warnings) =
         call.caller.change_job(call.request_id, job_ref(&call.path_parameter)?, change).await?;
     Ok(Json(Changed { changed, warnings }))

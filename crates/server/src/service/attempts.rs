@@ -11,7 +11,7 @@ use super::poll_deadline;
 use crate::auth::Caller;
 use crate::error::{Error, Result};
 
-const MOST_ATTEMPTS: usize = 8192;
+const ATTEMPTS_IN_A_PAGE: usize = 4096;
 
 pub struct AttemptQuery {
     /// The name of a group.
@@ -19,12 +19,16 @@ pub struct AttemptQuery {
     pub index: Option<u32>,
     /// Asks for the latest attempt of the first such task, once its number is above this, and not for all that are live.
     pub after: Option<u32>,
+    /// Leaves out this task and those before it.
+    pub past: Option<TaskId>,
 }
 
 pub struct Attempts {
     pub attempts: Vec<TaskAttempt>,
     /// No more will come.
     pub finished: bool,
+    /// There is another page.
+    pub more: bool,
 }
 
 impl Caller {
@@ -54,7 +58,8 @@ impl Caller {
         self.check_may_enter_tasks(&job)?;
         let mut found = query.find(&self.state, &job);
         let auth = self.release_state();
-        let is_due = |found: &Result<Attempts>| !found.as_ref().is_ok_and(|it| it.attempts.is_empty() && !it.finished);
+        let is_due =
+            |found: &Result<Attempts>| !found.as_ref().is_ok_and(|it| it.attempts.is_empty() && !it.finished);
         if !wait.is_zero() && !is_due(&found) {
             let deadline = poll_deadline(wait);
             let mut states = auth.server.states.clone();
@@ -78,11 +83,14 @@ impl Caller {
 impl AttemptQuery {
     fn find(&self, state: &State, job: &Job) -> Result<Attempts> {
         let groups = self.groups_in(job)?;
-        let latest = |group, index| Some((TaskId { job: job.id, group, index }, job.attempt_location(group, index, 0)?));
+        let latest = |group, index| {
+            Some((TaskId { job: job.id, group, index }, job.attempt_location(group, index, 0)?))
+        };
         let describe = |task, number, node| describe(state, job, AttemptId { task, number }, node);
         if let Some(after) = self.after {
             let first_index = |group: u32| job.spec.groups[group as usize].all_indexes().nth(0);
-            let task = groups.iter().find_map(|group| latest(*group, self.index.or_else(|| first_index(*group))?));
+            let task =
+                groups.iter().find_map(|group| latest(*group, self.index.or_else(|| first_index(*group))?));
             let (attempt, finished) = match task {
                 Some((task, AttemptLocation::Live { attempt, node })) => (Some((task, attempt, node)), false),
                 Some((task, AttemptLocation::Ended { outcome, last })) => {
@@ -93,7 +101,7 @@ impl AttemptQuery {
             };
             let attempt = attempt.filter(|(_, number, _)| *number > after);
             let attempts = Vec::from_iter(attempt.map(|(task, number, node)| describe(task, number, node)));
-            return Ok(Attempts { attempts, finished: finished || !job.is_live() });
+            return Ok(Attempts { attempts, finished: finished || !job.is_live(), more: false });
         }
         let mut attempts = Vec::new();
         for group in groups {
@@ -101,17 +109,15 @@ impl AttemptQuery {
             // One task is looked up, so that its cost does not grow with the job.
             let named = self.index.and_then(|index| Some((index, tasks.live(index)?)));
             let all = self.index.is_none().then(|| tasks.live_attempts()).into_iter().flatten();
-            for (index, attempt) in named.into_iter().chain(all) {
-                if attempts.len() == MOST_ATTEMPTS {
-                    return Err(Error::resource_exhausted(format!(
-                        "job {} has over {MOST_ATTEMPTS} running tasks; choose some of them",
-                        job.id
-                    )));
+            let is_listed = |index| self.past.is_some_and(|past| (group, index) <= (past.group, past.index));
+            for (index, attempt) in named.into_iter().chain(all).skip_while(|(index, _)| is_listed(*index)) {
+                if attempts.len() == ATTEMPTS_IN_A_PAGE {
+                    return Ok(Attempts { attempts, finished: false, more: true });
                 }
                 attempts.push(describe(TaskId { job: job.id, group, index }, attempt.number, attempt.node));
             }
         }
-        Ok(Attempts { attempts, finished: !job.is_live() })
+        Ok(Attempts { attempts, finished: !job.is_live(), more: false })
     }
 
     /// The positions of the groups that have a task that the query asks for. It fails if there is none.

@@ -1,5 +1,7 @@
 //! Signalling a job's tasks in one call, for clients that have no stream of steps.
 
+use std::time::Duration;
+
 use allot_api::proto::step_reply::Outcome;
 use allot_api::proto::step_request::Operation;
 use allot_api::proto::{self, StepRequest, TaskSignal};
@@ -8,15 +10,16 @@ use allot_state::Job;
 use futures_util::{StreamExt, stream};
 use schemars::JsonSchema;
 use serde::Serialize;
+use tokio::time::Instant;
 
 use crate::auth::Caller;
 use crate::error::{Code, Error, Result};
 use crate::steps::{Checked, Relay};
 
 const MOST_TASKS: usize = 8192;
-const TASKS_AT_ONCE: usize = 32;
-/// How long a node may wait for a task that is placed to start.
-const START_WAIT_MS: u32 = 5000;
+const TASKS_AT_ONCE: usize = 64;
+/// How long the call waits, in all, for the tasks that are placed to start.
+const START_WAIT: Duration = Duration::from_secs(3);
 
 #[derive(Serialize, JsonSchema)]
 pub struct Signalled {
@@ -43,24 +46,28 @@ impl Caller {
         };
         let relay = &Relay::new(self.release_state());
         let step = &Digest::of(&id.0.to_le_bytes()).0[..16];
+        let deadline = Instant::now() + START_WAIT;
         let send = |attempt: AttemptId| async move {
-            let operation = TaskSignal { signal: signal.0.into(), target: proto::SignalTarget::from(to).into() };
+            let operation =
+                TaskSignal { signal: signal.0.into(), target: proto::SignalTarget::from(to).into() };
             let request = StepRequest {
                 id: 0,
                 attempt: Some(attempt.into()),
                 step: step.to_vec(),
-                wait_ms: START_WAIT_MS,
+                wait_ms: deadline.saturating_duration_since(Instant::now()).as_millis() as u32,
                 operation: Some(Operation::SignalTask(operation)),
             };
             send_signal(relay, attempt, request).await
         };
-        let results: Vec<_> = stream::iter(attempts).map(send).buffer_unordered(TASKS_AT_ONCE).collect().await;
+        let results: Vec<_> =
+            stream::iter(attempts).map(send).buffer_unordered(TASKS_AT_ONCE).collect().await;
         let tasks = results.iter().filter(|result| matches!(result, Ok(true))).count() as u32;
         match results.into_iter().find_map(Result::err) {
             Some(error) if tasks == 0 => Err(error),
-            Some(Error { code, message }) => {
-                Err(Error { code, message: format!("only {} got the signal: {message}", plural(tasks, "task")) })
-            }
+            Some(Error { code, message }) => Err(Error {
+                code,
+                message: format!("only {} got the signal: {message}", plural(tasks, "task")),
+            }),
             None if tasks == 0 => Err(none_running(job)),
             None => Ok(Signalled { id: job, tasks }),
         }
@@ -74,7 +81,9 @@ async fn send_signal(relay: &Relay, attempt: AttemptId, request: StepRequest) ->
         state.jobs().get(attempt.task.job).is_some_and(|job| job.attempt(attempt).is_some())
     };
     match relay.answer(Checked::new(request)?).await.map(|reply| reply.outcome) {
-        Ok(Some(Outcome::Failure(failure))) if failure.code == tonic::Code::FailedPrecondition as i32 => Ok(false),
+        Ok(Some(Outcome::Failure(failure))) if failure.code == tonic::Code::FailedPrecondition as i32 => {
+            Ok(false)
+        }
         Ok(Some(Outcome::Failure(failure))) => Err(Error::unavailable(failure.message)),
         Ok(_) => Ok(true),
         Err(error) if error.code == Code::FailedPrecondition && !is_live() => Ok(false),
@@ -87,9 +96,10 @@ fn chosen_attempts(job: &Job, tasks: Option<&TaskChoice>) -> Result<Vec<AttemptI
     let is_chosen = |id: &AttemptId| {
         tasks.is_none_or(|tasks| Some(id.task.group) == group && tasks.indexes.contains(id.task.index))
     };
-    let attempts = Vec::from_iter(job.live_attempts().map(|(id, _)| id).filter(is_chosen).take(MOST_TASKS + 1));
+    let attempts =
+        Vec::from_iter(job.live_attempts().map(|(id, _)| id).filter(is_chosen).take(MOST_TASKS + 1));
     if attempts.len() > MOST_TASKS {
-        let message = format!("job {} has over {MOST_TASKS} running tasks; choose some of them", job.id);
+        let message = format!("job {} has over {MOST_TASKS} running tasks; name some with `tasks`", job.id);
         return Err(Error::resource_exhausted(message));
     }
     Ok(attempts)

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use allot_api::proto::step_reply::Outcome;
 use allot_api::proto::step_request::Operation;
 use allot_api::proto::{FIRST_PROCESS, StepInputState, StepReply};
-use allot_model::{AttemptId, Digest, JobAccess, JobId, Name, NodeId, RequestId, Signal, SignalTarget, limits};
+use allot_model::{
+    AttemptId, Digest, JobAccess, JobId, Name, NodeId, RequestId, Signal, SignalTarget, limits,
+};
 use allot_state::{Access, AttemptFact, AttemptLocation, Change, Command, Job};
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -100,7 +102,9 @@ impl Relay {
     async fn find_job(&self, attempt: AttemptId) -> Result<(Caller, Arc<Job>)> {
         let id = attempt.task.job;
         let caller = self.auth.refresh()?;
-        let has_attempt = |job: &&Arc<Job>| !matches!(location(job, attempt), Some(AttemptLocation::Pending));
+        let has_attempt = |job: &&Arc<Job>| {
+            !matches!(location(job, attempt), None | Some(AttemptLocation::Pending | AttemptLocation::Never))
+        };
         if let Some(job) = caller.state.jobs().get(id).filter(has_attempt).cloned() {
             return Ok((caller, job));
         }
@@ -167,7 +171,9 @@ impl Relay {
             return Ok(());
         }
         match server.commit(&Command::Fact(AttemptFact::InputConsumed(attempt))).await {
-            Err(error) if error.code == Code::FailedPrecondition => (input.consumed, input.closed) = (0, true),
+            Err(error) if error.code == Code::FailedPrecondition => {
+                (input.consumed, input.closed) = (0, true)
+            }
             outcome => _ = outcome?,
         }
         Ok(())
@@ -184,11 +190,18 @@ fn locate(caller: &Caller, job: &Job, attempt: AttemptId) -> Result<Target> {
         Some(AttemptLocation::Live { node, .. }) => node,
         Some(AttemptLocation::Ended { outcome, .. }) => outcome.node,
         Some(AttemptLocation::Forgotten) => return Err(ended(attempt)),
-        _ => return Err(Error::not_found(format!("there is no attempt {} of {}", attempt.number, task(attempt)))),
+        _ => {
+            return Err(Error::not_found(format!(
+                "there is no attempt {} of {}",
+                attempt.number,
+                task(attempt)
+            )));
+        }
     };
     let nodes = caller.state.nodes();
     let name = nodes.name_of(node).cloned().unwrap_or_default();
-    let unusable = |why| Error::failed_precondition(format!("node {name}, which had {}, {why}", task(attempt)));
+    let unusable =
+        |why| Error::failed_precondition(format!("node {name}, which had {}, {why}", task(attempt)));
     let record = nodes.get(node).ok_or_else(|| unusable("has been removed"))?;
     if !record.is_ready() {
         return Err(unusable("is lost"));

@@ -16,7 +16,12 @@ const PEER_TIMEOUT: Duration = Duration::from_secs(4);
 
 impl Server {
     /// `owner` is the number of the user whose job it is. `None` if the node's agent does not answer.
-    pub(super) async fn route_step(&self, node: NodeId, owner: u64, request: StepRequest) -> Option<StepReply> {
+    pub(super) async fn route_step(
+        &self,
+        node: NodeId,
+        owner: u64,
+        request: StepRequest,
+    ) -> Option<StepReply> {
         let route = self.step_routes.to(node);
         let reply = match *route.get_or_init(|| self.find_stream_of(node)).await {
             None => None,

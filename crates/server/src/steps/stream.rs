@@ -1,6 +1,7 @@
 //! One client's stream of step requests.
 
 use std::sync::Arc;
+use std::task::{Poll, ready};
 use std::time::Duration;
 
 use allot_api::proto::{StepReply, StepRequest};
@@ -96,14 +97,19 @@ async fn until_refused(auth: &AuthContext) -> Error {
     }
 }
 
-/// A reply gives its reservation back only when the connection takes it, which stops when the client does not read.
+/// A reply keeps its reservation until the connection asks for the next, which stops when the client does not read.
 fn send(
     auth: AuthContext,
     mut replies: mpsc::Receiver<(StepReply, Option<Reservation>)>,
     ended: oneshot::Receiver<Error>,
 ) -> Replies {
-    let replies = stream::poll_fn(move |context| replies.poll_recv(context));
-    let replies = replies.map(move |(reply, _)| auth.check().map(|()| reply));
+    let mut being_sent = None;
+    let replies = stream::poll_fn(move |context| {
+        drop(being_sent.take());
+        let Some((reply, reservation)) = ready!(replies.poll_recv(context)) else { return Poll::Ready(None) };
+        being_sent = reservation;
+        Poll::Ready(Some(auth.check().map(|()| reply)))
+    });
     let end = stream::once(ended).filter_map(async |error| error.ok().map(Err));
     // tonic ends the stream at the first error.
     stream::select(end, replies).map(|reply| reply.map_err(Status::from)).boxed()

@@ -133,7 +133,13 @@ mod tests {
 
     fn check(step: &[u8], operation: Operation) -> Result<Checked, Invalid> {
         let attempt = Some(proto::AttemptId { job: 1, group: 0, index: 0, number: 1 });
-        Checked::new(StepRequest { id: 1, attempt, step: step.into(), wait_ms: u32::MAX, operation: Some(operation) })
+        Checked::new(StepRequest {
+            id: 1,
+            attempt,
+            step: step.into(),
+            wait_ms: u32::MAX,
+            operation: Some(operation),
+        })
     }
 
     fn start(program: &str, variable: &str) -> Operation {

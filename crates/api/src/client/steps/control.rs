@@ -89,12 +89,18 @@ pub struct Handle {
 }
 
 impl Handle {
-    pub async fn open(relay: Arc<Relay>, attempt: AttemptId, id: StepId, opening: Operation) -> Result<Arc<Self>> {
+    pub async fn open(
+        relay: Arc<Relay>,
+        attempt: AttemptId,
+        id: StepId,
+        opening: Operation,
+    ) -> Result<Arc<Self>> {
         relay.open_steps.fetch_add(1, Relaxed);
         let address = Address { relay, attempt, id };
         let keep_alive = tokio::spawn(address.clone().keep_alive()).abort_handle();
         // The handle exists before the request, so that a caller who stops waiting leaves no process behind.
-        let handle = Self { address, keep_alive, is_closed: false.into(), signals: Mutex::new(0), watch: None.into() };
+        let handle =
+            Self { address, keep_alive, is_closed: false.into(), signals: Mutex::new(0), watch: None.into() };
         let opened = handle.address.ask(opening).await;
         handle.is_closed.store(matches!(opened, Err(Error::Refused { .. } | Error::Invalid(_))), Relaxed);
         opened.map(|_| Arc::new(handle))

@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 use allot_model::{AttemptId, Signal, SignalTarget, TerminalSize};
 use futures_util::future::join_all;
+use tokio::sync::Semaphore;
 
 use self::control::Handle;
 pub use self::control::{InputState, StepControl};
@@ -23,6 +24,9 @@ use self::stream::Relay;
 use super::{Client, Result};
 use crate::proto::step_request::Operation;
 use crate::proto::{self, FIRST_PROCESS};
+
+/// A server would refuse many more at once, and they would all be sent again and again.
+const SIGNALS_AT_ONCE: usize = 2048;
 
 type StepId = [u8; 16];
 
@@ -93,7 +97,10 @@ impl Steps {
     }
 
     /// Starts the steps of one command at once, and returns them in the same order. An attempt may have several.
-    pub async fn start_all(&self, steps: impl IntoIterator<Item = (AttemptId, StepSpec)>) -> Vec<Result<Step>> {
+    pub async fn start_all(
+        &self,
+        steps: impl IntoIterator<Item = (AttemptId, StepSpec)>,
+    ) -> Vec<Result<Step>> {
         // Steps with the same id are one entry of the audit log, but one attempt's steps must differ.
         let first = rand::random::<u128>();
         let mut earlier = BTreeMap::<AttemptId, u128>::new();
@@ -127,8 +134,11 @@ impl Steps {
         target: SignalTarget,
     ) -> Vec<Result<()>> {
         let id = rand::random();
-        let signal = proto::TaskSignal { signal: signal.0.into(), target: proto::SignalTarget::from(target).into() };
+        let signal =
+            proto::TaskSignal { signal: signal.0.into(), target: proto::SignalTarget::from(target).into() };
+        let turns = &Semaphore::new(SIGNALS_AT_ONCE);
         let send = |attempt| async move {
+            let _turn = turns.acquire().await;
             self.relay.ask(attempt, id, Operation::SignalTask(signal)).await.map(drop)
         };
         join_all(Vec::from_iter(attempts.into_iter().map(send))).await

@@ -46,7 +46,14 @@ pub struct StepOutput {
 
 impl StepOutput {
     pub(super) fn new(handle: Arc<Handle>) -> Self {
-        Self { handle, offsets: [0; 2], chunk: ChunkSize::new(), reading: None, ready: VecDeque::new(), end: None }
+        Self {
+            handle,
+            offsets: [0; 2],
+            chunk: ChunkSize::new(),
+            reading: None,
+            ready: VecDeque::new(),
+            end: None,
+        }
     }
 
     /// Waits for the next event. [`StepEvent::Ended`] comes after all the output, and then repeats. It is

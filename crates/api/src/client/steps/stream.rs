@@ -45,9 +45,11 @@ impl Relay {
     /// Repeats the request until it succeeds or is refused. The outcome is never a failure.
     pub async fn ask(&self, attempt: AttemptId, step: StepId, operation: Operation) -> Result<Outcome> {
         // Only these keep a person waiting who has seen nothing yet.
-        let is_first = matches!(operation, Operation::Start(_) | Operation::Connect(_) | Operation::SignalTask(_));
+        let is_first =
+            matches!(operation, Operation::Start(_) | Operation::Connect(_) | Operation::SignalTask(_));
         let mut on_delay = self.client.on_delay.as_ref().filter(|_| is_first);
-        let wait_ms = if matches!(operation, Operation::Read(StepRead { max_bytes: 0, .. })) { 0 } else { WAIT_MS };
+        let wait_ms =
+            if matches!(operation, Operation::Read(StepRead { max_bytes: 0, .. })) { 0 } else { WAIT_MS };
         let request = StepRequest {
             id: 0,
             attempt: Some(attempt.into()),
@@ -130,7 +132,7 @@ impl Driver {
     async fn run(mut self) {
         while let Some(call) = self.queued.recv().await {
             self.add(call);
-            let Err(error) = self.serve().await else { return };
+            let Err(error) = self.serve().await else { continue };
             while let Ok(call) = self.queued.try_recv() {
                 self.add(call);
             }
@@ -147,18 +149,31 @@ impl Driver {
         request
     }
 
-    /// Serves calls on one stream after another, until there can be no more calls or no server will do.
+    /// Serves calls on one stream after another. It returns when a stream ends while no call waits, and fails if no
+    /// server will do.
     async fn serve(&mut self) -> Result<()> {
         let mut failing_since = Instant::now();
         let mut backoff = Backoff::new();
         while !self.queued.is_closed() {
             let mut connection = self.connect().await?;
             let Err(status) = self.exchange(&mut connection).await else { break };
-            let causes = self.client.leave_server(&status)?;
+            // A stream outlives the token that opened it. If the client has no valid one, the next is refused.
+            let causes = match status.code() {
+                Code::Unauthenticated if self.client.token_source.is_some() => status.message().to_owned(),
+                _ => self.client.leave_server(&status)?,
+            };
+            self.unanswered.retain(|_, (_, caller)| !caller.is_closed());
+            if self.unanswered.is_empty() {
+                break;
+            }
             if connection.has_answered {
                 (failing_since, backoff) = (Instant::now(), Backoff::new());
             } else if failing_since.elapsed() >= self.client.retry_for {
-                return Err(Error::Unavailable { after: self.client.retry_for, causes, outcome_unknown: false });
+                return Err(Error::Unavailable {
+                    after: self.client.retry_for,
+                    causes,
+                    outcome_unknown: false,
+                });
             }
             backoff.wait().await;
         }
@@ -176,7 +191,6 @@ impl Driver {
     }
 
     async fn exchange(&mut self, connection: &mut Connection) -> Result<(), Status> {
-        self.unanswered.retain(|_, (_, caller)| !caller.is_closed());
         // If a request cannot be sent, the stream of replies fails too, and says why.
         for (request, _) in self.unanswered.values() {
             let _ = connection.requests.send(request.clone());
@@ -184,7 +198,8 @@ impl Driver {
         let mut heard_at = Instant::now();
         loop {
             let is_idle = self.unanswered.is_empty();
-            let left = if is_idle { Duration::MAX } else { LONGEST_SILENCE.saturating_sub(heard_at.elapsed()) };
+            let left =
+                if is_idle { Duration::MAX } else { LONGEST_SILENCE.saturating_sub(heard_at.elapsed()) };
             tokio::select! {
                 call = self.queued.recv() => {
                     let Some(call) = call else { return Ok(()) };
