@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use rustix::process::{Pid, Signal, kill_process_group, kill_process};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use super::Supervisor;
 use crate::keeper::spawn::{Command, Start, StartError};
@@ -30,6 +30,8 @@ pub struct PmiSocket {
 impl PmiSocket {
     pub fn open(waker: Waker) -> io::Result<Self> {
         let (task_end, helper_end) = UnixStream::pair()?;
+        // The helper must learn which process wrote first, and that is before the helper starts.
+        rustix::net::sockopt::set_socket_passcred(&helper_end, true)?;
         let helper_end = Some(waker.reader(helper_end.into())?);
         Ok(Self { task_end: task_end.into(), helper_end, waker, helper: None, stderr: Output::default() })
     }
@@ -60,8 +62,14 @@ impl Supervisor {
         pmi.stderr = Output::new(pmi.waker.reader(errors).map_err(failed)?);
         let env = attempt.spec.env.clone().into_iter().chain(helper.env).collect();
         let streams = [socket.as_fd(), stdout.as_fd(), stderr.as_fd()];
-        let command =
-            Command { arguments: &helper.command, env: &env, workdir: None, streams, is_terminal: false, pmi: None };
+        let command = Command {
+            arguments: &helper.command,
+            env: &env,
+            workdir: None,
+            streams,
+            is_terminal: false,
+            pmi: None,
+        };
         let start = self.spawn_within(tag, command, false)?;
         if let Some(pmi) = self.attempts.get_mut(&tag).and_then(|attempt| attempt.pmi.as_mut()) {
             pmi.helper = Some(start);

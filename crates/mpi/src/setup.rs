@@ -1,0 +1,143 @@
+//! The variables and files through which MPI libraries and their launchers find a gang.
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::path::Path;
+
+use crate::launcher::{HOST_PREFIX, MEMBERS_VARIABLE, NEEDS_MPIRUN};
+
+const MEMBERS_FILE: &str = "mpi-members";
+const HYDRA_HOSTS: &str = "mpich-hosts";
+const OPEN_MPI_HOSTS: &str = "open-mpi-hosts";
+
+/// Whether the command's program starts MPI ranks.
+pub fn is_launcher(command: &[String]) -> bool {
+    let name = command.first().and_then(|path| path.rsplit('/').next()?.split('.').next());
+    matches!(name, Some("mpiexec" | "mpirun" | "orterun" | "prterun"))
+}
+
+pub struct Peer {
+    /// The address of the member's node.
+    pub address: String,
+    pub group: u32,
+    pub index: u32,
+    pub millicores: u64,
+}
+
+impl Peer {
+    fn slots(&self) -> u64 {
+        self.millicores.div_ceil(1000).max(1)
+    }
+}
+
+/// What one member needs for `mpirun` and `mpiexec`.
+pub struct Setup<'a> {
+    pub rank: u32,
+    /// The gang's members, by rank.
+    pub peers: &'a [Peer],
+    /// The `allot` program.
+    pub program: &'a Path,
+    /// The directory that will hold [`Self::files`].
+    pub dir: &'a Path,
+    /// Whether the task runs as root, which Open MPI refuses unless it is told.
+    pub is_root: bool,
+}
+
+impl Setup<'_> {
+    /// The name and text of each file.
+    ///
+    /// A member other than the leader lists only the leader, as a remote host. If it runs `mpirun` too, that calls the
+    /// launcher, which refuses, and so the program does not run once for each member.
+    pub fn files(&self) -> Vec<(String, String)> {
+        let is_leader = self.rank == 0;
+        let (mut members, mut hydra, mut open_mpi) = (String::new(), String::new(), String::new());
+        let mut addresses = HashSet::new();
+        let listed = if is_leader { self.peers.len() } else { 1 };
+        for (rank, peer) in self.peers.iter().enumerate().take(listed) {
+            // Both launchers merge hosts of one name, and members that share a node must each run their own ranks.
+            let name = format!("{HOST_PREFIX}{rank}");
+            // Hydra looks each name up, which may be slow for one that does not exist. A colon would end the name.
+            let has_own_address = addresses.insert(&peer.address) && !peer.address.contains(':');
+            let slots = peer.slots();
+            members += &format!("{} {} {}\n", peer.group, peer.index, peer.address);
+            hydra += &format!("{}:{slots}\n", if has_own_address { &peer.address } else { &name });
+            open_mpi +=
+                &format!("{} slots={slots}\n", if is_leader && rank == 0 { "localhost" } else { &name });
+        }
+        vec![(MEMBERS_FILE.into(), members), (HYDRA_HOSTS.into(), hydra), (OPEN_MPI_HOSTS.into(), open_mpi)]
+    }
+
+    /// The variables that the member gets unless its job sets them.
+    pub fn variables(&self) -> Vec<(&'static str, OsString)> {
+        let file = |name| self.dir.join(name).into_os_string();
+        let mut variables = vec![
+            (MEMBERS_VARIABLE, file(MEMBERS_FILE)),
+            ("HYDRA_HOST_FILE", file(HYDRA_HOSTS)),
+            ("HYDRA_LAUNCHER", "rsh".into()),
+            ("HYDRA_LAUNCHER_EXEC", self.program.into()),
+            ("HYDRA_LAUNCHER_EXTRA_ARGS", "mpi rsh hydra".into()),
+            // Otherwise the leader would itself run the ranks of every member on its machine.
+            ("HYDRA_LAUNCHER_AUTOFORK", "0".into()),
+            // The launcher passes the variables on, without those that describe the leader.
+            ("HYDRA_ENV", "none".into()),
+        ];
+        // Each setting has one name in Open MPI 4, and another in the runtime of Open MPI 5. Other nodes get these
+        // values too, so they name `allot` without its path.
+        let open_mpi: [(_, _, OsString); 7] = [
+            ("OMPI_MCA_orte_default_hostfile", "PRTE_MCA_prte_default_hostfile", file(OPEN_MPI_HOSTS)),
+            ("OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent", "allot mpi rsh open-mpi".into()),
+            ("OMPI_MCA_orte_fork_agent", "PRTE_MCA_prte_fork_agent", "allot mpi rank".into()),
+            ("OMPI_MCA_plm_rsh_no_tree_spawn", "PRTE_MCA_plm_ssh_no_tree_spawn", "1".into()),
+            // A daemon that detached would leave its step, and its errors would be lost.
+            ("OMPI_MCA_orte_leave_session_attached", "PRTE_MCA_prte_leave_session_attached", "1".into()),
+            ("OMPI_MCA_plm_rsh_num_concurrent", "PRTE_MCA_plm_ssh_num_concurrent", self.size()),
+            ("OMPI_MCA_if_base_do_not_resolve", "PRTE_MCA_prte_if_base_do_not_resolve", "1".into()),
+        ];
+        variables
+            .extend(open_mpi.into_iter().flat_map(|(old, new, value)| [(old, value.clone()), (new, value)]));
+        // Open MPI would bind the ranks of every job on a node to the same first cores.
+        variables.push(("OMPI_MCA_hwloc_base_binding_policy", "none".into()));
+        variables.push(("OMPI_MCA_rmaps_base_oversubscribe", "1".into()));
+        if self.peers.len() > 1 {
+            variables.push((NEEDS_MPIRUN.0, NEEDS_MPIRUN.1.into()));
+        }
+        if self.is_root {
+            variables.push(("OMPI_ALLOW_RUN_AS_ROOT", "1".into()));
+            variables.push(("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1".into()));
+        }
+        variables
+    }
+
+    fn size(&self) -> OsString {
+        self.peers.len().to_string().into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn files(rank: u32) -> Vec<String> {
+        let peer =
+            |address: &str, index, millicores| Peer { address: address.into(), group: 0, index, millicores };
+        let peers = [peer("n1", 4, 2000), peer("n1", 5, 100), peer("n2", 6, 1500), peer("fd00::1", 7, 0)];
+        let setup =
+            Setup { rank, peers: &peers, program: "allot".as_ref(), dir: "/".as_ref(), is_root: false };
+        setup.files().into_iter().map(|(_, text)| text).collect()
+    }
+
+    #[test]
+    fn each_member_is_a_host_of_its_own_with_a_slot_for_each_cpu() {
+        let expected = [
+            "0 4 n1\n0 5 n1\n0 6 n2\n0 7 fd00::1\n",
+            "n1:2\nmember-1:1\nn2:2\nmember-3:1\n",
+            "localhost slots=2\nmember-1 slots=1\nmember-2 slots=2\nmember-3 slots=1\n",
+        ];
+        assert_eq!(files(0), expected);
+    }
+
+    #[test]
+    fn only_the_leader_lists_itself() {
+        assert_eq!(files(2), ["0 4 n1\n", "n1:2\n", "member-0 slots=2\n"]);
+    }
+}
