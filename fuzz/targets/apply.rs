@@ -39,7 +39,11 @@ static STARTS: LazyLock<Vec<State>> = LazyLock::new(|| {
     let budgets = Command::Request(Request { id: RequestId(1000), author: TokenId(1), change });
     let submit = |(file, id): (&str, u128)| {
         let spec = JobDraft::parse(file, Path::new("/")).unwrap().resolve().unwrap();
-        Command::Request(Request { id: RequestId(id), author: TokenId(1), change: Change::Submit(spec.into()) })
+        Command::Request(Request {
+            id: RequestId(id),
+            author: TokenId(1),
+            change: Change::Submit(spec.into()),
+        })
     };
     let jobs = JOBS.into_iter().zip(2000..).map(submit);
     let latest = [Command::RaiseVersion(format::LATEST)].into_iter().chain(jobs).chain([budgets]);

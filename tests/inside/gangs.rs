@@ -27,7 +27,10 @@ fn a_gang_has_a_task_on_each_node_and_a_job_can_name_its_nodes() {
     cluster.run("--nodes 2", "echo $ALLOT_RANK/$ALLOT_GANG_SIZE $ALLOT_NODE >> members").ok();
     assert_eq!(sorted_lines(&cluster, "members"), ["0/2 n1", "1/2 n2"]);
     let node = |flags| cluster.run(flags, "echo $ALLOT_NODE").ok();
-    assert_eq!([node("--on-node n2"), node("--not-on-node n1"), node("--on-node n1")], ["n2\n", "n2\n", "n1\n"]);
+    assert_eq!(
+        [node("--on-node n2"), node("--not-on-node n1"), node("--on-node n1")],
+        ["n2\n", "n2\n", "n1\n"]
+    );
 
     let submitted = cluster.call("submit --key wide --nodes 3").sh("true").output().exits(0);
     submitted.says(&["warning", "the gang needs 3 nodes, and no pool has more than 2"]);
@@ -50,7 +53,9 @@ fn an_exclusive_task_has_its_whole_node_and_is_charged_for_it() {
     cluster.restart_from_snapshots();
     let beside = cluster.submit("--on-node large --cpu 0.1", "true");
     let second = cluster.submit("--exclusive --cpu 2", "true");
-    eventually("it waits for a whole node", || cluster.ok(&format!("why {second}")).contains("needs a whole node"));
+    eventually("it waits for a whole node", || {
+        cluster.ok(&format!("why {second}")).contains("needs a whole node")
+    });
     assert_eq!(cluster.status(beside)["state"], "waiting");
     cluster.home.touch("end");
     [whole, beside, second].into_iter().for_each(|job| cluster.wait(job));

@@ -27,7 +27,8 @@ fn reasons(client: &Client, job: u64) -> Vec<String> {
 #[test]
 fn a_task_is_warned_before_its_limit_as_that_limit_is_changed_and_can_finish_in_time() {
     let mut cluster = Cluster::with_cpus(1);
-    let job = cluster.submit("--time-limit 2h --signal USR1@1h", &format!("trap 'echo saved; exit 0' USR1; {WAIT}"));
+    let job = cluster
+        .submit("--time-limit 2h --signal USR1@1h", &format!("trap 'echo saved; exit 0' USR1; {WAIT}"));
     await_file(&cluster, "up-1");
     // The keeper times the signal, so the agent that started the task need not be there.
     cluster.kill("n1");

@@ -10,8 +10,8 @@ use strum::IntoStaticStr;
 
 use crate::text::clause;
 use crate::{
-    AttemptId, Digest, End, Identity, JobAccess, JobChange, JobId, Name, Preempted, Progress, QueuePath, Resource,
-    Timestamp, TokenId, format_duration, plural, round_amount,
+    AttemptId, Digest, End, Identity, JobAccess, JobChange, JobId, Name, Preempted, Progress, QueuePath,
+    Resource, Timestamp, TokenId, format_duration, plural, round_amount,
 };
 
 /// An event's `kind` in JSON is its variant's name in snake case, unless `strum` gives another. The names of the

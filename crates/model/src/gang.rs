@@ -94,7 +94,11 @@ impl JobSpec {
     pub fn gang_members(&self, task: TaskId) -> impl Iterator<Item = TaskId> {
         let first = self.gang_indexes(task).start;
         self.gang_of(task.group).into_iter().flatten().flat_map(move |group| {
-            (first..first.saturating_add(self.members_of(group))).map(move |index| TaskId { group, index, ..task })
+            (first..first.saturating_add(self.members_of(group))).map(move |index| TaskId {
+                group,
+                index,
+                ..task
+            })
         })
     }
 

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use crate::format::{self, AgentVersion, Since};
 use crate::text::string_enum;
 use crate::{
-    Dependency, Digest, Filter, Indexes, Input, JobRef, Labels, Launch, Name, NodeSize, QueuePath, QueueSettings,
-    Requirement, Resource, Resources, Sweep, limits,
+    Dependency, Digest, Filter, Indexes, Input, JobRef, Labels, Launch, Name, NodeSize, QueuePath,
+    QueueSettings, Requirement, Resource, Resources, Sweep, limits,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

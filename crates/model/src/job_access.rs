@@ -8,7 +8,10 @@ use crate::{JobId, Name, Signal, SignalTarget};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum JobAccess {
     /// `command` is the start of the command line. Only the audit log has it, since every user can read events.
-    Exec { command: Name, terminal: bool },
+    Exec {
+        command: Name,
+        terminal: bool,
+    },
     Signal(Signal, SignalTarget),
     /// A connection to the port of this name.
     PortForward(Name),

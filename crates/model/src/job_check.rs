@@ -6,7 +6,9 @@ use std::time::Duration;
 use crate::limits::{DEPENDENCIES, TASKS_PER_JOB};
 use crate::name::{at_most, require};
 use crate::quantity::check_duration;
-use crate::{GroupSpec, Input, Invalid, JobSpec, Name, check_identifier, check_text, format_duration, limits};
+use crate::{
+    GroupSpec, Input, Invalid, JobSpec, Name, check_identifier, check_text, format_duration, limits,
+};
 
 impl JobSpec {
     pub fn check(&self) -> Result<(), Invalid> {
@@ -134,7 +136,10 @@ impl GroupSpec {
 
     fn check_node_names(&self) -> Result<(), Invalid> {
         at_most(self.on_nodes.len() + self.not_on_nodes.len(), limits::SELECTOR_VALUES, "names of nodes")?;
-        self.on_nodes.iter().chain(&self.not_on_nodes).try_for_each(|name| check_text("a node's name", name))?;
+        self.on_nodes
+            .iter()
+            .chain(&self.not_on_nodes)
+            .try_for_each(|name| check_text("a node's name", name))?;
         if let Some(name) = self.on_nodes.intersection(&self.not_on_nodes).next() {
             return Err(Invalid(format!("node {name} is in both `on_nodes` and `not_on_nodes`")));
         }

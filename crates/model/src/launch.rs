@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 use crate::format::Since;
 use crate::name::{at_most, require};
 use crate::placeholder::{self, INDEX, escape, fill};
-use crate::{Digest, EarlySignal, Input, Invalid, Placeholders, Stdin, Sweep, Values, check_text, inner_path, limits};
+use crate::{
+    Digest, EarlySignal, Input, Invalid, Placeholders, Stdin, Sweep, Values, check_text, inner_path, limits,
+};
 
 /// The input `SCRIPT_FOLDER/NAME` of a task with a `workdir` is its script as it was submitted. The agent runs it
 /// in place of the file `NAME` in the command, if that file has changed.

@@ -92,7 +92,9 @@ pub use rate_limit::RateLimit;
 pub use resources::Resources;
 pub use schedule::{Overlap, Recurrence, SCHEDULE, ScheduleView};
 pub use secret::{SecretView, check_secret_name, check_secret_value};
-pub use selector::{Filter, GPU_MODEL, Labels, NAMESPACE, NODE_NAME, OwnerClass, Requirement, Selector, Taint, Taints};
+pub use selector::{
+    Filter, GPU_MODEL, Labels, NAMESPACE, NODE_NAME, OwnerClass, Requirement, Selector, Taint, Taints,
+};
 pub use signal::{EarlySignal, Signal, SignalTarget};
 pub use stdin::{Stdin, TerminalSize};
 pub use storage::{StorageView, StoredItem, UserStorage};

@@ -90,7 +90,10 @@ impl Requirement {
     }
 
     /// The tests that keep a task to the nodes named in `only`, if it has any, and off those in `never`.
-    pub fn of_names<'a>(only: &'a BTreeSet<String>, never: &'a BTreeSet<String>) -> impl Iterator<Item = Self> {
+    pub fn of_names<'a>(
+        only: &'a BTreeSet<String>,
+        never: &'a BTreeSet<String>,
+    ) -> impl Iterator<Item = Self> {
         let lists = [(only, false), (never, true)].into_iter().filter(|(names, _)| !names.is_empty());
         lists.map(|(names, negated)| Self { key: NODE_NAME.to_owned(), values: names.clone(), negated })
     }

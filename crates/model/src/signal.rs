@@ -13,9 +13,9 @@ use crate::{Invalid, format_duration, nearest, parse_duration};
 
 /// The names of the signals from 1 on. Linux numbers them so on x86, Arm, POWER, RISC-V and s390.
 const NAMES: [&str; 31] = [
-    "HUP", "INT", "QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "KILL", "USR1", "SEGV", "USR2", "PIPE", "ALRM",
-    "TERM", "STKFLT", "CHLD", "CONT", "STOP", "TSTP", "TTIN", "TTOU", "URG", "XCPU", "XFSZ", "VTALRM", "PROF",
-    "WINCH", "IO", "PWR", "SYS",
+    "HUP", "INT", "QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "KILL", "USR1", "SEGV", "USR2", "PIPE",
+    "ALRM", "TERM", "STKFLT", "CHLD", "CONT", "STOP", "TSTP", "TTIN", "TTOU", "URG", "XCPU", "XFSZ",
+    "VTALRM", "PROF", "WINCH", "IO", "PWR", "SYS",
 ];
 /// The last of the real-time signals, which have no names.
 const HIGHEST: u8 = 64;
@@ -34,7 +34,9 @@ impl Signal {
 
     pub fn new(number: u32) -> Result<Self, Invalid> {
         let valid = u8::try_from(number).ok().filter(|number| (1..=HIGHEST).contains(number));
-        valid.map(Self).ok_or_else(|| Invalid(format!("there is no signal {number}; they run from 1 to {HIGHEST}")))
+        valid
+            .map(Self)
+            .ok_or_else(|| Invalid(format!("there is no signal {number}; they run from 1 to {HIGHEST}")))
     }
 
     /// The name without `SIG`.
@@ -117,7 +119,8 @@ impl FromStr for EarlySignal {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        let (target, before) = text.split_once('@').map_or((text, None), |(target, time)| (target, Some(time)));
+        let (target, before) =
+            text.split_once('@').map_or((text, None), |(target, time)| (target, Some(time)));
         let (to, signal) = target.split_once(':').unwrap_or((SignalTarget::Task.as_str(), target));
         let early = Self {
             signal: signal.parse()?,
@@ -150,7 +153,8 @@ mod tests {
         for text in ["USR1", "sigusr1", "SIGUSR1", " 10"] {
             assert_eq!(text.parse(), Ok(Signal(10)), "{text}");
         }
-        let named = ["HUP", "INT", "KILL", "TERM", "CONT", "STOP"].map(|name| name.parse::<Signal>().unwrap());
+        let named =
+            ["HUP", "INT", "KILL", "TERM", "CONT", "STOP"].map(|name| name.parse::<Signal>().unwrap());
         assert_eq!(named, [Signal::HUP, Signal::INT, Signal::KILL, Signal::TERM, Signal::CONT, Signal::STOP]);
         assert_eq!([Signal(31), Signal(40)].map(|signal| signal.to_string()), ["SIGSYS", "signal 40"]);
         for text in ["", "0", "65", "266", "-9", "SIG", "USR3"] {
@@ -160,7 +164,9 @@ mod tests {
 
     #[test]
     fn an_early_signal_prints_as_it_is_read() {
-        for (text, printed) in [("usr1", "USR1@1m"), ("all:SIGINT@5s", "all:INT@5s"), ("steps:40@2h", "steps:40@2h")] {
+        for (text, printed) in
+            [("usr1", "USR1@1m"), ("all:SIGINT@5s", "all:INT@5s"), ("steps:40@2h", "steps:40@2h")]
+        {
             let early: EarlySignal = text.parse().unwrap();
             assert_eq!((early.to_string().as_str(), printed.parse()), (printed, Ok(early)));
         }

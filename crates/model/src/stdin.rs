@@ -46,7 +46,10 @@ impl JobSpec {
         );
         for group in &mut self.groups {
             if matches!(stdin, Stdin::Terminal(_)) {
-                require!(group.retry.limit == 0, "a task with a terminal runs only once, so it takes no retries");
+                require!(
+                    group.retry.limit == 0,
+                    "a task with a terminal runs only once, so it takes no retries"
+                );
                 group.no_rerun = true;
             }
             if let Some(launch) = &mut group.launch {

@@ -18,12 +18,15 @@ pub struct Hardware {
 
 impl Hardware {
     pub fn of(resources: &Resources) -> Self {
-        let [gpu, cpu, memory] = [Resource::Gpu, Resource::Cpu, Resource::Memory].map(|it| resources.get(&it));
+        let [gpu, cpu, memory] =
+            [Resource::Gpu, Resource::Cpu, Resource::Memory].map(|it| resources.get(&it));
         Self { gpu, cpu, memory }
     }
 
     pub fn resources(self) -> Resources {
-        [(Resource::Gpu, self.gpu), (Resource::Cpu, self.cpu), (Resource::Memory, self.memory)].into_iter().collect()
+        [(Resource::Gpu, self.gpu), (Resource::Cpu, self.cpu), (Resource::Memory, self.memory)]
+            .into_iter()
+            .collect()
     }
 
     pub fn fits_in(self, other: Self) -> bool {

@@ -23,7 +23,10 @@ fn nodes_makes_one_gang_and_with_a_sweep_a_gang_for_each_value() {
     assert_eq!(shape("nodes = 3"), ("0-2".into(), None, None, true));
     assert_eq!(shape("gang_size = 3\ncount = 3"), ("0-2".into(), None, None, false));
     assert_eq!(shape("nodes = 3\nparam.a = [1, 2]\ngang = true"), ("0-5".into(), Some(3), None, true));
-    assert_eq!(shape("gang_size = 3\nindexes = '1,4-5'\nmax_running = 2"), ("3-5,12-17".into(), Some(3), Some(6), false));
+    assert_eq!(
+        shape("gang_size = 3\nindexes = '1,4-5'\nmax_running = 2"),
+        ("3-5,12-17".into(), Some(3), Some(6), false)
+    );
 }
 
 #[test]
@@ -68,7 +71,10 @@ fn settings_that_would_do_nothing_or_contradict_each_other_are_refused() {
         ("nodes = 2\nindexes = '2000000000'", "too high"),
         ("nodes = 2\nindexes = '0-1'\nafter_each = 1", "no `after_each`"),
         ("gang = true\n[[group]]\n[[group]]\nnodes = 2\nindexes = '0-1'", "the job is one gang"),
-        ("[[group]]\nname = 'a'\nnodes = 2\nindexes = '0-1'\n[[group]]\nafter_each = 'a'", "with the gangs of `a`"),
+        (
+            "[[group]]\nname = 'a'\nnodes = 2\nindexes = '0-1'\n[[group]]\nafter_each = 'a'",
+            "with the gangs of `a`",
+        ),
         ("gang = true\n[[group]]\ncommand = ['db']\n[[group]]\ncommand = ['mpirun']", "would never run"),
         ("leader_only = true", "`leader_only` is only for a gang"),
         ("count = 2\nend_with_leader = true", "`end_with_leader` is only for a gang"),

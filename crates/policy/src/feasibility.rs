@@ -71,12 +71,14 @@ pub(crate) fn why_unfit(state: &State, need: &Need, wanted: impl Fn(&str) -> boo
         return Some(Reason::NoDomain { label: label.clone(), tasks, request, domains: 0, most: 0 });
     }
     for Part { request, filter, .. } in &need.parts {
-        let is_selected =
-            |spec: &NodeSpec| spec.adapter == filter.adapter && filter.selector.0.iter().all(|test| spec.meets(test));
+        let is_selected = |spec: &NodeSpec| {
+            spec.adapter == filter.adapter && filter.selector.0.iter().all(|test| spec.meets(test))
+        };
         let selected = || supply(state, wanted).map(|supply| supply.spec).filter(|spec| is_selected(spec));
         let tolerated = || selected().filter(|spec| filter.untolerated(&spec.taints).next().is_none());
-        let is_small_enough =
-            |spec: &NodeSpec| filter.largest.is_none_or(|largest| Hardware::of(&spec.capacity).fits_in(largest));
+        let is_small_enough = |spec: &NodeSpec| {
+            filter.largest.is_none_or(|largest| Hardware::of(&spec.capacity).fits_in(largest))
+        };
         let fitting = || tolerated().filter(|spec| request.fits_in(&spec.capacity) && is_small_enough(spec));
         let new_enough = || fitting().filter(|spec| spec.agent_version >= filter.min_agent_version);
         if new_enough().any(|spec| spec.takes_tasks_of(&filter.owner)) {
@@ -131,7 +133,9 @@ fn why_gang_unfit(state: &State, need: &Need, wanted: impl Fn(&str) -> bool + Co
             let specs = Vec::from_iter(supplies.iter().flat_map(copies));
             let fitting = |part: &Part| {
                 let passing = specs.iter().filter(|spec| spec.passes(&part.filter));
-                let copies = passing.map(|spec| copies_in(&spec.capacity, spec.max_tasks, &part.request).min(part.most_per_node()));
+                let copies = passing.map(|spec| {
+                    copies_in(&spec.capacity, spec.max_tasks, &part.request).min(part.most_per_node())
+                });
                 copies.sum::<u64>().min(part.count.into())
             };
             // Each group may fit by itself while the whole gang does not.
@@ -143,7 +147,9 @@ fn why_gang_unfit(state: &State, need: &Need, wanted: impl Fn(&str) -> bool + Co
     Some(match need.within.clone() {
         _ if unfit == Unfit::GaveUp => Reason::GangSearchGaveUp { tasks },
         Some(label) => Reason::NoDomain { label, tasks, request, domains: by_domain.len() as u64, most },
-        None if need.parts.iter().all(|part| part.most_per_node() == 1) => Reason::TooFewNodes { nodes: tasks, most },
+        None if need.parts.iter().all(|part| part.most_per_node() == 1) => {
+            Reason::TooFewNodes { nodes: tasks, most }
+        }
         None => Reason::GangTooLarge { tasks, request, most },
     })
 }
@@ -250,7 +256,8 @@ pub(crate) fn why_infeasible(state: &State, job: &Job, group: u32, need: &Need) 
 /// Raises each exclusive task of a need, as it was asked, to the least that it would be charged on any node.
 pub(crate) fn at_least_one_node(state: &State, job: &Job, group: u32, asked: Need) -> Need {
     asked.parts.clone().iter().filter(|part| part.is_exclusive).fold(asked, |need, part| {
-        let hosts = supply(state, |pool| may_use(state, job, group, pool)).filter(|it| part.could_run_on(&it.spec));
+        let hosts =
+            supply(state, |pool| may_use(state, job, group, pool)).filter(|it| part.could_run_on(&it.spec));
         let sizes = hosts.map(|host| Hardware::of(&host.spec.capacity).resources());
         let mut request = sizes.reduce(|a, b| a.minus(&a.minus(&b))).unwrap_or_default();
         request.raise_to(&part.request);

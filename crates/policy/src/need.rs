@@ -98,7 +98,9 @@ impl Need {
     }
 
     fn sorted(mut self) -> Self {
-        self.parts.sort_by_key(|part| (Reverse((part.request.get(&Resource::Gpu), part.request.clone())), part.offset));
+        self.parts.sort_by_key(|part| {
+            (Reverse((part.request.get(&Resource::Gpu), part.request.clone())), part.offset)
+        });
         self
     }
 

@@ -52,14 +52,17 @@ impl Planner {
         self.ledger.allocate(now)
     }
 
-    /// A copy of `state` in which the job's exclusive groups have the sizes that they are about to get. Returns `None` if
-    /// none would change.
+    /// A copy of `state` in which the job's exclusive groups have the sizes that they are about to get. Returns `None`
+    /// if none would change.
     pub(crate) fn with_node_sizes(&mut self, state: &State, job: &Job, now: Timestamp) -> Option<State> {
         self.sync(state);
         let sizes = Some(self.ledger.sizes_for(job.id, state, now)).filter(|sizes| !sizes.is_empty())?;
         let mut sized = state.clone();
-        let decide = Command::Decide { leader_epoch: state.leader_epoch(), decision: Decision::SizeWholeNodes(sizes) };
-        sized.apply(EntryHeader { index: state.index(), stamp: state.stamp() }, decide, &mut Vec::new()).ok()?;
+        let decide =
+            Command::Decide { leader_epoch: state.leader_epoch(), decision: Decision::SizeWholeNodes(sizes) };
+        sized
+            .apply(EntryHeader { index: state.index(), stamp: state.stamp() }, decide, &mut Vec::new())
+            .ok()?;
         Some(sized)
     }
 

@@ -7,15 +7,15 @@ use std::time::Duration;
 
 use allot_model::format::Since;
 use allot_model::{
-    AdminAction, AttemptId, Digest, End, Identity, JobAccess, JobChange, JobChanged, JobId, JobRef, JobSpec, Move, Name,
-    NodeId, QueueChanges, QueuePath, QueueTree, Recurrence, RequestId, Spent, Timestamp, TokenHash, TokenId,
-    TokenTerms, UserRemoved,
+    AdminAction, AttemptId, Digest, End, Identity, JobAccess, JobChange, JobChanged, JobId, JobRef, JobSpec,
+    Move, Name, NodeId, QueueChanges, QueuePath, QueueTree, Recurrence, RequestId, Spent, Timestamp,
+    TokenHash, TokenId, TokenTerms, UserRemoved,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Decision, GangPorts, Incarnation, NodeSpec, ObjectId, ProviderLogin, Rejection, SecretChange, Stale, StoreSettings,
-    TaskPlacement, TaskRequest, UserChange, Vouch,
+    Decision, GangPorts, Incarnation, NodeSpec, ObjectId, ProviderLogin, Rejection, SecretChange, Stale,
+    StoreSettings, TaskPlacement, TaskRequest, UserChange, Vouch,
 };
 
 /// One unbroken period of leadership with a quorum. Its value is the index of the entry that begins it.

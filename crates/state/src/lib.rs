@@ -69,8 +69,9 @@ pub use apply::{EntryHeader, GroupSize};
 pub use attempt_log::{AttemptKey, AttemptLog, AttemptRecord, Extent, Flush, Run};
 pub use blobs::{Blob, BlobAccess, BlobUse, Blobs, Footprint, ObjectId, References};
 pub use command::{
-    Access, AdapterChange, AttemptFact, Change, Command, CommandResult, Exit, LeaderEpoch, NodeChange, Purpose, Reboot, Recall,
-    Reply, Request, Restore, RetryWithRelatives, StoredBlob, TokenChoice, UploadedLog,
+    Access, AdapterChange, AttemptFact, Change, Command, CommandResult, Exit, LeaderEpoch, NodeChange,
+    Purpose, Reboot, Recall, Reply, Request, Restore, RetryWithRelatives, StoredBlob, TokenChoice,
+    UploadedLog,
 };
 pub use constants::{BACKFILL_WITHOUT_PROMISE, PUNCTUALITY};
 pub use decision::{Archiving, Decision, Firing, LogPack, Preemption, Scale, TaskPlacement, Victims};

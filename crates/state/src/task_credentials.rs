@@ -22,7 +22,9 @@ pub enum TaskRefusal {
     NotAllowed,
     #[error("a task's credential controls only its own job and those submitted from it, and not job {0}")]
     NotItsJob(JobId),
-    #[error("a job that a task submits may use only the secrets that the task has, and {0} is not one of them")]
+    #[error(
+        "a job that a task submits may use only the secrets that the task has, and {0} is not one of them"
+    )]
     NotItsSecret(Name),
 }
 

@@ -84,30 +84,33 @@ impl Job {
     fn would_have_run_again(&self) -> bool {
         let is_interrupted = |end: End| end.is_loss() || matches!(end, End::Preempted | End::Requeued(()));
         self.groups.iter().zip(&self.spec.groups).any(|(group, spec)| {
-            let mut outcomes = spec.all_indexes().starting_at(0).filter_map(|index| group.tasks.outcome(index));
-            !spec.no_rerun && outcomes.any(|last| is_interrupted(last.end) || last.attempt <= spec.retry.limit)
+            let mut outcomes =
+                spec.all_indexes().starting_at(0).filter_map(|index| group.tasks.outcome(index));
+            !spec.no_rerun
+                && outcomes.any(|last| is_interrupted(last.end) || last.attempt <= spec.retry.limit)
         })
     }
 
     pub fn view(&self, with_commands: bool) -> JobView {
-        let groups = self.groups.iter().zip(&self.spec.groups).zip(0..).map(|((group, spec), at)| GroupView {
-            name: spec.name.clone(),
-            request: spec.request.clone(),
-            time_limit: spec.time_limit,
-            command: match &spec.launch {
-                Some(launch) if with_commands => launch.command.clone(),
-                _ => Vec::new(),
-            },
-            tasks: group.counts(),
-            started: group.started(),
-            indexes: spec.indexes.clone(),
-            has_outputs: !spec.outputs().is_empty(),
-            ports: spec.launch.as_ref().map(|launch| launch.ports.clone()).unwrap_or_default(),
-            gang_size: self.spec.gang_size_of(at),
-            end_with_leader: self.spec.ends_with_leader(at),
-            leader_only: self.spec.unit_of(at).all(|at| self.spec.groups[at as usize].is_leader_only()),
-            used: group.spent,
-        });
+        let groups =
+            self.groups.iter().zip(&self.spec.groups).zip(0..).map(|((group, spec), at)| GroupView {
+                name: spec.name.clone(),
+                request: spec.request.clone(),
+                time_limit: spec.time_limit,
+                command: match &spec.launch {
+                    Some(launch) if with_commands => launch.command.clone(),
+                    _ => Vec::new(),
+                },
+                tasks: group.counts(),
+                started: group.started(),
+                indexes: spec.indexes.clone(),
+                has_outputs: !spec.outputs().is_empty(),
+                ports: spec.launch.as_ref().map(|launch| launch.ports.clone()).unwrap_or_default(),
+                gang_size: self.spec.gang_size_of(at),
+                end_with_leader: self.spec.ends_with_leader(at),
+                leader_only: self.spec.unit_of(at).all(|at| self.spec.groups[at as usize].is_leader_only()),
+                used: group.spent,
+            });
         JobView { groups: groups.collect(), ..self.summary() }
     }
 

@@ -104,7 +104,8 @@ impl TryFrom<proto::EarlySignal> for EarlySignal {
     type Error = Invalid;
 
     fn try_from(proto::EarlySignal { number, before_ms, to }: proto::EarlySignal) -> Result<Self, Invalid> {
-        let to = proto::SignalTarget::try_from(to).map_err(|_| Invalid("unknown target of a signal".into()))?;
+        let to =
+            proto::SignalTarget::try_from(to).map_err(|_| Invalid("unknown target of a signal".into()))?;
         Ok(Self { signal: Signal::new(number)?, before: Duration::from_millis(before_ms), to: to.into() })
     }
 }

@@ -259,7 +259,9 @@ macro_rules! job_fields {
             let GroupSpec {
                 $($($($in_group: _,)?)?)*
                 retry: Retry { $($($($in_retry: _,)?)?)* },
-                filter: Filter { selector: _, tolerations: _, adapter: _, min_agent_version: _, owner: _, avoided: _, largest: _ },
+                filter: Filter {
+                    selector: _, tolerations: _, adapter: _, min_agent_version: _, owner: _, avoided: _, largest: _,
+                },
                 name: _, count: _, request: _, after: _, after_each: _, outputs_of: _, launch: _, lease: _,
                 gang: _, driver: _, optional_outputs: _, pauses: _, within: _,
                 has_default_memory: _, has_default_time_limit: _,

@@ -202,7 +202,13 @@ impl GroupDraft {
         check_count(count).map(|()| (sweep, count as u32))
     }
 
-    fn resolve(mut self, name: &str, names: &[String], origin: Origin, job_is_gang: bool) -> Result<GroupSpec, Invalid> {
+    fn resolve(
+        mut self,
+        name: &str,
+        names: &[String],
+        origin: Origin,
+        job_is_gang: bool,
+    ) -> Result<GroupSpec, Invalid> {
         require!(
             self.after.len().max(self.outputs_of.len()) <= limits::GROUPS_PER_JOB,
             "group `{name}` waits for more than {} others",
@@ -283,11 +289,7 @@ impl GroupDraft {
         }
         let mut group = GroupSpec {
             name: name.into(),
-            filter: Filter {
-                selector: self.selector,
-                tolerations: self.tolerations,
-                ..Filter::default()
-            },
+            filter: Filter { selector: self.selector, tolerations: self.tolerations, ..Filter::default() },
             after,
             after_each,
             outputs_of: outputs_of.into_iter().collect(),

@@ -25,8 +25,8 @@ use super::write::{Lines, job_ref_text};
 use crate::gang::check_gang_size;
 use crate::job_check::{check_keep, check_key, check_retries, check_time_limit, check_within};
 use crate::{
-    Dependency, EarlySignal, Filter, GroupSpec, Indexes, Input, Invalid, JobRef, JobSpec, Labels, Launch, List,
-    OnDisconnect, Placeholders, QueuePath, Resource, Resources, Retry, Selector, Taint, Taints,
+    Dependency, EarlySignal, Filter, GroupSpec, Indexes, Input, Invalid, JobRef, JobSpec, Labels, Launch,
+    List, OnDisconnect, Placeholders, QueuePath, Resource, Resources, Retry, Selector, Taint, Taints,
     check_identifier, check_text, parse_duration, parse_label, parse_port_name, parse_request,
 };
 

@@ -324,7 +324,9 @@ impl Reason {
                 Facts { queue: Some(queue), user, at: Some(renews_at), ..none }
             }
             Self::PastUsage { queue, user, .. } => Facts { queue: Some(queue), user, ..none },
-            Self::GangSearchGaveUp { tasks } | Self::TooFewNodes { nodes: tasks, .. } => Facts { count: Some(tasks), ..none },
+            Self::GangSearchGaveUp { tasks } | Self::TooFewNodes { nodes: tasks, .. } => {
+                Facts { count: Some(tasks), ..none }
+            }
             Self::PoolNodesDiffer { node, left, .. } => {
                 Facts { node: Some(node), at: Some(now + left), ..none }
             }

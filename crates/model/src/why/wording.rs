@@ -95,13 +95,18 @@ impl Reason {
                 plural(*tasks, "task")
             ),
             Self::TooFewNodes { nodes, most } => {
-                format!("the gang needs {nodes} nodes, and no pool has more than {most} that could hold one of its tasks")
+                format!(
+                    "the gang needs {nodes} nodes, and no pool has more than {most} that could hold one of its tasks"
+                )
             }
             Self::TooFewIdleNodes { nodes: 1, request } => {
                 format!("it needs a whole node with {}, and none is idle", request.rounded())
             }
             Self::TooFewIdleNodes { nodes, request } => {
-                format!("it needs {nodes} whole nodes with {} in all, and too few are idle", request.rounded())
+                format!(
+                    "it needs {nodes} whole nodes with {} in all, and too few are idle",
+                    request.rounded()
+                )
             }
             Self::NoRoomOnEnoughNodes { nodes, request } => format!(
                 "the gang needs room on {nodes} different nodes, and too few have it: its tasks ask for {request} in all"

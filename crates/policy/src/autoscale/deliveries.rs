@@ -8,7 +8,9 @@ use std::collections::BTreeSet;
 use std::iter::repeat_n;
 use std::sync::Arc;
 
-use allot_model::{Hardware, Name, NodeId, NodeTemplate, Packing, Reason, Resources, Timestamp, format_amount};
+use allot_model::{
+    Hardware, Name, NodeId, NodeTemplate, Packing, Reason, Resources, Timestamp, format_amount,
+};
 use allot_state::{NodeSpec, ProvisionStage, State};
 
 use crate::need::{Need, Part};

@@ -32,7 +32,8 @@ impl Pool {
                         && info.gpus.can_give(*devices, request, info.size(), Device::idle)
                 };
                 let own_slots = node.spec.slots_of(size_of(state, nomination).is_exclusive);
-                let fits = slots >= own_slots && request.fits_in(&idle) && self.nodes.info(id).is_some_and(is_free);
+                let fits =
+                    slots >= own_slots && request.fits_in(&idle) && self.nodes.info(id).is_some_and(is_free);
                 if fits
                     && gang_of(state, nomination).is_none()
                     && caps_allow(&self.accounts, *job, request, *victims == 0)
@@ -60,9 +61,14 @@ impl Pool {
             // The gangs of a sweep are nominated one after another.
             let size = state.jobs().get(job).and_then(|job| job.spec.groups[gang as usize].gang_size);
             for members in members.chunks(size.map_or(usize::MAX, |size| size.max(1) as usize)) {
-                let plan = || Vec::from_iter(members.iter().map(|(node, member)| placement_on(node.id, member)));
-                if members.iter().all(|(_, member)| member.victims == 0) && state.check_start(&plan()).is_ok() {
-                    return members.iter().map(|(node, own)| self.start_on_nominated_node(node.id, own)).collect();
+                let plan =
+                    || Vec::from_iter(members.iter().map(|(node, member)| placement_on(node.id, member)));
+                if members.iter().all(|(_, member)| member.victims == 0) && state.check_start(&plan()).is_ok()
+                {
+                    return members
+                        .iter()
+                        .map(|(node, own)| self.start_on_nominated_node(node.id, own))
+                        .collect();
                 }
             }
         }
@@ -156,7 +162,8 @@ fn caps_allow(accounts: &Accounts, job: JobId, request: &Resources, is_ready: bo
 }
 
 fn size_of<'a>(state: &State, nomination: &'a Nomination) -> TaskSize<'a> {
-    let group = state.jobs().get(nomination.job).and_then(|job| job.spec.groups.get(nomination.group as usize));
+    let group =
+        state.jobs().get(nomination.job).and_then(|job| job.spec.groups.get(nomination.group as usize));
     TaskSize { request: &nomination.request, is_exclusive: group.is_some_and(|group| group.exclusive) }
 }
 

@@ -176,7 +176,8 @@ impl Pool {
         for of_group in placements.chunk_by(same_group) {
             let TaskPlacement { job, group, .. } = of_group[0];
             let Some(account) = self.accounts.jobs.get(&job) else { continue };
-            let placed: u32 = of_group.iter().filter(|own| own.nomination.is_none()).map(|own| own.count).sum();
+            let placed: u32 =
+                of_group.iter().filter(|own| own.nomination.is_none()).map(|own| own.count).sum();
             // A sweep of gangs counts the gangs that wait.
             let units = placed / account.spec.groups[group as usize].gang_size.unwrap_or(1).max(1);
             self.accounts.update(job, group, |tasks| tasks.waiting = tasks.waiting.saturating_sub(units));

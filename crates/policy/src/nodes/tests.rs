@@ -111,7 +111,14 @@ fn gang(parts: impl IntoIterator<Item = (u64, Resources, Filter)>, within: Optio
 
 fn task(selector: &str) -> Part {
     let filter = Filter { selector: selector.parse().unwrap(), ..Filter::default() };
-    Part { offset: 0, count: 1, request: "cpu=1".parse().unwrap(), filter, is_exclusive: false, one_per_node: false }
+    Part {
+        offset: 0,
+        count: 1,
+        request: "cpu=1".parse().unwrap(),
+        filter,
+        is_exclusive: false,
+        one_per_node: false,
+    }
 }
 
 fn infos(pool: &PoolNodes) -> BTreeMap<NodeId, NodeInfo> {
@@ -132,7 +139,8 @@ fn every_search_for_a_node_agrees_with_a_scan_and_with_new_indexes() {
             (0..changes).for_each(|_| random.disturb(&mut pool, hosts));
             let filter =
                 common.get(random.below(9) as usize).cloned().unwrap_or_else(|| random.filter(hosts));
-            let part = &Part { request: random.request(), filter, is_exclusive: random.below(8) == 0, ..task("") };
+            let part =
+                &Part { request: random.request(), filter, is_exclusive: random.below(8) == 0, ..task("") };
             let passing = || pool.all().filter(|(_, info)| info.spec.passes(&part.filter));
             let fitting = || passing().filter(|(_, info)| info.fit(part.size()).is_some());
             let fullest = fitting().min_by_key(|(id, info)| {
@@ -193,7 +201,12 @@ fn fits_by_brute_force(members: &[&Part], nodes: &mut [NodeInfo], first: usize, 
         (0..1 << device_count(before.size())).filter(|devices| can_take(&before, part, *devices)).any(
             |devices| {
                 nodes[at].take(part.size(), devices);
-                let fits = fits_by_brute_force(rest, nodes, if rest.first() == Some(part) { at } else { 0 }, closed | u64::from(part.one_per_node) << at);
+                let fits = fits_by_brute_force(
+                    rest,
+                    nodes,
+                    if rest.first() == Some(part) { at } else { 0 },
+                    closed | u64::from(part.one_per_node) << at,
+                );
                 nodes[at] = before.clone();
                 fits
             },
@@ -229,7 +242,10 @@ fn check(need: &Need, nodes: &BTreeMap<NodeId, NodeInfo>, fits: Option<Vec<Fit>>
     let mut closed = BTreeSet::new();
     for fit in &fits {
         let (info, part) = (nodes.get_mut(&fit.node).unwrap(), &need.parts[fit.offset as usize]);
-        assert!(can_take(info, part, fit.devices) && (!part.one_per_node || closed.insert(fit.node)), "{need:?}");
+        assert!(
+            can_take(info, part, fit.devices) && (!part.one_per_node || closed.insert(fit.node)),
+            "{need:?}"
+        );
         info.take(part.size(), fit.devices);
     }
     for part in &need.parts {
@@ -261,7 +277,9 @@ fn compare_gangs_with_brute_force(seeds: std::ops::Range<u64>) {
         for _ in 0..4 {
             let nodes = infos(&pool);
             let mut reserved = ReservedNodes::from_iter(nodes.clone().pop_first());
-            reserved.values_mut().for_each(|later| later.add_projected(TaskSize { request: &"cpu=3".parse().unwrap(), is_exclusive: false }, 0));
+            reserved.values_mut().for_each(|later| {
+                later.add_projected(TaskSize { request: &"cpu=3".parse().unwrap(), is_exclusive: false }, 0)
+            });
             let mut spare = nodes.clone();
             reserved.iter().for_each(|(id, later)| _ = spare.insert(*id, nodes[id].excluding(later)));
             check(need, &spare, pool.picker_excluding([Some(&reserved), None]).gang(need));

@@ -206,7 +206,12 @@ impl<'a> Candidate<'a> {
         on: Option<NodeId>,
     ) -> impl Iterator<Item = VictimAttempt<'a>> + use<'a> {
         let owner = self.owner;
-        let own = VictimAttempt { id: self.id, node: self.node, size: TaskSize::of(owner.spec), devices: self.devices };
+        let own = VictimAttempt {
+            id: self.id,
+            node: self.node,
+            size: TaskSize::of(owner.spec),
+            devices: self.devices,
+        };
         let own = (self.owner.gang.is_none() && on.is_none_or(|node| node == self.node)).then_some(own);
         let gang = self.owner.gang().and_then(|gang| Some((state.jobs().get(self.owner.job)?, gang)));
         own.into_iter().chain(gang.into_iter().flat_map(move |(job, gang)| {
@@ -218,7 +223,9 @@ impl<'a> Candidate<'a> {
                     node.attempts.range(members).map(|(id, _)| *id).collect()
                 }
                 None if owner.in_sweep.is_some() => {
-                    let live = |index| Some(id(owner.group, index, job.groups[owner.group as usize].live(index)?.number));
+                    let live = |index| {
+                        Some(id(owner.group, index, job.groups[owner.group as usize].live(index)?.number))
+                    };
                     indexes.filter_map(live).collect()
                 }
                 None => job.attempts_in(gang).map(|(id, _)| id).collect(),
@@ -257,7 +264,11 @@ impl<'a> Candidates<'a> {
             let attempts = state.nodes().get(node).into_iter().flat_map(|node| node.attempts.keys());
             let mut candidates = Vec::from_iter(attempts.filter_map(|id| {
                 let job = state.jobs().get(id.task.job)?;
-                let owner = Owner::new(job, id.task.group, accounts)?.of_task(id.task.index, state, &mut self.members);
+                let owner = Owner::new(job, id.task.group, accounts)?.of_task(
+                    id.task.index,
+                    state,
+                    &mut self.members,
+                );
                 Candidate::new(owner, id.task.index, job.attempt(*id)?, state, self.now)
             }));
             candidates.sort_by_key(|task| {
@@ -281,9 +292,9 @@ impl<'a> Candidates<'a> {
             let group = state.jobs().get(owner.job).map(|job| &job.groups[owner.group as usize]);
             let attempts = group.into_iter().flat_map(|group| group.live_attempts());
             let here = attempts.filter(|(_, attempt)| nodes.info(attempt.node).is_some());
-            let mut candidates = Vec::from_iter(
-                here.filter_map(|(at, live)| Candidate::new(owner.of_task(at, state, &mut self.members), at, live, state, self.now)),
-            );
+            let mut candidates = Vec::from_iter(here.filter_map(|(at, live)| {
+                Candidate::new(owner.of_task(at, state, &mut self.members), at, live, state, self.now)
+            }));
             candidates.sort_by_key(Candidate::start_order);
             candidates
         });

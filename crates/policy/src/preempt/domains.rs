@@ -146,9 +146,7 @@ impl Solver<'_> {
             let info = changed.get_mut(&task.node)?;
             match info.projected_fit(size) {
                 Some(devices) => info.add_projected(size, devices),
-                None if task.owner.gang_id().is_none_or(|gang| gangs.insert(gang)) => {
-                    work += task.work
-                }
+                None if task.owner.gang_id().is_none_or(|gang| gangs.insert(gang)) => work += task.work,
                 None => {}
             }
         }

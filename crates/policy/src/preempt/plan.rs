@@ -193,7 +193,12 @@ impl<'a> Preemptor<'a, '_> {
             let mut own_shortlist = area.shortlist();
             for _ in 0..count {
                 let claimant = Claimant { owner, scope: claim.scope, part, request: &rest };
-                let mut search = Search { area, reserved, occupied: part.one_per_node.then_some(&occupied), ..self.search_for(claimant) };
+                let mut search = Search {
+                    area,
+                    reserved,
+                    occupied: part.one_per_node.then_some(&occupied),
+                    ..self.search_for(claimant)
+                };
                 let Some(solution) = search.solve(shortlist.as_deref_mut().unwrap_or(&mut own_shortlist))
                 else {
                     self.roll_back(plan);

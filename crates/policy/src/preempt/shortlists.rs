@@ -38,8 +38,10 @@ pub(super) struct CompleteLists {
 impl<'a: 'b, 'b> Search<'a, 'b> {
     /// The first `wanted` nodes in the order of their victims, or all of them if those are known.
     pub(super) fn shortlist(&mut self, start: &VictimSet<'a>, wanted: usize) -> Shortlist {
-        let is_plain =
-            start.capped_by().is_none() && matches!(self.area, Area::Pool) && self.reserved.is_empty() && self.occupied.is_none();
+        let is_plain = start.capped_by().is_none()
+            && matches!(self.area, Area::Pool)
+            && self.reserved.is_empty()
+            && self.occupied.is_none();
         let groups = is_plain.then(|| self.eligible_groups());
         if let Some(nodes) = groups.as_ref().and_then(|groups| self.narrow_known_list(groups, start)) {
             return Shortlist::Nodes { nodes: nodes.into(), next: None };

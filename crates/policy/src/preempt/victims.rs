@@ -61,10 +61,13 @@ impl Deficit {
         let on = |node| candidate.attempts(rules.state, Some(node));
         match self.place {
             Place::Slot(node) => {
-                let slots_of = |is_exclusive| Some(rules.state.nodes().get(node)?.spec.slots_of(is_exclusive));
+                let slots_of =
+                    |is_exclusive| Some(rules.state.nodes().get(node)?.spec.slots_of(is_exclusive));
                 slots(on(node).filter_map(|attempt| slots_of(attempt.size.is_exclusive)).sum())
             }
-            Place::Node(node) => on(node).fold(Resources::ZERO, |sum, attempt| sum.plus(attempt.size.request)),
+            Place::Node(node) => {
+                on(node).fold(Resources::ZERO, |sum, attempt| sum.plus(attempt.size.request))
+            }
             Place::Cap { per_user: true, .. } if name(owner) != name(rules.claimant.owner) => Resources::ZERO,
             Place::Cap { queue, .. } if !rules.accounts.is_below(owner.leaf, queue) => Resources::ZERO,
             Place::Cap { .. } => owner.preempted_with(rules.accounts).1.into_owned(),
@@ -112,8 +115,8 @@ impl<'a> VictimSet<'a> {
     /// The least that further victims on the node must free.
     pub(super) fn least_needed(&self, node: NodeId, info: &NodeInfo, rules: &VictimRules) -> Resources {
         let here = self.victims.iter().flat_map(|(victim, _)| victim.attempts(rules.state, Some(node)));
-        let mut least =
-            here.fold(info.lack(&rules.claimant.part.request), |lack, attempt| lack.minus(attempt.size.request));
+        let mut least = here
+            .fold(info.lack(&rules.claimant.part.request), |lack, attempt| lack.minus(attempt.size.request));
         self.deficits.iter().for_each(|deficit| least.raise_to(&deficit.need.minus(&deficit.freed)));
         least
     }
@@ -192,7 +195,11 @@ impl<'a> VictimSet<'a> {
         if let Some(set) = self.clone().greedily(left.clone(), rules, in_order) {
             return Some(set);
         }
-        if self.gpus.is_none() && left.iter().all(|candidate| candidate.owner.is(left[0].owner) && candidate.owner.gang().is_none()) {
+        if self.gpus.is_none()
+            && left
+                .iter()
+                .all(|candidate| candidate.owner.is(left[0].owner) && candidate.owner.gang().is_none())
+        {
             return None;
         }
         let need = self.deficits.iter().fold(Resources::ZERO, |sum, deficit| sum.plus(&deficit.need));

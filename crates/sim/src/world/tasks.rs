@@ -61,7 +61,10 @@ impl World {
         let behaviour = self.behaviours.get(&job.id).copied().unwrap_or_default();
         let code = u8::from(behaviour.fails);
         let runs_command = !spec.is_leader_only() || job.spec.rank_of(id.task) == Some(0);
-        let done = behaviour.runs_for.filter(|_| runs_command).map(|time| (time + self.overrun(id.task), End::Exited(code)));
+        let done = behaviour
+            .runs_for
+            .filter(|_| runs_command)
+            .map(|time| (time + self.overrun(id.task), End::Exited(code)));
         let failing = self.state.nodes().name_of(attempt.node).and_then(|name| self.failing_nodes.get(name));
         let exit =
             done.into_iter().chain(failing.map(|after| (*after, End::Exited(1)))).min_by_key(|it| it.0);
@@ -125,7 +128,9 @@ impl World {
     pub(super) fn gangs_stopped_by(&self, command: &Command) -> BTreeSet<TaskId> {
         let leader_of = |task: TaskId| self.state.jobs().get(task.job)?.spec.leader_of(task);
         let may_stop_others = |exit: &&Exit| {
-            leader_of(exit.attempt.task) == Some(exit.attempt.task) || !exit.end.is_success() && !matches!(exit.end, End::GangFailed | End::Preempted | End::Cancelled)
+            leader_of(exit.attempt.task) == Some(exit.attempt.task)
+                || !exit.end.is_success()
+                    && !matches!(exit.end, End::GangFailed | End::Preempted | End::Cancelled)
         };
         let attempts: Vec<_> = match command {
             Command::Exits { exits, .. } => {

@@ -233,7 +233,9 @@ fn tasks_started(decisions: &[Decision]) -> BTreeMap<JobId, u32> {
             Decision::Plan(plan) => {
                 plan.iter().for_each(|own| *tasks.entry(own.job).or_default() += own.count)
             }
-            Decision::SizeWholeNodes(sizes) => sizes.iter().for_each(|own| _ = tasks.entry(own.job).or_default()),
+            Decision::SizeWholeNodes(sizes) => {
+                sizes.iter().for_each(|own| _ = tasks.entry(own.job).or_default())
+            }
             Decision::Admit(jobs) => tasks.extend(jobs.iter().map(|job| (*job, 0))),
             _ => {}
         }

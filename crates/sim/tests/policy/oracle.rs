@@ -8,14 +8,17 @@ use allot_state::{Job, Node, State};
 
 use crate::reference::Reference;
 
-/// Finds a waiting task with no gang, no GPU and no whole node, and a node on which preemption for a guarantee would make it
-/// fit. The cluster must be at rest.
+/// Finds a waiting task with no gang, no GPU and no whole node, and a node on which preemption for a guarantee
+/// would make it fit. The cluster must be at rest.
 pub fn unmet_guarantee(state: &State, views: &[QueueView]) -> Option<(JobId, NodeId)> {
     for node in state.nodes().all().values().filter(|node| node.is_schedulable()) {
         let pool = &*node.spec.pool;
         let reference = Reference { state, pool, capacity: &state.nodes().pools()[pool] };
-        let is_plain =
-            |job: &Job| job.spec.gang_of(0).is_none() && !job.spec.groups[0].exclusive && job.spec.groups[0].request.get(&allot_model::Resource::Gpu) == 0;
+        let is_plain = |job: &Job| {
+            job.spec.gang_of(0).is_none()
+                && !job.spec.groups[0].exclusive
+                && job.spec.groups[0].request.get(&allot_model::Resource::Gpu) == 0
+        };
         for claimant in reference.jobs().filter(|job| job.groups[0].startable() > 0 && is_plain(job)) {
             // A task that already fits is yielding to a reservation.
             if reference.nodes_for(claimant).all(|open| open.id != node.id)
@@ -86,7 +89,10 @@ impl<'a> Search<'a> {
             own.fold(reference.usage_of(&claimant.user, queue), |usage, job| usage.minus(request(job)))
         };
         asked.fits_in(&self.node.spec.capacity.minus(&on_node))
-            && reference.exclusive_on(self.node).iter().all(|id| victims.iter().any(|job| job.id == id.task.job))
+            && reference
+                .exclusive_on(self.node)
+                .iter()
+                .all(|id| victims.iter().any(|job| job.id == id.task.job))
             && reference.allowed(claimant.queue, asked, |queue| self.usage(queue, victims)) > 0
             && reference.allowed_a_user(claimant.queue, asked, user_usage) > 0
     }

@@ -59,7 +59,10 @@ fn so_do_those_with_pools_gpus_gangs_and_dependencies() {
 #[test]
 fn so_do_those_with_whole_nodes_named_nodes_and_sweeps_of_gangs() {
     let (_, gangs) = come_to_a_fair_rest(seeds().step_by(2), Generator::with_gang_rules);
-    assert!(gangs.iter().all(|tasks| *tasks > seeds().count() / 100), "gangs lost and won only {gangs:?} tasks");
+    assert!(
+        gangs.iter().all(|tasks| *tasks > seeds().count() / 100),
+        "gangs lost and won only {gangs:?} tasks"
+    );
 }
 
 /// Returns the number of preemptions, and how many of them had a gang as victim and as claimant.
@@ -223,7 +226,8 @@ fn check_whole_nodes(state: &State, views: &[QueueView]) {
         let mut settings = state.queues().ancestors(job.queue).map(|queue| &queue.settings);
         settings.any(|own| !own.unqualified.max.is_empty() || !own.user_max.is_empty())
     };
-    let is_waiting = |job: &&Arc<Job>| job.groups[0].startable() > 0 && job.counts().running == 0 && !is_capped(job);
+    let is_waiting =
+        |job: &&Arc<Job>| job.groups[0].startable() > 0 && job.counts().running == 0 && !is_capped(job);
     for job in state.jobs().live().filter(|job| job.spec.groups[0].exclusive).filter(is_waiting) {
         let group = &job.spec.groups[0];
         let as_asked = GroupSpec { exclusive: false, ..group.clone() };
@@ -235,7 +239,8 @@ fn check_whole_nodes(state: &State, views: &[QueueView]) {
         }));
         let members = job.spec.members_of(0) as usize;
         let pools = || state.nodes().pools().iter();
-        let could_run = pools().any(|(pool, _)| hosts.iter().filter(|node| node.spec.pool == *pool).count() >= members);
+        let could_run =
+            pools().any(|(pool, _)| hosts.iter().filter(|node| node.spec.pool == *pool).count() >= members);
         let is_sized = pools().any(|(pool, capacity)| Reference { state, pool, capacity }.fits(job, true));
         assert_eq!(is_sized, could_run, "job {}\n{}", job.id, describe(state, views));
 
@@ -246,7 +251,8 @@ fn check_whole_nodes(state: &State, views: &[QueueView]) {
                 && reservations().all(|own| !own.nodes.contains(&node.id))
         };
         // A sweep waits for the size that has most nodes.
-        let is_excused = job.counts().waiting > 1 || !job.admitted || reservations().any(|own| own.nodes.is_empty());
+        let is_excused =
+            job.counts().waiting > 1 || !job.admitted || reservations().any(|own| own.nodes.is_empty());
         let is_kept_for_another = reservations().next().is_some()
             && pools().any(|(pool, capacity)| Reference { state, pool, capacity }.fits(job, false));
         assert!(
@@ -264,12 +270,20 @@ fn check_gang_rules(state: &State, job: &Job) {
     for (id, attempt) in job.live_attempts() {
         let node = state.nodes().get(attempt.node).unwrap();
         let gang = job.spec.gang_indexes(id.task).start;
-        assert!(!group.one_per_node || places.insert((gang, node.id)), "two members of job {} share a node", job.id);
+        assert!(
+            !group.one_per_node || places.insert((gang, node.id)),
+            "two members of job {} share a node",
+            job.id
+        );
         assert!(!group.exclusive || node.attempts.len() == 1, "job {} shares its whole node", job.id);
         assert!(group.on_nodes.is_empty() || group.on_nodes.contains(&*node.spec.name));
         assert!(!group.not_on_nodes.contains(&*node.spec.name));
         let mut members = job.gang_attempts(id.task);
-        assert!(members.all(|(_, other)| other.started_at == attempt.started_at), "a gang of job {} is mixed", job.id);
+        assert!(
+            members.all(|(_, other)| other.started_at == attempt.started_at),
+            "a gang of job {} is mixed",
+            job.id
+        );
     }
 }
 
@@ -318,7 +332,10 @@ fn a_planner_whose_decisions_are_all_lost_decides_as_a_new_one_does() {
         // After these decisions, claims are deferred for a round, unless they were just deferred.
         let is_unsettled = decisions.iter().any(|decision| match decision {
             Decision::Plan(placements) => placements.iter().any(|placement| placement.nomination.is_some()),
-            other => matches!(other, Decision::Clocks(_) | Decision::ReleaseNominations(_) | Decision::SizeWholeNodes(_)),
+            other => matches!(
+                other,
+                Decision::Clocks(_) | Decision::ReleaseNominations(_) | Decision::SizeWholeNodes(_)
+            ),
         });
         let mut outline = BTreeMap::<_, usize>::new();
         for decision in decisions {
@@ -335,9 +352,9 @@ fn a_planner_whose_decisions_are_all_lost_decides_as_a_new_one_does() {
         }
         outline
     };
-    for (seed, mut generator) in
-        seeds().step_by(4).flat_map(|seed| [Generator::new, Generator::rich, Generator::with_gang_rules].map(|new| (seed, new(seed))))
-    {
+    for (seed, mut generator) in seeds().step_by(4).flat_map(|seed| {
+        [Generator::new, Generator::rich, Generator::with_gang_rules].map(|new| (seed, new(seed)))
+    }) {
         let _seed = Seed(seed);
         let mut long_lived = Planner::default();
         let mut cluster = generator.cluster();

@@ -136,7 +136,8 @@ impl Reference<'_> {
                 part @ ..1000 => gpus.map(|free| free / part).sum(),
                 whole => gpus.filter(|free| *free == 1000).sum::<u64>() / whole,
             };
-            let is_closed = group.exclusive && !node.attempts.is_empty() || !self.exclusive_on(node).is_empty();
+            let is_closed =
+                group.exclusive && !node.attempts.is_empty() || !self.exclusive_on(node).is_empty();
             let by_rules = match group.exclusive || group.one_per_node {
                 _ if is_closed && !empty => 0,
                 true => 1,

@@ -56,7 +56,8 @@ impl Cluster {
         let request: Resources = words[2].parse().unwrap();
         let count = words[1].trim_end_matches('x').parse().unwrap();
         let gangs = option("gangs").map(|gangs| gangs.parse::<u32>().unwrap());
-        let names = |key| option(key).into_iter().flat_map(|names| names.split(',')).map(Into::into).collect();
+        let names =
+            |key| option(key).into_iter().flat_map(|names| names.split(',')).map(Into::into).collect();
         let common = GroupDraft {
             count: gangs.is_none().then_some(count),
             gang_size: gangs.map(|_| GangSize::Tasks(count)),

@@ -16,7 +16,10 @@ fn an_exclusive_task_is_charged_for_its_node_and_nothing_runs_beside_it() {
     let job = cluster.enqueue("a 1x cpu=1 exclusive for=1m");
     assert_eq!(dry_run(&cluster, job), (Start::Now, 1));
     cluster.0.settle();
-    assert_eq!((usage(&mut cluster, "a"), cluster.places(job)), ("cpu=4,memory=8k,gpu=2".into(), "n1:0:1".into()));
+    assert_eq!(
+        (usage(&mut cluster, "a"), cluster.places(job)),
+        ("cpu=4,memory=8k,gpu=2".into(), "n1:0:1".into())
+    );
     let [other] = cluster.submit(["b 1x fpga=1"]);
     assert!(cluster.says(other, "no_room").contains("free on any is fpga=0"));
     cluster.run_for("2m");
@@ -38,7 +41,12 @@ fn it_waits_for_a_task_that_uses_none_of_what_it_asks_for() {
 #[test]
 fn it_takes_the_smallest_node_that_suits_it_and_then_any_idle_one_without_gpus() {
     let mut cluster = Cluster::new("[queue.a]", &["cpu=16", "cpu=4", "cpu=8", "cpu=2,gpu=1"]);
-    let jobs = cluster.submit(["a 1x cpu=5 exclusive", "a 1x cpu=1 exclusive", "a 1x cpu=1 exclusive", "a 1x cpu=1 exclusive"]);
+    let jobs = cluster.submit([
+        "a 1x cpu=5 exclusive",
+        "a 1x cpu=1 exclusive",
+        "a 1x cpu=1 exclusive",
+        "a 1x cpu=1 exclusive",
+    ]);
     assert_eq!(jobs.map(|job| cluster.places(job)), ["n3", "n2", "n1", ""]);
     assert_eq!(usage(&mut cluster, "a"), "cpu=28");
     cluster.end(jobs[0], 0, End::Exited(0));
@@ -146,7 +154,9 @@ fn a_node_that_grows_keeps_its_exclusive_task_alone() {
 fn the_autoscaler_orders_a_node_for_each_task_and_they_are_used_whatever_their_size() {
     let file = "[queue.a]\n[pool.cloud]\nprovider = 'p'\nmax_nodes = 9\nnode = { cpu = 8 }";
     let mut cluster = Cluster::new(file, &[]);
-    cluster.0.deliver("cloud", NodeTemplate { resources: "cpu=12".parse().unwrap(), ..NodeTemplate::default() });
+    cluster
+        .0
+        .deliver("cloud", NodeTemplate { resources: "cpu=12".parse().unwrap(), ..NodeTemplate::default() });
     let [job] = cluster.submit(["a 3x cpu=1 exclusive"]);
     assert!(cluster.why(job).contains(&"pool_growing".into()));
     cluster.run_for("3m");
@@ -157,7 +167,9 @@ fn the_autoscaler_orders_a_node_for_each_task_and_they_are_used_whatever_their_s
 fn a_sweep_that_outgrows_its_first_nodes_is_given_more() {
     let file = "[queue.a]\n[pool.cloud]\nprovider = 'p'\nmin_nodes = 1\nmax_nodes = 3\nnode = { cpu = 8 }";
     let mut cluster = Cluster::new(file, &[]);
-    cluster.0.deliver("cloud", NodeTemplate { resources: "cpu=12".parse().unwrap(), ..NodeTemplate::default() });
+    cluster
+        .0
+        .deliver("cloud", NodeTemplate { resources: "cpu=12".parse().unwrap(), ..NodeTemplate::default() });
     cluster.run_for("3m");
     cluster.submit(["a 5x cpu=1 exclusive"]);
     cluster.run_for("3m");
@@ -198,7 +210,9 @@ fn a_job_with_a_promised_start_takes_another_size_that_is_idle_sooner() {
 fn a_pool_grows_for_a_job_that_was_sized_for_its_busy_machines() {
     let file = "[queue.a]\n[pool.cloud]\nprovider = 'p'\nmin_nodes = 1\nmax_nodes = 3\nnode = { cpu = 8 }";
     let mut cluster = Cluster::new(file, &[]);
-    cluster.0.deliver("cloud", NodeTemplate { resources: "cpu=12".parse().unwrap(), ..NodeTemplate::default() });
+    cluster
+        .0
+        .deliver("cloud", NodeTemplate { resources: "cpu=12".parse().unwrap(), ..NodeTemplate::default() });
     cluster.run_for("3m");
     cluster.submit(["a 1x cpu=1 for=10h limit=10h", "a 1x cpu=1 exclusive"]);
     cluster.run_for("3m");

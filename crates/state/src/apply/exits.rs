@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use allot_model::{
-    AttemptId, End, Event, JobId, NodeId, QueueId, Spent, StartFailure, TaskCounts, TaskId,
-};
+use allot_model::{AttemptId, End, Event, JobId, NodeId, QueueId, Spent, StartFailure, TaskCounts, TaskId};
 
 use super::Applier;
 use crate::constants::BACKOFFS_PER_COMMAND;
@@ -86,7 +84,8 @@ impl Applier<'_> {
         let limits = state.limits();
         let limits_backoffs = state.version() >= 2;
         let Some(job) = state.jobs.get_mut(task.job) else { return };
-        let retry = may_run_again(job, task.group, cause).then_some(job.spec.groups[retry_group as usize].retry);
+        let retry =
+            may_run_again(job, task.group, cause).then_some(job.spec.groups[retry_group as usize].retry);
         let group = &mut job.groups[task.group as usize];
         let retry = retry.map(|retry| (retry, limits));
         let is_cancelled = job.cancelled || is_cancelled;

@@ -27,7 +27,10 @@ impl Job {
     /// The number that `max_failures` limits. In a sweep of gangs a gang is one failure, however many members failed.
     pub(super) fn failures(&self) -> u32 {
         let of_group = |at: usize| match self.spec.groups[at].gang_size {
-            Some(size) => with_whole_gangs(&self.spec, at, self.groups[at].tasks.finished_as(Progress::Failed)).len() / size,
+            Some(size) => {
+                with_whole_gangs(&self.spec, at, self.groups[at].tasks.finished_as(Progress::Failed)).len()
+                    / size
+            }
             None => self.groups[at].counts().failed,
         };
         (0..self.groups.len()).map(of_group).sum()
@@ -44,7 +47,10 @@ impl Job {
 impl State {
     /// The first report wins, so that an agent that restarts cannot move the ports under members that have started.
     pub(super) fn set_gang_ports(&mut self, node: NodeId, leader: AttemptId, ports: GangPorts) {
-        let job = self.jobs.get(leader.task.job).filter(|job| job.attempt(leader).is_some_and(|it| it.node == node));
+        let job = self
+            .jobs
+            .get(leader.task.job)
+            .filter(|job| job.attempt(leader).is_some_and(|it| it.node == node));
         let awaits = |job: &Job| job.attempt(leader).is_some_and(|attempt| attempt.awaits_gang_ports);
         if job.is_some_and(|job| awaits(job) && job.rank(leader.task) == Some(0)) {
             self.end_wait_for_ports(leader.task, Some(ports));

@@ -59,14 +59,17 @@ impl State {
         self.step_usage(previous_clock);
         self.review_avoidances();
         let first_event = events.len();
-        let from_attempt = if let Command::TaskRequest(request) = &command { Some(request.attempt) } else { None };
+        let from_attempt =
+            if let Command::TaskRequest(request) = &command { Some(request.attempt) } else { None };
         let mut applier = Applier { state: self, events };
         applier.end_backoffs();
         applier.enforce_deadlines();
         applier.withdraw_expired_groups(previous_stamp);
         let result = applier.dispatch(command);
         if self.version() >= 2 {
-            events[first_event..].iter().for_each(|event| self.history.audit(event, header.stamp, from_attempt));
+            events[first_event..]
+                .iter()
+                .for_each(|event| self.history.audit(event, header.stamp, from_attempt));
         }
         result
     }
@@ -208,7 +211,10 @@ impl Applier<'_> {
             Decision::PurgeJobs(jobs) => jobs.into_iter().for_each(|job| self.state.purge(job)),
             Decision::Evict(blobs) => self.evict(blobs),
             Decision::Fire(firings) => stale = failures(firings, |firing| self.fire(firing)),
-            Decision::Archive(_) | Decision::MoveBlobs(_) | Decision::Slips(_) | Decision::SizeWholeNodes(_)
+            Decision::Archive(_)
+            | Decision::MoveBlobs(_)
+            | Decision::Slips(_)
+            | Decision::SizeWholeNodes(_)
                 if self.state.version() < 2 =>
             {
                 return Err(Rejection::Malformed);

@@ -22,7 +22,10 @@ impl State {
             let is_allowed = settings.preemptable && (observed || !settings.observe_only);
             ensure!(is_allowed && !attempt.protected, Stale::Protected);
             if let Some(gang) = job.spec.gang_of(victim.task.group) {
-                gangs.insert((job.id, gang.start, job.spec.gang_indexes(victim.task).start), (job, victim.task));
+                gangs.insert(
+                    (job.id, gang.start, job.spec.gang_indexes(victim.task).start),
+                    (job, victim.task),
+                );
             }
         }
         let mut members = gangs.into_values().flat_map(|(job, task)| job.gang_attempts(task));

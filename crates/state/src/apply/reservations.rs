@@ -114,7 +114,8 @@ impl State {
             }
         }
         for nomination in &node.nominations {
-            let group = self.jobs.get(nomination.job).and_then(|job| job.spec.groups.get(nomination.group as usize));
+            let group =
+                self.jobs.get(nomination.job).and_then(|job| job.spec.groups.get(nomination.group as usize));
             group.into_iter().for_each(|group| all.add(group, nomination.devices, 1));
         }
         !all.resources.of_those_in(&contended).fits_in(&node.spec.capacity)

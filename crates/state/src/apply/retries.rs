@@ -229,7 +229,9 @@ impl Applier<'_> {
         } else {
             // The client that supplied the input has gone. A read must fail, and neither wait nor find it empty.
             let launches = spec.groups.iter_mut().flat_map(|group| &mut group.launch);
-            launches.filter(|launch| launch.stdin.needs_client()).for_each(|launch| launch.stdin = Stdin::Unreadable);
+            launches
+                .filter(|launch| launch.stdin.needs_client())
+                .for_each(|launch| launch.stdin = Stdin::Unreadable);
             let queue =
                 self.state.check_reopen(job).map(|destination| self.get_or_create_queue(destination))?;
             let state = &mut *self.state;

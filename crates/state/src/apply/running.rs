@@ -9,16 +9,22 @@ use super::updates::{Tasks, merge};
 use crate::constants::ACCESS_TEXT_BYTES;
 use crate::group::Phase;
 use crate::{
-    Access, Attempt, AttemptFact, AttemptLocation, CommandResult, Job, Rejection, Reply, State, Stop, StopCause,
+    Access, Attempt, AttemptFact, AttemptLocation, CommandResult, Job, Rejection, Reply, State, Stop,
+    StopCause,
 };
 
 impl Attempt {
     /// A requeue outranks whatever exit follows it. A task that is cancelled, lost or preempted meanwhile keeps that
     /// reason.
     pub(super) fn exit_reason(&self, reported: End) -> End {
-        let is_victim = reported == End::Preempted && matches!(self.stop_cause, Some(StopCause::Preempted { .. }));
+        let is_victim =
+            reported == End::Preempted && matches!(self.stop_cause, Some(StopCause::Preempted { .. }));
         let is_cancelled = self.stop.is_some_and(|stop| stop.end == End::Cancelled);
-        if self.requeued && !(is_victim || is_cancelled || reported.is_loss()) { End::Requeued(()) } else { reported }
+        if self.requeued && !(is_victim || is_cancelled || reported.is_loss()) {
+            End::Requeued(())
+        } else {
+            reported
+        }
     }
 }
 
@@ -40,8 +46,12 @@ impl Job {
 
     /// The live attempts of the task's gang, or else the task's own.
     fn attempts_of_unit(&self, task: TaskId) -> impl Iterator<Item = (AttemptId, &Attempt)> {
-        let own = self.groups[task.group as usize].live(task.index).filter(|_| self.spec.gang_of(task.group).is_none());
-        own.map(|attempt| (AttemptId { task, number: attempt.number }, attempt)).into_iter().chain(self.gang_attempts(task))
+        let own = self.groups[task.group as usize]
+            .live(task.index)
+            .filter(|_| self.spec.gang_of(task.group).is_none());
+        own.map(|attempt| (AttemptId { task, number: attempt.number }, attempt))
+            .into_iter()
+            .chain(self.gang_attempts(task))
     }
 }
 
@@ -109,7 +119,11 @@ impl Applier<'_> {
         Ok(attempts.len() as u32)
     }
 
-    pub(super) fn record_access(&mut self, author: &Identity, Access { job, access }: Access) -> CommandResult {
+    pub(super) fn record_access(
+        &mut self,
+        author: &Identity,
+        Access { job, access }: Access,
+    ) -> CommandResult {
         let text = match &access {
             JobAccess::Exec { command: text, .. } | JobAccess::PortForward(text) => &**text,
             JobAccess::Signal(..) | JobAccess::Attach => "",

@@ -87,7 +87,8 @@ impl State {
         let is_like_first =
             |other: &TaskPlacement| other.nomination.is_some() == is_nominated && pool(other) == pool(first);
         ensure!(is_whole && placements.iter().all(is_like_first), Stale::PartOfAGang);
-        let is_apart = |own: &&TaskPlacement| job.spec.groups.get(own.group as usize).is_some_and(|it| it.one_per_node);
+        let is_apart =
+            |own: &&TaskPlacement| job.spec.groups.get(own.group as usize).is_some_and(|it| it.one_per_node);
         let mut nodes = BTreeSet::new();
         let mut apart = placements.iter().filter(is_apart);
         ensure!(apart.all(|own| own.count == 1 && nodes.insert(own.node)), Stale::PartOfAGang);
@@ -103,9 +104,12 @@ impl State {
     fn check_placement(&self, placement: TaskPlacement) -> Result<(), Stale> {
         let TaskPlacement { count, devices, nomination, .. } = placement;
         // A task that has won a whole node gets it, even if the node has grown since.
-        let is_won = nomination.and_then(|id| self.nodes.nomination(placement.job, id)).is_some_and(|(node, _)| node.id == placement.node);
+        let is_won = nomination
+            .and_then(|id| self.nodes.nomination(placement.job, id))
+            .is_some_and(|(node, _)| node.id == placement.node);
         let adjust = |filter: Filter| Filter { largest: filter.largest.filter(|_| !is_won), ..filter };
-        let (job, node, pool) = self.check_eligible_with(placement.job, placement.group, placement.node, adjust)?;
+        let (job, node, pool) =
+            self.check_eligible_with(placement.job, placement.group, placement.node, adjust)?;
         let group = &job.groups[placement.group as usize];
         let spec = &job.spec.groups[placement.group as usize];
         let request = &spec.request;

@@ -180,7 +180,9 @@ pub(super) fn is_valid_job(spec: &JobSpec, limits: &Limits) -> bool {
 fn is_valid_group(job: &JobSpec, group: &GroupSpec, at: u32, limits: &Limits) -> bool {
     let other = |at: u32| job.groups.get(at as usize);
     let has_same_indexes = |at| other(at).is_some_and(|other| other.all_indexes() == group.all_indexes());
-    let may_be_in_gang = (group.indexes.is_none() || group.gang_size.is_some()) && group.after_each.is_none() && job.after_each.is_none();
+    let may_be_in_gang = (group.indexes.is_none() || group.gang_size.is_some())
+        && group.after_each.is_none()
+        && job.after_each.is_none();
     group.after.iter().all(|dependency| other(dependency.on).is_some())
         && group.outputs_of.iter().all(|at| other(*at).is_some())
         && group.indexes.as_ref().is_none_or(|indexes| indexes.is_valid() && indexes.count() == group.count)

@@ -27,7 +27,12 @@ impl State {
     }
 
     /// Every kind of change that is not named here is refused, so a new one is closed to tasks.
-    fn check_task_change(&self, attempt: AttemptId, author: &Identity, change: &Change) -> Result<(), Rejection> {
+    fn check_task_change(
+        &self,
+        attempt: AttemptId,
+        author: &Identity,
+        change: &Change,
+    ) -> Result<(), Rejection> {
         match change {
             Change::Submit(spec) => self.check_child_secrets(attempt, spec),
             Change::Cancel { job, .. } => self.find_controlled(attempt, author, job).map(drop),
@@ -39,7 +44,12 @@ impl State {
         }
     }
 
-    fn find_controlled(&self, attempt: AttemptId, author: &Identity, job: &JobRef) -> Result<&Job, Rejection> {
+    fn find_controlled(
+        &self,
+        attempt: AttemptId,
+        author: &Identity,
+        job: &JobRef,
+    ) -> Result<&Job, Rejection> {
         let job = self.jobs.find(job, &author.user)?;
         ensure!(self.task_controls(attempt, job), TaskRefusal::NotItsJob(job.id).into());
         Ok(job)

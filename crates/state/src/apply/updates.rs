@@ -210,7 +210,8 @@ impl Applier<'_> {
     ) -> Result<u32, Rejection> {
         let state = &mut *self.state;
         let chosen = job.find_tasks(choices, state.limits())?;
-        let is_one_gang = |at: usize| job.spec.gang_of(at as u32).is_some() && job.spec.groups[at].gang_size.is_none();
+        let is_one_gang =
+            |at: usize| job.spec.gang_of(at as u32).is_some() && job.spec.groups[at].gang_size.is_none();
         ensure!(!chosen.iter().any(|(at, _)| is_one_gang(*at)), job.refusal(UpdateError::Gang));
         state.release_nominations_of(job.id);
         let mut count = 0;

@@ -23,7 +23,10 @@ impl Applier<'_> {
             let mut spec = JobSpec::clone(&job.spec);
             for &GroupSize { group, smallest, largest, .. } in of_job {
                 let request = smallest.resources();
-                if self.state.may_size_whole_nodes(job, group) && request.is_valid() && request.check_node().is_ok() {
+                if self.state.may_size_whole_nodes(job, group)
+                    && request.is_valid()
+                    && request.check_node().is_ok()
+                {
                     spec.groups[group as usize].set_node_size(smallest, largest);
                 }
             }

@@ -142,7 +142,9 @@ impl RetryCounters {
     /// Counts an attempt that ended for the reason `end`, and decides whether the task runs again.
     pub(super) fn after(&mut self, end: End, retry: Retry, limits: &Limits, clock: Timestamp) -> NextState {
         let (count, limit) = match end {
-            End::Exited(0) | End::Cancelled | End::Released | End::LeaderEnded(()) => return NextState::Finished,
+            End::Exited(0) | End::Cancelled | End::Released | End::LeaderEnded(()) => {
+                return NextState::Finished;
+            }
             _ if end.is_loss() => (&mut self.losses, limits.losses_per_task),
             End::Preempted | End::Requeued(()) => (&mut self.preemptions, limits.preemptions_per_task),
             _ => (&mut self.failures, retry.limit),
@@ -151,7 +153,8 @@ impl RetryCounters {
             return NextState::Finished;
         }
         *count += 1;
-        let backs_off = !end.is_loss() && !matches!(end, End::Preempted | End::Requeued(())) && !retry.backoff.is_zero();
+        let backs_off =
+            !end.is_loss() && !matches!(end, End::Preempted | End::Requeued(())) && !retry.backoff.is_zero();
         NextState::Waiting { until: backs_off.then(|| clock + retry.delay(self.failures)) }
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use allot_model::format::{self, AgentVersion, Since};
 use allot_model::{
-    AttemptId, Digest, Filter, Hardware, Labels, MirroredNode, NODE_NAME, Name, NodeId, NodeTemplate, NominationId, OwnerClass,
-    Requirement, Resource, Resources, Taints, Timestamp, limits,
+    AttemptId, Digest, Filter, Hardware, Labels, MirroredNode, NODE_NAME, Name, NodeId, NodeTemplate,
+    NominationId, OwnerClass, Requirement, Resource, Resources, Taints, Timestamp, limits,
 };
 use serde::{Deserialize, Serialize};
 
@@ -282,7 +282,10 @@ impl Node {
     /// The task slots in use once the stopping attempts have gone and the nominated tasks have started.
     pub fn projected_slots(&self) -> usize {
         let TaskUsage { live, stopping, nominated } = self.exclusive;
-        self.slots_taken(self.attempts.len() + self.nominations.len() - self.stopping, live + nominated - stopping)
+        self.slots_taken(
+            self.attempts.len() + self.nominations.len() - self.stopping,
+            live + nominated - stopping,
+        )
     }
 
     /// The slots of that many tasks, of which some are `exclusive`.

@@ -26,7 +26,12 @@ fn commands(log: &Log, [first, second, idle]: [NodeId; 3]) -> Vec<Command> {
         request(1, submission("nodes = 2\nindexes = '1,3'\nmax_running = 1\nmax_failures = 1")),
         request(2, submission("exclusive = true\nnot_on_nodes = 'n1'")),
         request(3, Change::Submit(reading.into())),
-        decide(Decision::SizeWholeNodes(vec![GroupSize { job: whole, group: 0, smallest: size, largest: size }])),
+        decide(Decision::SizeWholeNodes(vec![GroupSize {
+            job: whole,
+            group: 0,
+            smallest: size,
+            largest: size,
+        }])),
         decide(Decision::Plan(vec![
             placement(sweep, first, 1),
             placement(sweep, second, 1),
@@ -57,10 +62,16 @@ fn whatever_follows_a_damaged_command_never_panics_and_leaves_a_sound_state() {
             damaged[at] = value;
             let Ok(damaged) = codec::decode_command(&damaged) else { continue };
             let mut log = log.clone();
-            [damaged].into_iter().chain(commands[position + 1..].iter().cloned()).for_each(|it| _ = log.apply(it));
+            [damaged]
+                .into_iter()
+                .chain(commands[position + 1..].iter().cloned())
+                .for_each(|it| _ = log.apply(it));
             log.check_snapshot();
         }
         log.apply(command.clone()).unwrap();
     }
-    assert_eq!([1, 2, 3].map(|job| log.counts(JobId(job))), [[4, 0, 0, 0, 0], [0, 1, 0, 0, 0], [0, 2, 0, 0, 0]]);
+    assert_eq!(
+        [1, 2, 3].map(|job| log.counts(JobId(job))),
+        [[4, 0, 0, 0, 0], [0, 1, 0, 0, 0], [0, 2, 0, 0, 0]]
+    );
 }

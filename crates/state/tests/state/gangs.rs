@@ -17,7 +17,8 @@ const PORTS: GangPorts = GangPorts { master: 20_001, pmi: 20_002 };
 const LEADER_ENDED: End = End::LeaderEnded(());
 
 fn report(log: &mut Log, node: NodeId, (job, index, number): (JobId, u32, u32), ports: GangPorts) {
-    log.apply(Command::Fact(AttemptFact::GangPorts { node, attempt: attempt(job, index, number), ports })).unwrap();
+    log.apply(Command::Fact(AttemptFact::GangPorts { node, attempt: attempt(job, index, number), ports }))
+        .unwrap();
 }
 
 /// Whether each live member waits for ports, and those that it has.
@@ -46,7 +47,10 @@ fn the_first_ports_that_the_leaders_node_reports_reach_every_member() {
     log.exit(first, (job, 0, 1), SUCCESS);
     log.reload();
     let gang = log.job(job).gang(attempt(job, 1, 1)).unwrap();
-    assert_eq!((gang.rank, gang.leader, ports(&log, job)), (1, attempt(job, 0, 1), vec![(false, Some(PORTS))]));
+    assert_eq!(
+        (gang.rank, gang.leader, ports(&log, job)),
+        (1, attempt(job, 0, 1), vec![(false, Some(PORTS))])
+    );
     assert!(gang.members.iter().map(|member| member.node).eq([first, second]));
 
     log.exit(second, (job, 1, 1), End::Preempted);
@@ -107,7 +111,10 @@ fn each_gang_of_a_sweep_has_its_own_ports_fate_and_retries() {
     assert_eq!(ports(&log, job), [(true, None), (true, None), (false, Some(PORTS)), (false, Some(PORTS))]);
 
     log.exit(node, (job, 3, 1), FAILURE);
-    assert_eq!((log.stops(job), log.job(job).groups[0].startable()), (vec![Some(End::GangFailed), None, None], 0));
+    assert_eq!(
+        (log.stops(job), log.job(job).groups[0].startable()),
+        (vec![Some(End::GangFailed), None, None], 0)
+    );
     log.exit(node, (job, 2, 1), End::GangFailed);
     log.start_all(job, node);
     assert_eq!(log.live_indexes(job), [6, 7, 8, 9]);
@@ -125,7 +132,8 @@ fn each_gang_of_a_sweep_has_its_own_ports_fate_and_retries() {
 
 #[test]
 fn cancelling_a_task_of_a_sweep_cancels_its_gang_and_max_failures_counts_gangs() {
-    let (mut log, job, node) = Log::running("gang_size = 2\nindexes = '0-4'\nmax_running = 1\nmax_failures = 2");
+    let (mut log, job, node) =
+        Log::running("gang_size = 2\nindexes = '0-4'\nmax_running = 1\nmax_failures = 2");
     assert_eq!(log.cancel_tasks(job, "1 2").unwrap().tasks, 4);
     log.end_attempts(job, |_| Some(End::Preempted));
     for expected in [[4, 0, 0, 2, 4], [0, 0, 0, 4, 6]] {
@@ -137,7 +145,8 @@ fn cancelling_a_task_of_a_sweep_cancels_its_gang_and_max_failures_counts_gangs()
 
 #[test]
 fn a_gang_in_which_only_one_member_fails_is_one_of_max_failures() {
-    let (mut log, job, node) = Log::running("gang_size = 3\nindexes = '0-4'\nmax_running = 1\nmax_failures = 2");
+    let (mut log, job, node) =
+        Log::running("gang_size = 3\nindexes = '0-4'\nmax_running = 1\nmax_failures = 2");
     for (first, cancelled) in [(0, 0), (3, 9)] {
         log.start_all(job, node);
         for (rank, end) in [SUCCESS, SUCCESS, FAILURE].into_iter().enumerate() {
@@ -217,6 +226,9 @@ fn check_gangs(log: &Log, job: JobId, case: &str) {
         assert_eq!(attempt.awaits_gang_ports, leader.is_some_and(|it| it.awaits_gang_ports), "{case}: {id}");
         assert!(leader.is_none_or(|leader| leader.gang_ports == attempt.gang_ports), "{case}: {id}");
         let ends_with_leader = job.spec.ends_with_leader(0);
-        assert!(!ends_with_leader || leader.is_some() || attempt.stop.is_some(), "{case}: {id} outlives its leader");
+        assert!(
+            !ends_with_leader || leader.is_some() || attempt.stop.is_some(),
+            "{case}: {id} outlives its leader"
+        );
     }
 }

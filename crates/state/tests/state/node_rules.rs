@@ -18,8 +18,10 @@ fn request(log: &Log, job: JobId) -> String {
 #[test]
 fn an_exclusive_task_starts_only_on_an_idle_node_of_its_size_and_closes_it() {
     let mut log = Log::at_version(2);
-    let [small, large] = [("small", "cpu=2,fpga=2"), ("large", "cpu=8")].map(|(name, size)| log.join(name, size));
-    let [whole, other] = ["exclusive = true", "count = 2\ncpu = 0\nresources.fpga = 1"].map(|file| log.submit(file));
+    let [small, large] =
+        [("small", "cpu=2,fpga=2"), ("large", "cpu=8")].map(|(name, size)| log.join(name, size));
+    let [whole, other] =
+        ["exclusive = true", "count = 2\ncpu = 0\nresources.fpga = 1"].map(|file| log.submit(file));
     assert_eq!(log.start(whole, small, 1), Err(Stale::SelectorMismatch));
     size(&mut log, whole, 0, 2);
     log.start(other, small, 1).unwrap();
@@ -34,7 +36,10 @@ fn an_exclusive_task_starts_only_on_an_idle_node_of_its_size_and_closes_it() {
     let nomination = log.state.nodes().nominations_of(whole).map(|(_, own)| own.id).next();
     log.decide_one(Decision::Plan(vec![TaskPlacement { nomination, ..placement(whole, small, 1) }])).unwrap();
     size(&mut log, whole, 0, 8);
-    assert_eq!((request(&log, whole), log.start(other, small, 1)), ("cpu=2".into(), Err(Stale::InsufficientResources)));
+    assert_eq!(
+        (request(&log, whole), log.start(other, small, 1)),
+        ("cpu=2".into(), Err(Stale::InsufficientResources))
+    );
     log.check_snapshot();
     log.exit(small, (whole, 0, 1), End::Exited(0));
     assert_eq!(log.start(other, small, 2), Ok(()));
@@ -64,6 +69,9 @@ fn members_start_on_different_nodes_that_their_job_names() {
         log.decide_one(Decision::Plan(nodes.iter().map(|node| placement(job, *node, 1)).collect()))
     };
     let outcomes = [&[n1, n1][..], &[n1], &[n1, n3], &[n1, n2, n2, n1]].map(&mut start);
-    assert_eq!(outcomes, [Err(Stale::PartOfAGang), Err(Stale::PartOfAGang), Err(Stale::SelectorMismatch), Ok(())]);
+    assert_eq!(
+        outcomes,
+        [Err(Stale::PartOfAGang), Err(Stale::PartOfAGang), Err(Stale::SelectorMismatch), Ok(())]
+    );
     assert_eq!((log.start(job, n1, 2), log.counts(job)), (Err(Stale::PartOfAGang), [2, 4, 0, 0, 0]));
 }

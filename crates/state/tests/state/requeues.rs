@@ -111,10 +111,15 @@ fn a_victim_that_requeues_itself_keeps_its_order_to_stop_and_runs_again() {
 
 #[test]
 fn only_the_chosen_tasks_are_requeued_each_with_its_whole_gang() {
-    for (file, expected) in [("count = 4", "0010"), ("gang_size = 2\nindexes = '0-1'", "0011"), ("gang_size = 4", "1111")] {
+    for (file, expected) in
+        [("count = 4", "0010"), ("gang_size = 2\nindexes = '0-1'", "0011"), ("gang_size = 4", "1111")]
+    {
         let (mut log, job, _) = Log::running(file);
         assert_eq!(log.requeue(job, "2"), Ok(expected.matches('1').count() as u32));
-        assert_eq!(log.stops(job), Vec::from_iter(expected.chars().map(|it| (it == '1').then_some(REQUEUED))));
+        assert_eq!(
+            log.stops(job),
+            Vec::from_iter(expected.chars().map(|it| (it == '1').then_some(REQUEUED)))
+        );
     }
 }
 
@@ -183,7 +188,10 @@ fn a_task_that_has_consumed_input_fails_where_another_would_run_again() {
             log.reload();
             log.exit(node, (job, 0, 1), end);
             assert_eq!(log.counts(job), expected, "{end:?}");
-            assert_eq!(log.job(job).summary().reason.is_some_and(|it| it.contains("standard input")), consumes);
+            assert_eq!(
+                log.job(job).summary().reason.is_some_and(|it| it.contains("standard input")),
+                consumes
+            );
         }
     }
 }

@@ -79,7 +79,8 @@ fn a_job_can_resubmit_itself_for_ever_and_stay_under_a_live_ancestor() {
 fn a_credential_ends_with_its_attempt_and_a_repeated_request_happens_once() {
     let (mut log, job, node) = Log::running("");
     let submit = |number| {
-        let request = TaskRequest { id: RequestId(7), attempt: attempt(job, 0, number), change: submission("") };
+        let request =
+            TaskRequest { id: RequestId(7), attempt: attempt(job, 0, number), change: submission("") };
         Command::TaskRequest(request.into())
     };
     assert_eq!(log.apply(submit(2)), Err(Rejection::UnknownAuthor));
@@ -111,7 +112,11 @@ fn an_admins_task_is_no_admin() {
         upload(1, Some(task)),
     ];
     for change in closed {
-        assert_eq!(request(&mut log, task, change.clone()), Err(TaskRefusal::NotAllowed.into()), "{change:?}");
+        assert_eq!(
+            request(&mut log, task, change.clone()),
+            Err(TaskRefusal::NotAllowed.into()),
+            "{change:?}"
+        );
     }
     request(&mut log, task, upload(1, None)).unwrap();
     for file in ["priority = 2", "queue = 'closed'"] {
@@ -119,7 +124,8 @@ fn an_admins_task_is_no_admin() {
         log.submit(file);
     }
     let update = JobUpdate { queue: Some("closed".parse().unwrap()), ..JobUpdate::default() };
-    let moved = request(&mut log, task, Change::Job { job: job.into(), change: JobChange::Update(update).into() });
+    let moved =
+        request(&mut log, task, Change::Job { job: job.into(), change: JobChange::Update(update).into() });
     assert!(matches!(moved, Err(Rejection::MayNotSubmit { .. })), "{moved:?}");
     let child = spawn(&mut log, task, node);
     assert_eq!(log.job(child.task.job).owner.role, Role::User);
@@ -128,7 +134,8 @@ fn an_admins_task_is_no_admin() {
 #[test]
 fn the_child_of_an_admins_task_may_run_on_a_node_that_takes_only_admins_tasks() {
     let mut log = Log::at_version(2);
-    let spec = NodeSpec { agent_version: AgentVersion(2), only_user: Some("bo".into()), ..node("n1", "cpu=9") };
+    let spec =
+        NodeSpec { agent_version: AgentVersion(2), only_user: Some("bo".into()), ..node("n1", "cpu=9") };
     let Ok(Reply::Joined(node)) = log.apply(Command::Join(spec)) else { panic!() };
     let job = log.submit("");
     log.start(job, node, 1).unwrap();
@@ -156,11 +163,15 @@ fn only_the_owner_and_the_clusters_admins_reach_into_a_job_and_each_time_is_audi
 
     let entries = log.state.history().audit.recent().filter(|entry| &*entry.action == "step_started");
     let entries = entries.map(|it| (it.user.to_string(), it.details["command"].clone(), it.details.len()));
-    let expected = [("ana", 1), ("admin", 1), ("ana", 2)].map(|(user, n)| (user.to_owned(), "cat private".to_owned(), n));
+    let expected = [("ana", 1), ("admin", 1), ("ana", 2)]
+        .map(|(user, n)| (user.to_owned(), "cat private".to_owned(), n));
     assert_eq!(Vec::from_iter(entries), expected);
     let event = log.events.iter().rfind(|event| matches!(event, Event::JobAccessed { .. })).unwrap();
     assert_eq!(event.to_string(), format!("ana started a step in job {job}"));
 
     let long = JobAccess::PortForward("p".repeat(256).into());
-    assert_eq!(log.request(ana, Change::Access(Access { job, access: long }.into())), Err(Rejection::Malformed));
+    assert_eq!(
+        log.request(ana, Change::Access(Access { job, access: long }.into())),
+        Err(Rejection::Malformed)
+    );
 }

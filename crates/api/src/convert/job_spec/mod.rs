@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use allot_model::file::{GangSize, GroupDraft, JobDraft};
 use allot_model::{
-    Dependency, Filter, GroupSpec, Invalid, JobSpec, OnDisconnect, Resource, Retry, Selector, Stdin, Sweep, Taint,
-    parse_port_name,
+    Dependency, Filter, GroupSpec, Invalid, JobSpec, OnDisconnect, Resource, Retry, Selector, Stdin, Sweep,
+    Taint, parse_port_name,
 };
 
 use super::{all, millis, same_variants};
@@ -63,7 +63,8 @@ fn group_spec(group: &GroupSpec, job: &JobSpec) -> proto::GroupSpec {
         // The leader raises the request of an exclusive group, and `asked` gives it as it was.
         request: _,
         node_size: _,
-        filter: Filter { selector, tolerations, adapter: _, min_agent_version: _, owner: _, avoided: _, largest: _ },
+        filter:
+            Filter { selector, tolerations, adapter: _, min_agent_version: _, owner: _, avoided: _, largest: _ },
         after,
         after_each,
         outputs_of,

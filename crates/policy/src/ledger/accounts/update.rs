@@ -30,8 +30,12 @@ impl Accounts {
         state: &State,
     ) {
         let Some(job) = job else { return self.close_job(id) };
-        let ready_gangs =
-            |at: u32| job.groups[at as usize].startable().checked_div(job.spec.groups[at as usize].tasks_per_gang()).unwrap_or(1);
+        let ready_gangs = |at: u32| {
+            job.groups[at as usize]
+                .startable()
+                .checked_div(job.spec.groups[at as usize].tasks_per_gang())
+                .unwrap_or(1)
+        };
         let waiting = |at: u32| match job.spec.gang_of(at) {
             Some(gang) if gang.start != at => 0,
             _ if !may_start(job, at) => 0,

@@ -224,8 +224,8 @@ impl Reservations {
             let mut is_affected = false;
             for fit in fits {
                 if let Some(part) = need.parts.iter().find(|part| part.offset == fit.offset) {
-                    is_affected |= reserver
-                        .change_node(fit.node, |later| later.add_projected(part.size(), fit.devices));
+                    is_affected |=
+                        reserver.change_node(fit.node, |later| later.add_projected(part.size(), fit.devices));
                 }
             }
             if let Some(other) = other

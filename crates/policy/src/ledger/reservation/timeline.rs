@@ -90,7 +90,9 @@ impl Shortage {
     }
 
     fn is_eased_by(&self, occupant: &Occupant) -> bool {
-        self.has_no_slot || self.devices & occupant.devices != 0 || self.resources.overlaps(occupant.size.request)
+        self.has_no_slot
+            || self.devices & occupant.devices != 0
+            || self.resources.overlaps(occupant.size.request)
     }
 }
 
@@ -320,7 +322,13 @@ impl<'a> Timelines<'a> {
             let victims = attempts.filter(|(.., attempt)| attempt.stop_cause.is_some());
             victims.map(|(.., attempt)| attempt.stop_by).fold(now, Timestamp::max)
         });
-        Some(Occupant { ends: end_from(start, spec), size: TaskSize::of(spec), devices, job, status: Status::Nominated })
+        Some(Occupant {
+            ends: end_from(start, spec),
+            size: TaskSize::of(spec),
+            devices,
+            job,
+            status: Status::Nominated,
+        })
     }
 }
 

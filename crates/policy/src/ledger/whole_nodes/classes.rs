@@ -61,11 +61,13 @@ impl Sizing {
     /// narrowest range of classes that has. Either way it gets as few GPUs as it can.
     pub(super) fn smallest(asked: &Need, classes: &[Class], works: impl Fn(&Need) -> bool) -> Option<Self> {
         Self::new(asked, works, |works| {
-            let span = |first: usize, last: usize| Class::spanning(&classes[first..=last]).filter(|it| works(*it));
+            let span =
+                |first: usize, last: usize| Class::spanning(&classes[first..=last]).filter(|it| works(*it));
             let Some(last) = (0..classes.len()).find(|last| span(0, *last).is_some()) else {
                 // A node with a faulty GPU cannot give a task all its GPUs.
                 let all = Class::spanning(classes)?;
-                return Some(Class { smallest: Hardware { gpu: 0, ..all.smallest }, ..all }).filter(|it| works(*it));
+                return Some(Class { smallest: Hardware { gpu: 0, ..all.smallest }, ..all })
+                    .filter(|it| works(*it));
             };
             let gpus = classes[last].smallest.gpu;
             let mut larger = classes[last..].iter().copied().take_while(|class| class.smallest.gpu == gpus);
@@ -86,7 +88,8 @@ impl Sizing {
                 request.raise_to(&class.smallest.resources());
                 sizing.need.clone().resized(part.offset, request, Some(class.largest))
             };
-            let class = choose(&|class| Hardware::of(&part.request).fits_in(class.largest) && works(&with(class)))?;
+            let class =
+                choose(&|class| Hardware::of(&part.request).fits_in(class.largest) && works(&with(class)))?;
             sizing.need = with(class);
             sizing.classes.push((part.offset, class));
         }

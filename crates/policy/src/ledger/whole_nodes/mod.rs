@@ -62,7 +62,8 @@ impl Kind {
         }
         let most_running = job.spec.groups[group as usize].max_running.unwrap_or(u32::MAX);
         Some(Self {
-            at_once: job.groups[group as usize].counts().waiting.min(most_running) / job.spec.members_of(group).max(1),
+            at_once: job.groups[group as usize].counts().waiting.min(most_running)
+                / job.spec.members_of(group).max(1),
             queue: job.queue,
             user: job.user.clone(),
             is_admins: job.owner.is_admin(),
@@ -101,8 +102,8 @@ impl WholeNodes {
             self.due.extend(self.close.drain());
         }
         let is_idle = |id: &NodeId| state.nodes().get(*id).is_some_and(|node| node.usage.is_empty());
-        self.has_opening |=
-            !self.kinds.is_empty() && (changed.iter().any(is_idle) || seen.reservations() != state.reservations());
+        self.has_opening |= !self.kinds.is_empty()
+            && (changed.iter().any(is_idle) || seen.reservations() != state.reservations());
     }
 
     /// Returns whether a unit that waits for admission has changed.
@@ -143,7 +144,9 @@ impl WholeNodes {
             return Vec::new();
         }
         for (name, pool) in pools.iter() {
-            self.classes.entry(name.clone()).or_insert_with(|| classes_of(pool.accounts.budgets.node_sizes.keys()));
+            self.classes
+                .entry(name.clone())
+                .or_insert_with(|| classes_of(pool.accounts.budgets.node_sizes.keys()));
         }
         let sizes_differ = self.classes.values().map(Vec::len).sum::<usize>() > 1;
         let due = match are_all_due || has_opening && sizes_differ {

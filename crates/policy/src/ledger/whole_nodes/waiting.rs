@@ -82,9 +82,12 @@ impl<'a, Units: Iterator<Item = Unit>> Waiting<'a, Units> {
             let mut options = Vec::new();
             for (pool, classes) in usable() {
                 let works = |need: &Need| {
-                    pool.nodes.could_fit(need) && !is_forbidden(pool, need) && !waiting.is_over_budget(pool, need)
+                    pool.nodes.could_fit(need)
+                        && !is_forbidden(pool, need)
+                        && !waiting.is_over_budget(pool, need)
                 };
-                let sizings = waiting.allowed(classes).chunks(1).filter_map(|one| Sizing::uniform(&asked, one, works));
+                let sizings =
+                    waiting.allowed(classes).chunks(1).filter_map(|one| Sizing::uniform(&asked, one, works));
                 options.extend(sizings.map(|sizing| (waiting.at_once(pool, &sizing.need), sizing)));
             }
             let least = options.iter().map(|(at_once, _)| at_once / 2 + 1).max().unwrap_or(0);
@@ -95,7 +98,8 @@ impl<'a, Units: Iterator<Item = Unit>> Waiting<'a, Units> {
         waiting.smallest.take_if(|sizing| sizing.need == sized);
         // A unit that could start as it is waits for some other reason, and another size would not help.
         let sized = Need::of(state, job, group);
-        waiting.may_move = waiting.may_move && usable().all(|(pool, _)| waiting.places(pool, &sized).is_none());
+        waiting.may_move =
+            waiting.may_move && usable().all(|(pool, _)| waiting.places(pool, &sized).is_none());
         Some(waiting)
     }
 
@@ -119,7 +123,8 @@ impl<'a, Units: Iterator<Item = Unit>> Waiting<'a, Units> {
             let spec = GroupSpec { request: part.request.clone(), ..spec };
             pool.accounts.budgets.charge_of(&spec, &pool.name).times(part.count)
         };
-        state.has_budgets() && state.over_budget(job, need.parts.iter().map(charge).sum::<Charge>(), now).is_some()
+        state.has_budgets()
+            && state.over_budget(job, need.parts.iter().map(charge).sum::<Charge>(), now).is_some()
     }
 
     /// Where the need could start now, outside the reserved nodes and within the job's caps and budgets.
@@ -138,7 +143,8 @@ impl<'a, Units: Iterator<Item = Unit>> Waiting<'a, Units> {
             return None;
         }
         let &(job, group) = self.units.peek()?;
-        let has_enough = |need: &Need| self.least_at_once <= 1 || self.at_once(pool, need) >= self.least_at_once;
+        let has_enough =
+            |need: &Need| self.least_at_once <= 1 || self.at_once(pool, need) >= self.least_at_once;
         let works = |need: &Need| has_enough(need) && self.places(pool, need).is_some();
         Some((pool.accounts.ask_of(job, group)?, Sizing::uniform(&self.asked, self.allowed(classes), works)?))
     }

@@ -121,7 +121,8 @@ fn searched(
     let mut rooms = Vec::from_iter(rooms.into_iter().map(|(id, (room, info))| (room, (id, info))));
     rooms.sort_by(|a, b| a.0.cmp(&b.0));
     let (rooms, nodes): (Vec<_>, Vec<_>) = rooms.into_iter().unzip();
-    let wanted = Vec::from_iter(scarce.iter().map(|at| (search::request_of(kinds[*at].like, need), kinds[*at].count)));
+    let wanted =
+        Vec::from_iter(scarce.iter().map(|at| (search::request_of(kinds[*at].like, need), kinds[*at].count)));
     let mut arrangement = Arrangement::default();
     for search::Member { kind, room, devices } in searches.run(&wanted, rooms)? {
         let (id, info) = nodes[room];
@@ -135,7 +136,9 @@ fn searched(
 
 impl Kind<'_> {
     fn may_fit_alone(&self) -> bool {
-        let copies = |info: &NodeInfo| info.free.count_fitting(&self.like.request).min(info.slots as u64).min(self.like.most_per_node());
+        let copies = |info: &NodeInfo| {
+            info.free.count_fitting(&self.like.request).min(info.slots as u64).min(self.like.most_per_node())
+        };
         self.nodes.iter().map(|(_, info)| copies(info)).sum::<u64>() >= self.count as u64
     }
 }

@@ -124,7 +124,10 @@ fn check_with_fewer(seeds: Range<u64>, make: fn(u64) -> Case, times: usize) {
     assert!(report.is_empty(), "{report}");
     for (what, least) in LEAST_COUNTS {
         let count = counts.0.get(what).copied().unwrap_or(0);
-        assert!(count >= least * seeds.clone().count() / (1000 * times), "too few of \"{what}\" in {counts:?}");
+        assert!(
+            count >= least * seeds.clone().count() / (1000 * times),
+            "too few of \"{what}\" in {counts:?}"
+        );
     }
 }
 

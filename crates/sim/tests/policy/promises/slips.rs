@@ -181,7 +181,10 @@ impl Promise {
         let capacity = state.nodes().pools().get(&self.pool).cloned().unwrap_or_default();
         let mut request = Resources::ZERO;
         for group in &taker.spec.groups {
-            request.add_times(&group.request, if taker.spec.gang_of(0).is_some() { group.tasks_per_gang().into() } else { 1 });
+            request.add_times(
+                &group.request,
+                if taker.spec.gang_of(0).is_some() { group.tasks_per_gang().into() } else { 1 },
+            );
         }
         let is_within_guarantee = |queue: &Queue| {
             let usage = queues.pool_usage(queue.id, &self.pool).map(|it| it.live.minus(&it.stopping));

@@ -1,7 +1,9 @@
 //! The job that is first in turn starts, or is promised the earliest start that brute force can find. So no later job
 //! that was placed in the same round can have delayed it.
 
-use allot_model::{DEFAULT_POOL, GroupSpec, Hardware, Name, Order, Precedence, Resource, Resources, Timestamp};
+use allot_model::{
+    DEFAULT_POOL, GroupSpec, Hardware, Name, Order, Precedence, Resource, Resources, Timestamp,
+};
 use allot_state::{Decision, Job, Node, Reservation, State};
 
 use super::budgets::fits_whole_budgets;
@@ -21,7 +23,10 @@ pub fn check(round: &Round, counts: &mut Counts) -> Result<(), Fault> {
         is_waiting(job) && !reservation.nodes.is_empty() && !has_priority(state, first, job)
     };
     // A job that is given a size of node has its turn in the next round.
-    let is_sized = |decision: &Decision| matches!(decision, Decision::SizeWholeNodes(all) if all.iter().any(|it| it.job == first.id));
+    let is_sized = |decision: &Decision| match decision {
+        Decision::SizeWholeNodes(sizes) => sizes.iter().any(|size| size.job == first.id),
+        _ => false,
+    };
     if state.reservations_in(DEFAULT_POOL).iter().any(stands)
         || round.starts().any(|(job, _)| job == first.id)
         || round.decisions.iter().any(is_sized)
@@ -73,8 +78,13 @@ pub fn check(round: &Round, counts: &mut Counts) -> Result<(), Fault> {
 pub fn check_nothing_is_left(state: &State) -> Result<(), Fault> {
     let could_run = |job: &Job| {
         let mut asked = job.clone();
-        for group in std::sync::Arc::make_mut(&mut asked.spec).groups.iter_mut().filter(|group| group.exclusive) {
-            group.set_node_size(Hardware::default(), Hardware { gpu: u64::MAX, cpu: u64::MAX, memory: u64::MAX });
+        for group in
+            std::sync::Arc::make_mut(&mut asked.spec).groups.iter_mut().filter(|group| group.exclusive)
+        {
+            group.set_node_size(
+                Hardware::default(),
+                Hardware { gpu: u64::MAX, cpu: u64::MAX, memory: u64::MAX },
+            );
         }
         let pool = |pool: &Name| {
             job.spec.pool.as_ref().is_none_or(|own| own == pool) && fits_at(state, &asked, pool, FOR_EVER)
@@ -181,7 +191,8 @@ fn fits_at(state: &State, job: &Job, pool: &str, time: Timestamp) -> bool {
     let groups = job.spec.groups.iter().zip(0..);
     let members = groups.flat_map(|(group, at)| std::iter::repeat_n(group, job.spec.members_of(at) as usize));
     let members = Vec::from_iter(members);
-    let nodes = || state.nodes().all().values().filter(|node| node.is_schedulable() && *node.spec.pool == *pool);
+    let nodes =
+        || state.nodes().all().values().filter(|node| node.is_schedulable() && *node.spec.pool == *pool);
     let racks: &[_] = if job.spec.within.is_some() { &[Some("x"), Some("y")] } else { &[None] };
     racks.iter().any(|rack| {
         let in_rack = nodes()
