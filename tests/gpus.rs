@@ -148,6 +148,12 @@ fn cgroups_let_a_task_open_only_its_own_declared_gpus() {
     assert_eq!(occupy(&cluster, "first"), "0\n");
     assert_eq!(opened("--gpu 0.5"), "null nvidiactl nvidia1\n");
     assert_eq!(opened(""), "null nvidiactl\n");
+
+    for (flags, expected) in [("", "null nvidiactl\n"), ("--gpu 1", "null nvidiactl nvidia1\n")] {
+        let job = cluster.submit(flags, &until_exists("end"));
+        let step = cluster.call(&format!("exec {job} -- sh -c")).args([PRINT_OPENED]).output();
+        assert_eq!(step.ok(), expected);
+    }
 }
 
 #[test]

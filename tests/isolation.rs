@@ -131,6 +131,21 @@ fn cgroups_catch_a_daemon_that_hides_while_other_tasks_run() {
 }
 
 #[test]
+#[ignore = "needs cgroups"]
+fn cgroups_hold_a_step_to_its_tasks_memory() {
+    let cluster = with_cgroups("");
+    let [job, neighbour] = [(); 2].map(|()| cluster.submit("--memory 64Mi", "exec sleep 3600"));
+    for job in [job, neighbour] {
+        cluster.await_tasks(job, 1, "running");
+        sh(&cluster, &format!("exec {job}"), &use_memory(20)).exits(0);
+    }
+    sh(&cluster, &format!("exec {job}"), &use_memory(600)).exits(137);
+    cluster.await_tasks(job, 1, "failed");
+    assert_eq!(cluster.task(job)["reason"], "out_of_memory");
+    assert_eq!(sh(&cluster, &format!("exec {neighbour}"), "echo $ALLOT_ATTEMPT").ok(), "1\n");
+}
+
+#[test]
 fn without_cgroups_tasks_run_and_are_measured_and_the_lack_is_shown() {
     let mut cluster = Cluster::start(1, "");
     cluster.add_agent("n1", "--cgroups false");
@@ -308,6 +323,27 @@ fn accounts_keep_a_task_from_another_users_files_and_processes() {
     assert_eq!(own.ok(), "hush\nhush\n");
     ana.ok(&format!("cancel {job}"));
     ana.await_tasks(job, 1, "cancelled");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn accounts_hold_for_steps_also_in_a_member_that_runs_no_command() {
+    let cluster = as_root("");
+    cluster.home.sh("chmod 700 .");
+    let ana = cluster.user("ana");
+    let job = sh(&ana, "submit --gang-size 2 --leader-only", "exec sleep 3600").ok().trim().parse().unwrap();
+    ana.await_tasks(job, 2, "running");
+    let script = r#"echo $(whoami) $(id -G | wc -w) $(umask) $(ls -d /proc/1 2> /dev/null) $(ls /dev/shm)
+        touch "$ALLOT_TASK_DIR/file" ~/file /dev/shm/of-$ALLOT_RANK"#;
+    for rank in [0, 1] {
+        let exec = format!("exec {job} --task {rank}");
+        assert_eq!(sh(&ana, &exec, script).ok(), "allot-ana 1 0027\n");
+        // An admin's step has the task's account too.
+        assert_eq!(sh(&cluster, &exec, script).ok(), format!("allot-ana 1 0027 of-{rank}\n"));
+        let terminal = sh(&ana, &format!("{exec} -t"), "stat -c '%U %a' $(tty)").exits(0);
+        assert_eq!(terminal.stdout.trim(), "allot-ana 600");
+    }
+    ana.output(&format!("exec {job} --workdir /root -- true")).says(&["as allot-ana", "Permission denied"]);
 }
 
 #[test]

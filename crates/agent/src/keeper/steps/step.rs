@@ -23,6 +23,8 @@ const PIPE_SILENCE: Duration = Duration::from_secs(1);
 const TERMINAL_SILENCE: Duration = Duration::from_millis(100);
 /// It ends after this long in any case, unless its client is behind.
 const LONGEST_LINGER: Duration = Duration::from_secs(5);
+const CUT_OFF: &str =
+    "allot: a background process still has the command's output open, and what it prints from now is lost\n";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -156,7 +158,8 @@ impl Step {
     /// Moves bytes both ways. `log` gets the output that also belongs in the attempt's log.
     pub fn pump(&mut self, scratch: &mut [u8], capacity: usize, now: Instant, mut log: impl FnMut(&[u8])) {
         self.streams.input.pump();
-        if self.linger_ends_at().is_some_and(|at| now >= at) {
+        let is_cut_off = self.linger_ends_at().is_some_and(|at| now >= at);
+        if is_cut_off {
             self.streams.output.iter_mut().for_each(Output::seal);
         }
         let is_discarded = self.hung_up_at.is_some() && self.role == Role::Process;
@@ -176,6 +179,12 @@ impl Step {
                 Some(exit) if has_new => exit.last_output = now,
                 _ => {}
             }
+        }
+        if is_cut_off
+            && !self.streams.is_terminal
+            && self.exit.as_ref().is_some_and(|it| !it.end.with_attempt)
+        {
+            self.streams.output[1].append(CUT_OFF.as_bytes());
         }
         if self.end.is_none() && !self.streams.output.iter().any(Output::is_open) {
             self.conclude();

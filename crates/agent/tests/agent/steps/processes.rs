@@ -90,7 +90,9 @@ async fn steps_and_what_they_left_behind_die_with_the_attempt_and_their_output_r
     let mut node = Node::new().await;
     let task = node.script(1, "await release");
     let mut peer = node.connect(1, &[&task]).await;
-    assert_eq!(run(&mut peer, &task, "sleep 600 & echo $! > daemon; echo left").await, "left\n");
+    let mut parent = Step::start(&mut peer, &task, shell("sleep 600 & echo $! > daemon; echo left")).await;
+    assert_eq!((parent.finish(&mut peer).await, parent.text(0)), (End::Exited(0), "left\n".into()));
+    assert_eq!(parent.text(1).matches("a background process still has").count(), 1);
     let daemon = node.process("daemon").await;
     let mut step = Step::start(&mut peer, &task, shell("echo last; echo $$ > step; exec sleep 600")).await;
     let process = node.process("step").await;
