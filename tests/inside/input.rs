@@ -68,6 +68,33 @@ fn a_task_runs_again_only_if_it_has_read_nothing() {
 }
 
 #[test]
+fn a_task_that_is_moved_off_its_node_fails_if_it_has_read() {
+    let cluster = Cluster::start(1, "").with_agents(2, 2);
+    let run = |script: &str| {
+        let (reader, mut writer) = pipe().unwrap();
+        writer.write_all(b"one\ntwo\n").unwrap();
+        let client = cluster.call("run").sh(script).stdin(reader).spawn();
+        eventually("the task has started", || !client.stdout().is_empty());
+        client
+    };
+    let drain = |job| {
+        let node = cluster.task(job)["node"].as_str().unwrap().to_owned();
+        cluster.ok(&format!("nodes drain {node} --deadline 0s --wait"));
+        cluster.ok(&format!("nodes resume {node}"));
+    };
+
+    let client = run("[ $ALLOT_ATTEMPT = 1 ] || exec cat; echo unread; exec sleep 600");
+    drain(1);
+    assert_eq!(client.finish().ok(), "unread\none\ntwo\n");
+
+    let client = run("read x; echo $x; exec sleep 600");
+    drain(2);
+    assert_eq!(client.finish().exits(1).says(&["input"]).stdout, "one\n");
+    assert_eq!(cluster.task(2)["attempt"], 1);
+    cluster.output("retry 2").refused(&["standard input"]);
+}
+
+#[test]
 fn input_that_cannot_be_delivered_is_not_an_empty_input() {
     let cluster = Cluster::with_cpus(2);
     cluster.home.write("lines", "a\nb\n");

@@ -131,8 +131,8 @@ fn an_editor_follows_a_resize_and_survives_the_leaders_death() {
     cluster.kill(&leader);
     terminal.press("after");
     terminal.resize(40, 123);
-    // The editor clears the screen, and moves to its new last line.
-    terminal.expect("\x1b[40;");
+    // The editor clears the screen when it learns of the new size.
+    terminal.expect("\x1b[H\x1b[J");
     terminal.press("\x1b:set columns?\r");
     terminal.expect("columns=123");
     terminal.press(":wq\r");

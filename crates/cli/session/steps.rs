@@ -10,7 +10,7 @@ use allot_stdio::Input;
 use anyhow::Result;
 use futures_util::future::{join_all, try_join_all};
 use tokio::select;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::{DISCONNECTED_CODE, LAST_INPUT_TIMEOUT, describe, interact, output};
 use crate::show::{PipeClosed, note, print_error};
@@ -19,6 +19,9 @@ use crate::watch::{Printer, shell_code};
 
 /// If a signal cannot be passed on in this time, it ends this program instead.
 const FORWARD_TIMEOUT: Duration = Duration::from_secs(10);
+/// After a signal, steps that have not started within this time are given up.
+const INTERRUPTED_START_TIMEOUT: Duration = Duration::from_secs(1);
+const CLOSE_DELAY: Duration = Duration::from_millis(250);
 const FAILURES_SHOWN: usize = 10;
 
 /// What steps with no terminal read, and how their output is shown. By default they have no input, and their
@@ -41,11 +44,18 @@ pub async fn exec(
     let mut signals =
         if has_terminal { StopSignals::catch_with_hangup()? } else { StopSignals::catch_to_forward()? };
     let relay = client.steps();
-    let mut starting = pin!(relay.start_all(tasks.iter().map(|task| (task.id, spec.clone()))));
+    let mut starting = Box::pin(relay.start_all(tasks.iter().map(|task| (task.id, spec.clone()))));
     let (started, interrupted) = select! {
         started = &mut starting => (started, None),
-        // The steps may exist already, and must not be left running.
-        code = signals.next() => (timeout(Duration::from_secs(1), starting).await.unwrap_or_default(), Some(code)),
+        // The steps may exist already, and must get the signal.
+        number = signals.next_number() => match timeout(INTERRUPTED_START_TIMEOUT, starting).await.ok() {
+            Some(started) => (started, Some(Signal(number))),
+            None => {
+                // The starts have been dropped, which closes their steps in the background, so that none runs later.
+                sleep(CLOSE_DELAY).await;
+                return Ok((128 + number).into());
+            }
+        },
     };
     let (mut steps, mut refused) = (Vec::new(), 0);
     for (task, result) in tasks.iter().zip(started) {
@@ -68,7 +78,7 @@ pub async fn exec(
     let code =
         |ends: Vec<(AttemptId, StepEnd)>| ExitCode::from(report(tasks, &ends).max(u8::from(refused > 0)));
     let outcome = match interrupted {
-        Some(code) => Ok(code),
+        Some(signal) if has_terminal => Ok((128 + signal.0).into()),
         None if has_terminal && let Some(step) = steps.pop() => {
             let attempt = step.control.attempt();
             select! {
@@ -79,9 +89,9 @@ pub async fn exec(
                 code = signals.next() => Ok(code),
             }
         }
-        None => select! {
+        _ => select! {
             ends = copy(steps, streams) => ends.map(code),
-            code = forward(&mut signals, &controls) => Ok(code),
+            code = forward(interrupted, &mut signals, &controls) => Ok(code),
         },
     };
     join_all(controls.iter().map(StepControl::close)).await;
@@ -116,9 +126,12 @@ async fn copy(steps: Vec<Step>, streams: Streams) -> Result<Vec<(AttemptId, Step
 }
 
 /// Passes signals on to the steps. It returns an exit code at a second SIGINT, or if a signal cannot be passed on.
-async fn forward(signals: &mut StopSignals, controls: &[StepControl]) -> ExitCode {
+async fn forward(first: Option<Signal>, signals: &mut StopSignals, controls: &[StepControl]) -> ExitCode {
     let mut was_interrupted = false;
-    let mut signal = Signal(signals.next_number().await);
+    let mut signal = match first {
+        Some(signal) => signal,
+        None => Signal(signals.next_number().await),
+    };
     while signal != Signal::INT || !std::mem::replace(&mut was_interrupted, true) {
         let sends = controls
             .iter()
