@@ -344,6 +344,8 @@ fn accounts_hold_for_steps_also_in_a_member_that_runs_no_command() {
         assert_eq!(terminal.stdout.trim(), "allot-ana 600");
     }
     ana.output(&format!("exec {job} --workdir /root -- true")).says(&["as allot-ana", "Permission denied"]);
+    ana.ok(&format!("cancel {job}"));
+    ana.await_tasks(job, 2, "cancelled");
 }
 
 #[test]

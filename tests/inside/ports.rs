@@ -80,7 +80,7 @@ fn nodes_in_network_namespaces_with_one_host_name_have_addresses_that_reach_them
         ip -n other addr add 10.99.0.2/24 dev far; ip -n other link set far up; ip -n other link set lo up
         "$0" server --name s1 --dir s1 --listen 10.99.0.1:7340 --peer-listen 127.0.0.1:7341 --plain-text --dies-with $$ 2> log &
         export ALLOT_SERVERS=http://10.99.0.1:7340
-        until ALLOT_TOKEN=$("$0" cluster init --user admin $ALLOT_SERVERS); do sleep 0.05; done; export ALLOT_TOKEN
+        until ALLOT_TOKEN=$("$0" cluster init --user admin --key s1/cluster.key); do sleep 0.05; done; export ALLOT_TOKEN
         "$0" agent --name n1 --dir n1 --dies-with $$ &
         ip netns exec other "$0" agent --name n2 --dir n2 --dies-with $$ &
         until [ $("$0" nodes | grep -c ready) = 2 ]; do sleep 0.05; done

@@ -170,6 +170,8 @@ impl Launcher {
         };
         if let Some(member) = &assignment.member {
             self.introduce(id, member, launch, &mut spec);
+        } else {
+            mpi::prepare_alone(cpus, &mut spec);
         }
         spec
     }

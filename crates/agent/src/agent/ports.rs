@@ -163,6 +163,12 @@ mod tests {
         AttemptId { task: TaskId { job: JobId(job), group: 0, index: 0 }, number: 1 }
     }
 
+    /// Another test's child has copies of the sockets that were closed, until its `exec`.
+    fn pick_when_free(ports: &mut Ports, job: u64) -> Option<Vec<u16>> {
+        let pause = |_: &String| std::thread::sleep(std::time::Duration::from_millis(5));
+        (0..2000).find_map(|_| ports.pick(id(job), "ana", 1).inspect_err(pause).ok())
+    }
+
     #[test]
     fn a_port_has_one_holder_among_agents_and_other_programs() {
         let port = Ports::new(12_000..=12_999).pick(id(1), "ana", 1).unwrap()[0];
@@ -175,10 +181,10 @@ mod tests {
         drop(socket);
 
         assert!(one.pick(id(1), "ana", 2).is_err());
-        assert_eq!(one.pick(id(1), "ana", 1), Ok(vec![port]));
+        assert_eq!(pick_when_free(&mut one, 1), Some(vec![port]));
         assert!(one.pick(id(2), "ana", 1).is_err() && other.pick(id(2), "ana", 1).is_err());
         one.release(id(1));
-        assert_eq!(other.pick(id(2), "ana", 1), Ok(vec![port]));
+        assert_eq!(pick_when_free(&mut other, 2), Some(vec![port]));
     }
 
     #[test]

@@ -123,6 +123,31 @@ async fn a_previous_keeper_stops_a_task_that_it_cannot_pause() {
 }
 
 #[tokio::test]
+async fn a_previous_keeper_gets_no_step_and_its_gang_members_no_pmi() {
+    let (mut node, busy, old) = busy_previous_keeper().await;
+    let mut peer = node.connect(2, &[&busy]).await;
+    peer.send_step(proto::StepRequest { attempt: Some(busy.id.into()), ..Default::default() }).await;
+    let refusal = format!("{:?}", peer.step_reply().await);
+    assert!(refusal.contains("keeper is of release 0.1"), "{refusal}");
+
+    let member = task(2, &["sh", "-c", "echo $RANK $MASTER_PORT $PMI_SIZE $PMI_FD"]);
+    let mut view = full(3, &[&member, &busy]);
+    let key = Some([7; 32].as_slice().into());
+    view.gangs = vec![proto::Gang { members: vec![Default::default(); 2], key }];
+    let assignment = &mut view.assigned[0];
+    (assignment.gang, assignment.rank) = (Some(0), 1);
+    assignment.gang_ports = Some(proto::GangPorts { master: 1234, pmi: 1235 });
+    peer.send_state(view).await;
+    assert_eq!(peer.end_of(&member).await, End::Exited(0));
+    assert_eq!(peer.text(&member).await[0], "1 1234 2 2147483647\n");
+
+    node.write("release");
+    let mut peer = node.server.accept(full(1000, &[])).await;
+    old.gone().await;
+    peer.catch_up().await;
+}
+
+#[tokio::test]
 async fn an_idle_previous_keeper_is_replaced_before_the_first_hello() {
     let (mut node, busy, old) = busy_previous_keeper().await;
     node.write("release");

@@ -41,6 +41,8 @@ pub struct Input {
     interval: Duration,
     /// A socket reports a reset only once, and a read that follows such a write sees an orderly end.
     pub was_reset: bool,
+    /// Whether the client has shown that it knows of some consumption.
+    pub is_reported: bool,
 }
 
 impl Input {
@@ -122,6 +124,12 @@ impl Input {
     pub fn next_interval(&mut self) -> Option<Duration> {
         self.interval = (self.interval * 2).clamp(FIRST_INTERVAL, LONGEST_INTERVAL);
         (matches!(self.kind, Kind::Pipe(_)) && self.consumed < self.written).then_some(self.interval)
+    }
+
+    /// Whether the process has read from its pipe, and the client may not have heard of that.
+    pub fn has_unreported_use(&mut self) -> bool {
+        self.measure();
+        matches!(self.kind, Kind::Pipe(_)) && self.consumed > 0 && !self.is_reported && !self.has_end
     }
 
     /// Returns the pipe, if the process has read all that there is and the input has not ended.

@@ -143,6 +143,16 @@ impl Steps {
         self.logged.push((step.tag, step.streams.output[0].pump(&mut self.scratch, usize::MAX).to_vec()));
     }
 
+    /// Whether the first process has consumed input, and has a client that is yet to hear of that.
+    pub fn has_unreported_input(&mut self, attempt: AttemptId) -> bool {
+        let Some(&token) = self.names.get(&(attempt, FIRST_PROCESS)) else { return false };
+        let Some(step) = self.steps.get_mut(&token) else { return false };
+        let before = step.streams.input.state();
+        let is_unreported = step.streams.input.has_unreported_use();
+        self.due.extend((step.streams.input.state() != before).then_some(token));
+        is_unreported && self.is_reachable && step.silence < CLIENT_TIMEOUT_SECS
+    }
+
     pub fn attempt_ended(&mut self, attempt: AttemptId, end: End) {
         for token in self.tokens_of(attempt) {
             // A connection ends by itself, after the last bytes that were sent.

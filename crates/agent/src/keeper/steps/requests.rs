@@ -75,7 +75,10 @@ impl Steps {
                 step.streams.input.append(write.offset, &write.data, write.end, room);
                 Ok(Some(Wait::Room))
             }
-            Operation::WatchInput(watch) => Ok(Some(Wait::Consumed(watch.consumed))),
+            Operation::WatchInput(watch) => {
+                step.streams.input.is_reported |= watch.consumed > 0;
+                Ok(Some(Wait::Consumed(watch.consumed)))
+            }
             Operation::Read(read) => {
                 step.streams.output[0].acknowledge(read.stdout_offset);
                 step.streams.output[1].acknowledge(read.stderr_offset);

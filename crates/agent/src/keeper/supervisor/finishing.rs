@@ -1,22 +1,42 @@
 //! Ends the attempts whose processes are gone: saves their last output, measures them, and frees what they had.
 
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use allot_model::End;
 
 use super::attempt::Attempt;
-use super::{Report, Supervisor};
+use super::{Report, Supervisor, after};
 use crate::keeper::cgroups::OomKill;
 use crate::tag::Tag;
 
 const NODE_OUT_OF_MEMORY: &str =
     "the node ran out of memory, and its kernel killed a task that was within its request";
+/// How long a failure waits for its client to hear that the task has consumed input.
+const REPORT_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Supervisor {
+    /// A server forbids reruns as it tells the client that input was consumed. A failure that overtook that reply
+    /// would start the task again. Returns whether the attempt must wait for this reason.
+    pub(super) fn delays_failure(&mut self, tag: Tag) -> bool {
+        let failed =
+            self.attempts.get(&tag).filter(|attempt| attempt.end.is_some_and(|end| !end.is_success()));
+        failed.is_some_and(|attempt| self.steps.has_unreported_input(attempt.id))
+            && Instant::now() < *self.delayed_failures.entry(tag).or_insert_with(|| after(REPORT_TIMEOUT))
+    }
+
+    /// Makes a sweep due if a delayed failure need wait no longer.
+    pub(super) fn check_delayed_failures(&mut self) {
+        for tag in Vec::from_iter(self.delayed_failures.keys().copied()) {
+            self.needs_sweep |= !self.delays_failure(tag);
+        }
+    }
+
     pub(super) fn remove(&mut self, tag: Tag) -> Option<Attempt> {
         self.set_deadline(tag, None);
         self.set_signal_timer(tag, None);
         self.ending.remove(&tag);
+        self.delayed_failures.remove(&tag);
         self.leases.remove(tag);
         self.attempts.remove(&tag)
     }

@@ -1,5 +1,6 @@
 //! The attempts that this keeper started and that still have processes.
 
+mod adoption;
 mod attempt;
 mod eviction;
 mod finishing;
@@ -36,7 +37,7 @@ use super::steps::{Steps, TOKENS as STEP_TOKENS};
 use super::temp_dirs::TempDirs;
 use crate::directory::Directory;
 use crate::journal::JournalState;
-use crate::procfs::{self, ProcessTable, Status};
+use crate::procfs::{self, ProcessTable};
 use crate::protocol::Held;
 use crate::tag::Tag;
 
@@ -76,6 +77,8 @@ pub struct Supervisor {
     withdrawn: HashMap<i32, Starting>,
     /// The attempts whose exit reason is decided.
     ending: BTreeSet<Tag>,
+    /// The failed attempts that have no process left and are not reported yet, each with the time when it must be.
+    delayed_failures: HashMap<Tag, Instant>,
     deadlines: BTreeSet<(Instant, Tag)>,
     signal_timers: BTreeSet<(Instant, Tag)>,
     /// The attempts whose output is blocked until their readers catch up.
@@ -117,6 +120,7 @@ impl Supervisor {
             children: HashMap::new(),
             withdrawn: HashMap::new(),
             ending: BTreeSet::new(),
+            delayed_failures: HashMap::new(),
             deadlines: BTreeSet::new(),
             signal_timers: BTreeSet::new(),
             blocked: BTreeSet::new(),
@@ -136,7 +140,8 @@ impl Supervisor {
         let retry = (!self.deferred.is_empty()).then(|| after(RETRY_INTERVAL));
         let [deadline, signal] =
             [&self.deadlines, &self.signal_timers].map(|it| it.first().map(|(at, _)| *at));
-        [disk_check, retry, deadline, signal, self.steps.next_deadline()].into_iter().flatten().min()
+        let failure = self.delayed_failures.values().min().copied();
+        [disk_check, retry, deadline, signal, failure, self.steps.next_deadline()].into_iter().flatten().min()
     }
 
     pub fn held(&self) -> BTreeMap<AttemptId, Held> {
@@ -313,6 +318,7 @@ impl Supervisor {
     pub fn advance(&mut self, now: Instant) -> Vec<Report> {
         self.check_disk(now);
         self.advance_steps(now);
+        self.check_delayed_failures();
         self.send_due_signals(now);
         let mut overdue = Vec::new();
         let mut to_pause = Vec::new();
@@ -371,36 +377,10 @@ impl Supervisor {
                 let warning = format!("cannot stop a process of attempt {}: {error}", attempt.id);
                 self.reports.push(Report::Warning(warning));
             }
-            if listed && attempt.tree.is_gone() && !self.kill_helper(tag) {
+            if listed && attempt.tree.is_gone() && !self.kill_helper(tag) && !self.delays_failure(tag) {
                 self.finish(tag);
             }
         }
-    }
-
-    /// Finds the owners of the orphans among the keeper's children.
-    fn adopt(&mut self, children: Vec<i32>) {
-        // An unidentified orphan belongs to some attempt, so it can be killed once every attempt is ending.
-        let fallback_owner =
-            self.ending.first().copied().filter(|_| self.ending.len() == self.attempts.len());
-        for pid in children {
-            let owner = match self.children.get(&pid) {
-                Some(Some(_)) => continue,
-                None if self.withdrawn.contains_key(&pid) => continue,
-                Some(None) => fallback_owner,
-                None => self.owner_of(pid).or(fallback_owner),
-            };
-            self.children.insert(pid, owner);
-            if let Some(attempt) = owner.and_then(|tag| self.attempts.get_mut(&tag)) {
-                attempt.tree.adopt(pid);
-            }
-        }
-    }
-
-    fn owner_of(&self, orphan: i32) -> Option<Tag> {
-        Tag::all_of(orphan).into_iter().find(|tag| self.attempts.contains_key(tag)).or_else(|| {
-            let orphan = Status::of(orphan)?;
-            self.attempts.iter().find(|(_, attempt)| attempt.tree.owns(&orphan)).map(|(tag, _)| *tag)
-        })
     }
 }
 

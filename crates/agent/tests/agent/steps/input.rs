@@ -27,6 +27,20 @@ async fn only_what_the_task_has_read_counts_as_consumed_also_after_its_end() {
 }
 
 #[tokio::test]
+async fn a_failure_is_reported_only_after_the_client_has_heard_that_input_was_consumed() {
+    let mut node = Node::new().await;
+    let task = with_stdin(node.script(1, "echo $$ > first; read line; exit 5"), Stdin::Stream);
+    let mut peer = node.connect(1, &[&task]).await;
+    let mut first = Step::first(&task);
+    first.write(&mut peer, "one\ntwo\n", false).await;
+    node.process("first").await.gone().await;
+    let state = |closed| StepInputState { received: 8, consumed: 4, closed };
+    assert_eq!(first.consumed_past(&mut peer, 0).await, state(false));
+    assert_eq!(first.consumed_past(&mut peer, 4).await, state(true));
+    assert_eq!(peer.end_of(&task).await, End::Exited(5));
+}
+
+#[tokio::test]
 async fn input_that_is_not_read_is_bounded_and_then_arrives_whole() {
     let mut node = Node::new().await;
     let task = with_stdin(node.script(1, "await release; cat /dev/stdin > copy"), Stdin::Stream);
