@@ -322,9 +322,7 @@ fn a_stream_of_events_resumes_on_another_server_and_ends_with_its_token() {
         BufReader::new(stream).lines().map(Result::unwrap)
     };
     let leader = cluster.leader();
-    eventually("all are ready", || {
-        cluster.servers().iter().all(|server| cluster.is_ready(server))
-    });
+    eventually("all are ready", || cluster.servers().iter().all(|server| cluster.is_ready(server)));
     let mut lines = open(&cluster, &leader, "X: y");
     lines.find(|line| line.starts_with("id: ")).unwrap();
     cluster.submit("", "true");

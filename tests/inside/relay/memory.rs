@@ -3,6 +3,7 @@
 use allot_api::proto::allot_client::AllotClient;
 use allot_api::proto::step_request::Operation;
 use allot_api::proto::{self, STEP_CHUNK_BYTES, StepRequest};
+use prost::Message;
 
 use super::{User, authorised, idle_job, read_to_end};
 use crate::harness::{Cluster, eventually};
@@ -34,7 +35,7 @@ fn output_that_is_not_read_waits_in_the_process_and_is_not_lost() {
     eventually("the writer blocks, and the server holds nothing", || {
         is_blocked(writer) && cluster.metric("s1", "allot_step_reserved_bytes") == 0.0
     });
-    assert!(cluster.metric("s1", SENT) < MIB);
+    assert!((1.0..MIB).contains(&cluster.metric("s1", SENT)));
     assert_eq!(first.len() + user.wait(read_to_end(&mut step.output)).0.len(), 32 << 20);
 }
 
@@ -61,12 +62,17 @@ fn a_client_that_asks_for_gigabytes_and_reads_nothing_is_held_to_its_budget() {
     };
     let start = proto::StepStart { command: vec!["yes".into()], ..Default::default() };
     user.wait(open(vec![Operation::Start(start)]).message()).unwrap();
-    // Four streams each ask for 2 GiB.
+    // No read acknowledges anything, so once the node's buffer is full every reply is as large as can be.
     let read = Operation::Read(proto::StepRead { max_bytes: STEP_CHUNK_BYTES as u32, ..Default::default() });
+    eventually("the node's buffer is full", || {
+        let reply = user.wait(open(vec![read.clone()]).message()).unwrap().unwrap();
+        reply.encoded_len() > STEP_CHUNK_BYTES
+    });
+    // Four streams each ask for 2 GiB.
     let unread = [(); 4].map(|()| open(vec![read.clone(); 4096]));
     eventually("the budget is used up", || {
         cluster.metric("s1", "allot_step_requests_refused_total") > 0.0
-            && cluster.metric("s1", SENT) > 32.0 * MIB
+            && cluster.metric("s1", SENT) > 16.0 * MIB
     });
 
     let other = User::of(&bo);

@@ -94,7 +94,7 @@ fn a_command_on_all_tasks_goes_through_a_follower_and_is_one_audit_entry() {
         past: Some(attempts[1].id.into()),
         ..Default::default()
     };
-    let mut grpc = user.wait(AllotClient::connect(cluster.url(&first))).unwrap();
+    let mut grpc = user.wait(AllotClient::connect(format!("http://{}", cluster.address(&first)))).unwrap();
     let next_page = user.wait(grpc.list_attempts(authorised(&cluster, next_page))).unwrap().into_inner();
     assert_eq!(Vec::from_iter(next_page.attempts.iter().map(|it| it.attempt.unwrap().index)), [2, 3]);
 
