@@ -81,6 +81,19 @@ need_micromamba() {
 
 need_root() { [ "$(id -u)" -eq 0 ] || not_run "it needs root"; }
 
+# For tests on the cluster of tests/fixtures/two-nodes.sh.
+need_two_nodes() {
+  need_root
+  need ip=iproute2 nsenter=util-linux
+  unshare --net --mount --pid --fork true || not_run "namespaces cannot be made"
+}
+
+# Each MPI's programs are called by their full names, since the two packages compete for `mpirun` and `mpicc`.
+need_mpi() {
+  need mpiexec.mpich=mpich mpirun.openmpi=openmpi-bin
+  dpkg -s libmpich-dev libopenmpi-dev >/dev/null 2>&1 || need libmpich-dev=libmpich-dev libopenmpi-dev=libopenmpi-dev
+}
+
 # Usage: need_shared FOLDER
 need_shared() { [ -d "$shared/$1" ] || not_run "there is no $shared/$1"; }
 
