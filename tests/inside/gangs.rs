@@ -43,7 +43,7 @@ fn a_gang_has_a_task_on_each_node_and_a_job_can_name_its_nodes() {
 
 #[test]
 fn an_exclusive_task_has_its_whole_node_and_is_charged_for_it() {
-    let mut cluster = Cluster::with_cpus(1);
+    let mut cluster = Cluster::start(1, "--snapshot-after 32Mi").with_agents(1, 1);
     cluster.add_agent("large", "--resources cpu=4,memory=4Gi");
     let script = format!("echo $ALLOT_CPUS $ALLOT_NODE > size; {}", until_exists("end"));
     let whole = cluster.submit("--exclusive --cpu 2", &script);

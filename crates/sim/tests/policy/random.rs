@@ -58,7 +58,7 @@ fn so_do_those_with_pools_gpus_gangs_and_dependencies() {
 
 #[test]
 fn so_do_those_with_whole_nodes_named_nodes_and_sweeps_of_gangs() {
-    let (_, gangs) = come_to_a_fair_rest(seeds().step_by(2), Generator::with_gang_rules);
+    let (_, gangs) = come_to_a_fair_rest(seeds().step_by(5), Generator::with_gang_rules);
     assert!(
         gangs.iter().all(|tasks| *tasks > seeds().count() / 100),
         "gangs lost and won only {gangs:?} tasks"

@@ -101,7 +101,7 @@ fn an_admins_task_is_no_admin() {
     let owner = log.state.task_author(task).unwrap().identity;
     let Change::Submit(spec) = submission("") else { unreachable!() };
     let closed = [
-        queues(""),
+        queues("[queue.default]"),
         Change::CreateToken { identity: owner.clone(), hash: TokenHash::of("t"), terms: Default::default() },
         Change::RevokeTokens(TokenChoice::Id(ADMIN)),
         Change::SignIn { hash: TokenHash::of("s"), is_link: false },

@@ -273,7 +273,14 @@ fn why_withdrawn(reserver: &Reserver, context: Context) -> Option<SlipCause> {
         if pool.accounts.shapes.is_feasible(ask.line.shape) {
             return Some(SlipCause::Budget);
         }
-        let unsuitable = Planning::new(ask, context)?.check_nodes(reserver.places()).err();
+        let planning = Planning::new(ask, context)?;
+        // A move to another queue takes away an exclusive group's size of node, until the end of this round.
+        let spec = &planning.job.spec;
+        let mut members = spec.unit_of(group).map(|at| &spec.groups[at as usize]);
+        if members.any(|member| member.exclusive && member.node_size.is_none()) {
+            return Some(SlipCause::Withdrawn);
+        }
+        let unsuitable = planning.check_nodes(reserver.places()).err();
         return unsuitable
             .or_else(|| Some(SlipCause::NodeChanged(state.nodes().name_of(*nodes.first()?)?.clone())));
     }

@@ -202,6 +202,8 @@ impl Run<'_> {
                 world.join(spec).ok()?;
                 if shrinks {
                     self.promises.note_smaller(world.state(), &node, false);
+                } else {
+                    self.promises.note_larger(world.state(), &node);
                 }
             }
             Action::Set(key, value) => {

@@ -55,6 +55,14 @@ impl Promises {
         self.note_new_caps(state);
     }
 
+    /// A node that has grown may no longer be of the size that an exclusive job was given.
+    pub fn note_larger(&mut self, state: &State, node: &Node) {
+        let is_exclusive = |job: JobId| state.jobs().get(job).unwrap().spec.groups[0].exclusive;
+        for promise in self.open.iter_mut().filter(|it| it.nodes.contains(&node.id) && is_exclusive(it.job)) {
+            promise.causes.push(SlipCause::NodeChanged(node.spec.name.clone()));
+        }
+    }
+
     pub fn note_new_caps(&mut self, state: &State) {
         self.open.iter_mut().for_each(|promise| promise.allow_caps(state));
     }
