@@ -1,14 +1,14 @@
 //! Steps on their way through the servers, with the Rust client.
 
 mod access;
+mod attempts;
 mod failover;
 mod memory;
 
 use std::collections::BTreeMap;
 
-use allot_api::proto::allot_client::AllotClient;
-use allot_api::{Code, Error, Step, StepEvent, StepOutput, StepSpec, Stream, TaskFilter, proto};
-use allot_model::{AttemptId, End, JobId, JobRef};
+use allot_api::{Code, Error, Step, StepEvent, StepOutput, StepSpec, Stream, TaskFilter};
+use allot_model::{AttemptId, End, JobId};
 use tokio::runtime::Runtime;
 
 use crate::harness::{Client, Cluster, DEADLINE, eventually, until_exists};
@@ -88,15 +88,6 @@ fn a_command_on_all_tasks_goes_through_a_follower_and_is_one_audit_entry() {
     let user = User::of(&cluster.through(&first));
     let attempts = user.wait(user.api.attempts(JobId(job), &TaskFilter::default())).unwrap();
     assert_eq!(Vec::from_iter(attempts.iter().map(|it| it.id.task.index)), [0, 1, 2, 3]);
-
-    let next_page = proto::ListAttemptsRequest {
-        job: Some((&JobRef::Id(JobId(job))).into()),
-        past: Some(attempts[1].id.into()),
-        ..Default::default()
-    };
-    let mut grpc = user.wait(AllotClient::connect(format!("http://{}", cluster.address(&first)))).unwrap();
-    let next_page = user.wait(grpc.list_attempts(authorised(&cluster, next_page))).unwrap().into_inner();
-    assert_eq!(Vec::from_iter(next_page.attempts.iter().map(|it| it.attempt.unwrap().index)), [2, 3]);
 
     let script = "echo $ALLOT_TASK_INDEX $OWN; cat >&2; exit $ALLOT_TASK_INDEX";
     let spec = |own: &str| StepSpec { env: BTreeMap::from([("OWN".into(), own.into())]), ..shell(script) };
