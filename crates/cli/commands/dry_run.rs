@@ -37,9 +37,14 @@ pub async fn print(client: &Client, spec: &JobSpec, uploader: &Uploader, format:
         return show::json(&all);
     }
     say!("{}\n# Queue: {}", spec.to_file(), dry_run.queue)?;
+    let asks = if spec.task_count() == 1 { "asks" } else { "ask" };
     let whole =
         if spec.groups.iter().any(|group| group.exclusive) { "whole nodes with at least " } else { "" };
-    say!("# It has {}, which ask for {whole}{} in all.", plural(spec.task_count(), "task"), total.rounded())?;
+    say!(
+        "# It has {}, which {asks} for {whole}{} in all.",
+        plural(spec.task_count(), "task"),
+        total.rounded()
+    )?;
     for (group, list, rows) in &samples {
         let of_group = if spec.groups.len() > 1 { format!(" of group {group}") } else { String::new() };
         say!("# The list{of_group} has {}.", plural(list.row_count(), "row"))?;
