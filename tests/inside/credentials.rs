@@ -162,6 +162,7 @@ fn a_task_submits_with_files_and_with_no_more_than_a_users_rights_and_its_jobs_s
 }
 
 #[test]
+#[ignore = "slow; .ci/run runs it"]
 fn a_credential_works_on_every_server_and_ends_with_its_attempt_even_on_an_open_stream() {
     let mut cluster = Cluster::start(3, "").with_agents(1, 1);
     let ana = cluster.user("ana");
@@ -212,6 +213,7 @@ fn a_token_that_the_job_sets_is_kept() {
 }
 
 #[test]
+#[ignore = "slow; .ci/run runs it"]
 fn a_task_keeps_its_credential_through_a_recovery() {
     let mut cluster = Cluster::with_cpus(1);
     let (_, task) = start_task(&cluster, "a", "");

@@ -40,6 +40,7 @@ fn output_that_is_not_read_waits_in_the_process_and_is_not_lost() {
 }
 
 #[test]
+#[ignore = "slow; .ci/run runs it"]
 fn a_client_that_asks_for_gigabytes_and_reads_nothing_is_held_to_its_budget() {
     let mut cluster = Cluster::with_cpus(2);
     let [ana, bo] = ["ana", "bo"].map(|name| cluster.user(name));
