@@ -61,7 +61,7 @@ fn an_exclusive_task_has_its_whole_node_and_is_charged_for_it() {
     [whole, beside, second].into_iter().for_each(|job| cluster.wait(job));
     assert_eq!(cluster.home.lines("size"), ["4 large"]);
     let spec = cluster.ok(&format!("status {whole} --spec"));
-    assert!(spec.contains("exclusive = true") && spec.contains("cpu = 2"), "{spec}");
+    assert!(spec.contains("exclusive = true") && spec.contains(r#"cpu = "2""#), "{spec}");
     cluster.assert_idle();
 }
 

@@ -80,7 +80,7 @@ fn settings_that_would_do_nothing_or_contradict_each_other_are_refused() {
         ("count = 2\nend_with_leader = true", "`end_with_leader` is only for a gang"),
         ("count = 2\none_per_node = true", "`one_per_node` is only for a gang"),
         ("nodes = 2\non_nodes = 'a'", "names only 1"),
-        ("on_nodes = 'a'\nnot_on_nodes = 'a'", "in both"),
+        ("on_nodes = 'b, a'\nnot_on_nodes = 'a'", "node a is in both"),
         ("ports = ['8080']", "Allot picks the number"),
         ("ports = ['a-b']", "cannot name a port"),
         ("ports = 'Web'\nenv.ALLOT_PORT_WEB = '1'", "leave it out of `env`"),

@@ -296,21 +296,21 @@ job_fields! {
     });
 
     /// Run only on these nodes (repeatable)
-    #[arg(long, value_name = "NODE,...", value_delimiter = ',', help_heading = "Where and when")]
+    #[arg(long, value_name = "NODE,...", help_heading = "Where and when")]
     flag(on_node: Vec<String>);
     custom_group(on_nodes: BTreeSet<String> = Field {
         keys: &[("on_nodes", Any)],
-        from_flags: |flags| Ok(flags.on_node.iter().cloned().collect()),
+        from_flags: |flags| Ok(split_node_names(&flags.on_node)),
         read: |table, _| table.read_or_default("on_nodes", read_node_names),
         merge: |own, base| if own.is_empty() { base } else { own },
         print: |group, _, lines| lines.put_all("on_nodes", &group.on_nodes),
     });
     /// Keep off these nodes (repeatable)
-    #[arg(long, value_name = "NODE,...", value_delimiter = ',', help_heading = "Where and when")]
+    #[arg(long, value_name = "NODE,...", help_heading = "Where and when")]
     flag(not_on_node: Vec<String>);
     custom_group(not_on_nodes: BTreeSet<String> = Field {
         keys: &[("not_on_nodes", Any)],
-        from_flags: |flags| Ok(flags.not_on_node.iter().cloned().collect()),
+        from_flags: |flags| Ok(split_node_names(&flags.not_on_node)),
         read: |table, _| table.read_or_default("not_on_nodes", read_node_names),
         merge: union,
         print: |group, _, lines| lines.put_all("not_on_nodes", &group.not_on_nodes),

@@ -149,7 +149,13 @@ pub(super) fn read_ports(names: Value) -> Result<BTreeSet<String>, ParseError> {
 }
 
 pub(super) fn read_node_names(names: Value) -> Result<BTreeSet<String>, ParseError> {
-    names.one_or_more(r#"["node1", "node2"]"#)?.into_iter().map(Value::string).collect()
+    let lists = names.one_or_more(r#"["node1", "node2"]"#)?.into_iter().map(Value::string);
+    Ok(split_node_names(&lists.collect::<Result<Vec<_>, _>>()?))
+}
+
+/// Each of `lists` has names with commas between them.
+pub(super) fn split_node_names(lists: &[String]) -> BTreeSet<String> {
+    lists.iter().flat_map(|list| list.split(',')).map(|name| name.trim().to_owned()).collect()
 }
 
 pub(super) fn read_selector(table: &Table) -> Result<Selector, ParseError> {
