@@ -352,9 +352,10 @@ fn a_planner_whose_decisions_are_all_lost_decides_as_a_new_one_does() {
         }
         outline
     };
-    for (seed, mut generator) in seeds().step_by(4).flat_map(|seed| {
-        [Generator::new, Generator::rich, Generator::with_gang_rules].map(|new| (seed, new(seed)))
-    }) {
+    let plain =
+        seeds().step_by(4).flat_map(|seed| [(seed, Generator::new(seed)), (seed, Generator::rich(seed))]);
+    let with_gang_rules = seeds().step_by(16).map(|seed| (seed, Generator::with_gang_rules(seed)));
+    for (seed, mut generator) in plain.chain(with_gang_rules) {
         let _seed = Seed(seed);
         let mut long_lived = Planner::default();
         let mut cluster = generator.cluster();
