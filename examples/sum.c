@@ -3,6 +3,7 @@
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 int main(int argc, char **argv) {
     int rank, size, sum;
@@ -13,6 +14,10 @@ int main(int argc, char **argv) {
     MPI_Comm_size(MPI_COMM_WORLD, &size);
     MPI_Allreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
     printf("rank %d of %d on %s: the sum is %d\n", rank, size, node ? node : "this machine", sum);
+
+    /* Over TCP, MPICH 4.0 with UCX can hang if one rank finalizes while another is still in its last call. */
+    MPI_Barrier(MPI_COMM_WORLD);
+    sleep(1);
     MPI_Finalize();
     return 0;
 }

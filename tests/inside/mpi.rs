@@ -57,7 +57,7 @@ impl Deref for TwoNodes {
 fn with_programs(tools: &str, debians: &str) -> (TwoNodes, String) {
     let nodes = TwoNodes::start(tools);
     let (compiler, launcher) = match std::env::var(tools) {
-        Ok(_) => ("mpicc".into(), "mpirun".into()),
+        Ok(folder) => (format!("mpicc -Wl,-rpath,{folder}/lib"), "mpirun".into()),
         Err(_) => (format!("mpicc.{debians}"), format!("mpiexec.{debians}")),
     };
     let fail = shipped("tests/fixtures/mpi/fail.c");
@@ -94,8 +94,9 @@ fn check_launcher(nodes: &TwoNodes, mpirun: &str) {
     };
     assert_four_ranks_summed(&nodes.ok(&format!("run --nodes 2 --cpu 2 --file sum -- {mpirun} ./sum")), 1);
     assert_four_ranks_summed(&nodes.ok(&format!("run --nodes 2 --file sum -- {mpirun} -n 4 ./sum")), 1);
+    assert_four_ranks_summed(&nodes.ok(&format!("run --gang-size 4 --file sum -- {mpirun} ./sum")), 1);
     let twice = format!("cd bin; {mpirun} ./sum; {mpirun} -n 1 ./sum : -n 3 ./sum");
-    assert_four_ranks_summed(&run("--gang-size 4 --leader-only", &twice).ok(), 2);
+    assert_four_ranks_summed(&run("--nodes 2 --cpu 2 --leader-only", &twice).ok(), 2);
 
     // Members that share a node each run their own rank, with their own directories and the script's variables.
     let describe = r#"[ "$PWD $EXPORTED" = "$ALLOT_TASK_DIR $ALLOT_TASK_DIR/x" -a -w "$TMPDIR" -a -w "$HOME" ] &&
@@ -114,12 +115,13 @@ fn mpich_runs_directly() {
     let (nodes, _) = with_programs("ALLOT_MPICH", "mpich");
     assert_four_ranks_summed(&nodes.ok("run --gang-size 4 -- ./sum"), 1);
     let twice = nodes.call("run --gang-size 4 --file sum -- sh -ec").args(["./sum; ./sum"]).output();
-    assert_four_ranks_summed(&twice.ok(), 2);
+    // MPICH shuts the socket down, and a second program must then fail rather than run alone.
+    assert_four_ranks_summed(&twice.exits(1).stdout, 1);
 
     // The others would wait for ever, even if a script hides the failure from the gang.
-    nodes.output("run --nodes 2 -- ./fail exit").says(&["rank 1 exited without MPI_Finalize"]).exits(1);
+    nodes.output("run --nodes 2 -- ./fail exit").says(&["rank 1 has ended without MPI_Finalize"]).exits(1);
     let hidden = nodes.call("run --nodes 2 --file fail -- sh -c").args(["./fail abort; echo $?"]).output();
-    assert_eq!(sorted(&hidden.says(&["rank 1 called MPI_Abort"]).ok()), ["137", "7"]);
+    assert_eq!(sorted(&hidden.says(&["rank 1 called MPI_Abort with the code 7"]).ok()), ["137", "137"]);
 }
 
 #[test]
@@ -129,6 +131,8 @@ fn mpich_runs_through_mpiexec() {
     check_launcher(&nodes, &mpiexec);
     let own = nodes.ok(&format!("run --nodes 2 -- {mpiexec} -genvall printenv ALLOT_NODE"));
     assert_eq!(sorted(&own), ["n1", "n2"]);
+    let elsewhere = nodes.output(&format!("run --nodes 2 -- {mpiexec} -hosts 10.99.0.1,10.99.0.3 true"));
+    assert_ne!(elsewhere.says(&["is not in this gang"]).code, Some(0));
 }
 
 #[test]
@@ -136,6 +140,8 @@ fn mpich_runs_through_mpiexec() {
 fn open_mpi_runs_through_mpirun_and_fails_without_it() {
     let (nodes, mpirun) = with_programs("ALLOT_OPEN_MPI", "openmpi");
     check_launcher(&nodes, &mpirun);
+    let alone = nodes.ok(&format!("run --cpu 1 --file sum -- {mpirun} ./sum"));
+    assert!(alone.starts_with("rank 0 of 1 "), "{alone}");
     let direct = nodes.output("run --nodes 2 -- ./sum").says(&["start_this_with_open_mpis_mpirun"]);
     assert!(direct.code != Some(0) && direct.stdout.is_empty(), "{direct:#?}");
 }

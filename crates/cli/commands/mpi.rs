@@ -7,12 +7,13 @@ use std::process::ExitCode;
 
 use allot_api::{StepSpec, TaskFilter};
 use allot_model::JobRef;
-use allot_mpi::launcher::{self, Kind};
+use allot_mpi::launcher::{self, Caller, Kind};
 use allot_mpi::pmi;
 use anyhow::{Context, Result, ensure};
 
 use crate::connection::connect;
 use crate::session::{self, Streams};
+use crate::show::print_error;
 
 /// The programs that MPI runs inside a gang
 #[derive(clap::Args)]
@@ -56,14 +57,27 @@ impl Mpi {
                 pmi::serve(socket.into(), &config, &report).await?;
                 Ok(ExitCode::SUCCESS)
             }
-            Role::Rsh { kind, host, words } => start_daemon(launcher::plan(kind, &host, &words)?).await,
-            Role::Daemon { kind, script } => launcher::run_daemon(kind, &script).await,
+            Role::Rsh { kind, host, words } => {
+                let caller = Caller::new(kind);
+                let code = start_daemon(kind, &host, &words).await.unwrap_or_else(|error| {
+                    print_error(&error);
+                    ExitCode::FAILURE
+                });
+                if code != ExitCode::SUCCESS {
+                    caller.abandon();
+                }
+                Ok(code)
+            }
+            Role::Daemon { kind, script } => {
+                launcher::run_daemon(kind, &script).await.map(|()| ExitCode::SUCCESS)
+            }
             Role::Rank { command } => Err(launcher::run_rank(&command)),
         }
     }
 }
 
-async fn start_daemon(plan: launcher::Plan) -> Result<ExitCode> {
+async fn start_daemon(kind: Kind, host: &str, words: &[String]) -> Result<ExitCode> {
+    let plan = launcher::plan(kind, host, words)?;
     let job: JobRef = std::env::var("ALLOT_JOB_ID").context("cannot read ALLOT_JOB_ID")?.parse()?;
     let client = connect()?;
     let mut tasks = client.attempts(job, &TaskFilter { group: None, index: Some(plan.index) }).await?;

@@ -8,4 +8,4 @@ pub mod launcher;
 pub mod pmi;
 mod setup;
 
-pub use setup::{Peer, Setup, is_launcher};
+pub use setup::{Peer, Setup, is_launcher, variables_alone};

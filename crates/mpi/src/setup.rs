@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::ffi::OsString;
+use std::net::IpAddr;
 use std::path::Path;
 
 use crate::launcher::{HOST_PREFIX, MEMBERS_VARIABLE, NEEDS_MPIRUN};
@@ -9,6 +10,40 @@ use crate::launcher::{HOST_PREFIX, MEMBERS_VARIABLE, NEEDS_MPIRUN};
 const MEMBERS_FILE: &str = "mpi-members";
 const HYDRA_HOSTS: &str = "mpich-hosts";
 const OPEN_MPI_HOSTS: &str = "open-mpi-hosts";
+
+/// Open MPI 4 reads the names with `OMPI_`. Open MPI 5 has another runtime, which reads those with `PRTE_`.
+const OPEN_MPI: [(&str, &str); 10] = [
+    // Other nodes get these values too, so they name `allot` without its path.
+    ("OMPI_MCA_plm_rsh_agent", "allot mpi rsh open-mpi"),
+    ("PRTE_MCA_plm_ssh_agent", "allot mpi rsh open-mpi"),
+    ("OMPI_MCA_orte_fork_agent", "allot mpi rank"),
+    ("PRTE_MCA_odls_base_exec_agent", "allot mpi rank"),
+    ("OMPI_MCA_plm_rsh_no_tree_spawn", "1"),
+    ("PRTE_MCA_plm_ssh_no_tree_spawn", "1"),
+    // A daemon that detached would leave its step, and its errors would be lost.
+    ("OMPI_MCA_orte_leave_session_attached", "1"),
+    ("OMPI_MCA_if_base_do_not_resolve", "1"),
+    // Members may have one host name. Their files of shared memory would then have the same names, which crashes the
+    // ranks, and Open MPI 5's hierarchical collectives would hang.
+    ("OMPI_MCA_shmem", "sysv"),
+    ("OMPI_MCA_coll_han_priority", "0"),
+];
+
+const OPEN_MPI_PLACEMENT: [(&str, &str); 4] = [
+    // The ranks of every job on a node would be bound to the same first cores.
+    ("OMPI_MCA_hwloc_base_binding_policy", "none"),
+    ("PRTE_MCA_hwloc_default_binding_policy", "none"),
+    // `-n` may exceed the CPUs, as with MPICH. Without `slot`, the leader would get every rank.
+    ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
+    ("PRTE_MCA_rmaps_default_mapping_policy", "slot:oversubscribe"),
+];
+
+/// What tells Open MPI the size of a task that is in no gang, unless its job sets these.
+pub fn variables_alone(cpus: u64) -> Vec<(&'static str, OsString)> {
+    let slots = ["OMPI_MCA_orte_set_default_slots", "PRTE_MCA_prte_set_default_slots"];
+    let slots = slots.map(|name| (name, cpus.to_string().into()));
+    OPEN_MPI_PLACEMENT.map(|(name, value)| (name, value.into())).into_iter().chain(slots).collect()
+}
 
 /// Whether the command's program starts MPI ranks.
 pub fn is_launcher(command: &[String]) -> bool {
@@ -27,6 +62,10 @@ pub struct Peer {
 impl Peer {
     fn slots(&self) -> u64 {
         self.millicores.div_ceil(1000).max(1)
+    }
+
+    fn is_on_loopback(&self) -> bool {
+        self.address == "localhost" || self.address.parse().is_ok_and(|address: IpAddr| address.is_loopback())
     }
 }
 
@@ -81,23 +120,19 @@ impl Setup<'_> {
             // The launcher passes the variables on, without those that describe the leader.
             ("HYDRA_ENV", "none".into()),
         ];
-        // Each setting has one name in Open MPI 4, and another in the runtime of Open MPI 5. Other nodes get these
-        // values too, so they name `allot` without its path.
-        let open_mpi: [(_, _, OsString); 7] = [
+        let size = self.peers.len().to_string().into();
+        let own = [
             ("OMPI_MCA_orte_default_hostfile", "PRTE_MCA_prte_default_hostfile", file(OPEN_MPI_HOSTS)),
-            ("OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent", "allot mpi rsh open-mpi".into()),
-            ("OMPI_MCA_orte_fork_agent", "PRTE_MCA_prte_fork_agent", "allot mpi rank".into()),
-            ("OMPI_MCA_plm_rsh_no_tree_spawn", "PRTE_MCA_plm_ssh_no_tree_spawn", "1".into()),
-            // A daemon that detached would leave its step, and its errors would be lost.
-            ("OMPI_MCA_orte_leave_session_attached", "PRTE_MCA_prte_leave_session_attached", "1".into()),
-            ("OMPI_MCA_plm_rsh_num_concurrent", "PRTE_MCA_plm_ssh_num_concurrent", self.size()),
-            ("OMPI_MCA_if_base_do_not_resolve", "PRTE_MCA_prte_if_base_do_not_resolve", "1".into()),
+            // Each daemon's step lasts as long as the program, so all must be allowed at once.
+            ("OMPI_MCA_plm_rsh_num_concurrent", "PRTE_MCA_plm_ssh_num_concurrent", size),
         ];
+        variables.extend(own.into_iter().flat_map(|(old, new, value)| [(old, value.clone()), (new, value)]));
         variables
-            .extend(open_mpi.into_iter().flat_map(|(old, new, value)| [(old, value.clone()), (new, value)]));
-        // Open MPI would bind the ranks of every job on a node to the same first cores.
-        variables.push(("OMPI_MCA_hwloc_base_binding_policy", "none".into()));
-        variables.push(("OMPI_MCA_rmaps_base_oversubscribe", "1".into()));
+            .extend(OPEN_MPI.iter().chain(&OPEN_MPI_PLACEMENT).map(|(name, value)| (*name, value.into())));
+        // On a machine with no network, members could otherwise not reach each other.
+        if self.peers.iter().all(Peer::is_on_loopback) {
+            variables.push(("OMPI_MCA_btl_tcp_if_include", "lo".into()));
+        }
         if self.peers.len() > 1 {
             variables.push((NEEDS_MPIRUN.0, NEEDS_MPIRUN.1.into()));
         }
@@ -106,10 +141,6 @@ impl Setup<'_> {
             variables.push(("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1".into()));
         }
         variables
-    }
-
-    fn size(&self) -> OsString {
-        self.peers.len().to_string().into()
     }
 }
 

@@ -1,10 +1,11 @@
 //! Gives a gang's member what MPI programs and their launchers look for.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::path::Path;
 
 pub use allot_mpi::Peer;
-use allot_mpi::{Setup, is_launcher, pmi};
+use allot_mpi::{Setup, is_launcher, pmi, variables_alone};
 
 use crate::protocol::{Pmi, ProcessSpec};
 
@@ -17,6 +18,13 @@ pub struct Member<'a> {
     pub program: &'a Path,
     pub attempt_dir: &'a Path,
     pub is_leader_only: bool,
+}
+
+/// Without this, `mpirun` in a task of its own would start a rank for each of the machine's cores.
+pub fn prepare_alone(cpus: u64, spec: &mut ProcessSpec) {
+    if is_launcher(&spec.command) {
+        add_defaults(spec, variables_alone(cpus));
+    }
 }
 
 pub fn prepare(member: &Member, spec: &mut ProcessSpec) {
@@ -39,7 +47,11 @@ pub fn prepare(member: &Member, spec: &mut ProcessSpec) {
         spec.account.as_ref().map_or(rustix::process::geteuid().as_raw(), |account| account.uid) == 0;
     let setup = Setup { rank, peers, program, dir: member.attempt_dir, is_root };
     spec.extras.files.extend(setup.files());
-    for (name, value) in setup.variables() {
+    add_defaults(spec, setup.variables());
+}
+
+fn add_defaults(spec: &mut ProcessSpec, variables: Vec<(&str, OsString)>) {
+    for (name, value) in variables {
         spec.env.entry(name.into()).or_insert(value);
     }
 }

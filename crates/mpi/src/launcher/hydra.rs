@@ -6,10 +6,8 @@
 
 use std::env;
 use std::net::Ipv4Addr;
-use std::os::unix::process::ExitStatusExt;
-use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tokio::io::{self, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::process::Command;
@@ -23,7 +21,7 @@ const CONTROL_OPTION: &str = "--control-port ";
 const FIRST_OPTION: &[u8] = b"--version\0";
 const MAX_HEADER: usize = 512;
 
-pub async fn run_proxy(script: &str, relocation: &Relocation) -> Result<ExitCode> {
+pub async fn run_proxy(script: &str, relocation: &Relocation) -> Result<()> {
     let (before, control) = script.split_once(CONTROL_OPTION).context("mpiexec named no control port")?;
     let (control, after) = control.split_once(' ').unwrap_or((control, ""));
     let port: u16 =
@@ -49,6 +47,7 @@ pub async fn run_proxy(script: &str, relocation: &Relocation) -> Result<ExitCode
         _ = proxy.wait() => None,
     };
     drop(listener);
+    let has_connected = accepted.is_some();
     if let Some(mut connection) = accepted {
         connection.set_nodelay(true).and(mpiexec.set_nodelay(true))?;
         let ((mut from_proxy, mut to_proxy), (from_mpiexec, mut to_mpiexec)) =
@@ -72,8 +71,9 @@ pub async fn run_proxy(script: &str, relocation: &Relocation) -> Result<ExitCode
         let _ = try_join!(up, down);
     }
     let status = proxy.wait().await?;
-    let code = status.code().or(status.signal().map(|signal| 128 + signal));
-    Ok(code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
+    // A proxy that has connected reports to `mpiexec` by itself.
+    ensure!(has_connected, "the proxy of mpiexec did not start ({status})");
+    Ok(())
 }
 
 /// Relays the first message, which is a header, a count, and that many strings, each after its length. What does not

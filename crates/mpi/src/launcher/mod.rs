@@ -11,12 +11,12 @@ mod hydra;
 mod open_mpi;
 
 use std::collections::BTreeMap;
-use std::process::ExitCode;
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use environment::{Relocation, variable};
 pub use open_mpi::run_rank;
+use rustix::process::{Pid, Signal, getppid, kill_process};
 
 /// A host is this and the member's rank.
 pub(crate) const HOST_PREFIX: &str = "member-";
@@ -50,6 +50,25 @@ impl FromStr for Kind {
     }
 }
 
+/// The `mpirun` or `mpiexec` that has started this process.
+pub struct Caller {
+    kind: Kind,
+    pid: Option<Pid>,
+}
+
+impl Caller {
+    pub fn new(kind: Kind) -> Self {
+        Self { kind, pid: getppid() }
+    }
+
+    /// Call this if the daemon has failed. Hydra would wait for it for ever.
+    pub fn abandon(self) {
+        if let Some(pid) = self.pid.filter(|_| self.kind == Kind::Hydra && getppid() == self.pid) {
+            let _ = kill_process(pid, Signal::TERM);
+        }
+    }
+}
+
 /// A step in a member of the caller's gang.
 pub struct Plan {
     pub group: u32,
@@ -74,7 +93,7 @@ pub fn plan(kind: Kind, host: &str, words: &[String]) -> Result<Plan> {
 }
 
 /// Runs the launcher's daemon in this member, with the variables that [`plan`] has passed on.
-pub async fn run_daemon(kind: Kind, script: &str) -> Result<ExitCode> {
+pub async fn run_daemon(kind: Kind, script: &str) -> Result<()> {
     let relocation = Relocation::of_step()?;
     match kind {
         Kind::Hydra => hydra::run_proxy(script, &relocation).await,

@@ -23,7 +23,8 @@ const RANKS: [&str; 4] = [
 
 /// Returns only if it fails.
 pub fn become_daemon(script: &str, relocation: &Relocation) -> Error {
-    let mut shell = relocation.shell(script);
+    // Open MPI 5 has no variable that keeps its daemon in the step.
+    let mut shell = relocation.shell(&script.replacen(" --daemonize ", " ", 1));
     // A daemon that does not find the directory of `mpirun` starts its ranks in `HOME`.
     let workdir = relocation.workdir().filter(|path| Path::new(path).is_dir());
     shell.env(SAVED_HOME, env::var_os("HOME").unwrap_or_default());

@@ -52,7 +52,9 @@ pub fn key_from_environment() -> Result<Vec<u8>> {
     Ok(hex::decode(std::env::var(KEY_VARIABLE).with_context(|| format!("cannot read {KEY_VARIABLE}"))?)?)
 }
 
-/// Serves one program after another, until the socket closes. `report` gets the lines for the task's log.
+/// Serves one program after another, until the socket closes, as MPICH has it do after one that succeeds.
+///
+/// `report` gets the lines for the task's log.
 pub async fn serve(socket: UnixStream, config: &Config, report: &dyn Fn(&str)) -> Result<()> {
     let mut client = Client::new(socket)?;
     let listener = if config.rank == 0 { Some(hub::listen(config.hub.1)?) } else { None };
@@ -70,6 +72,11 @@ pub async fn serve(socket: UnixStream, config: &Config, report: &dyn Fn(&str)) -
         }
     }
     Ok(())
+}
+
+enum Ending {
+    Finalized,
+    Aborted,
 }
 
 /// This rank's part in one run of an MPI program.
@@ -115,12 +122,14 @@ impl Program<'_> {
             served
         };
         // The task may end as soon as it has its answer, so the hub finishes first.
-        tokio::join!(rank, hub).0?;
-        self.client.reply("finalize_ack").await
+        match tokio::join!(rank, hub).0? {
+            Ending::Finalized => self.client.reply("finalize_ack").await,
+            Ending::Aborted => Ok(()),
+        }
     }
 
-    /// Answers requests until `finalize`.
-    async fn answer(&mut self, link: &mut Link, report: &dyn Fn(&str)) -> Result<()> {
+    /// Answers requests until `finalize` or `abort`.
+    async fn answer(&mut self, link: &mut Link, report: &dyn Fn(&str)) -> Result<Ending> {
         let Config { rank, size, .. } = *self.config;
         // Each member counts as a machine, since it has its own directory and sees only its own GPUs.
         let mut values = Values::from([("PMI_process_mapping".into(), format!("(vector,(0,{size},1))"))]);
@@ -176,9 +185,16 @@ impl Program<'_> {
                         // With the hub's answer, this task's end cannot overtake the message.
                         let _ = link.receive::<Down>().await;
                     }
-                    return Ok(());
+                    return Ok(Ending::Finalized);
                 }
-                ("abort", ..) => bail!("rank {rank} called MPI_Abort"),
+                ("abort", ..) => {
+                    let code = request.get("exitcode").unwrap_or("1");
+                    // The task may end with its program, and this server with the task, so the line comes first.
+                    report(&format!("MPI: rank {rank} called MPI_Abort with the code {code}"));
+                    // MPICH expects to be killed, and would otherwise return from the call.
+                    self.client.end_program(Duration::ZERO).await;
+                    return Ok(Ending::Aborted);
+                }
                 ("spawn", ..) => "spawn_result rc=-1".into(),
                 ("publish_name", ..) => "publish_result rc=-1 msg=needs_mpiexec".into(),
                 ("unpublish_name", ..) => "unpublish_result rc=-1 msg=needs_mpiexec".into(),
