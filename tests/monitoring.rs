@@ -27,6 +27,8 @@ fn after_a_preemption() -> (Cluster, String) {
     );
     cluster.await_tasks(cluster.submit("-q batch -n 2", "sleep 3600"), 2, "running");
     cluster.await_tasks(cluster.submit("-q prod -n 3", "sleep 3600"), 1, "running");
+    // Counters with labels appear at their first use.
+    cluster.ok("exec 2 -- echo step");
     eventually("the queues' figures are new", || {
         cluster.metric("s1", r#"allot_queue_usage{queue="root.prod",pool="default",resource="cpu"}"#) == 1.0
     });

@@ -68,6 +68,7 @@ fn a_task_runs_again_only_if_it_has_read_nothing() {
 }
 
 #[test]
+#[ignore = "slow; .ci/run runs it"]
 fn a_task_that_is_moved_off_its_node_fails_if_it_has_read() {
     let cluster = Cluster::start(1, "").with_agents(2, 2);
     let run = |script: &str| {
