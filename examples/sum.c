@@ -15,8 +15,11 @@ int main(int argc, char **argv) {
     MPI_Allreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
     printf("rank %d of %d on %s: the sum is %d\n", rank, size, node ? node : "this machine", sum);
 
-    /* Over TCP, MPICH 4.0 with UCX can hang if one rank finalizes while another is still in its last call. */
-    MPI_Barrier(MPI_COMM_WORLD);
+    /* Over TCP, MPICH 4.0 with UCX can hang in MPI_Finalize. It does not if every rank has sent to every other, and all
+       have left their last call. */
+    int *unused = calloc(2 * size, sizeof(int));
+    MPI_Alltoall(unused, 1, MPI_INT, unused + size, 1, MPI_INT, MPI_COMM_WORLD);
+    free(unused);
     sleep(1);
     MPI_Finalize();
     return 0;

@@ -52,7 +52,7 @@ pub fn key_from_environment() -> Result<Vec<u8>> {
     Ok(hex::decode(std::env::var(KEY_VARIABLE).with_context(|| format!("cannot read {KEY_VARIABLE}"))?)?)
 }
 
-/// Serves one program after another, until the socket closes, as MPICH has it do after one that succeeds.
+/// Serves one program after another, until the socket closes.
 ///
 /// `report` gets the lines for the task's log.
 pub async fn serve(socket: UnixStream, config: &Config, report: &dyn Fn(&str)) -> Result<()> {
