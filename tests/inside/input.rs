@@ -109,6 +109,20 @@ fn input_that_cannot_be_delivered_is_not_an_empty_input() {
 }
 
 #[test]
+fn a_job_with_input_cannot_grow_and_is_not_offered_a_retry() {
+    let cluster = Cluster::with_cpus(2);
+    let (reader, writer) = pipe().unwrap();
+    let client = cluster.call("run").sh("echo started; cat").stdin(reader).spawn();
+    eventually("the task has started", || !client.stdout().is_empty());
+    cluster.output("update 1 --count 2").refused(&["standard input"]);
+    drop(writer);
+    client.finish().ok();
+
+    let gang = cluster.shell("seq 3 | allot run --count 2 --gang -- sh -c '! read x'").output().exits(1);
+    assert!(gang.stderr.contains("allot logs") && !gang.stderr.contains("allot retry"), "{gang:?}");
+}
+
+#[test]
 fn a_gangs_leader_gets_the_input_and_every_step_gets_a_copy() {
     let cluster = Cluster::with_cpus(2);
     let counts = |line: &str| {

@@ -55,8 +55,11 @@ pub async fn report_failures(client: &Client, job: &JobView, quote: bool) -> Res
     }
     if job.tasks.total() > 1 && !failed.is_empty() {
         let id = job.id;
-        let no_rerun =
-            client.spec(&id.into()).await.is_ok_and(|spec| spec.groups.iter().any(|group| group.no_rerun));
+        // A retry would not get the job's standard input.
+        let no_rerun = client
+            .spec(&id.into())
+            .await
+            .is_ok_and(|spec| spec.stdin().needs_client() || spec.groups.iter().any(|group| group.no_rerun));
         let retry =
             if no_rerun { String::new() } else { format!(", and `allot retry {id}` runs them again") };
         note!("`allot logs {id} --failed` shows all that they printed{retry}");

@@ -167,7 +167,7 @@ pub enum UpdateError {
     #[error("a gang's tasks share one fate")]
     Gang,
     #[error(
-        "its count is fixed by its sweep, its gang, the files that it keeps from a workdir, or a group that goes with it index by index or takes its outputs"
+        "its count is fixed by its sweep, its gang, its terminal or standard input, the files that it keeps from a workdir, or a group that goes with it index by index or takes its outputs"
     )]
     CountIsFixed,
     #[error("{0} of its tasks have been started or cancelled already")]

@@ -109,6 +109,7 @@ impl State {
             || group.after_each.is_some()
             || job.after_each.is_some()
             || spec.gang_of(position).is_some()
+            || spec.stdin().needs_client()
             || spec.groups.iter().any(|other| other.after_each == Some(position))
             || spec.groups.iter().any(|other| other.outputs_of.contains(&position))
             || self.jobs.all().range(job.id..).any(|(_, other)| other.after_each == Some(job.id));
