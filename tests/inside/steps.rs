@@ -19,6 +19,7 @@ fn a_command_runs_in_the_task_with_its_own_output_and_exit_code() {
     assert_eq!(output.stdout, format!("{job} task step\n{}\n", cluster.home.root().display()));
     assert_eq!(output.stderr, "oops\n");
     assert!(exec("--workdir inner", "pwd").ok().ends_with("/inner\n"));
+    exec("--workdir missing", "pwd").exits(1).says(&["missing"]);
     exec("", "kill -TERM $$").exits(143);
     cluster.output(&format!("exec {job} -- no-such-program")).exits(127).says(&["no-such-program"]);
     cluster.call(&format!("exec {job} -- yes")).into_closed_pipe().output().exits(141);

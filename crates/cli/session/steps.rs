@@ -161,8 +161,10 @@ async fn forward(first: Option<Signal>, signals: &mut StopSignals, controls: &[S
 
 /// Prints the failures that an exit code does not explain, and returns the highest code.
 fn report(tasks: &[TaskAttempt], ends: &[(AttemptId, StepEnd)]) -> u8 {
-    let code =
-        |step: &StepEnd| shell_code(step.end).unwrap_or(DISCONNECTED_CODE).max(step.with_attempt.into());
+    let code = |step: &StepEnd| {
+        let otherwise = if matches!(step.end, End::CouldNotStart(_)) { 1 } else { DISCONNECTED_CODE };
+        shell_code(step.end).unwrap_or(otherwise).max(step.with_attempt.into())
+    };
     let is_plain = |step: &StepEnd| {
         !step.with_attempt && matches!(step.end, End::Exited(_) | End::Signalled(_) | End::CouldNotStart(_))
     };
