@@ -90,9 +90,11 @@ fn the_terminal_is_restored_however_the_session_ends() {
         cluster.await_tasks(run, 1, "cancelled");
     }
 
-    let mut terminal = shell(&cluster, &exec);
-    signal(terminal.pid(), Signal::USR1);
-    assert_eq!(terminal.finish().signal(), Some(Signal::USR1.as_raw()));
+    for fatal in [Signal::USR1, Signal::IO, Signal::POWER] {
+        let mut terminal = shell(&cluster, &exec);
+        signal(terminal.pid(), fatal);
+        assert_eq!(terminal.finish().signal(), Some(fatal.as_raw()));
+    }
 
     let mut terminal = shell(&cluster, &exec);
     terminal.press("~\x1a");

@@ -1,5 +1,6 @@
 //! Puts the user's terminal in raw mode, and restores it however the program ends.
 
+use std::ffi::c_int;
 use std::io;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
@@ -7,14 +8,29 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::stdio::stdin;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcsetattr};
-use signal_hook::consts::{
-    SIGABRT, SIGALRM, SIGPROF, SIGQUIT, SIGSYS, SIGTRAP, SIGUSR1, SIGUSR2, SIGVTALRM, SIGXCPU, SIGXFSZ,
-};
-use signal_hook::low_level::{emulate_default_handler, register};
 
-/// The signals that end a program without unwinding, less those that [`RawMode`]'s owner catches.
-const FATAL_SIGNALS: [i32; 11] =
-    [SIGABRT, SIGALRM, SIGPROF, SIGQUIT, SIGSYS, SIGTRAP, SIGUSR1, SIGUSR2, SIGVTALRM, SIGXCPU, SIGXFSZ];
+/// The signals that end a program without unwinding, less those that [`RawMode`]'s owner catches. Every real-time
+/// signal does so too.
+const FATAL_SIGNALS: [c_int; 18] = [
+    libc::SIGABRT,
+    libc::SIGALRM,
+    libc::SIGBUS,
+    libc::SIGFPE,
+    libc::SIGILL,
+    libc::SIGIO,
+    libc::SIGPROF,
+    libc::SIGPWR,
+    libc::SIGQUIT,
+    libc::SIGSEGV,
+    libc::SIGSTKFLT,
+    libc::SIGSYS,
+    libc::SIGTRAP,
+    libc::SIGUSR1,
+    libc::SIGUSR2,
+    libc::SIGVTALRM,
+    libc::SIGXCPU,
+    libc::SIGXFSZ,
+];
 
 // These are static because a signal handler and the panic hook read them.
 static ORIGINAL: OnceLock<Termios> = OnceLock::new();
@@ -79,14 +95,25 @@ fn restore_at_death() -> io::Result<()> {
         restore();
         report(panic);
     }));
-    for signal in FATAL_SIGNALS {
-        let handler = move || {
-            restore();
-            let _ = emulate_default_handler(signal);
+    // signal-hook takes neither the signals of a crash nor those whose default action it does not know.
+    for signal in FATAL_SIGNALS.into_iter().chain(libc::SIGRTMIN()..=libc::SIGRTMAX()) {
+        // SAFETY: Zeroes are a valid `sigaction`. The handler is async-signal-safe, since it only reads atomics,
+        // makes one ioctl and raises a signal.
+        let outcome = unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            action.sa_sigaction = restore_and_die as extern "C" fn(c_int) as usize;
+            action.sa_flags = libc::SA_RESETHAND | libc::SA_ONSTACK;
+            libc::sigaction(signal, &action, std::ptr::null_mut())
         };
-        // SAFETY: The handler is async-signal-safe. `restore` reads atomics and makes one ioctl, and
-        // `emulate_default_handler` is documented as safe in a handler.
-        unsafe { register(signal, handler) }?;
+        if outcome != 0 {
+            return Err(io::Error::last_os_error());
+        }
     }
     Ok(())
+}
+
+/// The signal has its default action again by now.
+extern "C" fn restore_and_die(signal: c_int) {
+    restore();
+    let _ = signal_hook::low_level::raise(signal);
 }
