@@ -147,6 +147,36 @@ fn a_task_controls_its_own_job_and_its_descendants_and_only_reads_its_owners_oth
 }
 
 #[test]
+fn a_printed_credential_is_hidden_from_readers_who_may_not_work_inside_the_job() {
+    let cluster = Cluster::with_cpus(1);
+    cluster.apply_queues("[queue.'root.default']\nadmin = ['bob']");
+    let (ana, bob) = (cluster.user("ana"), cluster.user("bob"));
+    let (_, sibling) = start_task(&ana, "sibling", "");
+    let digest = "e".repeat(64);
+    let job = ana.submit("--cpu 0.1", &format!("echo $ALLOT_TOKEN {digest}; exec sleep 600"));
+    let logs = format!("logs {job}");
+    let printed = eventually_some("it prints", || Some(ana.ok(&logs)).filter(|log| log.ends_with('\n')));
+    assert_is_user(
+        &ana.with_env("ALLOT_TOKEN", printed.split(' ').next().unwrap()).ok("whoami --json"),
+        "ana",
+    );
+
+    let masked = format!("allot_task_{job}.0.0.1_{} {digest}\n", "*".repeat(64));
+    for reader in [&bob, &sibling] {
+        assert_eq!(reader.ok(&logs), masked);
+        // These start within the id, the tag and the digest.
+        for offset in [12, 20, 100] {
+            for query in [format!("stdout={offset}"), format!("tail={}", masked.len() - offset)] {
+                let request = format!("GET /api/v1/jobs/{job}/logs?{query}");
+                let sent = http_send(&cluster.address("s1"), &request, &[&bearer(reader)], "").unwrap();
+                let log: Value = serde_json::from_str(&http_reply(sent).unwrap().2).unwrap();
+                assert_eq!(log["stdout"]["text"], masked[offset..], "{query}");
+            }
+        }
+    }
+}
+
+#[test]
 fn a_task_submits_with_files_and_with_no_more_than_a_users_rights_and_its_jobs_secrets() {
     let cluster = Cluster::with_cpus(1);
     cluster.apply_queues("[queue.'root.default']\n[queue.'root.closed']\nsubmit = ['bob']");

@@ -4,6 +4,7 @@
 //! and if that fails, from what the cluster has of it. A read names its offsets, so it keeps no state on a server, and
 //! can be repeated on another.
 
+mod masking;
 mod reading;
 mod stored;
 
@@ -82,7 +83,6 @@ impl Caller {
     /// Returns one chunk for each read. `attached` says that the caller is the reader that the job's attached
     /// tasks wait for.
     pub async fn read_logs(&self, job: JobId, reads: Vec<LogRead>, attached: bool) -> Result<Vec<LogChunk>> {
-        let server = self.server();
         let job = self.managed_job(&job.into()).await?;
         if job.spec.driven {
             return Err(Error::failed_precondition(format!(
@@ -98,18 +98,26 @@ impl Caller {
             return Err(Error::invalid_argument(format!("more than {READS_IN_A_CALL} reads in one call")));
         }
         if attached && reads.is_empty() {
-            server.announce_reader(&job).await;
+            self.server().announce_reader(&job).await;
         }
+        let mut chunks = self.read_chunks(&job, &reads, attached).await?;
+        if self.check_may_enter(&job).is_err() {
+            self.mask_credentials(&job, &reads, &mut chunks).await;
+        }
+        Ok(chunks)
+    }
+
+    async fn read_chunks(&self, job: &Job, reads: &[LogRead], attached: bool) -> Result<Vec<LogChunk>> {
         // The state is read before the nodes are. So if the state says that an attempt has ended, the node
         // already has the attempt's last byte.
         let mut chunks = Vec::new();
         let mut open = Vec::new();
         let mut has_values = true;
         for (position, read) in reads.iter().enumerate() {
-            let (mut chunk, remote) = locate(&job, position, read)?;
+            let (mut chunk, remote) = locate(job, position, read)?;
             if read.with_values && has_values && chunk.status != LogStatus::Pending {
                 // A finished job's list may have been evicted.
-                let values = server.values_of(&job, read.task.0, read.task.1).await;
+                let values = self.server().values_of(job, read.task.0, read.task.1).await;
                 has_values = values.is_ok();
                 chunk.values = truncate_values(values.unwrap_or_default());
             }
@@ -117,13 +125,13 @@ impl Caller {
             open.extend(remote);
         }
 
-        let mut reading = Reading::new(self, &job, chunks);
+        let mut reading = Reading::new(self, job, chunks);
         if !attached {
             open = reading.read_whole_logs(open).await;
         }
         let failed = reading.read_from_nodes(open, attached).await?;
         if !failed.is_empty() {
-            self.check_not_expired(&job)?;
+            self.check_not_expired(job)?;
             reading.fall_back_to_cluster(failed).await?;
         }
         Ok(reading.chunks)
