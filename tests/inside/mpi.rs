@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::process::Command;
 
-use crate::harness::{Client, Cluster, Running, eventually_some, shipped};
+use crate::harness::{Client, Cluster, Running, eventually, eventually_some, shipped};
 
 /// The cluster of `two-nodes.sh`, whose tasks run under accounts of their own. It acts as its admin's client.
 pub struct TwoNodes {
@@ -104,6 +104,26 @@ fn check_launcher(nodes: &TwoNodes, mpirun: &str) {
     let script = format!("export EXPORTED=$PWD/x; {mpirun} sh -c '{describe}'");
     assert_eq!(sorted(&run("--gang-size 4 --leader-only", &script).ok()), ["0", "1", "2", "3"]);
 
+    // Fewer ranks than CPUs are spread over the members, and the ranks of a member share its CPUs.
+    let size = "echo $RANK/$WORLD_SIZE $ALLOT_RANK $LOCAL_RANK $OMP_NUM_THREADS $MKL_NUM_THREADS $GOMAXPROCS";
+    nodes.home.write("size", &format!("#!/bin/sh\n{size}\n"));
+    nodes.home.sh("chmod +x size");
+    let spread = nodes.ok(&format!("run --nodes 2 --cpu 2 -- {mpirun} -n 2 ./size"));
+    assert_eq!(sorted(&spread), ["0/2 0 0 2 2 2", "1/2 1 0 2 2 2"]);
+    let in_script = |script: String| run("--nodes 1 --cpu 2 --file size", &script).ok();
+    assert_eq!(sorted(&in_script(format!("{mpirun} ./size"))), ["0/2 0 0 1 1 1", "1/2 0 1 1 1 1"]);
+    let exported = in_script(format!("OMP_NUM_THREADS=2 {mpirun} ./size"));
+    assert_eq!(sorted(&exported), ["0/2 0 0 2 2 1", "1/2 0 1 2 2 1"]);
+
+    // Each rank saves its work when it is warned, and the launcher's own processes survive the warning.
+    let warned =
+        "trap 'trap \"\" USR1; sleep 1; echo saved; exit 0' USR1; echo ready; while :; do sleep 0.1; done";
+    nodes.call(&format!("submit --key warned --nodes 2 -- {mpirun} sh -c")).args([warned]).output().ok();
+    eventually("both ranks run", || nodes.output("logs warned").stdout.matches("ready").count() == 2);
+    nodes.output("signal warned USR1 --to all").exits(0);
+    nodes.output("wait warned").exits(0);
+    assert_eq!(nodes.output("logs warned").stdout.matches("saved").count(), 2);
+
     let in_every_member = run("--nodes 2", &format!("{mpirun} bin/sum")).says(&["--leader-only"]);
     assert!(in_every_member.code != Some(0) && in_every_member.stdout.matches("rank 0 ").count() <= 1);
     nodes.output(&format!("run --nodes 2 --file fail -- {mpirun} ./fail abort")).exits(7);
@@ -140,6 +160,8 @@ fn mpich_runs_through_mpiexec() {
 fn open_mpi_runs_through_mpirun_and_fails_without_it() {
     let (nodes, mpirun) = with_programs("ALLOT_OPEN_MPI", "openmpi");
     check_launcher(&nodes, &mpirun);
+    nodes.home.sh("cp sum a.out");
+    assert_four_ranks_summed(&nodes.ok(&format!("run --nodes 2 --cpu 2 -- {mpirun} -np 4 a.out")), 1);
     let alone = nodes.ok(&format!("run --cpu 1 --file sum -- {mpirun} ./sum"));
     assert!(alone.starts_with("rank 0 of 1 "), "{alone}");
     let direct = nodes.output("run --nodes 2 -- ./sum").says(&["start_this_with_open_mpis_mpirun"]);

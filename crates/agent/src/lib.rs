@@ -66,7 +66,7 @@ mod task_accounts;
 mod transfer;
 mod uptime;
 
-pub use agent::run;
+pub use agent::{add_thread_counts, run};
 pub use config::Config;
 pub use keeper::{keep, stop_tasks};
 pub use remove::any as remove_tree;

@@ -39,8 +39,9 @@ enum Role {
         #[arg(allow_hyphen_values = true)]
         script: String,
     },
-    /// Run one rank of an Open MPI program
+    /// Run one rank of an MPI program
     Rank {
+        kind: Kind,
         #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
         command: Vec<OsString>,
     },
@@ -71,7 +72,9 @@ impl Mpi {
             Role::Daemon { kind, script } => {
                 launcher::run_daemon(kind, &script).await.map(|()| ExitCode::SUCCESS)
             }
-            Role::Rank { command } => Err(launcher::run_rank(&command)),
+            Role::Rank { kind, command } => {
+                Err(launcher::run_rank(kind, &command, allot_agent::add_thread_counts))
+            }
         }
     }
 }

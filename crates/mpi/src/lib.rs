@@ -7,5 +7,6 @@
 pub mod launcher;
 pub mod pmi;
 mod setup;
+mod slots;
 
-pub use setup::{Peer, Setup, is_launcher, variables_alone};
+pub use setup::{Peer, Setup, VARIABLES_FOR_ROOT, is_launcher, variables_alone};

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use crate::launcher::{HOST_PREFIX, MEMBERS_VARIABLE, NEEDS_MPIRUN};
+use crate::slots::slots;
 
 const MEMBERS_FILE: &str = "mpi-members";
 const HYDRA_HOSTS: &str = "mpich-hosts";
@@ -16,8 +17,8 @@ const OPEN_MPI: [(&str, &str); 10] = [
     // Other nodes get these values too, so they name `allot` without its path.
     ("OMPI_MCA_plm_rsh_agent", "allot mpi rsh open-mpi"),
     ("PRTE_MCA_plm_ssh_agent", "allot mpi rsh open-mpi"),
-    ("OMPI_MCA_orte_fork_agent", "allot mpi rank"),
-    ("PRTE_MCA_odls_base_exec_agent", "allot mpi rank"),
+    ("OMPI_MCA_orte_fork_agent", "allot mpi rank open-mpi"),
+    ("PRTE_MCA_odls_base_exec_agent", "allot mpi rank open-mpi"),
     ("OMPI_MCA_plm_rsh_no_tree_spawn", "1"),
     ("PRTE_MCA_plm_ssh_no_tree_spawn", "1"),
     // A daemon that detached would leave its step, and its errors would be lost.
@@ -37,6 +38,9 @@ const OPEN_MPI_PLACEMENT: [(&str, &str); 4] = [
     ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
     ("PRTE_MCA_rmaps_default_mapping_policy", "slot:oversubscribe"),
 ];
+
+/// Open MPI refuses to run as root without these.
+pub const VARIABLES_FOR_ROOT: [&str; 2] = ["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"];
 
 /// What tells Open MPI the size of a task that is in no gang, unless its job sets these.
 pub fn variables_alone(cpus: u64) -> Vec<(&'static str, OsString)> {
@@ -60,7 +64,7 @@ pub struct Peer {
 }
 
 impl Peer {
-    fn slots(&self) -> u64 {
+    fn cpus(&self) -> u64 {
         self.millicores.div_ceil(1000).max(1)
     }
 
@@ -74,12 +78,12 @@ pub struct Setup<'a> {
     pub rank: u32,
     /// The gang's members, by rank.
     pub peers: &'a [Peer],
+    /// The arguments of the member's program, if that is a launcher.
+    pub arguments: &'a [String],
     /// The `allot` program.
     pub program: &'a Path,
     /// The directory that will hold [`Self::files`].
     pub dir: &'a Path,
-    /// Whether the task runs as root, which Open MPI refuses unless it is told.
-    pub is_root: bool,
 }
 
 impl Setup<'_> {
@@ -92,12 +96,12 @@ impl Setup<'_> {
         let (mut members, mut hydra, mut open_mpi) = (String::new(), String::new(), String::new());
         let mut addresses = HashSet::new();
         let listed = if is_leader { self.peers.len() } else { 1 };
-        for (rank, peer) in self.peers.iter().enumerate().take(listed) {
+        let slots = slots(&Vec::from_iter(self.peers.iter().map(Peer::cpus)), self.arguments);
+        for (rank, (peer, slots)) in self.peers.iter().zip(slots).enumerate().take(listed) {
             // Both launchers merge hosts of one name, and members that share a node must each run their own ranks.
             let name = format!("{HOST_PREFIX}{rank}");
             // Hydra looks each name up, which may be slow for one that does not exist. A colon would end the name.
             let has_own_address = addresses.insert(&peer.address) && !peer.address.contains(':');
-            let slots = peer.slots();
             members += &format!("{} {} {}\n", peer.group, peer.index, peer.address);
             hydra += &format!("{}:{slots}\n", if has_own_address { &peer.address } else { &name });
             open_mpi +=
@@ -136,10 +140,6 @@ impl Setup<'_> {
         if self.peers.len() > 1 {
             variables.push((NEEDS_MPIRUN.0, NEEDS_MPIRUN.1.into()));
         }
-        if self.is_root {
-            variables.push(("OMPI_ALLOW_RUN_AS_ROOT", "1".into()));
-            variables.push(("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1".into()));
-        }
         variables
     }
 }
@@ -153,7 +153,7 @@ mod tests {
             |address: &str, index, millicores| Peer { address: address.into(), group: 0, index, millicores };
         let peers = [peer("n1", 4, 2000), peer("n1", 5, 100), peer("n2", 6, 1500), peer("fd00::1", 7, 0)];
         let setup =
-            Setup { rank, peers: &peers, program: "allot".as_ref(), dir: "/".as_ref(), is_root: false };
+            Setup { rank, peers: &peers, program: "allot".as_ref(), dir: "/".as_ref(), arguments: &[] };
         setup.files().into_iter().map(|(_, text)| text).collect()
     }
 

@@ -127,9 +127,7 @@ impl Launcher {
         env.insert("PWD".into(), pwd.unwrap_or_else(|| self.directory.work(id)).into());
         let min_output = if launch.attached { MIN_ATTACHED_OUTPUT } else { 0 };
         env.extend(assignment.secrets.variables_for(group));
-        // MPI's launchers start one rank for each CPU.
-        let threads = if allot_mpi::is_launcher(&launch.command) { 1 } else { cpus };
-        variables::add_thread_counts(&mut env, threads);
+        mpi::add_thread_counts(&mut env, cpus, launch, assignment.member.is_some());
         if let Some(credential) = &assignment.credential {
             variables::add_credential(
                 &mut env,

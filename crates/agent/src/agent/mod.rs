@@ -49,6 +49,7 @@ use self::reconnect::{NodeRevoked, Reconnector};
 use self::session::{ServerEvent, Session};
 use self::step_relay::StepRelay;
 use self::tools::{Access, Tools};
+pub use self::variables::add_thread_counts;
 use crate::cleanup::Cleaner;
 use crate::config::Config;
 use crate::directory::Directory;

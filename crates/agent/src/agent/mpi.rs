@@ -1,12 +1,15 @@
 //! Gives a gang's member what MPI programs and their launchers look for.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::Path;
 
+use allot_api::proto::Launch;
 pub use allot_mpi::Peer;
-use allot_mpi::{Setup, is_launcher, pmi, variables_alone};
+use allot_mpi::launcher::THREAD_DEFAULTS;
+use allot_mpi::{Setup, VARIABLES_FOR_ROOT, is_launcher, pmi, variables_alone};
 
+use super::variables::{self, Env};
 use crate::protocol::{Pmi, ProcessSpec};
 
 pub struct Member<'a> {
@@ -18,6 +21,27 @@ pub struct Member<'a> {
     pub program: &'a Path,
     pub attempt_dir: &'a Path,
     pub is_leader_only: bool,
+}
+
+/// Adds the thread counts. In a gang it also lists those that Allot chose, so that each rank can have its share.
+pub fn add_thread_counts(env: &mut Env, cpus: u64, launch: &Launch, is_member: bool) {
+    // Here the launcher starts its ranks by itself, one for each CPU.
+    if is_launcher(&launch.command) && !launch.leader_only {
+        return variables::add_thread_counts(env, 1);
+    }
+    let own = is_member.then(|| BTreeSet::from_iter(env.keys().cloned()));
+    variables::add_thread_counts(env, cpus);
+    let Some(own) = own else { return };
+    // The command may set a count to the same value, as in `-x NAME=2` or `-genv NAME 2`.
+    let line = launch.command.join(" ");
+    let is_set = |name| {
+        [format!("{name}="), format!("-env {name} "), format!("-genv {name} ")]
+            .iter()
+            .any(|it| line.contains(it))
+    };
+    let chosen = env.iter().filter(|(name, _)| !own.contains(*name) && !is_set(name.display()));
+    let list = Vec::from_iter(chosen.map(|(name, value)| format!("{}={}", name.display(), value.display())));
+    env.insert(THREAD_DEFAULTS.into(), list.join(" ").into());
 }
 
 /// Without this, `mpirun` in a task of its own would start a rank for each of the machine's cores.
@@ -43,14 +67,16 @@ pub fn prepare(member: &Member, spec: &mut ProcessSpec) {
     if is_launcher(&spec.command) && !member.is_leader_only {
         return;
     }
-    let is_root =
-        spec.account.as_ref().map_or(rustix::process::geteuid().as_raw(), |account| account.uid) == 0;
-    let setup = Setup { rank, peers, program, dir: member.attempt_dir, is_root };
+    let arguments = if is_launcher(&spec.command) { spec.command[1..].to_vec() } else { Vec::new() };
+    let setup = Setup { rank, peers, program, dir: member.attempt_dir, arguments: &arguments };
     spec.extras.files.extend(setup.files());
     add_defaults(spec, setup.variables());
 }
 
-fn add_defaults(spec: &mut ProcessSpec, variables: Vec<(&str, OsString)>) {
+fn add_defaults(spec: &mut ProcessSpec, mut variables: Vec<(&str, OsString)>) {
+    if spec.account.as_ref().map_or(rustix::process::geteuid().as_raw(), |account| account.uid) == 0 {
+        variables.extend(VARIABLES_FOR_ROOT.map(|name| (name, "1".into())));
+    }
     for (name, value) in variables {
         spec.env.entry(name.into()).or_insert(value);
     }

@@ -33,6 +33,7 @@ fn has(env: &Env, name: &str) -> bool {
     env.contains_key(OsStr::new(name))
 }
 
+/// Tells the usual libraries how many threads to start, unless the variables already do.
 pub fn add_thread_counts(env: &mut Env, cpus: u64) {
     let cpus = cpus.to_string();
     // For nested regions, the value is a list.

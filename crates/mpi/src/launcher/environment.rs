@@ -6,6 +6,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use super::THREAD_DEFAULTS;
+
 /// A step gets the leader's variables under this prefix, since the leader's `PATH` may not lead to `allot` there.
 const PASSED_PREFIX: &str = "ALLOT_MPI_SET_";
 const LEADER_DIR: &str = "ALLOT_MPI_LEADER_DIR";
@@ -51,6 +53,7 @@ pub fn to_pass_on() -> Result<BTreeMap<String, String>> {
     let passed = variables().filter(|(name, _)| !is_members_own(name) && !is_setting(name) && name != "PWD");
     let mut env = BTreeMap::from_iter(passed.map(|(name, value)| (format!("{PASSED_PREFIX}{name}"), value)));
     env.insert(LEADER_DIR.into(), variable(OWN_DIR)?);
+    env.insert(THREAD_DEFAULTS.into(), env::var(THREAD_DEFAULTS).unwrap_or_default());
     let home = env::current_dir().context("cannot read the working directory")?;
     env.insert(format!("{PASSED_PREFIX}PWD"), home.to_string_lossy().into());
     Ok(env)

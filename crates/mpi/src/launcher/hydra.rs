@@ -2,10 +2,12 @@
 //!
 //! `mpiexec` names itself by its host's name, which other nodes may not resolve, and it has no variable for an address.
 //! It then tells the proxy to enter the leader's directory, and the proxy fails if that is missing. So the proxy connects
-//! to this process, which reaches the leader by its address, and edits the first message.
+//! to this process, which reaches the leader by its address, and edits the first message. That also makes the proxy start
+//! each rank through `allot mpi rank`.
 
 use std::env;
 use std::net::Ipv4Addr;
+use std::os::unix::ffi::OsStringExt;
 
 use anyhow::{Context, Result, ensure};
 use tokio::io::{self, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
@@ -31,6 +33,7 @@ pub async fn run_proxy(script: &str, relocation: &Relocation) -> Result<()> {
     let (leader, own_address) = (address(0)?, address(rank)?);
     let mut mpiexec = (TcpStream::connect((leader, port)).await)
         .with_context(|| format!("cannot reach mpiexec at {leader}:{port}"))?;
+    let allot = env::current_exe().context("cannot find this program")?.into_os_string().into_vec();
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
 
     // The proxy kills its ranks when the relay ends, so the relay outlasts a signal to the whole task.
@@ -58,8 +61,10 @@ pub async fn run_proxy(script: &str, relocation: &Relocation) -> Result<()> {
         };
         let down = async {
             let mut from_mpiexec = BufReader::new(from_mpiexec);
-            let edit =
-                |options: &mut [Vec<u8>]| edit(options, relocation, own_address, |name| env::var(name).ok());
+            let edit = |options: &mut Vec<Vec<u8>>| {
+                edit(options, relocation, own_address, |name| env::var(name).ok());
+                wrap_programs(options, &[&allot, b"mpi", b"rank", b"hydra"]);
+            };
             // An error here must not cut off what the proxy has yet to say.
             if relay_options(&mut from_mpiexec, &mut to_proxy, edit).await.is_ok() {
                 let _ = io::copy(&mut from_mpiexec, &mut to_proxy).await;
@@ -81,7 +86,7 @@ pub async fn run_proxy(script: &str, relocation: &Relocation) -> Result<()> {
 async fn relay_options(
     from: &mut (impl AsyncRead + Unpin),
     to: &mut (impl AsyncWrite + Unpin),
-    edit: impl FnOnce(&mut [Vec<u8>]),
+    edit: impl FnOnce(&mut Vec<Vec<u8>>),
 ) -> io::Result<()> {
     let mut message = Vec::new();
     while message.len() < MAX_HEADER && !message.ends_with(FIRST_OPTION) {
@@ -99,6 +104,12 @@ async fn relay_options(
         options.push(option);
     }
     edit(&mut options);
+    if !options.is_empty()
+        && let Some(at) = message.len().checked_sub(FIRST_OPTION.len() + 8)
+    {
+        let count = u32::try_from(options.len() + 1).map_err(io::Error::other)?;
+        message[at..at + 4].copy_from_slice(&count.to_ne_bytes());
+    }
     for option in options {
         message.extend(u32::try_from(option.len() + 1).map_err(io::Error::other)?.to_ne_bytes());
         message.extend(option);
@@ -137,6 +148,21 @@ fn edit(
     }
 }
 
+/// Puts the wrapper before each program, which comes after `--exec-args` and the number of its words.
+fn wrap_programs(options: &mut Vec<Vec<u8>>, wrapper: &[&[u8]]) {
+    let mut at = 0;
+    while let Some([option, count, ..]) = options.get(at..) {
+        let count = str::from_utf8(count).ok().and_then(|count| count.parse::<u32>().ok());
+        let is_program = option == b"--exec-args";
+        at += 1;
+        if let Some(count) = count.filter(|_| is_program).map(|count| count as usize + wrapper.len()) {
+            options[at] = count.to_string().into();
+            options.splice(at + 1..at + 1, wrapper.iter().map(|word| word.to_vec()));
+            at += 1 + count;
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -168,6 +194,18 @@ mod tests {
         assert_eq!(
             relayed(&[message(sent), input.clone()].concat()).await?,
             [message(edited), input].concat()
+        );
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn each_program_gets_the_wrapper() -> io::Result<()> {
+        let sent = message("--version 4 --exec --exec-args 3 a --exec-args 1 --exec --exec-args 1 b");
+        let mut to = Vec::new();
+        relay_options(&mut &sent[..], &mut to, |options| wrap_programs(options, &[b"v", b"w"])).await?;
+        assert_eq!(
+            to,
+            message("--version 4 --exec --exec-args 5 v w a --exec-args 1 --exec --exec-args 3 v w b")
         );
         Ok(())
     }

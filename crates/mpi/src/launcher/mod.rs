@@ -9,19 +9,23 @@
 mod environment;
 mod hydra;
 mod open_mpi;
+mod rank;
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use environment::{Relocation, variable};
-pub use open_mpi::run_rank;
+pub use rank::run_rank;
 use rustix::process::{Pid, Signal, getppid, kill_process};
 
 /// A host is this and the member's rank.
 pub(crate) const HOST_PREFIX: &str = "member-";
 /// Names a file with a line for each member: its group, its index and its node's address.
 pub(crate) const MEMBERS_VARIABLE: &str = "ALLOT_MPI_MEMBERS";
+/// Lists the thread counts that Allot has given the leader, as `NAME=VALUE` with spaces between. A rank that still has
+/// one of these gets its share of its member's CPUs instead.
+pub const THREAD_DEFAULTS: &str = "ALLOT_MPI_THREAD_DEFAULTS";
 /// Open MPI does not speak PMI, and a program that `mpirun` has not started takes itself for the only rank. Asking for
 /// a component that does not exist stops it, with an error that quotes the name.
 pub(crate) const NEEDS_MPIRUN: (&str, &str) = ("OMPI_MCA_hook", "in_a_gang_start_this_with_open_mpis_mpirun");

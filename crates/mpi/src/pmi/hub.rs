@@ -86,7 +86,8 @@ async fn gather(
         let missing = Vec::from_iter((0..config.size).filter(|rank| !links.borrow().contains_key(rank)));
         let first = missing.first().unwrap_or(&0);
         report(&format!(
-            "MPI: still waiting for {} of {} ranks to call MPI_Init, of which the first is rank {first}",
+            "MPI: still waiting for {} of {} ranks to call MPI_Init, of which the first is rank {first}; to \
+             run a program alone, start it with `env -u PMI_FD`",
             missing.len(),
             config.size
         ));
