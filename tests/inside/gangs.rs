@@ -1,5 +1,7 @@
 //! The rules of gangs, on real agents: nodes, whole nodes, leaders and sweeps of gangs.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
 use crate::harness::{Cluster, eventually, until_exists};
@@ -128,4 +130,31 @@ fn gangs_of_a_sweep_that_share_nodes_each_have_their_own_port() {
     ports.dedup();
     let ports = Vec::from_iter(ports.iter().filter_map(|line| line.split_once(' ')));
     assert!(matches!(ports[..], [("3", first), ("7", second)] if first != second), "{ports:?}");
+}
+
+#[test]
+fn exec_from_inside_a_sweep_reaches_only_the_callers_gang() {
+    let cluster = two_nodes();
+    let script = format!(
+        "touch up$ALLOT_GANG_INDEX; {}; {}
+        for all in --all ''; do allot exec $ALLOT_JOB_ID $all -- sh -c 'echo $0 $ALLOT_TASK_INDEX >> seen' $ALLOT_GANG_INDEX; done",
+        until_exists("up0"),
+        until_exists("up1")
+    );
+    cluster.run("--nodes 2 --indexes 0-1 --leader-only", &script).ok();
+    assert_eq!(sorted_lines(&cluster, "seen"), ["0 0", "0 0", "0 1", "1 2", "1 2", "1 3"]);
+}
+
+#[test]
+fn each_member_gets_the_script_of_its_interpreter_and_no_other_file() {
+    let cluster = two_nodes();
+    cluster
+        .home
+        .sh("mkdir src; echo 'echo $RANK *' > src/train.sh; echo 'echo other' > other.sh; touch data");
+    let lines = |line: &str| BTreeSet::from_iter(cluster.ok(line).lines().map(String::from));
+    assert_eq!(
+        lines("run --nodes 2 -- sh -e src/train.sh data"),
+        ["[0] 0 src", "[1] 1 src"].map(String::from).into()
+    );
+    assert_eq!(cluster.ok("run --file other.sh#src/train.sh -- sh src/train.sh"), "other\n");
 }

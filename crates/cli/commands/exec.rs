@@ -54,6 +54,9 @@ impl Exec {
         ensure!(!self.tty || count == 1, "a terminal reaches only one task");
         let client = connect()?;
         let mut tasks = session::running_tasks(&client, &self.job, self.task.as_ref()).await?;
+        if self.task.is_none() {
+            session::keep_own_gang(&mut tasks);
+        }
         if !self.all && self.task.is_none() {
             tasks = session::first_of(tasks);
         }

@@ -15,7 +15,7 @@ use anyhow::Result;
 pub use job_input::JobInput;
 pub use job_terminal::run_on_terminal;
 pub use steps::{Streams, exec};
-pub use targets::{describe, first_of, running_tasks};
+pub use targets::{describe, first_of, keep_own_gang, running_tasks};
 use tokio::select;
 
 /// The exit code when a session ends before its command does, as with ssh.

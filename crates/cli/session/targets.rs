@@ -71,6 +71,23 @@ async fn find(
     Ok((attempts.len() == indexes.count() as usize).then_some(attempts))
 }
 
+/// Inside a sweep of gangs, keeps only the caller's gang. The job's other gangs run other points of the sweep.
+pub fn keep_own_gang(attempts: &mut Vec<TaskAttempt>) {
+    let variable = |name| std::env::var(name).unwrap_or_default();
+    let [job, group, index] = ["ALLOT_JOB_ID", "ALLOT_GROUP", "ALLOT_TASK_INDEX"].map(variable);
+    let is_caller = |attempt: &&TaskAttempt| {
+        let task = attempt.id.task;
+        task.job.to_string() == job && attempt.group == group && task.index.to_string() == index
+    };
+    let gang =
+        |it: &TaskAttempt| (it.id.task.group, it.rank.and_then(|rank| it.id.task.index.checked_sub(rank)));
+    if !variable("ALLOT_GANG_INDEX").is_empty()
+        && let Some(own) = attempts.iter().find(is_caller).map(gang)
+    {
+        attempts.retain(|attempt| gang(attempt) == own);
+    }
+}
+
 /// Keeps only the first attempt, and says which it is unless that is obvious: the only one, or a gang's leader.
 pub fn first_of(mut attempts: Vec<TaskAttempt>) -> Vec<TaskAttempt> {
     let is_one_gang = attempts.iter().zip(0..).all(|(attempt, rank)| attempt.rank == Some(rank));

@@ -102,7 +102,8 @@ impl Uploader {
                 self.rows(check.list).try_for_each(|row| check.check(&row))?;
             }
         }
-        for launch in spec.groups.iter_mut().flat_map(|group| &mut group.launch) {
+        for group in &mut spec.groups {
+            let Some(launch) = &mut group.launch else { continue };
             let list = launch.sweep.as_ref().and_then(|sweep| sweep.list.as_ref());
             for column in
                 renamed_columns.iter().filter(|it| list.is_some_and(|list| list.names.contains(&it.name)))
@@ -110,7 +111,10 @@ impl Uploader {
                 launch.templates().try_for_each(|template| column.check(template))?;
             }
             self.add_program(launch, folder)?;
-            if let Some((path, name)) = script::find(launch).filter(|_| !self.leaves_scripts) {
+            // The script may be one of the outputs that an earlier group passes on.
+            let missing = script::missing(launch, folder).filter(|_| group.outputs_of.is_empty());
+            let missing = missing.map(|name| (folder.join(&name), name));
+            if let Some((path, name)) = missing.or(script::find(launch).filter(|_| !self.leaves_scripts)) {
                 let (digest, kind) = self.add(&path, false)?;
                 launch.inputs.push(Input { digest, name, kind });
                 launch.inputs.sort_by(|a, b| a.name.cmp(&b.name));

@@ -1,13 +1,17 @@
-//! Finds the script of a job with a `workdir`, so that the script can be shipped as it is at submission.
+//! Finds the script that a job runs, so that it can be shipped as it is at submission.
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use allot_model::{Launch, SCRIPT_FOLDER, inner_path, script_position};
+use allot_mpi::is_launcher;
 
 /// A larger file is a program with its data appended, and not something that people edit.
 const LARGEST_SCRIPT: u64 = 8 << 20;
+/// No MPI launcher has this many words before its program.
+const MOST_LAUNCHER_WORDS: usize = 256;
 
 /// The first line of a file, or the start of that line.
 pub fn first_line(path: &Path) -> io::Result<Vec<u8>> {
@@ -16,8 +20,31 @@ pub fn first_line(path: &Path) -> io::Result<Vec<u8>> {
     Ok(start.split(|byte| *byte == b'\n').next().unwrap_or_default().to_vec())
 }
 
-/// Returns the script's path on this machine, and the name of the input that carries it. A script that is not
-/// here, or is installed outside the `workdir`, belongs to the node.
+/// For a job with no `workdir`, returns the name of the file in `folder` that the task would otherwise lack: the script
+/// of `python train.py`, or the program of `mpirun ./sum`.
+pub fn missing(launch: &Launch, folder: &Path) -> Option<String> {
+    let mode = |word: &str| {
+        let found = folder.join(inner_path("", word).ok()?).metadata().ok()?;
+        found.is_file().then(|| found.mode())
+    };
+    let command = &launch.command;
+    let word = if is_launcher(command) {
+        let runs = |at: usize| {
+            let is_executable = mode(&command[at]).is_some_and(|mode| mode & 0o111 != 0);
+            let script = || script_position(&command[at..], |_| false).map(|script| at + script);
+            is_executable.then_some(at).or_else(script)
+        };
+        &command[(1..command.len().min(MOST_LAUNCHER_WORDS)).find_map(runs)?]
+    } else {
+        &command[script_position(command, |_| false)?]
+    };
+    let name = mode(word).and(inner_path("", word).ok()).filter(|_| launch.workdir.is_none())?;
+    let overlaps = |other: &str| Path::new(&name).starts_with(other) || Path::new(other).starts_with(&name);
+    (!launch.inputs.iter().any(|input| overlaps(&input.name))).then_some(name)
+}
+
+/// For a job with a `workdir`, returns the script's path on this machine, and the name of the input that carries it. A
+/// script that is not here, or is installed outside the `workdir`, belongs to the node.
 pub fn find(launch: &Launch) -> Option<(PathBuf, String)> {
     let workdir = Path::new(launch.workdir.as_ref()?);
     if launch.inputs.iter().any(|input| Path::new(&input.name).starts_with(SCRIPT_FOLDER)) {
