@@ -103,6 +103,9 @@ fn tasks_are_signalled_once_for_each_key_and_requeued() {
         stranger.refused(&format!("POST /jobs/{job}/{action}"), "", 403, "job");
     }
 
+    for action in ["signal?signal=KILL", "requeue"] {
+        http.refused(&format!("POST /jobs/{job}/{action}"), r#"{"tasks": "0"}"#, 400, "in the URL");
+    }
     assert_eq!(http.ok(&format!("POST /jobs/{job}/requeue?tasks=0"), "")["tasks"], 1);
     await_file("up-0-2");
     assert_eq!(cluster.tasks(job)[1]["attempt"], 1);

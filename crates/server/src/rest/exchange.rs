@@ -49,6 +49,18 @@ impl Body for () {
     }
 }
 
+/// For a change whose parameters narrow it. Ignoring them in a body would apply the change to every task.
+pub struct NoBody;
+
+impl Body for NoBody {
+    fn read(_: &HeaderMap, bytes: &[u8]) -> Result<Self> {
+        match bytes.trim_ascii() {
+            b"" | b"{}" | b"null" => Ok(Self),
+            _ => Err(Error::invalid_argument("this call takes no body; put its parameters in the URL")),
+        }
+    }
+}
+
 impl<T: DeserializeOwned + JsonSchema> Body for Json<T> {
     fn describe(schemas: &mut SchemaGenerator) -> Option<Value> {
         Some(json!({ "application/json": { "schema": schemas.subschema_for::<T>() } }))

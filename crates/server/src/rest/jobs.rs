@@ -10,7 +10,7 @@ use axum::Json;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::exchange::{Answer, Call, Limit, NoQuery, Page, job_ref, not_a_page, page_start};
+use super::exchange::{Answer, Call, Limit, NoBody, NoQuery, Page, job_ref, not_a_page, page_start};
 use super::filters::{LabelFilter, job_list_query};
 use super::job_file::JobFile;
 use crate::error::Result;
@@ -105,7 +105,7 @@ pub struct UpdateQuery {
     count: Option<u32>,
 }
 
-pub async fn update(call: Call<UpdateQuery>) -> Answer<Changed> {
+pub async fn update(call: Call<UpdateQuery, NoBody>) -> Answer<Changed> {
     let UpdateQuery { keep, priority, queue, group, time_limit, count } = call.query;
     let change = JobChange::Update(JobUpdate {
         priority,
@@ -127,7 +127,7 @@ pub struct RequeueQuery {
     tasks: Option<String>,
 }
 
-pub async fn requeue(call: Call<RequeueQuery>) -> Answer<Changed> {
+pub async fn requeue(call: Call<RequeueQuery, NoBody>) -> Answer<Changed> {
     let change =
         JobChange::Requeue(call.query.tasks.iter().map(|tasks| tasks.parse()).collect::<Result<_, _>>()?);
     let (changed, warnings) =
@@ -146,7 +146,7 @@ pub struct SignalQuery {
     to: Option<SignalTarget>,
 }
 
-pub async fn signal(call: Call<SignalQuery>) -> Answer<Signalled> {
+pub async fn signal(call: Call<SignalQuery, NoBody>) -> Answer<Signalled> {
     let tasks = call.query.tasks.as_deref().map(str::parse).transpose()?;
     let signal = (call.query.signal.parse()?, call.query.to.unwrap_or_default());
     let job = job_ref(&call.path_parameter)?;
