@@ -186,7 +186,7 @@ impl Forward {
     async fn carry(&self, socket: &mut TcpStream, port: &str) -> Result<()> {
         ensure!(
             self.any_user || allot_tls::is_from_this_user(socket),
-            "it is not from your account; --any-user allows that"
+            "the kernel does not show it as from your account; --any-user allows that"
         );
         socket.set_nodelay(true)?;
         let attempt = *self.attempt.borrow();

@@ -44,11 +44,11 @@ pub async fn of_other_end(connection: &TcpStream) -> io::Result<Option<u32>> {
     }
 }
 
-/// Whether a connection that was accepted on loopback was made by this user or by root. It is also true if
-/// this kernel does not answer such questions.
+/// Whether a connection that was accepted on loopback was made by this user or by root. It is false if this
+/// kernel does not answer such questions.
 pub fn is_from_this_user(accepted: &TcpStream) -> bool {
     let (Ok(here), Ok(there)) = (accepted.local_addr(), accepted.peer_addr()) else { return false };
-    let Some(reply) = describe(there, here) else { return !kernel_answers() };
+    let Some(reply) = describe(there, here) else { return false };
     match field(&reply, UID_AT) {
         _ if reply[STATE_AT] == TCP_LISTEN => false,
         // A socket that has been closed may show root's uid, whoever had it.
@@ -138,6 +138,9 @@ mod tests {
 
     #[tokio::test]
     async fn a_connection_is_this_users_until_it_is_reset() {
+        if !kernel_answers() {
+            return;
+        }
         for address in ["127.0.0.1:0", "[::1]:0"] {
             // The machine may have no IPv6.
             let Ok(listener) = TcpListener::bind(address).await else { continue };
