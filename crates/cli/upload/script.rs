@@ -5,8 +5,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use allot_model::{Launch, SCRIPT_FOLDER, inner_path, script_position};
-use allot_mpi::is_launcher;
+use allot_model::{Launch, SCRIPT_FOLDER, inner_path, is_mpi_launcher, script_position};
 
 /// A larger file is a program with its data appended, and not something that people edit.
 const LARGEST_SCRIPT: u64 = 8 << 20;
@@ -28,7 +27,7 @@ pub fn missing(launch: &Launch, folder: &Path) -> Option<String> {
         found.is_file().then(|| found.mode())
     };
     let command = &launch.command;
-    let word = if is_launcher(command) {
+    let word = if is_mpi_launcher(command) {
         let runs = |at: usize| {
             let is_executable = mode(&command[at]).is_some_and(|mode| mode & 0o111 != 0);
             let script = || script_position(&command[at..], |_| false).map(|script| at + script);

@@ -10,8 +10,11 @@ use crate::job_check::check_count;
 use crate::name::require;
 use crate::{GroupSpec, Invalid, JobSpec, TaskId, limits};
 
-/// The programs that start the other ranks themselves, and so must run only once in a gang.
-const MPI_LAUNCHERS: [&str; 4] = ["mpiexec", "mpirun", "orterun", "prterun"];
+/// Whether the command's program starts the other ranks itself, and so must run only once in a gang.
+pub fn is_mpi_launcher(command: &[String]) -> bool {
+    let name = command.first().and_then(|path| path.rsplit('/').next()?.split('.').next());
+    matches!(name, Some("mpiexec" | "mpirun" | "orterun" | "prterun"))
+}
 
 impl GroupSpec {
     /// How many of the group's tasks are in each gang, if they are in one.
@@ -58,9 +61,7 @@ impl GroupSpec {
 
     /// Whether the group's program starts ranks on the other members, as `mpirun` does.
     pub fn runs_mpi_launcher(&self) -> bool {
-        let program = self.launch.as_ref().and_then(|launch| launch.command.first());
-        let name = program.and_then(|path| path.rsplit('/').next()?.split('.').next());
-        name.is_some_and(|name| MPI_LAUNCHERS.contains(&name))
+        self.launch.as_ref().is_some_and(|launch| is_mpi_launcher(&launch.command))
     }
 
     pub fn is_leader_only(&self) -> bool {

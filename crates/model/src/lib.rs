@@ -61,6 +61,7 @@ pub use driven::{
 };
 pub use end::{End, Spent, StartFailure};
 pub use event::{AdminAction, Cursor, Event, EventView};
+pub use gang::is_mpi_launcher;
 pub use grouping::Grouping;
 pub use history::{AuditEntry, Period};
 pub use id::{AttemptId, JobId, JobRef, NodeId, NominationId, QueueId, RequestId, TaskId, TokenId};

@@ -9,4 +9,4 @@ pub mod pmi;
 mod setup;
 mod slots;
 
-pub use setup::{Peer, Setup, VARIABLES_FOR_ROOT, is_launcher, variables_alone};
+pub use setup::{Peer, Setup, VARIABLES_FOR_ROOT, variables_alone};

@@ -49,12 +49,6 @@ pub fn variables_alone(cpus: u64) -> Vec<(&'static str, OsString)> {
     OPEN_MPI_PLACEMENT.map(|(name, value)| (name, value.into())).into_iter().chain(slots).collect()
 }
 
-/// Whether the command's program starts MPI ranks.
-pub fn is_launcher(command: &[String]) -> bool {
-    let name = command.first().and_then(|path| path.rsplit('/').next()?.split('.').next());
-    matches!(name, Some("mpiexec" | "mpirun" | "orterun" | "prterun"))
-}
-
 pub struct Peer {
     /// The address of the member's node.
     pub address: String,

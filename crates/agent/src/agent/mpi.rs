@@ -5,9 +5,10 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use allot_api::proto::Launch;
+use allot_model::is_mpi_launcher;
 pub use allot_mpi::Peer;
 use allot_mpi::launcher::THREAD_DEFAULTS;
-use allot_mpi::{Setup, VARIABLES_FOR_ROOT, is_launcher, pmi, variables_alone};
+use allot_mpi::{Setup, VARIABLES_FOR_ROOT, pmi, variables_alone};
 
 use super::variables::{self, Env};
 use crate::protocol::{Pmi, ProcessSpec};
@@ -26,7 +27,7 @@ pub struct Member<'a> {
 /// Adds the thread counts. In a gang it also lists those that Allot chose, so that each rank can have its share.
 pub fn add_thread_counts(env: &mut Env, cpus: u64, launch: &Launch, is_member: bool) {
     // Here the launcher starts its ranks by itself, one for each CPU.
-    if is_launcher(&launch.command) && !launch.leader_only {
+    if is_mpi_launcher(&launch.command) && !launch.leader_only {
         return variables::add_thread_counts(env, 1);
     }
     let own = is_member.then(|| BTreeSet::from_iter(env.keys().cloned()));
@@ -46,7 +47,7 @@ pub fn add_thread_counts(env: &mut Env, cpus: u64, launch: &Launch, is_member: b
 
 /// Without this, `mpirun` in a task of its own would start a rank for each of the machine's cores.
 pub fn prepare_alone(cpus: u64, spec: &mut ProcessSpec) {
-    if is_launcher(&spec.command) {
+    if is_mpi_launcher(&spec.command) {
         add_defaults(spec, variables_alone(cpus));
     }
 }
@@ -64,10 +65,10 @@ pub fn prepare(member: &Member, spec: &mut ProcessSpec) {
     });
 
     // Such a job has asked for a separate `mpirun` in each member.
-    if is_launcher(&spec.command) && !member.is_leader_only {
+    if is_mpi_launcher(&spec.command) && !member.is_leader_only {
         return;
     }
-    let arguments = if is_launcher(&spec.command) { spec.command[1..].to_vec() } else { Vec::new() };
+    let arguments = if is_mpi_launcher(&spec.command) { spec.command[1..].to_vec() } else { Vec::new() };
     let setup = Setup { rank, peers, program, dir: member.attempt_dir, arguments: &arguments };
     spec.extras.files.extend(setup.files());
     add_defaults(spec, setup.variables());
