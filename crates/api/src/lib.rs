@@ -3,6 +3,7 @@
 
 mod client;
 mod convert;
+mod previous_release;
 
 /// The generated protocol types.
 #[allow(unused_qualifications, clippy::large_enum_variant)]

@@ -23,8 +23,8 @@ use allot_model::{
     AttemptId, Digest, End, Invalid, JobId, Resource, Resources, Spent, StartFailure, TaskId, limits,
 };
 
-use crate::proto;
 use crate::proto::end::{Reason, StartFailure as WireFailure};
+use crate::{previous_release, proto};
 
 /// Decodes a SHA-256 checksum.
 pub fn digest(bytes: &[u8]) -> Result<Digest, Invalid> {
@@ -128,7 +128,10 @@ field::same_fields! { Spent as proto::Spent { cpu_time_us, run_time_us, peak_mem
 
 impl From<End> for proto::End {
     fn from(end: End) -> Self {
-        let plain = |reason: Reason| Self { reason: reason.into(), ..Self::default() };
+        let plain = |reason: Reason| match previous_release::nearest_reason(reason) {
+            Some(nearest) => Self { reason: nearest.into(), exact_reason: reason.into(), ..Self::default() },
+            None => Self { reason: reason.into(), ..Self::default() },
+        };
         match end {
             End::Exited(code) => Self { code: code.into(), ..plain(Reason::Exited) },
             End::Signalled(signal) => Self { code: signal.into(), ..plain(Reason::Signalled) },
@@ -169,7 +172,8 @@ impl TryFrom<proto::End> for End {
     fn try_from(end: proto::End) -> Result<Self, Invalid> {
         let code =
             u8::try_from(end.code).map_err(|_| Invalid(format!("{} is not an exit code", end.code)))?;
-        Ok(match end.reason() {
+        let reason = Some(end.exact_reason()).filter(|exact| *exact != Reason::Unspecified);
+        Ok(match reason.unwrap_or(end.reason()) {
             Reason::Unspecified => return Err(Invalid("unknown reason for an attempt's end".into())),
             Reason::Exited => Self::Exited(code),
             Reason::Signalled => Self::Signalled(code),
