@@ -253,9 +253,9 @@ impl Upgrade {
             client
                 .output("submit --name refused --gang --within rack -- true")
                 .refused(&["`within`", "cluster version"]);
-            client.home.write("budget.toml", "[queue.default]\nbudget = { cpu_hours = 1, period = 'day' }");
+            client.home.write("limit.toml", "[queue.default]\nmax_time_limit = '1h'");
             for flags in ["", "--dry-run"] {
-                client.output(&format!("queues apply budget.toml {flags}")).refused(&["budget"]);
+                client.output(&format!("queues apply limit.toml {flags}")).refused(&["max_time_limit"]);
             }
         }
         assert!(self.old.list("jobs --name refused").is_empty());

@@ -28,10 +28,13 @@ fn steps_and_input_work_once_the_servers_the_agent_and_the_keeper_are_upgraded()
     let reader = new.shell("allot run -- cat < lines").spawn();
     eventually("it says why it waits", || reader.stderr().contains("add </dev/null"));
     check_old_node(&new, job);
+    assert_eq!(new.run("", "echo ${ALLOT_TOKEN:-none}").ok(), "none\n");
 
     cluster.stop("n1");
     cluster.restart_as(&new, "n1");
     check_old_node(&new, job);
+    // The agent supplies a task's credential, so that does not wait for the keeper.
+    new.run("", "allot status $ALLOT_JOB_ID").ok();
     assert_eq!(reader.stdout(), "");
 
     cluster.home.touch("end");
@@ -71,7 +74,6 @@ fn check_old_node(new: &Client, job: u64) {
     for line in [format!("exec {job} -- true"), format!("signal {job} KILL")] {
         new.output(&line).refused(&["release 0.1"]);
     }
-    assert_eq!(new.run("", "echo ${ALLOT_TOKEN:-none}").ok(), "none\n");
     assert!(new.run("--gang --count 2", "echo $ALLOT_GANG_SIZE").ok().contains("[1] 2\n"));
 }
 
