@@ -105,6 +105,8 @@ pub struct Ledger {
     dirty_clocks: BTreeSet<(QueueId, Name)>,
     admitter: Admitter,
     whole_nodes: WholeNodes,
+    /// The jobs to which this round gives another size of node.
+    pub(crate) resized_jobs: Vec<JobId>,
     /// The last plan reached its size limit, so waiting tasks may still fit in free resources.
     plan_was_full: bool,
     claims: Claims,
@@ -162,7 +164,9 @@ impl Ledger {
         });
         let vacated: Vec<_> = nominated_nodes.chain(released.iter().map(|(node, ..)| *node)).collect();
         let sizes = self.whole_nodes.choose(&state, &mut self.pools, &plan, now);
-        self.touched_jobs.extend(sizes.iter().map(|size| size.job));
+        self.resized_jobs = sizes.iter().map(|size| size.job).collect();
+        self.resized_jobs.sort_unstable();
+        self.touched_jobs.extend(&self.resized_jobs);
         self.defer_claims_if(!vacated.is_empty() || is_demand_stale || !sizes.is_empty());
         self.touched_nodes.extend(vacated);
         self.touched_jobs.extend(released.iter().map(|(_, job, _)| *job));

@@ -64,6 +64,8 @@ impl Ledger {
                 self.in_each_pool(|pool| serve(pool, &state, now, mode, &mut found));
             }
         }
+        // These claims are for a size that their job will no longer have. The next round plans them again.
+        found.chosen.retain(|claim| claim.iter().all(|it| self.resized_jobs.binary_search(&it.job).is_err()));
         for (victim, node) in std::mem::take(&mut found.taken) {
             self.touched_jobs.push(victim.task.job);
             self.touched_nodes.push(node);

@@ -36,6 +36,7 @@ const LEAST_COUNTS: [(&str, usize); 12] = [
 
 /// The seeds of rare clusters, each of which has shown a fault.
 const RARE: [u64; 8] = [33_734, 38_119, 68_085, 80_584, 83_383, 86_798, 88_134, 99_196];
+const RARE_WITH_GANG_RULES: [u64; 2] = [20_410, 28_294];
 
 /// A broken rule, and the particulars.
 struct Fault(&'static str, String);
@@ -90,6 +91,9 @@ fn so_it_does_with_whole_nodes_named_nodes_and_sweeps_of_gangs() {
 #[test]
 fn the_scheduler_keeps_its_word_in_rare_clusters() {
     RARE.into_iter().for_each(|seed| check(seed..seed + 1, Case::random));
+    RARE_WITH_GANG_RULES
+        .into_iter()
+        .for_each(|seed| check_with_fewer(seed..seed + 1, Case::with_gang_rules, 4));
 }
 
 #[test]

@@ -228,9 +228,12 @@ impl Promise {
         // A task that is told to stop at about its time limit gets the usual grace period from then.
         let grace = self.start..=self.start + PUNCTUALITY + GroupSpec::DEFAULT_GRACE;
         late.live_attempts().any(|(id, attempt)| {
-            let end = expected_end(attempt, &late.spec.groups[id.task.group as usize]);
-            let is_late =
-                end.is_some_and(|end| end < round.now || attempt.stop.is_some() && grace.contains(&end));
+            let spec = &late.spec.groups[id.task.group as usize];
+            let end = expected_end(attempt, spec);
+            let is_past_limit = spec.time_limit.is_some_and(|limit| attempt.started_at + limit < round.now);
+            let is_late = end.is_some_and(|end| {
+                end < round.now || attempt.stop.is_some() && (is_past_limit || grace.contains(&end))
+            });
             is_late && (shares_a_cap || self.nodes.contains(&attempt.node))
         })
     }
